@@ -1,0 +1,218 @@
+//! Which devices a node has, over time.
+
+use crate::model::{
+    CardReading, Device, DeviceId, GresConf, Identity, Share, SlurmGpu, Span, UnixMs,
+};
+
+#[derive(Clone, Debug, Default)]
+pub struct Inventory {
+    /// Every device that the node has had. A device's id is its place here.
+    pub devices: Vec<Device>,
+}
+
+impl Inventory {
+    pub fn present(&self) -> impl Iterator<Item = &Device> {
+        self.devices.iter().filter(|device| device.is_present())
+    }
+
+    pub fn cards(&self) -> impl Iterator<Item = &Device> {
+        self.present().filter(|device| device.parent.is_none())
+    }
+
+    pub fn get(&self, id: DeviceId) -> Option<&Device> {
+        self.devices.iter().find(|device| device.id == id)
+    }
+
+    pub fn find(&self, uuid: &str) -> Option<&Device> {
+        self.present().find(|device| device.uuid.as_ref().is_some_and(|own| own.0 == uuid))
+    }
+
+    fn add(&mut self, parent: Option<DeviceId>, since: UnixMs) -> &mut Device {
+        self.devices.push_mut(Device {
+            id: DeviceId(self.devices.len() as i64),
+            uuid: None,
+            parent,
+            instance: None,
+            index: None,
+            minor: None,
+            model: None,
+            memory: None,
+            share: Share::WHOLE,
+            managed: true,
+            present: Span::new(since, UnixMs::NEVER),
+        })
+    }
+
+    /// The cards found first count from the node's first record, even one adopted from earlier.
+    fn arrival(&self, now: UnixMs) -> UnixMs {
+        if self.devices.iter().all(|device| device.uuid.is_none()) { UnixMs::EPOCH } else { now }
+    }
+
+    /// Stands in for the cards that Slurm lists and the driver has not shown: they are capacity too.
+    pub fn expect(&mut self, conf: &GresConf, now: UnixMs) {
+        let since = self.arrival(now);
+        for card in listed_cards(conf).into_iter().skip(self.cards().count()) {
+            self.add(None, since).model.clone_from(&card.kind);
+        }
+    }
+
+    /// Takes one round of readings. `complete` means that every card answered.
+    pub fn observe(
+        &mut self,
+        readings: &[CardReading],
+        complete: bool,
+        conf: &GresConf,
+        now: UnixMs,
+    ) {
+        let since = self.arrival(now);
+        let mut seen = Vec::new();
+        for reading in readings {
+            let card = self.place(&reading.card.identity, None, since, reading);
+            seen.push(card);
+            let Some(instances) = &reading.instances else { continue };
+            let ids: Vec<DeviceId> = instances
+                .iter()
+                .map(|each| self.place(&each.identity, Some(card), now, reading))
+                .collect();
+            self.remove(now, |device| device.parent == Some(card) && !ids.contains(&device.id));
+        }
+        if !complete {
+            return;
+        }
+        // A card that fell off the bus is still capacity for as long as Slurm lists it.
+        let missing: Vec<DeviceId> =
+            self.cards().map(|card| card.id).filter(|id| !seen.contains(id)).collect();
+        let room = listed_cards(conf).len().saturating_sub(seen.len());
+        self.remove(now, |device| missing.iter().skip(room).any(|id| device.card() == *id));
+        for device in self
+            .devices
+            .iter_mut()
+            .filter(|device| device.is_present() && missing.contains(&device.card()))
+        {
+            device.index = None;
+            device.minor =
+                device.minor.filter(|minor| readings.iter().all(|each| each.minor != Some(*minor)));
+        }
+    }
+
+    fn place(
+        &mut self,
+        identity: &Identity,
+        parent: Option<DeviceId>,
+        since: UnixMs,
+        card: &CardReading,
+    ) -> DeviceId {
+        let stand_in = self.cards().find(|device| parent.is_none() && device.uuid.is_none());
+        let known = self.find(&identity.uuid.0).or(stand_in).map(|device| device.id);
+        let device = match self.devices.iter().position(|device| Some(device.id) == known) {
+            Some(at) => &mut self.devices[at],
+            None => self.add(parent, since),
+        };
+        device.uuid = Some(identity.uuid.clone());
+        device.model = identity.model.clone().or(device.model.take());
+        device.memory = identity.memory.or(device.memory);
+        (device.instance, device.share) = (identity.instance, identity.share);
+        (device.index, device.minor) = (Some(card.index), card.minor);
+        device.id
+    }
+
+    fn remove(&mut self, now: UnixMs, is_gone: impl Fn(&Device) -> bool) {
+        for device in
+            self.devices.iter_mut().filter(|device| device.is_present() && is_gone(device))
+        {
+            device.present.end = now;
+        }
+    }
+
+    /// Marks the cards that gres.conf leaves out.
+    pub fn mark_managed(&mut self, conf: &GresConf) {
+        let by_file = !conf.gpus.is_empty() && conf.gpus.iter().all(|gpu| gpu.minor.is_some());
+        for device in self.devices.iter_mut().filter(|device| device.is_present()) {
+            device.managed = !by_file
+                || device.minor.is_none()
+                || conf.gpus.iter().any(|gpu| gpu.minor == device.minor);
+        }
+    }
+}
+
+/// One entry for each card. MIG instances with no file do not say how many cards they are on.
+fn listed_cards(conf: &GresConf) -> Vec<&SlurmGpu> {
+    let mut cards: Vec<&SlurmGpu> = Vec::new();
+    for gpu in &conf.gpus {
+        let is_new = match gpu.minor {
+            Some(_) => cards.iter().all(|card| card.minor != gpu.minor),
+            None => gpu.kind.as_deref().and_then(Share::of_mig_type).is_none(),
+        };
+        if is_new {
+            cards.push(gpu);
+        }
+    }
+    cards
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use super::*;
+    use crate::model::{BootMs, DeviceReading, GpuIndex, GpuUuid, Instance, Minor};
+
+    fn device(uuid: String, instance: Option<Instance>, share: Share) -> DeviceReading {
+        DeviceReading {
+            identity: Identity {
+                uuid: GpuUuid(uuid),
+                model: Some("NVIDIA H100".into()),
+                memory: None,
+                instance,
+                share,
+            },
+            levels: Vec::new(),
+            instant: Default::default(),
+            processes: None,
+            process_use: None,
+        }
+    }
+
+    /// Cards in index order, each as its name, its minor and its number of MIG instances.
+    pub fn cards(cards: &[(&str, u32, u32)]) -> Vec<CardReading> {
+        let card = |(index, (name, minor, instances)): (usize, &(&str, u32, u32))| CardReading {
+            since: BootMs(0),
+            at: BootMs(0),
+            index: GpuIndex(index as u32),
+            minor: Some(Minor(*minor)),
+            card: device(format!("GPU-{name}"), None, Share::WHOLE),
+            instances: Some(
+                (0..*instances)
+                    .map(|n| {
+                        let place = Instance { gpu: n + 1, compute: 0 };
+                        device(
+                            format!("MIG-{name}{n}"),
+                            Some(place),
+                            Share::WHOLE.part(3, 7).unwrap(),
+                        )
+                    })
+                    .collect(),
+            ),
+            events: Vec::new(),
+        };
+        cards.iter().enumerate().map(card).collect()
+    }
+
+    #[test]
+    fn a_node_has_as_many_cards_as_it_has_slots_whatever_the_driver_does() {
+        let conf = GresConf { gpus: vec![SlurmGpu::default(); 2], ..GresConf::default() };
+        let mut inventory = Inventory::default();
+        inventory.expect(&conf, UnixMs(1));
+        assert_eq!(inventory.cards().count(), 2);
+        for (case, seen, expected) in [
+            ("the driver loads", vec![("a", 0, 0), ("b", 1, 0)], "GPU-a GPU-b"),
+            ("one falls off the bus", vec![("b", 1, 0)], "GPU-a GPU-b"),
+            ("it is replaced", vec![("c", 0, 0), ("b", 1, 0)], "GPU-b GPU-c"),
+            ("one is split", vec![("c", 0, 0), ("b", 1, 2)], "GPU-b GPU-c MIG-b0 MIG-b1"),
+            ("and joined again", vec![("c", 0, 0), ("b", 1, 0)], "GPU-b GPU-c"),
+        ] {
+            inventory.observe(&cards(&seen), true, &conf, UnixMs(2));
+            let present: Vec<_> =
+                inventory.present().map(|each| each.uuid.clone().unwrap().0).collect();
+            assert_eq!(present.join(" "), expected, "{case}");
+        }
+    }
+}

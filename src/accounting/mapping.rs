@@ -1,0 +1,290 @@
+//! From Slurm's number for a GPU to the device, and to the share of it that a job holds.
+
+use super::inventory::Inventory;
+use super::track::Track;
+use crate::model::{
+    Detect, Device, Grant, GresConf, Instance, MappedBy, Minor, Pool, Portion, Share, SlurmIndex,
+};
+
+pub struct GpuMap<'a> {
+    pub inventory: &'a Inventory,
+    pub conf: &'a GresConf,
+    /// The admin's own list: a UUID or a device file for each index.
+    pub setting: &'a [String],
+    /// Before 23.02, slurmd sorts detected MIG instances in among the whole cards.
+    pub mig_interleaved: bool,
+}
+
+impl<'a> GpuMap<'a> {
+    /// Fills in a track's devices and shares. A device, once found, is kept.
+    pub fn resolve(&self, track: &mut Track) {
+        let count = track.holds.len() as u64;
+        for hold in &mut track.holds {
+            if hold.device.is_none() {
+                (hold.device, hold.mapped_by) =
+                    self.device(&hold.grant).map(|(device, by)| (device.id, by)).unzip();
+            }
+            let device = hold.device.and_then(|id| self.inventory.get(id));
+            hold.share = self.share(&hold.grant, device, track.portion, count).or(hold.share);
+        }
+    }
+
+    fn device(&self, grant: &Grant) -> Option<(&'a Device, MappedBy)> {
+        if let Some(uuid) = grant.uuid() {
+            return Some((self.named(uuid)?, MappedBy::Hook));
+        }
+        let index = grant.index?.0 as usize;
+        if !self.setting.is_empty() {
+            return Some((self.named(self.setting.get(index)?)?, MappedBy::Setting));
+        }
+        let by_file =
+            !self.conf.gpus.is_empty() && self.conf.gpus.iter().all(|gpu| gpu.minor.is_some());
+        match self.conf.detect {
+            None if by_file => {
+                let gpu = self.conf.gpus.get(index)?;
+                Some((self.at(gpu.minor?, gpu.instance)?, MappedBy::GresConf))
+            }
+            None => Some((self.detected(grant, index, Detect::ByIndex)?, MappedBy::Assumed)),
+            Some(order) => Some((self.detected(grant, index, order)?, MappedBy::GresConf)),
+        }
+    }
+
+    fn at(&self, minor: Minor, instance: Option<Instance>) -> Option<&'a Device> {
+        self.inventory
+            .present()
+            .find(|device| device.minor == Some(minor) && device.instance == instance)
+    }
+
+    fn named(&self, name: &str) -> Option<&'a Device> {
+        if let Some(minor) = name.strip_prefix("/dev/nvidia") {
+            return self.at(minor.parse().ok()?, None);
+        }
+        // Drivers before 470 name an instance `MIG-GPU-<card>/<gi>/<ci>`.
+        if let [card, gpu, compute] = name.split('/').collect::<Vec<&str>>()[..] {
+            let instance = Instance { gpu: gpu.parse().ok()?, compute: compute.parse().ok()? };
+            return self
+                .at(self.inventory.find(card.strip_prefix("MIG-")?)?.minor?, Some(instance));
+        }
+        self.inventory.find(name)
+    }
+
+    /// A MIG instance is never told by its position: that differs between Slurm's versions.
+    fn detected(&self, grant: &Grant, index: usize, order: Detect) -> Option<&'a Device> {
+        // With a card unread, every later position would be off by one.
+        if self.inventory.cards().any(|card| card.index.is_none()) {
+            return None;
+        }
+        let [likely, other] = [self.mig_interleaved, !self.mig_interleaved].map(|interleaved| {
+            self.detected_list(order, interleaved)
+                .get(index)
+                .copied()
+                .filter(|device| device.parent.is_none())
+        });
+        // A hook that gives no UUID thereby says that the GPU is a whole card.
+        if grant.visible_as.is_some() {
+            likely.or(other)
+        } else {
+            likely.filter(|_| likely == other)
+        }
+    }
+
+    fn detected_list(&self, order: Detect, interleaved: bool) -> Vec<&'a Device> {
+        let is_split =
+            |card: &Device| self.inventory.present().any(|device| device.parent == Some(card.id));
+        let mut found: Vec<&Device> =
+            self.inventory.present().filter(|device| !is_split(device)).collect();
+        found.sort_by_key(|device| (device.minor, device.id));
+        let mut list = self.configured(&found);
+        list.sort_by_key(|device| {
+            let siblings = found.iter().filter(|other| other.parent == device.parent);
+            let place = match (order, device.parent) {
+                (Detect::ByMinor, _) => None,
+                (Detect::ByIndex, None) => device.index.map(|index| index.0 as usize),
+                (Detect::ByIndex, Some(_)) if interleaved => {
+                    siblings.into_iter().position(|other| other.id == device.id)
+                }
+                (Detect::ByIndex, Some(_)) => Some(usize::MAX),
+            };
+            (place, device.minor, device.id)
+        });
+        list
+    }
+
+    /// slurmd ignores a detected GPU unless an entry of its config matches it, by file or by type.
+    fn configured(&self, found: &[&'a Device]) -> Vec<&'a Device> {
+        if self.conf.gpus.is_empty() || self.conf.gpus.len() >= found.len() {
+            return found.to_vec();
+        }
+        let mut left = found.to_vec();
+        let mut entries: Vec<_> = self.conf.gpus.iter().collect();
+        entries.sort_by_key(|gpu| {
+            std::cmp::Reverse((gpu.minor.is_some(), gpu.kind.as_ref().map(String::len)))
+        });
+        let taken = entries.into_iter().filter_map(|gpu| {
+            let at =
+                left.iter().position(|device| match (gpu.minor, &gpu.kind, &device.model) {
+                    (Some(_), ..) => device.minor == gpu.minor && device.instance == gpu.instance,
+                    (None, Some(kind), Some(model)) => {
+                        model.to_lowercase().replace(' ', "_").contains(&kind.to_lowercase())
+                    }
+                    _ => true,
+                })?;
+            Some(left.remove(at))
+        });
+        taken.collect()
+    }
+
+    fn share(
+        &self,
+        grant: &Grant,
+        device: Option<&Device>,
+        portion: Option<Portion>,
+        holds: u64,
+    ) -> Option<Share> {
+        let listed = grant.index.and_then(|index| self.conf.gpus.get(index.0 as usize));
+        let by_type = listed.and_then(|gpu| Share::of_mig_type(gpu.kind.as_deref()?));
+        let whole = match device {
+            Some(device) => device.share,
+            None if grant.uuid().is_some_and(|uuid| uuid.starts_with("MIG-")) => by_type?,
+            None => by_type.unwrap_or(Share::WHOLE),
+        };
+        let minor = device.and_then(|device| device.minor).or(listed.and_then(|gpu| gpu.minor));
+        let units = |pool: &Pool| self.units(pool, grant.index, minor);
+        match portion {
+            Some(Portion::Whole) => Some(whole),
+            Some(Portion::MpsPercent(percent)) => whole.part(percent, 100),
+            Some(Portion::MpsUnits(count)) => whole.part(count, units(&self.conf.mps)? * holds),
+            Some(Portion::Shards(count)) => whole.part(count, units(&self.conf.shards)? * holds),
+            // Nothing in a hook marks a job that asked for shards.
+            None if holds == 1 && units(&self.conf.shards).is_some() => None,
+            None => Some(whole),
+        }
+    }
+
+    fn units(&self, pool: &Pool, index: Option<SlurmIndex>, minor: Option<Minor>) -> Option<u64> {
+        let units = match (pool, minor) {
+            (Pool::Empty, _) => None,
+            (Pool::ByMinor(counts), Some(minor)) => counts.get(&minor).copied(),
+            (Pool::ByMinor(counts), None) => {
+                counts.values().min().copied().filter(|least| counts.values().all(|n| n == least))
+            }
+            (Pool::Spread(total), _) => {
+                // slurmd gives the remainder to the last GPUs.
+                let gpus = self.conf.gpus.len() as u64;
+                let extra =
+                    index.is_some_and(|index| u64::from(index.0) + total % gpus.max(1) >= gpus);
+                total.checked_div(gpus).map(|each| each + u64::from(extra))
+            }
+        };
+        units.filter(|units| *units > 0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::inventory::tests::cards;
+    use super::*;
+    use crate::model::{SlurmGpu, UnixMs};
+
+    fn files(minors: &[u32]) -> Vec<SlurmGpu> {
+        minors
+            .iter()
+            .map(|minor| SlurmGpu { minor: Some(Minor(*minor)), ..SlurmGpu::default() })
+            .collect()
+    }
+
+    fn grant(index: u32, visible_as: Option<&str>) -> Grant {
+        Grant { index: Some(SlurmIndex(index)), visible_as: visible_as.map(str::to_owned) }
+    }
+
+    fn inventory(seen: &[(&str, u32, u32)]) -> Inventory {
+        let mut inventory = Inventory::default();
+        inventory.observe(&cards(seen), true, &GresConf::default(), UnixMs(1));
+        inventory
+    }
+
+    fn uuid(map: &GpuMap, grant: Grant) -> String {
+        map.device(&grant)
+            .map_or("-".into(), |(device, _)| device.uuid.clone().unwrap().0[4..].to_owned())
+    }
+
+    #[test]
+    fn an_index_is_a_position_in_slurmds_list() {
+        let inventory = inventory(&[("a", 2, 0), ("b", 3, 0), ("c", 0, 0), ("d", 1, 0)]);
+        let fileless = |count| vec![SlurmGpu::default(); count];
+        for (case, gpus, detect, setting, expected) in [
+            ("files in minor order", files(&[0, 1, 2, 3]), None, vec![], "cdab"),
+            ("files in line order", files(&[3, 0, 1]), None, vec![], "bcd-"),
+            ("detected by NVML", fileless(4), Some(Detect::ByIndex), vec![], "abcd"),
+            ("detected without NVML", fileless(4), Some(Detect::ByMinor), vec![], "cdab"),
+            ("detected, some files", files(&[0, 3]), Some(Detect::ByIndex), vec![], "bc--"),
+            ("detected, fewer configured", fileless(3), Some(Detect::ByIndex), vec![], "acd-"),
+            ("no config", vec![], None, vec![], "abcd"),
+            (
+                "a setting",
+                files(&[0, 1]),
+                None,
+                vec!["GPU-d".to_owned(), "/dev/nvidia2".to_owned()],
+                "da--",
+            ),
+        ] {
+            let conf = GresConf { gpus, detect, ..GresConf::default() };
+            let map = GpuMap {
+                inventory: &inventory,
+                conf: &conf,
+                setting: &setting,
+                mig_interleaved: false,
+            };
+            let found: String = (0..4).map(|index| uuid(&map, grant(index, None))).collect();
+            assert_eq!(found, expected, "{case}");
+            assert_eq!(uuid(&map, grant(0, Some("GPU-d"))), "d", "{case}");
+        }
+    }
+
+    #[test]
+    fn a_mig_instance_is_mapped_only_by_its_name() {
+        let inventory = inventory(&[("a", 0, 2), ("b", 1, 0), ("c", 2, 0)]);
+        let conf = GresConf { detect: Some(Detect::ByIndex), ..GresConf::default() };
+        for (mig_interleaved, index, visible_as, expected) in [
+            (false, 2, Some("MIG-a0"), "a0"),
+            (false, 3, Some("MIG-GPU-a/2/0"), "a1"),
+            (false, 0, Some("0"), "b"),
+            (true, 2, Some("2"), "b"),
+            (true, 3, Some("3"), "c"),
+            (true, 2, None, "-"),
+        ] {
+            let map = GpuMap { inventory: &inventory, conf: &conf, setting: &[], mig_interleaved };
+            assert_eq!(uuid(&map, grant(index, visible_as)), expected, "{index} {visible_as:?}");
+        }
+    }
+
+    #[test]
+    fn a_share_follows_from_what_was_asked_for() {
+        let inventory = inventory(&[("a", 0, 0), ("b", 1, 0)]);
+        let conf = GresConf {
+            gpus: files(&[0, 1]),
+            detect: None,
+            shards: Pool::ByMinor([(Minor(1), 4)].into()),
+            mps: Pool::Spread(401),
+        };
+        let map =
+            GpuMap { inventory: &inventory, conf: &conf, setting: &[], mig_interleaved: false };
+        for (index, portion, expected) in [
+            (0, None, Some(1_000_000)),
+            (1, None, None),
+            (1, Some(Portion::Whole), Some(1_000_000)),
+            (1, Some(Portion::Shards(3)), Some(750_000)),
+            (0, Some(Portion::MpsPercent(30)), Some(300_000)),
+            (0, Some(Portion::MpsUnits(50)), Some(250_000)),
+            (1, Some(Portion::MpsUnits(201)), Some(1_000_000)),
+        ] {
+            let grant = grant(index, None);
+            let device = map.device(&grant).map(|(device, _)| device);
+            assert_eq!(
+                map.share(&grant, device, portion, 1),
+                expected.map(Share),
+                "{index} {portion:?}"
+            );
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! The rules of the books. Pure: no I/O and no clock.
+//!
+//! Hooks and Slurm's answers become records (`tracker`), readings become samples (`trace`),
+//! and any span's figures are a function of the two (`books`). So a fact that comes late is
+//! handled by booking its span again.
+
+pub mod books;
+pub mod inventory;
+pub mod mapping;
+mod sum;
+pub mod tenancy;
+pub mod timebase;
+pub mod trace;
+pub mod track;
+pub mod tracker;
+
+#[cfg(test)]
+mod balance_tests;

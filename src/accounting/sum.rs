@@ -1,0 +1,80 @@
+//! Adds samples up into a [`Usage`], rounding once at the end.
+
+use crate::model::{Integral, Metric, Millis, Peaks, PerMetric, Sample, Share, Span, Usage};
+
+/// GPU time in millisecond-millionths, so that shares add up without rounding.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Exact(i128);
+
+impl Exact {
+    pub fn add(&mut self, time: Millis, share: Share) {
+        self.0 += i128::from(time.0) * i128::from(share.0);
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        self.0 += other.0;
+    }
+
+    /// Rounded down, so that the parts never exceed the whole.
+    pub fn millis(self) -> Millis {
+        Millis(i64::try_from(self.0 / i128::from(Share::WHOLE.0)).unwrap_or(i64::MAX))
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Sum {
+    pub allocated: Exact,
+    pub estimated: Exact,
+    pub peaks: Peaks,
+    zero: f64,
+    gauge: f64,
+    over: PerMetric<f64>,
+    amount: PerMetric<f64>,
+}
+
+/// The samples that overlap a span.
+pub fn overlapping(samples: &[Sample], span: Span) -> impl Iterator<Item = &Sample> {
+    let from = samples.partition_point(|sample| sample.span.end <= span.start);
+    samples[from..].iter().take_while(move |sample| sample.span.start < span.end)
+}
+
+impl Sum {
+    /// Adds the part of one metric that lies in `span`, as `scale` alters its value.
+    pub fn add(
+        &mut self,
+        sample: &Sample,
+        span: Span,
+        share: Share,
+        metric: Metric,
+        scale: impl Fn(f64) -> f64,
+    ) {
+        let Some(mean) = sample.means[metric] else { return };
+        let part = sample.span.within(span).len().0 as f64 / sample.span.len().0.max(1) as f64;
+        let weight = part * share.fraction();
+        self.over[metric] += mean.over.0 as f64 * weight;
+        self.amount[metric] += mean.over.0 as f64 * weight * scale(mean.value as f64) / 1000.0;
+        if metric == Metric::Utilization {
+            self.zero += sample.zero.0 as f64 * weight;
+            self.gauge += sample.gauge.0 as f64 * weight;
+        }
+    }
+
+    pub fn usage(&self) -> Usage {
+        let at_most =
+            |value: f64, most: Millis| Millis(value.round() as i64).clamp(Millis::ZERO, most);
+        let allocated = self.allocated.millis();
+        let mut usage = Usage { allocated, estimated: self.estimated.millis(), ..Usage::default() };
+        for metric in Metric::ALL.iter().copied() {
+            let over = at_most(self.over[metric], allocated);
+            let most = if metric == Metric::Power && over > Millis::ZERO {
+                Millis(i64::MAX)
+            } else {
+                over
+            };
+            usage.metrics[metric] = Integral { over, amount: at_most(self.amount[metric], most).0 };
+        }
+        usage.zero = at_most(self.zero, usage.idle());
+        usage.gauge = at_most(self.gauge, usage.measured());
+        usage
+    }
+}

@@ -1,0 +1,215 @@
+//! The evidence that one node has of one run, and the record that follows from it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{
+    Edge, Grant, Hold, HostUse, Job, KnownBy, Mib, Millis, Portion, Record, RecordId, Span, Stamp,
+    State, UnixMs,
+};
+
+/// Slurm's times are whole seconds. A hook that is further from them than this came late.
+pub const HOOK_SLACK: Millis = Millis::seconds(2);
+/// How long a killed job may keep its GPUs after Slurm's EndTime; KillWait is 30 s by default.
+pub const KILL_GRACE: Millis = Millis::seconds(300);
+
+/// Whom to ask next about a run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Follow {
+    Controller,
+    /// The controller no longer tells of it, but slurmdbd may, after a short lag.
+    Archive {
+        tries: u8,
+    },
+    Done,
+}
+
+/// Stored as JSON while the run is followed: a new field needs a default.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Track {
+    pub id: RecordId,
+    pub job: Job,
+    pub holds: Vec<Hold>,
+    pub portion: Option<Portion>,
+    pub sluid: Option<String>,
+    pub first_seen: Stamp,
+    pub prolog: Option<Stamp>,
+    pub epilog: Option<Stamp>,
+    /// The last time that Slurm showed it running here.
+    pub last_listed: UnixMs,
+    /// The last time that it had a step here.
+    pub last_active: UnixMs,
+    /// When it was found to be over, other than by its Epilog.
+    pub gone: Option<Stamp>,
+    pub follow: Follow,
+    /// It may be the echo of a hook that came twice, and is not shown until that is settled.
+    pub doubtful: bool,
+    /// It was such an echo.
+    pub void: bool,
+    pub host: HostTotals,
+}
+
+impl Track {
+    pub fn new(id: RecordId, job: Job, seen: Stamp) -> Self {
+        Self {
+            id,
+            job,
+            holds: Vec::new(),
+            portion: None,
+            sluid: None,
+            first_seen: seen,
+            prolog: None,
+            epilog: None,
+            last_listed: UnixMs::EPOCH,
+            last_active: UnixMs::EPOCH,
+            gone: None,
+            follow: Follow::Controller,
+            doubtful: false,
+            void: false,
+            host: HostTotals::default(),
+        }
+    }
+
+    pub fn is_open(&self) -> bool {
+        !self.void && self.epilog.is_none() && self.gone.is_none()
+    }
+
+    pub fn knows_indices(&self) -> bool {
+        self.holds.iter().any(|hold| hold.grant.index.is_some())
+    }
+
+    pub fn has_indices_of(&self, grants: &[Grant]) -> bool {
+        self.holds.iter().map(|hold| hold.grant.index).eq(grants.iter().map(|grant| grant.index))
+    }
+
+    /// Takes a list of GPUs only where it says more: after a shrink, an Epilog names others'.
+    pub fn learn_grants(&mut self, grants: &[Grant]) {
+        let better = !self.knows_indices() && grants.iter().any(|grant| grant.index.is_some());
+        if better || self.holds.is_empty() {
+            self.holds = vec![Hold::default(); grants.len()];
+        } else if !self.has_indices_of(grants) {
+            return;
+        }
+        for (hold, grant) in self.holds.iter_mut().zip(grants) {
+            if hold.grant.visible_as.is_none() && hold.grant != *grant {
+                let by_uuid = grant.uuid().is_some();
+                hold.grant = grant.clone();
+                if by_uuid {
+                    (hold.device, hold.mapped_by) = (None, None);
+                }
+            }
+        }
+    }
+
+    pub fn start(&self) -> Edge {
+        match (self.prolog, self.job.slurm_start) {
+            (Some(prolog), start) if start.is_none_or(|start| prolog.after(start) < HOOK_SLACK) => {
+                Edge { at: prolog.at, by: KnownBy::Hook }
+            }
+            (_, Some(start)) => {
+                Edge { at: self.first_seen.at - self.first_seen.after(start), by: KnownBy::Slurm }
+            }
+            (_, None) => Edge { at: self.first_seen.at, by: KnownBy::LastSeen },
+        }
+    }
+
+    pub fn end(&self) -> Option<Edge> {
+        let noticed = self.epilog.into_iter().chain(self.gone).min_by_key(|stamp| stamp.at)?;
+        let (at, by) =
+            match (self.epilog.filter(|epilog| self.is_timely(*epilog)), self.job.slurm_end) {
+                (Some(epilog), _) => (epilog.at, KnownBy::Hook),
+                (None, Some(end)) => {
+                    let second = noticed.at - noticed.after(end);
+                    let within = self.last_active.clamp(second, second + Millis::SECOND);
+                    (within.max(self.last_listed), KnownBy::Slurm)
+                }
+                (None, None) => (
+                    self.last_active.max(self.last_listed).max(self.first_seen.at),
+                    KnownBy::LastSeen,
+                ),
+            };
+        Some(Edge { at: at.max(self.start().at), by })
+    }
+
+    fn is_timely(&self, epilog: Stamp) -> bool {
+        let overdue = self.gone.is_some_and(|gone| gone.at + HOOK_SLACK < epilog.at);
+        let killed = self.job.state.is_some_and(State::is_killed);
+        let slack = if killed { KILL_GRACE } else { HOOK_SLACK };
+        !overdue && self.job.slurm_end.is_none_or(|end| epilog.after(end) < slack)
+    }
+
+    pub fn record(&self) -> Option<Record> {
+        let proven =
+            self.job.slurm_start.is_some() || (self.prolog.is_some() && self.epilog.is_some());
+        if self.void || (self.doubtful && !proven) {
+            return None;
+        }
+        let (end, mut job) = (self.end(), self.job.clone());
+        job.state = match end {
+            None => job.state.filter(|state| state.is_active()).or(Some(State::Running)),
+            Some(_) => job.state.filter(|state| state.is_final()),
+        };
+        let whole = matches!(self.portion, None | Some(Portion::Whole));
+        Some(Record {
+            id: self.id,
+            job,
+            start: self.start(),
+            end,
+            confirmed: self.prolog.unwrap_or(self.first_seen).at,
+            holds: self.holds.clone(),
+            gpus: self.holds.iter().filter(|hold| whole && hold.share.is_some()).count() as u32,
+            cpu_time: self.host.cpu_time(),
+            ram_peak: self.host.ram_peak,
+        })
+    }
+}
+
+/// The time whose booking a change to a record may alter.
+pub fn affected(old: Option<&Record>, new: Option<&Record>) -> Vec<Span> {
+    let (Some(old), Some(new)) = (old, new) else {
+        return old.into_iter().chain(new).map(Record::span).collect();
+    };
+    let (was, is) = (old.span(), new.span());
+    let owner = |job: &Job| (job.uid, job.user.clone(), job.account.clone(), job.partition.clone());
+    if old.holds != new.holds || owner(&old.job) != owner(&new.job) {
+        return vec![was, is];
+    }
+    let between = |a: UnixMs, b: UnixMs| Span::new(a.min(b), a.max(b));
+    let spans = [
+        between(was.start, is.start),
+        between(was.end, is.end),
+        between(old.confirmed, new.confirmed),
+    ];
+    spans.into_iter().filter(|span| !span.is_empty()).collect()
+}
+
+/// A run's CPU time and RAM on one node, from polls of steps that come and go.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct HostTotals {
+    live_steps: BTreeMap<String, Millis>,
+    ended_steps: Millis,
+    cgroup_cpu: Option<Millis>,
+    ram_peak: Option<Mib>,
+}
+
+impl HostTotals {
+    pub fn add(&mut self, now: &HostUse) {
+        let mut live = now.steps.clone();
+        for (step, before) in std::mem::take(&mut self.live_steps) {
+            match live.get_mut(&step) {
+                // An orphan that exits takes its time with it.
+                Some(time) => *time = before.max(*time),
+                None => self.ended_steps += before,
+            }
+        }
+        self.live_steps = live;
+        self.cgroup_cpu = self.cgroup_cpu.max(now.cgroup_cpu);
+        self.ram_peak = self.ram_peak.max(Some(now.ram));
+    }
+
+    fn cpu_time(&self) -> Option<Millis> {
+        let steps = self.live_steps.values().fold(self.ended_steps, |sum, time| sum + *time);
+        self.ram_peak.map(|_| steps).max(self.cgroup_cpu)
+    }
+}

@@ -1,0 +1,266 @@
+use super::*;
+use crate::model::{Grant, KnownBy, SlurmIndex, Uid};
+
+const JOB: RawJobId = RawJobId(7);
+
+/// Times are in seconds. Slurm's are whole.
+#[derive(Clone, Copy, Debug)]
+pub enum Fact {
+    /// When, and the restart count.
+    Prolog(f64, u32),
+    Epilog(f64),
+    /// When asked, the restart count, and StartTime.
+    Running(f64, u32, i64),
+    /// The same, with the state and EndTime.
+    Ended(f64, u32, i64, State, i64),
+    /// When asked, the restart count, and when it was requeued.
+    Pending(f64, u32, i64),
+    /// Running, but no longer on this node.
+    Shrunk(f64, i64),
+    Forgotten(f64),
+    /// slurmdbd's row: StartTime, state and EndTime.
+    Archived(i64, State, i64),
+}
+use Fact::*;
+
+pub fn tell(tracker: &mut Tracker, raw_id: RawJobId, gpus: &[u32], fact: Fact) {
+    let stamp = |seconds: f64| {
+        let at = UnixMs((seconds * 1000.0).round() as i64);
+        Stamp { at, wall: at }
+    };
+    let grants =
+        gpus.iter().map(|index| Grant { index: Some(SlurmIndex(*index)), visible_as: None });
+    let grants: Vec<_> = grants.collect();
+    let job = Job { raw_id, uid: Some(Uid(1000)), ..Job::default() };
+    let hook = |kind, restart| Hook {
+        kind,
+        job: Job { restart, ..job.clone() },
+        grants: grants.clone(),
+        portion: None,
+        sluid: None,
+    };
+    let seen = |state, restart, start: Option<i64>, end: Option<i64>| Sighting {
+        job: Job {
+            state: Some(state),
+            restart,
+            slurm_start: start.map(UnixMs::from_seconds),
+            slurm_end: end.map(UnixMs::from_seconds),
+            ..job.clone()
+        },
+        here: start.is_some(),
+        grants: if end.is_some() { vec![Grant::default(); gpus.len()] } else { grants.clone() },
+        portion: Portion::Whole,
+    };
+    let mut answer =
+        |at, sightings: &[Sighting]| tracker.controller(&[raw_id], sightings, stamp(at));
+    match fact {
+        Running(at, restart, start) => {
+            answer(at, &[seen(State::Running, Some(restart), Some(start), None)])
+        }
+        Ended(at, restart, start, state, end) => {
+            answer(at, &[seen(state, Some(restart), Some(start), Some(end))])
+        }
+        Pending(at, restart, submit) => {
+            let mut seen = seen(State::Pending, Some(restart), None, None);
+            seen.job.submit = Some(UnixMs::from_seconds(submit));
+            answer(at, &[seen]);
+        }
+        Shrunk(at, start) => answer(
+            at,
+            &[Sighting { here: false, ..seen(State::Running, Some(0), Some(start), None) }],
+        ),
+        Forgotten(at) => answer(at, &[]),
+        Prolog(at, restart) => tracker.hook(&hook(HookKind::Prolog, Some(restart)), stamp(at)),
+        Epilog(at) => tracker.hook(&hook(HookKind::Epilog, None), stamp(at)),
+        Archived(start, state, end) => {
+            tracker.archive(
+                &[raw_id],
+                Some(&[seen(state, None, Some(start), Some(end))]),
+                stamp(9999.0),
+            );
+        }
+    }
+}
+
+fn runs(facts: &[Fact]) -> Vec<String> {
+    let mut tracker = Tracker::new(RecordId(0), UnixMs::from_seconds(50));
+    facts.iter().for_each(|fact| tell(&mut tracker, JOB, &[2], *fact));
+    tracker.archive(&[JOB], None, Stamp { at: UnixMs::NEVER, wall: UnixMs::NEVER });
+    let edge = |edge: crate::model::Edge| {
+        let mark = match edge.by {
+            KnownBy::Hook => "",
+            KnownBy::Slurm => "s",
+            KnownBy::LastSeen => "?",
+        };
+        format!("{}{mark}", edge.at.0 as f64 / 1000.0)
+    };
+    let records = tracker.tracks().filter_map(Track::record);
+    records
+        .map(|run| {
+            let state = run.job.state.map_or("unknown", State::word);
+            format!("{}..{} {state}", edge(run.start), run.end.map(edge).unwrap_or_default())
+        })
+        .collect()
+}
+
+/// An edge is marked `s` if it is Slurm's time, and `?` if it is the last sighting.
+#[test]
+fn each_run_is_recorded_once_with_its_best_known_edges() {
+    use State::{Cancelled, Completed, NodeFail, Preempted};
+    let done = Ended(125.0, 0, 100, Completed, 120);
+    let cases: &[(&str, &[Fact], &[&str])] = &[
+        (
+            "plain",
+            &[Prolog(100.4, 0), Running(102.0, 0, 100), Epilog(120.5), done],
+            &["100.4..120.5 COMPLETED"],
+        ),
+        ("no Slurm", &[Prolog(100.4, 0), Epilog(120.5)], &["100.4..120.5 unknown"]),
+        ("still running", &[Prolog(100.4, 0)], &["100.4.. RUNNING"]),
+        (
+            "hooks twice",
+            &[Prolog(100.4, 0), Prolog(100.5, 0), Epilog(120.5), Epilog(120.6), done],
+            &["100.4..120.5 COMPLETED"],
+        ),
+        (
+            "hooks twice, no Slurm",
+            &[Prolog(100.4, 0), Prolog(100.5, 0), Epilog(120.5), Epilog(120.6), Prolog(130.0, 0)],
+            &["100.4..120.5 unknown"],
+        ),
+        (
+            "both hooks again after the end",
+            &[Prolog(100.4, 0), Epilog(120.5), Prolog(122.0, 0), Epilog(123.0), done],
+            &["100.4..120.5 COMPLETED"],
+        ),
+        ("late Prolog", &[Prolog(110.0, 0), Epilog(120.5), done], &["100s..120.5 COMPLETED"]),
+        (
+            "adopted, then the Prolog",
+            &[Running(105.0, 0, 100), Prolog(110.0, 0)],
+            &["100s.. RUNNING"],
+        ),
+        ("no Prolog", &[Epilog(120.5), done], &["100s..120.5 COMPLETED"]),
+        ("no Epilog", &[Prolog(100.4, 0), done], &["100.4..120s COMPLETED"]),
+        ("no hook at all", &[done], &["100s..120s COMPLETED"]),
+        ("ended before the first record", &[Ended(60.0, 0, 10, Completed, 20)], &[]),
+        ("late Epilog", &[Prolog(100.4, 0), Epilog(124.0), done], &["100.4..120s COMPLETED"]),
+        (
+            "a killed job keeps its GPUs until its Epilog",
+            &[Prolog(100.4, 0), Epilog(150.0), Ended(151.0, 0, 100, Cancelled, 120)],
+            &["100.4..150 CANCELLED"],
+        ),
+        (
+            "Epilog when a failed node returns",
+            &[
+                Prolog(100.4, 0),
+                Ended(125.0, 0, 100, NodeFail, 120),
+                Epilog(4000.0),
+                Forgotten(4001.0),
+            ],
+            &["100.4..120s NODE_FAIL"],
+        ),
+        (
+            "requeued",
+            &[
+                Prolog(100.4, 0),
+                Epilog(120.5),
+                Pending(122.0, 1, 120),
+                Prolog(240.3, 1),
+                Running(242.0, 1, 240),
+            ],
+            &["100.4..120.5 REQUEUED", "240.3.. RUNNING"],
+        ),
+        (
+            "requeued with no Epilog",
+            &[Prolog(100.4, 0), Running(102.0, 0, 100), Pending(129.0, 1, 120)],
+            &["100.4..120s REQUEUED"],
+        ),
+        (
+            "restarted in the same second, with no Prolog",
+            &[Prolog(100.4, 0), Epilog(120.2), Running(122.0, 1, 120)],
+            &["100.4..120.2 REQUEUED", "120s.. RUNNING"],
+        ),
+        (
+            "the first run's Epilog again, during the second",
+            &[
+                Prolog(100.4, 0),
+                Epilog(120.5),
+                Prolog(130.3, 1),
+                Epilog(135.0),
+                Running(136.0, 1, 130),
+            ],
+            &["100.4..120.5 REQUEUED", "130.3.. RUNNING"],
+        ),
+        (
+            "slurmdbd tells a preemption from a requeue",
+            &[
+                Prolog(100.4, 0),
+                Epilog(120.5),
+                Pending(122.0, 1, 120),
+                Archived(100, Preempted, 120),
+            ],
+            &["100.4..120.5 PREEMPTED"],
+        ),
+        (
+            "slurmdbd knows what the controller forgot, and an older use of the id",
+            &[
+                Prolog(900.4, 0),
+                Forgotten(2000.0),
+                Archived(100, Cancelled, 120),
+                Archived(900, Completed, 950),
+            ],
+            &["900.4..950s COMPLETED"],
+        ),
+        (
+            "forgotten",
+            &[Prolog(100.4, 0), Running(110.0, 0, 100), Forgotten(900.0)],
+            &["100.4..110? unknown"],
+        ),
+        ("a lone Epilog", &[Epilog(120.5), Forgotten(900.0)], &["120.5?..120.5 unknown"]),
+        (
+            "the id is used again",
+            &[Prolog(100.4, 0), Epilog(120.5), done, Prolog(200.2, 0), Running(201.0, 0, 200)],
+            &["100.4..120.5 COMPLETED", "200.2.. RUNNING"],
+        ),
+        (
+            "shrunk",
+            &[Prolog(100.4, 0), Epilog(110.0), Shrunk(111.0, 100), done],
+            &["100.4..110 COMPLETED"],
+        ),
+        (
+            "an answer older than the Epilog does not reopen the run",
+            &[Prolog(100.4, 0), Epilog(120.5), Running(120.1, 0, 100)],
+            &["100.4..120.5 unknown"],
+        ),
+        (
+            "an answer older than the Prolog does not close it",
+            &[Prolog(100.4, 0), Forgotten(100.1)],
+            &["100.4.. RUNNING"],
+        ),
+        (
+            "the controller's clock is a minute ahead",
+            &[Prolog(40.4, 0), Epilog(60.5), Ended(61.0, 0, 100, Completed, 120)],
+            &["40.4..60.5 COMPLETED"],
+        ),
+    ];
+    for (case, facts, expected) in cases {
+        assert_eq!(runs(facts), *expected, "{case}");
+    }
+}
+
+#[test]
+fn cpu_time_adds_up_over_steps_that_come_and_go() {
+    let mut tracker = Tracker::new(RecordId(0), UnixMs::EPOCH);
+    tell(&mut tracker, JOB, &[0], Prolog(1.0, 0));
+    assert_eq!(tracker.tracks().next().unwrap().record().unwrap().cpu_time, None);
+    for (steps, ram) in
+        [(vec![("batch", 5), ("0", 100)], 900), (vec![("batch", 3), ("1", 40)], 300)]
+    {
+        let steps = steps.into_iter().map(|(name, ms)| (name.to_owned(), Millis(ms))).collect();
+        let used = HostUse { steps, cgroup_cpu: None, ram: crate::model::Mib(ram) };
+        tracker.host_use(&[(JOB, used)].into(), UnixMs(2000));
+    }
+    let record = tracker.tracks().next().unwrap().record().unwrap();
+    assert_eq!(
+        (record.cpu_time, record.ram_peak),
+        (Some(Millis(145)), Some(crate::model::Mib(900)))
+    );
+}

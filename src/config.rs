@@ -1,0 +1,245 @@
+//! The settings file. Everyone can read it, so it holds no secret.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+
+use crate::model::{Millis, Zone};
+
+pub const PATH_VARIABLE: &str = "SGPU_CONFIG";
+const DEFAULT_PATH: &str = "/etc/sgpu/sgpu.toml";
+const MAX_BYTES: u64 = 1 << 20;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    #[serde(deserialize_with = "absolute")]
+    pub state_dir: PathBuf,
+    #[serde(deserialize_with = "absolute")]
+    pub socket: PathBuf,
+    #[serde(deserialize_with = "zone")]
+    pub timezone: Zone,
+    pub cluster: Option<String>,
+    pub node: Option<String>,
+    /// Overrides Slurm's `PrivateData`.
+    pub private_data: Option<bool>,
+    pub sampling: Sampling,
+    pub slurm: Slurm,
+    pub retention: Retention,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Sampling {
+    #[serde(deserialize_with = "seconds_between::<_, 1, 300>")]
+    pub interval: Millis,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Slurm {
+    /// Where squeue and its siblings are, if not on `PATH`.
+    pub bin_dir: Option<PathBuf>,
+    /// slurm.conf, if not where Slurm would look.
+    pub conf: Option<PathBuf>,
+    /// How often to ask the controller when no hook gives a reason to.
+    #[serde(deserialize_with = "seconds_between::<_, 1, 3600>")]
+    pub interval: Millis,
+    /// The device behind each Slurm index.
+    #[serde(deserialize_with = "gpu_map")]
+    pub gpu_map: Vec<String>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Retention {
+    #[serde(deserialize_with = "seconds_between::<_, 86_400, CENTURY>")]
+    pub samples: Millis,
+    #[serde(deserialize_with = "seconds_between::<_, 86_400, CENTURY>")]
+    pub quarter_hours: Millis,
+}
+
+const CENTURY: u64 = 3_155_760_000;
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            state_dir: "/var/lib/sgpu".into(),
+            socket: "/run/sgpu/sgpu.sock".into(),
+            timezone: Zone::Local,
+            cluster: None,
+            node: None,
+            private_data: None,
+            sampling: Sampling::default(),
+            slurm: Slurm::default(),
+            retention: Retention::default(),
+        }
+    }
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self { interval: Millis::seconds(10) }
+    }
+}
+
+impl Default for Slurm {
+    fn default() -> Self {
+        Self { bin_dir: None, conf: None, interval: Millis::seconds(10), gpu_map: Vec::new() }
+    }
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        Self { samples: Millis(90 * Millis::DAY.0), quarter_hours: Millis(730 * Millis::DAY.0) }
+    }
+}
+
+impl Config {
+    /// Reads the named file, or the default one if there is one.
+    pub fn load(named: Option<&Path>) -> Result<Self> {
+        let path = named.unwrap_or(Path::new(DEFAULT_PATH));
+        match read_text(path, MAX_BYTES) {
+            Err(error) if named.is_none() && error.kind() == io::ErrorKind::NotFound => {
+                Ok(Self::default())
+            }
+            text => {
+                let text =
+                    text.with_context(|| format!("cannot read the config {}", path.display()))?;
+                Self::parse(&text).map_err(|error| anyhow!("{}, {error}", path.display()))
+            }
+        }
+    }
+
+    fn parse(text: &str) -> Result<Self, String> {
+        toml::from_str(text).map_err(|error: toml::de::Error| {
+            let before = error.span().and_then(|span| text.get(..span.start));
+            let number = before.unwrap_or_default().matches('\n').count();
+            let line = text.lines().nth(number).unwrap_or_default().trim();
+            let line: String = line.chars().take(120).collect();
+            let cause = error.message().trim().replace("unknown field", "there is no setting");
+            format!("line {}: {cause}\n    {line}", number + 1)
+        })
+    }
+
+    /// The state folder alone, whatever else is wrong with the file: a hook must not be lost
+    /// to a slip in another setting.
+    pub fn state_dir_despite_errors(named: Option<&Path>) -> PathBuf {
+        let text =
+            read_text(named.unwrap_or(Path::new(DEFAULT_PATH)), MAX_BYTES).unwrap_or_default();
+        let (table, _errors) = toml::de::DeTable::parse_recoverable(&text);
+        let folder = table.get_ref().get("state_dir").and_then(|value| value.get_ref().as_str());
+        let folder = folder.map(PathBuf::from).filter(|folder| folder.is_absolute());
+        folder.unwrap_or_else(|| Self::default().state_dir)
+    }
+}
+
+/// Reads a file that a person wrote, and refuses one past `limit` bytes.
+pub fn read_text(path: &Path, limit: u64) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > limit {
+        return Err(io::Error::other(format!("it is larger than {} KiB", limit >> 10)));
+    }
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+}
+
+fn absolute<'de, D: Deserializer<'de>>(input: D) -> Result<PathBuf, D::Error> {
+    let path = PathBuf::deserialize(input)?;
+    if path.is_absolute() {
+        return Ok(path);
+    }
+    Err(D::Error::custom("give a full path, beginning with /: hooks run in another folder"))
+}
+
+fn zone<'de, D: Deserializer<'de>>(input: D) -> Result<Zone, D::Error> {
+    let name = String::deserialize(input)?;
+    let zone = chrono_tz::TZ_VARIANTS.iter().find(|zone| zone.name().eq_ignore_ascii_case(&name));
+    zone.map(|zone| Zone::Named(*zone)).ok_or_else(|| {
+        D::Error::custom(format!("{name:?} is no time zone: give a name such as \"Europe/Oslo\""))
+    })
+}
+
+fn seconds_between<'de, D: Deserializer<'de>, const LEAST: u64, const MOST: u64>(
+    input: D,
+) -> Result<Millis, D::Error> {
+    let [least, most] = [LEAST, MOST].map(std::time::Duration::from_secs);
+    let given = toml::Value::deserialize(input)?;
+    // To humantime `M` is a month, and someone who writes `10S` or `90D` means no such thing.
+    let text =
+        given.as_str().map(|text| text.replace('S', "s").replace('H', "h").replace('D', "d"));
+    let duration = text.and_then(|text| humantime::parse_duration(&text).ok());
+    duration.filter(|duration| (least..=most).contains(duration)).map(Millis::from).ok_or_else(
+        || {
+            let [least, most] = [least, most].map(humantime::format_duration);
+            D::Error::custom(format!(
+                "give a time with its unit, in quotes, from \"{least}\" to \"{most}\""
+            ))
+        },
+    )
+}
+
+fn gpu_map<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
+    let names = Vec::<String>::deserialize(input)?;
+    let is_device = |name: &str| {
+        let minor = name.strip_prefix("/dev/nvidia").is_some_and(|n| n.parse::<u32>().is_ok());
+        minor || name.starts_with("GPU-") || name.starts_with("MIG-")
+    };
+    for (position, name) in names.iter().enumerate() {
+        if !is_device(name) {
+            let fix = "give a UUID from `nvidia-smi -L` or a file such as \"/dev/nvidia0\"";
+            return Err(D::Error::custom(format!("{name:?} names no GPU: {fix}")));
+        }
+        if names[..position].contains(name) {
+            return Err(D::Error::custom(format!("{name:?} is listed twice: give each GPU once")));
+        }
+    }
+    Ok(names)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wrong_setting_names_its_line_and_the_fix() {
+        for (text, line, fix) in [
+            ("\nstate_dri = '/x'", 2, "`state_dir`"),
+            ("[sampling]\n\nintervall = '5s'", 3, "`interval`"),
+            ("[sampling]\ninterval = '0s'", 2, "from \"1s\" to \"5m\""),
+            ("[sampling]\ninterval = 10", 2, "with its unit, in quotes"),
+            ("timezone = 'Mars/Olympus'", 1, "Europe/Oslo"),
+            ("state_dir = 'state'", 1, "full path"),
+            ("cluster = dgx", 1, "quoted"),
+            ("[slurm]\ngpu_map = ['3']", 2, "/dev/nvidia0"),
+        ] {
+            let error = Config::parse(text).unwrap_err();
+            assert!(error.starts_with(&format!("line {line}: ")), "{error}");
+            assert!(error.contains(fix), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_reads_the_same() {
+        let text = "state_dir = '/srv/sgpu'\r\n\r\n[sampling]\r\ninterval = '2S'\r\n";
+        let utf16 = [0xfeff].into_iter().chain(text.encode_utf16()).flat_map(u16::to_le_bytes);
+        for bytes in [format!("\u{feff}{text}").into_bytes(), utf16.collect()] {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, bytes).unwrap();
+            let config = Config::load(Some(file.path())).unwrap();
+            assert_eq!(config.state_dir, Path::new("/srv/sgpu"));
+            assert_eq!(config.sampling.interval, Millis(2000));
+        }
+    }
+
+    #[test]
+    fn the_hook_finds_the_state_folder_in_a_broken_file() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "state_dir = '/srv/sgpu'\ncluster = dgx\n[sampling\n").unwrap();
+        assert_eq!(Config::state_dir_despite_errors(Some(file.path())), Path::new("/srv/sgpu"));
+    }
+}

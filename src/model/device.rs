@@ -1,0 +1,116 @@
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    DeviceId, GpuIndex, GpuUuid, Mib, Minor, Pid, RawJobId, Share, Span, Uid, UnixMs, words,
+};
+
+/// A MIG instance's place on its card.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Instance {
+    pub gpu: u32,
+    pub compute: u32,
+}
+
+/// A card or a MIG instance, for as long as it is in one node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Device {
+    pub id: DeviceId,
+    /// Unknown for a card that Slurm lists and the driver has never shown.
+    pub uuid: Option<GpuUuid>,
+    /// The card of a MIG instance.
+    pub parent: Option<DeviceId>,
+    pub instance: Option<Instance>,
+    pub index: Option<GpuIndex>,
+    pub minor: Option<Minor>,
+    pub model: Option<String>,
+    pub memory: Option<Mib>,
+    pub share: Share,
+    /// False for a card that Slurm was not given.
+    pub managed: bool,
+    pub present: Span,
+}
+
+impl Device {
+    pub fn card(&self) -> DeviceId {
+        self.parent.unwrap_or(self.id)
+    }
+
+    pub fn is_present(&self) -> bool {
+        self.present.end == UnixMs::NEVER
+    }
+}
+
+/// A time in which a node's daemon ran, and whether Slurm could give the node to jobs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Uptime {
+    pub span: Span,
+    pub available: bool,
+}
+
+/// A process on a device, from the first poll that listed it to the last.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    pub device: DeviceId,
+    pub pid: Pid,
+    pub seen: Span,
+    pub uid: Option<Uid>,
+    pub user: Option<String>,
+    /// The kernel's short name. Command lines hold secrets and are never read.
+    pub name: Option<String>,
+    pub job: Option<RawJobId>,
+    pub memory_peak: Option<Mib>,
+}
+
+words! {
+    EventKind {
+        Xid = "xid",
+        EccCorrected = "ecc_corrected",
+        EccUncorrected = "ecc_uncorrected",
+    }
+}
+
+/// A hardware fault that happened at some moment between two polls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Event {
+    pub device: DeviceId,
+    pub between: Span,
+    pub kind: EventKind,
+    /// The XID's code, or the number of errors.
+    pub value: i64,
+}
+
+/// What slurm.conf and gres.conf say of one node's GPUs.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct GresConf {
+    /// In slurmd's order, unless it detects them.
+    pub gpus: Vec<SlurmGpu>,
+    pub detect: Option<Detect>,
+    pub shards: Pool,
+    pub mps: Pool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct SlurmGpu {
+    pub kind: Option<String>,
+    pub minor: Option<Minor>,
+    pub instance: Option<Instance>,
+}
+
+/// The order in which slurmd lists the GPUs that it detects.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Detect {
+    ByIndex,
+    ByMinor,
+}
+
+/// A node's shards or MPS units.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Pool {
+    #[default]
+    Empty,
+    /// This many, spread over all the GPUs.
+    Spread(u64),
+    ByMinor(BTreeMap<Minor, u64>),
+}

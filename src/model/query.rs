@@ -1,0 +1,165 @@
+//! Questions to the store, and its answers.
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Capacity, Device, Edge, Event, Hold, Job, JobId, Mib, Millis, Peaks, Process, RawJobId, RunId,
+    Span, State, Uid, UnixMs, Usage, words,
+};
+
+/// Each list that is not empty must match.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Scope {
+    /// Names or uids.
+    pub users: Vec<String>,
+    pub accounts: Vec<String>,
+    pub partitions: Vec<String>,
+    pub clusters: Vec<String>,
+    pub nodes: Vec<String>,
+}
+
+impl Scope {
+    /// True if it picks some of the runs on a node, so that capacity does not apply.
+    pub fn picks_runs(&self) -> bool {
+        !(self.users.is_empty() && self.accounts.is_empty() && self.partitions.is_empty())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RunFilter {
+    pub scope: Scope,
+    pub jobs: Vec<JobId>,
+    pub names: Vec<String>,
+    pub qos: Vec<String>,
+    pub states: Vec<State>,
+    /// Runs that overlap it.
+    pub window: Option<Span>,
+    pub open_only: bool,
+    /// The newest so many.
+    pub limit: Option<u32>,
+}
+
+/// Whose runs a caller may see.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Visible {
+    All,
+    Only(Uid),
+}
+
+impl Visible {
+    pub fn shows(self, owner: Option<Uid>) -> bool {
+        match self {
+            Self::All => true,
+            Self::Only(uid) => owner == Some(uid),
+        }
+    }
+}
+
+/// One attempt of a job, over all the nodes that recorded it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    pub id: RunId,
+    pub cluster: String,
+    pub job: Job,
+    pub start: Edge,
+    pub end: Option<Edge>,
+    pub elapsed: Millis,
+    pub recorded_nodes: Vec<String>,
+    pub usage: Usage,
+    pub peaks: Peaks,
+    pub cpu_time: Option<Millis>,
+    /// On its fullest node.
+    pub ram_peak: Option<Mib>,
+}
+
+/// A hold with what was booked to it, and what else happened on its device meanwhile.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HoldDetail {
+    pub node: String,
+    pub hold: Hold,
+    pub device: Option<Device>,
+    pub usage: Usage,
+    pub peaks: Peaks,
+    pub events: Vec<Event>,
+    pub processes: Vec<Process>,
+}
+
+/// A process of the run on a device that the run does not hold.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stray {
+    pub node: String,
+    pub device: Device,
+    pub process: Process,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RunDetail {
+    pub run: Run,
+    pub holds: Vec<HoldDetail>,
+    pub strays: Vec<Stray>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Finding {
+    pub code: String,
+    pub message: String,
+    pub advice: String,
+}
+
+/// How a run did on one node in the last few seconds.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Recent {
+    pub raw_id: RawJobId,
+    pub usage: Usage,
+    pub peaks: Peaks,
+}
+
+words! {
+    GroupBy {
+        User = "user",
+        Account = "account",
+        Partition = "partition",
+        Model = "model",
+        Node = "node",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BooksQuery {
+    pub window: Span,
+    pub by: GroupBy,
+    #[serde(default)]
+    pub scope: Scope,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum GroupKey {
+    Named(String),
+    /// Slurm did not say.
+    Unknown,
+    /// Everyone whom the caller may not see.
+    Others,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Group {
+    pub key: GroupKey,
+    pub usage: Usage,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Books {
+    /// What the figures cover: the window asked for, up to now, and wider where it was rounded.
+    pub window: Span,
+    pub rounded: bool,
+    pub usage: Usage,
+    /// Unknown when only some users' runs were asked for.
+    pub capacity: Option<Capacity>,
+    pub groups: Vec<Group>,
+    /// Use outside Slurm, by user.
+    pub outside: Vec<Group>,
+    /// When the oldest record begins.
+    pub first_record: Option<UnixMs>,
+}

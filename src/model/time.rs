@@ -1,0 +1,172 @@
+use std::ops::{Add, AddAssign, Sub};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::number;
+
+number! {
+    /// Milliseconds since 1970, UTC. Time zones exist only in parsing and display.
+    UnixMs(i64)
+}
+number! {
+    /// Milliseconds since this machine booted. No step of the wall clock moves it.
+    BootMs(i64)
+}
+number! {
+    /// A length of time, or of GPU time.
+    Millis(i64)
+}
+
+impl Millis {
+    pub const ZERO: Self = Self(0);
+    pub const SECOND: Self = Self(1000);
+    /// The ledger's step. Every zone in use has its midnights on one.
+    pub const QUARTER: Self = Self::seconds(900);
+    pub const HOUR: Self = Self::seconds(3600);
+    pub const DAY: Self = Self::seconds(86_400);
+
+    pub const fn seconds(seconds: i64) -> Self {
+        Self(seconds.saturating_mul(1000))
+    }
+
+    pub fn as_seconds(self) -> f64 {
+        self.0 as f64 / 1000.0
+    }
+
+    /// Nothing, if negative.
+    pub fn to_duration(self) -> Duration {
+        u64::try_from(self.0).map_or(Duration::ZERO, Duration::from_millis)
+    }
+}
+
+impl From<Duration> for Millis {
+    fn from(duration: Duration) -> Self {
+        Self(i64::try_from(duration.as_millis()).unwrap_or(i64::MAX))
+    }
+}
+
+impl UnixMs {
+    pub const EPOCH: Self = Self(0);
+    /// The end of what has not ended: the first instant of the year 10000.
+    pub const NEVER: Self = Self(253_402_300_800_000);
+
+    pub fn from_seconds(seconds: i64) -> Self {
+        Self(seconds.saturating_mul(1000))
+    }
+
+    pub fn floor(self, step: Millis) -> Self {
+        Self(self.0 - self.0.rem_euclid(step.0))
+    }
+
+    pub fn ceil(self, step: Millis) -> Self {
+        (self + Millis(step.0 - 1)).floor(step)
+    }
+}
+
+macro_rules! arithmetic {
+    ($left:ident + $right:ident = $out:ident) => {
+        impl Add<$right> for $left {
+            type Output = $out;
+
+            fn add(self, other: $right) -> $out {
+                $out(self.0.saturating_add(other.0))
+            }
+        }
+    };
+    ($left:ident - $right:ident = $out:ident) => {
+        impl Sub<$right> for $left {
+            type Output = $out;
+
+            fn sub(self, other: $right) -> $out {
+                $out(self.0.saturating_sub(other.0))
+            }
+        }
+    };
+}
+arithmetic!(UnixMs + Millis = UnixMs);
+arithmetic!(UnixMs - Millis = UnixMs);
+arithmetic!(UnixMs - UnixMs = Millis);
+arithmetic!(BootMs + Millis = BootMs);
+arithmetic!(BootMs - Millis = BootMs);
+arithmetic!(BootMs - BootMs = Millis);
+arithmetic!(Millis + Millis = Millis);
+arithmetic!(Millis - Millis = Millis);
+
+impl AddAssign for Millis {
+    fn add_assign(&mut self, other: Self) {
+        *self = *self + other;
+    }
+}
+
+/// Half-open, so that adjoining spans never share a millisecond.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Span {
+    pub start: UnixMs,
+    pub end: UnixMs,
+}
+
+impl Span {
+    pub const ALWAYS: Self = Self::new(UnixMs::EPOCH, UnixMs::NEVER);
+
+    pub const fn new(start: UnixMs, end: UnixMs) -> Self {
+        Self { start, end }
+    }
+
+    pub fn len(self) -> Millis {
+        (self.end - self.start).max(Millis::ZERO)
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.end <= self.start
+    }
+
+    pub fn contains(self, at: UnixMs) -> bool {
+        self.start <= at && at < self.end
+    }
+
+    /// The part that both cover. It may be empty.
+    pub fn within(self, other: Self) -> Self {
+        Self::new(self.start.max(other.start), self.end.min(other.end))
+    }
+
+    /// The pieces between the cuts that fall inside.
+    pub fn cut_at(self, cuts: impl IntoIterator<Item = UnixMs>) -> Vec<Self> {
+        if self.is_empty() {
+            return Vec::new();
+        }
+        let mut cuts: Vec<UnixMs> = cuts.into_iter().filter(|at| self.contains(*at)).collect();
+        cuts.extend([self.start, self.end]);
+        cuts.sort_unstable();
+        cuts.dedup();
+        cuts.windows(2).map(|pair| Self::new(pair[0], pair[1])).collect()
+    }
+
+    /// The multiples of `step` inside.
+    pub fn ticks(self, step: Millis) -> impl Iterator<Item = UnixMs> {
+        std::iter::successors(Some(self.start.ceil(step)), move |at| Some(*at + step))
+            .take_while(move |at| *at < self.end)
+    }
+}
+
+/// Both of the machine's clocks, read together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Clocks {
+    pub wall: UnixMs,
+    pub boot: BootMs,
+}
+
+/// A moment in the books' time, which never steps, and what the wall clock read then.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stamp {
+    pub at: UnixMs,
+    pub wall: UnixMs,
+}
+
+impl Stamp {
+    /// How long after one of Slurm's times this is. After a step of the wall clock Slurm may
+    /// be on either side of it, so only what both clocks agree on counts.
+    pub fn after(self, slurm: UnixMs) -> Millis {
+        (self.at.min(self.wall) - slurm).max(Millis::ZERO)
+    }
+}

@@ -1,0 +1,138 @@
+use std::ops::{AddAssign, Neg};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Metric, Millis, PerMetric};
+
+/// A metric summed over the GPU time for which it is known.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Integral {
+    pub over: Millis,
+    /// GPU-milliseconds of activity; for power, tenths of a joule.
+    pub amount: i64,
+}
+
+/// Sums of GPU time, already weighted by share. They merge by addition, never by averaging.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    pub allocated: Millis,
+    /// The measured time at 0%.
+    pub zero: Millis,
+    /// The measured time that rests on an instant reading.
+    pub gauge: Millis,
+    /// The time on part of a card, where figures are split among its holders.
+    pub estimated: Millis,
+    pub metrics: PerMetric<Integral>,
+}
+
+impl Usage {
+    pub const FIELDS: usize = 4 + 2 * Metric::ALL.len();
+
+    pub fn measured(&self) -> Millis {
+        self.metrics[Metric::Utilization].over
+    }
+
+    pub fn busy(&self) -> Millis {
+        Millis(self.metrics[Metric::Utilization].amount)
+    }
+
+    pub fn idle(&self) -> Millis {
+        self.measured() - self.busy()
+    }
+
+    pub fn unmeasured(&self) -> Millis {
+        self.allocated - self.measured()
+    }
+
+    fn known(&self, metric: Metric) -> Option<Integral> {
+        Some(self.metrics[metric]).filter(|sum| sum.over > Millis::ZERO)
+    }
+
+    /// The mean of an activity over the time for which it is known.
+    pub fn percent(&self, metric: Metric) -> Option<f64> {
+        self.known(metric).map(|sum| 100.0 * sum.amount as f64 / sum.over.0 as f64)
+    }
+
+    /// The GPU time spent in an activity.
+    pub fn time(&self, metric: Metric) -> Option<Millis> {
+        self.known(metric).map(|sum| Millis(sum.amount))
+    }
+
+    pub fn joules(&self) -> Option<f64> {
+        self.known(Metric::Power).map(|sum| sum.amount as f64 / 10.0)
+    }
+
+    /// The mean draw of a whole card.
+    pub fn watts(&self) -> Option<f64> {
+        Some(self.joules()? / self.metrics[Metric::Power].over.as_seconds())
+    }
+
+    /// Every sum, in the order of the store's columns.
+    pub fn fields_mut(&mut self) -> impl Iterator<Item = &mut i64> {
+        let metrics = self.metrics.0.iter_mut();
+        [&mut self.allocated, &mut self.zero, &mut self.gauge, &mut self.estimated]
+            .into_iter()
+            .map(|time| &mut time.0)
+            .chain(metrics.flat_map(|sum| [&mut sum.over.0, &mut sum.amount]))
+    }
+}
+
+impl AddAssign for Usage {
+    fn add_assign(&mut self, mut other: Self) {
+        for (sum, more) in self.fields_mut().zip(other.fields_mut()) {
+            *sum = sum.saturating_add(*more);
+        }
+    }
+}
+
+impl Neg for Usage {
+    type Output = Self;
+
+    fn neg(mut self) -> Self {
+        self.fields_mut().for_each(|sum| *sum = sum.saturating_neg());
+        self
+    }
+}
+
+impl std::iter::Sum for Usage {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        let mut total = Self::default();
+        parts.for_each(|part| total += part);
+        total
+    }
+}
+
+/// GPU time that existed, and the parts of it that no run held.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Capacity {
+    pub total: Millis,
+    pub unavailable: Millis,
+    /// A part of unallocated.
+    pub outside: Millis,
+}
+
+impl Capacity {
+    pub fn unallocated(&self, allocated: Millis) -> Millis {
+        self.total - self.unavailable - allocated
+    }
+}
+
+impl AddAssign for Capacity {
+    fn add_assign(&mut self, other: Self) {
+        self.total += other.total;
+        self.unavailable += other.unavailable;
+        self.outside += other.outside;
+    }
+}
+
+impl Neg for Capacity {
+    type Output = Self;
+
+    fn neg(self) -> Self {
+        Self {
+            total: Millis::ZERO - self.total,
+            unavailable: Millis::ZERO - self.unavailable,
+            outside: Millis::ZERO - self.outside,
+        }
+    }
+}

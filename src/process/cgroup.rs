@@ -1,0 +1,113 @@
+//! A job's cgroup: its name in a process's path, and its counters.
+
+use std::path::Path;
+
+use crate::model::{Mib, Millis, RawJobId};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum JobName {
+    Id(RawJobId),
+    /// From Slurm 26.05.
+    Sluid(String),
+}
+
+/// The job in a cgroup path, and the path up to the job's own folder. Sites rename the slice
+/// and containers add a prefix, so components are matched and not the whole.
+pub fn job_in(path: &str) -> Option<(JobName, String)> {
+    let parts: Vec<&str> = path.split('/').collect();
+    // Users can make folders of any name under their own slice.
+    if parts.contains(&"user.slice") {
+        return None;
+    }
+    let slurm = parts.iter().position(|part| {
+        part.starts_with("slurm") && !part.ends_with(".slice") || part.ends_with("slurmstepd.scope")
+    })?;
+    let at = (slurm + 1..parts.len()).find(|at| !parts[*at].starts_with("uid_"))?;
+    let name = match parts[at].strip_prefix("job_") {
+        Some(id) => JobName::Id(id.parse().ok()?),
+        None if parts[at].len() == 14 && parts[at].starts_with('s') => {
+            JobName::Sluid(parts[at].to_owned())
+        }
+        None => return None,
+    };
+    Some((name, parts[..=at].join("/").trim_start_matches('/').to_owned()))
+}
+
+fn keyed(path: &Path, keys: &[&str]) -> Option<u64> {
+    let text = std::fs::read_to_string(path).ok()?;
+    let pairs =
+        text.lines().filter_map(|line| line.split_once(' ')).filter(|(key, _)| keys.contains(key));
+    pairs.filter_map(|(_, value)| value.parse::<u64>().ok()).reduce(u64::saturating_add)
+}
+
+/// The CPU time so far and the RAM now of a job's folder, in cgroup v2 or v1. The page cache
+/// is left out: it fills whatever the job was given.
+pub fn counters(root: &Path, folder: &str) -> (Option<Millis>, Option<Mib>) {
+    let nanos = || {
+        std::fs::read_to_string(root.join("cpuacct").join(folder).join("cpuacct.usage"))
+            .ok()?
+            .trim()
+            .parse::<u64>()
+            .ok()
+    };
+    let micros = keyed(&root.join(folder).join("cpu.stat"), &["usage_usec"])
+        .or_else(|| Some(nanos()? / 1000));
+    let bytes = keyed(&root.join(folder).join("memory.stat"), &["anon", "shmem"]).or_else(|| {
+        keyed(&root.join("memory").join(folder).join("memory.stat"), &["total_rss", "total_shmem"])
+    });
+    (micros.map(|micros| Millis((micros / 1000).cast_signed())), bytes.map(Mib::from_bytes))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_job_is_found_in_every_layout() {
+        let id = |id| Some(JobName::Id(RawJobId(id)));
+        for (path, job) in [
+            ("/slurm/uid_61001/job_4/step_batch/task_0", id(4)),
+            ("/slurm_dgx1/uid_61001/job_1/step_0", id(1)),
+            ("/system.slice/slurmstepd.scope/job_12/step_0/user/task_0", id(12)),
+            (
+                "/docker/ab/slurm.slice/dgx1_slurmstepd.scope/job_7/step_extern/user/task_special",
+                id(7),
+            ),
+            (
+                "/system.slice/slurmstepd.scope/sEKNKTV3WPV500/step_0/user/task_0",
+                Some(JobName::Sluid("sEKNKTV3WPV500".into())),
+            ),
+            ("/system.slice/slurmstepd.scope/system", None),
+            ("/system.slice/slurmd.service", None),
+            ("/user.slice/user-1000.slice/user@1000.service/slurm/job_4", None),
+            ("/", None),
+        ] {
+            assert_eq!(job_in(path).map(|(name, _)| name), job, "{path}");
+        }
+    }
+
+    #[test]
+    fn counters_are_read_in_both_versions() {
+        for files in [
+            [
+                ("slurm/job_4/cpu.stat", "usage_usec 2500000\nuser_usec 1\n"),
+                ("slurm/job_4/memory.stat", "anon 3145728\nfile 999999999\nshmem 1048576\n"),
+            ],
+            [
+                ("cpuacct/slurm/job_4/cpuacct.usage", "2500000000\n"),
+                (
+                    "memory/slurm/job_4/memory.stat",
+                    "rss 0\ntotal_cache 999999999\ntotal_rss 4194304\n",
+                ),
+            ],
+        ] {
+            let root = tempfile::tempdir().unwrap();
+            for (name, text) in files {
+                std::fs::create_dir_all(root.path().join(name).parent().unwrap()).unwrap();
+                std::fs::write(root.path().join(name), text).unwrap();
+            }
+            let (_, folder) = job_in("/slurm/job_4/step_0").unwrap();
+            assert_eq!(counters(root.path(), &folder), (Some(Millis(2500)), Some(Mib(4))));
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! Processes, from `/proc` and the cgroup tree: whose they are, and what they use.
+
+mod cgroup;
+mod table;
+mod users;
+
+pub use table::{Owner, Table};
+pub use users::{Users, user_name};

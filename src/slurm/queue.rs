@@ -1,0 +1,240 @@
+//! Jobs, as `squeue` and `sacct` list them.
+
+use anyhow::Result;
+
+use super::client::{Client, Row};
+use super::{gres, hostlist, text};
+use crate::model::{Job, JobId, Millis, Portion, RawJobId, State, UnixMs};
+
+const SQUEUE_FIELDS: [&str; 26] = [
+    "JobID",
+    "JobArrayID",
+    "UserID",
+    "UserName",
+    "Account",
+    "Partition",
+    "QOS",
+    "State",
+    "Reason",
+    "exit_code",
+    "SubmitTime",
+    "EligibleTime",
+    "StartTime",
+    "EndTime",
+    "TimeUsed",
+    "TimeLimit",
+    "RestartCnt",
+    "NodeList",
+    "NumNodes",
+    "NumTasks",
+    "OverSubscribe",
+    "tres-alloc",
+    "tres-per-job",
+    "tres-per-node",
+    "tres-per-task",
+    "Name",
+];
+const SACCT_FIELDS: [&str; 17] = [
+    "JobIDRaw",
+    "JobID",
+    "UID",
+    "User",
+    "Account",
+    "Partition",
+    "QOS",
+    "State",
+    "ExitCode",
+    "Submit",
+    "Eligible",
+    "Start",
+    "End",
+    "Timelimit",
+    "NodeList",
+    "AllocTRES",
+    "JobName",
+];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct QueueJob {
+    pub job: Job,
+    /// As Slurm shows it; the waiting tasks of an array are one row, `7_[2-5%2]`.
+    pub shown_id: String,
+    pub shown_state: String,
+    pub reason: Option<String>,
+    pub elapsed: Option<Millis>,
+    pub expected_start: Option<UnixMs>,
+    pub nodes: Vec<String>,
+    /// It gets every GPU of its nodes, which shows in no request.
+    pub exclusive: bool,
+    /// On each node.
+    pub portion: Portion,
+}
+
+/// Each list that is not empty must match.
+#[derive(Clone, Debug, Default)]
+pub struct QueueFilter {
+    pub node: Option<String>,
+    pub jobs: Vec<RawJobId>,
+    /// Those that ended in the last few minutes too.
+    pub ended: bool,
+}
+
+fn id_list(ids: &[RawJobId]) -> String {
+    // One unknown id is an error, but a list just leaves it out: hence the first twice.
+    let ids: Vec<String> = ids.iter().chain(ids.first()).map(RawJobId::to_string).collect();
+    format!("--jobs={}", ids.join(","))
+}
+
+impl Client {
+    pub fn queue(&self, filter: &QueueFilter) -> Result<Vec<QueueJob>> {
+        let (node, jobs) =
+            (filter.node.as_ref().map(|node| format!("--nodelist={node}")), id_list(&filter.jobs));
+        let mut arguments = vec!["--all"];
+        arguments.extend(node.as_deref());
+        arguments.extend((!filter.jobs.is_empty()).then_some(jobs.as_str()));
+        arguments.extend(filter.ended.then_some("--states=all"));
+        self.table("squeue", &arguments, &SQUEUE_FIELDS, queue_job)
+    }
+
+    /// Every run that slurmdbd has of these ids.
+    pub(super) fn archive(&self, ids: &[RawJobId]) -> Result<Vec<QueueJob>> {
+        let arguments = ["--allusers", "--allocations", "--duplicates", &id_list(ids)];
+        self.table("sacct", &arguments, &SACCT_FIELDS, archived_job)
+    }
+}
+
+fn queue_job(row: &Row) -> Option<QueueJob> {
+    let [nodes, tasks] =
+        ["NumNodes", "NumTasks"].map(|field| row.get(field).split('-').next()?.parse::<u64>().ok());
+    let requested = |name: &str| {
+        let per = |field: &str, times: Option<u64>| {
+            gres::total(&gres::parse(row.get(field)), name)?.checked_mul(times?)
+        };
+        per("tres-per-job", Some(1)).or(per("tres-per-node", nodes)).or(per("tres-per-task", tasks))
+    };
+    let job = Job {
+        raw_id: row.get("JobID").parse().ok()?,
+        restart: row.get("RestartCnt").parse().ok(),
+        name: Some(row.get("Name").to_owned()),
+        uid: row.get("UserID").parse().ok(),
+        user: text::word(row.get("UserName")),
+        // A queued job that reads REQUEUED is waiting for its next run.
+        state: text::state(row.get("State"))
+            .map(|state| if state == State::Requeued { State::Pending } else { state }),
+        exit_code: text::exit_code(row.get("exit_code")),
+        submit: text::instant(row.get("SubmitTime")),
+        eligible: text::instant(row.get("EligibleTime")),
+        slurm_start: text::instant(row.get("StartTime")),
+        slurm_end: text::instant(row.get("EndTime")),
+        time_limit: text::duration(row.get("TimeLimit")),
+        ..Job::default()
+    };
+    Some(QueueJob {
+        reason: text::word(row.get("Reason")).filter(|reason| reason != "None"),
+        elapsed: text::duration(row.get("TimeUsed")),
+        exclusive: matches!(row.get("OverSubscribe"), "NO" | "EXCLUSIVE"),
+        ..complete(job, row, row.get("JobArrayID"), row.get("tres-alloc"), requested)
+    })
+}
+
+fn archived_job(row: &Row) -> Option<QueueJob> {
+    let job = Job {
+        raw_id: row.get("JobIDRaw").parse().ok()?,
+        name: Some(row.get("JobName").to_owned()),
+        uid: row.get("UID").parse().ok(),
+        user: text::word(row.get("User")),
+        state: text::state(row.get("State")),
+        exit_code: text::exit_code(row.get("ExitCode")),
+        submit: text::instant(row.get("Submit")),
+        eligible: text::instant(row.get("Eligible")),
+        slurm_start: text::instant(row.get("Start")),
+        slurm_end: text::instant(row.get("End")),
+        time_limit: text::duration(row.get("Timelimit")),
+        ..Job::default()
+    };
+    Some(complete(job, row, row.get("JobID"), row.get("AllocTRES"), |_| None))
+}
+
+/// Adds what both commands spell alike. Without slurmdbd no allocation names a GPU, and the
+/// count comes from what was `requested`.
+fn complete(
+    mut job: Job,
+    row: &Row,
+    shown_id: &str,
+    tres: &str,
+    requested: impl Fn(&str) -> Option<u64>,
+) -> QueueJob {
+    let value =
+        |name: &str| tres.split(',').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='));
+    let count = |name: &str| gres::allocated(&gres::parse(tres), name).or_else(|| requested(name));
+    job.id = JobId::parse(shown_id);
+    [job.account, job.partition, job.qos, job.nodes] =
+        ["Account", "Partition", "QOS", "NodeList"].map(|field| text::word(row.get(field)));
+    job.cpus = value("cpu").and_then(|cpus| cpus.parse().ok());
+    job.memory = value("mem").and_then(text::memory);
+    job.gpus = count("gpu").and_then(|gpus| gpus.try_into().ok());
+
+    let nodes =
+        job.nodes.as_deref().and_then(|list| hostlist::expand(list).ok()).unwrap_or_default();
+    let waits = job.state == Some(State::Pending);
+    let expected_start = job.slurm_start.filter(|_| waits);
+    // A job that never ran has a StartTime all the same, and a running one's EndTime is its limit.
+    job.slurm_start = job.slurm_start.filter(|_| !waits && !nodes.is_empty());
+    job.slurm_end = job
+        .slurm_end
+        .filter(|_| job.state.is_some_and(|state| state.is_final() || state == State::Completing));
+    job.exit_code = job.exit_code.filter(|_| job.state.is_some_and(State::is_final));
+
+    let on_each = |name: &str| {
+        count(name)
+            .filter(|count| *count > 0)
+            .map(|count| count.div_ceil(nodes.len().max(1) as u64))
+    };
+    let portion = on_each("shard").map(Portion::Shards).or(on_each("mps").map(Portion::MpsUnits));
+    QueueJob {
+        job,
+        shown_id: shown_id.to_owned(),
+        shown_state: row.get("State").to_owned(),
+        reason: None,
+        elapsed: None,
+        expected_start,
+        nodes,
+        exclusive: false,
+        portion: portion.unwrap_or(Portion::Whole),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::client::rows;
+    use super::*;
+
+    #[test]
+    fn gpus_are_counted_with_and_without_slurmdbd() {
+        let fields = [
+            "JobID",
+            "NodeList",
+            "NumNodes",
+            "NumTasks",
+            "tres-alloc",
+            "tres-per-job",
+            "tres-per-node",
+            "tres-per-task",
+        ];
+        for (line, gpus, portion) in [
+            (
+                "1|n[1-2]|2|2|cpu=2,gres/gpu=2,gres/gpu:h100=2|N/A|gres:gpu:h100:1|N/A|",
+                Some(2),
+                Portion::Whole,
+            ),
+            ("1|n[1-2]|2|2|cpu=2|N/A|gres:gpu:h100:3|N/A|", Some(6), Portion::Whole),
+            ("1|n[1-2]|2|4|cpu=4|gres/gpu:3|N/A|N/A|", Some(3), Portion::Whole),
+            ("1|n1|1|4|cpu=4|N/A|N/A|gres/gpu=2|", Some(8), Portion::Whole),
+            ("1|n[1-2]|2|2|cpu=2|N/A|gres:shard:2|N/A|", None, Portion::Shards(2)),
+            ("1|n1|1|1|cpu=1,gres/mps=30|N/A|gres/mps:30|N/A|", None, Portion::MpsUnits(30)),
+        ] {
+            let job = rows(line, "|", &fields, queue_job).unwrap().remove(0);
+            assert_eq!((job.job.gpus, job.portion), (gpus, portion), "{line}");
+        }
+    }
+}

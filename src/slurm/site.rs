@@ -1,0 +1,53 @@
+//! The settings of the running controller and slurmdbd that bear on sgpu.
+
+use anyhow::Result;
+
+use super::Client;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Site {
+    /// Whether users may not see each other's jobs. Unknown while slurmdbd does not answer.
+    pub private: Option<bool>,
+    pub has_archive: bool,
+    /// The Prolog runs on every node as a job starts.
+    pub prolog_at_start: bool,
+}
+
+fn values<'a>(text: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
+    let pairs = text.lines().filter_map(|line| line.split_once('='));
+    pairs.filter(move |(name, _)| name.trim() == key).map(|(_, value)| value.trim())
+}
+
+pub(super) fn hides_jobs(private_data: &str) -> bool {
+    let flags = private_data.to_ascii_lowercase();
+    flags
+        .split(',')
+        .any(|flag| ["job", "usage", "all"].iter().any(|word| flag.trim().starts_with(word)))
+}
+
+impl Client {
+    pub fn site(&self) -> Result<Site> {
+        let config = self.run("scontrol", &["show", "config"])?;
+        let has_archive =
+            values(&config, "AccountingStorageType").any(|plugin| plugin.ends_with("slurmdbd"));
+        let mut private = values(&config, "PrivateData").map(hides_jobs).max();
+        if has_archive && private == Some(false) {
+            // It prints our own slurm.conf's setting first, even if slurmdbd is down.
+            let archive = self.run("sacctmgr", &["show", "config"]).ok();
+            let own = archive.as_deref().and_then(|text| text.split_once("SlurmDBD configuration"));
+            private = own.and_then(|(_, text)| values(text, "PrivateData").map(hides_jobs).max());
+        }
+        Ok(Site {
+            private,
+            has_archive,
+            prolog_at_start: values(&config, "PrologFlags").any(|flags| flags.contains("Alloc")),
+        })
+    }
+
+    /// The year and month of the release.
+    pub fn version(&self) -> Option<(u32, u32)> {
+        let text = self.run("squeue", &["--version"]).ok()?;
+        let mut parts = text.split_whitespace().nth(1)?.split('.').map(|part| part.parse().ok());
+        parts.next()?.zip(parts.next()?)
+    }
+}

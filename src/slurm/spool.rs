@@ -1,0 +1,212 @@
+//! The files by which hooks tell the daemon of jobs. A file stays until it is in the database.
+
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::net::UnixDatagram;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::text;
+use crate::config;
+use crate::model::{Clocks, Grant, Hook, HookKind, Job, Portion};
+
+/// Only these are kept: the rest of an environment may hold secrets.
+const VARIABLES: [&str; 14] = [
+    "SLURM_JOB_ID",
+    "SLURM_JOB_UID",
+    "SLURM_JOB_USER",
+    "SLURM_JOB_ACCOUNT",
+    "SLURM_JOB_PARTITION",
+    "SLURM_JOB_GPUS",
+    "SLURM_JOB_RESTART_COUNT",
+    "SLURM_JOB_START_TIME",
+    "SLURM_JOB_SLUID",
+    "SLURM_JOB_EXIT_CODE2",
+    "SLURMD_NODENAME",
+    "SLURM_CLUSTER_NAME",
+    "CUDA_VISIBLE_DEVICES",
+    "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
+];
+const MAX_VALUE_BYTES: usize = 8192;
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// An older hook's file must be read by a newer daemon: only add, with defaults.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Note {
+    pub kind: HookKind,
+    pub clocks: Clocks,
+    pub boot_id: Option<String>,
+    variables: BTreeMap<String, String>,
+}
+
+impl Note {
+    pub fn from_environment(kind: HookKind, clocks: Clocks, boot_id: Option<String>) -> Self {
+        let value =
+            |name: &str| std::env::var_os(name).filter(|value| value.len() <= MAX_VALUE_BYTES);
+        let variables = VARIABLES.iter().filter_map(|name| {
+            Some(((*name).to_owned(), value(name)?.to_string_lossy().into_owned()))
+        });
+        Self { kind, clocks, boot_id, variables: variables.collect() }
+    }
+
+    fn get(&self, name: &str) -> &str {
+        self.variables.get(name).map_or("", String::as_str)
+    }
+
+    pub fn node(&self) -> Option<String> {
+        text::word(self.get("SLURMD_NODENAME"))
+    }
+
+    pub fn cluster(&self) -> Option<String> {
+        text::word(self.get("SLURM_CLUSTER_NAME"))
+    }
+
+    pub fn hook(&self) -> Result<Hook> {
+        let is_prolog = self.kind == HookKind::Prolog;
+        let job = Job {
+            raw_id: self
+                .get("SLURM_JOB_ID")
+                .parse()
+                .ok()
+                .context("SLURM_JOB_ID is not a job's number")?,
+            uid: self.get("SLURM_JOB_UID").parse().ok(),
+            user: text::word(self.get("SLURM_JOB_USER")),
+            account: text::word(self.get("SLURM_JOB_ACCOUNT")),
+            partition: text::word(self.get("SLURM_JOB_PARTITION")),
+            // After a requeue, an Epilog already has the next run's count.
+            restart: self.get("SLURM_JOB_RESTART_COUNT").parse().ok().filter(|_| is_prolog),
+            slurm_start: text::instant(self.get("SLURM_JOB_START_TIME")),
+            // It is also 0:0 for a job that was cancelled or timed out.
+            exit_code: text::exit_code(self.get("SLURM_JOB_EXIT_CODE2"))
+                .filter(|code| code != "0:0"),
+            ..Job::default()
+        };
+        let list = |name: &str| text::split_outside_brackets(self.get(name)).collect::<Vec<&str>>();
+        let (indices, names) = (list("SLURM_JOB_GPUS"), list("CUDA_VISIBLE_DEVICES"));
+        let mut grants: Vec<Grant> = Vec::new();
+        for (at, index) in indices.iter().enumerate() {
+            let index =
+                Some(index.parse().ok().context("SLURM_JOB_GPUS is not a list of numbers")?);
+            let visible_as = names
+                .get(at)
+                .filter(|_| names.len() == indices.len())
+                .map(|name| (*name).to_owned());
+            if grants.iter().all(|grant| grant.index != index) {
+                grants.push(Grant { index, visible_as });
+            }
+        }
+        let percent = self
+            .get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")
+            .parse()
+            .ok()
+            .filter(|percent| (1..=100).contains(percent));
+        Ok(Hook {
+            kind: self.kind,
+            job,
+            grants,
+            portion: percent.map(Portion::MpsPercent),
+            sluid: text::word(self.get("SLURM_JOB_SLUID")),
+        })
+    }
+}
+
+pub struct Spool {
+    state_dir: PathBuf,
+}
+
+impl Spool {
+    pub fn new(state_dir: &Path) -> Self {
+        Self { state_dir: state_dir.to_owned() }
+    }
+
+    fn folder(&self) -> PathBuf {
+        self.state_dir.join("spool")
+    }
+
+    /// Where the daemon listens for word of a new file.
+    pub fn bell(&self) -> PathBuf {
+        self.state_dir.join("bell")
+    }
+
+    /// There is no fsync: a busy disk must not hold up a job, and the daemon commits within a second.
+    pub fn write(&self, note: &Note) -> io::Result<()> {
+        let folder = self.folder();
+        DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
+        let path = folder.join(format!("{}-{}.json", note.clocks.wall, std::process::id()));
+        let draft = path.with_extension("part");
+        fs::write(&draft, serde_json::to_vec(note)?)
+            .and_then(|()| fs::rename(&draft, &path))
+            .inspect_err(|_| {
+                let _ = fs::remove_file(&draft);
+            })?;
+        // With no daemon, the file waits for one.
+        let _ = UnixDatagram::unbound().and_then(|bell| {
+            bell.set_nonblocking(true)?;
+            bell.send_to(&[0], self.bell())
+        });
+        Ok(())
+    }
+
+    pub fn files(&self) -> io::Result<Vec<PathBuf>> {
+        let entries = match fs::read_dir(self.folder()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries?,
+        };
+        let files = entries
+            .filter_map(Result::ok)
+            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_file()));
+        Ok(files
+            .map(|entry| entry.path())
+            .filter(|path| path.extension().is_some_and(|end| end == "json"))
+            .collect())
+    }
+
+    pub fn read(path: &Path) -> Result<Note> {
+        Ok(serde_json::from_str(&config::read_text(path, MAX_FILE_BYTES)?)?)
+    }
+
+    /// Keeps a file that cannot be used, out of the way. Gives its new name.
+    pub fn set_aside(path: &Path) -> io::Result<PathBuf> {
+        let aside = path.with_extension("bad");
+        fs::rename(path, &aside).map(|()| aside)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{BootMs, UnixMs};
+
+    fn hook(kind: HookKind, variables: &[(&str, &str)]) -> Result<Hook> {
+        let variables = [("SLURM_JOB_ID", "7")]
+            .iter()
+            .chain(variables)
+            .map(|(name, value)| (name.to_string(), value.to_string()));
+        let clocks = Clocks { wall: UnixMs(0), boot: BootMs(0) };
+        Note { kind, clocks, boot_id: None, variables: variables.collect() }.hook()
+    }
+
+    #[test]
+    fn uuids_pair_with_indices_and_an_epilogs_restart_count_is_ignored() {
+        let variables = [
+            ("SLURM_JOB_GPUS", "2,4"),
+            ("CUDA_VISIBLE_DEVICES", "2,MIG-x"),
+            ("SLURM_JOB_RESTART_COUNT", "1"),
+        ];
+        let prolog = hook(HookKind::Prolog, &variables).unwrap();
+        let grants: Vec<_> =
+            prolog.grants.iter().map(|grant| (grant.index.unwrap().0, grant.uuid())).collect();
+        assert_eq!((grants, prolog.job.restart), (vec![(2, None), (4, Some("MIG-x"))], Some(1)));
+        assert_eq!(hook(HookKind::Epilog, &variables).unwrap().job.restart, None);
+    }
+
+    #[test]
+    fn nonsense_is_no_hook() {
+        assert!(hook(HookKind::Prolog, &[("SLURM_JOB_ID", "../x")]).is_err());
+        assert!(hook(HookKind::Prolog, &[("SLURM_JOB_GPUS", "0,-1")]).is_err());
+    }
+}

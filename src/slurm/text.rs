@@ -1,0 +1,130 @@
+//! Slurm's spellings of single values. What is no value (`N/A`, `UNLIMITED`) is `None`.
+
+use crate::model::{Mib, Millis, State, UnixMs};
+
+pub fn word(text: &str) -> Option<String> {
+    (!matches!(text, "" | "(null)" | "N/A" | "None assigned")).then(|| text.to_owned())
+}
+
+/// Under `SLURM_TIME_FORMAT=%s`.
+pub fn instant(text: &str) -> Option<UnixMs> {
+    text.parse()
+        .ok()
+        .map(UnixMs::from_seconds)
+        .filter(|at| UnixMs::EPOCH < *at && *at < UnixMs::NEVER)
+}
+
+/// `[D-][HH:]MM:SS[.fff]`.
+pub fn duration(text: &str) -> Option<Millis> {
+    let (days, clock) = text.split_once('-').unwrap_or(("0", text));
+    let parts: Vec<f64> = clock.split(':').map(|part| part.parse().ok()).collect::<Option<_>>()?;
+    let seconds = parts.iter().fold(0.0, |sum, part| sum * 60.0 + part);
+    let total = f64::from(days.parse::<u32>().ok()?) * 86_400.0 + seconds;
+    matches!(parts.len(), 2 | 3).then(|| Millis((total * 1000.0).round() as i64))
+}
+
+/// A number with one of Slurm's suffixes, each 1024 times the last, in units of `bare`.
+fn scaled(text: &str, bare: usize) -> Option<f64> {
+    let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    let suffix = text[number.len()..].to_ascii_uppercase();
+    let power = if suffix.is_empty() {
+        bare
+    } else {
+        ["", "K", "M", "G", "T", "P"].iter().position(|s| *s == suffix)?
+    };
+    Some(
+        number.parse::<f64>().ok().filter(|n| *n >= 0.0)?
+            * 1024_f64.powi(power as i32 - bare as i32),
+    )
+}
+
+pub fn memory(text: &str) -> Option<Mib> {
+    scaled(text, 2).map(|mib| Mib(mib.round() as i64))
+}
+
+pub fn count(text: &str) -> Option<u64> {
+    scaled(text, 0).map(|count| count as u64)
+}
+
+/// squeue's and sacct's states. A requeue is `Requeued` to sacct, but waiting to squeue.
+pub fn state(text: &str) -> Option<State> {
+    match text.split(' ').next()? {
+        "RESIZING" | "SIGNALING" | "STOPPED" => Some(State::Running),
+        "STAGE_OUT" => Some(State::Completing),
+        "REQUEUE_HOLD" | "REQUEUE_FED" | "SPECIAL_EXIT" | "RESV_DEL_HOLD" => Some(State::Pending),
+        word => State::from_word(word),
+    }
+}
+
+const STATE_CODES: [&str; State::ALL.len()] =
+    ["PD", "R", "S", "CG", "CD", "CA", "F", "TO", "NF", "PR", "BF", "DL", "OOM", "RQ"];
+
+/// A state as users type it: its name or its code, in any case.
+pub fn state_from_flag(text: &str) -> Result<State, String> {
+    let text = text.trim().to_ascii_uppercase();
+    let found = State::ALL
+        .iter()
+        .zip(STATE_CODES)
+        .find(|(state, code)| text == *code || text == state.word());
+    found.map(|(state, _)| *state).ok_or_else(|| {
+        let all = State::ALL
+            .iter()
+            .zip(STATE_CODES)
+            .map(|(state, code)| format!("{} ({code})", state.word()));
+        format!("give one of {}", all.collect::<Vec<String>>().join(", "))
+    })
+}
+
+/// `STATUS:SIGNAL`, which squeue 22.05 gives as a wait status.
+pub fn exit_code(text: &str) -> Option<String> {
+    match text.split_once(':') {
+        Some((status, signal)) => {
+            Some(format!("{}:{}", status.parse::<u32>().ok()?, signal.parse::<u32>().ok()?))
+        }
+        None => text.parse::<u16>().ok().map(|wait| format!("{}:{}", wait >> 8, wait & 0x7f)),
+    }
+}
+
+/// Splits at commas, except those inside `[]` or `()`.
+pub fn split_outside_brackets(text: &str) -> impl Iterator<Item = &str> {
+    let mut depth = 0;
+    let at_comma = move |c: char| {
+        depth += i32::from(matches!(c, '[' | '(')) - i32::from(matches!(c, ']' | ')'));
+        c == ',' && depth == 0
+    };
+    text.split(at_comma).map(str::trim).filter(|part| !part.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_are_read_and_words_for_none_are_not() {
+        for (text, ms) in [
+            ("2:43", 163_000),
+            ("3:41:00", 13_260_000),
+            ("7-15:37:35", 661_055_000),
+            ("35:45.828", 2_145_828),
+        ] {
+            assert_eq!(duration(text), Some(Millis(ms)), "{text}");
+        }
+        for (text, mib) in [("32G", 32_768), ("62.50G", 64_000), ("512000", 512_000), ("2048K", 2)]
+        {
+            assert_eq!(memory(text), Some(Mib(mib)), "{text}");
+        }
+        for text in ["UNLIMITED", "Partition_Limit", "INVALID", "None", "Unknown", "N/A", "NaN", ""]
+        {
+            assert_eq!((duration(text), instant(text), memory(text)), (None, None, None), "{text}");
+        }
+        assert_eq!(state("CANCELLED by 1060117917"), Some(State::Cancelled));
+        assert_eq!(
+            ["768", "15", "3:0"].map(|text| exit_code(text).unwrap()),
+            ["3:0", "0:15", "3:0"]
+        );
+        assert_eq!(
+            ["oom", "To", "requeued"].map(|text| state_from_flag(text).unwrap()),
+            [State::OutOfMemory, State::Timeout, State::Requeued]
+        );
+    }
+}

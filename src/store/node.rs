@@ -1,0 +1,125 @@
+//! What is stored of a node apart from its runs: its stream, devices, uptime, processes and faults.
+
+use anyhow::Result;
+
+use super::Store;
+use super::field::{columns, params};
+use crate::model::{Device, Event, Process, Span, StreamId, UnixMs, Uptime};
+
+const STREAM: &str = "id, token, cluster, node, created_ms, start_ms, end_ms, samples_from_ms";
+const DEVICE: &str = "id, uuid, parent, gpu_instance, compute_instance, gpu_index, minor, model, memory_mib, share_ppm, managed, start_ms, end_ms";
+const PROCESS: &str = "device, pid, start_ms, end_ms, uid, user_name, name, job, memory_peak_mib";
+const EVENT: &str = "device, start_ms, end_ms, kind, value";
+
+/// One life of one node's database.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Stream {
+    pub id: StreamId,
+    pub token: String,
+    pub cluster: String,
+    pub node: String,
+    pub created: UnixMs,
+    /// From the node's first record to the end of what is booked.
+    pub known: Span,
+    /// Earlier samples have expired.
+    pub samples_from: UnixMs,
+}
+columns!(Stream {
+    id: StreamId,
+    token: String,
+    cluster: String,
+    node: String,
+    created: UnixMs,
+    known: Span,
+    samples_from: UnixMs
+});
+
+impl Stream {
+    /// A node's own stream, in a new database.
+    pub fn new(cluster: String, node: String, now: UnixMs) -> Self {
+        let token = uuid::Uuid::new_v4().to_string();
+        Self {
+            id: StreamId(1),
+            token,
+            cluster,
+            node,
+            created: now,
+            known: Span::new(now, now),
+            samples_from: UnixMs::EPOCH,
+        }
+    }
+}
+
+impl Store {
+    pub fn streams(&self) -> Result<Vec<Stream>> {
+        self.db.all(&format!("SELECT {STREAM} FROM stream ORDER BY id"), &[])
+    }
+
+    pub fn put_stream(&self, stream: &Stream) -> Result<()> {
+        self.db.upsert("stream", "id", STREAM, &params![stream])
+    }
+
+    pub fn devices(&self, stream: StreamId) -> Result<Vec<Device>> {
+        self.db.all(
+            &format!("SELECT {DEVICE} FROM device WHERE stream = ? ORDER BY id"),
+            &params![stream],
+        )
+    }
+
+    pub fn put_device(&self, stream: StreamId, device: &Device) -> Result<()> {
+        self.db.upsert(
+            "device",
+            "stream, id",
+            &format!("stream, {DEVICE}"),
+            &params![stream, device],
+        )
+    }
+
+    pub fn uptime(&self, stream: StreamId, span: Span) -> Result<Vec<Uptime>> {
+        let sql = "SELECT start_ms, end_ms, available FROM uptime WHERE stream = ? AND end_ms >= ? AND start_ms < ? ORDER BY start_ms";
+        self.db.all(sql, &params![stream, span])
+    }
+
+    pub fn put_uptime(&self, stream: StreamId, uptime: &Uptime) -> Result<()> {
+        self.db.upsert(
+            "uptime",
+            "stream, start_ms",
+            "stream, start_ms, end_ms, available",
+            &params![stream, uptime],
+        )
+    }
+
+    pub(super) fn processes(&self, stream: StreamId, span: Span) -> Result<Vec<Process>> {
+        // The `+ 0` keeps the planner on the index of end times, since most spans are recent.
+        let sql = format!(
+            "SELECT {PROCESS} FROM process WHERE stream = ? AND end_ms >= ? AND start_ms + 0 < ?"
+        );
+        self.db.all(&sql, &params![stream, span])
+    }
+
+    pub fn put_process(&self, stream: StreamId, process: &Process) -> Result<()> {
+        self.db.upsert(
+            "process",
+            "stream, start_ms, device, pid",
+            &format!("stream, {PROCESS}"),
+            &params![stream, process],
+        )
+    }
+
+    /// The events that more likely than not fell in a span.
+    pub(super) fn events(&self, stream: StreamId, span: Span) -> Result<Vec<Event>> {
+        let sql = format!(
+            "SELECT {EVENT} FROM event WHERE stream = ? AND end_ms >= ? AND (start_ms + end_ms) / 2 BETWEEN ? AND ? ORDER BY end_ms"
+        );
+        self.db.all(&sql, &params![stream, span.start, span])
+    }
+
+    pub fn put_event(&self, stream: StreamId, event: &Event) -> Result<()> {
+        self.db.upsert(
+            "event",
+            "stream, end_ms, device, kind, value",
+            &format!("stream, {EVENT}"),
+            &params![stream, event],
+        )
+    }
+}

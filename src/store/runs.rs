@@ -1,0 +1,174 @@
+//! Finds runs.
+
+use anyhow::Result;
+
+use super::Store;
+use super::field::{HOLD, JOB, PEAKS, SUMS, Where, columns, params};
+use crate::model::{
+    Device, DeviceId, Edge, Hold, HoldDetail, Job, JobId, KnownBy, Mib, Millis, Peaks, Process,
+    RawJobId, RecordId, Run, RunDetail, RunFilter, RunId, Span, Stray, StreamId, UnixMs, Usage,
+    Visible,
+};
+
+struct RunRow {
+    id: RunId,
+    cluster: String,
+    job: Job,
+    start: Edge,
+    end: UnixMs,
+    end_by: Option<KnownBy>,
+    nodes: String,
+    gpus: u32,
+    cpu_time: Option<Millis>,
+    ram_peak: Option<Mib>,
+    peaks: Peaks,
+    usage: Usage,
+}
+columns!(RunRow {
+    id: RunId, cluster: String, job: Job, start: Edge, end: UnixMs, end_by: Option<KnownBy>, nodes: String,
+    gpus: u32, cpu_time: Option<Millis>, ram_peak: Option<Mib>, peaks: Peaks, usage: Usage,
+});
+
+impl RunRow {
+    fn into_run(mut self, now: UnixMs) -> Run {
+        // Slurm's count covers the nodes that we have no record of, but misses --exclusive.
+        self.job.gpus = self.job.gpus.max(Some(self.gpus));
+        Run {
+            id: self.id,
+            cluster: self.cluster,
+            job: self.job,
+            start: self.start,
+            end: self.end_by.map(|by| Edge { at: self.end, by }),
+            elapsed: Span::new(self.start.at, self.end_by.map_or(now, |_| self.end)).len(),
+            recorded_nodes: self.nodes.split_terminator(',').map(str::to_owned).collect(),
+            usage: self.usage,
+            peaks: self.peaks,
+            cpu_time: self.cpu_time,
+            ram_peak: self.ram_peak,
+        }
+    }
+}
+
+fn conditions(filter: &RunFilter, visible: Visible) -> Where {
+    let mut conditions = Where::default();
+    let scope = &filter.scope;
+    conditions
+        .users("run", &scope.users)
+        .one_of("account", &scope.accounts)
+        .one_of("partition_name", &scope.partitions);
+    conditions
+        .one_of("cluster", &scope.clusters)
+        .one_of("name", &filter.names)
+        .one_of("qos", &filter.qos)
+        .one_of("state", &filter.states);
+    if let Visible::Only(uid) = visible {
+        conditions.and("uid = ?", params![uid]);
+    }
+    if let Some(window) = filter.window {
+        conditions.and("end_ms >= ? AND start_ms < ?", params![window]);
+    }
+    if filter.open_only {
+        conditions.and("end_ms = ?", params![UnixMs::NEVER]);
+    }
+    if !scope.nodes.is_empty() {
+        let mut nodes = Where::default();
+        nodes.one_of("s.node", &scope.nodes);
+        let sql = format!(
+            "EXISTS (SELECT 1 FROM record r JOIN stream s ON s.id = r.stream WHERE r.run = run.id AND {})",
+            nodes.sql()
+        );
+        conditions.and(&sql, nodes.params);
+    }
+    // A plain id is a raw id, or a whole array or heterogeneous job.
+    let leaders: Vec<RawJobId> = filter.jobs.iter().map(|id| id.leader()).collect();
+    let (plain, parts): (Vec<JobId>, Vec<JobId>) =
+        filter.jobs.iter().partition(|id| matches!(id, JobId::Plain(_)));
+    let plain: Vec<RawJobId> = plain.into_iter().map(JobId::leader).collect();
+    conditions.any_of(&[("raw_id", params![&plain[..]]), ("leader_id", params![&leaders[..]])]);
+    conditions.any_of(&[
+        ("raw_id", params![&plain[..]]),
+        ("leader_id", params![&plain[..]]),
+        ("job_id", params![&parts[..]]),
+    ]);
+    conditions
+}
+
+impl Store {
+    /// The end of what is booked.
+    pub fn now(&self) -> Result<UnixMs> {
+        Ok(self
+            .db
+            .one::<Option<UnixMs>>("SELECT MAX(end_ms) FROM stream", &[])?
+            .flatten()
+            .unwrap_or_default())
+    }
+
+    /// Newest first.
+    pub fn runs(&self, filter: &RunFilter, visible: Visible) -> Result<Vec<Run>> {
+        let conditions = conditions(filter, visible);
+        let sql = format!(
+            "SELECT id, cluster, {JOB}, start_ms, start_by, end_ms, end_by, recorded_nodes, recorded_gpus, \
+             cpu_ms, ram_peak_mib, {PEAKS}, {SUMS} FROM run WHERE {} ORDER BY start_ms DESC, id DESC LIMIT ?",
+            conditions.sql()
+        );
+        let rows: Vec<RunRow> = self
+            .db
+            .all(&sql, &[conditions.params, params![filter.limit.unwrap_or(u32::MAX)]].concat())?;
+        let now = self.now()?;
+        Ok(rows.into_iter().map(|row| row.into_run(now)).collect())
+    }
+
+    pub fn detail(&self, run: Run) -> Result<RunDetail> {
+        let mut detail = RunDetail { run, holds: Vec::new(), strays: Vec::new() };
+        let sql = "SELECT r.stream, r.id, s.node, r.start_ms, r.end_ms FROM record r JOIN stream s ON s.id = r.stream WHERE r.run = ? ORDER BY s.node";
+        for (stream, record, node, span) in
+            self.db.all::<(StreamId, RecordId, String, Span)>(sql, &params![detail.run.id])?
+        {
+            let devices = self.devices(stream)?;
+            let device = |id: Option<DeviceId>| devices.iter().find(|device| Some(device.id) == id);
+            let (events, mut processes) =
+                (self.events(stream, span)?, self.processes(stream, span)?);
+            processes.sort_by_key(|process| (process.seen.start, process.pid));
+            let sql = format!(
+                "SELECT {HOLD}, {PEAKS}, {SUMS} FROM hold WHERE stream = ? AND record = ? ORDER BY slot"
+            );
+            let holds: Vec<(Hold, Peaks, Usage)> = self.db.all(&sql, &params![stream, record])?;
+
+            let is_held = |process: &Process| {
+                holds.iter().any(|(hold, ..)| hold.device.is_none_or(|id| id == process.device))
+            };
+            for process in processes
+                .iter()
+                .filter(|each| each.job == Some(detail.run.job.raw_id) && !is_held(each))
+            {
+                let stray = |device: &Device| Stray {
+                    node: node.clone(),
+                    device: device.clone(),
+                    process: process.clone(),
+                };
+                detail.strays.extend(device(Some(process.device)).map(stray));
+            }
+            detail.holds.extend(holds.into_iter().map(|(hold, peaks, usage)| {
+                let device = device(hold.device);
+                HoldDetail {
+                    node: node.clone(),
+                    events: events
+                        .iter()
+                        .filter(|event| Some(event.device) == device.map(Device::card))
+                        .copied()
+                        .collect(),
+                    processes: processes
+                        .iter()
+                        .filter(|process| Some(process.device) == hold.device)
+                        .cloned()
+                        .collect(),
+                    device: device.cloned(),
+                    hold,
+                    usage,
+                    peaks,
+                }
+            }));
+        }
+        Ok(detail)
+    }
+}

@@ -1,0 +1,200 @@
+//! The SQLite file: recognising it, opening it, and running statements on it.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use rusqlite::config::DbConfig;
+use rusqlite::types::{ToSqlOutput, ValueRef};
+use rusqlite::{Connection, ErrorCode, OpenFlags, ToSql, params_from_iter};
+use rusqlite_migration::{M, Migrations};
+
+use super::field::{Take, Value, each};
+
+/// "sgpu" in ASCII.
+const APPLICATION_ID: u32 = 0x7367_7075;
+const MIGRATIONS: [&str; 1] = [include_str!("../../migrations/sqlite/0001_initial.sql")];
+const FORMAT: u32 = MIGRATIONS.len() as u32;
+
+#[derive(Debug, thiserror::Error)]
+enum OpenError {
+    #[error("no database at {path}: start the daemon on this node, or name another file with --db")]
+    Missing { path: PathBuf },
+    #[error(
+        "{path} is not an sgpu database, and was left untouched: move it away, or name another place"
+    )]
+    Foreign { path: PathBuf },
+    #[error(
+        "{path} has format {found}, and this sgpu reads up to {FORMAT}: upgrade sgpu. The file was left untouched"
+    )]
+    TooNew { path: PathBuf, found: u32 },
+}
+
+pub struct Db {
+    connection: Connection,
+}
+
+impl ToSql for Value {
+    fn to_sql(&self) -> rusqlite::Result<ToSqlOutput<'_>> {
+        Ok(ToSqlOutput::Borrowed(match self {
+            Self::Null => ValueRef::Null,
+            Self::Integer(number) => ValueRef::Integer(*number),
+            Self::Text(text) => ValueRef::Text(text.as_bytes()),
+            Self::Blob(bytes) => ValueRef::Blob(bytes),
+        }))
+    }
+}
+
+fn check_format(path: &Path, found: u32) -> Result<(), OpenError> {
+    if found > FORMAT { Err(OpenError::TooNew { path: path.into(), found }) } else { Ok(()) }
+}
+
+/// Judges a file by its header, since opening it with SQLite may already write to it.
+/// Gives false if there is no database yet.
+fn recognise(path: &Path) -> Result<bool> {
+    let mut header = Vec::new();
+    match File::open(path).and_then(|file| file.take(100).read_to_end(&mut header)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+        Ok(0) => return Ok(false),
+        read => read.with_context(|| format!("cannot read {}", path.display()))?,
+    };
+    let number =
+        |at: usize| header.get(at..)?.first_chunk().map(|bytes| u32::from_be_bytes(*bytes));
+    let ours = header.starts_with(b"SQLite format 3\0") && number(68) == Some(APPLICATION_ID);
+    check_format(
+        path,
+        number(60).filter(|_| ours).ok_or(OpenError::Foreign { path: path.into() })?,
+    )?;
+    Ok(true)
+}
+
+impl Db {
+    pub fn open(path: &Path) -> Result<Self> {
+        recognise(path)?;
+        let mut db = Self::connect(path, OpenFlags::default())?;
+        let prepare = |connection: &mut Connection| -> Result<()> {
+            // The mark comes with the first tables and before WAL mode, so it is always in the header.
+            let first = format!("PRAGMA application_id = {APPLICATION_ID};\n{}", MIGRATIONS[0]);
+            let steps = [first.as_str()].into_iter().chain(MIGRATIONS.into_iter().skip(1));
+            Migrations::new(steps.map(M::up).collect()).to_latest(connection)?;
+            connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
+            Ok(connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 16777216")?)
+        };
+        prepare(&mut db.connection)
+            .with_context(|| format!("cannot prepare {}", path.display()))?;
+        Ok(db)
+    }
+
+    pub fn open_read_only(path: &Path) -> Result<Self> {
+        if !recognise(path)? {
+            return Err(OpenError::Missing { path: path.into() }.into());
+        }
+        Self::connect(path, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX)
+    }
+
+    fn connect(path: &Path, flags: OpenFlags) -> Result<Self> {
+        let open = || -> rusqlite::Result<(Connection, u32)> {
+            let connection = Connection::open_with_flags(path, flags)?;
+            connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+            connection.set_prepared_statement_cache_capacity(64);
+            let format = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+            Ok((connection, format))
+        };
+        let (connection, format) =
+            open().with_context(|| format!("cannot open {}", path.display()))?;
+        // A newer release may have left its format in the WAL only.
+        check_format(path, format)?;
+        Ok(Self { connection })
+    }
+
+    pub fn interrupt_after(&mut self, time: Duration) -> Result<()> {
+        let deadline = Instant::now() + time;
+        Ok(self.connection.progress_handler(100_000, Some(move || Instant::now() > deadline))?)
+    }
+
+    pub fn transaction<T>(&self, begin: &str, body: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.connection.execute_batch(begin)?;
+        let result =
+            body().and_then(|value| Ok(self.connection.execute_batch("COMMIT").map(|()| value)?));
+        if !self.connection.is_autocommit() {
+            let _ = self.connection.execute_batch("ROLLBACK");
+        }
+        result.map_err(|error| {
+            match error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code) {
+                Some(ErrorCode::OperationInterrupted) => {
+                    anyhow!("the query took too long: ask for a shorter time, or add a filter")
+                }
+                _ => error,
+            }
+        })
+    }
+
+    /// Gives the number of rows changed.
+    pub fn execute(&self, sql: &str, params: &[Value]) -> Result<usize> {
+        Ok(self.connection.prepare_cached(sql)?.execute(params_from_iter(params))?)
+    }
+
+    pub fn all<T: Take>(&self, sql: &str, params: &[Value]) -> Result<Vec<T>> {
+        let mut statement = self.connection.prepare_cached(sql)?;
+        debug_assert_eq!(statement.column_count(), T::WIDTH, "{sql}");
+        let (mut rows, mut all) = (statement.query(params_from_iter(params))?, Vec::new());
+        while let Some(row) = rows.next()? {
+            let mut values = Vec::with_capacity(T::WIDTH);
+            for column in 0..T::WIDTH {
+                values.push(match row.get_ref(column)? {
+                    ValueRef::Null => Value::Null,
+                    ValueRef::Blob(bytes) => Value::Blob(bytes.to_vec()),
+                    ValueRef::Text(bytes) => {
+                        Value::Text(String::from_utf8_lossy(bytes).into_owned())
+                    }
+                    number => Value::Integer(number.as_i64()?),
+                });
+            }
+            all.push(T::take(&mut values.into_iter())?);
+        }
+        Ok(all)
+    }
+
+    pub fn one<T: Take>(&self, sql: &str, params: &[Value]) -> Result<Option<T>> {
+        Ok(self.all(sql, params)?.into_iter().next())
+    }
+
+    /// Adds a row, and gives its new id.
+    pub fn insert<T: Take>(&self, table: &str, columns: &str, values: &[Value]) -> Result<T> {
+        let sql =
+            format!("INSERT INTO {table} ({columns}) VALUES ({}) RETURNING id", each(columns, "?"));
+        self.one(&sql, values)?.context("the database gave no id for a new row")
+    }
+
+    /// Adds a row, or sets these columns of the row that has its key.
+    pub fn upsert(&self, table: &str, key: &str, columns: &str, values: &[Value]) -> Result<()> {
+        let rest: Vec<&str> = columns
+            .split(", ")
+            .filter(|column| key.split(", ").all(|part| part != *column))
+            .collect();
+        self.merge(table, key, columns, &each(&rest.join(", "), "{} = excluded.{}"), values)
+    }
+
+    /// Adds to the sums of the row that has this key. `values` are the key's, then the sums'.
+    pub fn add(&self, table: &str, key: &str, sums: &str, values: &[Value]) -> Result<()> {
+        let update = each(sums, &format!("{{}} = {table}.{{}} + excluded.{{}}"));
+        self.merge(table, key, &format!("{key}, {sums}"), &update, values)
+    }
+
+    fn merge(
+        &self,
+        table: &str,
+        key: &str,
+        columns: &str,
+        update: &str,
+        values: &[Value],
+    ) -> Result<()> {
+        let marks = each(columns, "?");
+        let sql = format!(
+            "INSERT INTO {table} ({columns}) VALUES ({marks}) ON CONFLICT ({key}) DO UPDATE SET {update}"
+        );
+        self.execute(&sql, values).map(drop)
+    }
+}
