@@ -1,11 +1,27 @@
 //! The insides of the `sgpu` program. This library has no public API: use the command.
+//!
+//! docs/architecture.md describes the layers. Imports point down this list.
 
-mod accounting;
-mod clock;
-mod config;
-mod exec;
+mod cli;
+mod daemon;
+mod hook;
+
+mod api;
+
+mod output;
+
 mod gpu;
-mod model;
 mod process;
 mod slurm;
 mod store;
+
+mod accounting;
+mod findings;
+
+mod clock;
+mod config;
+mod exec;
+mod model;
+
+#[doc(hidden)]
+pub use cli::main;

@@ -75,6 +75,19 @@ impl Track {
         !self.void && self.epilog.is_none() && self.gone.is_none()
     }
 
+    /// False if all that has happened since `earlier` is that the run went on.
+    pub fn has_news_since(&self, earlier: &Self) -> bool {
+        let (last_listed, last_active, host) =
+            (self.last_listed, self.last_active, self.host.clone());
+        *self != Self { last_listed, last_active, host, ..earlier.clone() }
+    }
+
+    /// True while its name, or its final state, should soon be known.
+    pub fn is_awaited(&self) -> bool {
+        let shrunk = self.gone.is_some() && self.job.state.is_some_and(State::is_active);
+        self.follow != Follow::Done && (self.job.name.is_none() || !(self.is_open() || shrunk))
+    }
+
     pub fn knows_indices(&self) -> bool {
         self.holds.iter().any(|hold| hold.grant.index.is_some())
     }

@@ -50,24 +50,25 @@ impl Tracker {
         Runs { tracks: self.jobs.entry(job).or_default(), last_id: &mut self.last_id }
     }
 
-    pub fn hook(&mut self, hook: &Hook, stamp: Stamp) {
+    /// Gives false for the hook of a job that has no GPU here.
+    pub fn hook(&mut self, hook: &Hook, stamp: Stamp) -> bool {
         let mut runs = self.of(hook.job.raw_id);
         let track = match hook.kind {
             HookKind::Prolog => runs.prolog(hook, stamp),
             HookKind::Epilog => runs.epilog(hook, stamp),
         };
-        if let Some(track) = track {
-            // Slurm's word is newer than a hook's, so the hook only fills gaps.
-            let mut job = hook.job.clone();
-            job.learn(&track.job);
-            track.job = job;
-            track.learn_grants(&hook.grants);
-            track.portion = hook.portion.or(track.portion);
-            track.sluid = track.sluid.take().or_else(|| hook.sluid.clone());
-            if stamp.at < track.first_seen.at {
-                track.first_seen = stamp;
-            }
+        let Some(track) = track else { return false };
+        // Slurm's word is newer than a hook's, so the hook only fills gaps.
+        let mut job = hook.job.clone();
+        job.learn(&track.job);
+        track.job = job;
+        track.learn_grants(&hook.grants);
+        track.portion = hook.portion.or(track.portion);
+        track.sluid = track.sluid.take().or_else(|| hook.sluid.clone());
+        if stamp.at < track.first_seen.at {
+            track.first_seen = stamp;
         }
+        true
     }
 
     /// Takes the controller's answer: all that it has on this node, and of the ids in `named`.

@@ -70,8 +70,10 @@ pub fn tell(tracker: &mut Tracker, raw_id: RawJobId, gpus: &[u32], fact: Fact) {
             &[Sighting { here: false, ..seen(State::Running, Some(0), Some(start), None) }],
         ),
         Forgotten(at) => answer(at, &[]),
-        Prolog(at, restart) => tracker.hook(&hook(HookKind::Prolog, Some(restart)), stamp(at)),
-        Epilog(at) => tracker.hook(&hook(HookKind::Epilog, None), stamp(at)),
+        Prolog(at, restart) => {
+            assert!(tracker.hook(&hook(HookKind::Prolog, Some(restart)), stamp(at)))
+        }
+        Epilog(at) => assert!(tracker.hook(&hook(HookKind::Epilog, None), stamp(at))),
         Archived(start, state, end) => {
             tracker.archive(
                 &[raw_id],

@@ -83,6 +83,17 @@ impl Job {
         self.id.unwrap_or(JobId::Plain(self.raw_id))
     }
 
+    /// A plain id is a raw id, or that of a whole array or heterogeneous job.
+    pub fn goes_by(&self, id: JobId) -> bool {
+        [self.shown_id(), JobId::Plain(self.raw_id), JobId::Plain(self.shown_id().leader())]
+            .contains(&id)
+    }
+
+    /// From when it could have started until it did.
+    pub fn wait(&self) -> Option<Millis> {
+        Some(Span::new(self.eligible.or(self.submit)?, self.slurm_start?).len())
+    }
+
     /// Takes what all the runs of one job have in common.
     pub fn learn_name(&mut self, from: &Self) {
         take_known!(self, from: id, name, uid, user, qos, time_limit);

@@ -79,6 +79,23 @@ pub struct QueueFilter {
     pub ended: bool,
 }
 
+impl From<Job> for QueueJob {
+    /// A job that is known only from our own records.
+    fn from(job: Job) -> Self {
+        Self {
+            shown_id: job.shown_id().to_string(),
+            shown_state: job.state.map(State::word).unwrap_or_default().to_owned(),
+            reason: None,
+            elapsed: None,
+            expected_start: None,
+            nodes: Vec::new(),
+            exclusive: false,
+            portion: Portion::Whole,
+            job,
+        }
+    }
+}
+
 fn id_list(ids: &[RawJobId]) -> String {
     // One unknown id is an error, but a list just leaves it out: hence the first twice.
     let ids: Vec<String> = ids.iter().chain(ids.first()).map(RawJobId::to_string).collect();
@@ -174,8 +191,9 @@ fn complete(
     job.memory = value("mem").and_then(text::memory);
     job.gpus = count("gpu").and_then(|gpus| gpus.try_into().ok());
 
-    let nodes =
+    let mut nodes =
         job.nodes.as_deref().and_then(|list| hostlist::expand(list).ok()).unwrap_or_default();
+    nodes.sort_unstable();
     let waits = job.state == Some(State::Pending);
     let expected_start = job.slurm_start.filter(|_| waits);
     // A job that never ran has a StartTime all the same, and a running one's EndTime is its limit.
@@ -192,15 +210,12 @@ fn complete(
     };
     let portion = on_each("shard").map(Portion::Shards).or(on_each("mps").map(Portion::MpsUnits));
     QueueJob {
-        job,
         shown_id: shown_id.to_owned(),
         shown_state: row.get("State").to_owned(),
-        reason: None,
-        elapsed: None,
         expected_start,
         nodes,
-        exclusive: false,
         portion: portion.unwrap_or(Portion::Whole),
+        ..job.into()
     }
 }
 

@@ -1,0 +1,175 @@
+//! The flags that several commands share, spelt as Slurm's commands spell them.
+
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::path::PathBuf;
+
+use anstream::AutoStream;
+use anyhow::Result;
+
+use super::{UsageError, when};
+use crate::api::client::Source;
+use crate::config::Config;
+use crate::model::{JobId, Scope, Uid, UnixMs, Zone};
+use crate::output::{Format, Printer};
+use crate::process::user_name;
+use crate::slurm::hostlist;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Output")]
+pub struct Output {
+    /// Print one JSON object
+    #[arg(long, conflicts_with_all = ["csv", "parsable2"])]
+    json: bool,
+    /// Print CSV
+    #[arg(long, conflicts_with = "parsable2")]
+    csv: bool,
+    /// Print fields separated by '|', as sacct does
+    #[arg(short = 'P', long)]
+    parsable2: bool,
+    /// The separator for -P
+    #[arg(long, value_name = "TEXT", requires = "parsable2", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    delimiter: Option<String>,
+    /// Leave out the header and the totals
+    #[arg(short, long)]
+    noheader: bool,
+}
+
+pub type Stdout = AutoStream<Box<dyn Write>>;
+
+impl Output {
+    pub fn format(&self) -> Format {
+        match self {
+            Self { json: true, .. } => Format::Json,
+            Self { csv: true, .. } => Format::Csv,
+            Self { parsable2: true, .. } => {
+                Format::Parsable(self.delimiter.clone().unwrap_or("|".to_owned()))
+            }
+            _ => Format::Table,
+        }
+    }
+
+    pub fn print(
+        &self,
+        zone: Zone,
+        view: impl FnOnce(&mut Printer<Stdout>) -> io::Result<()>,
+    ) -> Result<()> {
+        let stdout = io::stdout();
+        let terminal = stdout
+            .is_terminal()
+            .then(terminal_size::terminal_size)
+            .flatten()
+            .map(|(width, _)| width.0.into());
+        let width = std::env::var("COLUMNS")
+            .ok()
+            .and_then(|text| text.parse::<u16>().ok())
+            .map(usize::from)
+            .or(terminal);
+        // Only tables have styles to strip.
+        let colour = if self.format() == Format::Table {
+            AutoStream::choice(&stdout)
+        } else {
+            anstream::ColorChoice::AlwaysAnsi
+        };
+        let out =
+            AutoStream::new(Box::new(BufWriter::new(stdout.lock())) as Box<dyn Write>, colour);
+        let mut printer =
+            Printer { out, format: self.format(), zone, header: !self.noheader, width };
+        view(&mut printer)?;
+        Ok(printer.out.flush()?)
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Filters (each takes a comma-separated list)")]
+pub struct Filters {
+    /// Only these users, by name or uid
+    #[arg(short, long, value_delimiter = ',', alias = "users", value_name = "USER")]
+    user: Vec<String>,
+    /// Only your own jobs
+    #[arg(long)]
+    me: bool,
+    /// Only these accounts
+    #[arg(short = 'A', long, value_delimiter = ',', alias = "accounts")]
+    account: Vec<String>,
+    /// Only these partitions
+    #[arg(short, long, short_alias = 'r', value_delimiter = ',')]
+    partition: Vec<String>,
+    /// Only these nodes, such as gpu[01-04]
+    #[arg(short = 'w', long, short_alias = 'N', alias = "nodes", value_name = "NODES")]
+    nodelist: Vec<String>,
+    /// Only these clusters
+    #[arg(short = 'M', long, value_delimiter = ',', alias = "cluster", value_name = "CLUSTER")]
+    clusters: Vec<String>,
+}
+
+pub fn caller() -> Uid {
+    Uid(nix::unistd::geteuid().as_raw())
+}
+
+/// The caller's name, or their uid if they have none.
+pub fn me() -> String {
+    user_name(caller()).unwrap_or_else(|| caller().to_string())
+}
+
+impl Filters {
+    pub fn scope(&self) -> Result<Scope> {
+        let nodes = hostlist::expand(&self.nodelist.join(","))
+            .map_err(|error| UsageError(error.to_string()))?;
+        let every = self.clusters.iter().any(|cluster| cluster == "all");
+        Ok(Scope {
+            users: self.user.iter().cloned().chain(self.me.then(me)).collect(),
+            accounts: self.account.clone(),
+            partitions: self.partition.clone(),
+            clusters: if every { Vec::new() } else { self.clusters.clone() },
+            nodes,
+        })
+    }
+}
+
+#[derive(clap::Args)]
+#[command(
+    next_help_heading = "Window (2026-03-01, 2026-03-01T14:00, 03/01, 14:00, today, now-7days, 7d)"
+)]
+pub struct Window {
+    /// From this time on
+    #[arg(short = 'S', long, visible_alias = "starttime", value_name = "TIME")]
+    pub since: Option<String>,
+    /// Up to this time
+    #[arg(short = 'E', long, visible_alias = "endtime", value_name = "TIME")]
+    pub until: Option<String>,
+}
+
+impl Window {
+    pub fn read(
+        &self,
+        now: UnixMs,
+        zone: Zone,
+    ) -> Result<(Option<UnixMs>, Option<UnixMs>), UsageError> {
+        let read = |text: &Option<String>| {
+            text.as_deref().map(|text| when::instant(text, now, zone)).transpose()
+        };
+        match (read(&self.since)?, read(&self.until)?) {
+            (Some(since), Some(until)) if until < since => {
+                Err(UsageError("--until is before --since: swap them".to_owned()))
+            }
+            window => Ok(window),
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Database {
+    /// Read this database file instead of asking the daemon
+    #[arg(long, value_name = "FILE", help_heading = None::<&str>)]
+    pub db: Option<PathBuf>,
+}
+
+impl Database {
+    pub fn source(&self, config: &Config) -> Source {
+        self.db.clone().map_or_else(|| Source::Daemon(config.socket.clone()), Source::File)
+    }
+}
+
+pub fn job_id(text: &str) -> Result<JobId, &'static str> {
+    JobId::parse(text).ok_or("give an id such as 123, 123_4 or 123+1")
+}

@@ -1,0 +1,173 @@
+//! `sgpu history`.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+
+use anyhow::Result;
+
+use super::flags::{self, Database, Filters, Output, Window};
+use super::{UsageError, tell, warn};
+use crate::clock;
+use crate::config::Config;
+use crate::model::{JobId, Millis, RunFilter, Span, State, Uid, UnixMs};
+use crate::output::history::{self, Line};
+use crate::output::{self, Cell, Column, Format, Layout};
+use crate::slurm::{hostlist, state_from_flag};
+
+const DEFAULT_WINDOW: Millis = Millis(7 * Millis::DAY.0);
+/// sacct's names for columns that have another here.
+const SACCT_NAMES: [(&str, &str); 7] = [
+    ("jobname", "name"),
+    ("nodelist", "nodes"),
+    ("alloccpus", "cpus"),
+    ("ncpus", "cpus"),
+    ("totalcpu", "cpu_seconds"),
+    ("maxrss", "ram_peak_mib"),
+    ("reqmem", "memory_mib"),
+];
+
+#[derive(clap::Args)]
+#[command(after_help = "By default: your runs of the last 7 days, and everyone's for root.")]
+pub struct Args {
+    /// Everyone's runs
+    #[arg(short, long, visible_alias = "all")]
+    allusers: bool,
+    /// Show only the first N lines
+    #[arg(long, value_name = "N")]
+    limit: Option<u32>,
+    /// Sort by these columns; a leading '-' puts the largest first
+    #[arg(long, value_delimiter = ',', value_name = "COLUMNS", allow_hyphen_values = true)]
+    sort: Vec<String>,
+    /// Show these columns; name%20 sets a width
+    #[arg(short = 'o', long, value_delimiter = ',', value_name = "COLUMNS")]
+    format: Vec<String>,
+    /// List the columns
+    #[arg(short = 'e', long)]
+    helpformat: bool,
+    /// One line for each task of an array [default for JSON, CSV and -j]
+    #[arg(long, conflicts_with = "fold_arrays")]
+    array: bool,
+    /// One line for a whole array [default for tables]
+    #[arg(long)]
+    fold_arrays: bool,
+    #[command(flatten)]
+    database: Database,
+    #[command(flatten)]
+    window: Window,
+    #[command(flatten)]
+    filters: Filters,
+    /// Only these jobs, however old and whoever's
+    #[arg(short, long, value_delimiter = ',', alias = "job", value_name = "ID", value_parser = flags::job_id)]
+    jobs: Vec<JobId>,
+    /// Only these states, such as R, CD, F, TO or OOM
+    #[arg(short, long, short_alias = 't', alias = "states", value_delimiter = ',', value_parser = state_from_flag)]
+    state: Vec<State>,
+    /// Only these qualities of service
+    #[arg(short, long, value_delimiter = ',')]
+    qos: Vec<String>,
+    /// Only jobs with these names
+    #[arg(long, value_delimiter = ',')]
+    name: Vec<String>,
+    #[command(flatten)]
+    output: Output,
+}
+
+fn find(name: &str) -> Result<Column<Line>, UsageError> {
+    let own = SACCT_NAMES
+        .iter()
+        .find(|(theirs, _)| theirs.eq_ignore_ascii_case(name))
+        .map_or(name, |(_, own)| own);
+    output::find(&history::columns(), own).ok_or_else(|| {
+        UsageError(format!("there is no column {name:?}: `sgpu history -e` lists them"))
+    })
+}
+
+fn chosen(word: &str) -> Result<(Column<Line>, Option<usize>), UsageError> {
+    let Some((name, width)) = word.split_once('%') else { return Ok((find(word)?, None)) };
+    let width =
+        width.trim_start_matches('-').parse().ok().filter(|width| (1..=1000).contains(width));
+    Ok((
+        find(name)?,
+        Some(width.ok_or_else(|| {
+            UsageError(format!("{word:?} needs a width from 1 to 1000, such as name%20"))
+        })?),
+    ))
+}
+
+pub fn run(args: &Args, config: &Config) -> Result<()> {
+    if args.helpformat {
+        let line = |column: &Column<Line>| format!("{:<32}{}", column.key, column.title);
+        return args.output.print(config.timezone, |printer| {
+            history::columns()
+                .iter()
+                .try_for_each(|column| writeln!(printer.out, "{}", line(column)))
+        });
+    }
+    let columns: Vec<(Column<Line>, Option<usize>)> =
+        args.format.iter().map(|word| chosen(word)).collect::<Result<_, _>>()?;
+    let order = args
+        .sort
+        .iter()
+        .map(|word| Ok((find(word.trim_start_matches(['-', '+']))?, word.starts_with('-'))));
+    let order: Vec<(Column<Line>, bool)> = order.collect::<Result<_, UsageError>>()?;
+    let is_table = args.output.format() == Format::Table;
+    let fold = args.fold_arrays || (is_table && !args.array && args.jobs.is_empty());
+
+    let mut filter = filter(args, config)?;
+    filter.limit = args.limit.filter(|_| order.is_empty() && !fold);
+    let reply = args.database.source(config).ask(&filter)?;
+    let mut lines: Vec<Line> = reply.answer.into_iter().map(Line::from).collect();
+    if fold {
+        lines = history::fold_arrays(lines);
+    }
+    for (column, descending) in order.into_iter().rev() {
+        let mut keyed: Vec<(Option<Cell>, Line)> =
+            lines.into_iter().map(|line| ((column.cell)(&line), line)).collect();
+        keyed.sort_by(|a, b| Cell::order(a.0.as_ref(), b.0.as_ref(), descending));
+        lines = keyed.into_iter().map(|(_, line)| line).collect();
+    }
+    lines.truncate(args.limit.map_or(usize::MAX, |limit| limit as usize));
+
+    warn(reply.warnings.into_iter().chain(missing_nodes(&lines)));
+    args.output.print(config.timezone, |printer| {
+        history::print(printer, &lines, (!columns.is_empty()).then(|| Layout::chosen(&columns)))
+    })?;
+    if lines.is_empty() && is_table {
+        tell("no run with a GPU matches; -a shows everyone's, and --since looks further back");
+    }
+    Ok(())
+}
+
+fn filter(args: &Args, config: &Config) -> Result<RunFilter> {
+    let mut scope = args.filters.scope()?;
+    let everyone = args.allusers
+        || flags::caller() == Uid::ROOT
+        || args.database.db.is_some()
+        || !args.jobs.is_empty();
+    if scope.users.is_empty() && scope.accounts.is_empty() && !everyone {
+        scope.users.push(flags::me());
+    }
+    let now = clock::wall();
+    let (since, until) = args.window.read(now, config.timezone)?;
+    let default = if args.jobs.is_empty() {
+        until.unwrap_or(now).min(now) - DEFAULT_WINDOW
+    } else {
+        UnixMs::EPOCH
+    };
+    Ok(RunFilter {
+        scope,
+        jobs: args.jobs.clone(),
+        names: args.name.clone(),
+        qos: args.qos.clone(),
+        states: args.state.clone(),
+        window: Some(Span::new(since.unwrap_or(default), until.unwrap_or(UnixMs::NEVER))),
+        ..RunFilter::default()
+    })
+}
+
+pub fn missing_nodes(lines: &[Line]) -> Option<String> {
+    let nodes: BTreeSet<String> = lines.iter().flat_map(Line::missing_nodes).collect();
+    let list = hostlist::compress(&nodes.into_iter().collect::<Vec<String>>());
+    (!list.is_empty())
+        .then(|| format!("the figures leave out the GPUs of {list}, whose records are not here"))
+}

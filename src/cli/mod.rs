@@ -1,0 +1,118 @@
+//! The command line. Only here is an error printed and the exit code chosen.
+
+mod daemon;
+mod flags;
+mod history;
+mod job;
+mod queue;
+mod report;
+mod when;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::config::{Config, PATH_VARIABLE};
+use crate::output::inert;
+use crate::{gpu, hook};
+
+/// Per-job GPU accounting for Slurm. With no command: the queue with its GPUs, and what is free.
+#[derive(Parser)]
+#[command(name = "sgpu", version)]
+struct Cli {
+    /// The settings file [default: /etc/sgpu/sgpu.toml]
+    #[arg(long, global = true, value_name = "FILE", env = PATH_VARIABLE, hide_env_values = true, display_order = 900)]
+    config: Option<OsString>,
+    #[command(flatten)]
+    queue: queue::Args,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// List past and running jobs with their GPU use, newest first
+    History(history::Args),
+    /// Show one job in full, with each of its GPUs
+    Job(job::Args),
+    /// Show where the GPU time of a week, or any window, went
+    Report(report::Args),
+    /// Record this node's jobs and GPUs, in the foreground
+    Daemon,
+    /// Tell the daemon that a job starts or ends; for Slurm's Prolog and Epilog. Always exits 0
+    Hook {
+        #[arg(value_parser = ["prolog", "epilog"])]
+        kind: String,
+    },
+}
+
+/// A mistake on the command line that shows only after it is parsed.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct UsageError(String);
+
+pub fn main() -> ExitCode {
+    let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
+    // The hook never goes through the parser, whose errors exit with 2 and would drain the node.
+    let mut words = arguments.iter().map(|argument| argument.to_string_lossy());
+    let command = match words.next() {
+        Some(flag) if flag == "--config" => words.nth(1),
+        Some(flag) if flag.starts_with("--config=") => words.next(),
+        first => first,
+    };
+    match command.as_deref() {
+        Some("hook") if !matches!(words.next().as_deref(), Some("-h" | "--help")) => {
+            hook::run(arguments)
+        }
+        Some(gpu::CHILD_COMMAND) => gpu::serve(),
+        _ => {
+            return run(Cli::parse(), command.as_deref())
+                .map_or_else(|error| fail(&error), |()| ExitCode::SUCCESS);
+        }
+    }
+    ExitCode::SUCCESS
+}
+
+fn run(cli: Cli, first_word: Option<&str>) -> Result<()> {
+    if let Some(flag) = first_word.filter(|word| word.starts_with('-') && cli.command.is_some()) {
+        return Err(UsageError(format!("put {flag} after the command's name")).into());
+    }
+    let config =
+        Config::load(cli.config.filter(|path| !path.is_empty()).map(PathBuf::from).as_deref())?;
+    match cli.command {
+        None => queue::run(&cli.queue, &config),
+        Some(Command::History(args)) => history::run(&args, &config),
+        Some(Command::Job(args)) => job::run(&args, &config),
+        Some(Command::Report(args)) => report::run(&args, &config),
+        Some(Command::Daemon) => daemon::run(config),
+        Some(Command::Hook { .. }) => unreachable!("`main` runs the hook before it parses"),
+    }
+}
+
+fn fail(error: &anyhow::Error) -> ExitCode {
+    // The reader, such as `head`, has had all that it wants.
+    if error
+        .downcast_ref::<io::Error>()
+        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    {
+        return ExitCode::SUCCESS;
+    }
+    tell(&format!("{error:#}"));
+    ExitCode::from(if error.is::<UsageError>() { 2 } else { 1 })
+}
+
+fn tell(message: &str) {
+    let _ = writeln!(
+        io::stderr(),
+        "sgpu: {}",
+        message.lines().map(inert).collect::<Vec<String>>().join("\n")
+    );
+}
+
+fn warn(warnings: impl IntoIterator<Item = String>) {
+    warnings.into_iter().for_each(|warning| tell(&format!("warning: {warning}")));
+}

@@ -1,0 +1,170 @@
+//! Times as Slurm's users type them. All are local unless they carry an offset.
+
+use chrono::{DateTime, Datelike, Days, NaiveDate, NaiveTime, Weekday};
+
+use super::UsageError;
+use crate::model::{Millis, Span, UnixMs, Zone};
+
+pub fn instant(text: &str, now: UnixMs, zone: Zone) -> Result<UnixMs, UsageError> {
+    let text = text.trim();
+    let lower = text.to_ascii_lowercase();
+    let exact = DateTime::parse_from_rfc3339(text).ok().map(|at| UnixMs(at.timestamp_millis()));
+    let at = exact.or_else(|| relative(&lower, now)).or_else(|| {
+        local(&lower, zone.date(now)).map(|(day, time)| zone.instant(day.and_time(time)))
+    });
+    at.map(|at| at.clamp(UnixMs::EPOCH, UnixMs::NEVER)).ok_or_else(|| {
+        UsageError(format!("{text:?} is no time: write 2026-03-01, 2026-03-01T14:00, 03/01 (month first), 14:00, today, now-7days or 7d"))
+    })
+}
+
+/// `now`, `now-7days`, `now+90`, and `7d` for so long ago.
+fn relative(text: &str, now: UnixMs) -> Option<UnixMs> {
+    let length = |text: &str, bare: Option<i64>| {
+        let (count, unit) =
+            text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+        let units = [
+            ("seconds", 1),
+            ("minutes", 60),
+            ("hours", 3600),
+            ("days", 86_400),
+            ("weeks", 604_800),
+        ];
+        let seconds = if unit.is_empty() {
+            bare?
+        } else {
+            units.iter().find(|(name, _)| name.starts_with(unit.trim()))?.1
+        };
+        Some(Millis::seconds(count.parse::<i64>().ok()?.checked_mul(seconds)?))
+    };
+    match text.strip_prefix("now").map(|rest| rest.split_at_checked(1)) {
+        None => Some(now - length(text, None)?),
+        Some(None) => (text == "now").then_some(now),
+        Some(Some(("-", rest))) => Some(now - length(rest, Some(1))?),
+        Some(Some(("+", rest))) => Some(now + length(rest, Some(1))?),
+        Some(Some(_)) => None,
+    }
+}
+
+fn local(text: &str, today: NaiveDate) -> Option<(NaiveDate, NaiveTime)> {
+    let both = text
+        .match_indices(['t', ' ', '-'])
+        .find_map(|(at, _)| date(&text[..at], today).zip(time(&text[at + 1..])));
+    both.or_else(|| Some((date(text, today)?, NaiveTime::MIN)))
+        .or_else(|| Some((today, time(text)?)))
+}
+
+fn date(text: &str, today: NaiveDate) -> Option<NaiveDate> {
+    let parse = |text: &str, format: &str| {
+        NaiveDate::parse_from_str(text, format).ok().filter(|day| day.year() >= 1970)
+    };
+    let is_compact = text.bytes().all(|c| c.is_ascii_digit());
+    let in_year = |year: i32| match text.len() {
+        4 if is_compact => parse(&format!("{year} {text}"), "%Y %m%d"),
+        _ => parse(&format!("{year} {text}"), "%Y %m/%d"),
+    };
+    match text {
+        "today" => Some(today),
+        "yesterday" => today.pred_opt(),
+        "tomorrow" => today.succ_opt(),
+        _ if is_compact && text.len() == 6 => parse(text, "%m%d%y"),
+        // With no year, it is the last such day, counting tomorrow.
+        _ => ["%Y-%m-%d", "%m/%d/%y", "%m/%d/%Y"]
+            .iter()
+            .find_map(|format| parse(text, format))
+            .or_else(|| {
+                in_year(today.year())
+                    .filter(|day| *day <= today + Days::new(1))
+                    .or_else(|| in_year(today.year() - 1))
+            }),
+    }
+}
+
+fn time(text: &str) -> Option<NaiveTime> {
+    match text {
+        "midnight" => Some(NaiveTime::MIN),
+        "noon" => NaiveTime::from_hms_opt(12, 0, 0),
+        _ => ["%H:%M:%S%.f", "%H:%M", "%I:%M:%S %p", "%I:%M %p"]
+            .iter()
+            .find_map(|format| NaiveTime::parse_from_str(text, format).ok()),
+    }
+}
+
+/// The ISO week, Monday to Monday, that holds a day.
+pub fn week_of(day: NaiveDate, zone: Zone) -> Span {
+    zone.days(day.week(Weekday::Mon).first_day(), 7)
+}
+
+pub fn week(text: &str, zone: Zone) -> Result<Span, UsageError> {
+    let upper = text.trim().to_ascii_uppercase();
+    let monday = upper.split_once('W').and_then(|(year, week)| {
+        let year =
+            year.trim_end_matches('-').parse().ok().filter(|year| (1970..9999).contains(year))?;
+        NaiveDate::from_isoywd_opt(year, week.parse().ok()?, Weekday::Mon)
+    });
+    monday
+        .map(|day| week_of(day, zone))
+        .ok_or_else(|| UsageError(format!("{text:?} is no week: write one such as 2026-W09")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const OSLO: Zone = Zone::Named(chrono_tz::Europe::Oslo);
+
+    fn show(at: UnixMs) -> String {
+        OSLO.local(at).format("%y-%m-%d %T").to_string()
+    }
+
+    #[test]
+    fn slurms_spellings_are_read_in_the_local_zone() {
+        let now = instant("2026-03-10T15:30:00+01:00", UnixMs::EPOCH, OSLO).unwrap();
+        for (text, expected) in [
+            ("2026-03-01", "26-03-01 00:00:00"),
+            ("2026-03-01T14:05", "26-03-01 14:05:00"),
+            ("2026-03-01 14:05:09", "26-03-01 14:05:09"),
+            ("2026-03-01T14:05:09Z", "26-03-01 15:05:09"),
+            ("03/01", "26-03-01 00:00:00"),
+            ("12/24", "25-12-24 00:00:00"),
+            ("03/01/25-08:00", "25-03-01 08:00:00"),
+            ("0301", "26-03-01 00:00:00"),
+            ("030124", "24-03-01 00:00:00"),
+            ("2:15PM", "26-03-10 14:15:00"),
+            ("Noon", "26-03-10 12:00:00"),
+            ("today", "26-03-10 00:00:00"),
+            ("midnight", "26-03-10 00:00:00"),
+            ("yesterday", "26-03-09 00:00:00"),
+            ("now", "26-03-10 15:30:00"),
+            ("now-90", "26-03-10 15:28:30"),
+            ("now-7days", "26-03-03 15:30:00"),
+            ("now+1hour", "26-03-10 16:30:00"),
+            ("2w", "26-02-24 15:30:00"),
+            ("2026-03-29T02:30", "26-03-29 03:00:00"),
+        ] {
+            assert_eq!(show(instant(text, now, OSLO).unwrap()), expected, "{text}");
+        }
+        for text in [
+            "",
+            "soon",
+            "2026-02-30",
+            "24/12",
+            "26-03-01",
+            "now-1month",
+            "7",
+            "nowé",
+            "now-99999999999999999999d",
+        ] {
+            assert!(instant(text, now, OSLO).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_week_is_iso_and_local() {
+        let span = week("2026-w13", OSLO).unwrap();
+        assert_eq!(
+            (show(span.start), span.len()),
+            ("26-03-23 00:00:00".into(), Millis::seconds(167 * 3600))
+        );
+        assert!(week("2025-W53", OSLO).is_err());
+    }
+}

@@ -1,0 +1,98 @@
+//! The state folder and the socket, each of which only one daemon may have.
+
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::stat::{Mode, umask};
+use tokio::net::UnixListener;
+
+use crate::config::Config;
+use crate::store;
+
+/// NFS, SMB, CIFS, SMB2, Lustre, GPFS, BeeGFS and Ceph, whose locks have corrupted databases.
+const NETWORK_FILE_SYSTEMS: [u32; 8] =
+    [0x6969, 0x517b, 0xff53_4d42, 0xfe53_4d42, 0x0bd0_0bd0, 0x4750_4653, 0x1983_0326, 0x00c3_6400];
+
+pub struct Home {
+    _lock: File,
+    socket: Option<PathBuf>,
+}
+
+impl Home {
+    pub fn claim(config: &Config) -> Result<Self> {
+        let (folder, shown) = (&config.state_dir, config.state_dir.display());
+        let way_out = || {
+            format!(
+                "cannot use the state folder {shown}: run the daemon as root, or set `state_dir`"
+            )
+        };
+        // The socket's folder comes first, since it may be the state folder's parent.
+        umask(Mode::from_bits_truncate(0o022));
+        if let Some(parent) = config.socket.parent() {
+            fs::create_dir_all(parent).with_context(|| {
+                format!("cannot make {}: run the daemon as root, or set `socket`", parent.display())
+            })?;
+        }
+        umask(Mode::from_bits_truncate(0o077));
+        DirBuilder::new().recursive(true).mode(0o700).create(folder).with_context(way_out)?;
+
+        let kind =
+            nix::sys::statfs::statfs(folder).with_context(way_out)?.filesystem_type().0 as u32;
+        ensure!(
+            !NETWORK_FILE_SYSTEMS.contains(&kind),
+            "{shown} is on a network file system, where SQLite is unsafe: set `state_dir` to a local disk"
+        );
+        let is_ours = |name: &str| {
+            ["spool", "lock", "bell"].contains(&name) || name.starts_with(store::FILE_NAME)
+        };
+        let mut names = fs::read_dir(folder)
+            .with_context(way_out)?
+            .filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+        if names.all(|name| is_ours(&name)) && !config.socket.starts_with(folder) {
+            fs::set_permissions(folder, Permissions::from_mode(0o700)).with_context(way_out)?;
+        }
+        ensure!(
+            fs::metadata(folder)?.mode() & 0o002 == 0,
+            "anyone can write to {shown}, and so forge records: set `state_dir` to a folder of its own"
+        );
+
+        let lock = File::options()
+            .create(true)
+            .append(true)
+            .open(folder.join("lock"))
+            .with_context(way_out)?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => bail!(
+                "another sgpu daemon is already running on {shown}: stop it first, or set another `state_dir`"
+            ),
+            locked => locked.with_context(way_out)?,
+        }
+        Ok(Self { _lock: lock, socket: None })
+    }
+
+    pub fn listen(&mut self, socket: &Path) -> Result<UnixListener> {
+        let shown = socket.display();
+        ensure!(
+            UnixStream::connect(socket).is_err(),
+            "another daemon is already answering at {shown}: stop it first, or set another `socket`"
+        );
+        if fs::symlink_metadata(socket).is_ok_and(|left| left.file_type().is_socket()) {
+            fs::remove_file(socket)
+                .with_context(|| format!("cannot remove the old socket {shown}"))?;
+        }
+        let listener = UnixListener::bind(socket)
+            .with_context(|| format!("cannot listen at {shown}: set another `socket`"))?;
+        self.socket = Some(socket.to_owned());
+        fs::set_permissions(socket, Permissions::from_mode(0o666))?;
+        Ok(listener)
+    }
+}
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        self.socket.as_ref().map(fs::remove_file);
+    }
+}

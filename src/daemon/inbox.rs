@@ -1,0 +1,96 @@
+//! The hooks that have been read from the spool and are not yet in the database.
+
+use std::collections::HashSet;
+use std::fs;
+use std::os::unix::net::UnixDatagram;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::Sender;
+
+use super::engine::Signal;
+use crate::model::{Hook, Stamp, UnixMs};
+use crate::slurm::spool::{Note, Spool};
+
+pub struct Letter {
+    pub note: Note,
+    pub hook: Hook,
+    pub stamp: Stamp,
+    path: PathBuf,
+}
+
+pub struct Inbox {
+    spool: Spool,
+    /// Oldest first.
+    waiting: Vec<Letter>,
+    taken: Vec<PathBuf>,
+    read: HashSet<PathBuf>,
+}
+
+impl Inbox {
+    pub fn open(state_dir: &Path, signals: Sender<Signal>) -> Self {
+        let spool = Spool::new(state_dir);
+        let _ = fs::remove_file(spool.bell());
+        match UnixDatagram::bind(spool.bell()) {
+            Ok(bell) => {
+                std::thread::spawn(move || {
+                    while bell.recv(&mut [0]).is_ok() && signals.send(Signal::Bell).is_ok() {}
+                });
+            }
+            Err(error) => tracing::warn!(
+                "hooks cannot wake the daemon ({error}), so the edges of jobs are less exact: set a shorter `state_dir`"
+            ),
+        }
+        Self { spool, waiting: Vec::new(), taken: Vec::new(), read: HashSet::new() }
+    }
+
+    /// Reads the new files. Gives true if one of them begins or ends a hold.
+    pub fn collect(&mut self, stamp: impl Fn(&Note) -> Stamp) -> bool {
+        let files = self
+            .spool
+            .files()
+            .inspect_err(|error| tracing::warn!("cannot list the spool: {error}"));
+        let mut edge = false;
+        for path in files.unwrap_or_default() {
+            if !self.read.insert(path.clone()) {
+                continue;
+            }
+            match Spool::read(&path).and_then(|note| Ok((note.hook()?, note))) {
+                Ok((hook, note)) => {
+                    edge |= !hook.grants.is_empty();
+                    self.waiting.push(Letter { stamp: stamp(&note), note, hook, path });
+                }
+                Err(error) => {
+                    let kept = Spool::set_aside(&path).unwrap_or(path);
+                    tracing::warn!(
+                        "{} is no hook's file ({error:#}), and is set aside",
+                        kept.display()
+                    );
+                }
+            }
+        }
+        self.waiting.sort_by_key(|letter| (letter.stamp.at, letter.hook.kind));
+        edge
+    }
+
+    pub fn oldest(&self) -> Option<UnixMs> {
+        self.waiting.first().map(|letter| letter.stamp.at)
+    }
+
+    pub fn take_until(&mut self, until: UnixMs) -> Vec<Letter> {
+        let letters: Vec<Letter> = self
+            .waiting
+            .drain(..self.waiting.partition_point(|letter| letter.stamp.at <= until))
+            .collect();
+        self.taken.extend(letters.iter().map(|letter| letter.path.clone()));
+        letters
+    }
+
+    /// To be called once all that was taken is in the database.
+    pub fn discard_taken(&mut self) {
+        for path in self.taken.drain(..) {
+            // One that stays is not read again by this daemon, and harms no later one.
+            if fs::remove_file(&path).is_ok() {
+                self.read.remove(&path);
+            }
+        }
+    }
+}

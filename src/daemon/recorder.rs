@@ -1,0 +1,345 @@
+//! All that the daemon knows of its node, and the commits that put it in the store. If one
+//! fails, nothing is forgotten, and the next tries again.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+
+use super::watch::Watch;
+use crate::accounting::books::Claim;
+use crate::accounting::inventory::Inventory;
+use crate::accounting::mapping::GpuMap;
+use crate::accounting::tenancy::Tenancy;
+use crate::accounting::timebase::Timebase;
+use crate::accounting::trace::{Piece, Trace};
+use crate::accounting::track::{self, Track};
+use crate::accounting::tracker::Tracker;
+use crate::config::Config;
+use crate::gpu::Round;
+use crate::model::{
+    Clocks, Device, Event, GresConf, Millis, RawJobId, RecordId, Span, UnixMs, Uptime,
+};
+use crate::store::{Store, Stream};
+
+/// Samples are committed each interval; the ledger follows this often, or when something happens.
+const BOOK_EVERY: Millis = Millis::seconds(60);
+/// How long readings stay at full resolution, and how long at most while commits fail.
+const TRACE: Millis = Millis::seconds(120);
+const LONGEST_TRACE: Millis = Millis::HOUR;
+/// An adopted job that began longer ago than this has a wrong StartTime.
+const LONGEST_JOB: Millis = Millis(400 * Millis::DAY.0);
+
+pub struct Recorder {
+    pub stream: Stream,
+    pub timebase: Timebase,
+    pub tracker: Tracker,
+    config: Config,
+    store: Store,
+    /// The stored timebase holds for as long as this boot lasts.
+    boot_id: String,
+    inventory: Inventory,
+    gres: GresConf,
+    trace: Trace,
+    watch: Watch,
+    /// Every reading up to here is in, or will never come.
+    horizon: UnixMs,
+    /// The last is the current one.
+    uptime: Vec<Uptime>,
+    events: Vec<Event>,
+    stored_tracks: BTreeMap<RecordId, Track>,
+    stored_devices: Vec<Device>,
+    /// From here on, the stored samples and the ledger lack something that the trace has.
+    uncut: UnixMs,
+    unbooked: UnixMs,
+    committed: UnixMs,
+    tidied: UnixMs,
+}
+
+impl Recorder {
+    /// `name` gives the cluster and the node, knowing what they were called before.
+    pub fn open(
+        config: Config,
+        store: Store,
+        (now, boot_id): (Clocks, String),
+        name: impl FnOnce(Option<&Stream>) -> (String, String),
+    ) -> Result<Self> {
+        let old = store.streams()?.pop();
+        let (cluster, node) = name(old.as_ref());
+        let stream = Stream {
+            cluster: cluster.clone(),
+            node: node.clone(),
+            ..old.unwrap_or_else(|| Stream::new(cluster, node, now.wall))
+        };
+
+        // After a crash, the samples reach further than the ledger and the uptime do.
+        let recorded =
+            store.samples_end()?.map_or(stream.known.end, |end| end.max(stream.known.end));
+        let mut uptime: Vec<Uptime> = store
+            .uptime(stream.id, Span::new(stream.known.end, UnixMs::NEVER))?
+            .pop()
+            .into_iter()
+            .collect();
+        uptime.iter_mut().for_each(|last| last.span.end = recorded);
+        let available = uptime.last().is_none_or(|last| last.available);
+
+        let kept = store
+            .setting("clock")?
+            .and_then(|text| text.strip_prefix(&format!("{boot_id} "))?.parse().ok());
+        let kept =
+            kept.map(|origin| Timebase { origin }).filter(|base| base.at(now.boot) >= recorded);
+        let timebase = kept.unwrap_or_else(|| Timebase::start(now, recorded));
+        let start = timebase.at(now.boot);
+        uptime.push(Uptime { span: Span::new(start, start), available });
+
+        let devices = store.devices(stream.id)?;
+        let mut recorder = Self {
+            tracker: Tracker::new(store.last_record_id()?, stream.created),
+            inventory: Inventory { devices: devices.clone() },
+            gres: GresConf::default(),
+            trace: Trace::new(start, config.sampling.interval),
+            watch: Watch::new(),
+            horizon: start,
+            events: Vec::new(),
+            stored_tracks: BTreeMap::new(),
+            stored_devices: devices,
+            uncut: start,
+            unbooked: stream.known.end - BOOK_EVERY,
+            committed: UnixMs::EPOCH,
+            tidied: UnixMs::EPOCH,
+            stream,
+            timebase,
+            config,
+            store,
+            boot_id,
+            uptime,
+        };
+        recorder.store.followed_jobs()?.into_iter().for_each(|job| recorder.recall(job));
+        Ok(recorder)
+    }
+
+    pub fn horizon(&self) -> UnixMs {
+        self.horizon
+    }
+
+    /// Brings back what is stored of a job id, before the tracker is told of it.
+    pub fn recall(&mut self, job: RawJobId) {
+        if !self.tracker.knows(job) {
+            let tracks = self
+                .store
+                .tracks(job)
+                .inspect_err(|error| tracing::warn!("{error:#}"))
+                .unwrap_or_default();
+            self.stored_tracks.extend(tracks.iter().map(|track| (track.id, track.clone())));
+            self.tracker.restore(job, tracks);
+        }
+    }
+
+    pub fn set_gres(&mut self, gres: GresConf) {
+        self.inventory.expect(&gres, self.horizon);
+        self.inventory.mark_managed(&gres);
+        self.gres = gres;
+    }
+
+    /// `since` is when the change is thought to have happened.
+    pub fn set_available(&mut self, available: bool, since: UnixMs) {
+        let Some(current) = self.uptime.last_mut().filter(|current| current.available != available)
+        else {
+            return;
+        };
+        let since = since.clamp(current.span.start, self.horizon.max(current.span.start));
+        current.span.end = since;
+        self.uptime.push(Uptime { span: Span::new(since, since), available });
+        self.unbooked = self.unbooked.min(since);
+    }
+
+    /// Takes one round of readings, after which everything up to `horizon` is known.
+    pub fn observe(&mut self, round: &Round, now: UnixMs, horizon: UnixMs) {
+        self.inventory.observe(&round.cards, round.complete, &self.gres, self.horizon);
+        self.inventory.mark_managed(&self.gres);
+        let (base, mut listed) = (self.timebase, BTreeMap::new());
+        for card in &round.cards {
+            let between = Span::new(base.at(card.since), base.at(card.at));
+            for reading in [&card.card].into_iter().chain(card.instances.iter().flatten()) {
+                let Some(device) =
+                    self.inventory.find(&reading.identity.uuid.0).map(|device| device.id)
+                else {
+                    continue;
+                };
+                for level in &reading.levels {
+                    let piece = Piece {
+                        span: Span::new(base.at(level.from), base.at(level.to)),
+                        value: level.value,
+                        gauge: level.gauge,
+                    };
+                    self.uncut = self
+                        .uncut
+                        .min(self.trace.add(device, level.metric, piece).unwrap_or(UnixMs::NEVER));
+                }
+                if let Some(processes) = &reading.processes {
+                    self.watch.note(device, processes, between.end, &self.tracker);
+                    listed.insert(device, between.end);
+                }
+                let tenancy = Tenancy::of(reading, |pid| self.watch.tenant(device, pid));
+                self.trace.add_poll(device, between, reading.instant, tenancy);
+                self.uncut = self.uncut.min(between.start);
+                if reading.identity.instance.is_none() {
+                    self.events.extend(card.events.iter().map(|&(kind, value)| Event {
+                        device,
+                        between,
+                        kind,
+                        value,
+                    }));
+                }
+            }
+        }
+        self.watch.forget_unlisted(&listed, now);
+        if self.tracker.tracks().any(Track::is_open) {
+            self.tracker.host_use(&self.watch.host_use(), now);
+        }
+        self.horizon = self.horizon.max(horizon);
+    }
+
+    /// Finds the devices and shares that holds still lack.
+    pub fn resolve(&mut self, mig_interleaved: bool) {
+        let map = GpuMap {
+            inventory: &self.inventory,
+            conf: &self.gres,
+            setting: &self.config.slurm.gpu_map,
+            mig_interleaved,
+        };
+        let unsettled = |track: &Track| {
+            self.stored_tracks.get(&track.id) != Some(track)
+                || track.holds.iter().any(|hold| hold.device.is_none())
+        };
+        self.tracker
+            .tracks_mut()
+            .filter(|track| unsettled(track))
+            .for_each(|track| map.resolve(track));
+    }
+
+    /// Follows a wall clock that has stepped. Only for when nothing is held.
+    pub fn rejoin_wall_clock(&mut self, now: Clocks, since_last: Millis) -> Result<()> {
+        let leaps = self.timebase.lead(now).is_some_and(|lead| lead < Millis::ZERO);
+        if leaps {
+            self.commit(true)?;
+        }
+        self.timebase.rejoin(now, since_last);
+        if leaps {
+            // The node did not live through the time that is skipped.
+            let start = self.timebase.at(now.boot);
+            let available = self.uptime.last().is_none_or(|last| last.available);
+            self.uptime = vec![Uptime { span: Span::new(start, start), available }];
+            self.trace = Trace::new(start, self.config.sampling.interval);
+            (self.horizon, self.uncut) = (start, start);
+        }
+        Ok(())
+    }
+
+    pub fn is_booked(&self) -> bool {
+        self.stream.known.end >= self.horizon
+    }
+
+    /// Stores the samples if an interval has ended, and everything if `book` is set or it is due.
+    /// On success, all that hooks have told is in the store.
+    pub fn commit(&mut self, book: bool) -> Result<()> {
+        self.watch.complete_names();
+        if let Some(current) = self.uptime.last_mut() {
+            current.span.end = current.span.start.max(self.horizon);
+        }
+        let changed: Vec<&Track> = self
+            .tracker
+            .tracks()
+            .filter(|track| self.stored_tracks.get(&track.id) != Some(track))
+            .collect();
+        let news = changed.iter().any(|track| {
+            self.stored_tracks.get(&track.id).is_none_or(|stored| track.has_news_since(stored))
+        }) || self.inventory.devices != self.stored_devices
+            || self.uptime.len() > 1
+            || !self.events.is_empty();
+        let book = book || news || self.horizon - self.stream.known.end >= BOOK_EVERY;
+        if !book && self.trace.boundary(self.horizon) <= self.committed {
+            return Ok(());
+        }
+
+        let was = |track: &Track| self.stored_tracks.get(&track.id).and_then(Track::record);
+        let mut spans: Vec<Span> = changed
+            .iter()
+            .flat_map(|track| track::affected(was(track).as_ref(), track.record().as_ref()))
+            .collect();
+        let earliest = spans.iter().map(|span| span.start).min().unwrap_or(UnixMs::NEVER);
+        let recut = Span::new(self.trace.boundary(self.uncut.min(earliest)), self.horizon);
+        let records = self
+            .tracker
+            .tracks()
+            .filter(|track| track.end().is_none_or(|end| end.at >= recut.start))
+            .filter_map(Track::record);
+        let claims: Vec<Claim> =
+            records.flat_map(|record| Claim::all_of(&record).collect::<Vec<Claim>>()).collect();
+        let series = self.trace.cut(recut, &claims, &self.inventory);
+        self.unbooked = self.unbooked.min(recut.start);
+
+        let mut stream = self.stream.clone();
+        let tidy = book && self.horizon - self.tidied >= Millis::HOUR;
+        if book {
+            stream.known = Span::new(
+                stream.known.start.min(earliest.max(stream.created - LONGEST_JOB)),
+                self.horizon,
+            );
+            spans.extend([
+                Span::new(stream.known.start, self.stream.known.start),
+                Span::new(self.unbooked, self.horizon),
+            ]);
+        }
+        let store = &self.store;
+        let written = store.write(|| {
+            store.put_samples(recut.start, &series)?;
+            if !book {
+                return Ok(());
+            }
+            store.put_stream(&stream)?;
+            store.put_setting("clock", &format!("{} {}", self.boot_id, self.timebase.origin))?;
+            let mut devices = self
+                .inventory
+                .devices
+                .iter()
+                .filter(|device| !self.stored_devices.contains(device));
+            devices.try_for_each(|device| store.put_device(stream.id, device))?;
+            self.uptime.iter().try_for_each(|uptime| store.put_uptime(stream.id, uptime))?;
+            self.watch.unstored().try_for_each(|process| store.put_process(stream.id, process))?;
+            self.events.iter().try_for_each(|event| store.put_event(stream.id, event))?;
+            changed.iter().try_for_each(|track| store.put_track(&stream, track))?;
+            store.rebook(&stream, &spans)?;
+            store.seal(stream.id, self.trace.start())?;
+            if tidy {
+                let keep = &self.config.retention;
+                store.expire_samples(
+                    &mut stream,
+                    self.horizon - keep.samples.min(keep.quarter_hours),
+                )?;
+                store.expire_quarters(self.horizon - keep.quarter_hours)?;
+            }
+            Ok(())
+        });
+        self.trace
+            .forget_before(self.horizon - if written.is_ok() { TRACE } else { LONGEST_TRACE });
+        written?;
+
+        (self.uncut, self.committed) = (self.horizon, self.horizon);
+        if book {
+            self.stored_tracks.extend(changed.into_iter().map(|track| (track.id, track.clone())));
+            self.booked(stream, tidy);
+        }
+        Ok(())
+    }
+
+    fn booked(&mut self, stream: Stream, tidied: bool) {
+        (self.stream, self.unbooked) = (stream, self.horizon);
+        self.tidied = if tidied { self.horizon } else { self.tidied };
+        self.stored_devices.clone_from(&self.inventory.devices);
+        self.uptime.drain(..self.uptime.len() - 1);
+        self.events.clear();
+        self.watch.stored();
+        self.tracker.expire(self.horizon, |track| self.stored_tracks.get(&track.id) == Some(track));
+        self.stored_tracks.retain(|_, track| self.tracker.knows(track.job.raw_id));
+    }
+}

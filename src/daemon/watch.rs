@@ -1,0 +1,111 @@
+//! Follows the processes on the devices from poll to poll, and says whose each is.
+
+use std::collections::BTreeMap;
+
+use crate::accounting::tenancy::Tenant;
+use crate::accounting::tracker::Tracker;
+use crate::model::{DeviceId, GpuProcess, HostUse, Millis, Pid, Process, RawJobId, Span, UnixMs};
+use crate::process::{Owner, Table, Users};
+
+/// A device that has not been read for this long no longer vouches for its processes.
+const UNSEEN: Millis = Millis::seconds(60);
+const FIRST_HUMAN_UID: u32 = 1000;
+/// `nvidia-cuda-mps-server`, as the kernel shortens it.
+const MPS_SERVER: &str = "nvidia-cuda-mps";
+
+pub struct Watch {
+    table: Table,
+    users: Users,
+    /// With whether each only serves others, and so is no use of the GPU.
+    live: BTreeMap<(DeviceId, Pid), (Process, bool)>,
+    /// Not yet stored.
+    ended: Vec<Process>,
+}
+
+impl Watch {
+    pub fn new() -> Self {
+        Self {
+            table: Table::new(),
+            users: Users::start(),
+            live: BTreeMap::new(),
+            ended: Vec::new(),
+        }
+    }
+
+    pub fn host_use(&mut self) -> BTreeMap<RawJobId, HostUse> {
+        self.table.scan()
+    }
+
+    /// Notes the processes that a device lists. Those that it no longer does can still be asked
+    /// about until [`Self::forget_unlisted`].
+    pub fn note(&mut self, device: DeviceId, listed: &[GpuProcess], at: UnixMs, tracker: &Tracker) {
+        for each in listed {
+            let new = || Process {
+                device,
+                pid: each.pid,
+                seen: Span::new(at, at),
+                uid: None,
+                user: None,
+                name: None,
+                job: None,
+                memory_peak: None,
+            };
+            let (process, serves) =
+                self.live.entry((device, each.pid)).or_insert_with(|| (new(), false));
+            process.seen.end = process.seen.end.max(at);
+            process.memory_peak = process.memory_peak.max(each.memory);
+            let by_sluid = |sluid: &str| {
+                tracker
+                    .tracks()
+                    .find(|track| track.sluid.as_deref() == Some(sluid))
+                    .map(|track| track.job.raw_id)
+            };
+            if process.job.is_none()
+                && let Some(Owner { uid, name, job }) = self.table.owner(each.pid, by_sluid)
+            {
+                // The display server draws on a workstation's GPU all day.
+                *serves = name == MPS_SERVER
+                    || (!each.computes && job.is_none() && uid.0 < FIRST_HUMAN_UID);
+                (process.uid, process.name, process.job) = (Some(uid), Some(name), job);
+            }
+            if process.user.is_none() {
+                process.user = process.uid.and_then(|uid| self.users.name(uid));
+            }
+        }
+    }
+
+    pub fn tenant(&self, device: DeviceId, pid: Pid) -> Tenant {
+        match self.live.get(&(device, pid)) {
+            Some((Process { job: Some(job), .. }, false)) => Tenant::Job(*job),
+            Some((Process { uid: Some(_), .. }, false)) => Tenant::Stranger,
+            _ => Tenant::Unknown,
+        }
+    }
+
+    /// Ends the processes that the devices in `listed` did not list at those times.
+    pub fn forget_unlisted(&mut self, listed: &BTreeMap<DeviceId, UnixMs>, now: UnixMs) {
+        let is_over = |process: &Process| {
+            process.seen.end < listed.get(&process.device).copied().unwrap_or(now - UNSEEN)
+        };
+        let over = self.live.extract_if(.., |_, (process, _)| is_over(process));
+        self.ended.extend(over.filter(|(_, (_, serves))| !serves).map(|(_, (process, _))| process));
+    }
+
+    pub fn unstored(&self) -> impl Iterator<Item = &Process> {
+        self.ended
+            .iter()
+            .chain(self.live.values().filter(|(_, serves)| !serves).map(|(process, _)| process))
+    }
+
+    /// Names that were still being looked up at a process's last poll.
+    pub fn complete_names(&mut self) {
+        let live = self.live.values_mut().map(|(process, _)| process);
+        for process in live.chain(&mut self.ended).filter(|process| process.user.is_none()) {
+            process.user = process.uid.and_then(|uid| self.users.name(uid));
+        }
+    }
+
+    pub fn stored(&mut self) {
+        self.ended.clear();
+    }
+}
