@@ -2,24 +2,35 @@ use std::ops::{Index, IndexMut};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Celsius, DeviceId, Mib, Millis, RawJobId, Span, words};
+use super::{Celsius, DeviceId, Mib, Millis, RawJobId, Span};
 
-words! {
-    /// What is integrated over time. Power is in tenths of a watt, and the rest in thousandths
-    /// of the time. The order is part of the chunk format: only append.
-    Metric {
-        Utilization = "utilization",
-        Power = "power",
-        MemoryActivity = "memory_activity",
-        Graphics = "graphics",
-        Sm = "sm",
-        Tensor = "tensor",
-        PowerThrottle = "power_throttle",
-        ThermalThrottle = "thermal_throttle",
-    }
+/// What is integrated over time. Power is in tenths of a watt, and the rest in thousandths
+/// of the time. The order is part of the chunk format: only append.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Metric {
+    Utilization,
+    Power,
+    MemoryActivity,
+    Graphics,
+    Sm,
+    Tensor,
+    PowerThrottle,
+    ThermalThrottle,
 }
 
 impl Metric {
+    pub const ALL: &[Self] = &[
+        Self::Utilization,
+        Self::Power,
+        Self::MemoryActivity,
+        Self::Graphics,
+        Self::Sm,
+        Self::Tensor,
+        Self::PowerThrottle,
+        Self::ThermalThrottle,
+    ];
+
     /// True of what exists only for a whole card, however it is divided.
     pub fn is_of_card(self) -> bool {
         matches!(self, Self::Power | Self::PowerThrottle | Self::ThermalThrottle)

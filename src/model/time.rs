@@ -107,6 +107,7 @@ pub struct Span {
 }
 
 impl Span {
+    #[cfg(test)]
     pub const ALWAYS: Self = Self::new(UnixMs::EPOCH, UnixMs::NEVER);
 
     pub const fn new(start: UnixMs, end: UnixMs) -> Self {
