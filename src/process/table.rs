@@ -124,7 +124,10 @@ impl Table {
                 continue;
             }
             let Some((process, stat)) = open(*pid) else { continue };
-            let Some(step) = self.step(&process, &stat, 0).filter(|step| pids.contains(&step.pid))
+            let is_dead_step = stat.state == 'Z' && stat.comm == "slurmstepd";
+            let Some(step) = self
+                .step(&process, &stat, 0)
+                .filter(|step| !is_dead_step && pids.contains(&step.pid))
             else {
                 continue;
             };

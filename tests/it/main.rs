@@ -1,0 +1,8 @@
+//! Drives the real binary. The modules under `slurm` need root and Slurm: see `tests/run`.
+
+mod commands;
+mod daemon;
+mod hook;
+#[cfg(feature = "rig")]
+mod slurm;
+mod support;

@@ -1,0 +1,148 @@
+//! The right numbers.
+
+use serde_json::{Value, json};
+
+use super::rig::Rig;
+use crate::support::*;
+
+/// The exact mean, over a run, of the stand-in's wave `HIGH:ON,LOW:OFF`.
+fn wave_mean(run: &Value, (high, on): (f64, f64), (low, off): (f64, f64)) -> f64 {
+    let integral = |t: f64| {
+        let (cycles, rest) = ((t / (on + off)).floor(), t % (on + off));
+        cycles * (high * on + low * off) + high * rest.min(on) + low * (rest - on).max(0.0)
+    };
+    let (start, end) = (seconds(&run["start"]), seconds(&run["end"]));
+    (integral(end) - integral(start)) / (end - start)
+}
+
+#[test]
+fn short_jobs_on_a_square_wave_are_measured_at_the_default_interval() {
+    let rig = Rig::up(&[]);
+    rig.set_gpus("dgx1", "gpu 0-7 util=100:3,0:4 power=600:3,100:4");
+    let _daemon = rig.daemon("dgx1");
+    let long = rig.submit("alice", "-w dgx1 --gres=gpu:2 -J long", "sleep 20");
+    let short = rig.submit("alice", "-w dgx1 --gres=gpu:1", "sleep 4");
+
+    let run = rig.ended("dgx1", &long);
+    near(&run["utilization_percent"], wave_mean(&run, (100.0, 3.0), (0.0, 4.0)), 2.0);
+    let joules = wave_mean(&run, (600.0, 3.0), (100.0, 4.0)) * number(&run["gpu_seconds"]);
+    near(&run["energy_joules"], joules, joules * 0.02);
+    near(&run["unmeasured_gpu_seconds"], 0.0, 0.5);
+    let facts = ["name", "user", "state", "cluster", "start_known_by", "end_known_by"];
+    assert_eq!(facts.map(|key| &run[key]), ["long", "alice", "COMPLETED", "rig", "hook", "hook"]);
+
+    let run = rig.ended("dgx1", &short);
+    near(&run["utilization_percent"], wave_mean(&run, (100.0, 3.0), (0.0, 4.0)), 5.0);
+    near(&run["measured_gpu_seconds"], number(&run["gpu_seconds"]), 0.25);
+}
+
+#[test]
+fn gpu_seconds_agree_with_sacct() {
+    let rig = Rig::up(&[("RIG_DBD", "1")]);
+    let _daemon = rig.daemon("dgx1");
+    let plain = rig.submit("alice", "-w dgx1 --gpus=3", "sleep 6; exit 3");
+    let array = rig.submit("bob", "-w dgx1 --gres=gpu:h100:1 --array=1-2", "sleep 3");
+    let again = rig.submit(
+        "bob",
+        "-w dgx1 --gres=gpu:2",
+        "[ \"$SLURM_RESTART_COUNT\" ] || sleep 600; sleep 3",
+    );
+    rig.running("dgx1", &again, 6.0);
+    rig.slurm(&format!("scontrol requeue {again}"));
+    rig.ended("dgx1", &again);
+    rig.slurm(&format!("scontrol update job {again} StartTime=now"));
+    let failed = rig.ended("dgx1", &plain);
+    assert_eq!(
+        [&failed["state"], &failed["exit_code"], &failed["account"]],
+        ["FAILED", "3:0", "vision"]
+    );
+    rig.ended_runs("dgx1", &array, 2);
+    rig.ended_runs("dgx1", &again, 2);
+
+    let rows = wait_for("sacct", || {
+        let rows = rig.slurm("sacct -a -X -D -Pn -o JobIDRaw,Start,ElapsedRaw,State,AllocTRES");
+        (rows.lines().count() == 5 && !rows.contains("RUNNING")).then_some(rows)
+    });
+    let runs = rig.sgpu("dgx1", "root", "history --json").json()["jobs"].take();
+    assert_eq!(runs.as_array().unwrap().len(), 5);
+    for row in rows.lines() {
+        let [id, start, elapsed, state, tres] = row.split('|').collect::<Vec<_>>()[..] else {
+            panic!("{row}")
+        };
+        let [id, start, elapsed] = [id, start, elapsed].map(|text| text.parse::<f64>().unwrap());
+        let gpus: f64 = tres
+            .split(',')
+            .find_map(|each| each.strip_prefix("gres/gpu="))
+            .unwrap()
+            .parse()
+            .unwrap();
+        let is_it =
+            |run: &&Value| run["raw_id"] == id && (seconds(&run["start"]) - start).abs() <= 2.0;
+        let run = runs.as_array().unwrap().iter().find(is_it).expect(row);
+        near(&run["gpu_seconds"], elapsed * gpus, 2.0 * gpus);
+        assert_eq!(run["state"], state);
+    }
+}
+
+#[test]
+fn a_held_gpu_with_no_process_reads_zero() {
+    for flags in ["Alloc", ""] {
+        let rig = Rig::up(&[("RIG_PROLOG_FLAGS", flags)]);
+        rig.configure("dgx1", "[slurm]\ninterval = \"2s\"");
+        let _daemon = rig.daemon("dgx1");
+        succeed(&mut rig.command(
+            "head",
+            "alice",
+            &["salloc", "-w", "dgx1", "--gres=gpu:2", "sleep", "5"],
+        ));
+        let run = rig.ended("dgx1", "1");
+        assert_eq!(whole(&each(&run["devices"], "utilization_percent")), json!([0, 0]), "{flags}");
+        near(&run["zero_gpu_seconds"], 2.0 * number(&run["elapsed_seconds"]), 0.5);
+        assert_eq!(run["start_known_by"], if flags.is_empty() { "slurm" } else { "hook" });
+    }
+}
+
+#[test]
+fn processes_cpu_time_and_ram_are_the_jobs_own() {
+    // Only one rig at a time can have cgroups, and only on cgroup v1.
+    let has_v1 = std::path::Path::new("/sys/fs/cgroup/freezer/tasks").exists();
+    for cgroups in ["", if has_v1 { "1" } else { "" }] {
+        let rig = Rig::up(&[("RIG_CGROUP", cgroups)]);
+        let _daemon = rig.daemon("dgx1");
+        let burn = "perl -e '$x = 1 x 1e8; 1 while (times)[0] + (times)[1] < 1; sleep 600' &";
+        let job =
+            rig.submit("alice", "-w dgx1 --gres=gpu:1", &format!("{burn} gpu-work 600 70 9000"));
+        let used = |run: &Value| {
+            run["cpu_seconds"].as_f64() >= Some(1.0) && run["memory_peak_mib"] == 9000
+        };
+        let run = &rig.runs_when("dgx1", &job, "its CPU time", |runs| used(&runs[0]))[0];
+        near(&run["cpu_seconds"], 1.25, 0.25);
+        near(&run["ram_peak_mib"], 160.0, 70.0);
+        let process = &run["devices"][0]["processes"][0];
+        assert_eq!([&process["name"], &process["raw_id"]], [&json!("gpu-work"), &run["raw_id"]]);
+    }
+}
+
+#[test]
+fn use_outside_slurm_is_booked_once_and_a_stranger_is_flagged() {
+    let rig = Rig::up(&[]);
+    rig.configure("dgx1", "[sampling]\ninterval = \"1s\"");
+    let _daemon = rig.daemon("dgx1");
+    let job = rig.submit("alice", "-w dgx1 --gres=gpu:1", "GPUS=6 gpu-work 600 50");
+    rig.running("dgx1", &job, 1.0);
+    succeed(rig.command("dgx1", "bob", &["gpu-work", "6", "80"]).env("GPUS", "0,5"));
+    rig.slurm(&format!("scancel {job}"));
+
+    let run = rig.ended("dgx1", &job);
+    assert_eq!(each(&run["findings"], "code"), json!(["gpu_not_held", "stranger_on_gpu"]));
+    let report = rig.report("dgx1");
+    let bobs = report["outside_slurm"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|group| group["key"] == "bob")
+        .unwrap();
+    near(&bobs["gpu_seconds"], 5.0, 1.5);
+    near(&bobs["utilization_percent"], 80.0, 3.0);
+    assert_eq!(each(&report["groups"], "key"), json!(["alice"]));
+}

@@ -1,0 +1,8 @@
+//! Tests on a real Slurm, a fresh one for each.
+
+mod faults;
+mod gpu_map;
+mod kinds;
+mod measuring;
+mod rig;
+mod site;

@@ -1,0 +1,91 @@
+//! One machine with stand-in GPUs and no Slurm, whose hooks the test calls.
+
+use super::*;
+
+pub struct Node {
+    folder: TempDir,
+}
+
+impl Node {
+    /// `gpus` is the stand-in's state, and `settings` follow the config's first keys.
+    pub fn new(gpus: &str, settings: &str) -> Self {
+        let node = Self { folder: open_folder() };
+        fs::write(node.path("gpus"), format!("{gpus}\n")).unwrap();
+        fs::write(node.path("slurm.conf"), "ClusterName=lab\n").unwrap();
+        node.configure(settings);
+        node
+    }
+
+    pub fn configure(&self, settings: &str) {
+        let [state, socket] = ["state", "socket"].map(|name| self.path(name));
+        let config = format!("state_dir = {state:?}\nsocket = {socket:?}\n{settings}\n");
+        fs::write(self.path("sgpu.toml"), config).unwrap();
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    /// Its PATH has no Slurm on it.
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(SGPU);
+        command.args(arguments).env_clear().env("TZ", "UTC").env("PATH", self.folder.path());
+        command
+            .env("SGPU_CONFIG", self.path("sgpu.toml"))
+            .env("SLURM_CONF", self.path("slurm.conf"));
+        command.env("LD_LIBRARY_PATH", &*NVML).env("NVML_STANDIN_STATE", self.path("gpus"));
+        command
+    }
+
+    pub fn sgpu(&self, arguments: &[&str]) -> Ran {
+        run(&mut self.command(arguments))
+    }
+
+    pub fn start(&self) -> Service {
+        let daemon = Service::start(&mut self.command(&["daemon"]), self.path("log"));
+        wait_until("the daemon", || {
+            let ran = self.sgpu(&["history"]);
+            ran.code == Some(0) && !ran.err.contains("still starting")
+        });
+        daemon
+    }
+
+    pub fn script(&self, lines: &str) {
+        script_gpus(&self.path("gpus"), lines);
+    }
+
+    /// The hook of one of alice's jobs, with the variables of Slurm 22.05.
+    pub fn hook_command(&self, kind: &str, job: u32, gpus: &str) -> Command {
+        let mut command = self.command(&["hook", kind]);
+        command.env("SLURM_JOB_ID", job.to_string()).env("SLURM_JOB_GPUS", gpus);
+        command.env("CUDA_VISIBLE_DEVICES", gpus).env("SLURM_JOB_RESTART_COUNT", "0");
+        command.env("SLURM_JOB_UID", "61001").env("SLURM_JOB_USER", "alice");
+        command.env("SLURM_JOB_ACCOUNT", "vision").env("SLURM_JOB_PARTITION", "main");
+        command
+    }
+
+    pub fn hook(&self, kind: &str, job: u32, gpus: &str) {
+        succeed(&mut self.hook_command(kind, job, gpus));
+    }
+
+    /// Waits for the job's newest run to pass a test.
+    #[track_caller]
+    pub fn run_when(&self, job: u32, what: &str, test: impl Fn(&Value) -> bool) -> Value {
+        wait_for(what, || {
+            let answer = self.sgpu(&["job", &job.to_string(), "--json"]).json();
+            answer["runs"].as_array()?.last().filter(|run| test(run)).cloned()
+        })
+    }
+
+    /// Runs a job until so many GPU-seconds are booked, and gives its run.
+    pub fn hold(&self, job: u32, gpus: &str, gpu_seconds: f64) -> Value {
+        self.hook("prolog", job, gpus);
+        self.run_when(job, "its time", |run| number(&run["gpu_seconds"]) >= gpu_seconds);
+        self.finish(job, gpus)
+    }
+
+    pub fn finish(&self, job: u32, gpus: &str) -> Value {
+        self.hook("epilog", job, gpus);
+        self.run_when(job, "its end", |run| !run["end"].is_null())
+    }
+}
