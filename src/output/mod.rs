@@ -44,11 +44,9 @@ pub const fn column<R>(
 pub fn find<R>(columns: &[Column<R>], name: &str) -> Option<Column<R>> {
     let plain = |text: &str| text.to_ascii_lowercase().replace(['_', '-', ' '], "");
     let without_unit = |key: &'static str| key.rsplit_once('_').map_or(key, |(stem, _)| stem);
-    let spellings: [&dyn Fn(&Column<R>) -> &'static str; 3] =
-        [&|column| column.key, &|column| column.title, &|column| without_unit(column.key)];
-    spellings
-        .iter()
-        .find_map(|spelling| columns.iter().find(|column| plain(spelling(column)) == plain(name)))
+    let spellings = |column: &Column<R>| [column.key, column.title, without_unit(column.key)];
+    (0..3)
+        .find_map(|nth| columns.iter().find(|column| plain(spellings(column)[nth]) == plain(name)))
         .copied()
 }
 

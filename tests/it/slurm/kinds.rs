@@ -78,7 +78,11 @@ fn shards_and_mps_hold_their_share_and_are_estimated_from_their_processes() {
     {
         let _daemon = rig.daemon(node);
         let jobs = [(requests[0], 20), (requests[1], 70)].map(|(gres, used)| {
-            rig.submit("alice", &format!("-w {node} --gres={gres}"), &format!("gpu-work 8 {used}"))
+            rig.submit(
+                "alice",
+                &format!("-w {node} --gres={gres}"),
+                &format!("GPUS=${{SLURM_JOB_GPUS:-7}} gpu-work 8 {used}"),
+            )
         });
         // 20% of the card is 40% of half of it, and no hold is busier than its share.
         for (job, (share, utilization)) in jobs.iter().zip(shares.into_iter().zip([40.0, 100.0])) {

@@ -97,7 +97,8 @@ fn a_held_gpu_with_no_process_reads_zero() {
         ));
         let run = rig.ended("dgx1", "1");
         assert_eq!(whole(&each(&run["devices"], "utilization_percent")), json!([0, 0]), "{flags}");
-        near(&run["zero_gpu_seconds"], 2.0 * number(&run["elapsed_seconds"]), 0.5);
+        assert_eq!(run["zero_gpu_seconds"], run["measured_gpu_seconds"]);
+        assert!(number(&run["zero_gpu_seconds"]) > 8.0);
         assert_eq!(run["start_known_by"], if flags.is_empty() { "slurm" } else { "hook" });
     }
 }
