@@ -158,9 +158,10 @@ fn absolute<'de, D: Deserializer<'de>>(input: D) -> Result<PathBuf, D::Error> {
 
 fn zone<'de, D: Deserializer<'de>>(input: D) -> Result<Zone, D::Error> {
     let name = String::deserialize(input)?;
-    let zone = chrono_tz::TZ_VARIANTS.iter().find(|zone| zone.name().eq_ignore_ascii_case(&name));
-    zone.map(|zone| Zone::Named(*zone)).ok_or_else(|| {
-        D::Error::custom(format!("{name:?} is no time zone: give a name such as \"Europe/Oslo\""))
+    Zone::named(&name).ok_or_else(|| {
+        D::Error::custom(format!(
+            "{name:?} is no time zone in /usr/share/zoneinfo: give a name such as \"Europe/Oslo\""
+        ))
     })
 }
 

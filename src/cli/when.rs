@@ -110,15 +110,17 @@ pub fn week(text: &str, zone: Zone) -> Result<Span, UsageError> {
 mod tests {
     use super::*;
 
-    const OSLO: Zone = Zone::Named(chrono_tz::Europe::Oslo);
+    fn oslo() -> Zone {
+        Zone::named("Europe/Oslo").unwrap()
+    }
 
     fn show(at: UnixMs) -> String {
-        OSLO.local(at).format("%y-%m-%d %T").to_string()
+        oslo().local(at).format("%y-%m-%d %T").to_string()
     }
 
     #[test]
     fn slurms_spellings_are_read_in_the_local_zone() {
-        let now = instant("2026-03-10T15:30:00+01:00", UnixMs::EPOCH, OSLO).unwrap();
+        let now = instant("2026-03-10T15:30:00+01:00", UnixMs::EPOCH, oslo()).unwrap();
         for (text, expected) in [
             ("2026-03-01", "26-03-01 00:00:00"),
             ("2026-03-01T14:05", "26-03-01 14:05:00"),
@@ -141,7 +143,7 @@ mod tests {
             ("2w", "26-02-24 15:30:00"),
             ("2026-03-29T02:30", "26-03-29 03:00:00"),
         ] {
-            assert_eq!(show(instant(text, now, OSLO).unwrap()), expected, "{text}");
+            assert_eq!(show(instant(text, now, oslo()).unwrap()), expected, "{text}");
         }
         for text in [
             "",
@@ -154,17 +156,17 @@ mod tests {
             "nowé",
             "now-99999999999999999999d",
         ] {
-            assert!(instant(text, now, OSLO).is_err(), "{text}");
+            assert!(instant(text, now, oslo()).is_err(), "{text}");
         }
     }
 
     #[test]
     fn a_week_is_iso_and_local() {
-        let span = week("2026-w13", OSLO).unwrap();
+        let span = week("2026-w13", oslo()).unwrap();
         assert_eq!(
             (show(span.start), span.len()),
             ("26-03-23 00:00:00".into(), Millis::seconds(167 * 3600))
         );
-        assert!(week("2025-W53", OSLO).is_err());
+        assert!(week("2025-W53", oslo()).is_err());
     }
 }

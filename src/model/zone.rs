@@ -1,9 +1,6 @@
-use chrono::{
-    DateTime, Days, FixedOffset, Local, NaiveDate, NaiveDateTime, NaiveTime, TimeDelta, TimeZone,
-};
-use chrono_tz::Tz;
+use chrono::{DateTime, Days, FixedOffset, Local, NaiveDate, NaiveDateTime, NaiveTime, TimeDelta};
 
-use super::{Span, UnixMs};
+use super::{Millis, Span, UnixMs};
 
 /// The zone of days, weeks and displayed times.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -11,32 +8,37 @@ pub enum Zone {
     /// `TZ`, else the system's.
     #[default]
     Local,
-    Named(Tz),
+    Named(&'static tz::TimeZone),
 }
 
 impl Zone {
+    /// From the system's rules: built-in ones would go stale, and double the cost of each hook.
+    pub fn named(name: &str) -> Option<Self> {
+        let rules = tz::TimeZone::from_posix_tz(&format!(":{name}")).ok()?;
+        Some(Self::Named(Box::leak(Box::new(rules))))
+    }
+
     pub fn local(self, at: UnixMs) -> DateTime<FixedOffset> {
         let at = at.clamp(UnixMs::EPOCH, UnixMs::NEVER);
         let utc = DateTime::from_timestamp_millis(at.0).unwrap_or_default();
-        match self {
-            Self::Local => utc.with_timezone(&Local).fixed_offset(),
-            Self::Named(zone) => utc.with_timezone(&zone).fixed_offset(),
-        }
+        let Self::Named(rules) = self else { return utc.with_timezone(&Local).fixed_offset() };
+        let kind = rules.find_local_time_type(utc.timestamp()).ok();
+        let offset = kind.and_then(|kind| FixedOffset::east_opt(kind.ut_offset()));
+        offset.map_or(utc.fixed_offset(), |offset| utc.with_timezone(&offset))
     }
 
     /// A time that occurs twice is the first; one that the clocks skip is the end of the gap.
     pub fn instant(self, local: NaiveDateTime) -> UnixMs {
-        fn first<Z: TimeZone>(zone: &Z, local: NaiveDateTime) -> Option<i64> {
-            let found = zone.from_local_datetime(&local).map(|at| at.timestamp_millis());
-            found.earliest().min(found.latest())
-        }
-        let candidates =
-            (0..=24 * 60).filter_map(|m| local.checked_add_signed(TimeDelta::minutes(m)));
-        let mut instants = candidates.filter_map(|local| match self {
-            Self::Local => first(&Local, local),
-            Self::Named(zone) => first(&zone, local),
-        });
-        instants.next().map_or(UnixMs::NEVER, UnixMs)
+        let first = |local: NaiveDateTime| {
+            let as_utc = UnixMs(local.and_utc().timestamp_millis());
+            let under_offset_of = |near: UnixMs| {
+                as_utc - Millis::seconds(self.local(near).offset().local_minus_utc().into())
+            };
+            let candidates = [as_utc - Millis::DAY, as_utc + Millis::DAY].map(under_offset_of);
+            candidates.into_iter().filter(|at| under_offset_of(*at) == *at).min()
+        };
+        let minutes = (0..=24 * 60).filter_map(|m| local.checked_add_signed(TimeDelta::minutes(m)));
+        minutes.filter_map(first).next().unwrap_or(UnixMs::NEVER)
     }
 
     pub fn date(self, at: UnixMs) -> NaiveDate {
@@ -54,18 +56,17 @@ impl Zone {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Millis;
 
     #[test]
     fn a_day_is_as_long_as_its_zone_makes_it() {
         for (zone, day, hours) in [
-            (Tz::Europe__Oslo, "2026-03-29", 23),
-            (Tz::Europe__Oslo, "2026-10-25", 25),
-            (Tz::Asia__Kolkata, "2026-10-25", 24),
+            ("Europe/Oslo", "2026-03-29", 23),
+            ("Europe/Oslo", "2026-10-25", 25),
+            ("Asia/Kolkata", "2026-10-25", 24),
             // Midnight does not occur on this day.
-            (Tz::America__Santiago, "2025-09-07", 23),
+            ("America/Santiago", "2025-09-07", 23),
         ] {
-            let span = Zone::Named(zone).days(day.parse().unwrap(), 1);
+            let span = Zone::named(zone).unwrap().days(day.parse().unwrap(), 1);
             assert_eq!(span.len(), Millis::seconds(hours * 3600), "{zone} {day}");
         }
     }

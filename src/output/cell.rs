@@ -186,14 +186,16 @@ impl Cell {
 mod tests {
     use super::*;
 
-    const UTC: Zone = Zone::Named(chrono_tz::UTC);
+    fn utc() -> Zone {
+        Zone::named("UTC").unwrap()
+    }
 
     #[test]
     fn a_name_stays_text_in_every_format() {
         let name = Cell::Text("=1|学\n\u{1b}[31m\u{202e}".into());
-        assert_eq!(name.human(UTC), r"=1|学\n\u{1b}[31m\u{202e}");
-        assert_eq!(name.csv(UTC), "'=1|学\n\\u{1b}[31m\\u{202e}");
-        assert_eq!(name.parsable(UTC, "|"), r"=1\u{7c}学\n\u{1b}[31m\u{202e}");
+        assert_eq!(name.human(utc()), r"=1|学\n\u{1b}[31m\u{202e}");
+        assert_eq!(name.csv(utc()), "'=1|学\n\\u{1b}[31m\\u{202e}");
+        assert_eq!(name.parsable(utc(), "|"), r"=1\u{7c}学\n\u{1b}[31m\u{202e}");
     }
 
     #[test]
@@ -209,7 +211,7 @@ mod tests {
             (Cell::Instant(UnixMs(1500)), "1970-01-01 00:00", "\"1970-01-01T00:00:01.500+00:00\""),
         ] {
             assert_eq!(
-                (cell.human(UTC).as_str(), cell.json(UTC).to_string().as_str()),
+                (cell.human(utc()).as_str(), cell.json(utc()).to_string().as_str()),
                 (human, json)
             );
         }

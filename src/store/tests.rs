@@ -1,4 +1,3 @@
-use chrono_tz::Tz;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -24,7 +23,8 @@ struct Lab {
 /// Three days of one node with two cards. Card 0 is at 40% on the even hours, and else idle.
 fn lab() -> Lab {
     let dir = tempfile::tempdir().unwrap();
-    let store = Store::open(&dir.path().join(FILE_NAME), Zone::Named(Tz::Asia__Kolkata)).unwrap();
+    let store =
+        Store::open(&dir.path().join(FILE_NAME), Zone::named("Asia/Kolkata").unwrap()).unwrap();
     let stream =
         Stream { known: minutes(0, MINUTES), ..Stream::new("lab".into(), "n1".into(), T0) };
     let sample = |minute: i64| {
