@@ -1,10 +1,12 @@
 //! The settings file. Everyone can read it, so it holds no secret.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
@@ -12,6 +14,7 @@ use crate::model::{Millis, Zone};
 
 pub const PATH_VARIABLE: &str = "SGPU_CONFIG";
 const DEFAULT_PATH: &str = "/etc/sgpu/sgpu.toml";
+const TABLES: [&str; 5] = ["sampling", "slurm", "retention", "collector", "access"];
 const MAX_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Debug, Deserialize)]
@@ -30,6 +33,8 @@ pub struct Config {
     pub sampling: Sampling,
     pub slurm: Slurm,
     pub retention: Retention,
+    pub collector: Collector,
+    pub access: Access,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -63,6 +68,67 @@ pub struct Retention {
     pub quarter_hours: Millis,
 }
 
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Collector {
+    #[serde(deserialize_with = "urls")]
+    url: Vec<String>,
+    pub listen: Option<String>,
+    /// The longest that a node waits between batches.
+    #[serde(deserialize_with = "seconds_between::<_, 1, 30>")]
+    pub interval: Millis,
+    /// The most that a node keeps of samples that are past their retention and not yet sent.
+    pub backlog_mib: u32,
+    #[serde(deserialize_with = "postgres_url")]
+    pub database: Option<String>,
+    pub password_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+    pub munge_socket: Option<PathBuf>,
+    pub cert_file: Option<PathBuf>,
+    pub cert_key_file: Option<PathBuf>,
+    pub ca_file: Option<PathBuf>,
+}
+
+impl Default for Collector {
+    fn default() -> Self {
+        Self {
+            url: Vec::new(),
+            listen: None,
+            interval: Millis::seconds(30),
+            backlog_mib: 1024,
+            database: None,
+            password_file: None,
+            key_file: None,
+            munge_socket: None,
+            cert_file: None,
+            cert_key_file: None,
+            ca_file: None,
+        }
+    }
+}
+
+impl Collector {
+    /// With no `url`, the address at which it listens.
+    pub fn urls(&self) -> Vec<String> {
+        let scheme = if self.cert_file.is_some() { "https" } else { "http" };
+        let own = self
+            .listen
+            .iter()
+            .filter(|_| self.url.is_empty())
+            .map(|listen| format!("{scheme}://{listen}"));
+        self.url.iter().cloned().chain(own).collect()
+    }
+}
+
+/// Who sees more than their own jobs, where those are private. Users are names or uids.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Access {
+    pub admins: Vec<String>,
+    /// By account.
+    pub coordinators: BTreeMap<String, Vec<String>>,
+}
+
 const CENTURY: u64 = 3_155_760_000;
 
 impl Default for Config {
@@ -77,6 +143,8 @@ impl Default for Config {
             sampling: Sampling::default(),
             slurm: Slurm::default(),
             retention: Retention::default(),
+            collector: Collector::default(),
+            access: Access::default(),
         }
     }
 }
@@ -122,6 +190,21 @@ impl Config {
             let line = text.lines().nth(number).unwrap_or_default().trim();
             let line: String = line.chars().take(120).collect();
             let cause = error.message().trim().replace("unknown field", "there is no setting");
+            let key = line.split('=').next().unwrap_or_default().trim();
+            let known_in = |table: &&str| {
+                let error = toml::from_str::<Self>(&format!("[{table}]\n{key} = 0")).err();
+                error.is_none_or(|error| !error.message().contains("unknown field"))
+            };
+            let homes: Vec<&str> = TABLES
+                .into_iter()
+                .filter(|_| cause.contains("no setting") && line.contains('='))
+                .filter(known_in)
+                .collect();
+            let cause = if homes.is_empty() {
+                cause
+            } else {
+                format!("`{key}` belongs under [{}]", homes.join("] or ["))
+            };
             format!("line {}: {cause}\n    {line}", number + 1)
         })
     }
@@ -146,6 +229,50 @@ pub fn read_text(path: &Path, limit: u64) -> io::Result<String> {
         return Err(io::Error::other(format!("it is larger than {} KiB", limit >> 10)));
     }
     Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+}
+
+/// Reads a key or a password, without the blanks and the line end around it.
+pub fn read_secret(path: &Path) -> Result<Vec<u8>> {
+    let read = || {
+        let file = File::open(path)?;
+        ensure!(
+            file.metadata()?.mode() & 0o077 == 0,
+            "other users can read it: run `chmod 600` on it"
+        );
+        let mut bytes = Vec::new();
+        file.take(MAX_BYTES).read_to_end(&mut bytes)?;
+        Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii().to_vec())
+    };
+    read().with_context(|| format!("cannot use the secret in {}", path.display()))
+}
+
+fn urls<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
+    let given = toml::Value::deserialize(input)?;
+    let read = |value: &toml::Value| {
+        let url = reqwest::Url::parse(value.as_str()?)
+            .ok()
+            .filter(|url| matches!(url.scheme(), "http" | "https"))?;
+        Some(url.as_str().trim_end_matches('/').to_owned())
+    };
+    let all: Option<Vec<String>> = given
+        .as_array()
+        .map_or(std::slice::from_ref(&given), Vec::as_slice)
+        .iter()
+        .map(read)
+        .collect();
+    all.ok_or_else(|| {
+        D::Error::custom("give an address such as \"http://head:9410\", or a list of them")
+    })
+}
+
+fn postgres_url<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
+    let url = String::deserialize(input)?;
+    if url.starts_with("postgres://") || url.starts_with("postgresql://") {
+        return Ok(Some(url));
+    }
+    Err(D::Error::custom(
+        "give \"postgres://USER@HOST/NAME\", or leave it out for SQLite in `state_dir`",
+    ))
 }
 
 fn absolute<'de, D: Deserializer<'de>>(input: D) -> Result<PathBuf, D::Error> {

@@ -3,10 +3,12 @@
 //! docs/architecture.md describes the layers. Imports point down this list.
 
 mod cli;
+mod collector;
 mod daemon;
 mod hook;
 
 mod api;
+mod home;
 
 mod output;
 
@@ -22,6 +24,7 @@ mod clock;
 mod config;
 mod exec;
 mod model;
+mod tls;
 
 #[doc(hidden)]
 pub use cli::main;

@@ -19,6 +19,7 @@ CREATE TABLE stream (
     -- Earlier samples have expired.
     samples_from_ms INTEGER NOT NULL
 );
+CREATE INDEX stream_by_node ON stream (node, cluster);
 
 CREATE TABLE device (
     stream           INTEGER NOT NULL,
@@ -153,7 +154,7 @@ CREATE TABLE hold (
     PRIMARY KEY (stream, record, slot)
 ) WITHOUT ROWID;
 
--- The daemon's evidence for each record, as JSON.
+-- On a node: the daemon's evidence for each record, as JSON.
 CREATE TABLE track (
     id       INTEGER PRIMARY KEY,
     raw_id   INTEGER NOT NULL,
@@ -259,7 +260,7 @@ CREATE TABLE node_day (
     PRIMARY KEY (start_ms, stream, model)
 ) WITHOUT ROWID;
 
--- The samples of the open hour. job is 0 for the device's own, else a sharing job's raw id.
+-- On a node: the samples of the open hour. job is 0 for the device's own, else a sharing job's raw id.
 CREATE TABLE head (
     start_ms INTEGER NOT NULL,
     device   INTEGER NOT NULL,
@@ -268,7 +269,7 @@ CREATE TABLE head (
     PRIMARY KEY (start_ms, device, job)
 ) WITHOUT ROWID;
 
--- One series' samples for one UTC hour.
+-- One series' samples for one UTC hour. On a collector, the open hour is in quarters.
 CREATE TABLE chunk (
     id       INTEGER PRIMARY KEY,
     stream   INTEGER NOT NULL,
@@ -304,3 +305,51 @@ CREATE TABLE event (
     value    INTEGER NOT NULL,
     PRIMARY KEY (stream, end_ms, device, kind, value)
 ) WITHOUT ROWID;
+
+-- On a collector: each stream's last batch.
+CREATE TABLE contact (
+    stream     INTEGER PRIMARY KEY,
+    life       TEXT NOT NULL,
+    seq        INTEGER NOT NULL,
+    -- Earlier time belongs to an earlier stream of the node.
+    floor_ms   INTEGER NOT NULL,
+    -- When the node was retired, or began its next stream.
+    closed_ms  INTEGER NOT NULL,
+    replaced   INTEGER NOT NULL,
+    seen_ms    INTEGER NOT NULL,
+    -- From then on the node counts as silent.
+    overdue_ms INTEGER NOT NULL,
+    behind     INTEGER NOT NULL,
+    boot_id    TEXT,
+    private    INTEGER
+);
+
+-- On a collector: each stream's last readings, as JSON.
+CREATE TABLE status (
+    stream   INTEGER PRIMARY KEY,
+    readings TEXT NOT NULL
+);
+
+-- On a collector: rows that could not be taken, as they came.
+CREATE TABLE rejected (
+    id      INTEGER PRIMARY KEY,
+    stream  INTEGER NOT NULL,
+    seen_ms INTEGER NOT NULL,
+    reason  TEXT NOT NULL,
+    content TEXT NOT NULL
+);
+
+-- On a node: what has changed, by the number of its last change.
+CREATE TABLE change (
+    seq   INTEGER PRIMARY KEY AUTOINCREMENT,
+    kind  TEXT NOT NULL,
+    which INTEGER NOT NULL,
+    UNIQUE (kind, which)
+);
+
+-- On a node: each start of the daemon, and the last change before it.
+CREATE TABLE life (
+    id    INTEGER PRIMARY KEY,
+    token TEXT NOT NULL,
+    seq   INTEGER NOT NULL
+);

@@ -55,7 +55,7 @@ impl<'a> GpuMap<'a> {
             .find(|device| device.minor == Some(minor) && device.instance == instance)
     }
 
-    fn named(&self, name: &str) -> Option<&'a Device> {
+    pub fn named(&self, name: &str) -> Option<&'a Device> {
         if let Some(minor) = name.strip_prefix("/dev/nvidia") {
             return self.at(minor.parse().ok()?, None);
         }

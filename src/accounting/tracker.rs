@@ -22,11 +22,22 @@ pub struct Tracker {
     last_id: RecordId,
     /// When this node's records began. What had ended by then is not adopted.
     created: UnixMs,
+    /// Since when Slurm has had the chance to answer.
+    awake: Option<UnixMs>,
 }
 
 impl Tracker {
     pub fn new(last_id: RecordId, created: UnixMs) -> Self {
-        Self { jobs: BTreeMap::new(), last_id, created }
+        Self { jobs: BTreeMap::new(), last_id, created, awake: None }
+    }
+
+    /// The node had records before, up to this moment, and has lost them.
+    pub fn adopt_since(&mut self, at: UnixMs) {
+        self.created = self.created.min(at);
+    }
+
+    pub fn has_tracked(&self) -> bool {
+        self.last_id != RecordId::default()
     }
 
     pub fn knows(&self, job: RawJobId) -> bool {
@@ -129,9 +140,13 @@ impl Tracker {
     pub fn expire(&mut self, now: UnixMs, is_stored: impl Fn(&Track) -> bool) {
         let ended_for =
             |track: &Track, time: Millis| track.end().is_some_and(|end| end.at + time < now);
+        let has_waited = *self.awake.get_or_insert(now) + Millis::HOUR < now;
         self.jobs.retain(|_, tracks| {
             for at in 0..tracks.len() {
-                if tracks[at].follow != Follow::Done && ended_for(&tracks[at], Millis::DAY) {
+                if has_waited
+                    && tracks[at].follow != Follow::Done
+                    && ended_for(&tracks[at], Millis::DAY)
+                {
                     give_up(tracks, at);
                 }
             }

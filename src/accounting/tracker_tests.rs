@@ -266,3 +266,14 @@ fn cpu_time_adds_up_over_steps_that_come_and_go() {
         (Some(Millis(145)), Some(crate::model::Mib(900)))
     );
 }
+
+#[test]
+fn slurm_gets_its_chance_however_long_ago_a_run_ended() {
+    let mut tracker = Tracker::new(RecordId(0), UnixMs::EPOCH);
+    [Prolog(1.0, 0), Epilog(2.0)].into_iter().for_each(|fact| tell(&mut tracker, JOB, &[0], fact));
+    let week = UnixMs(7 * Millis::DAY.0);
+    for (now, awaited) in [(week, true), (week + Millis::DAY, false)] {
+        tracker.expire(now, |_| false);
+        assert_eq!(tracker.tracks().next().unwrap().is_awaited(), awaited);
+    }
+}

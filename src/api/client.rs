@@ -1,81 +1,177 @@
-//! Asks the daemon, or answers from a database file.
+//! Asks the daemon or the collector, or answers from a database file.
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context as _, Result, anyhow, bail};
+use bytes::Bytes;
+use reqwest::{Client, RequestBuilder, StatusCode};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use super::server::CONNECTION_DEADLINE;
-use super::{Question, Reply};
-use crate::model::Visible;
-use crate::store::Store;
+use super::identity::Identity;
+use super::questions::{Context, reply};
+use super::{Question, Reply, blocking};
+use crate::config::{self, Config};
+use crate::model::{Uid, Visible};
+use crate::store::{Place, Store};
+use crate::tls;
 
-pub enum Source {
-    Daemon(PathBuf),
+const CONNECT_DEADLINE: Duration = Duration::from_secs(2);
+/// Beyond what a question may take, for a daemon to fall back on its own records.
+const FALLBACK: Duration = Duration::from_millis(700);
+
+pub enum Source<'a> {
+    /// This host's daemon or, if there is none, the collector.
+    Service(&'a Config),
     /// Whoever can read the file may see all of it.
     File(PathBuf),
 }
 
-impl Source {
-    pub fn ask<Q: Question>(&self, question: &Q) -> Result<Reply<Q::Answer>> {
-        self.ask_within(question, CONNECTION_DEADLINE)
-    }
+pub fn wait<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(work);
+    // A name look-up that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}
 
-    pub fn ask_within<Q: Question>(
-        &self,
-        question: &Q,
-        deadline: Duration,
-    ) -> Result<Reply<Q::Answer>> {
+impl Source<'_> {
+    pub fn ask<Q: Question>(&self, question: &Q) -> Result<Reply<Q::Answer>> {
         match self {
             Self::File(path) => {
-                let reply = Store::open_read_only(path)?
-                    .read(deadline * 100, |store| question.answer(store, Visible::All));
-                reply.with_context(|| format!("cannot read {}", path.display()))
+                let store = Store::open_read_only(&Place::File(path.clone()))?;
+                let context = Context { store: &store, visible: &Visible::All, own: None };
+                let answer =
+                    store.read(Duration::from_secs(3600), None, || reply(question, &context));
+                answer.with_context(|| format!("cannot read {}", path.display()))
             }
-            Self::Daemon(socket) => {
-                let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-                runtime.block_on(post(socket, question, deadline))
-            }
+            Self::Service(config) => wait(ask_service(config, question)),
         }
     }
 }
 
-async fn post<Q: Question>(
-    socket: &Path,
-    question: &Q,
+async fn ask_service<Q: Question>(config: &Config, question: &Q) -> Result<Reply<Q::Answer>> {
+    let socket: &Path = &config.socket;
+    let client = Client::builder().no_proxy().tls_certs_only([]).unix_socket(socket).build()?;
+    let request = client.post(format!("http://sgpu{}", Q::ROUTE)).json(question);
+    let (daemon, way_out) =
+        (format!("the daemon at {}", socket.display()), "start one with `sgpu daemon`, as root");
+    let absent = match exchange(request, &daemon, Q::PATIENCE + FALLBACK).await {
+        Err(error) if error.is::<Absent>() => {
+            format!("no daemon is listening at {}: {way_out}", socket.display())
+        }
+        answer => return answer,
+    };
+    if config.collector.key_file.is_some() && !nix::unistd::geteuid().is_root() {
+        bail!("{absent} on this host, to vouch for its users to the collector");
+    }
+    let collector = Collector::new(&config.collector)?;
+    let collector = collector
+        .with_context(|| format!("{absent} on a GPU node, or set the collector's `url`"))?;
+    collector.post(Q::ROUTE, question, None, Q::PATIENCE).await
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0} is not running")]
+struct Absent(String);
+
+async fn exchange<A: DeserializeOwned>(
+    request: RequestBuilder,
+    whom: &str,
     deadline: Duration,
-) -> Result<Reply<Q::Answer>> {
-    let client =
-        reqwest::Client::builder().no_proxy().unix_socket(socket).timeout(deadline).build()?;
-    let explain = |error: reqwest::Error| explain(error, socket, deadline);
-    let response = client
-        .post(format!("http://sgpu{}", Q::ROUTE))
-        .json(question)
-        .send()
-        .await
-        .map_err(explain)?;
+) -> Result<A> {
+    let explain = |error: reqwest::Error| {
+        let (timed_out, error) = (error.is_timeout(), anyhow::Error::from(error));
+        match error.chain().find_map(|cause| cause.downcast_ref::<io::Error>()).map(io::Error::kind)
+        {
+            Some(ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
+                Absent(whom.to_owned()).into()
+            }
+            _ if timed_out => anyhow!("{whom} gives no answer in time: look at its log"),
+            _ => anyhow!("cannot reach {whom}: {}", error.root_cause()),
+        }
+    };
+    let response = request.timeout(deadline).send().await.map_err(explain)?;
     match response.status() {
         status if status.is_success() => response.json().await.map_err(explain),
-        reqwest::StatusCode::NOT_FOUND => {
-            bail!("the daemon is older than this command: restart it")
-        }
-        _ => bail!("the daemon could not answer: {}", response.text().await.map_err(explain)?),
+        StatusCode::NOT_FOUND => bail!("{whom} is older than this command, or is not sgpu's"),
+        // A daemon passes on what its collector said.
+        StatusCode::BAD_GATEWAY => bail!("{}", response.text().await.map_err(explain)?),
+        _ => bail!("{whom} says: {}", response.text().await.map_err(explain)?),
     }
 }
 
-fn explain(error: reqwest::Error, socket: &Path, deadline: Duration) -> anyhow::Error {
-    let (socket, timed_out) = (socket.display(), error.is_timeout());
-    let error = anyhow::Error::from(error);
-    match error.chain().find_map(|cause| cause.downcast_ref::<io::Error>()).map(io::Error::kind) {
-        Some(ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
-            anyhow!(
-                "no daemon is listening at {socket}: start one with `sgpu daemon`, as root on a GPU node"
-            )
+/// The collector, at any of its addresses.
+pub struct Collector {
+    urls: Vec<String>,
+    /// The one that answered last.
+    current: AtomicUsize,
+    client: Client,
+    identity: Arc<Identity>,
+}
+
+impl Collector {
+    pub fn new(settings: &config::Collector) -> Result<Option<Self>> {
+        let urls = settings.urls();
+        if urls.is_empty() {
+            return Ok(None);
         }
-        _ if timed_out => {
-            anyhow!("the daemon at {socket} gave no answer within {deadline:?}: look at its log")
+        let client = Client::builder()
+            .no_proxy()
+            .connect_timeout(CONNECT_DEADLINE)
+            .redirect(reqwest::redirect::Policy::none());
+        let client = if urls.iter().any(|url| url.starts_with("https")) {
+            client.tls_backend_preconfigured(tls::client(settings.ca_file.as_deref())?)
+        } else {
+            client.tls_certs_only([])
+        };
+        let current = AtomicUsize::new(fastrand::usize(..urls.len()));
+        Ok(Some(Self {
+            urls,
+            current,
+            client: client.build()?,
+            identity: Arc::new(Identity::new(settings)?),
+        }))
+    }
+
+    /// Asks as this process's user, or for a `user` whom it vouches for.
+    pub async fn post<A: DeserializeOwned>(
+        &self,
+        route: &'static str,
+        message: &impl Serialize,
+        user: Option<Uid>,
+        deadline: Duration,
+    ) -> Result<A> {
+        let (body, first) =
+            (Bytes::from(serde_json::to_vec(message)?), self.current.load(Ordering::Relaxed));
+        let end = tokio::time::Instant::now() + deadline;
+        let mut failure = anyhow!("no collector is configured");
+        for at in (first..first + self.urls.len()).map(|at| at % self.urls.len()) {
+            let (identity, signed, url) =
+                (Arc::clone(&self.identity), body.clone(), &self.urls[at]);
+            let credential =
+                tokio::time::timeout_at(end, blocking(move || identity.sign(route, &signed, user)))
+                    .await;
+            let request = self
+                .client
+                .post(format!("{url}{route}"))
+                .header("authorization", credential.context("munged gives no answer")??);
+            let left = end.saturating_duration_since(tokio::time::Instant::now());
+            match exchange(request.body(body.clone()), &format!("the collector at {url}"), left)
+                .await
+            {
+                Ok(answer) => return Ok(answer),
+                Err(error) => failure = error,
+            }
+            self.current.store(at + 1, Ordering::Relaxed);
+            if tokio::time::Instant::now() >= end {
+                break;
+            }
         }
-        _ => anyhow!("cannot ask the daemon at {socket}: {}", error.root_cause()),
+        Err(failure)
     }
 }

@@ -1,7 +1,54 @@
-//! The queries that users may ask: the messages, who may see what, the server and its client.
+//! The queries that users may ask: the messages, who asks and what they may see, the server and
+//! its client.
 
+mod access;
 pub mod client;
+pub mod identity;
+mod munge;
 mod questions;
 pub mod server;
+pub mod service;
+
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use serde::{Deserialize, Serialize};
 
 pub use questions::{JobQuestion, JobRun, Live, LiveQuestion, LiveRun, Question, Reply};
+
+use crate::model::UnixMs;
+
+/// Takes a [`crate::model::Batch`].
+pub const PUSH: &str = "/v1/push";
+/// Takes a [`Retirement`].
+pub const RETIRE: &str = "/v1/retire";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Retirement {
+    pub node: String,
+    pub cluster: Option<String>,
+    pub at: UnixMs,
+}
+
+/// Why a request is not answered, in words for whoever sent it.
+#[derive(Debug, thiserror::Error)]
+#[error("{1}")]
+pub struct Refusal(pub StatusCode, pub String);
+
+impl From<anyhow::Error> for Refusal {
+    fn from(error: anyhow::Error) -> Self {
+        Self(StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"))
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        (self.0, self.1).into_response()
+    }
+}
+
+/// Runs work that blocks, off the serving thread.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+) -> anyhow::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}

@@ -1,21 +1,24 @@
 //! Each question with its answer. Messages are JSON, and unknown fields are ignored, so that
 //! different releases can talk.
 
+use std::collections::BTreeMap;
+use std::time::Duration;
+
 use anyhow::Result;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::findings;
 use crate::model::{
-    Books, BooksQuery, Finding, GpuIndex, JobId, Millis, Recent, Run, RunDetail, RunFilter, Scope,
-    Visible,
+    Books, BooksQuery, Coverage, Finding, JobId, Millis, NodeReport, NodeStatus, Recent, Run,
+    RunDetail, RunFilter, Scope, UnixMs, Visible,
 };
+use crate::slurm::hostlist;
 use crate::store::Store;
 
 const MAX_RUNS: u32 = 100_000;
+const MAX_PROBLEMS: usize = 5;
 const MAX_DETAILS: u32 = 2000;
-/// What "now" means in a live view.
-const RECENT: Millis = Millis::seconds(10);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reply<T> {
@@ -23,13 +26,36 @@ pub struct Reply<T> {
     /// What is missing from the answer, and why.
     #[serde(default)]
     pub warnings: Vec<String>,
+    #[serde(default)]
+    pub coverage: Coverage,
 }
 
-pub trait Question: Serialize + DeserializeOwned + Send + 'static {
+pub struct Context<'a> {
+    pub store: &'a Store,
+    pub visible: &'a Visible,
+    /// On a node, its own last readings.
+    pub own: Option<NodeStatus>,
+}
+
+/// The answer, with the nodes that it lacks.
+pub fn reply<Q: Question>(question: &Q, context: &Context) -> Result<Reply<Q::Answer>> {
+    let mut warnings = Vec::new();
+    let answer = question.answer(context, &mut warnings)?;
+    let (scope, until) = question.reach(&answer);
+    Ok(Reply { answer, warnings, coverage: context.store.coverage(&scope, until)? })
+}
+
+pub trait Question: Serialize + DeserializeOwned + Send + Sync + 'static {
     const ROUTE: &'static str;
     type Answer: Serialize + DeserializeOwned + Send + 'static;
 
-    fn answer(&self, store: &Store, visible: Visible) -> Result<Reply<Self::Answer>>;
+    /// How long a user will wait for the answer.
+    const PATIENCE: Duration = Duration::from_secs(25);
+
+    fn answer(&self, context: &Context, warnings: &mut Vec<String>) -> Result<Self::Answer>;
+
+    /// The nodes that an answer rests on, and up to when.
+    fn reach(&self, answer: &Self::Answer) -> (Scope, UnixMs);
 
     /// Whether privacy may keep back something that was asked for.
     fn concerns_others(&self, _caller: &[String]) -> bool {
@@ -38,27 +64,32 @@ pub trait Question: Serialize + DeserializeOwned + Send + 'static {
 }
 
 fn newest(
-    store: &Store,
+    context: &Context,
     filter: &RunFilter,
-    visible: Visible,
     most: u32,
-) -> Result<Reply<Vec<Run>>> {
+    warnings: &mut Vec<String>,
+) -> Result<Vec<Run>> {
     let limit = Some(filter.limit.unwrap_or(u32::MAX).min(most + 1));
-    let mut answer = store.runs(&RunFilter { limit, ..filter.clone() }, visible)?;
-    let cut = answer.len() > most as usize;
-    answer.truncate(most as usize);
-    let warning = cut.then(|| {
-        format!("only the newest {most} runs are here: narrow the question, or use `sgpu report`")
-    });
-    Ok(Reply { answer, warnings: warning.into_iter().collect() })
+    let mut runs = context.store.runs(&RunFilter { limit, ..filter.clone() }, context.visible)?;
+    if runs.len() > most as usize {
+        runs.truncate(most as usize);
+        warnings.push(format!(
+            "only the newest {most} runs are here: narrow the question, or use `sgpu report`"
+        ));
+    }
+    Ok(runs)
 }
 
 impl Question for RunFilter {
     const ROUTE: &'static str = "/v1/runs";
     type Answer = Vec<Run>;
 
-    fn answer(&self, store: &Store, visible: Visible) -> Result<Reply<Vec<Run>>> {
-        newest(store, self, visible, MAX_RUNS)
+    fn answer(&self, context: &Context, warnings: &mut Vec<String>) -> Result<Vec<Run>> {
+        newest(context, self, MAX_RUNS, warnings)
+    }
+
+    fn reach(&self, _: &Vec<Run>) -> (Scope, UnixMs) {
+        (self.scope.clone(), self.window.map_or(UnixMs::NEVER, |window| window.end))
     }
 
     fn concerns_others(&self, caller: &[String]) -> bool {
@@ -70,8 +101,12 @@ impl Question for BooksQuery {
     const ROUTE: &'static str = "/v1/books";
     type Answer = Books;
 
-    fn answer(&self, store: &Store, visible: Visible) -> Result<Reply<Books>> {
-        Ok(Reply { answer: store.books(self, visible)?, warnings: Vec::new() })
+    fn answer(&self, context: &Context, _: &mut Vec<String>) -> Result<Books> {
+        context.store.books(self, context.visible)
+    }
+
+    fn reach(&self, _: &Books) -> (Scope, UnixMs) {
+        (self.scope.clone(), self.window.end)
     }
 }
 
@@ -93,23 +128,40 @@ impl Question for JobQuestion {
     /// Oldest first.
     type Answer = Vec<JobRun>;
 
-    fn answer(&self, store: &Store, visible: Visible) -> Result<Reply<Vec<JobRun>>> {
+    fn answer(&self, context: &Context, warnings: &mut Vec<String>) -> Result<Vec<JobRun>> {
         let scope = Scope { clusters: self.clusters.clone(), ..Scope::default() };
         let filter = RunFilter { jobs: self.jobs.clone(), scope, ..RunFilter::default() };
-        let Reply { answer: runs, mut warnings } = newest(store, &filter, visible, MAX_DETAILS)?;
-        if runs.is_empty() && visible != Visible::All {
+        let runs = newest(context, &filter, MAX_DETAILS, warnings)?;
+        if runs.is_empty() && *context.visible != Visible::All {
             warnings.push("other users' jobs are private here".to_owned());
         }
         let answer = runs.into_iter().rev().map(|run| {
-            let mut detail = store.detail(run)?;
-            let findings = findings::of(&detail);
-            detail
-                .holds
-                .iter_mut()
-                .for_each(|hold| hold.processes.retain(|process| visible.shows(process.uid)));
+            let mut detail = context.store.detail(run)?;
+            let (findings, owner) = (findings::of(&detail), detail.run.job.uid);
+            for hold in &mut detail.holds {
+                hold.processes.retain(|process| {
+                    process.uid == owner || context.visible.shows(process.uid, None)
+                });
+            }
             Ok(JobRun { detail, findings })
         });
-        Ok(Reply { answer: answer.collect::<Result<_>>()?, warnings })
+        answer.collect()
+    }
+
+    /// A job that is not found may be on any node.
+    fn reach(&self, answer: &Vec<JobRun>) -> (Scope, UnixMs) {
+        let runs = || answer.iter().map(|each| &each.detail.run);
+        let listed =
+            runs().filter_map(|run| hostlist::expand(run.job.nodes.as_deref()?).ok()).flatten();
+        let mut nodes: Vec<String> =
+            listed.chain(runs().flat_map(|run| run.recorded_nodes.clone())).collect();
+        nodes.sort_unstable();
+        nodes.dedup();
+        let until = runs().map(|run| run.end.map_or(UnixMs::NEVER, |end| end.at)).max();
+        (
+            Scope { nodes, clusters: self.clusters.clone(), ..Scope::default() },
+            until.unwrap_or(UnixMs::NEVER),
+        )
     }
 
     fn concerns_others(&self, _caller: &[String]) -> bool {
@@ -118,45 +170,95 @@ impl Question for JobQuestion {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct LiveQuestion {}
+pub struct LiveQuestion {
+    /// Only its clusters and nodes count.
+    #[serde(default)]
+    pub scope: Scope,
+}
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Live {
-    /// The cluster and the name of each node that is recorded.
-    pub nodes: Vec<(String, String)>,
+    pub nodes: Vec<NodeReport>,
     pub runs: Vec<LiveRun>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LiveRun {
     pub run: Run,
-    pub gpus: Vec<GpuIndex>,
-    pub recent: Option<Recent>,
+    /// On each of its nodes that is in contact.
+    pub recent: Vec<Recent>,
 }
 
 impl Question for LiveQuestion {
     const ROUTE: &'static str = "/v1/live";
+    const PATIENCE: Duration = Duration::from_millis(800);
     type Answer = Live;
 
-    fn answer(&self, store: &Store, visible: Visible) -> Result<Reply<Live>> {
-        let (mut live, mut recent) = (Live::default(), Vec::new());
-        for stream in store.streams()? {
-            recent.extend(store.recent(&stream, RECENT)?);
-            live.nodes.push((stream.cluster, stream.node));
+    fn answer(
+        &self,
+        Context { store, visible, own }: &Context,
+        warnings: &mut Vec<String>,
+    ) -> Result<Live> {
+        let scope = Scope {
+            nodes: self.scope.nodes.clone(),
+            clusters: self.scope.clusters.clone(),
+            ..Scope::default()
+        };
+        let mut nodes = store.node_reports(&scope)?;
+        warnings.extend(problems(&nodes));
+        if let Some(own) = own.clone()
+            && let Some(stream) = store.streams()?.pop()
+        {
+            let status = Some(NodeStatus { runs: store.recent(&stream)?, ..own });
+            nodes.push(NodeReport {
+                cluster: stream.cluster,
+                node: stream.node,
+                age: Millis::ZERO,
+                status,
+            });
         }
-        for run in store.runs(&RunFilter { open_only: true, ..RunFilter::default() }, visible)? {
-            let RunDetail { run, holds, .. } = store.detail(run)?;
-            let mut gpus: Vec<GpuIndex> =
-                holds.iter().filter_map(|hold| hold.device.as_ref()?.index).collect();
-            gpus.sort_unstable();
-            gpus.dedup();
-            let recent = recent.iter().find(|each| each.raw_id == run.job.raw_id).cloned();
-            live.runs.push(LiveRun { run, gpus, recent });
+
+        let mut recent: BTreeMap<_, Vec<Recent>> = BTreeMap::new();
+        for (cluster, status) in
+            nodes.iter_mut().filter_map(|node| Some((&node.cluster, node.status.as_mut()?)))
+        {
+            for run in std::mem::take(&mut status.runs) {
+                recent.entry((cluster.clone(), run.raw_id)).or_default().push(run);
+            }
+            for processes in status.gpus.iter_mut().filter_map(|gpu| gpu.processes.as_mut()) {
+                processes.retain(|process| visible.shows(process.uid, None));
+            }
         }
-        Ok(Reply { answer: live, warnings: Vec::new() })
+        let runs = store
+            .runs(&RunFilter { open_only: true, scope, ..RunFilter::default() }, visible)?
+            .into_iter();
+        let runs = runs.map(|run| LiveRun {
+            recent: recent.remove(&(run.cluster.clone(), run.job.raw_id)).unwrap_or_default(),
+            run,
+        });
+        Ok(Live { runs: runs.collect(), nodes })
+    }
+
+    fn reach(&self, _: &Live) -> (Scope, UnixMs) {
+        (self.scope.clone(), UnixMs::NEVER)
     }
 
     fn concerns_others(&self, _caller: &[String]) -> bool {
         false
     }
+}
+
+/// A line for each problem, with the nodes that have it.
+fn problems(nodes: &[NodeReport]) -> Vec<String> {
+    let mut places: BTreeMap<&str, Vec<String>> = BTreeMap::new();
+    for node in nodes {
+        for problem in node.status.iter().flat_map(|status| &status.problems) {
+            places.entry(problem).or_default().push(node.node.clone());
+        }
+    }
+    places
+        .into_iter()
+        .take(MAX_PROBLEMS)
+        .map(|(problem, nodes)| format!("{}: {problem}", hostlist::compress(&nodes)))
+        .collect()
 }

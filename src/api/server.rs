@@ -1,151 +1,245 @@
-//! Serves the questions over HTTP on a Unix socket. The kernel says who asks, and the rule of
-//! privacy is applied here and nowhere else.
+//! Takes HTTP requests, learns who sends them, and holds each sender to limits, so that one who
+//! floods or stalls shuts out nobody else.
 
-use std::collections::HashMap;
-use std::path::PathBuf;
+use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use anyhow::Result;
-use axum::extract::{DefaultBodyLimit, State};
-use axum::http::StatusCode;
-use axum::routing::post;
-use axum::{Extension, Json, Router};
+use axum::body::{Body, Bytes};
+use axum::extract::{FromRequest, Request, State};
+use axum::http::{StatusCode, header};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::Response;
+use axum::{Extension, Router};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::net::UnixListener;
-use tokio::sync::{Semaphore, watch};
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, UnixListener};
+use tokio::sync::Semaphore;
+use tokio::task::AbortHandle;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
 
-use super::{JobQuestion, LiveQuestion, Question, Reply};
-use crate::model::{BooksQuery, RunFilter, Uid, Visible};
-use crate::process::Users;
-use crate::store::Store;
+use super::identity::Identity;
+use super::{PUSH, Refusal, blocking};
+use crate::model::Uid;
 
-const MAX_BODY_BYTES: usize = 1 << 20;
-const MAX_QUERIES: usize = 4;
-/// For each user, so that one who floods the socket shuts out nobody else.
-const MAX_CONNECTIONS: usize = 32;
+const MAX_HEADER_BYTES: usize = 16 << 10;
+const MAX_QUESTION_BYTES: usize = 1 << 20;
+const MAX_BATCH_BYTES: usize = 8 << 20;
+/// Of all the batches in hand: after an outage, every node has a backlog.
+const MAX_BUFFERED_BYTES: usize = 32 << 20;
+/// For each user but root, whose are the nodes'.
+const MAX_REQUESTS: usize = 32;
+/// Connections whose sender is not yet known. Past this, the oldest is dropped.
+const MAX_STRANGERS: usize = 512;
 const HEADER_DEADLINE: Duration = Duration::from_secs(5);
-const QUERY_DEADLINE: Duration = Duration::from_secs(20);
+const BODY_DEADLINE: Duration = Duration::from_secs(10);
 pub(super) const CONNECTION_DEADLINE: Duration = Duration::from_secs(30);
 
-/// What the recording side tells the serving side.
-#[derive(Clone, Debug, Default)]
-pub struct Health {
-    /// Unknown until Slurm has answered, and records are private until then.
-    pub private: Option<bool>,
-    /// Why something is not being recorded.
-    pub problems: Vec<String>,
-}
+/// A semaphore for each user.
+#[derive(Default)]
+pub struct Allowances(Mutex<HashMap<Uid, Arc<Semaphore>>>);
 
-pub struct Service {
-    database: PathBuf,
-    health: watch::Receiver<Health>,
-    /// Returns when the books are up to date, or when that takes too long.
-    freshen: Box<dyn Fn() + Send + Sync>,
-    idle_stores: Mutex<Vec<Store>>,
-    users: Mutex<Users>,
-    queries: Arc<Semaphore>,
-}
-
-impl Service {
-    pub fn new(
-        database: PathBuf,
-        health: watch::Receiver<Health>,
-        freshen: impl Fn() + Send + Sync + 'static,
-    ) -> Self {
-        Self {
-            database,
-            health,
-            freshen: Box::new(freshen),
-            idle_stores: Mutex::default(),
-            users: Mutex::new(Users::start()),
-            queries: Arc::new(Semaphore::new(MAX_QUERIES)),
-        }
+impl Allowances {
+    pub fn of(&self, uid: Uid, size: usize) -> Arc<Semaphore> {
+        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        Arc::clone(all.entry(uid).or_insert_with(|| Arc::new(Semaphore::new(size))))
     }
+}
 
-    fn answer<Q: Question>(&self, question: &Q, caller: Uid) -> Result<Reply<Q::Answer>> {
-        let own_name = || self.users.lock().unwrap_or_else(PoisonError::into_inner).name(caller);
-        // The first call starts the look-up, which is usually done by the second.
-        own_name();
-        (self.freshen)();
-        let health = self.health.borrow().clone();
-        let is_admin = caller == Uid::ROOT || caller.0 == nix::unistd::geteuid().as_raw();
-        let visible = if is_admin || health.private == Some(false) {
-            Visible::All
-        } else {
-            Visible::Only(caller)
+/// A request's sender and its message.
+pub struct Asked<T>(pub Uid, pub T);
+
+#[derive(Clone)]
+struct Admitted(Uid, Bytes);
+
+impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Asked<T> {
+    type Rejection = Refusal;
+
+    async fn from_request(mut request: Request, _: &S) -> Result<Self, Refusal> {
+        let unknown = Refusal(StatusCode::UNAUTHORIZED, "the sender is not known".to_owned());
+        let Admitted(uid, body) = request.extensions_mut().remove().ok_or(unknown)?;
+        let malformed = |error: serde_json::Error| {
+            Refusal(StatusCode::BAD_REQUEST, format!("the request is malformed: {error}"))
         };
-
-        let stores = || self.idle_stores.lock().unwrap_or_else(PoisonError::into_inner);
-        let idle = stores().pop();
-        let mut store = idle.map_or_else(|| Store::open_read_only(&self.database), Ok)?;
-        let mut reply = store.read(QUERY_DEADLINE, |store| question.answer(store, visible))?;
-        stores().push(store);
-
-        let names: Vec<String> = own_name().into_iter().chain([caller.to_string()]).collect();
-        if visible != Visible::All && question.concerns_others(&names) {
-            let why = if health.private.is_some() {
-                "(PrivateData)"
-            } else {
-                "until Slurm says that they need not be"
-            };
-            reply.warnings.push(format!("other users' jobs are private here {why}"));
-        }
-        reply.warnings.extend(health.problems);
-        Ok(reply)
+        Ok(Self(uid, serde_json::from_slice(&body).map_err(malformed)?))
     }
 }
 
-async fn handle<Q: Question>(
-    State(service): State<Arc<Service>>,
-    Extension(caller): Extension<Uid>,
-    Json(question): Json<Q>,
-) -> Result<Json<Reply<Q::Answer>>, (StatusCode, String)> {
-    let turn = Arc::clone(&service.queries).acquire_owned().await;
-    let work = tokio::task::spawn_blocking(move || {
-        let _turn = turn;
-        service.answer(&question, caller)
-    });
-    let reply = work.await.map_err(anyhow::Error::from).flatten();
-    reply.map(Json).map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}")))
+#[derive(Clone)]
+enum Peer {
+    /// The kernel has said who.
+    Local(Uid),
+    /// The flag is set once the sender is known.
+    Remote(Arc<Identity>, Arc<AtomicBool>),
 }
 
-fn route<Q: Question>(router: Router<Arc<Service>>) -> Router<Arc<Service>> {
-    router.route(Q::ROUTE, post(handle::<Q>))
+struct Limits {
+    requests: Allowances,
+    bytes: Semaphore,
+}
+
+fn guarded(routes: Router) -> Router {
+    let limits =
+        Limits { requests: Allowances::default(), bytes: Semaphore::new(MAX_BUFFERED_BYTES) };
+    routes.layer(from_fn_with_state(Arc::new(limits), admit))
+}
+
+/// The sender is checked first, so that a stranger can make us hold no body.
+async fn admit(
+    State(limits): State<Arc<Limits>>,
+    Extension(peer): Extension<Peer>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Refusal> {
+    let refusal = |status: StatusCode, why: &str| Refusal(status, why.to_owned());
+    let (mut parts, body) = request.into_parts();
+    let text =
+        |name: header::HeaderName| parts.headers.get(name).and_then(|value| value.to_str().ok());
+    let (route, credential) =
+        (parts.uri.path().to_owned(), text(header::AUTHORIZATION).unwrap_or_default().to_owned());
+    let is_push = route == PUSH;
+    let (uid, sender) = match peer {
+        Peer::Local(uid) => (uid, None),
+        Peer::Remote(identity, known) => {
+            let sender = blocking(move || identity.check(&route, &credential)).await;
+            let sender =
+                sender.map_err(|error| refusal(StatusCode::UNAUTHORIZED, &format!("{error:#}")))?;
+            known.store(true, Ordering::Relaxed);
+            (sender.uid, Some(sender))
+        }
+    };
+    if is_push && uid != Uid::ROOT {
+        return Err(refusal(
+            StatusCode::FORBIDDEN,
+            "only root may send records: run the daemon as root",
+        ));
+    }
+    let most = if is_push { MAX_BATCH_BYTES } else { MAX_QUESTION_BYTES };
+    let length = text(header::CONTENT_LENGTH).and_then(|text| text.parse::<usize>().ok());
+    let length =
+        length.ok_or(refusal(StatusCode::LENGTH_REQUIRED, "the request needs a Content-Length"))?;
+    if length > most {
+        return Err(Refusal(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("the request is larger than {} MiB", most >> 20),
+        ));
+    }
+    let place = limits
+        .requests
+        .of(uid, if uid == Uid::ROOT { Semaphore::MAX_PERMITS } else { MAX_REQUESTS });
+    let _place = place.try_acquire().map_err(|_| {
+        Refusal(
+            StatusCode::TOO_MANY_REQUESTS,
+            format!("you have {MAX_REQUESTS} requests open: wait for those"),
+        )
+    })?;
+    let room = timeout(
+        HEADER_DEADLINE,
+        limits.bytes.acquire_many(if is_push { length as u32 } else { 0 }),
+    )
+    .await;
+    let _room = room.map_err(|_| {
+        refusal(StatusCode::SERVICE_UNAVAILABLE, "it is busy with other nodes' records")
+    })?;
+
+    let body = timeout(BODY_DEADLINE, axum::body::to_bytes(body, length)).await.map_err(|_| {
+        Refusal(
+            StatusCode::REQUEST_TIMEOUT,
+            format!("the request did not arrive within {BODY_DEADLINE:?}"),
+        )
+    })?;
+    let body = body.map_err(|_| refusal(StatusCode::BAD_REQUEST, "the request is cut short"))?;
+    if sender.is_some_and(|sender| !sender.has_signed(&body)) {
+        return Err(refusal(
+            StatusCode::UNAUTHORIZED,
+            "the request was altered after it was signed",
+        ));
+    }
+    parts.extensions.insert(Admitted(uid, body));
+    Ok(next.run(Request::from_parts(parts, Body::empty())).await)
+}
+
+async fn converse(
+    socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    routes: Router,
+    peer: Peer,
+) {
+    let service = TowerToHyperService::new(
+        axum::Router::new().fallback_service(routes).layer(Extension(peer)),
+    );
+    let mut http = hyper::server::conn::http1::Builder::new();
+    http.timer(TokioTimer::new())
+        .header_read_timeout(HEADER_DEADLINE)
+        .max_buf_size(MAX_HEADER_BYTES)
+        .keep_alive(false)
+        .half_close(true);
+    // A client that hangs up or stalls harms only itself.
+    let _ =
+        timeout(CONNECTION_DEADLINE, http.serve_connection(TokioIo::new(socket), service)).await;
+}
+
+/// Out of descriptors, most likely: lets some connections end.
+async fn pause() {
+    tokio::time::sleep(Duration::from_millis(100)).await;
 }
 
 /// Runs until it is dropped.
-pub async fn serve(listener: UnixListener, service: Service) {
-    let routes =
-        [route::<RunFilter>, route::<BooksQuery>, route::<JobQuestion>, route::<LiveQuestion>];
-    let router = routes.into_iter().fold(Router::new(), |router, add| add(router));
-    let router = router.layer(DefaultBodyLimit::max(MAX_BODY_BYTES)).with_state(Arc::new(service));
-    let mut allowances: HashMap<Uid, Arc<Semaphore>> = HashMap::new();
+pub async fn serve_local(listener: UnixListener, routes: Router) {
+    let (routes, connections) = (guarded(routes), Allowances::default());
     loop {
         let accepted = listener
             .accept()
             .await
             .and_then(|(socket, _)| Ok((Uid(socket.peer_cred()?.uid()), socket)));
         let Ok((caller, socket)) = accepted else {
-            // Out of descriptors, most likely: let some connections end.
-            tokio::time::sleep(Duration::from_millis(100)).await;
+            pause().await;
             continue;
         };
-        let allowance =
-            allowances.entry(caller).or_insert_with(|| Arc::new(Semaphore::new(MAX_CONNECTIONS)));
-        let Ok(place) = Arc::clone(allowance).try_acquire_owned() else { continue };
-        let service = TowerToHyperService::new(router.clone().layer(Extension(caller)));
+        // Room for a few more than may ask, so that those can be told why not.
+        let Ok(place) = connections.of(caller, 2 * MAX_REQUESTS).try_acquire_owned() else {
+            continue;
+        };
+        let routes = routes.clone();
         tokio::spawn(async move {
-            let mut http = hyper::server::conn::http1::Builder::new();
-            http.timer(TokioTimer::new()).header_read_timeout(HEADER_DEADLINE).keep_alive(false);
-            // A client that hangs up or stalls harms only itself.
-            let _ = tokio::time::timeout(
-                CONNECTION_DEADLINE,
-                http.serve_connection(TokioIo::new(socket), service),
-            )
-            .await;
+            converse(socket, routes, Peer::Local(caller)).await;
             drop(place);
         });
+    }
+}
+
+/// Runs until it is dropped.
+pub async fn serve_remote(
+    listener: TcpListener,
+    tls: Option<TlsAcceptor>,
+    identity: Identity,
+    routes: Router,
+) {
+    let (routes, identity) = (guarded(routes), Arc::new(identity));
+    let mut strangers: VecDeque<(AbortHandle, Arc<AtomicBool>)> = VecDeque::new();
+    loop {
+        let Ok((socket, _)) = listener.accept().await else {
+            pause().await;
+            continue;
+        };
+        let _ = socket.set_nodelay(true);
+        strangers.retain(|(task, known)| !task.is_finished() && !known.load(Ordering::Relaxed));
+        strangers
+            .drain(..strangers.len().saturating_sub(MAX_STRANGERS))
+            .for_each(|(task, _)| task.abort());
+
+        let known = Arc::new(AtomicBool::new(false));
+        let (routes, tls, peer) =
+            (routes.clone(), tls.clone(), Peer::Remote(Arc::clone(&identity), Arc::clone(&known)));
+        let task = tokio::spawn(async move {
+            let Some(tls) = tls else { return converse(socket, routes, peer).await };
+            if let Ok(Ok(socket)) = timeout(HEADER_DEADLINE, tls.accept(socket)).await {
+                converse(socket, routes, peer).await;
+            }
+        });
+        strangers.push_back((task.abort_handle(), known));
     }
 }

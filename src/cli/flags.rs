@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use anstream::AutoStream;
 use anyhow::Result;
 
-use super::{UsageError, when};
+use super::{UsageError, warn, when};
 use crate::api::client::Source;
 use crate::config::Config;
-use crate::model::{JobId, Scope, Uid, UnixMs, Zone};
-use crate::output::{Format, Printer};
+use crate::model::{Coverage, JobId, Scope, Uid, UnixMs, Zone};
+use crate::output::{self, Format, Printer};
 use crate::process::user_name;
 use crate::slurm::hostlist;
 
@@ -51,8 +51,10 @@ impl Output {
     pub fn print(
         &self,
         zone: Zone,
+        coverage: &Coverage,
         view: impl FnOnce(&mut Printer<Stdout>) -> io::Result<()>,
     ) -> Result<()> {
+        warn(output::lacking(coverage, zone));
         let stdout = io::stdout();
         let terminal = stdout
             .is_terminal()
@@ -72,8 +74,14 @@ impl Output {
         };
         let out =
             AutoStream::new(Box::new(BufWriter::new(stdout.lock())) as Box<dyn Write>, colour);
-        let mut printer =
-            Printer { out, format: self.format(), zone, header: !self.noheader, width };
+        let mut printer = Printer {
+            out,
+            format: self.format(),
+            zone,
+            header: !self.noheader,
+            width,
+            coverage: coverage.clone(),
+        };
         view(&mut printer)?;
         Ok(printer.out.flush()?)
     }
@@ -165,11 +173,24 @@ pub struct Database {
 }
 
 impl Database {
-    pub fn source(&self, config: &Config) -> Source {
-        self.db.clone().map_or_else(|| Source::Daemon(config.socket.clone()), Source::File)
+    pub fn source<'a>(&self, config: &'a Config) -> Source<'a> {
+        self.db.clone().map_or(Source::Service(config), Source::File)
     }
 }
 
-pub fn job_id(text: &str) -> Result<JobId, &'static str> {
-    JobId::parse(text).ok_or("give an id such as 123, 123_4 or 123+1")
+/// Job ids, with commas between them.
+#[derive(Clone)]
+pub struct JobIds(pub Vec<JobId>);
+
+pub fn job_ids(text: &str) -> Result<JobIds, &'static str> {
+    let ids = hostlist::expand(text)
+        .ok()
+        .and_then(|ids| ids.iter().map(|id| JobId::parse(id.trim_end_matches("_*"))).collect());
+    ids.filter(|ids: &Vec<JobId>| !ids.is_empty())
+        .map(JobIds)
+        .ok_or("give an id such as 123, 123_4, 123_[1-8] or 123+1")
+}
+
+pub fn all_ids(lists: &[JobIds]) -> Vec<JobId> {
+    lists.iter().flat_map(|list| list.0.clone()).collect()
 }

@@ -9,7 +9,7 @@ use super::flags::{self, Database, Filters, Output, Window};
 use super::{UsageError, tell, warn};
 use crate::clock;
 use crate::config::Config;
-use crate::model::{JobId, Millis, RunFilter, Span, State, Uid, UnixMs};
+use crate::model::{Coverage, Millis, RunFilter, Span, State, Uid, UnixMs};
 use crate::output::history::{self, Line};
 use crate::output::{self, Cell, Column, Format, Layout};
 use crate::slurm::{hostlist, state_from_flag};
@@ -32,6 +32,9 @@ pub struct Args {
     /// Everyone's runs
     #[arg(short, long, visible_alias = "all")]
     allusers: bool,
+    /// sacct's flag for leaving out steps, of which there are none here
+    #[arg(short = 'X', long, hide = true)]
+    allocations: bool,
     /// Show only the first N lines
     #[arg(long, value_name = "N")]
     limit: Option<u32>,
@@ -57,8 +60,8 @@ pub struct Args {
     #[command(flatten)]
     filters: Filters,
     /// Only these jobs, however old and whoever's
-    #[arg(short, long, value_delimiter = ',', alias = "job", value_name = "ID", value_parser = flags::job_id)]
-    jobs: Vec<JobId>,
+    #[arg(short, long, alias = "job", value_name = "ID", value_parser = flags::job_ids)]
+    jobs: Vec<flags::JobIds>,
     /// Only these states, such as R, CD, F, TO or OOM
     #[arg(short, long, short_alias = 't', alias = "states", value_delimiter = ',', value_parser = state_from_flag)]
     state: Vec<State>,
@@ -97,7 +100,7 @@ fn chosen(word: &str) -> Result<(Column<Line>, Option<usize>), UsageError> {
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     if args.helpformat {
         let line = |column: &Column<Line>| format!("{:<32}{}", column.key, column.title);
-        return args.output.print(config.timezone, |printer| {
+        return args.output.print(config.timezone, &Coverage::default(), |printer| {
             history::columns()
                 .iter()
                 .try_for_each(|column| writeln!(printer.out, "{}", line(column)))
@@ -129,7 +132,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     lines.truncate(args.limit.map_or(usize::MAX, |limit| limit as usize));
 
     warn(reply.warnings.into_iter().chain(missing_nodes(&lines)));
-    args.output.print(config.timezone, |printer| {
+    args.output.print(config.timezone, &reply.coverage, |printer| {
         history::print(printer, &lines, (!columns.is_empty()).then(|| Layout::chosen(&columns)))
     })?;
     if lines.is_empty() && is_table {
@@ -156,7 +159,7 @@ fn filter(args: &Args, config: &Config) -> Result<RunFilter> {
     };
     Ok(RunFilter {
         scope,
-        jobs: args.jobs.clone(),
+        jobs: flags::all_ids(&args.jobs),
         names: args.name.clone(),
         qos: args.qos.clone(),
         states: args.state.clone(),
@@ -168,6 +171,5 @@ fn filter(args: &Args, config: &Config) -> Result<RunFilter> {
 pub fn missing_nodes(lines: &[Line]) -> Option<String> {
     let nodes: BTreeSet<String> = lines.iter().flat_map(Line::missing_nodes).collect();
     let list = hostlist::compress(&nodes.into_iter().collect::<Vec<String>>());
-    (!list.is_empty())
-        .then(|| format!("the figures leave out the GPUs of {list}, whose records are not here"))
+    (!list.is_empty()).then(|| format!("the figures lack records from {list}"))
 }

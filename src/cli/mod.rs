@@ -1,11 +1,12 @@
 //! The command line. Only here is an error printed and the exit code chosen.
 
-mod daemon;
+mod admin;
 mod flags;
 mod history;
 mod job;
 mod queue;
 mod report;
+mod serve;
 mod when;
 
 use std::ffi::OsString;
@@ -18,7 +19,7 @@ use clap::{Parser, Subcommand};
 
 use crate::config::{Config, PATH_VARIABLE};
 use crate::output::inert;
-use crate::{gpu, hook};
+use crate::{collector, daemon, gpu, hook};
 
 /// Per-job GPU accounting for Slurm. With no command: the queue with its GPUs, and what is free.
 #[derive(Parser)]
@@ -43,6 +44,12 @@ enum Command {
     Report(report::Args),
     /// Record this node's jobs and GPUs, in the foreground
     Daemon,
+    /// Gather every node's records and answer for them all, in the foreground
+    Collector,
+    /// Maintain the records
+    #[command(subcommand)]
+    Admin(admin::Command),
+
     /// Tell the daemon that a job starts or ends; for Slurm's Prolog and Epilog. Always exits 0
     Hook {
         #[arg(value_parser = ["prolog", "epilog"])]
@@ -88,7 +95,9 @@ fn run(cli: Cli, first_word: Option<&str>) -> Result<()> {
         Some(Command::History(args)) => history::run(&args, &config),
         Some(Command::Job(args)) => job::run(&args, &config),
         Some(Command::Report(args)) => report::run(&args, &config),
-        Some(Command::Daemon) => daemon::run(config),
+        Some(Command::Daemon) => serve::run(daemon::serve(config)),
+        Some(Command::Collector) => serve::run(collector::serve(config)),
+        Some(Command::Admin(command)) => admin::run(&command, &config),
         Some(Command::Hook { .. }) => unreachable!("`main` runs the hook before it parses"),
     }
 }

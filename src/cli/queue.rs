@@ -12,11 +12,10 @@ use crate::api::{Live, LiveQuestion, LiveRun};
 use crate::config::Config;
 use crate::model::{Scope, State};
 use crate::output::queue::{self, NodeLine, QueueLine};
-use crate::slurm::conf::{self, Conf};
+use crate::slurm::conf::Conf;
 use crate::slurm::{Client, QueueFilter, QueueJob, SlurmNode};
 
 const SLURM_DEADLINE: Duration = Duration::from_secs(4);
-const DAEMON_DEADLINE: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,13 +33,12 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     let (jobs, nodes, live, conf) = thread::scope(|threads| {
         let jobs = threads.spawn(|| client.queue(&QueueFilter::default()));
         let nodes = threads.spawn(|| client.nodes(None));
-        let live =
-            Source::Daemon(config.socket.clone()).ask_within(&LiveQuestion {}, DAEMON_DEADLINE);
-        let conf =
-            conf::find(&config.slurm).and_then(|path| Conf::load(&path).ok()).unwrap_or_default();
+        let live = Source::Service(config).ask(&LiveQuestion { scope: Scope::default() });
+        let conf = Conf::of(&config.slurm).unwrap_or_default();
         (joined(jobs), joined(nodes), live, conf)
     });
 
+    let coverage = live.as_ref().map(|reply| reply.coverage.clone()).unwrap_or_default();
     let (live, mut warnings, daemon_error) = match live {
         Ok(reply) => (reply.answer, reply.warnings, None),
         Err(error) => {
@@ -65,7 +63,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         .node
         .clone()
         .or(conf.node_of_host(&host))
-        .or(live.nodes.first().map(|(_, node)| node.clone()));
+        .or(host.split('.').next().map(str::to_owned));
     if scope.nodes.is_empty() && !args.all {
         scope.nodes.extend(
             here.filter(|here| nodes.iter().any(|node| node.name == *here && node.gpus > 0)),
@@ -75,7 +73,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         .cluster
         .clone()
         .or(conf.cluster())
-        .or(live.nodes.first().map(|(cluster, _)| cluster.clone()));
+        .or(live.nodes.first().map(|node| node.cluster.clone()));
     let mut lines: Vec<QueueLine> =
         jobs.into_iter().map(|job| line(job, &nodes, &live, cluster.clone())).collect();
 
@@ -95,7 +93,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     let nodes: Vec<NodeLine> =
         nodes.into_iter().map(|node| NodeLine { cluster: cluster.clone(), node }).collect();
     warn(warnings);
-    args.output.print(config.timezone, |printer| queue::print(printer, lines, &nodes))
+    args.output.print(config.timezone, &coverage, |printer| queue::print(printer, lines, &nodes))
 }
 
 fn joined<T>(thread: thread::ScopedJoinHandle<T>) -> T {
@@ -111,10 +109,11 @@ fn recorded(LiveRun { run, .. }: &LiveRun) -> QueueJob {
 }
 
 fn line(queued: QueueJob, nodes: &[SlurmNode], live: &Live, cluster: Option<String>) -> QueueLine {
-    let measured = live
-        .runs
-        .iter()
-        .find(|each| queued.job.state != Some(State::Pending) && each.run.job.may_be(&queued.job));
+    let measured = live.runs.iter().find(|each| {
+        queued.job.state != Some(State::Pending)
+            && cluster.as_ref().is_none_or(|own| *own == each.run.cluster)
+            && each.run.job.may_be(&queued.job)
+    });
     let own_nodes = nodes.iter().filter(|node| queued.nodes.contains(&node.name));
     let whole_nodes = queued.exclusive.then(|| own_nodes.map(|node| node.gpus).sum());
     QueueLine {
@@ -122,9 +121,8 @@ fn line(queued: QueueJob, nodes: &[SlurmNode], live: &Live, cluster: Option<Stri
             .into_iter()
             .flatten()
             .max(),
-        indexes: measured.map(|each| each.gpus.clone()).unwrap_or_default(),
         usage: measured.map(|each| each.run.usage),
-        recent: measured.and_then(|each| each.recent.clone()),
+        recent: measured.map(|each| each.recent.clone()).unwrap_or_default(),
         cluster,
         queued,
     }

@@ -10,6 +10,7 @@ use crate::clock;
 use crate::config::Config;
 use crate::model::{BooksQuery, GroupBy, Millis, Span, UnixMs, Zone};
 use crate::output::{Cell, report};
+use crate::slurm::hostlist;
 
 #[derive(clap::Args)]
 #[command(after_help = "With no window: the last whole week, Monday to Monday.")]
@@ -70,6 +71,10 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
             show(first)
         )
     });
-    warn(reply.warnings.into_iter().chain(rounded).chain(too_early));
-    args.output.print(zone, |printer| report::print(printer, &books, args.by))
+    let absent: Vec<String> =
+        query.scope.nodes.iter().filter(|node| !books.nodes.contains(node)).cloned().collect();
+    let absent = (!absent.is_empty())
+        .then(|| format!("the figures lack records from {}", hostlist::compress(&absent)));
+    warn(reply.warnings.into_iter().chain(absent).chain(rounded).chain(too_early));
+    args.output.print(zone, &reply.coverage, |printer| report::print(printer, &books, args.by))
 }

@@ -9,7 +9,7 @@ use super::engine::Signal;
 use crate::clock;
 use crate::config;
 use crate::model::{BootMs, Clocks, Job, RawJobId, Sighting};
-use crate::slurm::conf::{self, Conf};
+use crate::slurm::conf::Conf;
 use crate::slurm::{Client, Grants, SlurmNode};
 
 /// squeue itself gives up on a dead controller after about ten seconds.
@@ -21,6 +21,9 @@ const SITE_EVERY: Duration = Duration::from_secs(300);
 
 pub struct Question {
     pub node: String,
+    pub gpus: u32,
+    /// False while the collector tells the node's state.
+    pub wants_state: bool,
     /// The job ids to ask the controller about, wherever they now are.
     pub followed: Vec<RawJobId>,
     /// The open runs whose GPUs are known.
@@ -47,11 +50,15 @@ pub fn start(settings: &config::Slurm, signals: Sender<Signal>) -> Sender<Questi
         let (mut grants, mut node_asked): (Grants, Option<Instant>) = Default::default();
         for question in incoming {
             let asked = clock::both();
-            let sightings =
-                client.sightings(&question.node, &question.followed, &question.known, &mut grants);
+            let sightings = client.sightings(
+                (&question.node, question.gpus),
+                &question.followed,
+                &question.known,
+                &mut grants,
+            );
             let answered = clock::boot();
-            let node_due =
-                sightings.is_ok() && node_asked.is_none_or(|at| at.elapsed() >= NODE_EVERY);
+            let node_due = sightings.is_ok()
+                && node_asked.is_none_or(|at| question.wants_state && at.elapsed() >= NODE_EVERY);
             let node = node_due.then(|| client.nodes(Some(&question.node)).ok()?.pop()).flatten();
             node_asked = node.as_ref().map(|_| Instant::now()).or(node_asked);
             let archived = question.has_archive.then(|| {
@@ -67,12 +74,9 @@ pub fn start(settings: &config::Slurm, signals: Sender<Signal>) -> Sender<Questi
     questions
 }
 
-pub fn read_conf(settings: &config::Slurm) -> Result<Conf> {
-    conf::find(settings).map_or_else(|| Ok(Conf::default()), |path| Conf::load(&path))
-}
-
-/// Follows Slurm's config files and its running settings, which change rarely.
-pub fn watch_site(settings: config::Slurm, mut conf: Conf, signals: Sender<Signal>) {
+/// Follows Slurm's config files and its running settings, which change rarely. Unless it `repeats`, it
+/// asks for those only at the start and when the files change.
+pub fn watch_site(settings: config::Slurm, mut conf: Conf, repeats: bool, signals: Sender<Signal>) {
     let client = Client::new(&settings, DEADLINE);
     std::thread::spawn(move || -> Option<()> {
         let (mut due, mut retry) = (Instant::now(), Duration::from_secs(1));
@@ -81,11 +85,16 @@ pub fn watch_site(settings: config::Slurm, mut conf: Conf, signals: Sender<Signa
                 let site = client.site().ok();
                 let known = site.is_some_and(|site| site.private.is_some());
                 retry = (2 * retry).min(CONF_EVERY);
-                due = Instant::now() + if known { SITE_EVERY } else { retry };
+                due = Instant::now()
+                    + match (known, repeats) {
+                        (false, _) => retry,
+                        (true, true) => SITE_EVERY,
+                        (true, false) => Duration::from_secs(u32::MAX.into()),
+                    };
                 site.map_or(Ok(()), |site| signals.send(Signal::Site(site))).ok()?;
             }
             std::thread::sleep(due.saturating_duration_since(Instant::now()).min(CONF_EVERY));
-            if let Some(changed) = read_conf(&settings).ok().filter(|now| *now != conf) {
+            if let Some(changed) = Conf::of(&settings).ok().filter(|now| *now != conf) {
                 (conf, due) = (changed.clone(), Instant::now());
                 signals.send(Signal::Conf(changed)).ok()?;
             }

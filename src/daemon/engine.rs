@@ -1,24 +1,26 @@
 //! The recording loop: decides when to poll, to ask Slurm and to commit.
 
 use std::collections::BTreeSet;
-use std::sync::mpsc::{Receiver, Sender};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tokio::sync::watch;
 
 use super::asker::{self, Answer, Question};
 use super::inbox::{Inbox, Letter};
+use super::link::Link;
 use super::pace::Pace;
+use super::pusher::Nudge;
 use super::recorder::Recorder;
 use crate::accounting::track::{Follow, Track};
-use crate::api::server::Health;
+use crate::api::service::Health;
 use crate::clock;
 use crate::config::Config;
 use crate::gpu::Reader;
-use crate::model::{Millis, RawJobId, Stamp, UnixMs};
+use crate::model::{Ack, Millis, NodeStatus, RawJobId, Site, Stamp, UnixMs};
 use crate::slurm::conf::Conf;
-use crate::slurm::{Client, Site, SlurmNode};
+use crate::slurm::{Client, SlurmNode};
 use crate::store::{Store, Stream};
 
 /// The sample ring is this far behind, so a moment is booked only once a poll is this far past it.
@@ -30,6 +32,8 @@ const SHORTEST_POLL: Millis = Millis(120);
 /// A new run is polled each second for this long, so that a short one shows its processes.
 const YOUNG: Millis = Millis::seconds(10);
 
+const FRESHEN_DEADLINE: Duration = Duration::from_millis(300);
+
 pub enum Signal {
     /// A hook has written a file.
     Bell,
@@ -38,7 +42,18 @@ pub enum Signal {
     Conf(Conf),
     /// A query waits for the books to catch up.
     Freshen(Sender<()>),
+    /// What the collector said of a batch.
+    Pushed(Result<Box<Ack>, String>),
+    /// The collector cannot go on with the stream of this token.
+    NewStream(String),
     Stop,
+}
+
+/// Returns when the books are up to date, or when that takes too long.
+pub fn freshen(engine: &Sender<Signal>) {
+    let (done, freshened) = mpsc::channel();
+    let _ = engine.send(Signal::Freshen(done));
+    let _ = freshened.recv_timeout(FRESHEN_DEADLINE);
 }
 
 pub struct Engine {
@@ -56,7 +71,11 @@ pub struct Engine {
     answer: Option<Box<Answer>>,
     conf: Conf,
     site: Option<Site>,
-    listed: Option<(SlurmNode, UnixMs)>,
+    listed: Option<SlurmNode>,
+    /// When the node was last known to be in the state that it is in.
+    last_look: UnixMs,
+    link: Option<Link>,
+    nudges: Sender<Nudge>,
     mig_interleaved: bool,
     slurm_problem: Option<String>,
     store_problem: Option<String>,
@@ -68,9 +87,16 @@ impl Engine {
         config: Config,
         store: Store,
         signals: &Sender<Signal>,
+        nudges: Sender<Nudge>,
         health: watch::Sender<Health>,
     ) -> Result<Self> {
-        let conf = asker::read_conf(&config.slurm).unwrap_or_else(|error| {
+        if let Some(path) = &config.slurm.conf {
+            path.metadata().with_context(|| {
+                format!("cannot use {}: correct `conf` under [slurm]", path.display())
+            })?;
+        }
+        let link = (!config.collector.urls().is_empty()).then(Link::default);
+        let conf = Conf::of(&config.slurm).unwrap_or_else(|error| {
             tracing::warn!("{error:#}; Slurm's GPU numbers are taken to be NVML's");
             Conf::default()
         });
@@ -103,7 +129,7 @@ impl Engine {
             recorder.stream.cluster
         );
 
-        asker::watch_site(config.slurm.clone(), conf.clone(), signals.clone());
+        asker::watch_site(config.slurm.clone(), conf.clone(), link.is_none(), signals.clone());
         Ok(Self {
             recorder,
             reader: Reader::default(),
@@ -117,6 +143,9 @@ impl Engine {
             conf,
             site: None,
             listed: None,
+            last_look: UnixMs::EPOCH,
+            link,
+            nudges,
             mig_interleaved: version.is_some_and(|version| version < (23, 2)),
             slurm_problem: None,
             store_problem: None,
@@ -130,6 +159,11 @@ impl Engine {
             if self.now() >= self.next_poll() {
                 self.poll();
             }
+            let is_idle = !self.recorder.tracker.tracks().any(Track::is_open);
+            self.pace.relieve(
+                self.link.as_ref().is_some_and(|link| link.watches_slurm(is_idle)),
+                clock::boot(),
+            );
             self.ask();
             self.publish_health();
             let next_question =
@@ -142,15 +176,16 @@ impl Engine {
                     self.collect();
                     self.settle();
                 }
-                Ok(Signal::Site(site)) => {
-                    if !site.prolog_at_start
-                        && self.site.is_none_or(|before| before.prolog_at_start)
-                    {
-                        tracing::warn!(
-                            "slurm.conf lacks PrologFlags=Alloc, so some runs are noticed late and timed only to the second"
-                        );
-                    }
-                    self.site = Some(site);
+                Ok(Signal::Site(site)) => self.take_site(site),
+                Ok(Signal::Pushed(Ok(ack))) => self.take_ack(*ack),
+                Ok(Signal::Pushed(Err(why))) => self.link.get_or_insert_default().failed(why),
+                Ok(Signal::NewStream(old)) if old == self.recorder.stream.token => {
+                    tracing::warn!(
+                        "the collector has another history of this node, as after a restore: going on from its end"
+                    );
+                    (self.recorder.stream.token, self.recorder.acked) = (Stream::new_token(), 0);
+                    self.commit(true);
+                    let _ = self.nudges.send(Nudge::News);
                 }
                 Ok(Signal::Conf(conf)) => {
                     self.conf = conf;
@@ -164,7 +199,7 @@ impl Engine {
                     let _ = done.send(());
                 }
                 Ok(Signal::Stop) => return self.stop(),
-                Err(_) => {}
+                Ok(Signal::NewStream(_)) | Err(_) => {}
             }
         }
     }
@@ -172,7 +207,7 @@ impl Engine {
     fn stop(mut self) -> Result<()> {
         self.poll();
         self.reader.stop();
-        self.recorder.commit(true)
+        self.recorder.commit(true).map(drop)
     }
 
     fn now(&self) -> UnixMs {
@@ -250,8 +285,12 @@ impl Engine {
                 self.config.state_dir.display()
             )
         });
-        if result.is_ok() {
+        if let Ok(news) = result {
             self.inbox.discard_taken();
+            if news {
+                self.publish_health();
+                let _ = self.nudges.send(Nudge::News);
+            }
         }
     }
 
@@ -278,9 +317,7 @@ impl Engine {
     }
 
     fn load_gres(&mut self) {
-        self.recorder.set_gres(
-            self.conf.gres(&self.recorder.stream.node, self.listed.as_ref().map(|(node, _)| node)),
-        );
+        self.recorder.set_gres(self.conf.gres(&self.recorder.stream.node, self.listed.as_ref()));
     }
 
     fn ask(&mut self) {
@@ -297,6 +334,8 @@ impl Engine {
         };
         let question = Question {
             node: self.recorder.stream.node.clone(),
+            gpus: self.recorder.slurm_gpus(),
+            wants_state: !self.link.as_ref().is_some_and(Link::has_listing),
             followed: ids(|follow| follow == Follow::Controller),
             known: tracks()
                 .filter(|track| track.is_open() && track.knows_indices())
@@ -312,6 +351,52 @@ impl Engine {
         let _ = self.questions.send(question);
     }
 
+    fn take_site(&mut self, site: Site) {
+        if !site.prolog_at_start && self.site.is_none_or(|before| before.prolog_at_start) {
+            tracing::warn!(
+                "slurm.conf lacks PrologFlags=Alloc, so some runs are noticed late and timed only to the second"
+            );
+        }
+        self.site = Some(site);
+    }
+
+    fn take_state(&mut self, available: bool, reason_since: Option<UnixMs>, asked: Stamp) {
+        // A drain has a time of its own, between the last look and this one.
+        let drained = reason_since
+            .filter(|_| !available)
+            .map(|since| (asked.at - asked.after(since)).max(self.last_look));
+        self.recorder.set_available(available, drained.unwrap_or(asked.at));
+        self.last_look = asked.at;
+    }
+
+    fn take_ack(&mut self, ack: Ack) {
+        ack.rejected
+            .iter()
+            .for_each(|reason| tracing::warn!("the collector has set a row aside: {reason:?}"));
+        self.recorder.acked = ack.cursor.as_ref().map_or(0, |cursor| cursor.seq);
+        let now = clock::both();
+        let changed = self.link.get_or_insert_default().answered(&ack, now.wall);
+        let mut must_ask = self.recorder.continue_from(ack.floor);
+        if let Some(listing) = ack.listing {
+            let open = self.recorder.tracker.tracks().filter(|track| track.is_open());
+            let open: Vec<_> = open
+                .map(|track| (track.job.raw_id, track.job.slurm_start, track.job.state))
+                .collect();
+            must_ask |= changed && open != listing.runs;
+            self.take_state(
+                listing.available,
+                listing.reason_since,
+                self.recorder.timebase.stamp(now),
+            );
+            // The collector looked up to an interval ago.
+            self.last_look = self.last_look - self.config.slurm.interval;
+            listing.site.into_iter().for_each(|site| self.take_site(site));
+        }
+        if must_ask {
+            self.pace.changed(now.boot);
+        }
+    }
+
     fn take_answer(&mut self, answer: Answer) {
         let asked = self.recorder.timebase.stamp(answer.asked);
         self.slurm_problem = answer.sightings.as_ref().err().map(|error| {
@@ -323,14 +408,8 @@ impl Engine {
         }
         self.recorder.tracker.archive(&answer.question.lost, answer.archived.as_deref(), asked);
         if let Some(node) = answer.node {
-            // A drain has a time of its own, between the last look and this one.
-            let last_look = self.listed.as_ref().map_or(UnixMs::EPOCH, |(_, at)| *at);
-            let drained = node
-                .reason_since
-                .filter(|_| !node.available)
-                .map(|since| (asked.at - asked.after(since)).max(last_look));
-            self.recorder.set_available(node.available, drained.unwrap_or(asked.at));
-            if self.listed.replace((node, asked.at)).is_none() {
+            self.take_state(node.available, node.reason_since, asked);
+            if self.listed.replace(node).is_none() {
                 self.load_gres();
             }
         }
@@ -355,24 +434,42 @@ impl Engine {
         let stepped = self.recorder.timebase.lead(clock::both()).map(|lead| {
             format!("the wall clock has stepped: recorded times are {:+.0} s off it until this node is idle, and durations are right", lead.as_seconds())
         });
-        let mut problems = self.reader.problems();
-        problems.extend(
-            [self.slurm_problem.clone(), self.store_problem.clone(), stepped].into_iter().flatten(),
-        );
+        let is_node = self.recorder.is_node();
+        let mut problems =
+            if is_node || self.link.is_none() { self.reader.problems() } else { Vec::new() };
+        let unmapped = Some(self.recorder.unmapped().join(", ")).filter(|names| !names.is_empty());
+        let unmapped = unmapped.map(|names| {
+            format!("`gpu_map` names GPUs that this node lacks: {names}; see `nvidia-smi -L`")
+        });
+        let (skew, unsent) =
+            self.link.as_ref().map(|link| (link.skew(), link.unsent())).unwrap_or_default();
+        let others = [
+            self.slurm_problem.clone(),
+            self.store_problem.clone(),
+            self.recorder.backlog_problem.clone(),
+            unmapped,
+            stepped,
+            skew,
+        ];
+        problems.extend(others.into_iter().flatten());
+
         let private = if self.conf.hides_jobs() {
             Some(true)
         } else {
             self.site.and_then(|site| site.private)
         };
-        let before = self.health.send_replace(Health {
-            private: self.config.private_data.or(private),
-            problems: problems.clone(),
-        });
-        problems
-            .iter()
-            .filter(|problem| !before.problems.contains(problem))
-            .for_each(|problem| tracing::warn!("{problem}"));
-        if problems.is_empty() && !before.problems.is_empty() {
+        let status = NodeStatus { gpus: self.recorder.gpus.clone(), runs: Vec::new(), problems };
+        let health =
+            Health { private: self.config.private_data.or(private), status, is_node, unsent };
+        let all = |health: &Health| -> Vec<String> {
+            health.status.problems.iter().chain(&health.unsent).cloned().collect()
+        };
+        let (now, before) = (all(&health), all(&self.health.send_replace(health)));
+        // A problem whose figures change is still the same one.
+        let kind = |problem: &str| problem.replace(|c: char| c.is_ascii_digit(), "");
+        let is_new = |problem: &&String| before.iter().all(|old| kind(old) != kind(problem));
+        now.iter().filter(is_new).for_each(|problem| tracing::warn!("{problem}"));
+        if now.is_empty() && !before.is_empty() {
             tracing::info!("everything is being recorded again");
         }
     }

@@ -1,76 +1,84 @@
-//! The node daemon. One thread records (`engine`), two wait for Slurm (`asker`), and the main
-//! one serves queries and waits for a signal.
+//! The node daemon. One thread records (`engine`), two wait for Slurm (`asker`), one for the
+//! collector (`pusher`), and the main one serves queries and waits for a signal.
 
 mod asker;
 mod engine;
-mod home;
 mod inbox;
+mod link;
 mod pace;
+mod pusher;
 mod recorder;
 mod watch;
 
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use tokio::signal::unix::{SignalKind, signal};
 
-use crate::api::server::{self, Health, Service};
+use crate::api::client::Collector;
+use crate::api::server;
+use crate::api::service::{self, Health, Host};
 use crate::config::Config;
-use crate::store::{self, Store};
+use crate::home::{self, Home};
+use crate::store::{Place, Store};
 use engine::{Engine, Signal};
-use home::Home;
+use pusher::{Nudge, Pusher};
 
-/// A query is answered from what is stored if the books take longer than this to catch up.
-const FRESHEN_DEADLINE: Duration = Duration::from_millis(700);
+/// How long a query, and the exit, wait for the collector to catch up.
+const PUSH_FOR_QUERY: Duration = Duration::from_millis(300);
+const PUSH_FOR_EXIT: Duration = Duration::from_secs(2);
 
-pub fn run(config: Config) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(serve(config));
-    // A long query must not hold up the exit.
-    runtime.shutdown_background();
-    result
-}
+pub async fn serve(config: Config) -> Result<()> {
+    let stop = home::stop_signal()?;
+    let collector = Collector::new(&config.collector)?.map(Arc::new);
+    let mut home = Home::claim(&config, "daemon")?;
+    let place = Place::of_node(&config);
+    let mut store = Store::open(&place, config.timezone)?;
+    store.begin_life()?;
 
-async fn serve(config: Config) -> Result<()> {
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let mut home = Home::claim(&config)?;
-    let database = config.state_dir.join(store::FILE_NAME);
-    let store = Store::open(&database, config.timezone)?;
-
-    let (signals, incoming) = mpsc::channel();
+    let ((signals, incoming), (nudges, nudged)) = (mpsc::channel(), mpsc::channel());
     let (health, health_seen) =
-        tokio::sync::watch::channel(Health { private: config.private_data, problems: Vec::new() });
-    let engine = Engine::start(config.clone(), store, &signals, health)?;
+        tokio::sync::watch::channel(Health { private: config.private_data, ..Health::default() });
+    let engine = Engine::start(config.clone(), store, &signals, nudges.clone(), health)?;
     let listener = home.listen(&config.socket)?;
-    tracing::info!(
-        "recording into {}, and answering at {}",
-        database.display(),
-        config.socket.display()
-    );
+    tracing::info!("recording into {place}, and answering at {}", config.socket.display());
 
     let (alive, ended) = tokio::sync::oneshot::channel::<()>();
     let recording = std::thread::Builder::new().name("record".to_owned()).spawn(move || {
         let _alive = alive;
         engine.run(&incoming)
     })?;
-    let to_engine = signals.clone();
-    let service = Service::new(database, health_seen, move || {
-        let (done, freshened) = mpsc::channel();
-        let _ = to_engine.send(Signal::Freshen(done));
-        let _ = freshened.recv_timeout(FRESHEN_DEADLINE);
+    // With no collector the receiver is dropped, and nobody waits for a push.
+    let pusher = collector
+        .clone()
+        .map(|collector| Pusher::new(&config, collector, health_seen.clone(), signals.clone()))
+        .transpose()?;
+    std::thread::Builder::new()
+        .name("push".to_owned())
+        .spawn(move || pusher.map(|pusher| pusher.run(&nudged)))?;
+    let push = move |nudge: fn(mpsc::Sender<()>) -> Nudge, patience: Duration| {
+        let (done, pushed) = mpsc::channel();
+        let _ = nudges.send(nudge(done));
+        let _ = pushed.recv_timeout(patience);
+    };
+
+    let (to_engine, push_first) = (signals.clone(), push.clone());
+    let freshen = Box::new(move || {
+        engine::freshen(&to_engine);
+        push_first(Nudge::Freshen, PUSH_FOR_QUERY);
     });
+    let routes =
+        service::routes(place, &config, Host::Daemon { health: health_seen, freshen, collector });
     tokio::select! {
-        () = server::serve(listener, service) => {}
-        _ = interrupt.recv() => {}
-        _ = terminate.recv() => {}
+        () = server::serve_local(listener, routes) => {}
+        () = stop => {}
         _ = ended => {}
     }
     let _ = signals.send(Signal::Stop);
     recording.join().map_err(|_| {
         anyhow!("the recording stopped on a fault in sgpu; start the daemon again")
     })??;
+    push(Nudge::Last, PUSH_FOR_EXIT);
     tracing::info!("stopped");
     Ok(())
 }

@@ -4,11 +4,13 @@
 use crate::model::{BootMs, Millis};
 
 const LEAST_GAP: Millis = Millis::seconds(2);
+const NOT_SOON: Millis = Millis(3650 * Millis::DAY.0);
 const LONGEST_BACKOFF: Millis = Millis::seconds(30);
 
 #[derive(Debug)]
 pub struct Pace {
     interval: Millis,
+    relieved: bool,
     /// `None` while a question is out.
     next: Option<BootMs>,
     /// Not before this, whatever happens.
@@ -22,6 +24,7 @@ impl Pace {
     pub fn new(interval: Millis, now: BootMs) -> Self {
         Self {
             interval,
+            relieved: false,
             next: Some(now),
             earliest: now,
             changed_meanwhile: false,
@@ -31,6 +34,13 @@ impl Pace {
 
     pub fn next(&self) -> Option<BootMs> {
         self.next
+    }
+
+    /// While `relieved`, someone else watches for changes, and only those are a reason to ask.
+    pub fn relieve(&mut self, relieved: bool, now: BootMs) {
+        if std::mem::replace(&mut self.relieved, relieved) && !relieved {
+            self.next = self.next.map(|next| next.min((now + self.interval).max(self.earliest)));
+        }
     }
 
     pub fn asked(&mut self) {
@@ -55,7 +65,7 @@ impl Pace {
             self.patience
         };
         let wanted = if succeeded && !awaited && !self.changed_meanwhile {
-            self.interval
+            if self.relieved { NOT_SOON } else { self.interval }
         } else {
             self.patience.min(self.interval)
         };

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
+use super::link::Backlog;
 use super::watch::Watch;
 use crate::accounting::books::Claim;
 use crate::accounting::inventory::Inventory;
@@ -17,7 +18,8 @@ use crate::accounting::tracker::Tracker;
 use crate::config::Config;
 use crate::gpu::Round;
 use crate::model::{
-    Clocks, Device, Event, GresConf, Millis, RawJobId, RecordId, Span, UnixMs, Uptime,
+    Clocks, Device, Event, GpuStatus, GresConf, Metric, Millis, Process, RawJobId, RecordId, Span,
+    UnixMs, Uptime,
 };
 use crate::store::{Store, Stream};
 
@@ -53,6 +55,12 @@ pub struct Recorder {
     unbooked: UnixMs,
     committed: UnixMs,
     tidied: UnixMs,
+    /// The last change that the collector has.
+    pub acked: i64,
+    /// The books are to reach back to here.
+    reach: UnixMs,
+    pub backlog_problem: Option<String>,
+    pub gpus: Vec<GpuStatus>,
 }
 
 impl Recorder {
@@ -106,6 +114,10 @@ impl Recorder {
             unbooked: stream.known.end - BOOK_EVERY,
             committed: UnixMs::EPOCH,
             tidied: UnixMs::EPOCH,
+            acked: store.setting("acked")?.and_then(|text| text.parse().ok()).unwrap_or_default(),
+            reach: UnixMs::NEVER,
+            backlog_problem: None,
+            gpus: Vec::new(),
             stream,
             timebase,
             config,
@@ -134,6 +146,42 @@ impl Recorder {
         }
     }
 
+    /// False on a login host.
+    pub fn is_node(&self) -> bool {
+        !self.inventory.devices.is_empty() || self.tracker.has_tracked()
+    }
+
+    pub fn slurm_gpus(&self) -> u32 {
+        self.gres.gpus.len() as u32
+    }
+
+    /// The entries of `gpu_map` that name no device of this node.
+    pub fn unmapped(&self) -> Vec<&str> {
+        let map = GpuMap {
+            inventory: &self.inventory,
+            conf: &self.gres,
+            setting: &[],
+            mig_interleaved: false,
+        };
+        self.config
+            .slurm
+            .gpu_map
+            .iter()
+            .map(String::as_str)
+            .filter(|name| !self.gpus.is_empty() && map.named(name).is_none())
+            .collect()
+    }
+
+    /// The collector has this node's earlier life up to a moment. Gives true if that is news.
+    pub fn continue_from(&mut self, floor: UnixMs) -> bool {
+        let is_news = floor > UnixMs::EPOCH && floor < self.reach;
+        if is_news {
+            self.reach = floor;
+            self.tracker.adopt_since(floor);
+        }
+        is_news
+    }
+
     pub fn set_gres(&mut self, gres: GresConf) {
         self.inventory.expect(&gres, self.horizon);
         self.inventory.mark_managed(&gres);
@@ -156,6 +204,7 @@ impl Recorder {
     pub fn observe(&mut self, round: &Round, now: UnixMs, horizon: UnixMs) {
         self.inventory.observe(&round.cards, round.complete, &self.gres, self.horizon);
         self.inventory.mark_managed(&self.gres);
+        self.gpus.clear();
         let (base, mut listed) = (self.timebase, BTreeMap::new());
         for card in &round.cards {
             let between = Span::new(base.at(card.since), base.at(card.at));
@@ -179,6 +228,30 @@ impl Recorder {
                     self.watch.note(device, processes, between.end, &self.tracker);
                     listed.insert(device, between.end);
                 }
+                let mean = |metric: Metric| {
+                    let levels =
+                        || reading.levels.iter().filter(move |level| level.metric == metric);
+                    let time: f64 =
+                        levels().map(|level| (level.to - level.from).as_seconds()).sum();
+                    let sum: f64 = levels()
+                        .map(|level| level.value * (level.to - level.from).as_seconds())
+                        .sum();
+                    (time > 0.0).then(|| (sum / time).round() / 10.0)
+                };
+                let is_listed = |process: &&Process| process.seen.end >= between.end;
+                self.gpus.extend(self.inventory.get(device).map(|known| {
+                    GpuStatus {
+                        device: known.clone(),
+                        utilization_percent: mean(Metric::Utilization),
+                        power_watts: mean(Metric::Power),
+                        memory_used: reading.instant.memory,
+                        temperature: reading.instant.temperature,
+                        processes: reading
+                            .processes
+                            .as_ref()
+                            .map(|_| self.watch.on(device).filter(is_listed).cloned().collect()),
+                    }
+                }));
                 let tenancy = Tenancy::of(reading, |pid| self.watch.tenant(device, pid));
                 self.trace.add_poll(device, between, reading.instant, tenancy);
                 self.uncut = self.uncut.min(between.start);
@@ -240,8 +313,8 @@ impl Recorder {
     }
 
     /// Stores the samples if an interval has ended, and everything if `book` is set or it is due.
-    /// On success, all that hooks have told is in the store.
-    pub fn commit(&mut self, book: bool) -> Result<()> {
+    /// On success, all that hooks have told is in the store. Gives true if there was news.
+    pub fn commit(&mut self, book: bool) -> Result<bool> {
         self.watch.complete_names();
         if let Some(current) = self.uptime.last_mut() {
             current.span.end = current.span.start.max(self.horizon);
@@ -255,10 +328,11 @@ impl Recorder {
             self.stored_tracks.get(&track.id).is_none_or(|stored| track.has_news_since(stored))
         }) || self.inventory.devices != self.stored_devices
             || self.uptime.len() > 1
-            || !self.events.is_empty();
+            || !self.events.is_empty()
+            || self.reach < self.stream.known.start;
         let book = book || news || self.horizon - self.stream.known.end >= BOOK_EVERY;
         if !book && self.trace.boundary(self.horizon) <= self.committed {
-            return Ok(());
+            return Ok(false);
         }
 
         let was = |track: &Track| self.stored_tracks.get(&track.id).and_then(Track::record);
@@ -282,7 +356,7 @@ impl Recorder {
         let tidy = book && self.horizon - self.tidied >= Millis::HOUR;
         if book {
             stream.known = Span::new(
-                stream.known.start.min(earliest.max(stream.created - LONGEST_JOB)),
+                stream.known.start.min(self.reach).min(earliest.max(stream.created - LONGEST_JOB)),
                 self.horizon,
             );
             spans.extend([
@@ -290,7 +364,7 @@ impl Recorder {
                 Span::new(self.unbooked, self.horizon),
             ]);
         }
-        let store = &self.store;
+        let (store, mut backlog_problem) = (&self.store, None);
         let written = store.write(|| {
             store.put_samples(recut.start, &series)?;
             if !book {
@@ -298,6 +372,7 @@ impl Recorder {
             }
             store.put_stream(&stream)?;
             store.put_setting("clock", &format!("{} {}", self.boot_id, self.timebase.origin))?;
+            store.put_setting("acked", &self.acked.to_string())?;
             let mut devices = self
                 .inventory
                 .devices
@@ -311,12 +386,7 @@ impl Recorder {
             store.rebook(&stream, &spans)?;
             store.seal(stream.id, self.trace.start())?;
             if tidy {
-                let keep = &self.config.retention;
-                store.expire_samples(
-                    &mut stream,
-                    self.horizon - keep.samples.min(keep.quarter_hours),
-                )?;
-                store.expire_quarters(self.horizon - keep.quarter_hours)?;
+                backlog_problem = self.expire(&mut stream)?;
             }
             Ok(())
         });
@@ -329,7 +399,27 @@ impl Recorder {
             self.stored_tracks.extend(changed.into_iter().map(|track| (track.id, track.clone())));
             self.booked(stream, tidy);
         }
-        Ok(())
+        if tidy {
+            self.backlog_problem = backlog_problem;
+        }
+        Ok(news)
+    }
+
+    /// Drops what is past its retention, but for what the collector still lacks.
+    fn expire(&self, stream: &mut Stream) -> Result<Option<String>> {
+        let (keep, collector) = (&self.config.retention, &self.config.collector);
+        let (unsent, days) = if collector.urls().is_empty() {
+            (UnixMs::NEVER, Vec::new())
+        } else {
+            self.store.backlog(stream, self.acked)?
+        };
+        let backlog = Backlog::new(unsent, &days, i64::from(collector.backlog_mib) << 20);
+        let samples = self.horizon - keep.samples.min(keep.quarter_hours);
+        self.store.expire_samples(stream, samples.min(backlog.keep_from))?;
+        self.store.expire_quarters(
+            (self.horizon - keep.quarter_hours).min(unsent).min(backlog.keep_from),
+        )?;
+        Ok(backlog.problem)
     }
 
     fn booked(&mut self, stream: Stream, tidied: bool) {

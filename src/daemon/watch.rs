@@ -74,6 +74,10 @@ impl Watch {
         }
     }
 
+    pub fn on(&self, device: DeviceId) -> impl Iterator<Item = &Process> {
+        self.live.range((device, Pid(0))..=(device, Pid(u32::MAX))).map(|(_, (process, _))| process)
+    }
+
     pub fn tenant(&self, device: DeviceId, pid: Pid) -> Tenant {
         match self.live.get(&(device, pid)) {
             Some((Process { job: Some(job), .. }, false)) => Tenant::Job(*job),

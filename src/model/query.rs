@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Capacity, Device, Edge, Event, Hold, Job, JobId, Mib, Millis, Peaks, Process, RawJobId, RunId,
-    Span, State, Uid, UnixMs, Usage, words,
+    Capacity, Device, Edge, Event, Hold, Job, JobId, Mib, Millis, Peaks, Process, RunId, Span,
+    State, Uid, UnixMs, Usage, words,
 };
 
 /// Each list that is not empty must match.
@@ -42,17 +42,20 @@ pub struct RunFilter {
 }
 
 /// Whose runs a caller may see.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Visible {
     All,
-    Only(Uid),
+    /// Their own, and those of the accounts that they coordinate.
+    Only(Uid, Vec<String>),
 }
 
 impl Visible {
-    pub fn shows(self, owner: Option<Uid>) -> bool {
+    pub fn shows(&self, owner: Option<Uid>, account: Option<&str>) -> bool {
         match self {
             Self::All => true,
-            Self::Only(uid) => owner == Some(uid),
+            Self::Only(uid, accounts) => {
+                owner == Some(*uid) || accounts.iter().any(|own| Some(own.as_str()) == account)
+            }
         }
     }
 }
@@ -66,6 +69,7 @@ pub struct Run {
     pub start: Edge,
     pub end: Option<Edge>,
     pub elapsed: Millis,
+    /// Those whose records are here, and as new as the run.
     pub recorded_nodes: Vec<String>,
     pub usage: Usage,
     pub peaks: Peaks,
@@ -106,14 +110,6 @@ pub struct Finding {
     pub code: String,
     pub message: String,
     pub advice: String,
-}
-
-/// How a run did on one node in the last few seconds.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Recent {
-    pub raw_id: RawJobId,
-    pub usage: Usage,
-    pub peaks: Peaks,
 }
 
 words! {
@@ -160,6 +156,8 @@ pub struct Books {
     pub groups: Vec<Group>,
     /// Use outside Slurm, by user.
     pub outside: Vec<Group>,
+    /// Those that have records here.
+    pub nodes: Vec<String>,
     /// When the oldest record begins.
     pub first_record: Option<UnixMs>,
 }

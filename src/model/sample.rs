@@ -90,7 +90,7 @@ pub struct Sample {
 }
 
 /// Whose samples these are: a device's, or one job's processes' on a shared device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct SeriesKey {
     pub device: DeviceId,
     pub job: Option<RawJobId>,

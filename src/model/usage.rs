@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::{Metric, Millis, PerMetric};
 
 /// A metric summed over the GPU time for which it is known.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Integral {
     pub over: Millis,
     /// GPU-milliseconds of activity; for power, tenths of a joule.
@@ -14,6 +14,7 @@ pub struct Integral {
 
 /// Sums of GPU time, already weighted by share. They merge by addition, never by averaging.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "Vec<i64>", into = "Vec<i64>")]
 pub struct Usage {
     pub allocated: Millis,
     /// The measured time at 0%.
@@ -74,6 +75,21 @@ impl Usage {
             .into_iter()
             .map(|time| &mut time.0)
             .chain(metrics.flat_map(|sum| [&mut sum.over.0, &mut sum.amount]))
+    }
+}
+
+/// In messages it is a list, which a later release may lengthen.
+impl From<Vec<i64>> for Usage {
+    fn from(sums: Vec<i64>) -> Self {
+        let mut usage = Self::default();
+        usage.fields_mut().zip(sums).for_each(|(field, sum)| *field = sum);
+        usage
+    }
+}
+
+impl From<Usage> for Vec<i64> {
+    fn from(mut usage: Usage) -> Self {
+        usage.fields_mut().map(|sum| *sum).collect()
     }
 }
 

@@ -165,7 +165,7 @@ pub fn print(
     let all = chosen.as_ref().map_or_else(columns, Layout::columns);
     let total: Usage = lines.iter().map(|line| line.run.usage).sum();
     match printer.format {
-        Format::Json => printer.json(&json!({ "jobs": printer.objects(&all, lines), "total": printer.object(&usage::columns(), &total) })),
+        Format::Json => printer.json(json!({ "jobs": printer.objects(&all, lines), "total": printer.object(&usage::columns(), &total) })),
         Format::Csv | Format::Parsable(_) => printer.separated(&all, lines),
         Format::Table => {
             printer.table(&chosen.unwrap_or_else(|| Layout::of(&all, DEFAULT)), lines)?;
@@ -174,7 +174,8 @@ pub fn print(
                 return Ok(());
             }
             let summary = usage::summary(&total, |cell| printer.show(cell));
-            writeln!(printer.out, "\n{runs} run{}: {summary}", if runs == 1 { "" } else { "s" })
+            writeln!(printer.out, "\n{runs} run{}: {summary}", if runs == 1 { "" } else { "s" })?;
+if lines.iter().any(|line| line.run.end.is_none()) { printer.age() } else { Ok(()) }
         }
     }
 }

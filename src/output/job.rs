@@ -105,7 +105,7 @@ pub fn print(
             let runs: Vec<Value> =
                 runs.iter().map(|(detail, findings)| run_json(printer, detail, findings)).collect();
             printer
-                .json(&json!({ "runs": runs, "total": printer.object(&usage::columns(), &total) }))
+                .json(json!({ "runs": runs, "total": printer.object(&usage::columns(), &total) }))
         }
         Format::Csv | Format::Parsable(_) => {
             let mut columns: Vec<Column<Held>> = vec![
@@ -130,7 +130,11 @@ pub fn print(
                 let summary = usage::summary(&total, |cell| printer.show(cell));
                 writeln!(printer.out, "\n{} runs: {summary}", runs.len())?;
             }
-            Ok(())
+            if runs.iter().any(|(detail, _)| detail.run.end.is_none()) {
+                printer.age()
+            } else {
+                Ok(())
+            }
         }
     }
 }

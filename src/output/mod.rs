@@ -15,7 +15,7 @@ use serde_json::{Map, Value};
 pub use cell::{Cell, inert};
 pub use table::Layout;
 
-use crate::model::Zone;
+use crate::model::{Coverage, Lack, Zone};
 
 pub struct Column<R> {
     /// The JSON field and the CSV header: a promise to scripts.
@@ -50,6 +50,19 @@ pub fn find<R>(columns: &[Column<R>], name: &str) -> Option<Column<R>> {
         .copied()
 }
 
+const LACK: [Column<Lack>; 3] = [
+    column("name", "NODE", |lack| Cell::word(Some(&lack.node))),
+    column("cluster", "CLUSTER", |lack| Cell::word(Some(&lack.cluster))),
+    column("since", "SINCE", |lack| Some(Cell::Instant(lack.since))),
+];
+
+pub fn lacking(coverage: &Coverage, zone: Zone) -> Option<String> {
+    let since = Cell::Instant(coverage.lacking.iter().map(|lack| lack.since).min()?).human(zone);
+    let nodes =
+        Cell::Names(coverage.lacking.iter().map(|lack| lack.node.clone()).collect()).human(zone);
+    Some(format!("the collector lacks records from {nodes}, at most since {since}"))
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Format {
     Table,
@@ -66,6 +79,7 @@ pub struct Printer<W> {
     pub header: bool,
     /// The terminal's width. In a pipe there is none, and no value is cut.
     pub width: Option<usize>,
+    pub coverage: Coverage,
 }
 
 impl<W: Write> Printer<W> {
@@ -87,8 +101,12 @@ impl<W: Write> Printer<W> {
         rows.into_iter().map(|row| Value::Object(self.object(columns, row))).collect()
     }
 
-    pub fn json(&mut self, document: &Value) -> io::Result<()> {
-        serde_json::to_writer_pretty(&mut self.out, document)?;
+    /// Adds how old the readings are, and which nodes are lacking.
+    pub fn json(&mut self, mut document: Value) -> io::Result<()> {
+        document["reading_age_seconds"] =
+            self.coverage.age.map_or(Value::Null, |age| Cell::Duration(age).json(self.zone));
+        document["lacking_nodes"] = self.objects(&LACK, &self.coverage.lacking);
+        serde_json::to_writer_pretty(&mut self.out, &document)?;
         writeln!(self.out)
     }
 
@@ -111,6 +129,13 @@ impl<W: Write> Printer<W> {
         let mut writer = csv::Writer::from_writer(Vec::new());
         lines.try_for_each(|line| writer.write_record(line))?;
         self.out.write_all(&writer.into_inner().map_err(csv::IntoInnerError::into_error)?)
+    }
+
+    /// For a view of what is still going on.
+    pub fn age(&mut self) -> io::Result<()> {
+        let age =
+            self.coverage.age.map(|age| age.as_seconds()).filter(|age| *age >= 2.0 && self.header);
+        age.map_or(Ok(()), |age| writeln!(self.out, "\nReadings are up to {age:.0} s old."))
     }
 
     /// A cell as a table would show it.

@@ -1,11 +1,12 @@
 //! The queue with its GPUs, and what is left.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 
 use serde_json::json;
 
 use super::{Cell, Column, Format, Layout, Printer, column};
-use crate::model::{GpuIndex, Metric, Mib, Recent, State, Usage};
+use crate::model::{Metric, Mib, Recent, State, Usage};
 use crate::slurm::{QueueJob, SlurmNode};
 
 const RUNNING: &str = "job_id name user partition?6 nodes?1 start?5 elapsed_seconds cpus?3 memory_mib?4 gpus gpu_indexes?2 \
@@ -20,9 +21,9 @@ pub struct QueueLine {
     pub cluster: Option<String>,
     pub queued: QueueJob,
     pub gpus: Option<u32>,
-    pub indexes: Vec<GpuIndex>,
+
     pub usage: Option<Usage>,
-    pub recent: Option<Recent>,
+    pub recent: Vec<Recent>,
 }
 
 pub struct NodeLine {
@@ -49,17 +50,23 @@ const JOB: [Column<QueueLine>; 21] = [
     column("memory_mib", "RAM", |line| line.queued.job.memory.map(Cell::Memory)),
     column("gpus", "GPUS", |line| Cell::count(line.gpus)),
     column("gpu_indexes", "WHICH", |line| {
-        (!line.indexes.is_empty())
-            .then(|| Cell::Indexes(line.indexes.iter().map(|index| index.0).collect()))
+        let indexes: BTreeSet<u32> =
+            line.recent.iter().flat_map(|node| &node.gpus).map(|index| index.0).collect();
+        (!indexes.is_empty()).then(|| Cell::Indexes(indexes.into_iter().collect()))
     }),
     column("utilization_now_percent", "NOW", |line| {
-        line.recent.as_ref()?.usage.percent(Metric::Utilization).map(Cell::Percent)
+        line.recent
+            .iter()
+            .map(|node| node.usage)
+            .sum::<Usage>()
+            .percent(Metric::Utilization)
+            .map(Cell::Percent)
     }),
     column("utilization_percent", "MEAN", |line| {
         line.usage?.percent(Metric::Utilization).map(Cell::Percent)
     }),
     column("gpu_memory_mib", "GPU-MEM", |line| {
-        line.recent.as_ref()?.peaks.memory.map(Cell::Memory)
+        line.recent.iter().filter_map(|node| node.peaks.memory).max().map(Cell::Memory)
     }),
 ];
 
@@ -126,7 +133,7 @@ pub fn print(
 ) -> io::Result<()> {
     let (columns, mut left): (_, Vec<Left>) = (node_columns(), nodes.chunks(1).map(Left).collect());
     match printer.format {
-        Format::Json => printer.json(&json!({
+        Format::Json => printer.json(json!({
             "jobs": printer.objects(&JOB, &jobs),
             "nodes": printer.objects(&columns, &left),
             "total": printer.object(&columns[4..], &Left(nodes)),
@@ -159,7 +166,8 @@ pub fn print(
             }
             left.extend((nodes.len() > 1).then_some(Left(nodes)));
             printer.section("Available resources:")?;
-            printer.table(&Layout::of(&columns, NODES), &left)
+            printer.table(&Layout::of(&columns, NODES), &left)?;
+            printer.age()
         }
     }
 }

@@ -59,11 +59,12 @@ pub fn print(printer: &mut Printer<impl Write>, books: &Books, by: GroupBy) -> i
     });
     let [from, to] = [books.window.start, books.window.end].map(Cell::Instant);
     match printer.format {
-        Format::Json => printer.json(&json!({
+        Format::Json => printer.json(json!({
             "from": from.json(printer.zone),
             "to": to.json(printer.zone),
             "rounded": books.rounded,
             "by": by.word(),
+        "nodes": books.nodes,
             "total": printer.object(&total_columns(), books),
             "groups": printer.objects(&groups, &books.groups),
             "outside_slurm": printer.objects(&groups, &books.outside),
@@ -73,9 +74,15 @@ pub fn print(printer: &mut Printer<impl Write>, books: &Books, by: GroupBy) -> i
             printer.table(&Layout::of(&groups, GROUPS), &books.groups)
         }
         Format::Table => {
+            let listed = printer.show(Some(Cell::Names(books.nodes.clone())));
+            let nodes = if (2..=14).contains(&listed.len()) {
+                listed
+            } else {
+                format!("{} nodes", books.nodes.len())
+            };
             let offset = printer.zone.local(books.window.end).format("%:z");
             printer.heading(&format!(
-                "GPU time from {} to {} (UTC{offset})",
+                "GPU time of {nodes} from {} to {} (UTC{offset})",
                 printer.show(Some(from)),
                 printer.show(Some(to))
             ))?;

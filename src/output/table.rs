@@ -159,6 +159,7 @@ mod tests {
                 format: Format::Table,
                 zone: Default::default(),
                 header: true,
+                coverage: Default::default(),
                 width,
             };
             printer

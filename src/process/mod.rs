@@ -5,4 +5,4 @@ mod table;
 mod users;
 
 pub use table::{Owner, Table};
-pub use users::{Users, user_name};
+pub use users::{Users, user_id, user_name};

@@ -9,6 +9,10 @@ pub fn user_name(uid: Uid) -> Option<String> {
     nix::unistd::User::from_uid(uid.0.into()).ok().flatten().map(|user| user.name)
 }
 
+pub fn user_id(name: &str) -> Option<Uid> {
+    nix::unistd::User::from_name(name).ok().flatten().map(|user| Uid(user.uid.as_raw()))
+}
+
 pub struct Users {
     names: HashMap<Uid, Option<String>>,
     questions: Sender<Uid>,

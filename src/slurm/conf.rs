@@ -32,7 +32,7 @@ pub struct Conf {
 }
 
 /// The slurm.conf in force, if this machine has one.
-pub fn find(settings: &config::Slurm) -> Option<PathBuf> {
+fn find(settings: &config::Slurm) -> Option<PathBuf> {
     let named = settings.conf.clone().or_else(|| std::env::var_os("SLURM_CONF").map(PathBuf::from));
     named.or_else(|| PLACES.iter().map(PathBuf::from).find(|path| path.exists()))
 }
@@ -42,7 +42,12 @@ fn get<'a>(line: &'a Line, key: &str) -> Option<&'a str> {
 }
 
 impl Conf {
-    pub fn load(path: &Path) -> Result<Self> {
+    /// That of this machine; an empty one if it has none.
+    pub fn of(settings: &config::Slurm) -> Result<Self> {
+        find(settings).map_or_else(|| Ok(Self::default()), |path| Self::load(&path))
+    }
+
+    fn load(path: &Path) -> Result<Self> {
         let mut conf = Self::default();
         read_lines(path, None, 0, &mut conf.slurm)?;
         let gres = path.with_file_name("gres.conf");

@@ -15,5 +15,4 @@ pub use client::Client;
 pub use nodes::SlurmNode;
 pub use queue::{QueueFilter, QueueJob};
 pub use sightings::Grants;
-pub use site::Site;
 pub use text::state_from_flag;

@@ -75,8 +75,14 @@ pub struct QueueJob {
 pub struct QueueFilter {
     pub node: Option<String>,
     pub jobs: Vec<RawJobId>,
-    /// Those that ended in the last few minutes too.
-    pub ended: bool,
+    /// `all` adds the jobs that ended in the last few minutes.
+    pub states: Option<&'static str>,
+}
+
+impl QueueJob {
+    pub fn may_hold_gpus(&self) -> bool {
+        self.job.gpus.is_some() || self.portion != Portion::Whole || self.exclusive
+    }
 }
 
 impl From<Job> for QueueJob {
@@ -109,7 +115,7 @@ impl Client {
         let mut arguments = vec!["--all"];
         arguments.extend(node.as_deref());
         arguments.extend((!filter.jobs.is_empty()).then_some(jobs.as_str()));
-        arguments.extend(filter.ended.then_some("--states=all"));
+        arguments.extend(filter.states.into_iter().flat_map(|states| ["--states", states]));
         self.table("squeue", &arguments, &SQUEUE_FIELDS, queue_job)
     }
 

@@ -17,18 +17,18 @@ const MAX_IDS: usize = 5000;
 pub struct Grants(HashMap<(RawJobId, Option<UnixMs>), Option<Vec<SlurmIndex>>>);
 
 impl Client {
-    /// The jobs on a node, and those of `named` that have left it. The GPUs of a running job
+    /// The jobs on a node with so many GPUs, and those of `named` that have left it. The GPUs of a running job
     /// are looked up unless it is one of `known`.
     pub fn sightings(
         &self,
-        node: &str,
+        (node, gpus): (&str, u32),
         named: &[RawJobId],
         known: &[Job],
         grants: &mut Grants,
     ) -> Result<Vec<Sighting>> {
         let mut jobs = self.queue(&QueueFilter {
             node: Some(node.to_owned()),
-            ended: true,
+            states: Some("all"),
             ..QueueFilter::default()
         })?;
         let left: Vec<RawJobId> = named
@@ -39,7 +39,7 @@ impl Client {
         for ids in left.chunks(MAX_IDS) {
             let more = self.queue(&QueueFilter {
                 jobs: ids.to_vec(),
-                ended: true,
+                states: Some("all"),
                 ..QueueFilter::default()
             })?;
             jobs.extend(more.into_iter().filter(|job| ids.contains(&job.job.raw_id)));
@@ -48,10 +48,9 @@ impl Client {
         let key = |job: &QueueJob| (job.job.raw_id, job.job.slurm_start);
         grants.0.retain(|cached, _| jobs.iter().any(|job| key(job) == *cached));
         let unknown = jobs.iter().filter(|job| {
-            let may_hold = job.job.gpus.is_some() || job.portion != Portion::Whole || job.exclusive;
             let runs_here = job.job.state.is_some_and(State::is_active)
                 && job.nodes.iter().any(|each| each == node);
-            may_hold
+            job.may_hold_gpus()
                 && runs_here
                 && !grants.0.contains_key(&key(job))
                 && !known.iter().any(|each| each.may_be(&job.job))
@@ -67,7 +66,13 @@ impl Client {
         Ok(jobs
             .into_iter()
             .map(|job| {
-                let indices = grants.0.get(&key(&job)).cloned().flatten();
+                let all = || (0..gpus).map(SlurmIndex).collect();
+                let indices = grants
+                    .0
+                    .get(&key(&job))
+                    .cloned()
+                    .flatten()
+                    .or((job.exclusive && gpus > 0).then(all));
                 sighting(job, node, indices)
             })
             .collect())
@@ -90,7 +95,13 @@ impl Client {
 
 fn sighting(queued: QueueJob, node: &str, indices: Option<Vec<SlurmIndex>>) -> Sighting {
     let count = match queued.portion {
-        Portion::Whole => queued.job.gpus.unwrap_or_default() as usize / queued.nodes.len().max(1),
+        // Slurm no longer says how an ended job was spread, so only the sum over its nodes is right.
+        Portion::Whole => {
+            let (total, nodes) =
+                (queued.job.gpus.unwrap_or_default() as usize, queued.nodes.len().max(1));
+            total / nodes
+                + usize::from(queued.nodes.iter().take(total % nodes).any(|each| each == node))
+        }
         _ => 1,
     };
     let grants = match indices {

@@ -3,15 +3,7 @@
 use anyhow::Result;
 
 use super::Client;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Site {
-    /// Whether users may not see each other's jobs. Unknown while slurmdbd does not answer.
-    pub private: Option<bool>,
-    pub has_archive: bool,
-    /// The Prolog runs on every node as a job starts.
-    pub prolog_at_start: bool,
-}
+use crate::model::Site;
 
 fn values<'a>(text: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
     let pairs = text.lines().filter_map(|line| line.split_once('='));

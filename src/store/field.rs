@@ -4,9 +4,9 @@ use anyhow::{Context, Result, bail};
 
 use crate::model::{
     Capacity, Celsius, Device, DeviceId, Edge, Event, EventKind, GpuIndex, GpuUuid, Grant, Hold,
-    Instance, Job, JobId, KnownBy, MappedBy, Mib, Millis, Minor, OwnerId, Peaks, Pid, Process,
-    RawJobId, RecordId, RunId, Share, SlurmIndex, Span, State, StreamId, Uid, UnixMs, Uptime,
-    Usage,
+    Instance, Job, JobId, KnownBy, MappedBy, Mib, Millis, Minor, Owner, OwnerId, Peaks, Pid,
+    Process, RawJobId, RecordId, RunId, Scope, Share, SlurmIndex, Span, State, StreamId, Uid,
+    UnixMs, Uptime, Usage, Visible,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -46,6 +46,7 @@ pub const SUMS: &str = "allocated_ms, zero_ms, gauge_ms, estimated_ms, measured_
     power_throttle_ms, thermal_throttle_known_ms, thermal_throttle_ms";
 pub const PEAKS: &str = "memory_peak_mib, temperature_peak_c";
 pub const CAPACITY: &str = "capacity_ms, unavailable_ms, outside_ms";
+pub const OWNER: &str = "NULLIF(o.uid, -1), o.user_name, o.account, o.partition_name";
 pub const HOLD: &str = "slurm_index, visible_as, device, mapped_by, share_ppm";
 pub const JOB: &str = "raw_id, job_id, restart, name, uid, user_name, account, partition_name, \
     qos, state, exit_code, submit_ms, eligible_ms, slurm_start_ms, slurm_end_ms, time_limit_ms, \
@@ -103,6 +104,19 @@ impl Where {
         self.any_of(&[
             (&format!("{table}.user_name"), params![users]),
             (&format!("{table}.uid"), params![&uids[..]]),
+        ])
+    }
+
+    /// Over `s`, a stream.
+    pub fn on_nodes(&mut self, scope: &Scope) -> &mut Self {
+        self.one_of("s.node", &scope.nodes).one_of("s.cluster", &scope.clusters)
+    }
+
+    pub fn visible(&mut self, table: &str, visible: &Visible) -> &mut Self {
+        let Visible::Only(uid, accounts) = visible else { return self };
+        self.any_of(&[
+            (&format!("{table}.uid"), params![uid]),
+            (&format!("{table}.account"), params![&accounts[..]]),
         ])
     }
 
@@ -221,6 +235,7 @@ columns!(Edge { at: UnixMs, by: KnownBy });
 columns!(Instance { gpu: u32, compute: u32 });
 columns!(Peaks { memory: Option<Mib>, temperature: Option<Celsius> });
 columns!(Capacity { total: Millis, unavailable: Millis, outside: Millis });
+columns!(Owner { uid: Option<Uid>, user: String, account: String, partition: String });
 columns!(Uptime { span: Span, available: bool });
 columns!(Event { device: DeviceId, between: Span, kind: EventKind, value: i64 });
 columns!(Grant { index: Option<SlurmIndex>, visible_as: Option<String> });

@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
-use super::field::{CAPACITY, HOLD, PEAKS, SUMS, columns, each, params};
+use super::field::{CAPACITY, HOLD, OWNER, PEAKS, SUMS, columns, each, params, summed};
+use super::journal::Change;
 use super::{Store, Stream};
 use crate::accounting::books::{self, Claim, HoldKey, Model, Node, Page};
 use crate::model::{
-    Capacity, Hold, Job, Millis, OwnerId, Peaks, RawJobId, Recent, RecordId, Span, StreamId,
-    UnixMs, Usage,
+    Capacity, Entry, Hold, Millis, Owner, OwnerId, Peaks, Quarter, RawJobId, Recent, RecordId,
+    Span, StreamId, UnixMs, Usage,
 };
 
 columns!(Claim {
@@ -21,14 +22,21 @@ columns!(Claim {
     hold: Hold
 });
 columns!(HoldKey { record: RecordId, slot: u32, model: Model });
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-struct Entry {
-    owner: OwnerId,
+columns!(Entry {
+    record: RecordId,
+    slot: u32,
+    model: Model,
+    owner: Owner,
     peaks: Peaks,
-    usage: Usage,
-}
-columns!(Entry { owner: OwnerId, peaks: Peaks, usage: Usage });
+    usage: Usage
+});
+
+/// What "now" means in a live view.
+const RECENT: Millis = Millis::seconds(10);
+const PAGE: &str = "start_ms = ? AND stream = ?";
+
+/// What each hold's rows in a page summed to before, and do now.
+type Moves = BTreeMap<(RecordId, u32), [(Usage, Peaks); 2]>;
 
 impl Store {
     /// All that bears on a span, or `None` if its samples have expired or are damaged.
@@ -71,19 +79,27 @@ impl Store {
             let span = Span::new(hour[0], hour[hour.len() - 1] + Millis::QUARTER);
             let Some(node) = self.node(stream, span)? else { continue };
             for start in hour {
-                let page = books::book(&node, Span::new(*start, *start + Millis::QUARTER));
-                self.put_page(stream, *start, &page, &mut changed)?;
+                let span = Span::new(*start, *start + Millis::QUARTER);
+                let page = books::book(&node, span);
+                let moves = self.put_quarter(stream, &self.to_quarter(stream.id, span, page)?)?;
+                for ((record, slot), [old, new]) in
+                    moves.into_iter().filter(|(_, [old, new])| old != new)
+                {
+                    self.move_hold(stream.id, record, slot, old, new)?;
+                    changed.insert(record);
+                }
             }
         }
         for record in changed {
+            self.note(Change::Record, record)?;
             self.run_of(stream.id, record)?.map(|run| self.refresh_run(run)).transpose()?;
         }
         Ok(())
     }
 
-    /// How each run that is still open did in the last `time` of what is booked.
-    pub fn recent(&self, stream: &Stream, time: Millis) -> Result<Vec<Recent>> {
-        let span = Span::new(stream.known.end - time, stream.known.end);
+    /// How each run that is still open did in the last seconds of what is booked.
+    pub fn recent(&self, stream: &Stream) -> Result<Vec<Recent>> {
+        let span = Span::new(stream.known.end - RECENT, stream.known.end);
         let node = self.node(stream, span)?.unwrap_or_default();
         let mut runs: BTreeMap<RawJobId, Recent> = BTreeMap::new();
         for (key, (usage, peaks)) in books::book(&node, span).held {
@@ -94,9 +110,13 @@ impl Store {
             {
                 let run = runs.entry(claim.job).or_insert(Recent {
                     raw_id: claim.job,
+                    gpus: Vec::new(),
                     usage: Usage::default(),
                     peaks,
                 });
+                let device =
+                    node.devices.iter().find(|device| Some(device.id) == claim.hold.device);
+                run.gpus.extend(device.and_then(|device| device.index));
                 run.usage += usage;
                 run.peaks = run.peaks.max(peaks);
             }
@@ -104,62 +124,105 @@ impl Store {
         Ok(runs.into_values().collect())
     }
 
-    fn put_page(
+    /// Gives each hold of a page its owner.
+    pub(super) fn to_quarter(&self, stream: StreamId, span: Span, page: Page) -> Result<Quarter> {
+        let sql = format!(
+            "SELECT r.id, {OWNER} FROM record r JOIN owner o ON o.id = r.owner WHERE r.stream = ? AND r.end_ms >= ? AND r.start_ms < ?"
+        );
+        let owners: BTreeMap<RecordId, Owner> =
+            self.db.all(&sql, &params![stream, span])?.into_iter().collect();
+        let held =
+            page.held.into_iter().map(|(HoldKey { record, slot, model }, (usage, peaks))| Entry {
+                record,
+                slot,
+                model,
+                owner: owners.get(&record).cloned().unwrap_or_default(),
+                peaks,
+                usage,
+            });
+        let outside = page.outside.into_iter().map(|(who, usage)| {
+            (
+                who.model,
+                Owner { uid: who.uid, user: who.user.unwrap_or_default(), ..Owner::default() },
+                usage,
+            )
+        });
+        Ok(Quarter {
+            span,
+            held: held.collect(),
+            capacity: page.capacity.into_iter().collect(),
+            outside: outside.collect(),
+        })
+    }
+
+    pub(super) fn quarter(&self, stream: StreamId, span: Span) -> Result<Quarter> {
+        let (place, rows) =
+            (params![span.start, stream], format!("u JOIN owner o ON o.id = u.owner WHERE {PAGE}"));
+        Ok(Quarter {
+            span,
+            held: self.db.all(
+                &format!("SELECT record, slot, model, {OWNER}, {PEAKS}, {SUMS} FROM usage {rows}"),
+                &place,
+            )?,
+            capacity: self
+                .db
+                .all(&format!("SELECT model, {CAPACITY} FROM capacity WHERE {PAGE}"), &place)?,
+            outside: self
+                .db
+                .all(&format!("SELECT model, {OWNER}, {SUMS} FROM outside {rows}"), &place)?,
+        })
+    }
+
+    /// What each of a record's holds has in the pages after one.
+    pub(super) fn booked_after(
         &self,
-        stream: &Stream,
-        start: UnixMs,
-        page: &Page,
-        changed: &mut BTreeSet<RecordId>,
-    ) -> Result<()> {
+        stream: StreamId,
+        record: RecordId,
+        page: UnixMs,
+    ) -> Result<BTreeMap<u32, Usage>> {
+        let sql = format!(
+            "SELECT slot, {} FROM usage WHERE start_ms > ? AND stream = ? AND record = ? GROUP BY slot",
+            summed(SUMS)
+        );
+        Ok(self.db.all(&sql, &params![page, stream, record])?.into_iter().collect())
+    }
+
+    /// Replaces a page, and moves the sums by day.
+    pub(super) fn put_quarter(&self, stream: &Stream, quarter: &Quarter) -> Result<Moves> {
+        let start = quarter.span.start;
         let (place, day) = (params![start, stream.id], self.day(start)?);
-        let clear = |table: &str| {
-            self.db
-                .execute(&format!("DELETE FROM {table} WHERE start_ms = ? AND stream = ?"), &place)
-        };
         let mut node_day: BTreeMap<Model, (Capacity, Usage)> = BTreeMap::new();
         let mut owner_day: BTreeMap<(OwnerId, Model), Usage> = BTreeMap::new();
-        // What each hold's rows summed to before, and do now.
-        let mut holds: BTreeMap<(RecordId, u32), [(Usage, Peaks); 2]> = BTreeMap::new();
-        let mut count = |key: &HoldKey, entry: Entry, is_new: bool| {
-            let change = if is_new { entry.usage } else { -entry.usage };
+        let mut moves = Moves::new();
+        let mut count = |(key, owner, peaks, usage): (HoldKey, OwnerId, Peaks, Usage),
+                         is_new: bool| {
+            let change = if is_new { usage } else { -usage };
             node_day.entry(key.model.clone()).or_default().1 += change;
-            *owner_day.entry((entry.owner, key.model.clone())).or_default() += change;
-            let (usage, peaks) =
-                &mut holds.entry((key.record, key.slot)).or_default()[usize::from(is_new)];
-            *usage += entry.usage;
-            *peaks = peaks.max(entry.peaks);
+            *owner_day.entry((owner, key.model)).or_default() += change;
+            let sums = &mut moves.entry((key.record, key.slot)).or_default()[usize::from(is_new)];
+            sums.0 += usage;
+            sums.1 = sums.1.max(peaks);
         };
 
         let columns = format!("record, slot, model, owner, {PEAKS}, {SUMS}");
-        let sql = format!("SELECT {columns} FROM usage WHERE start_ms = ? AND stream = ?");
-        self.db
-            .all::<(HoldKey, Entry)>(&sql, &place)?
-            .iter()
-            .for_each(|(key, entry)| count(key, *entry, false));
-        clear("usage")?;
-        for (key, (usage, peaks)) in &page.held {
-            let owner = self.db.one(
-                "SELECT owner FROM record WHERE stream = ? AND id = ?",
-                &params![stream.id, key.record],
-            )?;
-            let entry = Entry { owner: owner.unwrap_or_default(), peaks: *peaks, usage: *usage };
-            let row = params![start, stream.id, key, entry];
-            self.db.upsert(
-                "usage",
-                "start_ms, stream, record, slot, model",
-                &format!("start_ms, stream, {columns}"),
-                &row,
-            )?;
-            count(key, entry, true);
+        let old =
+            self.db.all(&format!("DELETE FROM usage WHERE {PAGE} RETURNING {columns}"), &place)?;
+        old.into_iter().for_each(|row| count(row, false));
+        let mut rows = Vec::new();
+        for entry in &quarter.held {
+            let key =
+                HoldKey { record: entry.record, slot: entry.slot, model: entry.model.clone() };
+            let owner = self.owner(&stream.cluster, &entry.owner)?;
+            rows.extend(params![start, stream.id, key, owner, entry.peaks, entry.usage]);
+            count((key, owner, entry.peaks, entry.usage), true);
         }
+        self.db.append("usage", &format!("start_ms, stream, {columns}"), &rows)?;
 
-        let sql =
-            format!("SELECT model, {CAPACITY} FROM capacity WHERE start_ms = ? AND stream = ?");
+        let sql = format!("DELETE FROM capacity WHERE {PAGE} RETURNING model, {CAPACITY}");
         for (model, capacity) in self.db.all::<(Model, Capacity)>(&sql, &place)? {
             node_day.entry(model).or_default().0 += -capacity;
         }
-        clear("capacity")?;
-        for (model, capacity) in &page.capacity {
+        for (model, capacity) in &quarter.capacity {
             self.db.add(
                 "capacity",
                 "start_ms, stream, model",
@@ -168,18 +231,10 @@ impl Store {
             )?;
             node_day.entry(model.clone()).or_default().0 += *capacity;
         }
-        clear("outside")?;
-        for (who, usage) in &page.outside {
-            let owner = self.owner(
-                &stream.cluster,
-                &Job { uid: who.uid, user: who.user.clone(), ..Job::default() },
-            )?;
-            self.db.add(
-                "outside",
-                "start_ms, stream, model, owner",
-                SUMS,
-                &params![start, stream.id, who.model, owner, usage],
-            )?;
+        self.db.execute(&format!("DELETE FROM outside WHERE {PAGE}"), &place)?;
+        for (model, owner, usage) in &quarter.outside {
+            let row = params![start, stream.id, model, self.owner(&stream.cluster, owner)?, usage];
+            self.db.add("outside", "start_ms, stream, model, owner", SUMS, &row)?;
         }
 
         for (model, (capacity, usage)) in
@@ -203,11 +258,8 @@ impl Store {
                 &params![day, owner, model, usage],
             )?;
         }
-        for ((record, slot), [old, new]) in holds.into_iter().filter(|(_, [old, new])| old != new) {
-            self.move_hold(stream.id, record, slot, old, new)?;
-            changed.insert(record);
-        }
-        Ok(())
+        self.note(Change::Quarter, start)?;
+        Ok(moves)
     }
 
     fn move_hold(
@@ -246,16 +298,21 @@ impl Store {
             "UPDATE hold SET {} WHERE {which}",
             each(&format!("{PEAKS}, {SUMS}"), "{} = ?")
         );
-        self.db.execute(&sql, &[params![peaks, usage], key].concat()).map(drop)
+        self.db.execute(&sql, &[params![peaks, usage], key].concat())
     }
 
     /// The start of the cached day that holds a moment. A new day gives way to its neighbours.
     fn day(&self, at: UnixMs) -> Result<UnixMs> {
+        let last = self.known.borrow().day;
+        if last.contains(at) {
+            return Ok(last.start);
+        }
         let before: Option<Span> = self.db.one(
             "SELECT start_ms, end_ms FROM day WHERE start_ms <= ? ORDER BY start_ms DESC LIMIT 1",
             &params![at],
         )?;
         if let Some(day) = before.filter(|day| day.contains(at)) {
+            self.known.borrow_mut().day = day;
             return Ok(day.start);
         }
         let next = self.db.one(

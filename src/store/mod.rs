@@ -1,9 +1,16 @@
 //! The database. SQL lives only here; docs/storage.md describes the tables.
 
+mod check;
 mod chunk;
+mod contacts;
+mod copy;
+mod db;
 mod field;
+mod ingest;
+mod journal;
 mod ledger;
 mod node;
+mod postgres;
 mod records;
 mod report;
 mod retention;
@@ -11,48 +18,124 @@ mod runs;
 mod samples;
 mod sqlite;
 
-use std::path::Path;
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::fmt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
 
+pub use ingest::NameTaken;
 pub use node::Stream;
 
-use crate::model::Zone;
+use crate::config::Config;
+use crate::model::{Owner, OwnerId, Span, UnixMs, Zone};
+use db::Db;
 use field::params;
-use sqlite::Db;
+use postgres::Postgres;
+use sqlite::Sqlite;
 
-pub const FILE_NAME: &str = "sgpu.db";
+pub const NODE_FILE: &str = "sgpu.db";
+pub const COLLECTOR_FILE: &str = "collector.db";
+
+#[derive(Clone)]
+pub enum Place {
+    File(PathBuf),
+    Postgres(Box<postgres::Address>),
+}
+
+impl Place {
+    pub fn of_node(config: &Config) -> Self {
+        Self::File(config.state_dir.join(NODE_FILE))
+    }
+
+    pub fn of_collector(config: &Config) -> Result<Self> {
+        let settings = &config.collector;
+        Ok(match &settings.database {
+            Some(url) => Self::Postgres(Box::new(postgres::Address::new(
+                url,
+                settings.password_file.as_deref(),
+            )?)),
+            None => Self::File(config.state_dir.join(COLLECTOR_FILE)),
+        })
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::File(path) => path.display().fmt(f),
+            Self::Postgres(address) => address.shown.fmt(f),
+        }
+    }
+}
 
 pub struct Store {
     db: Db,
     /// Of the days that are added to the day caches.
     zone: Zone,
+    /// Changes are numbered for a collector, as they are on every node.
+    journals: bool,
+    /// A collector's clock, for the read in hand.
+    clock: Cell<Option<UnixMs>>,
+    known: RefCell<Known>,
+}
+
+/// Rows that never change, which every batch would look up again.
+#[derive(Default)]
+struct Known {
+    owners: HashMap<(String, Owner), OwnerId>,
+    day: Span,
 }
 
 impl Store {
-    /// Creates the file, or brings it up to date.
-    pub fn open(path: &Path, zone: Zone) -> Result<Self> {
-        Ok(Self { db: Db::open(path)?, zone })
+    /// Creates the tables, or brings them up to date.
+    pub fn open(place: &Place, zone: Zone) -> Result<Self> {
+        let db = match place {
+            Place::File(path) => Db::Sqlite(Sqlite::open(path)?),
+            Place::Postgres(address) => Db::Postgres(Box::new(Postgres::open(address, true)?)),
+        };
+        Ok(Self::on(db, zone))
     }
 
-    pub fn open_read_only(path: &Path) -> Result<Self> {
-        Ok(Self { db: Db::open_read_only(path)?, zone: Zone::default() })
+    pub fn open_read_only(place: &Place) -> Result<Self> {
+        let db = match place {
+            Place::File(path) => Db::Sqlite(Sqlite::open_read_only(path)?),
+            Place::Postgres(address) => Db::Postgres(Box::new(Postgres::open(address, false)?)),
+        };
+        Ok(Self::on(db, Zone::default()))
+    }
+
+    fn on(db: Db, zone: Zone) -> Self {
+        Self { db, zone, journals: false, clock: Cell::default(), known: RefCell::default() }
+    }
+
+    /// False once the connection to a server is lost.
+    pub fn is_usable(&self) -> bool {
+        self.db.is_sqlite() || self.db.script("").is_ok()
     }
 
     /// All of `change` is stored, or none of it.
     pub fn write<T>(&self, change: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.db.transaction("BEGIN IMMEDIATE", change)
+        self.db.write(change).inspect_err(|_| drop(self.known.take()))
     }
 
-    /// Runs queries on one snapshot, and interrupts them at the deadline.
+    /// Runs queries on one snapshot, and interrupts them at the deadline. With no `clock`, now is
+    /// the end of what is booked.
     pub fn read<T>(
-        &mut self,
+        &self,
         deadline: Duration,
-        queries: impl FnOnce(&Self) -> Result<T>,
+        clock: Option<UnixMs>,
+        queries: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        self.db.interrupt_after(deadline)?;
-        self.db.transaction("BEGIN", || queries(self))
+        self.clock.set(clock);
+        self.db.read(deadline, queries)
+    }
+
+    pub fn now(&self) -> Result<UnixMs> {
+        let booked = || self.db.one::<Option<UnixMs>>("SELECT MAX(end_ms) FROM stream", &[]);
+        self.clock.get().map_or_else(|| Ok(booked()?.flatten().unwrap_or_default()), Ok)
     }
 
     pub fn setting(&self, name: &str) -> Result<Option<String>> {

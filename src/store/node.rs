@@ -4,9 +4,11 @@ use anyhow::Result;
 
 use super::Store;
 use super::field::{columns, params};
+use super::journal::Change;
 use crate::model::{Device, Event, Process, Span, StreamId, UnixMs, Uptime};
 
-const STREAM: &str = "id, token, cluster, node, created_ms, start_ms, end_ms, samples_from_ms";
+pub(super) const STREAM: &str =
+    "id, token, cluster, node, created_ms, start_ms, end_ms, samples_from_ms";
 const DEVICE: &str = "id, uuid, parent, gpu_instance, compute_instance, gpu_index, minor, model, memory_mib, share_ppm, managed, start_ms, end_ms";
 const PROCESS: &str = "device, pid, start_ms, end_ms, uid, user_name, name, job, memory_peak_mib";
 const EVENT: &str = "device, start_ms, end_ms, kind, value";
@@ -35,9 +37,13 @@ columns!(Stream {
 });
 
 impl Stream {
+    pub fn new_token() -> String {
+        uuid::Uuid::new_v4().to_string()
+    }
+
     /// A node's own stream, in a new database.
     pub fn new(cluster: String, node: String, now: UnixMs) -> Self {
-        let token = uuid::Uuid::new_v4().to_string();
+        let token = Self::new_token();
         Self {
             id: StreamId(1),
             token,
@@ -55,6 +61,13 @@ impl Store {
         self.db.all(&format!("SELECT {STREAM} FROM stream ORDER BY id"), &[])
     }
 
+    /// Gives the stream a new id.
+    pub(super) fn add_stream(&self, stream: Stream) -> Result<Stream> {
+        let id =
+            self.db.insert("stream", STREAM.trim_start_matches("id, "), &params![stream][1..])?;
+        Ok(Stream { id, ..stream })
+    }
+
     pub fn put_stream(&self, stream: &Stream) -> Result<()> {
         self.db.upsert("stream", "id", STREAM, &params![stream])
     }
@@ -67,6 +80,7 @@ impl Store {
     }
 
     pub fn put_device(&self, stream: StreamId, device: &Device) -> Result<()> {
+        self.note(Change::Device, device.id)?;
         self.db.upsert(
             "device",
             "stream, id",
@@ -81,6 +95,7 @@ impl Store {
     }
 
     pub fn put_uptime(&self, stream: StreamId, uptime: &Uptime) -> Result<()> {
+        self.note(Change::Uptime, uptime.span.start)?;
         self.db.upsert(
             "uptime",
             "stream, start_ms",
@@ -97,7 +112,15 @@ impl Store {
         self.db.all(&sql, &params![stream, span])
     }
 
+    pub(super) fn processes_from(&self, stream: StreamId, start: UnixMs) -> Result<Vec<Process>> {
+        self.db.all(
+            &format!("SELECT {PROCESS} FROM process WHERE stream = ? AND start_ms = ?"),
+            &params![stream, start],
+        )
+    }
+
     pub fn put_process(&self, stream: StreamId, process: &Process) -> Result<()> {
+        self.note(Change::Processes, process.seen.start)?;
         self.db.upsert(
             "process",
             "stream, start_ms, device, pid",
@@ -114,7 +137,15 @@ impl Store {
         self.db.all(&sql, &params![stream, span.start, span])
     }
 
+    pub(super) fn events_until(&self, stream: StreamId, end: UnixMs) -> Result<Vec<Event>> {
+        self.db.all(
+            &format!("SELECT {EVENT} FROM event WHERE stream = ? AND end_ms = ?"),
+            &params![stream, end],
+        )
+    }
+
     pub fn put_event(&self, stream: StreamId, event: &Event) -> Result<()> {
+        self.note(Change::Events, event.between.end)?;
         self.db.upsert(
             "event",
             "stream, end_ms, device, kind, value",

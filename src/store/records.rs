@@ -1,26 +1,34 @@
 //! Writes a node's records of runs, and keeps each run's row in step with them.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result};
 
 use super::field::{HOLD, JOB, PEAKS, SUMS, columns, each, params, summed};
+use super::journal::Change;
 use super::{Store, Stream};
 use crate::accounting::track::{Follow, Track};
 use crate::model::{
-    Edge, Job, KnownBy, Mib, Millis, OwnerId, Peaks, RawJobId, Record, RecordId, RunId, StreamId,
-    UnixMs, Usage,
+    Edge, Hold, Job, KnownBy, Mib, Millis, Owner, OwnerId, Peaks, RawJobId, Record, RecordId,
+    RunId, Span, State, StreamId, UnixMs, Usage,
 };
 
-/// What a run's row takes from each of its records.
+const PART: &str = "start_ms, start_by, end_ms, end_by, confirmed_ms, gpus, cpu_ms, ram_peak_mib";
+
+/// A record without its job and its holds.
 struct Part {
-    node: String,
     start: Edge,
     end: UnixMs,
     end_by: Option<KnownBy>,
+    confirmed: UnixMs,
     gpus: u32,
     cpu_time: Option<Millis>,
     ram_peak: Option<Mib>,
 }
-columns!(Part { node: String, start: Edge, end: UnixMs, end_by: Option<KnownBy>, gpus: u32, cpu_time: Option<Millis>, ram_peak: Option<Mib> });
+columns!(Part { start: Edge, end: UnixMs, end_by: Option<KnownBy>, confirmed: UnixMs, gpus: u32, cpu_time: Option<Millis>, ram_peak: Option<Mib> });
+
+/// What is booked to each hold.
+type Booked = Vec<(Peaks, Usage)>;
 
 impl Store {
     pub fn last_record_id(&self) -> Result<RecordId> {
@@ -51,7 +59,7 @@ impl Store {
         let row = params![track.id, track.job.raw_id, done, serde_json::to_string(track)?];
         self.db.upsert("track", "id", "id, raw_id, done_ms, evidence", &row)?;
         match track.record() {
-            Some(record) => self.put_record(stream, &record),
+            Some(record) => self.put_record(stream, &record, None),
             None => self.remove_record(stream.id, track.id),
         }
     }
@@ -60,63 +68,152 @@ impl Store {
         self.db.one("SELECT run FROM record WHERE stream = ? AND id = ?", &params![stream, record])
     }
 
-    pub(super) fn owner(&self, cluster: &str, job: &Job) -> Result<OwnerId> {
-        let [user, account, partition] = [&job.user, &job.account, &job.partition]
-            .map(|name| name.as_deref().unwrap_or_default());
-        let key =
-            params![job.uid.map_or(-1, |uid| i64::from(uid.0)), user, account, partition, cluster];
+    pub(super) fn owner(&self, cluster: &str, owner: &Owner) -> Result<OwnerId> {
+        let key = (cluster.to_owned(), owner.clone());
+        if let Some(id) = self.known.borrow().owners.get(&key) {
+            return Ok(*id);
+        }
+        let row = params![
+            owner.uid.map_or(-1, |uid| i64::from(uid.0)),
+            owner.user,
+            owner.account,
+            owner.partition,
+            cluster
+        ];
         let sql = "SELECT id FROM owner WHERE uid = ? AND user_name = ? AND account = ? AND partition_name = ? AND cluster = ?";
-        self.db.one(sql, &key)?.map_or_else(
-            || self.db.insert("owner", "uid, user_name, account, partition_name, cluster", &key),
-            Ok,
-        )
+        let add =
+            || self.db.insert("owner", "uid, user_name, account, partition_name, cluster", &row);
+        let id = self.db.one(sql, &row)?.map_or_else(add, Ok)?;
+        self.known.borrow_mut().owners.insert(key, id);
+        Ok(id)
     }
 
-    pub(super) fn put_record(&self, stream: &Stream, record: &Record) -> Result<()> {
-        let columns = format!("cluster, leader_id, {JOB}");
-        let facts = params![stream.cluster, record.job.shown_id().leader(), record.job];
-        let run = match self.run_of(stream.id, record.id)? {
-            Some(run) => {
-                self.db.execute(
-                    &format!("UPDATE run SET {} WHERE id = ?", each(&columns, "{} = ?")),
-                    &[facts, params![run]].concat(),
-                )?;
-                run
-            }
-            None => self.db.insert("run", &columns, &facts)?,
+    pub(super) fn record(
+        &self,
+        stream: StreamId,
+        id: RecordId,
+    ) -> Result<Option<(Record, Booked)>> {
+        let sql = format!(
+            "SELECT {}, {} FROM record r JOIN run j ON j.id = r.run WHERE r.stream = ? AND r.id = ?",
+            each(JOB, "j.{}"),
+            each(PART, "r.{}")
+        );
+        let Some((job, part)) = self.db.one::<(Job, Part)>(&sql, &params![stream, id])? else {
+            return Ok(None);
         };
-        let columns = "stream, id, run, owner, raw_id, start_ms, start_by, end_ms, end_by, confirmed_ms, gpus, cpu_ms, ram_peak_mib";
-        let row = params![
-            stream.id,
-            record.id,
-            run,
-            self.owner(&stream.cluster, &record.job)?,
-            record.job.raw_id,
-            record.start,
-            record.span().end,
-            record.end.map(|end| end.by),
-            record.confirmed,
-            record.gpus,
-            record.cpu_time,
-            record.ram_peak,
-        ];
-        self.db.upsert("record", "stream, id", columns, &row)?;
-        for (hold, slot) in record.holds.iter().zip(0_u32..) {
-            let row = params![stream.id, record.id, slot, hold];
-            self.db.upsert(
-                "hold",
-                "stream, record, slot",
-                &format!("stream, record, slot, {HOLD}"),
-                &row,
-            )?;
+        let (holds, booked) = self.holds(stream, id)?.into_iter().unzip();
+        let Part { start, end, end_by, confirmed, gpus, cpu_time, ram_peak } = part;
+        let end = end_by.map(|by| Edge { at: end, by });
+        Ok(Some((
+            Record { id, job, start, end, confirmed, holds, gpus, cpu_time, ram_peak },
+            booked,
+        )))
+    }
+
+    pub(super) fn holds(
+        &self,
+        stream: StreamId,
+        record: RecordId,
+    ) -> Result<Vec<(Hold, (Peaks, Usage))>> {
+        let sql = format!(
+            "SELECT {HOLD}, {PEAKS}, {SUMS} FROM hold WHERE stream = ? AND record = ? ORDER BY slot"
+        );
+        self.db.all(&sql, &params![stream, record])
+    }
+
+    /// A collector is told what is `booked`; a node's own ledger moves it.
+    pub(super) fn put_record(
+        &self,
+        stream: &Stream,
+        record: &Record,
+        booked: Option<&Booked>,
+    ) -> Result<()> {
+        let (run, left) = self.put_run(stream, record)?;
+        let part = Part {
+            start: record.start,
+            end: record.span().end,
+            end_by: record.end.map(|end| end.by),
+            confirmed: record.confirmed,
+            gpus: record.gpus,
+            cpu_time: record.cpu_time,
+            ram_peak: record.ram_peak,
+        };
+        let owner = self.owner(&stream.cluster, &Owner::from(&record.job))?;
+        let row = params![stream.id, record.id, run, owner, record.job.raw_id, part];
+        self.db.upsert(
+            "record",
+            "stream, id",
+            &format!("stream, id, run, owner, raw_id, {PART}"),
+            &row,
+        )?;
+
+        let columns = format!("stream, record, slot, {HOLD}");
+        let columns =
+            if booked.is_some() { format!("{columns}, {PEAKS}, {SUMS}") } else { columns };
+        for (slot, hold) in record.holds.iter().enumerate() {
+            let mut row = params![stream.id, record.id, slot as i64, hold];
+            row.extend(
+                booked
+                    .and_then(|all| all.get(slot))
+                    .map(|(peaks, usage)| params![peaks, usage])
+                    .unwrap_or_default(),
+            );
+            self.db.upsert("hold", "stream, record, slot", &columns, &row)?;
         }
         let surplus = params![stream.id, record.id, record.holds.len() as i64];
         self.db
             .execute("DELETE FROM hold WHERE stream = ? AND record = ? AND slot >= ?", &surplus)?;
-        self.refresh_run(run)
+        self.note(Change::Record, record.id)?;
+        left.into_iter().chain([run]).try_for_each(|run| self.refresh_run(run))
     }
 
-    fn remove_record(&self, stream: StreamId, record: RecordId) -> Result<()> {
+    /// Finds a record's run, or makes one, and gives also the runs that have lost records to it.
+    /// Records of one cluster and job id are one run if they have one StartTime or, while that is
+    /// unknown, if they overlap.
+    fn put_run(&self, stream: &Stream, record: &Record) -> Result<(RunId, Vec<RunId>)> {
+        let sql = format!(
+            "SELECT id, cluster, {JOB}, start_ms, end_ms, (SELECT COUNT(*) FROM record r WHERE r.run = run.id AND r.stream = ? AND r.id = ?), \
+ (SELECT COUNT(*) FROM record r WHERE r.run = run.id AND r.stream <> ?) FROM run WHERE raw_id = ? ORDER BY id"
+        );
+
+        let runs: Vec<(RunId, String, Job, Span, bool, bool)> =
+            self.db.all(&sql, &params![stream.id, record.id, stream.id, record.job.raw_id])?;
+
+        let (mut job, mut joined, mut left) =
+            (Job { raw_id: record.job.raw_id, ..Job::default() }, Vec::new(), Vec::new());
+        for (id, cluster, known, span, has_it, has_others) in runs {
+            let keyed = known.slurm_start.is_some() && record.job.slurm_start.is_some();
+            let same = cluster == stream.cluster
+                && known.may_be(&record.job)
+                && (keyed || !span.within(record.span()).is_empty());
+            match (has_it, has_others) {
+                // The record alone speaks for this run, and may correct itself.
+                (true, false) => joined.push(id),
+                (_, true) if same => {
+                    job.learn(&known);
+                    joined.push(id);
+                }
+                (true, true) => left.push(id),
+                (false, _) => {}
+            }
+        }
+        job.learn(&record.job);
+
+        let (columns, facts) = (
+            format!("cluster, leader_id, {JOB}"),
+            params![stream.cluster, job.shown_id().leader(), job],
+        );
+        let Some((run, merged)) = joined.split_first() else {
+            return Ok((self.db.insert("run", &columns, &facts)?, left));
+        };
+        self.db.update("run", &columns, &[facts, params![run]].concat())?;
+        for other in merged {
+            self.db.execute("UPDATE record SET run = ? WHERE run = ?", &params![run, other])?;
+        }
+        Ok((*run, [&left[..], merged].concat()))
+    }
+
+    pub(super) fn remove_record(&self, stream: StreamId, record: RecordId) -> Result<()> {
         let Some(run) = self.run_of(stream, record)? else { return Ok(()) };
         self.db.execute(
             "DELETE FROM hold WHERE stream = ? AND record = ?",
@@ -124,45 +221,64 @@ impl Store {
         )?;
         self.db
             .execute("DELETE FROM record WHERE stream = ? AND id = ?", &params![stream, record])?;
+        self.note(Change::Record, record)?;
         self.refresh_run(run)
     }
 
     /// Works out a run's cached columns afresh. A run with no record left is removed.
     pub(super) fn refresh_run(&self, run: RunId) -> Result<()> {
-        let sql = "SELECT s.node, r.start_ms, r.start_by, r.end_ms, r.end_by, r.gpus, r.cpu_ms, r.ram_peak_mib \
-            FROM record r JOIN stream s ON s.id = r.stream WHERE r.run = ? ORDER BY s.node";
-        let parts: Vec<Part> = self.db.all(sql, &params![run])?;
-        let (Some(first), Some(last)) = (
-            parts.iter().min_by_key(|part| part.start.at),
-            parts.iter().max_by_key(|part| part.end),
-        ) else {
-            return self.db.execute("DELETE FROM run WHERE id = ?", &params![run]).map(drop);
-        };
         let sql = format!(
-            "SELECT {}, {} FROM record r JOIN hold h ON h.stream = r.stream AND h.record = r.id WHERE r.run = ?",
-            each(PEAKS, "MAX({})"),
-            summed(SUMS)
+            "SELECT s.node, j.state, {}, {}, {} FROM record r JOIN stream s ON s.id = r.stream JOIN run j ON j.id = r.run \
+ LEFT JOIN hold h ON h.stream = r.stream AND h.record = r.id WHERE r.run = ? GROUP BY r.stream, r.id, 1, 2",
+            each(PART, "r.{}"),
+            each(PEAKS, "MAX(h.{})"),
+            summed(&each(SUMS, "h.{}"))
         );
-        let (peaks, usage): (Peaks, Usage) = self.db.one(&sql, &params![run])?.unwrap_or_default();
-        let mut nodes: Vec<&str> = parts.iter().map(|part| part.node.as_str()).collect();
-        nodes.dedup();
+        let rows: Vec<(String, Option<State>, Part, Peaks, Usage)> =
+            self.db.all(&sql, &params![run])?;
+        let parts = || rows.iter().map(|row| &row.2);
+        let Some((start, state)) = parts()
+            .map(|part| part.start)
+            .min_by_key(|edge| edge.at)
+            .zip(rows.first().map(|row| row.1))
+        else {
+            return self.db.execute("DELETE FROM run WHERE id = ?", &params![run]);
+        };
+        // Once Slurm has ended the run, a record that is still open is only late.
+        let is_over =
+            state.is_some_and(State::is_final) && parts().any(|part| part.end_by.is_some());
+        let is_current = |part: &Part| !is_over || part.end_by.is_some();
+        let (end, end_by) = parts()
+            .filter(|part| is_current(part))
+            .map(|part| (part.end, part.end_by))
+            .max()
+            .unwrap_or_default();
+
+        // A node that was wiped has two records, and the second counts its processes from their start.
+        let mut nodes: BTreeMap<&str, (bool, u32, Option<Millis>)> = BTreeMap::new();
+        for (node, _, part, ..) in &rows {
+            let (current, gpus, cpu_time) = nodes.entry(node).or_insert((true, 0, None));
+            (*current, *gpus, *cpu_time) =
+                (*current && is_current(part), part.gpus.max(*gpus), part.cpu_time.max(*cpu_time));
+        }
+        let recorded: Vec<&str> =
+            nodes.iter().filter(|(_, node)| node.0).map(|(name, _)| *name).collect();
         let columns = format!(
-            "start_ms, start_by, end_ms, end_by, recorded_nodes, recorded_gpus, cpu_ms, ram_peak_mib, {PEAKS}, {SUMS}"
+            "state, start_ms, start_by, end_ms, end_by, recorded_nodes, recorded_gpus, cpu_ms, ram_peak_mib, {PEAKS}, {SUMS}"
         );
         let row = params![
-            first.start,
-            last.end,
-            last.end_by,
-            nodes.join(","),
-            parts.iter().map(|part| part.gpus).sum::<u32>(),
-            parts.iter().filter_map(|part| part.cpu_time).reduce(|sum, time| sum + time),
-            parts.iter().filter_map(|part| part.ram_peak).max(),
-            peaks,
-            usage,
+            state.filter(|state| end_by.is_none() || state.is_final()),
+            start,
+            end,
+            end_by,
+            recorded.join(","),
+            nodes.values().fold(0_u32, |sum, node| sum.saturating_add(node.1)),
+            nodes.values().filter_map(|node| node.2).reduce(|sum, time| sum + time),
+            parts().filter_map(|part| part.ram_peak).max(),
+            rows.iter().fold(Peaks::default(), |peaks, row| peaks.max(row.3)),
+            rows.iter().map(|row| row.4).sum::<Usage>(),
             run,
         ];
-        self.db
-            .execute(&format!("UPDATE run SET {} WHERE id = ?", each(&columns, "{} = ?")), &row)
-            .map(drop)
+        self.db.update("run", &columns, &row)
     }
 }

@@ -1,7 +1,7 @@
 //! The books for any window: whole days from their caches, whole quarter-hours from the ledger,
 //! and the odd minutes at each end booked afresh from the samples.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
@@ -13,20 +13,20 @@ use crate::model::{
     Usage, Visible,
 };
 
-/// An owner's uid, or -1, and a group's name, or nothing.
-type Key = (i64, String);
+/// An owner's uid, or -1, and account; and a group's name, or nothing.
+type Key = (i64, String, String);
 
 struct Tally<'a> {
     store: &'a Store,
     query: &'a BooksQuery,
-    visible: Visible,
+    visible: &'a Visible,
     groups: BTreeMap<GroupKey, Usage>,
     outside: BTreeMap<GroupKey, Usage>,
     capacity: Capacity,
 }
 
 impl Store {
-    pub fn books(&self, query: &BooksQuery, visible: Visible) -> Result<Books> {
+    pub fn books(&self, query: &BooksQuery, visible: &Visible) -> Result<Books> {
         let scope = &query.scope;
         let among = |list: &[String], name: &String| list.is_empty() || list.contains(name);
         let mut streams = self.streams()?;
@@ -72,6 +72,9 @@ impl Store {
             tally.stored(whole)?;
         }
 
+        let silence = self.silence(scope, window)?;
+        tally.capacity += Capacity { total: silence, unavailable: silence, outside: Millis::ZERO };
+
         let groups = |sums: BTreeMap<GroupKey, Usage>| -> Vec<Group> {
             let mut groups: Vec<Group> =
                 sums.into_iter().map(|(key, usage)| Group { key, usage }).collect();
@@ -83,9 +86,15 @@ impl Store {
             window,
             rounded: window != asked,
             usage: tally.groups.values().copied().sum(),
-            capacity: (!scope.picks_runs()).then_some(tally.capacity),
+            capacity: (!scope.picks_runs() && !streams.is_empty()).then_some(tally.capacity),
             groups: groups(tally.groups),
             outside: if scope.picks_runs() { Vec::new() } else { groups(tally.outside) },
+            nodes: streams
+                .iter()
+                .map(|stream| stream.node.clone())
+                .collect::<BTreeSet<String>>()
+                .into_iter()
+                .collect(),
             first_record: streams.iter().map(|stream| stream.known.start).min(),
         })
     }
@@ -100,42 +109,40 @@ impl Store {
     }
 }
 
-fn group(by_user: bool, visible: Visible, uid: Option<Uid>, name: Option<String>) -> GroupKey {
+fn group(by_user: bool, shown: bool, uid: Option<Uid>, name: Option<String>) -> GroupKey {
     match name
         .filter(|name| !name.is_empty())
         .or_else(|| uid.filter(|_| by_user).map(|uid| uid.to_string()))
     {
-        _ if !visible.shows(uid) => GroupKey::Others,
+        _ if !shown => GroupKey::Others,
         Some(name) => GroupKey::Named(name),
         None => GroupKey::Unknown,
     }
 }
 
 impl Tally<'_> {
-    fn count(&mut self, (uid, name): Key, usage: Usage) {
+    fn count(&mut self, (uid, account, name): Key, usage: Usage) {
+        let (by, uid) = (self.query.by, uid.try_into().ok().map(Uid));
         // Totals by partition, model or node name nobody.
-        let by = self.query.by;
-        let visible = if matches!(by, GroupBy::User | GroupBy::Account) {
-            self.visible
-        } else {
-            Visible::All
-        };
-        let key = group(by == GroupBy::User, visible, uid.try_into().ok().map(Uid), Some(name));
+        let shown = !matches!(by, GroupBy::User | GroupBy::Account)
+            || self.visible.shows(uid, Some(&account));
+        let key = group(by == GroupBy::User, shown, uid, Some(name));
         *self.groups.entry(key).or_default() += usage;
     }
 
     fn count_outside(&mut self, uid: Option<Uid>, name: Option<String>, usage: Usage) {
-        *self.outside.entry(group(true, self.visible, uid, name)).or_default() += usage;
+        *self.outside.entry(group(true, self.visible.shows(uid, None), uid, name)).or_default() +=
+            usage;
     }
 
     /// The columns of a group's [`Key`], over `o` (owner), `s` (stream) and `u` (the sums).
     fn key(&self) -> &'static str {
         match self.query.by {
-            GroupBy::User => "o.uid, o.user_name",
-            GroupBy::Account => "o.uid, o.account",
-            GroupBy::Partition => "CAST(-1 AS BIGINT), o.partition_name",
-            GroupBy::Model => "CAST(-1 AS BIGINT), u.model",
-            GroupBy::Node => "CAST(-1 AS BIGINT), s.node",
+            GroupBy::User => "o.uid, o.account, o.user_name",
+            GroupBy::Account => "o.uid, o.account, o.account",
+            GroupBy::Partition => "CAST(-1 AS BIGINT), CAST('' AS TEXT), o.partition_name",
+            GroupBy::Model => "CAST(-1 AS BIGINT), CAST('' AS TEXT), u.model",
+            GroupBy::Node => "CAST(-1 AS BIGINT), CAST('' AS TEXT), s.node",
         }
     }
 
@@ -146,18 +153,14 @@ impl Tally<'_> {
             .one_of("o.partition_name", &scope.partitions)
             .one_of("o.cluster", &scope.clusters);
         // Otherwise a filter would give away what the group's name hides.
-        if let (Visible::Only(uid), false) =
-            (self.visible, scope.users.is_empty() && scope.accounts.is_empty())
-        {
-            conditions.and("o.uid = ?", params![uid]);
+        if !(scope.users.is_empty() && scope.accounts.is_empty()) {
+            conditions.visible("o", self.visible);
         }
         conditions
     }
 
     fn on_nodes(&self, mut conditions: Where) -> Where {
-        conditions
-            .one_of("s.node", &self.query.scope.nodes)
-            .one_of("s.cluster", &self.query.scope.clusters);
+        conditions.on_nodes(&self.query.scope);
         conditions
     }
 
@@ -176,7 +179,7 @@ impl Tally<'_> {
         let sql = format!(
             "SELECT {columns} FROM {from} WHERE {}{}",
             conditions.sql(),
-            if grouped { " GROUP BY 1, 2" } else { "" }
+            if grouped { " GROUP BY 1, 2, 3" } else { "" }
         );
         self.store.db.all(&sql, &conditions.params)
     }
@@ -229,8 +232,8 @@ impl Tally<'_> {
             )?;
             sums.into_iter().for_each(|capacity| self.capacity += capacity);
         }
-        let columns = format!("o.uid, o.user_name, {}", summed(SUMS));
-        for ((uid, name), usage) in self.sum::<(Key, Usage)>(
+        let columns = format!("o.uid, o.account, o.user_name, {}", summed(SUMS));
+        for ((uid, _, name), usage) in self.sum::<(Key, Usage)>(
             &columns,
             &format!("outside u {OWNER} {STREAM}"),
             nodes,
@@ -258,15 +261,19 @@ impl Tally<'_> {
                 .and("r.stream = ? AND r.end_ms >= ? AND r.start_ms < ?", params![stream.id, span]);
             let sql = format!(
                 "SELECT r.id, {} FROM record r JOIN owner o ON o.id = r.owner JOIN stream s ON s.id = r.stream WHERE {}",
-                self.key().replace("u.model", "''"),
+                self.key().replace("u.model", "s.node"),
                 conditions.sql()
             );
             let keys: BTreeMap<RecordId, Key> =
                 self.store.db.all(&sql, &conditions.params)?.into_iter().collect();
             for (hold, (usage, _)) in page.held {
-                if let Some((uid, name)) = keys.get(&hold.record).cloned() {
+                if let Some((uid, account, name)) = keys.get(&hold.record).cloned() {
                     self.count(
-                        (uid, if self.query.by == GroupBy::Model { hold.model } else { name }),
+                        (
+                            uid,
+                            account,
+                            if self.query.by == GroupBy::Model { hold.model } else { name },
+                        ),
                         usage,
                     );
                 }

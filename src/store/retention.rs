@@ -3,9 +3,12 @@
 use anyhow::Result;
 
 use super::field::params;
+use super::journal::Change;
 use super::{Store, Stream};
 use crate::model::{Millis, UnixMs};
 
+/// Processes expire by their end, and their changes go by their start.
+const LONGEST_PROCESS: Millis = Millis(400 * Millis::DAY.0);
 const QUARTERS_FROM: &str = "quarter_hours_from_ms";
 
 impl Store {
@@ -13,7 +16,7 @@ impl Store {
     pub fn expire_samples(&self, stream: &mut Stream, before: UnixMs) -> Result<()> {
         let before = before.floor(Millis::HOUR);
         // A node that has had no sample has lost none, and can still book a job adopted late.
-        if before <= stream.created.max(stream.samples_from) {
+        if before <= stream.samples_from || (self.journals && before <= stream.created) {
             return Ok(());
         }
         self.db.execute(
@@ -24,9 +27,13 @@ impl Store {
             "DELETE FROM process WHERE stream = ? AND end_ms < ?",
             &params![stream.id, before],
         )?;
-        self.db.execute("DELETE FROM track WHERE done_ms < ?", &params![before])?;
+        if self.journals {
+            self.db.execute("DELETE FROM track WHERE done_ms < ?", &params![before])?;
+        }
+        self.expire_changes(Change::Hour, before)?;
+        self.expire_changes(Change::Processes, before - LONGEST_PROCESS)?;
         stream.samples_from = before;
-        self.put_stream(stream)
+        self.db.update("stream", "samples_from_ms", &params![before, stream.id])
     }
 
     /// Drops the quarter-hours of the days that ended before a moment.
@@ -40,7 +47,15 @@ impl Store {
         };
         self.db.execute("DELETE FROM usage WHERE start_ms < ?", &params![end])?;
         self.db.execute("DELETE FROM capacity WHERE start_ms < ?", &params![end])?;
+        self.expire_changes(Change::Quarter, end)?;
         self.put_setting(QUARTERS_FROM, &end.to_string())
+    }
+
+    /// What a node has not had acknowledged: since when, and its samples' bytes for each day.
+    pub fn backlog(&self, stream: &Stream, acked: i64) -> Result<(UnixMs, Vec<(UnixMs, i64)>)> {
+        let since = self.oldest_change(acked)?.unwrap_or(UnixMs::NEVER);
+        let sql = "SELECT MIN(start_ms), SUM(length(samples)) FROM chunk WHERE stream = ? AND start_ms >= ? GROUP BY start_ms / 86400000 ORDER BY 1";
+        Ok((since, self.db.all(sql, &params![stream.id, since.floor(Millis::HOUR)])?))
     }
 
     /// Before this, only whole days are known.

@@ -3,11 +3,10 @@
 use anyhow::Result;
 
 use super::Store;
-use super::field::{HOLD, JOB, PEAKS, SUMS, Where, columns, params};
+use super::field::{JOB, PEAKS, SUMS, Where, columns, params};
 use crate::model::{
-    Device, DeviceId, Edge, Hold, HoldDetail, Job, JobId, KnownBy, Mib, Millis, Peaks, Process,
-    RawJobId, RecordId, Run, RunDetail, RunFilter, RunId, Span, Stray, StreamId, UnixMs, Usage,
-    Visible,
+    Device, DeviceId, Edge, HoldDetail, Job, JobId, KnownBy, Mib, Millis, Peaks, Process, RawJobId,
+    RecordId, Run, RunDetail, RunFilter, RunId, Span, Stray, StreamId, UnixMs, Usage, Visible,
 };
 
 struct RunRow {
@@ -49,7 +48,7 @@ impl RunRow {
     }
 }
 
-fn conditions(filter: &RunFilter, visible: Visible) -> Where {
+fn conditions(filter: &RunFilter, visible: &Visible, now: UnixMs) -> Where {
     let mut conditions = Where::default();
     let scope = &filter.scope;
     conditions
@@ -61,11 +60,11 @@ fn conditions(filter: &RunFilter, visible: Visible) -> Where {
         .one_of("name", &filter.names)
         .one_of("qos", &filter.qos)
         .one_of("state", &filter.states);
-    if let Visible::Only(uid) = visible {
-        conditions.and("uid = ?", params![uid]);
-    }
+    conditions.visible("run", visible);
     if let Some(window) = filter.window {
         conditions.and("end_ms >= ? AND start_ms < ?", params![window]);
+        // What is running now is not known to be running then.
+        conditions.and(if window.start <= now { "1 = 1" } else { "1 = 0" }, Vec::new());
     }
     if filter.open_only {
         conditions.and("end_ms = ?", params![UnixMs::NEVER]);
@@ -94,18 +93,10 @@ fn conditions(filter: &RunFilter, visible: Visible) -> Where {
 }
 
 impl Store {
-    /// The end of what is booked.
-    pub fn now(&self) -> Result<UnixMs> {
-        Ok(self
-            .db
-            .one::<Option<UnixMs>>("SELECT MAX(end_ms) FROM stream", &[])?
-            .flatten()
-            .unwrap_or_default())
-    }
-
     /// Newest first.
-    pub fn runs(&self, filter: &RunFilter, visible: Visible) -> Result<Vec<Run>> {
-        let conditions = conditions(filter, visible);
+    pub fn runs(&self, filter: &RunFilter, visible: &Visible) -> Result<Vec<Run>> {
+        let now = self.now()?;
+        let conditions = conditions(filter, visible, now + Millis::seconds(60));
         let sql = format!(
             "SELECT id, cluster, {JOB}, start_ms, start_by, end_ms, end_by, recorded_nodes, recorded_gpus, \
              cpu_ms, ram_peak_mib, {PEAKS}, {SUMS} FROM run WHERE {} ORDER BY start_ms DESC, id DESC LIMIT ?",
@@ -114,13 +105,13 @@ impl Store {
         let rows: Vec<RunRow> = self
             .db
             .all(&sql, &[conditions.params, params![filter.limit.unwrap_or(u32::MAX)]].concat())?;
-        let now = self.now()?;
+
         Ok(rows.into_iter().map(|row| row.into_run(now)).collect())
     }
 
     pub fn detail(&self, run: Run) -> Result<RunDetail> {
         let mut detail = RunDetail { run, holds: Vec::new(), strays: Vec::new() };
-        let sql = "SELECT r.stream, r.id, s.node, r.start_ms, r.end_ms FROM record r JOIN stream s ON s.id = r.stream WHERE r.run = ? ORDER BY s.node";
+        let sql = "SELECT r.stream, r.id, s.node, r.start_ms, r.end_ms FROM record r JOIN stream s ON s.id = r.stream WHERE r.run = ? ORDER BY s.node, r.stream";
         for (stream, record, node, span) in
             self.db.all::<(StreamId, RecordId, String, Span)>(sql, &params![detail.run.id])?
         {
@@ -129,10 +120,7 @@ impl Store {
             let (events, mut processes) =
                 (self.events(stream, span)?, self.processes(stream, span)?);
             processes.sort_by_key(|process| (process.seen.start, process.pid));
-            let sql = format!(
-                "SELECT {HOLD}, {PEAKS}, {SUMS} FROM hold WHERE stream = ? AND record = ? ORDER BY slot"
-            );
-            let holds: Vec<(Hold, Peaks, Usage)> = self.db.all(&sql, &params![stream, record])?;
+            let holds = self.holds(stream, record)?;
 
             let is_held = |process: &Process| {
                 holds.iter().any(|(hold, ..)| hold.device.is_none_or(|id| id == process.device))
@@ -148,7 +136,7 @@ impl Store {
                 };
                 detail.strays.extend(device(Some(process.device)).map(stray));
             }
-            detail.holds.extend(holds.into_iter().map(|(hold, peaks, usage)| {
+            detail.holds.extend(holds.into_iter().map(|(hold, (peaks, usage))| {
                 let device = device(hold.device);
                 HoldDetail {
                     node: node.clone(),
@@ -168,6 +156,21 @@ impl Store {
                     peaks,
                 }
             }));
+        }
+        // A node that was wiped has two records of one hold.
+        for later in std::mem::take(&mut detail.holds) {
+            let uuid = |hold: &HoldDetail| hold.device.as_ref()?.uuid.clone();
+            let is_same = |hold: &&mut HoldDetail| {
+                hold.node == later.node && uuid(hold).is_some() && uuid(hold) == uuid(&later)
+            };
+            let Some(first) = detail.holds.iter_mut().find(is_same) else {
+                detail.holds.push(later);
+                continue;
+            };
+            first.usage += later.usage;
+            first.peaks = first.peaks.max(later.peaks);
+            first.events.extend(later.events);
+            first.processes.extend(later.processes);
         }
         Ok(detail)
     }

@@ -4,12 +4,21 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 
-use super::field::params;
+use super::field::{Value, params};
+use super::journal::Change;
 use super::{Store, chunk};
-use crate::model::{DeviceId, Millis, RawJobId, Sample, Series, SeriesKey, Span, StreamId, UnixMs};
+use crate::model::{
+    Chunk, DeviceId, Millis, RawJobId, Sample, Series, SeriesKey, Span, StreamId, UnixMs,
+};
 
 /// No job has this id.
 const NO_JOB: RawJobId = RawJobId(0);
+
+const CHUNK: &str = "stream, start_ms, device, job, samples";
+
+fn key(device: DeviceId, job: RawJobId) -> SeriesKey {
+    SeriesKey { device, job: (job != NO_JOB).then_some(job) }
+}
 
 type Stored = (DeviceId, RawJobId, Vec<u8>);
 
@@ -18,10 +27,7 @@ fn decode(rows: Vec<Stored>) -> Result<Series> {
     for (device, job, bytes) in rows {
         let samples = chunk::decode(&bytes)
             .with_context(|| format!("the stored samples of device {device} are damaged"))?;
-        series
-            .entry(SeriesKey { device, job: (job != NO_JOB).then_some(job) })
-            .or_default()
-            .extend(samples);
+        series.entry(key(device, job)).or_default().extend(samples);
     }
     Ok(series)
 }
@@ -58,42 +64,85 @@ impl Store {
             .max())
     }
 
+    /// The open hour's samples in a span, packed by series and hour.
+    pub(super) fn open_chunks(&self, span: Span) -> Result<Vec<Chunk>> {
+        let sql = "SELECT start_ms, device, job, sample FROM head WHERE start_ms >= ? AND start_ms < ? ORDER BY start_ms";
+        let mut hours: BTreeMap<(UnixMs, SeriesKey), Vec<Sample>> = BTreeMap::new();
+        for (start, (device, job, bytes)) in self.db.all::<(UnixMs, Stored)>(sql, &params![span])? {
+            // One damaged row must not stop the recording.
+            let samples = chunk::decode(&bytes).unwrap_or_default();
+            hours.entry((start.floor(Millis::HOUR), key(device, job))).or_default().extend(samples);
+        }
+        let pack = |((_, series), samples): ((UnixMs, SeriesKey), Vec<Sample>)| {
+            let start = samples.first()?.span.start;
+            Some(chunk::encode(&samples).map(|samples| Chunk { series, start, samples }))
+        };
+        hours.into_iter().filter_map(pack).collect()
+    }
+
     /// Packs the hours that ended by `before` into chunks.
     pub fn seal(&self, stream: StreamId, before: UnixMs) -> Result<()> {
         let before = before.floor(Millis::HOUR);
-        let sql =
-            "SELECT start_ms, device, job, sample FROM head WHERE start_ms < ? ORDER BY start_ms";
-        let mut hours: BTreeMap<(UnixMs, DeviceId, RawJobId), Vec<Sample>> = BTreeMap::new();
-        for (start, (device, job, bytes)) in
-            self.db.all::<(UnixMs, Stored)>(sql, &params![before])?
-        {
-            // One damaged row must not stop the recording.
-            hours
-                .entry((start.floor(Millis::HOUR), device, job))
-                .or_default()
-                .extend(chunk::decode(&bytes).unwrap_or_default());
-        }
-        for ((_, device, job), samples) in hours {
-            let Some(first) = samples.first() else { continue };
-            let row = params![stream, first.span.start, device, job, chunk::encode(&samples)?];
+        for chunk in self.open_chunks(Span::new(UnixMs::EPOCH, before))? {
             self.db.upsert(
                 "chunk",
                 "stream, start_ms, device, job",
-                "stream, start_ms, device, job, samples",
-                &row,
+                CHUNK,
+                &row(stream, &chunk),
             )?;
+            self.note(Change::Hour, chunk.start.floor(Millis::HOUR))?;
         }
-        self.db.execute("DELETE FROM head WHERE start_ms < ?", &params![before]).map(drop)
+        self.db.execute("DELETE FROM head WHERE start_ms < ?", &params![before])
+    }
+
+    /// The chunks that start in a span, oldest first.
+    pub(super) fn chunks(&self, stream: StreamId, span: Span) -> Result<Vec<Chunk>> {
+        let sql = "SELECT start_ms, device, job, samples FROM chunk WHERE stream = ? AND start_ms >= ? AND start_ms < ? ORDER BY start_ms";
+        let rows = self.db.all::<(UnixMs, Stored)>(sql, &params![stream, span])?.into_iter();
+        Ok(rows
+            .map(|(start, (device, job, samples))| Chunk {
+                series: key(device, job),
+                start,
+                samples,
+            })
+            .collect())
+    }
+
+    /// Replaces the chunks that start in a span.
+    pub(super) fn put_chunks(&self, stream: StreamId, span: Span, chunks: &[Chunk]) -> Result<()> {
+        self.db.execute(
+            "DELETE FROM chunk WHERE stream = ? AND start_ms >= ? AND start_ms < ?",
+            &params![stream, span],
+        )?;
+        self.db.append(
+            "chunk",
+            CHUNK,
+            &chunks.iter().flat_map(|chunk| row(stream, chunk)).collect::<Vec<Value>>(),
+        )
     }
 
     /// At least the samples that overlap a span. The inner error is for damaged ones.
     pub(super) fn series(&self, stream: StreamId, span: Span) -> Result<Result<Series>> {
-        let sql = "SELECT device, job, samples FROM chunk WHERE stream = ? AND start_ms >= ? AND start_ms < ? ORDER BY start_ms";
-        let mut rows: Vec<Stored> =
-            self.db.all(sql, &params![stream, span.start.floor(Millis::HOUR), span.end])?;
-        // No sample crosses a quarter-hour.
-        let sql = "SELECT device, job, sample FROM head WHERE start_ms >= ? AND start_ms < ? ORDER BY start_ms";
-        rows.extend(self.db.all(sql, &params![span.start.floor(Millis::QUARTER), span.end])?);
+        let chunks =
+            self.chunks(stream, Span::new(span.start.floor(Millis::HOUR), span.end))?.into_iter();
+        let mut rows: Vec<Stored> = chunks
+            .map(|chunk| (chunk.series.device, chunk.series.job.unwrap_or(NO_JOB), chunk.samples))
+            .collect();
+        if self.db.is_sqlite() {
+            // No sample crosses a quarter-hour.
+            let sql = "SELECT device, job, sample FROM head WHERE start_ms >= ? AND start_ms < ? ORDER BY start_ms";
+            rows.extend(self.db.all(sql, &params![span.start.floor(Millis::QUARTER), span.end])?);
+        }
         Ok(decode(rows))
     }
+}
+
+fn row(stream: StreamId, chunk: &Chunk) -> Vec<Value> {
+    params![
+        stream,
+        chunk.start,
+        chunk.series.device,
+        chunk.series.job.unwrap_or(NO_JOB),
+        chunk.samples
+    ]
 }

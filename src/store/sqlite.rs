@@ -3,20 +3,22 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use rusqlite::config::DbConfig;
 use rusqlite::types::{ToSqlOutput, ValueRef};
 use rusqlite::{Connection, ErrorCode, OpenFlags, ToSql, params_from_iter};
 use rusqlite_migration::{M, Migrations};
 
-use super::field::{Take, Value, each};
+use super::db::{BadValue, TookTooLong};
+use super::field::{Row, Value};
 
 /// "sgpu" in ASCII.
 const APPLICATION_ID: u32 = 0x7367_7075;
 const MIGRATIONS: [&str; 1] = [include_str!("../../migrations/sqlite/0001_initial.sql")];
-const FORMAT: u32 = MIGRATIONS.len() as u32;
+pub const FORMAT: u32 = MIGRATIONS.len() as u32;
 
 #[derive(Debug, thiserror::Error)]
 enum OpenError {
@@ -32,8 +34,10 @@ enum OpenError {
     TooNew { path: PathBuf, found: u32 },
 }
 
-pub struct Db {
+pub struct Sqlite {
     connection: Connection,
+    /// When the read in hand is to be interrupted.
+    deadline: Arc<Mutex<Option<Instant>>>,
 }
 
 impl ToSql for Value {
@@ -70,7 +74,7 @@ fn recognise(path: &Path) -> Result<bool> {
     Ok(true)
 }
 
-impl Db {
+impl Sqlite {
     pub fn open(path: &Path) -> Result<Self> {
         recognise(path)?;
         let mut db = Self::connect(path, OpenFlags::default())?;
@@ -98,51 +102,53 @@ impl Db {
         let open = || -> rusqlite::Result<(Connection, u32)> {
             let connection = Connection::open_with_flags(path, flags)?;
             connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
-            connection.set_prepared_statement_cache_capacity(64);
+            connection.set_prepared_statement_cache_capacity(128);
             let format = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
             Ok((connection, format))
         };
-        let (connection, format) =
+        let (mut connection, format) =
             open().with_context(|| format!("cannot open {}", path.display()))?;
         // A newer release may have left its format in the WAL only.
         check_format(path, format)?;
-        Ok(Self { connection })
+        let deadline: Arc<Mutex<Option<Instant>>> = Arc::default();
+        let watched = Arc::clone(&deadline);
+        let is_late =
+            move || watched.lock().is_ok_and(|at| at.is_some_and(|at| Instant::now() > at));
+        connection.progress_handler(100_000, Some(is_late))?;
+        Ok(Self { connection, deadline })
     }
 
-    pub fn interrupt_after(&mut self, time: Duration) -> Result<()> {
-        let deadline = Instant::now() + time;
-        Ok(self.connection.progress_handler(100_000, Some(move || Instant::now() > deadline))?)
+    pub fn begin_write(&self) -> Result<()> {
+        *self.deadline.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        self.script("BEGIN IMMEDIATE")
     }
 
-    pub fn transaction<T>(&self, begin: &str, body: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.connection.execute_batch(begin)?;
-        let result =
-            body().and_then(|value| Ok(self.connection.execute_batch("COMMIT").map(|()| value)?));
-        if !self.connection.is_autocommit() {
-            let _ = self.connection.execute_batch("ROLLBACK");
-        }
-        result.map_err(|error| {
-            match error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code) {
-                Some(ErrorCode::OperationInterrupted) => {
-                    anyhow!("the query took too long: ask for a shorter time, or add a filter")
-                }
-                _ => error,
-            }
-        })
+    pub fn begin_read(&self, time: Duration) -> Result<()> {
+        *self.deadline.lock().unwrap_or_else(PoisonError::into_inner) = Some(Instant::now() + time);
+        self.script("BEGIN")
     }
 
-    /// Gives the number of rows changed.
-    pub fn execute(&self, sql: &str, params: &[Value]) -> Result<usize> {
-        Ok(self.connection.prepare_cached(sql)?.execute(params_from_iter(params))?)
+    pub fn script(&self, sql: &str) -> Result<()> {
+        self.connection.execute_batch(sql).map_err(explain)
     }
 
-    pub fn all<T: Take>(&self, sql: &str, params: &[Value]) -> Result<Vec<T>> {
+    pub fn execute(&self, sql: &str, params: &[Value]) -> Result<()> {
         let mut statement = self.connection.prepare_cached(sql)?;
-        debug_assert_eq!(statement.column_count(), T::WIDTH, "{sql}");
-        let (mut rows, mut all) = (statement.query(params_from_iter(params))?, Vec::new());
-        while let Some(row) = rows.next()? {
-            let mut values = Vec::with_capacity(T::WIDTH);
-            for column in 0..T::WIDTH {
+        statement.execute(params_from_iter(params)).map(drop).map_err(explain)
+    }
+
+    pub fn query(
+        &self,
+        sql: &str,
+        params: &[Value],
+        mut visit: impl FnMut(Row) -> Result<()>,
+    ) -> Result<()> {
+        let mut statement = self.connection.prepare_cached(sql)?;
+        let width = statement.column_count();
+        let mut rows = statement.query(params_from_iter(params))?;
+        while let Some(row) = rows.next().map_err(explain)? {
+            let mut values = Vec::with_capacity(width);
+            for column in 0..width {
                 values.push(match row.get_ref(column)? {
                     ValueRef::Null => Value::Null,
                     ValueRef::Blob(bytes) => Value::Blob(bytes.to_vec()),
@@ -152,49 +158,18 @@ impl Db {
                     number => Value::Integer(number.as_i64()?),
                 });
             }
-            all.push(T::take(&mut values.into_iter())?);
+            visit(values.into_iter())?;
         }
-        Ok(all)
+        Ok(())
     }
+}
 
-    pub fn one<T: Take>(&self, sql: &str, params: &[Value]) -> Result<Option<T>> {
-        Ok(self.all(sql, params)?.into_iter().next())
-    }
-
-    /// Adds a row, and gives its new id.
-    pub fn insert<T: Take>(&self, table: &str, columns: &str, values: &[Value]) -> Result<T> {
-        let sql =
-            format!("INSERT INTO {table} ({columns}) VALUES ({}) RETURNING id", each(columns, "?"));
-        self.one(&sql, values)?.context("the database gave no id for a new row")
-    }
-
-    /// Adds a row, or sets these columns of the row that has its key.
-    pub fn upsert(&self, table: &str, key: &str, columns: &str, values: &[Value]) -> Result<()> {
-        let rest: Vec<&str> = columns
-            .split(", ")
-            .filter(|column| key.split(", ").all(|part| part != *column))
-            .collect();
-        self.merge(table, key, columns, &each(&rest.join(", "), "{} = excluded.{}"), values)
-    }
-
-    /// Adds to the sums of the row that has this key. `values` are the key's, then the sums'.
-    pub fn add(&self, table: &str, key: &str, sums: &str, values: &[Value]) -> Result<()> {
-        let update = each(sums, &format!("{{}} = {table}.{{}} + excluded.{{}}"));
-        self.merge(table, key, &format!("{key}, {sums}"), &update, values)
-    }
-
-    fn merge(
-        &self,
-        table: &str,
-        key: &str,
-        columns: &str,
-        update: &str,
-        values: &[Value],
-    ) -> Result<()> {
-        let marks = each(columns, "?");
-        let sql = format!(
-            "INSERT INTO {table} ({columns}) VALUES ({marks}) ON CONFLICT ({key}) DO UPDATE SET {update}"
-        );
-        self.execute(&sql, values).map(drop)
+fn explain(error: rusqlite::Error) -> anyhow::Error {
+    match error.sqlite_error_code() {
+        Some(ErrorCode::OperationInterrupted) => TookTooLong.into(),
+        Some(ErrorCode::ConstraintViolation | ErrorCode::TooBig | ErrorCode::TypeMismatch) => {
+            BadValue(error.to_string()).into()
+        }
+        _ => error.into(),
     }
 }

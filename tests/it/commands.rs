@@ -16,6 +16,7 @@ fn with_no_daemon_they_say_how_to_start_one() {
 fn a_wrong_setting_is_named_with_its_file_line_and_fix() {
     for (settings, words) in [
         ("timezon = \"UTC\"", ["line 3", "`timezone`"]),
+        ("interval = \"5s\"", ["line 3", "belongs under [sampling]"]),
         ("timezone = \"Oslo\"", ["line 3", "Europe/Oslo"]),
         ("[sampling]\ninterval = 10", ["line 4", "with its unit"]),
         ("[sampling]\ninterval = \"10ms\"", ["line 4", "from \"1s\""]),
@@ -62,6 +63,8 @@ fn history_filters_sorts_and_picks_columns() {
         ("-a -p other", json!([])),
         ("-a -s r", json!(["2"])),
         ("-j 1", json!(["1"])),
+        ("-X -j 1_[1-2],2", json!(["2"])),
+        ("-a --since now+1hour", json!([])),
         ("-a -M lab", json!(["2", "1"])),
         ("-a -w elsewhere[1-2]", json!([])),
         ("-a --until yesterday", json!([])),

@@ -1,5 +1,6 @@
 //! Drives the real binary. The modules under `slurm` need root and Slurm: see `tests/run`.
 
+mod collector;
 mod commands;
 mod daemon;
 mod hook;

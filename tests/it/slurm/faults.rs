@@ -53,6 +53,24 @@ fn hooks_that_never_come() {
 }
 
 #[test]
+fn jobs_that_no_hook_told_of_and_that_are_over_keep_their_gpus() {
+    let rig = Rig::up(&[("RIG_PROLOG", "/bin/true"), ("RIG_EPILOG", "/bin/true")]);
+    let nodes = ["dgx1", "dgx2"];
+    assert_eq!(nodes.map(|node| rig.daemon(node).stop(Signal::SIGHUP)), [Some(0); 2]);
+    let [exclusive, uneven] =
+        ["-w dgx1 --exclusive", "-N2 --gpus=9"].map(|flags| rig.submit("alice", flags, "sleep 2"));
+    [&exclusive, &uneven].iter().for_each(|job| rig.await_state(job, "COMPLETED"));
+
+    let _daemons = nodes.map(|node| rig.daemon(node));
+    let held = |node, job| {
+        let run = rig.ended(node, job);
+        (number(&run["gpu_seconds"]) / number(&run["elapsed_seconds"])).round()
+    };
+    assert_eq!(held("dgx1", &exclusive), 8.0);
+    assert_eq!(held("dgx1", &uneven) + held("dgx2", &uneven), 9.0);
+}
+
+#[test]
 fn a_daemon_killed_mid_job_leaves_a_gap_that_is_unmeasured() {
     let rig = Rig::up(&[]);
     rig.set_gpus("dgx1", "gpu 0-7 util=50");

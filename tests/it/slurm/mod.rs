@@ -1,5 +1,6 @@
 //! Tests on a real Slurm, a fresh one for each.
 
+mod cluster;
 mod faults;
 mod gpu_map;
 mod kinds;

@@ -1,4 +1,5 @@
 mod node;
+pub mod wire;
 
 use std::fs;
 use std::io::Write;
@@ -36,6 +37,11 @@ pub fn open_folder() -> TempDir {
     let folder = tempfile::Builder::new().prefix("sgpu").tempdir_in("/tmp").unwrap();
     fs::set_permissions(folder.path(), fs::Permissions::from_mode(0o755)).unwrap();
     folder
+}
+
+pub fn write_secret(path: &Path, text: &str) {
+    fs::write(path, text).unwrap();
+    fs::set_permissions(path, fs::Permissions::from_mode(0o600)).unwrap();
 }
 
 pub fn now() -> f64 {

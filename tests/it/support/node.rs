@@ -41,6 +41,11 @@ impl Node {
         run(&mut self.command(arguments))
     }
 
+    /// An answer from the daemon's own file, whatever a collector has.
+    pub fn own(&self, arguments: &[&str]) -> Value {
+        run(self.command(arguments).args(["--json", "--db"]).arg(self.path("state/sgpu.db"))).json()
+    }
+
     pub fn start(&self) -> Service {
         let daemon = Service::start(&mut self.command(&["daemon"]), self.path("log"));
         wait_until("the daemon", || {

@@ -1,4 +1,4 @@
-//! The state folder and the socket, each of which only one daemon may have.
+//! What a service has to itself: its place in the state folder, its socket and its signals.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::stat::{Mode, umask};
 use tokio::net::UnixListener;
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::config::Config;
 use crate::store;
@@ -16,22 +17,39 @@ use crate::store;
 const NETWORK_FILE_SYSTEMS: [u32; 8] =
     [0x6969, 0x517b, 0xff53_4d42, 0xfe53_4d42, 0x0bd0_0bd0, 0x4750_4653, 0x1983_0326, 0x00c3_6400];
 
+/// Ends at SIGINT, SIGTERM or SIGHUP, which from now on do nothing else.
+pub fn stop_signal() -> Result<impl Future<Output = ()>> {
+    let [mut interrupt, mut terminate, mut hangup] = [
+        signal(SignalKind::interrupt())?,
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::hangup())?,
+    ];
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+            _ = hangup.recv() => {}
+        }
+    })
+}
+
 pub struct Home {
     _lock: File,
     socket: Option<PathBuf>,
 }
 
 impl Home {
-    pub fn claim(config: &Config) -> Result<Self> {
+    /// `service` is "daemon" or "collector", and there may be one of each.
+    pub fn claim(config: &Config, service: &str) -> Result<Self> {
         let (folder, shown) = (&config.state_dir, config.state_dir.display());
         let way_out = || {
             format!(
-                "cannot use the state folder {shown}: run the daemon as root, or set `state_dir`"
+                "cannot use the state folder {shown}: run the {service} as root, or set `state_dir`"
             )
         };
         // The socket's folder comes first, since it may be the state folder's parent.
         umask(Mode::from_bits_truncate(0o022));
-        if let Some(parent) = config.socket.parent() {
+        if let Some(parent) = config.socket.parent().filter(|_| service == "daemon") {
             fs::create_dir_all(parent).with_context(|| {
                 format!("cannot make {}: run the daemon as root, or set `socket`", parent.display())
             })?;
@@ -46,7 +64,16 @@ impl Home {
             "{shown} is on a network file system, where SQLite is unsafe: set `state_dir` to a local disk"
         );
         let is_ours = |name: &str| {
-            ["spool", "lock", "bell"].contains(&name) || name.starts_with(store::FILE_NAME)
+            [
+                "spool",
+                "bell",
+                "daemon.lock",
+                "collector.lock",
+                store::NODE_FILE,
+                store::COLLECTOR_FILE,
+            ]
+            .iter()
+            .any(|own| name.starts_with(own))
         };
         let mut names = fs::read_dir(folder)
             .with_context(way_out)?
@@ -62,11 +89,11 @@ impl Home {
         let lock = File::options()
             .create(true)
             .append(true)
-            .open(folder.join("lock"))
+            .open(folder.join(format!("{service}.lock")))
             .with_context(way_out)?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => bail!(
-                "another sgpu daemon is already running on {shown}: stop it first, or set another `state_dir`"
+                "another sgpu {service} is already running on {shown}: stop it first, or set another `state_dir`"
             ),
             locked => locked.with_context(way_out)?,
         }

@@ -1,0 +1,187 @@
+//! Answers the questions from a store. A daemon that has a collector asks that first.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::Result;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::post;
+use axum::{Json, Router};
+use tokio::sync::{Semaphore, watch};
+
+use super::access::Access;
+use super::client::Collector;
+use super::questions::{Context, reply};
+use super::server::{Allowances, Asked};
+use super::{JobQuestion, LiveQuestion, Question, Refusal, Reply, blocking};
+use crate::clock;
+use crate::config::Config;
+use crate::model::{BooksQuery, NodeStatus, RunFilter, Uid, Visible};
+use crate::process::Users;
+use crate::store::{Place, Store};
+
+const MAX_QUERIES: usize = 4;
+/// So that one user's long queries leave room for others'.
+const MAX_QUERIES_EACH: usize = 2;
+const QUERY_DEADLINE: Duration = Duration::from_secs(20);
+/// How long a collector that the daemon already finds down is given.
+const LAST_CHANCE: Duration = Duration::from_secs(2);
+
+/// What a daemon's recording side tells its serving side.
+#[derive(Clone, Debug, Default)]
+pub struct Health {
+    /// Unknown until Slurm has answered.
+    pub private: Option<bool>,
+    pub status: NodeStatus,
+    /// False on a login host, whose daemon only vouches for its users.
+    pub is_node: bool,
+    /// Why the collector is not getting the records.
+    pub unsent: Option<String>,
+}
+
+pub enum Host {
+    Daemon {
+        health: watch::Receiver<Health>,
+        /// Returns when the books, and the collector, are up to date, or when that takes too long.
+        freshen: Box<dyn Fn() + Send + Sync>,
+        collector: Option<Arc<Collector>>,
+    },
+    /// With its own cluster, and what Slurm says of `PrivateData` there.
+    Collector(Box<dyn Fn() -> Option<(String, bool)> + Send + Sync>),
+}
+
+struct Service {
+    place: Place,
+    host: Host,
+    access: Access,
+    private: Option<bool>,
+    idle_stores: Mutex<Vec<Store>>,
+    users: Mutex<Users>,
+    queries: Arc<Semaphore>,
+    queries_each: Allowances,
+}
+
+pub fn routes(place: Place, config: &Config, host: Host) -> Router {
+    fn route<Q: Question>(router: Router<Arc<Service>>) -> Router<Arc<Service>> {
+        router.route(Q::ROUTE, post(handle::<Q>))
+    }
+    let service = Service {
+        place,
+        host,
+        access: Access::new(&config.access),
+        private: config.private_data,
+        idle_stores: Mutex::default(),
+        users: Mutex::new(Users::start()),
+        queries: Arc::new(Semaphore::new(MAX_QUERIES)),
+        queries_each: Allowances::default(),
+    };
+    let routes =
+        [route::<RunFilter>, route::<BooksQuery>, route::<JobQuestion>, route::<LiveQuestion>];
+    routes.into_iter().fold(Router::new(), |router, add| add(router)).with_state(Arc::new(service))
+}
+
+async fn handle<Q: Question>(
+    State(service): State<Arc<Service>>,
+    Asked(caller, question): Asked<Q>,
+) -> Result<Json<Reply<Q::Answer>>, Refusal> {
+    // The first call starts the look-up, which is usually done by the time it is needed.
+    service.name(caller);
+    let (mut warnings, own) = (Vec::new(), Arc::clone(&service));
+    if let Host::Daemon { health, collector, .. } = &service.host {
+        blocking(move || {
+            if let Host::Daemon { freshen, .. } = &own.host {
+                freshen();
+            }
+            Ok(())
+        })
+        .await?;
+        let Health { is_node, status, unsent, .. } = health.borrow().clone();
+        if is_node || collector.is_none() {
+            warnings = status.problems;
+        }
+        if let Some(collector) = collector {
+            let deadline =
+                if unsent.is_some() { Q::PATIENCE.min(LAST_CHANCE) } else { Q::PATIENCE };
+            match collector
+                .post::<Reply<Q::Answer>>(Q::ROUTE, &question, Some(caller), deadline)
+                .await
+            {
+                Ok(mut reply) => {
+                    warnings
+                        .retain(|own| reply.warnings.iter().all(|warning| !warning.ends_with(own)));
+                    reply.warnings.extend(warnings.into_iter().chain(unsent));
+                    return Ok(Json(reply));
+                }
+                Err(error) if is_node => {
+                    warnings.push(format!("these are only this node's own records: {error:#}"))
+                }
+                Err(error) => return Err(Refusal(StatusCode::BAD_GATEWAY, format!("{error:#}"))),
+            }
+        }
+    }
+
+    let own_turn = service.queries_each.of(caller, MAX_QUERIES_EACH).acquire_owned().await;
+    let turns = (own_turn, Arc::clone(&service.queries).acquire_owned().await);
+    let mut reply = blocking(move || {
+        let _turns = turns;
+        service.answer(&question, caller)
+    })
+    .await?;
+    reply.warnings.extend(warnings);
+    Ok(Json(reply))
+}
+
+impl Service {
+    fn name(&self, uid: Uid) -> Option<String> {
+        self.users.lock().unwrap_or_else(PoisonError::into_inner).name(uid)
+    }
+
+    fn answer<Q: Question>(&self, question: &Q, caller: Uid) -> Result<Reply<Q::Answer>> {
+        let stores = || self.idle_stores.lock().unwrap_or_else(PoisonError::into_inner);
+        // One that has been idle may have lost its server meanwhile.
+        let idle = std::iter::from_fn(|| stores().pop()).find(Store::is_usable);
+        let store = idle.map_or_else(|| Store::open_read_only(&self.place), Ok)?;
+        let clock = matches!(self.host, Host::Collector(_)).then(clock::wall);
+        let answer =
+            store.read(QUERY_DEADLINE, clock, || self.answer_from(&store, question, caller));
+        stores().push(store);
+        answer
+    }
+
+    fn answer_from<Q: Question>(
+        &self,
+        store: &Store,
+        question: &Q,
+        caller: Uid,
+    ) -> Result<Reply<Q::Answer>> {
+        let (own, private) = match &self.host {
+            Host::Daemon { health, .. } => {
+                let health = health.borrow();
+                (Some(health.status.clone()), health.private)
+            }
+            Host::Collector(_) if self.private.is_some() => (None, self.private),
+            Host::Collector(own_cluster) => {
+                let mut clusters = store.privacy()?;
+                clusters.extend(own_cluster().map(|(name, private)| (name, Some(private))));
+                // The strictest cluster decides for all.
+                let known: Option<Vec<bool>> = clusters.into_values().collect();
+                (None, known.and_then(|all| all.into_iter().max()))
+            }
+        };
+        let visible = self.access.visible(caller, private);
+        let mut reply = reply(question, &Context { store, visible: &visible, own })?;
+
+        let names: Vec<String> =
+            self.name(caller).into_iter().chain([caller.to_string()]).collect();
+        if visible != Visible::All && question.concerns_others(&names) {
+            let why = if private.is_some() {
+                "(PrivateData)"
+            } else {
+                "until Slurm says that they need not be"
+            };
+            reply.warnings.push(format!("other users' jobs are private here {why}"));
+        }
+        Ok(reply)
+    }
+}

@@ -1,0 +1,131 @@
+//! `sgpu admin`.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use super::when;
+use crate::api::client::{self, Collector};
+use crate::api::{RETIRE, Retirement};
+use crate::clock;
+use crate::config::Config;
+use crate::output::inert;
+use crate::slurm::hostlist;
+use crate::store::{COLLECTOR_FILE, Place, Store};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Stop counting nodes that are gone for good as capacity. Their records stay
+    Retire {
+        /// A node, or a list such as gpu[01-04]
+        nodes: String,
+        /// Their cluster, where several have these names
+        #[arg(short = 'M', long, alias = "clusters")]
+        cluster: Option<String>,
+        /// When they were taken out [default: now]
+        #[arg(short = 'S', long, value_name = "TIME")]
+        since: Option<String>,
+    },
+    /// Write a copy of the store to a new SQLite file, while it is in use
+    Backup {
+        file: PathBuf,
+        #[command(flatten)]
+        store: Which,
+    },
+    /// Check that the store is sound, and that its sums equal its ledger
+    Check {
+        #[command(flatten)]
+        store: Which,
+    },
+    /// Copy a collector's SQLite store, or a backup, into the empty PostgreSQL that `database` names
+    Move {
+        /// [default: collector.db in the state folder]
+        file: Option<PathBuf>,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Which {
+    /// This file [default: the collector's store if this host has one, else the daemon's]
+    #[arg(long, value_name = "FILE")]
+    db: Option<PathBuf>,
+}
+
+impl Which {
+    fn place(&self, config: &Config) -> Result<Place> {
+        let file = config.state_dir.join(COLLECTOR_FILE);
+        match &self.db {
+            Some(file) => Ok(Place::File(file.clone())),
+            None if config.collector.database.is_some() || file.exists() => {
+                Place::of_collector(config)
+            }
+            None => Ok(Place::of_node(config)),
+        }
+    }
+}
+
+fn say(text: &str) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{}", inert(text))?)
+}
+
+pub fn run(command: &Command, config: &Config) -> Result<()> {
+    match command {
+        Command::Retire { nodes, cluster, since } => {
+            retire(nodes, cluster.as_ref(), since.as_deref(), config)
+        }
+        Command::Backup { file, store } => {
+            let place = store.place(config)?;
+            Store::open_read_only(&place)?.backup(file)?;
+            say(&format!("Copied {place} to {}.", file.display()))
+        }
+        Command::Check { store } => {
+            let place = store.place(config)?;
+            let store = Store::open_read_only(&place)?;
+            let faults = store
+                .read(Duration::from_secs(86_400), None, || store.check())
+                .with_context(|| format!("cannot read {place}"))?;
+            faults.iter().try_for_each(|fault| say(fault))?;
+            ensure!(
+                faults.is_empty(),
+                "{place} has faults: see \"Backup and repair\" in docs/cluster.md"
+            );
+            say(&format!("{place} is sound."))
+        }
+        Command::Move { file } => {
+            move_store(&file.clone().unwrap_or(config.state_dir.join(COLLECTOR_FILE)), config)
+        }
+    }
+}
+
+fn retire(
+    nodes: &str,
+    cluster: Option<&String>,
+    since: Option<&str>,
+    config: &Config,
+) -> Result<()> {
+    let at = when::instant(since.unwrap_or("now"), clock::wall(), config.timezone)?;
+    let collector = Collector::new(&config.collector)?
+        .context("only a collector has nodes to retire: set its `url`")?;
+    for node in hostlist::expand(nodes).map_err(|error| super::UsageError(error.to_string()))? {
+        let order = Retirement { node, cluster: cluster.cloned(), at };
+        client::wait(collector.post::<()>(RETIRE, &order, None, Duration::from_secs(30)))?;
+        say(&format!("{} is retired.", order.node))?;
+    }
+    Ok(())
+}
+
+fn move_store(file: &Path, config: &Config) -> Result<()> {
+    ensure!(
+        config.collector.database.is_some(),
+        "there is nowhere to move to: set `database = \"postgres://...\"` under [collector]"
+    );
+    let (source, place) =
+        (Store::open_read_only(&Place::File(file.to_owned()))?, Place::of_collector(config)?);
+    Store::open(&place, config.timezone)?.fill_from(&source)?;
+    say(&format!(
+        "Copied {} into {place}. Start the collector; the file was left as it is.",
+        file.display()
+    ))
+}

@@ -1,0 +1,116 @@
+//! Asks Slurm once for the whole cluster, so that a node need ask only when something changes on it.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use tokio::sync::watch;
+
+use crate::config::Config;
+use crate::model::{Listing, Site};
+use crate::slurm::conf::Conf;
+use crate::slurm::{Client, QueueFilter};
+
+const DEADLINE: Duration = Duration::from_secs(15);
+const FIRST_LOOK: Duration = Duration::from_secs(2);
+const SITE_EVERY: Duration = Duration::from_secs(60);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+
+/// The last good answer. It stands while Slurm is down, when the nodes should not ask either.
+#[derive(Default)]
+struct View {
+    site: Option<Site>,
+    nodes: HashMap<String, Listing>,
+}
+
+pub struct Lookout {
+    cluster: Option<String>,
+    view: watch::Receiver<View>,
+}
+
+impl Lookout {
+    pub async fn start(config: &Config) -> Self {
+        let conf = Conf::of(&config.slurm).unwrap_or_default();
+        let (publish, mut view) = watch::channel(View::default());
+        let cluster = config.cluster.clone().or(conf.cluster());
+        if cluster.is_some() {
+            let (client, interval) =
+                (Client::new(&config.slurm, DEADLINE), config.slurm.interval.to_duration());
+            std::thread::spawn(move || watch(&client, interval, &publish));
+            let _ = tokio::time::timeout(FIRST_LOOK, view.changed()).await;
+        } else {
+            tracing::warn!(
+                "this host has no slurm.conf and no `cluster`, so each node will poll Slurm by itself"
+            );
+        }
+        Self { cluster, view }
+    }
+
+    pub fn listing(&self, cluster: &str, node: &str) -> Option<Listing> {
+        self.view
+            .borrow()
+            .nodes
+            .get(node)
+            .filter(|_| self.cluster.as_deref() == Some(cluster))
+            .cloned()
+    }
+
+    pub fn privacy(&self) -> Option<(String, bool)> {
+        self.cluster.clone().zip(self.view.borrow().site?.private)
+    }
+}
+
+fn watch(client: &Client, interval: Duration, publish: &watch::Sender<View>) {
+    let (mut site, mut site_due, mut failures): (Option<Site>, Instant, u32) =
+        (None, Instant::now(), 0);
+    while !publish.is_closed() {
+        let started = Instant::now();
+        if site_due <= started
+            && let Ok(now) = client.site()
+        {
+            site = Some(now);
+            site_due = started + if now.private.is_some() { SITE_EVERY } else { Duration::ZERO };
+        }
+        match look(client, site) {
+            Ok(nodes) => {
+                failures = 0;
+                publish.send_replace(View { site, nodes });
+            }
+            Err(error) => {
+                if failures == 0 {
+                    tracing::warn!("Slurm cannot be asked from here: {error:#}");
+                }
+                failures += 1;
+                publish.send_modify(|_| {});
+            }
+        }
+        let backoff = (10 * started.elapsed()).max(interval * failures.min(8));
+        std::thread::sleep(interval.max(backoff.min(LONGEST_BACKOFF)));
+    }
+}
+
+fn look(client: &Client, site: Option<Site>) -> Result<HashMap<String, Listing>> {
+    let listings = client.nodes(None)?.into_iter().map(|node| {
+        (
+            node.name,
+            Listing {
+                available: node.available,
+                reason_since: node.reason_since,
+                runs: Vec::new(),
+                site,
+            },
+        )
+    });
+    let mut nodes: HashMap<String, Listing> = listings.collect();
+    let mut jobs = client
+        .queue(&QueueFilter { states: Some("RUNNING,SUSPENDED"), ..QueueFilter::default() })?;
+    jobs.sort_by_key(|queued| queued.job.raw_id);
+    for queued in jobs.iter().filter(|queued| queued.may_hold_gpus()) {
+        for name in &queued.nodes {
+            if let Some(node) = nodes.get_mut(name) {
+                node.runs.push((queued.job.raw_id, queued.job.slurm_start, queued.job.state));
+            }
+        }
+    }
+    Ok(nodes)
+}

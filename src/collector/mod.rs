@@ -1,0 +1,125 @@
+//! The collector: takes every node's records, and answers for them all. One thread writes
+//! (`writer`), one asks Slurm (`lookout`), and the main one serves.
+
+mod lookout;
+mod writer;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::post;
+use axum::{Json, Router};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::net::{TcpSocket, lookup_host};
+
+use crate::api::identity::Identity;
+use crate::api::server::{self, Asked};
+use crate::api::service::{self, Host};
+use crate::api::{PUSH, RETIRE, Refusal, Retirement};
+use crate::config::Config;
+use crate::home::{self, Home};
+use crate::model::{Ack, Batch, Uid};
+use crate::store::{NameTaken, Place};
+use crate::tls;
+use lookout::Lookout;
+use writer::Writer;
+
+/// The longest name of a node, a cluster or a stream.
+const MAX_NAME_BYTES: usize = 255;
+
+struct Desk {
+    writer: Writer,
+    lookout: Lookout,
+}
+
+pub async fn serve(config: Config) -> Result<()> {
+    let (stop, settings) = (home::stop_signal()?, &config.collector);
+    let listen = settings
+        .listen
+        .as_deref()
+        .context("nothing says where to listen: set `listen = \"HOST:9410\"` under [collector]")?;
+    let identity = Identity::new(settings)?;
+    let tls = match (&settings.cert_file, &settings.cert_key_file) {
+        (None, None) => None,
+        (Some(chain), Some(key)) => Some(Arc::new(tls::server(chain, key)?).into()),
+        _ => anyhow::bail!("TLS needs both `cert_file` and `cert_key_file`"),
+    };
+    let place = Place::of_collector(&config)?;
+    let _home =
+        matches!(place, Place::File(_)).then(|| Home::claim(&config, "collector")).transpose()?;
+    // Each node that waits its turn holds a connection.
+    if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, most.min(65_536), most);
+    }
+
+    let desk = Arc::new(Desk {
+        writer: Writer::start(place.clone(), &config).await?,
+        lookout: Lookout::start(&config).await,
+    });
+    let bind = async {
+        let address = lookup_host(listen).await?.next().context("it has no address")?;
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        anyhow::Ok(socket.listen(4096)?)
+    };
+    let listener =
+        bind.await.with_context(|| format!("cannot listen at {listen}: set another `listen`"))?;
+    tracing::info!("collecting into {place}, and answering at {}", listener.local_addr()?);
+
+    let own = Arc::clone(&desk);
+    let questions =
+        service::routes(place, &config, Host::Collector(Box::new(move || own.lookout.privacy())));
+    let routes = Router::new()
+        .route(PUSH, post(push))
+        .route(RETIRE, post(retire))
+        .with_state(desk)
+        .merge(questions);
+    tokio::select! {
+        () = server::serve_remote(listener, tls, identity, routes) => {}
+        () = stop => {}
+    }
+    // What is not yet committed is not acknowledged, and will be sent again.
+    tracing::info!("stopped");
+    Ok(())
+}
+
+async fn push(
+    State(desk): State<Arc<Desk>>,
+    Asked(_, batch): Asked<Batch>,
+) -> Result<Json<Ack>, Refusal> {
+    if ![&batch.token, &batch.cluster, &batch.node]
+        .iter()
+        .all(|name| (1..=MAX_NAME_BYTES).contains(&name.len()))
+    {
+        return Err(Refusal(
+            StatusCode::BAD_REQUEST,
+            format!("a node's and a cluster's name must have 1 to {MAX_NAME_BYTES} bytes"),
+        ));
+    }
+    let (listing, node) = (desk.lookout.listing(&batch.cluster, &batch.node), batch.node.clone());
+    let ack = desk.writer.ingest(batch).await.map_err(|error| {
+        let status = if error.is::<NameTaken>() {
+            StatusCode::CONFLICT
+        } else {
+            StatusCode::SERVICE_UNAVAILABLE
+        };
+        Refusal(status, format!("{error:#}"))
+    })?;
+    ack.rejected
+        .iter()
+        .for_each(|reason| tracing::warn!("a row from {node:?} is set aside: {reason:?}"));
+    Ok(Json(Ack { listing, ..ack }))
+}
+
+async fn retire(
+    State(desk): State<Arc<Desk>>,
+    Asked(caller, order): Asked<Retirement>,
+) -> Result<Json<()>, Refusal> {
+    if caller != Uid::ROOT {
+        return Err(Refusal(StatusCode::FORBIDDEN, "only root may retire a node".to_owned()));
+    }
+    Ok(Json(desk.writer.retire(order).await?))
+}

@@ -1,0 +1,147 @@
+//! What a node sends to the collector, and what it hears back. Each row is a whole state, never an
+//! increment, so that sending it again does no harm. Readers ignore fields that they do not know.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::value::RawValue;
+
+use super::{
+    Capacity, Device, Event, Job, Millis, Peaks, Process, RawJobId, Record, RecordId, SeriesKey,
+    Site, Span, State, Uid, UnixMs, Uptime, Usage,
+};
+
+/// How far the collector has a node's numbered changes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cursor {
+    /// The start of the daemon that sent it. A node restored from a backup uses numbers again,
+    /// but not this.
+    pub life: String,
+    pub seq: i64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Batch {
+    pub token: String,
+    pub cluster: String,
+    pub node: String,
+    pub boot_id: Option<String>,
+    /// The node's first record, and its oldest sample.
+    pub start: UnixMs,
+    pub samples_from: UnixMs,
+    /// The longest that the node will wait before its next batch.
+    pub interval: Millis,
+    /// What its Slurm says of `PrivateData`.
+    pub private: Option<bool>,
+    /// None in a daemon's first batch, which asks where to begin.
+    pub changes: Option<Changes>,
+    /// A [`super::NodeStatus`].
+    pub status: Box<RawValue>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Changes {
+    pub from: Cursor,
+    pub to: Cursor,
+    /// More are waiting.
+    pub more: bool,
+    /// Each is a [`Row`], read on its own so that a bad one spoils no other.
+    pub rows: Vec<Box<RawValue>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Row {
+    Device(Device),
+    Uptime(Uptime),
+    Process(Process),
+    Event(Event),
+    /// With what is booked to each of its holds.
+    Record {
+        record: Box<Record>,
+        booked: Vec<(Peaks, Usage)>,
+    },
+    NoRecord(RecordId),
+    Quarter(Quarter),
+    /// All the samples of a span.
+    Samples {
+        span: Span,
+        chunks: Vec<Chunk>,
+    },
+}
+
+/// Whom time is booked to. An empty name is unknown.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Owner {
+    pub uid: Option<Uid>,
+    pub user: String,
+    pub account: String,
+    pub partition: String,
+}
+
+impl From<&Job> for Owner {
+    fn from(job: &Job) -> Self {
+        let [user, account, partition] =
+            [&job.user, &job.account, &job.partition].map(|name| name.clone().unwrap_or_default());
+        Self { uid: job.uid, user, account, partition }
+    }
+}
+
+/// One node's page of the ledger. The sums are by model.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Quarter {
+    /// The quarter-hour, as far as it is booked.
+    pub span: Span,
+    pub held: Vec<Entry>,
+    pub capacity: Vec<(String, Capacity)>,
+    pub outside: Vec<(String, Owner, Usage)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub record: RecordId,
+    pub slot: u32,
+    pub model: String,
+    pub owner: Owner,
+    pub peaks: Peaks,
+    pub usage: Usage,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Chunk {
+    pub series: SeriesKey,
+    pub start: UnixMs,
+    #[serde(serialize_with = "to_base64", deserialize_with = "from_base64")]
+    pub samples: Vec<u8>,
+}
+
+fn to_base64<S: Serializer>(bytes: &[u8], out: S) -> Result<S::Ok, S::Error> {
+    out.serialize_str(&BASE64_STANDARD.encode(bytes))
+}
+
+fn from_base64<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<u8>, D::Error> {
+    BASE64_STANDARD.decode(String::deserialize(input)?).map_err(serde::de::Error::custom)
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ack {
+    /// Where the next batch must begin. None if the node must start a new stream.
+    pub cursor: Option<Cursor>,
+    /// Earlier time is in an earlier stream of this node, and must not be sent.
+    pub floor: UnixMs,
+    /// Why rows were set aside.
+    pub rejected: Vec<String>,
+    pub collector_time: UnixMs,
+    /// None if the collector cannot ask this node's Slurm.
+    pub listing: Option<Listing>,
+}
+
+/// What Slurm says of one node, as the collector asks it once for all of them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Listing {
+    pub available: bool,
+    /// When it was drained or set down.
+    pub reason_since: Option<UnixMs>,
+    /// The runs that may hold its GPUs, with their StartTime, in order.
+    pub runs: Vec<(RawJobId, Option<UnixMs>, Option<State>)>,
+    pub site: Option<Site>,
+}
