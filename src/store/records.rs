@@ -229,7 +229,7 @@ impl Store {
     pub(super) fn refresh_run(&self, run: RunId) -> Result<()> {
         let sql = format!(
             "SELECT s.node, j.state, {}, {}, {} FROM record r JOIN stream s ON s.id = r.stream JOIN run j ON j.id = r.run \
- LEFT JOIN hold h ON h.stream = r.stream AND h.record = r.id WHERE r.run = ? GROUP BY r.stream, r.id, 1, 2",
+ LEFT JOIN hold h ON h.stream = r.stream AND h.record = r.id WHERE r.run = ? GROUP BY r.stream, r.id, 1, 2 ORDER BY r.stream",
             each(PART, "r.{}"),
             each(PEAKS, "MAX(h.{})"),
             summed(&each(SUMS, "h.{}"))
@@ -237,11 +237,15 @@ impl Store {
         let rows: Vec<(String, Option<State>, Part, Peaks, Usage)> =
             self.db.all(&sql, &params![run])?;
         let parts = || rows.iter().map(|row| &row.2);
-        let Some((start, state)) = parts()
-            .map(|part| part.start)
-            .min_by_key(|edge| edge.at)
-            .zip(rows.first().map(|row| row.1))
-        else {
+        // A node that was wiped has two records. The first knew the start better, and the second
+        // counts its processes' time from there too.
+        let mut nodes: BTreeMap<&str, (Edge, u32, Option<Millis>)> = BTreeMap::new();
+        for (node, _, part, ..) in &rows {
+            let (_, gpus, cpu_time) = nodes.entry(node).or_insert((part.start, 0, None));
+            (*gpus, *cpu_time) = (part.gpus.max(*gpus), part.cpu_time.max(*cpu_time));
+        }
+        let start = nodes.values().map(|node| node.0).min_by_key(|edge| edge.at);
+        let Some((start, state)) = start.zip(rows.first().map(|row| row.1)) else {
             return self.db.execute("DELETE FROM run WHERE id = ?", &params![run]);
         };
         // Once Slurm has ended the run, a record that is still open is only late.
@@ -254,15 +258,8 @@ impl Store {
             .max()
             .unwrap_or_default();
 
-        // A node that was wiped has two records, and the second counts its processes from their start.
-        let mut nodes: BTreeMap<&str, (bool, u32, Option<Millis>)> = BTreeMap::new();
-        for (node, _, part, ..) in &rows {
-            let (current, gpus, cpu_time) = nodes.entry(node).or_insert((true, 0, None));
-            (*current, *gpus, *cpu_time) =
-                (*current && is_current(part), part.gpus.max(*gpus), part.cpu_time.max(*cpu_time));
-        }
-        let recorded: Vec<&str> =
-            nodes.iter().filter(|(_, node)| node.0).map(|(name, _)| *name).collect();
+        let is_recorded = |name: &&str| rows.iter().all(|row| row.0 != *name || is_current(&row.2));
+        let recorded: Vec<&str> = nodes.keys().copied().filter(is_recorded).collect();
         let columns = format!(
             "state, start_ms, start_by, end_ms, end_by, recorded_nodes, recorded_gpus, cpu_ms, ram_peak_mib, {PEAKS}, {SUMS}"
         );

@@ -66,15 +66,11 @@ impl Head {
     /// Waits until the collector's books, up to now, are the sum of what the nodes recorded.
     #[track_caller]
     fn agrees_with(&self, nodes: &[&Node], runs: usize) {
-        let until = wait_for("the nodes' books", || {
-            let until = |node: &&Node| {
-                node.own(&["report", "--since", "yesterday"])["to"].as_str().map(str::to_owned)
-            };
-            nodes
-                .iter()
-                .map(until)
-                .min_by(|a, b| seconds(&json!(a)).total_cmp(&seconds(&json!(b))))?
-        });
+        let until = chrono::Utc::now().to_rfc3339_opts(chrono::SecondsFormat::Millis, true);
+        let has_passed = |node: &&Node| {
+            seconds(&node.own(&["report", "--week"])["to"]) >= seconds(&json!(until))
+        };
+        wait_until("the nodes' books", || nodes.iter().all(has_passed));
         let question = ["report", "--since", "yesterday", "--until", &until, "--json"];
         let keys = [
             "capacity_gpu_seconds",
@@ -88,6 +84,7 @@ impl Head {
             let Ok(central) = serde_json::from_str::<Value>(&central.out) else { return false };
             let own: Vec<Value> =
                 nodes.iter().map(|node| node.own(&question[..5])["total"].take()).collect();
+
             let sum = |key: &str| own.iter().filter_map(|total| total[key].as_f64()).sum::<f64>();
             keys.iter().all(|key| {
                 central["total"][key]

@@ -21,7 +21,9 @@ pub fn cluster(rig: &Rig, settings: &str) -> (Service, [Service; 2]) {
     );
     wait_until("the collector", || collector.log().contains("answering at"));
     let daemons = ["dgx1", "dgx2"].map(|node| rig.daemon(node));
-    wait_until("both nodes", || rig.report("head")["nodes"] == json!(["dgx1", "dgx2"]));
+    wait_until("both nodes", || {
+        rig.sgpu("head", "root", "report --week --json").json()["nodes"] == json!(["dgx1", "dgx2"])
+    });
     (collector, daemons)
 }
 
