@@ -93,7 +93,9 @@ impl Node {
                 .enumerate()
                 .map(|(pair, (id, start))| self.record(*id, pair, *start, None)),
         );
-        rows.extend((0..8).map(|gpu| json!({"process": self.process(gpu)})));
+        rows.extend((0..4).map(
+            |pair| json!({"processes": [self.process(2 * pair), self.process(2 * pair + 1)]}),
+        ));
         rows.push(json!({"uptime": {"span": {"start": born, "end": at}, "available": true}}));
 
         // Half a quarter-hour of samples, at 8 bytes each. The collector stores them unread.
@@ -117,7 +119,12 @@ impl Node {
     }
 
     fn push(&mut self, munge: &munge::Munge, born: i64) {
-        let gpu = |gpu: usize| json!({"device": self.device(gpu), "utilization_percent": 50, "power_watts": 400, "memory_used": 40_000, "temperature": 70, "processes": [self.process(gpu)]});
+        let gpu = |gpu: usize| {
+            let (id, owner) = (self.running[gpu / 2].0, self.owner(self.running[gpu / 2].0));
+            json!({"index": gpu, "uuid": self.device(gpu)["uuid"], "name": "NVIDIA H100 80GB HBM3", "utilization_percent": 50, "power_watts": 400, "memory_used": 40_000, "temperature": 70,
+"is_held": true, "holders": [{"id": {"Plain": id}, "raw_id": id, "uid": owner["uid"], "user": owner["user"], "held_for": 1000, "devices": 2}],
+"processes": [{"pid": 1000, "kind": "C", "name": "python", "memory": 40_000, "uid": owner["uid"], "user": owner["user"]}]})
+        };
         let status = json!({"gpus": (0..8).map(gpu).collect::<Value>()});
         let (rows, cursor) = (self.rows(born), |seq: i64| json!({"life": "", "seq": seq}));
         let name = format!("n{}", self.number);

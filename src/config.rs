@@ -35,6 +35,7 @@ pub struct Config {
     pub retention: Retention,
     pub collector: Collector,
     pub access: Access,
+    pub clusters: Vec<Cluster>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -120,6 +121,17 @@ impl Collector {
     }
 }
 
+/// Another cluster for `-a`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Cluster {
+    pub name: String,
+    /// A destination as ssh takes it. With none, Slurm's `-M` is used.
+    pub ssh: Option<String>,
+    /// Where its squeue is, if ssh's `PATH` lacks it.
+    pub bin_dir: Option<String>,
+}
+
 /// Who sees more than their own jobs, where those are private. Users are names or uids.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -145,6 +157,7 @@ impl Default for Config {
             retention: Retention::default(),
             collector: Collector::default(),
             access: Access::default(),
+            clusters: Vec::new(),
         }
     }
 }
@@ -223,8 +236,17 @@ impl Config {
 
 /// Reads a file that a person wrote, and refuses one past `limit` bytes.
 pub fn read_text(path: &Path, limit: u64) -> io::Result<String> {
+    decode(File::open(path)?, limit)
+}
+
+/// As [`read_text`], with `-` for standard input.
+pub fn read_input(path: &Path, limit: u64) -> io::Result<String> {
+    if path == Path::new("-") { decode(io::stdin(), limit) } else { read_text(path, limit) }
+}
+
+fn decode(source: impl Read, limit: u64) -> io::Result<String> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
+    source.take(limit + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > limit {
         return Err(io::Error::other(format!("it is larger than {} KiB", limit >> 10)));
     }

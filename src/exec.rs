@@ -32,6 +32,11 @@ fn drain(pipe: Option<impl Read>, limit: u64) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// What a thread gives. Its panic is passed on.
+pub fn joined<T>(thread: thread::ScopedJoinHandle<T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
 /// Gives the standard output of a command that succeeds.
 pub fn run(mut command: Command, deadline: Duration) -> Result<String, ExecError> {
     let program = command.get_program().to_string_lossy().into_owned();

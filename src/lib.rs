@@ -10,6 +10,7 @@ mod hook;
 mod api;
 mod home;
 
+mod graph;
 mod output;
 
 mod gpu;

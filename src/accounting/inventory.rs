@@ -174,6 +174,7 @@ pub(super) mod tests {
     /// Cards in index order, each as its name, its minor and its number of MIG instances.
     pub fn cards(cards: &[(&str, u32, u32)]) -> Vec<CardReading> {
         let card = |(index, (name, minor, instances)): (usize, &(&str, u32, u32))| CardReading {
+            gauges: Default::default(),
             since: BootMs(0),
             at: BootMs(0),
             index: GpuIndex(index as u32),

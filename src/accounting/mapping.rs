@@ -3,7 +3,8 @@
 use super::inventory::Inventory;
 use super::track::Track;
 use crate::model::{
-    Detect, Device, Grant, GresConf, Instance, MappedBy, Minor, Pool, Portion, Share, SlurmIndex,
+    Detect, Device, DeviceId, Grant, GresConf, Instance, MappedBy, Minor, Pool, Portion, Share,
+    SlurmIndex,
 };
 
 pub struct GpuMap<'a> {
@@ -27,6 +28,15 @@ impl<'a> GpuMap<'a> {
             let device = hold.device.and_then(|id| self.inventory.get(id));
             hold.share = self.share(&hold.grant, device, track.portion, count).or(hold.share);
         }
+    }
+
+    /// Slurm's number for a device, where that can be told without a hook.
+    pub fn index_of(&self, id: DeviceId) -> Option<SlurmIndex> {
+        let is_it = |index: &SlurmIndex| {
+            self.device(&Grant { index: Some(*index), visible_as: None })
+                .is_some_and(|(device, _)| device.id == id)
+        };
+        (0..self.inventory.present().count() as u32).map(SlurmIndex).find(is_it)
     }
 
     fn device(&self, grant: &Grant) -> Option<(&'a Device, MappedBy)> {

@@ -10,6 +10,7 @@ pub mod mapping;
 mod sum;
 pub mod tenancy;
 pub mod timebase;
+pub mod timeline;
 pub mod trace;
 pub mod track;
 pub mod tracker;

@@ -23,6 +23,8 @@ struct Lane {
     pieces: PerMetric<VecDeque<Piece>>,
     /// Each poll's instant readings, taken at the end of its span.
     polls: VecDeque<(Span, Peaks, Tenancy)>,
+    /// The newest unbroken time at 0%. It is empty, at the last reading, on a busy device.
+    zero: Option<Span>,
 }
 
 #[derive(Debug)]
@@ -40,11 +42,21 @@ impl Trace {
 
     /// Gives the start of what was new. Time that the device already has is left as it is.
     pub fn add(&mut self, device: DeviceId, metric: Metric, mut piece: Piece) -> Option<UnixMs> {
-        let pieces = &mut self.lanes.entry(device).or_default().pieces[metric];
+        let lane = self.lanes.entry(device).or_default();
+        let pieces = &mut lane.pieces[metric];
         piece.span.start =
             piece.span.start.max(pieces.back().map_or(self.start, |last| last.span.end));
         if piece.span.is_empty() {
             return None;
+        }
+        if metric == Metric::Utilization {
+            let unbroken = lane.zero.filter(|zero| piece.span.start - zero.end <= Millis::SECOND);
+            let since = if piece.value < 0.5 {
+                unbroken.map_or(piece.span.start, |zero| zero.start)
+            } else {
+                piece.span.end
+            };
+            lane.zero = Some(Span::new(since, piece.span.end));
         }
         match pieces.back_mut() {
             Some(last)
@@ -56,6 +68,15 @@ impl Trace {
             _ => pieces.push_back(piece),
         }
         Some(piece.span.start)
+    }
+
+    /// For how long a device has been at 0%. None if it has no recent reading.
+    pub fn zero_for(&self, device: DeviceId, now: UnixMs) -> Option<Millis> {
+        self.lanes
+            .get(&device)?
+            .zero
+            .filter(|zero| now - zero.end <= Millis::seconds(5))
+            .map(Span::len)
     }
 
     pub fn add_poll(&mut self, device: DeviceId, mut span: Span, instant: Peaks, tenancy: Tenancy) {

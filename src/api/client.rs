@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, anyhow, bail};
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use bytes::Bytes;
 use reqwest::{Client, RequestBuilder, StatusCode};
 use serde::Serialize;
@@ -60,12 +60,14 @@ async fn ask_service<Q: Question>(config: &Config, question: &Q) -> Result<Reply
     let request = client.post(format!("http://sgpu{}", Q::ROUTE)).json(question);
     let (daemon, way_out) =
         (format!("the daemon at {}", socket.display()), "start one with `sgpu daemon`, as root");
-    let absent = match exchange(request, &daemon, Q::PATIENCE + FALLBACK).await {
+    let forwards = !question.is_local() && !config.collector.urls().is_empty();
+    let absent = match exchange(request, &daemon, Q::PATIENCE + FALLBACK * forwards.into()).await {
         Err(error) if error.is::<Absent>() => {
             format!("no daemon is listening at {}: {way_out}", socket.display())
         }
         answer => return answer,
     };
+    ensure!(!question.is_local(), absent);
     if config.collector.key_file.is_some() && !nix::unistd::geteuid().is_root() {
         bail!("{absent} on this host, to vouch for its users to the collector");
     }

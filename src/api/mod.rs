@@ -4,6 +4,7 @@
 mod access;
 pub mod client;
 pub mod identity;
+mod live;
 mod munge;
 mod questions;
 pub mod server;
@@ -13,7 +14,8 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 
-pub use questions::{JobQuestion, JobRun, Live, LiveQuestion, LiveRun, Question, Reply};
+pub use live::{GpusQuestion, Live, LiveQuestion, LiveRun, Subject, TimelineQuestion};
+pub use questions::{JobQuestion, JobRun, Question, Reply};
 
 use crate::model::UnixMs;
 

@@ -1,7 +1,6 @@
 //! Each question with its answer. Messages are JSON, and unknown fields are ignored, so that
 //! different releases can talk.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -10,14 +9,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::findings;
 use crate::model::{
-    Books, BooksQuery, Coverage, Finding, JobId, Millis, NodeReport, NodeStatus, Recent, Run,
-    RunDetail, RunFilter, Scope, UnixMs, Visible,
+    Books, BooksQuery, Coverage, Finding, JobId, NodeStatus, Run, RunDetail, RunFilter, Scope,
+    UnixMs, Visible,
 };
 use crate::slurm::hostlist;
 use crate::store::Store;
 
 const MAX_RUNS: u32 = 100_000;
-const MAX_PROBLEMS: usize = 5;
+
 const MAX_DETAILS: u32 = 2000;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -56,6 +55,11 @@ pub trait Question: Serialize + DeserializeOwned + Send + Sync + 'static {
 
     /// The nodes that an answer rests on, and up to when.
     fn reach(&self, answer: &Self::Answer) -> (Scope, UnixMs);
+
+    /// True if it concerns only the readings of the daemon that is asked.
+    fn is_local(&self) -> bool {
+        false
+    }
 
     /// Whether privacy may keep back something that was asked for.
     fn concerns_others(&self, _caller: &[String]) -> bool {
@@ -167,98 +171,4 @@ impl Question for JobQuestion {
     fn concerns_others(&self, _caller: &[String]) -> bool {
         false
     }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct LiveQuestion {
-    /// Only its clusters and nodes count.
-    #[serde(default)]
-    pub scope: Scope,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Live {
-    pub nodes: Vec<NodeReport>,
-    pub runs: Vec<LiveRun>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct LiveRun {
-    pub run: Run,
-    /// On each of its nodes that is in contact.
-    pub recent: Vec<Recent>,
-}
-
-impl Question for LiveQuestion {
-    const ROUTE: &'static str = "/v1/live";
-    const PATIENCE: Duration = Duration::from_millis(800);
-    type Answer = Live;
-
-    fn answer(
-        &self,
-        Context { store, visible, own }: &Context,
-        warnings: &mut Vec<String>,
-    ) -> Result<Live> {
-        let scope = Scope {
-            nodes: self.scope.nodes.clone(),
-            clusters: self.scope.clusters.clone(),
-            ..Scope::default()
-        };
-        let mut nodes = store.node_reports(&scope)?;
-        warnings.extend(problems(&nodes));
-        if let Some(own) = own.clone()
-            && let Some(stream) = store.streams()?.pop()
-        {
-            let status = Some(NodeStatus { runs: store.recent(&stream)?, ..own });
-            nodes.push(NodeReport {
-                cluster: stream.cluster,
-                node: stream.node,
-                age: Millis::ZERO,
-                status,
-            });
-        }
-
-        let mut recent: BTreeMap<_, Vec<Recent>> = BTreeMap::new();
-        for (cluster, status) in
-            nodes.iter_mut().filter_map(|node| Some((&node.cluster, node.status.as_mut()?)))
-        {
-            for run in std::mem::take(&mut status.runs) {
-                recent.entry((cluster.clone(), run.raw_id)).or_default().push(run);
-            }
-            for processes in status.gpus.iter_mut().filter_map(|gpu| gpu.processes.as_mut()) {
-                processes.retain(|process| visible.shows(process.uid, None));
-            }
-        }
-        let runs = store
-            .runs(&RunFilter { open_only: true, scope, ..RunFilter::default() }, visible)?
-            .into_iter();
-        let runs = runs.map(|run| LiveRun {
-            recent: recent.remove(&(run.cluster.clone(), run.job.raw_id)).unwrap_or_default(),
-            run,
-        });
-        Ok(Live { runs: runs.collect(), nodes })
-    }
-
-    fn reach(&self, _: &Live) -> (Scope, UnixMs) {
-        (self.scope.clone(), UnixMs::NEVER)
-    }
-
-    fn concerns_others(&self, _caller: &[String]) -> bool {
-        false
-    }
-}
-
-/// A line for each problem, with the nodes that have it.
-fn problems(nodes: &[NodeReport]) -> Vec<String> {
-    let mut places: BTreeMap<&str, Vec<String>> = BTreeMap::new();
-    for node in nodes {
-        for problem in node.status.iter().flat_map(|status| &status.problems) {
-            places.entry(problem).or_default().push(node.node.clone());
-        }
-    }
-    places
-        .into_iter()
-        .take(MAX_PROBLEMS)
-        .map(|(problem, nodes)| format!("{}: {problem}", hostlist::compress(&nodes)))
-        .collect()
 }

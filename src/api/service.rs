@@ -14,7 +14,9 @@ use super::access::Access;
 use super::client::Collector;
 use super::questions::{Context, reply};
 use super::server::{Allowances, Asked};
-use super::{JobQuestion, LiveQuestion, Question, Refusal, Reply, blocking};
+use super::{
+    GpusQuestion, JobQuestion, LiveQuestion, Question, Refusal, Reply, TimelineQuestion, blocking,
+};
 use crate::clock;
 use crate::config::Config;
 use crate::model::{BooksQuery, NodeStatus, RunFilter, Uid, Visible};
@@ -44,7 +46,8 @@ pub enum Host {
     Daemon {
         health: watch::Receiver<Health>,
         /// Returns when the books, and the collector, are up to date, or when that takes too long.
-        freshen: Box<dyn Fn() + Send + Sync>,
+        /// For a local question, new readings are enough.
+        freshen: Box<dyn Fn(bool) + Send + Sync>,
         collector: Option<Arc<Collector>>,
     },
     /// With its own cluster, and what Slurm says of `PrivateData` there.
@@ -76,8 +79,14 @@ pub fn routes(place: Place, config: &Config, host: Host) -> Router {
         queries: Arc::new(Semaphore::new(MAX_QUERIES)),
         queries_each: Allowances::default(),
     };
-    let routes =
-        [route::<RunFilter>, route::<BooksQuery>, route::<JobQuestion>, route::<LiveQuestion>];
+    let routes = [
+        route::<RunFilter>,
+        route::<BooksQuery>,
+        route::<JobQuestion>,
+        route::<LiveQuestion>,
+        route::<GpusQuestion>,
+        route::<TimelineQuestion>,
+    ];
     routes.into_iter().fold(Router::new(), |router, add| add(router)).with_state(Arc::new(service))
 }
 
@@ -87,11 +96,11 @@ async fn handle<Q: Question>(
 ) -> Result<Json<Reply<Q::Answer>>, Refusal> {
     // The first call starts the look-up, which is usually done by the time it is needed.
     service.name(caller);
-    let (mut warnings, own) = (Vec::new(), Arc::clone(&service));
+    let (mut warnings, own, is_local) = (Vec::new(), Arc::clone(&service), question.is_local());
     if let Host::Daemon { health, collector, .. } = &service.host {
         blocking(move || {
             if let Host::Daemon { freshen, .. } = &own.host {
-                freshen();
+                freshen(is_local);
             }
             Ok(())
         })
@@ -100,7 +109,7 @@ async fn handle<Q: Question>(
         if is_node || collector.is_none() {
             warnings = status.problems;
         }
-        if let Some(collector) = collector {
+        if let Some(collector) = collector.as_ref().filter(|_| !is_local) {
             let deadline =
                 if unsent.is_some() { Q::PATIENCE.min(LAST_CHANCE) } else { Q::PATIENCE };
             match collector

@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::when;
+use super::{flags, when};
 use crate::api::client::{self, Collector};
 use crate::api::{RETIRE, Retirement};
 use crate::clock;
 use crate::config::Config;
 use crate::output::inert;
-use crate::slurm::hostlist;
+
 use crate::store::{COLLECTOR_FILE, Place, Store};
 
 #[derive(clap::Subcommand)]
@@ -108,7 +108,7 @@ fn retire(
     let at = when::instant(since.unwrap_or("now"), clock::wall(), config.timezone)?;
     let collector = Collector::new(&config.collector)?
         .context("only a collector has nodes to retire: set its `url`")?;
-    for node in hostlist::expand(nodes).map_err(|error| super::UsageError(error.to_string()))? {
+    for node in flags::nodes(&[nodes.to_owned()])? {
         let order = Retirement { node, cluster: cluster.cloned(), at };
         client::wait(collector.post::<()>(RETIRE, &order, None, Duration::from_secs(30)))?;
         say(&format!("{} is retired.", order.node))?;

@@ -2,6 +2,7 @@
 
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anstream::AutoStream;
 use anyhow::Result;
@@ -9,10 +10,10 @@ use anyhow::Result;
 use super::{UsageError, warn, when};
 use crate::api::client::Source;
 use crate::config::Config;
-use crate::model::{Coverage, JobId, Scope, Uid, UnixMs, Zone};
+use crate::model::{Coverage, JobId, RunFilter, Scope, State, Uid, UnixMs, Zone};
 use crate::output::{self, Format, Printer};
 use crate::process::user_name;
-use crate::slurm::hostlist;
+use crate::slurm::{hostlist, state_from_flag};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Output")]
@@ -110,6 +111,62 @@ pub struct Filters {
     clusters: Vec<String>,
 }
 
+#[derive(clap::Args)]
+pub struct JobFilters {
+    /// Only these jobs
+    #[arg(short, long, alias = "job", value_name = "ID", value_parser = job_ids)]
+    jobs: Vec<JobIds>,
+    /// Only these states, such as R, PD, CD, F, TO or OOM
+    #[arg(short, long, visible_short_alias = 't', alias = "states", value_delimiter = ',', value_parser = state_from_flag)]
+    state: Vec<State>,
+    /// Only these qualities of service
+    #[arg(short, long, value_delimiter = ',')]
+    qos: Vec<String>,
+    /// Only jobs with these names
+    #[arg(long, value_delimiter = ',')]
+    name: Vec<String>,
+}
+
+impl JobFilters {
+    pub fn filter(&self, scope: Scope) -> RunFilter {
+        RunFilter {
+            scope,
+            jobs: all_ids(&self.jobs),
+            names: self.name.clone(),
+            qos: self.qos.clone(),
+            states: self.state.clone(),
+            ..RunFilter::default()
+        }
+    }
+
+    pub fn names_jobs(&self) -> bool {
+        !self.jobs.is_empty()
+    }
+}
+
+pub fn nodes(lists: &[String]) -> Result<Vec<String>, UsageError> {
+    hostlist::expand(&lists.join(",")).map_err(|error| UsageError(error.to_string()))
+}
+
+pub fn interval(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text
+        .trim_end_matches('s')
+        .parse()
+        .ok()
+        .filter(|seconds| (0.1..=86_400.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("give seconds, from 0.1 up")
+}
+
+/// This host's name, without its domain.
+pub fn host() -> Result<String> {
+    Ok(nix::unistd::gethostname()?
+        .to_string_lossy()
+        .split('.')
+        .next()
+        .unwrap_or_default()
+        .to_owned())
+}
+
 pub fn caller() -> Uid {
     Uid(nix::unistd::geteuid().as_raw())
 }
@@ -121,16 +178,17 @@ pub fn me() -> String {
 
 impl Filters {
     pub fn scope(&self) -> Result<Scope> {
-        let nodes = hostlist::expand(&self.nodelist.join(","))
-            .map_err(|error| UsageError(error.to_string()))?;
-        let every = self.clusters.iter().any(|cluster| cluster == "all");
         Ok(Scope {
             users: self.user.iter().cloned().chain(self.me.then(me)).collect(),
             accounts: self.account.clone(),
             partitions: self.partition.clone(),
-            clusters: if every { Vec::new() } else { self.clusters.clone() },
-            nodes,
+            clusters: if self.every_cluster() { Vec::new() } else { self.clusters.clone() },
+            nodes: nodes(&self.nodelist)?,
         })
+    }
+
+    pub fn every_cluster(&self) -> bool {
+        self.clusters.iter().any(|cluster| cluster == "all")
     }
 }
 
@@ -176,6 +234,10 @@ impl Database {
     pub fn source<'a>(&self, config: &'a Config) -> Source<'a> {
         self.db.clone().map_or(Source::Service(config), Source::File)
     }
+}
+
+pub fn job_id(text: &str) -> Result<JobId, &'static str> {
+    JobId::parse(text).ok_or("give an id such as 123, 123_4 or 123+1")
 }
 
 /// Job ids, with commas between them.

@@ -5,14 +5,14 @@ use std::io::Write;
 
 use anyhow::Result;
 
-use super::flags::{self, Database, Filters, Output, Window};
+use super::flags::{self, Database, Filters, JobFilters, Output, Window};
 use super::{UsageError, tell, warn};
 use crate::clock;
 use crate::config::Config;
-use crate::model::{Coverage, Millis, RunFilter, Span, State, Uid, UnixMs};
+use crate::model::{Coverage, Millis, RunFilter, Span, Uid, UnixMs};
 use crate::output::history::{self, Line};
 use crate::output::{self, Cell, Column, Format, Layout};
-use crate::slurm::{hostlist, state_from_flag};
+use crate::slurm::hostlist;
 
 const DEFAULT_WINDOW: Millis = Millis(7 * Millis::DAY.0);
 /// sacct's names for columns that have another here.
@@ -27,7 +27,9 @@ const SACCT_NAMES: [(&str, &str); 7] = [
 ];
 
 #[derive(clap::Args)]
-#[command(after_help = "By default: your runs of the last 7 days, and everyone's for root.")]
+#[command(
+    after_help = "By default: your runs of the last 7 days, and everyone's for root. -j finds a job however old."
+)]
 pub struct Args {
     /// Everyone's runs
     #[arg(short, long, visible_alias = "all")]
@@ -59,18 +61,8 @@ pub struct Args {
     window: Window,
     #[command(flatten)]
     filters: Filters,
-    /// Only these jobs, however old and whoever's
-    #[arg(short, long, alias = "job", value_name = "ID", value_parser = flags::job_ids)]
-    jobs: Vec<flags::JobIds>,
-    /// Only these states, such as R, CD, F, TO or OOM
-    #[arg(short, long, short_alias = 't', alias = "states", value_delimiter = ',', value_parser = state_from_flag)]
-    state: Vec<State>,
-    /// Only these qualities of service
-    #[arg(short, long, value_delimiter = ',')]
-    qos: Vec<String>,
-    /// Only jobs with these names
-    #[arg(long, value_delimiter = ',')]
-    name: Vec<String>,
+    #[command(flatten)]
+    job_filters: JobFilters,
     #[command(flatten)]
     output: Output,
 }
@@ -114,7 +106,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         .map(|word| Ok((find(word.trim_start_matches(['-', '+']))?, word.starts_with('-'))));
     let order: Vec<(Column<Line>, bool)> = order.collect::<Result<_, UsageError>>()?;
     let is_table = args.output.format() == Format::Table;
-    let fold = args.fold_arrays || (is_table && !args.array && args.jobs.is_empty());
+    let fold = args.fold_arrays || (is_table && !args.array && !args.job_filters.names_jobs());
 
     let mut filter = filter(args, config)?;
     filter.limit = args.limit.filter(|_| order.is_empty() && !fold);
@@ -146,25 +138,20 @@ fn filter(args: &Args, config: &Config) -> Result<RunFilter> {
     let everyone = args.allusers
         || flags::caller() == Uid::ROOT
         || args.database.db.is_some()
-        || !args.jobs.is_empty();
+        || args.job_filters.names_jobs();
     if scope.users.is_empty() && scope.accounts.is_empty() && !everyone {
         scope.users.push(flags::me());
     }
     let now = clock::wall();
     let (since, until) = args.window.read(now, config.timezone)?;
-    let default = if args.jobs.is_empty() {
+    let default = if !args.job_filters.names_jobs() {
         until.unwrap_or(now).min(now) - DEFAULT_WINDOW
     } else {
         UnixMs::EPOCH
     };
     Ok(RunFilter {
-        scope,
-        jobs: flags::all_ids(&args.jobs),
-        names: args.name.clone(),
-        qos: args.qos.clone(),
-        states: args.state.clone(),
         window: Some(Span::new(since.unwrap_or(default), until.unwrap_or(UnixMs::NEVER))),
-        ..RunFilter::default()
+        ..args.job_filters.filter(scope)
     })
 }
 

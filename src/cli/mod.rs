@@ -2,11 +2,16 @@
 
 mod admin;
 mod flags;
+mod free;
+mod gpus;
+mod graph;
 mod history;
 mod job;
+mod probe;
 mod queue;
 mod report;
 mod serve;
+mod survey;
 mod when;
 
 use std::ffi::OsString;
@@ -19,6 +24,7 @@ use clap::{Parser, Subcommand};
 
 use crate::config::{Config, PATH_VARIABLE};
 use crate::output::inert;
+use crate::slurm::LIVE_COMMAND;
 use crate::{collector, daemon, gpu, hook};
 
 /// Per-job GPU accounting for Slurm. With no command: the queue with its GPUs, and what is free.
@@ -36,6 +42,14 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Say where a job would start now, or else when
+    Free(free::Args),
+    /// Show each GPU now, with its processes; or read saved nvidia-smi output
+    Gpus(gpus::Args),
+    /// Plot each GPU live. Also called gpu-graph
+    Graph(graph::Args),
+    #[command(name = LIVE_COMMAND, hide = true)]
+    LiveReadings,
     /// List past and running jobs with their GPU use, newest first
     History(history::Args),
     /// Show one job in full, with each of its GPUs
@@ -63,7 +77,10 @@ enum Command {
 struct UsageError(String);
 
 pub fn main() -> ExitCode {
-    let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
+    let mut arguments: Vec<OsString> = std::env::args_os().collect();
+    let program =
+        PathBuf::from(arguments.drain(..arguments.len().min(1)).next().unwrap_or_default());
+    arguments.splice(..0, program.ends_with("gpu-graph").then(|| "graph".into()));
     // The hook never goes through the parser, whose errors exit with 2 and would drain the node.
     let mut words = arguments.iter().map(|argument| argument.to_string_lossy());
     let command = match words.next() {
@@ -77,8 +94,11 @@ pub fn main() -> ExitCode {
         }
         Some(gpu::CHILD_COMMAND) => gpu::serve(),
         _ => {
-            return run(Cli::parse(), command.as_deref())
-                .map_or_else(|error| fail(&error), |()| ExitCode::SUCCESS);
+            return run(
+                Cli::parse_from([&OsString::from("sgpu")].into_iter().chain(&arguments)),
+                command.as_deref(),
+            )
+            .map_or_else(|error| fail(&error), |()| ExitCode::SUCCESS);
         }
     }
     ExitCode::SUCCESS
@@ -92,6 +112,10 @@ fn run(cli: Cli, first_word: Option<&str>) -> Result<()> {
         Config::load(cli.config.filter(|path| !path.is_empty()).map(PathBuf::from).as_deref())?;
     match cli.command {
         None => queue::run(&cli.queue, &config),
+        Some(Command::Free(args)) => free::run(&args, &config),
+        Some(Command::Gpus(args)) => gpus::run(&args, &config),
+        Some(Command::Graph(args)) => graph::run(&args, &config),
+        Some(Command::LiveReadings) => survey::print_live(&config),
         Some(Command::History(args)) => history::run(&args, &config),
         Some(Command::Job(args)) => job::run(&args, &config),
         Some(Command::Report(args)) => report::run(&args, &config),

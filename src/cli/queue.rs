@@ -1,129 +1,174 @@
 //! `sgpu` with no command: Slurm's queue, joined with what the daemon measures.
 
-use std::thread;
+use std::collections::{BTreeSet, HashMap};
+use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 
-use super::flags::{Filters, Output};
+use super::flags::{self, Filters, JobFilters, Output};
+use super::survey::{Seen, Wanted, survey};
 use super::warn;
-use crate::api::client::Source;
-use crate::api::{Live, LiveQuestion, LiveRun};
+use crate::api::LiveRun;
+use crate::clock;
 use crate::config::Config;
-use crate::model::{Scope, State};
-use crate::output::queue::{self, NodeLine, QueueLine};
-use crate::slurm::conf::Conf;
-use crate::slurm::{Client, QueueFilter, QueueJob, SlurmNode};
-
-const SLURM_DEADLINE: Duration = Duration::from_secs(4);
+use crate::model::{JobId, RawJobId, RunFilter, State, UnixMs};
+use crate::output::nodes::NodeLine;
+use crate::output::queue::{self, Block, QueueLine};
+use crate::slurm::{QueueJob, SlurmNode};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Every node, not only this one
+    /// Every node, and every cluster in the config
     #[arg(short, long)]
     all: bool,
+    /// A line for each user, in place of the jobs
+    #[arg(long, value_parser = ["user"])]
+    by: Option<String>,
+    /// Show it again this often
+    #[arg(short, long, visible_alias = "iterate", value_name = "SECONDS", value_parser = flags::interval)]
+    interval: Option<Duration>,
     #[command(flatten)]
     filters: Filters,
+    #[command(flatten)]
+    job_filters: JobFilters,
     #[command(flatten)]
     output: Output,
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
-    let (client, mut scope) = (Client::new(&config.slurm, SLURM_DEADLINE), args.filters.scope()?);
-    let (jobs, nodes, live, conf) = thread::scope(|threads| {
-        let jobs = threads.spawn(|| client.queue(&QueueFilter::default()));
-        let nodes = threads.spawn(|| client.nodes(None));
-        let live = Source::Service(config).ask(&LiveQuestion { scope: Scope::default() });
-        let conf = Conf::of(&config.slurm).unwrap_or_default();
-        (joined(jobs), joined(nodes), live, conf)
-    });
-
-    let coverage = live.as_ref().map(|reply| reply.coverage.clone()).unwrap_or_default();
-    let (live, mut warnings, daemon_error) = match live {
-        Ok(reply) => (reply.answer, reply.warnings, None),
-        Err(error) => {
-            (Live::default(), vec![format!("nothing is measured: {error:#}")], Some(error))
+    let filter = args.job_filters.filter(args.filters.scope()?);
+    let Some(interval) = args.interval else { return show(args, &filter, config) };
+    loop {
+        match show(args, &filter, config) {
+            // Slurm may be back by the next round.
+            Err(error) if !error.is::<io::Error>() => warn([format!("{error:#}")]),
+            shown => shown?,
         }
-    };
-    let (jobs, mut nodes) = match (jobs.and_then(|jobs| Ok((jobs, nodes?))), daemon_error) {
-        (Ok(both), _) => both,
-        (Err(slurm), Some(daemon)) => {
-            return Err(anyhow!("Slurm does not answer: {slurm:#}\nand {daemon:#}"));
-        }
-        (Err(slurm), None) => {
-            warnings.push(format!(
-                "Slurm does not answer, so these are only the jobs that the daemon knows: {slurm:#}"
-            ));
-            (live.runs.iter().map(recorded).collect(), Vec::new())
-        }
-    };
-
-    let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
-    let here = config
-        .node
-        .clone()
-        .or(conf.node_of_host(&host))
-        .or(host.split('.').next().map(str::to_owned));
-    if scope.nodes.is_empty() && !args.all {
-        scope.nodes.extend(
-            here.filter(|here| nodes.iter().any(|node| node.name == *here && node.gpus > 0)),
-        );
+        // The controller is the whole site's.
+        std::thread::sleep(interval.max(Duration::from_secs(1)));
     }
-    let cluster = config
-        .cluster
-        .clone()
-        .or(conf.cluster())
-        .or(live.nodes.first().map(|node| node.cluster.clone()));
-    let mut lines: Vec<QueueLine> =
-        jobs.into_iter().map(|job| line(job, &nodes, &live, cluster.clone())).collect();
+}
 
-    let our_cluster = among(&scope.clusters, cluster.as_deref());
-    nodes.retain(|node| {
-        our_cluster
-            && among(&scope.nodes, Some(&node.name))
-            && (scope.partitions.is_empty() || overlap(&scope.partitions, &node.partitions))
-    });
-    lines.retain(|line| our_cluster && matches(&line.queued, &scope, &nodes));
+fn show(args: &Args, filter: &RunFilter, config: &Config) -> Result<()> {
+    let all = args.all || args.filters.every_cluster();
+    let mut survey =
+        survey(config, &Wanted { all, clusters: &filter.scope.clusters, to_submit: false })?;
+    let mut blocks = Vec::new();
+    for cluster in survey.clusters {
+        let is_gpu_node = |node: &SlurmNode| node.name == survey.host && node.gpus() != Some(0);
+        let mut filter = filter.clone();
+        if !all
+            && cluster.is_here
+            && filter.scope.nodes.is_empty()
+            && cluster.slurm.nodes.iter().any(is_gpu_node)
+        {
+            filter.scope.nodes.push(survey.host.clone());
+        }
+        blocks.push(block(cluster, &filter, &mut survey.warnings));
+    }
+    if args.interval.is_some() && io::stdout().is_terminal() {
+        write!(io::stdout(), "\x1b[H\x1b[2J").and_then(|()| io::stdout().flush())?;
+    }
+    warn(survey.warnings);
+    args.output.print(config.timezone, &survey.coverage, |printer| {
+        queue::print(printer, &blocks, args.by.is_some())
+    })
+}
+
+fn block(
+    Seen { name, slurm, live, .. }: Seen,
+    filter: &RunFilter,
+    warnings: &mut Vec<String>,
+) -> Block {
+    let (scope, now) = (&filter.scope, clock::wall());
+    let by_name: HashMap<&str, &SlurmNode> =
+        slurm.nodes.iter().map(|node| (node.name.as_str(), node)).collect();
+    let is_shown = |node: &&SlurmNode| {
+        among(&scope.nodes, Some(&node.name))
+            && (scope.partitions.is_empty()
+                || node.partitions.iter().any(|each| scope.partitions.contains(each)))
+    };
+    let shown: Vec<&SlurmNode> = slurm.nodes.iter().filter(is_shown).collect();
+    let runs: HashMap<RawJobId, &LiveRun> =
+        live.runs.iter().map(|each| (each.run.job.raw_id, each)).collect();
+
+    // Under PrivateData, Slurm leaves others' jobs out without a word.
+    let in_use = |name: &&str| by_name.get(name).is_some_and(|node| node.cpus_allocated > Some(0));
+    let listed: BTreeSet<&str> =
+        slurm.jobs.iter().flat_map(|job| &job.nodes).map(String::as_str).collect();
+    let hides_jobs = shown
+        .iter()
+        .map(|node| node.name.as_str())
+        .filter(in_use)
+        .any(|name| !listed.contains(name));
+
+    let jobs = slurm.jobs.into_iter().filter(|job| matches(job, filter, &shown));
+    let mut jobs: Vec<QueueLine> =
+        jobs.map(|job| line(job, &by_name, &runs, (name.clone(), now))).collect();
     // Waiting jobs stay in Slurm's order, which is that of their priority.
-    lines.sort_by_key(|line| {
-        Some(line.queued.job.shown_id())
-            .filter(|_| line.queued.job.state != Some(State::Pending))
-            .map_or((true, None), |id| (false, Some((id.leader(), id))))
+    jobs.sort_by_key(|line| {
+        let id = Some(line.queued.job.shown_id()).filter(|_| !line.queued.waits());
+        (id.is_none(), id.map(JobId::leader), id)
     });
-    let nodes: Vec<NodeLine> =
-        nodes.into_iter().map(|node| NodeLine { cluster: cluster.clone(), node }).collect();
-    warn(warnings);
-    args.output.print(config.timezone, &coverage, |printer| queue::print(printer, lines, &nodes))
-}
-
-fn joined<T>(thread: thread::ScopedJoinHandle<T>) -> T {
-    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-}
-
-fn recorded(LiveRun { run, .. }: &LiveRun) -> QueueJob {
-    QueueJob {
-        elapsed: Some(run.elapsed),
-        nodes: run.recorded_nodes.clone(),
-        ..run.job.clone().into()
-    }
-}
-
-fn line(queued: QueueJob, nodes: &[SlurmNode], live: &Live, cluster: Option<String>) -> QueueLine {
-    let measured = live.runs.iter().find(|each| {
-        queued.job.state != Some(State::Pending)
-            && cluster.as_ref().is_none_or(|own| *own == each.run.cluster)
-            && each.run.job.may_be(&queued.job)
+    let odd_jobs = jobs.iter().filter_map(|line| {
+        Some((format!("job {}", line.queued.shown_id), line.queued.odd_gres.as_ref()?))
     });
-    let own_nodes = nodes.iter().filter(|node| queued.nodes.contains(&node.name));
-    let whole_nodes = queued.exclusive.then(|| own_nodes.map(|node| node.gpus).sum());
+    let odd_nodes = shown
+        .iter()
+        .filter(|node| node.models.is_none())
+        .map(|node| (node.name.clone(), &node.gres));
+    warnings.extend(odd_nodes.chain(odd_jobs).take(3).map(|(whose, gres)| {
+        format!("the GPUs of {whose} are left out, since sgpu cannot read its GRES: {gres}")
+    }));
+
+    let mut reports: HashMap<String, _> =
+        live.nodes.into_iter().map(|report| (report.node, report.status)).collect();
+    let nodes = shown.into_iter().map(|node| NodeLine {
+        cluster: name.clone(),
+        status: reports.remove(&node.name).flatten(),
+        node: node.clone(),
+    });
+    Block { nodes: nodes.collect(), cluster: name, jobs, hides_jobs }
+}
+
+fn line(
+    queued: QueueJob,
+    nodes: &HashMap<&str, &SlurmNode>,
+    runs: &HashMap<RawJobId, &LiveRun>,
+    (cluster, now): (Option<String>, UnixMs),
+) -> QueueLine {
+    let measured = runs
+        .get(&queued.job.raw_id)
+        .filter(|each| !queued.waits() && each.run.job.may_be(&queued.job));
+    let own_nodes = || queued.nodes.iter().filter_map(|name| nodes.get(name.as_str()));
+    let whole_nodes = queued.exclusive.then(|| own_nodes().filter_map(|node| node.gpus()).sum());
+    let counts = [
+        queued.job.gpus,
+        whole_nodes,
+        measured.and_then(|each| each.run.job.gpus),
+        queued.odd_gres.is_none().then_some(0),
+    ];
+    // A job that named no model has that of its nodes, if they have only one.
+    let offered: BTreeSet<&Option<String>> = own_nodes()
+        .flat_map(|node| node.models.iter().flatten())
+        .map(|model| &model.name)
+        .collect();
+    let only = offered
+        .first()
+        .filter(|_| offered.len() == 1 && queued.may_hold_gpus())
+        .and_then(|name| (*name).clone());
     QueueLine {
-        gpus: [queued.job.gpus, whole_nodes, measured.and_then(|each| each.run.job.gpus), Some(0)]
-            .into_iter()
-            .flatten()
-            .max(),
+        gpus: counts.into_iter().flatten().max(),
+        models: if queued.models.is_empty() {
+            only.into_iter().collect()
+        } else {
+            queued.models.clone()
+        },
         usage: measured.map(|each| each.run.usage),
         recent: measured.map(|each| each.recent.clone()).unwrap_or_default(),
         cluster,
+        now,
         queued,
     }
 }
@@ -132,22 +177,35 @@ fn among(list: &[String], name: Option<&str>) -> bool {
     list.is_empty() || list.iter().any(|each| Some(each.as_str()) == name)
 }
 
-fn overlap(a: &[String], b: &[String]) -> bool {
-    a.iter().any(|name| b.contains(name))
-}
-
-/// A waiting job is on a node if it could land there.
-fn matches(queued: &QueueJob, scope: &Scope, nodes: &[SlurmNode]) -> bool {
-    let job = &queued.job;
-    let partitions: Vec<String> =
-        job.partition.iter().flat_map(|list| list.split(',')).map(str::to_owned).collect();
-    let placed = match job.state {
-        Some(State::Pending) => nodes.iter().any(|node| overlap(&node.partitions, &partitions)),
-        _ => overlap(&scope.nodes, &queued.nodes),
+fn matches(queued: &QueueJob, filter: &RunFilter, nodes: &[&SlurmNode]) -> bool {
+    let (job, scope) = (&queued.job, &filter.scope);
+    let partitions = || job.partition.iter().flat_map(|list| list.split(','));
+    let could_land = |node: &&SlurmNode| {
+        let is_allowed = queued.only_on.is_empty() || queued.only_on.contains(&node.name);
+        let has = |kind: &String| {
+            node.models.iter().flatten().any(|model| model.name.as_ref() == Some(kind))
+        };
+        is_allowed
+            && queued.models.iter().all(has)
+            && partitions().any(|name| node.partitions.iter().any(|own| own == name))
     };
+    let is_placed = || {
+        if queued.waits() {
+            nodes.iter().any(could_land)
+        } else {
+            queued.nodes.iter().any(|name| scope.nodes.contains(name))
+        }
+    };
+    let is_named = |id: &JobId| job.goes_by(*id) || queued.has_task(*id);
     (among(&scope.users, job.user.as_deref())
         || among(&scope.users, job.uid.map(|uid| uid.to_string()).as_deref()))
         && among(&scope.accounts, job.account.as_deref())
-        && (scope.partitions.is_empty() || overlap(&scope.partitions, &partitions))
-        && (scope.nodes.is_empty() || placed)
+        && among(&filter.qos, job.qos.as_deref())
+        && among(&filter.names, job.name.as_deref())
+        && (filter.states.is_empty()
+            || filter.states.iter().any(|state: &State| job.state == Some(*state)))
+        && (filter.jobs.is_empty() || filter.jobs.iter().any(is_named))
+        && (scope.partitions.is_empty()
+            || partitions().any(|name| among(&scope.partitions, Some(name))))
+        && (scope.nodes.is_empty() || is_placed())
 }

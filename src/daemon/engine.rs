@@ -40,8 +40,8 @@ pub enum Signal {
     Answer(Box<Answer>),
     Site(Site),
     Conf(Conf),
-    /// A query waits for the books to catch up.
-    Freshen(Sender<()>),
+    /// A query waits for new readings and, if it says so, for the books to catch up.
+    Freshen(Sender<()>, bool),
     /// What the collector said of a batch.
     Pushed(Result<Box<Ack>, String>),
     /// The collector cannot go on with the stream of this token.
@@ -49,10 +49,10 @@ pub enum Signal {
     Stop,
 }
 
-/// Returns when the books are up to date, or when that takes too long.
-pub fn freshen(engine: &Sender<Signal>) {
+/// Returns when that is done, or takes too long.
+pub fn freshen(engine: &Sender<Signal>, book: bool) {
     let (done, freshened) = mpsc::channel();
-    let _ = engine.send(Signal::Freshen(done));
+    let _ = engine.send(Signal::Freshen(done, book));
     let _ = freshened.recv_timeout(FRESHEN_DEADLINE);
 }
 
@@ -191,8 +191,11 @@ impl Engine {
                     self.conf = conf;
                     self.load_gres();
                 }
-                Ok(Signal::Freshen(done)) => {
-                    if !self.recorder.is_booked() && self.store_problem.is_none() {
+                Ok(Signal::Freshen(done, book)) => {
+                    if self.now() - self.last_poll > Millis::SECOND {
+                        self.poll();
+                    }
+                    if book && !self.recorder.is_booked() && self.store_problem.is_none() {
                         self.commit(true);
                     }
                     self.publish_health();
@@ -458,7 +461,11 @@ impl Engine {
         } else {
             self.site.and_then(|site| site.private)
         };
-        let status = NodeStatus { gpus: self.recorder.gpus.clone(), runs: Vec::new(), problems };
+        let status = NodeStatus {
+            gpus: self.recorder.board(self.mig_interleaved),
+            runs: Vec::new(),
+            problems,
+        };
         let health =
             Health { private: self.config.private_data.or(private), status, is_node, unsent };
         let all = |health: &Health| -> Vec<String> {

@@ -2,6 +2,7 @@
 //! collector (`pusher`), and the main one serves queries and waits for a signal.
 
 mod asker;
+mod board;
 mod engine;
 mod inbox;
 mod link;
@@ -63,9 +64,11 @@ pub async fn serve(config: Config) -> Result<()> {
     };
 
     let (to_engine, push_first) = (signals.clone(), push.clone());
-    let freshen = Box::new(move || {
-        engine::freshen(&to_engine);
-        push_first(Nudge::Freshen, PUSH_FOR_QUERY);
+    let freshen = Box::new(move |is_local: bool| {
+        engine::freshen(&to_engine, !is_local);
+        if !is_local {
+            push_first(Nudge::Freshen, PUSH_FOR_QUERY);
+        }
     });
     let routes =
         service::routes(place, &config, Host::Daemon { health: health_seen, freshen, collector });

@@ -68,7 +68,7 @@ impl Pusher {
                 nudge => nudge.ok(),
             };
             match nudge {
-                None => engine::freshen(&self.engine),
+                None => engine::freshen(&self.engine, true),
                 Some(Nudge::Last(_)) => {}
                 Some(_) if failed => continue,
                 Some(Nudge::Freshen(_)) if last.elapsed() < FRESH_ENOUGH => continue,

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
+use super::board::Board;
 use super::link::Backlog;
 use super::watch::Watch;
 use crate::accounting::books::Claim;
@@ -16,10 +17,9 @@ use crate::accounting::trace::{Piece, Trace};
 use crate::accounting::track::{self, Track};
 use crate::accounting::tracker::Tracker;
 use crate::config::Config;
-use crate::gpu::Round;
+use crate::gpu::{self, Round};
 use crate::model::{
-    Clocks, Device, Event, GpuStatus, GresConf, Metric, Millis, Process, RawJobId, RecordId, Span,
-    UnixMs, Uptime,
+    Clocks, Device, Event, GpuStatus, GresConf, Millis, RawJobId, RecordId, Span, UnixMs, Uptime,
 };
 use crate::store::{Store, Stream};
 
@@ -60,7 +60,8 @@ pub struct Recorder {
     /// The books are to reach back to here.
     reach: UnixMs,
     pub backlog_problem: Option<String>,
-    pub gpus: Vec<GpuStatus>,
+    /// As last read, with nothing yet of holders or owners.
+    gpus: Vec<GpuStatus>,
 }
 
 impl Recorder {
@@ -155,14 +156,31 @@ impl Recorder {
         self.gres.gpus.len() as u32
     }
 
-    /// The entries of `gpu_map` that name no device of this node.
-    pub fn unmapped(&self) -> Vec<&str> {
-        let map = GpuMap {
+    fn map(&self, mig_interleaved: bool) -> GpuMap<'_> {
+        GpuMap {
             inventory: &self.inventory,
             conf: &self.gres,
-            setting: &[],
-            mig_interleaved: false,
+            setting: &self.config.slurm.gpu_map,
+            mig_interleaved,
+        }
+    }
+
+    pub fn board(&self, mig_interleaved: bool) -> Vec<GpuStatus> {
+        let board = Board {
+            map: self.map(mig_interleaved),
+            tracker: &self.tracker,
+            watch: &self.watch,
+            trace: &self.trace,
+            now: self.horizon,
         };
+        let mut gpus = self.gpus.clone();
+        gpus.iter_mut().for_each(|card| board.complete(card));
+        gpus
+    }
+
+    /// The entries of `gpu_map` that name no device of this node.
+    pub fn unmapped(&self) -> Vec<&str> {
+        let map = self.map(false);
         self.config
             .slurm
             .gpu_map
@@ -204,7 +222,7 @@ impl Recorder {
     pub fn observe(&mut self, round: &Round, now: UnixMs, horizon: UnixMs) {
         self.inventory.observe(&round.cards, round.complete, &self.gres, self.horizon);
         self.inventory.mark_managed(&self.gres);
-        self.gpus.clear();
+        self.gpus = gpu::statuses(&round.cards);
         let (base, mut listed) = (self.timebase, BTreeMap::new());
         for card in &round.cards {
             let between = Span::new(base.at(card.since), base.at(card.at));
@@ -228,30 +246,7 @@ impl Recorder {
                     self.watch.note(device, processes, between.end, &self.tracker);
                     listed.insert(device, between.end);
                 }
-                let mean = |metric: Metric| {
-                    let levels =
-                        || reading.levels.iter().filter(move |level| level.metric == metric);
-                    let time: f64 =
-                        levels().map(|level| (level.to - level.from).as_seconds()).sum();
-                    let sum: f64 = levels()
-                        .map(|level| level.value * (level.to - level.from).as_seconds())
-                        .sum();
-                    (time > 0.0).then(|| (sum / time).round() / 10.0)
-                };
-                let is_listed = |process: &&Process| process.seen.end >= between.end;
-                self.gpus.extend(self.inventory.get(device).map(|known| {
-                    GpuStatus {
-                        device: known.clone(),
-                        utilization_percent: mean(Metric::Utilization),
-                        power_watts: mean(Metric::Power),
-                        memory_used: reading.instant.memory,
-                        temperature: reading.instant.temperature,
-                        processes: reading
-                            .processes
-                            .as_ref()
-                            .map(|_| self.watch.on(device).filter(is_listed).cloned().collect()),
-                    }
-                }));
+
                 let tenancy = Tenancy::of(reading, |pid| self.watch.tenant(device, pid));
                 self.trace.add_poll(device, between, reading.instant, tenancy);
                 self.uncut = self.uncut.min(between.start);
@@ -380,7 +375,7 @@ impl Recorder {
                 .filter(|device| !self.stored_devices.contains(device));
             devices.try_for_each(|device| store.put_device(stream.id, device))?;
             self.uptime.iter().try_for_each(|uptime| store.put_uptime(stream.id, uptime))?;
-            self.watch.unstored().try_for_each(|process| store.put_process(stream.id, process))?;
+            store.put_processes(stream.id, self.watch.unstored())?;
             self.events.iter().try_for_each(|event| store.put_event(stream.id, event))?;
             changed.iter().try_for_each(|track| store.put_track(&stream, track))?;
             store.rebook(&stream, &spans)?;

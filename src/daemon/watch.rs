@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use crate::accounting::tenancy::Tenant;
 use crate::accounting::tracker::Tracker;
-use crate::model::{DeviceId, GpuProcess, HostUse, Millis, Pid, Process, RawJobId, Span, UnixMs};
+use crate::model::{
+    DeviceId, GpuProcess, HostUse, Millis, Pid, Process, ProcessKind, RawJobId, Span, UnixMs,
+};
 use crate::process::{Owner, Table, Users};
 
 /// A device that has not been read for this long no longer vouches for its processes.
@@ -13,11 +15,17 @@ const FIRST_HUMAN_UID: u32 = 1000;
 /// `nvidia-cuda-mps-server`, as the kernel shortens it.
 const MPS_SERVER: &str = "nvidia-cuda-mps";
 
+struct Listed {
+    process: Process,
+    /// It only serves others, and so is no use of the GPU.
+    serves: bool,
+    container: Option<String>,
+}
+
 pub struct Watch {
     table: Table,
     users: Users,
-    /// With whether each only serves others, and so is no use of the GPU.
-    live: BTreeMap<(DeviceId, Pid), (Process, bool)>,
+    live: BTreeMap<(DeviceId, Pid), Listed>,
     /// Not yet stored.
     ended: Vec<Process>,
 }
@@ -50,8 +58,10 @@ impl Watch {
                 job: None,
                 memory_peak: None,
             };
-            let (process, serves) =
-                self.live.entry((device, each.pid)).or_insert_with(|| (new(), false));
+            let Listed { process, serves, container } = self
+                .live
+                .entry((device, each.pid))
+                .or_insert_with(|| Listed { process: new(), serves: false, container: None });
             process.seen.end = process.seen.end.max(at);
             process.memory_peak = process.memory_peak.max(each.memory);
             let by_sluid = |sluid: &str| {
@@ -61,11 +71,15 @@ impl Watch {
                     .map(|track| track.job.raw_id)
             };
             if process.job.is_none()
-                && let Some(Owner { uid, name, job }) = self.table.owner(each.pid, by_sluid)
+                && let Some(Owner { uid, name, job, container: inside }) =
+                    self.table.owner(each.pid, by_sluid)
             {
                 // The display server draws on a workstation's GPU all day.
                 *serves = name == MPS_SERVER
-                    || (!each.computes && job.is_none() && uid.0 < FIRST_HUMAN_UID);
+                    || (each.kind == ProcessKind::Graphics
+                        && job.is_none()
+                        && uid.0 < FIRST_HUMAN_UID);
+                *container = inside;
                 (process.uid, process.name, process.job) = (Some(uid), Some(name), job);
             }
             if process.user.is_none() {
@@ -74,14 +88,24 @@ impl Watch {
         }
     }
 
-    pub fn on(&self, device: DeviceId) -> impl Iterator<Item = &Process> {
-        self.live.range((device, Pid(0))..=(device, Pid(u32::MAX))).map(|(_, (process, _))| process)
+    /// With its container.
+    pub fn process(&self, device: DeviceId, pid: Pid) -> Option<(&Process, Option<&str>)> {
+        self.live.get(&(device, pid)).map(|listed| (&listed.process, listed.container.as_deref()))
+    }
+
+    pub fn is_used(&self, device: DeviceId) -> bool {
+        self.live.iter().any(|(key, listed)| key.0 == device && !listed.serves)
     }
 
     pub fn tenant(&self, device: DeviceId, pid: Pid) -> Tenant {
-        match self.live.get(&(device, pid)) {
-            Some((Process { job: Some(job), .. }, false)) => Tenant::Job(*job),
-            Some((Process { uid: Some(_), .. }, false)) => Tenant::Stranger,
+        match self
+            .live
+            .get(&(device, pid))
+            .filter(|listed| !listed.serves)
+            .map(|listed| &listed.process)
+        {
+            Some(Process { job: Some(job), .. }) => Tenant::Job(*job),
+            Some(Process { uid: Some(_), .. }) => Tenant::Stranger,
             _ => Tenant::Unknown,
         }
     }
@@ -91,19 +115,20 @@ impl Watch {
         let is_over = |process: &Process| {
             process.seen.end < listed.get(&process.device).copied().unwrap_or(now - UNSEEN)
         };
-        let over = self.live.extract_if(.., |_, (process, _)| is_over(process));
-        self.ended.extend(over.filter(|(_, (_, serves))| !serves).map(|(_, (process, _))| process));
+        let over = self.live.extract_if(.., |_, listed| is_over(&listed.process));
+        self.ended
+            .extend(over.filter(|(_, listed)| !listed.serves).map(|(_, listed)| listed.process));
     }
 
     pub fn unstored(&self) -> impl Iterator<Item = &Process> {
         self.ended
             .iter()
-            .chain(self.live.values().filter(|(_, serves)| !serves).map(|(process, _)| process))
+            .chain(self.live.values().filter(|listed| !listed.serves).map(|listed| &listed.process))
     }
 
     /// Names that were still being looked up at a process's last poll.
     pub fn complete_names(&mut self) {
-        let live = self.live.values_mut().map(|(process, _)| process);
+        let live = self.live.values_mut().map(|listed| &mut listed.process);
         for process in live.chain(&mut self.ended).filter(|process| process.user.is_none()) {
             process.user = process.uid.and_then(|uid| self.users.name(uid));
         }

@@ -20,8 +20,8 @@ use super::ffi;
 use super::ring::Ring;
 use crate::clock;
 use crate::model::{
-    BootMs, CardReading, Celsius, DeviceReading, EventKind, GpuIndex, GpuUuid, Identity, Instance,
-    Level, Metric, Mib, Millis, Minor, Peaks, Pid, Share,
+    BootMs, CardReading, Celsius, DeviceReading, EventKind, Gauges, GpuIndex, GpuUuid, Identity,
+    Instance, Level, Metric, Mib, Millis, Minor, Peaks, Pid, Share,
 };
 
 /// The energy and GPM counters move in steps of about this.
@@ -146,11 +146,27 @@ impl<'a> Card<'a> {
                 index: self.index,
                 minor: self.minor,
                 card,
+                gauges: self.gauges(),
                 instances,
                 events: self.events(),
             },
             problem,
         ))
+    }
+
+    fn gauges(&self) -> Gauges {
+        let watts = |milliwatts: u32| f64::from(milliwatts) / 1000.0;
+        Gauges {
+            utilization_percent: self
+                .device
+                .utilization_rates()
+                .ok()
+                .map(|rates| rates.gpu.into())
+                .filter(|percent| *percent <= 100.0),
+            fan_percent: ffi::fan_percent(self.nvml, &self.device).ok().map(f64::from),
+            power_watts: self.device.power_usage().ok().map(watts),
+            power_limit_watts: self.device.enforced_power_limit().ok().map(watts),
+        }
     }
 
     /// What a card and a MIG instance have alike.

@@ -5,7 +5,7 @@ use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::nvmlProcessInfo_v2_t;
 
-use crate::model::{GpuProcess, Instance, Mib, Pid};
+use crate::model::{GpuProcess, Instance, Mib, Pid, ProcessKind};
 
 pub fn instance(nvml: &Nvml, device: &Device) -> Result<Instance, NvmlError> {
     let gpu_id = nvml_sym(nvml.lib().nvmlDeviceGetGpuInstanceId.as_ref())?;
@@ -19,19 +19,27 @@ pub fn instance(nvml: &Nvml, device: &Device) -> Result<Instance, NvmlError> {
     Ok(place)
 }
 
+/// The card's, as nvidia-smi shows it. The wrapper has only each fan's.
+pub fn fan_percent(nvml: &Nvml, device: &Device) -> Result<u32, NvmlError> {
+    let (call, mut percent) = (nvml_sym(nvml.lib().nvmlDeviceGetFanSpeed.as_ref())?, 0);
+    // SAFETY: the handle lives as long as `device`, and the call writes one u32.
+    nvml_try(unsafe { call(device.handle(), &raw mut percent) })?;
+    Ok(percent)
+}
+
 /// Compute, MPS and graphics processes, each once. These are the `_v2` lists, because drivers
 /// 535.43 to 535.86 overrun the buffer of the `_v3` lists that the wrapper calls.
 pub fn processes(nvml: &Nvml, device: &Device) -> Result<Vec<GpuProcess>, NvmlError> {
     let lib = nvml.lib();
     let lists = [
-        (&lib.nvmlDeviceGetComputeRunningProcesses_v2, true),
-        (&lib.nvmlDeviceGetMPSComputeRunningProcesses_v2, true),
-        (&lib.nvmlDeviceGetGraphicsRunningProcesses_v2, false),
+        (&lib.nvmlDeviceGetComputeRunningProcesses_v2, ProcessKind::Compute),
+        (&lib.nvmlDeviceGetMPSComputeRunningProcesses_v2, ProcessKind::Mps),
+        (&lib.nvmlDeviceGetGraphicsRunningProcesses_v2, ProcessKind::Graphics),
     ];
     let empty =
         nvmlProcessInfo_v2_t { pid: 0, usedGpuMemory: 0, gpuInstanceId: 0, computeInstanceId: 0 };
     let mut all: Vec<GpuProcess> = Vec::new();
-    for (nth, (call, computes)) in lists.into_iter().enumerate() {
+    for (nth, (call, kind)) in lists.into_iter().enumerate() {
         let read = |room: u32| {
             let (call, mut entries, mut count) =
                 (nvml_sym(call.as_ref())?, vec![empty; room as usize], room);
@@ -46,10 +54,12 @@ pub fn processes(nvml: &Nvml, device: &Device) -> Result<Vec<GpuProcess>, NvmlEr
         };
         // Not every card has the other two lists.
         for entry in if nth == 0 { entries? } else { entries.unwrap_or_default() } {
-            if all.iter().all(|process| process.pid != Pid(entry.pid)) {
+            if let Some(known) = all.iter_mut().find(|process| process.pid == Pid(entry.pid)) {
+                known.kind = if kind == ProcessKind::Graphics { ProcessKind::Both } else { kind };
+            } else {
                 let memory =
                     (entry.usedGpuMemory != u64::MAX).then(|| Mib::from_bytes(entry.usedGpuMemory));
-                all.push(GpuProcess { pid: Pid(entry.pid), memory, computes });
+                all.push(GpuProcess { pid: Pid(entry.pid), memory, kind });
             }
         }
     }

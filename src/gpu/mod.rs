@@ -7,11 +7,14 @@ mod counter;
 mod ffi;
 mod reader;
 mod ring;
+pub mod smi;
+mod status;
 
 use serde::{Deserialize, Serialize};
 
 pub use child::serve;
 pub use reader::{Reader, Round};
+pub use status::statuses;
 
 use crate::model::{CardReading, GpuIndex};
 

@@ -46,9 +46,15 @@ pub struct Reader {
     failure: Option<String>,
     failures: u32,
     retry_at: Option<Instant>,
+    is_silent: bool,
 }
 
 impl Reader {
+    /// Its child does not share standard error, which a hung one would hold open for a pipe's reader.
+    pub fn silent() -> Self {
+        Self { is_silent: true, ..Self::default() }
+    }
+
     pub fn poll(&mut self, edge: bool) -> Round {
         self.dismissed.retain_mut(|(child, since)| {
             if since.elapsed() > KILL_AFTER {
@@ -59,7 +65,7 @@ impl Reader {
         let may_start =
             self.retry_at.is_none_or(|at| at <= Instant::now()) && self.dismissed.len() < MAX_STUCK;
         if self.running.is_none() && may_start {
-            match Running::start() {
+            match Running::start(self.is_silent) {
                 Ok(running) => self.running = Some(running),
                 Err(error) => self.fail(format!("cannot start the NVML reader: {error}")),
             }
@@ -130,10 +136,11 @@ impl Reader {
 }
 
 impl Running {
-    fn start() -> io::Result<Self> {
+    fn start(is_silent: bool) -> io::Result<Self> {
         // This very binary, even after an upgrade; and out of reach of a terminal's Ctrl-C.
         let mut command = Command::new("/proc/self/exe");
         command.arg0("sgpu").arg(CHILD_COMMAND).process_group(0);
+        command.stderr(if is_silent { Stdio::null() } else { Stdio::inherit() });
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let (sender, messages) = mpsc::channel();
         let output = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;

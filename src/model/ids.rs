@@ -64,6 +64,11 @@ impl JobId {
         }
     }
 
+    /// A plain id is a raw id, or that of a whole array or heterogeneous job.
+    pub fn names(self, shown: Self, raw: RawJobId) -> bool {
+        [shown, Self::Plain(raw), Self::Plain(shown.leader())].contains(&self)
+    }
+
     /// A step (`123.0`, `123.batch`) names its job.
     pub fn parse(text: &str) -> Option<Self> {
         let text = text.trim().split('.').next()?;

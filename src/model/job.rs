@@ -83,10 +83,8 @@ impl Job {
         self.id.unwrap_or(JobId::Plain(self.raw_id))
     }
 
-    /// A plain id is a raw id, or that of a whole array or heterogeneous job.
     pub fn goes_by(&self, id: JobId) -> bool {
-        [self.shown_id(), JobId::Plain(self.raw_id), JobId::Plain(self.shown_id().leader())]
-            .contains(&id)
+        id.names(self.shown_id(), self.raw_id)
     }
 
     /// From when it could have started until it did.

@@ -20,6 +20,11 @@ pub struct Scope {
 }
 
 impl Scope {
+    pub fn has_node(&self, cluster: &String, node: &String) -> bool {
+        (self.clusters.is_empty() || self.clusters.contains(cluster))
+            && (self.nodes.is_empty() || self.nodes.contains(node))
+    }
+
     /// True if it picks some of the runs on a node, so that capacity does not apply.
     pub fn picks_runs(&self) -> bool {
         !(self.users.is_empty() && self.accounts.is_empty() && self.partitions.is_empty())

@@ -14,6 +14,7 @@ pub struct CardReading {
     pub index: GpuIndex,
     pub minor: Option<Minor>,
     pub card: DeviceReading,
+    pub gauges: Gauges,
     /// Present in MIG mode, if the layout could be read.
     pub instances: Option<Vec<DeviceReading>>,
     /// What happened between `since` and `at`, with its XID code or count.
@@ -54,6 +55,33 @@ pub struct Level {
 pub struct GpuProcess {
     pub pid: Pid,
     pub memory: Option<Mib>,
-    /// False for a process that only draws.
-    pub computes: bool,
+    pub kind: ProcessKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ProcessKind {
+    Compute,
+    Mps,
+    Graphics,
+    Both,
+}
+
+impl ProcessKind {
+    pub fn letters(self) -> &'static str {
+        match self {
+            Self::Compute => "C",
+            Self::Mps => "M+C",
+            Self::Graphics => "G",
+            Self::Both => "C+G",
+        }
+    }
+}
+
+/// A card's instant readings, which are shown and never booked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Gauges {
+    pub utilization_percent: Option<f64>,
+    pub fan_percent: Option<f64>,
+    pub power_watts: Option<f64>,
+    pub power_limit_watts: Option<f64>,
 }

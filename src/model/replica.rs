@@ -53,7 +53,7 @@ pub struct Changes {
 pub enum Row {
     Device(Device),
     Uptime(Uptime),
-    Process(Process),
+    Processes(Vec<Process>),
     Event(Event),
     /// With what is booked to each of its holds.
     Record {

@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Celsius, Device, GpuIndex, Mib, Millis, Peaks, Process, RawJobId, UnixMs, Usage};
+use super::{
+    Celsius, Device, GpuIndex, GpuUuid, Instance, JobId, Mib, Millis, Minor, Peaks, Pid, RawJobId,
+    SlurmIndex, Span, Uid, UnixMs, Usage, Visible,
+};
 
 /// The settings of the running controller and slurmdbd that bear on sgpu.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,14 +27,189 @@ pub struct NodeStatus {
     pub problems: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+impl NodeStatus {
+    /// What a job can hold: the MIG instances, and the cards that have none.
+    pub fn devices(&self) -> impl Iterator<Item = &GpuStatus> {
+        self.gpus.iter().flat_map(|card| {
+            if card.instances.is_empty() { std::slice::from_ref(card) } else { &card.instances }
+        })
+    }
+
+    /// For how long all of a run's GPUs here have been measured at 0%. None unless each is being measured.
+    pub fn zero_for(&self, job: RawJobId) -> Option<Millis> {
+        let held = || {
+            self.devices().filter_map(|gpu| {
+                Some((gpu, gpu.holders.iter().find(|holder| holder.raw_id == job)?))
+            })
+        };
+        let is_whole = |holder: &Holder| held().count() == holder.devices as usize;
+        held()
+            .map(|(gpu, holder)| {
+                Some(gpu.zero_for.filter(|_| is_whole(holder))?.min(holder.held_for))
+            })
+            .min()?
+    }
+
+    /// Takes out the jobs and processes that a caller may not see.
+    pub fn hide(&mut self, visible: &Visible) {
+        let hide = |gpu: &mut GpuStatus| {
+            gpu.holders.retain(|holder| visible.shows(holder.uid, holder.account.as_deref()))
+        };
+        for card in &mut self.gpus {
+            hide(card);
+            card.instances.iter_mut().for_each(hide);
+            card.processes
+                .iter_mut()
+                .for_each(|all| all.retain(|process| visible.shows(process.uid, None)));
+        }
+    }
+}
+
+/// A card or a MIG instance, as last read.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct GpuStatus {
-    pub device: Device,
+    pub index: GpuIndex,
+    pub instance: Option<Instance>,
+    pub uuid: Option<GpuUuid>,
+    pub minor: Option<Minor>,
+    pub name: Option<String>,
     pub utilization_percent: Option<f64>,
-    pub power_watts: Option<f64>,
-    pub memory_used: Option<Mib>,
+    pub fan_percent: Option<f64>,
     pub temperature: Option<Celsius>,
-    pub processes: Option<Vec<Process>>,
+    pub power_watts: Option<f64>,
+    pub power_limit_watts: Option<f64>,
+    pub memory_used: Option<Mib>,
+    pub memory_total: Option<Mib>,
+    /// A card has those of its instances too.
+    pub processes: Option<Vec<LiveProcess>>,
+    pub instances: Vec<GpuStatus>,
+    /// From here on, only a daemon knows.
+    pub slurm_index: Option<SlurmIndex>,
+    /// True also where its holders are private.
+    pub is_held: bool,
+    pub holders: Vec<Holder>,
+    /// No run holds it, and something is using it.
+    pub in_other_use: bool,
+    /// For how long it has been measured at 0% without a gap. None if it is not being measured.
+    pub zero_for: Option<Millis>,
+}
+
+impl GpuStatus {
+    /// `7`, or `7.2` for GPU instance 2 of that card.
+    pub fn label(&self) -> String {
+        self.instance
+            .map_or(self.index.to_string(), |place| format!("{}.{}", self.index, place.gpu))
+    }
+
+    /// Who has it, in a few words.
+    pub fn holder(&self) -> Option<String> {
+        let named = self
+            .holders
+            .iter()
+            .map(|holder| format!("{} {}", holder.id, holder.user.as_deref().unwrap_or_default()));
+        match named.collect::<Vec<String>>().join(", ") {
+            names if !names.is_empty() => Some(names.trim_end().to_owned()),
+            _ if self.is_held => Some("(private)".to_owned()),
+            _ => self.in_other_use.then(|| "outside Slurm".to_owned()),
+        }
+    }
+
+    pub fn take_holders(&mut self, known: &Self) {
+        (self.is_held, self.holders, self.in_other_use) =
+            (known.is_held, known.holders.clone(), known.in_other_use);
+    }
+
+    /// With no daemon, the jobs that have a process on it are all that is known.
+    pub fn guess_holders(&mut self, node: &NodeStatus) {
+        let on_card = node
+            .gpus
+            .iter()
+            .filter(|card| card.index == self.index)
+            .flat_map(|card| card.processes.iter().flatten());
+        let holders =
+            on_card.filter(|process| process.instance == self.instance).filter_map(|process| {
+                let id = process.job?;
+                Some(Holder {
+                    id,
+                    raw_id: id.leader(),
+                    uid: process.uid,
+                    user: process.user.clone(),
+                    account: None,
+                    held_for: Millis::ZERO,
+                    devices: 1,
+                })
+            });
+        self.holders = holders.collect();
+        self.holders.dedup();
+    }
+}
+
+impl From<&Device> for GpuStatus {
+    fn from(device: &Device) -> Self {
+        Self {
+            index: device.index.unwrap_or_default(),
+            instance: device.instance,
+            uuid: device.uuid.clone(),
+            name: device.model.clone(),
+            memory_total: device.memory,
+            ..Self::default()
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Holder {
+    pub id: JobId,
+    pub raw_id: RawJobId,
+    pub uid: Option<Uid>,
+    pub user: Option<String>,
+    pub account: Option<String>,
+    pub held_for: Millis,
+    /// How many it holds on this node.
+    pub devices: u32,
+}
+
+impl Holder {
+    pub fn goes_by(&self, id: JobId) -> bool {
+        id.names(self.id, self.raw_id)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LiveProcess {
+    pub pid: Pid,
+    /// As nvidia-smi has it: `C`, `G`, `C+G` or `M+C`.
+    pub kind: Option<String>,
+    pub name: Option<String>,
+    pub memory: Option<Mib>,
+    pub instance: Option<Instance>,
+    pub uid: Option<Uid>,
+    pub user: Option<String>,
+    pub job: Option<JobId>,
+    pub container: Option<String>,
+}
+
+/// A device's readings over the equal steps of a window.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Timeline {
+    pub node: String,
+    pub device: Device,
+    pub window: Span,
+    /// In percent.
+    pub utilization: Vec<Option<f64>>,
+    pub memory: Vec<Option<Mib>>,
+}
+
+impl Timeline {
+    /// The utilization at the middle of each step.
+    pub fn points(&self) -> Vec<(UnixMs, Option<f64>)> {
+        let halves = 2 * self.utilization.len() as i64;
+        let middle =
+            |step: i64| self.window.start + Millis(self.window.len().0 * (2 * step + 1) / halves);
+        self.utilization.iter().zip(0..).map(|(value, step)| (middle(step), *value)).collect()
+    }
 }
 
 /// How a run did on one node in the last few seconds.
@@ -41,6 +219,8 @@ pub struct Recent {
     pub gpus: Vec<GpuIndex>,
     pub usage: Usage,
     pub peaks: Peaks,
+    /// See [`NodeStatus::zero_for`].
+    pub zero_for: Option<Millis>,
 }
 
 /// A node's last word.

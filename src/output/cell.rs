@@ -2,6 +2,7 @@
 
 use std::cmp::Ordering;
 
+use anstyle::AnsiColor;
 use chrono::SecondsFormat;
 use serde_json::Value;
 
@@ -28,6 +29,12 @@ pub enum Cell {
     Watts(f64),
     Temperature(Celsius),
     Instant(UnixMs),
+    /// An instant, and now: a table shows only its hour or its day.
+    Near(UnixMs, UnixMs),
+    /// A letter for each GPU.
+    Map(String),
+    /// Nothing belongs here, which is not the same as unknown.
+    Blank,
 }
 
 /// True for characters that move the cursor, start an escape code or reorder a line.
@@ -84,7 +91,27 @@ impl Cell {
                 | Self::Indexes(_)
                 | Self::Flag(_)
                 | Self::Instant(_)
+                | Self::Near(..)
+                | Self::Map(_)
         )
+    }
+
+    /// Adds colour to the cell's text in a table.
+    pub fn paint(&self, text: String) -> String {
+        let painted =
+            |text: &str, colour: AnsiColor| format!("{0}{text}{0:#}", colour.on_default());
+        match self {
+            Self::Map(_) => text
+                .chars()
+                .map(|letter| match letter {
+                    '.' => painted(".", AnsiColor::Green),
+                    '0' => painted("0", AnsiColor::Yellow),
+                    '!' => painted("!", AnsiColor::Red),
+                    other => other.to_string(),
+                })
+                .collect(),
+            _ => text,
+        }
     }
 
     /// What is unknown comes last in either direction.
@@ -102,7 +129,8 @@ impl Cell {
             value => value.into(),
         };
         match self {
-            Self::Text(text) | Self::Id(_, text) => text.as_str().into(),
+            Self::Text(text) | Self::Id(_, text) | Self::Map(text) => text.as_str().into(),
+            Self::Blank => Value::Null,
             Self::Names(names) => names.clone().into(),
             Self::Indexes(indexes) => indexes.clone().into(),
             Self::Count(count) | Self::Memory(Mib(count)) | Self::Temperature(Celsius(count)) => {
@@ -113,7 +141,7 @@ impl Cell {
             Self::Percent(value) | Self::Watts(value) => number((value * 1000.0).round() / 1000.0),
             Self::Duration(time) | Self::GpuTime(time) => number(time.as_seconds()),
             Self::NoGpuTime => 0.into(),
-            Self::Instant(at) => {
+            Self::Instant(at) | Self::Near(at, _) => {
                 zone.local(*at).to_rfc3339_opts(SecondsFormat::AutoSi, false).into()
             }
         }
@@ -144,7 +172,18 @@ impl Cell {
 
     pub fn human(&self, zone: Zone) -> String {
         match self {
-            Self::Text(text) | Self::Id(_, text) => inert(text),
+            Self::Text(text) | Self::Id(_, text) | Self::Map(text) => inert(text),
+            Self::Blank => String::new(),
+            Self::Near(at, now) => zone
+                .local(*at)
+                .format(if zone.date(*at) == zone.date(*now) {
+                    "%H:%M"
+                } else if at < now {
+                    "%b%d"
+                } else {
+                    "%b%d %H:%M"
+                })
+                .to_string(),
             Self::Names(names) if names.is_empty() => "-".to_owned(),
             Self::Names(names) => inert(&hostlist::compress(names)),
             Self::Indexes(indexes) => {

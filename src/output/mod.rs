@@ -1,8 +1,11 @@
 //! Values in, text out. A view lists its columns once, and they feed the table, JSON and CSV.
 
 mod cell;
+pub mod free;
+pub mod gpus;
 pub mod history;
 pub mod job;
+pub mod nodes;
 pub mod queue;
 pub mod report;
 mod table;
@@ -48,6 +51,11 @@ pub fn find<R>(columns: &[Column<R>], name: &str) -> Option<Column<R>> {
     (0..3)
         .find_map(|nth| columns.iter().find(|column| plain(spellings(column)[nth]) == plain(name)))
         .copied()
+}
+
+/// The keys, for a layout, of the columns that have something to say.
+fn those_needed(keys: &[(&str, bool)]) -> String {
+    keys.iter().filter(|(_, needed)| *needed).map(|(key, _)| *key).collect::<Vec<&str>>().join(" ")
 }
 
 const LACK: [Column<Lack>; 3] = [
@@ -111,7 +119,11 @@ impl<W: Write> Printer<W> {
     }
 
     /// CSV, or sacct's form.
-    pub fn separated<R>(&mut self, columns: &[Column<R>], rows: &[R]) -> io::Result<()> {
+    pub fn separated<'a, R: 'a>(
+        &mut self,
+        columns: &[Column<R>],
+        rows: impl IntoIterator<Item = &'a R>,
+    ) -> io::Result<()> {
         let header =
             self.header.then(|| columns.iter().map(|column| column.key.to_owned()).collect());
         let (format, zone) = (&self.format, self.zone);
@@ -122,7 +134,7 @@ impl<W: Write> Printer<W> {
         let line = |row: &R| {
             columns.iter().map(|column| (column.cell)(row).map(field).unwrap_or_default()).collect()
         };
-        let mut lines = header.into_iter().chain(rows.iter().map::<Vec<String>, _>(line));
+        let mut lines = header.into_iter().chain(rows.into_iter().map::<Vec<String>, _>(line));
         if let Format::Parsable(delimiter) = format {
             return lines.try_for_each(|line| writeln!(self.out, "{}", line.join(delimiter)));
         }
@@ -149,6 +161,15 @@ impl<W: Write> Printer<W> {
             .initial_indent("* ")
             .subsequent_indent("  ");
         writeln!(self.out, "{}", textwrap::fill(text, options))
+    }
+
+    /// Prose, folded to the terminal's width.
+    pub fn text(&mut self, text: &str) -> io::Result<()> {
+        writeln!(self.out, "{}", textwrap::fill(&inert(text), self.width.unwrap_or(table::NARROW)))
+    }
+
+    pub fn more(&mut self, count: usize) -> io::Result<()> {
+        if count == 0 { Ok(()) } else { writeln!(self.out, "and {count} more; --csv lists them") }
     }
 
     pub fn section(&mut self, title: &str) -> io::Result<()> {

@@ -1,37 +1,78 @@
 //! The queue with its GPUs, and what is left.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{Cell, Column, Format, Layout, Printer, column};
-use crate::model::{Metric, Mib, Recent, State, Usage};
-use crate::slurm::{QueueJob, SlurmNode};
+use super::nodes::{self, NodeLine};
+use super::{Cell, Column, Format, Layout, Printer, column, those_needed};
+use crate::model::{Metric, Millis, Portion, Recent, State, UnixMs, Usage};
+use crate::slurm::QueueJob;
 
-const RUNNING: &str = "job_id name user partition?6 nodes?1 start?5 elapsed_seconds cpus?3 memory_mib?4 gpus gpu_indexes?2 \
-    utilization_now_percent utilization_percent gpu_memory_mib";
 const PENDING: &str =
-    "job_id name user partition?2 cpus?3 memory_mib?4 gpus reason expected_start?1";
-const NODES: &str = "name state models?1 gpus_total gpus_allocated gpus_free gpus_unavailable?2 cpus_free memory_free_mib";
+    "job_id name user partition?2 cpus?3 memory_mib?4 asks reason expected_start?1";
 /// A table shows this many of the waiting jobs; JSON and CSV have them all.
-const MOST_PENDING: usize = 20;
+const MOST_PENDING: usize = 15;
+
+/// One cluster.
+pub struct Block {
+    pub cluster: Option<String>,
+    pub jobs: Vec<QueueLine>,
+    pub nodes: Vec<NodeLine>,
+    pub hides_jobs: bool,
+}
 
 pub struct QueueLine {
     pub cluster: Option<String>,
     pub queued: QueueJob,
+    /// For an array that waits, of each task.
     pub gpus: Option<u32>,
-
+    pub models: Vec<String>,
     pub usage: Option<Usage>,
+    /// On each of its nodes that is in contact.
     pub recent: Vec<Recent>,
+    pub now: UnixMs,
 }
 
-pub struct NodeLine {
-    pub cluster: Option<String>,
-    pub node: SlurmNode,
+impl QueueLine {
+    fn all_gpus(&self) -> u32 {
+        self.gpus.unwrap_or_default().saturating_mul(self.queued.tasks)
+    }
+
+    /// Only where that is one list.
+    fn indexes(&self) -> Option<Cell> {
+        let sets: BTreeSet<BTreeSet<u32>> = self
+            .recent
+            .iter()
+            .map(|node| node.gpus.iter().map(|index| index.0).collect())
+            .collect();
+        let only =
+            sets.first().filter(|set| sets.len() == 1 && !set.is_empty() && self.is_whole())?;
+        Some(Cell::Indexes(only.iter().copied().collect()))
+    }
+
+    /// Every node of the job has been heard from.
+    fn is_whole(&self) -> bool {
+        !self.recent.is_empty() && self.recent.len() >= self.queued.nodes.len()
+    }
+
+    /// Count, model and which, as in `2 h100:0-1`.
+    fn holding(&self) -> Option<Cell> {
+        let count = match self.queued.portion {
+            Portion::Whole => self.gpus?.to_string(),
+            Portion::Shards(shards) => format!("{shards}sh"),
+            Portion::MpsUnits(units) | Portion::MpsPercent(units) => format!("{units}mps"),
+        };
+        let which = self
+            .indexes()
+            .map(|indexes| format!(":{}", indexes.human(Default::default())))
+            .unwrap_or_default();
+        Some(Cell::Text(format!("{count} {}{which}", self.models.join("+")).trim_end().to_owned()))
+    }
 }
 
-const JOB: [Column<QueueLine>; 21] = [
+const JOB: [Column<QueueLine>; 26] = [
     column("job_id", "JOBID", |line| Cell::id(&line.queued.shown_id)),
     column("raw_id", "JOBIDRAW", |line| Cell::count(Some(line.queued.job.raw_id.0))),
     column("cluster", "CLUSTER", |line| Cell::text(&line.cluster)),
@@ -42,17 +83,27 @@ const JOB: [Column<QueueLine>; 21] = [
     column("partition", "PARTITION", |line| Cell::text(&line.queued.job.partition)),
     column("state", "STATE", |line| Cell::word(Some(&line.queued.shown_state))),
     column("reason", "REASON", |line| Cell::text(&line.queued.reason)),
-    column("start", "START", |line| line.queued.job.slurm_start.map(Cell::Instant)),
-    column("expected_start", "EXPECTED", |line| line.queued.expected_start.map(Cell::Instant)),
+    column("tasks", "TASKS", |line| Cell::count(Some(line.queued.tasks))),
+    column("start", "START", |line| line.queued.job.slurm_start.map(|at| Cell::Near(at, line.now))),
+    column("expected_start", "EXPECTED", |line| {
+        line.queued.expected_start.map(|at| Cell::Near(at, line.now))
+    }),
     column("elapsed_seconds", "ELAPSED", |line| line.queued.elapsed.map(Cell::Duration)),
     column("time_limit_seconds", "LIMIT", |line| line.queued.job.time_limit.map(Cell::Duration)),
+    column("time_left_seconds", "LEFT", |line| {
+        line.queued.expected_end.map(|end| Cell::Duration((end - line.now).max(Millis::ZERO)))
+    }),
     column("cpus", "CPUS", |line| Cell::count(line.queued.job.cpus)),
     column("memory_mib", "RAM", |line| line.queued.job.memory.map(Cell::Memory)),
     column("gpus", "GPUS", |line| Cell::count(line.gpus)),
-    column("gpu_indexes", "WHICH", |line| {
-        let indexes: BTreeSet<u32> =
-            line.recent.iter().flat_map(|node| &node.gpus).map(|index| index.0).collect();
-        (!indexes.is_empty()).then(|| Cell::Indexes(indexes.into_iter().collect()))
+    column("gpu_models", "MODEL", |line| Some(Cell::Names(line.models.clone()))),
+    column("gpu_indexes", "WHICH", QueueLine::indexes),
+    column("shards", "SHARDS", |line| {
+        Some(Cell::Count(if let Portion::Shards(count) = line.queued.portion {
+            count.cast_signed()
+        } else {
+            0
+        }))
     }),
     column("utilization_now_percent", "NOW", |line| {
         line.recent
@@ -65,109 +116,163 @@ const JOB: [Column<QueueLine>; 21] = [
     column("utilization_percent", "MEAN", |line| {
         line.usage?.percent(Metric::Utilization).map(Cell::Percent)
     }),
-    column("gpu_memory_mib", "GPU-MEM", |line| {
+    column("gpu_memory_mib", "GMEM", |line| {
         line.recent.iter().filter_map(|node| node.peaks.memory).max().map(Cell::Memory)
     }),
+    column("zero_for_seconds", "AT-0%", |line| {
+        line.recent
+            .iter()
+            .map(|node| node.zero_for)
+            .min()?
+            .filter(|_| line.is_whole())
+            .map(Cell::GpuTime)
+    }),
+];
+const FOR_TABLES: [Column<QueueLine>; 2] =
+    [column("holds", "GPUS", QueueLine::holding), column("asks", "GPUS", QueueLine::holding)];
+
+#[derive(Default)]
+struct Tally {
+    user: Option<String>,
+    /// Jobs and GPUs.
+    running: (u32, u32),
+    pending: (u32, u32),
+    usage: Usage,
+    recent: Usage,
+}
+
+const USER: [Column<Tally>; 7] = [
+    column("user", "USER", |tally| Cell::text(&tally.user)),
+    column("jobs", "JOBS", |tally| Cell::count(Some(tally.running.0))),
+    column("gpus", "GPUS", |tally| Cell::count(Some(tally.running.1))),
+    column("utilization_now_percent", "NOW", |tally| {
+        tally.recent.percent(Metric::Utilization).map(Cell::Percent)
+    }),
+    column("utilization_percent", "MEAN", |tally| {
+        tally.usage.percent(Metric::Utilization).map(Cell::Percent)
+    }),
+    column("jobs_pending", "JOBS-PENDING", |tally| Cell::count(Some(tally.pending.0))),
+    column("gpus_pending", "GPUS-PENDING", |tally| Cell::count(Some(tally.pending.1))),
 ];
 
-/// What one node has left, or several together. Nothing is free on a node that is unavailable.
-struct Left<'a>(&'a [NodeLine]);
-
-impl Left<'_> {
-    fn sum(&self, of: fn(&SlurmNode) -> Option<i64>) -> Option<i64> {
-        self.0.iter().map(|line| of(&line.node)).sum::<Option<i64>>().filter(|_| !self.0.is_empty())
+fn by_user<'a>(lines: impl Iterator<Item = &'a QueueLine>) -> Vec<Tally> {
+    let mut users: BTreeMap<&Option<String>, Tally> = BTreeMap::new();
+    for line in lines {
+        let user = &line.queued.job.user;
+        let tally =
+            users.entry(user).or_insert_with(|| Tally { user: user.clone(), ..Tally::default() });
+        let counts = if line.queued.waits() { &mut tally.pending } else { &mut tally.running };
+        *counts = (counts.0 + line.queued.tasks, counts.1.saturating_add(line.all_gpus()));
+        tally.usage += line.usage.unwrap_or_default();
+        line.recent.iter().for_each(|node| tally.recent += node.usage);
     }
-
-    fn only(&self) -> Option<&NodeLine> {
-        self.0.first().filter(|_| self.0.len() == 1)
-    }
+    let mut users: Vec<Tally> = users.into_values().collect();
+    users.sort_by_key(|tally| std::cmp::Reverse((tally.running.1, tally.pending.1)));
+    users
 }
 
-fn unheld(node: &SlurmNode, available: bool) -> Option<i64> {
-    Some(if node.available == available { (node.gpus - node.gpus_allocated).into() } else { 0 })
-}
-
-fn node_columns<'a>() -> [Column<Left<'a>>; 10] {
-    [
-        column("name", "NODE", |left| {
-            Cell::word(Some(left.only().map_or("total", |line| &line.node.name)))
-        }),
-        column("cluster", "CLUSTER", |left| Cell::text(&left.only()?.cluster)),
-        column("state", "STATE", |left| {
-            Cell::word(Some(left.only().map_or("", |line| &line.node.state)))
-        }),
-        column("models", "MODEL", |left| {
-            Some(
-                left.only().map_or(Cell::Text(String::new()), |line| {
-                    Cell::Names(line.node.models.clone())
-                }),
-            )
-        }),
-        column("gpus_total", "GPUS", |left| {
-            left.sum(|node| Some(node.gpus.into())).map(Cell::Count)
-        }),
-        column("gpus_allocated", "HELD", |left| {
-            left.sum(|node| Some(node.gpus_allocated.into())).map(Cell::Count)
-        }),
-        column("gpus_free", "FREE", |left| left.sum(|node| unheld(node, true)).map(Cell::Count)),
-        column("gpus_unavailable", "UNAVAIL", |left| {
-            left.sum(|node| unheld(node, false)).map(Cell::Count)
-        }),
-        column("cpus_free", "CPUS-FREE", |left| {
-            left.sum(|node| if node.available { node.cpus_idle.map(i64::from) } else { Some(0) })
-                .map(Cell::Count)
-        }),
-        column("memory_free_mib", "RAM-FREE", |left| {
-            left.sum(
-                |node| if node.available { node.memory_idle.map(|mib| mib.0) } else { Some(0) },
-            )
-            .map(|mib| Cell::Memory(Mib(mib)))
-        }),
-    ]
-}
-
-pub fn print(
-    printer: &mut Printer<impl Write>,
-    jobs: Vec<QueueLine>,
-    nodes: &[NodeLine],
-) -> io::Result<()> {
-    let (columns, mut left): (_, Vec<Left>) = (node_columns(), nodes.chunks(1).map(Left).collect());
+pub fn print(printer: &mut Printer<impl Write>, blocks: &[Block], users: bool) -> io::Result<()> {
+    let (jobs, all_nodes) = (
+        || blocks.iter().flat_map(|block| &block.jobs),
+        || blocks.iter().flat_map(|block| &block.nodes),
+    );
     match printer.format {
-        Format::Json => printer.json(json!({
-            "jobs": printer.objects(&JOB, &jobs),
-            "nodes": printer.objects(&columns, &left),
-            "total": printer.object(&columns[4..], &Left(nodes)),
-        })),
-        Format::Csv | Format::Parsable(_) => printer.separated(&JOB, &jobs),
+        Format::Json => {
+            let (users, mut total) =
+                (by_user(jobs()), nodes::object(printer, all_nodes().collect(), true));
+            total.insert(
+                "gpus_pending".to_owned(),
+                users.iter().map(|tally| u64::from(tally.pending.1)).sum::<u64>().into(),
+            );
+            let nodes: Value =
+                all_nodes().map(|line| nodes::object(printer, vec![line], false)).collect();
+            let mut document = json!({});
+            (document["jobs"], document["users"]) =
+                (printer.objects(&JOB, jobs()), printer.objects(&USER, &users));
+            (document["nodes"], document["total"]) = (nodes, total.into());
+            printer.json(document)
+        }
+        Format::Csv | Format::Parsable(_) if users => printer.separated(&USER, &by_user(jobs())),
+        Format::Csv | Format::Parsable(_) => printer.separated(&JOB, jobs()),
         Format::Table => {
-            let (pending, running): (Vec<QueueLine>, Vec<QueueLine>) =
-                jobs.into_iter().partition(|line| line.queued.job.state == Some(State::Pending));
-            if running.is_empty() && printer.header {
-                writeln!(printer.out, "No job is running.")?;
-            } else {
-                printer.table(&Layout::of(&JOB, RUNNING), &running)?;
-            }
-            if !pending.is_empty() {
-                printer.section("Pending:")?;
-                printer.table(
-                    &Layout::of(&JOB, PENDING),
-                    &pending[..pending.len().min(MOST_PENDING)],
-                )?;
-                if pending.len() > MOST_PENDING {
-                    writeln!(
-                        printer.out,
-                        "and {} more; --csv lists them all",
-                        pending.len() - MOST_PENDING
+            for (block, nth) in blocks.iter().zip(0..) {
+                if blocks.len() > 1 && printer.header {
+                    write!(printer.out, "{}", if nth > 0 { "\n" } else { "" })?;
+                    printer.heading(&format!(
+                        "== {} ==",
+                        block.cluster.as_deref().unwrap_or("here")
+                    ))?;
+                }
+                if users {
+                    printer.table(
+                        &Layout::of(&USER, &USER.map(|column| column.key).join(" ")),
+                        &by_user(block.jobs.iter()),
                     )?;
+                } else {
+                    job_tables(printer, block)?;
+                }
+                if block.hides_jobs && printer.header {
+                    writeln!(printer.out, "Slurm hides other users' jobs here.")?;
+                }
+                if printer.header && !block.nodes.is_empty() {
+                    nodes::table(printer, &block.nodes)?;
                 }
             }
-            if nodes.is_empty() || !printer.header {
-                return Ok(());
-            }
-            left.extend((nodes.len() > 1).then_some(Left(nodes)));
-            printer.section("Available resources:")?;
-            printer.table(&Layout::of(&columns, NODES), &left)?;
             printer.age()
         }
     }
+}
+
+fn job_tables(printer: &mut Printer<impl Write>, block: &Block) -> io::Result<()> {
+    let (running, pending) =
+        block.jobs.split_at(block.jobs.partition_point(|line| !line.queued.waits()));
+    let columns = [&JOB[..], &FOR_TABLES].concat();
+    let optional = [
+        ("state", running.iter().any(|line| line.queued.job.state != Some(State::Running))),
+        (
+            "nodes?1",
+            block.nodes.len() != 1 || running.iter().any(|line| line.queued.nodes.len() > 1),
+        ),
+    ];
+    let keys = format!(
+        "job_id name user partition?8 {} start?6 elapsed_seconds time_left_seconds?7 cpus?4 memory_mib?5 holds \
+         utilization_now_percent utilization_percent gpu_memory_mib?3 zero_for_seconds?2",
+        those_needed(&optional)
+    );
+    if !running.is_empty() {
+        printer.table(&Layout::of(&columns, &keys), running)?;
+    } else if printer.header && !block.hides_jobs {
+        writeln!(printer.out, "No running job to show.")?;
+    }
+    if pending.is_empty() {
+        return Ok(());
+    }
+    let (count, gpus) = pending.iter().fold((0_u64, 0_u64), |sums, line| {
+        (sums.0 + u64::from(line.queued.tasks), sums.1 + u64::from(line.all_gpus()))
+    });
+    let plural = |count: u64| if count == 1 { "" } else { "s" };
+    printer.section(&format!(
+        "Pending: {count} job{} for {gpus} GPU{}",
+        plural(count),
+        plural(gpus)
+    ))?;
+    let (shown, rest) = pending.split_at(pending.len().min(MOST_PENDING));
+    printer.table(&Layout::of(&columns, PENDING), shown)?;
+    if rest.is_empty() || !printer.header {
+        return Ok(());
+    }
+    let mut reasons: BTreeMap<&str, u32> = BTreeMap::new();
+    rest.iter().for_each(|line| {
+        *reasons.entry(line.queued.reason.as_deref().unwrap_or("no reason yet")).or_default() +=
+            line.queued.tasks
+    });
+    let mut reasons: Vec<(&str, u32)> = reasons.into_iter().collect();
+    reasons.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
+    let commonest: Vec<String> =
+        reasons.iter().take(4).map(|(reason, count)| format!("{count} {reason}")).collect();
+    printer.text(&format!(
+        "and {} more ({}); --csv lists them",
+        reasons.iter().map(|each| each.1).sum::<u32>(),
+        commonest.join(", ")
+    ))
 }

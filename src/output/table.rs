@@ -10,12 +10,11 @@ use unicode_width::UnicodeWidthStr;
 
 use super::{Cell, Column, Printer};
 
-const NARROW: usize = 80;
-const GAP: usize = 2;
+pub const NARROW: usize = 80;
 /// Free text is cut to this before an extra column is given up, and never below the least.
 const COMFORTABLE: usize = 14;
 const LEAST: usize = 8;
-const FREE_TEXT: [&str; 3] = ["name", "model", "reason"];
+const FREE_TEXT: [&str; 4] = ["NAME", "MODEL", "REASON", "HELD-BY"];
 
 /// The columns of a table, each with whether and how it may give way.
 pub struct Layout<R>(Vec<(Column<R>, Fit)>);
@@ -53,6 +52,8 @@ impl<R> Layout<R> {
 struct Drawn {
     /// The title, then each row's text.
     texts: Vec<String>,
+    /// One for each text.
+    cells: Vec<Option<Cell>>,
     width: usize,
     is_number: bool,
     is_free: bool,
@@ -63,37 +64,44 @@ impl<W: Write> Printer<W> {
     pub fn table<R>(&mut self, layout: &Layout<R>, rows: &[R]) -> io::Result<()> {
         let draw = |(column, fit): &(Column<R>, Fit)| {
             let cells: Vec<Option<Cell>> = rows.iter().map(column.cell).collect();
-            let is_number = cells.iter().flatten().all(Cell::is_number);
+            let is_number = cells.iter().flatten().all(Cell::is_number)
+                && cells.iter().any(|cell| cell != &Some(Cell::Blank));
             let title = self.header.then(|| column.title.to_owned());
             let texts: Vec<String> =
-                title.into_iter().chain(cells.into_iter().map(|cell| self.show(cell))).collect();
+                title.into_iter().chain(cells.iter().map(|cell| self.show(cell.clone()))).collect();
             let natural = texts.iter().map(|text| text.width()).max().unwrap_or_default();
-            let is_free = FREE_TEXT.contains(&column.key) && !matches!(fit, Fit::Chosen(_));
+            let is_free = FREE_TEXT.contains(&column.title) && !matches!(fit, Fit::Chosen(_));
             Drawn {
                 width: if let Fit::Chosen(Some(width)) = fit { *width } else { natural },
                 texts,
+                cells: self.header.then_some(None).into_iter().chain(cells).collect(),
                 is_number,
                 is_free,
                 fit: *fit,
             }
         };
         let mut columns: Vec<Drawn> = layout.0.iter().map(draw).collect();
-        fit(&mut columns, self.width);
+        let gap = fit(&mut columns, self.width);
 
         let mut builder = Builder::new();
         for column in &columns {
-            builder.push_column(column.texts.iter().map(|text| match text.width() {
+            let fitted = column.texts.iter().map(|text| match text.width() {
                 width if width > column.width => {
                     format!("{}…", Truncate::truncate(text, column.width.saturating_sub(1)))
                 }
                 width if column.is_number => " ".repeat(column.width - width) + text,
                 width => text.clone() + &" ".repeat(column.width - width),
-            }));
+            });
+            builder.push_column(
+                fitted
+                    .zip(&column.cells)
+                    .map(|(text, cell)| cell.iter().fold(text, |text, cell| cell.paint(text))),
+            );
         }
         let mut table = builder.build();
         table
             .with(Style::empty())
-            .with(Padding::new(0, GAP, 0, 0))
+            .with(Padding::new(0, gap, 0, 0))
             .modify(Columns::new(..), Alignment::left());
         for (number, line) in table.to_string().lines().map(str::trim_end).enumerate() {
             if number == 0 && self.header {
@@ -106,28 +114,38 @@ impl<W: Write> Printer<W> {
     }
 }
 
-fn fit(columns: &mut Vec<Drawn>, terminal: Option<usize>) {
-    let room = terminal.unwrap_or(NARROW) + GAP;
-    let need = |columns: &[Drawn], cap: usize| -> usize {
-        columns
+/// Gives the gap between columns, which narrows before any is given up.
+fn fit(columns: &mut Vec<Drawn>, terminal: Option<usize>) -> usize {
+    let room = terminal.unwrap_or(NARROW);
+    let need = |columns: &[Drawn], cap: usize, gap: usize| -> usize {
+        let widths = columns
             .iter()
-            .map(|column| GAP + if column.is_free { column.width.min(cap) } else { column.width })
-            .sum()
+            .map(|column| if column.is_free { column.width.min(cap) } else { column.width });
+        widths.sum::<usize>() + gap * columns.len().saturating_sub(1)
     };
-    while need(columns, COMFORTABLE) > room {
+    // In a pipe no value is cut, so it takes the room that it has.
+    let cap = if terminal.is_some() { COMFORTABLE } else { 2 * COMFORTABLE };
+    while need(columns, cap, 1) > room {
         let ranks = columns.iter().enumerate().filter_map(|(at, column)| {
             if let Fit::Extra(rank) = column.fit { Some((rank, at)) } else { None }
         });
         let Some((_, last)) = ranks.max() else { break };
         columns.remove(last);
     }
+    let is_chosen = columns.iter().all(|column| matches!(column.fit, Fit::Chosen(_)));
+    let gap = if need(columns, usize::MAX, 2) <= room || (is_chosen && terminal.is_none()) {
+        2
+    } else {
+        1
+    };
     if terminal.is_some() {
-        let cap = (LEAST..room).rfind(|cap| need(columns, *cap) <= room).unwrap_or(LEAST);
+        let cap = (LEAST..room).rfind(|cap| need(columns, *cap, gap) <= room).unwrap_or(LEAST);
         columns
             .iter_mut()
             .filter(|column| column.is_free)
             .for_each(|column| column.width = column.width.min(cap));
     }
+    gap
 }
 
 #[cfg(test)]
@@ -147,11 +165,12 @@ mod tests {
             (
                 Some(60),
                 [
-                    "学習 a rather long name        -     8",
-                    "b                              -    16",
+                    "  学習 a rather long name        -     8",
+                    "  b                              -    16",
                 ],
             ),
-            (Some(36), ["学習 a rather l…     8", "b                   16"]),
+            (Some(36), [" 学習 a rather lon…    8", " b                    16"]),
+            (Some(10), [" 学習 a …    8", " b          16"]),
             (Some(10), ["学習 a …     8", "b           16"]),
         ] {
             let mut printer = Printer {
@@ -171,7 +190,7 @@ mod tests {
             let text = String::from_utf8(printer.out).unwrap();
             assert_eq!(
                 text.lines().skip(1).collect::<Vec<_>>(),
-                expected.map(|rest| format!("12345678_100  {rest}"))
+                expected.map(|rest| format!("12345678_100{rest}"))
             );
         }
     }

@@ -33,6 +33,12 @@ pub fn job_in(path: &str) -> Option<(JobName, String)> {
     Some((name, parts[..=at].join("/").trim_start_matches('/').to_owned()))
 }
 
+/// The short id of the container in a cgroup path: `docker/ID`, `docker-ID.scope`, `libpod-ID.scope`.
+pub fn container_in(path: &str) -> Option<String> {
+    let is_id = |word: &&str| word.len() == 64 && word.bytes().all(|byte| byte.is_ascii_hexdigit());
+    path.split(['/', '-', '.']).find(is_id).map(|id| id[..12].to_owned())
+}
+
 fn keyed(path: &Path, keys: &[&str]) -> Option<u64> {
     let text = std::fs::read_to_string(path).ok()?;
     let pairs =
@@ -61,6 +67,19 @@ pub fn counters(root: &Path, folder: &str) -> (Option<Millis>, Option<Mib>) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_container_is_known_by_its_id() {
+        let id = "0123456789abcdef".repeat(4);
+        for path in [
+            format!("/docker/{id}"),
+            format!("/system.slice/docker-{id}.scope"),
+            format!("/user.slice/libpod-{id}.scope/container"),
+        ] {
+            assert_eq!(container_in(&path).as_deref(), Some("0123456789ab"));
+        }
+        assert_eq!(container_in("/system.slice/docker.service"), None);
+    }
 
     #[test]
     fn the_job_is_found_in_every_layout() {

@@ -17,6 +17,8 @@ pub struct Owner {
     pub uid: Uid,
     pub name: String,
     pub job: Option<RawJobId>,
+    /// The short id.
+    pub container: Option<String>,
 }
 
 /// A step's own slurmstepd, with its job.
@@ -77,7 +79,13 @@ impl Table {
             JobName::Sluid(sluid) => job_of_sluid(&sluid),
         });
         let job = by_cgroup.or_else(|| self.step(&process, &stat, 0).map(|step| step.job));
-        Some(Owner { uid: Uid(process.status().ok()?.ruid), name: stat.comm, job })
+        let container = process
+            .cgroups()
+            .ok()?
+            .0
+            .iter()
+            .find_map(|group| cgroup::container_in(&group.pathname));
+        Some(Owner { uid: Uid(process.status().ok()?.ruid), name: stat.comm, job, container })
     }
 
     fn step(&mut self, process: &Process, stat: &Stat, depth: u32) -> Option<Step> {
@@ -102,7 +110,7 @@ impl Table {
     fn job_of_stepd(&self, process: &Process, stat: &Stat) -> Option<RawJobId> {
         if stat.comm != "slurmstepd"
             || process.status().ok()?.suid != 0
-            || !self.hosts.contains(&host_of(&stat.pid.to_string())?)
+            || host_of(&stat.pid.to_string()).is_some_and(|host| !self.hosts.contains(&host))
         {
             return None;
         }

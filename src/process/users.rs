@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::sync::mpsc::{self, Receiver, Sender};
 
+use std::time::Instant;
+
 use crate::model::Uid;
 
 pub fn user_name(uid: Uid) -> Option<String> {
@@ -26,6 +28,22 @@ impl Users {
             asked.iter().try_for_each(|uid| answer.send((uid, user_name(uid))).ok())
         });
         Self { names: HashMap::new(), questions, answers }
+    }
+
+    /// Waits for the look-up, up to a deadline.
+    pub fn name_by(&mut self, uid: Uid, deadline: Instant) -> Option<String> {
+        let is_new = !self.names.contains_key(&uid);
+        self.name(uid);
+        while is_new
+            && let Ok((answered, name)) =
+                self.answers.recv_timeout(deadline.saturating_duration_since(Instant::now()))
+        {
+            self.names.insert(answered, name);
+            if answered == uid {
+                break;
+            }
+        }
+        self.name(uid)
     }
 
     /// Unknown until the look-up that the first call starts has ended.

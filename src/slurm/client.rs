@@ -10,14 +10,17 @@ use crate::config;
 use crate::exec;
 
 /// Variables that would silently filter, redirect or reformat an answer.
-const MEDDLING: [&str; 6] =
+pub(super) const MEDDLING: [&str; 6] =
     ["SQUEUE_", "SINFO_", "SCONTROL_", "SACCT_", "SACCTMGR_", "SLURM_CLUSTERS"];
+
+pub(super) const SETTINGS: [(&str, &str); 2] =
+    [("SLURM_TIME_FORMAT", "%s"), ("SLURM_BITSTR_LEN", "0")];
 
 #[derive(Clone, Debug)]
 pub struct Client {
     bin_dir: PathBuf,
     conf: Option<PathBuf>,
-    deadline: Duration,
+    pub(super) deadline: Duration,
 }
 
 /// One line of a table. A field that was not asked for is empty.
@@ -46,7 +49,11 @@ impl Client {
         }
     }
 
-    pub(super) fn run(&self, program: &str, arguments: &[&str]) -> Result<String> {
+    pub(super) fn run(&self, program: &'static str, arguments: &[&str]) -> Result<String> {
+        self.send(&Request::plain(program, arguments))
+    }
+
+    pub(super) fn send(&self, Request { program, arguments, .. }: &Request) -> Result<String> {
         let mut command = Command::new(self.bin_dir.join(program));
         for (name, _) in std::env::vars_os() {
             if MEDDLING.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
@@ -54,50 +61,77 @@ impl Client {
                 command.env_remove(name);
             }
         }
-        command.args(arguments).env("SLURM_TIME_FORMAT", "%s").env("SLURM_BITSTR_LEN", "0");
+        command.args(arguments).envs(SETTINGS);
         command.envs(self.conf.iter().map(|conf| ("SLURM_CONF", conf)));
         Ok(exec::run(command, self.deadline)?)
     }
+}
+
+pub(super) fn new_token() -> String {
+    format!("~{}~", &uuid::Uuid::new_v4().simple().to_string()[..12])
+}
+
+/// A command line, and how to read the table that it prints.
+pub(super) struct Request {
+    pub program: &'static str,
+    pub arguments: Vec<String>,
+    pub token: String,
+    fields: &'static [&'static str],
+}
+
+impl Request {
+    pub fn plain(program: &'static str, arguments: &[&str]) -> Self {
+        Self {
+            program,
+            arguments: arguments.iter().map(|word| (*word).to_owned()).collect(),
+            token: String::new(),
+            fields: &[],
+        }
+    }
 
     /// Names come out raw, so each field ends in a token that is new for each call.
-    pub(super) fn table<T>(
-        &self,
-        program: &str,
+    pub fn table(
+        program: &'static str,
         arguments: &[&str],
-        fields: &[&str],
-        read: impl Fn(&Row) -> Option<T>,
-    ) -> Result<Vec<T>> {
-        let token = format!("~{}~", &uuid::Uuid::new_v4().simple().to_string()[..12]);
-        let format = match program {
+        fields: &'static [&'static str],
+    ) -> Self {
+        let (mut request, token) =
+            (Self::plain(program, &[arguments, &["--noheader"]].concat()), new_token());
+        request.arguments.extend(match program {
             "sacct" => vec![
                 format!("--format={}", fields.join(",")),
                 "--parsable".into(),
                 format!("--delimiter={token}"),
             ],
             _ => vec![format!("--Format={}:{token}", fields.join(&format!(":{token},")))],
-        };
-        let format: Vec<&str> = format.iter().map(String::as_str).collect();
-        let output = self.run(program, &[arguments, &["--noheader"], &format].concat())?;
-        rows(&output, &token, fields, read)
-            .map_err(|error| error.context(format!("cannot read {program}'s answer")))
+        });
+        Self { token, fields, ..request }
     }
-}
 
-pub(super) fn rows<T>(
-    output: &str,
-    token: &str,
-    fields: &[&str],
-    read: impl Fn(&Row) -> Option<T>,
-) -> Result<Vec<T>> {
-    let mut values: Vec<&str> = output.split(token).collect();
-    let rest = values.pop().unwrap_or_default();
-    ensure!(
-        rest.trim().is_empty() && values.len().is_multiple_of(fields.len()),
-        "it ends in the middle of a row"
-    );
-    // A row's first field follows the last row's newline.
-    values.iter_mut().step_by(fields.len()).for_each(|first| *first = first.trim_start());
-    Ok(values.chunks(fields.len()).filter_map(|values| read(&Row { fields, values })).collect())
+    #[cfg(test)]
+    pub fn delimited(fields: &'static [&'static str]) -> Self {
+        Self { token: "|".to_owned(), ..Self::table("squeue", &[], fields) }
+    }
+
+    pub fn rows<T>(&self, output: &str, read: impl Fn(&Row) -> Option<T>) -> Result<Vec<T>> {
+        let (fields, mut values): (_, Vec<&str>) =
+            (self.fields, output.split(&self.token).collect());
+        let rest = values.pop().unwrap_or_default();
+        // With -M, a line that names the cluster may come first.
+        let is_over =
+            rest.lines().all(|line| line.trim().is_empty() || line.starts_with("CLUSTER: "));
+        ensure!(
+            is_over && values.len().is_multiple_of(fields.len()),
+            "{}'s answer ends in the middle of a row",
+            self.program
+        );
+        // A row's first field follows the last row's newline.
+        values
+            .iter_mut()
+            .step_by(fields.len())
+            .for_each(|first| *first = first.rsplit('\n').next().unwrap_or_default());
+        Ok(values.chunks(fields.len()).filter_map(|values| read(&Row { fields, values })).collect())
+    }
 }
 
 #[cfg(test)]
@@ -105,12 +139,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_name_cannot_forge_a_row_and_a_cut_answer_is_no_answer() {
-        let read = |row: &Row| Some(format!("{}={}", row.get("JobID"), row.get("Name")));
-        let rows = |output| rows(output, "~t~", &["JobID", "Name"], read);
-        assert_eq!(rows("1~t~a|b\n2|c~t~\n3~t~ d~t~\n").unwrap(), ["1=a|b\n2|c", "3= d"]);
-        assert_eq!(rows("").unwrap(), [""; 0]);
-        assert!(rows("1~t~a~t~\n2~t~").is_err());
-        assert!(rows("Unexpected text\n").is_err());
+    fn a_name_shifts_no_field_and_a_cut_answer_is_refused() {
+        let request = Request::table("squeue", &[], &["JobID", "Name"]);
+        let read = |output: &str| {
+            request.rows(&output.replace('~', &request.token), |row| {
+                Some([row.get("JobID"), row.get("Name")].map(str::to_owned))
+            })
+        };
+        assert_eq!(
+            read("CLUSTER: lab\n1~a|b\n2|c~\n3~~\n").unwrap(),
+            [["1", "a|b\n2|c"], ["3", ""]]
+        );
+        assert!(read("").unwrap().is_empty());
+        assert!(
+            ["1~a~\n2~", "1~a~\n2", "Unexpected text\n"].iter().all(|output| read(output).is_err())
+        );
     }
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::{SlurmNode, gres, hostlist, site, text};
 use crate::config;
-use crate::model::{Detect, GresConf, Instance, Minor, Pool, SlurmGpu};
+use crate::model::{Detect, GresConf, Instance, Mib, Minor, Pool, SlurmGpu};
 
 /// Where builds of Slurm keep it, then where a configless slurmd caches it.
 const PLACES: [&str; 5] = [
@@ -68,6 +68,20 @@ impl Conf {
             .rev()
             .find_map(|line| get(line, "privatedata"))
             .is_some_and(site::hides_jobs)
+    }
+
+    /// What a job that names no memory gets on a node, unless its partition says otherwise.
+    pub fn default_memory(&self, cpus: u32, gpus: u32) -> Option<Mib> {
+        let global = |key: &str| {
+            self.slurm
+                .iter()
+                .rev()
+                .filter(|line| !line.contains_key("partitionname"))
+                .find_map(|line| text::memory(get(line, key)?))
+        };
+        [("defmempercpu", cpus), ("defmempergpu", gpus), ("defmempernode", 1)]
+            .into_iter()
+            .find_map(|(key, times)| Some(Mib(global(key)?.0 * i64::from(times))))
     }
 
     /// The name under which Slurm knows a host.

@@ -11,6 +11,7 @@ pub struct Gres<'a> {
     pub count: u64,
     /// What stands in the parentheses.
     detail: &'a str,
+    is_plain: bool,
 }
 
 pub fn parse(list: &str) -> Vec<Gres<'_>> {
@@ -28,7 +29,13 @@ fn entry(entry: &str) -> Option<Gres<'_>> {
     let stated = words.last().filter(|_| words.len() > 1).and_then(|last| text::count(last));
     words.truncate(words.len() - usize::from(stated.is_some()));
     let count = stated.or(detail.strip_prefix("CNT:").and_then(text::count)).unwrap_or(1);
+    let is_name = |word: &&str| {
+        word.chars().all(|c| c.is_alphanumeric() || "._-+ ".contains(c)) || *word == "(null)"
+    };
+    let is_plain =
+        words.len() <= 2 && words.iter().all(is_name) && (stated.is_some() || !head.contains('='));
     Some(Gres {
+        is_plain,
         name: words.first()?,
         kind: words.get(1).copied().filter(|kind| *kind != "(null)"),
         count,
@@ -37,6 +44,11 @@ fn entry(entry: &str) -> Option<Gres<'_>> {
 }
 
 impl Gres<'_> {
+    /// True for a GPU's entry in a form that is not known, whose count means nothing.
+    pub fn is_odd(&self) -> bool {
+        !self.is_plain && matches!(self.name, "gpu" | "shard" | "mps")
+    }
+
     /// The GPUs that it is on, where Slurm says.
     pub fn indices(&self) -> Option<Vec<SlurmIndex>> {
         if let Some(list) = self.detail.strip_prefix("IDX:") {

@@ -2,17 +2,24 @@
 
 mod client;
 pub mod conf;
+pub mod fit;
 mod gres;
 pub mod hostlist;
 mod nodes;
+mod overview;
 mod queue;
+mod reservations;
 mod sightings;
 mod site;
 pub mod spool;
 mod text;
 
 pub use client::Client;
-pub use nodes::SlurmNode;
+pub use nodes::{Model, SlurmNode};
+pub use overview::{LIVE_COMMAND, Overview};
 pub use queue::{QueueFilter, QueueJob};
 pub use sightings::Grants;
-pub use text::state_from_flag;
+pub use text::{memory_from_flag, state_from_flag, time_from_flag};
+
+#[cfg(test)]
+mod capture_tests;

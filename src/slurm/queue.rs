@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 
-use super::client::{Client, Row};
-use super::{gres, hostlist, text};
+use super::client::{Client, Request, Row};
+use super::gres::{self, Gres};
+use super::{hostlist, text};
 use crate::model::{Job, JobId, Millis, Portion, RawJobId, State, UnixMs};
 
-const SQUEUE_FIELDS: [&str; 26] = [
+const SQUEUE_FIELDS: [&str; 29] = [
     "JobID",
     "JobArrayID",
     "UserID",
@@ -32,6 +33,9 @@ const SQUEUE_FIELDS: [&str; 26] = [
     "tres-per-job",
     "tres-per-node",
     "tres-per-task",
+    "tres-per-socket",
+    "Sockets",
+    "ReqNodes",
     "Name",
 ];
 const SACCT_FIELDS: [&str; 17] = [
@@ -63,6 +67,16 @@ pub struct QueueJob {
     pub reason: Option<String>,
     pub elapsed: Option<Millis>,
     pub expected_start: Option<UnixMs>,
+    /// When a running job reaches its limit.
+    pub expected_end: Option<UnixMs>,
+    /// How many jobs the row stands for.
+    pub tasks: u32,
+    /// The types of its GPUs, where Slurm says.
+    pub models: Vec<String>,
+    /// A GRES that could not be read.
+    pub odd_gres: Option<String>,
+    /// The nodes that a waiting job has named, if it can have no others.
+    pub only_on: Vec<String>,
     pub nodes: Vec<String>,
     /// It gets every GPU of its nodes, which shows in no request.
     pub exclusive: bool,
@@ -80,6 +94,20 @@ pub struct QueueFilter {
 }
 
 impl QueueJob {
+    pub fn waits(&self) -> bool {
+        self.job.state == Some(State::Pending)
+    }
+
+    /// True if the row stands for this waiting task of an array, among others.
+    pub fn has_task(&self, id: JobId) -> bool {
+        let is_among = |task: u32| {
+            tasks(&self.shown_id).any(|(first, last, step)| {
+                (first..=last).contains(&task) && (task - first).is_multiple_of(step)
+            })
+        };
+        matches!(id, JobId::Task(array, task) if self.shown_id.starts_with(&format!("{array}_[")) && is_among(task))
+    }
+
     pub fn may_hold_gpus(&self) -> bool {
         self.job.gpus.is_some() || self.portion != Portion::Whole || self.exclusive
     }
@@ -94,12 +122,38 @@ impl From<Job> for QueueJob {
             reason: None,
             elapsed: None,
             expected_start: None,
+            expected_end: None,
+            tasks: 1,
+            models: Vec::new(),
+            odd_gres: None,
+            only_on: Vec::new(),
             nodes: Vec::new(),
             exclusive: false,
             portion: Portion::Whole,
             job,
         }
     }
+}
+
+/// The first, the last and the step of each range in `120_[1,5-9:2%4]`.
+fn tasks(shown_id: &str) -> impl Iterator<Item = (u32, u32, u32)> {
+    let list = shown_id
+        .split_once("_[")
+        .and_then(|(_, list)| list.split([']', '%']).next())
+        .unwrap_or_default();
+    list.split(',').filter_map(|range| {
+        let (range, step) = range.split_once(':').unwrap_or((range, "1"));
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        Some((first.parse().ok()?, last.parse().ok()?, step.parse().ok().filter(|step| *step > 0)?))
+    })
+}
+
+pub(super) fn request(arguments: &[&str]) -> Request {
+    Request::table("squeue", arguments, &SQUEUE_FIELDS)
+}
+
+pub(super) fn read(request: &Request, output: &str) -> Result<Vec<QueueJob>> {
+    request.rows(output, queue_job)
 }
 
 fn id_list(ids: &[RawJobId]) -> String {
@@ -116,25 +170,31 @@ impl Client {
         arguments.extend(node.as_deref());
         arguments.extend((!filter.jobs.is_empty()).then_some(jobs.as_str()));
         arguments.extend(filter.states.into_iter().flat_map(|states| ["--states", states]));
-        self.table("squeue", &arguments, &SQUEUE_FIELDS, queue_job)
+        let request = request(&arguments);
+        read(&request, &self.send(&request)?)
     }
 
     /// Every run that slurmdbd has of these ids.
     pub(super) fn archive(&self, ids: &[RawJobId]) -> Result<Vec<QueueJob>> {
         let arguments = ["--allusers", "--allocations", "--duplicates", &id_list(ids)];
-        self.table("sacct", &arguments, &SACCT_FIELDS, archived_job)
+        let request = Request::table("sacct", &arguments, &SACCT_FIELDS);
+        request.rows(&self.send(&request)?, archived_job)
     }
 }
 
 fn queue_job(row: &Row) -> Option<QueueJob> {
-    let [nodes, tasks] =
-        ["NumNodes", "NumTasks"].map(|field| row.get(field).split('-').next()?.parse::<u64>().ok());
-    let requested = |name: &str| {
-        let per = |field: &str, times: Option<u64>| {
-            gres::total(&gres::parse(row.get(field)), name)?.checked_mul(times?)
-        };
-        per("tres-per-job", Some(1)).or(per("tres-per-node", nodes)).or(per("tres-per-task", tasks))
-    };
+    let [nodes, count, sockets] = ["NumNodes", "NumTasks", "Sockets"]
+        .map(|field| row.get(field).split('-').next()?.parse::<u64>().ok());
+    let times = [
+        ("tres-per-job", Some(1)),
+        ("tres-per-node", nodes),
+        ("tres-per-task", count),
+        ("tres-per-socket", nodes.zip(sockets).map(|(a, b)| a * b)),
+    ];
+    let requests = times.map(|(field, times)| (row.get(field), times));
+    let named = text::word(row.get("ReqNodes"))
+        .and_then(|list| hostlist::expand(&list).ok())
+        .unwrap_or_default();
     let job = Job {
         raw_id: row.get("JobID").parse().ok()?,
         restart: row.get("RestartCnt").parse().ok(),
@@ -156,7 +216,12 @@ fn queue_job(row: &Row) -> Option<QueueJob> {
         reason: text::word(row.get("Reason")).filter(|reason| reason != "None"),
         elapsed: text::duration(row.get("TimeUsed")),
         exclusive: matches!(row.get("OverSubscribe"), "NO" | "EXCLUSIVE"),
-        ..complete(job, row, row.get("JobArrayID"), row.get("tres-alloc"), requested)
+        tasks: tasks(row.get("JobArrayID"))
+            .map(|(first, last, step)| last.saturating_sub(first) / step + 1)
+            .sum::<u32>()
+            .max(1),
+        only_on: if Some(named.len() as u64) >= nodes { named } else { Vec::new() },
+        ..complete(job, row, row.get("JobArrayID"), row.get("tres-alloc"), &requests)
     })
 }
 
@@ -175,21 +240,52 @@ fn archived_job(row: &Row) -> Option<QueueJob> {
         time_limit: text::duration(row.get("Timelimit")),
         ..Job::default()
     };
-    Some(complete(job, row, row.get("JobID"), row.get("AllocTRES"), |_| None))
+    Some(complete(job, row, row.get("JobID"), row.get("AllocTRES"), &[]))
 }
 
 /// Adds what both commands spell alike. Without slurmdbd no allocation names a GPU, and the
-/// count comes from what was `requested`.
+/// count comes from the `requests`, each with how many times it counts.
 fn complete(
     mut job: Job,
     row: &Row,
     shown_id: &str,
     tres: &str,
-    requested: impl Fn(&str) -> Option<u64>,
+    requests: &[(&str, Option<u64>)],
 ) -> QueueJob {
     let value =
         |name: &str| tres.split(',').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='));
-    let count = |name: &str| gres::allocated(&gres::parse(tres), name).or_else(|| requested(name));
+    let allocated = gres::parse(tres);
+    let asked: Vec<(&str, Vec<Gres>, Option<u64>)> = requests
+        .iter()
+        .filter(|(text, _)| *text != "N/A")
+        .map(|(text, times)| (*text, gres::parse(text), *times))
+        .collect();
+    let lists = || {
+        [(tres, &allocated)].into_iter().chain(asked.iter().map(|(text, list, _)| (*text, list)))
+    };
+    let is_counted =
+        gres::allocated(&allocated, "gpu").is_some() && !allocated.iter().any(Gres::is_odd);
+    let odd_gres = lists()
+        .find(|(_, list)| !is_counted && list.iter().any(Gres::is_odd))
+        .map(|(text, _)| text.to_owned());
+    let count = |name: &str| {
+        let requested = || {
+            asked
+                .iter()
+                .find_map(|(_, list, times)| gres::total(list, name)?.checked_mul((*times)?))
+        };
+        gres::allocated(&allocated, name).or_else(requested).filter(|_| odd_gres.is_none())
+    };
+    let kinds = |list: &Vec<Gres>| {
+        list.iter()
+            .filter(|gres| gres.name == "gpu" && !gres.is_odd())
+            .filter_map(|gres| gres.kind.map(str::to_owned))
+            .collect()
+    };
+    let models = lists()
+        .map(|(_, list)| kinds(list))
+        .find(|kinds: &Vec<String>| !kinds.is_empty())
+        .unwrap_or_default();
     job.id = JobId::parse(shown_id);
     [job.account, job.partition, job.qos, job.nodes] =
         ["Account", "Partition", "QOS", "NodeList"].map(|field| text::word(row.get(field)));
@@ -202,6 +298,7 @@ fn complete(
     nodes.sort_unstable();
     let waits = job.state == Some(State::Pending);
     let expected_start = job.slurm_start.filter(|_| waits);
+    let expected_end = job.slurm_end.filter(|_| !waits);
     // A job that never ran has a StartTime all the same, and a running one's EndTime is its limit.
     job.slurm_start = job.slurm_start.filter(|_| !waits && !nodes.is_empty());
     job.slurm_end = job
@@ -219,20 +316,42 @@ fn complete(
         shown_id: shown_id.to_owned(),
         shown_state: row.get("State").to_owned(),
         expected_start,
+        expected_end,
+        models,
         nodes,
         portion: portion.unwrap_or(Portion::Whole),
+        odd_gres,
         ..job.into()
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::client::rows;
+
     use super::*;
 
     #[test]
+    fn a_waiting_array_counts_by_task() {
+        for (id, count, has_7) in [
+            ("120_[4-10%2]", 7, true),
+            ("120_[1,5-9:2]", 4, true),
+            ("120_[2-8:3]", 3, false),
+            ("120_7", 1, false),
+        ] {
+            let row = read(&Request::delimited(&["JobID", "JobArrayID"]), &format!("120|{id}|"))
+                .unwrap()
+                .remove(0);
+            assert_eq!(
+                (row.tasks, row.has_task(JobId::Task(RawJobId(120), 7))),
+                (count, has_7),
+                "{id}"
+            );
+        }
+    }
+
+    #[test]
     fn gpus_are_counted_with_and_without_slurmdbd() {
-        let fields = [
+        const FIELDS: [&str; 8] = [
             "JobID",
             "NodeList",
             "NumNodes",
@@ -252,9 +371,10 @@ mod tests {
             ("1|n[1-2]|2|4|cpu=4|gres/gpu:3|N/A|N/A|", Some(3), Portion::Whole),
             ("1|n1|1|4|cpu=4|N/A|N/A|gres/gpu=2|", Some(8), Portion::Whole),
             ("1|n[1-2]|2|2|cpu=2|N/A|gres:shard:2|N/A|", None, Portion::Shards(2)),
+            ("1|n1|1|1|cpu=1|N/A|gres/gpu:a:b:c|N/A|", None, Portion::Whole),
             ("1|n1|1|1|cpu=1,gres/mps=30|N/A|gres/mps:30|N/A|", None, Portion::MpsUnits(30)),
         ] {
-            let job = rows(line, "|", &fields, queue_job).unwrap().remove(0);
+            let job = read(&Request::delimited(&FIELDS), line).unwrap().remove(0);
             assert_eq!((job.job.gpus, job.portion), (gpus, portion), "{line}");
         }
     }

@@ -121,7 +121,7 @@ fn sighting(queued: QueueJob, node: &str, indices: Option<Vec<SlurmIndex>>) -> S
 
 /// Reads `scontrol -d show job`. Names, comments and paths come out raw and can imitate any
 /// line, but cannot remove the true one: so the text is trusted only if the list occurs once.
-fn indices(text: &str, job: RawJobId, node: &str) -> Option<Vec<SlurmIndex>> {
+pub(super) fn indices(text: &str, job: RawJobId, node: &str) -> Option<Vec<SlurmIndex>> {
     let record = text.strip_prefix(&format!("JobId={job} "))?;
     let [_, list] = record.split("JOB_GRES=").collect::<Vec<&str>>()[..] else { return None };
     let mut lines = list.lines().skip(1).map_while(|line| line.trim_start().strip_prefix("Nodes="));

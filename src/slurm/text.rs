@@ -25,6 +25,8 @@ pub fn duration(text: &str) -> Option<Millis> {
 
 /// A number with one of Slurm's suffixes, each 1024 times the last, in units of `bare`.
 fn scaled(text: &str, bare: usize) -> Option<f64> {
+    // Before 21.08 a request ends in whether it is for each CPU or each node.
+    let text = text.strip_suffix(['c', 'n']).unwrap_or(text);
     let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let suffix = text[number.len()..].to_ascii_uppercase();
     let power = if suffix.is_empty() {
@@ -75,6 +77,23 @@ pub fn state_from_flag(text: &str) -> Result<State, String> {
     })
 }
 
+/// As sbatch takes it: MiB unless it has a unit.
+pub fn memory_from_flag(text: &str) -> Result<Mib, &'static str> {
+    memory(text.trim().trim_end_matches(['b', 'B']).trim_end_matches('i'))
+        .ok_or("give a size such as 64G or 500M")
+}
+
+/// As sbatch takes it: `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` or `D-H:M:S`.
+pub fn time_from_flag(text: &str) -> Result<Millis, &'static str> {
+    let zeros = match (text.contains('-'), text.matches(':').count()) {
+        (true, colons) => 2_usize.saturating_sub(colons),
+        (false, colons) => usize::from(colons == 0),
+    };
+    duration(&format!("{text}{}", ":00".repeat(zeros)))
+        .filter(|time| *time > Millis::ZERO)
+        .ok_or("give minutes, or a time such as 4:00:00 or 2-12")
+}
+
 /// `STATUS:SIGNAL`, which squeue 22.05 gives as a wait status.
 pub fn exit_code(text: &str) -> Option<String> {
     match text.split_once(':') {
@@ -109,14 +128,25 @@ mod tests {
         ] {
             assert_eq!(duration(text), Some(Millis(ms)), "{text}");
         }
-        for (text, mib) in [("32G", 32_768), ("62.50G", 64_000), ("512000", 512_000), ("2048K", 2)]
-        {
+        for (text, mib) in [
+            ("32G", 32_768),
+            ("62.50G", 64_000),
+            ("512000", 512_000),
+            ("2048K", 2),
+            ("5000Mc", 5000),
+            ("3Gn", 3072),
+        ] {
             assert_eq!(memory(text), Some(Mib(mib)), "{text}");
         }
         for text in ["UNLIMITED", "Partition_Limit", "INVALID", "None", "Unknown", "N/A", "NaN", ""]
         {
             assert_eq!((duration(text), instant(text), memory(text)), (None, None, None), "{text}");
         }
+        assert_eq!(
+            ["90", "1:30", "1:30:00", "2-12", "0-1:30"]
+                .map(|text| time_from_flag(text).unwrap().0 / 1000),
+            [5400, 90, 5400, 216_000, 5400]
+        );
         assert_eq!(state("CANCELLED by 1060117917"), Some(State::Cancelled));
         assert_eq!(
             ["768", "15", "3:0"].map(|text| exit_code(text).unwrap()),

@@ -108,6 +108,10 @@ impl Db {
 
     /// Adds any number of rows, whose values follow one another.
     pub fn append(&self, table: &str, columns: &str, values: &[Value]) -> Result<()> {
+        self.add_rows(table, columns, "", values)
+    }
+
+    fn add_rows(&self, table: &str, columns: &str, ending: &str, values: &[Value]) -> Result<()> {
         let (row, width) = (format!("({})", each(columns, "?")), columns.split(", ").count());
         // Few sizes, so that few statements are prepared.
         let mut rest = values;
@@ -115,7 +119,7 @@ impl Db {
             let rows = 1 << (rest.len() / width).min(128).ilog2();
             let marks = vec![row.as_str(); rows].join(", ");
             let (now, later) = rest.split_at(rows * width);
-            self.execute(&format!("INSERT INTO {table} ({columns}) VALUES {marks}"), now)?;
+            self.execute(&format!("INSERT INTO {table} ({columns}) VALUES {marks}{ending}"), now)?;
             rest = later;
         }
         Ok(())
@@ -129,7 +133,7 @@ impl Db {
         )
     }
 
-    /// Adds a row, or sets these columns of the row that has its key.
+    /// Adds rows, or sets these columns of those that have their keys.
     pub fn upsert(&self, table: &str, key: &str, columns: &str, values: &[Value]) -> Result<()> {
         let rest: Vec<&str> = columns
             .split(", ")
@@ -152,10 +156,11 @@ impl Db {
         update: &str,
         values: &[Value],
     ) -> Result<()> {
-        let marks = each(columns, "?");
-        let sql = format!(
-            "INSERT INTO {table} ({columns}) VALUES ({marks}) ON CONFLICT ({key}) DO UPDATE SET {update}"
-        );
-        self.execute(&sql, values)
+        self.add_rows(
+            table,
+            columns,
+            &format!(" ON CONFLICT ({key}) DO UPDATE SET {update}"),
+            values,
+        )
     }
 }

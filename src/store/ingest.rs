@@ -146,7 +146,7 @@ impl Store {
         match row {
             Row::Device(device) => self.put_device(stream.id, &device),
             Row::Uptime(uptime) => self.put_uptime(stream.id, &uptime),
-            Row::Process(process) => self.put_process(stream.id, &process),
+            Row::Processes(processes) => self.put_processes(stream.id, &processes),
             Row::Event(event) => self.put_event(stream.id, &event),
             Row::Record { record, booked } => self.put_record(stream, &record, Some(&booked)),
             Row::NoRecord(id) => self.remove_record(stream.id, id),

@@ -104,7 +104,7 @@ impl Store {
             }
             Change::Processes => {
                 let all = self.processes_from(id, at)?.into_iter();
-                all.filter(|process| process.seen.end >= floor).map(Row::Process).collect()
+                vec![Row::Processes(all.filter(|process| process.seen.end >= floor).collect())]
             }
             Change::Events if at > floor => {
                 self.events_until(id, at)?.into_iter().map(Row::Event).collect()

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
-use super::field::{CAPACITY, HOLD, OWNER, PEAKS, SUMS, columns, each, params, summed};
+use super::field::{CAPACITY, HOLD, OWNER, PEAKS, SUMS, Value, columns, each, params, summed};
 use super::journal::Change;
 use super::{Store, Stream};
 use crate::accounting::books::{self, Claim, HoldKey, Model, Node, Page};
@@ -103,14 +103,14 @@ impl Store {
         let node = self.node(stream, span)?.unwrap_or_default();
         let mut runs: BTreeMap<RawJobId, Recent> = BTreeMap::new();
         for (key, (usage, peaks)) in books::book(&node, span).held {
-            if let Some(claim) = node
-                .claims
-                .iter()
-                .find(|claim| claim.record == key.record && claim.span.end == UnixMs::NEVER)
-            {
+            if let Some(claim) = node.claims.iter().find(|claim| {
+                (claim.record, claim.slot) == (key.record, key.slot)
+                    && claim.span.end == UnixMs::NEVER
+            }) {
                 let run = runs.entry(claim.job).or_insert(Recent {
                     raw_id: claim.job,
                     gpus: Vec::new(),
+                    zero_for: None,
                     usage: Usage::default(),
                     peaks,
                 });
@@ -248,16 +248,10 @@ impl Store {
                 &row,
             )?;
         }
-        for ((owner, model), usage) in
-            owner_day.into_iter().filter(|(_, change)| *change != Usage::default())
-        {
-            self.db.add(
-                "owner_day",
-                "start_ms, owner, model",
-                SUMS,
-                &params![day, owner, model, usage],
-            )?;
-        }
+        let changed = owner_day.into_iter().filter(|(_, change)| *change != Usage::default());
+        let rows: Vec<Value> =
+            changed.flat_map(|((owner, model), usage)| params![day, owner, model, usage]).collect();
+        self.db.add("owner_day", "start_ms, owner, model", SUMS, &rows)?;
         self.note(Change::Quarter, start)?;
         Ok(moves)
     }

@@ -17,6 +17,7 @@ mod retention;
 mod runs;
 mod samples;
 mod sqlite;
+mod timeline;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;

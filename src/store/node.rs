@@ -119,13 +119,21 @@ impl Store {
         )
     }
 
-    pub fn put_process(&self, stream: StreamId, process: &Process) -> Result<()> {
-        self.note(Change::Processes, process.seen.start)?;
+    pub fn put_processes<'a>(
+        &self,
+        stream: StreamId,
+        processes: impl IntoIterator<Item = &'a Process>,
+    ) -> Result<()> {
+        let mut rows = Vec::new();
+        for process in processes {
+            self.note(Change::Processes, process.seen.start)?;
+            rows.extend(params![stream, process]);
+        }
         self.db.upsert(
             "process",
             "stream, start_ms, device, pid",
             &format!("stream, {PROCESS}"),
-            &params![stream, process],
+            &rows,
         )
     }
 

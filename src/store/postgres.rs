@@ -28,9 +28,10 @@ const MIGRATIONS: [&str; FORMAT as usize] =
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
 const MOST_QUEUED: usize = 256;
 const MOST_STATEMENTS: usize = 256;
+/// Plans are kept, and must not be those for a table that was still small.
 /// The number is "sgpu" in ASCII. A collector that freezes loses the lock with its session.
 const BEGIN_WRITE: &str = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '20s'; \
-    SELECT pg_advisory_xact_lock(1936158837)";
+    SET LOCAL enable_seqscan = off; SELECT pg_advisory_xact_lock(1936158837)";
 /// A server that has vanished is noticed after about this long.
 const SILENCE: Duration = Duration::from_secs(20);
 
@@ -141,8 +142,8 @@ impl FromSql<'_> for Value {
 fn explain(error: tokio_postgres::Error) -> anyhow::Error {
     match error.as_db_error() {
         Some(fault) if *fault.code() == SqlState::QUERY_CANCELED => TookTooLong.into(),
-        // Bad data, a broken constraint, or a value past a limit.
-        Some(fault) if matches!(fault.code().code().get(..2), Some("22" | "23" | "54")) => {
+        // A key twice, bad data, a broken constraint, or a value past a limit.
+        Some(fault) if matches!(fault.code().code().get(..2), Some("21" | "22" | "23" | "54")) => {
             BadValue(fault.message().to_owned()).into()
         }
         Some(fault) => anyhow!("PostgreSQL says: {}", fault.message()),

@@ -30,6 +30,17 @@ columns!(Part { start: Edge, end: UnixMs, end_by: Option<KnownBy>, confirmed: Un
 /// What is booked to each hold.
 type Booked = Vec<(Peaks, Usage)>;
 
+/// A record with its node, its run's state and its sums.
+type Summed = (String, Option<State>, Part, Peaks, Usage);
+
+struct Placed {
+    run: RunId,
+    /// The runs that have lost records to it.
+    left: Vec<RunId>,
+    /// No other record belongs to it.
+    is_alone: bool,
+}
+
 impl Store {
     pub fn last_record_id(&self) -> Result<RecordId> {
         let sql = "SELECT MAX(id) FROM (SELECT MAX(id) AS id FROM track UNION ALL SELECT MAX(id) FROM record WHERE stream = 1) ids";
@@ -128,7 +139,7 @@ impl Store {
         record: &Record,
         booked: Option<&Booked>,
     ) -> Result<()> {
-        let (run, left) = self.put_run(stream, record)?;
+        let Placed { run, left, is_alone } = self.put_run(stream, record)?;
         let part = Part {
             start: record.start,
             end: record.span().end,
@@ -150,27 +161,41 @@ impl Store {
         let columns = format!("stream, record, slot, {HOLD}");
         let columns =
             if booked.is_some() { format!("{columns}, {PEAKS}, {SUMS}") } else { columns };
+        let mut rows = Vec::new();
         for (slot, hold) in record.holds.iter().enumerate() {
-            let mut row = params![stream.id, record.id, slot as i64, hold];
-            row.extend(
+            rows.extend(params![stream.id, record.id, slot as i64, hold]);
+            rows.extend(
                 booked
                     .and_then(|all| all.get(slot))
                     .map(|(peaks, usage)| params![peaks, usage])
                     .unwrap_or_default(),
             );
-            self.db.upsert("hold", "stream, record, slot", &columns, &row)?;
         }
+        self.db.upsert("hold", "stream, record, slot", &columns, &rows)?;
         let surplus = params![stream.id, record.id, record.holds.len() as i64];
         self.db
             .execute("DELETE FROM hold WHERE stream = ? AND record = ? AND slot >= ?", &surplus)?;
         self.note(Change::Record, record.id)?;
-        left.into_iter().chain([run]).try_for_each(|run| self.refresh_run(run))
+        left.into_iter().try_for_each(|run| self.refresh_run(run))?;
+        // Most runs have one record, and then all that they need is at hand.
+        let Some(booked) = booked.filter(|_| is_alone) else { return self.refresh_run(run) };
+        let peaks = booked.iter().fold(Peaks::default(), |peaks, hold| peaks.max(hold.0));
+        self.cache_run(
+            run,
+            &[(
+                stream.node.clone(),
+                record.job.state,
+                part,
+                peaks,
+                booked.iter().map(|hold| hold.1).sum(),
+            )],
+        )
     }
 
-    /// Finds a record's run, or makes one, and gives also the runs that have lost records to it.
+    /// Finds a record's run, or makes one, .
     /// Records of one cluster and job id are one run if they have one StartTime or, while that is
     /// unknown, if they overlap.
-    fn put_run(&self, stream: &Stream, record: &Record) -> Result<(RunId, Vec<RunId>)> {
+    fn put_run(&self, stream: &Stream, record: &Record) -> Result<Placed> {
         let sql = format!(
             "SELECT id, cluster, {JOB}, start_ms, end_ms, (SELECT COUNT(*) FROM record r WHERE r.run = run.id AND r.stream = ? AND r.id = ?), \
  (SELECT COUNT(*) FROM record r WHERE r.run = run.id AND r.stream <> ?) FROM run WHERE raw_id = ? ORDER BY id"
@@ -181,16 +206,17 @@ impl Store {
 
         let (mut job, mut joined, mut left) =
             (Job { raw_id: record.job.raw_id, ..Job::default() }, Vec::new(), Vec::new());
-        for (id, cluster, known, span, has_it, has_others) in runs {
+        for (id, cluster, known, span, has_it, has_others) in &runs {
+            let id = *id;
             let keyed = known.slurm_start.is_some() && record.job.slurm_start.is_some();
-            let same = cluster == stream.cluster
+            let same = *cluster == stream.cluster
                 && known.may_be(&record.job)
                 && (keyed || !span.within(record.span()).is_empty());
             match (has_it, has_others) {
                 // The record alone speaks for this run, and may correct itself.
                 (true, false) => joined.push(id),
                 (_, true) if same => {
-                    job.learn(&known);
+                    job.learn(known);
                     joined.push(id);
                 }
                 (true, true) => left.push(id),
@@ -198,19 +224,22 @@ impl Store {
             }
         }
         job.learn(&record.job);
+        let is_alone = !runs.iter().any(|run| run.5 && joined.contains(&run.0));
 
         let (columns, facts) = (
             format!("cluster, leader_id, {JOB}"),
             params![stream.cluster, job.shown_id().leader(), job],
         );
         let Some((run, merged)) = joined.split_first() else {
-            return Ok((self.db.insert("run", &columns, &facts)?, left));
+            return Ok(Placed { run: self.db.insert("run", &columns, &facts)?, left, is_alone });
         };
-        self.db.update("run", &columns, &[facts, params![run]].concat())?;
+        if !runs.iter().any(|row| row.0 == *run && row.1 == stream.cluster && row.2 == job) {
+            self.db.update("run", &columns, &[facts, params![run]].concat())?;
+        }
         for other in merged {
             self.db.execute("UPDATE record SET run = ? WHERE run = ?", &params![run, other])?;
         }
-        Ok((*run, [&left[..], merged].concat()))
+        Ok(Placed { run: *run, left: [&left[..], merged].concat(), is_alone })
     }
 
     pub(super) fn remove_record(&self, stream: StreamId, record: RecordId) -> Result<()> {
@@ -234,13 +263,15 @@ impl Store {
             each(PEAKS, "MAX(h.{})"),
             summed(&each(SUMS, "h.{}"))
         );
-        let rows: Vec<(String, Option<State>, Part, Peaks, Usage)> =
-            self.db.all(&sql, &params![run])?;
+        self.cache_run(run, &self.db.all(&sql, &params![run])?)
+    }
+
+    fn cache_run(&self, run: RunId, rows: &[Summed]) -> Result<()> {
         let parts = || rows.iter().map(|row| &row.2);
         // A node that was wiped has two records. The first knew the start better, and the second
         // counts its processes' time from there too.
         let mut nodes: BTreeMap<&str, (Edge, u32, Option<Millis>)> = BTreeMap::new();
-        for (node, _, part, ..) in &rows {
+        for (node, _, part, ..) in rows {
             let (_, gpus, cpu_time) = nodes.entry(node).or_insert((part.start, 0, None));
             (*gpus, *cpu_time) = (part.gpus.max(*gpus), part.cpu_time.max(*cpu_time));
         }

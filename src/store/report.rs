@@ -28,11 +28,9 @@ struct Tally<'a> {
 impl Store {
     pub fn books(&self, query: &BooksQuery, visible: &Visible) -> Result<Books> {
         let scope = &query.scope;
-        let among = |list: &[String], name: &String| list.is_empty() || list.contains(name);
+
         let mut streams = self.streams()?;
-        streams.retain(|stream| {
-            among(&scope.clusters, &stream.cluster) && among(&scope.nodes, &stream.node)
-        });
+        streams.retain(|stream| scope.has_node(&stream.cluster, &stream.node));
         let now = self.now()?;
         let asked =
             Span::new(query.window.start, query.window.end.min(now).max(query.window.start));

@@ -3,6 +3,7 @@
 mod collector;
 mod commands;
 mod daemon;
+mod gpus;
 mod hook;
 #[cfg(feature = "rig")]
 mod slurm;

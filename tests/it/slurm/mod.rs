@@ -4,6 +4,7 @@ mod cluster;
 mod faults;
 mod gpu_map;
 mod kinds;
+mod live;
 mod measuring;
 mod rig;
 mod site;

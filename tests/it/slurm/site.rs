@@ -23,7 +23,10 @@ fn the_queue_joins_slurm_with_the_readings() {
         [8, 5, 60]
     );
     assert_eq!(rig.sgpu("dgx1", "bob", "-a --json").json()["total"]["gpus_free"], 13);
-    says(&rig.sgpu("dgx1", "bob", "").ok().out, &["train", "Pending:", "Available resources:"]);
+    says(
+        &rig.sgpu("dgx1", "bob", "").ok().out,
+        &["train", "Pending: 1 job", "Available resources:"],
+    );
     says(&rig.sgpu("dgx1", "bob", "--csv").ok().out, &["job_id,", ",train,alice,"]);
     assert_eq!(
         each(&rig.sgpu("dgx1", "bob", "history --user alice --json").json()["jobs"], "name"),
@@ -47,6 +50,15 @@ fn private_data_hides_others_jobs_and_keeps_the_totals() {
             assert!(!ran.out.contains("alice"), "{question} {format}: {}", ran.out);
         }
     }
+    rig.running("dgx1", &rig.submit("alice", "-w dgx1 --gres=gpu:1", "gpu-work 600 50"), 2.0);
+    says(&rig.sgpu("dgx1", "bob", "").out, &["hides other users' jobs"]);
+    let gpus = rig.sgpu("dgx1", "bob", "gpus").ok().out;
+    assert!(
+        gpus.contains("(private)") && !gpus.contains("alice") && !gpus.contains("gpu-work"),
+        "{gpus}"
+    );
+    rig.slurm("scancel 3");
+    rig.ended("dgx1", "3");
     says(&rig.sgpu("dgx1", "bob", "history -a").err, &["private"]);
     let seen = rig.sgpu("dgx1", "bob", "report --week --json").json();
     assert_eq!(seen["total"]["gpu_seconds"], rig.report("dgx1")["total"]["gpu_seconds"]);

@@ -97,10 +97,15 @@ pub fn says(text: &str, words: &[&str]) {
     }
 }
 
+impl From<Output> for Ran {
+    fn from(Output { status, stdout, stderr }: Output) -> Self {
+        let [out, err] = [stdout, stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        Self { code: status.code(), out, err }
+    }
+}
+
 pub fn run(command: &mut Command) -> Ran {
-    let Output { status, stdout, stderr } = command.stdin(Stdio::null()).output().unwrap();
-    let [out, err] = [stdout, stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-    Ran { code: status.code(), out, err }
+    command.stdin(Stdio::null()).output().unwrap().into()
 }
 
 #[track_caller]

@@ -1,0 +1,90 @@
+//! `sgpu gpus`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+
+use super::flags::{self, Output};
+use super::probe::Probe;
+use super::warn;
+use crate::api::client::Source;
+use crate::api::{GpusQuestion, Reply};
+use crate::config::{self, Config};
+use crate::gpu::smi;
+use crate::model::{Coverage, GpuStatus, NodeReport, Scope};
+use crate::output::gpus;
+use crate::slurm::hostlist;
+
+/// `-q -x` takes about 100 KiB a GPU.
+const MAX_FILE_BYTES: u64 = 32 << 20;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Every node that the collector knows [default on a host with no GPU]
+    #[arg(short, long)]
+    all: bool,
+    /// These nodes, such as gpu[01-04]
+    #[arg(short = 'w', long, value_name = "NODES")]
+    nodelist: Vec<String>,
+    /// Read saved output of `nvidia-smi` or `nvidia-smi -q -x`; - is standard input
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["all", "nodelist"])]
+    from: Option<PathBuf>,
+    #[command(flatten)]
+    output: Output,
+}
+
+type Nodes = Vec<(Option<String>, Vec<GpuStatus>)>;
+
+pub fn run(args: &Args, config: &Config) -> Result<()> {
+    let scope = Scope { nodes: flags::nodes(&args.nodelist)?, ..Scope::default() };
+    let Reply { answer, warnings, coverage } = match &args.from {
+        Some(file) => saved(file)?,
+        None if args.all || !scope.nodes.is_empty() => reported(config, Some(scope))?,
+        None => here(config)?,
+    };
+    warn(warnings);
+    args.output.print(config.timezone, &coverage, |printer| gpus::print(printer, &answer))
+}
+
+fn saved(file: &Path) -> Result<Reply<Nodes>> {
+    let read = || smi::read(&config::read_input(file, MAX_FILE_BYTES)?);
+    let (gpus, warnings) = read().with_context(|| format!("cannot read {}", file.display()))?;
+    Ok(Reply { answer: vec![(None, gpus)], warnings, coverage: Coverage::default() })
+}
+
+fn reported(config: &Config, scope: Option<Scope>) -> Result<Reply<Nodes>> {
+    let asked = scope.clone().unwrap_or_default().nodes;
+    let Reply { answer, mut warnings, coverage } =
+        Source::Service(config).ask(&GpusQuestion { scope })?;
+    let absent: Vec<String> =
+        asked.into_iter().filter(|name| answer.iter().all(|report| report.node != *name)).collect();
+    warnings.extend(
+        (!absent.is_empty())
+            .then(|| format!("no daemon reports here for {}", hostlist::compress(&absent))),
+    );
+    let node = |report: NodeReport| Some((Some(report.node), report.status?.gpus));
+    Ok(Reply { answer: answer.into_iter().filter_map(node).collect(), warnings, coverage })
+}
+
+/// The daemon knows more, so it is asked first. A host with no GPU shows the cluster.
+fn here(config: &Config) -> Result<Reply<Nodes>> {
+    let has_gpus = |reply: &Reply<Nodes>| reply.answer.iter().any(|(_, gpus)| !gpus.is_empty());
+    if let Some(reply) =
+        config.socket.exists().then(|| reported(config, None).ok()).flatten().filter(has_gpus)
+    {
+        return Ok(reply);
+    }
+    let (gpus, warnings) = Probe::new().read();
+    if !gpus.is_empty() {
+        return Ok(Reply {
+            answer: vec![(Some(flags::host()?), gpus)],
+            warnings,
+            coverage: Coverage::default(),
+        });
+    }
+    // A GPU node whose driver fails must say so, and not show other nodes instead.
+    if config.collector.urls().is_empty() || Path::new("/dev/nvidia0").exists() {
+        bail!("{}", warnings.join("\n"));
+    }
+    reported(config, Some(Scope::default()))
+}

@@ -1,0 +1,252 @@
+//! `sgpu graph`, also called `gpu-graph`. Threads fetch, so that the keys never wait for a GPU or
+//! for the network.
+
+use std::io::{self, IsTerminal};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+use ratatui::DefaultTerminal;
+use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
+
+use super::flags;
+use super::probe::Probe;
+use crate::api::client::{self, Source};
+use crate::api::{GpusQuestion, Subject, TimelineQuestion};
+use crate::config::Config;
+use crate::graph::{self, Pane, Screen};
+use crate::model::{
+    GpuStatus, JobId, Millis, NodeReport, NodeStatus, Scope, Span, Timeline, UnixMs,
+};
+use crate::{clock, home};
+
+/// The window is this many intervals long.
+const STEPS: u32 = 300;
+/// What comes through a daemon changes no faster.
+const SLOW: Duration = Duration::from_secs(2);
+
+#[derive(Clone, clap::Args)]
+pub struct Args {
+    /// How often to read the GPUs. The plots show 300 times that
+    #[arg(short, long, default_value = "1", value_name = "SECONDS", value_parser = flags::interval)]
+    interval: Duration,
+    /// Follow one job on all its nodes
+    #[arg(short, long, value_name = "ID", value_parser = flags::job_id)]
+    job: Option<JobId>,
+    /// Show other nodes
+    #[arg(short = 'w', long, value_name = "NODES", conflicts_with = "job")]
+    nodelist: Vec<String>,
+}
+
+enum Message {
+    Screen(Screen),
+    Input(Event),
+    Quit,
+}
+
+pub fn run(args: &Args, config: &Config) -> Result<()> {
+    ensure!(
+        io::stdout().is_terminal(),
+        "the graph needs a terminal: for a script, use `sgpu gpus --json`"
+    );
+    let scope = Scope { nodes: flags::nodes(&args.nodelist)?, ..Scope::default() };
+    let subject =
+        args.job.map(Subject::Job).or((!scope.nodes.is_empty()).then_some(Subject::Nodes(scope)));
+    let length = Millis::from(args.interval * STEPS);
+    let (interval, mut feed): (Duration, Feed) = match subject {
+        Some(subject) => (args.interval.max(SLOW), remote(config.clone(), subject, length)),
+        None => (args.interval, local(config.clone(), length, args.interval)?),
+    };
+    let first = feed()?;
+
+    let (messages, incoming) = mpsc::channel();
+    let forward = |mut next: Box<dyn FnMut() -> Message + Send>| {
+        let messages: Sender<Message> = messages.clone();
+        std::thread::spawn(move || while messages.send(next()).is_ok() {});
+    };
+    let mut last = first.clone();
+    forward(Box::new(move || {
+        std::thread::sleep(interval);
+        // The plots stay while their source is away, and say why they have stopped.
+        last = feed()
+            .unwrap_or_else(|error| Screen { note: Some(format!("{error:#}")), ..last.clone() });
+        Message::Screen(last.clone())
+    }));
+    let (armed, is_armed) = mpsc::channel();
+    forward(Box::new(move || {
+        let _ = client::wait(async {
+            let stop = home::stop_signal()?;
+            let _ = armed.send(());
+            stop.await;
+            Ok(())
+        });
+        Message::Quit
+    }));
+    let _ = is_armed.recv();
+
+    let shown = ratatui::try_init().and_then(|terminal| {
+        forward(Box::new(|| event::read().map_or(Message::Quit, Message::Input)));
+        show(terminal, first, length, &incoming)
+    });
+    Ok(ratatui::try_restore().and(shown)?)
+}
+
+fn show(
+    mut terminal: DefaultTerminal,
+    mut screen: Screen,
+    length: Millis,
+    incoming: &Receiver<Message>,
+) -> io::Result<()> {
+    let (mut page, mut pages) = (0, 1);
+    loop {
+        let now = clock::wall();
+        terminal.draw(|frame| {
+            pages = graph::draw(frame, &screen, Span::new(now - length, now), page)
+        })?;
+        match incoming.recv().unwrap_or(Message::Quit) {
+            Message::Screen(next) => screen = next,
+            Message::Input(Event::Key(key)) => match key.code {
+                KeyCode::Char('q' | 'Q') | KeyCode::Esc => return Ok(()),
+                KeyCode::Char('c' | 'd' | 'z') if key.modifiers.contains(KeyModifiers::CONTROL) => {
+                    return Ok(());
+                }
+                KeyCode::Char(' ') | KeyCode::PageDown | KeyCode::Down | KeyCode::Right => {
+                    page = (page + 1) % pages
+                }
+                KeyCode::PageUp | KeyCode::Up | KeyCode::Left => page = (page + pages - 1) % pages,
+                _ => {}
+            },
+            Message::Input(_) => {}
+            Message::Quit => return Ok(()),
+        }
+    }
+}
+
+type Feed = Box<dyn FnMut() -> Result<Screen> + Send>;
+
+fn past(config: &Config, subject: Subject, length: Millis) -> Result<Vec<Timeline>> {
+    let now = clock::wall();
+    Ok(Source::Service(config)
+        .ask(&TimelineQuestion { subject, window: Span::new(now - length, now), steps: STEPS })?
+        .answer)
+}
+
+fn devices(reports: &[NodeReport]) -> impl Iterator<Item = (&String, &GpuStatus)> {
+    reports.iter().flat_map(|report| {
+        report.status.iter().flat_map(NodeStatus::devices).map(|gpu| (&report.node, gpu))
+    })
+}
+
+/// The readings come straight from NVML. The daemon, if there is one, adds the past and the holders.
+fn local(config: Config, length: Millis, interval: Duration) -> Result<Feed> {
+    let (mut probe, mut panes, mut reports): (Probe, Vec<Pane>, Vec<NodeReport>) =
+        (Probe::new(), Vec::new(), Vec::new());
+    let recorded = config
+        .socket
+        .exists()
+        .then(|| past(&config, Subject::Here, length).ok())
+        .flatten()
+        .unwrap_or_default();
+    let (holders, news) = mpsc::channel();
+    std::thread::spawn(move || {
+        let ask = || {
+            config
+                .socket
+                .exists()
+                .then(|| Source::Service(&config).ask(&GpusQuestion { scope: None }).ok())
+                .flatten()
+        };
+        while holders.send(ask().map(|reply| reply.answer).unwrap_or_default()).is_ok() {
+            std::thread::sleep(SLOW.max(interval));
+        }
+    });
+    Ok(Box::new(move || {
+        let ((gpus, problems), now) = (probe.read(), clock::wall());
+        reports = news.try_iter().last().unwrap_or(std::mem::take(&mut reports));
+        let status = NodeStatus { gpus, ..NodeStatus::default() };
+        for gpu in status
+            .devices()
+            .filter(|gpu| panes.iter().all(|pane| pane.gpu.uuid != gpu.uuid))
+            .collect::<Vec<&GpuStatus>>()
+        {
+            let points = recorded
+                .iter()
+                .find(|line| line.device.uuid == gpu.uuid)
+                .map(Timeline::points)
+                .unwrap_or_default();
+            panes.push(Pane { node: None, gpu: gpu.clone(), points });
+        }
+        for pane in &mut panes {
+            let read = status.devices().find(|gpu| gpu.uuid == pane.gpu.uuid).cloned();
+            pane.gpu = read.unwrap_or(GpuStatus {
+                utilization_percent: None,
+                memory_used: None,
+                ..pane.gpu.clone()
+            });
+            match devices(&reports).find(|(_, known)| known.uuid == pane.gpu.uuid) {
+                Some((_, known)) => pane.gpu.take_holders(known),
+                None => pane.gpu.guess_holders(&status),
+            }
+            pane.points.push((now, pane.gpu.utilization_percent));
+            pane.points
+                .retain(|point: &(UnixMs, _)| point.0 >= now - length - Millis::from(interval));
+        }
+        ensure!(
+            !panes.is_empty(),
+            "{}\nOn a login node, name a job with -j or a node with -w",
+            problems.join("\n")
+        );
+        Ok(Screen { panes: panes.clone(), note: problems.into_iter().next() })
+    }))
+}
+
+fn remote(config: Config, subject: Subject, length: Millis) -> Feed {
+    Box::new(move || {
+        let timelines = past(&config, subject.clone(), length)?;
+        let mut nodes: Vec<String> = timelines.iter().map(|line| line.node.clone()).collect();
+        nodes.dedup();
+        let nothing = match &subject {
+            Subject::Job(id) => {
+                anyhow!("no GPU of job {id} is recorded that you may see: look at `sgpu -j {id}`")
+            }
+            _ => {
+                anyhow!("no daemon reports here for that node: `sgpu gpus -a` lists those that do")
+            }
+        };
+        ensure!(!nodes.is_empty(), nothing);
+        let reply = Source::Service(&config)
+            .ask(&GpusQuestion { scope: Some(Scope { nodes, ..Scope::default() }) })?;
+        let is_subject = |gpu: &&GpuStatus| match &subject {
+            Subject::Job(id) => gpu.holders.iter().any(|holder| holder.goes_by(*id)),
+            _ => true,
+        };
+        let is_split = |line: &Timeline| {
+            timelines
+                .iter()
+                .any(|other| other.node == line.node && other.device.parent == Some(line.device.id))
+        };
+        let pane = |line: &Timeline| {
+            let now = devices(&reply.answer)
+                .find(|(node, gpu)| **node == line.node && gpu.uuid == line.device.uuid)
+                .map(|(_, gpu)| gpu);
+            Pane {
+                node: Some(line.node.clone()),
+                gpu: now.filter(is_subject).cloned().unwrap_or_else(|| (&line.device).into()),
+                points: line.points(),
+            }
+        };
+        let age = reply
+            .coverage
+            .age
+            .map(|age| format!("readings are up to {:.0} s old", age.as_seconds()));
+        let over = matches!(subject, Subject::Job(_))
+            && !devices(&reply.answer).any(|(_, gpu)| is_subject(&gpu));
+        let note = crate::output::lacking(&reply.coverage, config.timezone)
+            .or(over.then(|| "the job holds no GPU now".to_owned()))
+            .or(age);
+        Ok(Screen {
+            panes: timelines.iter().filter(|line| !is_split(line)).map(pane).collect(),
+            note,
+        })
+    })
+}

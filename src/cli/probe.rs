@@ -1,0 +1,57 @@
+//! This machine's GPUs straight from NVML, for when no daemon is there to ask.
+
+use std::time::{Duration, Instant};
+
+use crate::gpu::{self, Reader};
+use crate::model::{GpuStatus, JobId};
+use crate::process::{Table, Users};
+
+/// Without persistence mode, a start can take 1.5 s for each card.
+const LONGEST_START: Duration = Duration::from_secs(15);
+/// GPM, which alone measures a MIG instance, needs two readings this far apart.
+const GPM_GAP: Duration = Duration::from_millis(160);
+const NAMES_DEADLINE: Duration = Duration::from_millis(300);
+
+pub struct Probe {
+    reader: Reader,
+    table: Table,
+    users: Users,
+    has_read: bool,
+}
+
+impl Probe {
+    pub fn new() -> Self {
+        Self {
+            reader: Reader::silent(),
+            table: Table::new(),
+            users: Users::start(),
+            has_read: false,
+        }
+    }
+
+    /// Gives the GPUs that answer, and why others do not.
+    pub fn read(&mut self) -> (Vec<GpuStatus>, Vec<String>) {
+        let (started, mut cards) = (Instant::now(), self.reader.poll(false).cards);
+        while !self.reader.has_tried() && started.elapsed() < LONGEST_START {
+            std::thread::sleep(GPM_GAP);
+            cards = self.reader.poll(false).cards;
+        }
+        if !std::mem::replace(&mut self.has_read, true)
+            && cards.iter().any(|card| card.instances.iter().flatten().next().is_some())
+        {
+            std::thread::sleep(GPM_GAP);
+            cards = self.reader.poll(false).cards;
+        }
+        let mut gpus = gpu::statuses(&cards);
+        let deadline = Instant::now() + NAMES_DEADLINE;
+        for process in gpus.iter_mut().flat_map(|gpu| gpu.processes.iter_mut().flatten()) {
+            if let Some(owner) = self.table.owner(process.pid, |_| None) {
+                (process.uid, process.user) =
+                    (Some(owner.uid), self.users.name_by(owner.uid, deadline));
+                (process.name, process.job, process.container) =
+                    (Some(owner.name), owner.job.map(JobId::Plain), owner.container);
+            }
+        }
+        (gpus, self.reader.problems())
+    }
+}

@@ -1,0 +1,161 @@
+//! Asks each cluster's Slurm and the daemon side by side, for the views of how things stand now.
+
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+
+use crate::api::client::Source;
+use crate::api::{Live, LiveQuestion, LiveRun, Reply};
+use crate::config::{Cluster, Config};
+use crate::exec::joined;
+use crate::model::{Coverage, Scope};
+use crate::slurm::conf::Conf;
+use crate::slurm::{Client, Overview, QueueJob};
+
+const DEADLINE: Duration = Duration::from_secs(4);
+const SSH_DEADLINE: Duration = Duration::from_secs(6);
+
+/// One cluster.
+pub struct Seen {
+    pub name: Option<String>,
+    pub is_here: bool,
+    pub slurm: Overview,
+    pub live: Live,
+}
+
+pub struct Survey {
+    pub clusters: Vec<Seen>,
+    /// This host, as Slurm names it.
+    pub host: String,
+    pub conf: Conf,
+    pub warnings: Vec<String>,
+    pub coverage: Coverage,
+}
+
+pub struct Wanted<'a> {
+    /// Every configured cluster too.
+    pub all: bool,
+    /// Only these. One that the config lacks is reached by Slurm's `-M`.
+    pub clusters: &'a [String],
+    /// See [`Client::overview`].
+    pub to_submit: bool,
+}
+
+pub fn survey(config: &Config, wanted: &Wanted) -> Result<Survey> {
+    let conf = Conf::of(&config.slurm).unwrap_or_default();
+    let own = config.cluster.clone().or(conf.cluster());
+    let host = super::flags::host()?;
+    let host = config
+        .node
+        .clone()
+        .or(conf.node_of_host(&nix::unistd::gethostname()?.to_string_lossy()))
+        .unwrap_or(host);
+
+    let named = |name: &String| {
+        config.clusters.iter().find(|each| each.name == *name).cloned().unwrap_or(Cluster {
+            name: name.clone(),
+            ssh: None,
+            bin_dir: None,
+        })
+    };
+    let mut others: Vec<Cluster> = wanted.clusters.iter().map(named).collect();
+    if wanted.all && others.is_empty() {
+        others.clone_from(&config.clusters);
+    }
+    // One config may list every machine, this one among them.
+    others.retain(|cluster| Some(&cluster.name) != own.as_ref() && cluster.name != host);
+    let asks_here = wanted.clusters.is_empty() || others.len() < wanted.clusters.len();
+    let targets: Vec<Option<&Cluster>> =
+        asks_here.then_some(None).into_iter().chain(others.iter().map(Some)).collect();
+
+    let (answers, live): (Vec<Result<Overview>>, _) = thread::scope(|threads| {
+        let ask = |cluster: Option<&Cluster>| {
+            let deadline = if cluster.is_some_and(|cluster| cluster.ssh.is_some()) {
+                SSH_DEADLINE
+            } else {
+                DEADLINE
+            };
+            Client::new(&config.slurm, deadline).overview(cluster, wanted.to_submit)
+        };
+        let asking: Vec<_> =
+            targets.iter().map(|cluster| threads.spawn(move || ask(*cluster))).collect();
+        let live = Source::Service(config).ask(&LiveQuestion { scope: Scope::default() });
+        (asking.into_iter().map(joined).collect(), live)
+    });
+
+    let mut survey = Survey {
+        clusters: Vec::new(),
+        host,
+        conf,
+        warnings: Vec::new(),
+        coverage: Coverage::default(),
+    };
+    let has_live = live.is_ok();
+    let mut live = match live {
+        Ok(reply) => survey.take(reply, ""),
+        Err(error) => {
+            survey.warnings.extend(asks_here.then(|| format!("nothing is measured: {error:#}")));
+            Live::default()
+        }
+    };
+    // With no slurm.conf to name it, this cluster is the one that the daemon knows.
+    let own = own.or(live.nodes.first().map(|node| node.cluster.clone()));
+    for (cluster, answer) in targets.into_iter().zip(answers) {
+        let name = cluster.map(|cluster| cluster.name.clone()).or(own.clone());
+        let is_its = |other: &String| Some(other) == name.as_ref();
+        let mut live = Live {
+            nodes: live.nodes.extract_if(.., |node| is_its(&node.cluster)).collect(),
+            runs: live.runs.extract_if(.., |each| is_its(&each.run.cluster)).collect(),
+        };
+        let called =
+            cluster.map_or("Slurm".to_owned(), |cluster| format!("cluster {}", cluster.name));
+        let slurm = match answer {
+            Ok(slurm) => slurm,
+            Err(error) if has_live && !live.nodes.is_empty() => {
+                survey.warnings.push(format!("{called} does not answer, so these are only the jobs that sgpu knows: {error:#}"));
+                Overview { jobs: live.runs.iter().map(recorded).collect(), ..Overview::default() }
+            }
+            Err(error) => {
+                survey.warnings.push(format!("{called} does not answer: {error:#}"));
+                continue;
+            }
+        };
+        if let Some(reply) = slurm.live.as_deref().and_then(|text| serde_json::from_str(text).ok())
+        {
+            live = survey.take(reply, &format!("{called}: "));
+        }
+        survey.clusters.push(Seen { name, is_here: cluster.is_none(), slurm, live });
+    }
+    if survey.clusters.is_empty() {
+        survey.warnings.reverse();
+        return Err(anyhow!("{}", survey.warnings.join("\n")));
+    }
+    Ok(survey)
+}
+
+impl Survey {
+    fn take(&mut self, reply: Reply<Live>, source: &str) -> Live {
+        self.warnings.extend(reply.warnings.iter().map(|warning| format!("{source}{warning}")));
+        self.coverage.age = self.coverage.age.max(reply.coverage.age);
+        self.coverage.lacking.extend(reply.coverage.lacking);
+        reply.answer
+    }
+}
+
+fn recorded(LiveRun { run, .. }: &LiveRun) -> QueueJob {
+    QueueJob {
+        elapsed: Some(run.elapsed),
+        nodes: run.recorded_nodes.clone(),
+        ..run.job.clone().into()
+    }
+}
+
+/// For another host's `sgpu -a`, over ssh.
+pub fn print_live(config: &Config) -> Result<()> {
+    let own = config.cluster.clone().or(Conf::of(&config.slurm).unwrap_or_default().cluster());
+    let reply = Source::Service(config).ask(&LiveQuestion {
+        scope: Scope { clusters: own.into_iter().collect(), ..Scope::default() },
+    })?;
+    Ok(serde_json::to_writer(std::io::stdout().lock(), &reply)?)
+}

@@ -1,0 +1,87 @@
+//! The last readings, with who holds each device and whose its processes are, for the live views.
+
+use super::watch::Watch;
+use crate::accounting::mapping::GpuMap;
+use crate::accounting::trace::Trace;
+use crate::accounting::track::Track;
+use crate::accounting::tracker::Tracker;
+use crate::model::{Device, GpuStatus, Holder, JobId, Millis, UnixMs};
+
+/// Work on a device this soon after a run has left it may still be that run's.
+const AFTERMATH: Millis = Millis::seconds(10);
+/// With no process to show for it, less is no sign of use.
+const NOTABLE_PERCENT: f64 = 5.0;
+
+pub struct Board<'a> {
+    pub map: GpuMap<'a>,
+    pub tracker: &'a Tracker,
+    pub watch: &'a Watch,
+    pub trace: &'a Trace,
+    pub now: UnixMs,
+}
+
+impl Board<'_> {
+    pub fn complete(&self, card: &mut GpuStatus) {
+        let device = |gpu: &GpuStatus| self.map.inventory.find(&gpu.uuid.as_ref()?.0);
+        let places: Vec<_> = [&*card]
+            .into_iter()
+            .chain(&card.instances)
+            .map(|gpu| (gpu.instance, device(gpu)))
+            .collect();
+        for process in card.processes.iter_mut().flatten() {
+            let device = places
+                .iter()
+                .find(|(instance, _)| *instance == process.instance)
+                .and_then(|(_, device)| *device);
+            if let Some((known, container)) =
+                device.and_then(|device| self.watch.process(device.id, process.pid))
+            {
+                let run = self
+                    .tracker
+                    .tracks()
+                    .filter(|track| Some(track.job.raw_id) == known.job)
+                    .last();
+                process.job = run.map(|track| track.job.shown_id()).or(known.job.map(JobId::Plain));
+                (process.name, process.uid, process.user) =
+                    (known.name.clone(), known.uid, known.user.clone());
+                process.container = container.map(str::to_owned);
+            }
+        }
+        if card.instances.is_empty() {
+            device(card).into_iter().for_each(|device| self.place(card, device));
+        }
+        for instance in &mut card.instances {
+            device(instance).into_iter().for_each(|device| self.place(instance, device));
+        }
+    }
+
+    fn place(&self, gpu: &mut GpuStatus, device: &Device) {
+        // A hold on an unidentified device may be here.
+        let claims = |track: &Track, unsure: bool| {
+            track.holds.iter().any(|hold| hold.device.map_or(unsure, |id| id == device.id))
+        };
+        let holders =
+            self.tracker.tracks().filter(|track| track.is_open() && claims(track, false)).map(
+                |track| Holder {
+                    id: track.job.shown_id(),
+                    raw_id: track.job.raw_id,
+                    uid: track.job.uid,
+                    user: track.job.user.clone(),
+                    account: track.job.account.clone(),
+                    held_for: self.now - track.start().at,
+                    devices: track.holds.len() as u32,
+                },
+            );
+        gpu.holders = holders.collect();
+        gpu.is_held = !gpu.holders.is_empty();
+        gpu.slurm_index = self.map.index_of(device.id);
+        gpu.zero_for = self.trace.zero_for(device.id, self.now);
+
+        let is_recent = |track: &Track| {
+            !track.void && track.end().is_none_or(|end| self.now - end.at < AFTERMATH)
+        };
+        let is_claimed = self.tracker.tracks().any(|track| is_recent(track) && claims(track, true));
+        gpu.in_other_use = !is_claimed
+            && (self.watch.is_used(device.id) || gpu.utilization_percent >= Some(NOTABLE_PERCENT));
+    }
+}

@@ -1,0 +1,59 @@
+//! One poll's readings, as the live views show them.
+
+use std::collections::BTreeMap;
+
+use crate::model::{CardReading, DeviceReading, GpuIndex, GpuStatus, LiveProcess, Metric};
+
+/// Each card's newest reading, by index. The processes do not have their owners yet.
+pub fn statuses(cards: &[CardReading]) -> Vec<GpuStatus> {
+    let newest: BTreeMap<GpuIndex, &CardReading> =
+        cards.iter().map(|card| (card.index, card)).collect();
+    newest.into_values().map(status).collect()
+}
+
+fn status(card: &CardReading) -> GpuStatus {
+    let readings = || [&card.card].into_iter().chain(card.instances.iter().flatten());
+    // A card in MIG mode lists its processes only by instance.
+    let lists: Vec<Vec<LiveProcess>> = readings().filter_map(processes).collect();
+    let own = device(card, &card.card);
+    GpuStatus {
+        minor: card.minor,
+        utilization_percent: card.gauges.utilization_percent.or(own.utilization_percent),
+        fan_percent: card.gauges.fan_percent,
+        power_watts: card.gauges.power_watts,
+        power_limit_watts: card.gauges.power_limit_watts,
+        processes: (!lists.is_empty()).then(|| lists.concat()),
+        instances: readings().skip(1).map(|instance| device(card, instance)).collect(),
+        ..own
+    }
+}
+
+fn device(card: &CardReading, reading: &DeviceReading) -> GpuStatus {
+    let newest = reading
+        .levels
+        .iter()
+        .filter(|level| level.metric == Metric::Utilization)
+        .max_by_key(|level| level.to);
+    GpuStatus {
+        index: card.index,
+        instance: reading.identity.instance,
+        uuid: Some(reading.identity.uuid.clone()),
+        name: reading.identity.model.clone(),
+        utilization_percent: newest.map(|level| level.value.round() / 10.0),
+        memory_used: reading.instant.memory,
+        memory_total: reading.identity.memory,
+        temperature: reading.instant.temperature,
+        ..GpuStatus::default()
+    }
+}
+
+fn processes(reading: &DeviceReading) -> Option<Vec<LiveProcess>> {
+    let all = reading.processes.as_ref()?.iter().map(|process| LiveProcess {
+        pid: process.pid,
+        kind: Some(process.kind.letters().to_owned()),
+        memory: process.memory,
+        instance: reading.identity.instance,
+        ..LiveProcess::default()
+    });
+    Some(all.collect())
+}

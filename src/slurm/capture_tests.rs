@@ -1,0 +1,170 @@
+//! The reading of real output of an old and a new Slurm, for one mix of jobs.
+
+use super::client::Request;
+use super::spool::Note;
+use super::{nodes, queue, sightings};
+use crate::model::{HookKind, Portion, RawJobId, SlurmIndex, State};
+
+const VERSIONS: [&str; 2] = ["22.05.8", "26.05.3"];
+const SQUEUE: [&str; 19] = [
+    "JobID",
+    "JobArrayID",
+    "HetJobID",
+    "UserID",
+    "UserName",
+    "Account",
+    "Partition",
+    "State",
+    "Reason",
+    "SubmitTime",
+    "StartTime",
+    "TimeLimit",
+    "RestartCnt",
+    "NodeList",
+    "tres-alloc",
+    "tres-per-job",
+    "tres-per-node",
+    "tres-per-task",
+    "Name",
+];
+const SINFO: [&str; 9] = [
+    "NodeList",
+    "Partition",
+    "StateComplete",
+    "CPUsState",
+    "Memory",
+    "AllocMem",
+    "Gres",
+    "GresUsed",
+    "Reason",
+];
+
+fn capture(version: &str, file: &str) -> String {
+    std::fs::read_to_string(format!(
+        "{}/tests/cases/slurm/{version}/{file}",
+        env!("CARGO_MANIFEST_DIR")
+    ))
+    .unwrap()
+}
+
+/// The captures were made with `|`, which a name can hold. This gives what a token would have.
+fn as_asked(text: &str, fields: &'static [&'static str]) -> (Request, String) {
+    let request = Request::table("squeue", &[], fields);
+    let mut rows: Vec<String> = Vec::new();
+    for line in text.lines() {
+        match rows.last_mut().filter(|_| !line.contains('|')) {
+            Some(row) => *row += &format!("\n{line}"),
+            None => rows.push(line.replacen('|', &request.token, fields.len() - 1)),
+        }
+    }
+    let output = rows.iter().map(|row| format!("{row}{}\n", request.token)).collect();
+    (request, output)
+}
+
+#[test]
+fn the_queue() {
+    for version in VERSIONS {
+        let (request, output) = as_asked(&capture(version, "squeue-O.txt"), &SQUEUE);
+        let mut jobs = queue::read(&request, &output).unwrap();
+        jobs.sort_by_key(|each| each.job.raw_id);
+        let (pending, running): (Vec<_>, Vec<_>) =
+            jobs.iter().partition(|each| each.job.state == Some(State::Pending));
+        let shown: Vec<_> = running
+            .iter()
+            .map(|each| format!("{}:{}", each.shown_id, each.job.gpus.unwrap_or_default()))
+            .collect();
+        assert_eq!(
+            shown.join(" "),
+            "1:2 3:2 4:2 5:0 6:0 7_0:1 7_1:1 10+0:1 10+1:1 12:0 13:1 14:1",
+            "{version}"
+        );
+        assert_eq!(
+            [running[3].portion, running[4].portion],
+            [Portion::Shards(2), Portion::MpsUnits(30)]
+        );
+        assert_eq!(running[1].nodes, ["dgx1", "dgx2"]);
+        assert_eq!(running[0].models, ["h100"]);
+        assert!(
+            running[9]
+                .job
+                .name
+                .as_ref()
+                .unwrap()
+                .ends_with("学習 JobState=FAILED\nJobId=999 \x1b[31m")
+        );
+        assert_eq!(
+            pending.iter().map(|each| each.tasks * each.job.gpus.unwrap()).collect::<Vec<_>>(),
+            [4, 16, 4, 1]
+        );
+        assert_eq!(
+            pending.iter().map(|each| each.expected_start.is_some()).collect::<Vec<_>>(),
+            [false, true, false, false]
+        );
+    }
+}
+
+#[test]
+fn the_nodes() {
+    for version in VERSIONS {
+        let (request, output) = as_asked(&capture(version, "sinfo-O.txt"), &SINFO);
+        let free = |node: nodes::SlurmNode| {
+            let model = &node.models.as_ref().unwrap()[0];
+            let is_free = |index: &u32| {
+                !node.held.as_ref().unwrap().contains(&SlurmIndex(*index))
+                    && !node.shared.contains(&SlurmIndex(*index))
+            };
+            (
+                model.total - model.allocated,
+                (0..8).filter(is_free).collect::<Vec<_>>(),
+                node.cpus_idle(),
+                node.partitions.len(),
+            )
+        };
+        let nodes: Vec<_> = nodes::read(&request, &output).unwrap().into_iter().map(free).collect();
+        assert_eq!(nodes, [(1, vec![6], Some(58), 2), (1, vec![7], Some(57), 2)], "{version}");
+    }
+}
+
+#[test]
+fn the_gpus_of_a_job_by_scontrol_and_by_its_prolog() {
+    for version in VERSIONS {
+        let jobs = capture(version, "scontrol-job-d.txt");
+        for (job, node, expected) in [
+            (1, "dgx1", &[0, 1][..]),
+            (3, "dgx2", &[0]),
+            (4, "dgx1", &[2, 4]),
+            (5, "dgx2", &[6]),
+            (6, "dgx1", &[7]),
+            (9, "dgx2", &[2]),
+            (11, "dgx2", &[3]),
+        ] {
+            let expected: Vec<_> = expected.iter().copied().map(SlurmIndex).collect();
+            let record = jobs
+                .split("\n\n")
+                .map(str::trim_start)
+                .find(|record| record.starts_with(&format!("JobId={job} ")))
+                .unwrap();
+            assert_eq!(
+                sightings::indices(record, RawJobId(job), node).as_ref(),
+                Some(&expected),
+                "{version} {job}"
+            );
+
+            let hooks = capture(version, &format!("hooks-{node}.txt"));
+            let lines = hooks
+                .lines()
+                .skip_while(|line| !line.contains(&format!("-{job}-{node}-prolog")))
+                .skip(1);
+            let variables: serde_json::Value = lines
+                .map_while(|line| line.split_once('=').filter(|pair| !pair.0.is_empty()))
+                .collect();
+            let note = serde_json::json!({"kind": HookKind::Prolog, "clocks": {"wall": 0, "boot": 0}, "variables": variables});
+            let grants = serde_json::from_value::<Note>(note).unwrap().hook().unwrap().grants;
+            assert_eq!(
+                grants.iter().filter_map(|grant| grant.index).collect::<Vec<_>>(),
+                expected,
+                "{version} {job}"
+            );
+        }
+    }
+}
