@@ -168,7 +168,7 @@ fn free_gives_flags_that_start_at_once_or_else_a_time() {
         );
     }
 
-    rig.slurm("scontrol create reservation name=class start=now duration=300 nodes=dgx1 users=bob flags=ignore_jobs");
+    rig.slurm("scontrol create reservation ReservationName=class start=now duration=300 nodes=dgx1 users=bob flags=ignore_jobs");
     assert_eq!(each(&free("")["places"], "nodes"), json!([["dgx2"]]));
     says(
         &rig.sgpu("head", "bob", "free --gpus 5").ok().out,
