@@ -171,7 +171,6 @@ mod tests {
             ),
             (Some(36), [" 学習 a rather lon…    8", " b                    16"]),
             (Some(10), [" 学習 a …    8", " b          16"]),
-            (Some(10), [" 学習 a …    8", " b          16"]),
         ] {
             let mut printer = Printer {
                 out: Vec::new(),
