@@ -33,7 +33,7 @@ fn now() -> i64 {
 
 fn usage(time: i64) -> Value {
     let activities = [time, time / 2].repeat(8);
-    json!([&[time, time / 10, 0, 0][..], &activities].concat())
+    json!([&[time, time / 10, 0, 0, 0][..], &activities].concat())
 }
 
 struct Node {

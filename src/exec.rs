@@ -1,8 +1,8 @@
 //! The one way to run another program: with a deadline, and a cap on what it may print.
 
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitStatus, Stdio};
+use std::process::{ChildStdout, Command, ExitStatus, Stdio};
 use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
@@ -37,42 +37,105 @@ pub fn joined<T>(thread: thread::ScopedJoinHandle<T>) -> T {
     thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-/// Gives the standard output of a command that succeeds.
-pub fn run(mut command: Command, deadline: Duration) -> Result<String, ExecError> {
-    let program = command.get_program().to_string_lossy().into_owned();
-    let io_error = |cause: io::Error| ExecError::Start { program: program.clone(), cause };
-    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    // Its own group, so that the deadline also ends what a wrapper script started.
-    let mut child = command.process_group(0).spawn().map_err(io_error)?;
-    let group = Pid::from_raw(child.id().cast_signed());
+/// A running command, whose output is read as it comes.
+pub struct Stream {
+    program: String,
+    deadline: Duration,
+    output: Option<ChildStdout>,
+    /// Its status and what it said of errors; None if the deadline ended it.
+    outcome: mpsc::Receiver<Option<(io::Result<ExitStatus>, Vec<u8>)>>,
+}
 
-    let (done, outcome) = mpsc::channel();
-    thread::spawn(move || {
-        let (stdout, mut stderr) = (child.stdout.take(), child.stderr.take());
-        let errors = thread::spawn(move || {
-            let first = drain(stderr.as_mut(), MAX_ERROR_BYTES);
+impl Stream {
+    pub fn start(command: Command, deadline: Duration) -> Result<Self, ExecError> {
+        Self::fed(command, None, deadline)
+    }
+
+    fn fed(
+        mut command: Command,
+        input: Option<Vec<u8>>,
+        deadline: Duration,
+    ) -> Result<Self, ExecError> {
+        let program = command.get_program().to_string_lossy().into_owned();
+        command
+            .stdin(if input.is_some() { Stdio::piped() } else { Stdio::null() })
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        // Its own group, so that the deadline also ends what a wrapper script started.
+        let mut child = command
+            .process_group(0)
+            .spawn()
+            .map_err(|cause| ExecError::Start { program: program.clone(), cause })?;
+        let (group, output) = (Pid::from_raw(child.id().cast_signed()), child.stdout.take());
+        if let Some((mut pipe, bytes)) = child.stdin.take().zip(input) {
+            thread::spawn(move || pipe.write_all(&bytes));
+        }
+        let ((ended, has_ended), (done, outcome)) = (mpsc::channel(), mpsc::channel());
+        thread::spawn(move || {
+            let mut stderr = child.stderr.take();
+            let errors = drain(stderr.as_mut(), MAX_ERROR_BYTES).unwrap_or_default();
             stderr.map(|mut rest| io::copy(&mut rest, &mut io::sink()));
-            first
+            ended.send((child.wait(), errors))
         });
-        let output = drain(stdout, MAX_OUTPUT_MIB << 20);
-        let errors = errors.join().ok().and_then(Result::ok).unwrap_or_default();
-        // The caller is gone if the deadline passed.
-        let _ = done.send((output, errors, child.wait()));
-    });
-    let Ok((output, errors, status)) = outcome.recv_timeout(deadline) else {
-        let _ = killpg(group, Signal::SIGKILL);
-        return Err(ExecError::Hung { program, deadline });
-    };
+        thread::spawn(move || {
+            let ending = has_ended.recv_timeout(deadline).ok();
+            if ending.is_none() {
+                let _ = killpg(group, Signal::SIGKILL);
+            }
+            done.send(ending)
+        });
+        Ok(Self { program, deadline, output, outcome })
+    }
 
-    let (output, status) = (output.map_err(io_error)?, status.map_err(io_error)?);
-    if output.len() as u64 >= MAX_OUTPUT_MIB << 20 {
-        return Err(ExecError::TooLarge { program });
+    /// Stops reading, and says whether the command succeeded.
+    pub fn finish(self) -> Result<(), ExecError> {
+        let Self { program, deadline, output, outcome } = self;
+        drop(output);
+        match outcome.recv().ok().flatten() {
+            None => Err(ExecError::Hung { program, deadline }),
+            Some((Err(cause), _)) => Err(ExecError::Start { program, cause }),
+            Some((Ok(status), _)) if status.success() => Ok(()),
+            Some((Ok(status), errors)) => Err(ExecError::Failed {
+                program,
+                status,
+                message: String::from_utf8_lossy(&errors).trim().replace('\n', "; "),
+            }),
+        }
     }
-    if !status.success() {
-        let message = String::from_utf8_lossy(&errors).trim().replace('\n', "; ");
-        return Err(ExecError::Failed { program, status, message });
+
+    /// Gives the whole output of a command that succeeds. One that is stuck in the kernel is not waited for.
+    fn collect(mut self) -> Result<String, ExecError> {
+        let ((done, read), pipe, program) =
+            (mpsc::channel(), self.output.take(), self.program.clone());
+        thread::spawn(move || done.send(drain(pipe, MAX_OUTPUT_MIB << 20)));
+        let output = read
+            .recv_timeout(self.deadline)
+            .map_err(|_| ExecError::Hung { program: program.clone(), deadline: self.deadline });
+        if output.as_ref().is_ok_and(|read| {
+            read.as_ref().is_ok_and(|bytes| bytes.len() as u64 >= MAX_OUTPUT_MIB << 20)
+        }) {
+            return Err(ExecError::TooLarge { program });
+        }
+        self.finish()?;
+        let output = output?.map_err(|cause| ExecError::Start { program, cause })?;
+        Ok(String::from_utf8_lossy(&output).into_owned())
     }
-    Ok(String::from_utf8_lossy(&output).into_owned())
+}
+
+impl Read for Stream {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.output.as_mut().map_or(Ok(0), |pipe| pipe.read(buffer))
+    }
+}
+
+/// Gives the standard output of a command that succeeds.
+pub fn run(command: Command, deadline: Duration) -> Result<String, ExecError> {
+    Stream::start(command, deadline)?.collect()
+}
+
+/// As [`run`], with something on its standard input.
+pub fn feed(command: Command, input: Vec<u8>, deadline: Duration) -> Result<String, ExecError> {
+    Stream::fed(command, Some(input), deadline)?.collect()
 }
 
 #[cfg(test)]

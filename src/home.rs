@@ -67,6 +67,7 @@ impl Home {
             [
                 "spool",
                 "bell",
+                "reports",
                 "daemon.lock",
                 "collector.lock",
                 store::NODE_FILE,

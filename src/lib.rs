@@ -8,18 +8,22 @@ mod daemon;
 mod hook;
 
 mod api;
+mod duties;
 mod home;
 
 mod graph;
 mod output;
+mod report;
 
 mod gpu;
+mod mail;
 mod process;
 mod slurm;
 mod store;
 
 mod accounting;
 mod findings;
+mod schedule;
 
 mod clock;
 mod config;

@@ -85,10 +85,12 @@ CREATE TABLE run (
     recorded_gpus      BIGINT NOT NULL DEFAULT 0,
     cpu_ms             BIGINT,
     ram_peak_mib       BIGINT,
+    imported           TEXT,
     memory_peak_mib    BIGINT,
     temperature_peak_c BIGINT,
     allocated_ms BIGINT NOT NULL DEFAULT 0, zero_ms BIGINT NOT NULL DEFAULT 0,
     gauge_ms BIGINT NOT NULL DEFAULT 0, estimated_ms BIGINT NOT NULL DEFAULT 0,
+    imported_ms BIGINT NOT NULL DEFAULT 0,
     measured_ms BIGINT NOT NULL DEFAULT 0, busy_ms BIGINT NOT NULL DEFAULT 0,
     energy_known_ms BIGINT NOT NULL DEFAULT 0, energy_dj BIGINT NOT NULL DEFAULT 0,
     memory_activity_known_ms BIGINT NOT NULL DEFAULT 0, memory_activity_ms BIGINT NOT NULL DEFAULT 0,
@@ -99,6 +101,7 @@ CREATE TABLE run (
     thermal_throttle_known_ms BIGINT NOT NULL DEFAULT 0, thermal_throttle_ms BIGINT NOT NULL DEFAULT 0
 );
 CREATE INDEX run_by_raw_id ON run (raw_id);
+CREATE INDEX run_by_job_id ON run (job_id);
 CREATE INDEX run_by_leader ON run (leader_id);
 CREATE INDEX run_by_user ON run (user_name, end_ms);
 CREATE INDEX run_by_end ON run (end_ms);
@@ -135,6 +138,7 @@ CREATE TABLE hold (
     temperature_peak_c BIGINT,
     allocated_ms BIGINT NOT NULL DEFAULT 0, zero_ms BIGINT NOT NULL DEFAULT 0,
     gauge_ms BIGINT NOT NULL DEFAULT 0, estimated_ms BIGINT NOT NULL DEFAULT 0,
+    imported_ms BIGINT NOT NULL DEFAULT 0,
     measured_ms BIGINT NOT NULL DEFAULT 0, busy_ms BIGINT NOT NULL DEFAULT 0,
     energy_known_ms BIGINT NOT NULL DEFAULT 0, energy_dj BIGINT NOT NULL DEFAULT 0,
     memory_activity_known_ms BIGINT NOT NULL DEFAULT 0, memory_activity_ms BIGINT NOT NULL DEFAULT 0,
@@ -157,6 +161,7 @@ CREATE TABLE usage (
     temperature_peak_c BIGINT,
     allocated_ms BIGINT NOT NULL DEFAULT 0, zero_ms BIGINT NOT NULL DEFAULT 0,
     gauge_ms BIGINT NOT NULL DEFAULT 0, estimated_ms BIGINT NOT NULL DEFAULT 0,
+    imported_ms BIGINT NOT NULL DEFAULT 0,
     measured_ms BIGINT NOT NULL DEFAULT 0, busy_ms BIGINT NOT NULL DEFAULT 0,
     energy_known_ms BIGINT NOT NULL DEFAULT 0, energy_dj BIGINT NOT NULL DEFAULT 0,
     memory_activity_known_ms BIGINT NOT NULL DEFAULT 0, memory_activity_ms BIGINT NOT NULL DEFAULT 0,
@@ -185,6 +190,7 @@ CREATE TABLE outside (
     owner    BIGINT NOT NULL,
     allocated_ms BIGINT NOT NULL DEFAULT 0, zero_ms BIGINT NOT NULL DEFAULT 0,
     gauge_ms BIGINT NOT NULL DEFAULT 0, estimated_ms BIGINT NOT NULL DEFAULT 0,
+    imported_ms BIGINT NOT NULL DEFAULT 0,
     measured_ms BIGINT NOT NULL DEFAULT 0, busy_ms BIGINT NOT NULL DEFAULT 0,
     energy_known_ms BIGINT NOT NULL DEFAULT 0, energy_dj BIGINT NOT NULL DEFAULT 0,
     memory_activity_known_ms BIGINT NOT NULL DEFAULT 0, memory_activity_ms BIGINT NOT NULL DEFAULT 0,
@@ -207,6 +213,25 @@ CREATE TABLE owner_day (
     model    TEXT NOT NULL,
     allocated_ms BIGINT NOT NULL DEFAULT 0, zero_ms BIGINT NOT NULL DEFAULT 0,
     gauge_ms BIGINT NOT NULL DEFAULT 0, estimated_ms BIGINT NOT NULL DEFAULT 0,
+    imported_ms BIGINT NOT NULL DEFAULT 0,
+    measured_ms BIGINT NOT NULL DEFAULT 0, busy_ms BIGINT NOT NULL DEFAULT 0,
+    energy_known_ms BIGINT NOT NULL DEFAULT 0, energy_dj BIGINT NOT NULL DEFAULT 0,
+    memory_activity_known_ms BIGINT NOT NULL DEFAULT 0, memory_activity_ms BIGINT NOT NULL DEFAULT 0,
+    graphics_known_ms BIGINT NOT NULL DEFAULT 0, graphics_ms BIGINT NOT NULL DEFAULT 0,
+    sm_known_ms BIGINT NOT NULL DEFAULT 0, sm_ms BIGINT NOT NULL DEFAULT 0,
+    tensor_known_ms BIGINT NOT NULL DEFAULT 0, tensor_ms BIGINT NOT NULL DEFAULT 0,
+    power_throttle_known_ms BIGINT NOT NULL DEFAULT 0, power_throttle_ms BIGINT NOT NULL DEFAULT 0,
+    thermal_throttle_known_ms BIGINT NOT NULL DEFAULT 0, thermal_throttle_ms BIGINT NOT NULL DEFAULT 0,
+    PRIMARY KEY (start_ms, owner, model)
+);
+
+CREATE TABLE import_day (
+    start_ms BIGINT NOT NULL,
+    owner    BIGINT NOT NULL,
+    model    TEXT NOT NULL,
+    allocated_ms BIGINT NOT NULL DEFAULT 0, zero_ms BIGINT NOT NULL DEFAULT 0,
+    gauge_ms BIGINT NOT NULL DEFAULT 0, estimated_ms BIGINT NOT NULL DEFAULT 0,
+    imported_ms BIGINT NOT NULL DEFAULT 0,
     measured_ms BIGINT NOT NULL DEFAULT 0, busy_ms BIGINT NOT NULL DEFAULT 0,
     energy_known_ms BIGINT NOT NULL DEFAULT 0, energy_dj BIGINT NOT NULL DEFAULT 0,
     memory_activity_known_ms BIGINT NOT NULL DEFAULT 0, memory_activity_ms BIGINT NOT NULL DEFAULT 0,
@@ -227,6 +252,7 @@ CREATE TABLE node_day (
     outside_ms     BIGINT NOT NULL,
     allocated_ms BIGINT NOT NULL DEFAULT 0, zero_ms BIGINT NOT NULL DEFAULT 0,
     gauge_ms BIGINT NOT NULL DEFAULT 0, estimated_ms BIGINT NOT NULL DEFAULT 0,
+    imported_ms BIGINT NOT NULL DEFAULT 0,
     measured_ms BIGINT NOT NULL DEFAULT 0, busy_ms BIGINT NOT NULL DEFAULT 0,
     energy_known_ms BIGINT NOT NULL DEFAULT 0, energy_dj BIGINT NOT NULL DEFAULT 0,
     memory_activity_known_ms BIGINT NOT NULL DEFAULT 0, memory_activity_ms BIGINT NOT NULL DEFAULT 0,
@@ -299,3 +325,29 @@ CREATE TABLE rejected (
     reason  TEXT NOT NULL,
     content TEXT NOT NULL
 );
+
+CREATE TABLE outbox (
+    id        BIGINT GENERATED BY DEFAULT AS IDENTITY PRIMARY KEY,
+    recipient TEXT NOT NULL,
+    content   BYTEA NOT NULL,
+    posted_ms BIGINT NOT NULL,
+    due_ms    BIGINT NOT NULL,
+    sent_ms   BIGINT,
+    failure   TEXT
+);
+CREATE INDEX outbox_by_due ON outbox (due_ms);
+
+CREATE TABLE act (
+    id             BIGINT GENERATED BY DEFAULT AS IDENTITY PRIMARY KEY,
+    at_ms          BIGINT NOT NULL,
+    kind           TEXT NOT NULL,
+    cluster        TEXT NOT NULL,
+    raw_id         BIGINT NOT NULL,
+    slurm_start_ms BIGINT NOT NULL,
+    uid            BIGINT,
+    account        TEXT,
+    content        TEXT NOT NULL,
+    outcome        TEXT,
+    letter         BIGINT
+);
+CREATE INDEX act_by_job ON act (raw_id);

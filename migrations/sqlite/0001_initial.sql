@@ -91,10 +91,13 @@ CREATE TABLE run (
     recorded_gpus      INTEGER NOT NULL DEFAULT 0,
     cpu_ms             INTEGER,
     ram_peak_mib       INTEGER,
+    -- For a run from sacct, which has no record: its GPUs, as JSON.
+    imported           TEXT,
     memory_peak_mib    INTEGER,
     temperature_peak_c INTEGER,
     allocated_ms INTEGER NOT NULL DEFAULT 0, zero_ms INTEGER NOT NULL DEFAULT 0,
     gauge_ms INTEGER NOT NULL DEFAULT 0, estimated_ms INTEGER NOT NULL DEFAULT 0,
+    imported_ms INTEGER NOT NULL DEFAULT 0,
     measured_ms INTEGER NOT NULL DEFAULT 0, busy_ms INTEGER NOT NULL DEFAULT 0,
     energy_known_ms INTEGER NOT NULL DEFAULT 0, energy_dj INTEGER NOT NULL DEFAULT 0,
     memory_activity_known_ms INTEGER NOT NULL DEFAULT 0, memory_activity_ms INTEGER NOT NULL DEFAULT 0,
@@ -105,6 +108,7 @@ CREATE TABLE run (
     thermal_throttle_known_ms INTEGER NOT NULL DEFAULT 0, thermal_throttle_ms INTEGER NOT NULL DEFAULT 0
 );
 CREATE INDEX run_by_raw_id ON run (raw_id);
+CREATE INDEX run_by_job_id ON run (job_id);
 CREATE INDEX run_by_leader ON run (leader_id);
 CREATE INDEX run_by_user ON run (user_name, end_ms);
 CREATE INDEX run_by_end ON run (end_ms);
@@ -143,6 +147,7 @@ CREATE TABLE hold (
     temperature_peak_c INTEGER,
     allocated_ms INTEGER NOT NULL DEFAULT 0, zero_ms INTEGER NOT NULL DEFAULT 0,
     gauge_ms INTEGER NOT NULL DEFAULT 0, estimated_ms INTEGER NOT NULL DEFAULT 0,
+    imported_ms INTEGER NOT NULL DEFAULT 0,
     measured_ms INTEGER NOT NULL DEFAULT 0, busy_ms INTEGER NOT NULL DEFAULT 0,
     energy_known_ms INTEGER NOT NULL DEFAULT 0, energy_dj INTEGER NOT NULL DEFAULT 0,
     memory_activity_known_ms INTEGER NOT NULL DEFAULT 0, memory_activity_ms INTEGER NOT NULL DEFAULT 0,
@@ -177,6 +182,7 @@ CREATE TABLE usage (
     temperature_peak_c INTEGER,
     allocated_ms INTEGER NOT NULL DEFAULT 0, zero_ms INTEGER NOT NULL DEFAULT 0,
     gauge_ms INTEGER NOT NULL DEFAULT 0, estimated_ms INTEGER NOT NULL DEFAULT 0,
+    imported_ms INTEGER NOT NULL DEFAULT 0,
     measured_ms INTEGER NOT NULL DEFAULT 0, busy_ms INTEGER NOT NULL DEFAULT 0,
     energy_known_ms INTEGER NOT NULL DEFAULT 0, energy_dj INTEGER NOT NULL DEFAULT 0,
     memory_activity_known_ms INTEGER NOT NULL DEFAULT 0, memory_activity_ms INTEGER NOT NULL DEFAULT 0,
@@ -205,6 +211,7 @@ CREATE TABLE outside (
     owner    INTEGER NOT NULL,
     allocated_ms INTEGER NOT NULL DEFAULT 0, zero_ms INTEGER NOT NULL DEFAULT 0,
     gauge_ms INTEGER NOT NULL DEFAULT 0, estimated_ms INTEGER NOT NULL DEFAULT 0,
+    imported_ms INTEGER NOT NULL DEFAULT 0,
     measured_ms INTEGER NOT NULL DEFAULT 0, busy_ms INTEGER NOT NULL DEFAULT 0,
     energy_known_ms INTEGER NOT NULL DEFAULT 0, energy_dj INTEGER NOT NULL DEFAULT 0,
     memory_activity_known_ms INTEGER NOT NULL DEFAULT 0, memory_activity_ms INTEGER NOT NULL DEFAULT 0,
@@ -229,6 +236,26 @@ CREATE TABLE owner_day (
     model    TEXT NOT NULL,
     allocated_ms INTEGER NOT NULL DEFAULT 0, zero_ms INTEGER NOT NULL DEFAULT 0,
     gauge_ms INTEGER NOT NULL DEFAULT 0, estimated_ms INTEGER NOT NULL DEFAULT 0,
+    imported_ms INTEGER NOT NULL DEFAULT 0,
+    measured_ms INTEGER NOT NULL DEFAULT 0, busy_ms INTEGER NOT NULL DEFAULT 0,
+    energy_known_ms INTEGER NOT NULL DEFAULT 0, energy_dj INTEGER NOT NULL DEFAULT 0,
+    memory_activity_known_ms INTEGER NOT NULL DEFAULT 0, memory_activity_ms INTEGER NOT NULL DEFAULT 0,
+    graphics_known_ms INTEGER NOT NULL DEFAULT 0, graphics_ms INTEGER NOT NULL DEFAULT 0,
+    sm_known_ms INTEGER NOT NULL DEFAULT 0, sm_ms INTEGER NOT NULL DEFAULT 0,
+    tensor_known_ms INTEGER NOT NULL DEFAULT 0, tensor_ms INTEGER NOT NULL DEFAULT 0,
+    power_throttle_known_ms INTEGER NOT NULL DEFAULT 0, power_throttle_ms INTEGER NOT NULL DEFAULT 0,
+    thermal_throttle_known_ms INTEGER NOT NULL DEFAULT 0, thermal_throttle_ms INTEGER NOT NULL DEFAULT 0,
+    PRIMARY KEY (start_ms, owner, model)
+) WITHOUT ROWID;
+
+-- The same for imported runs, which are in no other sum.
+CREATE TABLE import_day (
+    start_ms INTEGER NOT NULL,
+    owner    INTEGER NOT NULL,
+    model    TEXT NOT NULL,
+    allocated_ms INTEGER NOT NULL DEFAULT 0, zero_ms INTEGER NOT NULL DEFAULT 0,
+    gauge_ms INTEGER NOT NULL DEFAULT 0, estimated_ms INTEGER NOT NULL DEFAULT 0,
+    imported_ms INTEGER NOT NULL DEFAULT 0,
     measured_ms INTEGER NOT NULL DEFAULT 0, busy_ms INTEGER NOT NULL DEFAULT 0,
     energy_known_ms INTEGER NOT NULL DEFAULT 0, energy_dj INTEGER NOT NULL DEFAULT 0,
     memory_activity_known_ms INTEGER NOT NULL DEFAULT 0, memory_activity_ms INTEGER NOT NULL DEFAULT 0,
@@ -249,6 +276,7 @@ CREATE TABLE node_day (
     outside_ms     INTEGER NOT NULL,
     allocated_ms INTEGER NOT NULL DEFAULT 0, zero_ms INTEGER NOT NULL DEFAULT 0,
     gauge_ms INTEGER NOT NULL DEFAULT 0, estimated_ms INTEGER NOT NULL DEFAULT 0,
+    imported_ms INTEGER NOT NULL DEFAULT 0,
     measured_ms INTEGER NOT NULL DEFAULT 0, busy_ms INTEGER NOT NULL DEFAULT 0,
     energy_known_ms INTEGER NOT NULL DEFAULT 0, energy_dj INTEGER NOT NULL DEFAULT 0,
     memory_activity_known_ms INTEGER NOT NULL DEFAULT 0, memory_activity_ms INTEGER NOT NULL DEFAULT 0,
@@ -353,3 +381,31 @@ CREATE TABLE life (
     token TEXT NOT NULL,
     seq   INTEGER NOT NULL
 );
+
+-- Mail that waits, or has gone. A letter that is sent keeps no content.
+CREATE TABLE outbox (
+    id        INTEGER PRIMARY KEY,
+    recipient TEXT NOT NULL,
+    content   BLOB NOT NULL,
+    posted_ms INTEGER NOT NULL,
+    due_ms    INTEGER NOT NULL,
+    sent_ms   INTEGER,
+    failure   TEXT
+);
+CREATE INDEX outbox_by_due ON outbox (due_ms);
+
+-- What the idle policy did. The content is the whole act with its evidence, as JSON.
+CREATE TABLE act (
+    id             INTEGER PRIMARY KEY,
+    at_ms          INTEGER NOT NULL,
+    kind           TEXT NOT NULL,
+    cluster        TEXT NOT NULL,
+    raw_id         INTEGER NOT NULL,
+    slurm_start_ms INTEGER NOT NULL,
+    uid            INTEGER,
+    account        TEXT,
+    content        TEXT NOT NULL,
+    outcome        TEXT,
+    letter         INTEGER
+);
+CREATE INDEX act_by_job ON act (raw_id);

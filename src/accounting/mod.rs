@@ -7,6 +7,7 @@
 pub mod books;
 pub mod inventory;
 pub mod mapping;
+pub mod spread;
 mod sum;
 pub mod tenancy;
 pub mod timebase;

@@ -8,15 +8,17 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use bytes::Bytes;
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use reqwest::{Client, RequestBuilder, StatusCode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::identity::Identity;
 use super::questions::{Context, reply};
-use super::{Question, Reply, blocking};
+use super::{IMPORT, Question, Reply, blocking};
 use crate::config::{self, Config};
-use crate::model::{Uid, Visible};
+use crate::model::{Import, Imported, Uid, Visible};
 use crate::store::{Place, Store};
 use crate::tls;
 
@@ -28,7 +30,7 @@ pub enum Source<'a> {
     /// This host's daemon or, if there is none, the collector.
     Service(&'a Config),
     /// Whoever can read the file may see all of it.
-    File(PathBuf),
+    File(PathBuf, &'a Config),
 }
 
 pub fn wait<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
@@ -42,9 +44,9 @@ pub fn wait<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
 impl Source<'_> {
     pub fn ask<Q: Question>(&self, question: &Q) -> Result<Reply<Q::Answer>> {
         match self {
-            Self::File(path) => {
+            Self::File(path, config) => {
                 let store = Store::open_read_only(&Place::File(path.clone()))?;
-                let context = Context { store: &store, visible: &Visible::All, own: None };
+                let context = Context { store: &store, visible: &Visible::All, own: None, config };
                 let answer =
                     store.read(Duration::from_secs(3600), None, || reply(question, &context));
                 answer.with_context(|| format!("cannot read {}", path.display()))
@@ -54,17 +56,51 @@ impl Source<'_> {
     }
 }
 
-async fn ask_service<Q: Question>(config: &Config, question: &Q) -> Result<Reply<Q::Answer>> {
-    let socket: &Path = &config.socket;
+fn no_daemon(socket: &Path) -> String {
+    format!("no daemon is listening at {}: start one with `sgpu daemon`, as root", socket.display())
+}
+
+async fn to_daemon<A: DeserializeOwned>(
+    socket: &Path,
+    route: &str,
+    message: &impl Serialize,
+    deadline: Duration,
+) -> Result<A> {
     let client = Client::builder().no_proxy().tls_certs_only([]).unix_socket(socket).build()?;
-    let request = client.post(format!("http://sgpu{}", Q::ROUTE)).json(question);
-    let (daemon, way_out) =
-        (format!("the daemon at {}", socket.display()), "start one with `sgpu daemon`, as root");
+    exchange(
+        client.post(format!("http://sgpu{route}")).json(message),
+        &format!("the daemon at {}", socket.display()),
+        deadline,
+    )
+    .await
+}
+
+/// Into the collector's store if there is one, else into the daemon's.
+pub fn import(config: &Config, runs: &[Import]) -> Result<Imported> {
+    let deadline = super::server::CONNECTION_DEADLINE;
+    match Collector::new(&config.collector)? {
+        Some(collector) => wait(collector.post(IMPORT, &runs, None, deadline)),
+        None => wait(to_daemon(&config.socket, IMPORT, &runs, deadline)).map_err(|error| {
+            if error.is::<Absent>() {
+                anyhow!("{}, or import into a file with --db", no_daemon(&config.socket))
+            } else {
+                error
+            }
+        }),
+    }
+}
+
+async fn ask_service<Q: Question>(config: &Config, question: &Q) -> Result<Reply<Q::Answer>> {
     let forwards = !question.is_local() && !config.collector.urls().is_empty();
-    let absent = match exchange(request, &daemon, Q::PATIENCE + FALLBACK * forwards.into()).await {
-        Err(error) if error.is::<Absent>() => {
-            format!("no daemon is listening at {}: {way_out}", socket.display())
-        }
+    let absent = match to_daemon(
+        &config.socket,
+        Q::ROUTE,
+        question,
+        Q::PATIENCE + FALLBACK * forwards.into(),
+    )
+    .await
+    {
+        Err(error) if error.is::<Absent>() => no_daemon(&config.socket),
         answer => return answer,
     };
     ensure!(!question.is_local(), absent);
@@ -150,30 +186,39 @@ impl Collector {
     ) -> Result<A> {
         let (body, first) =
             (Bytes::from(serde_json::to_vec(message)?), self.current.load(Ordering::Relaxed));
-        let end = tokio::time::Instant::now() + deadline;
-        let mut failure = anyhow!("no collector is configured");
-        for at in (first..first + self.urls.len()).map(|at| at % self.urls.len()) {
-            let (identity, signed, url) =
-                (Arc::clone(&self.identity), body.clone(), &self.urls[at]);
-            let credential =
-                tokio::time::timeout_at(end, blocking(move || identity.sign(route, &signed, user)))
-                    .await;
-            let request = self
-                .client
-                .post(format!("{url}{route}"))
-                .header("authorization", credential.context("munged gives no answer")??);
-            let left = end.saturating_duration_since(tokio::time::Instant::now());
-            match exchange(request.body(body.clone()), &format!("the collector at {url}"), left)
-                .await
-            {
-                Ok(answer) => return Ok(answer),
-                Err(error) => failure = error,
+        let end = Instant::now() + deadline;
+        let attempt = |at: usize| {
+            let (identity, body, url) = (Arc::clone(&self.identity), body.clone(), &self.urls[at]);
+            async move {
+                let signed = body.clone();
+                let credential =
+                    timeout_at(end, blocking(move || identity.sign(route, &signed, user))).await;
+                let request = self
+                    .client
+                    .post(format!("{url}{route}"))
+                    .header("authorization", credential.context("munged gives no answer")??);
+                let answer = exchange(
+                    request.body(body),
+                    &format!("the collector at {url}"),
+                    end.saturating_duration_since(Instant::now()),
+                )
+                .await?;
+                self.current.store(at, Ordering::Relaxed);
+                anyhow::Ok(answer)
             }
-            self.current.store(at + 1, Ordering::Relaxed);
-            if tokio::time::Instant::now() >= end {
-                break;
+        };
+        // Every request can safely be made twice, so the next address is tried while one is still silent.
+        let mut untried = (first..first + self.urls.len()).map(|at| at % self.urls.len());
+        let (mut attempts, mut failure) =
+            (FuturesUnordered::new(), anyhow!("no collector is configured"));
+        loop {
+            attempts.extend(untried.next().map(attempt));
+            match timeout((deadline / 4).min(CONNECT_DEADLINE), attempts.next()).await {
+                Ok(Some(Ok(answer))) => return Ok(answer),
+                Ok(Some(Err(error))) => failure = error,
+                Ok(None) => return Err(failure),
+                Err(_) => {}
             }
         }
-        Err(failure)
     }
 }

@@ -19,7 +19,7 @@ const AT_ONCE: Duration = Duration::from_millis(700);
 
 /// The last word of each node in a scope, with what the caller may not see taken out.
 fn reports(
-    Context { store, visible, own }: &Context,
+    Context { store, visible, own, .. }: &Context,
     scope: &Scope,
     with_runs: bool,
     warnings: &mut Vec<String>,
@@ -167,6 +167,8 @@ pub enum Subject {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TimelineQuestion {
     pub subject: Subject,
+    #[serde(default)]
+    pub clusters: Vec<String>,
     pub window: Span,
     pub steps: u32,
 }
@@ -178,7 +180,7 @@ impl Question for TimelineQuestion {
 
     fn answer(
         &self,
-        Context { store, visible, own }: &Context,
+        Context { store, visible, own, .. }: &Context,
         _: &mut Vec<String>,
     ) -> Result<Vec<Timeline>> {
         let (window, steps) = (
@@ -197,11 +199,16 @@ impl Question for TimelineQuestion {
                     (1..=MAX_NODES_PLOTTED).contains(&scope.nodes.len()),
                     "name from 1 to {MAX_NODES_PLOTTED} nodes"
                 );
-                store.node_timelines(scope, window, steps)
+                store.node_timelines(
+                    &Scope { clusters: self.clusters.clone(), ..scope.clone() },
+                    window,
+                    steps,
+                )
             }
             Subject::Job(id) => {
                 let filter = |open_only: bool, limit: usize| RunFilter {
                     jobs: vec![*id],
+                    scope: Scope { clusters: self.clusters.clone(), ..Scope::default() },
                     open_only,
                     limit: Some(limit as u32),
                     ..RunFilter::default()

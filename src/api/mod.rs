@@ -6,7 +6,8 @@ pub mod client;
 pub mod identity;
 mod live;
 mod munge;
-mod questions;
+pub mod questions;
+mod review;
 pub mod server;
 pub mod service;
 
@@ -16,11 +17,14 @@ use serde::{Deserialize, Serialize};
 
 pub use live::{GpusQuestion, Live, LiveQuestion, LiveRun, Subject, TimelineQuestion};
 pub use questions::{JobQuestion, JobRun, Question, Reply};
+pub use review::{ActsQuestion, ReplayQuestion, ReviewQuestion, is_exempt};
 
 use crate::model::UnixMs;
 
 /// Takes a [`crate::model::Batch`].
 pub const PUSH: &str = "/v1/push";
+/// Takes a list of [`crate::model::Import`].
+pub const IMPORT: &str = "/v1/import";
 /// Takes a [`Retirement`].
 pub const RETIRE: &str = "/v1/retire";
 

@@ -7,16 +7,20 @@ use anyhow::Result;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::config::Config;
 use crate::findings;
 use crate::model::{
-    Books, BooksQuery, Coverage, Finding, JobId, NodeStatus, Run, RunDetail, RunFilter, Scope,
-    UnixMs, Visible,
+    Books, BooksQuery, Coverage, Finding, JobId, Millis, NodeStatus, Run, RunDetail, RunFilter,
+    Scope, Span, UnixMs, Visible,
 };
 use crate::slurm::hostlist;
 use crate::store::Store;
 
 const MAX_RUNS: u32 = 100_000;
 
+/// A larger array has timelines only where a finding needs them.
+const MOST_DRAWN: usize = 32;
+const STEPS: usize = 120;
 const MAX_DETAILS: u32 = 2000;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -34,6 +38,7 @@ pub struct Context<'a> {
     pub visible: &'a Visible,
     /// On a node, its own last readings.
     pub own: Option<NodeStatus>,
+    pub config: &'a Config,
 }
 
 /// The answer, with the nodes that it lacks.
@@ -139,9 +144,19 @@ impl Question for JobQuestion {
         if runs.is_empty() && *context.visible != Visible::All {
             warnings.push("other users' jobs are private here".to_owned());
         }
+        let is_few = runs.len() <= MOST_DRAWN;
         let answer = runs.into_iter().rev().map(|run| {
-            let mut detail = context.store.detail(run)?;
-            let (findings, owner) = (findings::of(&detail), detail.run.job.uid);
+            let limits = context.config.findings.of(run.job.partition.as_deref());
+            let window = Span::new(run.start.at, run.start.at + run.elapsed);
+            let is_drawn =
+                is_few || (run.elapsed >= limits.went_idle && run.usage.zero > Millis::ZERO);
+            let timelines = if is_drawn {
+                context.store.run_timelines(&run, window, STEPS)?
+            } else {
+                Vec::new()
+            };
+            let mut detail = RunDetail { timelines, ..context.store.detail(run)? };
+            let (findings, owner) = (findings::of(&detail, limits), detail.run.job.uid);
             for hold in &mut detail.holds {
                 hold.processes.retain(|process| {
                     process.uid == owner || context.visible.shows(process.uid, None)

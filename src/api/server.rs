@@ -23,7 +23,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::identity::Identity;
-use super::{PUSH, Refusal, blocking};
+use super::{IMPORT, PUSH, Refusal, blocking};
 use crate::model::Uid;
 
 const MAX_HEADER_BYTES: usize = 16 << 10;
@@ -101,7 +101,7 @@ async fn admit(
         |name: header::HeaderName| parts.headers.get(name).and_then(|value| value.to_str().ok());
     let (route, credential) =
         (parts.uri.path().to_owned(), text(header::AUTHORIZATION).unwrap_or_default().to_owned());
-    let is_push = route == PUSH;
+    let is_push = [PUSH, IMPORT].contains(&route.as_str());
     let (uid, sender) = match peer {
         Peer::Local(uid) => (uid, None),
         Peer::Remote(identity, known) => {
@@ -115,7 +115,7 @@ async fn admit(
     if is_push && uid != Uid::ROOT {
         return Err(refusal(
             StatusCode::FORBIDDEN,
-            "only root may send records: run the daemon as root",
+            "only root may send records: run this as root, or import with --db",
         ));
     }
     let most = if is_push { MAX_BATCH_BYTES } else { MAX_QUESTION_BYTES };

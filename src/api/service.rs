@@ -15,12 +15,16 @@ use super::client::Collector;
 use super::questions::{Context, reply};
 use super::server::{Allowances, Asked};
 use super::{
-    GpusQuestion, JobQuestion, LiveQuestion, Question, Refusal, Reply, TimelineQuestion, blocking,
+    ActsQuestion, GpusQuestion, IMPORT, JobQuestion, LiveQuestion, Question, Refusal,
+    ReplayQuestion, Reply, ReviewQuestion, TimelineQuestion, blocking,
 };
 use crate::clock;
 use crate::config::Config;
-use crate::model::{BooksQuery, NodeStatus, RunFilter, Uid, Visible};
+use crate::model::{
+    BooksQuery, BootMs, Import, Imported, Millis, NodeStatus, RunFilter, Uid, Visible,
+};
 use crate::process::Users;
+use crate::slurm::hostlist;
 use crate::store::{Place, Store};
 
 const MAX_QUERIES: usize = 4;
@@ -36,10 +40,30 @@ pub struct Health {
     /// Unknown until Slurm has answered.
     pub private: Option<bool>,
     pub status: NodeStatus,
+    /// When the recording last told it.
+    pub told: BootMs,
     /// False on a login host, whose daemon only vouches for its users.
     pub is_node: bool,
     /// Why the collector is not getting the records.
     pub unsent: Option<String>,
+}
+
+impl Health {
+    /// If the recording has stalled, its last readings are not passed off as new.
+    pub fn status(&self) -> NodeStatus {
+        let is_fresh = clock::boot() - self.told < Millis::seconds(15);
+        NodeStatus {
+            gpus: if is_fresh { self.status.gpus.clone() } else { Vec::new() },
+            ..self.status.clone()
+        }
+    }
+}
+
+/// What Slurm tells a collector of the cluster that it is in.
+pub struct OwnCluster {
+    pub name: String,
+    pub private: Option<bool>,
+    pub gpu_nodes: Arc<[String]>,
 }
 
 pub enum Host {
@@ -50,15 +74,16 @@ pub enum Host {
         freshen: Box<dyn Fn(bool) + Send + Sync>,
         collector: Option<Arc<Collector>>,
     },
-    /// With its own cluster, and what Slurm says of `PrivateData` there.
-    Collector(Box<dyn Fn() -> Option<(String, bool)> + Send + Sync>),
+    Collector(Box<dyn Fn() -> Option<OwnCluster> + Send + Sync>),
 }
 
 struct Service {
     place: Place,
     host: Host,
     access: Access,
-    private: Option<bool>,
+    config: Config,
+    /// For imports.
+    writer: Mutex<Option<Store>>,
     idle_stores: Mutex<Vec<Store>>,
     users: Mutex<Users>,
     queries: Arc<Semaphore>,
@@ -73,7 +98,8 @@ pub fn routes(place: Place, config: &Config, host: Host) -> Router {
         place,
         host,
         access: Access::new(&config.access),
-        private: config.private_data,
+        config: config.clone(),
+        writer: Mutex::default(),
         idle_stores: Mutex::default(),
         users: Mutex::new(Users::start()),
         queries: Arc::new(Semaphore::new(MAX_QUERIES)),
@@ -86,8 +112,14 @@ pub fn routes(place: Place, config: &Config, host: Host) -> Router {
         route::<LiveQuestion>,
         route::<GpusQuestion>,
         route::<TimelineQuestion>,
+        route::<ReviewQuestion>,
+        route::<ActsQuestion>,
+        route::<ReplayQuestion>,
     ];
-    routes.into_iter().fold(Router::new(), |router, add| add(router)).with_state(Arc::new(service))
+    routes
+        .into_iter()
+        .fold(Router::new().route(IMPORT, post(import)), |router, add| add(router))
+        .with_state(Arc::new(service))
 }
 
 async fn handle<Q: Question>(
@@ -141,6 +173,23 @@ async fn handle<Q: Question>(
     Ok(Json(reply))
 }
 
+/// The server has let only root through.
+async fn import(
+    State(service): State<Arc<Service>>,
+    Asked(_, runs): Asked<Vec<Import>>,
+) -> Result<Json<Imported>, Refusal> {
+    let write = move || {
+        let mut writer = service.writer.lock().unwrap_or_else(PoisonError::into_inner);
+        let store = writer
+            .take()
+            .filter(Store::is_usable)
+            .map_or_else(|| Store::open(&service.place, service.config.timezone), Ok)?;
+        let store: &Store = writer.insert(store);
+        store.write(|| store.import(&runs))
+    };
+    Ok(Json(blocking(write).await?))
+}
+
 impl Service {
     fn name(&self, uid: Uid) -> Option<String> {
         self.users.lock().unwrap_or_else(PoisonError::into_inner).name(uid)
@@ -167,20 +216,37 @@ impl Service {
         let (own, private) = match &self.host {
             Host::Daemon { health, .. } => {
                 let health = health.borrow();
-                (Some(health.status.clone()), health.private)
+                (Some(health.status()), health.private)
             }
-            Host::Collector(_) if self.private.is_some() => (None, self.private),
+            Host::Collector(_) if self.config.private_data.is_some() => {
+                (None, self.config.private_data)
+            }
             Host::Collector(own_cluster) => {
                 let mut clusters = store.privacy()?;
-                clusters.extend(own_cluster().map(|(name, private)| (name, Some(private))));
+                clusters.extend(
+                    own_cluster()
+                        .filter(|own| own.private.is_some())
+                        .map(|own| (own.name, own.private)),
+                );
                 // The strictest cluster decides for all.
                 let known: Option<Vec<bool>> = clusters.into_values().collect();
                 (None, known.and_then(|all| all.into_iter().max()))
             }
         };
         let visible = self.access.visible(caller, private);
-        let mut reply = reply(question, &Context { store, visible: &visible, own })?;
+        let mut reply =
+            reply(question, &Context { store, visible: &visible, own, config: &self.config })?;
 
+        if let Host::Collector(own_cluster) = &self.host
+            && let Some(own) = own_cluster()
+        {
+            let (scope, mut strangers) =
+                (question.reach(&reply.answer).0, store.strangers(&own.name, &own.gpu_nodes)?);
+            strangers.retain(|node| scope.has_node(&own.name, node));
+            reply.warnings.extend((!strangers.is_empty()).then(|| {
+                format!("no daemon has ever reported for {}", hostlist::compress(&strangers))
+            }));
+        }
         let names: Vec<String> =
             self.name(caller).into_iter().chain([caller.to_string()]).collect();
         if visible != Visible::All && question.concerns_others(&names) {

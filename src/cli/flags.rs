@@ -232,7 +232,7 @@ pub struct Database {
 
 impl Database {
     pub fn source<'a>(&self, config: &'a Config) -> Source<'a> {
-        self.db.clone().map_or(Source::Service(config), Source::File)
+        self.db.clone().map_or(Source::Service(config), |file| Source::File(file, config))
     }
 }
 

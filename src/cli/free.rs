@@ -45,14 +45,14 @@ pub struct Args {
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     let survey =
         survey(config, &Wanted { all: args.all, clusters: &args.clusters, to_submit: true })?;
+    anyhow::ensure!(
+        survey.clusters.iter().any(|cluster| cluster.has_slurm),
+        "{}",
+        survey.warnings.join("\n")
+    );
     let (now, cpus, mut offers, mut waiting, mut models) =
         (clock::wall(), args.cpus.unwrap_or(1), Vec::new(), 0, Vec::new());
     for mut cluster in survey.clusters {
-        anyhow::ensure!(
-            !cluster.slurm.nodes.is_empty() || args.all,
-            "{}",
-            survey.warnings.join("\n")
-        );
         let default = survey.conf.default_memory(cpus, args.gpus).filter(|_| cluster.is_here);
         let memory = args.mem.or(default).unwrap_or(Mib(1));
         let want = Want {
@@ -68,10 +68,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
                 .retain(|name| args.partition.is_empty() || args.partition.contains(name));
             models.extend(node.models.iter().flatten().filter_map(|model| model.name.clone()));
         }
-        let is_next = |reason: &str| matches!(reason, "Resources" | "Priority");
-        let ahead = cluster.slurm.jobs.iter().filter(|job| {
-            job.waits() && job.may_hold_gpus() && job.reason.as_deref().is_some_and(is_next)
-        });
+        let ahead = cluster.slurm.jobs.iter().filter(|job| job.waits_for_gpus());
         waiting += ahead.map(|job| job.tasks).sum::<u32>();
 
         let is_remote = config
@@ -92,6 +89,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
                     .count() as u32,
                 by_flag: cluster.name.clone().filter(|_| !cluster.is_here && !is_remote),
                 cluster: cluster.name.clone(),
+                is_elsewhere: !cluster.is_here,
                 asked: (args.cpus, args.mem, args.time),
                 now,
                 place,

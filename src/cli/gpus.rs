@@ -26,6 +26,9 @@ pub struct Args {
     /// These nodes, such as gpu[01-04]
     #[arg(short = 'w', long, value_name = "NODES")]
     nodelist: Vec<String>,
+    /// Only these clusters
+    #[arg(short = 'M', long, value_delimiter = ',', alias = "cluster", value_name = "CLUSTER")]
+    clusters: Vec<String>,
     /// Read saved output of `nvidia-smi` or `nvidia-smi -q -x`; - is standard input
     #[arg(long, value_name = "FILE", conflicts_with_all = ["all", "nodelist"])]
     from: Option<PathBuf>,
@@ -36,14 +39,20 @@ pub struct Args {
 type Nodes = Vec<(Option<String>, Vec<GpuStatus>)>;
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
-    let scope = Scope { nodes: flags::nodes(&args.nodelist)?, ..Scope::default() };
+    let scope = Scope {
+        nodes: flags::nodes(&args.nodelist)?,
+        clusters: args.clusters.clone(),
+        ..Scope::default()
+    };
     let Reply { answer, warnings, coverage } = match &args.from {
         Some(file) => saved(file)?,
-        None if args.all || !scope.nodes.is_empty() => reported(config, Some(scope))?,
+        None if args.all || scope != Scope::default() => reported(config, Some(scope))?,
         None => here(config)?,
     };
     warn(warnings);
-    args.output.print(config.timezone, &coverage, |printer| gpus::print(printer, &answer))
+    args.output.print(config.timezone, &coverage, |printer| {
+        gpus::print(printer, &answer, flags::host().ok().as_deref())
+    })
 }
 
 fn saved(file: &Path) -> Result<Reply<Nodes>> {

@@ -36,6 +36,9 @@ pub struct Args {
     /// Show other nodes
     #[arg(short = 'w', long, value_name = "NODES", conflicts_with = "job")]
     nodelist: Vec<String>,
+    /// Of this cluster, where a collector has several
+    #[arg(short = 'M', long, alias = "cluster", value_name = "CLUSTER")]
+    clusters: Option<String>,
 }
 
 enum Message {
@@ -54,7 +57,10 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         args.job.map(Subject::Job).or((!scope.nodes.is_empty()).then_some(Subject::Nodes(scope)));
     let length = Millis::from(args.interval * STEPS);
     let (interval, mut feed): (Duration, Feed) = match subject {
-        Some(subject) => (args.interval.max(SLOW), remote(config.clone(), subject, length)),
+        Some(subject) => (
+            args.interval.max(SLOW),
+            remote(config.clone(), subject, args.clusters.iter().cloned().collect(), length),
+        ),
         None => (args.interval, local(config.clone(), length, args.interval)?),
     };
     let first = feed()?;
@@ -124,10 +130,20 @@ fn show(
 
 type Feed = Box<dyn FnMut() -> Result<Screen> + Send>;
 
-fn past(config: &Config, subject: Subject, length: Millis) -> Result<Vec<Timeline>> {
+fn past(
+    config: &Config,
+    subject: Subject,
+    clusters: Vec<String>,
+    length: Millis,
+) -> Result<Vec<Timeline>> {
     let now = clock::wall();
     Ok(Source::Service(config)
-        .ask(&TimelineQuestion { subject, window: Span::new(now - length, now), steps: STEPS })?
+        .ask(&TimelineQuestion {
+            subject,
+            clusters,
+            window: Span::new(now - length, now),
+            steps: STEPS,
+        })?
         .answer)
 }
 
@@ -144,7 +160,7 @@ fn local(config: Config, length: Millis, interval: Duration) -> Result<Feed> {
     let recorded = config
         .socket
         .exists()
-        .then(|| past(&config, Subject::Here, length).ok())
+        .then(|| past(&config, Subject::Here, Vec::new(), length).ok())
         .flatten()
         .unwrap_or_default();
     let (holders, news) = mpsc::channel();
@@ -200,9 +216,9 @@ fn local(config: Config, length: Millis, interval: Duration) -> Result<Feed> {
     }))
 }
 
-fn remote(config: Config, subject: Subject, length: Millis) -> Feed {
+fn remote(config: Config, subject: Subject, clusters: Vec<String>, length: Millis) -> Feed {
     Box::new(move || {
-        let timelines = past(&config, subject.clone(), length)?;
+        let timelines = past(&config, subject.clone(), clusters.clone(), length)?;
         let mut nodes: Vec<String> = timelines.iter().map(|line| line.node.clone()).collect();
         nodes.dedup();
         let nothing = match &subject {
@@ -214,8 +230,9 @@ fn remote(config: Config, subject: Subject, length: Millis) -> Feed {
             }
         };
         ensure!(!nodes.is_empty(), nothing);
-        let reply = Source::Service(&config)
-            .ask(&GpusQuestion { scope: Some(Scope { nodes, ..Scope::default() }) })?;
+        let reply = Source::Service(&config).ask(&GpusQuestion {
+            scope: Some(Scope { nodes, clusters: clusters.clone(), ..Scope::default() }),
+        })?;
         let is_subject = |gpu: &&GpuStatus| match &subject {
             Subject::Job(id) => gpu.holders.iter().any(|holder| holder.goes_by(*id)),
             _ => true,

@@ -1,5 +1,7 @@
 //! `sgpu job`.
 
+use std::io::{self, Write};
+
 use anyhow::Result;
 
 use super::flags::{self, Database, Output};
@@ -9,6 +11,7 @@ use crate::config::Config;
 use crate::model::{Finding, RunDetail};
 use crate::output::history::Line;
 use crate::output::job;
+use crate::slurm::js1;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -18,6 +21,9 @@ pub struct Args {
     /// Only on these clusters
     #[arg(short = 'M', long, value_delimiter = ',', alias = "cluster", value_name = "CLUSTER")]
     clusters: Vec<String>,
+    /// Print Jobstats' summary of the newest run, for AdminComment
+    #[arg(long, conflicts_with_all = ["json", "csv", "parsable2"])]
+    js1: bool,
     #[command(flatten)]
     database: Database,
     #[command(flatten)]
@@ -35,6 +41,17 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     let absent =
         absent.map(|id| format!("no record of job {id}: sgpu records a job  once it holds a GPU"));
     warn(absent.chain(reply.warnings).chain(history::missing_nodes(&lines)));
+    if args.js1 {
+        for id in &ids {
+            let run = reply.answer.iter().rfind(|run| run.detail.run.job.goes_by(*id));
+            writeln!(
+                io::stdout(),
+                "{}",
+                run.map_or(Ok("JS1:None".to_owned()), |run| js1::write(&run.detail))?
+            )?;
+        }
+        return Ok(());
+    }
     let runs: Vec<(RunDetail, Vec<Finding>)> =
         reply.answer.into_iter().map(|JobRun { detail, findings }| (detail, findings)).collect();
     args.output.print(config.timezone, &reply.coverage, |printer| job::print(printer, &runs))

@@ -6,6 +6,8 @@ mod free;
 mod gpus;
 mod graph;
 mod history;
+mod idle;
+mod import;
 mod job;
 mod probe;
 mod queue;
@@ -56,6 +58,11 @@ enum Command {
     Job(job::Args),
     /// Show where the GPU time of a week, or any window, went
     Report(report::Args),
+    /// Show what is held and unused now, or what the idle rules did or would have done
+    Idle(idle::Args),
+    /// Backfill the history
+    #[command(subcommand)]
+    Import(import::Command),
     /// Record this node's jobs and GPUs, in the foreground
     Daemon,
     /// Gather every node's records and answer for them all, in the foreground
@@ -118,6 +125,8 @@ fn run(cli: Cli, first_word: Option<&str>) -> Result<()> {
         Some(Command::LiveReadings) => survey::print_live(&config),
         Some(Command::History(args)) => history::run(&args, &config),
         Some(Command::Job(args)) => job::run(&args, &config),
+        Some(Command::Idle(args)) => idle::run(&args, &config),
+        Some(Command::Import(command)) => import::run(&command, &config),
         Some(Command::Report(args)) => report::run(&args, &config),
         Some(Command::Daemon) => serve::run(daemon::serve(config)),
         Some(Command::Collector) => serve::run(collector::serve(config)),

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::{self, IsTerminal, Write};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -12,7 +13,7 @@ use super::warn;
 use crate::api::LiveRun;
 use crate::clock;
 use crate::config::Config;
-use crate::model::{JobId, RawJobId, RunFilter, State, UnixMs};
+use crate::model::{JobId, RawJobId, RunFilter, State, Uid, UnixMs};
 use crate::output::nodes::NodeLine;
 use crate::output::queue::{self, Block, QueueLine};
 use crate::slurm::{QueueJob, SlurmNode};
@@ -65,7 +66,9 @@ fn show(args: &Args, filter: &RunFilter, config: &Config) -> Result<()> {
         {
             filter.scope.nodes.push(survey.host.clone());
         }
-        blocks.push(block(cluster, &filter, &mut survey.warnings));
+        let is_private =
+            cluster.is_here && survey.conf.hides_jobs() && flags::caller() != Uid::ROOT;
+        blocks.push_mut(block(cluster, &filter, &mut survey.warnings)).hides_jobs |= is_private;
     }
     if args.interval.is_some() && io::stdout().is_terminal() {
         write!(io::stdout(), "\x1b[H\x1b[2J").and_then(|()| io::stdout().flush())?;
@@ -77,7 +80,7 @@ fn show(args: &Args, filter: &RunFilter, config: &Config) -> Result<()> {
 }
 
 fn block(
-    Seen { name, slurm, live, .. }: Seen,
+    Seen { name, slurm, live, has_slurm, .. }: Seen,
     filter: &RunFilter,
     warnings: &mut Vec<String>,
 ) -> Block {
@@ -107,7 +110,7 @@ fn block(
     let mut jobs: Vec<QueueLine> =
         jobs.map(|job| line(job, &by_name, &runs, (name.clone(), now))).collect();
     // Waiting jobs stay in Slurm's order, which is that of their priority.
-    jobs.sort_by_key(|line| {
+    jobs.sort_by_cached_key(|line| {
         let id = Some(line.queued.job.shown_id()).filter(|_| !line.queued.waits());
         (id.is_none(), id.map(JobId::leader), id)
     });
@@ -129,11 +132,11 @@ fn block(
         status: reports.remove(&node.name).flatten(),
         node: node.clone(),
     });
-    Block { nodes: nodes.collect(), cluster: name, jobs, hides_jobs }
+    Block { nodes: nodes.collect(), cluster: name, jobs, hides_jobs, has_slurm }
 }
 
 fn line(
-    queued: QueueJob,
+    queued: Arc<QueueJob>,
     nodes: &HashMap<&str, &SlurmNode>,
     runs: &HashMap<RawJobId, &LiveRun>,
     (cluster, now): (Option<String>, UnixMs),
@@ -165,7 +168,7 @@ fn line(
         } else {
             queued.models.clone()
         },
-        usage: measured.map(|each| each.run.usage),
+        usage: measured.map(|each| Box::new(each.run.usage)),
         recent: measured.map(|each| each.recent.clone()).unwrap_or_default(),
         cluster,
         now,
@@ -177,35 +180,31 @@ fn among(list: &[String], name: Option<&str>) -> bool {
     list.is_empty() || list.iter().any(|each| Some(each.as_str()) == name)
 }
 
+pub fn could_land(queued: &QueueJob, node: &SlurmNode) -> bool {
+    let is_allowed = queued.only_on.is_empty() || queued.only_on.contains(&node.name);
+    let has =
+        |kind: &String| node.models.iter().flatten().any(|model| model.name.as_ref() == Some(kind));
+    let mut partitions = queued.job.partition.iter().flat_map(|list| list.split(','));
+    is_allowed
+        && queued.models.iter().all(has)
+        && partitions.any(|name| node.partitions.iter().any(|own| own == name))
+}
+
 fn matches(queued: &QueueJob, filter: &RunFilter, nodes: &[&SlurmNode]) -> bool {
     let (job, scope) = (&queued.job, &filter.scope);
-    let partitions = || job.partition.iter().flat_map(|list| list.split(','));
-    let could_land = |node: &&SlurmNode| {
-        let is_allowed = queued.only_on.is_empty() || queued.only_on.contains(&node.name);
-        let has = |kind: &String| {
-            node.models.iter().flatten().any(|model| model.name.as_ref() == Some(kind))
-        };
-        is_allowed
-            && queued.models.iter().all(has)
-            && partitions().any(|name| node.partitions.iter().any(|own| own == name))
-    };
     let is_placed = || {
         if queued.waits() {
-            nodes.iter().any(could_land)
+            nodes.iter().any(|node| could_land(queued, node))
         } else {
             queued.nodes.iter().any(|name| scope.nodes.contains(name))
         }
     };
     let is_named = |id: &JobId| job.goes_by(*id) || queued.has_task(*id);
-    (among(&scope.users, job.user.as_deref())
-        || among(&scope.users, job.uid.map(|uid| uid.to_string()).as_deref()))
-        && among(&scope.accounts, job.account.as_deref())
+    scope.has_job(job)
         && among(&filter.qos, job.qos.as_deref())
         && among(&filter.names, job.name.as_deref())
         && (filter.states.is_empty()
             || filter.states.iter().any(|state: &State| job.state == Some(*state)))
         && (filter.jobs.is_empty() || filter.jobs.iter().any(is_named))
-        && (scope.partitions.is_empty()
-            || partitions().any(|name| among(&scope.partitions, Some(name))))
         && (scope.nodes.is_empty() || is_placed())
 }

@@ -1,15 +1,19 @@
 //! `sgpu report`.
 
-use anyhow::Result;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
 use chrono::Days;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use super::flags::{Database, Filters, Output, Window};
 use super::{UsageError, warn, when};
+use crate::api::ReviewQuestion;
 use crate::clock;
 use crate::config::Config;
 use crate::model::{BooksQuery, GroupBy, Millis, Span, UnixMs, Zone};
-use crate::output::{Cell, report};
+use crate::output::{Cell, Format};
+use crate::report::{self, Report};
 use crate::slurm::hostlist;
 
 #[derive(clap::Args)]
@@ -21,6 +25,9 @@ pub struct Args {
     /// What to group by
     #[arg(long, default_value = "user", ignore_case = true, value_parser = group_by())]
     by: GroupBy,
+    /// Write it to this file, as one page with charts
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["json", "csv", "parsable2"])]
+    html: Option<PathBuf>,
     #[command(flatten)]
     database: Database,
     #[command(flatten)]
@@ -54,27 +61,50 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         by: args.by,
         scope: args.filters.scope()?,
     };
-    let reply = args.database.source(config).ask(&query)?;
-    let books = reply.answer;
-    let show = |at: UnixMs| Cell::Instant(at).human(zone);
-    let rounded = books.rounded.then(|| {
+    let asked = Span::new(
+        query.window.start,
+        if query.window.end == UnixMs::NEVER { clock::wall() } else { query.window.end },
+    );
+    let in_full =
+        args.html.is_some() || matches!(args.output.format(), Format::Table | Format::Json);
+    let question = ReviewQuestion {
+        books: query.clone(),
+        before: zone.period_before(asked),
+        in_full,
+        with_chart: args.html.is_some(),
+    };
+    let reply = args.database.source(config).ask(&question)?;
+
+    let (books, show) = (&reply.answer.books, |at: UnixMs| Cell::Instant(at).human(zone));
+    let rounded = (books.rounded && args.output.format() != Format::Table).then(|| {
         format!(
             "the detail to cut this window exactly has expired, so it is rounded out to {} to {}",
             show(books.window.start),
             show(books.window.end)
         )
     });
-    let too_early = books.first_record.filter(|first| *first >= query.window.end);
-    let too_early = too_early.map(|first| {
-        format!(
-            "the records begin later, at {}: `sgpu report --week` shows this week so far",
-            show(first)
-        )
-    });
-    let absent: Vec<String> =
-        query.scope.nodes.iter().filter(|node| !books.nodes.contains(node)).cloned().collect();
+    let elsewhere = books
+        .first_record
+        .filter(|_| books.window.is_empty() || books.first_record >= Some(query.window.end))
+        .map(|first| {
+            let (when, hint) = if first >= query.window.end {
+                ("begin later", "--week")
+            } else {
+                ("end earlier", "--since")
+            };
+            format!("the records {when}; they start at {}: try `sgpu report {hint}`", show(first))
+        });
+    let is_absent =
+        |node: &&String| !books.nodes.contains(node) && books.usage.imported == Millis::ZERO;
+    let absent: Vec<String> = query.scope.nodes.iter().filter(is_absent).cloned().collect();
     let absent = (!absent.is_empty())
         .then(|| format!("the figures lack records from {}", hostlist::compress(&absent)));
-    warn(reply.warnings.into_iter().chain(absent).chain(rounded).chain(too_early));
-    args.output.print(zone, &reply.coverage, |printer| report::print(printer, &books, args.by))
+    warn(reply.warnings.into_iter().chain(absent).chain(rounded).chain(elsewhere));
+
+    let report = Report::new(&query, reply.answer, &reply.coverage, config);
+    match &args.html {
+        Some(file) => std::fs::write(file, report::html(&report)?)
+            .with_context(|| format!("cannot write {}", file.display())),
+        None => args.output.print(zone, &reply.coverage, |printer| report::print(printer, &report)),
+    }
 }

@@ -1,5 +1,6 @@
 //! Asks each cluster's Slurm and the daemon side by side, for the views of how things stand now.
 
+use std::collections::BTreeSet;
 use std::thread;
 use std::time::Duration;
 
@@ -20,6 +21,8 @@ const SSH_DEADLINE: Duration = Duration::from_secs(6);
 pub struct Seen {
     pub name: Option<String>,
     pub is_here: bool,
+    /// False if its jobs are only those that sgpu knows.
+    pub has_slurm: bool,
     pub slurm: Overview,
     pub live: Live,
 }
@@ -59,13 +62,14 @@ pub fn survey(config: &Config, wanted: &Wanted) -> Result<Survey> {
             bin_dir: None,
         })
     };
-    let mut others: Vec<Cluster> = wanted.clusters.iter().map(named).collect();
+    let names: BTreeSet<&String> = wanted.clusters.iter().collect();
+    let mut others: Vec<Cluster> = names.iter().copied().map(named).collect();
     if wanted.all && others.is_empty() {
         others.clone_from(&config.clusters);
     }
     // One config may list every machine, this one among them.
     others.retain(|cluster| Some(&cluster.name) != own.as_ref() && cluster.name != host);
-    let asks_here = wanted.clusters.is_empty() || others.len() < wanted.clusters.len();
+    let asks_here = wanted.clusters.is_empty() || others.len() < names.len();
     let targets: Vec<Option<&Cluster>> =
         asks_here.then_some(None).into_iter().chain(others.iter().map(Some)).collect();
 
@@ -110,11 +114,15 @@ pub fn survey(config: &Config, wanted: &Wanted) -> Result<Survey> {
         };
         let called =
             cluster.map_or("Slurm".to_owned(), |cluster| format!("cluster {}", cluster.name));
+        let has_slurm = answer.is_ok();
         let slurm = match answer {
             Ok(slurm) => slurm,
             Err(error) if has_live && !live.nodes.is_empty() => {
                 survey.warnings.push(format!("{called} does not answer, so these are only the jobs that sgpu knows: {error:#}"));
-                Overview { jobs: live.runs.iter().map(recorded).collect(), ..Overview::default() }
+                Overview {
+                    jobs: live.runs.iter().map(|run| recorded(run).into()).collect(),
+                    ..Overview::default()
+                }
             }
             Err(error) => {
                 survey.warnings.push(format!("{called} does not answer: {error:#}"));
@@ -125,7 +133,7 @@ pub fn survey(config: &Config, wanted: &Wanted) -> Result<Survey> {
         {
             live = survey.take(reply, &format!("{called}: "));
         }
-        survey.clusters.push(Seen { name, is_here: cluster.is_none(), slurm, live });
+        survey.clusters.push(Seen { name, is_here: cluster.is_none(), has_slurm, slurm, live });
     }
     if survey.clusters.is_empty() {
         survey.warnings.reverse();

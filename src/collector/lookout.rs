@@ -1,11 +1,13 @@
 //! Asks Slurm once for the whole cluster, so that a node need ask only when something changes on it.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tokio::sync::watch;
 
+use crate::api::service::OwnCluster;
 use crate::config::Config;
 use crate::model::{Listing, Site};
 use crate::slurm::conf::Conf;
@@ -21,10 +23,11 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 struct View {
     site: Option<Site>,
     nodes: HashMap<String, Listing>,
+    gpu_nodes: Arc<[String]>,
 }
 
 pub struct Lookout {
-    cluster: Option<String>,
+    pub cluster: Option<String>,
     view: watch::Receiver<View>,
 }
 
@@ -55,8 +58,13 @@ impl Lookout {
             .cloned()
     }
 
-    pub fn privacy(&self) -> Option<(String, bool)> {
-        self.cluster.clone().zip(self.view.borrow().site?.private)
+    pub fn own_cluster(&self) -> Option<OwnCluster> {
+        let view = self.view.borrow();
+        Some(OwnCluster {
+            name: self.cluster.clone()?,
+            private: view.site.and_then(|site| site.private),
+            gpu_nodes: Arc::clone(&view.gpu_nodes),
+        })
     }
 }
 
@@ -72,9 +80,9 @@ fn watch(client: &Client, interval: Duration, publish: &watch::Sender<View>) {
             site_due = started + if now.private.is_some() { SITE_EVERY } else { Duration::ZERO };
         }
         match look(client, site) {
-            Ok(nodes) => {
+            Ok(view) => {
                 failures = 0;
-                publish.send_replace(View { site, nodes });
+                publish.send_replace(view);
             }
             Err(error) => {
                 if failures == 0 {
@@ -89,8 +97,11 @@ fn watch(client: &Client, interval: Duration, publish: &watch::Sender<View>) {
     }
 }
 
-fn look(client: &Client, site: Option<Site>) -> Result<HashMap<String, Listing>> {
-    let listings = client.nodes(None)?.into_iter().map(|node| {
+fn look(client: &Client, site: Option<Site>) -> Result<View> {
+    let listed = client.nodes(None)?;
+    let gpu_nodes =
+        listed.iter().filter(|node| node.gpus() > Some(0)).map(|node| node.name.clone()).collect();
+    let listings = listed.into_iter().map(|node| {
         (
             node.name,
             Listing {
@@ -112,5 +123,5 @@ fn look(client: &Client, site: Option<Site>) -> Result<HashMap<String, Listing>>
             }
         }
     }
-    Ok(nodes)
+    Ok(View { site, nodes, gpu_nodes })
 }

@@ -19,6 +19,7 @@ use crate::api::server::{self, Asked};
 use crate::api::service::{self, Host};
 use crate::api::{PUSH, RETIRE, Refusal, Retirement};
 use crate::config::Config;
+use crate::duties;
 use crate::home::{self, Home};
 use crate::model::{Ack, Batch, Uid};
 use crate::store::{NameTaken, Place};
@@ -67,11 +68,15 @@ pub async fn serve(config: Config) -> Result<()> {
     };
     let listener =
         bind.await.with_context(|| format!("cannot listen at {listen}: set another `listen`"))?;
+    duties::start(&config, place.clone(), None, desk.lookout.cluster.clone())?;
     tracing::info!("collecting into {place}, and answering at {}", listener.local_addr()?);
 
     let own = Arc::clone(&desk);
-    let questions =
-        service::routes(place, &config, Host::Collector(Box::new(move || own.lookout.privacy())));
+    let questions = service::routes(
+        place,
+        &config,
+        Host::Collector(Box::new(move || own.lookout.own_cluster())),
+    );
     let routes = Router::new()
         .route(PUSH, post(push))
         .route(RETIRE, post(retire))

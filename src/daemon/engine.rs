@@ -466,8 +466,13 @@ impl Engine {
             runs: Vec::new(),
             problems,
         };
-        let health =
-            Health { private: self.config.private_data.or(private), status, is_node, unsent };
+        let health = Health {
+            private: self.config.private_data.or(private),
+            status,
+            told: clock::boot(),
+            is_node,
+            unsent,
+        };
         let all = |health: &Health| -> Vec<String> {
             health.status.problems.iter().chain(&health.unsent).cloned().collect()
         };

@@ -20,6 +20,7 @@ use crate::api::client::Collector;
 use crate::api::server;
 use crate::api::service::{self, Health, Host};
 use crate::config::Config;
+use crate::duties;
 use crate::home::{self, Home};
 use crate::store::{Place, Store};
 use engine::{Engine, Signal};
@@ -42,6 +43,9 @@ pub async fn serve(config: Config) -> Result<()> {
         tokio::sync::watch::channel(Health { private: config.private_data, ..Health::default() });
     let engine = Engine::start(config.clone(), store, &signals, nudges.clone(), health)?;
     let listener = home.listen(&config.socket)?;
+    if collector.is_none() {
+        duties::start(&config, place.clone(), Some(health_seen.clone()), None)?;
+    }
     tracing::info!("recording into {place}, and answering at {}", config.socket.display());
 
     let (alive, ended) = tokio::sync::oneshot::channel::<()>();

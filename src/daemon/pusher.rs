@@ -120,7 +120,8 @@ impl Pusher {
 
     fn batch(&self) -> Result<Batch> {
         let stream = self.store.streams()?.pop().context("nothing is recorded yet")?;
-        let Health { private, mut status, .. } = self.health.borrow().clone();
+        let health = self.health.borrow().clone();
+        let (private, mut status) = (health.private, health.status());
         status.runs = self.store.recent(&stream)?;
         let changes =
             self.place.clone().map(|(cursor, floor)| self.store.changes(&stream, cursor, floor));
@@ -128,6 +129,7 @@ impl Pusher {
             changes: changes.transpose()?,
             status: serde_json::value::to_raw_value(&status)?,
             boot_id: clock::boot_id(),
+            cards: status.gpus.iter().filter_map(|gpu| gpu.uuid.clone()).collect(),
             start: stream.known.start,
             samples_from: stream.samples_from,
             interval: self.interval,

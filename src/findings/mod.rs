@@ -1,49 +1,32 @@
 //! What is worth telling a job's owner, each with its evidence. Pure: no I/O and no clock.
 
-use std::collections::BTreeSet;
+pub mod idle;
+mod neighbours;
+#[cfg(test)]
+mod tests;
+mod usage;
 
-use crate::model::{Device, Finding, HoldDetail, Millis, Process, Run, RunDetail, Span, UnixMs};
+use crate::config::Thresholds;
+use crate::model::{Device, Finding, RunDetail};
 
-/// Less may be a neighbour's last moment, since Slurm's times are whole seconds.
-const LEAST_OVERLAP: Millis = Millis::seconds(2);
+pub fn of(detail: &RunDetail, limits: &Thresholds) -> Vec<Finding> {
+    usage::of(detail, limits).into_iter().chain(neighbours::of(detail)).collect()
+}
 
-pub fn of(detail: &RunDetail) -> Vec<Finding> {
-    let strays: BTreeSet<String> =
-        detail.strays.iter().map(|stray| place(&stray.node, Some(&stray.device))).collect();
-    let strays = strays.into_iter().map(|gpu| Finding {
-        code: "gpu_not_held".to_owned(),
-        message: format!("The job ran a process on {gpu}, which it does not hold. That work is not in its figures."),
-        advice: "Leave CUDA_VISIBLE_DEVICES as Slurm sets it. If the job does, sgpu's map of this node's GPUs \
-                 is wrong, and an admin should set `gpu_map`."
-            .to_owned(),
-    });
-    strays.chain(detail.holds.iter().filter_map(|hold| stranger(&detail.run, hold))).collect()
+fn finding(code: &str, message: String, advice: &str, sbatch: Option<String>) -> Finding {
+    let sbatch = sbatch.map(|flag| format!("#SBATCH {flag}"));
+    Finding {
+        code: code.to_owned(),
+        message,
+        advice: sbatch.as_ref().map_or(advice.to_owned(), |line| format!("{advice} {line}")),
+        sbatch,
+    }
 }
 
 fn place(node: &str, device: Option<&Device>) -> String {
-    device
-        .and_then(|device| device.index)
-        .map_or(format!("a GPU of {node}"), |index| format!("GPU {index} of {node}"))
-}
-
-fn stranger(run: &Run, held: &HoldDetail) -> Option<Finding> {
-    let shared = held.hold.share != held.device.as_ref().map(|device| device.share);
-    let span = Span::new(run.start.at, run.end.map_or(UnixMs::NEVER, |end| end.at));
-    let is_stranger = |process: &&Process| match process.job {
-        Some(job) => job != run.job.raw_id && !shared,
-        None => process.uid.is_some() && process.uid != run.job.uid,
-    };
-    let times =
-        held.processes.iter().filter(is_stranger).map(|process| process.seen.within(span).len());
-    let longest = times.max().filter(|time| *time >= LEAST_OVERLAP)?;
-    Some(Finding {
-        code: "stranger_on_gpu".to_owned(),
-        message: format!(
-            "A process from outside this job was on {} for {:.0} s. It may have slowed the job, and raised its figures.",
-            place(&held.node, held.device.as_ref()),
-            longest.as_seconds()
-        ),
-        advice: "Tell an admin. ConstrainDevices=yes in cgroup.conf keeps other jobs off a GPU."
-            .to_owned(),
-    })
+    match device.map(|device| (device.index, device.minor)) {
+        Some((Some(index), _)) => format!("GPU {index} of {node}"),
+        Some((None, Some(minor))) => format!("/dev/nvidia{minor} of {node}"),
+        _ => format!("a GPU of {node}"),
+    }
 }

@@ -91,6 +91,23 @@ pub struct GresConf {
     pub mps: Pool,
 }
 
+impl GresConf {
+    /// What one shard and one MPS unit are, where that is the same on each GPU that has any.
+    pub fn units(&self) -> [Option<Share>; 2] {
+        [&self.shards, &self.mps].map(|pool| match pool {
+            Pool::Empty => None,
+            Pool::Spread(total) => Share::WHOLE.part(self.gpus.len() as u64, *total),
+            Pool::ByMinor(counts) => Share::WHOLE.part(
+                1,
+                *counts
+                    .values()
+                    .max()
+                    .filter(|most| counts.values().all(|count| count == *most))?,
+            ),
+        })
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SlurmGpu {
     pub kind: Option<String>,

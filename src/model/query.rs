@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Capacity, Device, Edge, Event, Hold, Job, JobId, Mib, Millis, Peaks, Process, RunId, Span,
-    State, Uid, UnixMs, Usage, words,
+    State, Timeline, Uid, UnixMs, Usage, words,
 };
 
 /// Each list that is not empty must match.
@@ -20,6 +20,22 @@ pub struct Scope {
 }
 
 impl Scope {
+    /// By its user, account and partition. A waiting job may name several partitions.
+    pub fn has_job(&self, job: &Job) -> bool {
+        let among = |list: &[String], name: Option<&str>| {
+            list.is_empty() || list.iter().any(|each| Some(each.as_str()) == name)
+        };
+        (among(&self.users, job.user.as_deref())
+            || among(&self.users, job.uid.map(|uid| uid.to_string()).as_deref()))
+            && among(&self.accounts, job.account.as_deref())
+            && job
+                .partition
+                .as_deref()
+                .unwrap_or_default()
+                .split(',')
+                .any(|name| among(&self.partitions, Some(name)))
+    }
+
     pub fn has_node(&self, cluster: &String, node: &String) -> bool {
         (self.clusters.is_empty() || self.clusters.contains(cluster))
             && (self.nodes.is_empty() || self.nodes.contains(node))
@@ -42,6 +58,8 @@ pub struct RunFilter {
     /// Runs that overlap it.
     pub window: Option<Span>,
     pub open_only: bool,
+    /// Only recorded runs that were at 0% for some of the time.
+    pub with_zero: bool,
     /// The newest so many.
     pub limit: Option<u32>,
 }
@@ -95,6 +113,14 @@ pub struct HoldDetail {
     pub processes: Vec<Process>,
 }
 
+/// What a run's processes used on one node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HostDetail {
+    pub node: String,
+    pub cpu_time: Option<Millis>,
+    pub ram_peak: Option<Mib>,
+}
+
 /// A process of the run on a device that the run does not hold.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Stray {
@@ -108,6 +134,9 @@ pub struct RunDetail {
     pub run: Run,
     pub holds: Vec<HoldDetail>,
     pub strays: Vec<Stray>,
+    pub hosts: Vec<HostDetail>,
+    /// Of its identified devices. Empty where they were not asked for.
+    pub timelines: Vec<Timeline>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -115,6 +144,8 @@ pub struct Finding {
     pub code: String,
     pub message: String,
     pub advice: String,
+    /// The line to change, which also ends the advice.
+    pub sbatch: Option<String>,
 }
 
 words! {

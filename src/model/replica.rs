@@ -6,8 +6,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
 use super::{
-    Capacity, Device, Event, Job, Millis, Peaks, Process, RawJobId, Record, RecordId, SeriesKey,
-    Site, Span, State, Uid, UnixMs, Uptime, Usage,
+    Capacity, Device, Event, GpuUuid, Job, Millis, Peaks, Process, RawJobId, Record, RecordId,
+    SeriesKey, Site, Span, State, Uid, UnixMs, Uptime, Usage,
 };
 
 /// How far the collector has a node's numbered changes.
@@ -25,6 +25,9 @@ pub struct Batch {
     pub cluster: String,
     pub node: String,
     pub boot_id: Option<String>,
+    /// Its cards, by which a node that was wiped is told from another machine of its name.
+    #[serde(default)]
+    pub cards: Vec<GpuUuid>,
     /// The node's first record, and its oldest sample.
     pub start: UnixMs,
     pub samples_from: UnixMs,

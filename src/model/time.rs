@@ -34,6 +34,15 @@ impl Millis {
         self.0 as f64 / 1000.0
     }
 
+    /// For a sentence.
+    pub fn words(self) -> String {
+        match self.as_seconds() {
+            seconds if seconds < 120.0 => format!("{seconds:.0} s"),
+            seconds if seconds < 7200.0 => format!("{:.0} min", seconds / 60.0),
+            seconds => format!("{:.1} h", seconds / 3600.0),
+        }
+    }
+
     /// Nothing, if negative.
     pub fn to_duration(self) -> Duration {
         u64::try_from(self.0).map_or(Duration::ZERO, Duration::from_millis)

@@ -24,10 +24,12 @@ pub struct Usage {
     /// The time on part of a card, where figures are split among its holders.
     pub estimated: Millis,
     pub metrics: PerMetric<Integral>,
+    /// The time that rests on sacct's word.
+    pub imported: Millis,
 }
 
 impl Usage {
-    pub const FIELDS: usize = 4 + 2 * Metric::ALL.len();
+    pub const FIELDS: usize = 5 + 2 * Metric::ALL.len();
 
     pub fn measured(&self) -> Millis {
         self.metrics[Metric::Utilization].over
@@ -71,10 +73,16 @@ impl Usage {
     /// Every sum, in the order of the store's columns.
     pub fn fields_mut(&mut self) -> impl Iterator<Item = &mut i64> {
         let metrics = self.metrics.0.iter_mut();
-        [&mut self.allocated, &mut self.zero, &mut self.gauge, &mut self.estimated]
-            .into_iter()
-            .map(|time| &mut time.0)
-            .chain(metrics.flat_map(|sum| [&mut sum.over.0, &mut sum.amount]))
+        [
+            &mut self.allocated,
+            &mut self.zero,
+            &mut self.gauge,
+            &mut self.estimated,
+            &mut self.imported,
+        ]
+        .into_iter()
+        .map(|time| &mut time.0)
+        .chain(metrics.flat_map(|sum| [&mut sum.over.0, &mut sum.amount]))
     }
 }
 

@@ -1,4 +1,7 @@
-use chrono::{DateTime, Days, FixedOffset, Local, NaiveDate, NaiveDateTime, NaiveTime, TimeDelta};
+use chrono::{
+    DateTime, Datelike, Days, FixedOffset, Local, Months, NaiveDate, NaiveDateTime, NaiveTime,
+    TimeDelta,
+};
 
 use super::{Millis, Span, UnixMs};
 
@@ -43,6 +46,25 @@ impl Zone {
 
     pub fn date(self, at: UnixMs) -> NaiveDate {
         self.local(at).date_naive()
+    }
+
+    /// As many months or days before a window as it has, or else as long a time.
+    pub fn period_before(self, window: Span) -> Span {
+        let [first, last] = [window.start, window.end].map(|at| self.date(at));
+        let midnight = |day: NaiveDate| self.days(day, 1).start;
+        let months = u32::try_from(
+            (last.year() - first.year()) * 12 + last.month0() as i32 - first.month0() as i32,
+        )
+        .ok();
+        let start = match (first.day(), last.day()) {
+            _ if [midnight(first), midnight(last)] != [window.start, window.end] => None,
+            (1, 1) => months.and_then(|months| first.checked_sub_months(Months::new(months))),
+            _ => first.checked_sub_signed(last - first),
+        };
+        Span::new(
+            start.map_or(window.start - window.len(), midnight).max(UnixMs::EPOCH),
+            window.start,
+        )
     }
 
     /// So many whole days, from the midnight that begins `first`.

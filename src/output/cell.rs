@@ -18,6 +18,7 @@ pub enum Cell {
     Indexes(Vec<u32>),
     Count(i64),
     Fraction(f64),
+    Money(f64),
     Flag(bool),
     Percent(f64),
     Duration(Millis),
@@ -137,7 +138,7 @@ impl Cell {
                 (*count).into()
             }
             Self::Flag(flag) => (*flag).into(),
-            Self::Fraction(value) | Self::Joules(value) => number(*value),
+            Self::Fraction(value) | Self::Joules(value) | Self::Money(value) => number(*value),
             Self::Percent(value) | Self::Watts(value) => number((value * 1000.0).round() / 1000.0),
             Self::Duration(time) | Self::GpuTime(time) => number(time.as_seconds()),
             Self::NoGpuTime => 0.into(),
@@ -186,11 +187,13 @@ impl Cell {
                 .to_string(),
             Self::Names(names) if names.is_empty() => "-".to_owned(),
             Self::Names(names) => inert(&hostlist::compress(names)),
+            Self::Indexes(indexes) if indexes.is_empty() => "-".to_owned(),
             Self::Indexes(indexes) => {
                 hostlist::ranges(&indexes.iter().map(u32::to_string).collect::<Vec<String>>())
             }
             Self::Count(count) => count.to_string(),
             Self::Fraction(value) => ((value * 100.0).round() / 100.0).to_string(),
+            Self::Money(value) => format!("{value:.2}"),
             Self::Flag(flag) => if *flag { "yes" } else { "no" }.to_owned(),
             // A little is not none.
             Self::Percent(value) if 0.0 < *value && *value < 0.5 => "<1%".to_owned(),

@@ -14,6 +14,7 @@ const MOST: usize = 10;
 pub struct Offer {
     pub place: Place,
     pub cluster: Option<String>,
+    pub is_elsewhere: bool,
     /// The cluster, if sbatch reaches it with `-M`.
     pub by_flag: Option<String>,
     /// CPUs, memory and time, where the user gave them.
@@ -89,12 +90,12 @@ pub fn print(
             } else {
                 format!(" The models here are {}.", models.join(", "))
             };
-            printer.text(&format!("It would not start now, and no running job's limit makes room: no node in service is large enough, or the jobs in the way have no limit or are hidden.{models}"))
+            printer.text(&format!("It would not start now, and no running job's limit makes room: no partition that is open to you has a node in service that is large enough and allows that time, or the jobs in the way have no limit or are hidden.{models}"))
         }
         (Format::Table, Some(best)) => {
             let shown = &offers[..offers.len().min(MOST)];
             let optional = [
-                ("cluster", shown.iter().any(|offer| offer.cluster != best.cluster)),
+                ("cluster", shown.iter().any(|offer| offer.is_elsewhere)),
                 ("gpus_in_other_use", shown.iter().any(|offer| offer.in_other_use > 0)),
                 ("start_by", start_by.is_some()),
                 ("until?1", shown.iter().any(|offer| offer.place.until.is_some())),
@@ -115,7 +116,16 @@ pub fn print(
             printer.table(&Layout::of(&COLUMNS, &keys), shown)?;
             if printer.header {
                 printer.more(offers.len() - shown.len())?;
-                writeln!(printer.out, "\nsbatch {}", inert(&best.flags()))?;
+                let there = best
+                    .cluster
+                    .as_ref()
+                    .filter(|_| best.is_elsewhere && best.by_flag.is_none())
+                    .map(|name| format!("On {name}: "));
+                writeln!(
+                    printer.out,
+                    "\n{}",
+                    inert(&format!("{}sbatch {}", there.unwrap_or_default(), best.flags()))
+                )?;
             }
             if printer.header && waiting > 0 {
                 writeln!(

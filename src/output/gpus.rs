@@ -86,6 +86,7 @@ fn instances(card: Line<'_>) -> impl Iterator<Item = Line<'_>> {
 pub fn print(
     printer: &mut Printer<impl Write>,
     nodes: &[(Option<String>, Vec<GpuStatus>)],
+    host: Option<&str>,
 ) -> io::Result<()> {
     let cards: Vec<Line> = nodes
         .iter()
@@ -113,7 +114,10 @@ pub fn print(
         }
         Format::Csv | Format::Parsable(_) => printer.separated(&columns[2..], &lines),
         Format::Table => {
-            let node = those_needed(&[("node", nodes.len() > 1)]);
+            let node = those_needed(&[(
+                "node",
+                nodes.iter().any(|(node, _)| node.is_some() && node.as_deref() != host),
+            )]);
             let holder =
                 those_needed(&[("holder", lines.iter().any(|line| line.gpu.holder().is_some()))]);
             let keys = format!(

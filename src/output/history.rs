@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::usage::{self, HasUsage};
 use super::{Cell, Column, Format, Layout, Printer, column};
-use crate::model::{JobId, RawJobId, Run, State, Usage};
+use crate::model::{JobId, Millis, RawJobId, Run, State, Usage};
 use crate::slurm::hostlist;
 
 const DEFAULT: &str = "job_id name user account?6 partition?7 state nodes?5 start?1 elapsed_seconds gpus \
@@ -46,6 +46,9 @@ impl From<Run> for Line {
 impl Line {
     /// The nodes of the run that its figures do not cover.
     pub fn missing_nodes(&self) -> Vec<String> {
+        if self.run.usage.imported > Millis::ZERO {
+            return Vec::new();
+        }
         self.nodes.iter().filter(|node| !self.run.recorded_nodes.contains(node)).cloned().collect()
     }
 
@@ -116,7 +119,9 @@ impl HasUsage for Line {
 pub fn columns() -> Vec<Column<Line>> {
     let mut columns: Vec<Column<Line>> = vec![
         column("job_id", "JOBID", |line| Cell::id(&line.id)),
-        column("raw_id", "JOBIDRAW", |line| Cell::count(Some(line.run.job.raw_id.0))),
+        column("raw_id", "JOBIDRAW", |line| {
+            Cell::count(Some(line.run.job.raw_id.0).filter(|id| *id > 0))
+        }),
         column("cluster", "CLUSTER", |line| Some(Cell::Text(line.run.cluster.clone()))),
         column("name", "NAME", |line| Cell::text(&line.run.job.name)),
         column("user", "USER", |line| {
@@ -139,6 +144,11 @@ pub fn columns() -> Vec<Column<Line>> {
         }),
         column("cpus", "CPUS", |line| Cell::count(line.run.job.cpus)),
         column("cpu_seconds", "CPU-TIME", |line| line.run.cpu_time.map(Cell::Duration)),
+        column("cpu_percent", "CPU%", |line| {
+            let held = f64::from(line.run.job.cpus?) * line.run.elapsed.as_seconds();
+            (held > 0.0 && line.runs == 1 && line.missing_nodes().is_empty())
+                .then_some(Cell::Percent(100.0 * line.run.cpu_time?.as_seconds() / held))
+        }),
         column("memory_mib", "RAM", |line| line.run.job.memory.map(Cell::Memory)),
         column("ram_peak_mib", "RAM-PEAK", |line| line.run.ram_peak.map(Cell::Memory)),
         column("uid", "UID", |line| Cell::count(line.run.job.uid.map(|uid| uid.0))),

@@ -9,7 +9,7 @@ use super::usage::{self, HasUsage};
 use super::{Cell, Column, Format, Layout, Printer, column, inert};
 use crate::model::{
     Device, Event, EventKind, Finding, HoldDetail, KnownBy, Metric, Millis, Process, Run,
-    RunDetail, State, Usage,
+    RunDetail, State, Timeline, Usage,
 };
 
 const DEVICES: &str = "node index model?3 share gpu_seconds?1 utilization_percent sm_percent tensor_percent memory_peak_mib \
@@ -144,7 +144,10 @@ fn run_json(printer: &Printer<impl Write>, detail: &RunDetail, findings: &[Findi
         let mut device = printer.object(&device_columns(), &held);
         device.insert("events".to_owned(), printer.objects(&EVENT, &held.hold.events));
         device.insert("processes".to_owned(), printer.objects(&PROCESS, &held.hold.processes));
-        Value::Object(device)
+        let is_its = |line: &&Timeline| line.node == held.hold.node && Some(line.device.id) == held.hold.hold.device;
+let timeline = |line: &Timeline| json!({"step_seconds": line.window.len().as_seconds() / line.utilization.len() as f64, "utilization_percent": line.utilization, "memory_mib": line.memory});
+device.insert("timeline".to_owned(), detail.timelines.iter().find(is_its).map(timeline).into());
+Value::Object(device)
     });
     let mut run = printer.object(&history::columns(), &Line::from(detail.run.clone()));
     run.insert("devices".to_owned(), devices.collect());
@@ -181,7 +184,12 @@ fn run_text(
     let facts = [
         (
             "Owner",
-            parts(&[("{}", "user"), ("account {}", "account"), ("partition {}", "partition")]),
+            parts(&[
+                ("{}", "user"),
+                ("account {}", "account"),
+                ("partition {}", "partition"),
+                ("cluster {}", "cluster"),
+            ]),
         ),
         (
             "Ran",
@@ -200,7 +208,14 @@ fn run_text(
                 ("waited {}", "wait_seconds"),
             ]),
         ),
-        ("CPUs", parts(&[("{} allocated", "cpus"), ("{} of CPU time used", "cpu_seconds")])),
+        (
+            "CPUs",
+            parts(&[
+                ("{} allocated", "cpus"),
+                ("{} used", "cpu_percent"),
+                ("{} of CPU time", "cpu_seconds"),
+            ]),
+        ),
         ("RAM", parts(&[("{} allocated", "memory_mib"), ("{} at the peak", "ram_peak_mib")])),
         ("GPUs", usage::summary(&run.usage, |cell| printer.show(cell))),
     ];
@@ -213,10 +228,18 @@ fn run_text(
     }
     writeln!(printer.out)?;
     printer.table(&Layout::of(&device_columns(), DEVICES), &held)?;
-    let findings = findings.iter().map(|finding| format!("{} {}", finding.message, finding.advice));
-    for (nth, note) in notes.into_iter().chain(findings).enumerate() {
-        write!(printer.out, "{}", if nth == 0 { "\n" } else { "" })?;
-        printer.paragraph(&inert(&note))?;
+    super::timeline::print(printer, &detail.timelines)?;
+    if !notes.is_empty() {
+        writeln!(printer.out)?;
+    }
+    notes.iter().try_for_each(|note| printer.paragraph(&inert(note)))?;
+    if !findings.is_empty() {
+        printer.section("Findings:")?;
+    }
+    for Finding { message, advice, sbatch, .. } in findings {
+        let advice = advice.trim_end_matches(sbatch.as_deref().unwrap_or_default());
+        printer.paragraph(&inert(&format!("{message} {}", advice.trim_end())))?;
+        sbatch.iter().try_for_each(|line| writeln!(printer.out, "      {}", inert(line)))?;
     }
     Ok(())
 }
@@ -260,6 +283,10 @@ fn notes(printer: &Printer<impl Write>, run: &Run, held: &[Held]) -> Vec<String>
     let last_seen =
         [Some(run.start), run.end].into_iter().flatten().any(|edge| edge.by == KnownBy::LastSeen);
     let limits = [
+        (
+            run.usage.imported > Millis::ZERO,
+            "Imported from sacct. Any utilization is Jobstats' mean for the whole run.",
+        ),
         (
             run.usage.estimated > Millis::ZERO,
             "The card was shared, so this job's part of its figures is an estimate.",

@@ -4,12 +4,13 @@ mod cell;
 pub mod free;
 pub mod gpus;
 pub mod history;
+pub mod idle;
 pub mod job;
 pub mod nodes;
 pub mod queue;
-pub mod report;
 mod table;
-mod usage;
+mod timeline;
+pub mod usage;
 
 use std::io::{self, Write};
 
@@ -54,7 +55,7 @@ pub fn find<R>(columns: &[Column<R>], name: &str) -> Option<Column<R>> {
 }
 
 /// The keys, for a layout, of the columns that have something to say.
-fn those_needed(keys: &[(&str, bool)]) -> String {
+pub fn those_needed(keys: &[(&str, bool)]) -> String {
     keys.iter().filter(|(_, needed)| *needed).map(|(key, _)| *key).collect::<Vec<&str>>().join(" ")
 }
 

@@ -31,7 +31,7 @@ pub struct NodeLine {
 impl NodeLine {
     /// Whether a job could have the GPUs that none holds.
     fn is_open(&self) -> bool {
-        self.node.available && self.node.lacks().is_none()
+        self.node.available && self.node.lacks().is_none() && !self.node.open_partitions.is_empty()
     }
 
     /// A letter for each GPU, in nvidia-smi's order where a daemon knows it, and else in Slurm's.

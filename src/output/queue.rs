@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
+use std::sync::Arc;
+
 use serde_json::{Value, json};
 
 use super::nodes::{self, NodeLine};
@@ -21,15 +23,17 @@ pub struct Block {
     pub jobs: Vec<QueueLine>,
     pub nodes: Vec<NodeLine>,
     pub hides_jobs: bool,
+    /// False if its jobs are only those that sgpu knows, so that none is known to wait.
+    pub has_slurm: bool,
 }
 
 pub struct QueueLine {
     pub cluster: Option<String>,
-    pub queued: QueueJob,
+    pub queued: Arc<QueueJob>,
     /// For an array that waits, of each task.
     pub gpus: Option<u32>,
     pub models: Vec<String>,
-    pub usage: Option<Usage>,
+    pub usage: Option<Box<Usage>>,
     /// On each of its nodes that is in contact.
     pub recent: Vec<Recent>,
     pub now: UnixMs,
@@ -52,6 +56,11 @@ impl QueueLine {
         Some(Cell::Indexes(only.iter().copied().collect()))
     }
 
+    /// It shares a GPU, and Slurm has not said how.
+    fn has_unknown_part(&self) -> bool {
+        self.queued.portion == Portion::Whole && self.gpus == Some(0) && self.usage.is_some()
+    }
+
     /// Every node of the job has been heard from.
     fn is_whole(&self) -> bool {
         !self.recent.is_empty() && self.recent.len() >= self.queued.nodes.len()
@@ -60,6 +69,7 @@ impl QueueLine {
     /// Count, model and which, as in `2 h100:0-1`.
     fn holding(&self) -> Option<Cell> {
         let count = match self.queued.portion {
+            Portion::Whole if self.has_unknown_part() => "part".to_owned(),
             Portion::Whole => self.gpus?.to_string(),
             Portion::Shards(shards) => format!("{shards}sh"),
             Portion::MpsUnits(units) | Portion::MpsPercent(units) => format!("{units}mps"),
@@ -98,12 +108,9 @@ const JOB: [Column<QueueLine>; 26] = [
     column("gpus", "GPUS", |line| Cell::count(line.gpus)),
     column("gpu_models", "MODEL", |line| Some(Cell::Names(line.models.clone()))),
     column("gpu_indexes", "WHICH", QueueLine::indexes),
-    column("shards", "SHARDS", |line| {
-        Some(Cell::Count(if let Portion::Shards(count) = line.queued.portion {
-            count.cast_signed()
-        } else {
-            0
-        }))
+    column("shards", "SHARDS", |line| match line.queued.portion {
+        Portion::Shards(count) => Some(Cell::Count(count.cast_signed())),
+        _ => (!line.has_unknown_part()).then_some(Cell::Count(0)),
     }),
     column("utilization_now_percent", "NOW", |line| {
         line.recent
@@ -114,7 +121,7 @@ const JOB: [Column<QueueLine>; 26] = [
             .map(Cell::Percent)
     }),
     column("utilization_percent", "MEAN", |line| {
-        line.usage?.percent(Metric::Utilization).map(Cell::Percent)
+        line.usage.as_ref()?.percent(Metric::Utilization).map(Cell::Percent)
     }),
     column("gpu_memory_mib", "GMEM", |line| {
         line.recent.iter().filter_map(|node| node.peaks.memory).max().map(Cell::Memory)
@@ -137,6 +144,7 @@ struct Tally {
     /// Jobs and GPUs.
     running: (u32, u32),
     pending: (u32, u32),
+    knows_pending: bool,
     usage: Usage,
     recent: Usage,
 }
@@ -151,19 +159,27 @@ const USER: [Column<Tally>; 7] = [
     column("utilization_percent", "MEAN", |tally| {
         tally.usage.percent(Metric::Utilization).map(Cell::Percent)
     }),
-    column("jobs_pending", "JOBS-PENDING", |tally| Cell::count(Some(tally.pending.0))),
-    column("gpus_pending", "GPUS-PENDING", |tally| Cell::count(Some(tally.pending.1))),
+    column("jobs_pending", "JOBS-PENDING", |tally| {
+        Cell::count(tally.knows_pending.then_some(tally.pending.0))
+    }),
+    column("gpus_pending", "GPUS-PENDING", |tally| {
+        Cell::count(tally.knows_pending.then_some(tally.pending.1))
+    }),
 ];
 
-fn by_user<'a>(lines: impl Iterator<Item = &'a QueueLine>) -> Vec<Tally> {
+fn by_user(blocks: &[Block]) -> Vec<Tally> {
     let mut users: BTreeMap<&Option<String>, Tally> = BTreeMap::new();
-    for line in lines {
+    let knows_pending = blocks.iter().all(|block| block.has_slurm);
+    for line in blocks.iter().flat_map(|block| &block.jobs) {
         let user = &line.queued.job.user;
-        let tally =
-            users.entry(user).or_insert_with(|| Tally { user: user.clone(), ..Tally::default() });
+        let tally = users.entry(user).or_insert_with(|| Tally {
+            user: user.clone(),
+            knows_pending,
+            ..Tally::default()
+        });
         let counts = if line.queued.waits() { &mut tally.pending } else { &mut tally.running };
         *counts = (counts.0 + line.queued.tasks, counts.1.saturating_add(line.all_gpus()));
-        tally.usage += line.usage.unwrap_or_default();
+        tally.usage += line.usage.as_deref().copied().unwrap_or_default();
         line.recent.iter().for_each(|node| tally.recent += node.usage);
     }
     let mut users: Vec<Tally> = users.into_values().collect();
@@ -179,11 +195,12 @@ pub fn print(printer: &mut Printer<impl Write>, blocks: &[Block], users: bool) -
     match printer.format {
         Format::Json => {
             let (users, mut total) =
-                (by_user(jobs()), nodes::object(printer, all_nodes().collect(), true));
-            total.insert(
-                "gpus_pending".to_owned(),
-                users.iter().map(|tally| u64::from(tally.pending.1)).sum::<u64>().into(),
-            );
+                (by_user(blocks), nodes::object(printer, all_nodes().collect(), true));
+            let pending: Option<u64> = users
+                .iter()
+                .map(|tally| tally.knows_pending.then_some(u64::from(tally.pending.1)))
+                .sum();
+            total.insert("gpus_pending".to_owned(), pending.into());
             let nodes: Value =
                 all_nodes().map(|line| nodes::object(printer, vec![line], false)).collect();
             let mut document = json!({});
@@ -192,7 +209,7 @@ pub fn print(printer: &mut Printer<impl Write>, blocks: &[Block], users: bool) -
             (document["nodes"], document["total"]) = (nodes, total.into());
             printer.json(document)
         }
-        Format::Csv | Format::Parsable(_) if users => printer.separated(&USER, &by_user(jobs())),
+        Format::Csv | Format::Parsable(_) if users => printer.separated(&USER, &by_user(blocks)),
         Format::Csv | Format::Parsable(_) => printer.separated(&JOB, jobs()),
         Format::Table => {
             for (block, nth) in blocks.iter().zip(0..) {
@@ -206,7 +223,7 @@ pub fn print(printer: &mut Printer<impl Write>, blocks: &[Block], users: bool) -
                 if users {
                     printer.table(
                         &Layout::of(&USER, &USER.map(|column| column.key).join(" ")),
-                        &by_user(block.jobs.iter()),
+                        &by_user(std::slice::from_ref(block)),
                     )?;
                 } else {
                     job_tables(printer, block)?;

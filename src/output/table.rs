@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use tabled::builder::Builder;
 use tabled::settings::object::Columns;
-use tabled::settings::width::Truncate;
+
 use tabled::settings::{Alignment, Padding, Style};
 use unicode_width::UnicodeWidthStr;
 
@@ -14,7 +14,7 @@ pub const NARROW: usize = 80;
 /// Free text is cut to this before an extra column is given up, and never below the least.
 const COMFORTABLE: usize = 14;
 const LEAST: usize = 8;
-const FREE_TEXT: [&str; 4] = ["NAME", "MODEL", "REASON", "HELD-BY"];
+const FREE_TEXT: [&str; 5] = ["NAME", "MODEL", "REASON", "HELD-BY", "OUTCOME"];
 
 /// The columns of a table, each with whether and how it may give way.
 pub struct Layout<R>(Vec<(Column<R>, Fit)>);
@@ -87,7 +87,8 @@ impl<W: Write> Printer<W> {
         for column in &columns {
             let fitted = column.texts.iter().map(|text| match text.width() {
                 width if width > column.width => {
-                    format!("{}…", Truncate::truncate(text, column.width.saturating_sub(1)))
+                    let kept = cut(text, column.width.saturating_sub(1));
+                    format!("{kept}…{}", " ".repeat(column.width.saturating_sub(kept.width() + 1)))
                 }
                 width if column.is_number => " ".repeat(column.width - width) + text,
                 width => text.clone() + &" ".repeat(column.width - width),
@@ -112,6 +113,12 @@ impl<W: Write> Printer<W> {
         }
         Ok(())
     }
+}
+
+/// The longest start of a text that is no wider than `width`.
+fn cut(text: &str, width: usize) -> &str {
+    let ends = text.char_indices().map(|(at, _)| at).take_while(|at| text[..*at].width() <= width);
+    &text[..ends.last().unwrap_or_default()]
 }
 
 /// Gives the gap between columns, which narrows before any is given up.
@@ -152,6 +159,11 @@ fn fit(columns: &mut Vec<Drawn>, terminal: Option<usize>) -> usize {
 mod tests {
     use super::super::{Format, column};
     use super::*;
+
+    #[test]
+    fn a_wide_character_is_never_split() {
+        assert_eq!([3, 4].map(|width| cut("学習ノート", width)), ["学", "学習"]);
+    }
 
     #[test]
     fn extras_go_first_then_names_are_cut_and_ids_never() {

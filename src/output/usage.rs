@@ -54,6 +54,7 @@ pub fn columns<R: HasUsage>() -> Vec<Column<R>> {
         column("thermal_throttled_gpu_seconds", "HEAT-CAPPED", |row| {
             row.usage().time(Metric::ThermalThrottle).map(Cell::GpuTime)
         }),
+        column("imported", "IMPORTED", |row| Some(Cell::Flag(row.usage().imported > Millis::ZERO))),
         column("estimated", "ESTIMATED", |row| {
             Some(Cell::Flag(row.usage().estimated > Millis::ZERO))
         }),

@@ -65,7 +65,7 @@ fn as_asked(text: &str, fields: &'static [&'static str]) -> (Request, String) {
 fn the_queue() {
     for version in VERSIONS {
         let (request, output) = as_asked(&capture(version, "squeue-O.txt"), &SQUEUE);
-        let mut jobs = queue::read(&request, &output).unwrap();
+        let mut jobs = queue::read(&request, &mut output.as_bytes()).unwrap();
         jobs.sort_by_key(|each| each.job.raw_id);
         let (pending, running): (Vec<_>, Vec<_>) =
             jobs.iter().partition(|each| each.job.state == Some(State::Pending));
@@ -120,7 +120,8 @@ fn the_nodes() {
                 node.partitions.len(),
             )
         };
-        let nodes: Vec<_> = nodes::read(&request, &output).unwrap().into_iter().map(free).collect();
+        let nodes: Vec<_> =
+            nodes::read(&request, &mut output.as_bytes()).unwrap().into_iter().map(free).collect();
         assert_eq!(nodes, [(1, vec![6], Some(58), 2), (1, vec![7], Some(57), 2)], "{version}");
     }
 }

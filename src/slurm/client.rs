@@ -1,5 +1,7 @@
 //! Runs Slurm's commands, and reads their tables so that no job's name can shift a field.
 
+use std::borrow::Cow;
+use std::io::Read;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
@@ -10,9 +12,11 @@ use crate::config;
 use crate::exec;
 
 /// Variables that would silently filter, redirect or reformat an answer.
-pub(super) const MEDDLING: [&str; 6] =
-    ["SQUEUE_", "SINFO_", "SCONTROL_", "SACCT_", "SACCTMGR_", "SLURM_CLUSTERS"];
+pub(super) const MEDDLING: [&str; 7] =
+    ["SCANCEL_", "SQUEUE_", "SINFO_", "SCONTROL_", "SACCT_", "SACCTMGR_", "SLURM_CLUSTERS"];
 
+const CHUNK_BYTES: u64 = 16 << 10;
+const MAX_ROW_BYTES: usize = 1 << 20;
 pub(super) const SETTINGS: [(&str, &str); 2] =
     [("SLURM_TIME_FORMAT", "%s"), ("SLURM_BITSTR_LEN", "0")];
 
@@ -50,10 +54,26 @@ impl Client {
     }
 
     pub(super) fn run(&self, program: &'static str, arguments: &[&str]) -> Result<String> {
-        self.send(&Request::plain(program, arguments))
+        Ok(exec::run(self.command(&Request::plain(program, arguments)), self.deadline)?)
     }
 
-    pub(super) fn send(&self, Request { program, arguments, .. }: &Request) -> Result<String> {
+    pub fn cancel(&self, shown_id: &str) -> Result<()> {
+        self.run("scancel", &[shown_id]).map(drop)
+    }
+
+    /// Gives `read` the output. Why a command failed says more than what it printed.
+    pub(super) fn send<T>(
+        &self,
+        request: &Request,
+        read: impl FnOnce(&Request, &mut dyn Read) -> Result<T>,
+    ) -> Result<T> {
+        let mut output = exec::Stream::start(self.command(request), self.deadline)?;
+        let answer = read(request, &mut output);
+        output.finish()?;
+        answer
+    }
+
+    pub(super) fn command(&self, Request { program, arguments, .. }: &Request) -> Command {
         let mut command = Command::new(self.bin_dir.join(program));
         for (name, _) in std::env::vars_os() {
             if MEDDLING.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
@@ -63,7 +83,7 @@ impl Client {
         }
         command.args(arguments).envs(SETTINGS);
         command.envs(self.conf.iter().map(|conf| ("SLURM_CONF", conf)));
-        Ok(exec::run(command, self.deadline)?)
+        command
     }
 }
 
@@ -113,24 +133,38 @@ impl Request {
         Self { token: "|".to_owned(), ..Self::table("squeue", &[], fields) }
     }
 
-    pub fn rows<T>(&self, output: &str, read: impl Fn(&Row) -> Option<T>) -> Result<Vec<T>> {
-        let (fields, mut values): (_, Vec<&str>) =
-            (self.fields, output.split(&self.token).collect());
-        let rest = values.pop().unwrap_or_default();
+    /// Reads the rows as they come, while the command is still printing.
+    pub fn rows<T>(
+        &self,
+        mut output: impl Read,
+        read: impl Fn(&Row) -> Option<T>,
+    ) -> Result<Vec<T>> {
+        let (finder, fields) = (memchr::memmem::Finder::new(&self.token), self.fields);
+        let (mut rows, mut bytes) = (Vec::new(), Vec::new());
+        while (&mut output).take(CHUNK_BYTES).read_to_end(&mut bytes)? > 0 {
+            let ends: Vec<usize> = finder.find_iter(&bytes).collect();
+            let mut start = 0;
+            for row in ends.chunks_exact(fields.len()) {
+                let field = |end: &usize| {
+                    String::from_utf8_lossy(
+                        &bytes[std::mem::replace(&mut start, end + self.token.len())..*end],
+                    )
+                };
+                let texts: Vec<Cow<str>> = row.iter().map(field).collect();
+                let mut values: Vec<&str> = texts.iter().map(Cow::as_ref).collect();
+                // A row's first field follows the last row's newline.
+                values[0] = values[0].rsplit('\n').next().unwrap_or_default();
+                rows.extend(read(&Row { fields, values: &values }));
+            }
+            bytes.drain(..start);
+            ensure!(bytes.len() < MAX_ROW_BYTES, "{}'s answer is no table", self.program);
+        }
         // With -M, a line that names the cluster may come first.
-        let is_over =
-            rest.lines().all(|line| line.trim().is_empty() || line.starts_with("CLUSTER: "));
-        ensure!(
-            is_over && values.len().is_multiple_of(fields.len()),
-            "{}'s answer ends in the middle of a row",
-            self.program
-        );
-        // A row's first field follows the last row's newline.
-        values
-            .iter_mut()
-            .step_by(fields.len())
-            .for_each(|first| *first = first.rsplit('\n').next().unwrap_or_default());
-        Ok(values.chunks(fields.len()).filter_map(|values| read(&Row { fields, values })).collect())
+        let is_over = String::from_utf8_lossy(&bytes)
+            .lines()
+            .all(|line| line.trim().is_empty() || line.starts_with("CLUSTER: "));
+        ensure!(is_over, "{}'s answer ends in the middle of a row", self.program);
+        Ok(rows)
     }
 }
 
@@ -142,7 +176,7 @@ mod tests {
     fn a_name_shifts_no_field_and_a_cut_answer_is_refused() {
         let request = Request::table("squeue", &[], &["JobID", "Name"]);
         let read = |output: &str| {
-            request.rows(&output.replace('~', &request.token), |row| {
+            request.rows(output.replace('~', &request.token).as_bytes(), |row| {
                 Some([row.get("JobID"), row.get("Name")].map(str::to_owned))
             })
         };

@@ -87,8 +87,15 @@ pub fn places(cluster: &Overview, want: &Want, now: UnixMs) -> Vec<Place> {
 
     let mut groups: BTreeMap<_, Vec<Place>> = BTreeMap::new();
     for (order, (node, place)) in singles.into_iter().enumerate() {
-        for (partition, rank) in
-            node.open_partitions.iter().zip(0..).take(if count == 1 { 1 } else { usize::MAX })
+        let allows = |name: &&String| {
+            node.limits.iter().all(|(own, limit)| own != *name || want.time <= Some(*limit))
+        };
+        for (partition, rank) in node
+            .open_partitions
+            .iter()
+            .filter(allows)
+            .zip(0..)
+            .take(if count == 1 { 1 } else { usize::MAX })
         {
             let key = (
                 (count == 1).then_some(order),
@@ -205,16 +212,21 @@ mod tests {
             name: name.into(),
             open_partitions: vec!["main".into()],
             available: true,
+            limits: vec![("main".into(), Millis::DAY)],
             cpus: Some(64),
             cpus_allocated: Some(cpus),
             memory_idle: Some(Mib(1000)),
             models: Some(vec![Model { name: Some(model.into()), total: 4, allocated }]),
             ..SlurmNode::default()
         };
-        let job = |node: &str, gpus, cpus, end: Option<i64>| QueueJob {
-            nodes: vec![node.into()],
-            expected_end: end.map(|hours| UnixMs(hours * HOUR)),
-            ..Job { gpus: Some(gpus), cpus: Some(cpus), ..Job::default() }.into()
+        let job = |node: &str, gpus, cpus, end: Option<i64>| {
+            let job = Job { gpus: Some(gpus), cpus: Some(cpus), ..Job::default() };
+            QueueJob {
+                nodes: vec![node.into()],
+                expected_end: end.map(|hours| UnixMs(hours * HOUR)),
+                ..job.into()
+            }
+            .into()
         };
         let span = Span::new(UnixMs(2 * HOUR), UnixMs(9 * HOUR));
         Overview {
@@ -240,6 +252,7 @@ mod tests {
             (6, None, 1, None, "b+a 5"),
             (1, Some("v100"), 1, None, ""),
             (1, None, 65, None, ""),
+            (1, None, 1, Some(25), ""),
         ] {
             let want = Want {
                 gpus,

@@ -2,9 +2,11 @@
 
 mod client;
 pub mod conf;
+pub mod dump;
 pub mod fit;
 mod gres;
 pub mod hostlist;
+pub mod js1;
 mod nodes;
 mod overview;
 mod queue;

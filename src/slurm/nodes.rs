@@ -2,17 +2,20 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use std::io::Read;
+
 use anyhow::Result;
 
 use super::client::{Client, Request, Row};
 use super::gres::{self, Gres};
 use super::text;
-use crate::model::{Mib, SlurmIndex, UnixMs};
+use crate::model::{Mib, Millis, SlurmIndex, UnixMs};
 
-const FIELDS: [&str; 10] = [
+const FIELDS: [&str; 11] = [
     "NodeList",
     "Partition",
     "Available",
+    "Time",
     "StateComplete",
     "TimeStamp",
     "CPUsState",
@@ -48,6 +51,8 @@ pub struct SlurmNode {
     pub partitions: Vec<String>,
     /// Those of them that start jobs, the default one first.
     pub open_partitions: Vec<String>,
+    /// The time limit of each of its partitions that has one.
+    pub limits: Vec<(String, Millis)>,
     pub state: String,
     pub available: bool,
     /// Nothing but a reservation makes it unavailable.
@@ -95,7 +100,7 @@ pub(super) fn request(arguments: &[&str]) -> Request {
 }
 
 /// Each node once, however many partitions it is in.
-pub(super) fn read(request: &Request, output: &str) -> Result<Vec<SlurmNode>> {
+pub(super) fn read(request: &Request, output: &mut dyn Read) -> Result<Vec<SlurmNode>> {
     let mut nodes: BTreeMap<(String, usize, String), SlurmNode> = BTreeMap::new();
     for (row, is_default) in
         request.rows(output, |row| Some((node(row)?, row.get("Partition").ends_with('*'))))?
@@ -109,9 +114,11 @@ pub(super) fn read(request: &Request, output: &str) -> Result<Vec<SlurmNode>> {
         let node = nodes.entry(order).or_insert_with(|| SlurmNode {
             partitions: Vec::new(),
             open_partitions: Vec::new(),
+            limits: Vec::new(),
             ..row.clone()
         });
         node.partitions.extend(row.partitions);
+        node.limits.extend(row.limits);
         let at = if is_default { 0 } else { node.open_partitions.len() };
         node.open_partitions.splice(at..at, row.open_partitions);
     }
@@ -122,7 +129,7 @@ impl Client {
     pub fn nodes(&self, only: Option<&str>) -> Result<Vec<SlurmNode>> {
         let only = only.map(|node| format!("--nodes={node}"));
         let request = request(&["--all"].into_iter().chain(only.as_deref()).collect::<Vec<&str>>());
-        read(&request, &self.send(&request)?)
+        self.send(&request, read)
     }
 }
 
@@ -153,6 +160,7 @@ fn node(row: &Row) -> Option<SlurmNode> {
         } else {
             Vec::new()
         },
+        limits: partitions.iter().cloned().zip(text::duration(row.get("Time"))).collect(),
         partitions,
         available: obstacles.is_empty(),
         only_reserved: matches!(obstacles[..], ["reserved" | "resv"]),
@@ -211,7 +219,7 @@ mod tests {
 
     fn read_one(state: &str, gres: &str, used: &str) -> SlurmNode {
         let request = Request::delimited(&["NodeList", "StateComplete", "Gres", "GresUsed"]);
-        read(&request, &format!("n|{state}|{gres}|{used}|")).unwrap().remove(0)
+        read(&request, &mut format!("n|{state}|{gres}|{used}|").as_bytes()).unwrap().remove(0)
     }
 
     #[test]

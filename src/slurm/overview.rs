@@ -1,6 +1,7 @@
 //! A cluster's queue, nodes and reservations in a fixed number of calls: here, through `-M`, or over ssh.
 
 use std::process::Command;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 
@@ -12,7 +13,7 @@ use crate::exec;
 
 #[derive(Debug, Default)]
 pub struct Overview {
-    pub jobs: Vec<QueueJob>,
+    pub jobs: Vec<Arc<QueueJob>>,
     pub nodes: Vec<SlurmNode>,
     pub reservations: Vec<Reservation>,
     /// What the far side's own sgpu printed, if it has one.
@@ -30,32 +31,34 @@ impl Client {
             nodes::request(if to_submit { &[] } else { &["--all"] }),
         ];
         requests.extend(to_submit.then(reservations::request));
-        let mut outputs = match cluster {
-            Some(cluster @ Cluster { ssh: Some(host), .. }) => {
-                self.over_ssh(host, cluster, &requests)?
-            }
-            _ => {
-                for request in &mut requests {
-                    request
-                        .arguments
-                        .splice(..0, cluster.map(|cluster| format!("--clusters={}", cluster.name)));
-                }
-                self.side_by_side(&requests)?
-            }
-        };
-        Ok(Overview {
-            live: outputs.split_off(requests.len()).pop().filter(|text| !text.trim().is_empty()),
-            jobs: queue::read(&requests[0], &outputs[0])?,
-            nodes: nodes::read(&requests[1], &outputs[1])?,
-            reservations: outputs.get(2).map(|text| reservations::read(text)).unwrap_or_default(),
-        })
-    }
-
-    fn side_by_side(&self, requests: &[Request]) -> Result<Vec<String>> {
+        if let Some(cluster @ Cluster { ssh: Some(host), .. }) = cluster {
+            let mut outputs = self.over_ssh(host, cluster, &requests)?;
+            return Ok(Overview {
+                live: outputs.pop().filter(|text| !text.trim().is_empty()),
+                jobs: queue::read(&requests[0], &mut outputs[0].as_bytes())?,
+                nodes: nodes::read(&requests[1], &mut outputs[1].as_bytes())?,
+                reservations: outputs.get(2).map_or(Ok(Vec::new()), |text| {
+                    reservations::read(&requests[2], &mut text.as_bytes())
+                })?,
+            });
+        }
+        for request in &mut requests {
+            request
+                .arguments
+                .splice(..0, cluster.map(|cluster| format!("--clusters={}", cluster.name)));
+        }
         std::thread::scope(|threads| {
-            let running: Vec<_> =
-                requests.iter().map(|request| threads.spawn(|| self.send(request))).collect();
-            running.into_iter().map(exec::joined).collect()
+            let nodes = threads.spawn(|| self.send(&requests[1], nodes::read));
+            let reservations = requests
+                .get(2)
+                .map(|request| threads.spawn(|| self.send(request, reservations::read)));
+            let jobs = self.send(&requests[0], queue::read)?;
+            Ok(Overview {
+                jobs,
+                nodes: exec::joined(nodes)?,
+                reservations: reservations.map_or(Ok(Vec::new()), exec::joined)?,
+                live: None,
+            })
         })
     }
 

@@ -1,5 +1,8 @@
 //! Jobs, as `squeue` and `sacct` list them.
 
+use std::io::Read;
+use std::sync::Arc;
+
 use anyhow::Result;
 
 use super::client::{Client, Request, Row};
@@ -98,6 +101,13 @@ impl QueueJob {
         self.job.state == Some(State::Pending)
     }
 
+    /// Nothing but room keeps it from starting.
+    pub fn waits_for_gpus(&self) -> bool {
+        self.waits()
+            && self.may_hold_gpus()
+            && matches!(self.reason.as_deref(), Some("Resources" | "Priority"))
+    }
+
     /// True if the row stands for this waiting task of an array, among others.
     pub fn has_task(&self, id: JobId) -> bool {
         let is_among = |task: u32| {
@@ -152,8 +162,8 @@ pub(super) fn request(arguments: &[&str]) -> Request {
     Request::table("squeue", arguments, &SQUEUE_FIELDS)
 }
 
-pub(super) fn read(request: &Request, output: &str) -> Result<Vec<QueueJob>> {
-    request.rows(output, queue_job)
+pub(super) fn read(request: &Request, output: &mut dyn Read) -> Result<Vec<Arc<QueueJob>>> {
+    request.rows(output, |row| queue_job(row).map(Arc::new))
 }
 
 fn id_list(ids: &[RawJobId]) -> String {
@@ -170,15 +180,14 @@ impl Client {
         arguments.extend(node.as_deref());
         arguments.extend((!filter.jobs.is_empty()).then_some(jobs.as_str()));
         arguments.extend(filter.states.into_iter().flat_map(|states| ["--states", states]));
-        let request = request(&arguments);
-        read(&request, &self.send(&request)?)
+        self.send(&request(&arguments), |request, output| request.rows(output, queue_job))
     }
 
     /// Every run that slurmdbd has of these ids.
     pub(super) fn archive(&self, ids: &[RawJobId]) -> Result<Vec<QueueJob>> {
         let arguments = ["--allusers", "--allocations", "--duplicates", &id_list(ids)];
         let request = Request::table("sacct", &arguments, &SACCT_FIELDS);
-        request.rows(&self.send(&request)?, archived_job)
+        self.send(&request, |request, output| request.rows(output, archived_job))
     }
 }
 
@@ -338,9 +347,12 @@ mod tests {
             ("120_[2-8:3]", 3, false),
             ("120_7", 1, false),
         ] {
-            let row = read(&Request::delimited(&["JobID", "JobArrayID"]), &format!("120|{id}|"))
-                .unwrap()
-                .remove(0);
+            let row = read(
+                &Request::delimited(&["JobID", "JobArrayID"]),
+                &mut format!("120|{id}|").as_bytes(),
+            )
+            .unwrap()
+            .remove(0);
             assert_eq!(
                 (row.tasks, row.has_task(JobId::Task(RawJobId(120), 7))),
                 (count, has_7),
@@ -374,7 +386,7 @@ mod tests {
             ("1|n1|1|1|cpu=1|N/A|gres/gpu:a:b:c|N/A|", None, Portion::Whole),
             ("1|n1|1|1|cpu=1,gres/mps=30|N/A|gres/mps:30|N/A|", None, Portion::MpsUnits(30)),
         ] {
-            let job = read(&Request::delimited(&FIELDS), line).unwrap().remove(0);
+            let job = read(&Request::delimited(&FIELDS), &mut line.as_bytes()).unwrap().remove(0);
             assert_eq!((job.job.gpus, job.portion), (gpus, portion), "{line}");
         }
     }

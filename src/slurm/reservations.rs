@@ -1,5 +1,9 @@
 //! Reservations, as `scontrol` lists them.
 
+use std::io::Read;
+
+use anyhow::Result;
+
 use super::client::Request;
 use super::{hostlist, text};
 use crate::model::Span;
@@ -17,7 +21,9 @@ pub(super) fn request() -> Request {
     Request::plain("scontrol", &["--oneliner", "show", "reservation"])
 }
 
-pub(super) fn read(output: &str) -> Vec<Reservation> {
+pub(super) fn read(_: &Request, output: &mut dyn Read) -> Result<Vec<Reservation>> {
+    let mut bytes = Vec::new();
+    output.read_to_end(&mut bytes)?;
     let reservation = |line: &str| {
         let get = |key: &str| {
             line.split(' ').find_map(|pair| text::word(pair.strip_prefix(key)?.strip_prefix('=')?))
@@ -33,5 +39,5 @@ pub(super) fn read(output: &str) -> Vec<Reservation> {
                 .collect(),
         })
     };
-    output.lines().filter_map(reservation).collect()
+    Ok(String::from_utf8_lossy(&bytes).lines().filter_map(reservation).collect())
 }

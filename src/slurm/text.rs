@@ -80,6 +80,7 @@ pub fn state_from_flag(text: &str) -> Result<State, String> {
 /// As sbatch takes it: MiB unless it has a unit.
 pub fn memory_from_flag(text: &str) -> Result<Mib, &'static str> {
     memory(text.trim().trim_end_matches(['b', 'B']).trim_end_matches('i'))
+        .filter(|size| size.0 > 0)
         .ok_or("give a size such as 64G or 500M")
 }
 

@@ -39,7 +39,18 @@ impl Store {
                 ("u.stream, u.record, u.slot", format!("hold u {RECORD} WHERE {settled}")),
                 ("u.stream, u.record, u.slot", format!("usage u {RECORD} WHERE {settled}")),
             ),
-            ("runs", SUMS, ("u.id", "run u".to_owned()), ("r.run", format!("hold u {RECORD}"))),
+            (
+                "runs",
+                SUMS,
+                ("u.id", "run u WHERE u.imported IS NULL".to_owned()),
+                ("r.run", format!("hold u {RECORD}")),
+            ),
+            (
+                "imports",
+                SUMS,
+                ("u.cluster", "run u WHERE u.imported IS NOT NULL".to_owned()),
+                ("o.cluster", "import_day u JOIN owner o ON o.id = u.owner".to_owned()),
+            ),
             (
                 "owners' days",
                 SUMS,

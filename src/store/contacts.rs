@@ -1,6 +1,6 @@
 //! What a collector knows of each node's last word: who is silent, and who is retired.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail, ensure};
 
@@ -174,6 +174,16 @@ impl Store {
             status: serde_json::from_str(&readings).ok().filter(|_| now < overdue),
         });
         Ok(reports.collect())
+    }
+
+    /// Those of some nodes that have never reported.
+    pub fn strangers(&self, cluster: &str, nodes: &[String]) -> Result<Vec<String>> {
+        let known: BTreeSet<String> = self
+            .db
+            .all("SELECT node FROM stream WHERE cluster = ?", &params![cluster])?
+            .into_iter()
+            .collect();
+        Ok(nodes.iter().filter(|node| !known.contains(*node)).cloned().collect())
     }
 
     /// What each cluster's nodes say of `PrivateData`.

@@ -13,7 +13,7 @@ use super::{Place, Store};
 const NO_DEADLINE: Duration = Duration::from_secs(7 * 86_400);
 const NODES_TABLES: &str = "'change', 'head', 'life', 'track', 'sqlite_sequence'";
 /// Those whose new rows are numbered by the database.
-const NUMBERED: [&str; 5] = ["stream", "owner", "run", "chunk", "rejected"];
+const NUMBERED: [&str; 7] = ["outbox", "act", "stream", "owner", "run", "chunk", "rejected"];
 const VALUES_AT_ONCE: usize = 8192;
 
 impl Store {
@@ -69,9 +69,10 @@ impl Store {
         };
         self.write(|| {
             ensure!(
-                self.streams()?.is_empty(),
+                self.streams()?.is_empty() && self.imports_span()?.is_none(),
                 "the destination has records already, and was left untouched: use an empty database"
             );
+            self.db.script("DELETE FROM setting")?;
             source.read(NO_DEADLINE, None, || tables.iter().try_for_each(copy))?;
             for table in NUMBERED.iter().filter(|_| !self.db.is_sqlite()) {
                 self.db.script(&format!(

@@ -78,13 +78,24 @@ impl Db {
 
     pub fn all<T: Take>(&self, sql: &str, params: &[Value]) -> Result<Vec<T>> {
         let mut all = Vec::new();
+        self.each(sql, params, |row| {
+            all.push(row);
+            Ok(())
+        })?;
+        Ok(all)
+    }
+
+    pub fn each<T: Take>(
+        &self,
+        sql: &str,
+        params: &[Value],
+        mut visit: impl FnMut(T) -> Result<()>,
+    ) -> Result<()> {
         let take = |mut row: Row| {
             debug_assert_eq!(row.len(), T::WIDTH, "{sql}");
-            all.push(T::take(&mut row)?);
-            Ok(())
+            visit(T::take(&mut row)?)
         };
-        either!(self, db => db.query(sql, params, take))?;
-        Ok(all)
+        either!(self, db => db.query(sql, params, take))
     }
 
     /// For an answer too large to hold.

@@ -3,8 +3,8 @@
 use anyhow::{Context, Result, bail};
 
 use crate::model::{
-    Capacity, Celsius, Device, DeviceId, Edge, Event, EventKind, GpuIndex, GpuUuid, Grant, Hold,
-    Instance, Job, JobId, KnownBy, MappedBy, Mib, Millis, Minor, Owner, OwnerId, Peaks, Pid,
+    ActKind, Capacity, Celsius, Device, DeviceId, Edge, Event, EventKind, GpuIndex, GpuUuid, Grant,
+    Hold, Instance, Job, JobId, KnownBy, MappedBy, Mib, Millis, Minor, Owner, OwnerId, Peaks, Pid,
     Process, RawJobId, RecordId, RunId, Scope, Share, SlurmIndex, Span, State, StreamId, Uid,
     UnixMs, Uptime, Usage, Visible,
 };
@@ -40,7 +40,7 @@ macro_rules! params {
 }
 pub(super) use params;
 
-pub const SUMS: &str = "allocated_ms, zero_ms, gauge_ms, estimated_ms, measured_ms, busy_ms, \
+pub const SUMS: &str = "allocated_ms, zero_ms, gauge_ms, estimated_ms, imported_ms, measured_ms, busy_ms, \
     energy_known_ms, energy_dj, memory_activity_known_ms, memory_activity_ms, graphics_known_ms, \
     graphics_ms, sm_known_ms, sm_ms, tensor_known_ms, tensor_ms, power_throttle_known_ms, \
     power_throttle_ms, thermal_throttle_known_ms, thermal_throttle_ms";
@@ -110,6 +110,17 @@ impl Where {
     /// Over `s`, a stream.
     pub fn on_nodes(&mut self, scope: &Scope) -> &mut Self {
         self.one_of("s.node", &scope.nodes).one_of("s.cluster", &scope.clusters)
+    }
+
+    /// Over `o`, an owner or a run. A filter on names must not give away what privacy hides.
+    pub fn owners(&mut self, scope: &Scope, visible: &Visible) -> &mut Self {
+        self.users("o", &scope.users).one_of("o.account", &scope.accounts);
+        self.one_of("o.partition_name", &scope.partitions).one_of("o.cluster", &scope.clusters);
+        if scope.users.is_empty() && scope.accounts.is_empty() {
+            self
+        } else {
+            self.visible("o", visible)
+        }
     }
 
     pub fn visible(&mut self, table: &str, visible: &Visible) -> &mut Self {
@@ -208,7 +219,7 @@ stored_as!(i64, |n| n.0, |n| Some(Self(n)); UnixMs, Millis, Mib, Celsius, Share,
 stored_as!(u32, |n| n.0, |n| Some(Self(n)); RawJobId, Uid, Pid, SlurmIndex, Minor, GpuIndex);
 stored_as!(String, |uuid| uuid.0.clone(), |text| Some(Self(text)); GpuUuid);
 stored_as!(String, |id| id.to_string(), |text| Self::parse(&text); JobId);
-stored_as!(String, |each| each.word().to_owned(), |text| Self::from_word(&text); State, KnownBy, MappedBy, EventKind);
+stored_as!(String, |each| each.word().to_owned(), |text| Self::from_word(&text); State, KnownBy, MappedBy, EventKind, ActKind);
 
 /// A struct whose fields are adjoining columns.
 macro_rules! columns {

@@ -8,15 +8,17 @@ use super::contacts::Contact;
 use super::db::BadValue;
 use super::field::params;
 use super::{Store, Stream};
-use crate::model::{Ack, Batch, Changes, Millis, Quarter, Row, Span, UnixMs, Usage};
+use crate::model::{Ack, Batch, Changes, GpuUuid, Millis, Quarter, Row, Span, UnixMs, Usage};
 
 /// No node has this many, and sums below it cannot overflow.
 const MOST_GPUS: i64 = 4096;
+/// A request from a clock that is further off is refused.
+pub(super) const MOST_SKEW: Millis = Millis::seconds(300);
 const LARGEST_SUM: i64 = 1 << 48;
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "another machine already reports as node {node} of cluster {cluster}: give this one its own `cluster` or `node`"
+    "another machine already reports as node {node} of cluster {cluster}: give this one its own `cluster` or `node`, or run `sgpu admin retire {node}` if it replaces that one"
 )]
 pub struct NameTaken {
     node: String,
@@ -84,7 +86,14 @@ impl Store {
     fn register(&self, batch: &Batch, now: UnixMs) -> Result<(Stream, Contact)> {
         let mut contact = Contact::default();
         for (old, mut last) in self.contacts_of(&batch.node, Some(&batch.cluster))? {
-            if last.is_heard(now) && last.boot_id != batch.boot_id {
+            let cards: Vec<GpuUuid> =
+                self.devices(old.id)?.into_iter().filter_map(|device| device.uuid).collect();
+            let has_other_cards = !cards.is_empty()
+                && !batch.cards.is_empty()
+                && !batch.cards.iter().any(|card| cards.contains(card));
+            if (last.is_heard(now) && last.boot_id != batch.boot_id)
+                || (has_other_cards && last.closed == UnixMs::NEVER)
+            {
                 return Err(
                     NameTaken { node: batch.node.clone(), cluster: batch.cluster.clone() }.into()
                 );
@@ -92,7 +101,9 @@ impl Store {
             let end = if old.known.is_empty() { last.floor } else { old.known.end };
             // The node books the time since then itself, unless it was retired.
             let retired = Some(last.closed).filter(|at| *at < UnixMs::NEVER);
+            // Books that a wrong clock took into the future must not hide what happens until then.
             let end = retired.unwrap_or(end).max(end);
+            let end = if end > now + MOST_SKEW { now } else { end };
             contact.floor = contact.floor.max(end);
             last.closed = end;
             last.replaced = true;

@@ -190,7 +190,7 @@ impl Store {
     /// Replaces a page, and moves the sums by day.
     pub(super) fn put_quarter(&self, stream: &Stream, quarter: &Quarter) -> Result<Moves> {
         let start = quarter.span.start;
-        let (place, day) = (params![start, stream.id], self.day(start)?);
+        let (place, day) = (params![start, stream.id], self.day(start)?.start);
         let mut node_day: BTreeMap<Model, (Capacity, Usage)> = BTreeMap::new();
         let mut owner_day: BTreeMap<(OwnerId, Model), Usage> = BTreeMap::new();
         let mut moves = Moves::new();
@@ -295,19 +295,28 @@ impl Store {
         self.db.execute(&sql, &[params![peaks, usage], key].concat())
     }
 
-    /// The start of the cached day that holds a moment. A new day gives way to its neighbours.
-    fn day(&self, at: UnixMs) -> Result<UnixMs> {
-        let last = self.known.borrow().day;
-        if last.contains(at) {
-            return Ok(last.start);
-        }
+    /// The cached day that holds a moment. A new day gives way to its neighbours.
+    pub(super) fn day(&self, at: UnixMs) -> Result<Span> {
+        let known = self
+            .known
+            .borrow()
+            .days
+            .range(..=at)
+            .next_back()
+            .map(|(_, day)| *day)
+            .filter(|day| day.contains(at));
+        let day = known.map_or_else(|| self.find_day(at), Ok)?;
+        self.known.borrow_mut().days.insert(day.start, day);
+        Ok(day)
+    }
+
+    fn find_day(&self, at: UnixMs) -> Result<Span> {
         let before: Option<Span> = self.db.one(
             "SELECT start_ms, end_ms FROM day WHERE start_ms <= ? ORDER BY start_ms DESC LIMIT 1",
             &params![at],
         )?;
         if let Some(day) = before.filter(|day| day.contains(at)) {
-            self.known.borrow_mut().day = day;
-            return Ok(day.start);
+            return Ok(day);
         }
         let next = self.db.one(
             "SELECT start_ms FROM day WHERE start_ms > ? ORDER BY start_ms LIMIT 1",
@@ -322,6 +331,6 @@ impl Store {
         )
         .within(room);
         self.db.execute("INSERT INTO day (start_ms, end_ms) VALUES (?, ?)", &params![day])?;
-        Ok(day.start)
+        Ok(day)
     }
 }

@@ -5,7 +5,9 @@ mod chunk;
 mod contacts;
 mod copy;
 mod db;
+mod duties;
 mod field;
+mod imports;
 mod ingest;
 mod journal;
 mod ledger;
@@ -14,13 +16,14 @@ mod postgres;
 mod records;
 mod report;
 mod retention;
+mod review;
 mod runs;
 mod samples;
 mod sqlite;
 mod timeline;
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -87,7 +90,7 @@ pub struct Store {
 #[derive(Default)]
 struct Known {
     owners: HashMap<(String, Owner), OwnerId>,
-    day: Span,
+    days: BTreeMap<UnixMs, Span>,
 }
 
 impl Store {
@@ -135,8 +138,25 @@ impl Store {
     }
 
     pub fn now(&self) -> Result<UnixMs> {
-        let booked = || self.db.one::<Option<UnixMs>>("SELECT MAX(end_ms) FROM stream", &[]);
-        self.clock.get().map_or_else(|| Ok(booked()?.flatten().unwrap_or_default()), Ok)
+        if let Some(now) = self.clock.get() {
+            return Ok(now);
+        }
+        let booked: Option<UnixMs> = self.db.one("SELECT MAX(end_ms) FROM stream", &[])?.flatten();
+        Ok(booked.max(self.imports_span()?.map(|span| span.end)).unwrap_or_default())
+    }
+
+    /// True once every node that is in service has its books up to a moment.
+    pub fn has_booked(&self, until: UnixMs) -> Result<bool> {
+        let sql = "SELECT MIN(s.end_ms) FROM stream s LEFT JOIN contact c ON c.stream = s.id WHERE c.stream IS NULL OR c.closed_ms = ?";
+        Ok(self
+            .db
+            .one::<Option<UnixMs>>(sql, &params![UnixMs::NEVER])?
+            .flatten()
+            .is_none_or(|end| end >= until))
+    }
+
+    fn number(&self, name: &str) -> Result<Option<i64>> {
+        Ok(self.setting(name)?.map(|text| text.parse()).transpose()?)
     }
 
     pub fn setting(&self, name: &str) -> Result<Option<String>> {

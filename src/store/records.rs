@@ -198,7 +198,7 @@ impl Store {
     fn put_run(&self, stream: &Stream, record: &Record) -> Result<Placed> {
         let sql = format!(
             "SELECT id, cluster, {JOB}, start_ms, end_ms, (SELECT COUNT(*) FROM record r WHERE r.run = run.id AND r.stream = ? AND r.id = ?), \
- (SELECT COUNT(*) FROM record r WHERE r.run = run.id AND r.stream <> ?) FROM run WHERE raw_id = ? ORDER BY id"
+ (SELECT COUNT(*) FROM record r WHERE r.run = run.id AND r.stream <> ?) FROM run WHERE raw_id = ? AND imported IS NULL ORDER BY id"
         );
 
         let runs: Vec<(RunId, String, Job, Span, bool, bool)> =
@@ -230,10 +230,16 @@ impl Store {
             format!("cluster, leader_id, {JOB}"),
             params![stream.cluster, job.shown_id().leader(), job],
         );
+        let is_known = runs
+            .iter()
+            .any(|row| Some(&row.0) == joined.first() && row.1 == stream.cluster && row.2 == job);
+        if !is_known {
+            self.give_way(&stream.cluster, &job, record.span())?;
+        }
         let Some((run, merged)) = joined.split_first() else {
             return Ok(Placed { run: self.db.insert("run", &columns, &facts)?, left, is_alone });
         };
-        if !runs.iter().any(|row| row.0 == *run && row.1 == stream.cluster && row.2 == job) {
+        if !is_known {
             self.db.update("run", &columns, &[facts, params![run]].concat())?;
         }
         for other in merged {

@@ -6,8 +6,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 
 use super::field::{CAPACITY, SUMS, Where, params, summed};
+use super::ingest::MOST_SKEW;
 use super::{Store, Stream};
 use crate::accounting::books::{self, Page};
+use crate::accounting::spread;
 use crate::model::{
     Books, BooksQuery, Capacity, Group, GroupBy, GroupKey, Millis, RecordId, Span, Uid, UnixMs,
     Usage, Visible,
@@ -45,11 +47,13 @@ impl Store {
 
         // Nothing is booked after now, so a window that reaches it can take its last day whole.
         let open_ended = asked.end >= now;
+        let has_future = streams.iter().any(|stream| stream.known.end > now + MOST_SKEW);
+        let last_end = if has_future { now.ceil(Millis::QUARTER) } else { UnixMs::NEVER };
         let mut window = asked;
         let start = asked.start.ceil(Millis::QUARTER);
         let mut whole = Span::new(
             start,
-            if open_ended { UnixMs::NEVER } else { asked.end.floor(Millis::QUARTER).max(start) },
+            if open_ended { last_end } else { asked.end.floor(Millis::QUARTER).max(start) },
         );
         for piece in [Span::new(asked.start, whole.start), Span::new(whole.end, asked.end)]
             .map(|piece| piece.within(asked))
@@ -70,6 +74,11 @@ impl Store {
             tally.stored(whole)?;
         }
 
+        let imports = self.imports_span()?;
+        if imports.is_some_and(|span| !span.within(window).is_empty()) {
+            tally.imported(window)?;
+        }
+        let has_imports = tally.groups.values().any(|usage| usage.imported > Millis::ZERO);
         let silence = self.silence(scope, window)?;
         tally.capacity += Capacity { total: silence, unavailable: silence, outside: Millis::ZERO };
 
@@ -84,7 +93,8 @@ impl Store {
             window,
             rounded: window != asked,
             usage: tally.groups.values().copied().sum(),
-            capacity: (!scope.picks_runs() && !streams.is_empty()).then_some(tally.capacity),
+            capacity: (!scope.picks_runs() && !streams.is_empty() && !has_imports)
+                .then_some(tally.capacity),
             groups: groups(tally.groups),
             outside: if scope.picks_runs() { Vec::new() } else { groups(tally.outside) },
             nodes: streams
@@ -93,7 +103,11 @@ impl Store {
                 .collect::<BTreeSet<String>>()
                 .into_iter()
                 .collect(),
-            first_record: streams.iter().map(|stream| stream.known.start).min(),
+            first_record: streams
+                .iter()
+                .map(|stream| stream.known.start)
+                .chain(imports.map(|span| span.start))
+                .min(),
         })
     }
 
@@ -145,15 +159,8 @@ impl Tally<'_> {
     }
 
     fn owners(&self) -> Where {
-        let (scope, mut conditions) = (&self.query.scope, Where::default());
-        conditions.users("o", &scope.users).one_of("o.account", &scope.accounts);
-        conditions
-            .one_of("o.partition_name", &scope.partitions)
-            .one_of("o.cluster", &scope.clusters);
-        // Otherwise a filter would give away what the group's name hides.
-        if !(scope.users.is_empty() && scope.accounts.is_empty()) {
-            conditions.visible("o", self.visible);
-        }
+        let mut conditions = Where::default();
+        conditions.owners(&self.query.scope, self.visible);
         conditions
     }
 
@@ -182,10 +189,8 @@ impl Tally<'_> {
         self.store.db.all(&sql, &conditions.params)
     }
 
-    /// Adds a span that begins and ends on quarter-hours.
-    fn stored(&mut self, span: Span) -> Result<()> {
-        const STREAM: &str = "JOIN stream s ON s.id = u.stream";
-        const OWNER: &str = "JOIN owner o ON o.id = u.owner";
+    /// The days that lie wholly in a span, and what is left at its ends.
+    fn whole_days(&self, span: Span) -> Result<(Span, [Span; 2])> {
         let sql = "SELECT MIN(start_ms), MAX(end_ms) FROM day WHERE start_ms >= ? AND end_ms <= ?";
         let days = self
             .store
@@ -193,7 +198,55 @@ impl Tally<'_> {
             .one::<Option<Span>>(sql, &params![span])?
             .flatten()
             .unwrap_or(Span::new(span.start, span.start));
-        let ends = [Span::new(span.start, days.start), Span::new(days.end, span.end)];
+        Ok((days, [Span::new(span.start, days.start), Span::new(days.end, span.end)]))
+    }
+
+    /// Adds the imported runs: whole days from their cache, which knows no nodes, and the rest run by run.
+    fn imported(&mut self, span: Span) -> Result<()> {
+        let (query, store) = (self.query, self.store);
+        let mut rest = vec![span];
+        if query.by != GroupBy::Node && query.scope.nodes.is_empty() {
+            let (days, ends) = self.whole_days(span)?;
+            let columns = format!("{}, {}", self.key(), summed(SUMS));
+            let rows: Vec<(Key, Usage)> = self.sum(
+                &columns,
+                "import_day u JOIN owner o ON o.id = u.owner",
+                self.owners(),
+                days,
+                true,
+            )?;
+            rows.into_iter().for_each(|(key, usage)| self.count(key, usage));
+            rest = ends.into();
+        }
+        for piece in rest {
+            store.each_import(self.owners(), piece, |owner, run, gpus| {
+                let name = match query.by {
+                    GroupBy::User => &owner.user,
+                    GroupBy::Account => &owner.account,
+                    GroupBy::Partition => &owner.partition,
+                    GroupBy::Model => &gpus.model,
+                    GroupBy::Node => &gpus.node,
+                };
+                if query.scope.nodes.is_empty() || query.scope.nodes.contains(&gpus.node) {
+                    self.count(
+                        (
+                            owner.uid.map_or(-1, |uid| uid.0.into()),
+                            owner.account.clone(),
+                            name.clone(),
+                        ),
+                        spread::part(gpus, run, piece),
+                    );
+                }
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Adds a span that begins and ends on quarter-hours.
+    fn stored(&mut self, span: Span) -> Result<()> {
+        const STREAM: &str = "JOIN stream s ON s.id = u.stream";
+        const OWNER: &str = "JOIN owner o ON o.id = u.owner";
+        let (days, ends) = self.whole_days(span)?;
 
         let (scope, by) = (&self.query.scope, self.query.by);
         let needs_node = by == GroupBy::Node || !scope.nodes.is_empty();

@@ -60,10 +60,6 @@ impl Store {
 
     /// Before this, only whole days are known.
     pub(super) fn quarters_from(&self) -> Result<UnixMs> {
-        Ok(self
-            .setting(QUARTERS_FROM)?
-            .map(|text| text.parse())
-            .transpose()?
-            .unwrap_or(UnixMs::EPOCH))
+        Ok(self.number(QUARTERS_FROM)?.map_or(UnixMs::EPOCH, UnixMs))
     }
 }

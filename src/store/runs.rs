@@ -5,9 +5,13 @@ use anyhow::Result;
 use super::Store;
 use super::field::{JOB, PEAKS, SUMS, Where, columns, params};
 use crate::model::{
-    Device, DeviceId, Edge, HoldDetail, Job, JobId, KnownBy, Mib, Millis, Peaks, Process, RawJobId,
-    RecordId, Run, RunDetail, RunFilter, RunId, Span, Stray, StreamId, UnixMs, Usage, Visible,
+    Device, DeviceId, Edge, HoldDetail, HostDetail, Job, JobId, KnownBy, Mib, Millis, Peaks,
+    Process, RawJobId, RecordId, Run, RunDetail, RunFilter, RunId, Span, Stray, StreamId, UnixMs,
+    Usage, Visible,
 };
+
+/// SQLite takes no deeper expression.
+const MOST_LISTED: usize = 900;
 
 struct RunRow {
     id: RunId,
@@ -27,6 +31,8 @@ columns!(RunRow {
     id: RunId, cluster: String, job: Job, start: Edge, end: UnixMs, end_by: Option<KnownBy>, nodes: String,
     gpus: u32, cpu_time: Option<Millis>, ram_peak: Option<Mib>, peaks: Peaks, usage: Usage,
 });
+
+columns!(HostDetail { node: String, cpu_time: Option<Millis>, ram_peak: Option<Mib> });
 
 impl RunRow {
     fn into_run(mut self, now: UnixMs) -> Run {
@@ -48,7 +54,7 @@ impl RunRow {
     }
 }
 
-fn conditions(filter: &RunFilter, visible: &Visible, now: UnixMs) -> Where {
+pub(super) fn conditions(filter: &RunFilter, visible: &Visible, now: UnixMs) -> Where {
     let mut conditions = Where::default();
     let scope = &filter.scope;
     conditions
@@ -64,7 +70,13 @@ fn conditions(filter: &RunFilter, visible: &Visible, now: UnixMs) -> Where {
     if let Some(window) = filter.window {
         conditions.and("end_ms >= ? AND start_ms < ?", params![window]);
         // What is running now is not known to be running then.
-        conditions.and(if window.start <= now { "1 = 1" } else { "1 = 0" }, Vec::new());
+        conditions.and(
+            if window.start <= now + Millis::seconds(60) { "1 = 1" } else { "1 = 0" },
+            Vec::new(),
+        );
+    }
+    if filter.with_zero {
+        conditions.and("zero_ms > 0 AND imported IS NULL", Vec::new());
     }
     if filter.open_only {
         conditions.and("end_ms = ?", params![UnixMs::NEVER]);
@@ -76,7 +88,24 @@ fn conditions(filter: &RunFilter, visible: &Visible, now: UnixMs) -> Where {
             "EXISTS (SELECT 1 FROM record r JOIN stream s ON s.id = r.stream WHERE r.run = run.id AND {})",
             nodes.sql()
         );
-        conditions.and(&sql, nodes.params);
+        // An imported run has only its list of nodes.
+        let listed = vec![
+            "',' || recorded_nodes || ',' LIKE ? ESCAPE '!'";
+            scope.nodes.len().min(MOST_LISTED)
+        ]
+        .join(" OR ");
+        let patterns: Vec<String> = scope
+            .nodes
+            .iter()
+            .take(MOST_LISTED)
+            .map(|node| {
+                format!("%,{},%", node.replace('!', "!!").replace('_', "!_").replace('%', "!%"))
+            })
+            .collect();
+        conditions.and(
+            &format!("{sql} OR (imported IS NOT NULL AND ({listed}))"),
+            [nodes.params, params![&patterns[..]]].concat(),
+        );
     }
     // A plain id is a raw id, or a whole array or heterogeneous job.
     let leaders: Vec<RawJobId> = filter.jobs.iter().map(|id| id.leader()).collect();
@@ -96,21 +125,33 @@ impl Store {
     /// Newest first.
     pub fn runs(&self, filter: &RunFilter, visible: &Visible) -> Result<Vec<Run>> {
         let now = self.now()?;
-        let conditions = conditions(filter, visible, now + Millis::seconds(60));
+        self.runs_where(conditions(filter, visible, now), filter.limit, now)
+    }
+
+    pub(super) fn run(&self, id: RunId) -> Result<Option<Run>> {
+        Ok(self
+            .runs_where(Where::default().and("id = ?", params![id]).clone(), None, self.now()?)?
+            .pop())
+    }
+
+    fn runs_where(&self, conditions: Where, limit: Option<u32>, now: UnixMs) -> Result<Vec<Run>> {
         let sql = format!(
             "SELECT id, cluster, {JOB}, start_ms, start_by, end_ms, end_by, recorded_nodes, recorded_gpus, \
              cpu_ms, ram_peak_mib, {PEAKS}, {SUMS} FROM run WHERE {} ORDER BY start_ms DESC, id DESC LIMIT ?",
             conditions.sql()
         );
-        let rows: Vec<RunRow> = self
-            .db
-            .all(&sql, &[conditions.params, params![filter.limit.unwrap_or(u32::MAX)]].concat())?;
+        let rows: Vec<RunRow> =
+            self.db.all(&sql, &[conditions.params, params![limit.unwrap_or(u32::MAX)]].concat())?;
 
         Ok(rows.into_iter().map(|row| row.into_run(now)).collect())
     }
 
     pub fn detail(&self, run: Run) -> Result<RunDetail> {
-        let mut detail = RunDetail { run, holds: Vec::new(), strays: Vec::new() };
+        let holds =
+            self.imported_holds(run.id, Span::new(run.start.at, run.start.at + run.elapsed))?;
+        let sql = "SELECT s.node, MAX(r.cpu_ms), MAX(r.ram_peak_mib) FROM record r JOIN stream s ON s.id = r.stream WHERE r.run = ? GROUP BY 1";
+        let hosts = self.db.all(sql, &params![run.id])?;
+        let mut detail = RunDetail { run, holds, hosts, strays: Vec::new(), timelines: Vec::new() };
         let sql = "SELECT r.stream, r.id, s.node, r.start_ms, r.end_ms FROM record r JOIN stream s ON s.id = r.stream WHERE r.run = ? ORDER BY s.node, r.stream";
         for (stream, record, node, span) in
             self.db.all::<(StreamId, RecordId, String, Span)>(sql, &params![detail.run.id])?

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 
+use super::Store;
 use super::field::{PEAKS, SUMS, params};
-use super::{Store, Stream};
 use crate::accounting::timeline::Steps;
 use crate::model::{
     Device, Millis, Peaks, RecordId, Run, Scope, SeriesKey, Span, StreamId, Timeline, UnixMs, Usage,
@@ -32,6 +32,7 @@ impl Store {
                 merge(&mut timelines, steps.timeline(&stream.node, device));
             }
         }
+        timelines.sort_by(|a, b| order(a).cmp(&order(b)));
         Ok(timelines)
     }
 
@@ -47,7 +48,7 @@ impl Store {
             let is_coarse = window.len().0 >= Millis::QUARTER.0 * steps as i64 / 2
                 || held.start < stream.samples_from;
             let (series, pages) = if is_coarse {
-                (Default::default(), self.pages(stream, record, held)?)
+                (Default::default(), self.pages(id, record, held.within(stream.known))?)
             } else {
                 (self.series(id, held)?.unwrap_or_default(), Vec::new())
             };
@@ -75,13 +76,13 @@ impl Store {
                 merge(&mut timelines, steps.timeline(&stream.node, device.clone()));
             }
         }
-        timelines.sort_by(|a, b| (&a.node, a.device.index).cmp(&(&b.node, b.device.index)));
+        timelines.sort_by(|a, b| order(a).cmp(&order(b)));
         Ok(timelines)
     }
 
-    fn pages(
+    pub(super) fn pages(
         &self,
-        stream: &Stream,
+        stream: StreamId,
         record: RecordId,
         span: Span,
     ) -> Result<Vec<(UnixMs, u32, Peaks, Usage)>> {
@@ -89,12 +90,16 @@ impl Store {
         let sql = format!(
             "SELECT start_ms, slot, {PEAKS}, {SUMS} FROM usage WHERE start_ms = ? AND stream = ? AND record = ?"
         );
-        let quarters = Span::new(span.start.floor(Millis::QUARTER), span.end.min(stream.known.end))
-            .ticks(Millis::QUARTER);
+        let quarters =
+            Span::new(span.start.floor(Millis::QUARTER), span.end).ticks(Millis::QUARTER);
         let pages: Result<Vec<Vec<_>>> =
-            quarters.map(|start| self.db.all(&sql, &params![start, stream.id, record])).collect();
+            quarters.map(|start| self.db.all(&sql, &params![start, stream, record])).collect();
         Ok(pages?.concat())
     }
+}
+
+fn order(line: &Timeline) -> impl Ord {
+    (line.node.len(), &line.node, line.device.index, line.device.instance.map(|place| place.gpu))
 }
 
 /// A node that was wiped has each device twice.

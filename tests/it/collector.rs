@@ -251,20 +251,6 @@ mod with_services {
 
     use super::*;
 
-    struct Postgres(tempfile::TempDir);
-
-    impl Postgres {
-        fn run(&self, verb: &str, options: &[&str]) -> Ran {
-            run(Command::new(repo("tests/rig/postgres")).arg(verb).arg(self.0.path()).args(options))
-        }
-    }
-
-    impl Drop for Postgres {
-        fn drop(&mut self) {
-            self.run("down", &[]);
-        }
-    }
-
     /// Writes `cert`, for 127.0.0.1, and its `cert-key`.
     fn certify(folder: &Path) {
         let options = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -keyout cert-key -out cert \
@@ -275,16 +261,14 @@ mod with_services {
     #[test]
     fn a_store_moves_to_postgresql_which_two_collectors_share() {
         let (mut first, collector) = Head::start("");
-        let server = Postgres(open_folder());
-        server.run("up", &[]).ok();
+        let server = Postgres::up(&[]);
         let node = first.node("n1");
         let daemon = node.start();
         node.hold(1, "0", 1.0);
         daemon.stop(Signal::SIGTERM);
         collector.stop(Signal::SIGTERM);
 
-        first.settings =
-            format!("database = \"postgres://sgpu@/postgres?host={}\"", server.0.path().display());
+        first.settings = format!("database = {:?}", server.url());
         drop(first.restart());
         first.host.sgpu(&["admin", "move"]).ok();
         first.host.sgpu(&["admin", "move"]).fails(1, &["has records already"]);
@@ -303,6 +287,11 @@ mod with_services {
         drop(_daemons);
         let _daemons = [a, b].map(Node::start);
         a.hook("prolog", 4, "1");
+        collector.signal(Signal::SIGSTOP);
+        assert!(
+            (0..4).all(|_| !b.sgpu(&["history"]).ok().err.contains("own records")),
+            "the other takes over"
+        );
         collector.stop(Signal::SIGKILL);
         b.hold(5, "0", 1.0);
         a.finish(4, "1");
@@ -319,7 +308,7 @@ mod with_services {
 
     #[test]
     fn tls_protects_both_the_nodes_and_the_database() {
-        let (files, stranger, server) = (open_folder(), open_folder(), Postgres(open_folder()));
+        let (files, stranger) = (open_folder(), open_folder());
         [&files, &stranger].iter().for_each(|folder| certify(folder.path()));
         let [cert, key, password] =
             ["cert", "cert-key", "password"].map(|name| files.path().join(name));
@@ -331,7 +320,7 @@ mod with_services {
             cert.display(),
             key.display()
         );
-        server.run("up", &[&options]).ok();
+        let _server = Postgres::up(&[&options]);
 
         let database = |cert: &Path| {
             format!(

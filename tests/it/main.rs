@@ -5,6 +5,7 @@ mod commands;
 mod daemon;
 mod gpus;
 mod hook;
+mod import;
 #[cfg(feature = "rig")]
 mod slurm;
 mod support;

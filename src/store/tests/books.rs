@@ -10,6 +10,7 @@ on_both!(
     others_are_anonymous_however_they_are_asked_for,
     any_window_agrees_with_the_samples,
     check_finds_a_cache_that_is_off,
+    a_review_has_the_waste_clipped_and_the_chart_adds_up,
     a_backup_moves_into_another_store_and_goes_on,
 );
 
@@ -149,6 +150,48 @@ fn any_window_agrees_with_the_samples(kind: Kind) {
     TestRunner::new(config).run(&(changes, prop::collection::vec(span(), 6)), test).unwrap();
     assert_sound(&lab.store);
     assert_sound(&central);
+}
+
+fn a_review_has_the_waste_clipped_and_the_chart_adds_up(kind: Kind) {
+    let (lab, server) = (lab("n1"), Server::new(kind));
+    let central = server.open();
+    let waited = |wait: i64| {
+        move |record: &mut Record| {
+            (record.job.submit, record.job.slurm_start) =
+                (Some(record.start.at - Millis(wait)), Some(record.start.at))
+        }
+    };
+    lab.put_as(1, 5, 0, minutes(0, 3000), waited(9));
+    lab.put_as(2, 6, 0, minutes(3000, 3120), waited(7));
+    let event = Event {
+        device: DeviceId(0),
+        between: minutes(3001, 3002),
+        kind: EventKind::Xid,
+        value: 79,
+    };
+    lab.store.put_event(lab.stream.id, &event).unwrap();
+    lab.push(&central);
+
+    let (scope, window, all) = (Scope::default(), minutes(2940, 3300), &Visible::All);
+    let waste = central.waste(&scope, window, all).unwrap();
+    assert_eq!(
+        waste.iter().map(|run| (run.job.raw_id.0, run.usage.idle().0 / MINUTE)).collect::<Vec<_>>(),
+        [(2, 96), (1, 60)]
+    );
+    let (waits, memory) = central.spreads(&scope, window, all).unwrap();
+    assert_eq!((waits[0].runs, waits[0].median, memory[0].runs), (1, Millis(7), 2));
+    let sick = central.sick_gpus(&scope, window, all).unwrap().remove(0);
+    assert_eq!((sick.xids, sick.jobs), (vec![79], vec![JobId::Plain(RawJobId(2))]));
+    for window in [window, Span::new(T0, T0 + Millis(40 * Millis::DAY.0))] {
+        let mut sum = Load::default();
+        central
+            .chart(&scope, window, all)
+            .unwrap()
+            .steps
+            .into_iter()
+            .for_each(|step| sum += step.1);
+        assert_eq!(sum, books(&central, window, GroupBy::User).usage.into());
+    }
 }
 
 fn check_finds_a_cache_that_is_off(kind: Kind) {

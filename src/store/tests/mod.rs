@@ -182,6 +182,7 @@ impl Lab {
             cluster: self.stream.cluster.clone(),
             node: self.stream.node.clone(),
             boot_id: None,
+            cards: Vec::new(),
             start: self.stream.known.start,
             samples_from: self.stream.samples_from,
             interval: Millis::seconds(30),

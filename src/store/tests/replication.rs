@@ -163,6 +163,20 @@ fn a_new_stream_counts_from_the_end_of_the_last(kind: Kind) {
     assert_sound(&central);
     assert_eq!(send(&central, &before.batch(None), END).cursor, None, "the old life is over");
 
+    let stranger = Batch {
+        token: "stranger".into(),
+        cards: vec![GpuUuid("other".into())],
+        ..after.batch(None)
+    };
+    assert!(
+        central
+            .ingest(&[stranger], END + Millis::DAY)
+            .unwrap()
+            .remove(0)
+            .unwrap_err()
+            .is::<NameTaken>(),
+        "silence frees no name"
+    );
     let twin = Batch { token: "twin".into(), boot_id: Some("another".into()), ..after.batch(None) };
     assert!(central.ingest(&[twin], END).unwrap().remove(0).unwrap_err().is::<NameTaken>());
 }
@@ -184,6 +198,18 @@ fn a_node_knows_when_it_has_been_restored() {
         !restored.store.has_made(&cursor).unwrap(),
         "though its numbers have passed the cursor"
     );
+}
+
+#[test]
+fn books_that_ran_ahead_of_the_clock_hide_nothing_that_comes_after() {
+    let (server, [ahead, wiped]) = (Server::new(Kind::Sqlite), ["n1", "n1"].map(lab));
+    let (central, now) = (server.open(), minutes(0, 60).end);
+    ahead.push(&central);
+    let capacity = central.read(Duration::from_secs(60), Some(now), || {
+        Ok(books(&central, Span::ALWAYS, GroupBy::Node).capacity)
+    });
+    assert_eq!(capacity.unwrap().unwrap().total.0, 2 * 60 * MINUTE);
+    assert_eq!(send(&central, &wiped.batch(None), now).floor, now);
 }
 
 fn a_silent_node_is_unavailable_until_it_is_retired(kind: Kind) {

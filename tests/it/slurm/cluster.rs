@@ -20,6 +20,9 @@ pub fn cluster(rig: &Rig, settings: &str) -> (Service, [Service; 2]) {
         rig.path("collector.log"),
     );
     wait_until("the collector", || collector.log().contains("answering at"));
+    wait_until("its list of nodes", || {
+        rig.sgpu("head", "root", "report").err.contains("no daemon has ever reported for dgx[1-2]")
+    });
     let daemons = ["dgx1", "dgx2"].map(|node| rig.daemon(node));
     wait_until("both nodes", || {
         rig.sgpu("head", "root", "report --week --json").json()["nodes"] == json!(["dgx1", "dgx2"])

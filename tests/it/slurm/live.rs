@@ -75,6 +75,9 @@ fn the_counts_are_right_with_slurm_alone() {
             "{table}"
         );
         says(&table, &["Pending: 40 jobs for 80 GPUs", "2sh h100"]);
+        rig.slurm("scontrol update partition=main state=down");
+        rig.slurm("scontrol update partition=low state=down");
+        assert_eq!(rig.sgpu("head", "alice", "--json").json()["total"]["gpus_free"], 0);
     }
 }
 
@@ -136,6 +139,7 @@ fn the_daemon_adds_what_it_measures_and_its_absence_holds_up_nothing() {
     says(&ran.err, &["Slurm does not answer"]);
     assert_eq!(each(&ran.json()["jobs"], "job_id"), json!(jobs));
     rig.sgpu("head", "bob", "").fails(1, &["Slurm does not answer"]);
+    rig.sgpu("dgx1", "bob", "free -a").fails(1, &["Slurm does not answer"]);
 }
 
 #[test]

@@ -1,4 +1,6 @@
 mod node;
+#[cfg(feature = "rig")]
+mod postgres;
 pub mod wire;
 
 use std::fs;
@@ -12,6 +14,8 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 pub use node::Node;
+#[cfg(feature = "rig")]
+pub use postgres::Postgres;
 use serde_json::Value;
 use tempfile::TempDir;
 

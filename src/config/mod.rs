@@ -1,5 +1,7 @@
 //! The settings file. Everyone can read it, so it holds no secret.
 
+mod policy;
+
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
@@ -10,11 +12,14 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
+pub use policy::{ByPartition, Idle, Mail, Report, Thresholds};
+
 use crate::model::{Millis, Zone};
 
 pub const PATH_VARIABLE: &str = "SGPU_CONFIG";
 const DEFAULT_PATH: &str = "/etc/sgpu/sgpu.toml";
-const TABLES: [&str; 5] = ["sampling", "slurm", "retention", "collector", "access"];
+const TABLES: [&str; 9] =
+    ["findings", "idle", "report", "mail", "sampling", "slurm", "retention", "collector", "access"];
 const MAX_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Debug, Deserialize)]
@@ -36,6 +41,10 @@ pub struct Config {
     pub collector: Collector,
     pub access: Access,
     pub clusters: Vec<Cluster>,
+    pub findings: ByPartition<Thresholds>,
+    pub idle: ByPartition<Idle>,
+    pub report: Report,
+    pub mail: Mail,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -158,6 +167,10 @@ impl Default for Config {
             collector: Collector::default(),
             access: Access::default(),
             clusters: Vec::new(),
+            findings: ByPartition::default(),
+            idle: ByPartition::default(),
+            report: Report::default(),
+            mail: Mail::default(),
         }
     }
 }
@@ -268,6 +281,10 @@ pub fn read_secret(path: &Path) -> Result<Vec<u8>> {
     read().with_context(|| format!("cannot use the secret in {}", path.display()))
 }
 
+fn one_or_list<T>(given: &toml::Value, read: impl Fn(&toml::Value) -> Option<T>) -> Option<Vec<T>> {
+    given.as_array().map_or(std::slice::from_ref(given), Vec::as_slice).iter().map(read).collect()
+}
+
 fn urls<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
     let given = toml::Value::deserialize(input)?;
     let read = |value: &toml::Value| {
@@ -276,13 +293,7 @@ fn urls<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
             .filter(|url| matches!(url.scheme(), "http" | "https"))?;
         Some(url.as_str().trim_end_matches('/').to_owned())
     };
-    let all: Option<Vec<String>> = given
-        .as_array()
-        .map_or(std::slice::from_ref(&given), Vec::as_slice)
-        .iter()
-        .map(read)
-        .collect();
-    all.ok_or_else(|| {
+    one_or_list(&given, read).ok_or_else(|| {
         D::Error::custom("give an address such as \"http://head:9410\", or a list of them")
     })
 }

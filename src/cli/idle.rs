@@ -1,0 +1,128 @@
+//! `sgpu idle`.
+
+use anyhow::Result;
+
+use super::flags::{Database, Filters, Output, Window};
+use super::queue::could_land;
+use super::survey::{Wanted, survey};
+use super::{UsageError, warn};
+use crate::api::{ActsQuestion, ReplayQuestion, is_exempt};
+use crate::clock;
+use crate::config::Config;
+use crate::model::{Millis, NodeStatus, Scope, Span, UnixMs};
+use crate::output::idle::{self, IdleLine};
+use crate::slurm::SlurmNode;
+
+/// Less is a pause between two kernels.
+const LEAST: Millis = Millis::seconds(10);
+const DEFAULT_WINDOW: Millis = Millis(7 * Millis::DAY.0);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// What the idle rules would have done, by default in the last 7 days
+    #[arg(long, group = "past")]
+    replay: bool,
+    /// What they have done, with the evidence
+    #[arg(long, group = "past")]
+    acts: bool,
+    /// Replay with this rule, such as 1h
+    #[arg(long, value_name = "TIME", requires = "replay", value_parser = humantime::parse_duration)]
+    warn_after: Option<std::time::Duration>,
+    /// Replay with this rule, such as 2h
+    #[arg(long, value_name = "TIME", requires = "replay", value_parser = humantime::parse_duration)]
+    cancel_after: Option<std::time::Duration>,
+    #[command(flatten)]
+    database: Database,
+    #[command(flatten)]
+    window: Window,
+    #[command(flatten)]
+    filters: Filters,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub fn run(args: &Args, config: &Config) -> Result<()> {
+    let (scope, now) = (args.filters.scope()?, clock::wall());
+    let (since, until) = args.window.read(now, config.timezone)?;
+    if !args.replay && !args.acts {
+        let is_past = since.or(until).is_some() || args.database.db.is_some();
+        anyhow::ensure!(
+            !is_past,
+            UsageError("a window or --db needs --replay or --acts".to_owned())
+        );
+        return held_now(args, &scope, config);
+    }
+    let (source, window) = (
+        args.database.source(config),
+        Span::new(
+            since.unwrap_or(until.unwrap_or(now) - DEFAULT_WINDOW),
+            until.unwrap_or(UnixMs::NEVER),
+        ),
+    );
+    let (warn_after, cancel_after) =
+        (args.warn_after.map(Millis::from), args.cancel_after.map(Millis::from));
+    let mut reply = if args.acts {
+        source.ask(&ActsQuestion { window })
+    } else {
+        source.ask(&ReplayQuestion { scope: scope.clone(), window, warn_after, cancel_after })
+    }?;
+    reply.answer.retain(|act| scope.has_job(&act.job));
+    warn(reply.warnings);
+    args.output
+        .print(config.timezone, &reply.coverage, |printer| idle::print_acts(printer, &reply.answer))
+}
+
+fn held_now(args: &Args, scope: &Scope, config: &Config) -> Result<()> {
+    let survey = survey(
+        config,
+        &Wanted { all: args.filters.every_cluster(), clusters: &scope.clusters, to_submit: false },
+    )?;
+    anyhow::ensure!(
+        survey.clusters.iter().any(|cluster| !cluster.live.nodes.is_empty()),
+        "no daemon reports, so nothing is known to be idle\n{}",
+        survey.warnings.join("\n")
+    );
+    let (mut lines, now) = (Vec::new(), clock::wall());
+    for cluster in &survey.clusters {
+        for run in
+            cluster.live.runs.iter().map(|each| &each.run).filter(|run| scope.has_job(&run.job))
+        {
+            let reports = cluster.live.nodes.iter().filter(|report| {
+                run.recorded_nodes.contains(&report.node)
+                    && scope.has_node(&report.cluster, &report.node)
+            });
+            let zero = reports
+                .filter_map(|report| report.status.as_ref())
+                .flat_map(NodeStatus::devices)
+                .filter_map(|gpu| {
+                    Some(gpu.zero_for?.min(
+                        gpu.holders.iter().find(|holder| holder.raw_id == run.job.raw_id)?.held_for,
+                    ))
+                });
+            let zero: Vec<Millis> = zero.filter(|time| *time >= LEAST).collect();
+            if zero.is_empty() {
+                continue;
+            }
+            let nodes: Vec<&SlurmNode> = cluster
+                .slurm
+                .nodes
+                .iter()
+                .filter(|node| run.recorded_nodes.contains(&node.name))
+                .collect();
+            let waiting = cluster.slurm.jobs.iter().filter(|job| {
+                job.waits_for_gpus() && nodes.iter().any(|node| could_land(job, node))
+            });
+            let waiting = (!nodes.is_empty()).then(|| waiting.map(|job| job.tasks).sum());
+            lines.push(IdleLine {
+                is_exempt: is_exempt(config.idle.of(run.job.partition.as_deref()), run),
+                run: run.clone(),
+                zero,
+                waiting,
+                now,
+            });
+        }
+    }
+    lines.sort_by_key(|line| std::cmp::Reverse(line.gpu_time()));
+    warn(survey.warnings);
+    args.output.print(config.timezone, &survey.coverage, |printer| idle::print_now(printer, &lines))
+}

@@ -1,0 +1,195 @@
+//! The settings of findings, reports, mail and the idle policy.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use lettre::message::Mailbox;
+use serde::de::{DeserializeOwned, Error as _};
+use serde::{Deserialize, Deserializer};
+
+use super::{CENTURY, seconds_between};
+use crate::model::Millis;
+use crate::schedule::Schedule;
+
+/// A table whose keys can be set again under `partitions.NAME`.
+#[derive(Clone, Debug, Default)]
+pub struct ByPartition<T> {
+    pub general: T,
+    pub partitions: BTreeMap<String, T>,
+}
+
+impl<T> ByPartition<T> {
+    pub fn of(&self, partition: Option<&str>) -> &T {
+        partition.and_then(|name| self.partitions.get(name)).unwrap_or(&self.general)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &T> {
+        [&self.general].into_iter().chain(self.partitions.values())
+    }
+}
+
+pub trait Checked: DeserializeOwned {
+    /// What is wrong with settings that are each right alone.
+    fn fault(&self) -> Option<&'static str> {
+        None
+    }
+}
+
+impl<'de, T: Checked> Deserialize<'de> for ByPartition<T> {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let read = |table: toml::Table| {
+            let settings: T = table
+                .try_into()
+                .map_err(|error| D::Error::custom(error.to_string().trim().replace('\n', " ")))?;
+            settings.fault().map_or(Ok(settings), |fault| Err(D::Error::custom(fault)))
+        };
+        let mut general = toml::Table::deserialize(input)?;
+        let own: Option<BTreeMap<String, toml::Table>> = general
+            .remove("partitions")
+            .map(toml::Value::try_into)
+            .transpose()
+            .map_err(D::Error::custom)?;
+        let merged = own.into_iter().flatten().map(|(name, table)| {
+            Ok((name, read(general.clone().into_iter().chain(table).collect())?))
+        });
+        Ok(Self { partitions: merged.collect::<Result<_, _>>()?, general: read(general)? })
+    }
+}
+
+/// docs/findings.md gives the rule that uses each.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Thresholds {
+    #[serde(deserialize_with = "seconds_between::<_, 0, CENTURY>")]
+    pub least_time: Millis,
+    #[serde(deserialize_with = "seconds_between::<_, 1, CENTURY>")]
+    pub went_idle: Millis,
+    pub measured_percent: f64,
+    pub low_utilization_percent: f64,
+    pub lag_percent: f64,
+    pub starved_cpu_percent: f64,
+    pub starved_gpu_percent: f64,
+    pub small_memory_mib: i64,
+    pub small_utilization_percent: f64,
+    pub full_memory_percent: f64,
+    pub busy_percent: f64,
+    pub idle_sm_percent: f64,
+    pub throttled_percent: f64,
+    pub time_limit_percent: f64,
+}
+
+impl Default for Thresholds {
+    fn default() -> Self {
+        Self {
+            least_time: Millis::seconds(300),
+            went_idle: Millis::seconds(1800),
+            measured_percent: 95.0,
+            low_utilization_percent: 25.0,
+            lag_percent: 30.0,
+            starved_cpu_percent: 90.0,
+            starved_gpu_percent: 60.0,
+            small_memory_mib: 10_240,
+            small_utilization_percent: 20.0,
+            full_memory_percent: 95.0,
+            busy_percent: 80.0,
+            idle_sm_percent: 10.0,
+            throttled_percent: 10.0,
+            time_limit_percent: 10.0,
+        }
+    }
+}
+
+impl Checked for Thresholds {}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Idle {
+    #[serde(deserialize_with = "time_or_never")]
+    pub warn_after: Option<Millis>,
+    #[serde(deserialize_with = "time_or_never")]
+    pub cancel_after: Option<Millis>,
+    #[serde(deserialize_with = "seconds_between::<_, 1, 3600>")]
+    pub interval: Millis,
+    pub most_cancellations: u32,
+    pub exempt_users: Vec<String>,
+    pub exempt_accounts: Vec<String>,
+    pub exempt_qos: Vec<String>,
+    pub exempt_partitions: Vec<String>,
+    /// Hostlists.
+    pub exempt_nodes: Vec<String>,
+}
+
+impl Default for Idle {
+    fn default() -> Self {
+        Self {
+            warn_after: None,
+            cancel_after: None,
+            interval: Millis::seconds(60),
+            most_cancellations: 5,
+            exempt_users: Vec::new(),
+            exempt_accounts: Vec::new(),
+            exempt_qos: Vec::new(),
+            exempt_partitions: Vec::new(),
+            exempt_nodes: Vec::new(),
+        }
+    }
+}
+
+impl Checked for Idle {
+    fn fault(&self) -> Option<&'static str> {
+        let unwarned = self
+            .cancel_after
+            .is_some_and(|cancel| self.warn_after.is_none_or(|warn| warn >= cancel));
+        unwarned.then_some(
+            "no job is cancelled unwarned: set a `warn_after` that is shorter than `cancel_after`",
+        )
+    }
+}
+
+fn time_or_never<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Millis>, D::Error> {
+    let given = toml::Value::deserialize(input)?;
+    if given.as_str() == Some("never") {
+        return Ok(None);
+    }
+    seconds_between::<_, 1, CENTURY>(given)
+        .map(Some)
+        .map_err(|_| D::Error::custom("give a time such as \"2h\", or \"never\""))
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Report {
+    pub schedule: Schedule,
+    pub folder: Option<PathBuf>,
+    #[serde(deserialize_with = "addresses")]
+    pub mail_to: Vec<Mailbox>,
+    /// Who gets each account's own report.
+    pub accounts: BTreeMap<String, Recipients>,
+    pub cost_per_gpu_hour: Option<f64>,
+    pub cost_per_kwh: Option<f64>,
+    pub currency: Option<String>,
+    pub co2_kg_per_kwh: Option<f64>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Recipients(#[serde(deserialize_with = "addresses")] pub Vec<Mailbox>);
+
+fn addresses<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Mailbox>, D::Error> {
+    let read = |value: &toml::Value| value.as_str()?.parse().ok();
+    super::one_or_list(&toml::Value::deserialize(input)?, read).ok_or_else(|| {
+        D::Error::custom("give an address such as \"carol@example.org\", or a list of them")
+    })
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Mail {
+    /// With none, mail goes to `sendmail`.
+    pub smtp: Option<String>,
+    pub user: Option<String>,
+    pub password_file: Option<PathBuf>,
+    pub sendmail: Option<PathBuf>,
+    pub from: Option<String>,
+    /// Of users' addresses.
+    pub domain: Option<String>,
+}

@@ -1,0 +1,300 @@
+//! Runs from `sacct`. Each is a row of `run` with no record, and has sums by day but no pages.
+
+use std::collections::{BTreeMap, HashMap};
+
+use anyhow::{Result, ensure};
+
+use super::Store;
+use super::field::{JOB, PEAKS, SUMS, Value, Where, params};
+use crate::accounting::spread;
+use crate::model::{
+    Device, DeviceId, Hold, HoldDetail, Import, Imported, ImportedGpus, Job, JobId, KnownBy,
+    Millis, Owner, OwnerId, Peaks, RawJobId, RunId, Span, UnixMs, Usage,
+};
+
+const LONGEST: &str = "longest_import_ms";
+const FROM: &str = "imports_from_ms";
+const UNTIL: &str = "imports_until_ms";
+
+/// A run that has the id of one to be imported.
+struct Namesake {
+    id: RunId,
+    cluster: String,
+    job: Job,
+    span: Span,
+    /// None for a recorded run.
+    gpus: Option<Vec<ImportedGpus>>,
+}
+
+type Days = BTreeMap<(UnixMs, OwnerId, String), Usage>;
+
+/// By StartTime, or else by overlap. A recorded run may end after the next attempt has begun.
+fn is_same(known: (&Job, Span), job: &Job, span: Span, is_recorded: bool) -> bool {
+    let has_id = (job.id.is_some() && known.0.id == job.id)
+        || (job.raw_id != RawJobId(0) && known.0.raw_id == job.raw_id);
+    let keyed = is_recorded && known.0.slurm_start.is_some() && job.slurm_start.is_some();
+    let overlap = known.1.within(span).len();
+    has_id
+        && (known.0.slurm_start == job.slurm_start
+            || overlap > if keyed { Millis(span.len().0 / 2) } else { Millis::ZERO })
+}
+
+impl Store {
+    /// Adds runs, or replaces what an earlier import said of them. Recorded runs stay as they are.
+    pub fn import(&self, runs: &[Import]) -> Result<Imported> {
+        let clusters: Vec<String> =
+            self.db.all("SELECT cluster FROM stream UNION SELECT cluster FROM owner", &[])?;
+        let named = runs.iter().all(|run| run.cluster.is_some());
+        ensure!(
+            named || clusters.len() <= 1,
+            "several clusters are stored here: say which this is with --cluster"
+        );
+        let default = clusters.first().map_or("default", String::as_str);
+
+        let mut known = self.namesakes(runs.iter().map(|run| &run.job))?;
+        let (mut tally, mut days, mut rows) = (Imported::default(), Days::new(), Vec::new());
+        let mut taken: HashMap<(&str, JobId), Vec<&Import>> = HashMap::new();
+        // Of two rows for one run, the later is the newer.
+        for run in runs.iter().rev() {
+            let cluster = run.cluster.as_deref().unwrap_or(default);
+            let twins = taken.entry((cluster, run.job.shown_id())).or_default();
+            if twins.iter().any(|twin| is_same((&twin.job, twin.span), &run.job, run.span, false)) {
+                tally.again += 1;
+                continue;
+            }
+            twins.push(run);
+            let is_it = |old: &Namesake| {
+                old.cluster == cluster
+                    && is_same((&old.job, old.span), &run.job, run.span, old.gpus.is_none())
+            };
+            if let Some(old) = known.iter().find(|old| old.gpus.is_none() && is_it(old)) {
+                self.complete(old, &run.job)?;
+                tally.recorded += 1;
+                continue;
+            }
+            let earlier: Vec<Namesake> = known.extract_if(.., |old| is_it(old)).collect();
+            earlier.iter().try_for_each(|old| self.forget(old, &mut days))?;
+            *if earlier.is_empty() { &mut tally.new } else { &mut tally.again } += 1;
+
+            let usage = self.spread(cluster, &run.job, run.span, &run.gpus, |key, part| {
+                *days.entry(key).or_default() += part
+            })?;
+            let peaks = Peaks {
+                memory: run.gpus.iter().filter_map(|gpus| gpus.memory_peak).max(),
+                temperature: None,
+            };
+            let mut nodes: Vec<&str> = run
+                .gpus
+                .iter()
+                .map(|gpus| gpus.node.as_str())
+                .filter(|node| !node.is_empty())
+                .collect();
+            nodes.sort_unstable();
+            nodes.dedup();
+            let end_by =
+                if run.job.slurm_end.is_some() { KnownBy::Slurm } else { KnownBy::LastSeen };
+            rows.push(params![
+                cluster,
+                run.job.shown_id().leader(),
+                run.job,
+                run.span,
+                KnownBy::Slurm,
+                end_by,
+                nodes.join(","),
+                run.cpu_time,
+                run.ram_peak,
+                peaks,
+                usage,
+                serde_json::to_string(&run.gpus)?
+            ]);
+        }
+        let columns = format!(
+            "cluster, leader_id, {JOB}, start_ms, end_ms, start_by, end_by, recorded_nodes, cpu_ms, ram_peak_mib, {PEAKS}, {SUMS}, imported"
+        );
+        self.db.append(
+            "run",
+            &columns,
+            &rows.into_iter().rev().flatten().collect::<Vec<Value>>(),
+        )?;
+        self.move_days(days)?;
+
+        let bounds = [
+            (LONGEST, runs.iter().map(|run| run.span.len().0).max()),
+            (UNTIL, runs.iter().map(|run| run.span.end.0).max()),
+        ];
+        for (name, value) in bounds {
+            value
+                .max(self.number(name)?)
+                .map(|value| self.put_setting(name, &value.to_string()))
+                .transpose()?;
+        }
+        let first = runs.iter().map(|run| run.span.start.0).chain(self.number(FROM)?).min();
+        first.map(|first| self.put_setting(FROM, &first.to_string())).transpose()?;
+        Ok(tally)
+    }
+
+    /// From the first imported run to the last.
+    pub(super) fn imports_span(&self) -> Result<Option<Span>> {
+        Ok(self
+            .number(FROM)?
+            .zip(self.number(UNTIL)?)
+            .map(|(from, until)| Span::new(UnixMs(from), UnixMs(until))))
+    }
+
+    fn namesakes<'a>(&self, jobs: impl Iterator<Item = &'a Job> + Clone) -> Result<Vec<Namesake>> {
+        let raw: Vec<RawJobId> =
+            jobs.clone().map(|job| job.raw_id).filter(|id| *id != RawJobId(0)).collect();
+        let shown: Vec<JobId> =
+            jobs.filter_map(|job| job.id).filter(|id| !matches!(id, JobId::Plain(_))).collect();
+        if raw.is_empty() && shown.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut conditions = Where::default();
+        conditions.any_of(&[("raw_id", params![&raw[..]]), ("job_id", params![&shown[..]])]);
+        let sql = format!(
+            "SELECT id, cluster, {JOB}, start_ms, end_ms, imported FROM run WHERE {}",
+            conditions.sql()
+        );
+        let rows: Vec<(RunId, String, Job, Span, Option<String>)> =
+            self.db.all(&sql, &conditions.params)?;
+        let read = |(id, cluster, job, span, gpus): (_, _, _, _, Option<String>)| {
+            Ok(Namesake {
+                id,
+                cluster,
+                job,
+                span,
+                gpus: gpus.as_deref().map(serde_json::from_str).transpose()?,
+            })
+        };
+        rows.into_iter().map(read).collect()
+    }
+
+    /// Gives a recorded run the name and the final state that its node never learnt.
+    fn complete(&self, run: &Namesake, told: &Job) -> Result<()> {
+        if run.span.end == UnixMs::NEVER || (run.job.name.is_some() && run.job.state.is_some()) {
+            return Ok(());
+        }
+        let state = run.job.state.or(told.state.filter(|state| state.is_final()));
+        self.db.update(
+            "run",
+            "name, state",
+            &params![run.job.name.clone().or(told.name.clone()), state, run.id],
+        )
+    }
+
+    /// Tells `add` each day's part of a run, and gives the whole.
+    fn spread(
+        &self,
+        cluster: &str,
+        job: &Job,
+        span: Span,
+        gpus: &[ImportedGpus],
+        mut add: impl FnMut((UnixMs, OwnerId, String), Usage),
+    ) -> Result<Usage> {
+        let (owner, mut at) = (self.owner(cluster, &Owner::from(job))?, span.start);
+        while at < span.end {
+            let day = self.day(at)?;
+            gpus.iter().for_each(|each| {
+                add((day.start, owner, each.model.clone()), spread::part(each, span, day))
+            });
+            at = day.end;
+        }
+        Ok(gpus.iter().map(|each| spread::part(each, span, span)).sum())
+    }
+
+    fn forget(&self, run: &Namesake, days: &mut Days) -> Result<()> {
+        self.spread(
+            &run.cluster,
+            &run.job,
+            run.span,
+            run.gpus.as_deref().unwrap_or_default(),
+            |key, part| *days.entry(key).or_default() += -part,
+        )?;
+        self.db.execute("DELETE FROM run WHERE id = ?", &params![run.id])
+    }
+
+    fn move_days(&self, days: Days) -> Result<()> {
+        let changed = days.into_iter().filter(|(_, change)| *change != Usage::default());
+        let rows: Vec<Value> = changed
+            .flat_map(|((day, owner, model), usage)| params![day, owner, model, usage])
+            .collect();
+        self.db.add("import_day", "start_ms, owner, model", SUMS, &rows)
+    }
+
+    /// Takes out the imported run that a record turns out to be.
+    pub(super) fn give_way(&self, cluster: &str, job: &Job, span: Span) -> Result<()> {
+        let mut days = Days::new();
+        for old in self.namesakes([job].into_iter())? {
+            if old.gpus.is_some()
+                && old.cluster == cluster
+                && is_same((job, span), &old.job, old.span, true)
+            {
+                self.forget(&old, &mut days)?;
+            }
+        }
+        self.move_days(days)
+    }
+
+    /// Visits the imported runs that overlap a window. `conditions` are over `o`, a run.
+    pub(super) fn each_import(
+        &self,
+        mut conditions: Where,
+        window: Span,
+        mut visit: impl FnMut(&Owner, Span, &ImportedGpus),
+    ) -> Result<()> {
+        let Some(longest) = self.number(LONGEST)?.filter(|_| !window.is_empty()) else {
+            return Ok(());
+        };
+        conditions.and(
+            "o.imported IS NOT NULL AND o.end_ms > ? AND o.start_ms < ? AND o.end_ms <= ?",
+            params![window, window.end + Millis(longest)],
+        );
+        let sql = format!(
+            "SELECT uid, COALESCE(user_name, ''), COALESCE(account, ''), COALESCE(partition_name, ''), start_ms, end_ms, imported FROM run o WHERE {}",
+            conditions.sql()
+        );
+        self.db.each(&sql, &conditions.params, |(owner, span, gpus): (Owner, Span, String)| {
+            serde_json::from_str::<Vec<ImportedGpus>>(&gpus)?
+                .iter()
+                .for_each(|gpus| visit(&owner, span, gpus));
+            Ok(())
+        })
+    }
+
+    pub(super) fn imported_gpus(&self, run: RunId) -> Result<Vec<ImportedGpus>> {
+        let text: Option<String> =
+            self.db.one("SELECT imported FROM run WHERE id = ?", &params![run])?.flatten();
+        Ok(text.as_deref().map(serde_json::from_str).transpose()?.unwrap_or_default())
+    }
+
+    /// A hold for each GPU of an imported run.
+    pub(super) fn imported_holds(&self, run: RunId, span: Span) -> Result<Vec<HoldDetail>> {
+        let holds = self.imported_gpus(run)?.into_iter().flat_map(|gpus| {
+            let model = Some(gpus.model.clone()).filter(|model| !model.is_empty());
+            let device = Device {
+                id: DeviceId(0),
+                uuid: None,
+                parent: None,
+                instance: None,
+                index: None,
+                minor: gpus.minor,
+                model,
+                memory: gpus.memory_total,
+                share: gpus.share,
+                managed: true,
+                present: span,
+            };
+            let hold = HoldDetail {
+                node: gpus.node.clone(),
+                hold: Hold { share: Some(gpus.share), ..Hold::default() },
+                device: Some(device),
+                usage: spread::part(&ImportedGpus { count: 1, ..gpus.clone() }, span, span),
+                peaks: Peaks { memory: gpus.memory_peak, temperature: None },
+                events: Vec::new(),
+                processes: Vec::new(),
+            };
+            std::iter::repeat_n(hold, gpus.count as usize)
+        });
+        Ok(holds.collect())
+    }
+}

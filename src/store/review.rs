@@ -1,0 +1,298 @@
+//! What a report has beside the books: waste, waits, peak memory, sick GPUs and the charts.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+
+use super::Store;
+use super::field::{Where, columns, params, summed};
+use super::runs::conditions;
+use crate::accounting::spread;
+use crate::model::{
+    Chart, DeviceId, EventKind, GpuIndex, Job, Load, MemoryBand, Mib, Millis, RecordId, Run,
+    RunFilter, RunId, Scope, SickGpu, Span, StreamId, UnixMs, Usage, Visible, Waits,
+};
+
+const MOST_WASTE: usize = 10;
+const BANDS_GIB: [i64; 5] = [5, 10, 20, 40, 80];
+const MOST_JOBS_HIT: usize = 5;
+/// Past this the charts are by day, and there is no map.
+const LONGEST_MAP: Millis = Millis(32 * Millis::DAY.0);
+const MOST_STEPS: i64 = 200;
+const MOST_GPU_ROWS: usize = 128;
+const LOAD: &str = "u.allocated_ms, u.measured_ms, u.busy_ms";
+
+columns!(Load { allocated: Millis, measured: Millis, busy: Millis });
+
+impl Store {
+    fn runs_in(&self, scope: &Scope, window: Span, visible: &Visible) -> Result<Where> {
+        Ok(conditions(
+            &RunFilter { scope: scope.clone(), window: Some(window), ..RunFilter::default() },
+            visible,
+            self.now()?,
+        ))
+    }
+
+    /// The runs with most idle time in a window, with their usage clipped to it.
+    pub fn waste(&self, scope: &Scope, window: Span, visible: &Visible) -> Result<Vec<Run>> {
+        let filter = self.runs_in(scope, window, visible)?;
+        let sql = format!(
+            "SELECT id, measured_ms - busy_ms FROM run WHERE {} AND measured_ms > busy_ms ORDER BY 2 DESC, id LIMIT 2000",
+            filter.sql()
+        );
+        let mut worst: Vec<Run> = Vec::new();
+        // A run's whole idle time is the most that it can have in the window.
+        for (id, most) in self.db.all::<(RunId, Millis)>(&sql, &filter.params)? {
+            if worst.len() == MOST_WASTE
+                && worst.last().is_some_and(|last| last.usage.idle() >= most)
+            {
+                break;
+            }
+            let Some(mut run) = self.run(id)? else { continue };
+            run.usage = self.usage_within(&run, window)?;
+            worst.extend(Some(run).filter(|run| run.usage.idle() > Millis::ZERO));
+            worst.sort_by_key(|run| std::cmp::Reverse(run.usage.idle()));
+            worst.truncate(MOST_WASTE);
+        }
+        Ok(worst)
+    }
+
+    /// A quarter-hour that the window cuts is split evenly.
+    fn usage_within(&self, run: &Run, window: Span) -> Result<Usage> {
+        let span = Span::new(run.start.at, run.start.at + run.elapsed);
+        if span.within(window) == span {
+            return Ok(run.usage);
+        }
+        let mut usage: Usage =
+            self.imported_gpus(run.id)?.iter().map(|gpus| spread::part(gpus, span, window)).sum();
+        let sql = "SELECT r.stream, r.id, r.start_ms, CASE WHEN r.end_ms < s.end_ms THEN r.end_ms ELSE s.end_ms END FROM record r JOIN stream s ON s.id = r.stream WHERE r.run = ?";
+        for (stream, record, held) in
+            self.db.all::<(StreamId, RecordId, Span)>(sql, &params![run.id])?
+        {
+            for (start, _, _, mut page) in self.pages(stream, record, held.within(window))? {
+                let whole = Span::new(start, start + Millis::QUARTER).within(held);
+                page.fields_mut().for_each(|sum| {
+                    *sum = *sum * whole.within(window).len().0 / whole.len().0.max(1)
+                });
+                usage += page;
+            }
+        }
+        Ok(usage)
+    }
+
+    /// The waits of the runs that started in a window, and the peak memory of all that ran in it.
+    pub fn spreads(
+        &self,
+        scope: &Scope,
+        window: Span,
+        visible: &Visible,
+    ) -> Result<(Vec<Waits>, Vec<MemoryBand>)> {
+        // These name nobody, unless the question does.
+        let is_anonymous = scope.users.is_empty() && scope.accounts.is_empty();
+        let filter =
+            self.runs_in(scope, window, if is_anonymous { &Visible::All } else { visible })?;
+        let sql = format!(
+            "SELECT partition_name, start_ms, slurm_start_ms - COALESCE(eligible_ms, submit_ms), memory_peak_mib FROM run WHERE {}",
+            filter.sql()
+        );
+        let (mut waits, mut bands): (
+            BTreeMap<Option<String>, Vec<Millis>>,
+            [u32; BANDS_GIB.len() + 1],
+        ) = Default::default();
+        self.db.each(
+            &sql,
+            &filter.params,
+            |(partition, start, wait, peak): (
+                Option<String>,
+                UnixMs,
+                Option<Millis>,
+                Option<Mib>,
+            )| {
+                if let Some(wait) = wait.filter(|_| window.contains(start)) {
+                    waits.entry(partition).or_default().push(wait.max(Millis::ZERO));
+                }
+                peak.into_iter().for_each(|peak| {
+                    bands[BANDS_GIB.partition_point(|gib| gib << 10 < peak.0)] += 1
+                });
+                Ok(())
+            },
+        )?;
+        let waits = waits.into_iter().map(|(partition, mut all)| {
+            all.sort_unstable();
+            let quantile = |tenths: usize| all[(all.len() * tenths).div_ceil(10) - 1];
+            Waits {
+                partition,
+                runs: all.len() as u32,
+                median: quantile(5),
+                ninth_decile: quantile(9),
+                longest: quantile(10),
+            }
+        });
+        let of = bands.iter().sum();
+        let memory =
+            bands.into_iter().zip(0..).filter(|_| of > 0).map(|(runs, at): (u32, usize)| {
+                MemoryBand { up_to: BANDS_GIB.get(at).map(|gib| Mib(gib << 10)), runs, of }
+            });
+        Ok((waits.collect(), memory.collect()))
+    }
+
+    pub fn sick_gpus(
+        &self,
+        scope: &Scope,
+        window: Span,
+        visible: &Visible,
+    ) -> Result<Vec<SickGpu>> {
+        let mut filter = Where::default();
+        filter.on_nodes(scope).and("e.end_ms >= ? AND e.end_ms < ?", params![window]);
+        let sql = format!(
+            "SELECT e.stream, e.device, s.node, e.kind, CASE WHEN e.kind = 'xid' THEN e.value ELSE CAST(0 AS BIGINT) END, \
+             CAST(SUM(e.value) AS BIGINT), MIN(e.start_ms), MAX(e.end_ms) FROM event e JOIN stream s ON s.id = e.stream WHERE {} GROUP BY 1, 2, 3, 4, 5",
+            filter.sql()
+        );
+        let mut sick: BTreeMap<(String, StreamId, DeviceId), SickGpu> = BTreeMap::new();
+        for ((stream, id, node), kind, code, sum, when) in
+            self.db.all::<((StreamId, DeviceId, String), EventKind, i64, i64, Span)>(
+                &sql,
+                &filter.params,
+            )?
+        {
+            let Some(device) = self.devices(stream)?.into_iter().find(|device| device.id == id)
+            else {
+                continue;
+            };
+            let gpu = sick.entry((node.clone(), stream, id)).or_insert(SickGpu {
+                node,
+                device,
+                xids: Vec::new(),
+                ecc_corrected: 0,
+                ecc_uncorrected: 0,
+                jobs: Vec::new(),
+            });
+            match kind {
+                EventKind::Xid => gpu.xids.extend(u32::try_from(code).ok()),
+                EventKind::EccCorrected => gpu.ecc_corrected += sum,
+                EventKind::EccUncorrected => gpu.ecc_uncorrected += sum,
+            }
+            let sql = "SELECT r.run FROM record r JOIN hold h ON h.stream = r.stream AND h.record = r.id WHERE r.stream = ? AND h.device = ? \
+                AND r.end_ms >= ? AND r.start_ms <= ? AND EXISTS (SELECT 1 FROM event e WHERE e.stream = r.stream AND e.device = h.device \
+                AND e.end_ms >= r.start_ms AND (e.start_ms + e.end_ms) / 2 BETWEEN r.start_ms AND r.end_ms) LIMIT 20";
+            for run in self.db.all(sql, &params![stream, id, when])? {
+                let is_new = |job: &Job| {
+                    visible.shows(job.uid, job.account.as_deref())
+                        && !gpu.jobs.contains(&job.shown_id())
+                };
+                let job = self.run(run)?.map(|run| run.job).filter(is_new);
+                gpu.jobs.extend(job.map(|job| job.shown_id()));
+            }
+            gpu.jobs.truncate(MOST_JOBS_HIT);
+            gpu.xids.sort_unstable();
+        }
+        Ok(sick.into_values().collect())
+    }
+
+    pub fn chart(&self, scope: &Scope, window: Span, visible: &Visible) -> Result<Chart> {
+        let owners = || {
+            let mut owners = Where::default();
+            owners.owners(scope, visible);
+            owners
+        };
+        if window.len() > LONGEST_MAP || window.start < self.quarters_from()? {
+            let mut filter = owners();
+            filter.and("d.end_ms > ? AND d.start_ms < ?", params![window]);
+            let days = ["owner_day", "import_day"]
+                .map(|table| {
+                    format!(
+                        "SELECT start_ms, owner, allocated_ms, measured_ms, busy_ms FROM {table}"
+                    )
+                })
+                .join(" UNION ALL ");
+            let sql = format!(
+                "SELECT d.start_ms, d.end_ms, {} FROM ({days}) u JOIN day d ON d.start_ms = u.start_ms JOIN owner o ON o.id = u.owner WHERE {} GROUP BY 1, 2 ORDER BY 1",
+                summed(LOAD),
+                filter.sql()
+            );
+            // The sums by owner do not know their nodes.
+            return Ok(Chart {
+                steps: if scope.nodes.is_empty() {
+                    self.db.all(&sql, &filter.params)?
+                } else {
+                    Vec::new()
+                },
+                map: Vec::new(),
+            });
+        }
+
+        let step =
+            Millis(Millis::QUARTER.0 * (window.len().0 / MOST_STEPS / Millis::QUARTER.0 + 1));
+        let origin = window.start.floor(Millis::QUARTER);
+        let starts = std::iter::successors(Some(origin), |at| Some(*at + step))
+            .take_while(|at| *at < window.end);
+        let mut steps: Vec<(Span, Load)> = starts
+            .map(|at| (Span::new(at, (at + step).min(window.end)), Load::default()))
+            .collect();
+        let mut filter = owners();
+        filter
+            .on_nodes(scope)
+            .and("u.start_ms >= ? AND u.start_ms < ?", params![origin, window.end]);
+        let sql = format!(
+            "SELECT s.node, d.gpu_index, (u.start_ms - {origin}) / {step}, {} FROM usage u JOIN owner o ON o.id = u.owner JOIN stream s ON s.id = u.stream \
+             LEFT JOIN hold h ON h.stream = u.stream AND h.record = u.record AND h.slot = u.slot \
+             LEFT JOIN device d ON d.stream = h.stream AND d.id = h.device WHERE {} GROUP BY 1, 2, 3",
+            summed(LOAD),
+            filter.sql()
+        );
+        let mut gpus: BTreeMap<(usize, String, Option<GpuIndex>), Vec<Load>> = BTreeMap::new();
+        let blank = vec![Load::default(); steps.len()];
+        // A GPU that no job touched has a row too.
+        for stream in self
+            .streams()?
+            .into_iter()
+            .filter(|stream| scope.has_node(&stream.cluster, &stream.node) && !scope.picks_runs())
+        {
+            for device in self.devices(stream.id)?.iter().filter(|device| {
+                device.index.is_some()
+                    && !device.present.within(stream.known).within(window).is_empty()
+            }) {
+                gpus.insert((stream.node.len(), stream.node.clone(), device.index), blank.clone());
+            }
+        }
+        self.db.each(
+            &sql,
+            &filter.params,
+            |(node, index, at, load): (String, Option<GpuIndex>, u32, Load)| {
+                let row = gpus.entry((node.len(), node, index)).or_insert_with(|| blank.clone());
+                if let Some((total, own)) = steps.get_mut(at as usize).zip(row.get_mut(at as usize))
+                {
+                    total.1 += load;
+                    *own += load;
+                }
+                Ok(())
+            },
+        )?;
+        self.each_import(owners(), window, |_, run, each| {
+            if scope.nodes.is_empty() || scope.nodes.contains(&each.node) {
+                let row = gpus
+                    .entry((each.node.len(), each.node.clone(), None))
+                    .or_insert_with(|| blank.clone());
+                for ((span, total), own) in
+                    steps.iter_mut().zip(row).filter(|((span, _), _)| !span.within(run).is_empty())
+                {
+                    let load = spread::part(each, run, *span).into();
+                    *total += load;
+                    *own += load;
+                }
+            }
+        })?;
+
+        let (by_node, mut map) = (gpus.len() > MOST_GPU_ROWS, Vec::<(String, Vec<Load>)>::new());
+        for ((_, node, index), loads) in gpus {
+            let label =
+                index.filter(|_| !by_node).map_or(node.clone(), |index| format!("{node} {index}"));
+            match map.last_mut().filter(|row| row.0 == label) {
+                Some(row) => row.1.iter_mut().zip(loads).for_each(|(sum, load)| *sum += load),
+                None => map.push((label, loads)),
+            }
+        }
+        Ok(Chart { steps, map })
+    }
+}
