@@ -33,7 +33,8 @@ impl Tracker {
 
     /// The node had records before, up to this moment, and has lost them.
     pub fn adopt_since(&mut self, at: UnixMs) {
-        self.created = self.created.min(at);
+        // Slurm rounds an end down to its second.
+        self.created = self.created.min(at - HOOK_SLACK);
     }
 
     pub fn has_tracked(&self) -> bool {

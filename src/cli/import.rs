@@ -94,7 +94,7 @@ pub fn run(Command::Sacct(args): &Command, config: &Config) -> Result<()> {
     let parts = [
         (again, "already imported"),
         (recorded, "already recorded"),
-        (counts.other, "rows of steps, or of jobs that held no GPU"),
+        (counts.other, "left out as a step, or a job that held no GPU"),
     ];
     let rest: String = parts
         .iter()
@@ -105,7 +105,7 @@ pub fn run(Command::Sacct(args): &Command, config: &Config) -> Result<()> {
     let no_gpus = "no job has a GPU in AllocTRES: Slurm records them only if AccountingStorageTRES lists gres/gpu";
     warn((new + again + recorded == 0 && counts.other > 0).then(|| no_gpus.to_owned()));
     warn((counts.unknown_share > 0).then(|| format!("{} runs on shards are left out: import on a host with the cluster's gres.conf, which says how many make a GPU", counts.unknown_share)));
-    ensure!(counts.bad == 0, "{} rows had faults: mend them, and import again", counts.bad);
+    ensure!(counts.bad == 0, "rows with faults: {}. Mend them, and import again", counts.bad);
     Ok(())
 }
 

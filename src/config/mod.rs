@@ -19,7 +19,7 @@ use crate::model::{Millis, Zone};
 pub const PATH_VARIABLE: &str = "SGPU_CONFIG";
 const DEFAULT_PATH: &str = "/etc/sgpu/sgpu.toml";
 const TABLES: [&str; 9] =
-    ["findings", "idle", "report", "mail", "sampling", "slurm", "retention", "collector", "access"];
+    ["sampling", "slurm", "retention", "collector", "access", "findings", "idle", "report", "mail"];
 const MAX_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Debug, Deserialize)]

@@ -11,6 +11,8 @@ use crate::model::{
 
 /// A run with this many GPUs in a finding has them counted, not listed.
 const MOST_NAMED: usize = 3;
+/// The limit that Slurm's backfill gives a job that has none.
+const NO_LIMIT: Millis = Millis(365 * Millis::DAY.0);
 
 struct Judge<'a> {
     detail: &'a RunDetail,
@@ -92,9 +94,10 @@ impl Judge<'_> {
         let mut on_each: BTreeMap<&str, u32> = BTreeMap::new();
         used.iter().for_each(|hold| *on_each.entry(&hold.node).or_default() += 1);
         let (advice, flag) = match on_each.values().max() {
-            None => {
-                ("Check that the program finds its GPU, or ask for none:", "--gres=none".to_owned())
-            }
+            None => (
+                "Check that the program finds its GPU, or ask for none:",
+                "--gres=gpu:0".to_owned(),
+            ),
             Some(most) if on_each.len() as u32 == self.nodes() => {
                 ("Make the program use them all, or ask for fewer:", format!("--gres=gpu:{most}"))
             }
@@ -297,8 +300,10 @@ impl Judge<'_> {
 
     fn time_limit(&self) -> Option<Finding> {
         let run = &self.detail.run;
-        let limit = run.job.time_limit.filter(|_| {
-            run.job.state == Some(State::Completed) && run.elapsed >= self.limits.least_time
+        let limit = run.job.time_limit.filter(|limit| {
+            *limit != NO_LIMIT
+                && run.job.state == Some(State::Completed)
+                && run.elapsed >= self.limits.least_time
         })?;
         let message = format!(
             "The job took {} of the {} that it asked for.",

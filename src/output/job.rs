@@ -15,6 +15,9 @@ use crate::model::{
 const DEVICES: &str = "node index model?3 share gpu_seconds?1 utilization_percent sm_percent tensor_percent memory_peak_mib \
     power_watts energy_joules?2 temperature_peak_celsius?4 uuid?5";
 
+const IMPORTED: &str =
+    "node model share gpu_seconds utilization_percent memory_peak_mib memory_total_mib";
+
 /// A device, with the run that held it.
 struct Held<'a> {
     run: &'a Run,
@@ -227,7 +230,8 @@ fn run_text(
         writeln!(printer.out, "  {label:<8} {text}")?;
     }
     writeln!(printer.out)?;
-    printer.table(&Layout::of(&device_columns(), DEVICES), &held)?;
+    let layout = if run.usage.imported > Millis::ZERO { IMPORTED } else { DEVICES };
+    printer.table(&Layout::of(&device_columns(), layout), &held)?;
     super::timeline::print(printer, &detail.timelines)?;
     if !notes.is_empty() {
         writeln!(printer.out)?;

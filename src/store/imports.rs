@@ -1,6 +1,6 @@
 //! Runs from `sacct`. Each is a row of `run` with no record, and has sums by day but no pages.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anyhow::{Result, ensure};
 
@@ -28,6 +28,11 @@ struct Namesake {
 
 type Days = BTreeMap<(UnixMs, OwnerId, String), Usage>;
 
+/// Those by which [`is_same`] may know a job.
+fn ids(job: &Job) -> impl Iterator<Item = JobId> {
+    job.id.into_iter().chain((job.raw_id != RawJobId(0)).then_some(JobId::Plain(job.raw_id)))
+}
+
 /// By StartTime, or else by overlap. A recorded run may end after the next attempt has begun.
 fn is_same(known: (&Job, Span), job: &Job, span: Span, is_recorded: bool) -> bool {
     let has_id = (job.id.is_some() && known.0.id == job.id)
@@ -51,7 +56,12 @@ impl Store {
         );
         let default = clusters.first().map_or("default", String::as_str);
 
-        let mut known = self.namesakes(runs.iter().map(|run| &run.job))?;
+        let known = self.namesakes(runs.iter().map(|run| &run.job))?;
+        let mut by_id: HashMap<JobId, Vec<&Namesake>> = HashMap::new();
+        known
+            .iter()
+            .for_each(|old| ids(&old.job).for_each(|id| by_id.entry(id).or_default().push(old)));
+        let mut forgotten: HashSet<RunId> = HashSet::new();
         let (mut tally, mut days, mut rows) = (Imported::default(), Days::new(), Vec::new());
         let mut taken: HashMap<(&str, JobId), Vec<&Import>> = HashMap::new();
         // Of two rows for one run, the later is the newer.
@@ -63,16 +73,18 @@ impl Store {
                 continue;
             }
             twins.push(run);
-            let is_it = |old: &Namesake| {
+            let mut earlier: Vec<&Namesake> =
+                ids(&run.job).filter_map(|id| by_id.get(&id)).flatten().copied().collect();
+            earlier.retain(|old| {
                 old.cluster == cluster
                     && is_same((&old.job, old.span), &run.job, run.span, old.gpus.is_none())
-            };
-            if let Some(old) = known.iter().find(|old| old.gpus.is_none() && is_it(old)) {
+            });
+            if let Some(old) = earlier.iter().find(|old| old.gpus.is_none()) {
                 self.complete(old, &run.job)?;
                 tally.recorded += 1;
                 continue;
             }
-            let earlier: Vec<Namesake> = known.extract_if(.., |old| is_it(old)).collect();
+            earlier.retain(|old| forgotten.insert(old.id));
             earlier.iter().try_for_each(|old| self.forget(old, &mut days))?;
             *if earlier.is_empty() { &mut tally.new } else { &mut tally.again } += 1;
 

@@ -192,7 +192,7 @@ impl Store {
         )
     }
 
-    /// Finds a record's run, or makes one, .
+    /// Finds a record's run, or makes one.
     /// Records of one cluster and job id are one run if they have one StartTime or, while that is
     /// unknown, if they overlap.
     fn put_run(&self, stream: &Stream, record: &Record) -> Result<Placed> {

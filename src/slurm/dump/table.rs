@@ -13,6 +13,8 @@ const HOW: &str = "save `sacct -a -X -D -P -o JobID,JobIDRaw,JobName,User,Accoun
 pub struct Table<R> {
     source: BufReader<DecodeReaderBytes<R, Vec<u8>>>,
     line: u64,
+    /// A line that was read too soon.
+    ahead: Option<String>,
     header: String,
     delimiter: String,
     /// In lower case.
@@ -77,6 +79,7 @@ impl<R: Read> Table<R> {
         let mut table = Self {
             source,
             line: 0,
+            ahead: None,
             header: String::new(),
             delimiter: String::new(),
             names: Vec::new(),
@@ -122,6 +125,9 @@ impl<R: Read> Table<R> {
     fn next_line(&mut self) -> Result<Option<String>> {
         let mut line = String::new();
         self.line += 1;
+        if let Some(line) = self.ahead.take() {
+            return Ok(Some(line));
+        }
         let length = (&mut self.source).take(MAX_ROW_BYTES).read_line(&mut line)?;
         ensure!((length as u64) < MAX_ROW_BYTES, "line {} is longer than 1 MiB: {HOW}", self.line);
         line.truncate(line.trim_end_matches(['\r', '\n']).len());
@@ -141,10 +147,14 @@ impl<R: Read> Table<R> {
         let (name, mut values) = (self.places.get("jobname").copied(), self.split(&text));
         // A name may hold a newline.
         while values.len() < self.names.len()
-            && name == Some(values.len() - 1)
+            && name.is_some_and(|name| name < values.len())
             && self.line - number < 20
         {
             let Some(more) = self.next_line()? else { break };
+            if self.split(&more).len() >= self.names.len() {
+                (self.ahead, self.line) = (Some(more), self.line - 1);
+                break;
+            }
             text = format!("{text}\n{more}");
             values = self.split(&text);
         }

@@ -47,7 +47,12 @@ fn private_data_hides_others_jobs_and_keeps_the_totals() {
     {
         for format in ["", "--json", "--csv"] {
             let ran = rig.sgpu("dgx1", "bob", &format!("{question} {format}")).ok();
-            assert!(!ran.out.contains("alice"), "{question} {format}: {}", ran.out);
+            // A title may repeat the question.
+            assert!(
+                !ran.out.replace("time of alice", "").contains("alice"),
+                "{question} {format}: {}",
+                ran.out
+            );
         }
     }
     rig.running("dgx1", &rig.submit("alice", "-w dgx1 --gres=gpu:1", "gpu-work 600 50"), 2.0);
