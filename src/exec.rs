@@ -21,8 +21,8 @@ pub enum ExecError {
     Failed { program: String, status: ExitStatus, message: String },
     #[error("{program} gave no answer within {} s", deadline.as_secs())]
     Hung { program: String, deadline: Duration },
-    #[error("{program} printed more than {MAX_OUTPUT_MIB} MiB")]
-    TooLarge { program: String },
+    #[error("{program} printed more than {most_mib} MiB")]
+    TooLarge { program: String, most_mib: u64 },
 }
 
 /// Reads up to `limit` bytes, then closes the pipe.
@@ -30,6 +30,15 @@ fn drain(pipe: Option<impl Read>, limit: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     pipe.map_or(Ok(0), |pipe| pipe.take(limit).read_to_end(&mut bytes))?;
     Ok(bytes)
+}
+
+/// Runs asynchronous work on this thread.
+pub fn wait<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(work);
+    // A name look-up that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    result
 }
 
 /// What a thread gives. Its panic is passed on.
@@ -104,17 +113,18 @@ impl Stream {
     }
 
     /// Gives the whole output of a command that succeeds. One that is stuck in the kernel is not waited for.
-    fn collect(mut self) -> Result<String, ExecError> {
+    pub fn collect(mut self, most_mib: u64) -> Result<String, ExecError> {
         let ((done, read), pipe, program) =
             (mpsc::channel(), self.output.take(), self.program.clone());
-        thread::spawn(move || done.send(drain(pipe, MAX_OUTPUT_MIB << 20)));
+        thread::spawn(move || done.send(drain(pipe, most_mib << 20)));
         let output = read
             .recv_timeout(self.deadline)
             .map_err(|_| ExecError::Hung { program: program.clone(), deadline: self.deadline });
-        if output.as_ref().is_ok_and(|read| {
-            read.as_ref().is_ok_and(|bytes| bytes.len() as u64 >= MAX_OUTPUT_MIB << 20)
-        }) {
-            return Err(ExecError::TooLarge { program });
+        if output
+            .as_ref()
+            .is_ok_and(|read| read.as_ref().is_ok_and(|bytes| bytes.len() as u64 >= most_mib << 20))
+        {
+            return Err(ExecError::TooLarge { program, most_mib });
         }
         self.finish()?;
         let output = output?.map_err(|cause| ExecError::Start { program, cause })?;
@@ -130,12 +140,12 @@ impl Read for Stream {
 
 /// Gives the standard output of a command that succeeds.
 pub fn run(command: Command, deadline: Duration) -> Result<String, ExecError> {
-    Stream::start(command, deadline)?.collect()
+    Stream::start(command, deadline)?.collect(MAX_OUTPUT_MIB)
 }
 
 /// As [`run`], with something on its standard input.
 pub fn feed(command: Command, input: Vec<u8>, deadline: Duration) -> Result<String, ExecError> {
-    Stream::fed(command, Some(input), deadline)?.collect()
+    Stream::fed(command, Some(input), deadline)?.collect(MAX_OUTPUT_MIB)
 }
 
 #[cfg(test)]

@@ -15,6 +15,7 @@ mod graph;
 mod output;
 mod report;
 
+mod container;
 mod gpu;
 mod mail;
 mod process;

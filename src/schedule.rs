@@ -16,6 +16,13 @@ const WEEKDAYS: [&str; 8] = ["sun", "mon", "tue", "wed", "thu", "fri", "sat", "s
 #[serde(try_from = "String")]
 pub struct Schedule(Vec<cron::Schedule>);
 
+impl Schedule {
+    /// The same for the same schedule.
+    pub fn key(&self) -> String {
+        self.0.iter().map(ToString::to_string).collect::<Vec<String>>().join("; ")
+    }
+}
+
 impl Default for Schedule {
     fn default() -> Self {
         Self::parse("0 7 * * 1").expect("a valid schedule")

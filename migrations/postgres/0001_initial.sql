@@ -85,6 +85,7 @@ CREATE TABLE run (
     recorded_gpus      BIGINT NOT NULL DEFAULT 0,
     cpu_ms             BIGINT,
     ram_peak_mib       BIGINT,
+    containers         TEXT,
     imported           TEXT,
     memory_peak_mib    BIGINT,
     temperature_peak_c BIGINT,
@@ -120,6 +121,7 @@ CREATE TABLE record (
     gpus         BIGINT NOT NULL,
     cpu_ms       BIGINT,
     ram_peak_mib BIGINT,
+    containers   TEXT,
     PRIMARY KEY (stream, id)
 );
 CREATE INDEX record_by_run ON record (run);

@@ -91,6 +91,7 @@ CREATE TABLE run (
     recorded_gpus      INTEGER NOT NULL DEFAULT 0,
     cpu_ms             INTEGER,
     ram_peak_mib       INTEGER,
+    containers         TEXT,
     -- For a run from sacct, which has no record: its GPUs, as JSON.
     imported           TEXT,
     memory_peak_mib    INTEGER,
@@ -128,6 +129,7 @@ CREATE TABLE record (
     gpus         INTEGER NOT NULL,
     cpu_ms       INTEGER,
     ram_peak_mib INTEGER,
+    containers   TEXT,
     PRIMARY KEY (stream, id)
 ) WITHOUT ROWID;
 CREATE INDEX record_by_run ON record (run);

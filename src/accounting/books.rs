@@ -273,7 +273,10 @@ impl<'a> Sheet<'a> {
             .iter()
             .filter(|each| each.device == device.id && each.seen.contains(span.start));
         let users: BTreeSet<Outsider> = here
-            .filter(|process| !unplaced || (process.job.is_none() && process.uid.is_some()))
+            .filter(|process| {
+                !unplaced
+                    || (process.job.is_none() && (process.uid.is_some() || process.name.is_some()))
+            })
             .map(|process| Outsider {
                 uid: process.uid,
                 user: process.user.clone(),

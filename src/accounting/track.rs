@@ -5,14 +5,17 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    Edge, Grant, Hold, HostUse, Job, KnownBy, Mib, Millis, Portion, Record, RecordId, Span, Stamp,
-    State, UnixMs,
+    ContainerName, Edge, Grant, Hold, Holder, HostUse, Job, KnownBy, MappedBy, Mib, Millis,
+    Portion, Record, RecordId, Span, Stamp, State, UnixMs,
 };
 
 /// Slurm's times are whole seconds. A hook that is further from them than this came late.
 pub const HOOK_SLACK: Millis = Millis::seconds(2);
 /// How long a killed job may keep its GPUs after Slurm's EndTime; KillWait is 30 s by default.
 pub const KILL_GRACE: Millis = Millis::seconds(300);
+
+/// A job that starts more containers on one node has only these on record.
+const MOST_CONTAINERS: usize = 32;
 
 /// Whom to ask next about a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,6 +51,11 @@ pub struct Track {
     /// It was such an echo.
     pub void: bool,
     pub host: HostTotals,
+    #[serde(default)]
+    pub containers: Vec<ContainerName>,
+    /// When it was first seen running again after Slurm had suspended it.
+    #[serde(default)]
+    pub resumed: UnixMs,
 }
 
 impl Track {
@@ -68,6 +76,8 @@ impl Track {
             doubtful: false,
             void: false,
             host: HostTotals::default(),
+            containers: Vec::new(),
+            resumed: UnixMs::EPOCH,
         }
     }
 
@@ -112,6 +122,33 @@ impl Track {
                     (hold.device, hold.mapped_by) = (None, None);
                 }
             }
+        }
+    }
+
+    pub fn learn_container(&mut self, called: &ContainerName) {
+        let has_room = self.containers.len() < MOST_CONTAINERS;
+        match self.containers.iter_mut().find(|known| known.id == called.id) {
+            Some(known) => known.clone_from(called),
+            None if has_room || called.outlived_job => self.containers.push(called.clone()),
+            None => {}
+        }
+    }
+
+    pub fn holder(&self, now: UnixMs) -> Holder {
+        Holder {
+            id: self.job.shown_id(),
+            raw_id: self.job.raw_id,
+            uid: self.job.uid,
+            user: self.job.user.clone(),
+            account: self.job.account.clone(),
+            held_for: now - self.start().at,
+            devices: self.holds.len() as u32,
+            running_for: if self.job.state == Some(State::Suspended) {
+                Millis::ZERO
+            } else {
+                now - self.start().at.max(self.resumed)
+            },
+            is_in_doubt: self.holds.iter().any(|hold| hold.mapped_by == Some(MappedBy::Assumed)),
         }
     }
 
@@ -174,6 +211,7 @@ impl Track {
             gpus: self.holds.iter().filter(|hold| whole && hold.share.is_some()).count() as u32,
             cpu_time: self.host.cpu_time(),
             ram_peak: self.host.ram_peak,
+            containers: self.containers.clone(),
         })
     }
 }

@@ -307,6 +307,9 @@ fn confirm(track: &mut Track, seen: &Sighting, asked: Stamp) {
         // Only an Epilog told of it, and after a shrink that names another node's GPUs.
         track.holds.iter_mut().for_each(|hold| *hold = Default::default());
     }
+    if track.job.state == Some(State::Suspended) && seen.job.state == Some(State::Running) {
+        track.resumed = asked.at;
+    }
     track.job.learn(&seen.job);
     track.learn_grants(&seen.grants);
     if !matches!(track.portion, Some(Portion::MpsPercent(_))) {

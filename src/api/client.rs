@@ -18,6 +18,7 @@ use super::identity::Identity;
 use super::questions::{Context, reply};
 use super::{IMPORT, Question, Reply, blocking};
 use crate::config::{self, Config};
+use crate::exec::wait;
 use crate::model::{Import, Imported, Uid, Visible};
 use crate::store::{Place, Store};
 use crate::tls;
@@ -31,14 +32,6 @@ pub enum Source<'a> {
     Service(&'a Config),
     /// Whoever can read the file may see all of it.
     File(PathBuf, &'a Config),
-}
-
-pub fn wait<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(work);
-    // A name look-up that hangs must not hold up the exit.
-    runtime.shutdown_background();
-    result
 }
 
 impl Source<'_> {

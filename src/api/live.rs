@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::questions::{Context, Question};
 use crate::model::{
-    JobId, Millis, NodeReport, NodeStatus, Recent, Run, RunFilter, Scope, Span, Timeline, UnixMs,
+    Container, JobId, Millis, NodeReport, NodeStatus, Recent, Run, RunFilter, Scope, Span,
+    Timeline, UnixMs,
 };
 use crate::slurm::hostlist;
 
@@ -25,7 +26,7 @@ fn reports(
     warnings: &mut Vec<String>,
 ) -> Result<Vec<NodeReport>> {
     let mut nodes = store.node_reports(scope)?;
-    warnings.extend(problems(&nodes));
+    warnings.extend(problems(&nodes, |status| &status.problems));
     if let Some(own) = own.clone()
         && let Some(stream) =
             store.streams()?.pop().filter(|stream| scope.has_node(&stream.cluster, &stream.node))
@@ -51,10 +52,10 @@ fn reports(
 }
 
 /// A line for each problem, with the nodes that have it.
-fn problems(nodes: &[NodeReport]) -> Vec<String> {
+fn problems(nodes: &[NodeReport], which: fn(&NodeStatus) -> &Vec<String>) -> Vec<String> {
     let mut places: BTreeMap<&str, Vec<String>> = BTreeMap::new();
     for node in nodes {
-        for problem in node.status.iter().flat_map(|status| &status.problems) {
+        for problem in node.status.iter().flat_map(which) {
             places.entry(problem).or_default().push(node.node.clone());
         }
     }
@@ -105,6 +106,7 @@ impl Question for LiveQuestion {
                 .into_iter()
                 .for_each(|run| recent.entry((cluster.clone(), run.raw_id)).or_default().push(run));
             status.gpus.iter_mut().for_each(|gpu| gpu.processes = None);
+            status.containers.clear();
         }
         let runs = context
             .store
@@ -146,6 +148,37 @@ impl Question for GpusQuestion {
     }
 
     fn reach(&self, _: &Vec<NodeReport>) -> (Scope, UnixMs) {
+        (self.scope.clone().unwrap_or_default(), UnixMs::NEVER)
+    }
+
+    fn is_local(&self) -> bool {
+        self.scope.is_none()
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ContainersQuestion {
+    /// None for the daemon's own node.
+    pub scope: Option<Scope>,
+}
+
+impl Question for ContainersQuestion {
+    const ROUTE: &'static str = "/v1/containers";
+    const PATIENCE: Duration = Duration::from_secs(4);
+    const NEEDS_SURVEY: bool = true;
+    /// Each with its node.
+    type Answer = Vec<(String, Container)>;
+
+    fn answer(&self, context: &Context, warnings: &mut Vec<String>) -> Result<Self::Answer> {
+        let nodes = GpusQuestion { scope: self.scope.clone() }.answer(context, warnings)?;
+        warnings.extend(problems(&nodes, |status| &status.engine_problems));
+        let of_node = |NodeReport { node, status, .. }| {
+            status.unwrap_or_default().containers.into_iter().map(move |each| (node.clone(), each))
+        };
+        Ok(nodes.into_iter().flat_map(of_node).collect())
+    }
+
+    fn reach(&self, _: &Self::Answer) -> (Scope, UnixMs) {
         (self.scope.clone().unwrap_or_default(), UnixMs::NEVER)
     }
 

@@ -15,7 +15,9 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 
-pub use live::{GpusQuestion, Live, LiveQuestion, LiveRun, Subject, TimelineQuestion};
+pub use live::{
+    ContainersQuestion, GpusQuestion, Live, LiveQuestion, LiveRun, Subject, TimelineQuestion,
+};
 pub use questions::{JobQuestion, JobRun, Question, Reply};
 pub use review::{ActsQuestion, ReplayQuestion, ReviewQuestion, is_exempt};
 

@@ -55,6 +55,8 @@ pub trait Question: Serialize + DeserializeOwned + Send + Sync + 'static {
 
     /// How long a user will wait for the answer.
     const PATIENCE: Duration = Duration::from_secs(25);
+    /// A daemon asks the container engines first.
+    const NEEDS_SURVEY: bool = false;
 
     fn answer(&self, context: &Context, warnings: &mut Vec<String>) -> Result<Self::Answer>;
 

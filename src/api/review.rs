@@ -6,7 +6,10 @@ use serde::{Deserialize, Serialize};
 use super::questions::{Context, Question};
 use crate::config::Idle;
 use crate::findings::idle;
-use crate::model::{Act, BooksQuery, GroupBy, Millis, Review, Run, RunFilter, Scope, Span, UnixMs};
+use crate::model::{
+    Act, BooksQuery, GroupBy, MappedBy, Millis, Review, Run, RunDetail, RunFilter, Scope, Span,
+    UnixMs, Usage,
+};
 use crate::slurm::hostlist;
 
 /// What a replay tries where no rule is set.
@@ -135,6 +138,12 @@ impl Question for ReplayQuestion {
             "no idle rule is set, so this tries a warning after 1h and a cancellation after 2h"
                 .to_owned()
         }));
+        warnings.extend(
+            store.imports_span()?.filter(|span| !span.within(self.window).is_empty()).map(|_| {
+                "imported runs have no timeline, so they count only if they were at 0% throughout"
+                    .to_owned()
+            }),
+        );
         let mut acts = Vec::new();
         for run in store.runs(
             &RunFilter {
@@ -171,13 +180,25 @@ impl Question for ReplayQuestion {
                 span,
                 (span.len().0 / step).clamp(1, MOST_STEPS) as usize,
             )?;
-            if run.job.gpus.is_some_and(|count| count as usize > timelines.len()) {
+            let stretches = match run.usage {
+                Usage { imported, zero, .. } if imported > Millis::ZERO => {
+                    Vec::from_iter((zero == imported).then_some(span))
+                }
+                _ if run.job.gpus.is_some_and(|count| count as usize > timelines.len()) => continue,
+                _ => idle::stretches(&timelines),
+            };
+            let due = idle::replay(&rules, &run.job, &stretches);
+            let is_in_doubt = |detail: RunDetail| {
+                !detail.strays.is_empty()
+                    || detail
+                        .holds
+                        .iter()
+                        .any(|held| held.hold.mapped_by == Some(MappedBy::Assumed))
+            };
+            if due.is_empty() || is_in_doubt(store.detail(run.clone())?) {
                 continue;
             }
-            for (kind, at, since) in idle::replay(&rules, &run.job, &idle::stretches(&timelines))
-                .into_iter()
-                .filter(|act| self.window.contains(act.1))
-            {
+            for (kind, at, since) in due.into_iter().filter(|act| self.window.contains(act.1)) {
                 let worked = timelines
                     .iter()
                     .flat_map(|line| line.points())
@@ -195,6 +216,7 @@ impl Question for ReplayQuestion {
                     job: run.job.clone(),
                     since,
                     evidence,
+                    grace: rules.grace(),
                     outcome: Some(outcome),
                 });
             }

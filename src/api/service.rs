@@ -15,8 +15,8 @@ use super::client::Collector;
 use super::questions::{Context, reply};
 use super::server::{Allowances, Asked};
 use super::{
-    ActsQuestion, GpusQuestion, IMPORT, JobQuestion, LiveQuestion, Question, Refusal,
-    ReplayQuestion, Reply, ReviewQuestion, TimelineQuestion, blocking,
+    ActsQuestion, ContainersQuestion, GpusQuestion, IMPORT, JobQuestion, LiveQuestion, Question,
+    Refusal, ReplayQuestion, Reply, ReviewQuestion, TimelineQuestion, blocking,
 };
 use crate::clock;
 use crate::config::Config;
@@ -52,10 +52,11 @@ impl Health {
     /// If the recording has stalled, its last readings are not passed off as new.
     pub fn status(&self) -> NodeStatus {
         let is_fresh = clock::boot() - self.told < Millis::seconds(15);
-        NodeStatus {
-            gpus: if is_fresh { self.status.gpus.clone() } else { Vec::new() },
-            ..self.status.clone()
+        let mut status = self.status.clone();
+        if !is_fresh {
+            (status.gpus, status.containers) = Default::default();
         }
+        status
     }
 }
 
@@ -72,6 +73,8 @@ pub enum Host {
         /// Returns when the books, and the collector, are up to date, or when that takes too long.
         /// For a local question, new readings are enough.
         freshen: Box<dyn Fn(bool) + Send + Sync>,
+        /// Returns when the list of containers is new, or when that takes too long.
+        survey: Box<dyn Fn() + Send + Sync>,
         collector: Option<Arc<Collector>>,
     },
     Collector(Box<dyn Fn() -> Option<OwnCluster> + Send + Sync>),
@@ -111,6 +114,7 @@ pub fn routes(place: Place, config: &Config, host: Host) -> Router {
         route::<JobQuestion>,
         route::<LiveQuestion>,
         route::<GpusQuestion>,
+        route::<ContainersQuestion>,
         route::<TimelineQuestion>,
         route::<ReviewQuestion>,
         route::<ActsQuestion>,
@@ -131,7 +135,10 @@ async fn handle<Q: Question>(
     let (mut warnings, own, is_local) = (Vec::new(), Arc::clone(&service), question.is_local());
     if let Host::Daemon { health, collector, .. } = &service.host {
         blocking(move || {
-            if let Host::Daemon { freshen, .. } = &own.host {
+            if let Host::Daemon { freshen, survey, .. } = &own.host {
+                if Q::NEEDS_SURVEY {
+                    survey();
+                }
                 freshen(is_local);
             }
             Ok(())

@@ -7,10 +7,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::{flags, when};
-use crate::api::client::{self, Collector};
+use crate::api::client::Collector;
 use crate::api::{RETIRE, Retirement};
 use crate::clock;
 use crate::config::Config;
+use crate::exec;
 use crate::output::inert;
 
 use crate::store::{COLLECTOR_FILE, Place, Store};
@@ -110,7 +111,7 @@ fn retire(
         .context("only a collector has nodes to retire: set its `url`")?;
     for node in flags::nodes(&[nodes.to_owned()])? {
         let order = Retirement { node, cluster: cluster.cloned(), at };
-        client::wait(collector.post::<()>(RETIRE, &order, None, Duration::from_secs(30)))?;
+        exec::wait(collector.post::<()>(RETIRE, &order, None, Duration::from_secs(30)))?;
         say(&format!("{} is retired.", order.node))?;
     }
     Ok(())

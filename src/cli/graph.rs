@@ -11,9 +11,10 @@ use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 
 use super::flags;
 use super::probe::Probe;
-use crate::api::client::{self, Source};
+use crate::api::client::Source;
 use crate::api::{GpusQuestion, Subject, TimelineQuestion};
 use crate::config::Config;
+use crate::exec;
 use crate::graph::{self, Pane, Screen};
 use crate::model::{
     GpuStatus, JobId, Millis, NodeReport, NodeStatus, Scope, Span, Timeline, UnixMs,
@@ -80,7 +81,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     }));
     let (armed, is_armed) = mpsc::channel();
     forward(Box::new(move || {
-        let _ = client::wait(async {
+        let _ = exec::wait(async {
             let stop = home::stop_signal()?;
             let _ = armed.send(());
             stop.await;

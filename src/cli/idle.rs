@@ -61,6 +61,10 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     );
     let (warn_after, cancel_after) =
         (args.warn_after.map(Millis::from), args.cancel_after.map(Millis::from));
+    anyhow::ensure!(
+        warn_after.zip(cancel_after).is_none_or(|(warn, cancel)| warn < cancel),
+        UsageError("--cancel-after must be longer than --warn-after".to_owned())
+    );
     let mut reply = if args.acts {
         source.ask(&ActsQuestion { window })
     } else {
@@ -95,9 +99,14 @@ fn held_now(args: &Args, scope: &Scope, config: &Config) -> Result<()> {
                 .filter_map(|report| report.status.as_ref())
                 .flat_map(NodeStatus::devices)
                 .filter_map(|gpu| {
-                    Some(gpu.zero_for?.min(
-                        gpu.holders.iter().find(|holder| holder.raw_id == run.job.raw_id)?.held_for,
-                    ))
+                    Some(
+                        gpu.zero_for?.min(
+                            gpu.holders
+                                .iter()
+                                .find(|holder| holder.raw_id == run.job.raw_id)?
+                                .running_for,
+                        ),
+                    )
                 });
             let zero: Vec<Millis> = zero.filter(|time| *time >= LEAST).collect();
             if zero.is_empty() {

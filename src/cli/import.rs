@@ -89,7 +89,7 @@ pub fn run(Command::Sacct(args): &Command, config: &Config) -> Result<()> {
         drop(batches);
         (joined(storing), read, counts)
     });
-    let Imported { new, again, recorded } = stored?;
+    let Imported { new, again, recorded, retimed } = stored?;
     read?;
     let parts = [
         (again, "already imported"),
@@ -104,6 +104,13 @@ pub fn run(Command::Sacct(args): &Command, config: &Config) -> Result<()> {
     writeln!(io::stdout(), "Imported {new} new run{}{rest}.", if new == 1 { "" } else { "s" })?;
     let no_gpus = "no job has a GPU in AllocTRES: Slurm records them only if AccountingStorageTRES lists gres/gpu";
     warn((new + again + recorded == 0 && counts.other > 0).then(|| no_gpus.to_owned()));
+    warn(
+        (new + again + recorded + counts.other + counts.unknown_share + counts.bad == 0)
+            .then(|| "there are no rows under the header".to_owned()),
+    );
+    warn((retimed > 0).then(|| {
+        format!("{retimed} runs had been imported in another time zone, and now have these times")
+    }));
     warn((counts.unknown_share > 0).then(|| format!("{} runs on shards are left out: import on a host with the cluster's gres.conf, which says how many make a GPU", counts.unknown_share)));
     ensure!(counts.bad == 0, "rows with faults: {}. Mend them, and import again", counts.bad);
     Ok(())
@@ -129,6 +136,7 @@ fn store(args: &Args, config: &Config, batches: mpsc::Receiver<Vec<Import>>) -> 
             new: total.new + done.new,
             again: total.again + done.again,
             recorded: total.recorded + done.recorded,
+            retimed: total.retimed + done.retimed,
         };
     }
     Ok(total)
@@ -182,6 +190,9 @@ impl Reading<'_> {
         let (mut batch, mut size) = (Vec::new(), 0);
         while let Some((line, row)) = dump.read()? {
             match row {
+                Row::Run(run, _) if run.span.start > clock::wall() + Millis::DAY => {
+                    self.fault(line, "it starts in the future")
+                }
                 Row::Run(run, damage) => {
                     damage.into_iter().for_each(|damage| {
                         self.fault(line, &format!("{damage}, so it is imported unmeasured"))

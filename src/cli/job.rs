@@ -39,7 +39,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     let lines: Vec<Line> = reply.answer.iter().map(|run| run.detail.run.clone().into()).collect();
     let absent = ids.iter().filter(|id| !lines.iter().any(|line| line.run.job.goes_by(**id)));
     let absent =
-        absent.map(|id| format!("no record of job {id}: sgpu records a job  once it holds a GPU"));
+        absent.map(|id| format!("no record of job {id}: sgpu records a job once it holds a GPU"));
     warn(absent.chain(reply.warnings).chain(history::missing_nodes(&lines)));
     if args.js1 {
         for id in &ids {

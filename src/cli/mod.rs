@@ -1,6 +1,7 @@
 //! The command line. Only here is an error printed and the exit code chosen.
 
 mod admin;
+mod containers;
 mod flags;
 mod free;
 mod gpus;
@@ -27,7 +28,7 @@ use clap::{Parser, Subcommand};
 use crate::config::{Config, PATH_VARIABLE};
 use crate::output::inert;
 use crate::slurm::LIVE_COMMAND;
-use crate::{collector, daemon, gpu, hook};
+use crate::{collector, container, daemon, gpu, hook};
 
 /// Per-job GPU accounting for Slurm. With no command: the queue with its GPUs, and what is free.
 #[derive(Parser)]
@@ -50,6 +51,8 @@ enum Command {
     Gpus(gpus::Args),
     /// Plot each GPU live. Also called gpu-graph
     Graph(graph::Args),
+    /// List containers with their owners, CPUs and GPUs. Also called container-inspect
+    Containers(containers::Args),
     #[command(name = LIVE_COMMAND, hide = true)]
     LiveReadings,
     /// List past and running jobs with their GPU use, newest first
@@ -78,6 +81,9 @@ enum Command {
     },
 }
 
+/// The names under which a link to this program runs one command.
+const ALIASES: [(&str, &str); 2] = [("gpu-graph", "graph"), ("container-inspect", "containers")];
+
 /// A mistake on the command line that shows only after it is parsed.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -87,7 +93,8 @@ pub fn main() -> ExitCode {
     let mut arguments: Vec<OsString> = std::env::args_os().collect();
     let program =
         PathBuf::from(arguments.drain(..arguments.len().min(1)).next().unwrap_or_default());
-    arguments.splice(..0, program.ends_with("gpu-graph").then(|| "graph".into()));
+    let alias = ALIASES.iter().find(|(name, _)| program.ends_with(name));
+    arguments.splice(..0, alias.map(|(_, command)| command.into()));
     // The hook never goes through the parser, whose errors exit with 2 and would drain the node.
     let mut words = arguments.iter().map(|argument| argument.to_string_lossy());
     let command = match words.next() {
@@ -100,6 +107,7 @@ pub fn main() -> ExitCode {
             hook::run(arguments)
         }
         Some(gpu::CHILD_COMMAND) => gpu::serve(),
+        Some(container::CHILD_COMMAND) => container::serve(&words.next().unwrap_or_default()),
         _ => {
             return run(
                 Cli::parse_from([&OsString::from("sgpu")].into_iter().chain(&arguments)),
@@ -122,6 +130,7 @@ fn run(cli: Cli, first_word: Option<&str>) -> Result<()> {
         Some(Command::Free(args)) => free::run(&args, &config),
         Some(Command::Gpus(args)) => gpus::run(&args, &config),
         Some(Command::Graph(args)) => graph::run(&args, &config),
+        Some(Command::Containers(args)) => containers::run(&args, &config),
         Some(Command::LiveReadings) => survey::print_live(&config),
         Some(Command::History(args)) => history::run(&args, &config),
         Some(Command::Job(args)) => job::run(&args, &config),

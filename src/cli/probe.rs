@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use crate::gpu::{self, Reader};
 use crate::model::{GpuStatus, JobId};
-use crate::process::{Table, Users};
+use crate::process::{Table, Users, whereabouts};
 
 /// Without persistence mode, a start can take 1.5 s for each card.
 const LONGEST_START: Duration = Duration::from_secs(15);
@@ -48,8 +48,9 @@ impl Probe {
             if let Some(owner) = self.table.owner(process.pid, |_| None) {
                 (process.uid, process.user) =
                     (Some(owner.uid), self.users.name_by(owner.uid, deadline));
-                (process.name, process.job, process.container) =
-                    (Some(owner.name), owner.job.map(JobId::Plain), owner.container);
+                (process.name, process.job) = (Some(owner.name), owner.job.map(JobId::Plain));
+                process.whereabouts = whereabouts(process.pid);
+                process.container.clone_from(&process.whereabouts.cgroup_id);
             }
         }
         (gpus, self.reader.problems())

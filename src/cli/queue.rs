@@ -13,7 +13,7 @@ use super::warn;
 use crate::api::LiveRun;
 use crate::clock;
 use crate::config::Config;
-use crate::model::{JobId, RawJobId, RunFilter, State, Uid, UnixMs};
+use crate::model::{JobId, RawJobId, RunFilter, State, Uid, UnixMs, images};
 use crate::output::nodes::NodeLine;
 use crate::output::queue::{self, Block, QueueLine};
 use crate::slurm::{QueueJob, SlurmNode};
@@ -169,6 +169,7 @@ fn line(
             queued.models.clone()
         },
         usage: measured.map(|each| Box::new(each.run.usage)),
+        images: measured.map(|each| images(&each.run.containers)).unwrap_or_default(),
         recent: measured.map(|each| each.recent.clone()).unwrap_or_default(),
         cluster,
         now,

@@ -87,12 +87,8 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         .first_record
         .filter(|_| books.window.is_empty() || books.first_record >= Some(query.window.end))
         .map(|first| {
-            let (when, hint) = if first >= query.window.end {
-                ("begin later", "--week")
-            } else {
-                ("end earlier", "--since")
-            };
-            format!("the records {when}; they start at {}: try `sgpu report {hint}`", show(first))
+            let when = if first >= query.window.end { "begin later" } else { "end earlier" };
+            format!("the records {when}: try `sgpu report --since {}`", zone.date(first))
         });
     let is_absent =
         |node: &&String| !books.nodes.contains(node) && books.usage.imported == Millis::ZERO;

@@ -18,8 +18,18 @@ use crate::model::{Millis, Zone};
 
 pub const PATH_VARIABLE: &str = "SGPU_CONFIG";
 const DEFAULT_PATH: &str = "/etc/sgpu/sgpu.toml";
-const TABLES: [&str; 9] =
-    ["sampling", "slurm", "retention", "collector", "access", "findings", "idle", "report", "mail"];
+const TABLES: [&str; 10] = [
+    "sampling",
+    "slurm",
+    "retention",
+    "collector",
+    "access",
+    "containers",
+    "findings",
+    "idle",
+    "report",
+    "mail",
+];
 const MAX_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Debug, Deserialize)]
@@ -40,6 +50,7 @@ pub struct Config {
     pub retention: Retention,
     pub collector: Collector,
     pub access: Access,
+    pub containers: Containers,
     pub clusters: Vec<Cluster>,
     pub findings: ByPartition<Thresholds>,
     pub idle: ByPartition<Idle>,
@@ -130,6 +141,23 @@ impl Collector {
     }
 }
 
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Containers {
+    /// In place of Docker's and Podman's usual ones.
+    pub sockets: Option<Vec<PathBuf>>,
+    pub rootless: bool,
+    #[serde(deserialize_with = "workspaces")]
+    pub workspaces: Vec<String>,
+}
+
+impl Default for Containers {
+    fn default() -> Self {
+        let workspaces = ["/home/NAME", "/cluster/home/NAME", "/cluster/data/NAME"];
+        Self { sockets: None, rootless: true, workspaces: workspaces.map(str::to_owned).into() }
+    }
+}
+
 /// Another cluster for `-a`.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -166,6 +194,7 @@ impl Default for Config {
             retention: Retention::default(),
             collector: Collector::default(),
             access: Access::default(),
+            containers: Containers::default(),
             clusters: Vec::new(),
             findings: ByPartition::default(),
             idle: ByPartition::default(),
@@ -298,6 +327,16 @@ fn urls<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
     })
 }
 
+fn workspaces<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
+    let read = |value: &toml::Value| {
+        Some(value.as_str()?.to_owned())
+            .filter(|path| path.starts_with('/') && path.matches("NAME").count() == 1)
+    };
+    one_or_list(&toml::Value::deserialize(input)?, read).ok_or_else(|| {
+        D::Error::custom("give full paths with NAME for the user, such as \"/cluster/home/NAME\"")
+    })
+}
+
 fn postgres_url<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
     let url = String::deserialize(input)?;
     if url.starts_with("postgres://") || url.starts_with("postgresql://") {
@@ -376,12 +415,24 @@ mod tests {
             ("timezone = 'Mars/Olympus'", 1, "Europe/Oslo"),
             ("state_dir = 'state'", 1, "full path"),
             ("cluster = dgx", 1, "quoted"),
+            ("[idle.partitions.low]\nmost_cancellations = 0", 1, "partition low: set `interval`"),
+            ("[report]\ncost_per_kwh = -1", 2, "0 or more"),
+            ("[findings]\nlag_percent = 2500", 1, "0 to 100"),
             ("[slurm]\ngpu_map = ['3']", 2, "/dev/nvidia0"),
         ] {
             let error = Config::parse(text).unwrap_err();
             assert!(error.starts_with(&format!("line {line}: ")), "{error}");
             assert!(error.contains(fix), "{error}");
         }
+    }
+
+    #[test]
+    fn a_partition_adds_to_the_exemptions_and_can_opt_out() {
+        let text = "[idle]\nwarn_after = '1h'\ncancel_after = '2h'\nexempt_users = ['bob']\n\
+            partitions.low.exempt_users = ['carol']\npartitions.free.warn_after = 'never'";
+        let rules = Config::parse(text).unwrap().idle;
+        assert_eq!(rules.of(Some("low")).exempt_users, ["carol", "bob"]);
+        assert_eq!(rules.of(Some("free")).cancel_after, None);
     }
 
     #[test]

@@ -30,18 +30,20 @@ impl<T> ByPartition<T> {
 
 pub trait Checked: DeserializeOwned {
     /// What is wrong with settings that are each right alone.
-    fn fault(&self) -> Option<&'static str> {
-        None
+    fn fault(&self) -> Option<&'static str>;
+
+    /// Completes a partition's table from the general one.
+    fn inherit(general: &toml::Table, own: toml::Table) -> Result<toml::Table, &'static str> {
+        Ok(general.clone().into_iter().chain(own).collect())
     }
 }
 
 impl<'de, T: Checked> Deserialize<'de> for ByPartition<T> {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
         let read = |table: toml::Table| {
-            let settings: T = table
-                .try_into()
-                .map_err(|error| D::Error::custom(error.to_string().trim().replace('\n', " ")))?;
-            settings.fault().map_or(Ok(settings), |fault| Err(D::Error::custom(fault)))
+            let settings: T =
+                table.try_into().map_err(|error| error.to_string().trim().replace('\n', " "))?;
+            settings.fault().map_or(Ok(settings), |fault| Err(fault.to_owned()))
         };
         let mut general = toml::Table::deserialize(input)?;
         let own: Option<BTreeMap<String, toml::Table>> = general
@@ -50,9 +52,18 @@ impl<'de, T: Checked> Deserialize<'de> for ByPartition<T> {
             .transpose()
             .map_err(D::Error::custom)?;
         let merged = own.into_iter().flatten().map(|(name, table)| {
-            Ok((name, read(general.clone().into_iter().chain(table).collect())?))
+            let settings = T::inherit(&general, table).map_err(str::to_owned).and_then(read);
+            settings
+                .map(|settings| (name.clone(), settings))
+                .map_err(|fault| format!("in partition {name}: {fault}"))
         });
-        Ok(Self { partitions: merged.collect::<Result<_, _>>()?, general: read(general)? })
+        let both = || {
+            Ok::<Self, String>(Self {
+                general: read(general.clone())?,
+                partitions: merged.collect::<Result<_, _>>()?,
+            })
+        };
+        both().map_err(D::Error::custom)
     }
 }
 
@@ -99,7 +110,27 @@ impl Default for Thresholds {
     }
 }
 
-impl Checked for Thresholds {}
+impl Checked for Thresholds {
+    fn fault(&self) -> Option<&'static str> {
+        let percents = [
+            self.measured_percent,
+            self.low_utilization_percent,
+            self.lag_percent,
+            self.starved_cpu_percent,
+            self.starved_gpu_percent,
+            self.small_utilization_percent,
+            self.full_memory_percent,
+            self.busy_percent,
+            self.idle_sm_percent,
+            self.throttled_percent,
+            self.time_limit_percent,
+        ];
+        percents
+            .iter()
+            .any(|percent| !(0.0..=100.0).contains(percent))
+            .then_some("give each `_percent` from 0 to 100")
+    }
+}
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -135,7 +166,39 @@ impl Default for Idle {
     }
 }
 
+impl Idle {
+    pub fn grace(&self) -> Option<Millis> {
+        Some(self.cancel_after? - self.warn_after?)
+    }
+}
+
 impl Checked for Idle {
+    /// Whoever is exempt everywhere stays so.
+    fn inherit(general: &toml::Table, own: toml::Table) -> Result<toml::Table, &'static str> {
+        let mut merged = general.clone();
+        for (key, mut value) in own {
+            match (key.as_str(), &mut value) {
+                ("interval" | "most_cancellations", _) => {
+                    return Err("set `interval` and `most_cancellations` under [idle] only");
+                }
+                ("warn_after", toml::Value::String(time)) if time == "never" => {
+                    drop(merged.remove("cancel_after"))
+                }
+                (_, toml::Value::Array(list)) => list.extend(
+                    general
+                        .get(&key)
+                        .and_then(toml::Value::as_array)
+                        .into_iter()
+                        .flatten()
+                        .cloned(),
+                ),
+                _ => {}
+            }
+            merged.insert(key, value);
+        }
+        Ok(merged)
+    }
+
     fn fault(&self) -> Option<&'static str> {
         let unwarned = self
             .cancel_after
@@ -165,14 +228,22 @@ pub struct Report {
     pub mail_to: Vec<Mailbox>,
     /// Who gets each account's own report.
     pub accounts: BTreeMap<String, Recipients>,
+    #[serde(deserialize_with = "rate")]
     pub cost_per_gpu_hour: Option<f64>,
+    #[serde(deserialize_with = "rate")]
     pub cost_per_kwh: Option<f64>,
     pub currency: Option<String>,
+    #[serde(deserialize_with = "rate")]
     pub co2_kg_per_kwh: Option<f64>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct Recipients(#[serde(deserialize_with = "addresses")] pub Vec<Mailbox>);
+
+fn rate<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f64>, D::Error> {
+    let rate = Some(f64::deserialize(input)?).filter(|rate| (0.0..f64::INFINITY).contains(rate));
+    rate.map(Some).ok_or_else(|| D::Error::custom("give a rate of 0 or more"))
+}
 
 fn addresses<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Mailbox>, D::Error> {
     let read = |value: &toml::Value| value.as_str()?.parse().ok();

@@ -5,6 +5,7 @@ use crate::accounting::mapping::GpuMap;
 use crate::accounting::trace::Trace;
 use crate::accounting::track::Track;
 use crate::accounting::tracker::Tracker;
+use crate::container::Roster;
 use crate::model::{Device, GpuStatus, Holder, JobId, Millis, UnixMs};
 
 /// Work on a device this soon after a run has left it may still be that run's.
@@ -16,6 +17,7 @@ pub struct Board<'a> {
     pub map: GpuMap<'a>,
     pub tracker: &'a Tracker,
     pub watch: &'a Watch,
+    pub roster: &'a Roster,
     pub trace: &'a Trace,
     pub now: UnixMs,
 }
@@ -33,7 +35,7 @@ impl Board<'_> {
                 .iter()
                 .find(|(instance, _)| *instance == process.instance)
                 .and_then(|(_, device)| *device);
-            if let Some((known, container)) =
+            if let Some((known, whereabouts)) =
                 device.and_then(|device| self.watch.process(device.id, process.pid))
             {
                 let run = self
@@ -44,7 +46,12 @@ impl Board<'_> {
                 process.job = run.map(|track| track.job.shown_id()).or(known.job.map(JobId::Plain));
                 (process.name, process.uid, process.user) =
                     (known.name.clone(), known.uid, known.user.clone());
-                process.container = container.map(str::to_owned);
+                (process.container, process.whereabouts) =
+                    (whereabouts.cgroup_id.clone(), whereabouts.clone());
+                self.roster
+                    .around(whereabouts)
+                    .iter()
+                    .for_each(|container| process.enter(container));
             }
         }
         if card.instances.is_empty() {
@@ -60,18 +67,14 @@ impl Board<'_> {
         let claims = |track: &Track, unsure: bool| {
             track.holds.iter().any(|hold| hold.device.map_or(unsure, |id| id == device.id))
         };
-        let holders =
-            self.tracker.tracks().filter(|track| track.is_open() && claims(track, false)).map(
-                |track| Holder {
-                    id: track.job.shown_id(),
-                    raw_id: track.job.raw_id,
-                    uid: track.job.uid,
-                    user: track.job.user.clone(),
-                    account: track.job.account.clone(),
-                    held_for: self.now - track.start().at,
-                    devices: track.holds.len() as u32,
-                },
-            );
+        let holders = self
+            .tracker
+            .tracks()
+            .filter(|track| track.is_open() && claims(track, false))
+            .map(|track| {
+                let holder = track.holder(self.now);
+                Holder { is_in_doubt: holder.is_in_doubt || self.watch.has_stray(track), ..holder }
+            });
         gpu.holders = holders.collect();
         gpu.is_held = !gpu.holders.is_empty();
         gpu.slurm_index = self.map.index_of(device.id);

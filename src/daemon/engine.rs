@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use tokio::sync::watch;
 
 use super::asker::{self, Answer, Question};
+use super::containers::{self, Surveyed};
 use super::inbox::{Inbox, Letter};
 use super::link::Link;
 use super::pace::Pace;
@@ -18,7 +19,7 @@ use crate::api::service::Health;
 use crate::clock;
 use crate::config::Config;
 use crate::gpu::Reader;
-use crate::model::{Ack, Millis, NodeStatus, RawJobId, Site, Stamp, UnixMs};
+use crate::model::{Ack, Millis, NodeStatus, RawJobId, Site, Span, Stamp, UnixMs};
 use crate::slurm::conf::Conf;
 use crate::slurm::{Client, SlurmNode};
 use crate::store::{Store, Stream};
@@ -40,6 +41,7 @@ pub enum Signal {
     Answer(Box<Answer>),
     Site(Site),
     Conf(Conf),
+    Containers(Box<Surveyed>),
     /// A query waits for new readings and, if it says so, for the books to catch up.
     Freshen(Sender<()>, bool),
     /// What the collector said of a batch.
@@ -76,6 +78,8 @@ pub struct Engine {
     last_look: UnixMs,
     link: Option<Link>,
     nudges: Sender<Nudge>,
+    surveys: Sender<containers::Nudge>,
+    engine_problems: Vec<String>,
     mig_interleaved: bool,
     slurm_problem: Option<String>,
     store_problem: Option<String>,
@@ -87,7 +91,7 @@ impl Engine {
         config: Config,
         store: Store,
         signals: &Sender<Signal>,
-        nudges: Sender<Nudge>,
+        (nudges, surveys): (Sender<Nudge>, Sender<containers::Nudge>),
         health: watch::Sender<Health>,
     ) -> Result<Self> {
         if let Some(path) = &config.slurm.conf {
@@ -146,6 +150,8 @@ impl Engine {
             last_look: UnixMs::EPOCH,
             link,
             nudges,
+            surveys,
+            engine_problems: Vec::new(),
             mig_interleaved: version.is_some_and(|version| version < (23, 2)),
             slurm_problem: None,
             store_problem: None,
@@ -176,6 +182,7 @@ impl Engine {
                     self.collect();
                     self.settle();
                 }
+                Ok(Signal::Containers(surveyed)) => self.take_survey(*surveyed),
                 Ok(Signal::Site(site)) => self.take_site(site),
                 Ok(Signal::Pushed(Ok(ack))) => self.take_ack(*ack),
                 Ok(Signal::Pushed(Err(why))) => self.link.get_or_insert_default().failed(why),
@@ -248,6 +255,9 @@ impl Engine {
         self.recorder.observe(&round, started, started - LAG);
         self.last_poll = started;
         self.settle();
+        if self.recorder.wants_survey(Span::new(before, started)) {
+            let _ = self.surveys.send(None);
+        }
 
         let now = clock::both();
         let idle = self.inbox.oldest().is_none()
@@ -363,6 +373,15 @@ impl Engine {
         self.site = Some(site);
     }
 
+    fn take_survey(&mut self, Surveyed { survey, began, waiting }: Surveyed) {
+        let is_new = |problem: &&String| !self.engine_problems.contains(problem);
+        survey.problems.iter().filter(is_new).for_each(|problem| tracing::warn!("{problem:?}"));
+        self.engine_problems.clone_from(&survey.problems);
+        self.recorder.take_survey(survey, self.recorder.timebase.at(began));
+        self.commit(false);
+        drop(waiting);
+    }
+
     fn take_state(&mut self, available: bool, reason_since: Option<UnixMs>, asked: Stamp) {
         // A drain has a time of its own, between the last look and this one.
         let drained = reason_since
@@ -462,9 +481,9 @@ impl Engine {
             self.site.and_then(|site| site.private)
         };
         let status = NodeStatus {
-            gpus: self.recorder.board(self.mig_interleaved),
-            runs: Vec::new(),
             problems,
+            engine_problems: self.engine_problems.clone(),
+            ..self.recorder.board(self.mig_interleaved)
         };
         let health = Health {
             private: self.config.private_data.or(private),

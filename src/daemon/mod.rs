@@ -1,8 +1,9 @@
 //! The node daemon. One thread records (`engine`), two wait for Slurm (`asker`), one for the
-//! collector (`pusher`), and the main one serves queries and waits for a signal.
+//! collector (`pusher`), one for the container engines, and the main one serves queries and waits for a signal.
 
 mod asker;
 mod board;
+mod containers;
 mod engine;
 mod inbox;
 mod link;
@@ -41,7 +42,9 @@ pub async fn serve(config: Config) -> Result<()> {
     let ((signals, incoming), (nudges, nudged)) = (mpsc::channel(), mpsc::channel());
     let (health, health_seen) =
         tokio::sync::watch::channel(Health { private: config.private_data, ..Health::default() });
-    let engine = Engine::start(config.clone(), store, &signals, nudges.clone(), health)?;
+    let surveys = containers::start(config.containers.clone(), signals.clone());
+    let engine =
+        Engine::start(config.clone(), store, &signals, (nudges.clone(), surveys.clone()), health)?;
     let listener = home.listen(&config.socket)?;
     if collector.is_none() {
         duties::start(&config, place.clone(), Some(health_seen.clone()), None)?;
@@ -74,8 +77,12 @@ pub async fn serve(config: Config) -> Result<()> {
             push_first(Nudge::Freshen, PUSH_FOR_QUERY);
         }
     });
-    let routes =
-        service::routes(place, &config, Host::Daemon { health: health_seen, freshen, collector });
+    let survey = Box::new(move || containers::freshen(&surveys));
+    let routes = service::routes(
+        place,
+        &config,
+        Host::Daemon { health: health_seen, freshen, survey, collector },
+    );
     tokio::select! {
         () = server::serve_local(listener, routes) => {}
         () = stop => {}

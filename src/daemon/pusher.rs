@@ -10,10 +10,11 @@ use tokio::sync::watch;
 
 use super::engine::{self, Signal};
 use crate::api::PUSH;
-use crate::api::client::{self, Collector};
+use crate::api::client::Collector;
 use crate::api::service::Health;
 use crate::clock;
 use crate::config::Config;
+use crate::exec;
 use crate::model::{Ack, Batch, Cursor, Millis, UnixMs};
 use crate::store::{Place, Store};
 
@@ -99,7 +100,7 @@ impl Pusher {
     fn push_all(&mut self) -> Result<()> {
         loop {
             let batch = self.store.read(DEADLINE, None, || self.batch())?;
-            let ack: Ack = client::wait(self.collector.post(PUSH, &batch, None, DEADLINE))?;
+            let ack: Ack = exec::wait(self.collector.post(PUSH, &batch, None, DEADLINE))?;
             let mut cursor = ack.cursor.clone();
             if let Some(theirs) = &cursor
                 && !self.store.has_made(theirs)?

@@ -17,9 +17,11 @@ use crate::accounting::trace::{Piece, Trace};
 use crate::accounting::track::{self, Track};
 use crate::accounting::tracker::Tracker;
 use crate::config::Config;
+use crate::container::{self, JobHere, Roster, Survey};
 use crate::gpu::{self, Round};
 use crate::model::{
-    Clocks, Device, Event, GpuStatus, GresConf, Millis, RawJobId, RecordId, Span, UnixMs, Uptime,
+    Clocks, Device, Event, GpuStatus, GresConf, Millis, NodeStatus, RawJobId, RecordId, Span,
+    UnixMs, Uptime,
 };
 use crate::store::{Store, Stream};
 
@@ -43,6 +45,8 @@ pub struct Recorder {
     gres: GresConf,
     trace: Trace,
     watch: Watch,
+    roster: Roster,
+    stored_roster: String,
     /// Every reading up to here is in, or will never come.
     horizon: UnixMs,
     /// The last is the current one.
@@ -101,12 +105,17 @@ impl Recorder {
         uptime.push(Uptime { span: Span::new(start, start), available });
 
         let devices = store.devices(stream.id)?;
+        let (mut roster, stored_roster) =
+            (Roster::default(), store.setting("containers")?.unwrap_or_default());
+        roster.belongings = serde_json::from_str(&stored_roster).unwrap_or_default();
         let mut recorder = Self {
             tracker: Tracker::new(store.last_record_id()?, stream.created),
             inventory: Inventory { devices: devices.clone() },
             gres: GresConf::default(),
             trace: Trace::new(start, config.sampling.interval),
             watch: Watch::new(),
+            roster,
+            stored_roster,
             horizon: start,
             events: Vec::new(),
             stored_tracks: BTreeMap::new(),
@@ -165,17 +174,54 @@ impl Recorder {
         }
     }
 
-    pub fn board(&self, mig_interleaved: bool) -> Vec<GpuStatus> {
+    pub fn board(&self, mig_interleaved: bool) -> NodeStatus {
         let board = Board {
             map: self.map(mig_interleaved),
             tracker: &self.tracker,
             watch: &self.watch,
+            roster: &self.roster,
             trace: &self.trace,
             now: self.horizon,
         };
         let mut gpus = self.gpus.clone();
         gpus.iter_mut().for_each(|card| board.complete(card));
-        gpus
+        NodeStatus { containers: self.roster.measure(&gpus), gpus, ..NodeStatus::default() }
+    }
+
+    /// True if a new process is on a GPU, or if a job's containers should have stopped in a span.
+    pub fn wants_survey(&mut self, span: Span) -> bool {
+        let is_due =
+            |track: &Track| track.end().is_some_and(|end| span.contains(end.at + container::GRACE));
+        self.watch.has_met_new() || self.tracker.tracks().any(is_due)
+    }
+
+    /// Gives each container to its job, and each process to its container's owner.
+    pub fn take_survey(&mut self, survey: Survey, began: UnixMs) {
+        let awaited = self.roster.belongings.values().filter(|known| !known.called.outlived_job);
+        Vec::from_iter(awaited.map(|known| known.job.holder.raw_id))
+            .into_iter()
+            .for_each(|job| self.recall(job));
+        let here = |track: &Track| {
+            let devices = track.holds.iter().filter_map(|hold| self.inventory.get(hold.device?));
+            Some(JobHere {
+                span: track.record()?.span(),
+                holder: track.holder(began),
+                gpus: devices.map(|device| GpuStatus::from(device).name()).collect(),
+            })
+        };
+        let jobs: Vec<JobHere> = self.tracker.tracks().filter_map(here).collect();
+        self.roster.update(survey, began, &self.board(false).gpus, &jobs);
+        for known in self.roster.belongings.values() {
+            let is_its = |track: &&mut Track| {
+                track.job.raw_id == known.job.holder.raw_id
+                    && track.start().at == known.job.span.start
+            };
+            self.tracker
+                .tracks_mut()
+                .filter(is_its)
+                .for_each(|track| track.learn_container(&known.called));
+        }
+        self.unbooked = self.unbooked.min(self.watch.adopt(&self.roster));
     }
 
     /// The entries of `gpu_map` that name no device of this node.
@@ -244,6 +290,7 @@ impl Recorder {
                 }
                 if let Some(processes) = &reading.processes {
                     self.watch.note(device, processes, between.end, &self.tracker);
+                    self.unbooked = self.unbooked.min(self.watch.adopt(&self.roster));
                     listed.insert(device, between.end);
                 }
 
@@ -360,6 +407,7 @@ impl Recorder {
             ]);
         }
         let (store, mut backlog_problem) = (&self.store, None);
+        let roster = serde_json::to_string(&self.roster.belongings)?;
         let written = store.write(|| {
             store.put_samples(recut.start, &series)?;
             if !book {
@@ -368,6 +416,9 @@ impl Recorder {
             store.put_stream(&stream)?;
             store.put_setting("clock", &format!("{} {}", self.boot_id, self.timebase.origin))?;
             store.put_setting("acked", &self.acked.to_string())?;
+            if roster != self.stored_roster {
+                store.put_setting("containers", &roster)?;
+            }
             let mut devices = self
                 .inventory
                 .devices
@@ -393,6 +444,7 @@ impl Recorder {
         if book {
             self.stored_tracks.extend(changed.into_iter().map(|track| (track.id, track.clone())));
             self.booked(stream, tidy);
+            self.stored_roster = roster;
         }
         if tidy {
             self.backlog_problem = backlog_problem;

@@ -3,15 +3,18 @@
 use std::collections::BTreeMap;
 
 use crate::accounting::tenancy::Tenant;
+use crate::accounting::track::Track;
 use crate::accounting::tracker::Tracker;
+use crate::container::Roster;
 use crate::model::{
-    DeviceId, GpuProcess, HostUse, Millis, Pid, Process, ProcessKind, RawJobId, Span, UnixMs,
+    Container, DeviceId, GpuProcess, HostUse, Millis, Pid, Process, ProcessKind, RawJobId, Span,
+    UnixMs, Whereabouts,
 };
-use crate::process::{Owner, Table, Users};
+use crate::process::{Owner, Table, Users, whereabouts};
 
 /// A device that has not been read for this long no longer vouches for its processes.
 const UNSEEN: Millis = Millis::seconds(60);
-const FIRST_HUMAN_UID: u32 = 1000;
+
 /// `nvidia-cuda-mps-server`, as the kernel shortens it.
 const MPS_SERVER: &str = "nvidia-cuda-mps";
 
@@ -19,7 +22,9 @@ struct Listed {
     process: Process,
     /// It only serves others, and so is no use of the GPU.
     serves: bool,
-    container: Option<String>,
+    whereabouts: Whereabouts,
+    /// Its container says whose it is.
+    is_adopted: bool,
 }
 
 pub struct Watch {
@@ -28,6 +33,7 @@ pub struct Watch {
     live: BTreeMap<(DeviceId, Pid), Listed>,
     /// Not yet stored.
     ended: Vec<Process>,
+    met_new: bool,
 }
 
 impl Watch {
@@ -37,6 +43,7 @@ impl Watch {
             users: Users::start(),
             live: BTreeMap::new(),
             ended: Vec::new(),
+            met_new: false,
         }
     }
 
@@ -58,10 +65,16 @@ impl Watch {
                 job: None,
                 memory_peak: None,
             };
-            let Listed { process, serves, container } = self
-                .live
-                .entry((device, each.pid))
-                .or_insert_with(|| Listed { process: new(), serves: false, container: None });
+            let Listed { process, serves, whereabouts, is_adopted } =
+                self.live.entry((device, each.pid)).or_insert_with(|| {
+                    self.met_new = true;
+                    Listed {
+                        process: new(),
+                        serves: false,
+                        whereabouts: whereabouts(each.pid),
+                        is_adopted: false,
+                    }
+                });
             process.seen.end = process.seen.end.max(at);
             process.memory_peak = process.memory_peak.max(each.memory);
             let by_sluid = |sluid: &str| {
@@ -71,15 +84,16 @@ impl Watch {
                     .map(|track| track.job.raw_id)
             };
             if process.job.is_none()
-                && let Some(Owner { uid, name, job, container: inside }) =
-                    self.table.owner(each.pid, by_sluid)
+                && !*is_adopted
+                && let Some(Owner { uid, name, job }) = self.table.owner(each.pid, by_sluid)
             {
                 // The display server draws on a workstation's GPU all day.
                 *serves = name == MPS_SERVER
                     || (each.kind == ProcessKind::Graphics
                         && job.is_none()
-                        && uid.0 < FIRST_HUMAN_UID);
-                *container = inside;
+                        && whereabouts.cgroup_id.is_none()
+                        && !uid.is_human());
+
                 (process.uid, process.name, process.job) = (Some(uid), Some(name), job);
             }
             if process.user.is_none() {
@@ -88,9 +102,39 @@ impl Watch {
         }
     }
 
-    /// With its container.
-    pub fn process(&self, device: DeviceId, pid: Pid) -> Option<(&Process, Option<&str>)> {
-        self.live.get(&(device, pid)).map(|listed| (&listed.process, listed.container.as_deref()))
+    pub fn has_met_new(&mut self) -> bool {
+        std::mem::take(&mut self.met_new)
+    }
+
+    /// Gives the processes in containers to those containers' owners and jobs. Gives the time from
+    /// which that changes the books.
+    pub fn adopt(&mut self, roster: &Roster) -> UnixMs {
+        let mut since = UnixMs::NEVER;
+        for Listed { process, whereabouts, is_adopted, .. } in self.live.values_mut() {
+            let Some(Container { owner, raw_id, .. }) = roster.around(whereabouts) else {
+                continue;
+            };
+            if (process.uid, process.job) != (owner.uid, raw_id.or(process.job)) || !*is_adopted {
+                (process.uid, process.user, process.job) =
+                    (owner.uid, owner.name, raw_id.or(process.job));
+                (*is_adopted, since) = (true, since.min(process.seen.start));
+            }
+        }
+        since
+    }
+
+    pub fn process(&self, device: DeviceId, pid: Pid) -> Option<(&Process, &Whereabouts)> {
+        self.live.get(&(device, pid)).map(|listed| (&listed.process, &listed.whereabouts))
+    }
+
+    /// True if the run has a process on a device that it does not hold.
+    pub fn has_stray(&self, track: &Track) -> bool {
+        let mut own = self
+            .live
+            .values()
+            .map(|listed| &listed.process)
+            .filter(|process| process.job == Some(track.job.raw_id));
+        own.any(|process| track.holds.iter().all(|hold| hold.device != Some(process.device)))
     }
 
     pub fn is_used(&self, device: DeviceId) -> bool {
@@ -105,7 +149,7 @@ impl Watch {
             .map(|listed| &listed.process)
         {
             Some(Process { job: Some(job), .. }) => Tenant::Job(*job),
-            Some(Process { uid: Some(_), .. }) => Tenant::Stranger,
+            Some(Process { name: Some(_), .. }) => Tenant::Stranger,
             _ => Tenant::Unknown,
         }
     }

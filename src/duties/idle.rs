@@ -18,7 +18,7 @@ const OLDEST_READING: Millis = Millis::seconds(40);
 const SLURM_DEADLINE: Duration = Duration::from_secs(15);
 
 /// For how long all of a run's GPUs have been at 0%, with each node's word on it. None if any of
-/// its nodes has no fresh measurement.
+/// its nodes has no fresh measurement, or may be measuring the wrong GPUs.
 fn evidence(LiveRun { run, recent }: &LiveRun, reports: &[NodeReport]) -> Option<(Millis, String)> {
     let nodes = hostlist::expand(run.job.nodes.as_deref()?).ok()?;
     let zero_for = recent
@@ -37,6 +37,13 @@ fn evidence(LiveRun { run, recent }: &LiveRun, reports: &[NodeReport]) -> Option
             .devices()
             .filter(|gpu| gpu.holders.iter().any(|holder| holder.raw_id == run.job.raw_id))
         {
+            if gpu
+                .holders
+                .iter()
+                .any(|holder| holder.raw_id == run.job.raw_id && holder.is_in_doubt)
+            {
+                return None;
+            }
             let (uuid, age) = (gpu.uuid.as_ref().map_or("", |uuid| &uuid.0), report.age.words());
             lines.push(format!(
                 "{node} GPU {} ({uuid}) at 0% for {}, as of {age} ago",
@@ -88,6 +95,7 @@ impl Duties {
                 job: run.job.clone(),
                 since: now - zero_for,
                 evidence,
+                grace: rules.grace(),
                 outcome: None,
             };
             outcome = outcome
@@ -98,8 +106,18 @@ impl Duties {
 
     fn due(&self, act: &Act, rules: &Idle) -> Result<Option<ActKind>> {
         let general = &self.config.idle.general;
-        let kind =
-            due(rules, &act.job, act.since, self.store.last_act(act, ActKind::Warning)?, act.at);
+        // A warning under other rules promised something else.
+        let warned = self
+            .store
+            .last_act(act, ActKind::Warning)?
+            .filter(|(warning, _)| warning.grace == act.grace);
+        let kind = due(
+            rules,
+            &act.job,
+            act.since,
+            warned.map(|(warning, mailed)| (warning.at, mailed)),
+            act.at,
+        );
         if kind != Some(ActKind::Cancellation) {
             return Ok(kind);
         }
@@ -107,7 +125,7 @@ impl Duties {
         let was_tried = self
             .store
             .last_act(act, ActKind::Cancellation)?
-            .is_some_and(|(at, _)| act.at - at < Millis::HOUR);
+            .is_some_and(|(tried, _)| act.at - tried.at < Millis::HOUR);
         let has_room =
             self.store.cancellations_since(act.at - general.interval)? < general.most_cancellations;
         Ok(kind.filter(|_| has_room && !was_tried))
@@ -165,16 +183,17 @@ impl Duties {
             (act.job.shown_id(), |at: UnixMs| Cell::Instant(at).human(self.config.timezone));
         let name = inert(act.job.name.as_deref().unwrap_or_default());
         let grace =
-            rules.cancel_after.zip(rules.warn_after).map(|(cancel, warn)| (cancel - warn).words());
+            act.grace.zip(rules.cancel_after).map(|times| [times.0, times.1].map(Millis::words));
         let (subject, what) = match (act.kind, grace) {
             (ActKind::Cancellation, _) => (
                 "was cancelled: its GPUs were idle",
                 "It has been cancelled, so that others can use them.".to_owned(),
             ),
-            (_, Some(grace)) => (
+            (_, Some([grace, limit])) => (
                 "is not using its GPUs",
                 format!(
-                    "If they stay idle, it will be cancelled in {grace}. To end it now: scancel {id}"
+                    "If they stay idle, it will be cancelled in {grace}. This warning holds for a day: should they \
+                     work and then be idle for {limit}, it will be cancelled then. To end it now: scancel {id}"
                 ),
             ),
             (_, None) => {

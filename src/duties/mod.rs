@@ -7,7 +7,7 @@ mod reports;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result, ensure};
 use tokio::sync::watch;
 
 use crate::api::questions::{Context, reply};
@@ -17,6 +17,7 @@ use crate::clock;
 use crate::config::Config;
 use crate::mail::Mailer;
 use crate::model::{BootMs, Millis, Visible};
+use crate::slurm::hostlist;
 use crate::store::{Place, Store};
 
 const TICK: Millis = Millis::seconds(5);
@@ -40,10 +41,19 @@ pub fn start(
     health: Option<watch::Receiver<Health>>,
     cluster: Option<String>,
 ) -> Result<()> {
+    for rules in config.idle.all() {
+        hostlist::expand(&rules.exempt_nodes.join(","))
+            .context("correct `exempt_nodes` under [idle]")?;
+        ensure!(
+            rules.cancel_after.is_none() || config.mail.domain.is_some(),
+            "a warning must reach a job's owner before `cancel_after`: set `domain` under [mail]"
+        );
+    }
     let (mailer, config) = (Mailer::new(&config.mail)?, config.clone());
     let run = move || -> Result<()> {
         let (store, tick) =
             (Store::open(&place, config.timezone)?, TICK.min(config.idle.general.interval));
+        store.follow_schedule(&config.report.schedule.key(), clock::wall())?;
         let mut duties = Duties { config, store, mailer, health, cluster, started: clock::boot() };
         let (mut next_round, mut faults) = (clock::boot(), BTreeMap::new());
         loop {

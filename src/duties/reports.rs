@@ -21,7 +21,7 @@ impl Duties {
     pub(super) fn report(&self) -> Result<()> {
         loop {
             let (last, now) = (self.store.reported_until()?, clock::wall());
-            let Some(after) = last else { return self.store.finish_report(None, now, &[], now) };
+            let after = last.unwrap_or(now);
             let Some((at, window)) = self
                 .config
                 .report

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::{finding, place};
-use crate::model::{Finding, HoldDetail, Millis, Process, Run, RunDetail, Span, UnixMs};
+use crate::model::{
+    ContainerEngine, Finding, HoldDetail, Millis, Process, Run, RunDetail, Span, UnixMs,
+};
 
 /// Less may be a neighbour's last moment, since Slurm's times are whole seconds.
 const LEAST_OVERLAP: Millis = Millis::seconds(2);
@@ -13,10 +15,18 @@ pub fn of(detail: &RunDetail) -> Vec<Finding> {
         detail.strays.iter().map(|stray| place(&stray.node, Some(&stray.device))).collect();
     let strays = strays.into_iter().map(|gpu| {
 let message = format!("The job ran a process on {gpu}, which it does not hold. That work is not in its figures.");
-let advice = "Leave CUDA_VISIBLE_DEVICES as Slurm sets it. If the job does, sgpu's map of this node's GPUs is wrong, and an admin should set `gpu_map`.";
+let advice = "Leave CUDA_VISIBLE_DEVICES as Slurm sets it, and give a container only those GPUs. If the job does, sgpu's map of this node's GPUs is wrong, and an admin should set `gpu_map`.";
 finding("gpu_not_held", message, advice, None)
 });
-    strays.chain(detail.holds.iter().filter_map(|hold| stranger(&detail.run, hold))).collect()
+    let outlived = detail.run.containers.iter().filter(|called| called.outlived_job).map(|called| {
+ let message = format!("Container {} went on running after the job had ended.", called.name.as_ref().unwrap_or(&called.id));
+ let advice = format!("Stop it with `{} stop {}`. In a job, run a container in the foreground, or stop it on exit with `trap`.", called.engine.word(), called.id);
+ finding("container_outlived_job", message, if called.engine <= ContainerEngine::Podman { &advice } else { "End its processes." }, None)
+ });
+    strays
+        .chain(outlived)
+        .chain(detail.holds.iter().filter_map(|hold| stranger(&detail.run, hold)))
+        .collect()
 }
 
 fn stranger(run: &Run, held: &HoldDetail) -> Option<Finding> {
@@ -24,7 +34,7 @@ fn stranger(run: &Run, held: &HoldDetail) -> Option<Finding> {
     let span = Span::new(run.start.at, run.end.map_or(UnixMs::NEVER, |end| end.at));
     let is_stranger = |process: &&Process| match process.job {
         Some(job) => job != run.job.raw_id && !shared,
-        None => process.uid.is_some() && process.uid != run.job.uid,
+        None => process.name.is_some() && process.uid != run.job.uid,
     };
     let times =
         held.processes.iter().filter(is_stranger).map(|process| process.seen.within(span).len());

@@ -63,6 +63,7 @@ fn healthy() -> RunDetail {
         peaks: Peaks::default(),
         cpu_time: Some(HOUR),
         ram_peak: None,
+        containers: vec![],
     };
     RunDetail {
         run,

@@ -93,6 +93,14 @@ impl Judge<'_> {
             format!("{} did no work: 0% in all the {} measured.", names(unused)?, time.words());
         let mut on_each: BTreeMap<&str, u32> = BTreeMap::new();
         used.iter().for_each(|hold| *on_each.entry(&hold.node).or_default() += 1);
+        if self.measured.len() < self.detail.holds.len() {
+            return Some(finding(
+                "gpu_unused",
+                message,
+                "Make the program use them all, or ask for fewer.",
+                None,
+            ));
+        }
         let (advice, flag) = match on_each.values().max() {
             None => (
                 "Check that the program finds its GPU, or ask for none:",

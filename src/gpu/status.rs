@@ -53,6 +53,9 @@ fn processes(reading: &DeviceReading) -> Option<Vec<LiveProcess>> {
         kind: Some(process.kind.letters().to_owned()),
         memory: process.memory,
         instance: reading.identity.instance,
+        utilization_percent: reading.process_use.as_ref().map(|active| {
+            active.iter().find(|(pid, _)| *pid == process.pid).map_or(0.0, |(_, part)| part / 10.0)
+        }),
         ..LiveProcess::default()
     });
     Some(all.collect())

@@ -42,6 +42,11 @@ number! {
 
 impl Uid {
     pub const ROOT: Self = Self(0);
+
+    /// False for the system's accounts, and for `nobody`.
+    pub fn is_human(self) -> bool {
+        self.0 >= 1000 && self.0 != 65534
+    }
 }
 
 /// A device's lasting name.

@@ -1,7 +1,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    DeviceId, JobId, Mib, Millis, RawJobId, RecordId, Share, SlurmIndex, Span, Uid, UnixMs, words,
+    ContainerName, DeviceId, JobId, Mib, Millis, RawJobId, RecordId, Share, SlurmIndex, Span, Uid,
+    UnixMs, words,
 };
 
 words! {
@@ -222,6 +223,8 @@ pub struct Record {
     pub gpus: u32,
     pub cpu_time: Option<Millis>,
     pub ram_peak: Option<Mib>,
+    #[serde(default)]
+    pub containers: Vec<ContainerName>,
 }
 
 impl Record {

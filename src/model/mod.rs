@@ -1,5 +1,6 @@
 //! Ids, units and records. Knows nothing of Slurm's text, NVML, SQL or the terminal.
 
+mod container;
 mod device;
 mod ids;
 mod job;
@@ -14,6 +15,7 @@ mod units;
 mod usage;
 mod zone;
 
+pub use container::*;
 pub use device::*;
 pub use ids::*;
 pub use job::*;
@@ -63,6 +65,7 @@ macro_rules! words {
             $($(#[$each])* #[serde(rename = $word)] $variant,)*
         }
 
+        #[allow(dead_code, reason = "not every such enum is read back")]
         impl $name {
             pub const ALL: &[Self] = &[$(Self::$variant),*];
 

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Capacity, Device, Edge, Event, Hold, Job, JobId, Mib, Millis, Peaks, Process, RunId, Span,
-    State, Timeline, Uid, UnixMs, Usage, words,
+    Capacity, ContainerName, Device, Edge, Event, Hold, Job, JobId, Mib, Millis, Peaks, Process,
+    RunId, Span, State, Timeline, Uid, UnixMs, Usage, words,
 };
 
 /// Each list that is not empty must match.
@@ -58,7 +58,7 @@ pub struct RunFilter {
     /// Runs that overlap it.
     pub window: Option<Span>,
     pub open_only: bool,
-    /// Only recorded runs that were at 0% for some of the time.
+    /// Only runs that were at 0% for some of the time.
     pub with_zero: bool,
     /// The newest so many.
     pub limit: Option<u32>,
@@ -99,6 +99,8 @@ pub struct Run {
     pub cpu_time: Option<Millis>,
     /// On its fullest node.
     pub ram_peak: Option<Mib>,
+    #[serde(default)]
+    pub containers: Vec<ContainerName>,
 }
 
 /// A hold with what was booked to it, and what else happened on its device meanwhile.

@@ -42,10 +42,13 @@ pub struct ImportedGpus {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Imported {
     pub new: u64,
-    /// They had been imported before, and are now as this import has them.
+    /// They had been imported before, and have taken what this import adds.
     pub again: u64,
     /// A daemon has recorded them, and its figures stand.
     pub recorded: u64,
+    /// Of those imported again, the ones that had been read in another time zone.
+    #[serde(default)]
+    pub retimed: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -146,5 +149,8 @@ pub struct Act {
     pub since: UnixMs,
     /// The readings and the rule that it rested on.
     pub evidence: String,
+    /// The time that the rule leaves between a warning and the cancellation.
+    #[serde(default)]
+    pub grace: Option<Millis>,
     pub outcome: Option<String>,
 }

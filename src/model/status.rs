@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Celsius, Device, GpuIndex, GpuUuid, Instance, JobId, Mib, Millis, Minor, Peaks, Pid, RawJobId,
-    SlurmIndex, Span, Uid, UnixMs, Usage, Visible,
+    Celsius, Container, Device, GpuIndex, GpuName, GpuUuid, Instance, JobId, Mib, Millis, Minor,
+    Peaks, Pid, RawJobId, SlurmIndex, Span, Uid, UnixMs, Usage, Visible, Whereabouts,
 };
 
 /// The settings of the running controller and slurmdbd that bear on sgpu.
@@ -25,14 +25,21 @@ pub struct NodeStatus {
     pub runs: Vec<Recent>,
     /// Why something is not being recorded.
     pub problems: Vec<String>,
+    pub containers: Vec<Container>,
+    /// Why some containers are missing.
+    pub engine_problems: Vec<String>,
+}
+
+/// What a job can hold: the MIG instances, and the cards that have none.
+pub fn devices(cards: &[GpuStatus]) -> impl Iterator<Item = &GpuStatus> {
+    cards.iter().flat_map(|card| {
+        if card.instances.is_empty() { std::slice::from_ref(card) } else { &card.instances }
+    })
 }
 
 impl NodeStatus {
-    /// What a job can hold: the MIG instances, and the cards that have none.
     pub fn devices(&self) -> impl Iterator<Item = &GpuStatus> {
-        self.gpus.iter().flat_map(|card| {
-            if card.instances.is_empty() { std::slice::from_ref(card) } else { &card.instances }
-        })
+        devices(&self.gpus)
     }
 
     /// For how long all of a run's GPUs here have been measured at 0%. None unless each is being measured.
@@ -45,7 +52,7 @@ impl NodeStatus {
         let is_whole = |holder: &Holder| held().count() == holder.devices as usize;
         held()
             .map(|(gpu, holder)| {
-                Some(gpu.zero_for.filter(|_| is_whole(holder))?.min(holder.held_for))
+                Some(gpu.zero_for.filter(|_| is_whole(holder))?.min(holder.running_for))
             })
             .min()?
     }
@@ -55,6 +62,7 @@ impl NodeStatus {
         let hide = |gpu: &mut GpuStatus| {
             gpu.holders.retain(|holder| visible.shows(holder.uid, holder.account.as_deref()))
         };
+        self.containers.retain(|each| visible.shows(each.owner.uid, each.account.as_deref()));
         for card in &mut self.gpus {
             hide(card);
             card.instances.iter_mut().for_each(hide);
@@ -102,6 +110,10 @@ impl GpuStatus {
             .map_or(self.index.to_string(), |place| format!("{}.{}", self.index, place.gpu))
     }
 
+    pub fn name(&self) -> GpuName {
+        GpuName { index: Some(self.index), label: self.label() }
+    }
+
     /// Who has it, in a few words.
     pub fn holder(&self) -> Option<String> {
         let named = self
@@ -138,6 +150,8 @@ impl GpuStatus {
                     account: None,
                     held_for: Millis::ZERO,
                     devices: 1,
+                    running_for: Millis::ZERO,
+                    is_in_doubt: true,
                 })
             });
         self.holders = holders.collect();
@@ -168,6 +182,12 @@ pub struct Holder {
     pub held_for: Millis,
     /// How many it holds on this node.
     pub devices: u32,
+    /// Since it began, or was last suspended.
+    #[serde(default)]
+    pub running_for: Millis,
+    /// It may be at work on other GPUs than those that sgpu takes for its own.
+    #[serde(default)]
+    pub is_in_doubt: bool,
 }
 
 impl Holder {
@@ -188,7 +208,24 @@ pub struct LiveProcess {
     pub uid: Option<Uid>,
     pub user: Option<String>,
     pub job: Option<JobId>,
+    /// The short id.
     pub container: Option<String>,
+    pub container_name: Option<String>,
+    pub image: Option<String>,
+    pub utilization_percent: Option<f64>,
+    #[serde(skip)]
+    pub whereabouts: Whereabouts,
+}
+
+impl LiveProcess {
+    /// Docker's processes look like root's, and lie outside their job.
+    pub fn enter(&mut self, container: &Container) {
+        let called = container.called.clone();
+        (self.container, self.container_name, self.image) =
+            (Some(called.id), called.name, called.image);
+        (self.uid, self.user, self.job) =
+            (container.owner.uid, container.owner.name.clone(), container.job.or(self.job));
+    }
 }
 
 /// A device's readings over the equal steps of a window.

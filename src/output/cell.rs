@@ -15,6 +15,8 @@ pub enum Cell {
     /// Text that sorts by its numbers.
     Id(Vec<u32>, String),
     Names(Vec<String>),
+    /// Unlike names, they make no hostlist.
+    Texts(Vec<String>),
     Indexes(Vec<u32>),
     Count(i64),
     Fraction(f64),
@@ -89,6 +91,7 @@ impl Cell {
             Self::Text(_)
                 | Self::Id(..)
                 | Self::Names(_)
+                | Self::Texts(_)
                 | Self::Indexes(_)
                 | Self::Flag(_)
                 | Self::Instant(_)
@@ -132,7 +135,7 @@ impl Cell {
         match self {
             Self::Text(text) | Self::Id(_, text) | Self::Map(text) => text.as_str().into(),
             Self::Blank => Value::Null,
-            Self::Names(names) => names.clone().into(),
+            Self::Names(names) | Self::Texts(names) => names.clone().into(),
             Self::Indexes(indexes) => indexes.clone().into(),
             Self::Count(count) | Self::Memory(Mib(count)) | Self::Temperature(Celsius(count)) => {
                 (*count).into()
@@ -186,6 +189,7 @@ impl Cell {
                 })
                 .to_string(),
             Self::Names(names) if names.is_empty() => "-".to_owned(),
+            Self::Texts(texts) => inert(&texts.join(",")),
             Self::Names(names) => inert(&hostlist::compress(names)),
             Self::Indexes(indexes) if indexes.is_empty() => "-".to_owned(),
             Self::Indexes(indexes) => {

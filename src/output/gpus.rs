@@ -44,7 +44,7 @@ fn gpu_columns<'a>() -> [Column<Line<'a>>; 18] {
     ]
 }
 
-fn process_columns<'a>() -> [Column<(Line<'a>, &'a LiveProcess)>; 11] {
+fn process_columns<'a>() -> [Column<(Line<'a>, &'a LiveProcess)>; 13] {
     [
         column("node", "NODE", |(line, _)| Cell::word(line.node)),
         column("gpu", "GPU", |(line, process)| {
@@ -65,7 +65,11 @@ fn process_columns<'a>() -> [Column<(Line<'a>, &'a LiveProcess)>; 11] {
             Cell::text(&process.user.clone().or(process.uid.map(|uid| uid.to_string())))
         }),
         column("job_id", "JOBID", |(_, process)| Cell::id(&process.job?.to_string())),
-        column("container", "CONTAINER", |(_, process)| Cell::text(&process.container)),
+        column("container", "CONTAINER-ID", |(_, process)| Cell::text(&process.container)),
+        column("container_name", "CONTAINER", |(_, process)| {
+            Cell::text(&process.container_name.clone().or(process.container.clone()))
+        }),
+        column("image", "IMAGE", |(_, process)| Cell::text(&process.image)),
         column("gpu_instance", "GI", |(_, process)| {
             Cell::count(process.instance.map(|place| place.gpu))
         }),
@@ -132,7 +136,9 @@ pub fn print(
                     column.key == key && all.iter().any(|row| (column.cell)(row).is_some())
                 })
             };
-            let owners = those_needed(&["user", "job_id", "container"].map(|key| (key, has(key))));
+            let owners = those_needed(
+                &["user", "job_id", "container_name", "image"].map(|key| (key, has(key))),
+            );
             if !all.is_empty() && printer.header {
                 printer.section("Processes:")?;
                 printer.table(

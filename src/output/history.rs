@@ -6,8 +6,8 @@ use std::io::{self, Write};
 use serde_json::json;
 
 use super::usage::{self, HasUsage};
-use super::{Cell, Column, Format, Layout, Printer, column};
-use crate::model::{JobId, Millis, RawJobId, Run, State, Usage};
+use super::{Cell, Column, Format, Layout, Printer, column, those_needed};
+use crate::model::{JobId, Millis, RawJobId, Run, State, Usage, images};
 use crate::slurm::hostlist;
 
 const DEFAULT: &str = "job_id name user account?6 partition?7 state nodes?5 start?1 elapsed_seconds gpus \
@@ -61,6 +61,7 @@ impl Line {
         run.elapsed = run.elapsed.max(more.elapsed);
         run.cpu_time = run.cpu_time.into_iter().chain(more.cpu_time).reduce(|a, b| a + b);
         run.ram_peak = run.ram_peak.max(more.ram_peak);
+        run.containers.extend(more.containers);
         // What most needs a look stands for the array.
         let concern = |state: Option<State>| {
             state.map(|state| {
@@ -161,6 +162,16 @@ pub fn columns() -> Vec<Column<Line>> {
         column("start_known_by", "START-BY", |line| Cell::word(Some(line.run.start.by.word()))),
         column("end_known_by", "END-BY", |line| Cell::word(line.run.end.map(|end| end.by.word()))),
         column("missing_nodes", "MISSING", |line| Some(Cell::Names(line.missing_nodes()))),
+        column("containers", "CONTAINER", |line| {
+            Some(Cell::Texts(
+                line.run
+                    .containers
+                    .iter()
+                    .map(|each| each.name.clone().unwrap_or(each.id.clone()))
+                    .collect(),
+            ))
+        }),
+        column("images", "IMAGE", |line| Some(Cell::Texts(images(&line.run.containers)))),
         column("runs", "RUNS", |line| Cell::count(Some(line.runs))),
     ]);
     columns
@@ -178,7 +189,8 @@ pub fn print(
         Format::Json => printer.json(json!({ "jobs": printer.objects(&all, lines), "total": printer.object(&usage::columns(), &total) })),
         Format::Csv | Format::Parsable(_) => printer.separated(&all, lines),
         Format::Table => {
-            printer.table(&chosen.unwrap_or_else(|| Layout::of(&all, DEFAULT)), lines)?;
+            let images = those_needed(&[("images?2", lines.iter().any(|line| !line.run.containers.is_empty()))]);
+ printer.table(&chosen.unwrap_or_else(|| Layout::of(&all, &format!("{DEFAULT} {images}"))), lines)?;
             let runs: u32 = lines.iter().map(|line| line.runs).sum();
             if !printer.header || runs == 0 {
                 return Ok(());

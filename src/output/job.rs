@@ -8,8 +8,8 @@ use super::history::{self, Line};
 use super::usage::{self, HasUsage};
 use super::{Cell, Column, Format, Layout, Printer, column, inert};
 use crate::model::{
-    Device, Event, EventKind, Finding, HoldDetail, KnownBy, Metric, Millis, Process, Run,
-    RunDetail, State, Timeline, Usage,
+    ContainerName, Device, Event, EventKind, Finding, HoldDetail, KnownBy, Metric, Millis, Process,
+    Run, RunDetail, State, Timeline, Usage,
 };
 
 const DEVICES: &str = "node index model?3 share gpu_seconds?1 utilization_percent sm_percent tensor_percent memory_peak_mib \
@@ -221,6 +221,7 @@ fn run_text(
         ),
         ("RAM", parts(&[("{} allocated", "memory_mib"), ("{} at the peak", "ram_peak_mib")])),
         ("GPUs", usage::summary(&run.usage, |cell| printer.show(cell))),
+        ("In", inert(&run.containers.iter().map(container).collect::<Vec<String>>().join(", "))),
     ];
     let held = held(detail);
     let notes = notes(printer, run, &held);
@@ -246,6 +247,15 @@ fn run_text(
         sbatch.iter().try_for_each(|line| writeln!(printer.out, "      {}", inert(line)))?;
     }
     Ok(())
+}
+
+fn container(called: &ContainerName) -> String {
+    let image = called.image.as_ref().map(|image| format!(" ({image})")).unwrap_or_default();
+    format!(
+        "{} container {}{image}",
+        called.engine.word(),
+        called.name.as_ref().unwrap_or(&called.id)
+    )
 }
 
 /// What happened to the hardware, and what limits the figures.

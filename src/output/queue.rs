@@ -34,6 +34,7 @@ pub struct QueueLine {
     pub gpus: Option<u32>,
     pub models: Vec<String>,
     pub usage: Option<Box<Usage>>,
+    pub images: Vec<String>,
     /// On each of its nodes that is in contact.
     pub recent: Vec<Recent>,
     pub now: UnixMs,
@@ -82,7 +83,7 @@ impl QueueLine {
     }
 }
 
-const JOB: [Column<QueueLine>; 26] = [
+const JOB: [Column<QueueLine>; 27] = [
     column("job_id", "JOBID", |line| Cell::id(&line.queued.shown_id)),
     column("raw_id", "JOBIDRAW", |line| Cell::count(Some(line.queued.job.raw_id.0))),
     column("cluster", "CLUSTER", |line| Cell::text(&line.cluster)),
@@ -112,6 +113,7 @@ const JOB: [Column<QueueLine>; 26] = [
         Portion::Shards(count) => Some(Cell::Count(count.cast_signed())),
         _ => (!line.has_unknown_part()).then_some(Cell::Count(0)),
     }),
+    column("images", "IMAGE", |line| line.usage.as_ref().map(|_| Cell::Texts(line.images.clone()))),
     column("utilization_now_percent", "NOW", |line| {
         line.recent
             .iter()
@@ -253,8 +255,9 @@ fn job_tables(printer: &mut Printer<impl Write>, block: &Block) -> io::Result<()
     ];
     let keys = format!(
         "job_id name user partition?8 {} start?6 elapsed_seconds time_left_seconds?7 cpus?4 memory_mib?5 holds \
-         utilization_now_percent utilization_percent gpu_memory_mib?3 zero_for_seconds?2",
-        those_needed(&optional)
+         utilization_now_percent utilization_percent gpu_memory_mib?3 zero_for_seconds?2 {}",
+        those_needed(&optional),
+        those_needed(&[("images?3", running.iter().any(|line| !line.images.is_empty()))])
     );
     if !running.is_empty() {
         printer.table(&Layout::of(&columns, &keys), running)?;

@@ -14,7 +14,8 @@ pub const NARROW: usize = 80;
 /// Free text is cut to this before an extra column is given up, and never below the least.
 const COMFORTABLE: usize = 14;
 const LEAST: usize = 8;
-const FREE_TEXT: [&str; 5] = ["NAME", "MODEL", "REASON", "HELD-BY", "OUTCOME"];
+const FREE_TEXT: [&str; 7] =
+    ["NAME", "IMAGE", "CONTAINER", "MODEL", "REASON", "HELD-BY", "OUTCOME"];
 
 /// The columns of a table, each with whether and how it may give way.
 pub struct Layout<R>(Vec<(Column<R>, Fit)>);

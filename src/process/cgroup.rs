@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::model::{Mib, Millis, RawJobId};
+use crate::model::{Mib, Millis, RawJobId, Uid};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum JobName {
@@ -37,6 +37,12 @@ pub fn job_in(path: &str) -> Option<(JobName, String)> {
 pub fn container_in(path: &str) -> Option<String> {
     let is_id = |word: &&str| word.len() == 64 && word.bytes().all(|byte| byte.is_ascii_hexdigit());
     path.split(['/', '-', '.']).find(is_id).map(|id| id[..12].to_owned())
+}
+
+/// The user whose slice a cgroup is in.
+pub fn user_in(path: &str) -> Option<Uid> {
+    path.split('/')
+        .find_map(|part| part.strip_prefix("user-")?.strip_suffix(".slice")?.parse().ok())
 }
 
 fn keyed(path: &Path, keys: &[&str]) -> Option<u64> {

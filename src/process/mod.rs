@@ -3,6 +3,8 @@
 mod cgroup;
 mod table;
 mod users;
+mod whereabouts;
 
 pub use table::{Owner, Table};
 pub use users::{Users, user_id, user_name};
+pub use whereabouts::{mount_namespace, whereabouts};

@@ -10,15 +10,13 @@ use super::cgroup::{self, JobName};
 use crate::model::{HostUse, Mib, Millis, Pid, RawJobId, Uid};
 
 const CGROUPS: &str = "/sys/fs/cgroup";
-const MAX_ANCESTORS: u32 = 128;
+pub const MAX_ANCESTORS: u32 = 128;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Owner {
     pub uid: Uid,
     pub name: String,
     pub job: Option<RawJobId>,
-    /// The short id.
-    pub container: Option<String>,
 }
 
 /// A step's own slurmstepd, with its job.
@@ -45,7 +43,7 @@ pub struct Table {
     hosts: Vec<PathBuf>,
 }
 
-fn open(pid: Pid) -> Option<(Process, Stat)> {
+pub fn open(pid: Pid) -> Option<(Process, Stat)> {
     let process = Process::new(pid.0.try_into().ok()?).ok()?;
     let stat = process.stat().ok()?;
     Some((process, stat))
@@ -79,13 +77,7 @@ impl Table {
             JobName::Sluid(sluid) => job_of_sluid(&sluid),
         });
         let job = by_cgroup.or_else(|| self.step(&process, &stat, 0).map(|step| step.job));
-        let container = process
-            .cgroups()
-            .ok()?
-            .0
-            .iter()
-            .find_map(|group| cgroup::container_in(&group.pathname));
-        Some(Owner { uid: Uid(process.status().ok()?.ruid), name: stat.comm, job, container })
+        Some(Owner { uid: Uid(process.status().ok()?.ruid), name: stat.comm, job })
     }
 
     fn step(&mut self, process: &Process, stat: &Stat, depth: u32) -> Option<Step> {

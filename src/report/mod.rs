@@ -34,7 +34,8 @@ impl Report {
             books.rounded.then(|| format!("The detail to cut this window exactly has expired, so it is rounded out to {} to {}.", show(books.window.start), show(books.window.end))),
             (books.usage.imported > Millis::ZERO).then(|| format!("{} is imported from sacct and spread evenly over each run, so capacity is unknown.", Cell::GpuTime(books.usage.imported).human(zone))),
             (energy > Millis::ZERO && energy.0 * 100 < books.usage.allocated.0 * 99).then(|| format!("Energy is known for only {}% of the allocated time.", 100 * energy.0 / books.usage.allocated.0)),
-            books.first_record.filter(|first| books.window.contains(*first) && *first > books.window.start).map(|first| format!("The records begin at {}.", show(first))),
+            books.first_record.filter(|first| review.before.as_ref().unwrap_or(books).window.start < *first && *first < books.window.end).map(|first| format!("The records begin at {}, so a period that starts before then is incomplete.", show(first))),
+            (config.report.cost_per_kwh.is_some() && books.usage.joules().is_none() && books.usage.allocated > Millis::ZERO).then(|| "The cost is unknown, since `cost_per_kwh` is set and no energy was measured.".to_owned()),
             output::lacking(coverage, zone).map(|text| format!("Incomplete: {text}.")),
         ];
         Self {

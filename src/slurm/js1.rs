@@ -19,7 +19,7 @@ const MAX_BYTES: u64 = 4 << 20;
 #[serde(default)]
 pub struct Summary {
     pub nodes: BTreeMap<String, Node>,
-    total_time: f64,
+    pub total_time: f64,
     gpus: u32,
 }
 
@@ -50,8 +50,10 @@ pub fn mib(bytes: Option<&serde_json::Number>) -> Option<Mib> {
 
 /// None for a comment that holds no summary.
 pub fn read(comment: &str) -> Result<Option<Summary>> {
-    let Some(text) =
-        comment.trim().strip_prefix(PREFIX).filter(|text| !matches!(*text, "Short" | "None"))
+    let Some(text) = comment
+        .split([' ', ';'])
+        .find_map(|word| word.strip_prefix(PREFIX))
+        .filter(|text| !matches!(*text, "Short" | "None"))
     else {
         return Ok(None);
     };

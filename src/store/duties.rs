@@ -8,6 +8,7 @@ use super::field::{Where, columns, params};
 use crate::model::{Act, ActKind, Letter, Millis, Span, UnixMs, Visible};
 
 const REPORTED: &str = "reported_until_ms";
+const SCHEDULE: &str = "report_schedule";
 /// Longer than sending can take.
 const LEASE: Millis = Millis::seconds(180);
 const FIRST_RETRY: Millis = Millis::seconds(5);
@@ -25,7 +26,18 @@ impl Store {
         Ok(self.number(REPORTED)?.map(UnixMs))
     }
 
-    /// Moves that on and posts the report's letters, unless someone else has done so meanwhile.
+    /// A new schedule begins now, and owes nothing for the past.
+    pub fn follow_schedule(&self, key: &str, now: UnixMs) -> Result<()> {
+        self.write(|| {
+            if self.setting(SCHEDULE)?.as_deref() == Some(key) {
+                return Ok(());
+            }
+            self.put_setting(SCHEDULE, key)?;
+            self.put_setting(REPORTED, &now.to_string())
+        })
+    }
+
+    /// Moves `reported_until` on and posts the report's letters, unless someone else has done so meanwhile.
     pub fn finish_report(
         &self,
         from: Option<UnixMs>,
@@ -94,11 +106,14 @@ impl Store {
         })
     }
 
-    /// When a run last had an act of a kind, and when its letter was sent.
-    pub fn last_act(&self, like: &Act, kind: ActKind) -> Result<Option<(UnixMs, Option<UnixMs>)>> {
-        let sql = "SELECT a.at_ms, o.sent_ms FROM act a LEFT JOIN outbox o ON o.id = a.letter \
+    /// A run's last act of a kind, and when its letter was sent.
+    pub fn last_act(&self, like: &Act, kind: ActKind) -> Result<Option<(Act, Option<UnixMs>)>> {
+        let sql = "SELECT a.content, o.sent_ms FROM act a LEFT JOIN outbox o ON o.id = a.letter \
             WHERE a.raw_id = ? AND a.cluster = ? AND a.slurm_start_ms = ? AND a.kind = ? ORDER BY a.at_ms DESC LIMIT 1";
-        self.db.one(sql, &params![like.job.raw_id, like.cluster, like.job.slurm_start, kind])
+        let row: Option<(String, Option<UnixMs>)> = self
+            .db
+            .one(sql, &params![like.job.raw_id, like.cluster, like.job.slurm_start, kind])?;
+        row.map(|(content, sent)| Ok((serde_json::from_str(&content)?, sent))).transpose()
     }
 
     pub fn cancellations_since(&self, since: UnixMs) -> Result<u32> {

@@ -3,10 +3,10 @@
 use anyhow::{Context, Result, bail};
 
 use crate::model::{
-    ActKind, Capacity, Celsius, Device, DeviceId, Edge, Event, EventKind, GpuIndex, GpuUuid, Grant,
-    Hold, Instance, Job, JobId, KnownBy, MappedBy, Mib, Millis, Minor, Owner, OwnerId, Peaks, Pid,
-    Process, RawJobId, RecordId, RunId, Scope, Share, SlurmIndex, Span, State, StreamId, Uid,
-    UnixMs, Uptime, Usage, Visible,
+    ActKind, Capacity, Celsius, ContainerName, Device, DeviceId, Edge, Event, EventKind, GpuIndex,
+    GpuUuid, Grant, Hold, Instance, Job, JobId, KnownBy, MappedBy, Mib, Millis, Minor, Owner,
+    OwnerId, Peaks, Pid, Process, RawJobId, RecordId, RunId, Scope, Share, SlurmIndex, Span, State,
+    StreamId, Uid, UnixMs, Uptime, Usage, Visible,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -220,6 +220,23 @@ stored_as!(u32, |n| n.0, |n| Some(Self(n)); RawJobId, Uid, Pid, SlurmIndex, Mino
 stored_as!(String, |uuid| uuid.0.clone(), |text| Some(Self(text)); GpuUuid);
 stored_as!(String, |id| id.to_string(), |text| Self::parse(&text); JobId);
 stored_as!(String, |each| each.word().to_owned(), |text| Self::from_word(&text); State, KnownBy, MappedBy, EventKind, ActKind);
+
+/// As JSON, or null if there are none.
+impl Put for Vec<ContainerName> {
+    fn put(&self, out: &mut Vec<Value>) {
+        serde_json::to_string(self).ok().filter(|_| !self.is_empty()).put(out);
+    }
+}
+
+impl Take for Vec<ContainerName> {
+    fn take(row: &mut Row) -> Result<Self> {
+        Ok(<Option<String> as Take>::take(row)?
+            .as_deref()
+            .map(serde_json::from_str)
+            .transpose()?
+            .unwrap_or_default())
+    }
+}
 
 /// A struct whose fields are adjoining columns.
 macro_rules! columns {

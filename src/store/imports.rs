@@ -8,7 +8,7 @@ use super::Store;
 use super::field::{JOB, PEAKS, SUMS, Value, Where, params};
 use crate::accounting::spread;
 use crate::model::{
-    Device, DeviceId, Hold, HoldDetail, Import, Imported, ImportedGpus, Job, JobId, KnownBy,
+    Device, DeviceId, Hold, HoldDetail, Import, Imported, ImportedGpus, Job, JobId, KnownBy, Mib,
     Millis, Owner, OwnerId, Peaks, RawJobId, RunId, Span, UnixMs, Usage,
 };
 
@@ -24,6 +24,8 @@ struct Namesake {
     span: Span,
     /// None for a recorded run.
     gpus: Option<Vec<ImportedGpus>>,
+    cpu_time: Option<Millis>,
+    ram_peak: Option<Mib>,
 }
 
 type Days = BTreeMap<(UnixMs, OwnerId, String), Usage>;
@@ -44,8 +46,80 @@ fn is_same(known: (&Job, Span), job: &Job, span: Span, is_recorded: bool) -> boo
             || overlap > if keyed { Millis(span.len().0 / 2) } else { Millis::ZERO })
 }
 
+impl Namesake {
+    /// By how much it is the same run read in another time zone, if it can be.
+    fn shift(&self, run: &Import) -> Option<Millis> {
+        let shift = run.span.start - self.span.start;
+        let is_alike = self.gpus.is_some()
+            && self.span.len() == run.span.len()
+            && self.job.restart == run.job.restart;
+        Some(shift).filter(|shift| {
+            is_alike && shift.0 % Millis::QUARTER.0 == 0 && shift.0.abs() <= 26 * Millis::HOUR.0
+        })
+    }
+
+    /// No two clusters start a job of one id and user in the same second: they are two names of one.
+    fn is(&self, cluster: &str, run: &Import, shift: Option<Millis>) -> bool {
+        let is_users =
+            self.job.user.is_none() || run.job.user.is_none() || self.job.user == run.job.user;
+        let is_shifted = shift.is_some() && self.shift(run) == shift;
+        let is_twin = is_users
+            && self.job.nodes == run.job.nodes
+            && (is_shifted || self.job.slurm_start == run.job.slurm_start);
+        (self.cluster == cluster || is_twin)
+            && (is_shifted
+                || is_same((&self.job, self.span), &run.job, run.span, self.gpus.is_none()))
+    }
+
+    /// What the two know together. An older or poorer dump takes nothing away.
+    fn merged(&self, run: &Import) -> Import {
+        let old = Import {
+            cluster: None,
+            job: self.job.clone(),
+            span: self.span,
+            gpus: self.gpus.clone().unwrap_or_default(),
+            cpu_time: self.cpu_time,
+            ram_peak: self.ram_peak,
+        };
+        let progress = |run: &Import| {
+            (run.job.slurm_end.is_some(), run.job.slurm_end.is_none().then(|| run.span.len()))
+        };
+        let (mut merged, newer) =
+            if progress(&old) > progress(run) { (run.clone(), old) } else { (old, run.clone()) };
+        let detail = |run: &Import| {
+            (
+                run.gpus.iter().any(|gpus| gpus.utilization_percent.is_some()),
+                run.job.nodes.is_some(),
+            )
+        };
+        if merged.span.len() != newer.span.len() || detail(&newer) >= detail(&merged) {
+            merged.gpus = newer.gpus;
+        }
+        merged.job.learn(&newer.job);
+        merged.job.raw_id = merged.job.raw_id.max(newer.job.raw_id);
+        merged.job.slurm_end = newer.job.slurm_end.or(merged.job.slurm_end);
+        Import {
+            span: newer.span,
+            cpu_time: newer.cpu_time.or(merged.cpu_time),
+            ram_peak: newer.ram_peak.or(merged.ram_peak),
+            ..merged
+        }
+    }
+
+    fn equals(&self, cluster: &str, run: &Import) -> bool {
+        (
+            self.cluster.as_str(),
+            &self.job,
+            self.span,
+            self.gpus.as_ref(),
+            self.cpu_time,
+            self.ram_peak,
+        ) == (cluster, &run.job, run.span, Some(&run.gpus), run.cpu_time, run.ram_peak)
+    }
+}
+
 impl Store {
-    /// Adds runs, or replaces what an earlier import said of them. Recorded runs stay as they are.
+    /// Adds runs, or adds to what an earlier import said of them. Recorded runs stay as they are.
     pub fn import(&self, runs: &[Import]) -> Result<Imported> {
         let clusters: Vec<String> =
             self.db.all("SELECT cluster FROM stream UNION SELECT cluster FROM owner", &[])?;
@@ -62,6 +136,28 @@ impl Store {
             .iter()
             .for_each(|old| ids(&old.job).for_each(|id| by_id.entry(id).or_default().push(old)));
         let mut forgotten: HashSet<RunId> = HashSet::new();
+        let namesakes = |run: &Import| {
+            ids(&run.job)
+                .filter_map(|id| by_id.get(&id))
+                .flatten()
+                .copied()
+                .collect::<Vec<&Namesake>>()
+        };
+        // A requeued job may seem shifted by chance, but not most jobs by the same time.
+        let mut shifts: Vec<Option<Millis>> = runs
+            .iter()
+            .filter_map(|run| {
+                namesakes(run)
+                    .iter()
+                    .map(|old| old.shift(run))
+                    .min_by_key(|shift| shift.map_or(i64::MAX, |shift| shift.0.abs()))
+            })
+            .collect();
+        shifts.sort_unstable();
+        let shift = shifts
+            .chunk_by(|a, b| a == b)
+            .find(|same| same.len() > 1 && 2 * same.len() > shifts.len())
+            .and_then(|same| same[0]);
         let (mut tally, mut days, mut rows) = (Imported::default(), Days::new(), Vec::new());
         let mut taken: HashMap<(&str, JobId), Vec<&Import>> = HashMap::new();
         // Of two rows for one run, the later is the newer.
@@ -73,11 +169,12 @@ impl Store {
                 continue;
             }
             twins.push(run);
-            let mut earlier: Vec<&Namesake> =
-                ids(&run.job).filter_map(|id| by_id.get(&id)).flatten().copied().collect();
+            let mut earlier = namesakes(run);
+            earlier.retain(|old| old.is(cluster, run, shift));
+            // Runs that overlap only through the shift are other attempts.
             earlier.retain(|old| {
-                old.cluster == cluster
-                    && is_same((&old.job, old.span), &run.job, run.span, old.gpus.is_none())
+                shift.is_none_or(|shift| shift == Millis::ZERO)
+                    || old.shift(run).is_none_or(|own| Some(own) == shift)
             });
             if let Some(old) = earlier.iter().find(|old| old.gpus.is_none()) {
                 self.complete(old, &run.job)?;
@@ -85,8 +182,16 @@ impl Store {
                 continue;
             }
             earlier.retain(|old| forgotten.insert(old.id));
-            earlier.iter().try_for_each(|old| self.forget(old, &mut days))?;
             *if earlier.is_empty() { &mut tally.new } else { &mut tally.again } += 1;
+            tally.retimed += u64::from(
+                earlier.iter().any(|old| old.shift(run).is_some_and(|shift| shift != Millis::ZERO)),
+            );
+            let merged = earlier.first().map(|old| old.merged(run));
+            let run = merged.as_ref().unwrap_or(run);
+            if matches!(earlier[..], [old] if old.equals(cluster, run)) {
+                continue;
+            }
+            earlier.iter().try_for_each(|old| self.forget(old, &mut days))?;
 
             let usage = self.spread(cluster, &run.job, run.span, &run.gpus, |key, part| {
                 *days.entry(key).or_default() += part
@@ -146,7 +251,7 @@ impl Store {
     }
 
     /// From the first imported run to the last.
-    pub(super) fn imports_span(&self) -> Result<Option<Span>> {
+    pub fn imports_span(&self) -> Result<Option<Span>> {
         Ok(self
             .number(FROM)?
             .zip(self.number(UNTIL)?)
@@ -164,13 +269,15 @@ impl Store {
         let mut conditions = Where::default();
         conditions.any_of(&[("raw_id", params![&raw[..]]), ("job_id", params![&shown[..]])]);
         let sql = format!(
-            "SELECT id, cluster, {JOB}, start_ms, end_ms, imported FROM run WHERE {}",
+            "SELECT id, cluster, {JOB}, start_ms, end_ms, imported, cpu_ms, ram_peak_mib FROM run WHERE {}",
             conditions.sql()
         );
-        let rows: Vec<(RunId, String, Job, Span, Option<String>)> =
-            self.db.all(&sql, &conditions.params)?;
-        let read = |(id, cluster, job, span, gpus): (_, _, _, _, Option<String>)| {
+        type Row = (RunId, String, Job, Span, Option<String>, (Option<Millis>, Option<Mib>));
+        let rows: Vec<Row> = self.db.all(&sql, &conditions.params)?;
+        let read = |(id, cluster, job, span, gpus, (cpu_time, ram_peak)): Row| {
             Ok(Namesake {
+                cpu_time,
+                ram_peak,
                 id,
                 cluster,
                 job,

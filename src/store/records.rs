@@ -9,11 +9,12 @@ use super::journal::Change;
 use super::{Store, Stream};
 use crate::accounting::track::{Follow, Track};
 use crate::model::{
-    Edge, Hold, Job, KnownBy, Mib, Millis, Owner, OwnerId, Peaks, RawJobId, Record, RecordId,
-    RunId, Span, State, StreamId, UnixMs, Usage,
+    ContainerName, Edge, Hold, Job, KnownBy, Mib, Millis, Owner, OwnerId, Peaks, RawJobId, Record,
+    RecordId, RunId, Span, State, StreamId, UnixMs, Usage,
 };
 
-const PART: &str = "start_ms, start_by, end_ms, end_by, confirmed_ms, gpus, cpu_ms, ram_peak_mib";
+const PART: &str =
+    "start_ms, start_by, end_ms, end_by, confirmed_ms, gpus, cpu_ms, ram_peak_mib, containers";
 
 /// A record without its job and its holds.
 struct Part {
@@ -24,8 +25,9 @@ struct Part {
     gpus: u32,
     cpu_time: Option<Millis>,
     ram_peak: Option<Mib>,
+    containers: Vec<ContainerName>,
 }
-columns!(Part { start: Edge, end: UnixMs, end_by: Option<KnownBy>, confirmed: UnixMs, gpus: u32, cpu_time: Option<Millis>, ram_peak: Option<Mib> });
+columns!(Part { start: Edge, end: UnixMs, end_by: Option<KnownBy>, confirmed: UnixMs, gpus: u32, cpu_time: Option<Millis>, ram_peak: Option<Mib>, containers: Vec<ContainerName> });
 
 /// What is booked to each hold.
 type Booked = Vec<(Peaks, Usage)>;
@@ -113,10 +115,10 @@ impl Store {
             return Ok(None);
         };
         let (holds, booked) = self.holds(stream, id)?.into_iter().unzip();
-        let Part { start, end, end_by, confirmed, gpus, cpu_time, ram_peak } = part;
+        let Part { start, end, end_by, confirmed, gpus, cpu_time, ram_peak, containers } = part;
         let end = end_by.map(|by| Edge { at: end, by });
         Ok(Some((
-            Record { id, job, start, end, confirmed, holds, gpus, cpu_time, ram_peak },
+            Record { id, job, start, end, confirmed, holds, gpus, cpu_time, ram_peak, containers },
             booked,
         )))
     }
@@ -148,6 +150,7 @@ impl Store {
             gpus: record.gpus,
             cpu_time: record.cpu_time,
             ram_peak: record.ram_peak,
+            containers: record.containers.clone(),
         };
         let owner = self.owner(&stream.cluster, &Owner::from(&record.job))?;
         let row = params![stream.id, record.id, run, owner, record.job.raw_id, part];
@@ -298,7 +301,7 @@ impl Store {
         let is_recorded = |name: &&str| rows.iter().all(|row| row.0 != *name || is_current(&row.2));
         let recorded: Vec<&str> = nodes.keys().copied().filter(is_recorded).collect();
         let columns = format!(
-            "state, start_ms, start_by, end_ms, end_by, recorded_nodes, recorded_gpus, cpu_ms, ram_peak_mib, {PEAKS}, {SUMS}"
+            "state, start_ms, start_by, end_ms, end_by, recorded_nodes, recorded_gpus, cpu_ms, ram_peak_mib, containers, {PEAKS}, {SUMS}"
         );
         let row = params![
             state.filter(|state| end_by.is_none() || state.is_final()),
@@ -309,6 +312,7 @@ impl Store {
             nodes.values().fold(0_u32, |sum, node| sum.saturating_add(node.1)),
             nodes.values().filter_map(|node| node.2).reduce(|sum, time| sum + time),
             parts().filter_map(|part| part.ram_peak).max(),
+            parts().flat_map(|part| part.containers.clone()).collect::<Vec<ContainerName>>(),
             rows.iter().fold(Peaks::default(), |peaks, row| peaks.max(row.3)),
             rows.iter().map(|row| row.4).sum::<Usage>(),
             run,

@@ -5,9 +5,9 @@ use anyhow::Result;
 use super::Store;
 use super::field::{JOB, PEAKS, SUMS, Where, columns, params};
 use crate::model::{
-    Device, DeviceId, Edge, HoldDetail, HostDetail, Job, JobId, KnownBy, Mib, Millis, Peaks,
-    Process, RawJobId, RecordId, Run, RunDetail, RunFilter, RunId, Span, Stray, StreamId, UnixMs,
-    Usage, Visible,
+    ContainerName, Device, DeviceId, Edge, HoldDetail, HostDetail, Job, JobId, KnownBy, Mib,
+    Millis, Peaks, Process, RawJobId, RecordId, Run, RunDetail, RunFilter, RunId, Span, Stray,
+    StreamId, UnixMs, Usage, Visible,
 };
 
 /// SQLite takes no deeper expression.
@@ -24,12 +24,14 @@ struct RunRow {
     gpus: u32,
     cpu_time: Option<Millis>,
     ram_peak: Option<Mib>,
+    containers: Vec<ContainerName>,
     peaks: Peaks,
     usage: Usage,
 }
 columns!(RunRow {
     id: RunId, cluster: String, job: Job, start: Edge, end: UnixMs, end_by: Option<KnownBy>, nodes: String,
-    gpus: u32, cpu_time: Option<Millis>, ram_peak: Option<Mib>, peaks: Peaks, usage: Usage,
+    gpus: u32, cpu_time: Option<Millis>, ram_peak: Option<Mib>, containers: Vec<ContainerName>, peaks: Peaks,
+    usage: Usage,
 });
 
 columns!(HostDetail { node: String, cpu_time: Option<Millis>, ram_peak: Option<Mib> });
@@ -50,6 +52,7 @@ impl RunRow {
             peaks: self.peaks,
             cpu_time: self.cpu_time,
             ram_peak: self.ram_peak,
+            containers: self.containers,
         }
     }
 }
@@ -76,7 +79,7 @@ pub(super) fn conditions(filter: &RunFilter, visible: &Visible, now: UnixMs) -> 
         );
     }
     if filter.with_zero {
-        conditions.and("zero_ms > 0 AND imported IS NULL", Vec::new());
+        conditions.and("zero_ms > 0", Vec::new());
     }
     if filter.open_only {
         conditions.and("end_ms = ?", params![UnixMs::NEVER]);
@@ -137,7 +140,7 @@ impl Store {
     fn runs_where(&self, conditions: Where, limit: Option<u32>, now: UnixMs) -> Result<Vec<Run>> {
         let sql = format!(
             "SELECT id, cluster, {JOB}, start_ms, start_by, end_ms, end_by, recorded_nodes, recorded_gpus, \
-             cpu_ms, ram_peak_mib, {PEAKS}, {SUMS} FROM run WHERE {} ORDER BY start_ms DESC, id DESC LIMIT ?",
+             cpu_ms, ram_peak_mib, containers, {PEAKS}, {SUMS} FROM run WHERE {} ORDER BY start_ms DESC, id DESC LIMIT ?",
             conditions.sql()
         );
         let rows: Vec<RunRow> =

@@ -99,6 +99,52 @@ fn gpu_time_is_counted_once_and_clipped_and_missing_is_not_zero() {
 }
 
 #[test]
+fn a_later_import_that_is_poorer_older_or_otherwise_labelled_loses_and_doubles_nothing() {
+    let node = Node::new("", "");
+    let history = || {
+        node.read("history -S 2026-01-01 -o jobid,user,state,gpu_seconds,utilization --csv")
+            .ok()
+            .out
+    };
+    node.import(dump()).ok();
+    let expected = history();
+    for text in [
+        "JobID|Start|ElapsedRaw|End|AllocTRES\n1|2026-03-01T23:00:00|7200|2026-03-02T01:00:00|gres/gpu=2\n",
+        "JobID|Start|ElapsedRaw|State|AllocTRES\n1|2026-03-01T23:00:00|60|RUNNING|gres/gpu=2\n",
+    ] {
+        says(&node.import(text).ok().out, &["0 new runs"]);
+        assert_eq!(history(), expected, "{text}");
+    }
+    node.import(dump()).ok();
+    node.read(&format!("import sacct --cluster fox {}", node.path("dump").display())).ok();
+    assert_eq!(history(), expected);
+    node.configure("timezone = 'Asia/Kolkata'");
+    says(&node.import(dump()).ok().err, &["6 runs had been imported in another time zone"]);
+    assert_eq!(history(), expected);
+    node.read("admin check").ok();
+}
+
+#[test]
+fn a_row_that_is_cut_or_contradicts_itself_is_a_fault() {
+    for (rows, cause) in [
+        ("7|a\n8|b|2026-03-01T10:00:00|2026-03-01T11:00:00|3600", "line 3: it has 5 fields"),
+        ("7|a|2026-03-01T10:00:00|2026-03-01T11:00:00|3600|cpu=4,gres/gp", "cut short"),
+        ("7|a||2026-03-01T11:00:00|3600|gres/gpu=1", "no Start"),
+        (
+            "7|a|2026-03-01T10:00:00|2026-03-01T11:00:00|360000|gres/gpu=1",
+            "longer than from Start to End",
+        ),
+        ("7|a|2026-03-01T10:00:00|2025-03-01T11:00:00|60|gres/gpu=1", "ends before"),
+        ("7|a|2162-03-01T10:00:00|2162-03-01T11:00:00|60|gres/gpu=1", "future"),
+    ] {
+        Node::new("", "")
+            .import(format!("JobID|JobName|Start|End|ElapsedRaw|AllocTRES\n{rows}"))
+            .fails(1, &[cause]);
+    }
+    Node::new("", "").import(dump().replace('\n', "\r")).fails(1, &["CR alone"]);
+}
+
+#[test]
 fn names_stay_text() {
     let node = Node::new("", "");
     node.import(dump()).ok();

@@ -12,6 +12,8 @@ use crate::slurm::gres::{self, Gres};
 use crate::slurm::{hostlist, js1, text};
 
 const MOST_GPUS: u64 = 1 << 20;
+/// A local time in the hour that comes twice can be this far off.
+const CLOCK_CHANGE: Millis = Millis::HOUR;
 const LONGEST: Millis = Millis(3650 * Millis::DAY.0);
 /// Each with `%H:%M:%S` or `%H:%M` in place of `%T`.
 const TIME_FORMATS: [&str; 8] = [
@@ -87,9 +89,21 @@ pub fn read(
     }
     let id = JobId::parse(shown).with_context(|| format!("{shown:?} is no job's id"))?;
     ensure!(!list.iter().any(Gres::is_odd), "the GPUs in {tres:?} cannot be counted");
+    ensure!(
+        row.find("alloctres").is_none()
+            || is_absent(&tres)
+            || tres
+                .split(',')
+                .all(|entry| entry.split_once('=').is_some_and(|(_, value)| !value.is_empty())),
+        "{tres:?} is cut short, or is no AllocTRES"
+    );
     let counts =
         ["gpu", "shard", "mps"].map(|name| gres::allocated(&list, name).filter(|count| *count > 0));
     let time = |name: &str| instant(row.get(name), zone).with_context(|| name.to_owned());
+    ensure!(
+        counts.iter().all(Option::is_none) || !row.get("start").is_empty(),
+        "it has GPUs and no Start"
+    );
     let Some(start) =
         counts.iter().any(Option::is_some).then(|| time("start")).transpose()?.flatten()
     else {
@@ -101,7 +115,12 @@ pub fn read(
     );
 
     let (end, elapsed) = (time("end")?, elapsed(row)?);
-    ensure!(end.is_none_or(|end| end >= start) || elapsed.is_some(), "it ends before it starts");
+    let slack = elapsed.map_or(Millis::ZERO, |_| CLOCK_CHANGE);
+    ensure!(end.is_none_or(|end| end + slack >= start), "it ends before it starts");
+    ensure!(
+        end.zip(elapsed).is_none_or(|(end, elapsed)| start + elapsed <= end + slack),
+        "its elapsed time is longer than from Start to End"
+    );
     let held = elapsed
         .or(end.map(|end| end - start))
         .context("it is still running, and there is no ElapsedRaw to say for how long")?;
@@ -130,6 +149,10 @@ pub fn read(
     };
     let (summary, damage) = js1::read(row.get("admincomment"))
         .map_or_else(|error| (None, Some(error.to_string())), |summary| (summary, None));
+    // One that covers much less time is of another attempt.
+    let summary = summary.filter(|summary| {
+        summary.total_time == 0.0 || summary.total_time + 60.0 >= 0.9 * held.as_seconds()
+    });
     gpus = place(gpus, &names, summary.as_ref());
 
     let word = |name: &str| text::word(row.get(name));
@@ -168,8 +191,9 @@ pub fn read(
     let import = Import {
         cluster: word("cluster"),
         cpu_time: hosts()
-            .filter_map(|node| node.total_time)
-            .reduce(|a, b| a + b)
+            .map(|node| node.total_time)
+            .sum::<Option<f64>>()
+            .filter(|_| hosts().count() >= names.len().max(1))
             .map(|seconds| Millis((seconds * 1000.0) as i64)),
         ram_peak: hosts().filter_map(|node| js1::mib(node.used_memory.as_ref())).max(),
         job,

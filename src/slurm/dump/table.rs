@@ -6,6 +6,8 @@ use std::io::{BufRead, BufReader, Read};
 use anyhow::{Result, anyhow, bail, ensure};
 use encoding_rs_io::{DecodeReaderBytes, DecodeReaderBytesBuilder};
 
+use crate::model::JobId;
+
 const MAX_ROW_BYTES: u64 = 1 << 20;
 const MAX_TITLE_LINES: u64 = 100;
 const HOW: &str = "save `sacct -a -X -D -P -o JobID,JobIDRaw,JobName,User,Account,Partition,State,Submit,Start,End,ElapsedRaw,NodeList,AllocTRES,AdminComment`";
@@ -90,6 +92,7 @@ impl<R: Read> Table<R> {
         while table.line < MAX_TITLE_LINES
             && let Some(line) = table.next_line()?
         {
+            ensure!(!line.contains('\r'), "its lines end in CR alone: save it with LF or CRLF");
             let Some(delimiter) = delimiter_in(&line) else { continue };
             let names: Vec<String> = line
                 .split(&delimiter)
@@ -151,7 +154,9 @@ impl<R: Read> Table<R> {
             && self.line - number < 20
         {
             let Some(more) = self.next_line()? else { break };
-            if self.split(&more).len() >= self.names.len() {
+            let next = self.split(&more);
+            let id = self.places.get("jobid").and_then(|at| JobId::parse(next.get(*at)?));
+            if next.len() >= self.names.len() || id.is_some() {
                 (self.ahead, self.line) = (Some(more), self.line - 1);
                 break;
             }

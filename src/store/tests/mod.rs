@@ -155,6 +155,7 @@ impl Lab {
             start: edge(span.start),
             end: Some(edge(span.end)).filter(|end| end.at < UnixMs::NEVER),
             confirmed: span.start,
+            containers: vec![],
             holds: vec![Hold {
                 device: Some(DeviceId(device)),
                 share: Some(Share::WHOLE),

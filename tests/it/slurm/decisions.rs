@@ -219,6 +219,7 @@ fn an_idle_job_is_warned_and_then_cancelled_while_the_others_live() {
     let [idle, exempt, unmeasured, half_measured] =
         [("alice", "-w dgx1"), ("bob", "-w dgx1"), ("alice", "-w dgx2"), ("alice", "-N2")]
             .map(|(user, flags)| rig.submit(user, &format!("{flags} --gres=gpu:1"), "sleep 600"));
+    let astray = rig.submit("alice", "-w dgx1 --gres=gpu:1", "GPUS=7 gpu-work 600 95");
     rig.submit("bob", "-w dgx1 --gres=gpu:8", "true");
 
     let acts = wait_for("the acts", || {
@@ -247,7 +248,7 @@ fn an_idle_job_is_warned_and_then_cancelled_while_the_others_live() {
     let mut living: Vec<String> =
         rig.slurm("squeue -h -t R -o %i").lines().map(str::to_owned).collect();
     living.sort();
-    assert_eq!(living, [format!("{array}_1"), exempt.clone(), unmeasured, half_measured]);
+    assert_eq!(living, [format!("{array}_1"), exempt.clone(), unmeasured, half_measured, astray]);
 
     [&idle, &task].iter().for_each(|job| drop(rig.ended("head", job)));
     let now = rig.sgpu("head", "root", "idle --json -u bob").json()["jobs"].take();
@@ -268,6 +269,23 @@ fn an_idle_job_is_warned_and_then_cancelled_while_the_others_live() {
         .collect();
     cancelled.sort_by_key(|id| id.to_string());
     assert_eq!(cancelled, [&json!(task), &json!(idle)]);
+}
+
+#[test]
+fn time_that_a_job_was_suspended_is_not_idle() {
+    let rig = Rig::up(&[]);
+    rig.configure("dgx1", "[slurm]\ninterval = '1s'");
+    let _daemon = rig.daemon("dgx1");
+    let job = rig.submit("alice", "-w dgx1 --gres=gpu:1", "sleep 600");
+    let zero_for =
+        || rig.sgpu("dgx1", "alice", "--json").json()["jobs"][0]["zero_for_seconds"].as_f64();
+    wait_until("some idle time", || zero_for() > Some(3.0));
+    rig.slurm(&format!("scontrol suspend {job}"));
+    wait_until("the suspension", || zero_for() == Some(0.0));
+    let resumed = now();
+    rig.slurm(&format!("scontrol resume {job}"));
+    let idle = wait_for("idle time again", || zero_for().filter(|time| *time > 0.0));
+    assert!(idle <= now() - resumed, "{idle}");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Tests on a real Slurm, a fresh one for each.
 
 mod cluster;
+mod containers;
 mod decisions;
 mod faults;
 mod gpu_map;

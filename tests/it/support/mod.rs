@@ -1,3 +1,5 @@
+#[cfg(feature = "rig")]
+mod docker;
 mod node;
 #[cfg(feature = "rig")]
 mod postgres;
@@ -11,6 +13,8 @@ use std::process::{Child, Command, Output, Stdio};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
+#[cfg(feature = "rig")]
+pub use docker::{Docker, container};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 pub use node::Node;

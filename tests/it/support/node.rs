@@ -26,13 +26,14 @@ impl Node {
         self.folder.path().join(name)
     }
 
-    /// Its PATH has no Slurm on it.
+    /// It reaches neither Slurm nor this machine's own Docker.
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(SGPU);
         command.args(arguments).env_clear().env("TZ", "UTC").env("PATH", self.folder.path());
         command
             .env("SGPU_CONFIG", self.path("sgpu.toml"))
             .env("SLURM_CONF", self.path("slurm.conf"));
+        command.env("DOCKER_HOST", format!("unix://{}", self.path("docker.sock").display()));
         command.env("LD_LIBRARY_PATH", &*NVML).env("NVML_STANDIN_STATE", self.path("gpus"));
         command
     }

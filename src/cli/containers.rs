@@ -1,0 +1,118 @@
+//! `sgpu containers`.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, bail};
+
+use super::flags::{self, Output};
+use super::probe::Probe;
+use super::warn;
+use crate::api::client::Source;
+use crate::api::{ContainersQuestion, GpusQuestion, Reply};
+use crate::clock;
+use crate::config::Config;
+use crate::container::{self, JobHere, Roster};
+use crate::exec::joined;
+use crate::model::{Coverage, GpuStatus, Scope, Span, UnixMs, devices};
+use crate::output::containers::{self, Line};
+use crate::process::whereabouts;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Every node that the collector knows
+    #[arg(short, long)]
+    all: bool,
+    /// These nodes, such as gpu[01-04]
+    #[arg(short = 'w', long, value_name = "NODES")]
+    nodelist: Vec<String>,
+    /// Only these users, by name or uid
+    #[arg(short, long, value_delimiter = ',', value_name = "USER")]
+    user: Vec<String>,
+    /// Only your own
+    #[arg(long)]
+    me: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub fn run(args: &Args, config: &Config) -> Result<()> {
+    let nodes = flags::nodes(&args.nodelist)?;
+    let is_wide = args.all || !nodes.is_empty();
+    let Reply { answer: mut lines, warnings, coverage } = if is_wide {
+        reported(config, Some(Scope { nodes, ..Scope::default() }))?
+    } else {
+        // The daemon reaches every engine, and remembers whose job a container was.
+        let has_daemon = container::named_host().is_none() && config.socket.exists();
+        has_daemon
+            .then(|| reported(config, None).ok())
+            .flatten()
+            .map_or_else(|| alone(config), Ok)?
+    };
+    let users: Vec<String> = args.user.iter().cloned().chain(args.me.then(flags::me)).collect();
+    lines.retain(|Line { container, .. }| {
+        let mut names = container
+            .owner
+            .name
+            .clone()
+            .into_iter()
+            .chain(container.owner.uid.map(|uid| uid.to_string()));
+        users.is_empty() || names.any(|name| users.contains(&name))
+    });
+    warn(warnings);
+    args.output
+        .print(config.timezone, &coverage, |printer| containers::print(printer, &lines, is_wide))
+}
+
+fn reported(config: &Config, scope: Option<Scope>) -> Result<Reply<Vec<Line>>> {
+    let Reply { answer, warnings, coverage } =
+        Source::Service(config).ask(&ContainersQuestion { scope })?;
+    let lines = answer.into_iter().map(|(node, container)| Line { node, container });
+    Ok(Reply { answer: lines.collect(), warnings, coverage })
+}
+
+fn gpus(config: &Config) -> (Vec<GpuStatus>, Vec<String>) {
+    let known = config
+        .socket
+        .exists()
+        .then(|| Source::Service(config).ask(&GpusQuestion { scope: None }).ok())
+        .flatten();
+    let known =
+        known.and_then(|mut reply| Some((reply.answer.pop()?.status?.gpus, reply.warnings)));
+    let (mut gpus, warnings) = known.unwrap_or_else(|| Probe::new().read());
+    gpus.iter_mut()
+        .flat_map(|gpu| gpu.processes.iter_mut().flatten())
+        .for_each(|process| process.whereabouts = whereabouts(process.pid));
+    (gpus, warnings)
+}
+
+fn alone(config: &Config) -> Result<Reply<Vec<Line>>> {
+    let (survey, (gpus, mut warnings)) = std::thread::scope(|threads| {
+        let reading = threads.spawn(|| gpus(config));
+        (container::survey(&config.containers), joined(reading))
+    });
+    if !survey.has_engine && survey.found.is_empty() {
+        match &survey.problems[..] {
+            [] => bail!(
+                "no container engine runs here: start Docker or Podman's socket, name one in DOCKER_HOST, or use -a for the cluster"
+            ),
+            problems => bail!("{}", problems.join("\n")),
+        }
+    }
+    warnings.extend(survey.problems.clone());
+    let (now, mut jobs) = (clock::wall(), BTreeMap::new());
+    for (gpu, holder) in
+        devices(&gpus).flat_map(|gpu| gpu.holders.iter().map(move |holder| (gpu, holder)))
+    {
+        let new = || JobHere {
+            holder: holder.clone(),
+            span: Span::new(now - holder.held_for, UnixMs::NEVER),
+            gpus: Vec::new(),
+        };
+        jobs.entry(holder.raw_id).or_insert_with(new).gpus.push(gpu.name());
+    }
+    let (mut roster, node) = (Roster::default(), flags::host()?);
+    roster.update(survey, now, &gpus, &Vec::from_iter(jobs.into_values()));
+    let lines =
+        roster.measure(&gpus).into_iter().map(|container| Line { node: node.clone(), container });
+    Ok(Reply { answer: lines.collect(), warnings, coverage: Coverage::default() })
+}

@@ -1,0 +1,285 @@
+//! `sgpu containers`, on real engines and with no Slurm.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixListener;
+
+use serde_json::json;
+
+use crate::support::*;
+
+#[test]
+fn an_engine_that_is_absent_or_hung_is_named_and_delays_nothing_else() {
+    let node = Node::new("gpu 0-1 util=50", "");
+    // It succeeds if it finds some other container, as of another test.
+    says(&node.sgpu(&["containers"]).err, &["docker.sock", "not running"]);
+    says(
+        &run(node.command(&["containers"]).env("DOCKER_HOST", "ssh://far")).err,
+        &["DOCKER_HOST", "unix://"],
+    );
+
+    let _hung = UnixListener::bind(node.path("docker.sock")).unwrap();
+    let _daemon = node.start();
+    near(&node.hold(1, "0", 2.0)["utilization_percent"], 50.0, 1.0);
+    says(&node.sgpu(&["containers"]).err, &["docker.sock", "no answer within 5 s"]);
+    wait_until("the daemon's warning", || {
+        run(node.command(&["containers"]).env_remove("DOCKER_HOST"))
+            .err
+            .contains("no answer within 5 s")
+    });
+    assert!(!node.sgpu(&["gpus"]).ok().err.contains("docker"));
+}
+
+#[test]
+fn a_container_that_vanishes_midway_spoils_no_other() {
+    let node = Node::new("gpu 0", "");
+    let engine = UnixListener::bind(node.path("docker.sock")).unwrap();
+    std::thread::spawn(move || {
+        for mut client in engine.incoming().flatten() {
+            let head: Vec<String> = BufReader::new(&client)
+                .lines()
+                .map_while(Result::ok)
+                .take_while(|line| !line.is_empty())
+                .collect();
+            let (status, body) = match head[0].split(' ').nth(1).unwrap() {
+                "/containers/json" => (200, json!([{"Id": "aa"}, {"Id": "bb"}])),
+                "/containers/bb/json" => (
+                    200,
+                    json!({"Id": "bb", "Name": "/\u{1b}[31m", "State": {"Pid": 9, "StartedAt": "2026-01-01T00:00:00Z"}}),
+                ),
+                _ => (404, json!({})),
+            };
+            write!(client, "HTTP/1.0 {status} -\r\n\r\n{body}").unwrap();
+        }
+    });
+    std::os::unix::fs::symlink(SGPU, node.path("container-inspect")).unwrap();
+    let mut alias = std::process::Command::new(node.path("container-inspect"));
+    alias.envs(node.command(&[]).get_envs().filter_map(|(name, value)| Some((name, value?))));
+    says(&succeed(&mut alias), &["\nbb ", r"\u{1b}[31m"]);
+    assert!(!node.sgpu(&["containers", "--json"]).ok().out.contains("\"aa\""));
+}
+
+#[cfg(feature = "rig")]
+mod with_engines {
+    use std::fs;
+    use std::os::unix::fs::chown;
+    use std::os::unix::process::CommandExt;
+    use std::process::Command;
+
+    use super::*;
+
+    const ANN: u32 = 61_101;
+
+    #[test]
+    fn docker_containers_have_their_cpus_gpus_and_owners() {
+        let (node, docker) = (Node::new("gpu 0-3\ngpu 1 util=80\ngpu 2 util=60", ""), Docker::up());
+        let [ann, bo] = [ANN, ANN + 1].map(|uid| {
+            let folder = node.path(&uid.to_string());
+            fs::create_dir(&folder).unwrap();
+            chown(&folder, Some(uid), None).unwrap();
+            folder.display().to_string()
+        });
+        let train = docker.run("train", &format!("--gpus \"device=1,2\" --cpuset-cpus 0 -v {ann}:/w -v {bo}:/data:ro -e TOKEN=hunter2"));
+        let all = docker.run(
+            "all",
+            &format!("--gpus all --cpus 0.5 --label com.docker.compose.project.working_dir={bo}"),
+        );
+        docker
+            .run("runtime", &format!("--runtime nvidia -e NVIDIA_VISIBLE_DEVICES=3 --user {ANN}"));
+        docker.run("torn", &format!("-e NVIDIA_VISIBLE_DEVICES=all --user {ANN} -v {bo}:/w"));
+        succeed(Command::new("mknod").arg(node.path("card")).args(["c", "195", "2"]));
+        docker.run("device", &format!("--device {}:/dev/x", node.path("card").display()));
+        node.script(&format!("proc 1 {train} mem=3000 util=80\nproc 2 {train} mem=1000 util=20\nproc 2 {all} mem=500 util=40"));
+
+        let sgpu = |arguments: &[&str]| {
+            let mut command = node.command(arguments);
+            command.env("DOCKER_HOST", docker.host());
+            command
+        };
+        let daemon = Service::start(&mut sgpu(&["daemon"]), node.path("log"));
+        let keys = "image user user_evidence cpuset cpus gpu_indexes gpus gpu_indexes_used gpu_memory_mib utilization_percent";
+        let expected = [
+            ("train", json!(["tiny:1", "61101", "mount", "0", 1, [1, 2], 2, [1, 2], 4000, 50])),
+            (
+                "all",
+                json!([
+                    "tiny:1",
+                    "61102",
+                    "compose_folder",
+                    null,
+                    0.5,
+                    [0, 1, 2, 3],
+                    4,
+                    [2],
+                    500,
+                    40
+                ]),
+            ),
+            ("runtime", json!(["tiny:1", "61101", "container_user", null, null, [3], 1, [], 0, 0])),
+            ("torn", json!(["tiny:1", null, "hints_disagree", null, null, [], 0, [], null, null])),
+            ("device", json!(["tiny:1", null, null, null, null, [2], 1, [], 0, 0])),
+        ];
+        let outside = || run(&mut sgpu(&["report", "--since", "yesterday", "--json"]));
+        wait_until("use outside Slurm, under its owners", || {
+            let ran = outside();
+            ran.code == Some(0)
+                && each(&ran.json()["outside_slurm"], "key")
+                    .as_array()
+                    .unwrap()
+                    .starts_with(&[json!("61101"), json!("61102")])
+        });
+        let through_daemon = run(sgpu(&["containers", "--json"]).env_remove("DOCKER_HOST")).json();
+        for (name, fields) in &expected {
+            assert_eq!(&container(&through_daemon, name, keys), fields, "{name}");
+        }
+        says(&succeed(&mut sgpu(&["gpus"])), &["train", "tiny:1", "61101"]);
+        daemon.stop(nix::sys::signal::Signal::SIGTERM);
+        assert!(
+            !String::from_utf8_lossy(&fs::read(node.path("state/sgpu.db")).unwrap())
+                .contains("hunter2")
+        );
+
+        let (alone, keys) = (
+            run(&mut sgpu(&["containers", "--json"])).json(),
+            keys.trim_end_matches(" utilization_percent"),
+        );
+        for (name, _) in &expected {
+            assert_eq!(container(&alone, name, keys), container(&through_daemon, name, keys));
+        }
+        let table = succeed(sgpu(&["containers"]).env("COLUMNS", "80"));
+        assert!(
+            table.lines().all(|line| line.chars().count() <= 80) && table.contains("61101?"),
+            "{table}"
+        );
+
+        succeed(Command::new("install").arg(SGPU).arg(node.path("sgpu")));
+        let mut stranger = Command::new(node.path("sgpu"));
+        stranger
+            .arg("containers")
+            .env_clear()
+            .env("DOCKER_HOST", docker.host())
+            .uid(ANN)
+            .gid(ANN)
+            .current_dir("/");
+        says(&run(&mut stranger).err, &["permission denied", "sgpu daemon"]);
+    }
+
+    /// Podman as one user, with all its files in a folder.
+    struct Podman(std::path::PathBuf, u32);
+
+    impl Podman {
+        fn command(&self, line: &str) -> Command {
+            let mut command = Command::new("podman");
+            command
+                .env_clear()
+                .env("PATH", "/usr/sbin:/usr/bin:/bin")
+                .env("HOME", &self.0)
+                .env("XDG_RUNTIME_DIR", &self.0)
+                .current_dir(&self.0);
+            command.args("--root store --runroot run --storage-driver vfs --runtime runc --cgroup-manager cgroupfs --events-backend none --tmpdir".split(' '));
+            command.arg(self.0.join("tmp")).args(line.split(' ')).uid(self.1).gid(self.1);
+            command
+        }
+    }
+
+    impl Drop for Podman {
+        fn drop(&mut self) {
+            run(&mut self.command("rm --all --force --time 0"));
+            // This ends the process that holds a rootless user's namespace.
+            run(&mut self.command("system migrate"));
+        }
+    }
+
+    #[test]
+    fn podman_is_read_too_and_a_rootless_engine_is_its_users() {
+        for (uid, user) in
+            [(0, json!([null, null])), (65_534, json!(["nobody", "rootless_engine"]))]
+        {
+            let node = Node::new("gpu 0-3\ngpu 2 util=70", "");
+            let podman = Podman(node.path("podman"), uid);
+            succeed(
+                Command::new("install")
+                    .args(["-D", "/bin/busybox"])
+                    .arg(podman.0.join("image/bin/sleep")),
+            );
+            succeed(
+                Command::new("tar")
+                    .args(["-C", "image", "-cf", "image.tar", "."])
+                    .current_dir(&podman.0),
+            );
+            chown(&podman.0, Some(uid), Some(uid)).unwrap();
+            succeed(&mut podman.command("import image.tar tiny:1"));
+            succeed(&mut podman.command(
+                "run --detach --ulimit nofile=512:512 --ulimit nproc=512:512 --network none --name pod tiny:1 /bin/sleep 600",
+            ));
+            node.script(&format!(
+                "proc 2 {} mem=700",
+                succeed(&mut podman.command("inspect --format {{.State.Pid}} pod")).trim()
+            ));
+            let host = format!("unix://{}", podman.0.join("sock").display());
+            let _service = Service::start(
+                &mut podman.command(&format!("system service --time 60 {host}")),
+                node.path("log"),
+            );
+
+            let listing = wait_for("Podman", || {
+                Some(run(node.command(&["containers", "--json"]).env("DOCKER_HOST", &host)))
+                    .filter(|ran| ran.code == Some(0))
+            })
+            .json();
+            assert_eq!(container(&listing, "pod", "user user_evidence"), user);
+            assert_eq!(
+                container(
+                    &listing,
+                    "pod",
+                    "engine image gpu_indexes_used gpu_memory_mib utilization_percent"
+                ),
+                json!(["podman", "localhost/tiny:1", [2], 700, 70])
+            );
+        }
+    }
+
+    /// Neither is packaged by Debian, so these processes are made to look as theirs do.
+    #[test]
+    fn enroot_and_apptainer_are_found_by_their_processes() {
+        let node = Node::new("gpu 0-1", "");
+        succeed(
+            Command::new("install")
+                .args(["-D", "/bin/busybox"])
+                .arg(node.path("pyxis_7_demo/sleep")),
+        );
+        succeed(Command::new("install").arg("/bin/sh").arg(node.path("starter")));
+        let enroot = "mount --bind . . && cd \"$PWD\" && touch .lock && mount --bind .lock .lock && mkdir old && pivot_root . old && exec /sleep 600";
+        let _enroot = Service::start(
+            Command::new("unshare")
+                .args(["--mount", "sh", "-c", enroot])
+                .current_dir(node.path("pyxis_7_demo")),
+            node.path("log"),
+        );
+        let mut apptainer = Command::new(node.path("starter"))
+            .arg0("Apptainer runtime parent: torch.sif")
+            .stdin(std::process::Stdio::piped())
+            .spawn()
+            .unwrap();
+        node.script(&format!("proc 1 {} mem=900", apptainer.id()));
+
+        let listing = wait_for("both", || {
+            let ran = node.sgpu(&["containers", "--json"]);
+            (ran.out.contains("pyxis_7_demo") && ran.out.contains("torch.sif")).then(|| ran.json())
+        });
+        apptainer.wait().unwrap();
+        assert_eq!(
+            container(&listing, "pyxis_7_demo", "engine user user_evidence gpus"),
+            json!(["enroot", "root", "process", null])
+        );
+        let torch = listing["containers"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|each| each["image"] == "torch.sif")
+            .unwrap();
+        assert_eq!(
+            [&torch["engine"], &torch["gpu_memory_mib"]],
+            [&json!("apptainer"), &json!(900)]
+        );
+    }
+}
