@@ -46,13 +46,25 @@ pub fn joined<T>(thread: thread::ScopedJoinHandle<T>) -> T {
     thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
+/// Ends a command when it is dropped, unless that has ended already.
+pub struct Ender(mpsc::Sender<Outcome>);
+
+impl Drop for Ender {
+    fn drop(&mut self) {
+        let _ = self.0.send(None);
+    }
+}
+
+/// A command's status and what it said of errors; None if it had to be ended.
+type Outcome = Option<(io::Result<ExitStatus>, Vec<u8>)>;
+
 /// A running command, whose output is read as it comes.
 pub struct Stream {
     program: String,
     deadline: Duration,
+    ending: mpsc::Sender<Outcome>,
     output: Option<ChildStdout>,
-    /// Its status and what it said of errors; None if the deadline ended it.
-    outcome: mpsc::Receiver<Option<(io::Result<ExitStatus>, Vec<u8>)>>,
+    outcome: mpsc::Receiver<Outcome>,
 }
 
 impl Stream {
@@ -80,25 +92,30 @@ impl Stream {
             thread::spawn(move || pipe.write_all(&bytes));
         }
         let ((ended, has_ended), (done, outcome)) = (mpsc::channel(), mpsc::channel());
+        let ending = ended.clone();
         thread::spawn(move || {
             let mut stderr = child.stderr.take();
             let errors = drain(stderr.as_mut(), MAX_ERROR_BYTES).unwrap_or_default();
             stderr.map(|mut rest| io::copy(&mut rest, &mut io::sink()));
-            ended.send((child.wait(), errors))
+            ended.send(Some((child.wait(), errors)))
         });
         thread::spawn(move || {
-            let ending = has_ended.recv_timeout(deadline).ok();
+            let ending = has_ended.recv_timeout(deadline).ok().flatten();
             if ending.is_none() {
                 let _ = killpg(group, Signal::SIGKILL);
             }
             done.send(ending)
         });
-        Ok(Self { program, deadline, output, outcome })
+        Ok(Self { program, deadline, ending, output, outcome })
+    }
+
+    pub fn ender(&self) -> Ender {
+        Ender(self.ending.clone())
     }
 
     /// Stops reading, and says whether the command succeeded.
     pub fn finish(self) -> Result<(), ExecError> {
-        let Self { program, deadline, output, outcome } = self;
+        let Self { program, deadline, output, outcome, .. } = self;
         drop(output);
         match outcome.recv().ok().flatten() {
             None => Err(ExecError::Hung { program, deadline }),

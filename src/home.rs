@@ -13,6 +13,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::config::Config;
 use crate::store;
 
+/// Holds the boot's id while an admin has the GPUs released.
+pub const RELEASED_FILE: &str = "released";
+
 /// NFS, SMB, CIFS, SMB2, Lustre, GPFS, BeeGFS and Ceph, whose locks have corrupted databases.
 const NETWORK_FILE_SYSTEMS: [u32; 8] =
     [0x6969, 0x517b, 0xff53_4d42, 0xfe53_4d42, 0x0bd0_0bd0, 0x4750_4653, 0x1983_0326, 0x00c3_6400];
@@ -31,6 +34,21 @@ pub fn stop_signal() -> Result<impl Future<Output = ()>> {
             _ = hangup.recv() => {}
         }
     })
+}
+
+/// For a command that has no runtime. It returns once the signals are caught.
+pub fn on_stop_signal(stop: impl FnOnce() + Send + 'static) {
+    let (armed, is_armed) = std::sync::mpsc::channel::<()>();
+    std::thread::spawn(move || {
+        crate::exec::wait(async {
+            let signal = stop_signal()?;
+            drop(armed);
+            signal.await;
+            stop();
+            Ok(())
+        })
+    });
+    let _ = is_armed.recv();
 }
 
 pub struct Home {
@@ -68,6 +86,7 @@ impl Home {
                 "spool",
                 "bell",
                 "reports",
+                RELEASED_FILE,
                 "daemon.lock",
                 "collector.lock",
                 store::NODE_FILE,

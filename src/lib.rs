@@ -6,12 +6,14 @@ mod cli;
 mod collector;
 mod daemon;
 mod hook;
+mod web;
 
 mod api;
 mod duties;
 mod home;
 
 mod graph;
+mod metrics;
 mod output;
 mod report;
 
@@ -31,6 +33,7 @@ mod config;
 mod exec;
 mod model;
 mod tls;
+mod when;
 
 #[doc(hidden)]
 pub use cli::main;

@@ -168,12 +168,15 @@ pub(super) mod tests {
             instant: Default::default(),
             processes: None,
             process_use: None,
+            memory_free: None,
         }
     }
 
     /// Cards in index order, each as its name, its minor and its number of MIG instances.
     pub fn cards(cards: &[(&str, u32, u32)]) -> Vec<CardReading> {
         let card = |(index, (name, minor, instances)): (usize, &(&str, u32, u32))| CardReading {
+            details: Default::default(),
+            has_gpm: false,
             gauges: Default::default(),
             since: BootMs(0),
             at: BootMs(0),

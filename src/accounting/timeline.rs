@@ -1,30 +1,38 @@
 //! Sorts readings into the equal steps of a window.
 
-use crate::model::{Device, Metric, Mib, Millis, Peaks, Sample, Span, Timeline, Usage};
+use crate::model::{Device, Metric, Millis, Peaks, PerMetric, Sample, Span, Step, Timeline, Usage};
 
 pub struct Steps {
     window: Span,
-    /// Each step's measured time, its utilization times that, and its peak memory.
-    sums: Vec<(f64, f64, Option<Mib>)>,
+    metrics: &'static [Metric],
+    /// For each step, each metric's measured time and its value times that, and the peaks.
+    sums: Vec<(PerMetric<(f64, f64)>, Peaks)>,
 }
 
 impl Steps {
-    pub fn new(window: Span, count: usize) -> Self {
-        Self { window, sums: vec![(0.0, 0.0, None); count] }
+    pub fn new(window: Span, count: usize, in_full: bool) -> Self {
+        let metrics = if in_full { Metric::ALL } else { &[Metric::Utilization] };
+        Self { window, metrics, sums: vec![Default::default(); count] }
     }
 
     /// Adds the part of a sample that lies in `held`, with its utilization times `scale`.
     pub fn add_sample(&mut self, sample: &Sample, held: Span, scale: f64) {
-        let percent = sample.means[Metric::Utilization]
-            .map(|mean| (mean.value as f64 * scale / 10.0).min(100.0));
-        self.add(sample.span.within(held), percent, sample.peaks.memory);
+        let value = |metric: Metric| {
+            let value = sample.means[metric]?.value as f64 / 10.0;
+            Some(if metric == Metric::Utilization { (value * scale).min(100.0) } else { value })
+        };
+        self.add(sample.span.within(held), value, sample.peaks);
     }
 
     pub fn add_usage(&mut self, span: Span, usage: &Usage, peaks: Peaks) {
-        self.add(span, usage.percent(Metric::Utilization), peaks.memory);
+        self.add(
+            span,
+            |metric| if metric == Metric::Power { usage.watts() } else { usage.percent(metric) },
+            peaks,
+        );
     }
 
-    fn add(&mut self, span: Span, percent: Option<f64>, memory: Option<Mib>) {
+    fn add(&mut self, span: Span, value: impl Fn(Metric) -> Option<f64>, peaks: Peaks) {
         let (window, count) = (self.window, self.sums.len() as i64);
         let span = span.within(window);
         if span.is_empty() || count == 0 {
@@ -34,25 +42,33 @@ impl Steps {
         let first = (span.start - window.start).0 * count / window.len().0;
         for step in (first..count).take_while(|step| edge(*step) < span.end) {
             let time = span.within(Span::new(edge(step), edge(step + 1))).len().0 as f64;
-            let sums = &mut self.sums[step as usize];
-            if let Some(percent) = percent {
-                (sums.0, sums.1) = (sums.0 + time, sums.1 + time * percent);
+            let (sums, highest) = &mut self.sums[step as usize];
+            for (metric, value) in
+                self.metrics.iter().filter_map(|metric| Some((*metric, value(*metric)?)))
+            {
+                sums[metric] = (sums[metric].0 + time, sums[metric].1 + time * value);
             }
-            sums.2 = sums.2.max(memory.filter(|_| time > 0.0));
+            *highest = highest.max(if time > 0.0 { peaks } else { Peaks::default() });
         }
     }
 
     pub fn timeline(self, node: &str, device: Device) -> Timeline {
-        let utilization = self
-            .sums
-            .iter()
-            .map(|(time, sum, _)| (*time > 0.0).then(|| (10.0 * sum / time).round() / 10.0));
+        let mean =
+            |(time, sum): (f64, f64)| (time > 0.0).then(|| (10.0 * sum / time).round() / 10.0);
+        let more = self.sums.iter().filter(|_| self.metrics.len() > 1);
         Timeline {
             node: node.to_owned(),
             device,
             window: self.window,
-            utilization: utilization.collect(),
-            memory: self.sums.iter().map(|sums| sums.2).collect(),
+            utilization: self
+                .sums
+                .iter()
+                .map(|(sums, _)| mean(sums[Metric::Utilization]))
+                .collect(),
+            memory: self.sums.iter().map(|(_, peaks)| peaks.memory).collect(),
+            more: more
+                .map(|(sums, peaks)| Step(PerMetric(sums.0.map(mean)), peaks.temperature))
+                .collect(),
         }
     }
 }
@@ -60,22 +76,30 @@ impl Steps {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::UnixMs;
+    use crate::model::{Mib, UnixMs};
 
     #[test]
     fn a_step_is_the_mean_of_what_was_measured_in_it() {
         let span = |start, end| Span::new(UnixMs(start), UnixMs(end));
-        let mut steps = Steps::new(span(100, 140), 4);
-        steps.add(span(0, 115), Some(100.0), None);
-        steps.add(span(115, 120), Some(0.0), None);
-        steps.add(span(135, 500), Some(30.0), Some(Mib(7)));
+        let mut steps = Steps::new(span(100, 140), 4, false);
+        steps.add(span(0, 115), |_| Some(100.0), Peaks::default());
+        steps.add(span(115, 120), |_| Some(0.0), Peaks::default());
+        steps.add(
+            span(135, 500),
+            |_| Some(30.0),
+            Peaks { memory: Some(Mib(7)), temperature: None },
+        );
         assert_eq!(
-            steps.sums,
+            steps
+                .sums
+                .iter()
+                .map(|(sums, peaks)| (sums[Metric::Utilization], peaks.memory))
+                .collect::<Vec<_>>(),
             [
-                (10.0, 1000.0, None),
-                (10.0, 500.0, None),
-                (0.0, 0.0, None),
-                (5.0, 150.0, Some(Mib(7)))
+                ((10.0, 1000.0), None),
+                ((10.0, 500.0), None),
+                ((0.0, 0.0), None),
+                ((5.0, 150.0), Some(Mib(7)))
             ]
         );
     }

@@ -79,6 +79,12 @@ impl Trace {
             .map(Span::len)
     }
 
+    /// A metric's newest value, in percent, unless that is old.
+    pub fn latest(&self, device: DeviceId, metric: Metric, now: UnixMs) -> Option<f64> {
+        let piece = self.lanes.get(&device)?.pieces[metric].back()?;
+        (now - piece.span.end <= Millis::seconds(5)).then(|| piece.value.round() / 10.0)
+    }
+
     pub fn add_poll(&mut self, device: DeviceId, mut span: Span, instant: Peaks, tenancy: Tenancy) {
         let lane = self.lanes.entry(device).or_default();
         span.start = span.start.max(lane.polls.back().map_or(self.start, |last| last.0.end));

@@ -16,7 +16,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::identity::Identity;
 use super::questions::{Context, reply};
-use super::{IMPORT, Question, Reply, blocking};
+use super::{IMPORT, Question, RELEASE, Reply, blocking};
 use crate::config::{self, Config};
 use crate::exec::wait;
 use crate::model::{Import, Imported, Uid, Visible};
@@ -81,6 +81,14 @@ pub fn import(config: &Config, runs: &[Import]) -> Result<Imported> {
             }
         }),
     }
+}
+
+pub fn release(config: &Config, is_released: bool) -> Result<()> {
+    let done =
+        wait(to_daemon(&config.socket, RELEASE, &is_released, super::server::CONNECTION_DEADLINE));
+    done.map_err(
+        |error| if error.is::<Absent>() { anyhow!(no_daemon(&config.socket)) } else { error },
+    )
 }
 
 async fn ask_service<Q: Question>(config: &Config, question: &Q) -> Result<Reply<Q::Answer>> {

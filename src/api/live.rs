@@ -204,6 +204,9 @@ pub struct TimelineQuestion {
     pub clusters: Vec<String>,
     pub window: Span,
     pub steps: u32,
+    /// With every metric.
+    #[serde(default)]
+    pub in_full: bool,
 }
 
 impl Question for TimelineQuestion {
@@ -226,7 +229,7 @@ impl Question for TimelineQuestion {
         );
         match &self.subject {
             Subject::Here if own.is_none() => Ok(Vec::new()),
-            Subject::Here => store.node_timelines(&Scope::default(), window, steps),
+            Subject::Here => store.node_timelines(&Scope::default(), window, steps, self.in_full),
             Subject::Nodes(scope) => {
                 ensure!(
                     (1..=MAX_NODES_PLOTTED).contains(&scope.nodes.len()),
@@ -236,6 +239,7 @@ impl Question for TimelineQuestion {
                     &Scope { clusters: self.clusters.clone(), ..scope.clone() },
                     window,
                     steps,
+                    self.in_full,
                 )
             }
             Subject::Job(id) => {
@@ -249,8 +253,11 @@ impl Question for TimelineQuestion {
                 let open = store.runs(&filter(true, MAX_NODES_PLOTTED), visible)?;
                 let runs =
                     if open.is_empty() { store.runs(&filter(false, 1), visible)? } else { open };
-                let timelines: Result<Vec<Vec<Timeline>>> =
-                    runs.iter().rev().map(|run| store.run_timelines(run, window, steps)).collect();
+                let timelines: Result<Vec<Vec<Timeline>>> = runs
+                    .iter()
+                    .rev()
+                    .map(|run| store.run_timelines(run, window, steps, self.in_full))
+                    .collect();
                 Ok(timelines?.concat())
             }
         }

@@ -27,6 +27,8 @@ use crate::model::UnixMs;
 pub const PUSH: &str = "/v1/push";
 /// Takes a list of [`crate::model::Import`].
 pub const IMPORT: &str = "/v1/import";
+/// Takes true to let go of the GPUs, and false to take them up again.
+pub const RELEASE: &str = "/v1/release";
 /// Takes a [`Retirement`].
 pub const RETIRE: &str = "/v1/retire";
 

@@ -126,6 +126,9 @@ pub struct JobQuestion {
     pub jobs: Vec<JobId>,
     #[serde(default)]
     pub clusters: Vec<String>,
+    /// The timelines have every metric.
+    #[serde(default)]
+    pub in_full: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -153,7 +156,7 @@ impl Question for JobQuestion {
             let is_drawn =
                 is_few || (run.elapsed >= limits.went_idle && run.usage.zero > Millis::ZERO);
             let timelines = if is_drawn {
-                context.store.run_timelines(&run, window, STEPS)?
+                context.store.run_timelines(&run, window, STEPS, self.in_full)?
             } else {
                 Vec::new()
             };

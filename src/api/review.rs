@@ -8,7 +8,7 @@ use crate::config::Idle;
 use crate::findings::idle;
 use crate::model::{
     Act, BooksQuery, GroupBy, MappedBy, Millis, Review, Run, RunDetail, RunFilter, Scope, Span,
-    UnixMs, Usage,
+    UnixMs, Usage, Zone,
 };
 use crate::slurm::hostlist;
 
@@ -24,6 +24,23 @@ pub struct ReviewQuestion {
     /// False for only the books of the two periods.
     pub in_full: bool,
     pub with_chart: bool,
+}
+
+impl ReviewQuestion {
+    pub fn new(
+        books: BooksQuery,
+        (in_full, with_chart): (bool, bool),
+        now: UnixMs,
+        zone: Zone,
+    ) -> Self {
+        let end = if books.window.end == UnixMs::NEVER { now } else { books.window.end };
+        Self {
+            before: zone.period_before(Span::new(books.window.start, end)),
+            books,
+            in_full,
+            with_chart,
+        }
+    }
 }
 
 impl Question for ReviewQuestion {
@@ -179,6 +196,7 @@ impl Question for ReplayQuestion {
                 &run,
                 span,
                 (span.len().0 / step).clamp(1, MOST_STEPS) as usize,
+                false,
             )?;
             let stretches = match run.usage {
                 Usage { imported, zero, .. } if imported > Millis::ZERO => {

@@ -35,6 +35,8 @@ const MAX_BUFFERED_BYTES: usize = 32 << 20;
 const MAX_REQUESTS: usize = 32;
 /// Connections whose sender is not yet known. Past this, the oldest is dropped.
 const MAX_STRANGERS: usize = 512;
+/// The same for scrapes and pages, which must leave the daemon its descriptors.
+const MAX_ANYONE: usize = 64;
 const HEADER_DEADLINE: Duration = Duration::from_secs(5);
 const BODY_DEADLINE: Duration = Duration::from_secs(10);
 pub(super) const CONNECTION_DEADLINE: Duration = Duration::from_secs(30);
@@ -163,14 +165,12 @@ async fn admit(
     Ok(next.run(Request::from_parts(parts, Body::empty())).await)
 }
 
-async fn converse(
-    socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    routes: Router,
-    peer: Peer,
-) {
-    let service = TowerToHyperService::new(
-        axum::Router::new().fallback_service(routes).layer(Extension(peer)),
-    );
+fn from(routes: Router, peer: Peer) -> Router {
+    Router::new().fallback_service(routes).layer(Extension(peer))
+}
+
+async fn converse(socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, routes: Router) {
+    let service = TowerToHyperService::new(routes);
     let mut http = hyper::server::conn::http1::Builder::new();
     http.timer(TokioTimer::new())
         .header_read_timeout(HEADER_DEADLINE)
@@ -205,9 +205,23 @@ pub async fn serve_local(listener: UnixListener, routes: Router) {
         };
         let routes = routes.clone();
         tokio::spawn(async move {
-            converse(socket, routes, Peer::Local(caller)).await;
+            converse(socket, from(routes, Peer::Local(caller))).await;
             drop(place);
         });
+    }
+}
+
+/// For routes that check their own callers, or need not. Runs until it is dropped.
+pub async fn serve_anyone(listener: TcpListener, routes: Router) {
+    let mut open: VecDeque<AbortHandle> = VecDeque::new();
+    loop {
+        let Ok((socket, _)) = listener.accept().await else {
+            pause().await;
+            continue;
+        };
+        open.retain(|task| !task.is_finished());
+        open.drain(..open.len().saturating_sub(MAX_ANYONE)).for_each(|task| task.abort());
+        open.push_back(tokio::spawn(converse(socket, routes.clone())).abort_handle());
     }
 }
 
@@ -235,9 +249,9 @@ pub async fn serve_remote(
         let (routes, tls, peer) =
             (routes.clone(), tls.clone(), Peer::Remote(Arc::clone(&identity), Arc::clone(&known)));
         let task = tokio::spawn(async move {
-            let Some(tls) = tls else { return converse(socket, routes, peer).await };
+            let Some(tls) = tls else { return converse(socket, from(routes, peer)).await };
             if let Ok(Ok(socket)) = timeout(HEADER_DEADLINE, tls.accept(socket)).await {
-                converse(socket, routes, peer).await;
+                converse(socket, from(routes, peer)).await;
             }
         });
         strangers.push_back((task.abort_handle(), known));

@@ -16,10 +16,11 @@ use super::questions::{Context, reply};
 use super::server::{Allowances, Asked};
 use super::{
     ActsQuestion, ContainersQuestion, GpusQuestion, IMPORT, JobQuestion, LiveQuestion, Question,
-    Refusal, ReplayQuestion, Reply, ReviewQuestion, TimelineQuestion, blocking,
+    RELEASE, Refusal, ReplayQuestion, Reply, ReviewQuestion, TimelineQuestion, blocking,
 };
 use crate::clock;
 use crate::config::Config;
+use crate::metrics::Vitals;
 use crate::model::{
     BooksQuery, BootMs, Import, Imported, Millis, NodeStatus, RunFilter, Uid, Visible,
 };
@@ -46,14 +47,18 @@ pub struct Health {
     pub is_node: bool,
     /// Why the collector is not getting the records.
     pub unsent: Option<String>,
+    pub vitals: Vitals,
 }
 
 impl Health {
+    pub fn is_fresh(&self) -> bool {
+        clock::boot() - self.told < Millis::seconds(15)
+    }
+
     /// If the recording has stalled, its last readings are not passed off as new.
     pub fn status(&self) -> NodeStatus {
-        let is_fresh = clock::boot() - self.told < Millis::seconds(15);
         let mut status = self.status.clone();
-        if !is_fresh {
+        if !self.is_fresh() {
             (status.gpus, status.containers) = Default::default();
         }
         status
@@ -75,6 +80,7 @@ pub enum Host {
         freshen: Box<dyn Fn(bool) + Send + Sync>,
         /// Returns when the list of containers is new, or when that takes too long.
         survey: Box<dyn Fn() + Send + Sync>,
+        release: Box<dyn Fn(bool) -> Result<()> + Send + Sync>,
         collector: Option<Arc<Collector>>,
     },
     Collector(Box<dyn Fn() -> Option<OwnCluster> + Send + Sync>),
@@ -122,7 +128,10 @@ pub fn routes(place: Place, config: &Config, host: Host) -> Router {
     ];
     routes
         .into_iter()
-        .fold(Router::new().route(IMPORT, post(import)), |router, add| add(router))
+        .fold(
+            Router::new().route(IMPORT, post(import)).route(RELEASE, post(release)),
+            |router, add| add(router),
+        )
         .with_state(Arc::new(service))
 }
 
@@ -178,6 +187,20 @@ async fn handle<Q: Question>(
     .await?;
     reply.warnings.extend(warnings);
     Ok(Json(reply))
+}
+
+async fn release(
+    State(service): State<Arc<Service>>,
+    Asked(caller, is_released): Asked<bool>,
+) -> Result<Json<()>, Refusal> {
+    if caller != Uid::ROOT && caller.0 != nix::unistd::geteuid().as_raw() {
+        return Err(Refusal(StatusCode::FORBIDDEN, "only root may do that: use sudo".to_owned()));
+    }
+    let work = move || match &service.host {
+        Host::Daemon { release, .. } => release(is_released),
+        Host::Collector(_) => anyhow::bail!("a collector has no GPUs: run this on the node"),
+    };
+    Ok(Json(blocking(work).await?))
 }
 
 /// The server has let only root through.

@@ -6,18 +6,22 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{flags, when};
-use crate::api::client::Collector;
+use super::flags;
+use crate::api::client::{self, Collector};
 use crate::api::{RETIRE, Retirement};
 use crate::clock;
 use crate::config::Config;
-use crate::exec;
 use crate::output::inert;
+use crate::{exec, when};
 
 use crate::store::{COLLECTOR_FILE, Place, Store};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Let go of this node's GPUs, for a reset or a MIG change. Holds are still recorded
+    Release,
+    /// Take up the GPUs again
+    Resume,
     /// Stop counting nodes that are gone for good as capacity. Their records stay
     Retire {
         /// A node, or a list such as gpu[01-04]
@@ -73,6 +77,16 @@ fn say(text: &str) -> Result<()> {
 
 pub fn run(command: &Command, config: &Config) -> Result<()> {
     match command {
+        Command::Release => {
+            client::release(config, true)?;
+            say(
+                "The daemon has let go of the GPUs, and jobs' time is unmeasured until `sgpu admin resume`.",
+            )
+        }
+        Command::Resume => {
+            client::release(config, false)?;
+            say("The daemon reads the GPUs again.")
+        }
         Command::Retire { nodes, cluster, since } => {
             retire(nodes, cluster.as_ref(), since.as_deref(), config)
         }

@@ -7,13 +7,14 @@ use std::time::Duration;
 use anstream::AutoStream;
 use anyhow::Result;
 
-use super::{UsageError, warn, when};
+use super::{UsageError, warn};
 use crate::api::client::Source;
 use crate::config::Config;
 use crate::model::{Coverage, JobId, RunFilter, Scope, State, Uid, UnixMs, Zone};
 use crate::output::{self, Format, Printer};
 use crate::process::user_name;
 use crate::slurm::{hostlist, state_from_flag};
+use crate::when;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Output")]
@@ -211,15 +212,7 @@ impl Window {
         now: UnixMs,
         zone: Zone,
     ) -> Result<(Option<UnixMs>, Option<UnixMs>), UsageError> {
-        let read = |text: &Option<String>| {
-            text.as_deref().map(|text| when::instant(text, now, zone)).transpose()
-        };
-        match (read(&self.since)?, read(&self.until)?) {
-            (Some(since), Some(until)) if until < since => {
-                Err(UsageError("--until is before --since: swap them".to_owned()))
-            }
-            window => Ok(window),
-        }
+        when::edges(self.since.as_deref(), self.until.as_deref(), now, zone)
     }
 }
 

@@ -14,7 +14,7 @@ use super::probe::Probe;
 use crate::api::client::Source;
 use crate::api::{GpusQuestion, Subject, TimelineQuestion};
 use crate::config::Config;
-use crate::exec;
+
 use crate::graph::{self, Pane, Screen};
 use crate::model::{
     GpuStatus, JobId, Millis, NodeReport, NodeStatus, Scope, Span, Timeline, UnixMs,
@@ -79,17 +79,8 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
             .unwrap_or_else(|error| Screen { note: Some(format!("{error:#}")), ..last.clone() });
         Message::Screen(last.clone())
     }));
-    let (armed, is_armed) = mpsc::channel();
-    forward(Box::new(move || {
-        let _ = exec::wait(async {
-            let stop = home::stop_signal()?;
-            let _ = armed.send(());
-            stop.await;
-            Ok(())
-        });
-        Message::Quit
-    }));
-    let _ = is_armed.recv();
+    let quit = messages.clone();
+    home::on_stop_signal(move || quit.send(Message::Quit).unwrap_or_default());
 
     let shown = ratatui::try_init().and_then(|terminal| {
         forward(Box::new(|| event::read().map_or(Message::Quit, Message::Input)));
@@ -144,6 +135,7 @@ fn past(
             clusters,
             window: Span::new(now - length, now),
             steps: STEPS,
+            in_full: false,
         })?
         .answer)
 }

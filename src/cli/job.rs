@@ -32,10 +32,11 @@ pub struct Args {
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     let ids = flags::all_ids(&args.id);
-    let reply = args
-        .database
-        .source(config)
-        .ask(&JobQuestion { jobs: ids.clone(), clusters: args.clusters.clone() })?;
+    let reply = args.database.source(config).ask(&JobQuestion {
+        jobs: ids.clone(),
+        clusters: args.clusters.clone(),
+        in_full: false,
+    })?;
     let lines: Vec<Line> = reply.answer.iter().map(|run| run.detail.run.clone().into()).collect();
     let absent = ids.iter().filter(|id| !lines.iter().any(|line| line.run.job.goes_by(**id)));
     let absent =

@@ -14,8 +14,9 @@ mod probe;
 mod queue;
 mod report;
 mod serve;
+mod stream;
 mod survey;
-mod when;
+mod web;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -26,6 +27,7 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use crate::config::{Config, PATH_VARIABLE};
+use crate::model::UsageError;
 use crate::output::inert;
 use crate::slurm::LIVE_COMMAND;
 use crate::{collector, container, daemon, gpu, hook};
@@ -63,6 +65,10 @@ enum Command {
     Report(report::Args),
     /// Show what is held and unused now, or what the idle rules did or would have done
     Idle(idle::Args),
+    /// Print each GPU's readings as JSON lines, or send them to Telegraf or Fluentd
+    Stream(stream::Args),
+    /// Serve these views as pages, to you alone
+    Web(web::Args),
     /// Backfill the history
     #[command(subcommand)]
     Import(import::Command),
@@ -83,11 +89,6 @@ enum Command {
 
 /// The names under which a link to this program runs one command.
 const ALIASES: [(&str, &str); 2] = [("gpu-graph", "graph"), ("container-inspect", "containers")];
-
-/// A mistake on the command line that shows only after it is parsed.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct UsageError(String);
 
 pub fn main() -> ExitCode {
     let mut arguments: Vec<OsString> = std::env::args_os().collect();
@@ -137,6 +138,8 @@ fn run(cli: Cli, first_word: Option<&str>) -> Result<()> {
         Some(Command::Idle(args)) => idle::run(&args, &config),
         Some(Command::Import(command)) => import::run(&command, &config),
         Some(Command::Report(args)) => report::run(&args, &config),
+        Some(Command::Stream(args)) => stream::run(&args, &config),
+        Some(Command::Web(args)) => web::run(&args, config),
         Some(Command::Daemon) => serve::run(daemon::serve(config)),
         Some(Command::Collector) => serve::run(collector::serve(config)),
         Some(Command::Admin(command)) => admin::run(&command, &config),

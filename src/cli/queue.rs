@@ -51,6 +51,18 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     }
 }
 
+/// Every cluster, for the pages.
+pub fn everything(config: &Config) -> Result<(Vec<Block>, Vec<String>)> {
+    let mut survey = survey(config, &Wanted { all: true, clusters: &[], to_submit: false })?;
+    let blocks = survey
+        .clusters
+        .into_iter()
+        .map(|cluster| block(cluster, &RunFilter::default(), &mut survey.warnings))
+        .collect();
+    survey.warnings.extend(crate::output::lacking(&survey.coverage, config.timezone));
+    Ok((blocks, survey.warnings))
+}
+
 fn show(args: &Args, filter: &RunFilter, config: &Config) -> Result<()> {
     let all = args.all || args.filters.every_cluster();
     let mut survey =

@@ -3,18 +3,19 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use chrono::Days;
+
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use super::flags::{Database, Filters, Output, Window};
-use super::{UsageError, warn, when};
+use super::warn;
 use crate::api::ReviewQuestion;
 use crate::clock;
 use crate::config::Config;
-use crate::model::{BooksQuery, GroupBy, Millis, Span, UnixMs, Zone};
+use crate::model::{BooksQuery, GroupBy, Millis, UnixMs};
 use crate::output::{Cell, Format};
 use crate::report::{self, Report};
 use crate::slurm::hostlist;
+use crate::when;
 
 #[derive(clap::Args)]
 #[command(after_help = "With no window: the last whole week, Monday to Monday.")]
@@ -43,36 +44,21 @@ fn group_by() -> impl TypedValueParser<Value = GroupBy> {
     words.try_map(|word| GroupBy::from_word(&word.to_ascii_lowercase()).ok_or("no such grouping"))
 }
 
-fn window(args: &Args, now: UnixMs, zone: Zone) -> Result<Span, UsageError> {
-    let today = zone.date(now);
-    Ok(match (&args.week, args.window.read(now, zone)?) {
-        (Some(Some(week)), _) => when::week(week, zone)?,
-        (Some(None), _) => when::week_of(today, zone),
-        (None, (None, None)) => when::week_of(today - Days::new(7), zone),
-        (None, (Some(since), until)) => Span::new(since, until.unwrap_or(UnixMs::NEVER)),
-        (None, (None, Some(until))) => Span::new(until.min(now) - Millis(7 * Millis::DAY.0), until),
-    })
-}
-
 pub fn run(args: &Args, config: &Config) -> Result<()> {
-    let zone = config.timezone;
+    let (zone, now) = (config.timezone, clock::wall());
     let query = BooksQuery {
-        window: window(args, clock::wall(), zone)?,
+        window: when::report_window(
+            args.week.as_ref().map(Option::as_deref),
+            args.window.read(now, zone)?,
+            now,
+            zone,
+        )?,
         by: args.by,
         scope: args.filters.scope()?,
     };
-    let asked = Span::new(
-        query.window.start,
-        if query.window.end == UnixMs::NEVER { clock::wall() } else { query.window.end },
-    );
     let in_full =
         args.html.is_some() || matches!(args.output.format(), Format::Table | Format::Json);
-    let question = ReviewQuestion {
-        books: query.clone(),
-        before: zone.period_before(asked),
-        in_full,
-        with_chart: args.html.is_some(),
-    };
+    let question = ReviewQuestion::new(query.clone(), (in_full, args.html.is_some()), now, zone);
     let reply = args.database.source(config).ask(&question)?;
 
     let (books, show) = (&reply.answer.books, |at: UnixMs| Cell::Instant(at).human(zone));

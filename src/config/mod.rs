@@ -18,13 +18,15 @@ use crate::model::{Millis, Zone};
 
 pub const PATH_VARIABLE: &str = "SGPU_CONFIG";
 const DEFAULT_PATH: &str = "/etc/sgpu/sgpu.toml";
-const TABLES: [&str; 10] = [
+const TABLES: [&str; 12] = [
     "sampling",
     "slurm",
     "retention",
     "collector",
     "access",
     "containers",
+    "metrics",
+    "dcgm",
     "findings",
     "idle",
     "report",
@@ -51,6 +53,8 @@ pub struct Config {
     pub collector: Collector,
     pub access: Access,
     pub containers: Containers,
+    pub metrics: Metrics,
+    pub dcgm: Dcgm,
     pub clusters: Vec<Cluster>,
     pub findings: ByPartition<Thresholds>,
     pub idle: ByPartition<Idle>,
@@ -158,6 +162,29 @@ impl Default for Containers {
     }
 }
 
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Metrics {
+    pub listen: Option<String>,
+    /// Labels name jobs and accounts even where those are private.
+    pub name_private_jobs: bool,
+    pub job_map_dir: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Dcgm {
+    /// The host engine's address. With none, DCGM is not used.
+    pub host: Option<String>,
+    pub program: PathBuf,
+}
+
+impl Default for Dcgm {
+    fn default() -> Self {
+        Self { host: None, program: "dcgmi".into() }
+    }
+}
+
 /// Another cluster for `-a`.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -195,6 +222,8 @@ impl Default for Config {
             collector: Collector::default(),
             access: Access::default(),
             containers: Containers::default(),
+            metrics: Metrics::default(),
+            dcgm: Dcgm::default(),
             clusters: Vec::new(),
             findings: ByPartition::default(),
             idle: ByPartition::default(),

@@ -6,7 +6,7 @@ use crate::accounting::trace::Trace;
 use crate::accounting::track::Track;
 use crate::accounting::tracker::Tracker;
 use crate::container::Roster;
-use crate::model::{Device, GpuStatus, Holder, JobId, Millis, UnixMs};
+use crate::model::{Activity, Device, GpuStatus, Holder, JobId, Metric, Millis, UnixMs};
 
 /// Work on a device this soon after a run has left it may still be that run's.
 const AFTERMATH: Millis = Millis::seconds(10);
@@ -79,6 +79,10 @@ impl Board<'_> {
         gpu.is_held = !gpu.holders.is_empty();
         gpu.slurm_index = self.map.index_of(device.id);
         gpu.zero_for = self.trace.zero_for(device.id, self.now);
+        // A poll that follows another closely has no new means.
+        let latest = |metric: Metric| self.trace.latest(device.id, metric, self.now);
+        (gpu.activity, gpu.utilization_percent) =
+            (Activity::of(latest), gpu.utilization_percent.or(latest(Metric::Utilization)));
 
         let is_recent = |track: &Track| {
             !track.void && track.end().is_none_or(|end| self.now - end.at < AFTERMATH)

@@ -5,6 +5,7 @@ mod asker;
 mod board;
 mod containers;
 mod engine;
+mod exports;
 mod inbox;
 mod link;
 mod pace;
@@ -46,6 +47,7 @@ pub async fn serve(config: Config) -> Result<()> {
     let engine =
         Engine::start(config.clone(), store, &signals, (nudges.clone(), surveys.clone()), health)?;
     let listener = home.listen(&config.socket)?;
+    exports::start(&config.metrics, &health_seen);
     if collector.is_none() {
         duties::start(&config, place.clone(), Some(health_seen.clone()), None)?;
     }
@@ -78,10 +80,16 @@ pub async fn serve(config: Config) -> Result<()> {
         }
     });
     let survey = Box::new(move || containers::freshen(&surveys));
+    let to_engine = signals.clone();
+    let release = Box::new(move |is_released: bool| {
+        let (done, outcome) = mpsc::channel();
+        let _ = to_engine.send(Signal::Release(is_released, done));
+        outcome.recv()?
+    });
     let routes = service::routes(
         place,
         &config,
-        Host::Daemon { health: health_seen, freshen, survey, collector },
+        Host::Daemon { health: health_seen, freshen, survey, release, collector },
     );
     tokio::select! {
         () = server::serve_local(listener, routes) => {}

@@ -124,6 +124,7 @@ impl Pusher {
         let health = self.health.borrow().clone();
         let (private, mut status) = (health.private, health.status());
         status.runs = self.store.recent(&stream)?;
+        status.gpus.iter_mut().for_each(|gpu| gpu.details = Default::default());
         let changes =
             self.place.clone().map(|(cursor, floor)| self.store.changes(&stream, cursor, floor));
         Ok(Batch {

@@ -19,9 +19,10 @@ use crate::accounting::tracker::Tracker;
 use crate::config::Config;
 use crate::container::{self, JobHere, Roster, Survey};
 use crate::gpu::{self, Round};
+use crate::metrics::Vitals;
 use crate::model::{
-    Clocks, Device, Event, GpuStatus, GresConf, Millis, NodeStatus, RawJobId, RecordId, Span,
-    UnixMs, Uptime,
+    Clocks, Device, Event, GpuStatus, GresConf, Millis, NodeStatus, RawJobId, RecordId, Share,
+    Span, UnixMs, Uptime,
 };
 use crate::store::{Store, Stream};
 
@@ -186,6 +187,28 @@ impl Recorder {
         let mut gpus = self.gpus.clone();
         gpus.iter_mut().for_each(|card| board.complete(card));
         NodeStatus { containers: self.roster.measure(&gpus), gpus, ..NodeStatus::default() }
+    }
+
+    pub fn cards_read(&self) -> usize {
+        self.gpus.len()
+    }
+
+    pub fn vitals(&self) -> Vitals {
+        let share = |track: &Track| {
+            Share(track.holds.iter().filter_map(|hold| hold.share).map(|share| share.0).sum())
+        };
+        let open = self.tracker.tracks().filter(|track| track.is_open());
+        Vitals {
+            node: self.stream.node.clone(),
+            cards: self
+                .inventory
+                .devices
+                .iter()
+                .filter(|device| device.is_present() && device.parent.is_none())
+                .count() as u32,
+            holdings: open.map(|track| (track.holder(self.horizon), share(track))).collect(),
+            parts: Vec::new(),
+        }
     }
 
     /// True if a new process is on a GPU, or if a job's containers should have stopped in a span.

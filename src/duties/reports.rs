@@ -51,12 +51,7 @@ impl Duties {
             by: GroupBy::User,
             scope: Scope { accounts: account.cloned().into_iter().collect(), ..Scope::default() },
         };
-        let question = ReviewQuestion {
-            books,
-            before: zone.period_before(window),
-            in_full: true,
-            with_chart: true,
-        };
+        let question = ReviewQuestion::new(books, (true, true), window.end, zone);
         let reply = self.ask(&question)?;
         let report = Report::new(&question.books, reply.answer, &reply.coverage, &self.config);
         let render = |format: Format| {

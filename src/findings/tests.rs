@@ -38,6 +38,7 @@ fn healthy() -> RunDetail {
         processes: vec![],
     };
     let line = |index| Timeline {
+        more: vec![],
         node: "n".into(),
         device: device(index),
         window: span,

@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use nvml_wrapper::bitmasks::event::EventTypes;
-use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError, Sampling, TemperatureSensor};
+use nvml_wrapper::enum_wrappers::device::{
+    Clock, EccCounter, MemoryError, Sampling, TemperatureSensor,
+};
 use nvml_wrapper::enums::device::SampleValue;
 use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::enums::gpm::GpmMetricId;
@@ -20,8 +22,8 @@ use super::ffi;
 use super::ring::Ring;
 use crate::clock;
 use crate::model::{
-    BootMs, CardReading, Celsius, DeviceReading, EventKind, Gauges, GpuIndex, GpuUuid, Identity,
-    Instance, Level, Metric, Mib, Millis, Minor, Peaks, Pid, Share,
+    BootMs, CardReading, Celsius, Details, DeviceReading, EventKind, Gauges, GpuIndex, GpuUuid,
+    Identity, Instance, Level, Metric, Mib, Millis, Minor, Peaks, Pid, Share,
 };
 
 /// The energy and GPM counters move in steps of about this.
@@ -37,6 +39,7 @@ pub struct Card<'a> {
     identity: Identity,
     limit_mw: Option<u32>,
     has_gpm: bool,
+    details: Details,
     xids: Option<EventSet<'a>>,
     since: BootMs,
     rings: [Ring; 2],
@@ -89,6 +92,12 @@ impl<'a> Card<'a> {
             identity: identify(&device, None, Share::WHOLE)?,
             limit_mw: device.enforced_power_limit().ok(),
             has_gpm: device.gpm_support().unwrap_or(false),
+            details: Details {
+                pci_bus_id: device.pci_info().ok().map(|pci| pci.bus_id),
+                driver: nvml.sys_driver_version().ok(),
+                last_xid: xids.as_ref().map(|_| 0),
+                ..Details::default()
+            },
             xids,
             since,
             rings: [Metric::Utilization, Metric::MemoryActivity]
@@ -119,6 +128,7 @@ impl<'a> Card<'a> {
                 instant: Peaks::default(),
                 processes: None,
                 process_use: None,
+                memory_free: None,
             };
             let problem = (!self.has_gpm)
                 .then(|| "NVML has no utilization for MIG instances before Hopper".to_owned());
@@ -139,16 +149,23 @@ impl<'a> Card<'a> {
         card.levels.extend(self.throttling());
         card.levels.extend(self.power(edge));
         self.since = at;
+        let (gauges, events) = (self.gauges(), self.events());
+        [self.details.sm_clock_mhz, self.details.memory_clock_mhz] =
+            [Clock::SM, Clock::Memory].map(|clock| self.device.clock_info(clock).ok());
+        let (index, minor, details, has_gpm) =
+            (self.index, self.minor, self.details.clone(), self.has_gpm);
         Ok((
             CardReading {
                 since,
                 at,
-                index: self.index,
-                minor: self.minor,
+                index,
+                minor,
                 card,
-                gauges: self.gauges(),
+                gauges,
+                details,
+                has_gpm,
                 instances,
-                events: self.events(),
+                events,
             },
             problem,
         ))
@@ -181,7 +198,9 @@ impl<'a> Card<'a> {
                 .sum::<Option<i64>>()
                 .map(Mib)
         };
-        let memory = match device.memory_info() {
+        let memory = device.memory_info();
+        let memory_free = memory.as_ref().ok().map(|memory| Mib::from_bytes(memory.free));
+        let memory = match memory {
             Err(NvmlError::NotSupported) => summed(),
             memory => memory.ok().map(|memory| Mib::from_bytes(memory.used)),
         };
@@ -189,6 +208,7 @@ impl<'a> Card<'a> {
             identity,
             levels: Vec::new(),
             instant: Peaks { memory, temperature: None },
+            memory_free,
             processes,
             process_use: None,
         }
@@ -322,14 +342,25 @@ impl<'a> Card<'a> {
         let fields = [NVML_FI_DEV_PERF_POLICY_POWER, NVML_FI_DEV_PERF_POLICY_THERMAL].map(FieldId);
         let (totals, to) =
             (self.device.field_values_for(&fields).unwrap_or_default(), clock::boot());
+        let total =
+            |nth: usize| Some(number(totals.get(nth)?.as_ref().ok()?.value.as_ref().ok()?) as u64);
+        self.details.throttled_nanoseconds = [0, 1].map(total);
         let metrics =
             self.throttles.iter_mut().zip([Metric::PowerThrottle, Metric::ThermalThrottle]);
-        let levels = totals.into_iter().zip(metrics).filter_map(|(total, (counter, metric))| {
-            let (from, nanos) = counter.advance(to, number(&total.ok()?.value.ok()?) as u64)?;
-            let (slowed, passed) = (nanos as f64 / 1e6, (to - from).0 as f64);
-            let value = 1000.0 * (slowed / passed).min(1.0);
-            (slowed <= passed + 1000.0).then_some(Level { metric, from, to, value, gauge: false })
-        });
+        let levels = self.details.throttled_nanoseconds.into_iter().zip(metrics).filter_map(
+            |(total, (counter, metric))| {
+                let (from, nanos) = counter.advance(to, total?)?;
+                let (slowed, passed) = (nanos as f64 / 1e6, (to - from).0 as f64);
+                let value = 1000.0 * (slowed / passed).min(1.0);
+                (slowed <= passed + 1000.0).then_some(Level {
+                    metric,
+                    from,
+                    to,
+                    value,
+                    gauge: false,
+                })
+            },
+        );
         levels.collect()
     }
 
@@ -341,7 +372,9 @@ impl<'a> Card<'a> {
             value: milliwatts / 100.0,
             gauge,
         };
-        let first = match self.device.total_energy_consumption() {
+        let first = self.device.total_energy_consumption();
+        self.details.energy_millijoules = first.as_ref().ok().copied();
+        let first = match first {
             Err(NvmlError::NotSupported) => {
                 let (milliwatts, to) = (self.device.power_usage().ok()?, clock::boot());
                 return (to - self.since <= LONGEST)
@@ -375,6 +408,9 @@ impl<'a> Card<'a> {
         };
         let mut events: Vec<(EventKind, i64)> =
             waiting.map(|event| (EventKind::Xid, code(event.event_data))).collect();
+        if let Some((_, code)) = events.last() {
+            (self.details.last_xid, self.details.last_xid_at) = (Some(*code), Some(clock::wall()));
+        }
         // A storm of one XID is one event for each poll.
         events.sort_unstable();
         events.dedup();
@@ -382,8 +418,13 @@ impl<'a> Card<'a> {
             (MemoryError::Corrected, EventKind::EccCorrected),
             (MemoryError::Uncorrected, EventKind::EccUncorrected),
         ];
-        for (last, (error, kind)) in self.ecc.iter_mut().zip(kinds) {
-            if let Ok(total) = self.device.total_ecc_errors(error, EccCounter::Volatile)
+        self.details.ecc_errors = kinds.each_ref().map(|(error, _)| {
+            self.device.total_ecc_errors(error.clone(), EccCounter::Volatile).ok()
+        });
+        for ((last, total), (_, kind)) in
+            self.ecc.iter_mut().zip(self.details.ecc_errors).zip(kinds)
+        {
+            if let Some(total) = total
                 && let Some(before) = last.replace(total).filter(|before| total > *before)
             {
                 events.push((kind, (total - before).cast_signed()));

@@ -4,6 +4,7 @@
 mod card;
 mod child;
 mod counter;
+mod dcgm;
 mod ffi;
 mod reader;
 mod ring;
@@ -13,6 +14,7 @@ mod status;
 use serde::{Deserialize, Serialize};
 
 pub use child::serve;
+pub use dcgm::Dcgm;
 pub use reader::{Reader, Round};
 pub use status::statuses;
 

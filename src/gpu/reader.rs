@@ -123,8 +123,8 @@ impl Reader {
         }
     }
 
-    /// Lets go of the GPUs, waiting a moment for the child to leave.
-    pub fn stop(&mut self) {
+    /// Lets go of the GPUs, and gives false if the child does not leave in a moment.
+    pub fn stop(&mut self) -> bool {
         self.dismiss();
         let deadline = Instant::now() + 2 * DEADLINE;
         for (child, _) in &mut self.dismissed {
@@ -132,6 +132,7 @@ impl Reader {
                 std::thread::sleep(Duration::from_millis(5));
             }
         }
+        self.dismissed.iter_mut().all(|(child, _)| !matches!(child.try_wait(), Ok(None)))
     }
 }
 

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::{CardReading, DeviceReading, GpuIndex, GpuStatus, LiveProcess, Metric};
+use crate::model::{
+    Activity, CardReading, DeviceReading, GpuIndex, GpuStatus, LiveProcess, Metric,
+};
 
 /// Each card's newest reading, by index. The processes do not have their owners yet.
 pub fn statuses(cards: &[CardReading]) -> Vec<GpuStatus> {
@@ -18,6 +20,7 @@ fn status(card: &CardReading) -> GpuStatus {
     let own = device(card, &card.card);
     GpuStatus {
         minor: card.minor,
+        details: card.details.clone(),
         utilization_percent: card.gauges.utilization_percent.or(own.utilization_percent),
         fan_percent: card.gauges.fan_percent,
         power_watts: card.gauges.power_watts,
@@ -29,17 +32,23 @@ fn status(card: &CardReading) -> GpuStatus {
 }
 
 fn device(card: &CardReading, reading: &DeviceReading) -> GpuStatus {
-    let newest = reading
-        .levels
-        .iter()
-        .filter(|level| level.metric == Metric::Utilization)
-        .max_by_key(|level| level.to);
+    let percent = |metric: Metric| {
+        let newest = reading
+            .levels
+            .iter()
+            .filter(|level| level.metric == metric)
+            .max_by_key(|level| level.to);
+        newest.map(|level| level.value.round() / 10.0)
+    };
     GpuStatus {
         index: card.index,
         instance: reading.identity.instance,
         uuid: Some(reading.identity.uuid.clone()),
         name: reading.identity.model.clone(),
-        utilization_percent: newest.map(|level| level.value.round() / 10.0),
+        utilization_percent: percent(Metric::Utilization),
+        activity: Activity::of(percent),
+        memory_free: reading.memory_free,
+        share: Some(reading.identity.share),
         memory_used: reading.instant.memory,
         memory_total: reading.identity.memory,
         temperature: reading.instant.temperature,

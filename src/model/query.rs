@@ -7,6 +7,11 @@ use super::{
     RunId, Span, State, Timeline, Uid, UnixMs, Usage, words,
 };
 
+/// A mistake in what was typed, which shows only once it is looked into.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct UsageError(pub String);
+
 /// Each list that is not empty must match.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -148,6 +153,17 @@ pub struct Finding {
     pub advice: String,
     /// The line to change, which also ends the advice.
     pub sbatch: Option<String>,
+}
+
+impl Finding {
+    /// The message and the advice, without the line to change.
+    pub fn prose(&self) -> String {
+        format!(
+            "{} {}",
+            self.message,
+            self.advice.trim_end_matches(self.sbatch.as_deref().unwrap_or_default()).trim_end()
+        )
+    }
 }
 
 words! {

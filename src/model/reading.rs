@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    BootMs, EventKind, GpuIndex, GpuUuid, Instance, Metric, Mib, Minor, Peaks, Pid, Share,
+    BootMs, EventKind, GpuIndex, GpuUuid, Instance, Metric, Mib, Minor, Peaks, Pid, Share, UnixMs,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -15,6 +15,8 @@ pub struct CardReading {
     pub minor: Option<Minor>,
     pub card: DeviceReading,
     pub gauges: Gauges,
+    pub details: Details,
+    pub has_gpm: bool,
     /// Present in MIG mode, if the layout could be read.
     pub instances: Option<Vec<DeviceReading>>,
     /// What happened between `since` and `at`, with its XID code or count.
@@ -26,6 +28,7 @@ pub struct DeviceReading {
     pub identity: Identity,
     pub levels: Vec<Level>,
     pub instant: Peaks,
+    pub memory_free: Option<Mib>,
     pub processes: Option<Vec<GpuProcess>>,
     /// Each active process's part of the device since the last poll, in thousandths.
     pub process_use: Option<Vec<(Pid, f64)>>,
@@ -75,6 +78,24 @@ impl ProcessKind {
             Self::Both => "C+G",
         }
     }
+}
+
+/// What only the metrics say of a card.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Details {
+    pub pci_bus_id: Option<String>,
+    pub driver: Option<String>,
+    pub sm_clock_mhz: Option<u32>,
+    pub memory_clock_mhz: Option<u32>,
+    pub energy_millijoules: Option<u64>,
+    /// By the power cap, and by heat.
+    pub throttled_nanoseconds: [Option<u64>; 2],
+    /// Corrected, and uncorrected.
+    pub ecc_errors: [Option<u64>; 2],
+    /// 0 if there has been none since the card was opened.
+    pub last_xid: Option<i64>,
+    pub last_xid_at: Option<UnixMs>,
 }
 
 /// A card's instant readings, which are shown and never booked.

@@ -3,8 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Celsius, Container, Device, GpuIndex, GpuName, GpuUuid, Instance, JobId, Mib, Millis, Minor,
-    Peaks, Pid, RawJobId, SlurmIndex, Span, Uid, UnixMs, Usage, Visible, Whereabouts,
+    Celsius, Container, Details, Device, GpuIndex, GpuName, GpuUuid, Instance, JobId, Metric, Mib,
+    Millis, Minor, Peaks, PerMetric, Pid, RawJobId, Share, SlurmIndex, Span, Uid, UnixMs, Usage,
+    Visible, Whereabouts,
 };
 
 /// The settings of the running controller and slurmdbd that bear on sgpu.
@@ -89,6 +90,12 @@ pub struct GpuStatus {
     pub power_limit_watts: Option<f64>,
     pub memory_used: Option<Mib>,
     pub memory_total: Option<Mib>,
+    pub memory_free: Option<Mib>,
+    pub share: Option<Share>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub activity: Activity,
+    #[serde(skip_serializing_if = "is_default")]
+    pub details: Details,
     /// A card has those of its instances too.
     pub processes: Option<Vec<LiveProcess>>,
     pub instances: Vec<GpuStatus>,
@@ -101,6 +108,28 @@ pub struct GpuStatus {
     pub in_other_use: bool,
     /// For how long it has been measured at 0% without a gap. None if it is not being measured.
     pub zero_for: Option<Millis>,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// In percent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Activity {
+    pub memory: Option<f64>,
+    pub graphics: Option<f64>,
+    pub sm: Option<f64>,
+    pub tensor: Option<f64>,
+}
+
+impl Activity {
+    pub fn of(percent: impl Fn(Metric) -> Option<f64>) -> Self {
+        let [memory, graphics, sm, tensor] =
+            [Metric::MemoryActivity, Metric::Graphics, Metric::Sm, Metric::Tensor].map(percent);
+        Self { memory, graphics, sm, tensor }
+    }
 }
 
 impl GpuStatus {
@@ -237,7 +266,14 @@ pub struct Timeline {
     /// In percent.
     pub utilization: Vec<Option<f64>>,
     pub memory: Vec<Option<Mib>>,
+    /// Only where it was asked for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub more: Vec<Step>,
 }
+
+/// Each metric's mean, in percent or watts, and the peak temperature.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Step(pub PerMetric<Option<f64>>, pub Option<Celsius>);
 
 impl Timeline {
     /// The utilization at the middle of each step.

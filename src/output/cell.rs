@@ -174,6 +174,10 @@ impl Cell {
         inert(&self.raw(zone)).replace(delimiter, &delimiter.escape_unicode().to_string())
     }
 
+    pub fn shown(cell: Option<Self>, zone: Zone) -> String {
+        cell.map_or("-".to_owned(), |cell| cell.human(zone))
+    }
+
     pub fn human(&self, zone: Zone) -> String {
         match self {
             Self::Text(text) | Self::Id(_, text) | Self::Map(text) => inert(text),

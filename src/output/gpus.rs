@@ -8,12 +8,12 @@ use super::{Cell, Column, Format, Layout, Printer, column, those_needed};
 use crate::model::{GpuStatus, LiveProcess};
 
 #[derive(Clone, Copy)]
-struct Line<'a> {
-    node: Option<&'a str>,
-    gpu: &'a GpuStatus,
+pub struct Line<'a> {
+    pub node: Option<&'a str>,
+    pub gpu: &'a GpuStatus,
 }
 
-fn gpu_columns<'a>() -> [Column<Line<'a>>; 18] {
+pub fn gpu_columns<'a>() -> [Column<Line<'a>>; 18] {
     [
         column("gpu", "GPU", |line| Cell::id(&line.gpu.label())),
         column("holder", "HELD-BY", |line| Cell::text(&line.gpu.holder())),

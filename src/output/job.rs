@@ -9,7 +9,7 @@ use super::usage::{self, HasUsage};
 use super::{Cell, Column, Format, Layout, Printer, column, inert};
 use crate::model::{
     ContainerName, Device, Event, EventKind, Finding, HoldDetail, KnownBy, Metric, Millis, Process,
-    Run, RunDetail, State, Timeline, Usage,
+    Run, RunDetail, State, Timeline, Usage, Zone,
 };
 
 const DEVICES: &str = "node index model?3 share gpu_seconds?1 utilization_percent sm_percent tensor_percent memory_peak_mib \
@@ -19,7 +19,7 @@ const IMPORTED: &str =
     "node model share gpu_seconds utilization_percent memory_peak_mib memory_total_mib";
 
 /// A device, with the run that held it.
-struct Held<'a> {
+pub struct Held<'a> {
     run: &'a Run,
     hold: &'a HoldDetail,
 }
@@ -36,7 +36,7 @@ impl HasUsage for Held<'_> {
     }
 }
 
-fn device_columns<'a>() -> Vec<Column<Held<'a>>> {
+pub fn device_columns<'a>() -> Vec<Column<Held<'a>>> {
     let mut columns: Vec<Column<Held>> =
         vec![
             column("node", "NODE", |held| Some(Cell::Text(held.hold.node.clone()))),
@@ -89,7 +89,7 @@ const PROCESS: [Column<Process>; 7] = [
     column("memory_peak_mib", "GPU-MEM", |process| process.memory_peak.map(Cell::Memory)),
 ];
 
-fn held(detail: &RunDetail) -> Vec<Held<'_>> {
+pub fn held(detail: &RunDetail) -> Vec<Held<'_>> {
     let mut held: Vec<Held> =
         detail.holds.iter().map(|hold| Held { run: &detail.run, hold }).collect();
     held.sort_by_key(|held| {
@@ -158,15 +158,16 @@ Value::Object(device)
     Value::Object(run)
 }
 
-fn run_text(
-    printer: &mut Printer<impl Write>,
-    detail: &RunDetail,
-    findings: &[Finding],
-) -> io::Result<()> {
-    let (run, job, columns) = (&detail.run, &detail.run.job, history::columns());
+pub fn device_layout(run: &Run) -> &'static str {
+    if run.usage.imported > Millis::ZERO { IMPORTED } else { DEVICES }
+}
+
+/// A run's title, and its facts with their labels.
+pub fn facts(run: &Run, zone: Zone) -> (String, Vec<(&'static str, String)>) {
+    let (job, columns) = (&run.job, history::columns());
     let line = Line::from(run.clone());
     let cell = |key: &str| super::find(&columns, key).and_then(|column| (column.cell)(&line));
-    let show = |key: &str| printer.show(cell(key));
+    let show = |key: &str| Cell::shown(cell(key), zone);
     // Each part is left out where its value is unknown.
     let parts = |parts: &[(&str, &str)]| {
         let known = parts
@@ -174,7 +175,7 @@ fn run_text(
             .filter_map(|(pattern, key)| cell(key).map(|_| pattern.replace("{}", &show(key))));
         known.collect::<Vec<String>>().join(", ")
     };
-    let time = |at| printer.zone.local(at).format("%Y-%m-%d %H:%M:%S").to_string();
+    let time = |at| zone.local(at).format("%Y-%m-%d %H:%M:%S").to_string();
     let exit =
         job.exit_code.as_ref().filter(|code| *code != "0:0").map(|code| format!(" (exit {code})"));
     let title = format!(
@@ -220,19 +221,27 @@ fn run_text(
             ]),
         ),
         ("RAM", parts(&[("{} allocated", "memory_mib"), ("{} at the peak", "ram_peak_mib")])),
-        ("GPUs", usage::summary(&run.usage, |cell| printer.show(cell))),
+        ("GPUs", usage::summary(&run.usage, |cell| Cell::shown(cell, zone))),
         ("In", inert(&run.containers.iter().map(container).collect::<Vec<String>>().join(", "))),
     ];
-    let held = held(detail);
-    let notes = notes(printer, run, &held);
+    (title, facts.into_iter().filter(|(_, text)| !text.is_empty()).collect())
+}
+
+fn run_text(
+    printer: &mut Printer<impl Write>,
+    detail: &RunDetail,
+    findings: &[Finding],
+) -> io::Result<()> {
+    let (run, held) = (&detail.run, held(detail));
+    let ((title, facts), notes) = (facts(run, printer.zone), notes(run, &held));
 
     printer.heading(&title)?;
-    for (label, text) in facts.iter().filter(|(_, text)| !text.is_empty()) {
+    for (label, text) in facts {
         writeln!(printer.out, "  {label:<8} {text}")?;
     }
     writeln!(printer.out)?;
-    let layout = if run.usage.imported > Millis::ZERO { IMPORTED } else { DEVICES };
-    printer.table(&Layout::of(&device_columns(), layout), &held)?;
+
+    printer.table(&Layout::of(&device_columns(), device_layout(run)), &held)?;
     super::timeline::print(printer, &detail.timelines)?;
     if !notes.is_empty() {
         writeln!(printer.out)?;
@@ -241,10 +250,12 @@ fn run_text(
     if !findings.is_empty() {
         printer.section("Findings:")?;
     }
-    for Finding { message, advice, sbatch, .. } in findings {
-        let advice = advice.trim_end_matches(sbatch.as_deref().unwrap_or_default());
-        printer.paragraph(&inert(&format!("{message} {}", advice.trim_end())))?;
-        sbatch.iter().try_for_each(|line| writeln!(printer.out, "      {}", inert(line)))?;
+    for finding in findings {
+        printer.paragraph(&inert(&finding.prose()))?;
+        finding
+            .sbatch
+            .iter()
+            .try_for_each(|line| writeln!(printer.out, "      {}", inert(line)))?;
     }
     Ok(())
 }
@@ -259,14 +270,14 @@ fn container(called: &ContainerName) -> String {
 }
 
 /// What happened to the hardware, and what limits the figures.
-fn notes(printer: &Printer<impl Write>, run: &Run, held: &[Held]) -> Vec<String> {
+pub fn notes(run: &Run, held: &[Held]) -> Vec<String> {
     let mut notes = Vec::new();
     for held in held {
         let gpu = format!(
             "GPU {} of {}",
-            printer.show(Cell::count(
-                held.device().and_then(|device| device.index).map(|index| index.0)
-            )),
+            held.device()
+                .and_then(|device| device.index)
+                .map_or("-".to_owned(), |index| index.to_string()),
             held.hold.node
         );
         for (metric, cause) in

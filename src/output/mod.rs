@@ -154,7 +154,7 @@ impl<W: Write> Printer<W> {
 
     /// A cell as a table would show it.
     pub fn show(&self, cell: Option<Cell>) -> String {
-        cell.map_or("-".to_owned(), |cell| cell.human(self.zone))
+        Cell::shown(cell, self.zone)
     }
 
     /// A note, folded to the terminal's width.

@@ -13,7 +13,7 @@ const LAYOUT: &str =
     "name state?2 model gpus_total gpus_allocated?3 gpus_free cpus_free memory_free_mib map?1";
 /// A table shows this many, those with most free first; JSON has them all.
 const MOST: usize = 24;
-const LEGEND: [(char, &str); 6] = [
+pub const LEGEND: [(char, &str); 6] = [
     ('#', "held"),
     ('0', "held, at 0%"),
     ('s', "shared"),
@@ -35,7 +35,7 @@ impl NodeLine {
     }
 
     /// A letter for each GPU, in nvidia-smi's order where a daemon knows it, and else in Slurm's.
-    fn map(&self) -> Option<String> {
+    pub fn letters(&self) -> Option<Vec<(char, Option<&GpuStatus>)>> {
         let (node, count) = (&self.node, self.node.gpus()?);
         let seen = |index: u32| {
             self.status
@@ -70,13 +70,17 @@ impl NodeLine {
         if indices.iter().all(|index| seen(*index).is_some()) {
             indices.sort_by_key(|index| seen(*index).map(|gpu| gpu.index));
         }
-        Some(indices.into_iter().map(letter).collect())
+        Some(indices.into_iter().map(|index| (letter(index), seen(index))).collect())
+    }
+
+    fn map(&self) -> Option<String> {
+        Some(self.letters()?.into_iter().map(|(letter, _)| letter).collect())
     }
 }
 
 /// Some nodes, or their GPUs of one model.
 #[derive(Clone, Default)]
-struct Left<'a> {
+pub struct Left<'a> {
     nodes: Vec<&'a NodeLine>,
     model: Option<&'a Option<String>>,
     is_total: bool,
@@ -134,7 +138,7 @@ fn state(line: &NodeLine) -> String {
         .map_or(line.node.state.clone(), |what| format!("no {what} left"))
 }
 
-fn columns<'a>() -> [Column<Left<'a>>; 12] {
+pub fn columns<'a>() -> [Column<Left<'a>>; 12] {
     [
         column("name", "NODE", |left| {
             left.once(Cell::word(Some(left.node().map_or("total", |line| &line.node.name))))
@@ -180,6 +184,16 @@ fn columns<'a>() -> [Column<Left<'a>>; 12] {
             )
         }),
     ]
+}
+
+/// What is left of each model, and then of all.
+pub fn totals(nodes: &[NodeLine]) -> (Vec<Left<'_>>, Left<'_>) {
+    let total = Left {
+        nodes: nodes.iter().filter(|line| line.node.gpus() != Some(0)).collect(),
+        is_total: true,
+        ..Left::default()
+    };
+    (total.models().into_iter().map(|model| total.of_model(model)).collect(), total)
 }
 
 /// One node's figures, or the total's, with those of each model.

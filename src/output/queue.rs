@@ -12,7 +12,7 @@ use super::{Cell, Column, Format, Layout, Printer, column, those_needed};
 use crate::model::{Metric, Millis, Portion, Recent, State, UnixMs, Usage};
 use crate::slurm::QueueJob;
 
-const PENDING: &str =
+pub const PENDING: &str =
     "job_id name user partition?2 cpus?3 memory_mib?4 asks reason expected_start?1";
 /// A table shows this many of the waiting jobs; JSON and CSV have them all.
 const MOST_PENDING: usize = 15;
@@ -140,6 +140,10 @@ const JOB: [Column<QueueLine>; 27] = [
 const FOR_TABLES: [Column<QueueLine>; 2] =
     [column("holds", "GPUS", QueueLine::holding), column("asks", "GPUS", QueueLine::holding)];
 
+pub fn columns() -> Vec<Column<QueueLine>> {
+    [&JOB[..], &FOR_TABLES].concat()
+}
+
 #[derive(Default)]
 struct Tally {
     user: Option<String>,
@@ -245,7 +249,7 @@ pub fn print(printer: &mut Printer<impl Write>, blocks: &[Block], users: bool) -
 fn job_tables(printer: &mut Printer<impl Write>, block: &Block) -> io::Result<()> {
     let (running, pending) =
         block.jobs.split_at(block.jobs.partition_point(|line| !line.queued.waits()));
-    let columns = [&JOB[..], &FOR_TABLES].concat();
+    let columns = columns();
     let optional = [
         ("state", running.iter().any(|line| line.queued.job.state != Some(State::Running))),
         (

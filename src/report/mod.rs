@@ -1,19 +1,22 @@
 //! The report: its sections are listed once, and feed the text, JSON and HTML.
 
-mod charts;
-mod html;
+pub mod charts;
+pub mod page;
 mod sections;
 
 use std::io::{self, Write};
 
 use serde_json::{Map, Value, json};
 
-pub use html::html;
+pub use sections::{Sink, Table, sick_gpus};
 
 use crate::config::{self, Config};
 use crate::model::{Books, BooksQuery, Coverage, GroupBy, Millis, Review, Scope, UnixMs, Zone};
 use crate::output::{self, Cell, Column, Format, Layout, Printer};
-use sections::{Sink, Table};
+use page::{Page, Part};
+
+const WORDS: &str = "GPU time is the time for which jobs held GPUs: one GPU for an hour is 1h. Busy is the part in \
+    which a kernel ran, and idle the rest of what was measured. Unmeasured time is in no mean. Made by sgpu.";
 
 pub struct Report {
     review: Review,
@@ -49,7 +52,7 @@ impl Report {
     }
 
     fn show(&self, cell: Option<Cell>) -> String {
-        cell.map_or("-".to_owned(), |cell| cell.human(self.zone))
+        Cell::shown(cell, self.zone)
     }
 
     fn period(&self, books: &Books) -> String {
@@ -74,6 +77,31 @@ impl Report {
             self.zone.local(books.window.end).format("%:z")
         )
     }
+}
+
+/// Fills a page, which may have a site around it.
+pub fn fill(page: &mut Page, report: &Report) -> io::Result<()> {
+    page.title = report.title();
+    page.parts.push(Part::Figures(sections::headlines(report)));
+    page.parts.extend(report.notes.iter().cloned().map(Part::Note));
+    if let Some(chart) = &report.review.chart {
+        page.parts.extend(
+            charts::use_over_time(chart, report.zone)
+                .into_iter()
+                .chain(charts::map(chart, report.zone))
+                .map(Part::Picture),
+        );
+    }
+    sections::all(report, page)?;
+    page.parts.push(Part::Note(WORDS.to_owned()));
+    Ok(())
+}
+
+/// The report as one file that needs nothing else.
+pub fn html(report: &Report) -> anyhow::Result<String> {
+    let mut page = Page::new(report.zone, false);
+    fill(&mut page, report)?;
+    page.html()
 }
 
 impl<W: Write> Sink for Printer<W> {

@@ -277,7 +277,7 @@ pub fn all(report: &Report, sink: &mut impl Sink) -> io::Result<()> {
         .before
         .as_ref()
         .map(|books| format!("Against {}", report.period(books)))
-        .unwrap_or_default();
+        .unwrap_or("The books".to_owned());
     let keys = if review.before.is_some() {
         "line time part time_before part_before"
     } else {
@@ -373,13 +373,17 @@ pub fn all(report: &Report, sink: &mut impl Sink) -> io::Result<()> {
         rows: &outside,
         most: MOST,
     })?;
+    sick_gpus(&review.sick, sink)
+}
+
+pub fn sick_gpus(sick: &[SickGpu], sink: &mut impl Sink) -> io::Result<()> {
     let layout = "node index xids ecc_corrected ecc_uncorrected job_ids uuid?1";
     sink.table(Table {
         key: "sick_gpus",
         title: "GPUs that reported faults",
         columns: &SICK,
         layout,
-        rows: &review.sick,
+        rows: sick,
         most: 3 * MOST,
     })
 }

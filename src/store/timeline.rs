@@ -16,6 +16,7 @@ impl Store {
         scope: &Scope,
         window: Span,
         steps: usize,
+        in_full: bool,
     ) -> Result<Vec<Timeline>> {
         let mut timelines = Vec::new();
         for stream in
@@ -23,7 +24,7 @@ impl Store {
         {
             let series = self.series(stream.id, window)?.unwrap_or_default();
             for device in self.devices(stream.id)?.into_iter().filter(Device::is_present) {
-                let mut steps = Steps::new(window, steps);
+                let mut steps = Steps::new(window, steps, in_full);
                 series
                     .get(&device.id.into())
                     .into_iter()
@@ -37,7 +38,13 @@ impl Store {
     }
 
     /// Of each device that a run holds, while it does.
-    pub fn run_timelines(&self, run: &Run, window: Span, steps: usize) -> Result<Vec<Timeline>> {
+    pub fn run_timelines(
+        &self,
+        run: &Run,
+        window: Span,
+        steps: usize,
+        in_full: bool,
+    ) -> Result<Vec<Timeline>> {
         let (mut timelines, streams) = (Vec::new(), self.streams()?);
         let sql = "SELECT stream, id, start_ms, end_ms FROM record WHERE run = ? ORDER BY stream";
         for (id, record, span) in
@@ -60,7 +67,7 @@ impl Store {
                 let part = hold.share.filter(|share| *share != device.share);
                 let key = SeriesKey { device: device.id, job: part.map(|_| run.job.raw_id) };
                 let scale = part.map_or(1.0, |share| device.share.fraction() / share.fraction());
-                let mut steps = Steps::new(window, steps);
+                let mut steps = Steps::new(window, steps, in_full);
                 series
                     .get(&key)
                     .into_iter()
@@ -115,5 +122,11 @@ fn merge(timelines: &mut Vec<Timeline>, later: Timeline) {
         .iter_mut()
         .zip(later.utilization)
         .for_each(|(own, other)| *own = other.or(*own));
+    first
+        .more
+        .iter_mut()
+        .zip(later.more)
+        .filter(|(_, other)| *other != Default::default())
+        .for_each(|(own, other)| *own = other);
     first.memory.iter_mut().zip(later.memory).for_each(|(own, other)| *own = other.max(*own));
 }

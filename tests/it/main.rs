@@ -7,6 +7,8 @@ mod daemon;
 mod gpus;
 mod hook;
 mod import;
+mod metrics;
 #[cfg(feature = "rig")]
 mod slurm;
 mod support;
+mod web;

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod containers;
+mod dashboards;
 mod decisions;
 mod faults;
 mod gpu_map;

@@ -36,3 +36,15 @@ pub fn send(address: &str, request: &str) -> String {
     let _ = socket.read_to_end(&mut answer);
     String::from_utf8_lossy(&answer).into_owned()
 }
+
+/// The whole response. `headers` each end in CRLF, and replace the usual Host.
+pub fn get(address: &str, path: &str, headers: &str) -> String {
+    use std::io::{Read, Write};
+    let (mut socket, mut response) =
+        (std::net::TcpStream::connect(address).unwrap(), String::new());
+    let host =
+        if headers.contains("Host:") { String::new() } else { format!("Host: {address}\r\n") };
+    write!(socket, "GET {path} HTTP/1.1\r\n{host}{headers}\r\n").unwrap();
+    socket.read_to_string(&mut response).unwrap();
+    response
+}

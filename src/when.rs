@@ -2,8 +2,7 @@
 
 use chrono::{DateTime, Datelike, Days, NaiveDate, NaiveTime, Weekday};
 
-use super::UsageError;
-use crate::model::{Millis, Span, UnixMs, Zone};
+use crate::model::{Millis, Span, UnixMs, UsageError, Zone};
 
 pub fn instant(text: &str, now: UnixMs, zone: Zone) -> Result<UnixMs, UsageError> {
     let text = text.trim();
@@ -90,11 +89,46 @@ fn time(text: &str) -> Option<NaiveTime> {
 }
 
 /// The ISO week, Monday to Monday, that holds a day.
-pub fn week_of(day: NaiveDate, zone: Zone) -> Span {
+/// Where a window begins and ends, as far as that was said.
+pub type Edges = (Option<UnixMs>, Option<UnixMs>);
+
+pub fn edges(
+    since: Option<&str>,
+    until: Option<&str>,
+    now: UnixMs,
+    zone: Zone,
+) -> Result<Edges, UsageError> {
+    let read = |text: Option<&str>| text.map(|text| instant(text, now, zone)).transpose();
+    match (read(since)?, read(until)?) {
+        (Some(since), Some(until)) if until < since => {
+            Err(UsageError("--until is before --since: swap them".to_owned()))
+        }
+        edges => Ok(edges),
+    }
+}
+
+/// A `named` week with no name is this one.
+pub fn report_window(
+    named: Option<Option<&str>>,
+    edges: Edges,
+    now: UnixMs,
+    zone: Zone,
+) -> Result<Span, UsageError> {
+    let today = zone.date(now);
+    Ok(match (named, edges) {
+        (Some(Some(name)), _) => week(name, zone)?,
+        (Some(None), _) => week_of(today, zone),
+        (None, (None, None)) => week_of(today - Days::new(7), zone),
+        (None, (Some(since), until)) => Span::new(since, until.unwrap_or(UnixMs::NEVER)),
+        (None, (None, Some(until))) => Span::new(until.min(now) - Millis(7 * Millis::DAY.0), until),
+    })
+}
+
+fn week_of(day: NaiveDate, zone: Zone) -> Span {
     zone.days(day.week(Weekday::Mon).first_day(), 7)
 }
 
-pub fn week(text: &str, zone: Zone) -> Result<Span, UsageError> {
+fn week(text: &str, zone: Zone) -> Result<Span, UsageError> {
     let upper = text.trim().to_ascii_uppercase();
     let monday = upper.split_once('W').and_then(|(year, week)| {
         let year =

@@ -1,10 +1,13 @@
 //! The recording loop: decides when to poll, to ask Slurm and to commit.
 
-use std::collections::BTreeSet;
+mod health;
+mod reconcile;
+
+use std::fs;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tokio::sync::watch;
 
 use super::asker::{self, Answer, Question};
@@ -14,12 +17,13 @@ use super::link::Link;
 use super::pace::Pace;
 use super::pusher::Nudge;
 use super::recorder::Recorder;
-use crate::accounting::track::{Follow, Track};
+use crate::accounting::track::Track;
 use crate::api::service::Health;
 use crate::clock;
 use crate::config::Config;
-use crate::gpu::Reader;
-use crate::model::{Ack, Millis, NodeStatus, RawJobId, Site, Span, Stamp, UnixMs};
+use crate::gpu::{Dcgm, Reader, Round};
+use crate::home::RELEASED_FILE;
+use crate::model::{Ack, Millis, Site, Span, Stamp, UnixMs};
 use crate::slurm::conf::Conf;
 use crate::slurm::{Client, SlurmNode};
 use crate::store::{Store, Stream};
@@ -48,6 +52,8 @@ pub enum Signal {
     Pushed(Result<Box<Ack>, String>),
     /// The collector cannot go on with the stream of this token.
     NewStream(String),
+    /// Lets go of the GPUs, or takes them up again.
+    Release(bool, Sender<Result<()>>),
     Stop,
 }
 
@@ -62,6 +68,9 @@ pub struct Engine {
     config: Config,
     recorder: Recorder,
     reader: Reader,
+    dcgm: Dcgm,
+    /// An admin has had it let go of the GPUs.
+    is_released: bool,
     inbox: Inbox,
     boot_id: Option<String>,
     last_poll: UnixMs,
@@ -137,6 +146,10 @@ impl Engine {
         Ok(Self {
             recorder,
             reader: Reader::default(),
+            dcgm: Dcgm::new(&config.dcgm),
+            is_released: fs::read_to_string(config.state_dir.join(RELEASED_FILE))
+                .ok()
+                .is_some_and(|id| Some(id) == boot_id),
             inbox: Inbox::open(&config.state_dir, signals.clone()),
             boot_id,
             last_poll: UnixMs::EPOCH,
@@ -208,6 +221,9 @@ impl Engine {
                     self.publish_health();
                     let _ = done.send(());
                 }
+                Ok(Signal::Release(is_released, done)) => {
+                    drop(done.send(self.release(is_released)))
+                }
                 Ok(Signal::Stop) => return self.stop(),
                 Ok(Signal::NewStream(_)) | Err(_) => {}
             }
@@ -218,6 +234,32 @@ impl Engine {
         self.poll();
         self.reader.stop();
         self.recorder.commit(true).map(drop)
+    }
+
+    fn release(&mut self, is_released: bool) -> Result<()> {
+        self.poll();
+        self.is_released = is_released;
+        // A daemon that restarts in the middle of a reset must stay away, but not after a reboot.
+        let marked = fs::write(
+            self.config.state_dir.join(RELEASED_FILE),
+            self.boot_id.as_deref().filter(|_| is_released).unwrap_or_default(),
+        );
+        if is_released {
+            self.dcgm.stop();
+            ensure!(
+                self.reader.stop(),
+                "the NVML reader is stuck in the driver, and still has the GPUs open: look for an XID in `dmesg`"
+            );
+        }
+        self.poll();
+        self.publish_health();
+        marked.context("that is done, but will not outlast a restart of the daemon")
+    }
+
+    fn read(&mut self, edge: bool) -> Round {
+        let mut round = if self.is_released { Round::default() } else { self.reader.poll(edge) };
+        self.dcgm.complete(&mut round.cards, round.complete);
+        round
     }
 
     fn now(&self) -> UnixMs {
@@ -251,7 +293,8 @@ impl Engine {
     fn poll(&mut self) {
         self.collect();
         let (started, before) = (self.now(), self.last_poll);
-        let round = self.reader.poll(std::mem::take(&mut self.edge));
+        let edge = std::mem::take(&mut self.edge);
+        let round = self.read(edge);
         self.recorder.observe(&round, started, started - LAG);
         self.last_poll = started;
         self.settle();
@@ -329,50 +372,6 @@ impl Engine {
         }
     }
 
-    fn load_gres(&mut self) {
-        self.recorder.set_gres(self.conf.gres(&self.recorder.stream.node, self.listed.as_ref()));
-    }
-
-    fn ask(&mut self) {
-        if self.pace.next().is_none_or(|at| at > clock::boot()) {
-            return;
-        }
-        let tracks = || self.recorder.tracker.tracks();
-        let ids = |wanted: fn(Follow) -> bool| -> Vec<RawJobId> {
-            let ids: BTreeSet<RawJobId> = tracks()
-                .filter(|track| wanted(track.follow))
-                .map(|track| track.job.raw_id)
-                .collect();
-            ids.into_iter().collect()
-        };
-        let question = Question {
-            node: self.recorder.stream.node.clone(),
-            gpus: self.recorder.slurm_gpus(),
-            wants_state: !self.link.as_ref().is_some_and(Link::has_listing),
-            followed: ids(|follow| follow == Follow::Controller),
-            known: tracks()
-                .filter(|track| track.is_open() && track.knows_indices())
-                .map(|track| track.job.clone())
-                .collect(),
-            lost: self
-                .site
-                .map(|_| ids(|follow| matches!(follow, Follow::Archive { .. })))
-                .unwrap_or_default(),
-            has_archive: self.site.is_some_and(|site| site.has_archive),
-        };
-        self.pace.asked();
-        let _ = self.questions.send(question);
-    }
-
-    fn take_site(&mut self, site: Site) {
-        if !site.prolog_at_start && self.site.is_none_or(|before| before.prolog_at_start) {
-            tracing::warn!(
-                "slurm.conf lacks PrologFlags=Alloc, so some runs are noticed late and timed only to the second"
-            );
-        }
-        self.site = Some(site);
-    }
-
     fn take_survey(&mut self, Surveyed { survey, began, waiting }: Surveyed) {
         let is_new = |problem: &&String| !self.engine_problems.contains(problem);
         survey.problems.iter().filter(is_new).for_each(|problem| tracing::warn!("{problem:?}"));
@@ -380,128 +379,5 @@ impl Engine {
         self.recorder.take_survey(survey, self.recorder.timebase.at(began));
         self.commit(false);
         drop(waiting);
-    }
-
-    fn take_state(&mut self, available: bool, reason_since: Option<UnixMs>, asked: Stamp) {
-        // A drain has a time of its own, between the last look and this one.
-        let drained = reason_since
-            .filter(|_| !available)
-            .map(|since| (asked.at - asked.after(since)).max(self.last_look));
-        self.recorder.set_available(available, drained.unwrap_or(asked.at));
-        self.last_look = asked.at;
-    }
-
-    fn take_ack(&mut self, ack: Ack) {
-        ack.rejected
-            .iter()
-            .for_each(|reason| tracing::warn!("the collector has set a row aside: {reason:?}"));
-        self.recorder.acked = ack.cursor.as_ref().map_or(0, |cursor| cursor.seq);
-        let now = clock::both();
-        let changed = self.link.get_or_insert_default().answered(&ack, now.wall);
-        let mut must_ask = self.recorder.continue_from(ack.floor);
-        if let Some(listing) = ack.listing {
-            let open = self.recorder.tracker.tracks().filter(|track| track.is_open());
-            let open: Vec<_> = open
-                .map(|track| (track.job.raw_id, track.job.slurm_start, track.job.state))
-                .collect();
-            must_ask |= changed && open != listing.runs;
-            self.take_state(
-                listing.available,
-                listing.reason_since,
-                self.recorder.timebase.stamp(now),
-            );
-            // The collector looked up to an interval ago.
-            self.last_look = self.last_look - self.config.slurm.interval;
-            listing.site.into_iter().for_each(|site| self.take_site(site));
-        }
-        if must_ask {
-            self.pace.changed(now.boot);
-        }
-    }
-
-    fn take_answer(&mut self, answer: Answer) {
-        let asked = self.recorder.timebase.stamp(answer.asked);
-        self.slurm_problem = answer.sightings.as_ref().err().map(|error| {
-            format!("Slurm cannot be asked, so names and final states may be missing: {error:#}")
-        });
-        if let Ok(sightings) = &answer.sightings {
-            sightings.iter().for_each(|sighting| self.recorder.recall(sighting.job.raw_id));
-            self.recorder.tracker.controller(&answer.question.followed, sightings, asked);
-        }
-        self.recorder.tracker.archive(&answer.question.lost, answer.archived.as_deref(), asked);
-        if let Some(node) = answer.node {
-            self.take_state(node.available, node.reason_since, asked);
-            if self.listed.replace(node).is_none() {
-                self.load_gres();
-            }
-        }
-        let awaited = self.recorder.tracker.tracks().any(Track::is_awaited);
-        self.pace.answered(
-            clock::boot(),
-            answer.answered - answer.asked.boot,
-            answer.sightings.is_ok(),
-            awaited,
-        );
-
-        // A run that Slurm has closed is booked to its end before anyone sees it so.
-        let unread =
-            |track: &Track| track.end().is_some_and(|end| end.at > self.recorder.horizon());
-        if self.recorder.tracker.tracks().any(unread) {
-            let (round, now) = (self.reader.poll(false), self.now());
-            self.recorder.observe(&round, now, now - LAG);
-        }
-    }
-
-    fn publish_health(&self) {
-        let stepped = self.recorder.timebase.lead(clock::both()).map(|lead| {
-            format!("the wall clock has stepped: recorded times are {:+.0} s off it until this node is idle, and durations are right", lead.as_seconds())
-        });
-        let is_node = self.recorder.is_node();
-        let mut problems =
-            if is_node || self.link.is_none() { self.reader.problems() } else { Vec::new() };
-        let unmapped = Some(self.recorder.unmapped().join(", ")).filter(|names| !names.is_empty());
-        let unmapped = unmapped.map(|names| {
-            format!("`gpu_map` names GPUs that this node lacks: {names}; see `nvidia-smi -L`")
-        });
-        let (skew, unsent) =
-            self.link.as_ref().map(|link| (link.skew(), link.unsent())).unwrap_or_default();
-        let others = [
-            self.slurm_problem.clone(),
-            self.store_problem.clone(),
-            self.recorder.backlog_problem.clone(),
-            unmapped,
-            stepped,
-            skew,
-        ];
-        problems.extend(others.into_iter().flatten());
-
-        let private = if self.conf.hides_jobs() {
-            Some(true)
-        } else {
-            self.site.and_then(|site| site.private)
-        };
-        let status = NodeStatus {
-            problems,
-            engine_problems: self.engine_problems.clone(),
-            ..self.recorder.board(self.mig_interleaved)
-        };
-        let health = Health {
-            private: self.config.private_data.or(private),
-            status,
-            told: clock::boot(),
-            is_node,
-            unsent,
-        };
-        let all = |health: &Health| -> Vec<String> {
-            health.status.problems.iter().chain(&health.unsent).cloned().collect()
-        };
-        let (now, before) = (all(&health), all(&self.health.send_replace(health)));
-        // A problem whose figures change is still the same one.
-        let kind = |problem: &str| problem.replace(|c: char| c.is_ascii_digit(), "");
-        let is_new = |problem: &&String| before.iter().all(|old| kind(old) != kind(problem));
-        now.iter().filter(is_new).for_each(|problem| tracing::warn!("{problem}"));
-        if now.is_empty() && !before.is_empty() {
-            tracing::info!("everything is being recorded again");
-        }
     }
 }

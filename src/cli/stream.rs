@@ -1,0 +1,131 @@
+//! `sgpu stream`.
+
+use std::io::{self, Write};
+use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use super::probe::Probe;
+use super::{flags, warn};
+use crate::api::GpusQuestion;
+use crate::api::client::Source;
+use crate::config::Config;
+use crate::metrics::{self, FIELDS, Field};
+use crate::model::{GpuStatus, NodeStatus};
+use crate::output::Cell;
+use crate::{clock, home};
+
+const TELEGRAF_PORT: u16 = 8094;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Seconds between readings
+    #[arg(short, long, default_value = "10", value_name = "SECONDS", value_parser = flags::interval)]
+    interval: Duration,
+    /// Send by UDP to this host, in place of printing [default with a port: localhost]
+    #[arg(short = 't', long, value_name = "HOST")]
+    publish_hostname: Option<String>,
+    /// Its port: Telegraf's 8094 by default; Fluentd's is 24225
+    #[arg(short, long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
+    publish_port: Option<u16>,
+    /// Only these fields, by DCGM's numbers
+    #[arg(short, long, value_delimiter = ',', value_name = "IDS", value_parser = field)]
+    field_ids: Vec<&'static Field>,
+    /// End after this many readings
+    #[arg(short, long, value_name = "N")]
+    count: Option<u64>,
+}
+
+fn field(text: &str) -> Result<&'static Field, String> {
+    FIELDS.iter().find(|field| text.trim().parse() == Ok(field.id) || text == field.tag).ok_or_else(
+        || {
+            let known: Vec<String> =
+                FIELDS.iter().map(|field| format!("{} ({})", field.id, field.tag)).collect();
+            format!("sgpu has no such field; it has {}", known.join(", "))
+        },
+    )
+}
+
+/// Connected, so that a receiver that is not there shows as an error.
+fn connect(host: &str, port: u16) -> io::Result<UdpSocket> {
+    let address = (host, port)
+        .to_socket_addrs()?
+        .min_by_key(SocketAddr::is_ipv6)
+        .ok_or(io::ErrorKind::NotFound)?;
+    let socket = UdpSocket::bind(if address.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
+    socket.connect(address).map(|()| socket)
+}
+
+/// The daemon's last readings or, with none, NVML's. NVML is let go when a daemon is back.
+fn read(
+    config: &Config,
+    probe: &mut Option<Probe>,
+) -> Result<(String, Vec<GpuStatus>, Vec<String>)> {
+    let reply = config
+        .socket
+        .exists()
+        .then(|| Source::Service(config).ask(&GpusQuestion { scope: None }).ok())
+        .flatten();
+    if let Some(mut reply) = reply
+        && let Some(report) = reply.answer.pop()
+    {
+        *probe = None;
+        return Ok((report.node, report.status.unwrap_or_default().gpus, reply.warnings));
+    }
+    let (mut gpus, problems) = probe.get_or_insert_with(Probe::new).read();
+    let node = NodeStatus { gpus: gpus.clone(), ..NodeStatus::default() };
+    for card in &mut gpus {
+        card.guess_holders(&node);
+        card.instances.iter_mut().for_each(|instance| instance.guess_holders(&node));
+    }
+    Ok((flags::host()?, gpus, problems))
+}
+
+pub fn run(args: &Args, config: &Config) -> Result<()> {
+    let (stop, stopped) = mpsc::channel();
+    home::on_stop_signal(move || stop.send(()).unwrap_or_default());
+    let fields: Vec<&Field> =
+        if args.field_ids.is_empty() { FIELDS.iter().collect() } else { args.field_ids.clone() };
+    let (host, port) = (
+        args.publish_hostname.as_deref().unwrap_or("localhost"),
+        args.publish_port.unwrap_or(TELEGRAF_PORT),
+    );
+    let receiver = (args.publish_hostname.is_some() || args.publish_port.is_some())
+        .then(|| connect(host, port))
+        .transpose();
+    let receiver =
+        receiver.with_context(|| format!("cannot send to {host}: correct --publish-hostname"))?;
+
+    let (mut probe, mut told, mut due) = (None, Vec::new(), Instant::now());
+    for nth in 1..=args.count.unwrap_or(u64::MAX) {
+        let (node, gpus, mut problems) = read(config, &mut probe)?;
+        ensure!(nth > 1 || !gpus.is_empty() || probe.is_none(), "{}", problems.join("\n"));
+        let (time, mut failure) = (Cell::Instant(clock::wall()).json(config.timezone), None);
+        for entity in metrics::entities(&gpus) {
+            let line = serde_json::to_string(&entity.object(&fields, &node, time.clone()))? + "\n";
+            match &receiver {
+                Some(socket) => {
+                    failure =
+                        socket.send(line.as_bytes()).err().or(socket.take_error()?).or(failure)
+                }
+                None => io::stdout().write_all(line.as_bytes())?,
+            }
+        }
+        problems.extend(failure.map(|error| {
+            format!(
+                "nothing takes the readings at {host}:{port}, and they go on being sent: {error}"
+            )
+        }));
+        warn(problems.iter().filter(|problem| !told.contains(*problem)).cloned());
+        (told, due) = (problems, (due + args.interval).max(Instant::now()));
+        if Some(nth) == args.count
+            || stopped.recv_timeout(due.saturating_duration_since(Instant::now()))
+                != Err(RecvTimeoutError::Timeout)
+        {
+            break;
+        }
+    }
+    Ok(())
+}

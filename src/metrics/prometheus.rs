@@ -1,0 +1,180 @@
+//! Prometheus's text format. The client libraries add `_total` to a counter, which DCGM's names lack.
+
+use std::collections::BTreeMap;
+use std::fmt::{Display, Write};
+
+use super::{Entity, FIELDS, entities};
+use crate::model::{Holder, NodeStatus, Share};
+
+/// What a daemon knows of itself and its node, whether or not its GPUs can be read.
+#[derive(Clone, Debug, Default)]
+pub struct Vitals {
+    pub node: String,
+    pub cards: u32,
+    /// Each running job, with its part of the node's cards.
+    pub holdings: Vec<(Holder, Share)>,
+    /// Whether each part of the chain works.
+    pub parts: Vec<(&'static str, bool)>,
+}
+
+type Label = (&'static str, Option<String>);
+
+fn labels(pairs: impl IntoIterator<Item = Label>) -> String {
+    let quote = |(name, value): Label| {
+        Some(format!(
+            "{name}=\"{}\"",
+            value?.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
+        ))
+    };
+    pairs.into_iter().filter_map(quote).collect::<Vec<String>>().join(",")
+}
+
+fn namespace(holder: &Holder) -> Option<String> {
+    holder.account.clone().or(holder.user.clone()).or(holder.uid.map(|uid| uid.to_string()))
+}
+
+fn job_labels(namespace: Option<String>, jobs: Option<String>) -> [Label; 3] {
+    [("hpc_job", jobs.clone()), ("namespace", namespace), ("pod", jobs)]
+}
+
+fn entity_labels(entity: &Entity, host: &Label, names_jobs: bool) -> String {
+    let (card, gpu) = (entity.card, entity.gpu);
+    let profile = gpu.instance.and(gpu.name.as_deref()).and_then(|name| name.rsplit(' ').next());
+    let own = [
+        ("gpu", Some(card.index.to_string())),
+        ("UUID", card.uuid.as_ref().map(|uuid| uuid.0.clone())),
+        ("pci_bus_id", card.details.pci_bus_id.clone()),
+        ("device", Some(format!("nvidia{}", card.index))),
+        ("modelName", card.name.clone()),
+        ("GPU_I_PROFILE", profile.map(str::to_owned)),
+        ("GPU_I_ID", gpu.instance.map(|place| place.gpu.to_string())),
+        host.clone(),
+        ("DCGM_FI_DRIVER_VERSION", card.details.driver.clone()),
+    ];
+    labels(own.into_iter().chain(
+        job_labels(entity.list(namespace), entity.jobs()).into_iter().filter(|_| names_jobs),
+    ))
+}
+
+#[derive(Default)]
+struct Text(String);
+
+impl Text {
+    /// A family with no series is left out.
+    fn family(
+        &mut self,
+        name: &str,
+        is_counter: bool,
+        help: &str,
+        series: impl IntoIterator<Item = (impl Display, impl Display)>,
+    ) {
+        for (nth, (labels, value)) in series.into_iter().enumerate() {
+            if nth == 0 {
+                let kind = if is_counter { "counter" } else { "gauge" };
+                let _ = writeln!(self.0, "# HELP {name} {help}.\n# TYPE {name} {kind}");
+            }
+            let _ = writeln!(self.0, "{name}{{{labels}}} {value}");
+        }
+    }
+}
+
+pub fn exposition(status: &NodeStatus, vitals: &Vitals, names_jobs: bool) -> String {
+    let (mut text, host): (Text, Label) =
+        (Text::default(), ("Hostname", Some(vitals.node.clone())));
+    let all: Vec<(String, Entity)> = entities(&status.gpus)
+        .into_iter()
+        .map(|entity| (entity_labels(&entity, &host, names_jobs), entity))
+        .collect();
+    for field in FIELDS.iter().filter(|field| !field.name.is_empty()) {
+        let series = all
+            .iter()
+            .map(|(labels, entity)| (labels, field.of(entity)))
+            .filter(|(_, value)| !value.is_null());
+        text.family(&format!("DCGM_FI_{}", field.name), field.is_counter(), field.help, series);
+    }
+
+    let each = |read: fn(&Entity) -> Option<f64>| {
+        all.iter()
+            .filter(|(_, entity)| entity.gpu.instances.is_empty())
+            .filter_map(move |(labels, entity)| Some((labels, read(entity)?)))
+    };
+    text.family(
+        "sgpu_gpu_share",
+        false,
+        "Its part of a whole card",
+        each(|entity| Some(entity.gpu.share?.fraction())),
+    );
+    text.family(
+        "sgpu_gpu_held",
+        false,
+        "1 while a job holds it",
+        each(|entity| Some((!entity.holders.is_empty()).into())),
+    );
+    text.family(
+        "sgpu_gpu_used_outside_slurm",
+        false,
+        "1 while it is in use and no job holds it",
+        each(|entity| Some(entity.gpu.in_other_use.into())),
+    );
+    text.family(
+        "sgpu_gpu_held_idle_seconds",
+        false,
+        "For how long it has been held at 0%",
+        each(|entity| {
+            Some(
+                entity
+                    .gpu
+                    .zero_for?
+                    .min(entity.holders.iter().map(|holder| holder.running_for).max()?)
+                    .as_seconds(),
+            )
+        }),
+    );
+    let xids = all
+        .iter()
+        .filter_map(|(labels, entity)| Some((labels, entity.gpu.details.last_xid_at?.0 / 1000)));
+    text.family("sgpu_gpu_last_xid_timestamp_seconds", false, "When it last reported an XID", xids);
+
+    let (node, with) =
+        (labels([host.clone()]), |more: &[Label]| labels([&host].into_iter().chain(more).cloned()));
+    let mut jobs: BTreeMap<String, i64> = BTreeMap::new();
+    for (holder, share) in vitals.holdings.iter().filter(|_| names_jobs) {
+        *jobs
+            .entry(with(&job_labels(namespace(holder), Some(holder.id.to_string()))))
+            .or_default() += share.0;
+    }
+    let held = Share(vitals.holdings.iter().map(|(_, share)| share.0).sum())
+        .fraction()
+        .min(vitals.cards.into());
+    text.family(
+        "sgpu_job_gpus",
+        false,
+        "The GPUs that a job holds here, in whole cards",
+        jobs.into_iter().map(|(labels, share)| (labels, Share(share).fraction())),
+    );
+    text.family("sgpu_gpus", false, "The cards that this node has", [(&node, vitals.cards)]);
+    text.family(
+        "sgpu_gpus_read",
+        false,
+        "The cards that answered the last poll",
+        [(&node, status.gpus.len())],
+    );
+    text.family(
+        "sgpu_gpus_allocated",
+        false,
+        "The GPUs that jobs hold, in whole cards",
+        [(&node, held)],
+    );
+    let parts = vitals
+        .parts
+        .iter()
+        .map(|(part, works)| (with(&[("part", Some((*part).to_owned()))]), u8::from(*works)));
+    text.family("sgpu_part_up", false, "1 while a part of the recording works", parts);
+    text.family(
+        "sgpu_build_info",
+        false,
+        "The release of sgpu",
+        [(with(&[("version", Some(env!("CARGO_PKG_VERSION").to_owned()))]), 1)],
+    );
+    text.0
+}

@@ -1,0 +1,95 @@
+//! The cluster now.
+
+use anyhow::Result;
+
+use super::Visit;
+use crate::model::GpuStatus;
+use crate::output::nodes::{self, LEGEND, NodeLine};
+use crate::output::queue::{self, Block};
+use crate::output::{self, Cell};
+use crate::report::page::{Part, Tile};
+
+/// In the order of [`LEGEND`].
+const CLASSES: [&str; 6] = ["held", "u0", "shared", "free", "taken", "away"];
+const RUNNING: &str = "job_id name user nodes elapsed_seconds time_left_seconds holds utilization_now_percent utilization_percent gpu_memory_mib zero_for_seconds";
+const FIGURES: [(&str, &str); 4] = [
+    ("gpus_free", "free"),
+    ("gpus_allocated", "held"),
+    ("gpus_unavailable", "unavailable"),
+    ("gpus_total", "GPUs in all"),
+];
+
+pub fn fill(visit: &mut Visit) -> Result<()> {
+    visit.page.title = "The cluster now".to_owned();
+    let (blocks, warnings) = (visit.site.survey)(&visit.site.config)?;
+    visit.warn(warnings);
+    for block in &blocks {
+        let name = block.cluster.clone().filter(|_| blocks.len() > 1);
+        visit.page.parts.extend(name.map(|name| Part::Heading(format!("Cluster {name}"))));
+        cluster(visit, block)?;
+    }
+    Ok(())
+}
+
+fn tile((letter, gpu): (char, Option<&GpuStatus>)) -> Tile {
+    let nth = LEGEND.iter().position(|(own, _)| *own == letter).unwrap_or_default();
+    let facts = [
+        gpu.map(|gpu| format!("GPU {}", gpu.label())),
+        Some(LEGEND[nth].1.to_owned()),
+        gpu.and_then(GpuStatus::holder),
+        gpu.and_then(|gpu| gpu.utilization_percent).map(|percent| format!("{percent:.0}%")),
+    ];
+    Tile {
+        class: CLASSES[nth],
+        hint: output::inert(&facts.into_iter().flatten().collect::<Vec<String>>().join(", ")),
+        link: gpu
+            .and_then(|gpu| gpu.holders.first())
+            .map(|holder| ("job?id", holder.id.to_string())),
+    }
+}
+
+fn cluster(visit: &mut Visit, block: &Block) -> Result<()> {
+    let (columns, (models, total), zone) =
+        (nodes::columns(), nodes::totals(&block.nodes), visit.page.zone);
+    let figure = |(key, what)| {
+        (
+            Cell::shown(output::find(&columns, key).and_then(|column| (column.cell)(&total)), zone),
+            what,
+        )
+    };
+    let tiles = |line: &NodeLine| {
+        Some((
+            line.node.name.clone(),
+            line.letters().filter(|all| !all.is_empty())?.into_iter().map(tile).collect(),
+        ))
+    };
+    visit.page.parts.extend([
+        Part::Figures(FIGURES.map(figure).into()),
+        Part::Heading("GPUs".to_owned()),
+        Part::Key(CLASSES.into_iter().zip(LEGEND.map(|(_, meaning)| meaning.to_owned())).collect()),
+        Part::Nodes(block.nodes.iter().filter_map(tiles).collect()),
+    ]);
+    visit.table(
+        "What is free",
+        &columns,
+        "model gpus_total gpus_allocated gpus_free gpus_unavailable",
+        &models,
+        usize::MAX,
+    )?;
+
+    let (running, pending) =
+        block.jobs.split_at(block.jobs.partition_point(|line| !line.queued.waits()));
+    visit.table("Running", &queue::columns(), RUNNING, running, 2000)?;
+    visit.table("Waiting", &queue::columns(), queue::PENDING, pending, 100)?;
+    let notes = [
+        (block.hides_jobs, "Slurm hides other users' jobs here."),
+        (block.jobs.is_empty(), "No job to show."),
+    ];
+    visit.page.parts.extend(
+        notes
+            .into_iter()
+            .filter(|(applies, _)| *applies)
+            .map(|(_, note)| Part::Note(note.to_owned())),
+    );
+    Ok(())
+}

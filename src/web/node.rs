@@ -1,0 +1,93 @@
+//! One node's performance and health.
+
+use anyhow::Result;
+
+use super::Visit;
+use crate::api::{GpusQuestion, ReviewQuestion, Subject, TimelineQuestion};
+use crate::model::{BooksQuery, GroupBy, Metric, Millis, Scope, Span, Timeline, UsageError};
+use crate::output::gpus;
+use crate::report::page::{Page, Part};
+use crate::report::{self, charts};
+use crate::{clock, when};
+
+const STEPS: u32 = 180;
+
+type Reading = fn(&Timeline, usize) -> Option<f64>;
+
+const PANELS: [(&str, &str, Reading); 11] = [
+    ("Utilization", "%", |line, step| line.utilization[step]),
+    ("SM activity", "%", |line, step| mean(line, step, Metric::Sm)),
+    ("Tensor activity", "%", |line, step| mean(line, step, Metric::Tensor)),
+    ("Graphics engine activity", "%", |line, step| mean(line, step, Metric::Graphics)),
+    ("Memory copy utilization", "%", |line, step| mean(line, step, Metric::MemoryActivity)),
+    ("Memory used", "G", |line, step| Some(line.memory.get(step).copied()??.0 as f64 / 1024.0)),
+    ("Memory not used", "G", |line, step| {
+        Some((line.device.memory?.0 - line.memory.get(step).copied()??.0) as f64 / 1024.0)
+    }),
+    ("Power", "W", |line, step| mean(line, step, Metric::Power)),
+    ("Temperature", "C", |line, step| Some(line.more.get(step)?.1?.0 as f64)),
+    ("Slowed by the power cap", "%", |line, step| mean(line, step, Metric::PowerThrottle)),
+    ("Slowed by heat", "%", |line, step| mean(line, step, Metric::ThermalThrottle)),
+];
+
+fn mean(line: &Timeline, step: usize, metric: Metric) -> Option<f64> {
+    line.more.get(step)?.0[metric]
+}
+
+pub fn panels(page: &mut Page, lines: &[Timeline]) {
+    let drawn = PANELS.map(|(title, suffix, value)| {
+        charts::panel(title, suffix, lines, value, page.zone).ok_or(title)
+    });
+    let unknown: Vec<&str> =
+        drawn.iter().filter_map(|panel| panel.as_ref().err().copied()).collect();
+    page.parts.push(Part::Heading("Over time".to_owned()));
+    page.parts.extend((lines.len() <= 16).then(|| Part::Key(charts::strokes(lines))));
+    page.parts.push(Part::Panels(drawn.into_iter().flatten().collect()));
+    page.parts.extend(
+        (!unknown.is_empty()).then(|| Part::Note(format!("Not measured: {}.", unknown.join(", ")))),
+    );
+}
+
+pub fn fill(visit: &mut Visit) -> Result<()> {
+    let (now, zone) = (clock::wall(), visit.page.zone);
+    visit.page.title = format!("Node {}", visit.get("name").unwrap_or_default());
+    visit.form(&[("name", "gpu01"), ("since", "now-1hour"), ("until", "now")]);
+    let name = visit.get("name").ok_or(UsageError("give the node's name".to_owned()))?.to_owned();
+    let (since, until) = when::edges(visit.get("since"), visit.get("until"), now, zone)?;
+    let window =
+        Span::new(since.unwrap_or(until.unwrap_or(now) - Millis::HOUR), until.unwrap_or(now));
+    let scope = Scope { nodes: vec![name], ..Scope::default() };
+
+    let (reports, _) = visit.ask(&GpusQuestion { scope: Some(scope.clone()) })?;
+    let question = TimelineQuestion {
+        subject: Subject::Nodes(scope.clone()),
+        clusters: Vec::new(),
+        window,
+        steps: STEPS,
+        in_full: true,
+    };
+    let (lines, _) = visit.ask(&question)?;
+    anyhow::ensure!(
+        !lines.is_empty(),
+        UsageError("no daemon reports here for that node".to_owned())
+    );
+    let books = BooksQuery { window, by: GroupBy::Node, scope };
+    let (review, _) = visit.ask(&ReviewQuestion::new(books, (true, false), now, zone))?;
+
+    let cards =
+        reports.iter().filter_map(|report| report.status.as_ref()).flat_map(|status| &status.gpus);
+    let rows: Vec<gpus::Line> = cards
+        .flat_map(|card| [card].into_iter().chain(&card.instances))
+        .map(|gpu| gpus::Line { node: None, gpu })
+        .collect();
+    visit.table("Now", &gpus::gpu_columns(), "gpu name utilization_percent memory_used_mib memory_total_mib power_watts temperature_celsius holder", &rows, usize::MAX)?;
+    panels(&mut visit.page, &lines);
+    report::sick_gpus(&review.sick, &mut visit.page)?;
+    visit.page.parts.extend(
+        review
+            .sick
+            .is_empty()
+            .then(|| Part::Note("No XID and no ECC error is on record for this time.".to_owned())),
+    );
+    Ok(())
+}
