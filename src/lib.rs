@@ -17,6 +17,7 @@ mod metrics;
 mod output;
 mod report;
 
+mod compose;
 mod container;
 mod gpu;
 mod mail;

@@ -1,6 +1,7 @@
 //! The command line. Only here is an error printed and the exit code chosen.
 
 mod admin;
+mod compose;
 mod containers;
 mod flags;
 mod free;
@@ -57,6 +58,8 @@ enum Command {
     Containers(containers::Args),
     #[command(name = LIVE_COMMAND, hide = true)]
     LiveReadings,
+    /// Show the GPU memory that a Compose file promises to vLLM, SGLang and TGI
+    Compose(compose::Args),
     /// List past and running jobs with their GPU use, newest first
     History(history::Args),
     /// Show one job in full, with each of its GPUs
@@ -133,6 +136,7 @@ fn run(cli: Cli, first_word: Option<&str>) -> Result<()> {
         Some(Command::Graph(args)) => graph::run(&args, &config),
         Some(Command::Containers(args)) => containers::run(&args, &config),
         Some(Command::LiveReadings) => survey::print_live(&config),
+        Some(Command::Compose(args)) => compose::run(&args, &config),
         Some(Command::History(args)) => history::run(&args, &config),
         Some(Command::Job(args)) => job::run(&args, &config),
         Some(Command::Idle(args)) => idle::run(&args, &config),

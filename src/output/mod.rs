@@ -1,6 +1,7 @@
 //! Values in, text out. A view lists its columns once, and they feed the table, JSON and CSV.
 
 mod cell;
+pub mod compose;
 pub mod containers;
 pub mod free;
 pub mod gpus;

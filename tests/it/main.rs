@@ -2,6 +2,7 @@
 
 mod collector;
 mod commands;
+mod compose;
 mod containers;
 mod daemon;
 mod gpus;

@@ -1,0 +1,84 @@
+//! `sgpu compose`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+
+use super::flags::Output;
+use super::probe::Probe;
+use super::{tell, warn};
+use crate::api::GpusQuestion;
+use crate::api::client::Source;
+use crate::compose::{self, Host, MAX_GPUS, Remarks, Request, Status};
+use crate::config::Config;
+use crate::model::{Coverage, GpuStatus};
+use crate::output;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Read like `docker compose -f FILE`; - is standard input [default: found as Compose finds it]
+    #[arg(value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// Plan for a host with this many GPUs, and not for this one
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=i64::from(MAX_GPUS)))]
+    host_gpus: Option<u32>,
+    /// Exit 1 if a GPU is over, or there is a warning
+    #[arg(long)]
+    check: bool,
+    /// Also run the services of this profile [default: COMPOSE_PROFILES]
+    #[arg(long, value_name = "NAME")]
+    profile: Vec<String>,
+    /// Take variables from this file instead of .env
+    #[arg(long, value_name = "FILE")]
+    env_file: Vec<PathBuf>,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub fn run(args: &Args, config: &Config) -> Result<()> {
+    let mut remarks = Remarks::default();
+    let (host, coverage) = match args.host_gpus {
+        Some(count) => (Host::with_count(count), Coverage::default()),
+        None => this_host(config, &mut remarks),
+    };
+    let environment = std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    let request = Request {
+        files: &args.files,
+        env_files: &args.env_file,
+        profiles: &args.profile,
+        environment: environment.collect(),
+    };
+    let plan = compose::plan(request, &host, &mut remarks);
+    remarks.notes.iter().for_each(|note| tell(&format!("note: {note}")));
+    warn(remarks.warnings.clone());
+    let plan = plan?;
+    let printed = args.output.print(config.timezone, &coverage, |printer| {
+        output::compose::print(printer, &plan, &remarks)
+    });
+    // A closed pipe must not hide the verdict.
+    if args.check {
+        let over: Vec<String> =
+            plan.with_status(Status::Over).map(|gpu| gpu.id.to_string()).collect();
+        ensure!(over.is_empty(), "the check failed: over-allocated: GPU {}", over.join(", "));
+        ensure!(remarks.warnings.is_empty(), "the check failed: see the warnings above");
+    }
+    printed
+}
+
+/// From the daemon, or else from NVML. To have no GPU is no fault here.
+fn this_host(config: &Config, remarks: &mut Remarks) -> (Host, Coverage) {
+    let ask = || Source::Service(config).ask(&GpusQuestion { scope: None }).ok();
+    if let Some(reply) = config.socket.exists().then(ask).flatten() {
+        let statuses = reply.answer.into_iter().filter_map(|report| report.status);
+        let cards: Vec<GpuStatus> = statuses.flat_map(|status| status.gpus).collect();
+        if !cards.is_empty() {
+            return (Host::with_cards(&cards), reply.coverage);
+        }
+    }
+    let (cards, problems) = Probe::new().read();
+    if !cards.is_empty() || Path::new("/dev/nvidia0").exists() {
+        remarks.notes.extend(problems);
+    }
+    (Host::with_cards(&cards), Coverage::default())
+}

@@ -1,0 +1,104 @@
+//! The names of GPUs, and what is known of the machine that would run the project.
+
+use std::fmt;
+
+use crate::model::{GpuIndex, GpuStatus, Mib};
+
+/// More than any machine has.
+pub const MAX_GPUS: u32 = 256;
+
+/// Sorts in the host's order, as far as that is known.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum GpuId {
+    /// A card, or the MIG instance at that position on it.
+    Index(GpuIndex, Option<u32>),
+    Uuid(String),
+}
+
+impl GpuId {
+    pub fn card(index: u32) -> Self {
+        Self::Index(GpuIndex(index), None)
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        if let Some(rest) = text.strip_prefix("GPU-").or(text.strip_prefix("MIG-")) {
+            let is_id = (1..=64).contains(&rest.len())
+                && rest.chars().all(|c| c.is_ascii_alphanumeric() || "-/".contains(c));
+            return is_id.then(|| Self::Uuid(text.to_owned()));
+        }
+        let number = |text: &str| text.parse().ok().filter(|number| *number < MAX_GPUS);
+        match text.split_once(':') {
+            Some((card, slice)) => Some(Self::Index(GpuIndex(number(card)?), Some(number(slice)?))),
+            None => number(text).map(Self::card),
+        }
+    }
+
+    pub fn is_slice(&self) -> bool {
+        match self {
+            Self::Index(_, slice) => slice.is_some(),
+            Self::Uuid(uuid) => uuid.starts_with("MIG-"),
+        }
+    }
+
+    pub fn is_uuid(&self) -> bool {
+        matches!(self, Self::Uuid(_))
+    }
+}
+
+impl fmt::Display for GpuId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Index(index, None) => index.fmt(f),
+            Self::Index(index, Some(slice)) => write!(f, "{index}:{slice}"),
+            Self::Uuid(uuid) => uuid.fmt(f),
+        }
+    }
+}
+
+pub struct Host {
+    pub count: Option<u32>,
+    devices: Vec<(GpuId, GpuStatus)>,
+}
+
+impl Host {
+    /// Another machine, of which only this is known.
+    pub fn with_count(count: u32) -> Self {
+        Self { count: Some(count), devices: Vec::new() }
+    }
+
+    /// This machine. With no cards, it is taken not to be the one that runs the project.
+    pub fn with_cards(cards: &[GpuStatus]) -> Self {
+        let devices = cards.iter().flat_map(|card| {
+            let slices = card.instances.iter().zip((0..).map(Some));
+            let all = [(card, None)].into_iter().chain(slices);
+            all.map(|(device, slice)| (GpuId::Index(card.index, slice), device.clone()))
+        });
+        // A card that does not answer still has its number.
+        Self { count: cards.iter().map(|card| card.index.0 + 1).max(), devices: devices.collect() }
+    }
+
+    pub fn is_measured(&self) -> bool {
+        !self.devices.is_empty()
+    }
+
+    pub fn device(&self, id: &GpuId) -> Option<&GpuStatus> {
+        self.devices.iter().find(|(own, _)| own == id).map(|(_, device)| device)
+    }
+
+    pub fn memory(&self, id: &GpuId) -> Option<Mib> {
+        self.device(id)?.memory_total
+    }
+
+    /// Turns a UUID, or a start of it that only one device has, into an index.
+    pub fn resolve(&self, id: GpuId) -> GpuId {
+        let GpuId::Uuid(start) = &id else { return id };
+        let start = start.to_ascii_lowercase();
+        let mut matches = self.devices.iter().filter(|(_, device)| {
+            device.uuid.as_ref().is_some_and(|uuid| uuid.0.to_ascii_lowercase().starts_with(&start))
+        });
+        match (matches.next(), matches.next()) {
+            (Some((index, _)), None) => index.clone(),
+            _ => id,
+        }
+    }
+}
