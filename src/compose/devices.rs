@@ -87,7 +87,16 @@ pub fn requests(service: &Node, host: &Host, remarks: &mut Remarks) -> Result<Ve
             |node: &Node| matches!(node.as_text(), Some("gpu" | "nvidia" | "compute" | "utility"));
         let is_nvidia = match request.text_at("driver").unwrap_or_default() {
             "" => !is_reservation || capabilities.is_empty() || capabilities.iter().any(is_for_gpu),
-            driver => driver == "nvidia",
+            "nvidia" => true,
+            "cdi" => false,
+            _ => {
+                remarks
+                    .warnings
+                    .push(place.say(
+                        "a request is passed over, as its `driver` is neither nvidia nor cdi",
+                    ));
+                false
+            }
         };
         if is_reservation && request.get("capabilities").is_none() {
             remarks.warnings.push(

@@ -17,8 +17,11 @@ const MAX_DEPTH: usize = 1000;
 #[derive(Debug, PartialEq)]
 pub enum Proposal {
     Fits(Vec<Move>),
-    /// There is none on this many GPUs.
-    Impossible(usize),
+    /// There is none on this many GPUs. With `is_restricted`, some moves were ruled out.
+    Impossible {
+        gpus: usize,
+        is_restricted: bool,
+    },
     /// The search ended at its limit.
     Undecided,
 }
@@ -67,14 +70,13 @@ pub fn propose(claims: &[Rc<Claim>], unplanned: &Given, host: &Host) -> Proposal
     }));
     // An unresolved UUID may be any of the indexes, so the two kinds are not mixed.
     let has_both = ids.iter().any(GpuId::is_uuid) && !ids.iter().all(GpuId::is_uuid);
+    closed.extend(ids.iter().filter(|id| id.is_slice() || has_both && id.is_uuid()).cloned());
     let bin = |id: GpuId| Bin {
         load: Fraction::NONE,
         memory: host.memory(&id),
         is_used: claims.iter().any(|claim| claim.gpus.contains(&id)),
         has_fixed: claims.iter().any(|claim| !claim.can_move && claim.gpus.contains(&id)),
-        is_open: !id.is_slice()
-            && !closed.contains(&id)
-            && !(has_both && id.is_uuid())
+        is_open: !closed.contains(&id)
             && host.device(&id).map_or(!host.is_measured(), |card| card.instances.is_empty()),
         id,
     };
@@ -96,7 +98,7 @@ pub fn propose(claims: &[Rc<Claim>], unplanned: &Given, host: &Host) -> Proposal
     let demand: Fraction =
         items.iter().map(|item| item.size.times(item.claim.gpus.len() as u32)).sum();
     if demand > Fraction::WHOLE.times(bins.len() as u32) {
-        return Proposal::Impossible(bins.len());
+        return Proposal::Impossible { gpus: bins.len(), is_restricted: false };
     }
     if items.iter().map(|item| item.claim.gpus.len()).sum::<usize>() > MAX_DEPTH {
         return Proposal::Undecided;
@@ -116,7 +118,13 @@ pub fn propose(claims: &[Rc<Claim>], unplanned: &Given, host: &Host) -> Proposal
     match search.best {
         Some(moves) => Proposal::Fits(moves),
         None if search.steps > MAX_STEPS => Proposal::Undecided,
-        None => Proposal::Impossible(search.bins.len()),
+        None => Proposal::Impossible {
+            gpus: search.bins.len(),
+            is_restricted: search
+                .bins
+                .iter()
+                .any(|bin| !bin.is_open || bin.has_fixed || bin.memory != search.bins[0].memory),
+        },
     }
 }
 
@@ -233,7 +241,7 @@ mod tests {
             let claims: Vec<Rc<Claim>> = services.iter().enumerate().map(|(at, (size, gpus))| claim(at, *size, gpus)).collect();
             let proposal = propose(&claims, &Given::NONE, &Host::with_count(3));
             let Proposal::Fits(moves) = proposal else {
-                prop_assert_eq!((proposal, can_fit(&services, [0; 3])), (Proposal::Impossible(3), false));
+                prop_assert_eq!((proposal, can_fit(&services, [0; 3])), (Proposal::Impossible { gpus: 3, is_restricted: false }, false));
                 return Ok(());
             };
             let mut loads = [0; 3];

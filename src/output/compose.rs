@@ -162,7 +162,7 @@ pub fn print(printer: &mut Printer<impl Write>, plan: &Plan, remarks: &Remarks) 
         }
         Format::Table if gpus.is_empty() => {
             if printer.header {
-                printer.text("No running service promises GPU memory.")
+                printer.text("No running service is known to promise GPU memory.")
             } else {
                 Ok(())
             }
@@ -196,7 +196,7 @@ pub fn print(printer: &mut Printer<impl Write>, plan: &Plan, remarks: &Remarks) 
 fn proposal_json(proposal: &Proposal) -> Value {
     let (fits, moves): (Option<bool>, &[Move]) = match proposal {
         Proposal::Fits(moves) => (Some(true), moves),
-        Proposal::Impossible(_) => (Some(false), &[]),
+        Proposal::Impossible { .. } => (Some(false), &[]),
         Proposal::Undecided => (None, &[]),
     };
     let step = |step: &Move| json!({"service": step.service, "from": ids(&step.from), "to": ids(&step.to)});
@@ -243,12 +243,16 @@ fn summary(printer: &mut Printer<impl Write>, plan: &Plan) -> io::Result<()> {
             }
             Ok(())
         }
-        Proposal::Impossible(gpus) => {
+        Proposal::Impossible { gpus, is_restricted } => {
             let gpus = counted(*gpus, "GPU");
             printer.text(&match plan.host_gpus {
                 Some(_) => format!("No placement fits on the host's {gpus}: lower a share."),
                 None => format!("No placement fits on the file's {gpus}: lower a share, or give --host-gpus N if the host has more."),
-            })
+})?;
+            if *is_restricted {
+                printer.text("Moves to a MIG instance, a smaller card, an unresolved UUID or a GPU in unknown use were not tried.")?;
+            }
+            Ok(())
         }
         Proposal::Undecided => {
             printer.text("No placement was found before the search ended; there may be one.")

@@ -176,7 +176,19 @@ fn a_gpu_host_resolves_ids_and_shows_what_is_measured() {
     };
     check(compose(&node, "--json").json());
     let table = compose(&node, "").out;
-    says(&table, &["PROMISED", "MEASURED", "100G", "29.3G", "80.0G", "by 25% (20.0G)", "#!"]);
+    says(
+        &table,
+        &[
+            "PROMISED",
+            "MEASURED",
+            "100G",
+            "29.3G",
+            "80.0G",
+            "by 25% (20.0G)",
+            "#!",
+            "a smaller card",
+        ],
+    );
     assert!(table.lines().all(|line| line.chars().count() <= 80), "{table}");
     compose(&node, "far.yaml").fails(1, &["service a", "the host has 3 GPUs", "--host-gpus"]);
     let elsewhere = compose(&node, "far.yaml --host-gpus 4 --json").json();

@@ -121,6 +121,7 @@ fn a_service_that_cannot_start_is_an_error_and_there_are_no_figures() {
         ("VLLM", "given no GPU"),
         ("VLLM, env_file: gpu.env", "given no GPU"),
         ("VLLM, gpus: [count: 0]", "given no GPU"),
+        ("VLLM, gpus: [driver: NVIDIA]", "neither nvidia nor cdi"),
         ("VLLM, runtime: nvidia, environment: [NVIDIA_VISIBLE_DEVICES=void]", "given no GPU"),
         ("VLLM, gpus: all, command: -tp 4 -pp 2", "needs 8 GPUs"),
         ("VLLM, gpus: all, environment: [CUDA_VISIBLE_DEVICES=]", "selects no GPU"),
