@@ -5,13 +5,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 
 use super::flags::Output;
-use super::probe::Probe;
+use super::probe;
 use super::{tell, warn};
-use crate::api::GpusQuestion;
-use crate::api::client::Source;
+
 use crate::compose::{self, Host, MAX_GPUS, Remarks, Request, Status};
 use crate::config::Config;
-use crate::model::{Coverage, GpuStatus};
+use crate::model::Coverage;
 use crate::output;
 
 #[derive(clap::Args)]
@@ -37,10 +36,7 @@ pub struct Args {
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     let mut remarks = Remarks::default();
-    let (host, coverage) = match args.host_gpus {
-        Some(count) => (Host::with_count(count), Coverage::default()),
-        None => this_host(config, &mut remarks),
-    };
+    let host = args.host_gpus.map_or_else(|| this_host(config, &mut remarks), Host::with_count);
     let environment = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
     let request = Request {
@@ -53,7 +49,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     remarks.notes.iter().for_each(|note| tell(&format!("note: {note}")));
     warn(remarks.warnings.clone());
     let plan = plan?;
-    let printed = args.output.print(config.timezone, &coverage, |printer| {
+    let printed = args.output.print(config.timezone, &Coverage::default(), |printer| {
         output::compose::print(printer, &plan, &remarks)
     });
     // A closed pipe must not hide the verdict.
@@ -66,19 +62,11 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     printed
 }
 
-/// From the daemon, or else from NVML. To have no GPU is no fault here.
-fn this_host(config: &Config, remarks: &mut Remarks) -> (Host, Coverage) {
-    let ask = || Source::Service(config).ask(&GpusQuestion { scope: None }).ok();
-    if let Some(reply) = config.socket.exists().then(ask).flatten() {
-        let statuses = reply.answer.into_iter().filter_map(|report| report.status);
-        let cards: Vec<GpuStatus> = statuses.flat_map(|status| status.gpus).collect();
-        if !cards.is_empty() {
-            return (Host::with_cards(&cards), reply.coverage);
-        }
-    }
-    let (cards, problems) = Probe::new().read();
+/// To have no GPU is no fault here.
+fn this_host(config: &Config, remarks: &mut Remarks) -> Host {
+    let (cards, problems) = probe::this_machine(config);
     if !cards.is_empty() || Path::new("/dev/nvidia0").exists() {
         remarks.notes.extend(problems);
     }
-    (Host::with_cards(&cards), Coverage::default())
+    Host::with_cards(&cards)
 }

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use anyhow::{Result, bail};
 
 use super::flags::{self, Output};
-use super::probe::Probe;
+use super::probe;
 use super::warn;
 use crate::api::client::Source;
-use crate::api::{ContainersQuestion, GpusQuestion, Reply};
+use crate::api::{ContainersQuestion, Reply};
 use crate::clock;
 use crate::config::Config;
 use crate::container::{self, JobHere, Roster};
@@ -71,14 +71,7 @@ fn reported(config: &Config, scope: Option<Scope>) -> Result<Reply<Vec<Line>>> {
 }
 
 fn gpus(config: &Config) -> (Vec<GpuStatus>, Vec<String>) {
-    let known = config
-        .socket
-        .exists()
-        .then(|| Source::Service(config).ask(&GpusQuestion { scope: None }).ok())
-        .flatten();
-    let known =
-        known.and_then(|mut reply| Some((reply.answer.pop()?.status?.gpus, reply.warnings)));
-    let (mut gpus, warnings) = known.unwrap_or_else(|| Probe::new().read());
+    let (mut gpus, warnings) = probe::this_machine(config);
     gpus.iter_mut()
         .flat_map(|gpu| gpu.processes.iter_mut().flatten())
         .for_each(|process| process.whereabouts = whereabouts(process.pid));

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 
 use super::flags::{self, Output};
-use super::probe::Probe;
+use super::probe;
 use super::warn;
 use crate::api::client::Source;
 use crate::api::{GpusQuestion, Reply};
@@ -46,7 +46,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     };
     let Reply { answer, warnings, coverage } = match &args.from {
         Some(file) => saved(file)?,
-        None if args.all || scope != Scope::default() => reported(config, Some(scope))?,
+        None if args.all || scope != Scope::default() => reported(config, scope)?,
         None => here(config)?,
     };
     warn(warnings);
@@ -61,10 +61,10 @@ fn saved(file: &Path) -> Result<Reply<Nodes>> {
     Ok(Reply { answer: vec![(None, gpus)], warnings, coverage: Coverage::default() })
 }
 
-fn reported(config: &Config, scope: Option<Scope>) -> Result<Reply<Nodes>> {
-    let asked = scope.clone().unwrap_or_default().nodes;
+fn reported(config: &Config, scope: Scope) -> Result<Reply<Nodes>> {
+    let asked = scope.nodes.clone();
     let Reply { answer, mut warnings, coverage } =
-        Source::Service(config).ask(&GpusQuestion { scope })?;
+        Source::Service(config).ask(&GpusQuestion { scope: Some(scope) })?;
     let absent: Vec<String> =
         asked.into_iter().filter(|name| answer.iter().all(|report| report.node != *name)).collect();
     warnings.extend(
@@ -75,18 +75,12 @@ fn reported(config: &Config, scope: Option<Scope>) -> Result<Reply<Nodes>> {
     Ok(Reply { answer: answer.into_iter().filter_map(node).collect(), warnings, coverage })
 }
 
-/// The daemon knows more, so it is asked first. A host with no GPU shows the cluster.
+/// A host with no GPU shows the cluster.
 fn here(config: &Config) -> Result<Reply<Nodes>> {
-    let has_gpus = |reply: &Reply<Nodes>| reply.answer.iter().any(|(_, gpus)| !gpus.is_empty());
-    if let Some(reply) =
-        config.socket.exists().then(|| reported(config, None).ok()).flatten().filter(has_gpus)
-    {
-        return Ok(reply);
-    }
-    let (gpus, warnings) = Probe::new().read();
+    let (gpus, warnings) = probe::this_machine(config);
     if !gpus.is_empty() {
         return Ok(Reply {
-            answer: vec![(Some(flags::host()?), gpus)],
+            answer: vec![(Some(config.node.clone().map_or_else(flags::host, Ok)?), gpus)],
             warnings,
             coverage: Coverage::default(),
         });
@@ -95,5 +89,5 @@ fn here(config: &Config) -> Result<Reply<Nodes>> {
     if config.collector.urls().is_empty() || Path::new("/dev/nvidia0").exists() {
         bail!("{}", warnings.join("\n"));
     }
-    reported(config, Some(Scope::default()))
+    reported(config, Scope::default())
 }

@@ -10,7 +10,7 @@ use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 
 use super::flags;
-use super::probe::Probe;
+use super::probe::{Probe, from_daemon};
 use crate::api::client::Source;
 use crate::api::{GpusQuestion, Subject, TimelineQuestion};
 use crate::config::Config;
@@ -158,14 +158,7 @@ fn local(config: Config, length: Millis, interval: Duration) -> Result<Feed> {
         .unwrap_or_default();
     let (holders, news) = mpsc::channel();
     std::thread::spawn(move || {
-        let ask = || {
-            config
-                .socket
-                .exists()
-                .then(|| Source::Service(&config).ask(&GpusQuestion { scope: None }).ok())
-                .flatten()
-        };
-        while holders.send(ask().map(|reply| reply.answer).unwrap_or_default()).is_ok() {
+        while holders.send(Vec::from_iter(from_daemon(&config).map(|(report, _)| report))).is_ok() {
             std::thread::sleep(SLOW.max(interval));
         }
     });

@@ -1,9 +1,12 @@
-//! This machine's GPUs straight from NVML, for when no daemon is there to ask.
+//! This machine's GPUs: from its daemon, or straight from NVML when none is there to ask.
 
 use std::time::{Duration, Instant};
 
+use crate::api::GpusQuestion;
+use crate::api::client::Source;
+use crate::config::Config;
 use crate::gpu::{self, Reader};
-use crate::model::{GpuStatus, JobId};
+use crate::model::{GpuStatus, JobId, NodeReport};
 use crate::process::{Table, Users, whereabouts};
 
 /// Without persistence mode, a start can take 1.5 s for each card.
@@ -11,6 +14,20 @@ const LONGEST_START: Duration = Duration::from_secs(15);
 /// GPM, which alone measures a MIG instance, needs two readings this far apart.
 const GPM_GAP: Duration = Duration::from_millis(160);
 const NAMES_DEADLINE: Duration = Duration::from_millis(300);
+
+/// This machine's GPUs as its daemon last read them, if one answers.
+pub fn from_daemon(config: &Config) -> Option<(NodeReport, Vec<String>)> {
+    let ask = || Source::Service(config).ask(&GpusQuestion { scope: None }).ok();
+    let mut reply = config.socket.exists().then(ask)??;
+    Some((reply.answer.pop()?, reply.warnings))
+}
+
+/// The daemon knows more, so it is asked first. Also gives why GPUs are missing.
+pub fn this_machine(config: &Config) -> (Vec<GpuStatus>, Vec<String>) {
+    let known =
+        from_daemon(config).and_then(|(report, warnings)| Some((report.status?.gpus, warnings)));
+    known.unwrap_or_else(|| Probe::new().read())
+}
 
 pub struct Probe {
     reader: Reader,

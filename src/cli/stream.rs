@@ -7,10 +7,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use super::probe::Probe;
+use super::probe::{Probe, from_daemon};
 use super::{flags, warn};
-use crate::api::GpusQuestion;
-use crate::api::client::Source;
+
 use crate::config::Config;
 use crate::metrics::{self, FIELDS, Field};
 use crate::model::{GpuStatus, NodeStatus};
@@ -63,16 +62,9 @@ fn read(
     config: &Config,
     probe: &mut Option<Probe>,
 ) -> Result<(String, Vec<GpuStatus>, Vec<String>)> {
-    let reply = config
-        .socket
-        .exists()
-        .then(|| Source::Service(config).ask(&GpusQuestion { scope: None }).ok())
-        .flatten();
-    if let Some(mut reply) = reply
-        && let Some(report) = reply.answer.pop()
-    {
+    if let Some((report, warnings)) = from_daemon(config) {
         *probe = None;
-        return Ok((report.node, report.status.unwrap_or_default().gpus, reply.warnings));
+        return Ok((report.node, report.status.unwrap_or_default().gpus, warnings));
     }
     let (mut gpus, problems) = probe.get_or_insert_with(Probe::new).read();
     let node = NodeStatus { gpus: gpus.clone(), ..NodeStatus::default() };

@@ -190,7 +190,12 @@ fn the_real_compose_loads_them_alike() {
         let node = project(&[("compose.yaml", &flat)]);
         shares(&compose(&node, &format!("--json --profile * {flags}")).json())
     };
-    for (folder, files, expected) in PROJECTS {
+    // Debian 13's prefers the project's `.env` to that of the folder that it is run in.
+    let is_old =
+        succeed(Command::new(program.trim()).args(["version", "--short"])).starts_with("2.2");
+    for (folder, files, expected) in
+        PROJECTS.iter().filter(|project| !is_old || project.0.is_empty())
+    {
         let node = project(&[]);
         for save in [|text: &str| text.into(), notepad] {
             write(&node, files, save);
