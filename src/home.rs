@@ -87,6 +87,7 @@ impl Home {
                 "bell",
                 "reports",
                 RELEASED_FILE,
+                crate::slurm::listing::FILE,
                 "daemon.lock",
                 "collector.lock",
                 store::NODE_FILE,

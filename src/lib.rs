@@ -36,5 +36,8 @@ mod model;
 mod tls;
 mod when;
 
+#[cfg(test)]
+mod fuzz;
+
 #[doc(hidden)]
 pub use cli::main;

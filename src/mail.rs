@@ -71,6 +71,21 @@ impl Mailer {
         Ok(Letter { to: to.email.to_string(), content: message?.formatted() })
     }
 
+    /// Says how mail would go, without sending any.
+    pub fn check(&self) -> Result<String> {
+        let Some(smtp) = &self.smtp else {
+            ensure!(
+                self.sendmail.is_file(),
+                "there is no {}: install a mail agent, or set `smtp` under [mail]",
+                self.sendmail.display()
+            );
+            return Ok(format!("it goes to {}", self.sendmail.display()));
+        };
+        let fix = "the mail server cannot be used: correct `smtp`, `user` or `password_file` under [mail]";
+        ensure!(smtp.test_connection().context(fix)?, fix);
+        Ok("the mail server answers".to_owned())
+    }
+
     pub fn send(&self, letter: &Letter) -> Result<()> {
         if let Some(smtp) = &self.smtp {
             smtp.send_raw(

@@ -26,7 +26,7 @@ use crate::model::{
 };
 use crate::process::Users;
 use crate::slurm::hostlist;
-use crate::store::{Place, Store};
+use crate::store::{Place, Store, damage};
 
 const MAX_QUERIES: usize = 4;
 /// So that one user's long queries leave room for others'.
@@ -81,6 +81,8 @@ pub enum Host {
         /// Returns when the list of containers is new, or when that takes too long.
         survey: Box<dyn Fn() + Send + Sync>,
         release: Box<dyn Fn(bool) -> Result<()> + Send + Sync>,
+        /// Told when a query finds the database damaged.
+        damaged: Box<dyn Fn() + Send + Sync>,
         collector: Option<Arc<Collector>>,
     },
     Collector(Box<dyn Fn() -> Option<OwnCluster> + Send + Sync>),
@@ -182,7 +184,10 @@ async fn handle<Q: Question>(
     let turns = (own_turn, Arc::clone(&service.queries).acquire_owned().await);
     let mut reply = blocking(move || {
         let _turns = turns;
-        service.answer(&question, caller)
+        service.answer(&question, caller).inspect_err(|error| match &service.host {
+            Host::Daemon { damaged, .. } if damage::is_damage(error) => damaged(),
+            _ => {}
+        })
     })
     .await?;
     reply.warnings.extend(warnings);

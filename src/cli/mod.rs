@@ -3,6 +3,7 @@
 mod admin;
 mod compose;
 mod containers;
+mod doctor;
 mod flags;
 mod free;
 mod gpus;
@@ -15,6 +16,7 @@ mod probe;
 mod queue;
 mod report;
 mod serve;
+mod setup;
 mod stream;
 mod survey;
 mod web;
@@ -25,7 +27,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::config::{Config, PATH_VARIABLE};
 use crate::model::UsageError;
@@ -79,6 +81,14 @@ enum Command {
     Daemon,
     /// Gather every node's records and answer for them all, in the foreground
     Collector,
+    /// Put the hook into slurm.conf: show what that changes, and with --apply do it
+    Setup(setup::Args),
+    /// Check the whole chain, from the driver to the mail, and name the fix for each fault
+    Doctor(doctor::Args),
+    /// Print completions for a shell
+    Completions { shell: clap_complete::Shell },
+    #[command(hide = true)]
+    ManPages { folder: PathBuf },
     /// Maintain the records
     #[command(subcommand)]
     Admin(admin::Command),
@@ -146,6 +156,14 @@ fn run(cli: Cli, first_word: Option<&str>) -> Result<()> {
         Some(Command::Web(args)) => web::run(&args, config),
         Some(Command::Daemon) => serve::run(daemon::serve(config)),
         Some(Command::Collector) => serve::run(collector::serve(config)),
+        Some(Command::Setup(args)) => setup::run(&args, &config),
+        Some(Command::Doctor(args)) => doctor::run(&args, &config),
+        Some(Command::Completions { shell }) => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "sgpu", &mut script);
+            Ok(io::stdout().write_all(&script)?)
+        }
+        Some(Command::ManPages { folder }) => Ok(clap_mangen::generate_to(Cli::command(), folder)?),
         Some(Command::Admin(command)) => admin::run(&command, &config),
         Some(Command::Hook { .. }) => unreachable!("`main` runs the hook before it parses"),
     }

@@ -9,8 +9,6 @@ use crate::gpu::{self, Reader};
 use crate::model::{GpuStatus, JobId, NodeReport};
 use crate::process::{Table, Users, whereabouts};
 
-/// Without persistence mode, a start can take 1.5 s for each card.
-const LONGEST_START: Duration = Duration::from_secs(15);
 /// GPM, which alone measures a MIG instance, needs two readings this far apart.
 const GPM_GAP: Duration = Duration::from_millis(160);
 const NAMES_DEADLINE: Duration = Duration::from_millis(300);
@@ -48,11 +46,7 @@ impl Probe {
 
     /// Gives the GPUs that answer, and why others do not.
     pub fn read(&mut self) -> (Vec<GpuStatus>, Vec<String>) {
-        let (started, mut cards) = (Instant::now(), self.reader.poll(false).cards);
-        while !self.reader.has_tried() && started.elapsed() < LONGEST_START {
-            std::thread::sleep(GPM_GAP);
-            cards = self.reader.poll(false).cards;
-        }
+        let mut cards = self.reader.first_round().cards;
         if !std::mem::replace(&mut self.has_read, true)
             && cards.iter().any(|card| card.instances.iter().flatten().next().is_some())
         {

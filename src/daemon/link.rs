@@ -45,7 +45,7 @@ impl Link {
 
     pub fn skew(&self) -> Option<String> {
         (self.skew.0.abs() > NOTABLE_SKEW.0)
-            .then(|| format!("this node's clock is skewed: it is {:+.0} s off the collector's, and so are its records", self.skew.as_seconds()))
+            .then(|| format!("this node's clock is skewed: it is {:+.0} s off the collector's, and so are its records. Check NTP on both", self.skew.as_seconds()))
     }
 }
 

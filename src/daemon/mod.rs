@@ -13,6 +13,8 @@ mod pusher;
 mod recorder;
 mod watch;
 
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -21,11 +23,12 @@ use anyhow::{Result, anyhow};
 use crate::api::client::Collector;
 use crate::api::server;
 use crate::api::service::{self, Health, Host};
+use crate::clock;
 use crate::config::Config;
 use crate::duties;
 use crate::home::{self, Home};
-use crate::store::{Place, Store};
-use engine::{Engine, Signal};
+use crate::store::{Place, Store, damage};
+use engine::{Ending, Engine, Signal};
 use pusher::{Nudge, Pusher};
 
 /// How long a query, and the exit, wait for the collector to catch up.
@@ -37,6 +40,9 @@ pub async fn serve(config: Config) -> Result<()> {
     let collector = Collector::new(&config.collector)?.map(Arc::new);
     let mut home = Home::claim(&config, "daemon")?;
     let place = Place::of_node(&config);
+    if damage::is_damaged(&config.state_dir) {
+        damage::set_aside(&config.state_dir, clock::wall())?;
+    }
     let mut store = Store::open(&place, config.timezone)?;
     store.begin_life()?;
 
@@ -86,10 +92,12 @@ pub async fn serve(config: Config) -> Result<()> {
         let _ = to_engine.send(Signal::Release(is_released, done));
         outcome.recv()?
     });
+    let to_engine = signals.clone();
+    let damaged = Box::new(move || to_engine.send(Signal::Damaged).unwrap_or_default());
     let routes = service::routes(
         place,
         &config,
-        Host::Daemon { health: health_seen, freshen, survey, release, collector },
+        Host::Daemon { health: health_seen, freshen, survey, release, damaged, collector },
     );
     tokio::select! {
         () = server::serve_local(listener, routes) => {}
@@ -97,9 +105,20 @@ pub async fn serve(config: Config) -> Result<()> {
         _ = ended => {}
     }
     let _ = signals.send(Signal::Stop);
-    recording.join().map_err(|_| {
-        anyhow!("the recording stopped on a fault in sgpu; start the daemon again")
-    })??;
+    let outcome = recording
+        .join()
+        .map_err(|_| anyhow!("the recording stopped on a fault in sgpu; start the daemon again"))?;
+    if outcome? == Ending::Damaged {
+        // Starting afresh is the one way to be rid of every connection to it.
+        damage::set_aside(&config.state_dir, clock::wall())?;
+        drop(home);
+        let mut arguments = std::env::args_os();
+        return Err(Command::new("/proc/self/exe")
+            .arg0(arguments.next().unwrap_or_default())
+            .args(arguments)
+            .exec()
+            .into());
+    }
     push(Nudge::Last, PUSH_FOR_EXIT);
     tracing::info!("stopped");
     Ok(())

@@ -123,7 +123,7 @@ impl Pusher {
         let stream = self.store.streams()?.pop().context("nothing is recorded yet")?;
         let health = self.health.borrow().clone();
         let (private, mut status) = (health.private, health.status());
-        status.runs = self.store.recent(&stream)?;
+        (status.runs, status.faults) = (self.store.recent(&stream)?, Vec::new());
         status.gpus.iter_mut().for_each(|gpu| gpu.details = Default::default());
         let changes =
             self.place.clone().map(|(cursor, floor)| self.store.changes(&stream, cursor, floor));

@@ -24,6 +24,7 @@ use crate::model::{
     Clocks, Device, Event, GpuStatus, GresConf, Millis, NodeStatus, RawJobId, RecordId, Share,
     Span, UnixMs, Uptime,
 };
+use crate::slurm::listing::Recorded;
 use crate::store::{Store, Stream};
 
 /// Samples are committed each interval; the ledger follows this often, or when something happens.
@@ -44,6 +45,8 @@ pub struct Recorder {
     boot_id: String,
     inventory: Inventory,
     gres: GresConf,
+    /// The admin's list of Slurm's GPUs, or slurmd's where that differs from gres.conf.
+    gpu_map: Vec<String>,
     trace: Trace,
     watch: Watch,
     roster: Roster,
@@ -113,6 +116,7 @@ impl Recorder {
             tracker: Tracker::new(store.last_record_id()?, stream.created),
             inventory: Inventory { devices: devices.clone() },
             gres: GresConf::default(),
+            gpu_map: Vec::new(),
             trace: Trace::new(start, config.sampling.interval),
             watch: Watch::new(),
             roster,
@@ -170,7 +174,7 @@ impl Recorder {
         GpuMap {
             inventory: &self.inventory,
             conf: &self.gres,
-            setting: &self.config.slurm.gpu_map,
+            setting: &self.gpu_map,
             mig_interleaved,
         }
     }
@@ -187,10 +191,6 @@ impl Recorder {
         let mut gpus = self.gpus.clone();
         gpus.iter_mut().for_each(|card| board.complete(card));
         NodeStatus { containers: self.roster.measure(&gpus), gpus, ..NodeStatus::default() }
-    }
-
-    pub fn cards_read(&self) -> usize {
-        self.gpus.len()
     }
 
     pub fn vitals(&self) -> Vitals {
@@ -272,6 +272,8 @@ impl Recorder {
     pub fn set_gres(&mut self, gres: GresConf) {
         self.inventory.expect(&gres, self.horizon);
         self.inventory.mark_managed(&gres);
+        let own = Some(self.config.slurm.gpu_map.clone()).filter(|list| !list.is_empty());
+        self.gpu_map = own.unwrap_or_else(|| Recorded::overriding(&self.config.state_dir, &gres));
         self.gres = gres;
     }
 
@@ -342,7 +344,7 @@ impl Recorder {
         let map = GpuMap {
             inventory: &self.inventory,
             conf: &self.gres,
-            setting: &self.config.slurm.gpu_map,
+            setting: &self.gpu_map,
             mig_interleaved,
         };
         let unsettled = |track: &Track| {

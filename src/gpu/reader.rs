@@ -13,6 +13,7 @@ use crate::model::{CardReading, GpuIndex};
 const DEADLINE: Duration = Duration::from_millis(1500);
 /// Without persistence mode, a start can take 1.5 s for each card.
 const SILENCE: Duration = Duration::from_secs(30);
+const LONGEST_START: Duration = Duration::from_secs(15);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 /// A child is asked to leave first: killing one inside the driver has frozen GPUs.
 const KILL_AFTER: Duration = Duration::from_secs(20);
@@ -80,6 +81,16 @@ impl Reader {
             Some(Err(reason)) => self.fail(reason),
             _ if !round.cards.is_empty() => (self.failure, self.failures) = (None, 0),
             _ => {}
+        }
+        round
+    }
+
+    /// Waits for the driver to start.
+    pub fn first_round(&mut self) -> Round {
+        let (started, mut round) = (Instant::now(), self.poll(false));
+        while !self.has_tried() && started.elapsed() < LONGEST_START {
+            std::thread::sleep(Duration::from_millis(100));
+            round = self.poll(false);
         }
         round
     }

@@ -26,6 +26,8 @@ pub struct NodeStatus {
     pub runs: Vec<Recent>,
     /// Why something is not being recorded.
     pub problems: Vec<String>,
+    /// The same and more, each with its part of the chain. Only the node's own daemon tells these.
+    pub faults: Vec<(String, String)>,
     pub containers: Vec<Container>,
     /// Why some containers are missing.
     pub engine_problems: Vec<String>,

@@ -3,6 +3,7 @@
 mod cell;
 pub mod compose;
 pub mod containers;
+pub mod doctor;
 pub mod free;
 pub mod gpus;
 pub mod history;

@@ -29,12 +29,25 @@ type Line = BTreeMap<String, String>;
 pub struct Conf {
     slurm: Vec<Line>,
     gres: Vec<Line>,
+    /// slurm.conf, and what it includes.
+    files: Vec<PathBuf>,
 }
 
 /// The slurm.conf in force, if this machine has one.
-fn find(settings: &config::Slurm) -> Option<PathBuf> {
+pub fn find(settings: &config::Slurm) -> Option<PathBuf> {
     let named = settings.conf.clone().or_else(|| std::env::var_os("SLURM_CONF").map(PathBuf::from));
     named.or_else(|| PLACES.iter().map(PathBuf::from).find(|path| path.exists()))
+}
+
+/// True for the copy that a configless slurmd keeps.
+pub fn is_cache(path: &Path) -> bool {
+    path.canonicalize().is_ok_and(|real| real.iter().any(|part| part == "conf-cache"))
+}
+
+/// True for a line that sets one key and no other.
+pub(super) fn sets_only(line: &str, key: &str) -> bool {
+    let text = line.split('#').next().unwrap_or_default().trim();
+    !text.ends_with('\\') && pairs(text).into_keys().eq([key.to_lowercase()])
 }
 
 fn get<'a>(line: &'a Line, key: &str) -> Option<&'a str> {
@@ -48,14 +61,33 @@ impl Conf {
     }
 
     fn load(path: &Path) -> Result<Self> {
-        let mut conf = Self::default();
-        read_lines(path, None, 0, &mut conf.slurm)?;
+        Self::load_with(path, str::to_owned)
+    }
+
+    /// As it would be if each file's text were first altered.
+    pub(super) fn load_with(path: &Path, alter: fn(&str) -> String) -> Result<Self> {
+        let mut reading = Reading { alter, cluster: None, lines: Vec::new(), files: Vec::new() };
+        reading.read(path, 0)?;
+        let conf = Self {
+            slurm: std::mem::take(&mut reading.lines),
+            files: std::mem::take(&mut reading.files),
+            gres: Vec::new(),
+        };
         let gres = path.with_file_name("gres.conf");
         if gres.exists() {
-            let cluster = conf.cluster();
-            read_lines(&gres, cluster.as_deref(), 0, &mut conf.gres)?;
+            reading.cluster = conf.cluster();
+            reading.read(&gres, 0)?;
         }
-        Ok(conf)
+        Ok(Self { gres: reading.lines, ..conf })
+    }
+
+    pub(super) fn files(&self) -> &[PathBuf] {
+        &self.files
+    }
+
+    pub(super) fn values(&self, key: &str) -> impl Iterator<Item = &str> {
+        let key = key.to_lowercase();
+        self.slurm.iter().filter_map(move |line| get(line, &key))
     }
 
     pub fn cluster(&self) -> Option<String> {
@@ -210,31 +242,45 @@ fn gpus_of(line: &Line, mig_minors: &str) -> Vec<SlurmGpu> {
     )]
 }
 
-fn read_lines(path: &Path, cluster: Option<&str>, depth: u32, lines: &mut Vec<Line>) -> Result<()> {
-    ensure!(depth <= MAX_INCLUDE_DEPTH, "{} includes itself", path.display());
-    let text = config::read_text(path, MAX_BYTES)
-        .with_context(|| format!("cannot read {}", path.display()))?;
-    let mut pending = String::new();
-    for line in text.lines() {
-        let comment =
-            line.match_indices('#').map(|(at, _)| at).find(|at| !line[..*at].ends_with('\\'));
-        let line = line[..comment.unwrap_or(line.len())].trim_end();
-        pending.push_str(line.strip_suffix('\\').unwrap_or(line));
-        if line.ends_with('\\') {
-            continue;
-        }
-        let whole = std::mem::take(&mut pending);
-        match whole.split_whitespace().collect::<Vec<&str>>()[..] {
-            [word, file] if word.eq_ignore_ascii_case("include") => {
-                let own =
-                    lines.iter().find_map(|line| get(line, "clustername")).map(str::to_lowercase);
-                let file = file.replace("%c", own.as_deref().or(cluster).unwrap_or_default());
-                read_lines(&path.with_file_name("").join(file), cluster, depth + 1, lines)?;
+struct Reading {
+    alter: fn(&str) -> String,
+    cluster: Option<String>,
+    lines: Vec<Line>,
+    files: Vec<PathBuf>,
+}
+
+impl Reading {
+    fn read(&mut self, path: &Path, depth: u32) -> Result<()> {
+        ensure!(depth <= MAX_INCLUDE_DEPTH, "{} includes itself", path.display());
+        let text = config::read_text(path, MAX_BYTES)
+            .with_context(|| format!("cannot read {}", path.display()))?;
+        self.files.push(path.to_owned());
+        let mut pending = String::new();
+        for line in (self.alter)(&text).lines() {
+            let comment =
+                line.match_indices('#').map(|(at, _)| at).find(|at| !line[..*at].ends_with('\\'));
+            let line = line[..comment.unwrap_or(line.len())].trim_end();
+            pending.push_str(line.strip_suffix('\\').unwrap_or(line));
+            if line.ends_with('\\') {
+                continue;
             }
-            _ => lines.push(pairs(&whole)),
+            let whole = std::mem::take(&mut pending);
+            match whole.split_whitespace().collect::<Vec<&str>>()[..] {
+                [word, file] if word.eq_ignore_ascii_case("include") => {
+                    let own = self
+                        .lines
+                        .iter()
+                        .find_map(|line| get(line, "clustername"))
+                        .map(str::to_lowercase);
+                    let file =
+                        file.replace("%c", &own.or(self.cluster.clone()).unwrap_or_default());
+                    self.read(&path.with_file_name("").join(file), depth + 1)?;
+                }
+                _ => self.lines.push(pairs(&whole)),
+            }
         }
+        Ok(())
     }
-    Ok(())
 }
 
 /// `Key=value Key = "two words"`.

@@ -7,6 +7,7 @@ pub mod fit;
 mod gres;
 pub mod hostlist;
 pub mod js1;
+pub mod listing;
 mod nodes;
 mod overview;
 mod queue;
@@ -15,13 +16,17 @@ mod sightings;
 mod site;
 pub mod spool;
 mod text;
+pub mod wiring;
 
 pub use client::Client;
 pub use nodes::{Model, SlurmNode};
 pub use overview::{LIVE_COMMAND, Overview};
 pub use queue::{QueueFilter, QueueJob};
 pub use sightings::Grants;
+pub use site::Hooks;
 pub use text::{memory_from_flag, state_from_flag, time_from_flag};
 
 #[cfg(test)]
 mod capture_tests;
+#[cfg(test)]
+mod fuzz_tests;

@@ -7,7 +7,10 @@ use crate::model::Site;
 
 fn values<'a>(text: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
     let pairs = text.lines().filter_map(|line| line.split_once('='));
-    pairs.filter(move |(name, _)| name.trim() == key).map(|(_, value)| value.trim())
+    // From 24.05 a list reads `Prolog[0]`.
+    pairs
+        .filter(move |(name, _)| name.trim().split('[').next() == Some(key))
+        .map(|(_, value)| value.trim())
 }
 
 pub(super) fn hides_jobs(private_data: &str) -> bool {
@@ -17,7 +20,29 @@ pub(super) fn hides_jobs(private_data: &str) -> bool {
         .any(|flag| ["job", "usage", "all"].iter().any(|word| flag.trim().starts_with(word)))
 }
 
+/// What the running controller has nodes run.
+pub struct Hooks {
+    /// The Prolog's, and the Epilog's.
+    pub programs: [Vec<String>; 2],
+    pub prolog_at_start: bool,
+}
+
+fn prolog_at_start(config: &str) -> bool {
+    values(config, "PrologFlags").any(|flags| flags.contains("Alloc"))
+}
+
 impl Client {
+    pub fn hooks(&self) -> Result<Hooks> {
+        let config = self.run("scontrol", &["show", "config"])?;
+        let programs = |kind: &str| {
+            values(&config, kind).filter(|value| *value != "(null)").map(str::to_owned).collect()
+        };
+        Ok(Hooks {
+            programs: super::wiring::HOOKS.map(programs),
+            prolog_at_start: prolog_at_start(&config),
+        })
+    }
+
     pub fn site(&self) -> Result<Site> {
         let config = self.run("scontrol", &["show", "config"])?;
         let has_archive =
@@ -29,11 +54,7 @@ impl Client {
             let own = archive.as_deref().and_then(|text| text.split_once("SlurmDBD configuration"));
             private = own.and_then(|(_, text)| values(text, "PrivateData").map(hides_jobs).max());
         }
-        Ok(Site {
-            private,
-            has_archive,
-            prolog_at_start: values(&config, "PrologFlags").any(|flags| flags.contains("Alloc")),
-        })
+        Ok(Site { private, has_archive, prolog_at_start: prolog_at_start(&config) })
     }
 
     /// The year and month of the release.

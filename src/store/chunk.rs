@@ -213,6 +213,19 @@ mod tests {
     }
 
     #[test]
+    fn damage_is_an_error_and_no_panic() {
+        let sample = Sample {
+            span: Span::new(UnixMs(5), UnixMs(15)),
+            means: PerMetric([Some(Mean { over: Millis(7), value: 700 }); 8]),
+            ..Sample::default()
+        };
+        crate::fuzz::mutate(
+            &[encode(&[sample]).unwrap(), encode(&[sample; 9]).unwrap()],
+            |bytes| drop(decode(bytes)),
+        );
+    }
+
+    #[test]
     fn a_later_releases_column_is_skipped() {
         // One sample from 5 to 15 ms at 70%, and a column 99.
         let chunk = [PLAIN, 1, 0, 3, 0, 10, 2, 1, 3, 0, 20, 2, 99, 2, 7, 7, 16, 3, 0, 100, 28];

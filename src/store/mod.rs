@@ -4,6 +4,7 @@ mod check;
 mod chunk;
 mod contacts;
 mod copy;
+pub mod damage;
 mod db;
 mod duties;
 mod field;

@@ -17,6 +17,7 @@ use super::field::{Row, Value};
 
 /// "sgpu" in ASCII.
 const APPLICATION_ID: u32 = 0x7367_7075;
+const MAGIC: &[u8] = b"SQLite format 3\0";
 const MIGRATIONS: [&str; 1] = [include_str!("../../migrations/sqlite/0001_initial.sql")];
 pub const FORMAT: u32 = MIGRATIONS.len() as u32;
 
@@ -55,6 +56,11 @@ fn check_format(path: &Path, found: u32) -> Result<(), OpenError> {
     if found > FORMAT { Err(OpenError::TooNew { path: path.into(), found }) } else { Ok(()) }
 }
 
+pub fn lacks_header(path: &Path) -> bool {
+    let mut start = [0; MAGIC.len()];
+    File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start != MAGIC
+}
+
 /// Judges a file by its header, since opening it with SQLite may already write to it.
 /// Gives false if there is no database yet.
 fn recognise(path: &Path) -> Result<bool> {
@@ -66,7 +72,7 @@ fn recognise(path: &Path) -> Result<bool> {
     };
     let number =
         |at: usize| header.get(at..)?.first_chunk().map(|bytes| u32::from_be_bytes(*bytes));
-    let ours = header.starts_with(b"SQLite format 3\0") && number(68) == Some(APPLICATION_ID);
+    let ours = header.starts_with(MAGIC) && number(68) == Some(APPLICATION_ID);
     check_format(
         path,
         number(60).filter(|_| ours).ok_or(OpenError::Foreign { path: path.into() })?,

@@ -116,9 +116,7 @@ pub fn job(visit: &mut Visit) -> Result<()> {
         page.parts.extend([Part::Facts(facts), Part::Findings(findings)]);
         page.parts.extend(job::notes(run, &held).iter().map(|note| Part::Note(inert(note))));
         page.parts.extend(charts::map_of(&detail.timelines, page.zone).map(Part::Picture));
-        if !detail.timelines.is_empty() {
-            node::panels(page, &detail.timelines);
-        }
+
         visit.table(
             "GPUs",
             &job::device_columns(),
@@ -126,6 +124,9 @@ pub fn job(visit: &mut Visit) -> Result<()> {
             &held,
             1024,
         )?;
+        if !detail.timelines.is_empty() {
+            node::panels(&mut visit.page, &detail.timelines);
+        }
     }
     Ok(())
 }

@@ -5,6 +5,7 @@ mod commands;
 mod compose;
 mod containers;
 mod daemon;
+mod faults;
 mod gpus;
 mod hook;
 mod import;

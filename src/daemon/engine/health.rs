@@ -3,59 +3,74 @@
 use super::Engine;
 use crate::api::service::Health;
 use crate::clock;
+use crate::daemon::link::Link;
+use crate::metrics::Vitals;
 use crate::model::NodeStatus;
 
 impl Engine {
-    pub(super) fn publish_health(&self) {
-        let stepped = self.recorder.timebase.lead(clock::both()).map(|lead| {
-            format!("the wall clock has stepped: recorded times are {:+.0} s off it until this node is idle, and durations are right", lead.as_seconds())
-        });
-        let is_node = self.recorder.is_node();
-        let mut problems = match is_node || self.link.is_none() {
-            _ if self.is_released => vec![
+    /// Each part of the chain that is in use, with its faults.
+    fn parts(&self, is_node: bool) -> Vec<(&'static str, Vec<String>)> {
+        let some = |faults: &[Option<String>]| faults.iter().flatten().cloned().collect();
+        let gpus = if self.is_released {
+            vec![
                 "no GPU readings: an admin has released the GPUs; run `sgpu admin resume`"
                     .to_owned(),
-            ],
-            true => self.reader.problems(),
-            false => Vec::new(),
+            ]
+        } else {
+            self.reader.problems()
         };
-        let mut vitals = self.recorder.vitals();
-        vitals.parts = vec![
-            ("gpus", vitals.cards as usize == self.recorder.cards_read()),
-            ("slurm", self.slurm_problem.is_none()),
-            ("store", self.store_problem.is_none()),
-        ];
-        vitals.parts.extend(self.link.as_ref().map(|link| ("collector", link.unsent().is_none())));
-        vitals
-            .parts
-            .extend(self.config.dcgm.host.as_ref().map(|_| ("dcgm", self.dcgm.problem.is_none())));
+        let stepped = self.recorder.timebase.lead(clock::both()).map(|lead| {
+            format!("the wall clock has stepped: recorded times are {:+.0} s off it until this node is idle, and durations are right. Have NTP slew it", lead.as_seconds())
+        });
         let unmapped = Some(self.recorder.unmapped().join(", ")).filter(|names| !names.is_empty());
         let unmapped = unmapped.map(|names| {
             format!("`gpu_map` names GPUs that this node lacks: {names}; see `nvidia-smi -L`")
         });
-        let (skew, unsent) =
-            self.link.as_ref().map(|link| (link.skew(), link.unsent())).unwrap_or_default();
-        let others = [
-            self.slurm_problem.clone(),
-            self.store_problem.clone(),
-            self.recorder.backlog_problem.clone(),
-            self.dcgm
-                .problem
-                .as_ref()
-                .map(|why| format!("no activity from DCGM: {why}; check `host` under [dcgm]")),
-            unmapped,
-            stepped,
-            skew,
+        let damaged = self.damaged.as_ref().filter(|path| path.exists()).map(|path| {
+            format!("a damaged database was set aside as {}, and its records are missing here: see \"A damaged database\" in storage.md, then move it away", path.display())
+        });
+        let dcgm = self
+            .dcgm
+            .problem
+            .as_ref()
+            .map(|why| format!("no activity from DCGM: {why}; check `host` under [dcgm]"));
+        let parts = [
+            (is_node || self.link.is_none()).then_some(("gpus", gpus)),
+            Some(("slurm", Vec::from_iter(self.slurm_problem.clone()))),
+            Some(("map", Vec::from_iter(unmapped))),
+            Some((
+                "store",
+                some(&[self.store_problem.clone(), self.recorder.backlog_problem.clone(), damaged]),
+            )),
+            Some(("clock", some(&[stepped, self.link.as_ref().and_then(Link::skew)]))),
+            self.link.as_ref().map(|link| ("collector", Vec::from_iter(link.unsent()))),
+            self.config.dcgm.host.as_ref().map(|_| ("dcgm", Vec::from_iter(dcgm))),
         ];
-        problems.extend(others.into_iter().flatten());
+        parts.into_iter().flatten().collect()
+    }
 
+    pub(super) fn publish_health(&self) {
+        let is_node = self.recorder.is_node();
+        let parts = self.parts(is_node);
+        let faults: Vec<(String, String)> = parts
+            .iter()
+            .flat_map(|(part, faults)| {
+                faults.iter().map(|fault| ((*part).to_owned(), fault.clone()))
+            })
+            .collect();
         let private = if self.conf.hides_jobs() {
             Some(true)
         } else {
             self.site.and_then(|site| site.private)
         };
         let status = NodeStatus {
-            problems,
+            // By the time that the collector hears of its own absence, that is over.
+            problems: faults
+                .iter()
+                .filter(|(part, _)| part != "collector")
+                .map(|(_, fault)| fault.clone())
+                .collect(),
+            faults: faults.clone(),
             engine_problems: self.engine_problems.clone(),
             ..self.recorder.board(self.mig_interleaved)
         };
@@ -64,18 +79,20 @@ impl Engine {
             status,
             told: clock::boot(),
             is_node,
-            unsent,
-            vitals,
+            unsent: self.link.as_ref().and_then(Link::unsent),
+            vitals: Vitals {
+                parts: parts.iter().map(|(part, faults)| (*part, faults.is_empty())).collect(),
+                ..self.recorder.vitals()
+            },
         };
-        let all = |health: &Health| -> Vec<String> {
-            health.status.problems.iter().chain(&health.unsent).cloned().collect()
-        };
-        let (now, before) = (all(&health), all(&self.health.send_replace(health)));
-        // A problem whose figures change is still the same one.
-        let kind = |problem: &str| problem.replace(|c: char| c.is_ascii_digit(), "");
-        let is_new = |problem: &&String| before.iter().all(|old| kind(old) != kind(problem));
-        now.iter().filter(is_new).for_each(|problem| tracing::warn!("{problem}"));
-        if now.is_empty() && !before.is_empty() {
+        let before = self.health.send_replace(health).status.faults;
+        // A fault whose figures change is still the same one.
+        let kind = |fault: &str| fault.replace(|c: char| c.is_ascii_digit(), "");
+        let new = faults
+            .iter()
+            .filter(|(_, fault)| before.iter().all(|(_, old)| kind(old) != kind(fault)));
+        new.for_each(|(_, fault)| tracing::warn!("{fault}"));
+        if faults.is_empty() && !before.is_empty() {
             tracing::info!("everything is being recorded again");
         }
     }

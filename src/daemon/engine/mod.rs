@@ -4,6 +4,7 @@ mod health;
 mod reconcile;
 
 use std::fs;
+use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
@@ -26,7 +27,7 @@ use crate::home::RELEASED_FILE;
 use crate::model::{Ack, Millis, Site, Span, Stamp, UnixMs};
 use crate::slurm::conf::Conf;
 use crate::slurm::{Client, SlurmNode};
-use crate::store::{Store, Stream};
+use crate::store::{Store, Stream, damage};
 
 /// The sample ring is this far behind, so a moment is booked only once a poll is this far past it.
 const LAG: Millis = Millis(250);
@@ -54,7 +55,15 @@ pub enum Signal {
     NewStream(String),
     /// Lets go of the GPUs, or takes them up again.
     Release(bool, Sender<Result<()>>),
+    /// A query has found the database damaged.
+    Damaged,
     Stop,
+}
+
+#[derive(PartialEq)]
+pub enum Ending {
+    Stopped,
+    Damaged,
 }
 
 /// Returns when that is done, or takes too long.
@@ -92,6 +101,10 @@ pub struct Engine {
     mig_interleaved: bool,
     slurm_problem: Option<String>,
     store_problem: Option<String>,
+    /// The database that is being written to has turned out to be damaged.
+    is_damaged: bool,
+    /// An earlier one.
+    damaged: Option<PathBuf>,
     health: watch::Sender<Health>,
 }
 
@@ -168,13 +181,19 @@ impl Engine {
             mig_interleaved: version.is_some_and(|version| version < (23, 2)),
             slurm_problem: None,
             store_problem: None,
+            is_damaged: false,
+            damaged: damage::kept(&config.state_dir),
             health,
             config,
         })
     }
 
-    pub fn run(mut self, signals: &Receiver<Signal>) -> Result<()> {
+    pub fn run(mut self, signals: &Receiver<Signal>) -> Result<Ending> {
         loop {
+            if self.is_damaged {
+                self.reader.stop();
+                return Ok(Ending::Damaged);
+            }
             if self.now() >= self.next_poll() {
                 self.poll();
             }
@@ -224,7 +243,8 @@ impl Engine {
                 Ok(Signal::Release(is_released, done)) => {
                     drop(done.send(self.release(is_released)))
                 }
-                Ok(Signal::Stop) => return self.stop(),
+                Ok(Signal::Damaged) => self.is_damaged = true,
+                Ok(Signal::Stop) => return self.stop().map(|()| Ending::Stopped),
                 Ok(Signal::NewStream(_)) | Err(_) => {}
             }
         }
@@ -341,12 +361,15 @@ impl Engine {
                 self.config.state_dir.display()
             )
         });
-        if let Ok(news) = result {
-            self.inbox.discard_taken();
-            if news {
-                self.publish_health();
-                let _ = self.nudges.send(Nudge::News);
+        match result {
+            Ok(news) => {
+                self.inbox.discard_taken();
+                if news {
+                    self.publish_health();
+                    let _ = self.nudges.send(Nudge::News);
+                }
             }
+            Err(error) => self.is_damaged |= damage::is_damage(&error),
         }
     }
 

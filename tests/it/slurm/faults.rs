@@ -110,3 +110,127 @@ fn a_run_whose_node_failed_is_closed_without_an_epilog() {
     let run = rig.ended("dgx1", &job);
     assert_eq!([&run["state"], &run["end_known_by"]], ["NODE_FAIL", "slurm"]);
 }
+
+#[test]
+fn a_full_disk_that_later_clears_loses_no_job_and_no_reading() {
+    let rig = Rig::up(&[]);
+    let on_node = |script: &str| run(&mut rig.command("dgx1", "root", &["sh", "-c", script]));
+    on_node("mkdir /run/sgpu-state && mount -t tmpfs -o size=8m,mode=700 small /run/sgpu-state")
+        .ok();
+    rig.set_gpus("dgx1", "gpu 0-7 util=50");
+    rig.configure("dgx1", "[sampling]\ninterval = '1s'\n[slurm]\ninterval = '2s'");
+    let daemon = rig.daemon("dgx1");
+    let long = rig.submit("alice", "-w dgx1 --gres=gpu:1", "sleep 600");
+    rig.running("dgx1", &long, 2.0);
+
+    on_node("cat /dev/zero >/run/sgpu-state/filler");
+    wait_until("the warning", || daemon.log().contains("cannot write to"));
+    says(&rig.sgpu("dgx1", "root", "doctor").out, &["FAULT disk"]);
+    let short = rig.submit("bob", "-w dgx1 --gres=gpu:2", "sleep 4");
+    rig.await_state(&short, "COMPLETED");
+    on_node("rm /run/sgpu-state/filler").ok();
+
+    rig.slurm(&format!("scancel {long}"));
+    for job in [&long, &short] {
+        let run = rig.ended("dgx1", job);
+        assert_eq!(whole(&run["utilization_percent"]), 50);
+        near(&run["unmeasured_gpu_seconds"], 0.0, 1.0);
+    }
+    rig.report("dgx1");
+    rig.sgpu("dgx1", "root", "admin check").ok();
+}
+
+#[test]
+fn a_reboot_ends_the_run_that_it_cut_and_the_requeue_is_another() {
+    let rig = Rig::up(&[]);
+    let daemon = rig.daemon("dgx1");
+    let job = rig.submit(
+        "alice",
+        "-w dgx1 --gres=gpu:2 --requeue",
+        "[ \"$SLURM_RESTART_COUNT\" ] || sleep 600; sleep 2",
+    );
+    let before = rig.running("dgx1", &job, 6.0);
+    daemon.stop(Signal::SIGKILL);
+    rig.control("stop", "dgx1");
+    let boot = "cat /proc/sys/kernel/random/uuid >/run/boot_id && mount --bind /run/boot_id /proc/sys/kernel/random/boot_id";
+    succeed(&mut rig.command("dgx1", "root", &["sh", "-c", boot]));
+    rig.slurm("scontrol update node=dgx1 state=down reason=reboot");
+    let down = now();
+    rig.await_state(&job, "PENDING");
+
+    let _daemon = rig.daemon("dgx1");
+    rig.runs_when("dgx1", &job, "the first run's end", |runs| runs[0]["end"].is_string());
+    rig.control("start", "dgx1");
+    rig.slurm("scontrol update node=dgx1 state=resume");
+    rig.slurm(&format!("scontrol update job {job} StartTime=now"));
+    let runs = rig.ended_runs("dgx1", &job, 2);
+    assert!(
+        seconds(&runs[0]["end"]) <= down + 1.0
+            && number(&runs[0]["gpu_seconds"]) >= number(&before["gpu_seconds"]),
+        "{runs}"
+    );
+    assert_eq!(runs[1]["state"], "COMPLETED");
+    rig.report("dgx1");
+    rig.sgpu("dgx1", "root", "admin check").ok();
+}
+
+#[test]
+fn the_controller_goes_down_and_comes_back_with_job_ids_from_one() {
+    let rig = Rig::up(&[]);
+    rig.set_gpus("dgx1", "gpu 0-7 util=50");
+    rig.configure("dgx1", "[slurm]\ninterval = '2s'");
+    let daemon = rig.daemon("dgx1");
+    let job = rig.submit("alice", "-w dgx1 -J first --gres=gpu:1", "sleep 600");
+    let before = rig.running("dgx1", &job, 2.0);
+    rig.control("stop", "slurmctld");
+    wait_until("the warning", || daemon.log().contains("Slurm cannot be asked"));
+    rig.running("dgx1", &job, number(&before["gpu_seconds"]) + 8.0);
+
+    fs::remove_dir_all(rig.path("rig/state")).unwrap();
+    fs::create_dir(rig.path("rig/state")).unwrap();
+    rig.control("start", "slurmctld");
+    rig.runs_when("dgx1", &job, "its end", |runs| runs[0]["end"].is_string());
+    // slurmd refuses an id that it has lately revoked.
+    rig.control("stop", "dgx1");
+    fs::remove_file(rig.path("rig/dgx1/spool/cred_state")).ok();
+    rig.control("start", "dgx1");
+    assert_eq!(rig.submit("alice", "-w dgx1 -J second --gres=gpu:1", "sleep 3"), job);
+    let runs = rig
+        .runs_when("dgx1", &job, "both", |runs| runs.len() > 1 && runs[1]["state"] == "COMPLETED");
+    assert_eq!(each(&runs, "name"), serde_json::json!(["first", "second"]));
+    near(&runs[0]["unmeasured_gpu_seconds"], 0.0, 1.0);
+    rig.report("dgx1");
+    rig.sgpu("dgx1", "root", "admin check").ok();
+}
+
+#[test]
+#[ignore = "it takes both cores for minutes, so tests/run gives it a turn of its own"]
+fn two_thousand_short_tasks_agree_with_sacct() {
+    let rig = Rig::up(&[("RIG_DBD", "1"), ("RIG_CONF", "MaxArraySize=2001\nEpilogMsgTime=1")]);
+    let _services = super::cluster::cluster(&rig, "");
+    rig.submit("alice", "--gres=gpu:1 --array=1-2000 -o /dev/null", "true");
+    let rows = || rig.slurm("sacct -a -X -D -Pn -s CD -S now-1hour -E now -o JobID,ElapsedRaw");
+    for count in (100..=2000).step_by(100) {
+        wait_until("more tasks", || {
+            rig.slurm("squeue -h -r -o %i").lines().count() <= 2000 - count
+        });
+    }
+    let rows = wait_for("sacct", || Some(rows()).filter(|rows| rows.lines().count() >= 2000));
+    let runs = wait_for("every final state", || {
+        let runs = rig.sgpu("head", "root", "history --json -s CD").json()["jobs"].take();
+        Some(runs.as_array()?.clone()).filter(|runs| runs.len() >= 2000)
+    });
+    assert_eq!(
+        (runs.len(), rig.sgpu("head", "root", "history -Pn").out.lines().count()),
+        (2000, 2000)
+    );
+    for (id, elapsed) in rows.lines().filter_map(|row| row.split_once('|')) {
+        near(
+            &runs.iter().find(|run| run["job_id"] == id).unwrap()["gpu_seconds"],
+            elapsed.parse().unwrap(),
+            2.0,
+        );
+    }
+    rig.report("head");
+    rig.sgpu("head", "root", "admin check").ok();
+}

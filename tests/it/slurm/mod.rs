@@ -6,6 +6,7 @@ mod dashboards;
 mod decisions;
 mod faults;
 mod gpu_map;
+mod install;
 mod kinds;
 mod live;
 mod measuring;

@@ -1,0 +1,109 @@
+//! Mutated inputs for our own parsers, none of which may panic. `SGPU_FUZZ_ROUNDS` makes it a long run.
+
+use crate::model::{JobId, UnixMs, Zone};
+use crate::{compose, gpu, schedule, when};
+
+const SPLINTERS: [&str; 24] = [
+    "",
+    "-",
+    "0",
+    "99999999999999999999",
+    "9223372036854775807",
+    "4294967295",
+    "-9223372036854775808",
+    "1e308",
+    "NaN",
+    "[",
+    "]",
+    "(",
+    ":",
+    ",",
+    "|",
+    "\n",
+    "\"",
+    "\\",
+    "${",
+    "é",
+    "学",
+    "\0",
+    "%",
+    "=",
+];
+
+/// Gives `parse` each seed with a few pieces cut, repeated or replaced.
+pub fn mutate(seeds: &[impl AsRef<[u8]>], parse: impl Fn(&[u8])) {
+    let rounds: u64 = std::env::var("SGPU_FUZZ_ROUNDS").map_or(300, |text| text.parse().unwrap());
+    for round in 0..rounds {
+        let mut dice = fastrand::Rng::with_seed(round);
+        let mut bytes = dice.choice(seeds).unwrap().as_ref().to_vec();
+        for _ in 0..dice.usize(1..6) {
+            let start = dice.usize(..=bytes.len());
+            let end = (start + dice.usize(..8)).min(bytes.len());
+            let piece = match dice.u8(..5) {
+                0 => bytes[start..end].repeat(dice.usize(2..40)),
+                1 => vec![dice.u8(..)],
+                _ => dice.choice(SPLINTERS).unwrap().into(),
+            };
+            bytes.splice(start..end, piece);
+        }
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| parse(&bytes)));
+        assert!(outcome.is_ok(), "round {round}: {:?}", String::from_utf8_lossy(&bytes));
+    }
+}
+
+pub fn mutate_text(seeds: &[impl AsRef<[u8]>], parse: impl Fn(&str)) {
+    mutate(seeds, |bytes| parse(&String::from_utf8_lossy(bytes)));
+}
+
+/// The files of `tests/cases` that match a pattern.
+pub fn cases(pattern: &str) -> Vec<Vec<u8>> {
+    let paths =
+        glob::glob(&format!("{}/tests/cases/{pattern}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    paths.map(|path| std::fs::read(path.unwrap()).unwrap()).collect()
+}
+
+#[test]
+fn saved_nvidia_smi_output() {
+    mutate_text(&cases("smi/*.[tx][xm][tl]"), |text| drop(gpu::smi::read(text)));
+}
+
+#[test]
+fn compose_files() {
+    let folder = tempfile::tempdir().unwrap();
+    let plan = |name: &str, bytes: &[u8]| {
+        std::fs::write(folder.path().join(name), bytes).unwrap();
+        let request = compose::Request {
+            files: &[folder.path().join("compose.yaml")],
+            env_files: &[],
+            profiles: &[],
+            environment: Default::default(),
+        };
+        drop(compose::plan(request, &compose::Host::with_count(8), &mut Default::default()));
+    };
+    mutate(&cases("compose/*/compose.yaml"), |bytes| plan("compose.yaml", bytes));
+    mutate(&["export A='b c' # d\nE=\"${A:-${F:?g}}\\n\"\nH: $$I\n"], |bytes| plan(".env", bytes));
+}
+
+#[test]
+fn what_users_type() {
+    let (now, zone) = (UnixMs(1_800_000_000_000), Zone::named("Europe/Oslo").unwrap());
+    let seeds = [
+        "2026-03-29T02:30:00",
+        "03/01/26-1:05pm",
+        "now-7days",
+        "12w",
+        "2026-W53",
+        "123_4",
+        "7+1",
+        "0,30 2-5/2 1 * mon-fri",
+    ];
+    mutate_text(&seeds, |text| {
+        let _ = when::instant(text, now, zone).map(|at| zone.local(at));
+        let _ = when::report_window(Some(Some(text)), (None, None), now, zone)
+            .map(|week| zone.period_before(week));
+        let _ = (
+            JobId::parse(text),
+            schedule::Schedule::try_from(text.to_owned()).map(|schedule| schedule.next(now, zone)),
+        );
+    });
+}

@@ -1,0 +1,78 @@
+//! Slurm's text, mutated.
+
+use super::conf::Conf;
+use super::dump::{Dump, Row};
+use super::{gres, hostlist, text, wiring};
+use crate::accounting::spread;
+use crate::fuzz::{mutate, mutate_text};
+use crate::model::Zone;
+
+#[test]
+fn values() {
+    let seeds = [
+        "gpu:a100:4(S:0,1),shard:h100:2(-/0,2/4)",
+        "gpu:tesla:3(IDX:0,2-3)",
+        "gres/gpu=3,gres/gpu:1g.10gb=2",
+        "r[1-2]n[08-11],a",
+        "7-15:37:35",
+        "35:45.828",
+        "62.50G",
+        "5000Mc",
+        "1798000000",
+        "3:0",
+    ];
+    mutate_text(&seeds, |word| {
+        let list = gres::parse(word);
+        let _ = (
+            gres::total(&list, "gpu"),
+            gres::allocated(&list, "gpu"),
+            list.iter().map(gres::Gres::indices).count(),
+        );
+        let _ = hostlist::expand(word).map(|names| hostlist::compress(&names));
+        let _ = (
+            text::instant(word),
+            text::duration(word),
+            text::memory(word),
+            text::count(word),
+            text::exit_code(word),
+        );
+        let _ = (text::memory_from_flag(word), text::time_from_flag(word));
+    });
+}
+
+#[test]
+fn dumps() {
+    let rows = "JobID|JobName|State|Start|End|ElapsedRaw|Timelimit|NodeList|AllocTRES\n\
+        4_1|a|FAILED|2026-03-02T10:00:00|2026-03-02T11:00:00|3600|1-00:00:00|n[1,3]|cpu=2,mem=4G,gres/gpu=3,gres/gpu:a40=2\n\
+        5|\"b\"|RUNNING|1798000000|Unknown|60|10|n1|gres/mps=30\n";
+    mutate(&[rows.to_owned(), rows.replace('|', ",")], |bytes| {
+        let Ok(mut dump) = Dump::open(bytes, Zone::named("Europe/Oslo").unwrap(), Conf::default())
+        else {
+            return;
+        };
+        while let Ok(Some((_, row))) = dump.read() {
+            if let Row::Run(run, _) = row {
+                assert!(
+                    run.gpus
+                        .iter()
+                        .all(|gpus| spread::part(gpus, run.span, run.span).allocated.0 >= 0)
+                );
+            }
+        }
+    });
+}
+
+#[test]
+fn config_files() {
+    let folder = tempfile::tempdir().unwrap();
+    let seed = "ClusterName=a\nProlog=/p\nDefMemPerCPU=9\nNodeName=n[1-2] Gres=gpu:h:2,shard:8 \\\n Reason=\"a b\"\nName=gpu Type=h File=/dev/nvidia[0-1]\nName=shard Count=8 File=/dev/nvidia0\n";
+    mutate(&[seed], |bytes| {
+        let [path, _] = ["slurm.conf", "gres.conf"]
+            .map(|name| folder.path().join(name))
+            .map(|path| (std::fs::write(&path, bytes).unwrap(), path).1);
+        let _ = Conf::load_with(&path, str::to_owned).map(|conf| {
+            (conf.gres("n1", None).units(), conf.node_of_host("n2"), conf.default_memory(64, 8))
+        });
+        let _ = wiring::plan(&path, (22, 5), folder.path());
+    });
+}

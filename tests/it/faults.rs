@@ -1,0 +1,312 @@
+//! Faults of the daemon, its files and the GPUs, with the books checked after each.
+
+use std::fs;
+use std::io::Write;
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const FAST: &str = "[sampling]\ninterval = '1s'";
+
+#[track_caller]
+fn assert_sound(node: &Node) {
+    assert_balanced(&node.sgpu(&["report", "--since", "yesterday", "--json"]).json());
+    node.sgpu(&["admin", "check"]).ok();
+}
+
+/// Waits until a figure of each of job 1's devices has reached its least.
+fn devices_reach(node: &Node, key: &str, least: &[f64]) -> Value {
+    let has = |run: &Value| {
+        least
+            .iter()
+            .enumerate()
+            .all(|(at, least)| run["devices"][at][key].as_f64().unwrap_or_default() >= *least)
+    };
+    node.run_when(1, &format!("{key} of {least:?}"), has)["devices"].take()
+}
+
+fn more_is_measured(node: &Node) -> Value {
+    let so_far = each(&devices_reach(node, "gpu_seconds", &[]), "measured_gpu_seconds");
+    devices_reach(
+        node,
+        "measured_gpu_seconds",
+        &so_far.as_array().unwrap().iter().map(|time| number(time) + 2.0).collect::<Vec<_>>(),
+    )
+}
+
+#[test]
+fn two_hundred_kills_lose_no_job_and_double_none() {
+    let (node, is_over) = (Node::new("gpu 0-2 util=50", FAST), AtomicBool::new(false));
+    let pause = |dice: &mut fastrand::Rng, most: u64| {
+        std::thread::sleep(Duration::from_millis(dice.u64(..most)))
+    };
+    let jobs: Vec<(u32, f64, f64)> = std::thread::scope(|threads| {
+        let (node, is_over) = (&node, &is_over);
+        let streams = [0, 1, 2].map(|gpu: u32| {
+            threads.spawn(move || {
+                let mut dice = fastrand::Rng::with_seed(gpu.into());
+                let run = |job: u32| {
+                    let before = now();
+                    node.hook("prolog", job, &gpu.to_string());
+                    let began = now();
+                    pause(&mut dice, 1500);
+                    let ending = now();
+                    node.hook("epilog", job, &gpu.to_string());
+                    (job, ending - began, now() - before)
+                };
+                (gpu + 1..)
+                    .step_by(3)
+                    .take_while(|_| !is_over.load(Ordering::Relaxed))
+                    .map(run)
+                    .collect::<Vec<_>>()
+            })
+        });
+        let mut dice = fastrand::Rng::with_seed(9);
+        for nth in 0..200 {
+            // Half die as they start, and half at work.
+            let daemon = if nth % 2 == 0 {
+                Service::start(&mut node.command(&["daemon"]), node.path("log"))
+            } else {
+                node.start()
+            };
+            pause(&mut dice, 300);
+            daemon.stop(Signal::SIGKILL);
+        }
+        is_over.store(true, Ordering::Relaxed);
+        streams.into_iter().flat_map(|stream| stream.join().unwrap()).collect()
+    });
+
+    let _daemon = node.start();
+    let runs = wait_for("every end", || {
+        let runs = node.sgpu(&["history", "-a", "--json"]).json()["jobs"].take();
+        Some(runs.as_array()?.clone()).filter(|runs| {
+            runs.len() >= jobs.len() && runs.iter().all(|run| run["end"].is_string())
+        })
+    });
+    assert_eq!(runs.len(), jobs.len());
+    for (job, least, most) in jobs {
+        let run = runs.iter().find(|run| run["raw_id"] == job).unwrap();
+        assert!(
+            (least - 0.01..=most + 0.01).contains(&number(&run["gpu_seconds"])),
+            "{least} to {most}: {run}"
+        );
+        assert!(
+            number(&run["measured_gpu_seconds"]) < 0.2 || whole(&run["utilization_percent"]) == 50,
+            "{run}"
+        );
+    }
+    assert_sound(&node);
+}
+
+#[test]
+fn a_damaged_database_is_set_aside_whole_and_the_recording_goes_on() {
+    for (from, is_running) in [(0, false), (8192, false), (8192, true)] {
+        let node = Node::new("gpu 0 util=50", FAST);
+        let daemon = node.start();
+        node.hold(1, "0", 1.0);
+        daemon.stop(Signal::SIGTERM);
+        let running = is_running.then(|| node.start());
+        let file = fs::File::options().write(true).open(node.path("state/sgpu.db")).unwrap();
+        file.write_all_at(&vec![0xa5; (file.metadata().unwrap().len() - from) as usize], from)
+            .unwrap();
+        let damaged = fs::read(node.path("state/sgpu.db")).unwrap();
+        let _daemon = running.unwrap_or_else(|| node.start());
+        let kept = wait_for("the warning", || {
+            Some(
+                node.sgpu(&["report", "--week"])
+                    .err
+                    .split_once("set aside as ")?
+                    .1
+                    .split(',')
+                    .next()?
+                    .to_owned(),
+            )
+        });
+        assert!(is_running || fs::read(kept).unwrap() == damaged);
+        node.hook("prolog", 2, "0");
+        node.run_when(2, "a reading", |run| whole(&run["utilization_percent"]) == 50);
+        assert_sound(&node);
+    }
+}
+
+#[test]
+fn a_damaged_spool_file_or_chunk_spoils_nothing_else() {
+    let node = Node::new("gpu 0 util=50", FAST);
+    let daemon = node.start();
+    let before = node.hold(1, "0", 2.0);
+    daemon.stop(Signal::SIGTERM);
+    let chunk = format!(
+        "INSERT INTO chunk VALUES (99, 1, {}, 1, 0, x'0102')",
+        now() as i64 / 3600 * 3_600_000
+    );
+    rusqlite::Connection::open(node.path("state/sgpu.db")).unwrap().execute_batch(&chunk).unwrap();
+    node.hook("prolog", 2, "0");
+    let spooled = fs::read_dir(node.path("state/spool")).unwrap().next().unwrap().unwrap().path();
+    fs::write(&spooled, &fs::read(&spooled).unwrap()[..30]).unwrap();
+
+    let daemon = node.start();
+    let after = node.hold(3, "0", 2.0);
+    assert_eq!(whole(&after["utilization_percent"]), 50);
+    assert_eq!(
+        node.run_when(1, "the old run", |_| true)["busy_gpu_seconds"],
+        before["busy_gpu_seconds"]
+    );
+    says(&daemon.log(), &["is no hook's file", ".bad"]);
+    assert_balanced(&node.sgpu(&["report", "--since", "yesterday", "--json"]).json());
+    let check = node.sgpu(&["admin", "check"]);
+    assert_eq!((check.code, check.out.lines().count()), (Some(1), 1), "{}", check.out);
+    says(&check.out, &["1 chunks of samples cannot be read"]);
+}
+
+#[test]
+fn a_lost_or_hung_gpu_costs_only_its_own_readings() {
+    let node = Node::new("gpu 0-2 util=50", FAST);
+    let _daemon = node.start();
+    node.hook("prolog", 1, "0,1,2");
+    more_is_measured(&node);
+    node.script("fault 1 error=gpu_lost\nfault 2 hang=1");
+    devices_reach(&node, "unmeasured_gpu_seconds", &[0.0, 5.0, 5.0]);
+    says(&node.sgpu(&["gpus"]).err, &["GPU 1: ", "GPU 2: its driver calls do not return"]);
+    let devices = node.finish(1, "0,1,2")["devices"].take();
+    assert_eq!(whole(&each(&devices, "utilization_percent")), json!([50, 50, 50]));
+    near(&devices[0]["unmeasured_gpu_seconds"], 0.0, 1.0);
+    assert_sound(&node);
+}
+
+#[test]
+fn a_hung_or_upgraded_driver_leaves_holds_recorded_and_invents_no_reading() {
+    for (fault, words) in [("hang=1", "do not return"), ("error=version_mismatch", "GPU")] {
+        let node = Node::new("gpu 0-1 util=50", FAST);
+        let _daemon = node.start();
+        node.hook("prolog", 1, "0");
+        more_is_measured(&node);
+        node.script(&format!("fault all {fault}"));
+        wait_until(words, || node.sgpu(&["history"]).err.contains(words));
+        assert!(node.hold(2, "1", 1.0)["utilization_percent"].is_null());
+
+        node.script("end fault all\ndriver version=590.1\ngpu 0 energy=0");
+        let device = more_is_measured(&node)[0].take();
+        assert_eq!(whole(&device["utilization_percent"]), 50);
+        near(&device["power_watts"], 70.0, 4.0);
+        assert_sound(&node);
+    }
+}
+
+#[test]
+fn an_energy_counter_that_is_reset_leaves_that_time_unknown() {
+    let node = Node::new("gpu 0 power=300 energy=9000000", FAST);
+    let _daemon = node.start();
+    node.hook("prolog", 1, "0");
+    more_is_measured(&node);
+    node.script("gpu 0 energy=0");
+    more_is_measured(&node);
+    let run = node.finish(1, "0");
+    near(&run["power_watts"], 300.0, 15.0);
+    assert!(
+        number(&run["energy_measured_gpu_seconds"]) < number(&run["gpu_seconds"]) - 0.1,
+        "{run}"
+    );
+    assert_sound(&node);
+}
+
+#[test]
+fn released_gpus_can_be_split_anew_while_holds_are_recorded() {
+    let node = Node::new("gpu 0-1 util=50\nmig 1 0 uuid=MIG-old graphics=30", FAST);
+    let is_open = || fs::File::open(node.path("gpus.open")).unwrap().try_lock().is_err();
+    let daemon = node.start();
+    node.hook("prolog", 1, "0");
+    more_is_measured(&node);
+    node.sgpu(&["admin", "release"]).ok();
+    assert!(!is_open());
+    daemon.stop(Signal::SIGKILL);
+    let _daemon = node.start();
+    devices_reach(&node, "unmeasured_gpu_seconds", &[2.0]);
+    says(&node.sgpu(&["gpus"]).err, &["sgpu admin resume"]);
+    assert!(!is_open());
+
+    node.script("end mig 1 0\nmig 1 0 uuid=MIG-new profile=3g.40gb graphics=80");
+    node.sgpu(&["admin", "resume"]).ok();
+    more_is_measured(&node);
+    succeed(node.hook_command("prolog", 2, "1").env("CUDA_VISIBLE_DEVICES", "MIG-new"));
+    let run = node.run_when(2, "a reading", |run| number(&run["measured_gpu_seconds"]) > 0.5);
+    assert_eq!(whole(&run["utilization_percent"]), 80);
+    near(&run["devices"][0]["share"], 3.0 / 7.0, 0.001);
+    assert_sound(&node);
+}
+
+#[test]
+fn a_user_who_floods_the_socket_or_stalls_on_it_disturbs_no_recording() {
+    let (node, is_over) = (Node::new("gpu 0 util=50", FAST), AtomicBool::new(false));
+    let _daemon = node.start();
+    let pester = |text: &str| {
+        let mut open = std::collections::VecDeque::new();
+        while !is_over.load(Ordering::Relaxed) {
+            open.extend(
+                UnixStream::connect(node.path("socket"))
+                    .and_then(|mut socket| socket.write_all(text.as_bytes()).map(|()| socket)),
+            );
+            open.drain(..open.len().saturating_sub(100));
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    };
+    let run = std::thread::scope(|threads| {
+        threads.spawn(|| pester("POST /v1/runs HTTP/1.1\r\nContent-Length: 2\r\n\r\n{}"));
+        threads.spawn(|| pester("POST /v1/runs HTTP/1.1\r\nContent-Length: 9000\r\n\r\n{"));
+        // The file is read, since the socket is rightly closed to this user.
+        let stored = |test: fn(&Value) -> bool| {
+            wait_for("the run", || Some(node.own(&["job", "1"])["runs"][0].clone()).filter(test))
+        };
+        let outcome = std::panic::catch_unwind(|| {
+            node.hook("prolog", 1, "0");
+            stored(|run| run["gpu_seconds"].as_f64() > Some(4.0));
+            node.hook("epilog", 1, "0");
+            stored(|run| run["end"].is_string())
+        });
+        is_over.store(true, Ordering::Relaxed);
+        outcome.unwrap()
+    });
+    near(&run["unmeasured_gpu_seconds"], 0.0, 0.5);
+    assert_eq!(whole(&run["utilization_percent"]), 50);
+    wait_until("the socket to clear", || node.sgpu(&["history"]).code == Some(0));
+    assert_sound(&node);
+}
+
+#[cfg(feature = "rig")]
+#[test]
+fn a_step_of_the_wall_clock_either_way_makes_and_loses_no_time() {
+    for step in ["+1h", "-1h"] {
+        let node = Node::new("gpu 0 util=50", FAST);
+        let library =
+            succeed(std::process::Command::new("faketime").args(["now", "printenv", "LD_PRELOAD"]));
+        let faked = |mut command: std::process::Command| {
+            command
+                .env("LD_PRELOAD", library.trim())
+                .env("FAKETIME_TIMESTAMP_FILE", node.path("time"));
+            command.env("FAKETIME_NO_CACHE", "1").env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
+            command
+        };
+        fs::write(node.path("time"), "+0").unwrap();
+        let _daemon = Service::start(&mut faked(node.command(&["daemon"])), node.path("log"));
+        wait_until("the daemon", || node.sgpu(&["history"]).code == Some(0));
+        let began = now();
+        succeed(&mut faked(node.hook_command("prolog", 1, "0")));
+        more_is_measured(&node);
+        fs::write(node.path("next"), step).unwrap();
+        fs::rename(node.path("next"), node.path("time")).unwrap();
+        more_is_measured(&node);
+        says(&node.sgpu(&["doctor"]).out, &["FAULT clock", "has stepped"]);
+        succeed(&mut faked(node.hook_command("epilog", 1, "0")));
+        let lasted = now() - began;
+
+        let run = node.run_when(1, "its end", |run| run["end"].is_string());
+        near(&run["gpu_seconds"], lasted, 1.5);
+        assert_eq!(whole(&run["utilization_percent"]), 50);
+        assert_sound(&node);
+    }
+}
