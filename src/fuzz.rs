@@ -80,8 +80,16 @@ fn compose_files() {
         };
         drop(compose::plan(request, &compose::Host::with_count(8), &mut Default::default()));
     };
-    mutate(&cases("compose/*/compose.yaml"), |bytes| plan("compose.yaml", bytes));
-    mutate(&["export A='b c' # d\nE=\"${A:-${F:?g}}\\n\"\nH: $$I\n"], |bytes| plan(".env", bytes));
+    let all = || {
+        mutate(&cases("compose/*/compose.yaml"), |bytes| plan("compose.yaml", bytes));
+        mutate(&["export A='b c' # d\nE=\"${A:-${F:?g}}\\n\"\nH: $$I\n"], |bytes| {
+            plan(".env", bytes)
+        });
+    };
+    // A program's main thread has this much, and a test's only a quarter.
+    std::thread::scope(|threads| {
+        drop(std::thread::Builder::new().stack_size(8 << 20).spawn_scoped(threads, all).unwrap())
+    });
 }
 
 #[test]

@@ -106,6 +106,7 @@ CREATE INDEX run_by_job_id ON run (job_id);
 CREATE INDEX run_by_leader ON run (leader_id);
 CREATE INDEX run_by_user ON run (user_name, end_ms);
 CREATE INDEX run_by_end ON run (end_ms);
+CREATE INDEX long_run ON run (end_ms, start_ms) WHERE end_ms - start_ms > 86400000;
 
 CREATE TABLE record (
     stream       BIGINT NOT NULL,

@@ -112,7 +112,10 @@ CREATE INDEX run_by_raw_id ON run (raw_id);
 CREATE INDEX run_by_job_id ON run (job_id);
 CREATE INDEX run_by_leader ON run (leader_id);
 CREATE INDEX run_by_user ON run (user_name, end_ms);
-CREATE INDEX run_by_end ON run (end_ms);
+-- It has all that a report reads of each run.
+CREATE INDEX run_by_end ON run (end_ms, start_ms, partition_name, slurm_start_ms, eligible_ms, submit_ms,
+    memory_peak_mib, measured_ms, busy_ms);
+CREATE INDEX long_run ON run (end_ms, start_ms) WHERE end_ms - start_ms > 86400000;
 
 -- One node's record of one run.
 CREATE TABLE record (

@@ -14,6 +14,7 @@ use crate::slurm::hostlist;
 
 /// What a replay tries where no rule is set.
 const USUAL: (Millis, Millis) = (Millis::HOUR, Millis::seconds(7200));
+const LONGEST_SCAN: Millis = Millis(100 * Millis::DAY.0);
 const MOST_STEPS: i64 = 20_000;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -52,7 +53,13 @@ impl Question for ReviewQuestion {
         Context { store, visible, .. }: &Context,
         _: &mut Vec<String>,
     ) -> Result<Review> {
-        let (books, scope) = (store.books(&self.books, visible)?, &self.books.scope);
+        let (scope, by) = (&self.books.scope, self.books.by);
+        // Nodes have sums by day of their own, and every other grouping shares the owners'.
+        let mut others: Vec<GroupBy> = GroupBy::ALL.to_vec();
+        others.retain(|each| self.in_full && *each != by);
+        let (along, apart): (Vec<GroupBy>, Vec<GroupBy>) =
+            others.into_iter().partition(|each| *each != GroupBy::Node && by != GroupBy::Node);
+        let (books, splits) = store.split_books(&self.books, &along, visible)?;
         let has_past = books.first_record.is_some_and(|first| first < self.before.end);
         // Far enough back, nodes and users are no longer recorded together, and such a part is left out.
         let before = has_past
@@ -64,27 +71,25 @@ impl Question for ReviewQuestion {
         let mut review = Review {
             books,
             before,
-            splits: Vec::new(),
+            splits,
             waste: Vec::new(),
             waits: Vec::new(),
             memory: Vec::new(),
             sick: Vec::new(),
             chart: None,
         };
+        // Nodes and owners together take a reading of the whole ledger.
+        let is_quick = window.len() <= LONGEST_SCAN
+            || (!scope.picks_runs() && (scope.nodes.is_empty() || by != GroupBy::Node));
+        if let Some((first, rest)) = apart.split_first().filter(|_| is_quick)
+            && let Ok((books, more)) =
+                store.split_books(&BooksQuery { by: *first, ..self.books.clone() }, rest, visible)
+        {
+            review.splits.extend([(*first, books.groups)].into_iter().chain(more));
+        }
         if self.in_full {
-            let split = |by: &GroupBy| {
-                Some((
-                    *by,
-                    store
-                        .books(&BooksQuery { by: *by, ..self.books.clone() }, visible)
-                        .ok()?
-                        .groups,
-                ))
-            };
-            review.splits =
-                GroupBy::ALL.iter().filter(|by| **by != self.books.by).filter_map(split).collect();
-            review.waste = store.waste(scope, window, visible)?;
-            (review.waits, review.memory) = store.spreads(scope, window, visible)?;
+            (review.waste, review.waits, review.memory) =
+                store.look_at_runs(scope, window, visible)?;
             review.sick = if scope.picks_runs() {
                 Vec::new()
             } else {

@@ -1,5 +1,6 @@
 //! The report's tables.
 
+use std::collections::BTreeMap;
 use std::io;
 
 use super::Report;
@@ -67,16 +68,14 @@ fn lines(report: &Report, groups: &[Group]) -> Vec<Priced> {
 
 pub fn groups(report: &Report) -> Vec<Priced> {
     let mut all = lines(report, &report.review.books.groups);
+    let before: Option<BTreeMap<&GroupKey, Usage>> = report
+        .review
+        .before
+        .as_ref()
+        .map(|books| books.groups.iter().map(|group| (&group.key, group.usage)).collect());
     for line in &mut all {
-        let earlier = |books: &Books| {
-            books
-                .groups
-                .iter()
-                .find(|group| group.key == line.key)
-                .map(|group| group.usage)
-                .unwrap_or_default()
-        };
-        line.before = report.review.before.as_ref().map(earlier);
+        line.before =
+            before.as_ref().map(|before| before.get(&line.key).copied().unwrap_or_default());
     }
     all
 }

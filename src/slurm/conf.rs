@@ -113,7 +113,7 @@ impl Conf {
         };
         [("defmempercpu", cpus), ("defmempergpu", gpus), ("defmempernode", 1)]
             .into_iter()
-            .find_map(|(key, times)| Some(Mib(global(key)?.0 * i64::from(times))))
+            .find_map(|(key, times)| Some(Mib(global(key)?.0.checked_mul(times.into())?)))
     }
 
     /// The name under which Slurm knows a host.

@@ -41,6 +41,11 @@ fn values() {
 }
 
 #[test]
+fn a_size_past_all_use_is_unknown() {
+    assert_eq!(["9223372036854775807", "1e308G", "NaN"].map(text::memory), [None; 3]);
+}
+
+#[test]
 fn dumps() {
     let rows = "JobID|JobName|State|Start|End|ElapsedRaw|Timelimit|NodeList|AllocTRES\n\
         4_1|a|FAILED|2026-03-02T10:00:00|2026-03-02T11:00:00|3600|1-00:00:00|n[1,3]|cpu=2,mem=4G,gres/gpu=3,gres/gpu:a40=2\n\

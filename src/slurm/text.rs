@@ -23,6 +23,9 @@ pub fn duration(text: &str) -> Option<Millis> {
     matches!(parts.len(), 2 | 3).then(|| Millis((total * 1000.0).round() as i64))
 }
 
+/// Far above any real size or count, and low enough that sums of them cannot overflow.
+const LARGEST: f64 = 1e13;
+
 /// A number with one of Slurm's suffixes, each 1024 times the last, in units of `bare`.
 fn scaled(text: &str, bare: usize) -> Option<f64> {
     // Before 21.08 a request ends in whether it is for each CPU or each node.
@@ -34,10 +37,8 @@ fn scaled(text: &str, bare: usize) -> Option<f64> {
     } else {
         ["", "K", "M", "G", "T", "P"].iter().position(|s| *s == suffix)?
     };
-    Some(
-        number.parse::<f64>().ok().filter(|n| *n >= 0.0)?
-            * 1024_f64.powi(power as i32 - bare as i32),
-    )
+    Some(number.parse::<f64>().ok()? * 1024_f64.powi(power as i32 - bare as i32))
+        .filter(|size| (0.0..LARGEST).contains(size))
 }
 
 pub fn memory(text: &str) -> Option<Mib> {

@@ -98,6 +98,14 @@ impl Where {
         self.any_of(&[(column, params![values])])
     }
 
+    /// Requires an id to be that of a row which meets some conditions, if there are any.
+    pub fn among(&mut self, column: &str, table: &str, rows: Self) -> &mut Self {
+        if rows.conditions.is_empty() {
+            return self;
+        }
+        self.and(&format!("{column} IN (SELECT id FROM {table} WHERE {})", rows.sql()), rows.params)
+    }
+
     /// A user is given by name or by uid.
     pub fn users(&mut self, table: &str, users: &[String]) -> &mut Self {
         let uids: Vec<Uid> = users.iter().filter_map(|user| user.parse().ok()).collect();

@@ -143,7 +143,8 @@ impl Store {
         let Some((record, mut booked)) = self.record(stream.id, id)? else {
             return Ok(Some(Row::NoRecord(id)));
         };
-        if record.span().end <= floor {
+        // Slurm rounds an end down, so one just before the floor may yet be news.
+        if record.span().end + Millis::SECOND <= floor {
             return Ok(None);
         }
         if record.start.at < floor {

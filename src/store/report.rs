@@ -1,34 +1,48 @@
 //! The books for any window: whole days from their caches, whole quarter-hours from the ledger,
 //! and the odd minutes at each end booked afresh from the samples.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::Result;
 
-use super::field::{CAPACITY, SUMS, Where, params, summed};
+use super::field::{CAPACITY, OWNER, SUMS, Where, params, summed};
 use super::ingest::MOST_SKEW;
 use super::{Store, Stream};
-use crate::accounting::books::{self, Page};
+use crate::accounting::books::{self, Model, Page};
 use crate::accounting::spread;
 use crate::model::{
-    Books, BooksQuery, Capacity, Group, GroupBy, GroupKey, Millis, RecordId, Span, Uid, UnixMs,
-    Usage, Visible,
+    Books, BooksQuery, Capacity, Group, GroupBy, GroupKey, Millis, Owner, OwnerId, RecordId, Scope,
+    Span, StreamId, Uid, UnixMs, Usage, Visible,
 };
 
-/// An owner's uid, or -1, and account; and a group's name, or nothing.
-type Key = (i64, String, String);
+/// The same time, in one other grouping.
+pub type Split = (GroupBy, Vec<Group>);
 
 struct Tally<'a> {
     store: &'a Store,
-    query: &'a BooksQuery,
+    scope: &'a Scope,
     visible: &'a Visible,
-    groups: BTreeMap<GroupKey, Usage>,
+    streams: &'a [Stream],
+    groups: Vec<(GroupBy, BTreeMap<GroupKey, Usage>)>,
     outside: BTreeMap<GroupKey, Usage>,
     capacity: Capacity,
 }
 
+/// Sums by owner, stream and model. An id that no grouping needs is 0.
+type Cells = HashMap<(OwnerId, StreamId, Model), Usage>;
+
 impl Store {
     pub fn books(&self, query: &BooksQuery, visible: &Visible) -> Result<Books> {
+        Ok(self.split_books(query, &[], visible)?.0)
+    }
+
+    /// With other groupings from the same pass. That is quick unless they have both nodes and owners.
+    pub fn split_books(
+        &self,
+        query: &BooksQuery,
+        also: &[GroupBy],
+        visible: &Visible,
+    ) -> Result<(Books, Vec<Split>)> {
         let scope = &query.scope;
 
         let mut streams = self.streams()?;
@@ -38,9 +52,10 @@ impl Store {
             Span::new(query.window.start, query.window.end.min(now).max(query.window.start));
         let mut tally = Tally {
             store: self,
-            query,
+            scope,
             visible,
-            groups: BTreeMap::new(),
+            streams: &streams,
+            groups: [query.by].iter().chain(also).map(|by| (*by, BTreeMap::new())).collect(),
             outside: BTreeMap::new(),
             capacity: Capacity::default(),
         };
@@ -58,7 +73,7 @@ impl Store {
         for piece in [Span::new(asked.start, whole.start), Span::new(whole.end, asked.end)]
             .map(|piece| piece.within(asked))
         {
-            if piece.is_empty() || tally.afresh(&streams, piece)? {
+            if piece.is_empty() || tally.afresh(piece)? {
                 continue;
             }
             let quarter = self.finest(piece.start)?;
@@ -78,7 +93,8 @@ impl Store {
         if imports.is_some_and(|span| !span.within(window).is_empty()) {
             tally.imported(window)?;
         }
-        let has_imports = tally.groups.values().any(|usage| usage.imported > Millis::ZERO);
+        let usage: Usage = tally.groups[0].1.values().copied().sum();
+        let has_imports = usage.imported > Millis::ZERO;
         let silence = self.silence(scope, window)?;
         tally.capacity += Capacity { total: silence, unavailable: silence, outside: Millis::ZERO };
 
@@ -89,13 +105,15 @@ impl Store {
             groups.sort_by_key(|group| std::cmp::Reverse(group.usage.allocated));
             groups
         };
-        Ok(Books {
+        let mut splits: Vec<Split> =
+            tally.groups.into_iter().map(|(by, sums)| (by, groups(sums))).collect();
+        let books = Books {
             window,
             rounded: window != asked,
-            usage: tally.groups.values().copied().sum(),
+            usage,
             capacity: (!scope.picks_runs() && !streams.is_empty() && !has_imports)
                 .then_some(tally.capacity),
-            groups: groups(tally.groups),
+            groups: splits.remove(0).1,
             outside: if scope.picks_runs() { Vec::new() } else { groups(tally.outside) },
             nodes: streams
                 .iter()
@@ -108,7 +126,8 @@ impl Store {
                 .map(|stream| stream.known.start)
                 .chain(imports.map(|span| span.start))
                 .min(),
-        })
+        };
+        Ok((books, splits))
     }
 
     /// The shortest span around a moment that the ledger still has: a quarter-hour, or a day.
@@ -121,72 +140,107 @@ impl Store {
     }
 }
 
-fn group(by_user: bool, shown: bool, uid: Option<Uid>, name: Option<String>) -> GroupKey {
-    match name
-        .filter(|name| !name.is_empty())
-        .or_else(|| uid.filter(|_| by_user).map(|uid| uid.to_string()))
-    {
-        _ if !shown => GroupKey::Others,
-        Some(name) => GroupKey::Named(name),
-        None => GroupKey::Unknown,
+fn group(is_shown: bool, name: &str, uid: Option<Uid>) -> GroupKey {
+    match (name, uid) {
+        _ if !is_shown => GroupKey::Others,
+        ("", None) => GroupKey::Unknown,
+        ("", Some(uid)) => GroupKey::Named(uid.to_string()),
+        _ => GroupKey::Named(name.to_owned()),
     }
 }
 
 impl Tally<'_> {
-    fn count(&mut self, (uid, account, name): Key, usage: Usage) {
-        let (by, uid) = (self.query.by, uid.try_into().ok().map(Uid));
-        // Totals by partition, model or node name nobody.
-        let shown = !matches!(by, GroupBy::User | GroupBy::Account)
-            || self.visible.shows(uid, Some(&account));
-        let key = group(by == GroupBy::User, shown, uid, Some(name));
-        *self.groups.entry(key).or_default() += usage;
-    }
-
-    fn count_outside(&mut self, uid: Option<Uid>, name: Option<String>, usage: Usage) {
-        *self.outside.entry(group(true, self.visible.shows(uid, None), uid, name)).or_default() +=
-            usage;
-    }
-
-    /// The columns of a group's [`Key`], over `o` (owner), `s` (stream) and `u` (the sums).
-    fn key(&self) -> &'static str {
-        match self.query.by {
-            GroupBy::User => "o.uid, o.account, o.user_name",
-            GroupBy::Account => "o.uid, o.account, o.account",
-            GroupBy::Partition => "CAST(-1 AS BIGINT), CAST('' AS TEXT), o.partition_name",
-            GroupBy::Model => "CAST(-1 AS BIGINT), CAST('' AS TEXT), u.model",
-            GroupBy::Node => "CAST(-1 AS BIGINT), CAST('' AS TEXT), s.node",
+    fn count(&mut self, owner: &Owner, node: &str, model: &str, usage: Usage) {
+        let is_shown = self.visible.shows(owner.uid, Some(&owner.account));
+        for (by, groups) in &mut self.groups {
+            let key = match by {
+                GroupBy::User => group(is_shown, &owner.user, owner.uid),
+                GroupBy::Account => group(is_shown, &owner.account, None),
+                // These name nobody.
+                GroupBy::Partition => group(true, &owner.partition, None),
+                GroupBy::Model => group(true, model, None),
+                GroupBy::Node => group(true, node, None),
+            };
+            *groups.entry(key).or_default() += usage;
         }
+    }
+
+    fn count_outside(&mut self, uid: Option<Uid>, name: &str, usage: Usage) {
+        *self.outside.entry(group(self.visible.shows(uid, None), name, uid)).or_default() += usage;
+    }
+
+    fn is_by(&self, any: &[GroupBy]) -> bool {
+        self.groups.iter().any(|(by, _)| any.contains(by))
+    }
+
+    fn needs_node(&self) -> bool {
+        self.is_by(&[GroupBy::Node]) || !self.scope.nodes.is_empty()
     }
 
     fn owners(&self) -> Where {
         let mut conditions = Where::default();
-        conditions.owners(&self.query.scope, self.visible);
+        conditions.owners(self.scope, self.visible);
         conditions
     }
 
     fn on_nodes(&self, mut conditions: Where) -> Where {
-        conditions.on_nodes(&self.query.scope);
+        conditions.on_nodes(self.scope);
         conditions
     }
 
-    fn sum<T: super::field::Take>(
-        &self,
-        columns: &str,
-        from: &str,
-        mut conditions: Where,
-        span: Span,
-        grouped: bool,
-    ) -> Result<Vec<T>> {
-        if span.is_empty() {
-            return Ok(Vec::new());
+    /// Adds a table's rows in a span. Its conditions are on `o`, an owner, and `s`, a stream.
+    fn gather(&self, table: &str, span: Span, cells: &mut Cells) -> Result<()> {
+        let (has_owner, has_stream) = (table != "node_day", matches!(table, "node_day" | "usage"));
+        let mut conditions = Where::default();
+        conditions.and("start_ms >= ? AND start_ms < ?", params![span]);
+        if has_owner {
+            conditions.among("owner", "owner o", self.owners());
         }
-        conditions.and("u.start_ms >= ? AND u.start_ms < ?", params![span]);
-        let sql = format!(
-            "SELECT {columns} FROM {from} WHERE {}{}",
-            conditions.sql(),
-            if grouped { " GROUP BY 1, 2, 3" } else { "" }
+        if has_stream {
+            conditions.among("stream", "stream s", self.on_nodes(Where::default()));
+        }
+        let id = |column: &'static str, is_there: bool| {
+            if is_there { column } else { "CAST(0 AS BIGINT)" }
+        };
+        let key = format!(
+            "{}, {}, model",
+            id("owner", has_owner),
+            id("stream", has_stream && self.needs_node())
         );
-        self.store.db.all(&sql, &conditions.params)
+        // SQLite groups by sorting, which takes longer than reading the rows.
+        let (sums, ending) = if self.store.db.is_sqlite() {
+            (SUMS.to_owned(), "")
+        } else {
+            (summed(SUMS), " GROUP BY 1, 2, 3")
+        };
+        let sql = format!("SELECT {key}, {sums} FROM {table} WHERE {}{ending}", conditions.sql());
+        self.store.db.each(&sql, &conditions.params, |(key, usage): (_, Usage)| {
+            *cells.entry(key).or_default() += usage;
+            Ok(())
+        })
+    }
+
+    fn count_cells(&mut self, cells: Cells) -> Result<()> {
+        let sql = format!("SELECT id, {OWNER} FROM owner o WHERE id BETWEEN ? AND ?");
+        let ids = || cells.keys().map(|key| key.0);
+        let owners: HashMap<OwnerId, Owner> = self
+            .store
+            .db
+            .all(&sql, &params![ids().min().unwrap_or_default(), ids().max().unwrap_or_default()])?
+            .into_iter()
+            .collect();
+        let nodes: HashMap<StreamId, &str> =
+            self.streams.iter().map(|stream| (stream.id, stream.node.as_str())).collect();
+        let nobody = Owner::default();
+        for ((owner, stream, model), usage) in cells {
+            self.count(
+                owners.get(&owner).unwrap_or(&nobody),
+                nodes.get(&stream).unwrap_or(&""),
+                &model,
+                usage,
+            );
+        }
+        Ok(())
     }
 
     /// The days that lie wholly in a span, and what is left at its ends.
@@ -203,39 +257,18 @@ impl Tally<'_> {
 
     /// Adds the imported runs: whole days from their cache, which knows no nodes, and the rest run by run.
     fn imported(&mut self, span: Span) -> Result<()> {
-        let (query, store) = (self.query, self.store);
+        let (scope, store) = (self.scope, self.store);
         let mut rest = vec![span];
-        if query.by != GroupBy::Node && query.scope.nodes.is_empty() {
-            let (days, ends) = self.whole_days(span)?;
-            let columns = format!("{}, {}", self.key(), summed(SUMS));
-            let rows: Vec<(Key, Usage)> = self.sum(
-                &columns,
-                "import_day u JOIN owner o ON o.id = u.owner",
-                self.owners(),
-                days,
-                true,
-            )?;
-            rows.into_iter().for_each(|(key, usage)| self.count(key, usage));
+        if !self.needs_node() {
+            let ((days, ends), mut cells) = (self.whole_days(span)?, Cells::new());
+            self.gather("import_day", days, &mut cells)?;
+            self.count_cells(cells)?;
             rest = ends.into();
         }
         for piece in rest {
             store.each_import(self.owners(), piece, |owner, run, gpus| {
-                let name = match query.by {
-                    GroupBy::User => &owner.user,
-                    GroupBy::Account => &owner.account,
-                    GroupBy::Partition => &owner.partition,
-                    GroupBy::Model => &gpus.model,
-                    GroupBy::Node => &gpus.node,
-                };
-                if query.scope.nodes.is_empty() || query.scope.nodes.contains(&gpus.node) {
-                    self.count(
-                        (
-                            owner.uid.map_or(-1, |uid| uid.0.into()),
-                            owner.account.clone(),
-                            name.clone(),
-                        ),
-                        spread::part(gpus, run, piece),
-                    );
+                if scope.nodes.is_empty() || scope.nodes.contains(&gpus.node) {
+                    self.count(owner, &gpus.node, &gpus.model, spread::part(gpus, run, piece));
                 }
             })?;
         }
@@ -244,65 +277,62 @@ impl Tally<'_> {
 
     /// Adds a span that begins and ends on quarter-hours.
     fn stored(&mut self, span: Span) -> Result<()> {
-        const STREAM: &str = "JOIN stream s ON s.id = u.stream";
-        const OWNER: &str = "JOIN owner o ON o.id = u.owner";
         let (days, ends) = self.whole_days(span)?;
-
-        let (scope, by) = (&self.query.scope, self.query.by);
-        let needs_node = by == GroupBy::Node || !scope.nodes.is_empty();
-        let needs_owner = !matches!(by, GroupBy::Node | GroupBy::Model) || scope.picks_runs();
-        let ledger = || (format!("usage u {OWNER} {STREAM}"), self.on_nodes(self.owners()));
-        let cache = match (needs_node, needs_owner) {
-            (false, _) => (format!("owner_day u {OWNER}"), self.owners()),
-            (true, false) => (format!("node_day u {STREAM}"), self.on_nodes(Where::default())),
+        let needs_owner = self.is_by(&[GroupBy::User, GroupBy::Account, GroupBy::Partition])
+            || self.scope.picks_runs();
+        let cache = match (self.needs_node(), needs_owner) {
+            (false, _) => "owner_day",
+            (true, false) => "node_day",
             (true, true) => {
                 let whole = days.is_empty() || days.start >= self.store.quarters_from()?;
                 anyhow::ensure!(
                     whole,
                     "that far back, nodes and users are no longer recorded together: ask for one or the other"
                 );
-                ledger()
+                "usage"
             }
         };
-        let columns = format!("{}, {}", self.key(), summed(SUMS));
-        let mut rows: Vec<(Key, Usage)> = Vec::new();
-        for ((from, conditions), span) in [(cache, days), (ledger(), ends[0]), (ledger(), ends[1])]
-        {
-            rows.extend(self.sum(&columns, &from, conditions, span, true)?);
+        let mut cells = Cells::new();
+        for (table, span) in [(cache, days), ("usage", ends[0]), ("usage", ends[1])] {
+            if !span.is_empty() {
+                self.gather(table, span, &mut cells)?;
+            }
         }
-        rows.into_iter().for_each(|(key, usage)| self.count(key, usage));
+        self.count_cells(cells)?;
 
-        let nodes = self.on_nodes(Where::default());
-        for (table, span) in [("node_day", days), ("capacity", ends[0]), ("capacity", ends[1])] {
-            let sums: Vec<Capacity> = self.sum(
-                &summed(CAPACITY),
-                &format!("{table} u {STREAM}"),
-                nodes.clone(),
-                span,
-                false,
-            )?;
-            sums.into_iter().for_each(|capacity| self.capacity += capacity);
+        let within = |span: Span| {
+            let mut conditions = Where::default();
+            conditions
+                .among("stream", "stream s", self.on_nodes(Where::default()))
+                .and("start_ms >= ? AND start_ms < ?", params![span]);
+            conditions
+        };
+        let (db, whole) = (&self.store.db, within(span));
+        let parts = [("node_day", days), ("capacity", ends[0]), ("capacity", ends[1])]
+            .map(|(table, span)| (table, within(span)));
+        for (table, conditions) in parts {
+            let sql =
+                format!("SELECT {} FROM {table} WHERE {}", summed(CAPACITY), conditions.sql());
+            self.capacity += db.one(&sql, &conditions.params)?.unwrap_or_default();
         }
-        let columns = format!("o.uid, o.account, o.user_name, {}", summed(SUMS));
-        for ((uid, _, name), usage) in self.sum::<(Key, Usage)>(
-            &columns,
-            &format!("outside u {OWNER} {STREAM}"),
-            nodes,
-            span,
-            true,
-        )? {
-            self.count_outside(uid.try_into().ok().map(Uid), Some(name), usage);
+        let sql = format!(
+            "SELECT NULLIF(o.uid, -1), o.user_name, {} FROM outside u JOIN owner o ON o.id = u.owner WHERE {} GROUP BY 1, 2",
+            summed(SUMS),
+            whole.sql()
+        );
+        for (uid, name, usage) in db.all::<(Option<Uid>, String, Usage)>(&sql, &whole.params)? {
+            self.count_outside(uid, &name, usage);
         }
         Ok(())
     }
 
     /// Adds part of a quarter-hour. Gives false, and adds nothing, if its samples are gone.
-    fn afresh(&mut self, streams: &[Stream], span: Span) -> Result<bool> {
+    fn afresh(&mut self, span: Span) -> Result<bool> {
         if span.start < self.store.quarters_from()? {
             return Ok(false);
         }
         let mut pages: Vec<(&Stream, Page)> = Vec::new();
-        for stream in streams.iter().filter(|stream| !stream.known.within(span).is_empty()) {
+        for stream in self.streams.iter().filter(|stream| !stream.known.within(span).is_empty()) {
             let Some(node) = self.store.node(stream, span)? else { return Ok(false) };
             pages.push((stream, books::book(&node, span)));
         }
@@ -311,28 +341,20 @@ impl Tally<'_> {
             conditions
                 .and("r.stream = ? AND r.end_ms >= ? AND r.start_ms < ?", params![stream.id, span]);
             let sql = format!(
-                "SELECT r.id, {} FROM record r JOIN owner o ON o.id = r.owner JOIN stream s ON s.id = r.stream WHERE {}",
-                self.key().replace("u.model", "s.node"),
+                "SELECT r.id, {OWNER} FROM record r JOIN owner o ON o.id = r.owner WHERE {}",
                 conditions.sql()
             );
-            let keys: BTreeMap<RecordId, Key> =
+            let owners: BTreeMap<RecordId, Owner> =
                 self.store.db.all(&sql, &conditions.params)?.into_iter().collect();
             for (hold, (usage, _)) in page.held {
-                if let Some((uid, account, name)) = keys.get(&hold.record).cloned() {
-                    self.count(
-                        (
-                            uid,
-                            account,
-                            if self.query.by == GroupBy::Model { hold.model } else { name },
-                        ),
-                        usage,
-                    );
+                if let Some(owner) = owners.get(&hold.record) {
+                    self.count(owner, &stream.node, &hold.model, usage);
                 }
             }
             page.capacity.into_values().for_each(|capacity| self.capacity += capacity);
-            page.outside
-                .into_iter()
-                .for_each(|(who, usage)| self.count_outside(who.uid, who.user, usage));
+            page.outside.into_iter().for_each(|(who, usage)| {
+                self.count_outside(who.uid, &who.user.unwrap_or_default(), usage)
+            });
         }
         Ok(true)
     }

@@ -1,19 +1,21 @@
 //! What a report has beside the books: waste, waits, peak memory, sick GPUs and the charts.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
 
 use anyhow::Result;
 
 use super::Store;
 use super::field::{Where, columns, params, summed};
-use super::runs::conditions;
+
 use crate::accounting::spread;
 use crate::model::{
     Chart, DeviceId, EventKind, GpuIndex, Job, Load, MemoryBand, Mib, Millis, RecordId, Run,
-    RunFilter, RunId, Scope, SickGpu, Span, StreamId, UnixMs, Usage, Visible, Waits,
+    RunFilter, RunId, Scope, SickGpu, Span, StreamId, Usage, Visible, Waits,
 };
 
 const MOST_WASTE: usize = 10;
+const MOST_CANDIDATES: usize = 2000;
 const BANDS_GIB: [i64; 5] = [5, 10, 20, 40, 80];
 const MOST_JOBS_HIT: usize = 5;
 /// Past this the charts are by day, and there is no map.
@@ -24,25 +26,90 @@ const LOAD: &str = "u.allocated_ms, u.measured_ms, u.busy_ms";
 
 columns!(Load { allocated: Millis, measured: Millis, busy: Millis });
 
+type Bands = [u32; BANDS_GIB.len() + 1];
+
+fn quantiles((partition, mut all): (Option<String>, Vec<Millis>)) -> Waits {
+    let runs = all.len();
+    let [median, ninth_decile, longest] =
+        [5, 9, 10].map(|tenths| *all.select_nth_unstable((runs * tenths).div_ceil(10) - 1).1);
+    Waits { partition, runs: runs as u32, median, ninth_decile, longest }
+}
+
+fn memory_bands(bands: Bands) -> Vec<MemoryBand> {
+    let of = bands.iter().sum();
+    let band = |(runs, at): (u32, usize)| MemoryBand {
+        up_to: BANDS_GIB.get(at).map(|gib| Mib(gib << 10)),
+        runs,
+        of,
+    };
+    bands.into_iter().zip(0..).filter(|_| of > 0).map(band).collect()
+}
+
 impl Store {
-    fn runs_in(&self, scope: &Scope, window: Span, visible: &Visible) -> Result<Where> {
-        Ok(conditions(
-            &RunFilter { scope: scope.clone(), window: Some(window), ..RunFilter::default() },
-            visible,
-            self.now()?,
+    /// In one pass over a window's runs: those with most idle time, the waits of those that started
+    /// in it, and the peak memory of all.
+    pub fn look_at_runs(
+        &self,
+        scope: &Scope,
+        window: Span,
+        visible: &Visible,
+    ) -> Result<(Vec<Run>, Vec<Waits>, Vec<MemoryBand>)> {
+        let filter =
+            RunFilter { scope: scope.clone(), window: Some(window), ..RunFilter::default() };
+        // Waits and bands name nobody, unless the question does.
+        let is_anonymous = scope.users.is_empty() && scope.accounts.is_empty();
+        let all = self.conditions(&filter, if is_anonymous { &Visible::All } else { visible })?;
+        let mut shown = Where::default();
+        shown.visible("run", visible);
+        let sql = format!(
+            "SELECT id, CASE WHEN {} THEN measured_ms - busy_ms END, partition_name, \
+             CASE WHEN start_ms >= ? THEN slurm_start_ms - COALESCE(eligible_ms, submit_ms) END, memory_peak_mib FROM run WHERE {}",
+            shown.sql(),
+            all.sql()
+        );
+        let mut idlest: BinaryHeap<Reverse<(Millis, Reverse<RunId>)>> = BinaryHeap::new();
+        let (mut waits, mut bands): (BTreeMap<Option<String>, Vec<Millis>>, Bands) =
+            Default::default();
+        type Row = (RunId, Option<Millis>, Option<String>, Option<Millis>, Option<Mib>);
+        self.db.each(
+            &sql,
+            &[shown.params, params![window.start], all.params].concat(),
+            |(id, idle, partition, wait, peak): Row| {
+                let least = idlest
+                    .peek()
+                    .filter(|_| idlest.len() == MOST_CANDIDATES)
+                    .map_or(Millis::ZERO, |last| last.0.0);
+                if let Some(idle) = idle.filter(|idle| *idle > least) {
+                    idlest.push(Reverse((idle, Reverse(id))));
+                    (idlest.len() > MOST_CANDIDATES).then(|| idlest.pop());
+                }
+                if let Some(wait) = wait {
+                    waits.entry(partition).or_default().push(wait.max(Millis::ZERO));
+                }
+                if let Some(peak) = peak {
+                    bands[BANDS_GIB.partition_point(|gib| gib << 10 < peak.0)] += 1;
+                }
+                Ok(())
+            },
+        )?;
+        let idlest =
+            idlest.into_sorted_vec().into_iter().map(|Reverse((idle, Reverse(id)))| (id, idle));
+        Ok((
+            self.waste(idlest, window)?,
+            waits.into_iter().map(quantiles).collect(),
+            memory_bands(bands),
         ))
     }
 
     /// The runs with most idle time in a window, with their usage clipped to it.
-    pub fn waste(&self, scope: &Scope, window: Span, visible: &Visible) -> Result<Vec<Run>> {
-        let filter = self.runs_in(scope, window, visible)?;
-        let sql = format!(
-            "SELECT id, measured_ms - busy_ms FROM run WHERE {} AND measured_ms > busy_ms ORDER BY 2 DESC, id LIMIT 2000",
-            filter.sql()
-        );
+    fn waste(
+        &self,
+        idlest: impl Iterator<Item = (RunId, Millis)>,
+        window: Span,
+    ) -> Result<Vec<Run>> {
         let mut worst: Vec<Run> = Vec::new();
         // A run's whole idle time is the most that it can have in the window.
-        for (id, most) in self.db.all::<(RunId, Millis)>(&sql, &filter.params)? {
+        for (id, most) in idlest {
             if worst.len() == MOST_WASTE
                 && worst.last().is_some_and(|last| last.usage.idle() >= most)
             {
@@ -51,7 +118,7 @@ impl Store {
             let Some(mut run) = self.run(id)? else { continue };
             run.usage = self.usage_within(&run, window)?;
             worst.extend(Some(run).filter(|run| run.usage.idle() > Millis::ZERO));
-            worst.sort_by_key(|run| std::cmp::Reverse(run.usage.idle()));
+            worst.sort_by_key(|run| Reverse(run.usage.idle()));
             worst.truncate(MOST_WASTE);
         }
         Ok(worst)
@@ -78,62 +145,6 @@ impl Store {
             }
         }
         Ok(usage)
-    }
-
-    /// The waits of the runs that started in a window, and the peak memory of all that ran in it.
-    pub fn spreads(
-        &self,
-        scope: &Scope,
-        window: Span,
-        visible: &Visible,
-    ) -> Result<(Vec<Waits>, Vec<MemoryBand>)> {
-        // These name nobody, unless the question does.
-        let is_anonymous = scope.users.is_empty() && scope.accounts.is_empty();
-        let filter =
-            self.runs_in(scope, window, if is_anonymous { &Visible::All } else { visible })?;
-        let sql = format!(
-            "SELECT partition_name, start_ms, slurm_start_ms - COALESCE(eligible_ms, submit_ms), memory_peak_mib FROM run WHERE {}",
-            filter.sql()
-        );
-        let (mut waits, mut bands): (
-            BTreeMap<Option<String>, Vec<Millis>>,
-            [u32; BANDS_GIB.len() + 1],
-        ) = Default::default();
-        self.db.each(
-            &sql,
-            &filter.params,
-            |(partition, start, wait, peak): (
-                Option<String>,
-                UnixMs,
-                Option<Millis>,
-                Option<Mib>,
-            )| {
-                if let Some(wait) = wait.filter(|_| window.contains(start)) {
-                    waits.entry(partition).or_default().push(wait.max(Millis::ZERO));
-                }
-                peak.into_iter().for_each(|peak| {
-                    bands[BANDS_GIB.partition_point(|gib| gib << 10 < peak.0)] += 1
-                });
-                Ok(())
-            },
-        )?;
-        let waits = waits.into_iter().map(|(partition, mut all)| {
-            all.sort_unstable();
-            let quantile = |tenths: usize| all[(all.len() * tenths).div_ceil(10) - 1];
-            Waits {
-                partition,
-                runs: all.len() as u32,
-                median: quantile(5),
-                ninth_decile: quantile(9),
-                longest: quantile(10),
-            }
-        });
-        let of = bands.iter().sum();
-        let memory =
-            bands.into_iter().zip(0..).filter(|_| of > 0).map(|(runs, at): (u32, usize)| {
-                MemoryBand { up_to: BANDS_GIB.get(at).map(|gib| Mib(gib << 10)), runs, of }
-            });
-        Ok((waits.collect(), memory.collect()))
     }
 
     pub fn sick_gpus(

@@ -12,6 +12,8 @@ use crate::model::{
 
 /// SQLite takes no deeper expression.
 const MOST_LISTED: usize = 900;
+/// As in the index `long_run`.
+const LONG: Millis = Millis::DAY;
 
 struct RunRow {
     id: RunId,
@@ -57,7 +59,7 @@ impl RunRow {
     }
 }
 
-pub(super) fn conditions(filter: &RunFilter, visible: &Visible, now: UnixMs) -> Where {
+fn conditions(filter: &RunFilter, visible: &Visible, now: UnixMs) -> Where {
     let mut conditions = Where::default();
     let scope = &filter.scope;
     conditions
@@ -127,8 +129,21 @@ pub(super) fn conditions(filter: &RunFilter, visible: &Visible, now: UnixMs) -> 
 impl Store {
     /// Newest first.
     pub fn runs(&self, filter: &RunFilter, visible: &Visible) -> Result<Vec<Run>> {
+        self.runs_where(self.conditions(filter, visible)?, filter.limit, self.now()?)
+    }
+
+    pub(super) fn conditions(&self, filter: &RunFilter, visible: &Visible) -> Result<Where> {
         let now = self.now()?;
-        self.runs_where(conditions(filter, visible, now), filter.limit, now)
+        let mut conditions = conditions(filter, visible, now);
+        // An old window need not read every run that has ended since.
+        if let Some(window) = filter.window.filter(|window| window.end < now - LONG) {
+            let sql = format!(
+                "SELECT MAX(end_ms) FROM run WHERE end_ms - start_ms > {LONG} AND start_ms < ?"
+            );
+            let last: Option<UnixMs> = self.db.one(&sql, &params![window.end])?.flatten();
+            conditions.and("end_ms <= ?", params![last.max(Some(window.end + LONG))]);
+        }
+        Ok(conditions)
     }
 
     pub(super) fn run(&self, id: RunId) -> Result<Option<Run>> {

@@ -64,14 +64,20 @@ impl Store {
             .max())
     }
 
+    /// A damaged row counts as unmeasured, and must not stop the recording.
+    fn head(&self, span: Span) -> Result<Vec<(SeriesKey, Sample)>> {
+        let sql = "SELECT device, job, sample FROM head WHERE start_ms >= ? AND start_ms < ? ORDER BY start_ms";
+        let read = |(device, job, bytes): Stored| {
+            Some((key(device, job), chunk::decode(&bytes).ok()?.pop()?))
+        };
+        Ok(self.db.all(sql, &params![span])?.into_iter().filter_map(read).collect())
+    }
+
     /// The open hour's samples in a span, packed by series and hour.
     pub(super) fn open_chunks(&self, span: Span) -> Result<Vec<Chunk>> {
-        let sql = "SELECT start_ms, device, job, sample FROM head WHERE start_ms >= ? AND start_ms < ? ORDER BY start_ms";
         let mut hours: BTreeMap<(UnixMs, SeriesKey), Vec<Sample>> = BTreeMap::new();
-        for (start, (device, job, bytes)) in self.db.all::<(UnixMs, Stored)>(sql, &params![span])? {
-            // One damaged row must not stop the recording.
-            let samples = chunk::decode(&bytes).unwrap_or_default();
-            hours.entry((start.floor(Millis::HOUR), key(device, job))).or_default().extend(samples);
+        for (key, sample) in self.head(span)? {
+            hours.entry((sample.span.start.floor(Millis::HOUR), key)).or_default().push(sample);
         }
         let pack = |((_, series), samples): ((UnixMs, SeriesKey), Vec<Sample>)| {
             let start = samples.first()?.span.start;
@@ -125,15 +131,21 @@ impl Store {
     pub(super) fn series(&self, stream: StreamId, span: Span) -> Result<Result<Series>> {
         let chunks =
             self.chunks(stream, Span::new(span.start.floor(Millis::HOUR), span.end))?.into_iter();
-        let mut rows: Vec<Stored> = chunks
+        let rows: Vec<Stored> = chunks
             .map(|chunk| (chunk.series.device, chunk.series.job.unwrap_or(NO_JOB), chunk.samples))
             .collect();
-        if self.db.is_sqlite() {
+        let mut series = decode(rows);
+        if let Ok(series) = &mut series
+            && self.db.is_sqlite()
+        {
             // No sample crosses a quarter-hour.
-            let sql = "SELECT device, job, sample FROM head WHERE start_ms >= ? AND start_ms < ? ORDER BY start_ms";
-            rows.extend(self.db.all(sql, &params![span.start.floor(Millis::QUARTER), span.end])?);
+            for (key, sample) in
+                self.head(Span::new(span.start.floor(Millis::QUARTER), span.end))?
+            {
+                series.entry(key).or_default().push(sample);
+            }
         }
-        Ok(decode(rows))
+        Ok(series)
     }
 }
 

@@ -142,8 +142,9 @@ fn a_damaged_spool_file_or_chunk_spoils_nothing_else() {
     let before = node.hold(1, "0", 2.0);
     daemon.stop(Signal::SIGTERM);
     let chunk = format!(
-        "INSERT INTO chunk VALUES (99, 1, {}, 1, 0, x'0102')",
-        now() as i64 / 3600 * 3_600_000
+        "INSERT INTO chunk VALUES (99, 1, {}, 1, 0, x'0102'); INSERT INTO head VALUES ({}, 7, 0, x'0102')",
+        (now() as i64 / 3600 - 2) * 3_600_000,
+        now() as i64 * 1000
     );
     rusqlite::Connection::open(node.path("state/sgpu.db")).unwrap().execute_batch(&chunk).unwrap();
     node.hook("prolog", 2, "0");

@@ -173,12 +173,12 @@ fn a_review_has_the_waste_clipped_and_the_chart_adds_up(kind: Kind) {
     lab.push(&central);
 
     let (scope, window, all) = (Scope::default(), minutes(2940, 3300), &Visible::All);
-    let waste = central.waste(&scope, window, all).unwrap();
+    let (waste, waits, memory) = central.look_at_runs(&scope, window, all).unwrap();
     assert_eq!(
         waste.iter().map(|run| (run.job.raw_id.0, run.usage.idle().0 / MINUTE)).collect::<Vec<_>>(),
         [(2, 96), (1, 60)]
     );
-    let (waits, memory) = central.spreads(&scope, window, all).unwrap();
+
     assert_eq!((waits[0].runs, waits[0].median, memory[0].runs), (1, Millis(7), 2));
     let sick = central.sick_gpus(&scope, window, all).unwrap().remove(0);
     assert_eq!((sick.xids, sick.jobs), (vec![79], vec![JobId::Plain(RawJobId(2))]));

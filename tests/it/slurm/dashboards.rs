@@ -115,7 +115,7 @@ fn every_query_of_the_dashboard_and_the_rules_gives_the_scripted_values() {
         ("namespace:gpu_power_watts:sum{namespace='vision'}", 910.0),
         ("sgpu_gpu_held{hpc_job='3,4'}", 1.0),
         ("ALERTS{alertname=~'GpuXid|GpuUncorrectedEcc|GpuUsedOutsideSlurm'}", 3.0),
-        ("sgpu_part_up", 8.0),
+        ("sgpu_part_up", 10.0),
     ] {
         is(query, sum);
     }

@@ -175,6 +175,13 @@ impl Rig {
 impl Drop for Rig {
     fn drop(&mut self) {
         run(&mut self.script("down", &[]));
+        for log in ["slurmctld", "dgx1", "dgx2"].iter().filter(|_| std::thread::panicking()) {
+            let text =
+                fs::read_to_string(self.path(&format!("rig/log/{log}.log"))).unwrap_or_default();
+            text.lines()
+                .filter(|line| line.contains("error"))
+                .for_each(|line| eprintln!("{log}: {line}"));
+        }
     }
 }
 
