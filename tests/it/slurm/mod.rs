@@ -10,5 +10,6 @@ mod install;
 mod kinds;
 mod live;
 mod measuring;
+mod released;
 mod rig;
 mod site;
