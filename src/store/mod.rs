@@ -1,5 +1,6 @@
 //! The database. SQL lives only here; docs/storage.md describes the tables.
 
+mod chart;
 mod check;
 mod chunk;
 mod contacts;

@@ -80,11 +80,17 @@ fn recognise(path: &Path) -> Result<bool> {
     Ok(true)
 }
 
+/// Of a new file. Chunks leave a third of a small page empty, but a node rewrites a page each tick.
+fn page_bytes(path: &Path) -> u32 {
+    if path.ends_with(super::NODE_FILE) { 4096 } else { 16_384 }
+}
+
 impl Sqlite {
     pub fn open(path: &Path) -> Result<Self> {
         recognise(path)?;
         let mut db = Self::connect(path, OpenFlags::default())?;
         let prepare = |connection: &mut Connection| -> Result<()> {
+            connection.pragma_update(None, "page_size", page_bytes(path))?;
             // The mark comes with the first tables and before WAL mode, so it is always in the header.
             let first = format!("PRAGMA application_id = {APPLICATION_ID};\n{}", MIGRATIONS[0]);
             let steps = [first.as_str()].into_iter().chain(MIGRATIONS.into_iter().skip(1));

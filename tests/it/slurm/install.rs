@@ -215,7 +215,7 @@ fn the_doctor_names_each_fault_of_a_node() {
     rig.submit("alice", "-w dgx1 --gres=gpu:1", "GPUS=7 gpu-work 600 50");
     finds(&rig, "dgx1", "gpu_map", "job 2 has a process");
     rig.slurm(&format!("scancel {sound} 2"));
-rig.await_state(&format!("{sound},2"), "CANCELLED");
+    rig.await_state(&format!("{sound},2"), "CANCELLED");
 
     script_gpus(&rig.run_file("dgx1", "gpus/state"), "fault 3 hang=1");
     finds(&rig, "dgx1", "driver", "GPU 3");

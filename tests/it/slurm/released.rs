@@ -91,7 +91,7 @@ fn every_json_answer_keeps_its_fields() {
         90|old|alice|vision|main|FAILED|2026-03-02T10:00:00|2026-03-03T11:00:00|dgx1|cpu=2,gres/gpu=3\n";
     fs::write(rig.path("dump"), dump).unwrap();
     rig.sgpu("head", "root", "import sacct dump").ok();
-    daemons.map(|daemon| daemon.stop(Signal::SIGTERM));
+    assert_eq!(daemons.map(|daemon| daemon.stop(Signal::SIGTERM)), [Some(0); 2]);
     keep_stores(&rig, &folder);
 }
 
