@@ -24,7 +24,7 @@ use crate::slurm::dump::{Dump, Row};
 use crate::store::{Place, Store};
 
 /// Of runs and their GPUs together. Each batch is one commit, which a daemon's own must wait for.
-const BATCH: usize = 4000;
+const BATCH: usize = 6000;
 const MOST_NAMED: u64 = 20;
 const DEFAULT_PAST: Millis = Millis(365 * Millis::DAY.0);
 /// slurmdbd holds a whole answer in memory, so it is asked for this much at a time.

@@ -103,9 +103,10 @@ impl From<Usage> for Vec<i64> {
 
 impl AddAssign for Usage {
     fn add_assign(&mut self, mut other: Self) {
-        for (sum, more) in self.fields_mut().zip(other.fields_mut()) {
-            *sum = sum.saturating_add(*more);
-        }
+        // Unlike a zip, these unroll, and a year's report adds millions.
+        let mut more = [0; Self::FIELDS];
+        other.fields_mut().enumerate().for_each(|(at, sum)| more[at] = *sum);
+        self.fields_mut().enumerate().for_each(|(at, sum)| *sum = sum.saturating_add(more[at]));
     }
 }
 

@@ -305,9 +305,7 @@ impl Take for Usage {
 
     fn take(row: &mut Row) -> Result<Self> {
         let mut usage = Self::default();
-        for sum in usage.fields_mut() {
-            *sum = Take::take(row)?;
-        }
+        usage.fields_mut().try_for_each(|sum| Take::take(row).map(|taken| *sum = taken))?;
         Ok(usage)
     }
 }

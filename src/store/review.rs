@@ -10,7 +10,7 @@ use super::field::{Where, params};
 use crate::accounting::spread;
 use crate::model::{
     DeviceId, EventKind, Job, MemoryBand, Mib, Millis, RecordId, Run, RunFilter, RunId, Scope,
-    SickGpu, Span, StreamId, Usage, Visible, Waits,
+    SickGpu, Span, StreamId, UnixMs, Usage, Visible, Waits,
 };
 
 const MOST_WASTE: usize = 10;
@@ -116,14 +116,29 @@ impl Store {
         Ok(worst)
     }
 
-    /// A quarter-hour that the window cuts is split evenly.
     fn usage_within(&self, run: &Run, window: Span) -> Result<Usage> {
         let span = Span::new(run.start.at, run.start.at + run.elapsed);
-        if span.within(window) == span {
+        let inside = span.within(window);
+        if inside == span {
             return Ok(run.usage);
         }
-        let mut usage: Usage =
-            self.imported_gpus(run.id)?.iter().map(|gpus| spread::part(gpus, span, window)).sum();
+        if run.usage.imported > Millis::ZERO {
+            let gpus = self.imported_gpus(run.id)?;
+            return Ok(gpus.iter().map(|gpus| spread::part(gpus, span, window)).sum());
+        }
+        if 2 * inside.len().0 < span.len().0 || span.start < self.quarters_from()? {
+            return self.booked_within(run, window);
+        }
+        // There are fewer pages outside it.
+        let mut usage = run.usage;
+        usage += -self.booked_within(run, Span::new(UnixMs::EPOCH, window.start))?;
+        usage += -self.booked_within(run, Span::new(window.end, UnixMs::NEVER))?;
+        Ok(usage)
+    }
+
+    /// A quarter-hour that the window cuts is split evenly.
+    fn booked_within(&self, run: &Run, window: Span) -> Result<Usage> {
+        let mut usage = Usage::default();
         let sql = "SELECT r.stream, r.id, r.start_ms, CASE WHEN r.end_ms < s.end_ms THEN r.end_ms ELSE s.end_ms END FROM record r JOIN stream s ON s.id = r.stream WHERE r.run = ?";
         for (stream, record, held) in
             self.db.all::<(StreamId, RecordId, Span)>(sql, &params![run.id])?

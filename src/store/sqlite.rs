@@ -96,6 +96,10 @@ impl Sqlite {
             let steps = [first.as_str()].into_iter().chain(MIGRATIONS.into_iter().skip(1));
             Migrations::new(steps.map(M::up).collect()).to_latest(connection)?;
             connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
+            // Enough that a batch writes each page once.
+            connection.pragma_update(None, "cache_size", 1000)?;
+            // Or each large statement copies the pages that it changes to a temporary file.
+            connection.pragma_update(None, "temp_store", "MEMORY")?;
             Ok(connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 16777216")?)
         };
         prepare(&mut db.connection)

@@ -179,6 +179,9 @@ fn a_review_has_the_waste_clipped_and_the_chart_adds_up(kind: Kind) {
         [(2, 96), (1, 60)]
     );
 
+    // Most of the first run is inside, and both its ends are cut off.
+    let wide = minutes(20, 2985);
+    assert_eq!(central.look_at_runs(&scope, wide, all).unwrap().0[0].usage.allocated, wide.len());
     assert_eq!((waits[0].runs, waits[0].median, memory[0].runs), (1, Millis(7), 2));
     let sick = central.sick_gpus(&scope, window, all).unwrap().remove(0);
     assert_eq!((sick.xids, sick.jobs), (vec![79], vec![JobId::Plain(RawJobId(2))]));

@@ -49,7 +49,7 @@ fn every_json_answer_keeps_its_fields() {
     let stranger = std::process::id();
     rig.set_gpus("dgx2", &format!("gpu 0-7\nmig 7 0 profile=3g.40gb\nproc 7 {stranger} mem=9 slot=0\ngpu 6 util=30\nproc 6 {stranger} mem=500"));
     let (_collector, daemons) = cluster(&rig, "");
-    let start = Docker::run_line("serve", "--gpus device=$SLURM_JOB_GPUS");
+    let start = Docker::run_line("serve", "--gpus device=${SLURM_JOB_GPUS%,*}");
     let busy = rig.submit(
         "alice",
         "-w dgx1 -A vision -t 600 --gres=gpu:2",
@@ -60,7 +60,11 @@ fn every_json_answer_keeps_its_fields() {
     rig.submit("bob", "-w dgx1 --gres=gpu:8", "true");
     rig.ended("head", &wide);
     script_gpus(&rig.run_file("dgx1", "gpus/state"), "xid 0 79");
+    wait_until("the container", || !docker.command("ps --quiet").is_empty());
+    let inside = format!("proc 0 {} mem=900", docker.pid("serve"));
+    script_gpus(&rig.run_file("dgx1", "gpus/state"), &inside);
     rig.running("head", &busy, 40.0);
+    rig.runs_when("head", &busy, "its container", |runs| runs[0]["containers"] == json!(["serve"]));
 
     let file = repo("tests/released/shapes.json");
     let folder = std::env::var_os("SGPU_RELEASE").map(|format| repo("tests/released").join(format));
@@ -70,8 +74,10 @@ fn every_json_answer_keeps_its_fields() {
     for (command, promised) in &mut shapes {
         let mut now = Shape::new();
         wait_until(&format!("the fields of `sgpu {command}`"), || {
-            let answer = serde_json::from_str(rig.sgpu("dgx1", "root", command).out.as_str());
-            shape(&answer.unwrap_or(Value::Null), String::new(), &mut now);
+            let printed = rig.sgpu("dgx1", "root", command).out;
+            for answer in serde_json::Deserializer::from_str(&printed).into_iter() {
+                shape(&answer.unwrap(), String::new(), &mut now);
+            }
             let is_kept = |(path, kind): &(&String, &Option<String>)| {
                 now.get(*path).is_some_and(|now| kind.is_none() || now.is_none() || now == *kind)
             };
@@ -84,6 +90,7 @@ fn every_json_answer_keeps_its_fields() {
 
     let Some(folder) = folder else { return };
     write(&file, &json!(shapes));
+    let until = chrono::Utc::now().format("%FT%TZ").to_string();
     rig.slurm("scancel -u bob");
     rig.slurm("scancel -u alice");
     [busy, idle].iter().for_each(|job| drop(rig.ended("head", job)));
@@ -92,12 +99,11 @@ fn every_json_answer_keeps_its_fields() {
     fs::write(rig.path("dump"), dump).unwrap();
     rig.sgpu("head", "root", "import sacct dump").ok();
     assert_eq!(daemons.map(|daemon| daemon.stop(Signal::SIGTERM)), [Some(0); 2]);
-    keep_stores(&rig, &folder);
+    keep_stores(&rig, &folder, &until);
 }
 
-fn keep_stores(rig: &Rig, folder: &Path) {
+fn keep_stores(rig: &Rig, folder: &Path, until: &str) {
     fs::create_dir(folder).expect("a released store is never written again");
-    let until = chrono::Utc::now().format("%FT%TZ");
     let commands = [
         "history -a -S 2026-03-01".to_owned(),
         "job 1 2 3 90".to_owned(),

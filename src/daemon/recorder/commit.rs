@@ -1,0 +1,149 @@
+//! Puts what the recorder knows in the store. If a commit fails, nothing is forgotten, and the
+//! next tries again.
+
+use anyhow::Result;
+
+use super::{BOOK_EVERY, Recorder};
+use crate::accounting::books::Claim;
+use crate::accounting::track::{self, Track};
+use crate::daemon::link::Backlog;
+use crate::model::{Millis, Span, UnixMs};
+use crate::store::Stream;
+
+/// How long readings stay at full resolution, and how long at most while commits fail.
+const TRACE: Millis = Millis::seconds(120);
+const LONGEST_TRACE: Millis = Millis::HOUR;
+/// An adopted job that began longer ago than this has a wrong StartTime.
+const LONGEST_JOB: Millis = Millis(400 * Millis::DAY.0);
+
+impl Recorder {
+    pub fn is_booked(&self) -> bool {
+        self.stream.known.end >= self.horizon
+    }
+
+    /// Stores the samples if an interval has ended, and everything if `book` is set or it is due.
+    /// On success, all that hooks have told is in the store. Gives true if there was news.
+    pub fn commit(&mut self, book: bool) -> Result<bool> {
+        self.watch.complete_names();
+        if let Some(current) = self.uptime.last_mut() {
+            current.span.end = current.span.start.max(self.horizon);
+        }
+        let changed: Vec<&Track> = self
+            .tracker
+            .tracks()
+            .filter(|track| self.stored_tracks.get(&track.id) != Some(track))
+            .collect();
+        let news = changed.iter().any(|track| {
+            self.stored_tracks.get(&track.id).is_none_or(|stored| track.has_news_since(stored))
+        }) || self.inventory.devices != self.stored_devices
+            || self.uptime.len() > 1
+            || !self.events.is_empty()
+            || self.reach < self.stream.known.start;
+        let book = book || news || self.horizon - self.stream.known.end >= BOOK_EVERY;
+        if !book && self.trace.boundary(self.horizon) <= self.committed {
+            return Ok(false);
+        }
+
+        let was = |track: &Track| self.stored_tracks.get(&track.id).and_then(Track::record);
+        let mut spans: Vec<Span> = changed
+            .iter()
+            .flat_map(|track| track::affected(was(track).as_ref(), track.record().as_ref()))
+            .collect();
+        let earliest = spans.iter().map(|span| span.start).min().unwrap_or(UnixMs::NEVER);
+        let recut = Span::new(self.trace.boundary(self.uncut.min(earliest)), self.horizon);
+        let records = self
+            .tracker
+            .tracks()
+            .filter(|track| track.end().is_none_or(|end| end.at >= recut.start))
+            .filter_map(Track::record);
+        let claims: Vec<Claim> =
+            records.flat_map(|record| Claim::all_of(&record).collect::<Vec<Claim>>()).collect();
+        let series = self.trace.cut(recut, &claims, &self.inventory);
+        self.unbooked = self.unbooked.min(recut.start);
+
+        let mut stream = self.stream.clone();
+        let tidy = book && self.horizon - self.tidied >= Millis::HOUR;
+        if book {
+            stream.known = Span::new(
+                stream.known.start.min(self.reach).min(earliest.max(stream.created - LONGEST_JOB)),
+                self.horizon,
+            );
+            spans.extend([
+                Span::new(stream.known.start, self.stream.known.start),
+                Span::new(self.unbooked, self.horizon),
+            ]);
+        }
+        let (store, mut backlog_problem) = (&self.store, None);
+        let roster = serde_json::to_string(&self.roster.belongings)?;
+        let written = store.write(|| {
+            store.put_samples(recut.start, &series)?;
+            if !book {
+                return Ok(());
+            }
+            store.put_stream(&stream)?;
+            store.put_setting("clock", &format!("{} {}", self.boot_id, self.timebase.origin))?;
+            store.put_setting("acked", &self.acked.to_string())?;
+            if roster != self.stored_roster {
+                store.put_setting("containers", &roster)?;
+            }
+            let mut devices = self
+                .inventory
+                .devices
+                .iter()
+                .filter(|device| !self.stored_devices.contains(device));
+            devices.try_for_each(|device| store.put_device(stream.id, device))?;
+            self.uptime.iter().try_for_each(|uptime| store.put_uptime(stream.id, uptime))?;
+            store.put_processes(stream.id, self.watch.unstored())?;
+            self.events.iter().try_for_each(|event| store.put_event(stream.id, event))?;
+            changed.iter().try_for_each(|track| store.put_track(&stream, track))?;
+            store.rebook(&stream, &spans)?;
+            store.seal(stream.id, self.trace.start())?;
+            if tidy {
+                backlog_problem = self.expire(&mut stream)?;
+            }
+            Ok(())
+        });
+        self.trace
+            .forget_before(self.horizon - if written.is_ok() { TRACE } else { LONGEST_TRACE });
+        written?;
+
+        (self.uncut, self.committed) = (self.horizon, self.horizon);
+        if book {
+            self.stored_tracks.extend(changed.into_iter().map(|track| (track.id, track.clone())));
+            self.booked(stream, tidy);
+            self.stored_roster = roster;
+        }
+        if tidy {
+            self.backlog_problem = backlog_problem;
+        }
+        Ok(news)
+    }
+
+    /// Drops what is past its retention, but for what the collector still lacks.
+    fn expire(&self, stream: &mut Stream) -> Result<Option<String>> {
+        let (keep, collector) = (&self.config.retention, &self.config.collector);
+        let (unsent, days) = if collector.urls().is_empty() {
+            (UnixMs::NEVER, Vec::new())
+        } else {
+            self.store.backlog(stream, self.acked)?
+        };
+        let backlog = Backlog::new(unsent, &days, i64::from(collector.backlog_mib) << 20);
+        let samples = self.horizon - keep.samples.min(keep.quarter_hours);
+        self.store.expire_samples(stream, samples.min(backlog.keep_from))?;
+        self.store.expire_quarters(
+            (self.horizon - keep.quarter_hours).min(unsent).min(backlog.keep_from),
+        )?;
+        Ok(backlog.problem)
+    }
+
+    fn booked(&mut self, stream: Stream, tidied: bool) {
+        (self.stream, self.unbooked) = (stream, self.horizon);
+        self.tidied = if tidied { self.horizon } else { self.tidied };
+        self.stored_devices.clone_from(&self.inventory.devices);
+        self.uptime.drain(..self.uptime.len() - 1);
+        self.events.clear();
+        self.watch.stored();
+        self.tracker.expire(self.horizon, |track| self.stored_tracks.get(&track.id) == Some(track));
+        self.stored_tracks.retain(|_, track| self.tracker.knows(track.job.raw_id));
+    }
+}
