@@ -13,9 +13,14 @@ groups:
         annotations: {summary: "On {{ $labels.Hostname }}, {{ $labels.part }} fails: run `sgpu doctor` there."}
       - alert: GpuXid
         # 13, 31, 43 and 45 usually come from a job's own program.
-        expr: (DCGM_FI_DEV_XID_ERRORS != 13 != 31 != 43 != 45) and time() - sgpu_gpu_last_xid_timestamp_seconds < 3600
+        expr: time() - sgpu_gpu_last_xid_timestamp_seconds{xid!~"13|31|43|45"} < 3600
         labels: {severity: critical}
-        annotations: {summary: "GPU {{ $labels.gpu }} of {{ $labels.Hostname }} reported XID {{ $value }}."}
+        annotations: {summary: "GPU {{ $labels.gpu }} of {{ $labels.Hostname }} reported XID {{ $labels.xid }}."}
+      - alert: GpuLost
+        expr: sgpu_gpus - sgpu_gpus_read > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "On {{ $labels.Hostname }}, {{ $value }} of the GPUs cannot be read."}
       - alert: GpuUncorrectedEcc
         expr: DCGM_FI_DEV_ECC_DBE_VOL_TOTAL > 0
         labels: {severity: critical}

@@ -209,6 +209,10 @@ pub struct TimelineQuestion {
     pub in_full: bool,
 }
 
+impl TimelineQuestion {
+    pub const LONGEST: Millis = Millis(2 * Millis::DAY.0);
+}
+
 impl Question for TimelineQuestion {
     const ROUTE: &'static str = "/v1/timelines";
     const PATIENCE: Duration = Duration::from_secs(3);
@@ -224,7 +228,7 @@ impl Question for TimelineQuestion {
             self.steps.min(MAX_STEPS) as usize,
         );
         ensure!(
-            window.len() <= Millis(2 * Millis::DAY.0),
+            window.len() <= TimelineQuestion::LONGEST,
             "a plot shows at most two days: give a shorter interval"
         );
         match &self.subject {

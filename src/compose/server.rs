@@ -68,6 +68,10 @@ impl Server {
     }
 }
 
+/// How the flags that take no value begin.
+const SWITCHES: [&str; 5] = ["--enable", "--disable", "--enforce", "--no-", "--trust"];
+const NODES: Setting = &["--nnodes"];
+const LOCAL_COPIES: Setting = &["--data-parallel-size-local", "-dpl"];
 pub const SHARDS: Setting = &["--num-shard", "NUM_SHARD"];
 
 pub struct Image {
@@ -123,7 +127,13 @@ impl Launch<'_> {
                 words.get(at + 1).map(|next| next.trim()).filter(|next| !next.starts_with("--"));
             let (flag, value) =
                 word.trim().split_once('=').unwrap_or((word.trim(), next.unwrap_or_default()));
-            Some((*spellings.iter().find(|own| **own == flag.replace('_', "-"))?, value))
+            let flag = flag.replace('_', "-");
+            // Python's argparse takes a flag that is cut short. A single word may be another flag.
+            let may_be_cut = self.server != Server::Tgi
+                && flag.trim_matches('-').contains('-')
+                && !flag.ends_with("-size");
+            let is_it = |own: &&&str| **own == flag || (may_be_cut && own.starts_with(&flag));
+            Some((*spellings.iter().find(is_it)?, value))
         });
         let variable =
             |name: &&'static str| Some((*name, self.program.environment.get(*name)?.as_str()));
@@ -159,7 +169,9 @@ impl Launch<'_> {
             return Ok(given.flatten());
         }
         let may_hide_flags = self.program.words.windows(2).any(|pair| {
-            pair[1] == UNKNOWN.to_string() && !pair[0].starts_with('-') && pair[0] != "serve"
+            let is_switch = SWITCHES.iter().any(|start| pair[0].starts_with(start));
+            let takes_value = (pair[0].starts_with('-') && !is_switch) || pair[0] == "serve";
+            pair[1] == UNKNOWN.to_string() && !takes_value
         });
         Ok(match (self.server, image.vllm_release) {
             _ if may_hide_flags => self.warn(usual, format!("some of its flags are known only in the container, so its share is unknown: give {usual}"), remarks),
@@ -212,12 +224,18 @@ impl Launch<'_> {
                 format!("it picks its GPUs with {flag}, which is not followed, so it is left out");
             return Ok(self.warn(flag, message, remarks));
         }
-        let mut sizes = self.server.parallel_sizes();
+        let mut sizes = self.server.parallel_sizes().to_vec();
         // Then SGLang's data parallel ranks lie within the tensor parallel ones.
         if self.server == Server::Sglang && self.setting(&["--enable-dp-attention"]).is_some() {
-            sizes = &sizes[..2];
+            sizes.truncate(2);
         }
-        let mut width = 1;
+        // Only this host's part of a server that spans several is planned.
+        if self.server == Server::Vllm && self.setting(LOCAL_COPIES).is_some() {
+            sizes[2] = LOCAL_COPIES;
+        } else {
+            sizes.push(NODES);
+        }
+        let mut width: usize = 1;
         for (flag, value) in sizes.iter().filter_map(|size| self.setting(size)) {
             if value.contains(UNKNOWN) {
                 return Ok(self.warn(
@@ -227,6 +245,11 @@ impl Launch<'_> {
                 ));
             }
             match value.trim().parse::<u32>() {
+                Ok(nodes @ 1..) if NODES.contains(&flag) => width = width.div_ceil(nodes as usize),
+                Ok(0) if LOCAL_COPIES.contains(&flag) => {
+                    let message = format!("with {flag} 0 it runs no model here, so it is left out");
+                    return Ok(self.warn(flag, message, remarks));
+                }
                 Ok(size @ 1..=MAX_GPUS) => width *= size as usize,
                 _ => bail!(self.refusal(flag, value, "a number of GPUs, from 1 up")),
             }

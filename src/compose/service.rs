@@ -194,7 +194,12 @@ impl Service<'_> {
         {
             if let Value::List(items) = &node.value {
                 for item in items {
-                    all.push(item.string()?.to_owned());
+                    let word = item.string()?;
+                    let flag = word.trim().split('=').next().unwrap_or_default();
+                    if flag.starts_with("--") && flag.contains(' ') {
+                        slips.push(item.place.say("a flag and its value are one item, which the server refuses: make them two, or join them with ="));
+                    }
+                    all.push(word.to_owned());
                 }
                 continue;
             }
@@ -224,8 +229,16 @@ impl Service<'_> {
                 Err(_) if !has_gpus => Vec::new(),
                 Err(error) => bail!(self.place_of("command").say(error)),
             };
+        let is_shell = |word: &String| ["sh", "bash"].contains(&shell::base_name(word));
         if has_gpus {
             remarks.warnings.extend(slips);
+            if self.image.is_official
+                && self.image.server != Some(Server::Sglang)
+                && self.node.get("entrypoint").is_none()
+                && words.first().is_some_and(is_shell)
+            {
+                self.warn("command", "its image hands the command to the server, not to a shell: put the shell in `entrypoint`", remarks);
+            }
         }
         if programs.len() > 1 {
             self.warn(
@@ -251,10 +264,11 @@ impl Service<'_> {
             }
             return Ok(None);
         };
+        let is_script = words.windows(2).any(|pair| is_shell(&pair[0]) && pair[1] == "-c");
         let program = Program { words, environment: self.environment.clone() };
         let launch = Launch { server, program, place_of: &|_| &self.node.place };
-        // A script may hand its arguments on to the server.
-        if has_own_program && !launch.has_fraction() {
+        // A script may hand its arguments on to the server, but `sh -c` runs only the first.
+        if has_own_program && (is_script || !launch.has_fraction()) {
             let message = format!(
                 "its command does not show how {} is started, so its memory is left out",
                 server.name()

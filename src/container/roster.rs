@@ -123,14 +123,19 @@ impl Found {
             if all.len() > 1 {
                 all.retain(is_unopposed);
             }
-            all.pop().filter(|_| all.is_empty()).map(|job| (Evidence::Job, job))
+            all.pop().filter(|_| all.is_empty())
         };
         let named =
-            || jobs().filter(is_unopposed).find(|job| Some(job.holder.raw_id) == self.named_job);
+            jobs().filter(is_unopposed).find(|job| Some(job.holder.raw_id) == self.named_job);
+        // `--gpus 1` is GPU 0, whoever holds that: then its variable and its hints all name another.
+        let is_denied = |job: &&JobHere| named.is_some() && !is_unopposed(job);
         only(&|job| !given.is_empty() && given.iter().all(|gpu| job.gpus.contains(gpu)))
-            .or_else(|| named().map(|job| (Evidence::Variable, job)))
+            .filter(|job| !is_denied(job))
+            .map(|job| (Evidence::Job, job))
+            .or(named.map(|job| (Evidence::Variable, job)))
             .or_else(|| {
                 only(&|job| used.iter().any(|gpu| job.gpus.contains(gpu)) && is_unopposed(&job))
+                    .map(|job| (Evidence::Use, job))
             })
     }
 }

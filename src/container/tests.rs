@@ -135,6 +135,7 @@ fn a_container_is_a_jobs_only_on_evidence() {
         job(1, 0, -9, UnixMs::NEVER),
         job(2, 1, 9, UnixMs::NEVER),
         job(3, 1, -9, START + Millis::SECOND),
+        job(4, 3, -9, UnixMs::NEVER),
     ];
     let hint = |uid: u32| (Evidence::Mount, person(uid));
     use Evidence::*;
@@ -162,7 +163,7 @@ fn a_container_is_a_jobs_only_on_evidence() {
             vec![0, 2],
             vec![],
             None,
-            (Some(1), Some(1), Some(Job), false, 1),
+            (Some(1), Some(1), Some(Use), false, 1),
         ),
         (
             "someone else's on the job's GPU",
@@ -171,6 +172,14 @@ fn a_container_is_a_jobs_only_on_evidence() {
             vec![hint(7)],
             None,
             (None, Some(7), Some(Mount), false, 0),
+        ),
+        (
+            "job 4 names itself, and takes the GPU of job 1",
+            "0",
+            vec![0],
+            vec![hint(4)],
+            None,
+            (Some(4), Some(4), Some(Variable), false, 1),
         ),
         (
             "hints disagree",
@@ -201,6 +210,7 @@ fn a_container_is_a_jobs_only_on_evidence() {
             }])
         });
         let found = Found {
+            named_job: case.starts_with("job 4").then_some(RawJobId(4)),
             hints,
             owner: rootless.map(|uid| (Rootless, person(uid))),
             ..found(json!({"DeviceRequests": [{"DeviceIDs": [given]}]}), json!({}))

@@ -408,8 +408,9 @@ impl<'a> Card<'a> {
         };
         let mut events: Vec<(EventKind, i64)> =
             waiting.map(|event| (EventKind::Xid, code(event.event_data))).collect();
-        if let Some((_, code)) = events.last() {
-            (self.details.last_xid, self.details.last_xid_at) = (Some(*code), Some(clock::wall()));
+        for (_, code) in &events {
+            self.details.last_xid = Some(*code);
+            self.details.xids.insert(*code, clock::wall());
         }
         // A storm of one XID is one event for each poll.
         events.sort_unstable();
@@ -418,9 +419,9 @@ impl<'a> Card<'a> {
             (MemoryError::Corrected, EventKind::EccCorrected),
             (MemoryError::Uncorrected, EventKind::EccUncorrected),
         ];
-        self.details.ecc_errors = kinds.each_ref().map(|(error, _)| {
-            self.device.total_ecc_errors(error.clone(), EccCounter::Volatile).ok()
-        });
+        self.details.ecc_errors = kinds
+            .each_ref()
+            .map(|(error, _)| self.device.total_ecc_errors(*error, EccCounter::Volatile).ok());
         for ((last, total), (_, kind)) in
             self.ecc.iter_mut().zip(self.details.ecc_errors).zip(kinds)
         {

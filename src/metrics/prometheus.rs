@@ -130,10 +130,17 @@ pub fn exposition(status: &NodeStatus, vitals: &Vitals, names_jobs: bool) -> Str
             )
         }),
     );
-    let xids = all
-        .iter()
-        .filter_map(|(labels, entity)| Some((labels, entity.gpu.details.last_xid_at?.0 / 1000)));
-    text.family("sgpu_gpu_last_xid_timestamp_seconds", false, "When it last reported an XID", xids);
+    // By code, since the clean-up after a fault has an XID of its own.
+    let xids = all.iter().flat_map(|(labels, entity)| {
+        let seen = entity.gpu.details.xids.iter();
+        seen.map(move |(code, at)| (format!("{labels},xid=\"{code}\""), at.0 / 1000))
+    });
+    text.family(
+        "sgpu_gpu_last_xid_timestamp_seconds",
+        false,
+        "When it last reported this XID",
+        xids,
+    );
 
     let (node, with) =
         (labels([host.clone()]), |more: &[Label]| labels([&host].into_iter().chain(more).cloned()));

@@ -19,6 +19,7 @@ words! {
         Process = "process",
         Rootless = "rootless_engine",
         Job = "job",
+        Use = "gpu_in_use",
         ComposeFolder = "compose_folder",
         Mount = "mount",
         ContainerUser = "container_user",

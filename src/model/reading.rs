@@ -1,5 +1,7 @@
 //! What one poll of one card gives, in no vendor's terms.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -95,7 +97,8 @@ pub struct Details {
     pub ecc_errors: [Option<u64>; 2],
     /// 0 if there has been none since the card was opened.
     pub last_xid: Option<i64>,
-    pub last_xid_at: Option<UnixMs>,
+    /// When each code was last reported.
+    pub xids: BTreeMap<i64, UnixMs>,
 }
 
 /// A card's instant readings, which are shown and never booked.

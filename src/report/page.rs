@@ -62,6 +62,8 @@ pub enum Part {
 #[template(path = "page.html")]
 pub struct Page {
     pub title: String,
+    /// The query by which the links of its tables keep to its time.
+    pub period: String,
     pub parts: Vec<Part>,
     pub zone: Zone,
     /// It has a menu and links.
@@ -70,7 +72,7 @@ pub struct Page {
 
 impl Page {
     pub fn new(zone: Zone, is_served: bool) -> Self {
-        Self { title: String::new(), parts: Vec::new(), zone, is_served }
+        Self { title: String::new(), period: String::new(), parts: Vec::new(), zone, is_served }
     }
 
     pub fn html(&self) -> Result<String> {

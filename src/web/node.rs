@@ -59,10 +59,14 @@ pub fn fill(visit: &mut Visit) -> Result<()> {
     let scope = Scope { nodes: vec![name], ..Scope::default() };
 
     let (reports, _) = visit.ask(&GpusQuestion { scope: Some(scope.clone()) })?;
+    let drawn = window.within(Span::new(window.end - TimelineQuestion::LONGEST, window.end));
+    visit.warn(
+        (drawn != window).then(|| "the charts show the last two days of this time".to_owned()),
+    );
     let question = TimelineQuestion {
         subject: Subject::Nodes(scope.clone()),
         clusters: Vec::new(),
-        window,
+        window: drawn,
         steps: STEPS,
         in_full: true,
     };

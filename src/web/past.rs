@@ -153,5 +153,8 @@ pub fn report(visit: &mut Visit) -> Result<()> {
     };
     let (review, coverage) =
         visit.ask(&ReviewQuestion::new(books.clone(), (true, true), now, zone))?;
+    let Span { start, end } = review.books.window;
+    let [start, end] = [start, end].map(|at| zone.local(at).to_utc().format("%FT%TZ"));
+    visit.page.period = format!("&since={start}&until={end}");
     Ok(report::fill(&mut visit.page, &Report::new(&books, review, &coverage, &visit.site.config))?)
 }

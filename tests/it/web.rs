@@ -47,6 +47,8 @@ fn only_the_token_and_a_local_host_get_a_page_and_names_stay_text() {
         ("/job?id=1", 200, "40% utilized"),
         ("/job?id=2", 200, "no record"),
         ("/node?name=n1", 200, "Tensor activity"),
+        ("/node?name=n1&since=7d", 200, "the last two days"),
+        ("/report?since=2026-03-01T00:00:00Z", 200, "since=2026-03-01T00:00:00Z"),
         ("/node?name=n2", 400, "no daemon reports"),
         ("/report?by=account", 200, "By account"),
         ("/else", 404, "no such page"),

@@ -286,14 +286,14 @@ impl Engine {
         self.recorder.timebase.at(clock::boot())
     }
 
+    fn has_young_run(&self) -> bool {
+        let mut tracks = self.recorder.tracker.tracks();
+        tracks.any(|track| track.is_open() && self.last_poll - track.start().at < YOUNG)
+    }
+
     fn next_poll(&self) -> UnixMs {
-        let young = self
-            .recorder
-            .tracker
-            .tracks()
-            .any(|track| track.is_open() && self.last_poll - track.start().at < YOUNG);
-        let period =
-            if young { Millis::SECOND } else { self.config.sampling.interval.min(LONGEST_POLL) };
+        let usual = self.config.sampling.interval.min(LONGEST_POLL);
+        let period = if self.has_young_run() { Millis::SECOND } else { usual };
         let regular = (self.last_poll - LAG).floor(period) + period + LAG;
         let for_hook =
             if self.edge { Some(self.last_poll) } else { self.inbox.oldest().map(|at| at + LAG) };
@@ -316,6 +316,11 @@ impl Engine {
         let edge = std::mem::take(&mut self.edge);
         let round = self.read(edge);
         self.recorder.observe(&round, started, started - LAG);
+        // Reading /proc costs more than reading the GPUs, so a short interval does not speed it up.
+        if edge || self.has_young_run() || started.floor(LONGEST_POLL) != before.floor(LONGEST_POLL)
+        {
+            self.recorder.scan_host(started);
+        }
         self.last_poll = started;
         self.settle();
         if self.recorder.wants_survey(Span::new(before, started)) {

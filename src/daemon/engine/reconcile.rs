@@ -121,6 +121,7 @@ impl Engine {
         if self.recorder.tracker.tracks().any(unread) {
             let (round, now) = (self.read(false), self.now());
             self.recorder.observe(&round, now, now - LAG);
+            self.recorder.scan_host(now);
         }
     }
 }

@@ -327,10 +327,14 @@ impl Recorder {
             }
         }
         self.watch.forget_unlisted(&listed, now);
+        self.horizon = self.horizon.max(horizon);
+    }
+
+    /// Takes each run's CPU time and RAM.
+    pub fn scan_host(&mut self, now: UnixMs) {
         if self.tracker.tracks().any(Track::is_open) {
             self.tracker.host_use(&self.watch.host_use(), now);
         }
-        self.horizon = self.horizon.max(horizon);
     }
 
     /// Finds the devices and shares that holds still lack.

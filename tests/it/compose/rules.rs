@@ -15,6 +15,16 @@ fn a_server_takes_its_share_of_the_first_gpus_that_it_sees() {
         ("VLLM, gpus: [device_ids: ['3,1']]", "1: s 0.9"),
         ("VLLM, gpus: [{}], command: -pp=2 -dp 2", "0: s 0.9; 1: s 0.9; 2: s 0.9; 3: s 0.9"),
         ("VLLM, gpus: [count: -1], command: --tensor_parallel_size 4 -tp 1", "0: s 0.9"),
+        (
+            "VLLM, gpus: all, command: --tensor-parallel 2 --gpu-memory-util .3",
+            "0: s 0.3; 1: s 0.3",
+        ),
+        ("VLLM, gpus: all, command: --device cuda", "0: s 0.9"),
+        ("VLLM, gpus: all, command: -tp 2 -pp 4 --nnodes 4", "0: s 0.9; 1: s 0.9"),
+        (
+            "VLLM, gpus: all, command: --data-parallel-size-local 1 --data-parallel-size 8",
+            "0: s 0.9",
+        ),
         ("VLLM, gpus: [device_ids: ['1:0']]", "1:0: s 0.9"),
         (
             "VLLM, devices: [nvidia.com/gpu=3, nvidia.com/gpu=2], command: -tp 2",
@@ -107,6 +117,18 @@ fn what_cannot_be_told_is_a_warning_and_no_number() {
             "reaches the server",
         ),
         ("VLLM, gpus: [device_ids: [GPU-b, GPU-a]]", "GPU-a: s 0.9", "host's order"),
+        ("VLLM, gpus: all, command: [--max-model-len 9]", "0: s 0.9", "one item"),
+        ("VLLM, gpus: all, command: bash -c 'vllm serve m'", "0: s 0.9", "not to a shell"),
+        (
+            "VLLM, gpus: all, entrypoint: sh -c, command: vllm serve --gpu-memory-utilization .3",
+            "",
+            "does not show how",
+        ),
+        (
+            "VLLM, gpus: all, entrypoint: sh -c 'vllm serve m --enforce-eager $$(cat flags)'",
+            "0: s ?",
+            "only in the container",
+        ),
         ("VLLM, devices: [/dev/nvidia0]", "", "device files"),
     ] {
         let ran = planned(keys);

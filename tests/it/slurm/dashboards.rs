@@ -29,7 +29,10 @@ fn every_query_of_the_dashboard_and_the_rules_gives_the_scripted_values() {
     [(); 2]
         .iter()
         .for_each(|()| drop(rig.submit("alice", "-w dgx2 -A vision --gres=shard:1", "sleep 600")));
-    script_gpus(&rig.run_file("dgx2", "gpus/state"), "xid 0 79\ngpu 1 util=32 ecc_uncorrected=1");
+    script_gpus(
+        &rig.run_file("dgx2", "gpus/state"),
+        "xid 0 79\nxid 0 45\ngpu 1 util=32 ecc_uncorrected=1",
+    );
 
     let rules =
         ["sgpu-rules.yml", "sgpu-alerts.yml"].map(|name| repo("deploy/prometheus").join(name));
@@ -91,7 +94,7 @@ fn every_query_of_the_dashboard_and_the_rules_gives_the_scripted_values() {
             "Memory used" => 40_000.0,
             "Memory free" => 16.0 * (81_559.0 - 480.0) - 40_000.0,
             "Temperature" => 2.0 * 66.0 + 14.0 * 35.0,
-            "Last XID" => 79.0,
+            "Last XID" => 45.0,
             "Time slowed by the power cap" | "GPUs in use outside Slurm" => 1.0,
             "Time slowed by heat" => 0.4,
             "Idle GPUs among those held, by account" => 2.4,
@@ -115,6 +118,7 @@ fn every_query_of_the_dashboard_and_the_rules_gives_the_scripted_values() {
         ("namespace:gpu_power_watts:sum{namespace='vision'}", 910.0),
         ("sgpu_gpu_held{hpc_job='3,4'}", 1.0),
         ("ALERTS{alertname=~'GpuXid|GpuUncorrectedEcc|GpuUsedOutsideSlurm'}", 3.0),
+        ("ALERTS{alertname='GpuXid', xid='79'}", 1.0),
         ("sgpu_part_up", 10.0),
     ] {
         is(query, sum);
