@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::flags;
+use crate::api::GpusQuestion;
 use crate::api::client::{self, Collector};
 use crate::api::{RETIRE, Retirement};
 use crate::clock;
@@ -85,7 +86,10 @@ pub fn run(command: &Command, config: &Config) -> Result<()> {
         }
         Command::Resume => {
             client::release(config, false)?;
-            say("The daemon reads the GPUs again.")
+            let problems =
+                client::Source::Service(config).ask(&GpusQuestion { scope: None })?.warnings;
+            super::warn(problems);
+            say("The daemon asks the driver for readings again.")
         }
         Command::Retire { nodes, cluster, since } => {
             retire(nodes, cluster.as_ref(), since.as_deref(), config)

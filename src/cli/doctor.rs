@@ -41,6 +41,8 @@ struct Doctor<'a> {
     hooks: Result<Hooks>,
     /// Slurm gives it GPUs, or it has some.
     is_node: bool,
+    /// Of a host that runs jobs, with GPUs or not.
+    slurm_gpus: Option<usize>,
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
@@ -55,13 +57,18 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     let conf = Conf::of(&config.slurm).unwrap_or_default();
     let name =
         config.node.clone().or(conf.node_of_host(&nix::unistd::gethostname()?.to_string_lossy()));
-    let has_gpus = name.is_some_and(|node| !conf.gres(&node, None).gpus.is_empty())
-        || Path::new("/dev/nvidia0").exists();
+    let slurm_gpus = name.map(|node| conf.gres(&node, None).gpus.len());
+    let has_gpus = slurm_gpus > Some(0) || Path::new("/dev/nvidia0").exists();
     let is_node = has_gpus
         || config.collector.urls().is_empty()
         || daemon.as_ref().is_ok_and(|(_, status)| !status.gpus.is_empty());
-    let doctor =
-        Doctor { config, daemon, hooks: Client::new(&config.slurm, DEADLINE).hooks(), is_node };
+    let doctor = Doctor {
+        config,
+        daemon,
+        hooks: Client::new(&config.slurm, DEADLINE).hooks(),
+        is_node,
+        slurm_gpus,
+    };
 
     type Test = fn(&Doctor) -> Outcome;
     let tests: [(&str, Test); 13] = [
@@ -136,7 +143,14 @@ impl Doctor<'_> {
         }
         if let Some(status) = self.status() {
             self.told("dcgm", "")?;
-            return self.told("gpus", &format!("{} GPUs are read", status.gpus.len()));
+            self.told("gpus", "")?;
+            let seen = status.devices().count();
+            if let Some(listed) = self.slurm_gpus.filter(|listed| *listed > seen) {
+                bail!(
+                    "gres.conf lists {listed} GPUs, and the driver shows {seen}: look for an XID in `dmesg`, or correct gres.conf"
+                );
+            }
+            return Ok(Some(format!("{} GPUs are read", status.gpus.len())));
         }
         let (gpus, problems) = Probe::new().read();
         ensure!(problems.is_empty(), "{}", problems.join(". "));
@@ -153,7 +167,9 @@ impl Doctor<'_> {
     }
 
     fn wired(&self) -> Outcome {
-        let Some(hooks) = self.hooks.as_ref().ok().filter(|_| self.is_node) else {
+        let Some(hooks) =
+            self.hooks.as_ref().ok().filter(|_| self.is_node || self.slurm_gpus.is_some())
+        else {
             return Ok(None);
         };
         let conf = conf::find(&self.config.slurm).unwrap_or_default();
@@ -184,7 +200,7 @@ impl Doctor<'_> {
         let Ok(hooks) = &self.hooks else { return Ok(None) };
         ensure!(
             hooks.prolog_at_start,
-            "PrologFlags lacks Alloc, so jobs are noticed late: run `sgpu setup --apply`, then `scontrol reconfigure`"
+            "the controller's PrologFlags lacks Alloc, so jobs are noticed late, and a slurmd that has it drains: run `sgpu setup --apply` there too, then `scontrol reconfigure`"
         );
         Ok(Some("the Prolog runs as a job starts".to_owned()))
     }

@@ -20,6 +20,7 @@ use crate::slurm::wiring::{self, Wanted};
 use crate::slurm::{Client, listing};
 
 const UNIT: &str = include_str!("../../deploy/systemd/sgpu.service");
+const START: &str = "systemctl daemon-reload && systemctl enable --now sgpu";
 const OWN_UNIT: &str = "/etc/systemd/system/sgpu.service";
 const PACKAGED_UNIT: &str = "/usr/lib/systemd/system/sgpu.service";
 
@@ -42,10 +43,12 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         "this host has no slurm.conf: name it as `conf` under [slurm], or in SLURM_CONF",
     )?;
     let path = std::path::absolute(path)?;
+    let elsewhere = "this node gets slurm.conf from the controller: run `sgpu setup` there too, and copy the two scripts that it writes to the same place on every node";
     ensure!(
-        !conf::is_cache(&path),
-        "this node gets slurm.conf from the controller: run `sgpu setup` there, and copy the two scripts that it writes to the same place on every node"
+        !(args.undo && conf::is_cache(&path)),
+        "this node gets slurm.conf from the controller: undo it there"
     );
+    warn(conf::is_cache(&path).then(|| elsewhere.to_owned()));
     ensure!(
         !args.apply || flags::caller() == Uid::ROOT,
         "only root can change Slurm's config: use sudo"
@@ -79,10 +82,13 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
             "Done. Run `scontrol reconfigure`. Only after that may sgpu-prolog and sgpu-epilog be deleted from {}.",
             folder.display()
         )
+    } else if conf::is_cache(&path) {
+        format!("Done. Next:\n  1. {START}\n  2. sgpu doctor")
     } else {
         format!(
             "Done. Next:\n  1. Unless {} is shared, do the same on the controller and on EVERY node,\n     with GPUs or not: Slurm drains a node that lacks the scripts.\n  \
-             2. systemctl daemon-reload && systemctl enable --now sgpu    (on GPU nodes)\n  3. scontrol reconfigure\n  4. sgpu doctor",
+             2. scontrol reconfigure\n     Restart no slurmd before that: if its PrologFlags is not the controller's, it drains.\n  \
+             3. {START}    (on GPU nodes)\n  4. sgpu doctor",
             folder.display()
         )
     })?)
@@ -105,7 +111,10 @@ fn plan(path: &Path, config: &Config) -> Result<Vec<Wanted>> {
             "root will run this program for every job, and others can change {exposed}: install it in /usr/local/bin, and run that one"
         );
     }
-    let mut wanted = wiring::plan(path, version, program.parent().unwrap_or(&program))?;
+    let mut wanted = Vec::new();
+    if !conf::is_cache(path) {
+        wanted = wiring::plan(path, version, program.parent().unwrap_or(&program))?;
+    }
     if Path::new("/run/systemd/system").exists()
         && [PACKAGED_UNIT, OWN_UNIT].iter().all(|unit| !Path::new(unit).exists())
     {

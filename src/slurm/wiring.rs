@@ -21,17 +21,30 @@ pub struct Wanted {
     pub is_program: bool,
 }
 
-/// A config file's text as it was before.
+/// The comment repeats the value, so that one which the site has changed since can be told.
+fn flags_line(flags: &str) -> String {
+    format!("PrologFlags={flags} {MARK}{flags}")
+}
+
+/// By line, since a site may have edited or re-saved the rest of the block.
+fn is_ours(line: &str) -> bool {
+    let line = line.trim();
+    let names_script = |kind: &&str| {
+        line.starts_with(&format!("{kind}=")) && line.ends_with(&format!("/{}", script_name(kind)))
+    };
+    [BEGIN, END].iter().any(|mark| mark.trim() == line)
+        || HOOKS.iter().any(names_script)
+        || line.rsplit_once(MARK).is_some_and(|(_, flags)| line == flags_line(flags))
+}
+
+fn script_name(kind: &str) -> String {
+    format!("sgpu-{}", kind.to_lowercase())
+}
+
+/// A config file's text without what setup did to it.
 pub fn unwired(text: &str) -> String {
-    let outside = text
-        .split_once(BEGIN)
-        .and_then(|(before, rest)| Some([before, rest.split_once(END)?.1].concat()));
-    outside
-        .as_deref()
-        .unwrap_or(text)
-        .split_inclusive('\n')
-        .map(|line| line.strip_prefix(MARK).unwrap_or(line))
-        .collect()
+    let others = text.split_inclusive('\n').filter(|line| !is_ours(line));
+    others.map(|line| line.strip_prefix(MARK).unwrap_or(line)).collect()
 }
 
 /// True for a script, or a pattern for several, that has the hook in it.
@@ -62,9 +75,9 @@ fn script(kind: &str, folder: &Path, own: Option<&Path>) -> String {
     });
     format!(
         "#!/bin/sh\n\
-         # Slurm's {kind}, written by `sgpu setup`. Slurm drains the node if this file is missing.\n\
+         # Slurm's {kind}, which `sgpu setup` overwrites. Slurm drains the node if this file is missing.\n\
          # Whatever becomes of sgpu, its line ends within a second and fails nothing.\n\
-         (PATH={}:/usr/local/bin:/usr/bin:/bin; export PATH; timeout --signal=KILL 0.8 sgpu hook {word}) </dev/null >/dev/null 2>&1\n\
+         (PATH=/usr/bin:/bin; export PATH; timeout --signal=KILL 0.8 env PATH={}:/usr/local/bin:$PATH sgpu hook {word}) </dev/null >/dev/null 2>&1\n\
          {ending}\n",
         quoted(&folder.to_string_lossy())
     )
@@ -82,7 +95,12 @@ pub fn plan(path: &Path, version: (u32, u32), folder: &Path) -> Result<Vec<Wante
         if running.iter().any(|pattern| calls_sgpu(pattern)) {
             continue;
         }
-        let file = path.with_file_name(format!("sgpu-{}", kind.to_lowercase()));
+        // Configless nodes have such a script in a folder of their own.
+        ensure!(
+            chained.is_none() || conf.values(kind).last().is_some_and(|own| own.starts_with('/')),
+            "the {kind} has a relative path: give its whole path, or add the hook by hand"
+        );
+        let file = path.with_file_name(script_name(kind));
         let is_caught = |pattern: &PathBuf| {
             glob::Pattern::new(&pattern.to_string_lossy())
                 .is_ok_and(|pattern| pattern.matches_path(&file))
@@ -108,10 +126,8 @@ pub fn plan(path: &Path, version: (u32, u32), folder: &Path) -> Result<Vec<Wante
             .any(|flag| ["alloc", "contain", "runinjob", "x11"].contains(&flag))
     };
     if !flags.is_some_and(starts_early) {
-        lines += &format!(
-            "PrologFlags={}Alloc\n",
-            flags.map(|flags| format!("{flags},")).unwrap_or_default()
-        );
+        let flags = flags.map_or("Alloc".to_owned(), |flags| format!("{flags},Alloc"));
+        lines += &(flags_line(&flags) + "\n");
         replaced.push("PrologFlags");
     }
 
@@ -173,7 +189,7 @@ mod tests {
             );
             assert!(
                 texts[2].contains("\nEpilog=/e.d/* KillWait=5\n")
-                    && texts[2].ends_with(&format!("PrologFlags=Serial,Alloc\n{END}"))
+                    && texts[2].ends_with(&format!("{}\n{END}", flags_line("Serial,Alloc")))
             );
             assert_eq!(texts[3].matches(MARK).count(), marked);
             assert_eq!(apply(plan(&main, version, "/opt/my bin".as_ref()).unwrap()), texts);
@@ -182,5 +198,13 @@ mod tests {
                 [site, "Prolog=/new # ours\nPrologFlags=Serial\n"]
             );
         }
+    }
+
+    #[test]
+    fn what_the_site_has_changed_in_the_block_stays_and_the_rest_goes() {
+        let block = format!("{BEGIN}Prolog=/etc/sgpu-prolog\n{}\n{END}", flags_line("Alloc"));
+        assert_eq!(unwired(&block.replace('\n', "\r\n")), "");
+        let edited = block.replace("=Alloc", "=X11").replace("Prolog=", "KillWait=5\nProlog=");
+        assert_eq!(unwired(&edited), format!("KillWait=5\nPrologFlags=X11 {MARK}Alloc\n"));
     }
 }

@@ -9,7 +9,6 @@ use rusqlite::ErrorCode;
 use super::{NODE_FILE, Place, Store};
 use crate::model::UnixMs;
 
-const PAGE_BYTES: u64 = 4096;
 const MARK: &str = "damaged";
 
 pub fn is_damage(error: &anyhow::Error) -> bool {
@@ -23,13 +22,20 @@ pub fn is_damage(error: &anyhow::Error) -> bool {
 pub fn is_damaged(state_dir: &Path) -> bool {
     let path = state_dir.join(NODE_FILE);
     let check = |store: Store| store.db.one::<String>("PRAGMA quick_check(1)", &[]);
+    let size = |path: &Path| path.metadata().ok().map(|file| file.len());
+    // SQLite would delete the log of a file that is empty.
+    if size(&path) == Some(0) {
+        return size(&state_dir.join(format!("{NODE_FILE}-wal"))) > Some(0);
+    }
     match Store::open_read_only(&Place::File(path.clone())).and_then(check) {
         Ok(verdict) => verdict.as_deref() != Some("ok"),
         // Whole pages with no header are what is left of ours.
         Err(error) => {
             is_damage(&error)
+                || format!("{error:#}").contains("unsupported file format")
                 || (super::sqlite::lacks_header(&path)
-                    && path.metadata().is_ok_and(|file| file.len() % PAGE_BYTES == 0))
+                    && size(&path)
+                        .is_some_and(|size| size % u64::from(super::sqlite::NODE_PAGE_BYTES) == 0))
         }
     }
 }
@@ -53,7 +59,7 @@ pub fn kept(state_dir: &Path) -> Option<PathBuf> {
         .ok()?
         .filter_map(|entry| entry.ok()?.file_name().into_string().ok());
     names
-        .filter(|name| name.starts_with(&format!("{NODE_FILE}.{MARK}-")))
+        .filter(|name| name.starts_with(&format!("{NODE_FILE}.{MARK}-")) && !name.ends_with("-shm"))
         .min()
         .map(|name| state_dir.join(name))
 }

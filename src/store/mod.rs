@@ -117,6 +117,11 @@ impl Store {
         Self { db, zone, journals: false, clock: Cell::default(), known: RefCell::default() }
     }
 
+    /// Moves a file's log into it, so that a copy of the one file has everything.
+    pub fn checkpoint(&self) -> Result<()> {
+        self.db.script("PRAGMA wal_checkpoint(TRUNCATE)")
+    }
+
     /// False once the connection to a server is lost.
     pub fn is_usable(&self) -> bool {
         self.db.is_sqlite() || self.db.script("").is_ok()

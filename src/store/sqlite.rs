@@ -19,6 +19,11 @@ use super::field::{Row, Value};
 const APPLICATION_ID: u32 = 0x7367_7075;
 const MAGIC: &[u8] = b"SQLite format 3\0";
 const MIGRATIONS: [&str; 1] = [include_str!("../../migrations/sqlite/0001_initial.sql")];
+/// A node changes a few bytes in many pages, and writes each of them whole.
+pub const NODE_PAGE_BYTES: u32 = 1024;
+/// Chunks leave a third of SQLite's usual page empty.
+const PAGE_BYTES: u32 = 16_384;
+const LOG_BYTES: u32 = 4 << 20;
 pub const FORMAT: u32 = MIGRATIONS.len() as u32;
 
 #[derive(Debug, thiserror::Error)]
@@ -80,17 +85,14 @@ fn recognise(path: &Path) -> Result<bool> {
     Ok(true)
 }
 
-/// Of a new file. Chunks leave a third of a small page empty, but a node rewrites a page each tick.
-fn page_bytes(path: &Path) -> u32 {
-    if path.ends_with(super::NODE_FILE) { 4096 } else { 16_384 }
-}
-
 impl Sqlite {
     pub fn open(path: &Path) -> Result<Self> {
         recognise(path)?;
         let mut db = Self::connect(path, OpenFlags::default())?;
         let prepare = |connection: &mut Connection| -> Result<()> {
-            connection.pragma_update(None, "page_size", page_bytes(path))?;
+            let page = if path.ends_with(super::NODE_FILE) { NODE_PAGE_BYTES } else { PAGE_BYTES };
+            connection.pragma_update(None, "page_size", page)?;
+            connection.pragma_update(None, "wal_autocheckpoint", (LOG_BYTES / page).max(1000))?;
             // The mark comes with the first tables and before WAL mode, so it is always in the header.
             let first = format!("PRAGMA application_id = {APPLICATION_ID};\n{}", MIGRATIONS[0]);
             let steps = [first.as_str()].into_iter().chain(MIGRATIONS.into_iter().skip(1));

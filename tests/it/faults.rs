@@ -136,6 +136,22 @@ fn a_damaged_database_is_set_aside_whole_and_the_recording_goes_on() {
 }
 
 #[test]
+fn a_stopped_daemons_one_file_is_whole_and_a_bad_header_field_is_damage() {
+    let node = Node::new("gpu 0 util=50", FAST);
+    let daemon = node.start();
+    node.hold(1, "0", 1.0);
+    daemon.stop(Signal::SIGTERM);
+    let copy = node.path("copy.db");
+    fs::copy(node.path("state/sgpu.db"), &copy).unwrap();
+    says(&node.sgpu(&["job", "1", "--db", copy.to_str().unwrap()]).ok().out, &["alice"]);
+
+    let file = fs::File::options().write(true).open(node.path("state/sgpu.db")).unwrap();
+    file.write_all_at(&[0xa5; 4], 44).unwrap();
+    let _daemon = node.start();
+    wait_until("the warning", || node.sgpu(&["report", "--week"]).err.contains("set aside as"));
+}
+
+#[test]
 fn a_damaged_spool_file_or_chunk_spoils_nothing_else() {
     let node = Node::new("gpu 0 util=50", FAST);
     let daemon = node.start();

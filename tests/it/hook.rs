@@ -108,6 +108,8 @@ fn the_script_survives_any_binary() {
         fs::set_permissions(node.path("sgpu"), fs::Permissions::from_mode(0o755)).unwrap();
         harmless(body, &mut script(&node));
     }
+    fs::copy(node.path("sgpu"), node.path("timeout")).unwrap();
+    harmless("nothing in its folder is looked at before the deadline", &mut script(&node));
 }
 
 #[cfg(feature = "rig")]

@@ -27,7 +27,7 @@ impl Engine {
             format!("`gpu_map` names GPUs that this node lacks: {names}; see `nvidia-smi -L`")
         });
         let damaged = self.damaged.as_ref().filter(|path| path.exists()).map(|path| {
-            format!("a damaged database was set aside as {}, and its records are missing here: see \"A damaged database\" in storage.md, then move it away", path.display())
+            format!("a damaged database was set aside as {}, and its records are missing here: see \"A damaged database\" in storage.md, then move it and its -wal away", path.display())
         });
         let dcgm = self
             .dcgm

@@ -253,7 +253,7 @@ impl Engine {
     fn stop(mut self) -> Result<()> {
         self.poll();
         self.reader.stop();
-        self.recorder.commit(true).map(drop)
+        self.recorder.close()
     }
 
     fn release(&mut self, is_released: bool) -> Result<()> {

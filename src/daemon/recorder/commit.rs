@@ -119,6 +119,11 @@ impl Recorder {
         Ok(news)
     }
 
+    pub fn close(mut self) -> Result<()> {
+        self.commit(true)?;
+        self.store.checkpoint()
+    }
+
     /// Drops what is past its retention, but for what the collector still lacks.
     fn expire(&self, stream: &mut Stream) -> Result<Option<String>> {
         let (keep, collector) = (&self.config.retention, &self.config.collector);

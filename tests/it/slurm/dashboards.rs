@@ -119,7 +119,7 @@ fn every_query_of_the_dashboard_and_the_rules_gives_the_scripted_values() {
         ("sgpu_gpu_held{hpc_job='3,4'}", 1.0),
         ("ALERTS{alertname=~'GpuXid|GpuUncorrectedEcc|GpuUsedOutsideSlurm'}", 3.0),
         ("ALERTS{alertname='GpuXid', xid='79'}", 1.0),
-        ("sgpu_part_up", 10.0),
+        ("sgpu_part_up", 12.0),
     ] {
         is(query, sum);
     }
