@@ -112,7 +112,7 @@ impl Pusher {
                 let _ = self.engine.send(Signal::NewStream(batch.token));
                 return Ok(());
             };
-            let _ = self.engine.send(Signal::Pushed(Ok(Box::new(ack))));
+            let _ = self.engine.send(Signal::Pushed(Ok((Box::new(ack), clock::wall()))));
             if batch.changes.is_some_and(|changes| !changes.more && changes.to == cursor) {
                 return Ok(());
             }

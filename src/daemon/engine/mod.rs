@@ -49,8 +49,8 @@ pub enum Signal {
     Containers(Box<Surveyed>),
     /// A query waits for new readings and, if it says so, for the books to catch up.
     Freshen(Sender<()>, bool),
-    /// What the collector said of a batch.
-    Pushed(Result<Box<Ack>, String>),
+    /// What the collector said of a batch, and when.
+    Pushed(Result<(Box<Ack>, UnixMs), String>),
     /// The collector cannot go on with the stream of this token.
     NewStream(String),
     /// Lets go of the GPUs, or takes them up again.
@@ -207,46 +207,56 @@ impl Engine {
             let next_question =
                 self.pace.next().map_or(UnixMs::NEVER, |at| self.recorder.timebase.at(at));
             let wait = self.next_poll().min(next_question) - self.now();
-            match signals.recv_timeout(wait.to_duration()) {
-                Ok(Signal::Bell) => self.collect(),
-                Ok(Signal::Answer(answer)) => {
-                    self.answer = Some(answer);
-                    self.collect();
-                    self.settle();
+            // All that has come: in a burst of hooks a poll is always due, and one a turn would lag.
+            let first = signals.recv_timeout(wait.to_duration());
+            let mut all: Vec<Signal> = first.into_iter().chain(signals.try_iter()).collect();
+            all.dedup_by(|a, b| matches!((a, b), (Signal::Bell, Signal::Bell)));
+            for signal in all {
+                if matches!(signal, Signal::Stop) {
+                    return self.stop().map(|()| Ending::Stopped);
                 }
-                Ok(Signal::Containers(surveyed)) => self.take_survey(*surveyed),
-                Ok(Signal::Site(site)) => self.take_site(site),
-                Ok(Signal::Pushed(Ok(ack))) => self.take_ack(*ack),
-                Ok(Signal::Pushed(Err(why))) => self.link.get_or_insert_default().failed(why),
-                Ok(Signal::NewStream(old)) if old == self.recorder.stream.token => {
-                    tracing::warn!(
-                        "the collector has another history of this node, as after a restore: going on from its end"
-                    );
-                    (self.recorder.stream.token, self.recorder.acked) = (Stream::new_token(), 0);
-                    self.commit(true);
-                    let _ = self.nudges.send(Nudge::News);
-                }
-                Ok(Signal::Conf(conf)) => {
-                    self.conf = conf;
-                    self.load_gres();
-                }
-                Ok(Signal::Freshen(done, book)) => {
-                    if self.now() - self.last_poll > Millis::SECOND {
-                        self.poll();
-                    }
-                    if book && !self.recorder.is_booked() && self.store_problem.is_none() {
-                        self.commit(true);
-                    }
-                    self.publish_health();
-                    let _ = done.send(());
-                }
-                Ok(Signal::Release(is_released, done)) => {
-                    drop(done.send(self.release(is_released)))
-                }
-                Ok(Signal::Damaged) => self.is_damaged = true,
-                Ok(Signal::Stop) => return self.stop().map(|()| Ending::Stopped),
-                Ok(Signal::NewStream(_)) | Err(_) => {}
+                self.take_signal(signal);
             }
+        }
+    }
+
+    fn take_signal(&mut self, signal: Signal) {
+        match signal {
+            Signal::Bell => self.collect(),
+            Signal::Answer(answer) => {
+                self.answer = Some(answer);
+                self.collect();
+                self.settle();
+            }
+            Signal::Containers(surveyed) => self.take_survey(*surveyed),
+            Signal::Site(site) => self.take_site(site),
+            Signal::Pushed(Ok((ack, heard))) => self.take_ack(*ack, heard),
+            Signal::Pushed(Err(why)) => self.link.get_or_insert_default().failed(why),
+            Signal::NewStream(old) if old == self.recorder.stream.token => {
+                tracing::warn!(
+                    "the collector has another history of this node, as after a restore: going on from its end"
+                );
+                (self.recorder.stream.token, self.recorder.acked) = (Stream::new_token(), 0);
+                self.commit(true);
+                let _ = self.nudges.send(Nudge::News);
+            }
+            Signal::Conf(conf) => {
+                self.conf = conf;
+                self.load_gres();
+            }
+            Signal::Freshen(done, book) => {
+                if self.now() - self.last_poll > Millis::SECOND {
+                    self.poll();
+                }
+                if book && !self.recorder.is_booked() && self.store_problem.is_none() {
+                    self.commit(true);
+                }
+                self.publish_health();
+                let _ = done.send(());
+            }
+            Signal::Release(is_released, done) => drop(done.send(self.release(is_released))),
+            Signal::Damaged => self.is_damaged = true,
+            Signal::NewStream(_) | Signal::Stop => {}
         }
     }
 

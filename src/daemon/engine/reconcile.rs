@@ -63,13 +63,13 @@ impl Engine {
         self.last_look = asked.at;
     }
 
-    pub(super) fn take_ack(&mut self, ack: Ack) {
+    pub(super) fn take_ack(&mut self, ack: Ack, heard: UnixMs) {
         ack.rejected
             .iter()
             .for_each(|reason| tracing::warn!("the collector has set a row aside: {reason:?}"));
         self.recorder.acked = ack.cursor.as_ref().map_or(0, |cursor| cursor.seq);
         let now = clock::both();
-        let changed = self.link.get_or_insert_default().answered(&ack, now.wall);
+        let changed = self.link.get_or_insert_default().answered(&ack, heard);
         let mut must_ask = self.recorder.continue_from(ack.floor);
         if let Some(listing) = ack.listing {
             let open = self.recorder.tracker.tracks().filter(|track| track.is_open());

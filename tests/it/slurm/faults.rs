@@ -207,9 +207,9 @@ fn the_controller_goes_down_and_comes_back_with_job_ids_from_one() {
 #[ignore = "it takes both cores for minutes, so tests/run gives it a turn of its own"]
 fn two_thousand_short_tasks_agree_with_sacct() {
     let rig = Rig::up(&[("RIG_DBD", "1"), ("RIG_CONF", "MaxArraySize=2001\nEpilogMsgTime=1")]);
-    let _services = super::cluster::cluster(&rig, "");
+    let (_collector, daemons) = super::cluster::cluster(&rig, "");
     rig.submit("alice", "--gres=gpu:1 --array=1-2000 -o /dev/null", "true");
-    let rows = || rig.slurm("sacct -a -X -D -Pn -s CD -S now-1hour -E now -o JobID,ElapsedRaw");
+    let rows = || rig.slurm("sacct -a -X -D -Pn -s CD -S now-1hour -E now -o JobIDRaw,ElapsedRaw");
     for count in (100..=2000).step_by(100) {
         wait_until("more tasks", || {
             rig.slurm("squeue -h -r -o %i").lines().count() <= 2000 - count
@@ -224,12 +224,11 @@ fn two_thousand_short_tasks_agree_with_sacct() {
         (runs.len(), rig.sgpu("head", "root", "history -Pn").out.lines().count()),
         (2000, 2000)
     );
+    assert!(daemons.iter().all(|daemon| !daemon.log().contains("skewed")));
     for (id, elapsed) in rows.lines().filter_map(|row| row.split_once('|')) {
-        near(
-            &runs.iter().find(|run| run["job_id"] == id).unwrap()["gpu_seconds"],
-            elapsed.parse().unwrap(),
-            2.0,
-        );
+        // By raw id, since slurmdbd forgets that a few of them are tasks.
+        let run = runs.iter().find(|run| run["raw_id"] == id).expect(id);
+        near(&run["gpu_seconds"], elapsed.parse().unwrap(), 2.0);
     }
     rig.report("head");
     rig.sgpu("head", "root", "admin check").ok();
