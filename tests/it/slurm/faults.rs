@@ -227,7 +227,7 @@ fn two_thousand_short_tasks_agree_with_sacct() {
     assert!(daemons.iter().all(|daemon| !daemon.log().contains("skewed")));
     for (id, elapsed) in rows.lines().filter_map(|row| row.split_once('|')) {
         // By raw id, since slurmdbd forgets that a few of them are tasks.
-        let run = runs.iter().find(|run| run["raw_id"] == id).expect(id);
+        let run = runs.iter().find(|run| run["raw_id"].as_u64() == id.parse().ok()).expect(id);
         near(&run["gpu_seconds"], elapsed.parse().unwrap(), 2.0);
     }
     rig.report("head");
