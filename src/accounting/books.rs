@@ -87,8 +87,16 @@ pub fn book(node: &Node, span: Span) -> Page {
         .flat_map(|span| [span.start, span.end]);
     let mut sheet =
         Sheet { node, held: BTreeMap::new(), cards: BTreeMap::new(), outside: BTreeMap::new() };
+    // A sweep, since a quarter-hour can have thousands of short jobs.
+    let mut later: Vec<&Claim> = node.claims.iter().collect();
+    later.sort_by_key(|claim| claim.span.start);
+    let (mut later, mut held) = (later.into_iter().peekable(), Vec::new());
     for segment in span.cut_at(claims.chain(others)) {
-        sheet.enter(segment);
+        held.extend(std::iter::from_fn(|| {
+            later.next_if(|claim| claim.span.start <= segment.start)
+        }));
+        held.retain(|claim| claim.span.contains(segment.start));
+        sheet.enter(segment, &held);
     }
     sheet.close()
 }
@@ -119,7 +127,7 @@ impl<'a> Sheet<'a> {
     }
 
     /// Books a span in which nothing begins or ends.
-    fn enter(&mut self, span: Span) {
+    fn enter(&mut self, span: Span, claims: &[&Claim]) {
         let (node, at) = (self.node, span.start);
         let cards = node
             .devices
@@ -129,7 +137,7 @@ impl<'a> Sheet<'a> {
             cards.map(|card| (card.id, (card, Share::WHOLE))).collect();
 
         let mut seats: BTreeMap<Seat, (Option<&Device>, Vec<&Claim>)> = BTreeMap::new();
-        for claim in node.claims.iter().filter(|claim| claim.span.contains(at)) {
+        for &claim in claims {
             let device = node.devices.iter().find(|device| Some(device.id) == claim.hold.device);
             let device = device.filter(|device| free.contains_key(&device.card()));
             let seat = match (device, claim.hold.grant.index) {

@@ -24,7 +24,7 @@ use crate::clock;
 use crate::config::Config;
 use crate::gpu::{Dcgm, Reader, Round};
 use crate::home::RELEASED_FILE;
-use crate::model::{Ack, Millis, Site, Span, Stamp, UnixMs};
+use crate::model::{Ack, BootMs, Millis, Site, Span, Stamp, UnixMs};
 use crate::slurm::conf::Conf;
 use crate::slurm::{Client, SlurmNode};
 use crate::store::{Store, Stream, damage};
@@ -37,6 +37,8 @@ const LONGEST_POLL: Millis = Millis::seconds(5);
 const SHORTEST_POLL: Millis = Millis(120);
 /// A new run is polled each second for this long, so that a short one shows its processes.
 const YOUNG: Millis = Millis::seconds(10);
+/// After a commit, the pause in multiples of its time.
+const REST: i64 = 9;
 
 const FRESHEN_DEADLINE: Duration = Duration::from_millis(300);
 
@@ -101,6 +103,8 @@ pub struct Engine {
     mig_interleaved: bool,
     slurm_problem: Option<String>,
     store_problem: Option<String>,
+    /// No commit before this, unless someone waits for it. Hooks stay in the spool meanwhile.
+    rests_until: BootMs,
     /// The database that is being written to has turned out to be damaged.
     is_damaged: bool,
     /// An earlier one.
@@ -181,6 +185,7 @@ impl Engine {
             mig_interleaved: version.is_some_and(|version| version < (23, 2)),
             slurm_problem: None,
             store_problem: None,
+            rests_until: BootMs::default(),
             is_damaged: false,
             damaged: damage::kept(&config.state_dir),
             health,
@@ -369,7 +374,14 @@ impl Engine {
     }
 
     fn commit(&mut self, book: bool) {
+        // A booking grows with the runs in its quarter-hour, and a burst must not take jobs' CPU.
+        let began = clock::boot();
+        if !book && began < self.rests_until {
+            return;
+        }
         let result = self.recorder.commit(book);
+        let ended = clock::boot();
+        self.rests_until = ended + Millis(REST * (ended - began).0).min(LONGEST_POLL);
         self.store_problem = result.as_ref().err().map(|error| {
             format!(
                 "cannot write to {}: {error:#}; the daemon keeps what is new, and tries again",
