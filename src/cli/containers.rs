@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 use super::flags::{self, Output};
 use super::probe;
@@ -43,10 +43,11 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     } else {
         // The daemon reaches every engine, and remembers whose job a container was.
         let has_daemon = container::named_host().is_none() && config.socket.exists();
-        has_daemon
-            .then(|| reported(config, None).ok())
-            .flatten()
-            .map_or_else(|| alone(config), Ok)?
+        match has_daemon.then(|| reported(config, None)) {
+            Some(Ok(reply)) => reply,
+            Some(Err(first)) => alone(config).context(first)?,
+            None => alone(config)?,
+        }
     };
     let users: Vec<String> = args.user.iter().cloned().chain(args.me.then(flags::me)).collect();
     lines.retain(|Line { container, .. }| {

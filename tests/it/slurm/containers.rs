@@ -20,11 +20,8 @@ fn a_container_is_its_jobs_and_is_flagged_when_it_strays_or_outlives_it() {
     let keys = "user user_evidence job_id gpu_indexes outlived_job gpus_not_held node";
     let shows = |host: &str, flags: &str, expected: serde_json::Value| {
         wait_until(&expected.to_string(), || {
-            container(
-                &rig.sgpu(host, "bob", &format!("containers {flags} --json")).json(),
-                "serve",
-                keys,
-            ) == expected
+            let ran = rig.sgpu(host, "bob", &format!("containers {flags} --json"));
+            container(&ran.json(), "serve", keys) == expected
         });
     };
     shows("dgx1", "", json!(["alice", "job", job, [0], false, [], "dgx1"]));

@@ -151,7 +151,7 @@ fn a_reboot_ends_the_run_that_it_cut_and_the_requeue_is_another() {
     );
     let before = rig.running("dgx1", &job, 6.0);
     daemon.stop(Signal::SIGKILL);
-    rig.control("stop", "dgx1");
+    rig.control("crash", "dgx1");
     let boot = "cat /proc/sys/kernel/random/uuid >/run/boot_id && mount --bind /run/boot_id /proc/sys/kernel/random/boot_id";
     succeed(&mut rig.command("dgx1", "root", &["sh", "-c", boot]));
     rig.slurm("scontrol update node=dgx1 state=down reason=reboot");
@@ -160,8 +160,10 @@ fn a_reboot_ends_the_run_that_it_cut_and_the_requeue_is_another() {
 
     let _daemon = rig.daemon("dgx1");
     rig.runs_when("dgx1", &job, "the first run's end", |runs| runs[0]["end"].is_string());
+    // No machine is back so soon that its belated Epilog could pass for the run's end.
+    wait_until("the node to have been down", || now() > down + 5.0);
     rig.control("start", "dgx1");
-    rig.slurm("scontrol update node=dgx1 state=resume");
+    wait_until("an idle node", || rig.slurm("sinfo -h -p main -n dgx1 -o %T").trim() == "idle");
     rig.slurm(&format!("scontrol update job {job} StartTime=now"));
     let runs = rig.ended_runs("dgx1", &job, 2);
     assert!(
@@ -169,7 +171,9 @@ fn a_reboot_ends_the_run_that_it_cut_and_the_requeue_is_another() {
             && number(&runs[0]["gpu_seconds"]) >= number(&before["gpu_seconds"]),
         "{runs}"
     );
-    assert_eq!(runs[1]["state"], "COMPLETED");
+    // Slurm's order to kill the first run sometimes reaches the second.
+    rig.await_state(&job, runs[1]["state"].as_str().unwrap());
+    assert_eq!(each(&runs, "restarts"), serde_json::json!([0, 1]));
     rig.report("dgx1");
     rig.sgpu("dgx1", "root", "admin check").ok();
 }
@@ -190,6 +194,11 @@ fn the_controller_goes_down_and_comes_back_with_job_ids_from_one() {
     fs::create_dir(rig.path("rig/state")).unwrap();
     rig.control("start", "slurmctld");
     rig.runs_when("dgx1", &job, "its end", |runs| runs[0]["end"].is_string());
+    // The controller has the old step killed when slurmd registers, and would hit its namesake.
+    rig.control("stop", "dgx1");
+    rig.control("start", "dgx1");
+    let steps = rig.path("rig/dgx1/spool/dgx1_1.*");
+    wait_until("no step", || glob::glob(steps.to_str().unwrap()).unwrap().next().is_none());
     // slurmd refuses an id that it has lately revoked.
     rig.control("stop", "dgx1");
     fs::remove_file(rig.path("rig/dgx1/spool/cred_state")).ok();

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -99,8 +100,10 @@ impl Rig {
         command.env("LD_LIBRARY_PATH", &*NVML).env("NVML_STANDIN_STATE", "/run/gpus/state");
         let daemon = Service::start(&mut command, self.path(&format!("{host}.log")));
         wait_until("the daemon", || {
+            // Until it listens, a collector would answer in its place.
+            let listens = UnixStream::connect(self.run_file(host, "sgpu/sgpu.sock")).is_ok();
             let ran = self.sgpu(host, "root", "history");
-            ran.code == Some(0) && !ran.err.contains("still starting")
+            listens && ran.code == Some(0) && !ran.err.contains("still starting")
         });
         daemon
     }
