@@ -127,10 +127,16 @@ mod with_engines {
                     .unwrap()
                     .starts_with(&[json!("61101"), json!("61102")])
         });
-        let through_daemon = run(sgpu(&["containers", "--json"]).env_remove("DOCKER_HOST")).json();
-        for (name, fields) in &expected {
-            assert_eq!(&container(&through_daemon, name, keys), fields, "{name}");
-        }
+        // The first readings reach back to before the work began.
+        let through_daemon = wait_for("every container's figures", || {
+            let listing = run(sgpu(&["containers", "--json"]).env_remove("DOCKER_HOST")).json();
+            let wrong =
+                expected.iter().find(|(name, fields)| container(&listing, name, keys) != *fields);
+            wrong
+                .inspect(|(name, _)| eprintln!("{}", container(&listing, name, keys)))
+                .is_none()
+                .then_some(listing)
+        });
         says(&succeed(&mut sgpu(&["gpus"])), &["train", "tiny:1", "61101"]);
         daemon.stop(nix::sys::signal::Signal::SIGTERM);
         assert!(
