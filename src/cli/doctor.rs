@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::flags::Output;
+use super::flags::{self, Output};
 use super::probe::Probe;
 use crate::api::client::{Collector, Source};
 use crate::api::identity::Identity;
@@ -55,8 +55,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
             Ok((node, status.unwrap_or_default()))
         });
     let conf = Conf::of(&config.slurm).unwrap_or_default();
-    let name =
-        config.node.clone().or(conf.node_of_host(&nix::unistd::gethostname()?.to_string_lossy()));
+    let name = flags::slurm_node(config, &conf)?;
     let slurm_gpus = name.map(|node| conf.gres(&node, None).gpus.len());
     let has_gpus = slurm_gpus > Some(0) || Path::new("/dev/nvidia0").exists();
     let is_node = has_gpus

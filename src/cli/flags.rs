@@ -13,6 +13,7 @@ use crate::config::Config;
 use crate::model::{Coverage, JobId, RunFilter, Scope, State, Uid, UnixMs, Zone};
 use crate::output::{self, Format, Printer};
 use crate::process::user_name;
+use crate::slurm::conf::Conf;
 use crate::slurm::{hostlist, state_from_flag};
 use crate::when;
 
@@ -166,6 +167,11 @@ pub fn host() -> Result<String> {
         .next()
         .unwrap_or_default()
         .to_owned())
+}
+
+/// This host's name in Slurm, if it is a node.
+pub fn slurm_node(config: &Config, conf: &Conf) -> Result<Option<String>> {
+    Ok(config.node.clone().or(conf.node_of_host(&nix::unistd::gethostname()?.to_string_lossy())))
 }
 
 pub fn caller() -> Uid {

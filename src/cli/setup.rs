@@ -135,8 +135,7 @@ fn plan(path: &Path, config: &Config) -> Result<Vec<Wanted>> {
 /// None on a host with no GPU, and where they go by UUID.
 fn gpu_map(path: &Path, config: &Config) -> Result<Option<Wanted>> {
     let conf = Conf::of(&config.slurm)?;
-    let node =
-        config.node.clone().or(conf.node_of_host(&nix::unistd::gethostname()?.to_string_lossy()));
+    let node = flags::slurm_node(config, &conf)?;
     let Some(gres) = node.map(|node| conf.gres(&node, None)).filter(|gres| !gres.gpus.is_empty())
     else {
         return Ok(None);

@@ -49,11 +49,7 @@ pub fn survey(config: &Config, wanted: &Wanted) -> Result<Survey> {
     let conf = Conf::of(&config.slurm).unwrap_or_default();
     let own = config.cluster.clone().or(conf.cluster());
     let host = super::flags::host()?;
-    let host = config
-        .node
-        .clone()
-        .or(conf.node_of_host(&nix::unistd::gethostname()?.to_string_lossy()))
-        .unwrap_or(host);
+    let host = super::flags::slurm_node(config, &conf)?.unwrap_or(host);
 
     let named = |name: &String| {
         config.clusters.iter().find(|each| each.name == *name).cloned().unwrap_or(Cluster {

@@ -229,13 +229,12 @@ impl Service<'_> {
                 Err(_) if !has_gpus => Vec::new(),
                 Err(error) => bail!(self.place_of("command").say(error)),
             };
-        let is_shell = |word: &String| ["sh", "bash"].contains(&shell::base_name(word));
         if has_gpus {
             remarks.warnings.extend(slips);
             if self.image.is_official
                 && self.image.server != Some(Server::Sglang)
                 && self.node.get("entrypoint").is_none()
-                && words.first().is_some_and(is_shell)
+                && words.first().is_some_and(|word| shell::is_shell(word))
             {
                 self.warn("command", "its image hands the command to the server, not to a shell: put the shell in `entrypoint`", remarks);
             }
@@ -264,7 +263,7 @@ impl Service<'_> {
             }
             return Ok(None);
         };
-        let is_script = words.windows(2).any(|pair| is_shell(&pair[0]) && pair[1] == "-c");
+        let is_script = words.windows(2).any(|pair| shell::is_shell(&pair[0]) && pair[1] == "-c");
         let program = Program { words, environment: self.environment.clone() };
         let launch = Launch { server, program, place_of: &|_| &self.node.place };
         // A script may hand its arguments on to the server, but `sh -c` runs only the first.

@@ -47,6 +47,10 @@ pub fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
+pub fn is_shell(word: &str) -> bool {
+    matches!(base_name(word), "sh" | "bash" | "dash" | "ash" | "zsh")
+}
+
 /// The programs that `is_wanted` picks, from within `sh -c` too. With `is_open`, a variable that
 /// is not in the environment is unknown, since the image may set it.
 pub fn programs(
@@ -80,9 +84,8 @@ fn assignment(word: &str) -> Option<(String, String)> {
 
 /// The words from the script on, if this is `sh -c SCRIPT`, perhaps behind a wrapper.
 fn script_of(words: &[String]) -> Option<&[String]> {
-    let is_shell =
-        |word: &String| matches!(base_name(word), "sh" | "bash" | "dash" | "ash" | "zsh");
-    let (mut rest, mut has_script) = (&words[words.iter().position(is_shell)? + 1..], false);
+    let (mut rest, mut has_script) =
+        (&words[words.iter().position(|word| is_shell(word))? + 1..], false);
     while let Some(option) = rest.first().filter(|word| word.starts_with(['-', '+'])) {
         let is_short = !option.starts_with("--");
         has_script |= is_short && option.contains('c');
