@@ -51,7 +51,7 @@ fn a_container_that_vanishes_midway_spoils_no_other() {
             write!(client, "HTTP/1.0 {status} -\r\n\r\n{body}").unwrap();
         }
     });
-    std::os::unix::fs::symlink(SGPU, node.path("container-inspect")).unwrap();
+    std::os::unix::fs::symlink(&*SGPU, node.path("container-inspect")).unwrap();
     let mut alias = std::process::Command::new(node.path("container-inspect"));
     alias.envs(node.command(&[]).get_envs().filter_map(|(name, value)| Some((name, value?))));
     says(&succeed(&mut alias), &["\nbb ", r"\u{1b}[31m"]);
@@ -157,7 +157,7 @@ mod with_engines {
             "{table}"
         );
 
-        succeed(Command::new("install").arg(SGPU).arg(node.path("sgpu")));
+        succeed(Command::new("install").arg(&*SGPU).arg(node.path("sgpu")));
         let mut stranger = Command::new(node.path("sgpu"));
         stranger
             .arg("containers")

@@ -94,7 +94,7 @@ fn a_state_folder_that_cannot_be_made_fails_nothing() {
 #[test]
 fn the_script_finds_the_binary_beside_itself() {
     let node = Node::new("", "");
-    symlink(SGPU, node.path("sgpu")).unwrap();
+    symlink(&*SGPU, node.path("sgpu")).unwrap();
     harmless("a working binary", &mut script(&node));
     assert_eq!(spooled(&node), 1);
 }
@@ -123,7 +123,7 @@ fn a_full_or_read_only_disk_fails_nothing() {
         fs::create_dir(node.path("state")).unwrap();
         let mut command = Command::new("unshare");
         command.args(["--mount", "sh", "-c", &format!("{prepare} && exec \"$1\" hook prolog")]);
-        command.arg(node.path("state")).arg(SGPU);
+        command.arg(node.path("state")).arg(&*SGPU);
         command.env("SGPU_CONFIG", node.path("sgpu.toml")).env("SLURM_JOB_ID", "7");
         harmless(case, &mut command);
         says(&run(&mut command).err, &["cannot write"]);

@@ -156,7 +156,7 @@ fn the_deb_runs_the_main_job_and_its_removal_harms_nothing() {
 #[test]
 fn cargos_programs_run_the_main_job() {
     let built = std::env::var_os("SGPU_INSTALLED")
-        .map_or(Path::new(SGPU).with_file_name(""), PathBuf::from);
+        .map_or(Path::new(&*SGPU).with_file_name(""), PathBuf::from);
     let install = |site: &Path| {
         succeed(
             Command::new("install")

@@ -323,7 +323,7 @@ fn the_graph_opens_with_the_past_follows_a_resize_and_restores_the_terminal() {
     let _daemon = node.start();
     node.hook("prolog", 7, "3");
     node.run_when(7, "a past", |run| number(&run["gpu_seconds"]) > 10.0);
-    std::os::unix::fs::symlink(SGPU, node.path("gpu-graph")).unwrap();
+    std::os::unix::fs::symlink(&*SGPU, node.path("gpu-graph")).unwrap();
     let mut command = Command::new(node.path("gpu-graph"));
     command
         .args(["-i", "0.1"])

@@ -22,7 +22,7 @@ impl Rig {
         fs::create_dir_all(rig.path("rig/etc/sgpu")).unwrap();
         symlink("/run/sgpu.toml", rig.path("rig/etc/sgpu/sgpu.toml")).unwrap();
         // A copy made by this process would be open for writing in the children of other tests.
-        let programs = [SGPU.into(), repo("slurm/sgpu-hook"), repo("tests/rig/gpu-work")];
+        let programs = [SGPU.as_str().into(), repo("slurm/sgpu-hook"), repo("tests/rig/gpu-work")];
         succeed(Command::new("install").args(programs).arg(rig.path("")));
         let hook = rig.path("sgpu-hook");
         let mut up = rig.script("up", &[]);

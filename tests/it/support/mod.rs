@@ -23,7 +23,10 @@ pub use postgres::Postgres;
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub const SGPU: &str = env!("CARGO_BIN_EXE_sgpu");
+/// The program under test. `SGPU_TEST_PROGRAM` names another build, such as an earlier release.
+pub static SGPU: LazyLock<String> = LazyLock::new(|| {
+    std::env::var("SGPU_TEST_PROGRAM").unwrap_or(env!("CARGO_BIN_EXE_sgpu").to_owned())
+});
 
 pub fn repo(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)

@@ -28,7 +28,7 @@ impl Node {
 
     /// It reaches neither Slurm nor this machine's own Docker.
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(SGPU);
+        let mut command = Command::new(&*SGPU);
         command.args(arguments).env_clear().env("TZ", "UTC").env("PATH", self.folder.path());
         command
             .env("SGPU_CONFIG", self.path("sgpu.toml"))
