@@ -99,7 +99,7 @@ fn the_deb_runs_the_main_job_and_its_removal_harms_nothing() {
     let install = |site: &Path| {
         let built = std::env::var_os("SGPU_PACKAGES").map_or_else(
             || {
-                succeed(Command::new(repo("deploy/package")).arg(site).env("SGPU_BINARY", SGPU));
+                succeed(Command::new(repo("deploy/package")).arg(site).env("SGPU_BINARY", &*SGPU));
                 site.to_owned()
             },
             PathBuf::from,
