@@ -1,0 +1,55 @@
+//! Checks of the collector, and of the credentials that reach it.
+
+use anyhow::Context;
+
+use super::{DEADLINE, Doctor, Outcome};
+use crate::api::client::Collector;
+use crate::api::identity::Identity;
+use crate::api::{LiveQuestion, Question, Reply};
+use crate::exec;
+use crate::model::Scope;
+
+impl Doctor<'_> {
+    pub(super) fn munge(&self) -> Outcome {
+        let settings = &self.config.collector;
+        if settings.urls().is_empty() || settings.key_file.is_some() {
+            return Ok(None);
+        }
+        let settings = settings.clone();
+        let round_trip = crate::api::blocking(move || {
+            let identity = Identity::new(&settings)?;
+            identity.check("", &identity.sign("", &[], None)?).map(drop)
+        });
+        let outcome = exec::wait(async { tokio::time::timeout(DEADLINE, round_trip).await? });
+        outcome.context("start munged, or set `key_file` under [collector]")?;
+        Ok(Some("credentials can be made and read".to_owned()))
+    }
+
+    pub(super) fn collector(&self) -> Outcome {
+        self.told("collector", "")?;
+        let settings = &self.config.collector;
+        // Only root can read the key; the daemon has spoken for the others.
+        if settings.urls().is_empty()
+            || (settings.key_file.is_some() && !nix::unistd::geteuid().is_root())
+        {
+            return Ok(self
+                .status()
+                .filter(|_| !settings.urls().is_empty())
+                .map(|_| "the daemon has no trouble with it".to_owned()));
+        }
+        let (collector, question) = (
+            Collector::new(settings)?.context("it has no `url`")?,
+            LiveQuestion { scope: Scope::default() },
+        );
+        let reply: Reply<<LiveQuestion as Question>::Answer> =
+            exec::wait(collector.post(LiveQuestion::ROUTE, &question, None, DEADLINE)).context(
+                "check `url` under [collector], and `systemctl status sgpu-collector` there",
+            )?;
+        let lacking = crate::output::lacking(&reply.coverage, self.config.timezone)
+            .filter(|_| settings.listen.is_some() && !self.is_node);
+        lacking.map_or(Ok(()), |lacking| {
+            Err(anyhow::anyhow!("{lacking}: run `sgpu doctor` there, or `sgpu admin retire` them"))
+        })?;
+        Ok(Some(format!("it answers, for {} nodes", reply.answer.nodes.len())))
+    }
+}

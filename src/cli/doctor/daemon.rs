@@ -1,0 +1,78 @@
+//! Checks of the daemon and of what it reads: the driver, the disk, the clock and containers.
+
+use anyhow::{Context, bail, ensure};
+
+use super::{Doctor, Outcome};
+use crate::cli::probe::Probe;
+use crate::container;
+
+const LEAST_FREE_MIB: u64 = 256;
+
+impl Doctor<'_> {
+    pub(super) fn daemon(&self) -> Outcome {
+        match &self.daemon {
+            Ok((node, _)) => Ok(Some(format!("it answers, as node {node}"))),
+            Err(error) if self.is_node || self.config.collector.key_file.is_some() => {
+                bail!("{error:#}; as a service: `systemctl enable --now sgpu`")
+            }
+            Err(_) => Ok(None),
+        }
+    }
+
+    pub(super) fn driver(&self) -> Outcome {
+        if !self.is_node {
+            return Ok(None);
+        }
+        if let Some(status) = self.status() {
+            self.told("dcgm", "")?;
+            self.told("gpus", "")?;
+            let seen = status.devices().count();
+            if let Some(listed) = self.slurm_gpus.filter(|listed| *listed > seen) {
+                bail!(
+                    "gres.conf lists {listed} GPUs, and the driver shows {seen}: look for an XID in `dmesg`, or correct gres.conf"
+                );
+            }
+            return Ok(Some(format!("{} GPUs are read", status.gpus.len())));
+        }
+        let (gpus, problems) = Probe::new().read();
+        ensure!(problems.is_empty(), "{}", problems.join(". "));
+        Ok(Some(format!("{} GPUs can be read", gpus.len())))
+    }
+
+    pub(super) fn disk(&self) -> Outcome {
+        self.told("store", "")?;
+        let folder = &self.config.state_dir;
+        let disk = folder
+            .ancestors()
+            .find_map(|each| nix::sys::statvfs::statvfs(each).ok())
+            .context("the state folder's disk cannot be found")?;
+        let free_mib = (disk.blocks_available() * disk.fragment_size()) >> 20;
+        ensure!(
+            free_mib >= LEAST_FREE_MIB,
+            "only {free_mib} MiB are free for {}: make room, or set another `state_dir`",
+            folder.display()
+        );
+        Ok(Some(format!("{} GiB are free for {}", free_mib >> 10, folder.display())))
+    }
+
+    pub(super) fn clock(&self) -> Outcome {
+        self.told("clock", "the books keep the wall clock's time")
+    }
+
+    pub(super) fn containers(&self) -> Outcome {
+        // The daemon's view is the one that is recorded.
+        let (count, problems) = match self.status() {
+            Some(status) => (status.containers.len(), status.engine_problems.clone()),
+            None => {
+                let survey = container::survey(&self.config.containers);
+                (survey.found.len(), survey.problems)
+            }
+        };
+        ensure!(
+            problems.is_empty(),
+            "{}. To do without it, set `sockets = []` under [containers]",
+            problems.join(". ")
+        );
+        Ok(Some(format!("every engine that is here answers, with {count} containers")))
+    }
+}
