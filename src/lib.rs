@@ -32,7 +32,9 @@ mod schedule;
 mod clock;
 mod config;
 mod exec;
+mod listen;
 mod model;
+mod systemd;
 mod tls;
 mod when;
 

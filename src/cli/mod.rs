@@ -33,7 +33,7 @@ use crate::config::{Config, PATH_VARIABLE};
 use crate::model::UsageError;
 use crate::output::inert;
 use crate::slurm::LIVE_COMMAND;
-use crate::{collector, container, daemon, gpu, hook};
+use crate::{container, gpu, hook, systemd};
 
 /// Per-job GPU accounting for Slurm. With no command: the queue with its GPUs, and what is free.
 #[derive(Parser)]
@@ -137,8 +137,12 @@ fn run(cli: Cli, first_word: Option<&str>) -> Result<()> {
     if let Some(flag) = first_word.filter(|word| word.starts_with('-') && cli.command.is_some()) {
         return Err(UsageError(format!("put {flag} after the command's name")).into());
     }
-    let config =
-        Config::load(cli.config.filter(|path| !path.is_empty()).map(PathBuf::from).as_deref())?;
+    let mut config =
+        Config::load(cli.config.filter(|path| !path.is_empty()).map(PathBuf::from).as_deref());
+    if matches!(cli.command, Some(Command::Daemon | Command::Collector)) {
+        config = config.map_err(systemd::needs_admin);
+    }
+    let config = config?;
     match cli.command {
         None => queue::run(&cli.queue, &config),
         Some(Command::Free(args)) => free::run(&args, &config),
@@ -154,8 +158,8 @@ fn run(cli: Cli, first_word: Option<&str>) -> Result<()> {
         Some(Command::Report(args)) => report::run(&args, &config),
         Some(Command::Stream(args)) => stream::run(&args, &config),
         Some(Command::Web(args)) => web::run(&args, config),
-        Some(Command::Daemon) => serve::run(daemon::serve(config)),
-        Some(Command::Collector) => serve::run(collector::serve(config)),
+        Some(Command::Daemon) => serve::daemon(config),
+        Some(Command::Collector) => serve::collector(config),
         Some(Command::Setup(args)) => setup::run(&args, &config),
         Some(Command::Doctor(args)) => doctor::run(&args, &config),
         Some(Command::Completions { shell }) => {
@@ -178,7 +182,8 @@ fn fail(error: &anyhow::Error) -> ExitCode {
         return ExitCode::SUCCESS;
     }
     tell(&format!("{error:#}"));
-    ExitCode::from(if error.is::<UsageError>() { 2 } else { 1 })
+    let usual = if error.is::<UsageError>() { 2 } else { 1 };
+    ExitCode::from(systemd::exit_code(error).unwrap_or(usual))
 }
 
 fn tell(message: &str) {

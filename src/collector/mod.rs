@@ -12,18 +12,20 @@ use axum::http::StatusCode;
 use axum::routing::post;
 use axum::{Json, Router};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio::net::{TcpSocket, lookup_host};
+use tokio::net::{TcpListener, TcpSocket};
+use tokio_rustls::TlsAcceptor;
 
 use crate::api::identity::Identity;
 use crate::api::server::{self, Asked};
 use crate::api::service::{self, Host};
 use crate::api::{PUSH, RETIRE, Refusal, Retirement};
-use crate::config::Config;
+use crate::config::{self, Config};
 use crate::duties;
 use crate::home::{self, Home};
 use crate::model::{Ack, Batch, Uid};
 use crate::store::{NameTaken, Place};
-use crate::tls;
+use crate::systemd::{self, notify};
+use crate::{listen, tls};
 use lookout::Lookout;
 use writer::Writer;
 
@@ -35,19 +37,42 @@ struct Desk {
     lookout: Lookout,
 }
 
+/// What the config says of how to listen, checked.
+struct Endpoint {
+    listen: String,
+    identity: Identity,
+    tls: Option<TlsAcceptor>,
+}
+
+impl Endpoint {
+    fn new(settings: &config::Collector) -> Result<Self> {
+        let listen = settings.listen.clone().context(
+            "nothing says where to listen: set `listen = \"0.0.0.0:9410\"` under [collector]",
+        )?;
+        listen::check_form(&listen)?;
+        let identity = Identity::new(settings)?;
+        let tls = match (&settings.cert_file, &settings.cert_key_file) {
+            (None, None) => None,
+            (Some(chain), Some(key)) => Some(Arc::new(tls::server(chain, key)?).into()),
+            _ => anyhow::bail!("TLS needs both `cert_file` and `cert_key_file`"),
+        };
+        Ok(Self { listen, identity, tls })
+    }
+
+    async fn bind(&self) -> Result<TcpListener> {
+        let address = listen::resolve(&self.listen).await?;
+        listen::warn_if_unreachable(&self.listen, address);
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        Ok(socket.listen(4096)?)
+    }
+}
+
 pub async fn serve(config: Config) -> Result<()> {
-    let (stop, settings) = (home::stop_signal()?, &config.collector);
-    let listen = settings
-        .listen
-        .as_deref()
-        .context("nothing says where to listen: set `listen = \"HOST:9410\"` under [collector]")?;
-    let identity = Identity::new(settings)?;
-    let tls = match (&settings.cert_file, &settings.cert_key_file) {
-        (None, None) => None,
-        (Some(chain), Some(key)) => Some(Arc::new(tls::server(chain, key)?).into()),
-        _ => anyhow::bail!("TLS needs both `cert_file` and `cert_key_file`"),
-    };
-    let place = Place::of_collector(&config)?;
+    let stop = home::stop_signal()?;
+    let endpoint = Endpoint::new(&config.collector).map_err(systemd::needs_admin)?;
+    let place = Place::of_collector(&config).map_err(systemd::needs_admin)?;
     let _home =
         matches!(place, Place::File(_)).then(|| Home::claim(&config, "collector")).transpose()?;
     // Each node that waits its turn holds a connection.
@@ -59,16 +84,12 @@ pub async fn serve(config: Config) -> Result<()> {
         writer: Writer::start(place.clone(), &config).await?,
         lookout: Lookout::start(&config).await,
     });
-    let bind = async {
-        let address = lookup_host(listen).await?.next().context("it has no address")?;
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        anyhow::Ok(socket.listen(4096)?)
-    };
-    let listener =
-        bind.await.with_context(|| format!("cannot listen at {listen}: set another `listen`"))?;
-    duties::start(&config, place.clone(), None, desk.lookout.cluster.clone())?;
+    let listener = endpoint
+        .bind()
+        .await
+        .with_context(|| format!("cannot listen at {}: set another `listen`", endpoint.listen))?;
+    duties::start(&config, place.clone(), None, desk.lookout.cluster.clone())
+        .map_err(systemd::needs_admin)?;
     tracing::info!("collecting into {place}, and answering at {}", listener.local_addr()?);
 
     let own = Arc::clone(&desk);
@@ -82,10 +103,12 @@ pub async fn serve(config: Config) -> Result<()> {
         .route(RETIRE, post(retire))
         .with_state(desk)
         .merge(questions);
+    notify::ready();
     tokio::select! {
-        () = server::serve_remote(listener, tls, identity, routes) => {}
+        () = server::serve_remote(listener, endpoint.tls, endpoint.identity, routes) => {}
         () = stop => {}
     }
+    notify::stopping();
     // What is not yet committed is not acknowledged, and will be sent again.
     tracing::info!("stopped");
     Ok(())

@@ -16,7 +16,7 @@ use tokio::sync::watch;
 use crate::api::server;
 use crate::api::service::Health;
 use crate::config::Metrics;
-use crate::metrics;
+use crate::{listen, metrics};
 
 const RETRY: Duration = Duration::from_secs(5);
 
@@ -44,7 +44,7 @@ async fn serve(address: String, health: watch::Receiver<Health>, names_jobs: boo
     };
     let mut has_warned = false;
     let listener = loop {
-        match TcpListener::bind(&address).await {
+        match bind(&address).await {
             Ok(listener) => break listener,
             Err(error) if !std::mem::replace(&mut has_warned, true) => tracing::warn!(
                 "cannot serve metrics at {address}, and will keep trying: {error}. Stop what listens there, such as dcgm-exporter, or set another `listen` under [metrics]"
@@ -61,6 +61,13 @@ async fn serve(address: String, health: watch::Receiver<Health>, names_jobs: boo
         Router::new().route("/metrics", get(move || std::future::ready(scrape()))),
     )
     .await;
+}
+
+async fn bind(setting: &str) -> anyhow::Result<TcpListener> {
+    let address = listen::resolve(setting).await?;
+    let listener = TcpListener::bind(address).await?;
+    listen::warn_if_unreachable(setting, address);
+    Ok(listener)
 }
 
 async fn keep_job_map(folder: PathBuf, mut health: watch::Receiver<Health>, names_jobs: bool) {

@@ -1,0 +1,88 @@
+//! Finds a folder that the unit's sandbox hides or makes read-only, before anything is written there.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use procfs::process::{MountInfo, Process};
+
+/// Refuses a path at which the service cannot keep files. `setting` is how the config names it.
+pub fn check_writable(path: &Path, setting: &str, unit: &str) -> Result<()> {
+    if !super::is_supervising() {
+        return Ok(());
+    }
+    // If the mounts cannot be read, the first write reports what is wrong.
+    let Ok(mounts) = Process::myself().and_then(|own| own.mountinfo()) else { return Ok(()) };
+    let shown = path.display();
+    match obstacle(&resolve_links(path), &mounts.0) {
+        None => Ok(()),
+        Some(Obstacle::PrivateTmp) => bail!(
+            "{shown} is in the service's private temporary folder (PrivateTmp), which nobody else sees \
+             and systemd deletes at every stop. Set {setting} to a lasting place, such as under /var/lib or /srv"
+        ),
+        Some(Obstacle::ReadOnly) => bail!(
+            "{shown} is mounted read-only for this service (ProtectSystem or ProtectHome). Set {setting} \
+             to another place, or make the folder and add `ReadWritePaths={shown}` under [Service] with \
+             `systemctl edit {unit}`"
+        ),
+    }
+}
+
+#[derive(Debug, PartialEq)]
+enum Obstacle {
+    PrivateTmp,
+    ReadOnly,
+}
+
+/// Resolves the part of the path that exists already.
+fn resolve_links(path: &Path) -> PathBuf {
+    let resolve = |ancestor: &Path| {
+        Some(ancestor.canonicalize().ok()?.join(path.strip_prefix(ancestor).ok()?))
+    };
+    path.ancestors().find_map(resolve).unwrap_or_else(|| path.to_owned())
+}
+
+fn obstacle(path: &Path, mounts: &[MountInfo]) -> Option<Obstacle> {
+    // Of several mounts on one folder, the last is on top, and `max_by_key` gives the last.
+    let mount = mounts
+        .iter()
+        .filter(|mount| path.starts_with(&mount.mount_point))
+        .max_by_key(|mount| mount.mount_point.components().count())?;
+    if mount.root.contains("/systemd-private-") {
+        return Some(Obstacle::PrivateTmp);
+    }
+    // A file system that is itself read-only, as after a disk error, is not the sandbox's doing.
+    if mount.mount_options.contains_key("ro") && !mount.super_options.contains_key("ro") {
+        return Some(Obstacle::ReadOnly);
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_topmost_mount_over_a_path_decides() {
+        let mounts = [
+            "1 0 254:0 / / rw - ext4 /dev/vda rw",
+            "2 1 0:30 / /tmp rw - tmpfs tmpfs rw",
+            "3 2 0:30 /systemd-private-1a-sgpu.service-x/tmp /tmp rw - tmpfs tmpfs rw",
+            "4 3 0:30 /shared /tmp/shared rw - tmpfs tmpfs rw",
+            "5 1 254:0 /usr /usr ro - ext4 /dev/vda rw",
+            "6 5 254:0 /usr/local/reports /usr/local/reports rw - ext4 /dev/vda rw",
+            "7 1 254:16 / /broken ro - ext4 /dev/vdb ro",
+        ]
+        .map(|line| MountInfo::from_line(line).unwrap());
+        for (path, expected) in [
+            ("/var/lib/sgpu", None),
+            ("/tmp/reports", Some(Obstacle::PrivateTmp)),
+            ("/tmp/shared/reports", None),
+            ("/tmpfiles", None),
+            ("/usr/local/sgpu", Some(Obstacle::ReadOnly)),
+            ("/usr/local/reports/gpu", None),
+            ("/broken/sgpu", None),
+        ] {
+            assert_eq!(obstacle(Path::new(path), &mounts), expected, "{path}");
+        }
+    }
+}
