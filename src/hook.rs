@@ -3,18 +3,28 @@
 
 use std::ffi::OsString;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use nix::sys::statvfs::statvfs;
 
 use crate::clock;
 use crate::config::{Config, PATH_VARIABLE};
 use crate::model::HookKind;
 use crate::slurm::spool::{Note, Spool};
+use crate::store::NODE_FILE;
 
 const DEADLINE: Duration = Duration::from_millis(500);
+/// With no daemon, hooks of jobs without GPUs are kept only while the spool is shorter than this.
+const SHORT_SPOOL_FILES: usize = 100;
+/// Past this, hooks of GPU jobs are kept only for a daemon that has run here, while there is room.
+const LONG_SPOOL_FILES: usize = 10_000;
+/// What is left of a disk for the jobs: this percentage, or these amounts if they are smaller.
+const RESERVE_PERCENT: u64 = 2;
+const RESERVE_BYTES: u64 = 256 << 20;
+const RESERVE_INODES: u64 = 50_000;
 
 /// Does the work on a thread that is left behind if a file system or a pipe blocks it.
 pub fn run(arguments: Vec<OsString>) {
@@ -50,7 +60,42 @@ fn record(arguments: &[OsString]) -> Result<()> {
     let note = Note::from_environment(kind, clocks, clock::boot_id());
     note.hook()?;
     let state_dir = Config::state_dir_despite_errors(config.as_deref());
-    Spool::new(&state_dir)
-        .write(&note)
-        .with_context(|| format!("cannot write under {}", state_dir.display()))
+    let spool = Spool::new(&state_dir);
+    if spool.has_listener() || should_wait_for_daemon(&note, &spool, &state_dir)? {
+        spool
+            .write(&note)
+            .with_context(|| format!("cannot write under {}", state_dir.display()))?;
+    }
+    Ok(())
+}
+
+/// Nothing empties the spool of a node without a daemon, and that is every node without GPUs.
+fn should_wait_for_daemon(note: &Note, spool: &Spool, state_dir: &Path) -> Result<bool> {
+    if !note.names_gpus() {
+        return Ok(!spool.has_at_least(SHORT_SPOOL_FILES));
+    }
+    let obstacle = if !state_dir.join(NODE_FILE).exists() {
+        "no daemon has ever run on this node"
+    } else if is_nearly_full(state_dir) {
+        "the daemon is not running and the disk is nearly full"
+    } else {
+        return Ok(true);
+    };
+    if spool.has_at_least(LONG_SPOOL_FILES) {
+        bail!(
+            "{LONG_SPOOL_FILES} hooks are waiting under {} and {obstacle}, so this one is not kept: start `sgpu daemon`",
+            state_dir.display()
+        );
+    }
+    Ok(true)
+}
+
+fn is_nearly_full(folder: &Path) -> bool {
+    let Ok(disk) = statvfs(folder) else { return false };
+    // A file system that does not count its inodes reports a total of 0, and so is never low.
+    let is_low = |free: u64, total: u64, reserve: u64| {
+        free < reserve.min(total.saturating_mul(RESERVE_PERCENT) / 100)
+    };
+    is_low(disk.blocks_available(), disk.blocks(), RESERVE_BYTES / disk.fragment_size().max(1))
+        || is_low(disk.files_available(), disk.files(), RESERVE_INODES)
 }

@@ -57,6 +57,10 @@ impl Note {
         self.variables.get(name).map_or("", String::as_str)
     }
 
+    pub fn names_gpus(&self) -> bool {
+        ["SLURM_JOB_GPUS", "CUDA_VISIBLE_DEVICES"].iter().any(|name| !self.get(name).is_empty())
+    }
+
     pub fn node(&self) -> Option<String> {
         text::word(self.get("SLURMD_NODENAME"))
     }
@@ -130,6 +134,15 @@ impl Spool {
     /// Where the daemon listens for word of a new file.
     pub fn bell(&self) -> PathBuf {
         self.state_dir.join("bell")
+    }
+
+    pub fn has_listener(&self) -> bool {
+        UnixDatagram::unbound().and_then(|bell| bell.connect(self.bell())).is_ok()
+    }
+
+    /// Reads no more of the folder than it must.
+    pub fn has_at_least(&self, files: usize) -> bool {
+        fs::read_dir(self.folder()).is_ok_and(|entries| entries.take(files).count() == files)
     }
 
     /// There is no fsync: a busy disk must not hold up a job, and the daemon commits within a second.

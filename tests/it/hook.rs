@@ -48,6 +48,62 @@ fn with_no_daemon_the_hooks_wait_for_one() {
     wait_until("an empty spool", || spooled(&node) == 0);
 }
 
+/// Stands for the hooks of a long time without a daemon.
+fn fill_spool(node: &Node, files: usize) {
+    fs::create_dir_all(node.path("state/spool")).unwrap();
+    for nth in 0..files {
+        fs::write(node.path(&format!("state/spool/{nth}.earlier")), "").unwrap();
+    }
+}
+
+fn hook_without_gpus(node: &Node, job: u32) -> Command {
+    let mut command = node.hook_command("prolog", job, "");
+    command.env_remove("SLURM_JOB_GPUS").env_remove("CUDA_VISIBLE_DEVICES");
+    command
+}
+
+#[test]
+fn a_node_without_gpus_or_a_daemon_keeps_only_a_few_hooks() {
+    let node = Node::new("", "");
+    fill_spool(&node, 95);
+    for job in 1..=20 {
+        assert_eq!(run(&mut hook_without_gpus(&node, job)).ok().err, "");
+    }
+    assert_eq!(spooled(&node), 100);
+}
+
+#[test]
+fn a_long_spool_keeps_gpu_hooks_only_for_a_daemon_that_has_run_here() {
+    let node = Node::new("gpu 0", "");
+    fill_spool(&node, 10_000);
+    says(&run(&mut node.hook_command("prolog", 6, "0")).ok().err, &["no daemon has ever run"]);
+    assert_eq!(spooled(&node), 10_000);
+
+    node.start().stop(nix::sys::signal::Signal::SIGTERM);
+    node.hook("prolog", 7, "0");
+    succeed(&mut hook_without_gpus(&node, 8));
+    node.hook("epilog", 7, "0");
+    assert_eq!(spooled(&node), 10_002);
+    let _daemon = node.start();
+    let run = node.run_when(7, "its end", |run| !run["end"].is_null());
+    assert_eq!([&run["start_known_by"], &run["end_known_by"]], ["hook", "hook"]);
+}
+
+#[cfg(feature = "rig")]
+#[test]
+fn a_long_spool_leaves_the_last_of_the_disk_to_the_jobs() {
+    let node = Node::new("", "");
+    fs::create_dir(node.path("state")).unwrap();
+    let script = "mount -t tmpfs -o nr_inodes=10100 none \"$0\" && cd \"$0\" && mkdir spool && \
+        touch sgpu.db && seq -f spool/%g 10000 | xargs touch && \"$1\" hook prolog && ls spool | wc -l";
+    let mut command = Command::new("unshare");
+    command.args(["--mount", "sh", "-c", script]).arg(node.path("state")).arg(&*SGPU);
+    command.env("SGPU_CONFIG", node.path("sgpu.toml"));
+    let ran = run(command.env("SLURM_JOB_ID", "7").env("SLURM_JOB_GPUS", "0")).ok();
+    assert_eq!(ran.out.trim(), "10000");
+    says(&ran.err, &["nearly full"]);
+}
+
 #[test]
 fn a_slip_elsewhere_in_the_config_loses_no_hook() {
     let node = Node::new("", "intervall = = 3");
