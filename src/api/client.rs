@@ -16,7 +16,8 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::identity::Identity;
 use super::questions::{Context, reply};
-use super::{IMPORT, Question, RELEASE, Reply, blocking};
+use super::threads::ThreadLimit;
+use super::{IMPORT, Question, RELEASE, Reply};
 use crate::config::{self, Config};
 use crate::exec::wait;
 use crate::model::{Import, Imported, Uid, Visible};
@@ -26,6 +27,8 @@ use crate::tls;
 const CONNECT_DEADLINE: Duration = Duration::from_secs(2);
 /// Beyond what a question may take, for a daemon to fall back on its own records.
 const FALLBACK: Duration = Duration::from_millis(700);
+/// A munged that hangs must leave a daemon the threads to answer from its own records.
+const SIGNING_THREADS: usize = 4;
 
 pub enum Source<'a> {
     /// This host's daemon or, if there is none, the collector.
@@ -151,6 +154,7 @@ pub struct Collector {
     current: AtomicUsize,
     client: Client,
     identity: Arc<Identity>,
+    signing: ThreadLimit,
 }
 
 impl Collector {
@@ -174,6 +178,7 @@ impl Collector {
             current,
             client: client.build()?,
             identity: Arc::new(Identity::new(settings)?),
+            signing: ThreadLimit::new(SIGNING_THREADS),
         }))
     }
 
@@ -193,7 +198,8 @@ impl Collector {
             async move {
                 let signed = body.clone();
                 let credential =
-                    timeout_at(end, blocking(move || identity.sign(route, &signed, user))).await;
+                    timeout_at(end, self.signing.run(move || identity.sign(route, &signed, user)))
+                        .await;
                 let request = self
                     .client
                     .post(format!("{url}{route}"))

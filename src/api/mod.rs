@@ -10,6 +10,7 @@ pub mod questions;
 mod review;
 pub mod server;
 pub mod service;
+mod threads;
 
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
@@ -56,7 +57,8 @@ impl IntoResponse for Refusal {
     }
 }
 
-/// Runs work that blocks, off the serving thread.
+/// Runs work that blocks, off the serving thread. Work that a request starts goes through
+/// `threads`, which keeps it from taking the whole pool.
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
 ) -> anyhow::Result<T> {

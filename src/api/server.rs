@@ -23,7 +23,8 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::identity::Identity;
-use super::{IMPORT, PUSH, Refusal, blocking};
+use super::threads::ThreadLimit;
+use super::{IMPORT, PUSH, Refusal};
 use crate::model::Uid;
 
 const MAX_HEADER_BYTES: usize = 16 << 10;
@@ -37,6 +38,8 @@ const MAX_REQUESTS: usize = 32;
 const MAX_STRANGERS: usize = 512;
 /// The same for scrapes and pages, which must leave the daemon its descriptors.
 const MAX_ANYONE: usize = 64;
+/// Anyone can make us check a credential, so that must leave threads for the known senders.
+const CHECKING_THREADS: usize = 8;
 const HEADER_DEADLINE: Duration = Duration::from_secs(5);
 const BODY_DEADLINE: Duration = Duration::from_secs(10);
 pub(super) const CONNECTION_DEADLINE: Duration = Duration::from_secs(30);
@@ -82,11 +85,15 @@ enum Peer {
 struct Limits {
     requests: Allowances,
     bytes: Semaphore,
+    checks: ThreadLimit,
 }
 
 fn guarded(routes: Router) -> Router {
-    let limits =
-        Limits { requests: Allowances::default(), bytes: Semaphore::new(MAX_BUFFERED_BYTES) };
+    let limits = Limits {
+        requests: Allowances::default(),
+        bytes: Semaphore::new(MAX_BUFFERED_BYTES),
+        checks: ThreadLimit::new(CHECKING_THREADS),
+    };
     routes.layer(from_fn_with_state(Arc::new(limits), admit))
 }
 
@@ -107,7 +114,7 @@ async fn admit(
     let (uid, sender) = match peer {
         Peer::Local(uid) => (uid, None),
         Peer::Remote(identity, known) => {
-            let sender = blocking(move || identity.check(&route, &credential)).await;
+            let sender = limits.checks.run(move || identity.check(&route, &credential)).await;
             let sender =
                 sender.map_err(|error| refusal(StatusCode::UNAUTHORIZED, &format!("{error:#}")))?;
             known.store(true, Ordering::Relaxed);

@@ -5,18 +5,20 @@ use std::time::Duration;
 
 use anyhow::Result;
 use axum::extract::State;
-use axum::http::StatusCode;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use axum::{Json, Router};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 
 use super::access::Access;
 use super::client::Collector;
 use super::questions::{Context, reply};
-use super::server::{Allowances, Asked};
+use super::server::Asked;
+use super::threads::{FairThreadLimit, SharedRefresh, ThreadLimit};
 use super::{
     ActsQuestion, ContainersQuestion, GpusQuestion, IMPORT, JobQuestion, LiveQuestion, Question,
-    RELEASE, Refusal, ReplayQuestion, Reply, ReviewQuestion, TimelineQuestion, blocking,
+    RELEASE, Refusal, ReplayQuestion, Reply, ReviewQuestion, TimelineQuestion,
 };
 use crate::clock;
 use crate::config::Config;
@@ -31,6 +33,12 @@ use crate::store::{Place, Store, damage};
 const MAX_QUERIES: usize = 4;
 /// So that one user's long queries leave room for others'.
 const MAX_QUERIES_EACH: usize = 2;
+/// A question with no more patience than this is a live view.
+const LIVE_PATIENCE: Duration = Duration::from_secs(1);
+/// How long a question waits for new containers, new readings, and the collector to catch up.
+const CONTAINERS_WAIT: Duration = Duration::from_secs(2);
+const READINGS_WAIT: Duration = Duration::from_millis(300);
+const RECORDS_WAIT: Duration = Duration::from_millis(600);
 const QUERY_DEADLINE: Duration = Duration::from_secs(20);
 /// How long a collector that the daemon already finds down is given.
 const LAST_CHANCE: Duration = Duration::from_secs(2);
@@ -97,8 +105,14 @@ struct Service {
     writer: Mutex<Option<Store>>,
     idle_stores: Mutex<Vec<Store>>,
     users: Mutex<Users>,
-    queries: Arc<Semaphore>,
-    queries_each: Allowances,
+    queries: FairThreadLimit,
+    /// Apart from the other queries, so that a live view never waits for a long one.
+    live_queries: FairThreadLimit,
+    imports: ThreadLimit,
+    releases: ThreadLimit,
+    new_containers: SharedRefresh,
+    new_readings: SharedRefresh,
+    new_records: SharedRefresh,
 }
 
 pub fn routes(place: Place, config: &Config, host: Host) -> Router {
@@ -113,8 +127,13 @@ pub fn routes(place: Place, config: &Config, host: Host) -> Router {
         writer: Mutex::default(),
         idle_stores: Mutex::default(),
         users: Mutex::new(Users::start()),
-        queries: Arc::new(Semaphore::new(MAX_QUERIES)),
-        queries_each: Allowances::default(),
+        queries: FairThreadLimit::new(MAX_QUERIES, MAX_QUERIES_EACH),
+        live_queries: FairThreadLimit::new(MAX_QUERIES, MAX_QUERIES_EACH),
+        imports: ThreadLimit::new(1),
+        releases: ThreadLimit::new(1),
+        new_containers: SharedRefresh::default(),
+        new_readings: SharedRefresh::default(),
+        new_records: SharedRefresh::default(),
     };
     let routes = [
         route::<RunFilter>,
@@ -140,21 +159,16 @@ pub fn routes(place: Place, config: &Config, host: Host) -> Router {
 async fn handle<Q: Question>(
     State(service): State<Arc<Service>>,
     Asked(caller, question): Asked<Q>,
-) -> Result<Json<Reply<Q::Answer>>, Refusal> {
+) -> Result<Response, Refusal> {
     // The first call starts the look-up, which is usually done by the time it is needed.
     service.name(caller);
-    let (mut warnings, own, is_local) = (Vec::new(), Arc::clone(&service), question.is_local());
+    let mut warnings = Vec::new();
+    let is_local = question.is_local();
     if let Host::Daemon { health, collector, .. } = &service.host {
-        blocking(move || {
-            if let Host::Daemon { freshen, survey, .. } = &own.host {
-                if Q::NEEDS_SURVEY {
-                    survey();
-                }
-                freshen(is_local);
-            }
-            Ok(())
-        })
-        .await?;
+        if Q::NEEDS_SURVEY {
+            service.refresh_containers().await;
+        }
+        service.refresh_records(is_local).await;
         let Health { is_node, status, unsent, .. } = health.borrow().clone();
         if is_node || collector.is_none() {
             warnings = status.problems;
@@ -170,7 +184,7 @@ async fn handle<Q: Question>(
                     warnings
                         .retain(|own| reply.warnings.iter().all(|warning| !warning.ends_with(own)));
                     reply.warnings.extend(warnings.into_iter().chain(unsent));
-                    return Ok(Json(reply));
+                    return Ok(Json(reply).into_response());
                 }
                 Err(error) if is_node => {
                     warnings.push(format!("these are only this node's own records: {error:#}"))
@@ -180,18 +194,20 @@ async fn handle<Q: Question>(
         }
     }
 
-    let own_turn = service.queries_each.of(caller, MAX_QUERIES_EACH).acquire_owned().await;
-    let turns = (own_turn, Arc::clone(&service.queries).acquire_owned().await);
-    let mut reply = blocking(move || {
-        let _turns = turns;
-        service.answer(&question, caller).inspect_err(|error| match &service.host {
+    let queries =
+        if Q::PATIENCE <= LIVE_PATIENCE { &service.live_queries } else { &service.queries };
+    let own = Arc::clone(&service);
+    let answer = move || {
+        let mut reply = own.answer(&question, caller).inspect_err(|error| match &own.host {
             Host::Daemon { damaged, .. } if damage::is_damage(error) => damaged(),
             _ => {}
-        })
-    })
-    .await?;
-    reply.warnings.extend(warnings);
-    Ok(Json(reply))
+        })?;
+        reply.warnings.extend(warnings);
+        // Encoding a long answer on the serving thread would hold up everyone else.
+        Ok(serde_json::to_vec(&reply)?)
+    };
+    let json = queries.run(caller, answer).await?;
+    Ok(([(header::CONTENT_TYPE, "application/json")], json).into_response())
 }
 
 async fn release(
@@ -201,11 +217,12 @@ async fn release(
     if caller != Uid::ROOT && caller.0 != nix::unistd::geteuid().as_raw() {
         return Err(Refusal(StatusCode::FORBIDDEN, "only root may do that: use sudo".to_owned()));
     }
-    let work = move || match &service.host {
+    let own = Arc::clone(&service);
+    let work = move || match &own.host {
         Host::Daemon { release, .. } => release(is_released),
         Host::Collector(_) => anyhow::bail!("a collector has no GPUs: run this on the node"),
     };
-    Ok(Json(blocking(work).await?))
+    Ok(Json(service.releases.run(work).await?))
 }
 
 /// The server has let only root through.
@@ -213,19 +230,45 @@ async fn import(
     State(service): State<Arc<Service>>,
     Asked(_, runs): Asked<Vec<Import>>,
 ) -> Result<Json<Imported>, Refusal> {
+    let own = Arc::clone(&service);
     let write = move || {
-        let mut writer = service.writer.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut writer = own.writer.lock().unwrap_or_else(PoisonError::into_inner);
         let store = writer
             .take()
             .filter(Store::is_usable)
-            .map_or_else(|| Store::open(&service.place, service.config.timezone), Ok)?;
+            .map_or_else(|| Store::open(&own.place, own.config.timezone), Ok)?;
         let store: &Store = writer.insert(store);
         store.write(|| store.import(&runs))
     };
-    Ok(Json(blocking(write).await?))
+    Ok(Json(service.imports.run(write).await?))
 }
 
 impl Service {
+    async fn refresh_containers(self: &Arc<Self>) {
+        let service = Arc::clone(self);
+        let refresh = move || {
+            if let Host::Daemon { survey, .. } = &service.host {
+                survey();
+            }
+        };
+        self.new_containers.wait(CONTAINERS_WAIT, refresh).await;
+    }
+
+    /// For a local question, new readings are enough.
+    async fn refresh_records(self: &Arc<Self>, is_local: bool) {
+        let service = Arc::clone(self);
+        let refresh = move || {
+            if let Host::Daemon { freshen, .. } = &service.host {
+                freshen(is_local);
+            }
+        };
+        if is_local {
+            self.new_readings.wait(READINGS_WAIT, refresh).await;
+        } else {
+            self.new_records.wait(RECORDS_WAIT, refresh).await;
+        }
+    }
+
     fn name(&self, uid: Uid) -> Option<String> {
         self.users.lock().unwrap_or_else(PoisonError::into_inner).name(uid)
     }

@@ -6,5 +6,5 @@ mod users;
 mod whereabouts;
 
 pub use table::{Owner, Table};
-pub use users::{Users, user_id, user_name};
+pub use users::{UserIds, Users, user_id, user_name};
 pub use whereabouts::{mount_namespace, whereabouts};

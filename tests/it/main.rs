@@ -6,6 +6,8 @@ mod compose;
 mod containers;
 mod daemon;
 mod faults;
+#[cfg(feature = "rig")]
+mod flood;
 mod gpus;
 mod hook;
 mod import;
@@ -13,4 +15,6 @@ mod metrics;
 #[cfg(feature = "rig")]
 mod slurm;
 mod support;
+#[cfg(feature = "rig")]
+mod users;
 mod web;

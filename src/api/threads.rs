@@ -1,0 +1,147 @@
+//! Shares out the few threads that may block. A request waits for its turn without a thread, and
+//! each kind of work has a fixed number of threads, so no caller can use them all up.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use tokio::sync::{Mutex, Semaphore};
+
+use super::blocking;
+use super::server::Allowances;
+use crate::model::Uid;
+
+/// Runs one kind of blocking work on at most so many threads.
+pub struct ThreadLimit(Arc<Semaphore>);
+
+impl ThreadLimit {
+    pub fn new(threads: usize) -> Self {
+        Self(Arc::new(Semaphore::new(threads)))
+    }
+
+    pub async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let permit = Arc::clone(&self.0).acquire_owned().await?;
+        // The permit goes with the work, which runs on even if its caller has given up.
+        blocking(move || {
+            let _permit = permit;
+            work()
+        })
+        .await
+    }
+}
+
+/// A [`ThreadLimit`] of which one user can take only a part.
+pub struct FairThreadLimit {
+    everyone: ThreadLimit,
+    users: Allowances,
+    threads_per_user: usize,
+}
+
+impl FairThreadLimit {
+    pub fn new(threads: usize, threads_per_user: usize) -> Self {
+        Self { everyone: ThreadLimit::new(threads), users: Allowances::default(), threads_per_user }
+    }
+
+    pub async fn run<T: Send + 'static>(
+        &self,
+        user: Uid,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let permit = self.users.of(user, self.threads_per_user).acquire_owned().await?;
+        self.everyone
+            .run(move || {
+                let _permit = permit;
+                work()
+            })
+            .await
+    }
+}
+
+/// A refresh that serves every request that is waiting when it starts. It takes one thread,
+/// however many requests there are.
+#[derive(Default)]
+pub struct SharedRefresh {
+    /// Locked while a refresh runs.
+    last_start: Arc<Mutex<Option<Instant>>>,
+}
+
+impl SharedRefresh {
+    /// Returns when a refresh that started after this call has ended, or after `patience`.
+    pub async fn wait(&self, patience: Duration, refresh: impl FnOnce() + Send + 'static) {
+        let arrived = Instant::now();
+        let refreshed = async {
+            let mut last_start = Arc::clone(&self.last_start).lock_owned().await;
+            if *last_start > Some(arrived) {
+                return Ok(());
+            }
+            *last_start = Some(Instant::now());
+            blocking(move || {
+                let _running = last_start;
+                refresh();
+                Ok(())
+            })
+            .await
+        };
+        // An answer from slightly older data is better than none.
+        let _ = tokio::time::timeout(patience, refreshed).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+    use std::sync::mpsc;
+
+    use futures_util::future::join_all;
+
+    use super::*;
+    use crate::exec;
+
+    #[test]
+    fn requests_that_wait_together_share_one_refresh() {
+        let shared = SharedRefresh::default();
+        let count = Arc::new(AtomicUsize::new(0));
+        let (release, released) = mpsc::channel::<()>();
+        let patience = Duration::from_secs(600);
+        let first = shared.wait(patience, move || released.recv().unwrap());
+        let others = (0..30).map(|_| {
+            let count = Arc::clone(&count);
+            shared.wait(patience, move || {
+                count.fetch_add(1, Ordering::Relaxed);
+            })
+        });
+        exec::wait(async {
+            tokio::join!(biased; first, join_all(others), async { release.send(()).unwrap() });
+            Ok(())
+        })
+        .unwrap();
+        assert_eq!(count.load(Ordering::Relaxed), 1);
+    }
+
+    #[test]
+    fn one_users_stuck_work_leaves_a_thread_for_another_user() {
+        let limit = FairThreadLimit::new(2, 1);
+        let gate = Arc::new(Mutex::new(()));
+        let closed = gate.try_lock().unwrap();
+        let stuck = (0..10).map(|_| {
+            let gate = Arc::clone(&gate);
+            limit.run(Uid(1), move || {
+                drop(gate.blocking_lock());
+                Ok(())
+            })
+        });
+        let outcome = exec::wait(async {
+            let other = tokio::time::timeout(Duration::from_secs(60), limit.run(Uid(2), || Ok(7)));
+            tokio::select! {
+                biased;
+                _ = join_all(stuck) => anyhow::bail!("the gate did not hold"),
+                answer = other => answer?,
+            }
+        });
+        drop(closed);
+        assert_eq!(outcome.unwrap(), 7);
+    }
+}
