@@ -312,6 +312,7 @@ fn confirm(track: &mut Track, seen: &Sighting, asked: Stamp) {
     }
     track.job.learn(&seen.job);
     track.learn_grants(&seen.grants);
+    track.sluid = track.sluid.take().or_else(|| seen.sluid.clone());
     if !matches!(track.portion, Some(Portion::MpsPercent(_))) {
         track.portion = Some(seen.portion);
     }

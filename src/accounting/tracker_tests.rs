@@ -50,6 +50,7 @@ pub fn tell(tracker: &mut Tracker, raw_id: RawJobId, gpus: &[u32], fact: Fact) {
         here: start.is_some(),
         grants: if end.is_some() { vec![Grant::default(); gpus.len()] } else { grants.clone() },
         portion: Portion::Whole,
+        sluid: None,
     };
     let mut answer =
         |at, sightings: &[Sighting]| tracker.controller(&[raw_id], sightings, stamp(at));

@@ -157,13 +157,15 @@ fn line(
         .get(&queued.job.raw_id)
         .filter(|each| !queued.waits() && each.run.job.may_be(&queued.job));
     let own_nodes = || queued.nodes.iter().filter_map(|name| nodes.get(name.as_str()));
-    let whole_nodes = queued.exclusive.then(|| own_nodes().filter_map(|node| node.gpus()).sum());
-    let counts = [
-        queued.job.gpus,
-        whole_nodes,
-        measured.and_then(|each| each.run.job.gpus),
-        queued.odd_gres.is_none().then_some(0),
-    ];
+    let gpus = if queued.may_hold_uncounted_gpus() && !queued.waits() {
+        // Only the records of all its nodes can say how many it was given.
+        measured
+            .filter(|each| each.run.recorded_nodes.len() >= queued.nodes.len())
+            .and_then(|each| each.run.job.gpus)
+    } else {
+        let recorded = measured.and_then(|each| each.run.job.gpus);
+        queued.job.gpus.max(recorded).or(queued.odd_gres.is_none().then_some(0))
+    };
     // A job that named no model has that of its nodes, if they have only one.
     let offered: BTreeSet<&Option<String>> = own_nodes()
         .flat_map(|node| node.models.iter().flatten())
@@ -174,7 +176,7 @@ fn line(
         .filter(|_| offered.len() == 1 && queued.may_hold_gpus())
         .and_then(|name| (*name).clone());
     QueueLine {
-        gpus: counts.into_iter().flatten().max(),
+        gpus,
         models: if queued.models.is_empty() {
             only.into_iter().collect()
         } else {

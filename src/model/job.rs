@@ -172,6 +172,8 @@ pub struct Sighting {
     /// Its GPUs on this node, without indices where only their number is known.
     pub grants: Vec<Grant>,
     pub portion: Portion,
+    /// The name of the job's cgroup, from Slurm 26.05.
+    pub sluid: Option<String>,
 }
 
 words! {

@@ -1,8 +1,9 @@
 //! The reading of real output of an old and a new Slurm, for one mix of jobs.
 
+use super::allocation::{self, Allocation};
 use super::client::Request;
 use super::spool::Note;
-use super::{nodes, queue, sightings};
+use super::{nodes, queue};
 use crate::model::{HookKind, Portion, RawJobId, SlurmIndex, State};
 
 const VERSIONS: [&str; 2] = ["22.05.8", "26.05.3"];
@@ -146,8 +147,8 @@ fn the_gpus_of_a_job_by_scontrol_and_by_its_prolog() {
                 .find(|record| record.starts_with(&format!("JobId={job} ")))
                 .unwrap();
             assert_eq!(
-                sightings::indices(record, RawJobId(job), node).as_ref(),
-                Some(&expected),
+                allocation::read_text(record, RawJobId(job), node),
+                Some(Allocation::OnNode(expected.clone())),
                 "{version} {job}"
             );
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use crate::config;
-use crate::exec;
+use crate::exec::{self, ExecError};
 
 /// Variables that would silently filter, redirect or reformat an answer.
 pub(super) const MEDDLING: [&str; 7] =
@@ -69,7 +69,7 @@ impl Client {
     ) -> Result<T> {
         let mut output = exec::Stream::start(self.command(request), self.deadline)?;
         let answer = read(request, &mut output);
-        output.finish()?;
+        output.finish().map_err(without_unknown_fields)?;
         answer
     }
 
@@ -87,6 +87,18 @@ impl Client {
     }
 }
 
+/// An older squeue complains of each field that only newer ones have, but never fails over it.
+fn without_unknown_fields(mut error: ExecError) -> ExecError {
+    if let ExecError::Failed { message, .. } = &mut error {
+        let causes: Vec<&str> = message
+            .split("; ")
+            .filter(|line| !line.contains("Invalid job format specification"))
+            .collect();
+        *message = causes.join("; ");
+    }
+    error
+}
+
 pub(super) fn new_token() -> String {
     format!("~{}~", &uuid::Uuid::new_v4().simple().to_string()[..12])
 }
@@ -101,9 +113,12 @@ pub(super) struct Request {
 
 impl Request {
     pub fn plain(program: &'static str, arguments: &[&str]) -> Self {
+        // With `fed_display`, these would mix in the jobs and nodes of a federation's other clusters.
+        let local =
+            matches!(program, "squeue" | "sinfo" | "scontrol" | "sacct").then_some("--local");
         Self {
             program,
-            arguments: arguments.iter().map(|word| (*word).to_owned()).collect(),
+            arguments: local.iter().chain(arguments).map(|word| (*word).to_owned()).collect(),
             token: String::new(),
             fields: &[],
         }

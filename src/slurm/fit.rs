@@ -151,7 +151,8 @@ fn room_at(
         let nodes = job.nodes.len().max(1) as u32;
         let is_ours = has_one_model || job.models.iter().map(String::as_str).eq(model);
         gpus += match job.portion {
-            Portion::Whole if job.exclusive => needed,
+            // Once the only job on a node has ended, every GPU there is free.
+            Portion::Whole if job.exclusive && jobs.is_empty() => needed,
             Portion::Whole if is_ours => job.job.gpus.map_or(0, |count| count / nodes),
             // A shared GPU is sure to be free only when the last job with a share has gone.
             _ if is_ours

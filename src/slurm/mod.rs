@@ -1,5 +1,6 @@
 //! Slurm's commands, config files and hook variables. Its text goes no further than here.
 
+mod allocation;
 mod client;
 pub mod conf;
 pub mod dump;
@@ -16,6 +17,7 @@ mod sightings;
 mod site;
 pub mod spool;
 mod text;
+mod unknown;
 pub mod wiring;
 
 pub use client::Client;

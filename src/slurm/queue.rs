@@ -7,10 +7,11 @@ use anyhow::Result;
 
 use super::client::{Client, Request, Row};
 use super::gres::{self, Gres};
-use super::{hostlist, text};
+use super::{hostlist, text, unknown};
 use crate::model::{Job, JobId, Millis, Portion, RawJobId, State, UnixMs};
 
-const SQUEUE_FIELDS: [&str; 29] = [
+/// A Slurm that lacks a field, as older ones lack `Exclusive` and `Sluid`, leaves it empty.
+const SQUEUE_FIELDS: [&str; 31] = [
     "JobID",
     "JobArrayID",
     "UserID",
@@ -32,6 +33,8 @@ const SQUEUE_FIELDS: [&str; 29] = [
     "NumNodes",
     "NumTasks",
     "OverSubscribe",
+    "Exclusive",
+    "Sluid",
     "tres-alloc",
     "tres-per-job",
     "tres-per-node",
@@ -81,8 +84,13 @@ pub struct QueueJob {
     /// The nodes that a waiting job has named, if it can have no others.
     pub only_on: Vec<String>,
     pub nodes: Vec<String>,
-    /// It gets every GPU of its nodes, which shows in no request.
+    /// It has its nodes to itself, so Slurm may have given it GPUs that it did not ask for. This
+    /// is a reason to look at its allocation, and never a count.
     pub exclusive: bool,
+    /// `job.gpus` is Slurm's own count. Otherwise it is worked out from the request.
+    pub gpus_are_from_tres: bool,
+    /// The run's unique id, from Slurm 25.11.
+    pub sluid: Option<String>,
     /// On each node.
     pub portion: Portion,
 }
@@ -119,7 +127,12 @@ impl QueueJob {
     }
 
     pub fn may_hold_gpus(&self) -> bool {
-        self.job.gpus.is_some() || self.portion != Portion::Whole || self.exclusive
+        self.job.gpus.is_some() || self.portion != Portion::Whole || self.may_hold_uncounted_gpus()
+    }
+
+    /// True if `job.gpus` is at best a lower bound on what Slurm allocated.
+    pub fn may_hold_uncounted_gpus(&self) -> bool {
+        self.odd_gres.is_some() || (self.exclusive && !self.gpus_are_from_tres)
     }
 }
 
@@ -139,6 +152,8 @@ impl From<Job> for QueueJob {
             only_on: Vec::new(),
             nodes: Vec::new(),
             exclusive: false,
+            gpus_are_from_tres: false,
+            sluid: None,
             portion: Portion::Whole,
             job,
         }
@@ -191,7 +206,29 @@ impl Client {
     }
 }
 
+/// Until Slurm 25.11, an exclusive job reads `OverSubscribe=NO`. From 26.05 an ordinary job reads
+/// that too, and the new field `Exclusive` tells them apart.
+fn is_exclusive(row: &Row) -> bool {
+    match (row.get("Exclusive"), row.get("OverSubscribe")) {
+        ("NODE" | "TOPO", _) | ("", "NO" | "EXCLUSIVE") => true,
+        ("NO" | "USER" | "MCS", _) | ("", "" | "OK" | "YES" | "USER" | "MCS" | "TOPO") => false,
+        // What it means is not known, so the job's allocation must be looked at.
+        ("", other) => {
+            unknown::log_once("OverSubscribe value", other);
+            true
+        }
+        (other, _) => {
+            unknown::log_once("Exclusive value", other);
+            true
+        }
+    }
+}
+
 fn queue_job(row: &Row) -> Option<QueueJob> {
+    // In a federation, this row stands for a job that a sibling cluster has started.
+    if row.get("State") == "REVOKED" {
+        return None;
+    }
     let [nodes, count, sockets] = ["NumNodes", "NumTasks", "Sockets"]
         .map(|field| row.get(field).split('-').next()?.parse::<u64>().ok());
     let times = [
@@ -224,7 +261,8 @@ fn queue_job(row: &Row) -> Option<QueueJob> {
     Some(QueueJob {
         reason: text::word(row.get("Reason")).filter(|reason| reason != "None"),
         elapsed: text::duration(row.get("TimeUsed")),
-        exclusive: matches!(row.get("OverSubscribe"), "NO" | "EXCLUSIVE"),
+        exclusive: is_exclusive(row),
+        sluid: text::word(row.get("Sluid")),
         tasks: tasks(row.get("JobArrayID"))
             .map(|(first, last, step)| last.saturating_sub(first) / step + 1)
             .sum::<u32>()
@@ -277,6 +315,9 @@ fn complete(
     let odd_gres = lists()
         .find(|(_, list)| !is_counted && list.iter().any(Gres::is_odd))
         .map(|(text, _)| text.to_owned());
+    if let Some(text) = &odd_gres {
+        unknown::log_once("GRES", text);
+    }
     let count = |name: &str| {
         let requested = || {
             asked
@@ -330,6 +371,7 @@ fn complete(
         nodes,
         portion: portion.unwrap_or(Portion::Whole),
         odd_gres,
+        gpus_are_from_tres: is_counted,
         ..job.into()
     }
 }
@@ -359,6 +401,35 @@ mod tests {
                 "{id}"
             );
         }
+    }
+
+    #[test]
+    fn no_flag_is_a_count_of_gpus() {
+        const FIELDS: [&str; 4] = ["JobID", "OverSubscribe", "Exclusive", "tres-alloc"];
+        for (case, line, gpus, may_hold_more) in [
+            ("ordinary, until 25.11", "1|OK||cpu=1|", None, false),
+            ("exclusive, until 25.11", "1|NO||cpu=64|", None, true),
+            ("ordinary, from 26.05", "1|NO|NO|cpu=1|", None, false),
+            ("exclusive, from 26.05", "1|NO|NODE|cpu=64|", None, true),
+            ("exclusive to a user", "1|NO|USER|cpu=1|", None, false),
+            ("exclusive and counted", "1|NO|NODE|cpu=64,gres/gpu=8|", Some(8), false),
+            ("a value of the future", "1|NO|RACK|cpu=64|", None, true),
+        ] {
+            let job = read(&Request::delimited(&FIELDS), &mut line.as_bytes()).unwrap().remove(0);
+            assert_eq!(
+                (job.job.gpus, job.may_hold_uncounted_gpus()),
+                (gpus, may_hold_more),
+                "{case}"
+            );
+        }
+        assert!(!unknown::log_once("Exclusive value", "RACK"), "it has been logged already");
+    }
+
+    #[test]
+    fn a_job_that_a_sibling_cluster_started_is_not_listed() {
+        let request = Request::delimited(&["JobID", "State", "NodeList", "tres-alloc"]);
+        let jobs = read(&request, &mut "67108865|REVOKED|dgx1|gres/gpu=2|".as_bytes()).unwrap();
+        assert_eq!(jobs, []);
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use super::rig::Rig;
+use super::rig::{Rig, SLURM_PREFIX};
 use crate::support::wire::{claim, request};
 use crate::support::*;
 
@@ -108,7 +108,10 @@ fn idle_nodes_leave_slurm_alone_and_still_learn_of_drains_and_of_jobs_without_ho
     let (bin, calls) = (rig.path("counted"), rig.path("calls"));
     fs::write(
         rig.path("draft"),
-        format!("#!/bin/sh\nuname -n >>{}\nexec /usr/bin/${{0##*/}} \"$@\"\n", calls.display()),
+        format!(
+            "#!/bin/sh\nuname -n >>{}\nexec {SLURM_PREFIX}/bin/${{0##*/}} \"$@\"\n",
+            calls.display()
+        ),
     )
     .unwrap();
     for program in ["squeue", "sinfo", "scontrol"] {

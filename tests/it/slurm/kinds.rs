@@ -1,5 +1,6 @@
 //! Every kind of job.
 
+use nix::sys::signal::Signal;
 use serde_json::json;
 
 use super::rig::Rig;
@@ -68,6 +69,52 @@ fn an_exclusive_job_holds_every_gpu_though_it_asked_for_none() {
     assert_eq!(rig.running("dgx1", &job, 8.0)["gpus"], 8);
     let queue = rig.sgpu("dgx1", "alice", "--json").json();
     assert_eq!([&queue["jobs"][0]["gpus"], &queue["total"]["gpus_free"]], [8, 0]);
+}
+
+#[test]
+fn an_exclusive_job_that_slurm_gave_no_gpu_is_booked_none() {
+    // With this flag, only a job that asks for a GPU gets one.
+    let gres = "NodeName=dgx[1-2] Name=gpu Type=h100 File=/dev/nvidia[0-7] Flags=explicit";
+    let rig = Rig::up_recent(&[("RIG_GRES", gres), ("RIG_NODE_GRES", "gpu:h100:8")]);
+    let daemon = rig.daemon("dgx1");
+    let running = rig.submit("alice", "-w dgx1 --exclusive", "sleep 600");
+    rig.await_state(&running, "RUNNING");
+    let shown = rig.sgpu("dgx1", "alice", "--json").json();
+    assert!([json!(0), json!(null)].contains(&shown["jobs"][0]["gpus"]), "{shown:#}");
+    assert_eq!(shown["total"]["gpus_allocated"], 0);
+
+    // The second job starts and ends while the daemon is away.
+    daemon.stop(Signal::SIGTERM);
+    rig.slurm(&format!("scancel {running}"));
+    rig.await_state(&rig.submit("alice", "-w dgx1 --exclusive", "sleep 2"), "COMPLETED");
+    let _daemon = rig.daemon("dgx1");
+    let with_gpu = rig.submit("alice", "-w dgx1 --gres=gpu:1", "sleep 1");
+    rig.ended("dgx1", &with_gpu);
+    assert_eq!(
+        rig.sgpu("dgx1", "root", "history -a -Pn -o jobid").ok().out,
+        format!("{with_gpu}\n")
+    );
+}
+
+#[test]
+fn forty_tasks_without_gpus_are_booked_none() {
+    let rig = Rig::up(&[]);
+    rig.configure("dgx1", "[slurm]\ninterval = '1s'");
+    let _daemon = rig.daemon("dgx1");
+    let array = rig.submit("bob", "-w dgx1 --array=1-40 -o /dev/null", "sleep 600");
+    rig.await_state(&array, "RUNNING");
+    let queue = rig.sgpu("dgx1", "bob", "--json").json();
+    assert_eq!(each(&queue["jobs"], "gpus"), json!(vec![0; 40]));
+
+    // When these have their final state, the daemon has seen the tasks running, and then ended.
+    let first = rig.submit("alice", "-w dgx1 --gres=gpu:1", "sleep 2");
+    let held = number(&rig.ended("dgx1", &first)["gpu_seconds"]);
+    rig.slurm(&format!("scancel {array}"));
+    rig.await_state(&array, "CANCELLED");
+    let second = rig.submit("alice", "-w dgx1 --gres=gpu:1", "sleep 2");
+    let held = held + number(&rig.ended("dgx1", &second)["gpu_seconds"]);
+    assert_eq!(rig.sgpu("dgx1", "root", "history -u bob --json").json()["jobs"], json!([]));
+    near(&rig.report("dgx1")["total"]["gpu_seconds"], held, 0.01);
 }
 
 #[test]

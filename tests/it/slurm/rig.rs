@@ -5,6 +5,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::LazyLock;
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -13,12 +14,41 @@ use crate::support::*;
 
 pub struct Rig {
     folder: TempDir,
+    /// False for the machine's own Slurm.
+    has_own_slurm: bool,
 }
 
+/// Where each host of the rig sees Slurm's `bin` and `sbin`.
+pub const SLURM_PREFIX: &str = "/run/slurm-prefix";
+
+/// The prefix of Debian 13's Slurm, which is downloaded on first use.
+static SLURM_24_11: LazyLock<String> = LazyLock::new(|| {
+    let prefix = format!("{}/slurm-24.11", env!("CARGO_TARGET_TMPDIR"));
+    succeed(Command::new(repo("tests/rig/slurm-trixie")).arg(&prefix));
+    prefix
+});
+
 impl Rig {
-    /// `options` are slurm-rig's variables.
+    /// Starts the machine's own Slurm, or the one that `SGPU_TEST_SLURM` names: `24.11`, or the
+    /// prefix of any build. `options` are slurm-rig's variables.
     pub fn up(options: &[(&str, &str)]) -> Self {
-        let rig = Self { folder: open_folder() };
+        match std::env::var("SGPU_TEST_SLURM").as_deref() {
+            Ok("24.11") => Self::start(&SLURM_24_11, options),
+            Ok("") | Err(_) => Self::start("/usr", options),
+            Ok(prefix) => Self::start(prefix, options),
+        }
+    }
+
+    /// As [`Self::up`], for a test that needs Slurm 24.11 or later.
+    pub fn up_recent(options: &[(&str, &str)]) -> Self {
+        match std::env::var("SGPU_TEST_SLURM").as_deref() {
+            Ok("") | Err(_) => Self::start(&SLURM_24_11, options),
+            Ok(_) => Self::up(options),
+        }
+    }
+
+    fn start(prefix: &str, options: &[(&str, &str)]) -> Self {
+        let rig = Self { folder: open_folder(), has_own_slurm: prefix != "/usr" };
         fs::create_dir_all(rig.path("rig/etc/sgpu")).unwrap();
         symlink("/run/sgpu.toml", rig.path("rig/etc/sgpu/sgpu.toml")).unwrap();
         // A copy made by this process would be open for writing in the children of other tests.
@@ -26,6 +56,7 @@ impl Rig {
         succeed(Command::new("install").args(programs).arg(rig.path("")));
         let hook = rig.path("sgpu-hook");
         let mut up = rig.script("up", &[]);
+        up.env("RIG_PREFIX", prefix);
         succeed(up.env("RIG_PROLOG", &hook).env("RIG_EPILOG", &hook).envs(options.iter().copied()));
         for host in ["head", "dgx1", "dgx2"] {
             rig.configure(host, "");
@@ -77,10 +108,11 @@ impl Rig {
         command.arg(format!("--wdns={}", home.display()));
         command.args(["setpriv", "--reuid", user, "--regid", user, "--init-groups"]).args(words);
         command.env_clear().env("HOME", home).env("USER", user).env("TZ", "UTC");
-        command.env(
-            "PATH",
-            format!("{}:/usr/local/bin:/usr/sbin:/usr/bin:/bin", self.path("").display()),
-        );
+        let mut path = self.path("").display().to_string();
+        if self.has_own_slurm {
+            path += &format!(":{SLURM_PREFIX}/sbin:{SLURM_PREFIX}/bin");
+        }
+        command.env("PATH", format!("{path}:/usr/local/bin:/usr/sbin:/usr/bin:/bin"));
         command.env("SLURM_CONF", self.path("rig/slurm.conf")).env("SLURM_TIME_FORMAT", "%s");
         command
     }
