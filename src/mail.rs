@@ -1,4 +1,4 @@
-//! Writes mail, and sends it by SMTP or sendmail.
+//! Writes mail, and sends it by SMTP or sendmail. A password is only ever sent over TLS.
 
 use std::time::Duration;
 
@@ -7,13 +7,26 @@ use lettre::address::Envelope;
 use lettre::message::header::ContentType;
 use lettre::message::{Attachment, Mailbox, MultiPart, SinglePart};
 use lettre::transport::smtp::authentication::Credentials;
+use lettre::transport::smtp::client::{Tls, TlsParameters};
 use lettre::{Address, Message, SmtpTransport, Transport};
 
 use crate::config::{self, Mail};
-use crate::exec;
-use crate::model::Letter;
+use crate::exec::{self, ExecError};
+use crate::model::{Letter, words};
 
 const DEADLINE: Duration = Duration::from_secs(30);
+
+words! {
+    /// What the local mail agent's queue shows of the mail to one address.
+    Queue {
+        /// Mail goes straight to an SMTP server.
+        NotUsed = "not_used",
+        Clear = "clear",
+        HoldsMail = "holds_mail",
+        /// Agents that have no queue, such as msmtp, refuse to list one.
+        CannotBeListed = "cannot_be_listed",
+    }
+}
 
 pub struct Mailer {
     from: Mailbox,
@@ -82,22 +95,53 @@ impl Mailer {
             return Ok(format!("it goes to {}", self.sendmail.display()));
         };
         let fix = "the mail server cannot be used: correct `smtp`, `user` or `password_file` under [mail]";
-        ensure!(smtp.test_connection().context(fix)?, fix);
+        ensure!(smtp.test_connection().map_err(explain_smtp).context(fix)?, fix);
         Ok("the mail server answers".to_owned())
     }
 
     pub fn send(&self, letter: &Letter) -> Result<()> {
         if let Some(smtp) = &self.smtp {
-            smtp.send_raw(
-                &Envelope::new(Some(self.from.email.clone()), vec![letter.to.parse()?])?,
-                &letter.content,
-            )?;
+            let envelope = Envelope::new(Some(self.from.email.clone()), vec![letter.to.parse()?])?;
+            smtp.send_raw(&envelope, &letter.content).map_err(explain_smtp)?;
             return Ok(());
         }
         let mut command = std::process::Command::new(&self.sendmail);
         command.args(["-i", "-f", self.from.email.as_ref(), "--", &letter.to]);
         Ok(exec::feed(command, letter.content.clone(), DEADLINE).map(drop)?)
     }
+
+    /// sendmail exits with 0 as soon as a mail is in its queue, even if it can never deliver it.
+    pub fn look_in_queue(&self, recipient: &str) -> Result<Queue> {
+        if self.smtp.is_some() {
+            return Ok(Queue::NotUsed);
+        }
+        let mut command = std::process::Command::new(&self.sendmail);
+        command.arg("-bp");
+        match exec::run(command, DEADLINE) {
+            Ok(listing) if lists_address(&listing, recipient) => Ok(Queue::HoldsMail),
+            Ok(_) => Ok(Queue::Clear),
+            Err(ExecError::Failed { .. }) => Ok(Queue::CannotBeListed),
+            Err(error) => Err(error).context("cannot look in the mail queue"),
+        }
+    }
+}
+
+/// Each mail agent has its own layout, but all print a recipient as one word.
+fn lists_address(listing: &str, address: &str) -> bool {
+    listing
+        .split(|c: char| c.is_whitespace() || "<>|,".contains(c))
+        .any(|word| word.eq_ignore_ascii_case(address))
+}
+
+fn explain_smtp(error: lettre::transport::smtp::Error) -> anyhow::Error {
+    // The library has no error kind for this.
+    if error.to_string().contains("STARTTLS is not supported") {
+        return anyhow::anyhow!(
+            "the mail server offers no STARTTLS, which `tls=required` and every login need. \
+             Use smtps://, or a server that takes this host's mail without a login"
+        );
+    }
+    error.into()
 }
 
 fn smtp(url: &str, settings: &Mail) -> Result<SmtpTransport> {
@@ -110,6 +154,30 @@ fn smtp(url: &str, settings: &Mail) -> Result<SmtpTransport> {
     if let Some((user, file)) = settings.user.clone().zip(settings.password_file.as_deref()) {
         server = server
             .credentials(Credentials::new(user, String::from_utf8(config::read_secret(file)?)?));
+        // This also overrides `tls=opportunistic`, which falls back to clear text.
+        let url = reqwest::Url::parse(url).context(forms)?;
+        if url.scheme() == "smtp" {
+            let host = url.host_str().context(forms)?;
+            server = server.tls(Tls::Required(TlsParameters::new(host.to_owned())?));
+        }
     }
     Ok(server.build())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_recipient_is_found_in_the_queue_of_each_mail_agent() {
+        let exim =
+            " 2m   612 1vYx2a-000000001Qk-0a3F <sgpu@lab.test>\n          alice@lab.test\n\n";
+        let postfix = "-Queue ID-  --Size-- ----Arrival Time---- -Sender/Recipient-------\n\
+            4F2A81C03B*     612 Sat Mar  7 09:00:01  sgpu@lab.test\n                Alice@lab.test\n";
+        let sendmail = "52790Ab1 612 Sat Mar  7 09:00 <sgpu@lab.test>\n\t\t\t<alice@lab.test>\n";
+        for listing in [exim, postfix, sendmail] {
+            assert!(lists_address(listing, "alice@lab.test"), "{listing}");
+            assert!(!lists_address(listing, "ice@lab.test"), "{listing}");
+        }
+    }
 }

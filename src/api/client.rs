@@ -16,6 +16,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::identity::Identity;
 use super::questions::{Context, reply};
+use super::test_mail::{self, TestMail, TestMailOutcome};
 use super::threads::ThreadLimit;
 use super::{IMPORT, Question, RELEASE, Reply};
 use crate::config::{self, Config};
@@ -92,6 +93,21 @@ pub fn release(config: &Config, is_released: bool) -> Result<()> {
     done.map_err(
         |error| if error.is::<Absent>() { anyhow!(no_daemon(&config.socket)) } else { error },
     )
+}
+
+/// Asks the service that sends the mail: the collector if there is one, else the daemon.
+pub fn test_mail(config: &Config, request: &TestMail) -> Result<TestMailOutcome> {
+    let deadline = super::server::CONNECTION_DEADLINE;
+    let outcome = match Collector::new(&config.collector)? {
+        Some(collector) => wait(collector.post(test_mail::ROUTE, request, None, deadline)),
+        None => wait(to_daemon(&config.socket, test_mail::ROUTE, request, deadline)),
+    };
+    match outcome {
+        Err(error) if error.is::<Absent>() && config.collector.urls().is_empty() => {
+            bail!(no_daemon(&config.socket))
+        }
+        outcome => outcome,
+    }
 }
 
 async fn ask_service<Q: Question>(config: &Config, question: &Q) -> Result<Reply<Q::Answer>> {

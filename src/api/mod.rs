@@ -10,6 +10,7 @@ pub mod questions;
 mod review;
 pub mod server;
 pub mod service;
+pub mod test_mail;
 mod threads;
 
 use axum::http::StatusCode;

@@ -154,6 +154,7 @@ pub fn routes(place: Place, config: &Config, host: Host) -> Router {
             |router, add| add(router),
         )
         .with_state(Arc::new(service))
+        .merge(super::test_mail::routes(&config.mail))
 }
 
 async fn handle<Q: Question>(

@@ -55,7 +55,7 @@ fn evidence(LiveRun { run, recent }: &LiveRun, reports: &[NodeReport]) -> Option
     Some((zero_for, lines.join("; ")))
 }
 
-impl Duties {
+impl Duties<'_> {
     pub(super) fn idle_round(&self) -> Result<()> {
         if self.config.idle.all().all(|rules| rules.warn_after.is_none()) {
             return Ok(());
@@ -64,7 +64,8 @@ impl Duties {
             self.cluster.is_some() || self.health.is_some(),
             "this host has no slurm.conf, so it cannot tell which cluster is its own"
         );
-        let scope = Scope { clusters: self.cluster.iter().cloned().collect(), ..Scope::default() };
+        let scope =
+            Scope { clusters: self.cluster.into_iter().cloned().collect(), ..Scope::default() };
         let (live, began) = (self.ask(&LiveQuestion { scope })?.answer, clock::boot());
         let mut idle: Vec<_> = live
             .runs
@@ -72,7 +73,7 @@ impl Duties {
             .filter_map(|each| Some((evidence(each, &live.nodes)?, &each.run)))
             .collect();
         idle.sort_by_key(|((zero_for, _), _)| std::cmp::Reverse(*zero_for));
-        let (now, mut outcome) = (clock::wall(), Ok(()));
+        let (now, mut outcome) = (self.now(), Ok(()));
         for ((zero_for, readings), run) in idle {
             let rules = self.config.idle.of(run.job.partition.as_deref());
             // After a slow controller, what was read is no longer fresh.
@@ -173,7 +174,7 @@ impl Duties {
                 .map(|error| format!("scancel failed: {error:#}"));
             let (outcome, letter) =
                 failure.as_deref().map_or(("cancelled", Some(&letter)), |failure| (failure, None));
-            self.store.write(|| self.store.finish_act(id, Some(outcome), letter, clock::wall()))?;
+            self.store.write(|| self.store.finish_act(id, Some(outcome), letter, self.now()))?;
         }
         Ok(())
     }

@@ -2,6 +2,7 @@
 //! and their mail.
 
 mod idle;
+mod outbox;
 mod reports;
 
 use std::collections::BTreeMap;
@@ -16,22 +17,57 @@ use crate::api::{Question, Reply};
 use crate::clock;
 use crate::config::Config;
 use crate::mail::Mailer;
-use crate::model::{BootMs, Millis, Visible};
+use crate::model::{BootMs, Clocks, Millis, UnixMs, Visible};
 use crate::slurm::hostlist;
 use crate::store::{Place, Store};
 
 const TICK: Millis = Millis::seconds(5);
 const QUERY_DEADLINE: Duration = Duration::from_secs(600);
 
-struct Duties {
+/// The thread that does the duties. It lives as long as the service.
+struct Scheduler {
     config: Config,
-    store: Store,
+    place: Place,
     mailer: Mailer,
-    /// A daemon's own.
     health: Option<watch::Receiver<Health>>,
-    /// The one whose Slurm this host can command.
     cluster: Option<String>,
     started: BootMs,
+    next_idle_round: BootMs,
+    faults: Faults,
+}
+
+/// What the duties work with during one turn of the scheduler.
+struct Duties<'a> {
+    config: &'a Config,
+    store: &'a Store,
+    mailer: &'a Mailer,
+    /// A daemon's own.
+    health: Option<&'a watch::Receiver<Health>>,
+    /// The one whose Slurm this host can command.
+    cluster: Option<&'a String>,
+    /// When the service started.
+    started: BootMs,
+    turn_began: Clocks,
+}
+
+/// The last error of each duty, so that a lasting one is logged once.
+#[derive(Default)]
+struct Faults(BTreeMap<&'static str, String>);
+
+impl Faults {
+    fn note<T>(&mut self, duty: &'static str, outcome: Result<T>) -> Option<T> {
+        match &outcome {
+            Ok(_) => drop(self.0.remove(duty)),
+            Err(error) => {
+                let fault = format!("cannot {duty}, and will try again: {error:#}");
+                if self.0.get(duty) != Some(&fault) {
+                    tracing::warn!("{fault}");
+                    self.0.insert(duty, fault);
+                }
+            }
+        }
+        outcome.ok()
+    }
 }
 
 /// Fails only on wrong settings. Later faults are logged, and the duty tried again.
@@ -49,59 +85,76 @@ pub fn start(
             "a warning must reach a job's owner before `cancel_after`: set `domain` under [mail]"
         );
     }
-    let (mailer, config) = (Mailer::new(&config.mail)?, config.clone());
-    let run = move || -> Result<()> {
-        let (store, tick) =
-            (Store::open(&place, config.timezone)?, TICK.min(config.idle.general.interval));
-        store.follow_schedule(&config.report.schedule.key(), clock::wall())?;
-        let mut duties = Duties { config, store, mailer, health, cluster, started: clock::boot() };
-        let (mut next_round, mut faults) = (clock::boot(), BTreeMap::new());
-        loop {
-            if !duties.store.is_usable()
-                && let Ok(store) = Store::open(&place, duties.config.timezone)
-            {
-                duties.store = store;
-            }
-            let mut outcomes = vec![("make the scheduled report", duties.report())];
-            if clock::boot() >= next_round {
-                next_round = clock::boot() + duties.config.idle.general.interval;
-                outcomes.push(("apply the idle policy", duties.idle_round()));
-            }
-            outcomes.push(("use the outbox", duties.send_mail()));
-            for (what, outcome) in outcomes {
-                let fault = outcome
-                    .err()
-                    .map(|error| format!("cannot {what}, and will try again: {error:#}"));
-                if faults.insert(what, fault.clone()).flatten() != fault {
-                    fault.into_iter().for_each(|fault| tracing::warn!("{fault}"));
-                }
-            }
-            std::thread::sleep(tick.to_duration());
-        }
+    let scheduler = Scheduler {
+        config: config.clone(),
+        place,
+        mailer: Mailer::new(&config.mail)?,
+        health,
+        cluster,
+        started: clock::boot(),
+        next_idle_round: clock::boot(),
+        faults: Faults::default(),
     };
-    std::thread::Builder::new().name("duties".to_owned()).spawn(move || {
-        run().inspect_err(|error| tracing::error!("no reports and no idle policy: {error:#}"))
-    })?;
+    std::thread::Builder::new().name("duties".to_owned()).spawn(move || scheduler.run())?;
     Ok(())
 }
 
-impl Duties {
-    fn ask<Q: Question>(&self, question: &Q) -> Result<Reply<Q::Answer>> {
-        let own = self.health.as_ref().map(|health| health.borrow().status());
-        let clock = self.health.is_none().then(clock::wall);
-        let context =
-            Context { store: &self.store, visible: &Visible::All, own, config: &self.config };
-        self.store.read(QUERY_DEADLINE, clock, || reply(question, &context))
+impl Scheduler {
+    /// The only place where the duties read the wall clock. After an error, no duty is done.
+    fn wall_time(&self) -> Result<UnixMs> {
+        Ok(clock::wall())
     }
 
-    fn send_mail(&self) -> Result<()> {
-        while let Some((id, letter)) = self.store.take_letter(clock::wall())? {
-            let failure = self.mailer.send(&letter).err().map(|error| format!("{error:#}"));
-            failure.iter().for_each(|why| {
-                tracing::warn!("cannot mail {}, and will try again: {why}", letter.to)
-            });
-            self.store.finish_letter(id, failure.as_deref(), clock::wall())?;
+    fn run(mut self) {
+        let tick = TICK.min(self.config.idle.general.interval);
+        let mut store: Option<Store> = None;
+        loop {
+            if !store.as_ref().is_some_and(Store::is_usable) {
+                let opened = Store::open(&self.place, self.config.timezone);
+                store = self.faults.note("open the store for reports and the idle policy", opened);
+            }
+            if let Some(store) = &store {
+                self.take_turn(store);
+            }
+            std::thread::sleep(tick.to_duration());
         }
-        Ok(())
+    }
+
+    fn take_turn(&mut self, store: &Store) {
+        let time = self.wall_time();
+        let Some(wall) = self.faults.note("make reports or apply the idle policy", time) else {
+            return;
+        };
+        let duties = Duties {
+            config: &self.config,
+            store,
+            mailer: &self.mailer,
+            health: self.health.as_ref(),
+            cluster: self.cluster.as_ref(),
+            started: self.started,
+            turn_began: Clocks { wall, boot: clock::boot() },
+        };
+        self.faults.note("make the scheduled report", duties.make_reports());
+        self.faults.note("save the scheduled report", duties.save_unsaved_reports());
+        if clock::boot() >= self.next_idle_round {
+            self.next_idle_round = clock::boot() + self.config.idle.general.interval;
+            self.faults.note("apply the idle policy", duties.idle_round());
+        }
+        self.faults.note("use the outbox", duties.send_mail());
+    }
+}
+
+impl Duties<'_> {
+    /// The time at which this turn began, advanced by the monotonic clock.
+    fn now(&self) -> UnixMs {
+        self.turn_began.wall + (clock::boot() - self.turn_began.boot)
+    }
+
+    fn ask<Q: Question>(&self, question: &Q) -> Result<Reply<Q::Answer>> {
+        let own = self.health.map(|health| health.borrow().status());
+        let clock = self.health.is_none().then(|| self.now());
+        let context =
+            Context { store: self.store, visible: &Visible::All, own, config: self.config };
+        self.store.read(QUERY_DEADLINE, clock, || reply(question, &context))
     }
 }

@@ -1,7 +1,10 @@
 //! Scheduled reports: for the whole site, and for each account that has someone to read one.
+//! Mailing and saving are separate, so that a folder that cannot be written holds up no mail.
 
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use lettre::message::Mailbox;
@@ -12,39 +15,83 @@ use crate::clock;
 use crate::model::{BooksQuery, GroupBy, Letter, Millis, Scope, Span};
 use crate::output::{Format, Printer};
 use crate::report::{self, Report};
+use crate::systemd::sandbox;
 
 /// How long a report waits for the records of nodes that lag.
 const PATIENCE: Millis = Millis::seconds(600);
 
-impl Duties {
+/// One report in each of its formats.
+struct Rendered {
+    title: String,
+    /// The name of its files, without the extension.
+    stem: String,
+    text: String,
+    csv: String,
+    html: String,
+}
+
+impl Duties<'_> {
     /// Makes the reports that are due, those that were missed too.
-    pub(super) fn report(&self) -> Result<()> {
+    pub(super) fn make_reports(&self) -> Result<()> {
+        let schedule = &self.config.report.schedule;
+        self.store.follow_schedule(&schedule.key(), self.now())?;
         loop {
-            let (last, now) = (self.store.reported_until()?, clock::wall());
-            let after = last.unwrap_or(now);
-            let Some((at, window)) = self
-                .config
-                .report
-                .schedule
-                .next(after, self.config.timezone)
-                .filter(|(at, _)| *at <= now)
-            else {
-                return Ok(());
-            };
+            let now = self.now();
+            let last = self.store.reported_until()?;
+            let next = schedule.next(last.unwrap_or(now), self.config.timezone);
+            let Some((at, window)) = next.filter(|(at, _)| *at <= now) else { return Ok(()) };
             let has_waited = (now - at).min(clock::boot() - self.started) >= PATIENCE;
             if !has_waited && !self.store.has_booked(window.end)? {
                 return Ok(());
             }
-            let mut letters = self.make(window, None, &self.config.report.mail_to)?;
-            for (account, to) in &self.config.report.accounts {
-                letters.extend(self.make(window, Some(account), &to.0)?);
+            let mut letters = Vec::new();
+            for (account, recipients) in self.audiences() {
+                let report = self.render(window, account)?;
+                let mut text = report.text.clone();
+                if let Err(error) = self.save(&report) {
+                    self.store.note_unsaved_report(last.unwrap_or(now))?;
+                    // An account's readers cannot correct the settings.
+                    if account.is_none() {
+                        text = format!("This report is not saved yet: {error:#}\n\n{text}");
+                    }
+                }
+                for to in recipients {
+                    letters.push(self.report_mail(&report, to, &text)?);
+                }
             }
             self.store.finish_report(last, at, &letters, now)?;
         }
     }
 
-    /// Saves one report, and gives its letters.
-    fn make(&self, window: Span, account: Option<&String>, to: &[Mailbox]) -> Result<Vec<Letter>> {
+    /// Saves the reports that could only be mailed when they were due.
+    pub(super) fn save_unsaved_reports(&self) -> Result<()> {
+        while let Some(after) = self.store.unsaved_reports_after()? {
+            let reported_until = self.store.reported_until()?;
+            let next = self.config.report.schedule.next(after, self.config.timezone);
+            let Some((at, window)) = next.filter(|(at, _)| Some(*at) <= reported_until) else {
+                return self.store.set_unsaved_reports_after(None);
+            };
+            // Making a report is slow, so the folder is tried first.
+            self.with_draft("a test of this folder", |draft| fs::remove_file(draft))?;
+            for (account, _) in self.audiences() {
+                self.save(&self.render(window, account)?)?;
+            }
+            self.store.set_unsaved_reports_after(Some(at))?;
+        }
+        Ok(())
+    }
+
+    /// The whole site and each account that has its own report, with who gets the mail.
+    fn audiences(&self) -> Vec<(Option<&String>, &[Mailbox])> {
+        let settings = &self.config.report;
+        let mut audiences = vec![(None, settings.mail_to.as_slice())];
+        for (account, recipients) in &settings.accounts {
+            audiences.push((Some(account), recipients.0.as_slice()));
+        }
+        audiences
+    }
+
+    fn render(&self, window: Span, account: Option<&String>) -> Result<Rendered> {
         let zone = self.config.timezone;
         let books = BooksQuery {
             window,
@@ -53,7 +100,7 @@ impl Duties {
         };
         let question = ReviewQuestion::new(books, (true, true), window.end, zone);
         let reply = self.ask(&question)?;
-        let report = Report::new(&question.books, reply.answer, &reply.coverage, &self.config);
+        let report = Report::new(&question.books, reply.answer, &reply.coverage, self.config);
         let render = |format: Format| {
             let mut printer = Printer {
                 out: Vec::new(),
@@ -67,8 +114,6 @@ impl Duties {
                 anstream::adapter::strip_str(&String::from_utf8_lossy(&printer.out)).to_string()
             })
         };
-        let (text, csv, html) =
-            (render(Format::Table)?, render(Format::Csv)?, report::html(&report)?);
 
         let is_days = zone.days(zone.date(window.start), 1).start == window.start;
         let safe = |name: &String| {
@@ -79,25 +124,57 @@ impl Duties {
             zone.local(window.start).format(if is_days { "%Y-%m-%d" } else { "%Y-%m-%dT%H%M" }),
             account.map(safe).unwrap_or_default()
         );
+        Ok(Rendered {
+            title: report.title(),
+            stem,
+            text: render(Format::Table)?,
+            csv: render(Format::Csv)?,
+            html: report::html(&report)?,
+        })
+    }
+
+    fn report_mail(&self, report: &Rendered, to: &Mailbox, text: &str) -> Result<Letter> {
+        let html_name = format!("{}.html", report.stem);
+        let csv_name = format!("{}.csv", report.stem);
+        let files = [
+            (html_name.as_str(), "text/html", report.html.as_str()),
+            (csv_name.as_str(), "text/csv", report.csv.as_str()),
+        ];
+        self.mailer.write(to, &report.title, text, &files)
+    }
+
+    fn save(&self, report: &Rendered) -> Result<()> {
+        for (extension, content) in
+            [("html", &report.html), ("csv", &report.csv), ("txt", &report.text)]
+        {
+            let name = format!("{}.{extension}", report.stem);
+            self.with_draft(content, |draft| fs::rename(draft, draft.with_file_name(name)))?;
+        }
+        Ok(())
+    }
+
+    /// Writes a hidden file in the reports' folder, and lets `finish` rename or remove it.
+    fn with_draft(
+        &self,
+        content: &str,
+        finish: impl FnOnce(&Path) -> std::io::Result<()>,
+    ) -> Result<()> {
         let folder =
             self.config.report.folder.clone().unwrap_or(self.config.state_dir.join("reports"));
-        let [html_name, csv_name, text_name] =
-            ["html", "csv", "txt"].map(|ending| format!("{stem}.{ending}"));
-        for (name, content) in [(&html_name, &html), (&csv_name, &csv), (&text_name, &text)] {
-            // The folder's own mode decides who can read them.
-            let draft = folder.join(format!(".{name}.{}", uuid::Uuid::new_v4().simple()));
-            let save = || {
-                fs::create_dir_all(&folder)?;
-                fs::write(&draft, content)?;
-                fs::set_permissions(&draft, fs::Permissions::from_mode(0o644))?;
-                fs::rename(&draft, folder.join(name))
-            };
-            save().inspect_err(|_| drop(fs::remove_file(&draft))).with_context(|| {
-                format!("cannot write in {}: correct `folder` under [report]", folder.display())
-            })?;
-        }
-        let files =
-            [(html_name.as_str(), "text/html", html.as_str()), (&csv_name, "text/csv", &csv)];
-        to.iter().map(|to| self.mailer.write(to, &report.title(), &text, &files)).collect()
+        let unit = if self.health.is_some() { "sgpu" } else { "sgpu-collector" };
+        sandbox::check_writable(&folder, "`folder` under [report]", unit)?;
+        let draft = folder.join(format!(".draft.{}", uuid::Uuid::new_v4().simple()));
+        let write = || {
+            fs::create_dir_all(&folder)?;
+            // The folder may be a user's, who could put a link in the draft's place.
+            let mut file = fs::File::create_new(&draft)?;
+            file.write_all(content.as_bytes())?;
+            // The folder's own mode decides who can read the reports.
+            file.set_permissions(fs::Permissions::from_mode(0o644))?;
+            finish(&draft)
+        };
+        write().inspect_err(|_| drop(fs::remove_file(&draft))).with_context(|| {
+            format!("cannot write in {}, the `folder` under [report]", folder.display())
+        })
     }
 }

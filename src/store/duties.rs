@@ -9,6 +9,7 @@ use crate::model::{Act, ActKind, Letter, Millis, Span, UnixMs, Visible};
 
 const REPORTED: &str = "reported_until_ms";
 const SCHEDULE: &str = "report_schedule";
+const UNSAVED: &str = "unsaved_reports_after_ms";
 /// Longer than sending can take.
 const LEASE: Millis = Millis::seconds(180);
 const FIRST_RETRY: Millis = Millis::seconds(5);
@@ -28,13 +29,35 @@ impl Store {
 
     /// A new schedule begins now, and owes nothing for the past.
     pub fn follow_schedule(&self, key: &str, now: UnixMs) -> Result<()> {
+        let is_followed = || anyhow::Ok(self.setting(SCHEDULE)?.as_deref() == Some(key));
+        if is_followed()? {
+            return Ok(());
+        }
         self.write(|| {
-            if self.setting(SCHEDULE)?.as_deref() == Some(key) {
+            if is_followed()? {
                 return Ok(());
             }
             self.put_setting(SCHEDULE, key)?;
             self.put_setting(REPORTED, &now.to_string())
         })
+    }
+
+    /// The firings of the schedule after this moment may have reports that are not saved.
+    pub fn unsaved_reports_after(&self) -> Result<Option<UnixMs>> {
+        Ok(self.number(UNSAVED)?.map(UnixMs))
+    }
+
+    pub fn set_unsaved_reports_after(&self, after: Option<UnixMs>) -> Result<()> {
+        self.write(|| match after {
+            Some(after) => self.put_setting(UNSAVED, &after.to_string()),
+            None => self.db.execute("DELETE FROM setting WHERE name = ?", &params![UNSAVED]),
+        })
+    }
+
+    /// Remembers that the first report after a moment is not saved, unless an earlier one is not either.
+    pub fn note_unsaved_report(&self, after: UnixMs) -> Result<()> {
+        let earliest = self.unsaved_reports_after()?.map_or(after, |known| known.min(after));
+        self.set_unsaved_reports_after(Some(earliest))
     }
 
     /// Moves `reported_until` on and posts the report's letters, unless someone else has done so meanwhile.
@@ -62,7 +85,8 @@ impl Store {
         )
     }
 
-    /// The next letter that is due, which nobody else is given for a while.
+    /// The next letter that is due, which nobody else is given for a while. Its content is empty
+    /// if a mail agent has it already.
     pub fn take_letter(&self, now: UnixMs) -> Result<Option<(LetterId, Letter)>> {
         let due = || {
             self.db.one::<(i64, Letter)>("SELECT id, recipient, content FROM outbox WHERE due_ms <= ? ORDER BY due_ms LIMIT 1", &params![now])
@@ -75,6 +99,11 @@ impl Store {
             self.db.update("outbox", "due_ms", &params![now + LEASE, id])?;
             Ok(Some((LetterId(id), letter)))
         })
+    }
+
+    /// A mail agent has accepted the letter, so it must not be sent again.
+    pub fn note_handed_over(&self, LetterId(id): LetterId) -> Result<()> {
+        self.write(|| self.db.update("outbox", "content", &params![Vec::<u8>::new(), id]))
     }
 
     /// A letter that failed waits as long again as it has waited, up to an hour.

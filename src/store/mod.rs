@@ -32,6 +32,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+pub use duties::LetterId;
 pub use ingest::NameTaken;
 pub use node::Stream;
 

@@ -24,6 +24,9 @@ const DEADLINE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Have the running daemon or collector send a test mail (root only)
+    #[arg(long, value_name = "ADDRESS")]
+    test_mail: Option<lettre::Address>,
     #[command(flatten)]
     output: Output,
 }
@@ -33,6 +36,7 @@ type Outcome = Result<Option<String>>;
 
 struct Doctor<'a> {
     config: &'a Config,
+    test_mail: Option<&'a lettre::Address>,
     daemon: Result<(String, NodeStatus)>,
     hooks: Result<Hooks>,
     /// Slurm gives it GPUs, or it has some.
@@ -59,6 +63,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         || daemon.as_ref().is_ok_and(|(_, status)| !status.gpus.is_empty());
     let doctor = Doctor {
         config,
+        test_mail: args.test_mail.as_ref(),
         daemon,
         hooks: Client::new(&config.slurm, DEADLINE).hooks(),
         is_node,
