@@ -48,9 +48,18 @@ impl Source<'_> {
                     store.read(Duration::from_secs(3600), None, || reply(question, &context));
                 answer.with_context(|| format!("cannot read {}", path.display()))
             }
-            Self::Service(config) => wait(ask_service(config, question)),
+            Self::Service(config) => ask_within(config, question, Q::PATIENCE),
         }
     }
+}
+
+/// As [`Source::Service`], for a caller that waits longer than a user of that question would.
+pub fn ask_within<Q: Question>(
+    config: &Config,
+    question: &Q,
+    patience: Duration,
+) -> Result<Reply<Q::Answer>> {
+    wait(ask_service(config, question, patience))
 }
 
 fn no_daemon(socket: &Path) -> String {
@@ -110,19 +119,19 @@ pub fn test_mail(config: &Config, request: &TestMail) -> Result<TestMailOutcome>
     }
 }
 
-async fn ask_service<Q: Question>(config: &Config, question: &Q) -> Result<Reply<Q::Answer>> {
+async fn ask_service<Q: Question>(
+    config: &Config,
+    question: &Q,
+    patience: Duration,
+) -> Result<Reply<Q::Answer>> {
     let forwards = !question.is_local() && !config.collector.urls().is_empty();
-    let absent = match to_daemon(
-        &config.socket,
-        Q::ROUTE,
-        question,
-        Q::PATIENCE + FALLBACK * forwards.into(),
-    )
-    .await
-    {
-        Err(error) if error.is::<Absent>() => no_daemon(&config.socket),
-        answer => return answer,
-    };
+    let absent =
+        match to_daemon(&config.socket, Q::ROUTE, question, patience + FALLBACK * forwards.into())
+            .await
+        {
+            Err(error) if error.is::<Absent>() => no_daemon(&config.socket),
+            answer => return answer,
+        };
     ensure!(!question.is_local(), absent);
     if config.collector.key_file.is_some() && !nix::unistd::geteuid().is_root() {
         bail!("{absent} on this host, to vouch for its users to the collector");
@@ -130,7 +139,7 @@ async fn ask_service<Q: Question>(config: &Config, question: &Q) -> Result<Reply
     let collector = Collector::new(&config.collector)?;
     let collector = collector
         .with_context(|| format!("{absent} on a GPU node, or set the collector's `url`"))?;
-    collector.post(Q::ROUTE, question, None, Q::PATIENCE).await
+    collector.post(Q::ROUTE, question, None, patience).await
 }
 
 #[derive(Debug, thiserror::Error)]

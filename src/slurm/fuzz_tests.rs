@@ -78,6 +78,10 @@ fn config_files() {
         let _ = Conf::load_with(&path, str::to_owned).map(|conf| {
             (conf.gres("n1", None).units(), conf.node_of_host("n2"), conf.default_memory(64, 8))
         });
-        let _ = wiring::plan(&path, (22, 5), folder.path());
+        for version in [(22, 5), (24, 11)] {
+            let target =
+                wiring::Target { version, ships_scripts: false, program_folder: folder.path() };
+            let _ = wiring::plan(&path, &target);
+        }
     });
 }

@@ -1,16 +1,22 @@
 //! The settings of the running controller and slurmdbd that bear on sgpu.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::Client;
 use crate::model::Site;
 
-fn values<'a>(text: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
+pub(super) fn values<'a>(text: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
     let pairs = text.lines().filter_map(|line| line.split_once('='));
     // From 24.05 a list reads `Prolog[0]`.
     pairs
         .filter(move |(name, _)| name.trim().split('[').next() == Some(key))
         .map(|(_, value)| value.trim())
+}
+
+/// The year and month of a version such as `24.11.5`.
+pub(super) fn release(version: &str) -> Option<(u32, u32)> {
+    let mut parts = version.split('.').map(|part| part.parse().ok());
+    parts.next()?.zip(parts.next()?)
 }
 
 pub(super) fn hides_jobs(private_data: &str) -> bool {
@@ -59,8 +65,13 @@ impl Client {
 
     /// The year and month of the release.
     pub fn version(&self) -> Option<(u32, u32)> {
-        let text = self.run("squeue", &["--version"]).ok()?;
-        let mut parts = text.split_whitespace().nth(1)?.split('.').map(|part| part.parse().ok());
-        parts.next()?.zip(parts.next()?)
+        self.try_version().ok()
+    }
+
+    /// As [`Self::version`], with what squeue said if it fails.
+    pub fn try_version(&self) -> Result<(u32, u32)> {
+        let text = self.run("squeue", &["--version"])?;
+        let version = text.split_whitespace().nth(1).and_then(release);
+        version.with_context(|| format!("`squeue --version` printed {:?}", text.trim()))
     }
 }

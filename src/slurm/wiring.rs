@@ -1,6 +1,7 @@
 //! The lines that put sgpu's hook into slurm.conf, and the scripts that they name. A line of the
 //! site's is only ever commented out under a mark, so that all of it can be undone.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -21,6 +22,16 @@ pub struct Wanted {
     pub is_program: bool,
 }
 
+/// The site that a plan is made for.
+pub struct Target<'a> {
+    /// Slurm's release, as year and month.
+    pub version: (u32, u32),
+    /// The scripts are named without a path, so that a configless controller sends them to its nodes.
+    pub ships_scripts: bool,
+    /// Where `sgpu` is.
+    pub program_folder: &'a Path,
+}
+
 /// The comment repeats the value, so that one which the site has changed since can be told.
 fn flags_line(flags: &str) -> String {
     format!("PrologFlags={flags} {MARK}{flags}")
@@ -30,14 +41,23 @@ fn flags_line(flags: &str) -> String {
 fn is_ours(line: &str) -> bool {
     let line = line.trim();
     let names_script = |kind: &&str| {
-        line.starts_with(&format!("{kind}=")) && line.ends_with(&format!("/{}", script_name(kind)))
+        line.strip_prefix(&format!("{kind}=")).is_some_and(|value| is_script(kind, value))
     };
     [BEGIN, END].iter().any(|mark| mark.trim() == line)
         || HOOKS.iter().any(names_script)
         || line.rsplit_once(MARK).is_some_and(|(_, flags)| line == flags_line(flags))
 }
 
-fn script_name(kind: &str) -> String {
+/// True if a Prolog or an Epilog setting names the script that setup writes.
+pub fn is_script(kind: &str, value: &str) -> bool {
+    value.rsplit('/').next() == Some(&script_name(kind))
+}
+
+pub fn can_run(program: &Path) -> bool {
+    program.metadata().is_ok_and(|file| file.mode() & 0o100 != 0)
+}
+
+pub(super) fn script_name(kind: &str) -> String {
     format!("sgpu-{}", kind.to_lowercase())
 }
 
@@ -83,22 +103,31 @@ fn script(kind: &str, folder: &Path, own: Option<&Path>) -> String {
     )
 }
 
-/// The scripts, then the config files. `folder` is where `sgpu` is.
-pub fn plan(path: &Path, version: (u32, u32), folder: &Path) -> Result<Vec<Wanted>> {
+/// The scripts, then the config files.
+pub fn plan(path: &Path, target: &Target) -> Result<Vec<Wanted>> {
     let conf = Conf::load_with(path, unwired)?;
-    let (mut wanted, mut lines, mut replaced) = (Vec::new(), String::new(), Vec::new());
+    let as_written = Conf::load_with(path, str::to_owned)?;
+    let mut wanted = Vec::new();
+    let mut replaced = Vec::new();
+    // The lines for the top of slurm.conf, and those for its end.
+    let mut first_lines = String::new();
+    let mut last_lines = String::new();
     for kind in HOOKS {
         let own: Vec<PathBuf> =
             conf.values(kind).map(|value| path.with_file_name("").join(value)).collect();
-        let chained = own.last().filter(|_| version < ALL_LINES_RUN).cloned();
-        let running = if version < ALL_LINES_RUN { chained.as_slice() } else { &own };
+        // A script that calls the site's goes on doing so after Slurm is upgraded. Otherwise
+        // nothing would call the site's between this setup and the next `scontrol reconfigure`.
+        let is_chained = !own.is_empty() && as_written.values(kind).all(|v| is_script(kind, v));
+        let is_only_line = target.version < ALL_LINES_RUN || is_chained;
+        let chained = if is_only_line { own.last().cloned() } else { None };
+        let running = if is_only_line { chained.as_slice() } else { &own };
         if running.iter().any(|pattern| calls_sgpu(pattern)) {
             continue;
         }
         // Configless nodes have such a script in a folder of their own.
         ensure!(
             chained.is_none() || conf.values(kind).last().is_some_and(|own| own.starts_with('/')),
-            "the {kind} has a relative path: give its whole path, or add the hook by hand"
+            "the {kind} has a relative path, so sgpu's script cannot call it, and before Slurm 24.05 only one {kind} line runs: give its whole path, or add the hook by hand"
         );
         let file = path.with_file_name(script_name(kind));
         let is_caught = |pattern: &PathBuf| {
@@ -110,10 +139,14 @@ pub fn plan(path: &Path, version: (u32, u32), folder: &Path) -> Result<Vec<Wante
             "the {kind} pattern would match {} too: add the hook by hand",
             file.display()
         );
-        lines += &format!("{kind}={}\n", file.display());
+        let name =
+            if target.ships_scripts { script_name(kind) } else { file.display().to_string() };
+        // Where all lines run, they run in order and up to the first failure. Elsewhere the last wins.
+        let lines = if is_only_line { &mut last_lines } else { &mut first_lines };
+        *lines += &format!("{kind}={name}\n");
         replaced.extend(chained.is_some().then_some(kind));
         wanted.push(Wanted {
-            text: script(kind, folder, chained.as_deref()),
+            text: script(kind, target.program_folder, chained.as_deref()),
             path: file,
             is_program: true,
         });
@@ -127,7 +160,7 @@ pub fn plan(path: &Path, version: (u32, u32), folder: &Path) -> Result<Vec<Wante
     };
     if !flags.is_some_and(starts_early) {
         let flags = flags.map_or("Alloc".to_owned(), |flags| format!("{flags},Alloc"));
-        lines += &(flags_line(&flags) + "\n");
+        last_lines += &(flags_line(&flags) + "\n");
         replaced.push("PrologFlags");
     }
 
@@ -137,15 +170,45 @@ pub fn plan(path: &Path, version: (u32, u32), folder: &Path) -> Result<Vec<Wante
             .split_inclusive('\n')
             .map(|line| format!("{}{line}", if is_replaced(line) { MARK } else { "" }))
             .collect();
-        if file == path && !lines.is_empty() {
-            text = format!(
-                "{text}{}{BEGIN}{lines}{END}",
-                if text.ends_with('\n') { "" } else { "\n" }
-            );
+        if file == path && !first_lines.is_empty() {
+            text = format!("{BEGIN}{first_lines}{END}{text}");
+        }
+        if file == path && !last_lines.is_empty() {
+            let newline = if text.ends_with('\n') { "" } else { "\n" };
+            text = format!("{text}{newline}{BEGIN}{last_lines}{END}");
         }
         wanted.push(Wanted { path: file.clone(), text, is_program: false });
     }
     Ok(wanted)
+}
+
+/// What an admin must still do for a node whose slurm.conf, at `path`, comes from the controller.
+pub fn what_a_configless_node_lacks(path: &Path) -> Result<Option<String>> {
+    let conf = Conf::load_with(path, str::to_owned)?;
+    let in_force = |value: &str| path.with_file_name("").join(value);
+    for kind in HOOKS {
+        if conf.values(kind).any(|value| calls_sgpu(&in_force(value))) {
+            continue;
+        }
+        return Ok(Some(match conf.values(kind).find(|value| is_script(kind, value)) {
+            Some(script) => {
+                format!("the next job will drain this node: {}", how_to_get_script(script))
+            }
+            None => format!(
+                "this node gets slurm.conf from the controller, and its {kind} does not call sgpu yet: run `sgpu setup` on the controller"
+            ),
+        }));
+    }
+    Ok(None)
+}
+
+/// For a configless node that lacks one of setup's scripts, named as in slurm.conf.
+pub fn how_to_get_script(name: &str) -> String {
+    if name.starts_with('/') {
+        format!("copy {name} from the controller, and keep it executable")
+    } else {
+        format!("put {name} beside slurm.conf on every controller, and run `scontrol reconfigure`")
+    }
 }
 
 /// The scripts stay, since Slurm goes on calling them until it is reconfigured.
@@ -166,6 +229,48 @@ fn read(path: &Path) -> Result<String> {
 mod tests {
     use super::*;
 
+    fn target(version: (u32, u32)) -> Target<'static> {
+        Target { version, ships_scripts: false, program_folder: "/opt/my bin".as_ref() }
+    }
+
+    /// Writes the files, and gives their texts.
+    fn apply(wanted: Vec<Wanted>) -> Vec<String> {
+        wanted.iter().for_each(|file| std::fs::write(&file.path, &file.text).unwrap());
+        wanted.into_iter().map(|file| file.text).collect()
+    }
+
+    fn prologs(path: &Path) -> Vec<String> {
+        let conf = Conf::load_with(path, str::to_owned).unwrap();
+        conf.values("Prolog").map(|value| value.rsplit('/').next().unwrap().to_owned()).collect()
+    }
+
+    #[test]
+    fn where_all_lines_run_ours_come_first_even_if_an_earlier_setup_put_them_last() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("slurm.conf");
+        let site = "Prolog=/site\nPrologFlags=Contain\n";
+        for earlier in [String::new(), format!("{BEGIN}Prolog=/etc/sgpu-prolog\n{END}")] {
+            for ships_scripts in [false, true] {
+                std::fs::write(&path, format!("{site}{earlier}")).unwrap();
+                let texts =
+                    apply(plan(&path, &Target { ships_scripts, ..target((24, 5)) }).unwrap());
+                assert_eq!(prologs(&path), ["sgpu-prolog", "site"]);
+                assert_eq!(texts[2].contains("\nProlog=sgpu-prolog\n"), ships_scripts);
+                assert_eq!(apply(undo(&path).unwrap()), [site]);
+            }
+        }
+    }
+
+    #[test]
+    fn a_script_that_calls_the_sites_still_does_after_slurm_is_upgraded() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("slurm.conf");
+        std::fs::write(&path, "Prolog=/site\nEpilog=/site\n").unwrap();
+        let before = apply(plan(&path, &target((23, 2))).unwrap());
+        assert!(before[0].ends_with("exec /site\n"));
+        assert_eq!(apply(plan(&path, &target((24, 11))).unwrap()), before);
+    }
+
     #[test]
     fn the_sites_hooks_go_on_running_and_all_of_it_can_be_undone() {
         let site = "ClusterName=a\r\nprolog = /old\ninclude more.conf\nEpilog=/e.d/* KillWait=5\n";
@@ -174,14 +279,8 @@ mod tests {
             let [main, more] = ["slurm.conf", "more.conf"].map(|name| folder.path().join(name));
             std::fs::write(&main, site).unwrap();
             std::fs::write(&more, "Prolog=/new # ours\nPrologFlags=Serial\n").unwrap();
-            let apply = |wanted: Vec<Wanted>| {
-                wanted
-                    .into_iter()
-                    .map(|file| (std::fs::write(file.path, &file.text).unwrap(), file.text).1)
-                    .collect::<Vec<_>>()
-            };
 
-            let texts = apply(plan(&main, version, "/opt/my bin".as_ref()).unwrap());
+            let texts = apply(plan(&main, &target(version)).unwrap());
             assert!(
                 texts[0].contains("PATH='/opt/my bin':") && texts[0].ends_with(added),
                 "{}",
@@ -192,7 +291,7 @@ mod tests {
                     && texts[2].ends_with(&format!("{}\n{END}", flags_line("Serial,Alloc")))
             );
             assert_eq!(texts[3].matches(MARK).count(), marked);
-            assert_eq!(apply(plan(&main, version, "/opt/my bin".as_ref()).unwrap()), texts);
+            assert_eq!(apply(plan(&main, &target(version)).unwrap()), texts);
             assert_eq!(
                 apply(undo(&main).unwrap()),
                 [site, "Prolog=/new # ours\nPrologFlags=Serial\n"]

@@ -4,15 +4,28 @@ use anyhow::{Context, bail, ensure};
 
 use super::{Doctor, Outcome};
 use crate::cli::probe::Probe;
+use crate::cli::setup::unit;
 use crate::container;
 
 const LEAST_FREE_MIB: u64 = 256;
 
 impl Doctor<'_> {
     pub(super) fn daemon(&self) -> Outcome {
+        if let Some(old) = unit::shadowing("/".as_ref()) {
+            bail!(
+                "systemd runs {}, which an earlier setup wrote, in place of the package's unit: run `sgpu setup --apply`",
+                old.display()
+            );
+        }
+        let is_login_host = self.gres.is_none() && !self.is_node;
+        let must_vouch = is_login_host && self.config.collector.key_file.is_some();
         match &self.daemon {
-            Ok((node, _)) => Ok(Some(format!("it answers, as node {node}"))),
-            Err(error) if self.is_node || self.config.collector.key_file.is_some() => {
+            Ok(Some(report)) => Ok(Some(format!("it answers, as node {}", report.node))),
+            Ok(None) if self.is_node => {
+                bail!("the daemon has recorded nothing yet: look at its log")
+            }
+            Ok(None) => Ok(Some("it answers, and has no GPUs to record here".to_owned())),
+            Err(error) if self.is_node || must_vouch => {
                 bail!("{error:#}; as a service: `systemctl enable --now sgpu`")
             }
             Err(_) => Ok(None),
@@ -27,7 +40,7 @@ impl Doctor<'_> {
             self.told("dcgm", "")?;
             self.told("gpus", "")?;
             let seen = status.devices().count();
-            if let Some(listed) = self.slurm_gpus.filter(|listed| *listed > seen) {
+            if let Some(listed) = self.slurm_gpus().filter(|listed| *listed > seen) {
                 bail!(
                     "gres.conf lists {listed} GPUs, and the driver shows {seen}: look for an XID in `dmesg`, or correct gres.conf"
                 );

@@ -8,14 +8,14 @@ mod slurm;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::flags::{self, Output};
 use crate::api::GpusQuestion;
-use crate::api::client::Source;
+use crate::api::client::ask_within;
 use crate::config::Config;
 use crate::exec;
-use crate::model::{Coverage, NodeReport, NodeStatus};
+use crate::model::{Coverage, GresConf, NodeReport, NodeStatus};
 use crate::output::doctor::{self, Check, Verdict};
 use crate::slurm::conf::Conf;
 use crate::slurm::{Client, Hooks};
@@ -37,38 +37,29 @@ type Outcome = Result<Option<String>>;
 struct Doctor<'a> {
     config: &'a Config,
     test_mail: Option<&'a lettre::Address>,
-    daemon: Result<(String, NodeStatus)>,
+    /// None for a daemon that has recorded nothing, as on a login host.
+    daemon: Result<Option<NodeReport>>,
     hooks: Result<Hooks>,
-    /// Slurm gives it GPUs, or it has some.
+    /// It has GPUs, by Slurm or by its devices, or nothing shows that it is another kind of host.
     is_node: bool,
     /// Of a host that runs jobs, with GPUs or not.
-    slurm_gpus: Option<usize>,
+    gres: Option<GresConf>,
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
-    let daemon =
-        Source::Service(config).ask(&GpusQuestion { scope: None }).and_then(|mut reply| {
-            let NodeReport { node, status, .. } = reply
-                .answer
-                .pop()
-                .context("the daemon has recorded nothing yet: look at its log")?;
-            Ok((node, status.unwrap_or_default()))
-        });
+    // A live view gives up on the daemon within a second, but a slow answer is no fault.
+    let daemon = ask_within(config, &GpusQuestion { scope: None }, DEADLINE)
+        .map(|mut reply| reply.answer.pop());
     let conf = Conf::of(&config.slurm).unwrap_or_default();
     let name = flags::slurm_node(config, &conf)?;
-    let slurm_gpus = name.map(|node| conf.gres(&node, None).gpus.len());
-    let has_gpus = slurm_gpus > Some(0) || Path::new("/dev/nvidia0").exists();
-    let is_node = has_gpus
-        || config.collector.urls().is_empty()
-        || daemon.as_ref().is_ok_and(|(_, status)| !status.gpus.is_empty());
-    let doctor = Doctor {
-        config,
-        test_mail: args.test_mail.as_ref(),
-        daemon,
-        hooks: Client::new(&config.slurm, DEADLINE).hooks(),
-        is_node,
-        slurm_gpus,
-    };
+    let gres = name.map(|node| conf.gres(&node, None));
+    let hooks = Client::new(&config.slurm, DEADLINE).hooks();
+    let mut doctor =
+        Doctor { config, test_mail: args.test_mail.as_ref(), daemon, hooks, is_node: false, gres };
+    doctor.is_node = doctor.slurm_gpus() > Some(0)
+        || Path::new("/dev/nvidia0").exists()
+        || doctor.status().is_some_and(|status| !status.gpus.is_empty())
+        || (config.collector.urls().is_empty() && doctor.gres.is_none());
 
     type Test = fn(&Doctor) -> Outcome;
     let tests: [(&str, Test); 13] = [
@@ -111,7 +102,16 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
 
 impl Doctor<'_> {
     fn status(&self) -> Option<&NodeStatus> {
-        self.daemon.as_ref().ok().map(|(_, status)| status)
+        self.report()?.status.as_ref()
+    }
+
+    fn report(&self) -> Option<&NodeReport> {
+        self.daemon.as_ref().ok()?.as_ref()
+    }
+
+    /// None on a host that runs no jobs.
+    fn slurm_gpus(&self) -> Option<usize> {
+        self.gres.as_ref().map(|gres| gres.gpus.len())
     }
 
     /// What the daemon says of one part.

@@ -1,22 +1,23 @@
-//! The package, `sgpu setup` and `sgpu doctor`.
+//! The main job, from the package or from cargo to its removal.
 
 use std::fs;
-use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use nix::sys::signal::Signal;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::cluster::cluster;
 use super::rig::Rig;
 use crate::support::*;
 
-fn program(path: &Path, script: &str) {
+/// Writes a shell script. It appears whole, since Slurm may run it at any moment.
+pub fn program(path: &Path, script: &str) {
     let draft = path.with_extension("draft");
+    let whole = path.with_extension("whole");
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     fs::write(&draft, format!("#!/bin/sh\n{script}\n")).unwrap();
-    succeed(Command::new("install").arg(&draft).arg(path));
+    succeed(Command::new("install").arg(&draft).arg(&whole));
+    fs::rename(whole, path).unwrap();
     fs::remove_file(draft).unwrap();
 }
 
@@ -182,83 +183,4 @@ fn where_slurmd_numbers_the_gpus_otherwise_setup_records_its_list() {
         rig.ended("dgx1", &rig.submit("alice", "-w dgx1 --gres=gpu:1", "sleep 1"))["devices"][0]
             .take();
     assert_eq!([&device["slurm_index"], &device["index"]], [0, 7]);
-}
-
-/// Waits until the doctor finds a fault, whose text has these words.
-#[track_caller]
-fn finds(rig: &Rig, host: &str, name: &str, words: &str) {
-    wait_until(&format!("a fault in {name}"), || {
-        let ran = rig.sgpu(host, "root", "doctor --json");
-        let checks: Value = serde_json::from_str(&ran.out).unwrap();
-        let check = checks["checks"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .find(|check| check["check"] == name)
-            .unwrap();
-        ran.code == Some(1)
-            && check["status"] == "fault"
-            && check["detail"].as_str().unwrap().contains(words)
-    });
-}
-
-#[test]
-fn the_doctor_names_each_fault_of_a_node() {
-    let rig = Rig::up(&[]);
-    finds(&rig, "dgx1", "daemon", "systemctl enable");
-    rig.configure("dgx1", "[slurm]\ninterval = '2s'");
-    let daemon = rig.daemon("dgx1");
-    let sound = rig.submit("alice", "-w dgx1 --gres=gpu:1", "gpu-work 600 50");
-    wait_until("proof of the map", || {
-        rig.sgpu("dgx1", "alice", "doctor").ok().out.contains("ok    gpu map")
-    });
-    rig.submit("alice", "-w dgx1 --gres=gpu:1", "GPUS=7 gpu-work 600 50");
-    finds(&rig, "dgx1", "gpu_map", "job 2 has a process");
-    rig.slurm(&format!("scancel {sound} 2"));
-    rig.await_state(&format!("{sound},2"), "CANCELLED");
-
-    script_gpus(&rig.run_file("dgx1", "gpus/state"), "fault 3 hang=1");
-    finds(&rig, "dgx1", "driver", "GPU 3");
-    program(&rig.path("sgpu-hook"), "exit 0\nsgpu hook prolog");
-    [(); 3].iter().for_each(|()| drop(rig.submit("alice", "-w dgx1 --gres=gpu:1", "sleep 1")));
-    finds(&rig, "dgx1", "hooks_firing", "no Prolog told");
-    program(&rig.path("sgpu-hook"), "true");
-    finds(&rig, "dgx1", "hooks_wired", "does not call sgpu");
-    rig.await_state("5", "COMPLETED");
-    fs::remove_file(rig.path("sgpu-hook")).unwrap();
-    finds(&rig, "dgx1", "hooks_wired", "will drain this node");
-    let conf = fs::read_to_string(rig.path("rig/slurm.conf")).unwrap();
-    fs::write(rig.path("rig/slurm.conf"), conf.replace("PrologFlags=Alloc", "")).unwrap();
-    rig.slurm("scontrol reconfigure");
-    finds(&rig, "dgx1", "prolog_flags", "lacks Alloc");
-
-    daemon.stop(Signal::SIGTERM);
-    rig.set_gpus("dgx1", "gpu 0-5");
-    let daemon = rig.daemon("dgx1");
-    finds(&rig, "dgx1", "driver", "lists 8 GPUs, and the driver shows 6");
-
-    daemon.stop(Signal::SIGTERM);
-    let _engine = UnixListener::bind(rig.run_file("dgx1", "docker.sock")).unwrap();
-    finds(&rig, "dgx1", "containers", "restart it");
-    fs::remove_file(rig.run_file("dgx1", "docker.sock")).unwrap();
-    for (mail, words) in [
-        ("smtp = 'smtp://127.0.0.1:2525'", "correct `smtp`"),
-        ("sendmail = '/none'", "install a mail agent"),
-    ] {
-        rig.configure("dgx1", &format!("report.mail_to = 'a@lab.test'\n[mail]\n{mail}"));
-        finds(&rig, "dgx1", "mail", words);
-    }
-    rig.control("stop", "slurmctld");
-    finds(&rig, "dgx1", "slurm", "slurmctld runs");
-}
-
-#[test]
-fn the_doctor_names_each_fault_of_a_cluster() {
-    let rig = Rig::up(&[]);
-    let (collector, _daemons) = cluster(&rig, "");
-    ["head", "dgx1"].iter().for_each(|host| drop(rig.sgpu(host, "alice", "doctor").ok()));
-    collector.stop(Signal::SIGTERM);
-    ["head", "dgx1"].iter().for_each(|host| finds(&rig, host, "collector", "is not running"));
-    rig.configure("head", "[collector]\nurl = 'http://head:9410'\nmunge_socket = '/none'");
-    finds(&rig, "head", "munge", "start munged");
 }

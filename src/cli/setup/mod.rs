@@ -1,0 +1,241 @@
+//! `sgpu setup`.
+
+mod gpu_map;
+pub(super) mod unit;
+
+use std::fs::{self, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use similar::{ChangeTag, TextDiff};
+
+use super::{flags, warn};
+use crate::config::Config;
+use crate::exec::ExecError;
+use crate::model::Uid;
+use crate::output::inert;
+use crate::slurm::wiring::{self, Wanted};
+use crate::slurm::{Client, Shipping, conf};
+
+const DEADLINE: Duration = Duration::from_secs(10);
+const START: &str = "systemctl daemon-reload && systemctl enable --now sgpu";
+const RESTART: &str =
+    "systemctl daemon-reload && systemctl reenable sgpu && systemctl restart sgpu";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Make the changes. Without it they are only shown
+    #[arg(long, visible_short_alias = 'y', alias = "yes")]
+    apply: bool,
+    /// Take sgpu out of slurm.conf again. The records stay
+    #[arg(long)]
+    undo: bool,
+}
+
+fn say(text: &str) -> io::Result<()> {
+    text.split('\n').try_for_each(|line| writeln!(io::stdout(), "{}", inert(line)))
+}
+
+pub fn run(args: &Args, config: &Config) -> Result<()> {
+    let path = conf::find(&config.slurm).context(
+        "this host has no slurm.conf: name it as `conf` under [slurm], or in SLURM_CONF",
+    )?;
+    let path = std::path::absolute(path)?;
+    ensure!(
+        !(args.undo && conf::is_cache(&path)),
+        "this node gets slurm.conf from the controller: undo it there"
+    );
+    ensure!(
+        !args.apply || flags::caller() == Uid::ROOT,
+        "only root can change Slurm's config: use sudo"
+    );
+    let plan = if args.undo { plan_undo(&path)? } else { plan(&path, config)? };
+    plan.show()?;
+    if plan.files.is_empty() && plan.old_unit.is_none() {
+        return Ok(say(if args.undo {
+            "There is nothing to undo."
+        } else {
+            "There is nothing to change. `sgpu doctor` checks the rest."
+        })?);
+    }
+    if !args.apply {
+        return Ok(say("Nothing was changed. To make these changes, add --apply.")?);
+    }
+    if !args.undo {
+        fs::DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&config.state_dir)
+            .with_context(|| format!("cannot make {}", config.state_dir.display()))?;
+    }
+    plan.apply()?;
+    say("Done. Next:")?;
+    for (step, number) in plan.next_steps.iter().zip(1..) {
+        say(&format!("  {number}. {}", step.replace('\n', "\n     ")))?;
+    }
+    Ok(())
+}
+
+#[derive(Default)]
+struct Plan {
+    /// Only those that differ from what is there.
+    files: Vec<Wanted>,
+    /// A unit from an earlier setup, which is to be renamed.
+    old_unit: Option<PathBuf>,
+    /// What is left for the admin to do afterwards.
+    next_steps: Vec<String>,
+}
+
+impl Plan {
+    fn show(&self) -> io::Result<()> {
+        if let Some(old) = &self.old_unit {
+            say(&format!(
+                "Rename {}, which an earlier setup wrote, to {}.\nsystemd would run it in place of this version's unit.\n",
+                old.display(),
+                unit::backup_of(old).display()
+            ))?;
+        }
+        self.files.iter().try_for_each(show)
+    }
+
+    fn apply(&self) -> Result<()> {
+        if let Some(old) = &self.old_unit {
+            fs::rename(old, unit::backup_of(old))
+                .with_context(|| format!("cannot rename {}", old.display()))?;
+        }
+        self.files.iter().try_for_each(|file| {
+            write(file).with_context(|| format!("cannot write {}", file.path.display()))
+        })
+    }
+}
+
+fn changed(mut files: Vec<Wanted>) -> Vec<Wanted> {
+    files.retain(|file| {
+        let has_text = fs::read_to_string(&file.path).is_ok_and(|text| text == file.text);
+        !has_text || (file.is_program && !wiring::can_run(&file.path))
+    });
+    files
+}
+
+fn plan_undo(path: &Path) -> Result<Plan> {
+    let next_steps = vec![
+        "scontrol reconfigure".to_owned(),
+        format!(
+            "Only after that may sgpu-prolog and sgpu-epilog be deleted from {}.",
+            path.with_file_name("").display()
+        ),
+    ];
+    Ok(Plan { files: changed(wiring::undo(path)?), old_unit: None, next_steps })
+}
+
+fn plan(path: &Path, config: &Config) -> Result<Plan> {
+    let program = std::env::current_exe()?;
+    ensure_only_root_can_change(&program)?;
+    let mut plan = Plan::default();
+    if conf::is_cache(path) {
+        warn(wiring::what_a_configless_node_lacks(path)?);
+    } else {
+        let (files, shipping) = hook_changes(path, config)?;
+        if !files.is_empty() {
+            if let Shipping::Impossible(reason) = &shipping {
+                warn([format!(
+                    "the controller will not send the scripts to its configless nodes, since {reason}. You must copy them there"
+                )]);
+            }
+            plan.next_steps = reconfigure_steps(path, &shipping);
+        }
+        plan.files = files;
+    }
+    let unit = unit::plan("/".as_ref(), &program);
+    let start = if unit.set_aside.is_some() { RESTART } else { START };
+    plan.next_steps.extend([format!("{start}    (on GPU nodes)"), "sgpu doctor".to_owned()]);
+    plan.old_unit = unit.set_aside;
+    plan.files.extend(unit.write);
+    match gpu_map::plan(path, config) {
+        Ok(record) => plan.files.extend(changed(record.into_iter().collect())),
+        Err(error) => warn([format!("the GPU map was not checked against `slurmd -G`: {error:#}")]),
+    }
+    Ok(plan)
+}
+
+/// What setup would change in slurm.conf and the two scripts, and how those reach the nodes.
+pub(super) fn hook_changes(path: &Path, config: &Config) -> Result<(Vec<Wanted>, Shipping)> {
+    let client = Client::new(&config.slurm, DEADLINE);
+    let version = client.try_version().map_err(|error| match error.downcast_ref() {
+        Some(ExecError::Start { .. }) => anyhow!("{error}: set `bin_dir` under [slurm]"),
+        _ => error.context("cannot learn Slurm's version"),
+    })?;
+    let shipping = client.shipping(path, version)?;
+    let program = std::env::current_exe()?;
+    let target = wiring::Target {
+        version,
+        ships_scripts: matches!(shipping, Shipping::Ships),
+        program_folder: program.parent().unwrap_or(&program),
+    };
+    Ok((changed(wiring::plan(path, &target)?), shipping))
+}
+
+fn reconfigure_steps(path: &Path, shipping: &Shipping) -> Vec<String> {
+    let folder = path.with_file_name("");
+    let folder = folder.display();
+    let spread = match shipping {
+        Shipping::NotNeeded => format!(
+            "Unless {folder} is shared, do the same on the controller and on EVERY node,\nwith GPUs or not: Slurm drains a node that lacks the scripts."
+        ),
+        Shipping::Ships => format!(
+            "The controller sends the scripts to its configless nodes. Unless {folder} is shared, do the same\non each backup controller, and on each node that has a slurm.conf of its own."
+        ),
+        Shipping::Impossible(_) => format!(
+            "Copy sgpu-prolog and sgpu-epilog from {folder} to the same folder on EVERY node,\nwith GPUs or not: Slurm drains a node that lacks the scripts."
+        ),
+    };
+    let reconfigure = "scontrol reconfigure\nRestart no slurmd before that: if its PrologFlags is not the controller's, it drains.";
+    vec![spread, reconfigure.to_owned()]
+}
+
+fn ensure_only_root_can_change(program: &Path) -> Result<()> {
+    for path in program.ancestors() {
+        let Ok(file) = path.metadata() else { continue };
+        // A sticky folder, such as /tmp, lets nobody replace another's file.
+        let is_open = file.mode() & 0o002 != 0 && file.mode() & 0o1000 == 0;
+        ensure!(
+            file.uid() == 0 && !is_open,
+            "root will run this program for every job, and others can change {}: install it in /usr/local/bin, and run that one",
+            path.display()
+        );
+    }
+    Ok(())
+}
+
+fn show(file: &Wanted) -> io::Result<()> {
+    let old = fs::read_to_string(&file.path).ok();
+    if old.as_ref() == Some(&file.text) {
+        return say(&format!("Make {} executable.\n", file.path.display()));
+    }
+    say(&format!("{} {}:", if old.is_some() { "Change" } else { "Write" }, file.path.display()))?;
+    let diff = TextDiff::from_lines(old.as_deref().unwrap_or_default(), file.text.as_str());
+    for change in diff.iter_all_changes().filter(|change| change.tag() != ChangeTag::Equal) {
+        say(&format!("  {} {}", change.tag(), change.value().trim_end()))?;
+    }
+    say("")
+}
+
+/// By rename, since Slurm may read it at any moment. A link, its owner and its mode are kept.
+fn write(file: &Wanted) -> io::Result<()> {
+    let path = file.path.canonicalize().unwrap_or(file.path.clone());
+    let (draft, old) = (path.with_added_extension("sgpu-draft"), path.metadata().ok());
+    let mut handle = fs::File::create(&draft)?;
+    handle.write_all(file.text.as_bytes())?;
+    old.iter()
+        .try_for_each(|old| std::os::unix::fs::fchown(&handle, Some(old.uid()), Some(old.gid())))?;
+    handle.set_permissions(Permissions::from_mode(if file.is_program {
+        0o755
+    } else {
+        old.map_or(0o644, |old| old.mode())
+    }))?;
+    handle.sync_all()?;
+    fs::rename(draft, path)
+}
