@@ -1,5 +1,6 @@
 //! Answers the questions from a store. A daemon that has a collector asks that first.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -77,7 +78,10 @@ impl Health {
 pub struct OwnCluster {
     pub name: String,
     pub private: Option<bool>,
+    /// Those that should be reporting.
     pub gpu_nodes: Arc<[String]>,
+    /// Those that Slurm has powered down.
+    pub off_nodes: Arc<BTreeSet<String>>,
 }
 
 pub enum Host {
@@ -319,6 +323,7 @@ impl Service {
         if let Host::Collector(own_cluster) = &self.host
             && let Some(own) = own_cluster()
         {
+            store.excuse_powered_down(&own.name, &own.off_nodes, &mut reply.coverage)?;
             let (scope, mut strangers) =
                 (question.reach(&reply.answer).0, store.strangers(&own.name, &own.gpu_nodes)?);
             strangers.retain(|node| scope.has_node(&own.name, node));

@@ -10,7 +10,7 @@ use crate::config::Config;
 use crate::model::{Coverage, Mib, Millis};
 use crate::output::free::{self, Offer};
 use crate::slurm::fit::{self, Want};
-use crate::slurm::{memory_from_flag, time_from_flag};
+use crate::slurm::{memory_from_flag, node_warnings, time_from_flag};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -68,6 +68,8 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
                 .retain(|name| args.partition.is_empty() || args.partition.contains(name));
             models.extend(node.models.iter().flatten().filter_map(|model| model.name.clone()));
         }
+        let open_nodes = cluster.slurm.nodes.iter().filter(|node| !node.open_partitions.is_empty());
+        warn(node_warnings(open_nodes));
         let ahead = cluster.slurm.jobs.iter().filter(|job| job.waits_for_gpus());
         waiting += ahead.map(|job| job.tasks).sum::<u32>();
 
@@ -96,7 +98,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
             });
         }
     }
-    offers.sort_by_key(|offer| (offer.place.start_by, offer.in_other_use));
+    offers.sort_by_key(|offer| (offer.place.start_by, offer.place.needs_boot, offer.in_other_use));
     if offers.first().is_some_and(|offer| offer.place.start_by.is_none()) {
         offers.retain(|offer| offer.place.start_by.is_none());
     }

@@ -16,7 +16,7 @@ use crate::config::Config;
 use crate::model::{JobId, RawJobId, RunFilter, State, Uid, UnixMs, images};
 use crate::output::nodes::NodeLine;
 use crate::output::queue::{self, Block, QueueLine};
-use crate::slurm::{QueueJob, SlurmNode};
+use crate::slurm::{QueueJob, SlurmNode, holdings, node_warnings};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -92,7 +92,7 @@ fn show(args: &Args, filter: &RunFilter, config: &Config) -> Result<()> {
 }
 
 fn block(
-    Seen { name, slurm, live, has_slurm, .. }: Seen,
+    Seen { name, slurm, live, has_slurm, counts_gpus, .. }: Seen,
     filter: &RunFilter,
     warnings: &mut Vec<String>,
 ) -> Block {
@@ -118,9 +118,10 @@ fn block(
         .filter(in_use)
         .any(|name| !listed.contains(name));
 
+    let held = if counts_gpus || !has_slurm { HashMap::new() } else { holdings::gpus_held(&slurm) };
     let jobs = slurm.jobs.into_iter().filter(|job| matches(job, filter, &shown));
     let mut jobs: Vec<QueueLine> =
-        jobs.map(|job| line(job, &by_name, &runs, (name.clone(), now))).collect();
+        jobs.map(|job| line(job, &by_name, &runs, &held, name.clone(), now)).collect();
     // Waiting jobs stay in Slurm's order, which is that of their priority.
     jobs.sort_by_cached_key(|line| {
         let id = Some(line.queued.job.shown_id()).filter(|_| !line.queued.waits());
@@ -129,11 +130,8 @@ fn block(
     let odd_jobs = jobs.iter().filter_map(|line| {
         Some((format!("job {}", line.queued.shown_id), line.queued.odd_gres.as_ref()?))
     });
-    let odd_nodes = shown
-        .iter()
-        .filter(|node| node.models.is_none())
-        .map(|node| (node.name.clone(), &node.gres));
-    warnings.extend(odd_nodes.chain(odd_jobs).take(3).map(|(whose, gres)| {
+    warnings.extend(node_warnings(shown.iter().copied()));
+    warnings.extend(odd_jobs.take(3).map(|(whose, gres)| {
         format!("the GPUs of {whose} are left out, since sgpu cannot read its GRES: {gres}")
     }));
 
@@ -151,21 +149,15 @@ fn line(
     queued: Arc<QueueJob>,
     nodes: &HashMap<&str, &SlurmNode>,
     runs: &HashMap<RawJobId, &LiveRun>,
-    (cluster, now): (Option<String>, UnixMs),
+    held: &HashMap<RawJobId, Option<u32>>,
+    cluster: Option<String>,
+    now: UnixMs,
 ) -> QueueLine {
     let measured = runs
         .get(&queued.job.raw_id)
         .filter(|each| !queued.waits() && each.run.job.may_be(&queued.job));
     let own_nodes = || queued.nodes.iter().filter_map(|name| nodes.get(name.as_str()));
-    let gpus = if queued.may_hold_uncounted_gpus() && !queued.waits() {
-        // Only the records of all its nodes can say how many it was given.
-        measured
-            .filter(|each| each.run.recorded_nodes.len() >= queued.nodes.len())
-            .and_then(|each| each.run.job.gpus)
-    } else {
-        let recorded = measured.and_then(|each| each.run.job.gpus);
-        queued.job.gpus.max(recorded).or(queued.odd_gres.is_none().then_some(0))
-    };
+    let gpus = gpu_count(&queued, measured.copied(), held);
     // A job that named no model has that of its nodes, if they have only one.
     let offered: BTreeSet<&Option<String>> = own_nodes()
         .flat_map(|node| node.models.iter().flatten())
@@ -173,7 +165,7 @@ fn line(
         .collect();
     let only = offered
         .first()
-        .filter(|_| offered.len() == 1 && queued.may_hold_gpus())
+        .filter(|_| offered.len() == 1 && (queued.may_hold_gpus() || gpus > Some(0)))
         .and_then(|name| (*name).clone());
     QueueLine {
         gpus,
@@ -189,6 +181,29 @@ fn line(
         now,
         queued,
     }
+}
+
+/// None if it cannot be known. `held` is what [`holdings::gpus_held`] gave.
+fn gpu_count(
+    queued: &QueueJob,
+    measured: Option<&LiveRun>,
+    held: &HashMap<RawJobId, Option<u32>>,
+) -> Option<u32> {
+    if queued.waits() {
+        let is_unknown =
+            queued.odd_gres.is_some() || (queued.gpus_are_per_socket && !queued.gpus_are_from_tres);
+        return (!is_unknown).then_some(queued.job.gpus.unwrap_or(0));
+    }
+    let recorded = measured.and_then(|each| each.run.job.gpus);
+    let by_nodes = held.get(&queued.job.raw_id);
+    if by_nodes.is_none() && !queued.may_hold_uncounted_gpus() {
+        return Some(queued.job.gpus.max(recorded).unwrap_or(0));
+    }
+    // Only the records of all its nodes can say how many it was given.
+    if measured.is_some_and(|each| each.run.recorded_nodes.len() >= queued.nodes.len()) {
+        return recorded;
+    }
+    by_nodes.copied().flatten()
 }
 
 fn among(list: &[String], name: Option<&str>) -> bool {

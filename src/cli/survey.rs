@@ -23,6 +23,8 @@ pub struct Seen {
     pub is_here: bool,
     /// False if its jobs are only those that sgpu knows.
     pub has_slurm: bool,
+    /// True if its slurm.conf is known to put GPUs into each job's TRES.
+    pub counts_gpus: bool,
     pub slurm: Overview,
     pub live: Live,
 }
@@ -129,7 +131,9 @@ pub fn survey(config: &Config, wanted: &Wanted) -> Result<Survey> {
         {
             live = survey.take(reply, &format!("{called}: "));
         }
-        survey.clusters.push(Seen { name, is_here: cluster.is_none(), has_slurm, slurm, live });
+        let is_here = cluster.is_none();
+        let counts_gpus = is_here && survey.conf.counts_gpus();
+        survey.clusters.push(Seen { name, is_here, has_slurm, counts_gpus, slurm, live });
     }
     if survey.clusters.is_empty() {
         survey.warnings.reverse();

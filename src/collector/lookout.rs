@@ -1,6 +1,6 @@
 //! Asks Slurm once for the whole cluster, so that a node need ask only when something changes on it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ use crate::api::service::OwnCluster;
 use crate::config::Config;
 use crate::model::{Listing, Site};
 use crate::slurm::conf::Conf;
-use crate::slurm::{Client, QueueFilter};
+use crate::slurm::{Client, QueueFilter, off_nodes};
 
 const DEADLINE: Duration = Duration::from_secs(15);
 const FIRST_LOOK: Duration = Duration::from_secs(2);
@@ -24,6 +24,7 @@ struct View {
     site: Option<Site>,
     nodes: HashMap<String, Listing>,
     gpu_nodes: Arc<[String]>,
+    off_nodes: Arc<BTreeSet<String>>,
 }
 
 pub struct Lookout {
@@ -39,7 +40,7 @@ impl Lookout {
         if cluster.is_some() {
             let (client, interval) =
                 (Client::new(&config.slurm, DEADLINE), config.slurm.interval.to_duration());
-            std::thread::spawn(move || watch(&client, interval, &publish));
+            std::thread::spawn(move || watch(&client, &conf, interval, &publish));
             let _ = tokio::time::timeout(FIRST_LOOK, view.changed()).await;
         } else {
             tracing::warn!(
@@ -64,11 +65,12 @@ impl Lookout {
             name: self.cluster.clone()?,
             private: view.site.and_then(|site| site.private),
             gpu_nodes: Arc::clone(&view.gpu_nodes),
+            off_nodes: Arc::clone(&view.off_nodes),
         })
     }
 }
 
-fn watch(client: &Client, interval: Duration, publish: &watch::Sender<View>) {
+fn watch(client: &Client, conf: &Conf, interval: Duration, publish: &watch::Sender<View>) {
     let (mut site, mut site_due, mut failures): (Option<Site>, Instant, u32) =
         (None, Instant::now(), 0);
     while !publish.is_closed() {
@@ -79,7 +81,7 @@ fn watch(client: &Client, interval: Duration, publish: &watch::Sender<View>) {
             site = Some(now);
             site_due = started + if now.private.is_some() { SITE_EVERY } else { Duration::ZERO };
         }
-        match look(client, site) {
+        match look(client, conf, site) {
             Ok(view) => {
                 failures = 0;
                 publish.send_replace(view);
@@ -97,10 +99,14 @@ fn watch(client: &Client, interval: Duration, publish: &watch::Sender<View>) {
     }
 }
 
-fn look(client: &Client, site: Option<Site>) -> Result<View> {
+fn look(client: &Client, conf: &Conf, site: Option<Site>) -> Result<View> {
     let listed = client.nodes(None)?;
-    let gpu_nodes =
-        listed.iter().filter(|node| node.gpus() > Some(0)).map(|node| node.name.clone()).collect();
+    let off_nodes = Arc::new(off_nodes(&listed, conf));
+    let gpu_nodes = listed
+        .iter()
+        .filter(|node| node.gpus() > Some(0) && !node.is_off)
+        .map(|node| node.name.clone())
+        .collect();
     let listings = listed.into_iter().map(|node| {
         (
             node.name,
@@ -123,5 +129,5 @@ fn look(client: &Client, site: Option<Site>) -> Result<View> {
             }
         }
     }
-    Ok(View { site, nodes, gpu_nodes })
+    Ok(View { site, nodes, gpu_nodes, off_nodes })
 }

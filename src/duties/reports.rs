@@ -5,6 +5,7 @@ use std::fs;
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use lettre::message::Mailbox;
@@ -12,13 +13,16 @@ use lettre::message::Mailbox;
 use super::Duties;
 use crate::api::ReviewQuestion;
 use crate::clock;
-use crate::model::{BooksQuery, GroupBy, Letter, Millis, Scope, Span};
+use crate::model::{BooksQuery, Coverage, GroupBy, Letter, Millis, Scope, Span};
 use crate::output::{Format, Printer};
 use crate::report::{self, Report};
+use crate::slurm::conf::Conf;
+use crate::slurm::{Client, off_nodes};
 use crate::systemd::sandbox;
 
 /// How long a report waits for the records of nodes that lag.
 const PATIENCE: Millis = Millis::seconds(600);
+const SLURM_DEADLINE: Duration = Duration::from_secs(5);
 
 /// One report in each of its formats.
 struct Rendered {
@@ -91,6 +95,18 @@ impl Duties<'_> {
         audiences
     }
 
+    /// Keeps a report from being called incomplete for nodes that Slurm has powered down.
+    fn excuse_powered_down(&self, coverage: &mut Coverage) -> Result<()> {
+        if let Some(cluster) = self.cluster
+            && !coverage.lacking.is_empty()
+            && let Ok(listed) = Client::new(&self.config.slurm, SLURM_DEADLINE).nodes(None)
+        {
+            let off = off_nodes(&listed, &Conf::of(&self.config.slurm).unwrap_or_default());
+            self.store.excuse_powered_down(cluster, &off, coverage)?;
+        }
+        Ok(())
+    }
+
     fn render(&self, window: Span, account: Option<&String>) -> Result<Rendered> {
         let zone = self.config.timezone;
         let books = BooksQuery {
@@ -99,7 +115,8 @@ impl Duties<'_> {
             scope: Scope { accounts: account.cloned().into_iter().collect(), ..Scope::default() },
         };
         let question = ReviewQuestion::new(books, (true, true), window.end, zone);
-        let reply = self.ask(&question)?;
+        let mut reply = self.ask(&question)?;
+        self.excuse_powered_down(&mut reply.coverage)?;
         let report = Report::new(&question.books, reply.answer, &reply.coverage, self.config);
         let render = |format: Format| {
             let mut printer = Printer {

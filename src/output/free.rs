@@ -52,7 +52,7 @@ impl Offer {
     }
 }
 
-const COLUMNS: [Column<Offer>; 12] = [
+const COLUMNS: [Column<Offer>; 13] = [
     column("nodes", "NODES", |offer| Some(Cell::Names(offer.place.nodes.clone()))),
     column("cluster", "CLUSTER", |offer| Cell::text(&offer.cluster)),
     column("partition", "PARTITION", |offer| Cell::word(Some(&offer.place.partition))),
@@ -65,6 +65,7 @@ const COLUMNS: [Column<Offer>; 12] = [
     column("start_by", "START-BY", |offer| offer.place.start_by.map(Cell::Instant)),
     column("until", "UNTIL", |offer| offer.place.until.map(Cell::Instant)),
     column("sbatch", "SBATCH", |offer| Some(Cell::Text(offer.flags()))),
+    column("needs_boot", "NEEDS-BOOT", |offer| Some(Cell::Flag(offer.place.needs_boot))),
 ];
 
 /// `waiting` jobs could take the same GPUs, and `models` are all that there are.
@@ -97,6 +98,7 @@ pub fn print(
             let optional = [
                 ("cluster", shown.iter().any(|offer| offer.is_elsewhere)),
                 ("gpus_in_other_use", shown.iter().any(|offer| offer.in_other_use > 0)),
+                ("needs_boot", shown.iter().any(|offer| offer.place.needs_boot)),
                 ("start_by", start_by.is_some()),
                 ("until?1", shown.iter().any(|offer| offer.place.until.is_some())),
             ];
@@ -105,7 +107,12 @@ pub fn print(
                 super::those_needed(&optional)
             );
             if printer.header {
-                let verdict = start_by.map_or("It would start now:".to_owned(), |at| {
+                let at_once = if best.place.needs_boot {
+                    "It would start as soon as Slurm has powered up its nodes:"
+                } else {
+                    "It would start now:"
+                };
+                let verdict = start_by.map_or(at_once.to_owned(), |at| {
                     format!(
                         "No room now. The running jobs' limits free enough by {}:",
                         at.human(printer.zone)

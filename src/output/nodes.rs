@@ -36,7 +36,9 @@ impl NodeLine {
 
     /// A letter for each GPU, in nvidia-smi's order where a daemon knows it, and else in Slurm's.
     pub fn letters(&self) -> Option<Vec<(char, Option<&GpuStatus>)>> {
-        let (node, count) = (&self.node, self.node.gpus()?);
+        let node = &self.node;
+        let count = node.gpus()?;
+        let allocated = node.gpus_allocated()?;
         let seen = |index: u32| {
             self.status
                 .iter()
@@ -48,7 +50,6 @@ impl NodeLine {
             let mut likely: Vec<SlurmIndex> =
                 (0..count).map(SlurmIndex).filter(|index| !node.shared.contains(index)).collect();
             likely.sort_by_key(|index| !seen(index.0).is_some_and(|gpu| gpu.is_held));
-            let allocated: u32 = node.models.iter().flatten().map(|model| model.allocated).sum();
             likely
                 .into_iter()
                 .take((allocated as usize).saturating_sub(node.shared.len()))
@@ -110,7 +111,7 @@ impl<'a> Left<'a> {
         self.nodes.iter().filter_map(|line| of(line)).reduce(|sum, more| sum + more)
     }
 
-    fn gpus(&self, of: fn(&NodeLine, &Model) -> u32) -> Option<Cell> {
+    fn gpus(&self, of: fn(&NodeLine, &Model) -> Option<u32>) -> Option<Cell> {
         let count = |line: &NodeLine| {
             let models = line
                 .node
@@ -118,7 +119,7 @@ impl<'a> Left<'a> {
                 .as_ref()?
                 .iter()
                 .filter(|model| self.model.is_none_or(|name| *name == model.name));
-            Some(models.map(|model| i64::from(of(line, model))).sum())
+            models.map(|model| of(line, model).map(i64::from)).sum()
         };
         self.sum(count).map(Cell::Count)
     }
@@ -131,7 +132,7 @@ impl<'a> Left<'a> {
 
 fn state(line: &NodeLine) -> String {
     let is_short = line.node.available
-        && line.node.models.iter().flatten().any(|model| model.allocated < model.total);
+        && line.node.models.iter().flatten().any(|model| model.unallocated() > Some(0));
     line.node
         .lacks()
         .filter(|_| is_short)
@@ -151,13 +152,13 @@ pub fn columns<'a>() -> [Column<Left<'a>>; 12] {
             left.once(left.node().map_or(Some(Cell::Blank), |line| line.map().map(Cell::Map)))
         }),
         column("model", "MODEL", |left| left.model.map_or(Some(Cell::Blank), Cell::text)),
-        column("gpus_total", "GPUS", |left| left.gpus(|_, model| model.total)),
+        column("gpus_total", "GPUS", |left| left.gpus(|_, model| Some(model.total))),
         column("gpus_allocated", "HELD", |left| left.gpus(|_, model| model.allocated)),
         column("gpus_free", "FREE", |left| {
-            left.gpus(|line, model| if line.is_open() { model.total - model.allocated } else { 0 })
+            left.gpus(|line, model| if line.is_open() { model.unallocated() } else { Some(0) })
         }),
         column("gpus_unavailable", "UNAVAIL", |left| {
-            left.gpus(|line, model| if line.is_open() { 0 } else { model.total - model.allocated })
+            left.gpus(|line, model| if line.is_open() { Some(0) } else { model.unallocated() })
         }),
         column("gpus_in_other_use", "OTHER-USE", |left| {
             left.sum(|line| Some(line.status.as_ref().and(line.map())?.matches('!').count() as i64))
@@ -224,7 +225,7 @@ pub fn table(printer: &mut Printer<impl Write>, nodes: &[NodeLine]) -> io::Resul
                 .iter()
                 .flatten()
                 .filter(|_| line.is_open())
-                .map(|model| model.total - model.allocated)
+                .filter_map(Model::unallocated)
                 .sum::<u32>()
         };
         shown.sort_by_key(|line| std::cmp::Reverse(free(line)));

@@ -41,8 +41,8 @@ pub struct QueueLine {
 }
 
 impl QueueLine {
-    fn all_gpus(&self) -> u32 {
-        self.gpus.unwrap_or_default().saturating_mul(self.queued.tasks)
+    fn all_gpus(&self) -> Option<u32> {
+        Some(self.gpus?.saturating_mul(self.queued.tasks))
     }
 
     /// Only where that is one list.
@@ -145,20 +145,47 @@ pub fn columns() -> Vec<Column<QueueLine>> {
 }
 
 #[derive(Default)]
+struct Count {
+    jobs: u32,
+    /// Of the jobs whose count is known.
+    least_gpus: u32,
+    has_unknown: bool,
+}
+
+impl Count {
+    fn add(&mut self, line: &QueueLine) {
+        self.jobs = self.jobs.saturating_add(line.queued.tasks);
+        match line.all_gpus() {
+            Some(gpus) => self.least_gpus = self.least_gpus.saturating_add(gpus),
+            None => self.has_unknown = true,
+        }
+    }
+
+    fn gpus(&self) -> Option<u32> {
+        (!self.has_unknown).then_some(self.least_gpus)
+    }
+}
+
+#[derive(Default)]
 struct Tally {
     user: Option<String>,
-    /// Jobs and GPUs.
-    running: (u32, u32),
-    pending: (u32, u32),
+    running: Count,
+    pending: Count,
     knows_pending: bool,
     usage: Usage,
     recent: Usage,
 }
 
+impl Tally {
+    fn gpus_pending(&self) -> Option<u32> {
+        if self.knows_pending { self.pending.gpus() } else { None }
+    }
+}
+
 const USER: [Column<Tally>; 7] = [
     column("user", "USER", |tally| Cell::text(&tally.user)),
-    column("jobs", "JOBS", |tally| Cell::count(Some(tally.running.0))),
-    column("gpus", "GPUS", |tally| Cell::count(Some(tally.running.1))),
+    column("jobs", "JOBS", |tally| Cell::count(Some(tally.running.jobs))),
+    column("gpus", "GPUS", |tally| Cell::count(tally.running.gpus())),
     column("utilization_now_percent", "NOW", |tally| {
         tally.recent.percent(Metric::Utilization).map(Cell::Percent)
     }),
@@ -166,11 +193,9 @@ const USER: [Column<Tally>; 7] = [
         tally.usage.percent(Metric::Utilization).map(Cell::Percent)
     }),
     column("jobs_pending", "JOBS-PENDING", |tally| {
-        Cell::count(tally.knows_pending.then_some(tally.pending.0))
+        Cell::count(tally.knows_pending.then_some(tally.pending.jobs))
     }),
-    column("gpus_pending", "GPUS-PENDING", |tally| {
-        Cell::count(tally.knows_pending.then_some(tally.pending.1))
-    }),
+    column("gpus_pending", "GPUS-PENDING", |tally| Cell::count(tally.gpus_pending())),
 ];
 
 fn by_user(blocks: &[Block]) -> Vec<Tally> {
@@ -184,12 +209,14 @@ fn by_user(blocks: &[Block]) -> Vec<Tally> {
             ..Tally::default()
         });
         let counts = if line.queued.waits() { &mut tally.pending } else { &mut tally.running };
-        *counts = (counts.0 + line.queued.tasks, counts.1.saturating_add(line.all_gpus()));
+        counts.add(line);
         tally.usage += line.usage.as_deref().copied().unwrap_or_default();
         line.recent.iter().for_each(|node| tally.recent += node.usage);
     }
     let mut users: Vec<Tally> = users.into_values().collect();
-    users.sort_by_key(|tally| std::cmp::Reverse((tally.running.1, tally.pending.1)));
+    users.sort_by_key(|tally| {
+        std::cmp::Reverse((tally.running.least_gpus, tally.pending.least_gpus))
+    });
     users
 }
 
@@ -202,10 +229,8 @@ pub fn print(printer: &mut Printer<impl Write>, blocks: &[Block], users: bool) -
         Format::Json => {
             let (users, mut total) =
                 (by_user(blocks), nodes::object(printer, all_nodes().collect(), true));
-            let pending: Option<u64> = users
-                .iter()
-                .map(|tally| tally.knows_pending.then_some(u64::from(tally.pending.1)))
-                .sum();
+            let pending: Option<u64> =
+                users.iter().map(|tally| tally.gpus_pending().map(u64::from)).sum();
             total.insert("gpus_pending".to_owned(), pending.into());
             let nodes: Value =
                 all_nodes().map(|line| nodes::object(printer, vec![line], false)).collect();
@@ -271,14 +296,16 @@ fn job_tables(printer: &mut Printer<impl Write>, block: &Block) -> io::Result<()
     if pending.is_empty() {
         return Ok(());
     }
-    let (count, gpus) = pending.iter().fold((0_u64, 0_u64), |sums, line| {
-        (sums.0 + u64::from(line.queued.tasks), sums.1 + u64::from(line.all_gpus()))
-    });
-    let plural = |count: u64| if count == 1 { "" } else { "s" };
+    let mut count = Count::default();
+    pending.iter().for_each(|line| count.add(line));
+    let plural = |count: u32| if count == 1 { "" } else { "s" };
     printer.section(&format!(
-        "Pending: {count} job{} for {gpus} GPU{}",
-        plural(count),
-        plural(gpus)
+        "Pending: {} job{} for {}{} GPU{}",
+        count.jobs,
+        plural(count.jobs),
+        if count.has_unknown { "at least " } else { "" },
+        count.least_gpus,
+        plural(count.least_gpus)
     ))?;
     let (shown, rest) = pending.split_at(pending.len().min(MOST_PENDING));
     printer.table(&Layout::of(&columns, PENDING), shown)?;

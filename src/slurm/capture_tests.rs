@@ -115,7 +115,7 @@ fn the_nodes() {
                     && !node.shared.contains(&SlurmIndex(*index))
             };
             (
-                model.total - model.allocated,
+                model.unallocated().unwrap(),
                 (0..8).filter(is_free).collect::<Vec<_>>(),
                 node.cpus_idle(),
                 node.partitions.len(),

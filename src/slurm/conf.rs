@@ -39,9 +39,11 @@ pub fn find(settings: &config::Slurm) -> Option<PathBuf> {
     named.or_else(|| PLACES.iter().map(PathBuf::from).find(|path| path.exists()))
 }
 
-/// True for the copy that a configless slurmd keeps.
+/// True for the copy that a configless slurmd keeps, or sackd on a login host.
 pub fn is_cache(path: &Path) -> bool {
-    path.canonicalize().is_ok_and(|real| real.iter().any(|part| part == "conf-cache"))
+    path.canonicalize().is_ok_and(|real| {
+        real.starts_with("/run/slurm/conf") || real.iter().any(|part| part == "conf-cache")
+    })
 }
 
 /// True for a line that sets one key and no other.
@@ -100,6 +102,28 @@ impl Conf {
             .rev()
             .find_map(|line| get(line, "privatedata"))
             .is_some_and(site::hides_jobs)
+    }
+
+    /// True if a job's TRES say how many GPUs it has.
+    pub fn counts_gpus(&self) -> bool {
+        let tres = self.values("AccountingStorageTRES").last().unwrap_or_default();
+        tres.split(',').any(|name| name.eq_ignore_ascii_case("gres/gpu"))
+    }
+
+    /// The nodes with `State=CLOUD`.
+    pub fn cloud_nodes(&self) -> Vec<String> {
+        let mut default_state = None;
+        let mut nodes = Vec::new();
+        for line in &self.slurm {
+            let Some(names) = get(line, "nodename") else { continue };
+            let state = get(line, "state").or(default_state);
+            if names.eq_ignore_ascii_case("default") {
+                default_state = state;
+            } else if state.is_some_and(|state| state.eq_ignore_ascii_case("cloud")) {
+                nodes.extend(hostlist::expand(names).unwrap_or_default());
+            }
+        }
+        nodes
     }
 
     /// What a job that names no memory gets on a node, unless its partition says otherwise.

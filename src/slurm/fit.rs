@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::{Overview, QueueJob, SlurmNode};
+use super::exclusive::KeptFor;
+use super::reservations::{Part, Reservation};
+use super::{Model, Overview, QueueJob, SlurmNode};
 use crate::model::{Mib, Millis, Portion, Span, UnixMs};
 
 /// CPUs and memory are for each node.
@@ -33,9 +35,26 @@ pub struct Place {
     pub until: Option<UnixMs>,
     /// The caller's own.
     pub reservation: Option<String>,
+    /// Slurm must first power up one of its nodes.
+    pub needs_boot: bool,
 }
 
-/// Soonest first, and then the tightest fit, which leaves whole nodes to those who need them.
+/// The shortest time that a job is taken to need.
+const LEAST_TIME: Millis = Millis::seconds(60);
+
+/// One node's GPUs of one model, and what is asked of them.
+struct Pool<'a> {
+    node: &'a SlurmNode,
+    model: &'a Model,
+    /// The jobs that run on the node.
+    jobs: &'a [&'a QueueJob],
+    gpus_needed: u32,
+    want: &'a Want,
+    now: UnixMs,
+}
+
+/// Soonest first, then nodes that are up, and then the tightest fit,
+/// which leaves whole nodes to those who need them.
 pub fn places(cluster: &Overview, want: &Want, now: UnixMs) -> Vec<Place> {
     let fits = |name: &Option<String>| {
         want.model.as_ref().is_none_or(|part| {
@@ -62,35 +81,17 @@ pub fn places(cluster: &Overview, want: &Want, now: UnixMs) -> Vec<Place> {
         .filter(|(node, model)| model.total >= each && (node.available || node.only_reserved))
     {
         let jobs = running.get(node.name.as_str()).map_or(&[][..], Vec::as_slice);
-        let free = model.total - model.allocated;
-        let Some(room) = room_at(node, (model.name.as_deref(), free), jobs, (each, want), now)
-        else {
-            continue;
-        };
-        let place = Place {
-            nodes: vec![node.name.clone()],
-            partition: String::new(),
-            model: model.name.clone(),
-            gpus_each: each,
-            gpus_free: free,
-            cpus_free: node.cpus_idle(),
-            memory_free: node.memory_idle,
-            start_by: Some(room),
-            until: None,
-            reservation: None,
-        };
-        singles.extend(
-            around_reservations(place, node, cluster, want, now).map(|place| (node, place)),
-        );
+        let pool = Pool { node, model, jobs, gpus_needed: each, want, now };
+        singles.extend(pool.place(cluster).map(|place| (node, place)));
     }
-    singles.sort_by_key(|(_, place)| (place.start_by, place.gpus_free));
+    singles.sort_by_key(|(_, place)| rank(place));
 
     let mut groups: BTreeMap<_, Vec<Place>> = BTreeMap::new();
     for (order, (node, place)) in singles.into_iter().enumerate() {
         let allows = |name: &&String| {
             node.limits.iter().all(|(own, limit)| own != *name || want.time <= Some(*limit))
         };
-        for (partition, rank) in node
+        for (partition, nth) in node
             .open_partitions
             .iter()
             .filter(allows)
@@ -99,7 +100,7 @@ pub fn places(cluster: &Overview, want: &Want, now: UnixMs) -> Vec<Place> {
         {
             let key = (
                 (count == 1).then_some(order),
-                rank > 0,
+                nth > 0,
                 partition,
                 place.model.clone(),
                 place.reservation.clone(),
@@ -113,9 +114,13 @@ pub fn places(cluster: &Overview, want: &Want, now: UnixMs) -> Vec<Place> {
     let whole = groups.into_values().filter(|group| group.len() >= count as usize);
     let mut places: Vec<Place> =
         whole.filter_map(|group| group.into_iter().take(count as usize).reduce(join)).collect();
-    places.sort_by_key(|place| (place.start_by, place.gpus_free));
+    places.sort_by_key(rank);
     places.dedup_by(|a, b| (&a.nodes, &a.model) == (&b.nodes, &b.model));
     places
+}
+
+fn rank(place: &Place) -> impl Ord + use<> {
+    (place.start_by, place.needs_boot, place.gpus_free)
 }
 
 fn join(first: Place, next: Place) -> Place {
@@ -126,82 +131,149 @@ fn join(first: Place, next: Place) -> Place {
         memory_free: first.memory_free.min(next.memory_free),
         start_by: first.start_by.max(next.start_by),
         until: first.until.into_iter().chain(next.until).min(),
+        needs_boot: first.needs_boot || next.needs_boot,
         ..first
     }
 }
 
-/// When a node has room, if its jobs run to their limits. None if that never says.
-fn room_at(
-    node: &SlurmNode,
-    (model, mut gpus): (Option<&str>, u32),
-    jobs: &[&QueueJob],
-    (needed, want): (u32, &Want),
-    now: UnixMs,
-) -> Option<UnixMs> {
-    let (mut cpus, mut memory) =
-        (node.cpus_idle().unwrap_or(u32::MAX), node.memory_idle.map_or(i64::MAX, |mib| mib.0));
-    let mut jobs = jobs.to_vec();
-    jobs.sort_by_key(|job| std::cmp::Reverse(job.expected_end.unwrap_or(UnixMs::NEVER)));
-    let has_one_model = node.models.as_ref().is_some_and(|models| models.len() == 1);
-    let mut at = now;
-    while gpus < needed || cpus < want.cpus || memory < want.memory.0 {
-        let job = jobs.pop()?;
-        // One that is past its limit is about to be killed.
-        at = job.expected_end?.max(now + Millis::SECOND);
-        let nodes = job.nodes.len().max(1) as u32;
-        let is_ours = has_one_model || job.models.iter().map(String::as_str).eq(model);
-        gpus += match job.portion {
-            // Once the only job on a node has ended, every GPU there is free.
-            Portion::Whole if job.exclusive && jobs.is_empty() => needed,
-            Portion::Whole if is_ours => job.job.gpus.map_or(0, |count| count / nodes),
-            // A shared GPU is sure to be free only when the last job with a share has gone.
-            _ if is_ours
-                && job.portion != Portion::Whole
-                && jobs.iter().all(|other| other.portion == Portion::Whole) =>
-            {
-                node.shared.len() as u32
-            }
-            _ => 0,
+impl Pool<'_> {
+    fn place(&self, cluster: &Overview) -> Option<Place> {
+        let node = self.node;
+        let mut start = self.room_beside(Part::default())?;
+        if cluster.kept_nodes.get(&node.name).is_some_and(|kept| self.is_shut_out(kept)) {
+            start = start.max(self.last_end()?);
+        }
+        let mut reservations: Vec<&Reservation> =
+            cluster.reservations.iter().filter(|each| each.nodes.contains(&node.name)).collect();
+        reservations.sort_by_key(|each| each.span.start);
+        // Under PrivateData the reservation itself may be hidden.
+        if node.only_reserved && !reservations.iter().any(|each| each.span.contains(self.now)) {
+            return None;
+        }
+        let mut place = Place {
+            nodes: vec![node.name.clone()],
+            partition: String::new(),
+            model: self.model.name.clone(),
+            gpus_each: self.gpus_needed,
+            gpus_free: self.model.unallocated()?,
+            cpus_free: node.cpus_idle(),
+            memory_free: node.memory_idle,
+            start_by: None,
+            until: None,
+            reservation: None,
+            needs_boot: node.needs_boot,
         };
-        cpus = cpus.saturating_add(job.job.cpus.map_or(0, |count| count / nodes));
-        memory = memory.saturating_add(job.job.memory.map_or(0, |mib| mib.0 / i64::from(nodes)));
+        for each in &reservations {
+            // A reservation of some cores is in the way only until there is room beside it.
+            let mut end = each.span.end;
+            if each.part_of(node).is_some()
+                && let Some(room) = self.room_beside(self.reserved(&reservations, each.span))
+            {
+                end = end.min(room);
+            }
+            if end <= start.max(each.span.start) {
+                continue;
+            }
+            let needed = Span::new(start, start + self.want.time.unwrap_or(LEAST_TIME));
+            if each.span.contains(start) && self.may_use(each) {
+                place.reservation = Some(each.name.clone());
+                place.until = Some(each.span.end);
+            } else if !each.span.within(needed).is_empty() {
+                start = end;
+            } else if each.span.start > start {
+                place.until.get_or_insert(each.span.start);
+            }
+        }
+        if place.reservation.is_none() {
+            let this_second = Span::new(self.now, self.now + Millis::SECOND);
+            let reserved = self.reserved(&reservations, this_second);
+            place.gpus_free = place.gpus_free.saturating_sub(reserved.gpus);
+            place.cpus_free = place.cpus_free.map(|cpus| cpus.saturating_sub(reserved.cpus));
+        }
+        place.start_by = (start > self.now).then_some(start);
+        Some(place)
     }
-    Some(at)
-}
 
-/// Moves a start past others' reservations, or into the caller's own.
-fn around_reservations(
-    mut place: Place,
-    node: &SlurmNode,
-    cluster: &Overview,
-    want: &Want,
-    now: UnixMs,
-) -> Option<Place> {
-    let mut reservations: Vec<_> =
-        cluster.reservations.iter().filter(|each| each.nodes.contains(&node.name)).collect();
-    reservations.sort_by_key(|each| each.span.start);
-    // Under PrivateData the reservation itself may be hidden.
-    if node.only_reserved && !reservations.iter().any(|each| each.span.contains(now)) {
-        return None;
-    }
-    let mut start = place.start_by?;
-    for each in reservations {
-        let needed = Span::new(start, start + want.time.unwrap_or(Millis::seconds(60)));
-        if each.span.contains(start) && each.users.contains(&want.user) {
-            (place.reservation, place.until) = (Some(each.name.clone()), Some(each.span.end));
-        } else if !each.span.within(needed).is_empty() {
-            start = each.span.end;
-        } else if each.span.start > start {
-            place.until.get_or_insert(each.span.start);
+    fn is_shut_out(&self, kept: &KeptFor) -> bool {
+        let user = &self.want.user;
+        match kept {
+            KeptFor::User(owner) => owner != user,
+            // Slurm does not tell users their own label, but one who has a job there has the node's.
+            KeptFor::McsLabel => self.jobs.iter().all(|job| job.job.user.as_ref() != Some(user)),
         }
     }
-    Some(Place { start_by: Some(start).filter(|at| *at > now), ..place })
+
+    /// When the node's last job reaches its limit. None if its jobs are hidden, or one has no limit.
+    fn last_end(&self) -> Option<UnixMs> {
+        let ends: Option<Vec<UnixMs>> = self.jobs.iter().map(|job| self.end_of(job)).collect();
+        ends?.into_iter().max()
+    }
+
+    fn end_of(&self, job: &QueueJob) -> Option<UnixMs> {
+        // One that is past its limit is about to be killed.
+        Some(job.expected_end?.max(self.now + Millis::SECOND))
+    }
+
+    /// True if it names the caller, and is large enough.
+    fn may_use(&self, reservation: &Reservation) -> bool {
+        let is_enough = |part: Part| {
+            self.want.cpus <= part.cpus && (part.gpus == 0 || self.gpus_needed <= part.gpus)
+        };
+        reservation.users.contains(&self.want.user)
+            && reservation.part_of(self.node).is_none_or(is_enough)
+    }
+
+    /// The sum of the parts of the node that are reserved at some time in a span.
+    fn reserved(&self, reservations: &[&Reservation], span: Span) -> Part {
+        let mut sum = Part::default();
+        let overlapping = reservations.iter().filter(|each| !each.span.within(span).is_empty());
+        for part in overlapping.filter_map(|each| each.part_of(self.node)) {
+            sum.cpus = sum.cpus.saturating_add(part.cpus);
+            sum.gpus = sum.gpus.saturating_add(part.gpus);
+        }
+        sum
+    }
+
+    /// When the node has room for the request and for `reserved`, if its jobs run to their limits.
+    /// None if that never says.
+    fn room_beside(&self, reserved: Part) -> Option<UnixMs> {
+        let node = self.node;
+        let gpus_needed = self.gpus_needed.saturating_add(reserved.gpus);
+        let cpus_needed = self.want.cpus.saturating_add(reserved.cpus);
+        let mut gpus = self.model.unallocated()?;
+        let mut cpus = node.cpus_idle().unwrap_or(u32::MAX);
+        let mut memory = node.memory_idle.map_or(i64::MAX, |mib| mib.0);
+        let mut jobs = self.jobs.to_vec();
+        jobs.sort_by_key(|job| std::cmp::Reverse(job.expected_end.unwrap_or(UnixMs::NEVER)));
+        let has_one_model = node.models.as_ref().is_some_and(|models| models.len() == 1);
+        let mut at = self.now;
+        while gpus < gpus_needed || cpus < cpus_needed || memory < self.want.memory.0 {
+            let job = jobs.pop()?;
+            at = self.end_of(job)?;
+            let nodes = job.nodes.len().max(1) as u32;
+            let is_ours = has_one_model || job.models.iter().eq(&self.model.name);
+            gpus += match job.portion {
+                Portion::Whole if is_ours => job.job.gpus.map_or(0, |count| count / nodes),
+                // A shared GPU is sure to be free only when the last job with a share has gone.
+                _ if is_ours && jobs.iter().all(|other| other.portion == Portion::Whole) => {
+                    node.shared.len() as u32
+                }
+                _ => 0,
+            };
+            cpus = cpus.saturating_add(job.job.cpus.map_or(0, |count| count / nodes));
+            let job_memory = job.job.memory.map_or(0, |mib| mib.0 / i64::from(nodes));
+            memory = memory.saturating_add(job_memory);
+            // Once all its CPUs are idle no job is left, whatever each was known to hold.
+            if jobs.is_empty() && node.cpus.is_some_and(|all| cpus >= all) {
+                gpus = self.model.total;
+            }
+        }
+        Some(at)
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::nodes::Model;
-    use super::super::reservations::Reservation;
     use super::*;
     use crate::model::Job;
 
@@ -217,7 +289,11 @@ mod tests {
             cpus: Some(64),
             cpus_allocated: Some(cpus),
             memory_idle: Some(Mib(1000)),
-            models: Some(vec![Model { name: Some(model.into()), total: 4, allocated }]),
+            models: Some(vec![Model {
+                name: Some(model.into()),
+                total: 4,
+                allocated: Some(allocated),
+            }]),
             ..SlurmNode::default()
         };
         let job = |node: &str, gpus, cpus, end: Option<i64>| {
@@ -237,9 +313,9 @@ mod tests {
                 name: "r".into(),
                 span,
                 nodes: vec!["c".into()],
-                users: vec![],
+                ..Reservation::default()
             }],
-            live: None,
+            ..Overview::default()
         }
     }
 
@@ -256,25 +332,58 @@ mod tests {
             (1, None, 1, Some(25), ""),
         ] {
             let want = Want {
-                gpus,
                 model: model.map(Into::into),
-                cpus,
-                memory: Mib(1),
                 time: hours.map(|n: i64| Millis(n * HOUR)),
-                user: "me".into(),
+                ..want(gpus, cpus)
             };
-            let shown = |place: &Place| {
-                format!("{} {}", place.nodes.join("+"), place.start_by.map_or(0, |at| at.0 / HOUR))
-            };
-            assert_eq!(
-                places(&cluster(), &want, UnixMs(0))
-                    .iter()
-                    .map(shown)
-                    .collect::<Vec<_>>()
-                    .join(", "),
-                expected,
-                "{want:?}"
-            );
+            assert_eq!(offered(&cluster(), &want), expected, "{want:?}");
+        }
+    }
+
+    fn want(gpus: u32, cpus: u32) -> Want {
+        Want { gpus, model: None, cpus, memory: Mib(1), time: None, user: "me".into() }
+    }
+
+    /// Each place's nodes, and the hour by which it starts.
+    fn offered(cluster: &Overview, want: &Want) -> String {
+        let shown = |place: &Place| {
+            format!("{} {}", place.nodes.join("+"), place.start_by.map_or(0, |at| at.0 / HOUR))
+        };
+        places(cluster, want, UnixMs(0)).iter().map(shown).collect::<Vec<_>>().join(", ")
+    }
+
+    #[test]
+    fn a_node_that_must_boot_comes_after_those_that_are_up() {
+        let mut cluster = cluster();
+        cluster.nodes[0].needs_boot = true;
+        assert_eq!(offered(&cluster, &want(2, 1)), "c 0, a 0, b 1");
+    }
+
+    #[test]
+    fn a_node_that_is_kept_for_another_waits_for_its_last_job() {
+        for (node, kept_for, expected) in [
+            ("a", KeptFor::User("me".into()), "a 0, c 0, b 1"),
+            ("a", KeptFor::User("bob".into()), "c 0, b 1, a 5"),
+            ("a", KeptFor::McsLabel, "c 0, b 1, a 5"),
+            // One job on b has no limit, and those on c are hidden.
+            ("b", KeptFor::User("bob".into()), "a 0, c 0"),
+            ("c", KeptFor::User("bob".into()), "a 0, b 1"),
+        ] {
+            let cluster = Overview { kept_nodes: [(node.into(), kept_for)].into(), ..cluster() };
+            assert_eq!(offered(&cluster, &want(2, 1)), expected, "{:?}", cluster.kept_nodes);
+        }
+    }
+
+    #[test]
+    fn a_reservation_of_a_part_leaves_the_rest_of_its_node() {
+        for (gpus, cpus, expected) in [(3, 62, "c 0"), (3, 63, "c 9"), (4, 1, "c 9")] {
+            let mut cluster = cluster();
+            let reservation = &mut cluster.reservations[0];
+            reservation.span.start = UnixMs(0);
+            reservation.cpus = Some(2);
+            reservation.gpus = 1;
+            let want = Want { model: Some("a40".into()), ..want(gpus, cpus) };
+            assert_eq!(offered(&cluster, &want), expected, "{want:?}");
         }
     }
 }

@@ -7,8 +7,9 @@ use std::io::Read;
 use anyhow::Result;
 
 use super::client::{Client, Request, Row};
+use super::conf::Conf;
 use super::gres::{self, Gres};
-use super::text;
+use super::{hostlist, node_state, text, unknown};
 use crate::model::{Mib, Millis, SlurmIndex, UnixMs};
 
 const FIELDS: [&str; 11] = [
@@ -25,25 +26,7 @@ const FIELDS: [&str; 11] = [
     "GresUsed",
 ];
 
-/// The states and flags under which Slurm starts no ordinary job on a node, long and short.
-const UNAVAILABLE: [&str; 14] = [
-    "down",
-    "drain",
-    "drng",
-    "error",
-    "fail",
-    "futr",
-    "future",
-    "inval",
-    "maint",
-    "not_responding",
-    "reboot",
-    "reserved",
-    "resv",
-    "unk",
-];
-/// After a short state: not responding, in maintenance, and about to reboot or rebooting.
-const UNAVAILABLE_MARKS: [char; 4] = ['*', '$', '@', '^'];
+const MOST_GRES_WARNINGS: usize = 3;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SlurmNode {
@@ -57,6 +40,12 @@ pub struct SlurmNode {
     pub available: bool,
     /// Nothing but a reservation makes it unavailable.
     pub only_reserved: bool,
+    /// A job that gets it must wait for Slurm to power it up.
+    pub needs_boot: bool,
+    /// Slurm has powered it down, or has not finished powering it up, so no daemon can report.
+    pub is_off: bool,
+    /// The words of its state that sgpu does not know. They make it unavailable.
+    pub unknown_states: Vec<String>,
     /// When it was drained or set down.
     pub reason_since: Option<UnixMs>,
     pub cpus: Option<u32>,
@@ -64,6 +53,8 @@ pub struct SlurmNode {
     pub memory_idle: Option<Mib>,
     /// Its GPUs of each model. None if its GRES cannot be read.
     pub models: Option<Vec<Model>>,
+    /// How many GPUs jobs hold whole. None if Slurm does not say.
+    pub whole_gpus_used: Option<u32>,
     /// The GPUs that jobs hold whole, where Slurm says which, and those that they share.
     pub held: Option<BTreeSet<SlurmIndex>>,
     pub shared: BTreeSet<SlurmIndex>,
@@ -74,13 +65,24 @@ pub struct SlurmNode {
 pub struct Model {
     pub name: Option<String>,
     pub total: u32,
-    /// A GPU with a shard or an MPS job on it is one of them.
-    pub allocated: u32,
+    /// A GPU with a shard or an MPS job on it is one of them. None if Slurm does not say.
+    pub allocated: Option<u32>,
+}
+
+impl Model {
+    pub fn unallocated(&self) -> Option<u32> {
+        Some(self.total - self.allocated?)
+    }
 }
 
 impl SlurmNode {
     pub fn gpus(&self) -> Option<u32> {
         Some(self.models.as_ref()?.iter().map(|model| model.total).sum())
+    }
+
+    /// None if Slurm does not say.
+    pub fn gpus_allocated(&self) -> Option<u32> {
+        self.models.as_ref()?.iter().map(|model| model.allocated).sum()
     }
 
     pub fn cpus_idle(&self) -> Option<u32> {
@@ -93,6 +95,57 @@ impl SlurmNode {
             .then_some("CPUs")
             .or((self.memory_idle == Some(Mib(0))).then_some("RAM"))
     }
+}
+
+/// The nodes on which no daemon can run now, since Slurm has powered them down.
+pub fn off_nodes(listed: &[SlurmNode], conf: &Conf) -> BTreeSet<String> {
+    // Slurm 22.05 leaves a cloud node out of its list while that is powered down.
+    let mut off: BTreeSet<String> = conf.cloud_nodes().into_iter().collect();
+    for node in listed {
+        if node.is_off {
+            off.insert(node.name.clone());
+        } else {
+            off.remove(&node.name);
+        }
+    }
+    off
+}
+
+/// A warning for each reason why some of these nodes' GPUs cannot be called free.
+pub fn node_warnings<'a>(nodes: impl IntoIterator<Item = &'a SlurmNode>) -> Vec<String> {
+    let mut by_state: BTreeMap<&str, Vec<String>> = BTreeMap::new();
+    let mut by_gres: BTreeMap<&str, Vec<String>> = BTreeMap::new();
+    let mut without_use = Vec::new();
+    for node in nodes {
+        for word in &node.unknown_states {
+            by_state.entry(word).or_default().push(node.name.clone());
+        }
+        if node.models.is_none() {
+            by_gres.entry(&node.gres).or_default().push(node.name.clone());
+        } else if node.gpus_allocated().is_none() {
+            without_use.push(node.name.clone());
+        }
+    }
+    let mut warnings = Vec::new();
+    for (word, names) in by_state {
+        let names = hostlist::compress(&names);
+        warnings.push(format!(
+            "sgpu does not know the node state `{word}`, so no GPU of {names} counts as free"
+        ));
+    }
+    for (gres, names) in by_gres.into_iter().take(MOST_GRES_WARNINGS) {
+        let names = hostlist::compress(&names);
+        warnings.push(format!(
+            "the GPUs of {names} are left out, since sgpu cannot read its GRES: {gres}"
+        ));
+    }
+    if !without_use.is_empty() {
+        let names = hostlist::compress(&without_use);
+        warnings.push(format!(
+            "Slurm does not say which GPUs of {names} are in use, so none of them counts as free"
+        ));
+    }
+    warnings
 }
 
 pub(super) fn request(arguments: &[&str]) -> Request {
@@ -129,16 +182,17 @@ impl Client {
     pub fn nodes(&self, only: Option<&str>) -> Result<Vec<SlurmNode>> {
         let only = only.map(|node| format!("--nodes={node}"));
         let request = request(&["--all"].into_iter().chain(only.as_deref()).collect::<Vec<&str>>());
-        self.send(&request, read)
+        let nodes = self.send(&request, read)?;
+        for word in nodes.iter().flat_map(|node| &node.unknown_states) {
+            unknown::log_once("node state", word);
+        }
+        Ok(nodes)
     }
 }
 
 fn node(row: &Row) -> Option<SlurmNode> {
     let state = row.get("StateComplete").to_ascii_lowercase();
-    let is_obstacle = |flag: &&str| {
-        flag.ends_with(UNAVAILABLE_MARKS) || UNAVAILABLE.iter().any(|word| flag.starts_with(word))
-    };
-    let obstacles: Vec<&str> = state.split('+').filter(is_obstacle).collect();
+    let meaning = node_state::read(&state);
     // Allocated, idle, other and total.
     let cpus = |at: usize| row.get("CPUsState").split('/').nth(at)?.parse().ok();
     let [memory, allocated] = ["Memory", "AllocMem"].map(|field| text::memory(row.get(field)));
@@ -147,11 +201,21 @@ fn node(row: &Row) -> Option<SlurmNode> {
 
     let (all, used) = (gres::parse(row.get("Gres")), gres::parse(row.get("GresUsed")));
     let readable = !all.iter().chain(&used).any(Gres::is_odd);
+    // Slurm prints `gpu:0` where none is in use, and `(null)` where it was not asked for details,
+    // as in a federation. A node that is powered down runs nothing.
+    let knows_use =
+        text::word(row.get("GresUsed")).is_some() || (meaning.needs_boot && cpus(0) == Some(0));
     let indices = |names: &[&str]| -> Option<BTreeSet<SlurmIndex>> {
         let entries = used.iter().filter(|gres| names.contains(&gres.name) && gres.count > 0);
         Some(
             entries.map(Gres::indices).collect::<Option<Vec<_>>>()?.into_iter().flatten().collect(),
         )
+    };
+    let has_gpus = all.iter().any(|gres| gres.name == "gpu");
+    let whole_gpus_used = if readable && (knows_use || !has_gpus) {
+        gres::total(&used, "gpu").unwrap_or(0).try_into().ok()
+    } else {
+        None
     };
     Some(SlurmNode {
         name: text::word(row.get("NodeList"))?,
@@ -162,21 +226,25 @@ fn node(row: &Row) -> Option<SlurmNode> {
         },
         limits: partitions.iter().cloned().zip(text::duration(row.get("Time"))).collect(),
         partitions,
-        available: obstacles.is_empty(),
-        only_reserved: matches!(obstacles[..], ["reserved" | "resv"]),
+        available: meaning.available,
+        only_reserved: meaning.only_reserved,
+        needs_boot: meaning.needs_boot,
+        is_off: meaning.is_off,
+        unknown_states: meaning.unknown_words,
         reason_since: text::instant(row.get("TimeStamp")),
         cpus: cpus(3),
         cpus_allocated: cpus(0),
         memory_idle: memory.zip(allocated).map(|(all, used)| Mib((all.0 - used.0).max(0))),
-        models: readable.then(|| models(&all, &used)),
-        held: indices(&["gpu"]),
+        models: readable.then(|| models(&all, knows_use.then_some(&used))),
+        whole_gpus_used,
+        held: if knows_use { indices(&["gpu"]) } else { None },
         shared: indices(&["shard", "mps"]).unwrap_or_default(),
         gres: row.get("Gres").to_owned(),
         state,
     })
 }
 
-fn models(all: &[Gres], used: &[Gres]) -> Vec<Model> {
+fn models(all: &[Gres], used: Option<&[Gres]>) -> Vec<Model> {
     let small = |count: u64| count.min(u16::MAX.into()) as u32;
     let mut models: Vec<Model> = Vec::new();
     for gres in all.iter().filter(|gres| gres.name == "gpu") {
@@ -185,12 +253,12 @@ fn models(all: &[Gres], used: &[Gres]) -> Vec<Model> {
             None => models.push(Model {
                 name: gres.kind.map(str::to_owned),
                 total: small(gres.count),
-                allocated: 0,
+                allocated: used.map(|_| 0),
             }),
         }
     }
     let gpus = gres::total(all, "gpu").unwrap_or_default();
-    for gres in used {
+    for gres in used.unwrap_or_default() {
         // Slurm leaves the GPUs that shards or MPS are using out of its count of used GPUs.
         let mut left = match (gres.name, gres.indices()) {
             ("gpu", _) => small(gres.count),
@@ -206,8 +274,11 @@ fn models(all: &[Gres], used: &[Gres]) -> Vec<Model> {
         for model in
             models.iter_mut().filter(|model| !is_named || model.name.as_deref() == gres.kind)
         {
-            let taken = left.min(model.total - model.allocated);
-            (model.allocated, left) = (model.allocated + taken, left - taken);
+            if let Some(allocated) = &mut model.allocated {
+                let taken = left.min(model.total - *allocated);
+                *allocated += taken;
+                left -= taken;
+            }
         }
     }
     models
@@ -223,27 +294,26 @@ mod tests {
     }
 
     #[test]
-    fn every_flag_of_a_state_counts() {
-        for state in
-            ["idle", "mix", "alloc", "idle~", "mix#", "mix-", "idle+powered_down", "mixed+planned"]
-        {
-            assert!(read_one(state, "", "").available, "{state}");
-        }
-        for state in [
-            "drain",
-            "drng",
-            "down",
-            "fail",
-            "maint",
-            "resv",
-            "inval",
-            "idle*",
-            "mix$",
-            "IDLE+DRAIN",
-            "idle+reserved",
-        ] {
-            assert!(!read_one(state, "", "").available, "{state}");
-        }
+    fn use_that_slurm_does_not_state_is_unknown() {
+        let node = read_one("MIXED", "gpu:8", "(null)");
+        assert!(node.available);
+        assert_eq!(node.gpus(), Some(8));
+        assert_eq!(node.gpus_allocated(), None);
+        assert_eq!(node.held, None);
+        assert!(node_warnings([&node])[0].contains("does not say which GPUs of n"));
+        assert!(node_warnings([&read_one("idle", "(null)", "(null)")]).is_empty());
+    }
+
+    #[test]
+    fn a_cloud_node_that_slurm_does_not_list_is_off() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("slurm.conf");
+        let text = "NodeName=gone\nNodeName=DEFAULT State=CLOUD\nNodeName=n,hidden\n";
+        std::fs::write(&path, text).unwrap();
+        let conf = Conf::load_with(&path, str::to_owned).unwrap();
+        let off = |state| Vec::from_iter(off_nodes(&[read_one(state, "", "")], &conf));
+        assert_eq!(off("idle+cloud"), ["hidden"]);
+        assert_eq!(off("idle+cloud+powered_down"), ["hidden", "n"]);
     }
 
     #[test]
@@ -262,9 +332,9 @@ mod tests {
             ("gpu:h100:many", "gpu:0", None),
             ("gpu:8", "gpu:2{0,1}", None),
         ] {
-            let counts = read_one("idle", gres, used)
-                .models
-                .map(|all| all.iter().map(|model| (model.total, model.allocated)).collect());
+            let counts = read_one("idle", gres, used).models.map(|all| {
+                all.iter().map(|model| (model.total, model.allocated.unwrap())).collect()
+            });
             assert_eq!(counts, expected, "{gres} {used}");
         }
     }

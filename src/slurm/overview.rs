@@ -1,11 +1,13 @@
 //! A cluster's queue, nodes and reservations in a fixed number of calls: here, through `-M`, or over ssh.
 
+use std::collections::BTreeMap;
 use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 
 use super::client::{Client, MEDDLING, Request, SETTINGS, new_token};
+use super::exclusive::{self, KeptFor};
 use super::reservations::{self, Reservation};
 use super::{QueueJob, SlurmNode, nodes, queue};
 use crate::config::Cluster;
@@ -16,6 +18,8 @@ pub struct Overview {
     pub jobs: Vec<Arc<QueueJob>>,
     pub nodes: Vec<SlurmNode>,
     pub reservations: Vec<Reservation>,
+    /// The nodes that only some users' jobs may share now.
+    pub kept_nodes: BTreeMap<String, KeptFor>,
     /// What the far side's own sgpu printed, if it has one.
     pub live: Option<String>,
 }
@@ -24,13 +28,16 @@ pub struct Overview {
 pub const LIVE_COMMAND: &str = "live-readings";
 
 impl Client {
-    /// `to_submit` leaves out the partitions that the caller cannot use, and adds the reservations.
+    /// `to_submit` leaves out the partitions that the caller cannot use, and adds the reservations
+    /// and the nodes that are kept for one user.
     pub fn overview(&self, cluster: Option<&Cluster>, to_submit: bool) -> Result<Overview> {
         let mut requests = vec![
             queue::request(&["--all"]),
             nodes::request(if to_submit { &[] } else { &["--all"] }),
         ];
-        requests.extend(to_submit.then(reservations::request));
+        if to_submit {
+            requests.extend([reservations::request(), exclusive::request()]);
+        }
         if let Some(cluster @ Cluster { ssh: Some(host), .. }) = cluster {
             let mut outputs = self.over_ssh(host, cluster, &requests)?;
             return Ok(Overview {
@@ -39,6 +46,9 @@ impl Client {
                 nodes: nodes::read(&requests[1], &mut outputs[1].as_bytes())?,
                 reservations: outputs.get(2).map_or(Ok(Vec::new()), |text| {
                     reservations::read(&requests[2], &mut text.as_bytes())
+                })?,
+                kept_nodes: outputs.get(3).map_or(Ok(BTreeMap::new()), |text| {
+                    exclusive::read(&requests[3], &mut text.as_bytes())
                 })?,
             });
         }
@@ -52,11 +62,15 @@ impl Client {
             let reservations = requests
                 .get(2)
                 .map(|request| threads.spawn(|| self.send(request, reservations::read)));
+            let kept_nodes = requests
+                .get(3)
+                .map(|request| threads.spawn(|| self.send(request, exclusive::read)));
             let jobs = self.send(&requests[0], queue::read)?;
             Ok(Overview {
                 jobs,
                 nodes: exec::joined(nodes)?,
                 reservations: reservations.map_or(Ok(Vec::new()), exec::joined)?,
+                kept_nodes: kept_nodes.map_or(Ok(BTreeMap::new()), exec::joined)?,
                 live: None,
             })
         })

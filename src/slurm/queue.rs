@@ -89,6 +89,8 @@ pub struct QueueJob {
     pub exclusive: bool,
     /// `job.gpus` is Slurm's own count. Otherwise it is worked out from the request.
     pub gpus_are_from_tres: bool,
+    /// It asked for GPUs on each socket, and Slurm chooses how many sockets it gets.
+    pub gpus_are_per_socket: bool,
     /// The run's unique id, from Slurm 25.11.
     pub sluid: Option<String>,
     /// On each node.
@@ -132,7 +134,8 @@ impl QueueJob {
 
     /// True if `job.gpus` is at best a lower bound on what Slurm allocated.
     pub fn may_hold_uncounted_gpus(&self) -> bool {
-        self.odd_gres.is_some() || (self.exclusive && !self.gpus_are_from_tres)
+        let is_open_ended = self.exclusive || self.gpus_are_per_socket;
+        self.odd_gres.is_some() || (is_open_ended && !self.gpus_are_from_tres)
     }
 }
 
@@ -153,6 +156,7 @@ impl From<Job> for QueueJob {
             nodes: Vec::new(),
             exclusive: false,
             gpus_are_from_tres: false,
+            gpus_are_per_socket: false,
             sluid: None,
             portion: Portion::Whole,
             job,
@@ -262,6 +266,7 @@ fn queue_job(row: &Row) -> Option<QueueJob> {
         reason: text::word(row.get("Reason")).filter(|reason| reason != "None"),
         elapsed: text::duration(row.get("TimeUsed")),
         exclusive: is_exclusive(row),
+        gpus_are_per_socket: gres::total(&gres::parse(row.get("tres-per-socket")), "gpu").is_some(),
         sluid: text::word(row.get("Sluid")),
         tasks: tasks(row.get("JobArrayID"))
             .map(|(first, last, step)| last.saturating_sub(first) / step + 1)

@@ -1,20 +1,42 @@
 //! Reservations, as `scontrol` lists them.
 
+use std::collections::BTreeMap;
 use std::io::Read;
 
 use anyhow::Result;
 
 use super::client::Request;
-use super::{hostlist, text};
+use super::{SlurmNode, gres, hostlist, text};
 use crate::model::Span;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Reservation {
     pub name: String,
     pub span: Span,
     pub nodes: Vec<String>,
     /// Those whom it names. It may admit others too, by account or group.
     pub users: Vec<String>,
+    /// Over all its nodes.
+    pub cpus: Option<u32>,
+    /// Over all its nodes. Slurm can reserve single GPUs from 23.11.
+    pub gpus: u32,
+    /// For a reservation of cores, where Slurm says which.
+    pub cpus_by_node: BTreeMap<String, u32>,
+}
+
+/// What a reservation takes of one node.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Part {
+    pub cpus: u32,
+    pub gpus: u32,
+}
+
+impl Reservation {
+    /// None if it takes the whole node. Where Slurm gives only a total, all of that may be on this node.
+    pub fn part_of(&self, node: &SlurmNode) -> Option<Part> {
+        let cpus = self.cpus_by_node.get(&node.name).copied().or(self.cpus)?;
+        (cpus < node.cpus?).then_some(Part { cpus, gpus: self.gpus })
+    }
 }
 
 pub(super) fn request() -> Request {
@@ -24,20 +46,60 @@ pub(super) fn request() -> Request {
 pub(super) fn read(_: &Request, output: &mut dyn Read) -> Result<Vec<Reservation>> {
     let mut bytes = Vec::new();
     output.read_to_end(&mut bytes)?;
-    let reservation = |line: &str| {
-        let get = |key: &str| {
-            line.split(' ').find_map(|pair| text::word(pair.strip_prefix(key)?.strip_prefix('=')?))
-        };
-        Some(Reservation {
-            name: get("ReservationName")?,
-            span: Span::new(text::instant(&get("StartTime")?)?, text::instant(&get("EndTime")?)?),
-            nodes: hostlist::expand(&get("Nodes")?).ok()?,
-            users: get("Users")
-                .iter()
-                .flat_map(|list| list.split(','))
-                .map(str::to_owned)
-                .collect(),
-        })
-    };
     Ok(String::from_utf8_lossy(&bytes).lines().filter_map(reservation).collect())
+}
+
+fn reservation(line: &str) -> Option<Reservation> {
+    let values = |key: &'static str| line.split(' ').filter_map(move |pair| pair.strip_prefix(key));
+    let get = |key: &'static str| text::word(values(key).next()?);
+    let tres = get("TRES=").unwrap_or_default();
+    let cpus: Option<u32> =
+        tres.split(',').find_map(|pair| pair.strip_prefix("cpu=")?.parse().ok());
+    let cores: Option<u32> = get("CoreCnt=").and_then(|count| count.parse().ok());
+
+    let mut cpus_by_node = BTreeMap::new();
+    if let (Some(cpus), Some(cores @ 1..)) = (cpus, cores) {
+        let threads_per_core = cpus.div_ceil(cores);
+        for (node, list) in values("NodeName=").zip(values("CoreIDs=")) {
+            if let Ok(ids) = hostlist::expand(&format!("[{list}]")) {
+                let count = threads_per_core.saturating_mul(ids.len() as u32);
+                cpus_by_node.insert(node.to_owned(), count);
+            }
+        }
+    }
+    let gpus = gres::allocated(&gres::parse(&tres), "gpu").unwrap_or(0);
+    Some(Reservation {
+        name: get("ReservationName=")?,
+        span: Span::new(text::instant(&get("StartTime=")?)?, text::instant(&get("EndTime=")?)?),
+        nodes: hostlist::expand(&get("Nodes=")?).ok()?,
+        users: get("Users=").iter().flat_map(|list| list.split(',')).map(str::to_owned).collect(),
+        cpus,
+        gpus: gpus.try_into().unwrap_or(u32::MAX),
+        cpus_by_node,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reservation_of_cores_or_gpus_takes_only_a_part_of_a_node() {
+        let node = SlurmNode { name: "a".into(), cpus: Some(64), ..SlurmNode::default() };
+        for (fields, expected) in [
+            ("Nodes=a CoreCnt=64 TRES=cpu=64", None),
+            ("Nodes=a,b CoreCnt=64 TRES=cpu=128", None),
+            ("Nodes=a CoreCnt=2 TRES=(null)", None),
+            ("Nodes=a CoreCnt=2 TRES=cpu=2", Some((2, 0))),
+            ("Nodes=a CoreCnt=2 TRES=cpu=2,gres/gpu=3,gres/gpu:h100=3", Some((2, 3))),
+            (
+                "Nodes=a,b CoreCnt=35  NodeName=a CoreIDs=0-1,5  NodeName=b CoreIDs=0-31 TRES=cpu=70",
+                Some((6, 0)),
+            ),
+        ] {
+            let line = format!("ReservationName=r StartTime=10 EndTime=20 {fields} Users=bob");
+            let part = reservation(&line).unwrap().part_of(&node);
+            assert_eq!(part.map(|part| (part.cpus, part.gpus)), expected, "{fields}");
+        }
+    }
 }

@@ -159,6 +159,28 @@ impl Store {
         Ok(Coverage { age: oldest.map(|seen| Span::new(seen, now).len()), lacking })
     }
 
+    /// Takes the nodes that Slurm has powered down off the list of those that lack records. One that
+    /// left with a run open, or with records still to send, does lack some and stays on it.
+    pub fn excuse_powered_down(
+        &self,
+        cluster: &str,
+        off_nodes: &BTreeSet<String>,
+        coverage: &mut Coverage,
+    ) -> Result<()> {
+        let is_off = |lack: &Lack| lack.cluster == cluster && off_nodes.contains(&lack.node);
+        if !coverage.lacking.iter().any(is_off) {
+            return Ok(());
+        }
+        let sql = format!(
+            "SELECT s.node FROM {JOINED} WHERE s.cluster = ? AND c.closed_ms = ? AND (c.behind = 1 \
+             OR EXISTS (SELECT 1 FROM record r WHERE r.stream = s.id AND r.end_ms = ?))"
+        );
+        let unfinished: Vec<String> =
+            self.db.all(&sql, &params![cluster, UnixMs::NEVER, UnixMs::NEVER])?;
+        coverage.lacking.retain(|lack| !is_off(lack) || unfinished.contains(&lack.node));
+        Ok(())
+    }
+
     pub fn node_reports(&self, scope: &Scope) -> Result<Vec<NodeReport>> {
         let (now, nodes) = (self.now()?, in_service(scope));
         let sql = format!(

@@ -11,6 +11,7 @@ mod install;
 mod kinds;
 mod live;
 mod measuring;
+mod node_states;
 mod released;
 mod rig;
 mod setup;
