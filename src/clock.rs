@@ -21,3 +21,25 @@ pub fn both() -> Clocks {
 pub fn boot_id() -> Option<String> {
     procfs::sys::kernel::random::boot_id().ok().map(|id| id.trim().to_owned())
 }
+
+/// A machine's clocks, for code that is tested with clocks that step.
+pub trait Clock: Send {
+    fn both(&self) -> Clocks;
+    fn boot_id(&self) -> Option<String>;
+
+    fn boot(&self) -> BootMs {
+        self.both().boot
+    }
+}
+
+pub struct SystemClock;
+
+impl Clock for SystemClock {
+    fn both(&self) -> Clocks {
+        both()
+    }
+
+    fn boot_id(&self) -> Option<String> {
+        boot_id()
+    }
+}

@@ -5,13 +5,14 @@ use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt}
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::sys::stat::{Mode, umask};
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::config::Config;
 use crate::store;
+use crate::systemd::needs_admin;
 
 /// Holds the boot's id while an admin has the GPUs released.
 pub const RELEASED_FILE: &str = "released";
@@ -77,10 +78,11 @@ impl Home {
 
         let kind =
             nix::sys::statfs::statfs(folder).with_context(way_out)?.filesystem_type().0 as u32;
-        ensure!(
-            !NETWORK_FILE_SYSTEMS.contains(&kind),
-            "{shown} is on a network file system, where SQLite is unsafe: set `state_dir` to a local disk"
-        );
+        if NETWORK_FILE_SYSTEMS.contains(&kind) {
+            return Err(needs_admin(anyhow!(
+                "{shown} is on a network file system, where SQLite is unsafe: set `state_dir` to a local disk"
+            )));
+        }
         let is_ours = |name: &str| {
             [
                 "spool",
@@ -102,10 +104,11 @@ impl Home {
         if names.all(|name| is_ours(&name)) && !config.socket.starts_with(folder) {
             fs::set_permissions(folder, Permissions::from_mode(0o700)).with_context(way_out)?;
         }
-        ensure!(
-            fs::metadata(folder)?.mode() & 0o002 == 0,
-            "anyone can write to {shown}, and so forge records: set `state_dir` to a folder of its own"
-        );
+        if fs::metadata(folder)?.mode() & 0o002 != 0 {
+            return Err(needs_admin(anyhow!(
+                "anyone can write to {shown}, and so forge records: set `state_dir` to a folder of its own"
+            )));
+        }
 
         let lock = File::options()
             .create(true)

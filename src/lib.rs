@@ -34,6 +34,7 @@ mod config;
 mod exec;
 mod listen;
 mod model;
+mod panics;
 mod systemd;
 mod tls;
 mod when;

@@ -70,6 +70,7 @@ impl Endpoint {
 }
 
 pub async fn serve(config: Config) -> Result<()> {
+    crate::panics::exit_when_a_thread_dies();
     let stop = home::stop_signal()?;
     let endpoint = Endpoint::new(&config.collector).map_err(systemd::needs_admin)?;
     let place = Place::of_collector(&config).map_err(systemd::needs_admin)?;

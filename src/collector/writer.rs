@@ -11,6 +11,7 @@ use crate::clock;
 use crate::config::Config;
 use crate::model::{Ack, Batch, Millis, UnixMs};
 use crate::store::{Place, Store, Stream};
+use crate::systemd::notify;
 
 const MOST_AT_ONCE: usize = 64;
 /// Old samples are dropped a few nodes at a time, so that no batch waits for all of it.
@@ -72,6 +73,7 @@ impl Pen {
     fn run(mut self, incoming: &Receiver<Order>) {
         let mut next_tidy = std::time::Instant::now();
         loop {
+            notify::alive();
             let first = match incoming.recv_timeout(TIDY_PAUSE) {
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
                 first => first.ok(),

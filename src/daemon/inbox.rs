@@ -5,6 +5,7 @@ use std::fs;
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::Sender;
+use std::time::Duration;
 
 use super::engine::Signal;
 use crate::model::{Hook, Stamp, UnixMs};
@@ -25,20 +26,30 @@ pub struct Inbox {
     read: HashSet<PathBuf>,
 }
 
-impl Inbox {
-    pub fn open(state_dir: &Path, signals: Sender<Signal>) -> Self {
-        let spool = Spool::new(state_dir);
-        let _ = fs::remove_file(spool.bell());
-        match UnixDatagram::bind(spool.bell()) {
-            Ok(bell) => {
-                std::thread::spawn(move || {
-                    while bell.recv(&mut [0]).is_ok() && signals.send(Signal::Bell).is_ok() {}
-                });
-            }
-            Err(error) => tracing::warn!(
-                "hooks cannot wake the daemon ({error}), so the edges of jobs are less exact: set a shorter `state_dir`"
-            ),
+/// Starts the thread through which a hook wakes the recording loop.
+pub fn listen_for_hooks(state_dir: &Path, signals: Sender<Signal>) {
+    let path = Spool::new(state_dir).bell();
+    let _ = fs::remove_file(&path);
+    match UnixDatagram::bind(path) {
+        Ok(bell) => {
+            // Whatever a read gives, a look at the spool does no harm.
+            std::thread::spawn(move || {
+                while signals.send(Signal::Bell).is_ok() {
+                    if bell.recv(&mut [0]).is_err() {
+                        std::thread::sleep(Duration::from_secs(1));
+                    }
+                }
+            });
         }
+        Err(error) => tracing::warn!(
+            "hooks cannot wake the daemon ({error}), so the edges of jobs are less exact: set a shorter `state_dir`"
+        ),
+    }
+}
+
+impl Inbox {
+    pub fn open(state_dir: &Path) -> Self {
+        let spool = Spool::new(state_dir);
         Self { spool, waiting: Vec::new(), taken: Vec::new(), read: HashSet::new() }
     }
 

@@ -18,17 +18,21 @@ use std::process::Command;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 
 use crate::api::client::Collector;
 use crate::api::server;
 use crate::api::service::{self, Health, Host};
-use crate::clock;
+use crate::clock::{self, SystemClock};
 use crate::config::Config;
 use crate::duties;
+use crate::gpu::Reader;
 use crate::home::{self, Home};
+use crate::slurm::Client;
+use crate::slurm::conf::Conf;
 use crate::store::{Place, Store, damage};
-use engine::{Ending, Engine, Signal};
+use crate::systemd::{needs_admin, notify};
+use engine::{Ending, Engine, Signal, Surroundings};
 use pusher::{Nudge, Pusher};
 
 /// How long a query, and the exit, wait for the collector to catch up.
@@ -36,8 +40,9 @@ const PUSH_FOR_QUERY: Duration = Duration::from_millis(300);
 const PUSH_FOR_EXIT: Duration = Duration::from_secs(2);
 
 pub async fn serve(config: Config) -> Result<()> {
+    crate::panics::exit_when_a_thread_dies();
     let stop = home::stop_signal()?;
-    let collector = Collector::new(&config.collector)?.map(Arc::new);
+    let collector = Collector::new(&config.collector).map_err(needs_admin)?.map(Arc::new);
     let mut home = Home::claim(&config, "daemon")?;
     let place = Place::of_node(&config);
     if damage::is_damaged(&config.state_dir) {
@@ -50,12 +55,26 @@ pub async fn serve(config: Config) -> Result<()> {
     let (health, health_seen) =
         tokio::sync::watch::channel(Health { private: config.private_data, ..Health::default() });
     let surveys = containers::start(config.containers.clone(), signals.clone());
-    let engine =
-        Engine::start(config.clone(), store, &signals, (nudges.clone(), surveys.clone()), health)?;
+    let conf = read_slurm_conf(&config)?;
+    let surroundings = Surroundings {
+        clock: Box::new(SystemClock),
+        gpus: Box::new(Reader::default()),
+        host_name: nix::unistd::gethostname()?.to_string_lossy().into_owned(),
+        conf: conf.clone(),
+        slurm_version: Client::new(&config.slurm, Duration::from_secs(2)).version(),
+        questions: asker::start(&config.slurm, signals.clone()),
+        pusher: nudges.clone(),
+        container_scanner: surveys.clone(),
+        health,
+    };
+    let engine = Engine::new(config.clone(), store, surroundings)?;
+    inbox::listen_for_hooks(&config.state_dir, signals.clone());
+    asker::watch_site(config.slurm.clone(), conf, collector.is_none(), signals.clone());
     let listener = home.listen(&config.socket)?;
     exports::start(&config.metrics, &health_seen);
     if collector.is_none() {
-        duties::start(&config, place.clone(), Some(health_seen.clone()), None)?;
+        duties::start(&config, place.clone(), Some(health_seen.clone()), None)
+            .map_err(needs_admin)?;
     }
     tracing::info!("recording into {place}, and answering at {}", config.socket.display());
 
@@ -99,6 +118,7 @@ pub async fn serve(config: Config) -> Result<()> {
         &config,
         Host::Daemon { health: health_seen, freshen, survey, release, damaged, collector },
     );
+    notify::ready();
     tokio::select! {
         () = server::serve_local(listener, routes) => {}
         () = stop => {}
@@ -119,7 +139,20 @@ pub async fn serve(config: Config) -> Result<()> {
             .exec()
             .into());
     }
+    notify::stopping();
     push(Nudge::Last, PUSH_FOR_EXIT);
     tracing::info!("stopped");
     Ok(())
+}
+
+fn read_slurm_conf(config: &Config) -> Result<Conf> {
+    if let Some(path) = &config.slurm.conf {
+        path.metadata().with_context(|| {
+            format!("cannot use {}: correct `conf` under [slurm]", path.display())
+        })?;
+    }
+    Ok(Conf::of(&config.slurm).unwrap_or_else(|error| {
+        tracing::warn!("{error:#}; Slurm's GPU numbers are taken to be NVML's");
+        Conf::default()
+    }))
 }

@@ -1,7 +1,8 @@
 //! The SQLite file: recognising it, opening it, and running statements on it.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::fs::{File, Metadata};
+use std::io::{self, Read, Seek};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -18,6 +19,7 @@ use super::field::{Row, Value};
 /// "sgpu" in ASCII.
 const APPLICATION_ID: u32 = 0x7367_7075;
 const MAGIC: &[u8] = b"SQLite format 3\0";
+const HEADER_BYTES: u64 = 100;
 const MIGRATIONS: [&str; 1] = [include_str!("../../migrations/sqlite/0001_initial.sql")];
 /// A node changes a few bytes in many pages, and writes each of them whole.
 pub const NODE_PAGE_BYTES: u32 = 1024;
@@ -31,7 +33,8 @@ enum OpenError {
     #[error("no database at {path}: start the daemon on this node, or name another file with --db")]
     Missing { path: PathBuf },
     #[error(
-        "{path} is not an sgpu database, and was left untouched: move it away, or name another place"
+        "{path} is not an sgpu database, and was left untouched: move it away, or name another place. \
+         If it was restored from an SQL dump, see \"Backups\" in docs/storage.md"
     )]
     Foreign { path: PathBuf },
     #[error(
@@ -61,20 +64,56 @@ fn check_format(path: &Path, found: u32) -> Result<(), OpenError> {
     if found > FORMAT { Err(OpenError::TooNew { path: path.into(), found }) } else { Ok(()) }
 }
 
+/// A file's first bytes.
+///
+/// Closing any descriptor of a file drops all of the process's POSIX locks on it, SQLite's too.
+/// An outside reader would then take itself for the last one, and delete the log that we still
+/// write to. So each database is opened here once, and that descriptor is never closed.
+fn read_header(path: &Path) -> io::Result<Vec<u8>> {
+    static OPEN_FILES: Mutex<Vec<(FileId, File)>> = Mutex::new(Vec::new());
+
+    let mut files = OPEN_FILES.lock().unwrap_or_else(PoisonError::into_inner);
+    let wanted = FileId::of(&path.metadata()?);
+    let mut file = match files.iter().position(|(id, _)| *id == wanted) {
+        Some(position) => &files[position].1,
+        None => {
+            let file = File::open(path)?;
+            &files.push_mut((FileId::of(&file.metadata()?), file)).1
+        }
+    };
+    let mut header = Vec::new();
+    file.rewind()?;
+    file.take(HEADER_BYTES).read_to_end(&mut header)?;
+    Ok(header)
+}
+
+/// Tells a file from another that later has its name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FileId {
+    device: u64,
+    inode: u64,
+}
+
+impl FileId {
+    pub fn of(file: &Metadata) -> Self {
+        Self { device: file.dev(), inode: file.ino() }
+    }
+}
+
 pub fn lacks_header(path: &Path) -> bool {
-    let mut start = [0; MAGIC.len()];
-    File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start != MAGIC
+    read_header(path).is_ok_and(|header| header.len() >= MAGIC.len() && !header.starts_with(MAGIC))
 }
 
 /// Judges a file by its header, since opening it with SQLite may already write to it.
 /// Gives false if there is no database yet.
 fn recognise(path: &Path) -> Result<bool> {
-    let mut header = Vec::new();
-    match File::open(path).and_then(|file| file.take(100).read_to_end(&mut header)) {
+    let header = match read_header(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
-        Ok(0) => return Ok(false),
         read => read.with_context(|| format!("cannot read {}", path.display()))?,
     };
+    if header.is_empty() {
+        return Ok(false);
+    }
     let number =
         |at: usize| header.get(at..)?.first_chunk().map(|bytes| u32::from_be_bytes(*bytes));
     let ours = header.starts_with(MAGIC) && number(68) == Some(APPLICATION_ID);

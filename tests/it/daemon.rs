@@ -1,5 +1,8 @@
 //! The daemon on one machine, with the real NVML code over the stand-in.
 
+#[cfg(feature = "rig")]
+mod admins;
+
 use std::fs;
 
 use nix::sys::signal::Signal;

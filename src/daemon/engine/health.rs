@@ -2,7 +2,6 @@
 
 use super::Engine;
 use crate::api::service::Health;
-use crate::clock;
 use crate::daemon::link::Link;
 use crate::metrics::Vitals;
 use crate::model::NodeStatus;
@@ -19,7 +18,7 @@ impl Engine {
         } else {
             self.reader.problems()
         };
-        let stepped = self.recorder.timebase.lead(clock::both()).map(|lead| {
+        let stepped = self.recorder.timebase.lead(self.clock.both()).map(|lead| {
             format!("the wall clock has stepped: recorded times are {:+.0} s off it until this node is idle, and durations are right. Have NTP slew it", lead.as_seconds())
         });
         let unmapped = Some(self.recorder.unmapped().join(", ")).filter(|names| !names.is_empty());
@@ -77,7 +76,7 @@ impl Engine {
         let health = Health {
             private: self.config.private_data.or(private),
             status,
-            told: clock::boot(),
+            told: self.clock.boot(),
             is_node,
             unsent: self.link.as_ref().and_then(Link::unsent),
             vitals: Vitals {

@@ -2,6 +2,7 @@
 
 mod health;
 mod reconcile;
+mod surroundings;
 
 use std::fs;
 use std::path::PathBuf;
@@ -11,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use tokio::sync::watch;
 
-use super::asker::{self, Answer, Question};
+use super::asker::{Answer, Question};
 use super::containers::{self, Surveyed};
 use super::inbox::{Inbox, Letter};
 use super::link::Link;
@@ -20,14 +21,16 @@ use super::pusher::Nudge;
 use super::recorder::Recorder;
 use crate::accounting::track::Track;
 use crate::api::service::Health;
-use crate::clock;
+use crate::clock::Clock;
 use crate::config::Config;
-use crate::gpu::{Dcgm, Reader, Round};
+use crate::gpu::{Dcgm, Round};
 use crate::home::RELEASED_FILE;
 use crate::model::{Ack, BootMs, Millis, Site, Span, Stamp, UnixMs};
+use crate::slurm::SlurmNode;
 use crate::slurm::conf::Conf;
-use crate::slurm::{Client, SlurmNode};
 use crate::store::{Store, Stream, damage};
+use crate::systemd::notify;
+pub use surroundings::{GpuSource, Surroundings};
 
 /// The sample ring is this far behind, so a moment is booked only once a poll is this far past it.
 const LAG: Millis = Millis(250);
@@ -78,7 +81,8 @@ pub fn freshen(engine: &Sender<Signal>, book: bool) {
 pub struct Engine {
     config: Config,
     recorder: Recorder,
-    reader: Reader,
+    clock: Box<dyn Clock>,
+    reader: Box<dyn GpuSource>,
     dcgm: Dcgm,
     /// An admin has had it let go of the GPUs.
     is_released: bool,
@@ -113,26 +117,10 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn start(
-        config: Config,
-        store: Store,
-        signals: &Sender<Signal>,
-        (nudges, surveys): (Sender<Nudge>, Sender<containers::Nudge>),
-        health: watch::Sender<Health>,
-    ) -> Result<Self> {
-        if let Some(path) = &config.slurm.conf {
-            path.metadata().with_context(|| {
-                format!("cannot use {}: correct `conf` under [slurm]", path.display())
-            })?;
-        }
+    pub fn new(config: Config, store: Store, surroundings: Surroundings) -> Result<Self> {
+        let Surroundings { clock, conf, host_name: host, slurm_version, .. } = surroundings;
         let link = (!config.collector.urls().is_empty()).then(Link::default);
-        let conf = Conf::of(&config.slurm).unwrap_or_else(|error| {
-            tracing::warn!("{error:#}; Slurm's GPU numbers are taken to be NVML's");
-            Conf::default()
-        });
-        let version = Client::new(&config.slurm, Duration::from_secs(2)).version();
-        let (host, boot_id) =
-            (nix::unistd::gethostname()?.to_string_lossy().into_owned(), clock::boot_id());
+        let boot_id = clock.boot_id();
         let names = |old: Option<&Stream>| {
             let cluster =
                 config.cluster.clone().or(conf.cluster()).or(old.map(|old| old.cluster.clone()));
@@ -149,7 +137,7 @@ impl Engine {
         let mut recorder = Recorder::open(
             config.clone(),
             store,
-            (clock::both(), boot_id.clone().unwrap_or_default()),
+            (clock.both(), boot_id.clone().unwrap_or_default()),
             names,
         )?;
         recorder.set_gres(conf.gres(&recorder.stream.node, None));
@@ -159,36 +147,36 @@ impl Engine {
             recorder.stream.cluster
         );
 
-        asker::watch_site(config.slurm.clone(), conf.clone(), link.is_none(), signals.clone());
         Ok(Self {
             recorder,
-            reader: Reader::default(),
+            reader: surroundings.gpus,
             dcgm: Dcgm::new(&config.dcgm),
             is_released: fs::read_to_string(config.state_dir.join(RELEASED_FILE))
                 .ok()
                 .is_some_and(|id| Some(id) == boot_id),
-            inbox: Inbox::open(&config.state_dir, signals.clone()),
+            inbox: Inbox::open(&config.state_dir),
             boot_id,
             last_poll: UnixMs::EPOCH,
             edge: false,
-            questions: asker::start(&config.slurm, signals.clone()),
-            pace: Pace::new(config.slurm.interval, clock::boot()),
+            questions: surroundings.questions,
+            pace: Pace::new(config.slurm.interval, clock.boot()),
             answer: None,
             conf,
             site: None,
             listed: None,
             last_look: UnixMs::EPOCH,
             link,
-            nudges,
-            surveys,
+            nudges: surroundings.pusher,
+            surveys: surroundings.container_scanner,
             engine_problems: Vec::new(),
-            mig_interleaved: version.is_some_and(|version| version < (23, 2)),
+            mig_interleaved: slurm_version.is_some_and(|version| version < (23, 2)),
             slurm_problem: None,
             store_problem: None,
             rests_until: BootMs::default(),
             is_damaged: false,
             damaged: damage::kept(&config.state_dir),
-            health,
+            health: surroundings.health,
+            clock,
             config,
         })
     }
@@ -199,21 +187,10 @@ impl Engine {
                 self.reader.stop();
                 return Ok(Ending::Damaged);
             }
-            if self.now() >= self.next_poll() {
-                self.poll();
-            }
-            let is_idle = !self.recorder.tracker.tracks().any(Track::is_open);
-            self.pace.relieve(
-                self.link.as_ref().is_some_and(|link| link.watches_slurm(is_idle)),
-                clock::boot(),
-            );
-            self.ask();
-            self.publish_health();
-            let next_question =
-                self.pace.next().map_or(UnixMs::NEVER, |at| self.recorder.timebase.at(at));
-            let wait = self.next_poll().min(next_question) - self.now();
+            notify::alive();
+            let pause = self.do_what_is_due();
             // All that has come: in a burst of hooks a poll is always due, and one a turn would lag.
-            let first = signals.recv_timeout(wait.to_duration());
+            let first = signals.recv_timeout(pause.to_duration());
             let mut all: Vec<Signal> = first.into_iter().chain(signals.try_iter()).collect();
             all.dedup_by(|a, b| matches!((a, b), (Signal::Bell, Signal::Bell)));
             for signal in all {
@@ -223,6 +200,21 @@ impl Engine {
                 self.take_signal(signal);
             }
         }
+    }
+
+    /// Polls the GPUs and asks Slurm, if it is time. Gives how long nothing more is due.
+    fn do_what_is_due(&mut self) -> Millis {
+        if self.now() >= self.next_poll() {
+            self.poll();
+        }
+        let is_idle = !self.recorder.tracker.tracks().any(Track::is_open);
+        let is_relieved = self.link.as_ref().is_some_and(|link| link.watches_slurm(is_idle));
+        self.pace.relieve(is_relieved, self.clock.boot());
+        self.ask();
+        self.publish_health();
+        let next_question =
+            self.pace.next().map_or(UnixMs::NEVER, |at| self.recorder.timebase.at(at));
+        self.next_poll().min(next_question) - self.now()
     }
 
     fn take_signal(&mut self, signal: Signal) {
@@ -298,7 +290,7 @@ impl Engine {
     }
 
     fn now(&self) -> UnixMs {
-        self.recorder.timebase.at(clock::boot())
+        self.recorder.timebase.at(self.clock.boot())
     }
 
     fn has_young_run(&self) -> bool {
@@ -342,7 +334,7 @@ impl Engine {
             let _ = self.surveys.send(None);
         }
 
-        let now = clock::both();
+        let now = self.clock.both();
         let idle = self.inbox.oldest().is_none()
             && self.pace.next().is_some()
             && !self.recorder.tracker.tracks().any(Track::is_open);
@@ -375,12 +367,12 @@ impl Engine {
 
     fn commit(&mut self, book: bool) {
         // A booking grows with the runs in its quarter-hour, and a burst must not take jobs' CPU.
-        let began = clock::boot();
+        let began = self.clock.boot();
         if !book && began < self.rests_until {
             return;
         }
         let result = self.recorder.commit(book);
-        let ended = clock::boot();
+        let ended = self.clock.boot();
         self.rests_until = ended + Millis(REST * (ended - began).0).min(LONGEST_POLL);
         self.store_problem = result.as_ref().err().map(|error| {
             format!(
@@ -418,7 +410,7 @@ impl Engine {
         }
         self.recorder.recall(hook.job.raw_id);
         if self.recorder.tracker.hook(hook, *stamp) {
-            self.pace.changed(clock::boot());
+            self.pace.changed(self.clock.boot());
         }
     }
 

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use super::{Engine, LAG};
 use crate::accounting::track::{Follow, Track};
-use crate::clock;
 use crate::daemon::asker::{Answer, Question};
 use crate::daemon::link::Link;
 use crate::model::{Ack, RawJobId, Site, Stamp, UnixMs};
@@ -15,7 +14,7 @@ impl Engine {
     }
 
     pub(super) fn ask(&mut self) {
-        if self.pace.next().is_none_or(|at| at > clock::boot()) {
+        if self.pace.next().is_none_or(|at| at > self.clock.boot()) {
             return;
         }
         let tracks = || self.recorder.tracker.tracks();
@@ -68,7 +67,7 @@ impl Engine {
             .iter()
             .for_each(|reason| tracing::warn!("the collector has set a row aside: {reason:?}"));
         self.recorder.acked = ack.cursor.as_ref().map_or(0, |cursor| cursor.seq);
-        let now = clock::both();
+        let now = self.clock.both();
         let changed = self.link.get_or_insert_default().answered(&ack, heard);
         let mut must_ask = self.recorder.continue_from(ack.floor);
         if let Some(listing) = ack.listing {
@@ -109,7 +108,7 @@ impl Engine {
         }
         let awaited = self.recorder.tracker.tracks().any(Track::is_awaited);
         self.pace.answered(
-            clock::boot(),
+            self.clock.boot(),
             answer.answered - answer.asked.boot,
             answer.sightings.is_ok(),
             awaited,

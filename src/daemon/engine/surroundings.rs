@@ -1,0 +1,52 @@
+//! Everything outside the recording loop that the loop reads or asks. The daemon passes in the
+//! machine's own, and tests pass in theirs.
+
+use std::sync::mpsc::Sender;
+
+use tokio::sync::watch;
+
+use crate::api::service::Health;
+use crate::clock::Clock;
+use crate::daemon::asker::Question;
+use crate::daemon::{containers, pusher};
+use crate::gpu::{Reader, Round};
+use crate::slurm::conf::Conf;
+
+pub struct Surroundings {
+    pub clock: Box<dyn Clock>,
+    pub gpus: Box<dyn GpuSource>,
+    pub host_name: String,
+    pub conf: Conf,
+    /// The year and month of Slurm's release.
+    pub slurm_version: Option<(u32, u32)>,
+    pub questions: Sender<Question>,
+    pub pusher: Sender<pusher::Nudge>,
+    pub container_scanner: Sender<containers::Nudge>,
+    pub health: watch::Sender<Health>,
+}
+
+/// Where readings come from. [`Reader`] describes each method.
+pub trait GpuSource: Send {
+    fn poll(&mut self, edge: bool) -> Round;
+    fn has_tried(&self) -> bool;
+    fn problems(&self) -> Vec<String>;
+    fn stop(&mut self) -> bool;
+}
+
+impl GpuSource for Reader {
+    fn poll(&mut self, edge: bool) -> Round {
+        Self::poll(self, edge)
+    }
+
+    fn has_tried(&self) -> bool {
+        Self::has_tried(self)
+    }
+
+    fn problems(&self) -> Vec<String> {
+        Self::problems(self)
+    }
+
+    fn stop(&mut self) -> bool {
+        Self::stop(self)
+    }
+}
