@@ -56,6 +56,9 @@ pub struct Track {
     /// When it was first seen running again after Slurm had suspended it.
     #[serde(default)]
     pub resumed: UnixMs,
+    /// It is `gone` only because Slurm showed a state that we do not know, and may have run on.
+    #[serde(default)]
+    pub is_presumed_gone: bool,
 }
 
 impl Track {
@@ -78,6 +81,7 @@ impl Track {
             host: HostTotals::default(),
             containers: Vec::new(),
             resumed: UnixMs::EPOCH,
+            is_presumed_gone: false,
         }
     }
 

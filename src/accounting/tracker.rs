@@ -128,11 +128,12 @@ impl Tracker {
 
     /// Takes a poll of the jobs' processes.
     pub fn host_use(&mut self, jobs: &BTreeMap<RawJobId, HostUse>, at: UnixMs) {
-        for track in self.tracks_mut().filter(|track| track.is_open() && track.first_seen.at <= at)
-        {
-            if let Some(used) = jobs.get(&track.job.raw_id) {
+        for track in self.tracks_mut().filter(|track| track.is_open()) {
+            let Some(used) = jobs.get(&track.job.raw_id) else { continue };
+            let read_at = at - used.age;
+            if track.first_seen.at <= read_at {
                 track.host.add(used);
-                track.last_active = at;
+                track.last_active = track.last_active.max(read_at);
             }
         }
     }
@@ -253,17 +254,52 @@ impl Runs<'_> {
     }
 
     fn sight(&mut self, seen: &Sighting, asked: Stamp, created: UnixMs) {
-        if matches!(seen.job.state, None | Some(State::Completing)) {
-            // On the way to a requeue, Slurm mixes this run's times with the next one's count.
-            let overdue = seen.job.slurm_end.is_some_and(|end| asked.after(end) > KILL_GRACE);
-            for track in followed(self.tracks, asked).filter(|track| is_same_user(track, seen)) {
-                track.job.learn_name(&seen.job);
-                if seen.job.state.is_some() && (overdue || !seen.here) {
-                    track.gone.get_or_insert(asked);
-                }
-            }
-            return;
+        match seen.job.state {
+            None => self.sight_unknown_state(seen, asked),
+            Some(State::Completing) => self.sight_completing(seen, asked),
+            Some(State::Configuring) => self.sight_configuring(seen, asked),
+            Some(_) => self.sight_run(seen, asked, created),
         }
+    }
+
+    /// The run is closed where it was last seen. It is still followed, so a later answer can
+    /// open it again or give its true end.
+    fn sight_unknown_state(&mut self, seen: &Sighting, asked: Stamp) {
+        for track in followed(self.tracks, asked) {
+            if is_same_user(track, seen) {
+                track.job.learn_name(&seen.job);
+            }
+            if track.gone.is_none() {
+                track.gone = Some(asked);
+                track.is_presumed_gone = true;
+            }
+        }
+    }
+
+    /// On the way to a requeue, Slurm mixes this run's times with the next one's count.
+    fn sight_completing(&mut self, seen: &Sighting, asked: Stamp) {
+        let overdue = seen.job.slurm_end.is_some_and(|end| asked.after(end) > KILL_GRACE);
+        for track in followed(self.tracks, asked).filter(|track| is_same_user(track, seen)) {
+            track.job.learn_name(&seen.job);
+            if overdue || !seen.here {
+                track.gone.get_or_insert(asked);
+            }
+        }
+    }
+
+    /// Slurm sets StartTime again when the nodes are ready, so it is not yet the run's key.
+    fn sight_configuring(&mut self, seen: &Sighting, asked: Stamp) {
+        let unkeyed = Job { slurm_start: None, ..seen.job.clone() };
+        for track in followed(self.tracks, asked) {
+            if seen.here && track.job.may_be(&unkeyed) {
+                track.job.learn_name(&seen.job);
+            } else {
+                supersede(track, seen, asked);
+            }
+        }
+    }
+
+    fn sight_run(&mut self, seen: &Sighting, asked: Stamp, created: UnixMs) {
         let adoptable = seen.here
             && !seen.grants.is_empty()
             && seen.job.slurm_start.is_some()
@@ -303,6 +339,7 @@ fn is_same_user(track: &Track, seen: &Sighting) -> bool {
 /// Slurm describes this very run.
 fn confirm(track: &mut Track, seen: &Sighting, asked: Stamp) {
     let active = seen.job.state.is_some_and(State::is_active);
+    withdraw_presumed_end(track);
     if active && !seen.here && track.prolog.is_none() && track.job.slurm_start.is_none() {
         // Only an Epilog told of it, and after a shrink that names another node's GPUs.
         track.holds.iter_mut().for_each(|hold| *hold = Default::default());
@@ -337,9 +374,16 @@ fn supersede(track: &mut Track, seen: &Sighting, asked: Stamp) {
         // A requeue submits the job afresh, at the moment when this run ended.
         if track.job.restart.map(|count| count + 1) == seen.job.restart {
             track.job.slurm_end = seen.job.submit;
+            withdraw_presumed_end(track);
         }
     }
     lose(track, asked);
+}
+
+fn withdraw_presumed_end(track: &mut Track) {
+    if std::mem::take(&mut track.is_presumed_gone) {
+        track.gone = None;
+    }
 }
 
 fn lose(track: &mut Track, asked: Stamp) {

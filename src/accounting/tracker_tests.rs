@@ -17,6 +17,10 @@ pub enum Fact {
     Pending(f64, u32, i64),
     /// Running, but no longer on this node.
     Shrunk(f64, i64),
+    /// When asked, the restart count and StartTime, in a state that we do not know.
+    Unknown(f64, u32, i64),
+    /// The same, while its nodes boot.
+    Configuring(f64, u32, i64),
     Forgotten(f64),
     /// slurmdbd's row: StartTime, state and EndTime.
     Archived(i64, State, i64),
@@ -70,6 +74,14 @@ pub fn tell(tracker: &mut Tracker, raw_id: RawJobId, gpus: &[u32], fact: Fact) {
             at,
             &[Sighting { here: false, ..seen(State::Running, Some(0), Some(start), None) }],
         ),
+        Unknown(at, restart, start) => {
+            let mut seen = seen(State::Running, Some(restart), Some(start), None);
+            seen.job.state = None;
+            answer(at, &[seen]);
+        }
+        Configuring(at, restart, start) => {
+            answer(at, &[seen(State::Configuring, Some(restart), Some(start), None)])
+        }
         Forgotten(at) => answer(at, &[]),
         Prolog(at, restart) => {
             assert!(tracker.hook(&hook(HookKind::Prolog, Some(restart)), stamp(at)))
@@ -139,6 +151,32 @@ fn each_run_is_recorded_once_with_its_best_known_edges() {
             "adopted, then the Prolog",
             &[Running(105.0, 0, 100), Prolog(110.0, 0)],
             &["100s.. RUNNING"],
+        ),
+        ("an unknown state starts no run", &[Unknown(102.0, 0, 100)], &[]),
+        (
+            "an unknown state keeps no run open",
+            &[Prolog(100.4, 0), Running(110.0, 0, 100), Unknown(120.0, 0, 100)],
+            &["100.4..110? unknown"],
+        ),
+        (
+            "running again after an unknown state",
+            &[Prolog(100.4, 0), Unknown(110.0, 0, 100), Running(115.0, 0, 100)],
+            &["100.4.. RUNNING"],
+        ),
+        (
+            "ended after an unknown state",
+            &[Prolog(100.4, 0), Unknown(110.0, 0, 100), Epilog(120.5), done],
+            &["100.4..120.5 COMPLETED"],
+        ),
+        (
+            "its nodes still boot",
+            &[Prolog(100.4, 0), Configuring(102.0, 0, 90)],
+            &["100.4.. RUNNING"],
+        ),
+        (
+            "the next run's nodes boot",
+            &[Prolog(100.4, 0), Running(110.0, 0, 100), Configuring(300.0, 2, 290)],
+            &["100.4..110? REQUEUED"],
         ),
         ("no Prolog", &[Epilog(120.5), done], &["100s..120.5 COMPLETED"]),
         ("no Epilog", &[Prolog(100.4, 0), done], &["100.4..120s COMPLETED"]),
@@ -258,7 +296,7 @@ fn cpu_time_adds_up_over_steps_that_come_and_go() {
         [(vec![("batch", 5), ("0", 100)], 900), (vec![("batch", 3), ("1", 40)], 300)]
     {
         let steps = steps.into_iter().map(|(name, ms)| (name.to_owned(), Millis(ms))).collect();
-        let used = HostUse { steps, cgroup_cpu: None, ram: crate::model::Mib(ram) };
+        let used = HostUse { steps, ram: crate::model::Mib(ram), ..HostUse::default() };
         tracker.host_use(&[(JOB, used)].into(), UnixMs(2000));
     }
     let record = tracker.tracks().next().unwrap().record().unwrap();

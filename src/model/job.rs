@@ -22,6 +22,19 @@ words! {
         Deadline = "DEADLINE",
         OutOfMemory = "OUT_OF_MEMORY",
         Requeued = "REQUEUED",
+        /// It has its nodes, which are not ready yet.
+        Configuring = "CONFIGURING",
+        // Slurm shows the rest in place of one of the states above, and a job is stored under
+        // that one. They are here so that users can filter the queue by them.
+        Resizing = "RESIZING",
+        Signaling = "SIGNALING",
+        Stopped = "STOPPED",
+        StageOut = "STAGE_OUT",
+        RequeueHold = "REQUEUE_HOLD",
+        RequeueFed = "REQUEUE_FED",
+        SpecialExit = "SPECIAL_EXIT",
+        ReservationDeleted = "RESV_DEL_HOLD",
+        Expediting = "EXPEDITING",
     }
 }
 
@@ -31,7 +44,8 @@ impl State {
     }
 
     pub fn is_final(self) -> bool {
-        !self.is_active() && !matches!(self, Self::Pending | Self::Completing)
+        use State::{BootFail, Completed, Failed, NodeFail, OutOfMemory};
+        self.is_killed() || matches!(self, Completed | Failed | NodeFail | BootFail | OutOfMemory)
     }
 
     /// True where Slurm signals the processes at its EndTime and they may take a while to go.
@@ -243,4 +257,6 @@ pub struct HostUse {
     /// The CPU time of the whole job, where it has a cgroup that counts it.
     pub cgroup_cpu: Option<Millis>,
     pub ram: Mib,
+    /// How long before the poll this was read. It is not zero for a job whose last step has exited.
+    pub age: Millis,
 }

@@ -1,5 +1,6 @@
 //! Slurm's spellings of single values. What is no value (`N/A`, `UNLIMITED`) is `None`.
 
+use super::unknown;
 use crate::model::{Mib, Millis, State, UnixMs};
 
 pub fn word(text: &str) -> Option<String> {
@@ -51,30 +52,64 @@ pub fn count(text: &str) -> Option<u64> {
 
 /// squeue's and sacct's states. A requeue is `Requeued` to sacct, but waiting to squeue.
 pub fn state(text: &str) -> Option<State> {
-    match text.split(' ').next()? {
-        "RESIZING" | "SIGNALING" | "STOPPED" => Some(State::Running),
-        "STAGE_OUT" => Some(State::Completing),
-        "REQUEUE_HOLD" | "REQUEUE_FED" | "SPECIAL_EXIT" | "RESV_DEL_HOLD" => Some(State::Pending),
-        word => State::from_word(word),
-    }
+    let word = text.split(' ').next().filter(|word| !word.is_empty())?;
+    let Some(shown) = State::from_word(word) else {
+        unknown::log_once("job state", word);
+        return None;
+    };
+    Some(match shown {
+        State::Resizing | State::Signaling | State::Stopped => State::Running,
+        State::StageOut => State::Completing,
+        State::RequeueHold
+        | State::RequeueFed
+        | State::SpecialExit
+        | State::ReservationDeleted
+        | State::Expediting => State::Pending,
+        _ => shown,
+    })
 }
 
-const STATE_CODES: [&str; State::ALL.len()] =
-    ["PD", "R", "S", "CG", "CD", "CA", "F", "TO", "NF", "PR", "BF", "DL", "OOM", "RQ"];
+/// The short form that `squeue -t` takes.
+fn state_code(state: State) -> Option<&'static str> {
+    Some(match state {
+        State::Pending => "PD",
+        State::Running => "R",
+        State::Suspended => "S",
+        State::Completing => "CG",
+        State::Completed => "CD",
+        State::Cancelled => "CA",
+        State::Failed => "F",
+        State::Timeout => "TO",
+        State::NodeFail => "NF",
+        State::Preempted => "PR",
+        State::BootFail => "BF",
+        State::Deadline => "DL",
+        State::OutOfMemory => "OOM",
+        State::Requeued => "RQ",
+        State::Configuring => "CF",
+        State::Resizing => "RS",
+        State::Signaling => "SI",
+        State::Stopped => "ST",
+        State::StageOut => "SO",
+        State::RequeueHold => "RH",
+        State::RequeueFed => "RF",
+        State::SpecialExit => "SE",
+        State::ReservationDeleted => "RD",
+        State::Expediting => return None,
+    })
+}
 
 /// A state as users type it: its name or its code, in any case.
 pub fn state_from_flag(text: &str) -> Result<State, String> {
     let text = text.trim().to_ascii_uppercase();
-    let found = State::ALL
-        .iter()
-        .zip(STATE_CODES)
-        .find(|(state, code)| text == *code || text == state.word());
-    found.map(|(state, _)| *state).ok_or_else(|| {
-        let all = State::ALL
-            .iter()
-            .zip(STATE_CODES)
-            .map(|(state, code)| format!("{} ({code})", state.word()));
-        format!("give one of {}", all.collect::<Vec<String>>().join(", "))
+    let by_code = State::ALL.iter().copied().find(|state| state_code(*state) == Some(&text));
+    State::from_word(&text).or(by_code).ok_or_else(|| {
+        let describe = |state: &State| match state_code(*state) {
+            Some(code) => format!("{} ({code})", state.word()),
+            None => state.word().to_owned(),
+        };
+        let all: Vec<String> = State::ALL.iter().map(describe).collect();
+        format!("give one of {}", all.join(", "))
     })
 }
 

@@ -95,6 +95,10 @@ impl Namesake {
         if merged.span.len() != newer.span.len() || detail(&newer) >= detail(&merged) {
             merged.gpus = newer.gpus;
         }
+        if newer.job.slurm_end.is_some() {
+            // It has ended since the older dump, even if the newer one has no state for it.
+            merged.job.state = merged.job.state.filter(|state| state.is_final());
+        }
         merged.job.learn(&newer.job);
         merged.job.raw_id = merged.job.raw_id.max(newer.job.raw_id);
         merged.job.slurm_end = newer.job.slurm_end.or(merged.job.slurm_end);

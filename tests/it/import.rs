@@ -145,6 +145,23 @@ fn a_row_that_is_cut_or_contradicts_itself_is_a_fault() {
 }
 
 #[test]
+fn the_part_of_a_job_before_a_resize_is_not_running() {
+    let header = "JobID|User|State|Start|End|ElapsedRaw|NodeList|AllocTRES\n";
+    let earlier = "1|ann|RUNNING|2026-03-02T10:00:00|Unknown|600|n[1-2]|gres/gpu=2\n";
+    let later = "1|ann|RESIZING|2026-03-02T10:00:00|2026-03-02T11:00:00|3600|n[1-2]|gres/gpu=2\n\
+        1|ann|COMPLETED|2026-03-02T11:00:00|2026-03-02T12:00:00|3600|n1|gres/gpu=1\n";
+    for dumps in [&[later][..], &[earlier, later], &[later, earlier]] {
+        let node = Node::new("", "");
+        for rows in dumps {
+            node.import(format!("{header}{rows}")).ok();
+        }
+        let runs = node.read("job 1 --json").json()["runs"].take();
+        assert_eq!(each(&runs, "state"), json!([null, "COMPLETED"]), "{dumps:?}");
+        assert_eq!(whole(&each(&runs, "gpu_seconds")), json!([7200, 3600]));
+    }
+}
+
+#[test]
 fn names_stay_text() {
     let node = Node::new("", "");
     node.import(dump()).ok();

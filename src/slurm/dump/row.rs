@@ -7,7 +7,9 @@ use chrono::{DateTime, Datelike, NaiveDateTime};
 
 use super::Row;
 use super::table::Fields;
-use crate::model::{Import, ImportedGpus, Job, JobId, Millis, RawJobId, Share, Span, UnixMs, Zone};
+use crate::model::{
+    Import, ImportedGpus, Job, JobId, Millis, RawJobId, Share, Span, State, UnixMs, Zone,
+};
 use crate::slurm::gres::{self, Gres};
 use crate::slurm::{hostlist, js1, text};
 
@@ -158,7 +160,10 @@ pub fn read(
     let word = |name: &str| text::word(row.get(name));
     let value =
         |name: &str| tres.split(',').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='));
-    let state = text::state(&row.get("state").to_ascii_uppercase());
+    let shown_state = row.get("state").to_ascii_uppercase();
+    // The part of a job before a resize has ended, and Slurm has no final state for it.
+    let is_before_resize = shown_state == State::Resizing.word() && end.is_some();
+    let state = if is_before_resize { None } else { text::state(&shown_state) };
     let plain = if let JobId::Plain(raw) = id { raw } else { RawJobId(0) };
     let job = Job {
         raw_id: row.get("jobidraw").parse().unwrap_or(plain),
