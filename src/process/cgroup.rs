@@ -1,8 +1,6 @@
-//! A job's cgroup: its name in a process's path, and its counters.
+//! The job, container or user that a cgroup's path names.
 
-use std::path::Path;
-
-use crate::model::{Mib, Millis, RawJobId, Uid};
+use crate::model::{RawJobId, Uid};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum JobName {
@@ -45,31 +43,6 @@ pub fn user_in(path: &str) -> Option<Uid> {
         .find_map(|part| part.strip_prefix("user-")?.strip_suffix(".slice")?.parse().ok())
 }
 
-fn keyed(path: &Path, keys: &[&str]) -> Option<u64> {
-    let text = std::fs::read_to_string(path).ok()?;
-    let pairs =
-        text.lines().filter_map(|line| line.split_once(' ')).filter(|(key, _)| keys.contains(key));
-    pairs.filter_map(|(_, value)| value.parse::<u64>().ok()).reduce(u64::saturating_add)
-}
-
-/// The CPU time so far and the RAM now of a job's folder, in cgroup v2 or v1. The page cache
-/// is left out: it fills whatever the job was given.
-pub fn counters(root: &Path, folder: &str) -> (Option<Millis>, Option<Mib>) {
-    let nanos = || {
-        std::fs::read_to_string(root.join("cpuacct").join(folder).join("cpuacct.usage"))
-            .ok()?
-            .trim()
-            .parse::<u64>()
-            .ok()
-    };
-    let micros = keyed(&root.join(folder).join("cpu.stat"), &["usage_usec"])
-        .or_else(|| Some(nanos()? / 1000));
-    let bytes = keyed(&root.join(folder).join("memory.stat"), &["anon", "shmem"]).or_else(|| {
-        keyed(&root.join("memory").join(folder).join("memory.stat"), &["total_rss", "total_shmem"])
-    });
-    (micros.map(|micros| Millis((micros / 1000).cast_signed())), bytes.map(Mib::from_bytes))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -108,31 +81,6 @@ mod tests {
             ("/", None),
         ] {
             assert_eq!(job_in(path).map(|(name, _)| name), job, "{path}");
-        }
-    }
-
-    #[test]
-    fn counters_are_read_in_both_versions() {
-        for files in [
-            [
-                ("slurm/job_4/cpu.stat", "usage_usec 2500000\nuser_usec 1\n"),
-                ("slurm/job_4/memory.stat", "anon 3145728\nfile 999999999\nshmem 1048576\n"),
-            ],
-            [
-                ("cpuacct/slurm/job_4/cpuacct.usage", "2500000000\n"),
-                (
-                    "memory/slurm/job_4/memory.stat",
-                    "rss 0\ntotal_cache 999999999\ntotal_rss 4194304\n",
-                ),
-            ],
-        ] {
-            let root = tempfile::tempdir().unwrap();
-            for (name, text) in files {
-                std::fs::create_dir_all(root.path().join(name).parent().unwrap()).unwrap();
-                std::fs::write(root.path().join(name), text).unwrap();
-            }
-            let (_, folder) = job_in("/slurm/job_4/step_0").unwrap();
-            assert_eq!(counters(root.path(), &folder), (Some(Millis(2500)), Some(Mib(4))));
         }
     }
 }

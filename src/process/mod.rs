@@ -1,10 +1,13 @@
 //! Processes, from `/proc` and the cgroup tree: whose they are, and what they use.
 
 mod cgroup;
+mod counters;
+mod exits;
+mod meter;
 mod table;
 mod users;
 mod whereabouts;
 
-pub use table::{Owner, Table};
+pub use table::{Owner, Table, from_ticks};
 pub use users::{UserIds, Users, user_id, user_name};
 pub use whereabouts::{mount_namespace, whereabouts};

@@ -2,14 +2,15 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use procfs::process::{Process, Stat};
 
 use super::cgroup::{self, JobName};
-use crate::model::{HostUse, Mib, Millis, Pid, RawJobId, Uid};
+use super::meter::{Census, Meter};
+use crate::model::{HostUse, Millis, Pid, RawJobId, Uid};
 
-const CGROUPS: &str = "/sys/fs/cgroup";
+pub const CGROUPS: &str = "/sys/fs/cgroup";
 pub const MAX_ANCESTORS: u32 = 128;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,11 +21,13 @@ pub struct Owner {
 }
 
 /// A step's own slurmstepd, with its job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Step {
-    job: RawJobId,
-    pid: Pid,
-    started: u64,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Step {
+    pub job: RawJobId,
+    pub pid: Pid,
+    /// In clock ticks since the boot.
+    pub started: u64,
+    pub is_extern: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -41,6 +44,7 @@ pub struct Table {
     known: HashMap<Pid, Known>,
     /// Ours and init's. A slurmstepd under another host name is another node's.
     hosts: Vec<PathBuf>,
+    meter: Meter,
 }
 
 pub fn open(pid: Pid) -> Option<(Process, Stat)> {
@@ -49,11 +53,24 @@ pub fn open(pid: Pid) -> Option<(Process, Stat)> {
     Some((process, stat))
 }
 
+pub fn from_ticks(ticks: u64) -> Millis {
+    Millis((ticks * 1000 / procfs::ticks_per_second()).cast_signed())
+}
+
+pub fn own_time(stat: &Stat) -> Millis {
+    from_ticks(stat.utime + stat.stime)
+}
+
+/// The CPU time of the children that a process has waited for.
+pub fn children_time(stat: &Stat) -> Millis {
+    from_ticks((stat.cutime + stat.cstime).unsigned_abs())
+}
+
 fn host_of(pid: &str) -> Option<PathBuf> {
     fs::read_link(format!("/proc/{pid}/ns/uts")).ok()
 }
 
-fn job_cgroup(process: &Process) -> Option<(JobName, String)> {
+pub fn job_cgroup(process: &Process) -> Option<(JobName, String)> {
     process.cgroups().ok()?.0.iter().find_map(|group| cgroup::job_in(&group.pathname))
 }
 
@@ -62,6 +79,7 @@ impl Table {
         Self {
             known: HashMap::new(),
             hosts: ["self", "1"].into_iter().filter_map(host_of).collect(),
+            meter: Meter::default(),
         }
     }
 
@@ -90,16 +108,14 @@ impl Table {
             .then(|| open(Pid(stat.ppid.cast_unsigned())))
             .flatten();
         let step = inherited.and_then(|(parent, stat)| self.step(&parent, &stat, depth + 1));
-        let step = step.or_else(|| {
-            Some(Step { job: self.job_of_stepd(process, stat)?, pid, started: stat.starttime })
-        });
+        let step = step.or_else(|| self.step_of_stepd(process, stat));
         let settled = before.is_some() && depth == 0 && stat.comm != "slurmstepd";
         self.known.insert(pid, Known { step, started: stat.starttime, settled });
         step
     }
 
     /// Its title is `slurmstepd: [JOB.STEP]`. Anyone can take that title, but not as root.
-    fn job_of_stepd(&self, process: &Process, stat: &Stat) -> Option<RawJobId> {
+    fn step_of_stepd(&self, process: &Process, stat: &Stat) -> Option<Step> {
         if stat.comm != "slurmstepd"
             || process.status().ok()?.suid != 0
             || host_of(&stat.pid.to_string()).is_some_and(|host| !self.hosts.contains(&host))
@@ -107,18 +123,19 @@ impl Table {
             return None;
         }
         let title = process.cmdline().ok()?.join(" ");
-        title.strip_prefix("slurmstepd: [")?.split('.').next()?.parse().ok()
+        let job = title.strip_prefix("slurmstepd: [")?.split('.').next()?.parse().ok()?;
+        let pid = Pid(stat.pid.cast_unsigned());
+        Some(Step { job, pid, started: stat.starttime, is_extern: title.contains(".extern") })
     }
 
-    /// What each job that has a step here is using.
+    /// What each job that has a step here, or had one until just now, has used.
     pub fn scan(&mut self) -> BTreeMap<RawJobId, HostUse> {
         let entries = fs::read_dir("/proc").into_iter().flatten().filter_map(Result::ok);
         let pids: HashSet<Pid> =
             entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
         self.known.retain(|pid, _| pids.contains(pid));
 
-        let mut jobs: BTreeMap<RawJobId, HostUse> = BTreeMap::new();
-        let mut folders: BTreeMap<RawJobId, Option<String>> = BTreeMap::new();
+        let mut jobs: BTreeMap<RawJobId, Census> = BTreeMap::new();
         for pid in &pids {
             if self.known.get(pid).is_some_and(|known| known.settled && known.step.is_none()) {
                 continue;
@@ -131,25 +148,8 @@ impl Table {
             else {
                 continue;
             };
-            let used = jobs.entry(step.job).or_default();
-            // A parent is credited with the children that it has waited for.
-            let mut ticks = (stat.cutime + stat.cstime).unsigned_abs();
-            if *pid != step.pid {
-                ticks += stat.utime + stat.stime;
-                used.ram.0 += Mib::from_bytes(stat.rss * procfs::page_size()).0;
-                folders
-                    .entry(step.job)
-                    .or_insert_with(|| job_cgroup(&process).map(|(_, folder)| folder));
-            }
-            let time = Millis((ticks * 1000 / procfs::ticks_per_second()).cast_signed());
-            *used.steps.entry(format!("{}@{}", step.pid, step.started)).or_default() += time;
+            jobs.entry(step.job).or_default().add(step, &process, &stat);
         }
-        for (job, used) in &mut jobs {
-            if let Some(Some(folder)) = folders.get(job) {
-                let (cpu, ram) = cgroup::counters(Path::new(CGROUPS), folder);
-                (used.cgroup_cpu, used.ram) = (cpu, ram.unwrap_or(used.ram));
-            }
-        }
-        jobs
+        self.meter.measure(&jobs)
     }
 }

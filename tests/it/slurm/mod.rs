@@ -7,6 +7,7 @@ mod decisions;
 mod doctor;
 mod faults;
 mod gpu_map;
+mod host_use;
 mod install;
 mod kinds;
 mod live;
