@@ -2,25 +2,40 @@
 
 use std::io::{self, ErrorKind};
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use futures_util::stream::{self, StreamExt, TryStreamExt};
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use reqwest::{Client, Response, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::inspect::Inspect;
-use super::{Found, MOST_CONTAINERS, hints};
+use super::{Listing, MOST_CONTAINERS, hints};
 use crate::exec;
 use crate::model::ContainerEngine;
 
 const AT_ONCE: usize = 8;
+/// If no request has ended for this long, more are started, so that hung ones hold up no others.
+const STALL: Duration = Duration::from_millis(100);
+/// For the list and all its containers. The rest of the child's time is for their hints.
+const INSPECT_DEADLINE: Duration = Duration::from_millis(3500);
 const MAX_BODY_MIB: usize = 16;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Listed {
     id: String,
+    #[serde(default)]
+    names: Option<Vec<String>>,
+}
+
+impl Listed {
+    fn shown(&self) -> String {
+        let name = self.names.iter().flatten().next().map(|name| name.trim_start_matches('/'));
+        name.map_or_else(|| self.id.chars().take(12).collect(), str::to_owned)
+    }
 }
 
 async fn body<T: DeserializeOwned>(response: Response) -> Result<T> {
@@ -43,7 +58,7 @@ async fn inspect(client: &Client, path: String) -> Result<Option<Inspect>> {
     }
 }
 
-async fn describe(client: &Client, id: String, engine: ContainerEngine) -> Result<Option<Inspect>> {
+async fn describe(client: &Client, id: &str, engine: ContainerEngine) -> Result<Option<Inspect>> {
     ensure!(
         id.bytes().all(|byte| byte.is_ascii_hexdigit()),
         "it does not answer as Docker or Podman does"
@@ -53,7 +68,36 @@ async fn describe(client: &Client, id: String, engine: ContainerEngine) -> Resul
     inspect(client, format!("{prefix}/containers/{id}")).await
 }
 
-pub fn list(socket: &Path, is_named: bool, workspaces: Vec<String>) -> Result<Option<Vec<Found>>> {
+/// Gives each container's description, or why there is none, in the order of the list.
+async fn describe_all(
+    client: &Client,
+    listed: &[Listed],
+    engine: ContainerEngine,
+    deadline: Instant,
+) -> Vec<Result<Option<Inspect>>> {
+    let mut waiting = listed.iter().enumerate().map(|(place, container)| async move {
+        let answer = timeout_at(deadline, describe(client, &container.id, engine)).await;
+        (place, answer.unwrap_or_else(|_| bail!("no answer came in time")))
+    });
+    let mut running: FuturesUnordered<_> = waiting.by_ref().take(AT_ONCE).collect();
+    let mut answers = Vec::new();
+    loop {
+        match timeout(STALL, running.next()).await {
+            Ok(Some(answer)) => {
+                answers.push(answer);
+                running.extend(waiting.next());
+            }
+            Ok(None) => break,
+            Err(_) => running.extend(waiting.by_ref().take(AT_ONCE)),
+        }
+    }
+    answers.sort_by_key(|(place, _)| *place);
+    answers.into_iter().map(|(_, answer)| answer).collect()
+}
+
+pub fn list(socket: &Path, is_named: bool, workspaces: Vec<String>) -> Result<Option<Listing>> {
+    let deadline = Instant::now() + INSPECT_DEADLINE;
+    let mut problems = Vec::new();
     let client = Client::builder()
         .no_proxy()
         .tls_certs_only([])
@@ -66,18 +110,27 @@ pub fn list(socket: &Path, is_named: bool, workspaces: Vec<String>) -> Result<Op
         let engine = if is_podman { ContainerEngine::Podman } else { ContainerEngine::Docker };
         let listed: Vec<Listed> = body(response).await?;
         ensure!(listed.len() <= MOST_CONTAINERS, "it runs more than {MOST_CONTAINERS} containers");
-        let all: Vec<Option<Inspect>> = stream::iter(listed)
-            .map(|each| describe(&client, each.id, engine))
-            .buffered(AT_ONCE)
-            .try_collect()
-            .await?;
-        Ok(all.into_iter().flatten().filter_map(|each| each.read(engine)).collect())
+        let mut described = Vec::new();
+        let answers = describe_all(&client, &listed, engine, deadline).await;
+        for (container, answer) in listed.iter().zip(answers) {
+            match answer {
+                Ok(inspect) => described.extend(inspect.and_then(|inspect| inspect.read(engine))),
+                Err(error) => problems.push(format!(
+                    "cannot inspect the container {}, so it is left out: {}",
+                    container.shown(),
+                    error.root_cause()
+                )),
+            }
+        }
+        Ok(described)
     });
     let kind = |error: &anyhow::Error| {
         error.chain().find_map(|cause| cause.downcast_ref::<io::Error>()).map(io::Error::kind)
     };
     match described.map_err(|error| (kind(&error), error)) {
-        Ok(described) => Ok(Some(hints::complete(described, workspaces))),
+        Ok(described) => {
+            Ok(Some(Listing { found: hints::complete(described, workspaces), problems }))
+        }
         Err((Some(ErrorKind::NotFound | ErrorKind::ConnectionRefused), _)) if !is_named => Ok(None),
         Err((Some(ErrorKind::NotFound | ErrorKind::ConnectionRefused), _)) => {
             bail!("it is not running; start it, or name another socket")

@@ -6,6 +6,7 @@ mod engine;
 mod gpus;
 mod hints;
 mod inspect;
+mod on_demand;
 mod roster;
 #[cfg(test)]
 mod tests;
@@ -21,6 +22,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 
+pub use on_demand::Surveyor;
 pub use roster::{GRACE, JobHere, Roster};
 
 use crate::config::Containers;
@@ -35,7 +37,10 @@ const MOST_CONTAINERS: usize = 1000;
 /// Of a rootless engine, whose owner may be making them up.
 const MOST_ROOTLESS: usize = 100;
 const MAX_ANSWER_MIB: u64 = 2;
-const SYSTEM_SOCKETS: [&str; 2] = ["/run/docker.sock", "/run/podman/podman.sock"];
+/// Of the containers that one engine cannot describe, so many are named.
+const MOST_PROBLEMS: usize = 5;
+const DOCKER_SOCKET: &str = "/run/docker.sock";
+const SYSTEM_SOCKETS: [&str; 2] = [DOCKER_SOCKET, "/run/podman/podman.sock"];
 const RUNTIME_FOLDERS: &str = "/run/user";
 const HOST_VARIABLES: [&str; 2] = ["DOCKER_HOST", "CONTAINER_HOST"];
 
@@ -64,12 +69,38 @@ pub struct Found {
 #[derive(Debug, Default)]
 pub struct Survey {
     pub found: Vec<Found>,
-    /// Why an engine's containers are missing.
+    /// Why an engine's containers, or some of them, are missing.
     pub problems: Vec<String>,
     pub has_engine: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+impl Survey {
+    fn add(&mut self, source: &Source, answer: Answer) {
+        let listing = match answer {
+            Ok(Some(listing)) => listing,
+            Ok(None) => return,
+            Err(problem) => return self.problems.push(problem),
+        };
+        self.has_engine |= matches!(source, Source::Engine { .. });
+        self.problems.extend(listing.problems);
+        for found in listing.found {
+            // Podman may answer at Docker's socket too. The system's engines come first.
+            if self.found.iter().all(|other| other.called.id != found.called.id) {
+                self.found.push(found);
+            }
+        }
+    }
+}
+
+/// One source's containers.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+struct Listing {
+    found: Vec<Found>,
+    /// Why single containers are missing.
+    problems: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 enum Source {
     Processes,
     Engine { socket: PathBuf, is_named: bool, rootless: Option<(Uid, u32)> },
@@ -82,7 +113,7 @@ struct Request {
 }
 
 /// None if there is no engine at a socket that nobody named.
-type Answer = Result<Option<Vec<Found>>, String>;
+type Answer = Result<Option<Listing>, String>;
 
 /// The engine that the environment names.
 pub fn named_host() -> Option<(&'static str, String)> {
@@ -131,28 +162,28 @@ fn sources(settings: &Containers, problems: &mut Vec<String>) -> Vec<Source> {
     sources
 }
 
-/// Asks every engine, side by side.
+/// Asks every engine once.
 pub fn survey(settings: &Containers) -> Survey {
     let mut survey = Survey::default();
     let sources = sources(settings, &mut survey.problems);
-    let answers: Vec<(bool, Answer)> = std::thread::scope(|threads| {
-        let start = |source: Source| {
-            let request = Request { source, workspaces: settings.workspaces.clone() };
-            threads.spawn(move || (matches!(request.source, Source::Engine { .. }), ask(&request)))
-        };
-        sources.into_iter().map(start).collect::<Vec<_>>().into_iter().map(exec::joined).collect()
-    });
-    for (is_engine, answer) in answers {
-        survey.has_engine |= is_engine && matches!(answer, Ok(Some(_)));
-        for found in answer.map_err(|why| survey.problems.push(why)).into_iter().flatten().flatten()
-        {
-            // Podman may answer at Docker's socket too. The system's engines come first.
-            if survey.found.iter().all(|other| other.called.id != found.called.id) {
-                survey.found.push(found);
-            }
-        }
-    }
+    let answers = ask_all(sources.iter().map(|source| (source, None)), settings);
+    sources.iter().zip(answers).for_each(|(source, answer)| survey.add(source, answer));
     survey
+}
+
+/// Asks, side by side, each source whose answer is not known already.
+fn ask_all<'a>(
+    sources: impl Iterator<Item = (&'a Source, Option<Answer>)>,
+    settings: &Containers,
+) -> Vec<Answer> {
+    std::thread::scope(|threads| {
+        let start = |(source, known): (&Source, Option<Answer>)| {
+            let request =
+                Request { source: source.clone(), workspaces: settings.workspaces.clone() };
+            threads.spawn(move || known.unwrap_or_else(|| ask(&request)))
+        };
+        sources.map(start).collect::<Vec<_>>().into_iter().map(exec::joined).collect()
+    })
 }
 
 fn ask(request: &Request) -> Answer {
@@ -182,11 +213,16 @@ fn ask(request: &Request) -> Answer {
         Ok(serde_json::from_str(&output)?)
     };
     let answer = run().unwrap_or_else(|error| Err(format!("{error:#}")));
-    let mut found = answer.map_err(|why| format!("cannot read {whom}: {}", short(&why)))?;
-    if let Some(((uid, _), all)) = rootless.zip(found.as_mut()) {
-        all.truncate(MOST_ROOTLESS);
+    let answer = answer.map_err(|why| format!("cannot read {whom}: {}", short(&why)))?;
+    let Some(mut listing) = answer else { return Ok(None) };
+    listing.problems.truncate(MOST_PROBLEMS);
+    for problem in &mut listing.problems {
+        *problem = format!("{whom} {}", short(problem));
+    }
+    if let Some((uid, _)) = rootless {
+        listing.found.truncate(MOST_ROOTLESS);
         let owner = Person { uid: Some(uid), name: crate::process::user_name(uid) };
-        for found in all {
+        for found in &mut listing.found {
             (found.owner, found.mount_namespace) =
                 (Some((Evidence::Rootless, owner.clone())), None);
             found.hints.clear();
@@ -196,7 +232,7 @@ fn ask(request: &Request) -> Answer {
             texts.chain([&mut called.id]).for_each(|text| *text = short(text));
         }
     }
-    Ok(found)
+    Ok(Some(listing))
 }
 
 fn short(text: &str) -> String {
@@ -206,7 +242,9 @@ fn short(text: &str) -> String {
 /// The child: prints one source's containers.
 pub fn serve(request: &str) {
     let read = || match serde_json::from_str(request)? {
-        Request { source: Source::Processes, .. } => daemonless::scan().map(Some),
+        Request { source: Source::Processes, .. } => {
+            daemonless::scan().map(|found| Some(Listing { found, problems: Vec::new() }))
+        }
         Request { source: Source::Engine { socket, is_named, .. }, workspaces } => {
             engine::list(&socket, is_named, workspaces)
         }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::engine::Signal;
 use crate::clock;
 use crate::config::Containers;
-use crate::container::{self, Survey};
+use crate::container::{Survey, Surveyor};
 use crate::model::BootMs;
 
 const INTERVAL: Duration = Duration::from_secs(30);
@@ -25,6 +25,7 @@ pub struct Surveyed {
 pub fn start(settings: Containers, signals: Sender<Signal>) -> Sender<Nudge> {
     let (nudges, incoming) = mpsc::channel();
     std::thread::spawn(move || {
+        let mut surveyor = Surveyor::default();
         let mut first: Nudge = None;
         loop {
             let (waiting, began, last) = (
@@ -32,7 +33,7 @@ pub fn start(settings: Containers, signals: Sender<Signal>) -> Sender<Nudge> {
                 clock::boot(),
                 Instant::now(),
             );
-            let surveyed = Surveyed { survey: container::survey(&settings), began, waiting };
+            let surveyed = Surveyed { survey: surveyor.survey(&settings), began, waiting };
             first = match signals
                 .send(Signal::Containers(Box::new(surveyed)))
                 .map(|()| incoming.recv_timeout(INTERVAL))

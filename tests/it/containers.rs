@@ -2,8 +2,9 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixListener;
+use std::path::Path;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::*;
 
@@ -29,27 +30,55 @@ fn an_engine_that_is_absent_or_hung_is_named_and_delays_nothing_else() {
     assert!(!node.sgpu(&["gpus"]).ok().err.contains("docker"));
 }
 
-#[test]
-fn a_container_that_vanishes_midway_spoils_no_other() {
-    let node = Node::new("gpu 0", "");
-    let engine = UnixListener::bind(node.path("docker.sock")).unwrap();
+/// Serves an engine's API on a socket. `answer` gives a path's status and body, or None to hang.
+fn serve_engine(socket: &Path, answer: impl Fn(&str) -> Option<(u16, Value)> + Send + 'static) {
+    let engine = UnixListener::bind(socket).unwrap();
     std::thread::spawn(move || {
+        let mut hung = Vec::new();
         for mut client in engine.incoming().flatten() {
             let head: Vec<String> = BufReader::new(&client)
                 .lines()
                 .map_while(Result::ok)
                 .take_while(|line| !line.is_empty())
                 .collect();
-            let (status, body) = match head[0].split(' ').nth(1).unwrap() {
-                "/containers/json" => (200, json!([{"Id": "aa"}, {"Id": "bb"}])),
-                "/containers/bb/json" => (
-                    200,
-                    json!({"Id": "bb", "Name": "/\u{1b}[31m", "State": {"Pid": 9, "StartedAt": "2026-01-01T00:00:00Z"}}),
-                ),
-                _ => (404, json!({})),
-            };
-            write!(client, "HTTP/1.0 {status} -\r\n\r\n{body}").unwrap();
+            match head.first().and_then(|line| answer(line.split(' ').nth(1)?)) {
+                Some((status, body)) => drop(write!(client, "HTTP/1.0 {status} -\r\n\r\n{body}")),
+                None => hung.push(client),
+            }
         }
+    });
+}
+
+fn running(id: &str, name: &str) -> Value {
+    json!({"Id": id, "Name": name, "State": {"Pid": 9, "StartedAt": "2026-01-01T00:00:00Z"}})
+}
+
+#[test]
+fn containers_whose_inspect_hangs_or_fails_are_named_and_hide_no_other() {
+    let node = Node::new("gpu 0", "");
+    serve_engine(&node.path("docker.sock"), |path| match path {
+        "/containers/json" => {
+            let first = [json!({"Id": "aa", "Names": ["/broken"]}), json!({"Id": "cc"})];
+            let hung = (0..20).map(|nth| json!({"Id": format!("d{nth}"), "Names": ["/stuck"]}));
+            Some((200, first.into_iter().chain(hung).chain([json!({"Id": "bb"})]).collect()))
+        }
+        "/containers/aa/json" => Some((500, json!({}))),
+        "/containers/bb/json" => Some((200, running("bb", "/healthy"))),
+        "/containers/cc/json" => Some((200, json!("nonsense"))),
+        _ => None,
+    });
+    let ran = node.sgpu(&["containers"]).ok();
+    says(&ran.out, &["healthy"]);
+    says(&ran.err, &["container broken", "500", "container cc", "container stuck", "no answer"]);
+}
+
+#[test]
+fn a_container_that_vanishes_midway_spoils_no_other() {
+    let node = Node::new("gpu 0", "");
+    serve_engine(&node.path("docker.sock"), |path| match path {
+        "/containers/json" => Some((200, json!([{"Id": "aa"}, {"Id": "bb"}]))),
+        "/containers/bb/json" => Some((200, running("bb", "/\u{1b}[31m"))),
+        _ => Some((404, json!({}))),
     });
     std::os::unix::fs::symlink(&*SGPU, node.path("container-inspect")).unwrap();
     let mut alias = std::process::Command::new(node.path("container-inspect"));
@@ -64,6 +93,8 @@ mod with_engines {
     use std::os::unix::fs::chown;
     use std::os::unix::process::CommandExt;
     use std::process::Command;
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicUsize, Ordering};
 
     use super::*;
 
@@ -167,6 +198,55 @@ mod with_engines {
             .gid(ANN)
             .current_dir("/");
         says(&run(&mut stranger).err, &["permission denied", "sgpu daemon"]);
+    }
+
+    /// Each connection to a socket that systemd holds would start Podman.
+    #[test]
+    fn the_daemon_asks_podman_only_when_its_users_containers_have_changed() {
+        const OWNER: u32 = 61_177;
+        let node = Node::new("gpu 0", "");
+        let [podman, other] = ["podman.sock", "other.sock"].map(|name| node.path(name));
+        node.configure(&format!(
+            "[containers]\nrootless = false\nsockets = [{podman:?}, {other:?}]"
+        ));
+        let [podman_lists, other_lists] = [&podman, &other].map(|socket| {
+            let count = Arc::new(AtomicUsize::new(0));
+            let lists = Arc::clone(&count);
+            let listed = if *socket == podman { json!([{"Id": "bb"}]) } else { json!([]) };
+            serve_engine(socket, move |path| match path {
+                "/containers/json" => {
+                    lists.fetch_add(1, Ordering::Relaxed);
+                    Some((200, listed.clone()))
+                }
+                _ => Some((200, running("bb", "/pod"))),
+            });
+            move || count.load(Ordering::Relaxed)
+        });
+        chown(&podman, Some(OWNER), Some(OWNER)).unwrap();
+        let sgpu = |arguments: &[&str]| {
+            let mut command = node.command(arguments);
+            command.env_remove("DOCKER_HOST");
+            command
+        };
+        let _daemon = Service::start(&mut sgpu(&["daemon"]), node.path("log"));
+        wait_until("the daemon", || node.sgpu(&["history"]).code == Some(0));
+        let is_listed = || run(&mut sgpu(&["containers", "--json"])).out.contains("\"pod\"");
+        // The other engine is asked at each survey, so it counts them.
+        let survey_twice = |expected: bool| {
+            let before = other_lists();
+            wait_until("two surveys", || is_listed() == expected && other_lists() >= before + 2);
+        };
+        wait_until("two surveys", || !is_listed() && other_lists() >= 2 || podman_lists() > 0);
+        assert_eq!(podman_lists(), 0);
+
+        succeed(Command::new("install").arg("/bin/sleep").arg(node.path("conmon")));
+        let mut conmon = Command::new(node.path("conmon"));
+        let conmon = Service::start(conmon.arg("600").uid(OWNER), node.path("conmon.log"));
+        wait_until("the container", is_listed);
+        survey_twice(true);
+        drop(conmon);
+        survey_twice(false);
+        assert_eq!(podman_lists(), 1);
     }
 
     /// Podman as one user, with all its files in a folder.
