@@ -31,6 +31,8 @@ use crate::process::Users;
 use crate::slurm::hostlist;
 use crate::store::{Place, Store, damage};
 
+/// How the warning about rows that are set aside ends.
+pub const REJECTED_ADVICE: &str = "run `sgpu admin rejected` on its host";
 const MAX_QUERIES: usize = 4;
 /// So that one user's long queries leave room for others'.
 const MAX_QUERIES_EACH: usize = 2;
@@ -215,11 +217,16 @@ async fn handle<Q: Question>(
     Ok(([(header::CONTENT_TYPE, "application/json")], json).into_response())
 }
 
+/// Root, or the user that the service runs as.
+fn is_administrator(caller: Uid) -> bool {
+    caller == Uid::ROOT || caller.0 == nix::unistd::geteuid().as_raw()
+}
+
 async fn release(
     State(service): State<Arc<Service>>,
     Asked(caller, is_released): Asked<bool>,
 ) -> Result<Json<()>, Refusal> {
-    if caller != Uid::ROOT && caller.0 != nix::unistd::geteuid().as_raw() {
+    if !is_administrator(caller) {
         return Err(Refusal(StatusCode::FORBIDDEN, "only root may do that: use sudo".to_owned()));
     }
     let own = Arc::clone(&service);
@@ -330,6 +337,14 @@ impl Service {
             reply.warnings.extend((!strangers.is_empty()).then(|| {
                 format!("no daemon has ever reported for {}", hostlist::compress(&strangers))
             }));
+        }
+        if matches!(self.host, Host::Collector(_)) && is_administrator(caller) {
+            let count = store.count_rejected()?;
+            if count > 0 {
+                reply.warnings.push(format!(
+                    "the collector has set aside {count} of the nodes' rows, so totals may be too low: {REJECTED_ADVICE}"
+                ));
+            }
         }
         let names: Vec<String> =
             self.name(caller).into_iter().chain([caller.to_string()]).collect();

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::flags;
+use super::{admin_rejected, flags};
 use crate::api::GpusQuestion;
 use crate::api::client::{self, Collector};
 use crate::api::{RETIRE, Retirement};
@@ -45,6 +45,8 @@ pub enum Command {
         #[command(flatten)]
         store: Which,
     },
+    /// List the rows that the collector could not take, and retry or delete them
+    Rejected(admin_rejected::Args),
     /// Copy a collector's SQLite store, or a backup, into the empty PostgreSQL that `database` names
     Move {
         /// [default: collector.db in the state folder]
@@ -112,6 +114,7 @@ pub fn run(command: &Command, config: &Config) -> Result<()> {
             );
             say(&format!("{place} is sound."))
         }
+        Command::Rejected(args) => admin_rejected::run(args, config),
         Command::Move { file } => {
             move_store(&file.clone().unwrap_or(config.state_dir.join(COLLECTOR_FILE)), config)
         }

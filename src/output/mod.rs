@@ -11,6 +11,7 @@ pub mod idle;
 pub mod job;
 pub mod nodes;
 pub mod queue;
+pub mod rejected;
 mod table;
 mod timeline;
 pub mod usage;

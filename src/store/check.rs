@@ -98,7 +98,7 @@ impl Store {
         let sql = "SELECT s.node, COUNT(*), MAX(r.reason) FROM rejected r JOIN stream s ON s.id = r.stream GROUP BY 1 LIMIT ?";
         let rejected: Vec<(String, i64, String)> = self.db.all(sql, &params![20_i64])?;
         faults.extend(rejected.iter().map(|(node, count, reason)| {
-            format!("{count} rows from {node} are set aside in the table `rejected`: {reason}")
+            format!("{count} rows from {node} are set aside (see `sgpu admin rejected`): {reason}")
         }));
         Ok(faults)
     }

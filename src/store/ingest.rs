@@ -153,7 +153,7 @@ impl Store {
         Ok(reasons)
     }
 
-    fn take_row(&self, stream: &mut Stream, row: Row) -> Result<()> {
+    pub(super) fn take_row(&self, stream: &mut Stream, row: Row) -> Result<()> {
         match row {
             Row::Device(device) => self.put_device(stream.id, &device),
             Row::Uptime(uptime) => self.put_uptime(stream.id, &uptime),
@@ -172,7 +172,7 @@ impl Store {
 }
 
 /// Refuses what would unbalance the books.
-fn read(text: &RawValue) -> Result<Row> {
+pub(super) fn read(text: &RawValue) -> Result<Row> {
     let row: Row = serde_json::from_str(text.get())?;
     let adds_up = |usage: &Usage| {
         let in_range = Vec::from(*usage).iter().all(|sum| (0..LARGEST_SUM).contains(sum));

@@ -16,8 +16,10 @@ mod ledger;
 mod node;
 mod postgres;
 mod records;
+mod rejected;
 mod report;
 mod retention;
+mod retry_rules;
 mod review;
 mod runs;
 mod samples;
@@ -35,6 +37,7 @@ use anyhow::Result;
 pub use duties::LetterId;
 pub use ingest::NameTaken;
 pub use node::Stream;
+pub use rejected::Retried;
 
 use crate::config::Config;
 use crate::model::{Owner, OwnerId, Span, UnixMs, Zone};

@@ -4,7 +4,7 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::error::Error;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -15,7 +15,7 @@ use tokio::runtime::Runtime;
 use tokio_postgres::config::SslMode;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{FromSql, IsNull, ToSql, Type, to_sql_checked};
-use tokio_postgres::{Client, NoTls, Statement};
+use tokio_postgres::{Client, NoTls, SimpleQueryMessage, Statement};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::db::{BadValue, TookTooLong};
@@ -32,6 +32,11 @@ const MOST_STATEMENTS: usize = 256;
 /// The number is "sgpu" in ASCII. A collector that freezes loses the lock with its session.
 const BEGIN_WRITE: &str = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '20s'; \
     SET LOCAL enable_seqscan = off; SELECT pg_advisory_xact_lock(1936158837)";
+const APPLICATION_NAME: &str = "sgpu";
+/// The value that the session was opened with. A pooler opens sessions of its own, and then sets
+/// each client's name with SET.
+const FIRST_APPLICATION_NAME: &str =
+    "SELECT reset_val FROM pg_settings WHERE name = 'application_name'";
 /// A server that has vanished is noticed after about this long.
 const SILENCE: Duration = Duration::from_secs(20);
 
@@ -64,17 +69,22 @@ impl Address {
             "everyone can read the config: move the database's password to `password_file`"
         );
 
-        let authorities = option("sslrootcert").map(PathBuf::from);
+        let authorities = option("sslrootcert");
         let tls = match option("sslmode").as_deref() {
             None if authorities.is_none() => None,
             Some("disable") => None,
             None | Some("require" | "verify-ca" | "verify-full") => {
-                Some(MakeRustlsConnect::new(tls::client(authorities.as_deref())?))
+                // As in libpq, `system` is no file, but stands for the authorities that the host trusts.
+                let file = authorities.as_deref().filter(|name| *name != "system").map(Path::new);
+                Some(MakeRustlsConnect::new(tls::client(file)?))
             }
             Some(other) => bail!("sslmode={other} is not offered: use verify-full, or disable"),
         };
         config.ssl_mode(if tls.is_some() { SslMode::Require } else { SslMode::Disable });
-        config.application_name("sgpu").tcp_user_timeout(SILENCE).keepalives_idle(SILENCE / 2);
+        config
+            .application_name(APPLICATION_NAME)
+            .tcp_user_timeout(SILENCE)
+            .keepalives_idle(SILENCE / 2);
         if let Some(file) = password_file {
             config.password(config::read_secret(file)?);
         }
@@ -82,10 +92,19 @@ impl Address {
     }
 }
 
+enum Request {
+    Prepared(Statement),
+    /// Parsed again each time.
+    Unnamed(String),
+}
+
 pub struct Postgres {
     client: Client,
+    /// Behind a pooler such as PgBouncer, each transaction may get another session, which other
+    /// clients use too. Nothing can be prepared there.
+    is_pooled: bool,
     statements: RefCell<HashMap<String, Statement>>,
-    queued: RefCell<Vec<(Statement, Vec<Value>)>>,
+    queued: RefCell<Vec<(Request, Vec<Value>)>>,
     /// Always there until the drop.
     runtime: Option<Runtime>,
 }
@@ -139,6 +158,16 @@ impl FromSql<'_> for Value {
     }
 }
 
+fn type_of(value: &Value) -> Type {
+    match value {
+        // The server works it out from where the parameter stands.
+        Value::Null => Type::UNKNOWN,
+        Value::Integer(_) => Type::INT8,
+        Value::Text(_) => Type::TEXT,
+        Value::Blob(_) => Type::BYTEA,
+    }
+}
+
 fn explain(error: tokio_postgres::Error) -> anyhow::Error {
     match error.as_db_error() {
         Some(fault) if *fault.code() == SqlState::QUERY_CANCELED => TookTooLong.into(),
@@ -155,7 +184,8 @@ impl Postgres {
     /// Only with `migrate` are the tables made or brought up to date.
     pub fn open(address: &Address, migrate: bool) -> Result<Self> {
         let open = || {
-            let db = Self::connect(address)?;
+            let mut db = Self::connect(address)?;
+            db.is_pooled = !db.has_own_session()?;
             db.check_format(migrate).map(|()| db)
         };
         open().with_context(|| format!("cannot use {}", address.shown))
@@ -182,10 +212,18 @@ impl Postgres {
         let client = client.context("PostgreSQL does not answer")?.map_err(explain)?;
         Ok(Self {
             client,
+            is_pooled: true,
             statements: RefCell::default(),
             queued: RefCell::default(),
             runtime: Some(runtime),
         })
+    }
+
+    fn has_own_session(&self) -> Result<bool> {
+        let messages = self.send(self.client.simple_query(FIRST_APPLICATION_NAME))?;
+        Ok(messages.iter().any(|message| {
+            matches!(message, SimpleQueryMessage::Row(row) if row.get(0) == Some(APPLICATION_NAME))
+        }))
     }
 
     fn check_format(&self, migrate: bool) -> Result<()> {
@@ -230,9 +268,7 @@ impl Postgres {
         let queued = self.queued.take();
         let mut requests: Vec<_> = queued
             .iter()
-            .map(|(statement, params)| {
-                Box::pin(maybe_done(self.client.execute_raw(statement, params)))
-            })
+            .map(|(request, params)| Box::pin(maybe_done(self.run(request, params))))
             .collect();
         let all = async {
             // A request is sent at its first poll, so this is what puts them in order.
@@ -247,21 +283,44 @@ impl Postgres {
         self.runtime.as_ref().context("the connection is closed")?.block_on(all).map_err(explain)
     }
 
-    fn statement(&self, sql: &str) -> Result<Statement> {
-        if let Some(statement) = self.statements.borrow().get(sql) {
-            return Ok(statement.clone());
+    async fn run(
+        &self,
+        request: &Request,
+        params: &[Value],
+    ) -> Result<Vec<tokio_postgres::Row>, tokio_postgres::Error> {
+        match request {
+            Request::Prepared(statement) => {
+                let params: Vec<&(dyn ToSql + Sync)> =
+                    params.iter().map(|value| value as _).collect();
+                self.client.query(statement, &params).await
+            }
+            Request::Unnamed(sql) => {
+                let params: Vec<(&(dyn ToSql + Sync), Type)> =
+                    params.iter().map(|value| (value as _, type_of(value))).collect();
+                self.client.query_typed(sql, &params).await
+            }
         }
-        let numbered = sql
+    }
+
+    fn request(&self, sql: &str) -> Result<Request> {
+        if let Some(statement) = self.statements.borrow().get(sql) {
+            return Ok(Request::Prepared(statement.clone()));
+        }
+        let numbered: String = sql
             .split('?')
             .enumerate()
-            .map(|(nth, text)| if nth == 0 { text.to_owned() } else { format!("${nth}{text}") });
-        let statement = self.send(self.client.prepare(&numbered.collect::<String>()))?;
+            .map(|(nth, text)| if nth == 0 { text.to_owned() } else { format!("${nth}{text}") })
+            .collect();
+        if self.is_pooled {
+            return Ok(Request::Unnamed(numbered));
+        }
+        let statement = self.send(self.client.prepare(&numbered))?;
         let mut statements = self.statements.borrow_mut();
         if statements.len() >= MOST_STATEMENTS {
             statements.clear();
         }
         statements.insert(sql.to_owned(), statement.clone());
-        Ok(statement)
+        Ok(Request::Prepared(statement))
     }
 
     pub fn begin_write(&self) -> Result<()> {
@@ -288,8 +347,8 @@ impl Postgres {
     }
 
     pub fn execute(&self, sql: &str, params: &[Value]) -> Result<()> {
-        let statement = self.statement(sql)?;
-        self.queued.borrow_mut().push((statement, params.to_vec()));
+        let request = self.request(sql)?;
+        self.queued.borrow_mut().push((request, params.to_vec()));
         if self.queued.borrow().len() < MOST_QUEUED { Ok(()) } else { self.send(async { Ok(()) }) }
     }
 
@@ -299,9 +358,8 @@ impl Postgres {
         params: &[Value],
         mut visit: impl FnMut(Row) -> Result<()>,
     ) -> Result<()> {
-        let statement = self.statement(sql)?;
-        let params: Vec<&(dyn ToSql + Sync)> = params.iter().map(|value| value as _).collect();
-        for row in self.send(self.client.query(&statement, &params))? {
+        let request = self.request(sql)?;
+        for row in self.send(self.run(&request, params))? {
             let values: Vec<Value> =
                 (0..row.len()).map(|at| row.try_get(at)).collect::<Result<_, _>>()?;
             visit(values.into_iter())?;

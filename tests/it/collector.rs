@@ -1,5 +1,9 @@
 //! The collector on loopback with a shared key, and nodes whose hooks the test calls.
 
+#[cfg(feature = "rig")]
+mod postgres;
+mod rejected;
+
 use std::fs;
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -252,7 +256,7 @@ mod with_services {
     use super::*;
 
     /// Writes `cert`, for 127.0.0.1, and its `cert-key`.
-    fn certify(folder: &Path) {
+    pub fn certify(folder: &Path) {
         let options = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -keyout cert-key -out cert \
             -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
         succeed(Command::new("openssl").args(options.split_whitespace()).current_dir(folder));

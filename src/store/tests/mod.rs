@@ -1,6 +1,7 @@
 //! One suite, on a collector's store of each kind, fed by a node's.
 
 mod books;
+mod rejected;
 mod replication;
 
 use std::process::Command;
