@@ -4,6 +4,7 @@
 mod access;
 pub mod client;
 pub mod identity;
+pub mod idle;
 mod live;
 mod munge;
 pub mod questions;
@@ -17,11 +18,12 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 
+pub use idle::{ActsQuestion, ReplayQuestion};
 pub use live::{
     ContainersQuestion, GpusQuestion, Live, LiveQuestion, LiveRun, Subject, TimelineQuestion,
 };
 pub use questions::{JobQuestion, JobRun, Question, Reply};
-pub use review::{ActsQuestion, ReplayQuestion, ReviewQuestion, is_exempt};
+pub use review::ReviewQuestion;
 
 use crate::model::UnixMs;
 

@@ -6,10 +6,12 @@ use super::flags::{Database, Filters, Output, Window};
 use super::queue::could_land;
 use super::survey::{Wanted, survey};
 use super::{UsageError, warn};
-use crate::api::{ActsQuestion, ReplayQuestion, is_exempt};
+use crate::api::client::Source;
+use crate::api::idle::rules;
+use crate::api::{ActsQuestion, ReplayQuestion};
 use crate::clock;
 use crate::config::Config;
-use crate::model::{Millis, NodeStatus, Scope, Span, UnixMs};
+use crate::model::{ActKind, Millis, NodeStatus, Scope, Span, UnixMs};
 use crate::output::idle::{self, IdleLine};
 use crate::slurm::SlurmNode;
 
@@ -25,6 +27,9 @@ pub struct Args {
     /// What they have done, with the evidence
     #[arg(long, group = "past")]
     acts: bool,
+    /// With --acts or --replay, also the jobs that were spared, and why
+    #[arg(long, requires = "past")]
+    spared: bool,
     /// Replay with this rule, such as 1h
     #[arg(long, value_name = "TIME", requires = "replay", value_parser = humantime::parse_duration)]
     warn_after: Option<std::time::Duration>,
@@ -66,9 +71,15 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         UsageError("--cancel-after must be longer than --warn-after".to_owned())
     );
     let mut reply = if args.acts {
-        source.ask(&ActsQuestion { window })
+        source.ask(&ActsQuestion { window, with_spared: args.spared })
     } else {
-        source.ask(&ReplayQuestion { scope: scope.clone(), window, warn_after, cancel_after })
+        source.ask(&ReplayQuestion {
+            scope: scope.clone(),
+            window,
+            warn_after,
+            cancel_after,
+            with_spared: args.spared,
+        })
     }?;
     reply.answer.retain(|act| scope.has_job(&act.job));
     warn(reply.warnings);
@@ -122,8 +133,10 @@ fn held_now(args: &Args, scope: &Scope, config: &Config) -> Result<()> {
                 job.waits_for_gpus() && nodes.iter().any(|node| could_land(job, node))
             });
             let waiting = (!nodes.is_empty()).then(|| waiting.map(|job| job.tasks).sum());
+            let rules = rules(config.idle.of(run.job.partition.as_deref()))?;
             lines.push(IdleLine {
-                is_exempt: is_exempt(config.idle.of(run.job.partition.as_deref()), run),
+                is_exempt: rules.exempts(&run.job, run.recorded_nodes.iter()),
+                spared: None,
                 run: run.clone(),
                 zero,
                 waiting,
@@ -132,6 +145,30 @@ fn held_now(args: &Args, scope: &Scope, config: &Config) -> Result<()> {
         }
     }
     lines.sort_by_key(|line| std::cmp::Reverse(line.gpu_time()));
-    warn(survey.warnings);
+    let mut warnings = survey.warnings;
+    for warning in add_reasons_for_sparing(&mut lines, config) {
+        if !warnings.contains(&warning) {
+            warnings.push(warning);
+        }
+    }
+    warn(warnings);
     args.output.print(config.timezone, &survey.coverage, |printer| idle::print_now(printer, &lines))
+}
+
+/// Gives the warnings that came with the policy's record.
+fn add_reasons_for_sparing(lines: &mut [IdleLine], config: &Config) -> Vec<String> {
+    let since = lines.iter().map(IdleLine::zero_since).min().unwrap_or(UnixMs::NEVER);
+    let question = ActsQuestion { window: Span::new(since, UnixMs::NEVER), with_spared: true };
+    let reply = match Source::Service(config).ask(&question) {
+        Ok(reply) => reply,
+        Err(error) => return vec![format!("cannot tell which jobs are spared: {error:#}")],
+    };
+    for line in lines {
+        let run = &line.run;
+        let mut newest_first = reply.answer.iter().rev();
+        let last = newest_first.find(|act| act.cluster == run.cluster && act.job.may_be(&run.job));
+        line.spared =
+            last.filter(|act| act.kind == ActKind::Spared && act.at >= line.zero_since()).cloned();
+    }
+    reply.warnings
 }

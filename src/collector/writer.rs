@@ -120,7 +120,17 @@ impl Pen {
     }
 
     fn ingest(&mut self, batches: &[Batch]) -> Vec<Result<Ack>> {
-        let acks = self.store().and_then(|store| store.ingest(batches, clock::wall()));
+        let now = clock::wall();
+        let acks = self.store().and_then(|store| {
+            let mut acks = store.ingest(batches, now)?;
+            for (ack, batch) in acks.iter_mut().zip(batches) {
+                if let Ok(ack) = ack {
+                    ack.report_again_soon =
+                        store.wants_fresh_readings(&batch.cluster, &batch.node, now)?;
+                }
+            }
+            Ok(acks)
+        });
         let fault =
             acks.as_ref().err().map(|error| format!("cannot write to {}: {error:#}", self.place));
         match (&fault, &self.fault) {

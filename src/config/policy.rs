@@ -142,6 +142,8 @@ pub struct Idle {
     #[serde(deserialize_with = "seconds_between::<_, 1, 3600>")]
     pub interval: Millis,
     pub most_cancellations: u32,
+    /// A GPU that draws more than this part of its power limit is not idle.
+    pub max_idle_power_percent: f64,
     pub exempt_users: Vec<String>,
     pub exempt_accounts: Vec<String>,
     pub exempt_qos: Vec<String>,
@@ -157,6 +159,7 @@ impl Default for Idle {
             cancel_after: None,
             interval: Millis::seconds(60),
             most_cancellations: 5,
+            max_idle_power_percent: 40.0,
             exempt_users: Vec::new(),
             exempt_accounts: Vec::new(),
             exempt_qos: Vec::new(),
@@ -200,6 +203,9 @@ impl Checked for Idle {
     }
 
     fn fault(&self) -> Option<&'static str> {
+        if !(0.0..=100.0).contains(&self.max_idle_power_percent) {
+            return Some("give `max_idle_power_percent` from 0 to 100");
+        }
         let unwarned = self
             .cancel_after
             .is_some_and(|cancel| self.warn_after.is_none_or(|warn| warn >= cancel));

@@ -79,6 +79,7 @@ impl Board<'_> {
         gpu.is_held = !gpu.holders.is_empty();
         gpu.slurm_index = self.map.index_of(device.id);
         gpu.zero_for = self.trace.zero_for(device.id, self.now);
+        gpu.processes_listed = self.watch.listed_during(device.id);
         // A poll that follows another closely has no new means.
         let latest = |metric: Metric| self.trace.latest(device.id, metric, self.now);
         (gpu.activity, gpu.utilization_percent) =

@@ -23,6 +23,8 @@ const DEADLINE: Duration = Duration::from_secs(15);
 const LEAST_GAP: Duration = Duration::from_millis(250);
 const FRESH_ENOUGH: Duration = Duration::from_secs(1);
 const RETRY_MS: std::ops::Range<u64> = 2000..8000;
+/// Between batches, while the collector asks for fresh readings.
+const HURRIED: Duration = Duration::from_secs(1);
 
 pub enum Nudge {
     /// A run has started or ended.
@@ -41,6 +43,7 @@ pub struct Pusher {
     engine: Sender<Signal>,
     /// Where the collector wants the next batch to begin, and its floor.
     place: Option<(Cursor, UnixMs)>,
+    is_hurried: bool,
 }
 
 impl Pusher {
@@ -58,6 +61,7 @@ impl Pusher {
             health,
             engine,
             place: None,
+            is_hurried: false,
         })
     }
 
@@ -83,6 +87,8 @@ impl Pusher {
             due = last
                 + if failed {
                     Duration::from_millis(fastrand::u64(RETRY_MS)).min(regular)
+                } else if self.is_hurried {
+                    HURRIED.min(regular)
                 } else {
                     regular
                 };
@@ -101,6 +107,7 @@ impl Pusher {
         loop {
             let batch = self.store.read(DEADLINE, None, || self.batch())?;
             let ack: Ack = exec::wait(self.collector.post(PUSH, &batch, None, DEADLINE))?;
+            self.is_hurried = ack.report_again_soon;
             let mut cursor = ack.cursor.clone();
             if let Some(theirs) = &cursor
                 && !self.store.has_made(theirs)?

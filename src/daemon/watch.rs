@@ -14,6 +14,8 @@ use crate::process::{Owner, Table, Users, whereabouts};
 
 /// A device that has not been read for this long no longer vouches for its processes.
 const UNSEEN: Millis = Millis::seconds(60);
+/// A longer time between two lists of a device's processes is a gap. Polls are at most 5 s apart.
+const LONGEST_BETWEEN_LISTS: Millis = Millis::seconds(15);
 
 /// `nvidia-cuda-mps-server`, as the kernel shortens it.
 const MPS_SERVER: &str = "nvidia-cuda-mps";
@@ -34,6 +36,7 @@ pub struct Watch {
     /// Not yet stored.
     ended: Vec<Process>,
     met_new: bool,
+    listed_during: BTreeMap<DeviceId, Span>,
 }
 
 impl Watch {
@@ -44,6 +47,7 @@ impl Watch {
             live: BTreeMap::new(),
             ended: Vec::new(),
             met_new: false,
+            listed_during: BTreeMap::new(),
         }
     }
 
@@ -54,6 +58,11 @@ impl Watch {
     /// Notes the processes that a device lists. Those that it no longer does can still be asked
     /// about until [`Self::forget_unlisted`].
     pub fn note(&mut self, device: DeviceId, listed: &[GpuProcess], at: UnixMs, tracker: &Tracker) {
+        let unbroken = self.listed_during.entry(device).or_insert(Span::new(at, at));
+        if !(Millis::ZERO..=LONGEST_BETWEEN_LISTS).contains(&(at - unbroken.end)) {
+            unbroken.start = at;
+        }
+        unbroken.end = at;
         for each in listed {
             let new = || Process {
                 device,
@@ -100,6 +109,11 @@ impl Watch {
                 process.user = process.uid.and_then(|uid| self.users.name(uid));
             }
         }
+    }
+
+    /// The newest unbroken time in which a device listed its processes.
+    pub fn listed_during(&self, device: DeviceId) -> Option<Span> {
+        self.listed_during.get(&device).copied()
     }
 
     pub fn has_met_new(&mut self) -> bool {

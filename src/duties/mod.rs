@@ -8,17 +8,17 @@ mod reports;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Result, ensure};
 use tokio::sync::watch;
 
+use crate::api::idle::unmatched_exemptions;
 use crate::api::questions::{Context, reply};
 use crate::api::service::Health;
-use crate::api::{Question, Reply};
+use crate::api::{self, Question, Reply};
 use crate::clock;
 use crate::config::Config;
 use crate::mail::Mailer;
 use crate::model::{BootMs, Clocks, Millis, UnixMs, Visible};
-use crate::slurm::hostlist;
 use crate::store::{Place, Store};
 
 const TICK: Millis = Millis::seconds(5);
@@ -33,6 +33,9 @@ struct Scheduler {
     cluster: Option<String>,
     started: BootMs,
     next_idle_round: BootMs,
+    next_exemption_check: BootMs,
+    /// What was last logged of exemptions that match nobody.
+    unmatched_exemptions: Vec<String>,
     faults: Faults,
 }
 
@@ -77,11 +80,10 @@ pub fn start(
     health: Option<watch::Receiver<Health>>,
     cluster: Option<String>,
 ) -> Result<()> {
-    for rules in config.idle.all() {
-        hostlist::expand(&rules.exempt_nodes.join(","))
-            .context("correct `exempt_nodes` under [idle]")?;
+    for settings in config.idle.all() {
+        api::idle::rules(settings)?;
         ensure!(
-            rules.cancel_after.is_none() || config.mail.domain.is_some(),
+            settings.cancel_after.is_none() || config.mail.domain.is_some(),
             "a warning must reach a job's owner before `cancel_after`: set `domain` under [mail]"
         );
     }
@@ -92,6 +94,8 @@ pub fn start(
         health,
         cluster,
         started: clock::boot(),
+        next_exemption_check: clock::boot(),
+        unmatched_exemptions: Vec::new(),
         next_idle_round: clock::boot(),
         faults: Faults::default(),
     };
@@ -136,6 +140,16 @@ impl Scheduler {
         };
         self.faults.note("make the scheduled report", duties.make_reports());
         self.faults.note("save the scheduled report", duties.save_unsaved_reports());
+        if duties.has_idle_policy() && clock::boot() >= self.next_exemption_check {
+            self.next_exemption_check = clock::boot() + Millis::HOUR;
+            let unmatched = duties.in_one_snapshot(|_| unmatched_exemptions(store, &self.config));
+            if let Some(unmatched) = self.faults.note("check the idle exemptions", unmatched)
+                && unmatched != self.unmatched_exemptions
+            {
+                unmatched.iter().for_each(|sentence| tracing::warn!("{sentence}"));
+                self.unmatched_exemptions = unmatched;
+            }
+        }
         if clock::boot() >= self.next_idle_round {
             self.next_idle_round = clock::boot() + self.config.idle.general.interval;
             self.faults.note("apply the idle policy", duties.idle_round());
@@ -151,10 +165,14 @@ impl Duties<'_> {
     }
 
     fn ask<Q: Question>(&self, question: &Q) -> Result<Reply<Q::Answer>> {
+        self.in_one_snapshot(|context| reply(question, context))
+    }
+
+    fn in_one_snapshot<T>(&self, queries: impl FnOnce(&Context) -> Result<T>) -> Result<T> {
         let own = self.health.map(|health| health.borrow().status());
         let clock = self.health.is_none().then(|| self.now());
         let context =
             Context { store: self.store, visible: &Visible::All, own, config: self.config };
-        self.store.read(QUERY_DEADLINE, clock, || reply(question, &context))
+        self.store.read(QUERY_DEADLINE, clock, || queries(&context))
     }
 }

@@ -1,5 +1,4 @@
 use super::*;
-use crate::config::Idle;
 use crate::model::*;
 
 const HOUR: Millis = Millis::HOUR;
@@ -144,36 +143,4 @@ fn each_finding_fires_on_its_cause_and_not_on_unmeasured_time() {
         alter(&mut detail);
         assert_eq!(found(detail), expected);
     }
-}
-
-#[test]
-fn a_job_is_cancelled_only_well_after_its_warning_was_mailed() {
-    let minute = |minutes: i64| UnixMs(minutes * 60_000);
-    let rules = Idle { warn_after: Some(HOUR), cancel_after: Some(HOUR + HOUR), ..Idle::default() };
-    let job = Job { state: Some(State::Running), ..Job::default() };
-    for (case, since, warned, now, expected) in [
-        ("not yet", 0, None, 59, None),
-        ("due", 0, None, 60, Some(ActKind::Warning)),
-        ("long idle, never warned", 0, None, 900, Some(ActKind::Warning)),
-        ("warned once", 0, Some((60, Some(60))), 119, None),
-        ("warned in time", 0, Some((60, Some(60))), 120, Some(ActKind::Cancellation)),
-        ("the mail was late", 0, Some((60, Some(100))), 150, None),
-        ("the mail never went", 0, Some((60, None)), 900, None),
-        ("worked in between", 100, Some((60, Some(60))), 200, None),
-        ("warned days ago", 5000, Some((60, Some(60))), 5200, Some(ActKind::Warning)),
-    ] {
-        let warned =
-            warned.map(|(at, mailed): (i64, Option<i64>)| (minute(at), mailed.map(minute)));
-        assert_eq!(idle::due(&rules, &job, minute(since), warned, minute(now)), expected, "{case}");
-    }
-    let suspended = Job { state: Some(State::Suspended), ..Job::default() };
-    assert_eq!(idle::due(&rules, &suspended, minute(0), None, minute(900)), None);
-
-    let stretches =
-        [(0, 30), (40, 110), (120, 300)].map(|(from, to)| Span::new(minute(from), minute(to)));
-    let acts = [
-        (ActKind::Warning, minute(100), minute(40)),
-        (ActKind::Cancellation, minute(240), minute(120)),
-    ];
-    assert_eq!(idle::replay(&rules, &job, &stretches), acts);
 }

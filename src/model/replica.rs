@@ -136,6 +136,9 @@ pub struct Ack {
     pub collector_time: UnixMs,
     /// None if the collector cannot ask this node's Slurm.
     pub listing: Option<Listing>,
+    /// The idle policy waits for fresh readings from this node.
+    #[serde(default)]
+    pub report_again_soon: bool,
 }
 
 /// What Slurm says of one node, as the collector asks it once for all of them.

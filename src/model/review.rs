@@ -51,6 +51,11 @@ pub struct Imported {
     pub retimed: u64,
 }
 
+/// The sums by quarter-hour have expired for part of a window.
+#[derive(Debug, thiserror::Error)]
+#[error("that far back, nodes and users are no longer recorded together: ask for one or the other")]
+pub struct DetailExpired;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Review {
     pub books: Books,
@@ -135,8 +140,14 @@ words! {
     ActKind {
         Warning = "warning",
         Cancellation = "cancellation",
+        /// A warning or a cancellation was due, but there was doubt.
+        Spared = "spared",
     }
 }
+
+/// A stored [`Act`].
+#[derive(Clone, Copy, Debug)]
+pub struct ActId(pub i64);
 
 /// What the idle policy did, or in a replay would have done.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -152,5 +163,8 @@ pub struct Act {
     /// The time that the rule leaves between a warning and the cancellation.
     #[serde(default)]
     pub grace: Option<Millis>,
+    /// The code of the doubt for which the job was spared. The outcome has it in words.
+    #[serde(default)]
+    pub reason: Option<String>,
     pub outcome: Option<String>,
 }

@@ -110,6 +110,8 @@ pub struct GpuStatus {
     pub in_other_use: bool,
     /// For how long it has been measured at 0% without a gap. None if it is not being measured.
     pub zero_for: Option<Millis>,
+    /// The newest unbroken time in which polls could list its processes.
+    pub processes_listed: Option<Span>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

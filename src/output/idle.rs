@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use serde_json::json;
 
-use super::{Cell, Column, Format, Layout, Printer, column};
+use super::{Cell, Column, Format, Layout, Printer, column, inert};
 use crate::model::{Act, Millis, Run, UnixMs};
 
 pub struct IdleLine {
@@ -14,10 +14,16 @@ pub struct IdleLine {
     /// The jobs that wait for GPUs and could land on its nodes.
     pub waiting: Option<u32>,
     pub is_exempt: bool,
+    /// The policy's last act on it, if that was to spare it.
+    pub spared: Option<Act>,
     pub now: UnixMs,
 }
 
 impl IdleLine {
+    pub fn zero_since(&self) -> UnixMs {
+        self.now - self.zero.iter().min().copied().unwrap_or_default()
+    }
+
     pub fn gpu_time(&self) -> Millis {
         let (usage, held) =
             (&self.run.usage, self.run.job.gpus.filter(|count| *count > 0).unwrap_or(1));
@@ -31,7 +37,7 @@ impl IdleLine {
     }
 }
 
-const IDLE: [Column<IdleLine>; 14] = [
+const IDLE: [Column<IdleLine>; 16] = [
     column("job_id", "JOBID", |line| Cell::id(&line.run.job.shown_id().to_string())),
     column("cluster", "CLUSTER", |line| Cell::word(Some(&line.run.cluster))),
     column("name", "NAME", |line| Cell::text(&line.run.job.name)),
@@ -48,9 +54,11 @@ const IDLE: [Column<IdleLine>; 14] = [
     column("zero_gpu_seconds", "GPU-TIME", |line| Some(Cell::GpuTime(line.gpu_time()))),
     column("jobs_waiting", "WAITING", |line| Cell::count(line.waiting)),
     column("exempt", "EXEMPT", |line| Some(Cell::Flag(line.is_exempt))),
+    column("reason", "REASON", |line| Cell::text(&line.spared.as_ref()?.reason)),
+    column("spared", "SPARED", |line| Cell::text(&line.spared.as_ref()?.outcome)),
 ];
 
-const ACT: [Column<Act>; 10] = [
+const ACT: [Column<Act>; 11] = [
     column("time", "TIME", |act| Some(Cell::Instant(act.at))),
     column("act", "ACT", |act| Cell::word(Some(act.kind.word()))),
     column("job_id", "JOBID", |act| Cell::id(&act.job.shown_id().to_string())),
@@ -61,6 +69,7 @@ const ACT: [Column<Act>; 10] = [
     column("since", "SINCE", |act| Some(Cell::Near(act.since, act.at))),
     column("outcome", "OUTCOME", |act| Cell::text(&act.outcome)),
     column("evidence", "EVIDENCE", |act| Cell::word(Some(&act.evidence))),
+    column("reason", "REASON", |act| Cell::text(&act.reason)),
 ];
 
 fn print<R>(
@@ -84,7 +93,17 @@ pub fn print_now(printer: &mut Printer<impl Write>, lines: &[IdleLine]) -> io::R
         "job_id name?1 user account?3 nodes?2 gpus gpus_at_zero since zero_for_seconds zero_gpu_seconds jobs_waiting {exempt}"
     );
     print(printer, "jobs", &IDLE, (&layout, "No held GPU is measured at 0%."), lines)?;
-    if printer.format == Format::Table { printer.age() } else { Ok(()) }
+    if printer.format != Format::Table {
+        return Ok(());
+    }
+    // A sentence is too long for a column. Scripts, which turn the header off, get only the rows.
+    if printer.header {
+        for act in lines.iter().filter_map(|line| line.spared.as_ref()) {
+            let why = inert(act.outcome.as_deref().unwrap_or_default());
+            printer.text(&format!("Job {} is spared: {why}.", act.job.shown_id()))?;
+        }
+    }
+    printer.age()
 }
 
 pub fn print_acts(printer: &mut Printer<impl Write>, acts: &[Act]) -> io::Result<()> {

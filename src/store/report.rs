@@ -285,10 +285,7 @@ impl Tally<'_> {
             (true, false) => "node_day",
             (true, true) => {
                 let whole = days.is_empty() || days.start >= self.store.quarters_from()?;
-                anyhow::ensure!(
-                    whole,
-                    "that far back, nodes and users are no longer recorded together: ask for one or the other"
-                );
+                anyhow::ensure!(whole, crate::model::DetailExpired);
                 "usage"
             }
         };

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "rig")]
 mod admins;
+mod mail;
 
 use std::fs;
 

@@ -1,5 +1,7 @@
 //! Findings, imports from a real sacct, scheduled reports and the idle policy.
 
+mod sparing;
+
 use std::fs;
 use std::process::Command;
 

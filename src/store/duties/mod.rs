@@ -1,11 +1,13 @@
 //! The mail that waits to be sent, and the record of the idle policy. Whoever first writes a row
 //! has that duty, so collectors that share a database do each thing once.
 
+mod readings;
+
 use anyhow::Result;
 
 use super::Store;
 use super::field::{Where, columns, params};
-use crate::model::{Act, ActKind, Letter, Millis, Span, UnixMs, Visible};
+use crate::model::{Act, ActId, ActKind, Letter, Millis, Run, Span, UnixMs, Visible};
 
 const REPORTED: &str = "reported_until_ms";
 const SCHEDULE: &str = "report_schedule";
@@ -135,14 +137,24 @@ impl Store {
         })
     }
 
-    /// A run's last act of a kind, and when its letter was sent.
-    pub fn last_act(&self, like: &Act, kind: ActKind) -> Result<Option<(Act, Option<UnixMs>)>> {
+    /// Oldest first, each with when its letter was sent.
+    pub fn acts_of_run(&self, run: &Run) -> Result<Vec<(Act, Option<UnixMs>)>> {
         let sql = "SELECT a.content, o.sent_ms FROM act a LEFT JOIN outbox o ON o.id = a.letter \
-            WHERE a.raw_id = ? AND a.cluster = ? AND a.slurm_start_ms = ? AND a.kind = ? ORDER BY a.at_ms DESC LIMIT 1";
-        let row: Option<(String, Option<UnixMs>)> = self
-            .db
-            .one(sql, &params![like.job.raw_id, like.cluster, like.job.slurm_start, kind])?;
-        row.map(|(content, sent)| Ok((serde_json::from_str(&content)?, sent))).transpose()
+            WHERE a.raw_id = ? AND a.cluster = ? AND a.slurm_start_ms = ? ORDER BY a.id";
+        let rows: Vec<(String, Option<UnixMs>)> =
+            self.db.all(sql, &params![run.job.raw_id, run.cluster, run.job.slurm_start])?;
+        rows.into_iter()
+            .map(|(content, sent)| Ok((serde_json::from_str(&content)?, sent)))
+            .collect()
+    }
+
+    /// The cancellations since a moment whose owners have not been told of them.
+    pub fn unconfirmed_cancellations(&self, since: UnixMs) -> Result<Vec<(ActId, Act)>> {
+        let sql = "SELECT id, content FROM act WHERE at_ms > ? AND kind = ? AND letter IS NULL";
+        let rows: Vec<(i64, String)> = self.db.all(sql, &params![since, ActKind::Cancellation])?;
+        rows.into_iter()
+            .map(|(id, content)| Ok((ActId(id), serde_json::from_str(&content)?)))
+            .collect()
     }
 
     pub fn cancellations_since(&self, since: UnixMs) -> Result<u32> {
@@ -156,7 +168,7 @@ impl Store {
     }
 
     /// Within a write.
-    pub fn add_act(&self, act: &Act) -> Result<i64> {
+    pub fn add_act(&self, act: &Act) -> Result<ActId> {
         let row = params![
             act.at,
             act.kind,
@@ -167,21 +179,27 @@ impl Store {
             act.job.account,
             serde_json::to_string(act)?
         ];
-        self.db.insert(
-            "act",
-            "at_ms, kind, cluster, raw_id, slurm_start_ms, uid, account, content",
-            &row,
-        )
+        let columns = "at_ms, kind, cluster, raw_id, slurm_start_ms, uid, account, content";
+        self.db.insert("act", columns, &row).map(ActId)
     }
 
-    /// Within a write.
+    /// Removes an act that was stored and then not done. Within a write.
+    pub fn withdraw_act(&self, ActId(id): ActId) -> Result<()> {
+        self.db.execute("DELETE FROM act WHERE id = ?", &params![id])
+    }
+
+    /// An act that has its letter already is left as it is. Within a write.
     pub fn finish_act(
         &self,
-        id: i64,
+        ActId(id): ActId,
         outcome: Option<&str>,
         letter: Option<&Letter>,
         now: UnixMs,
     ) -> Result<()> {
+        let sql = "SELECT id FROM act WHERE id = ? AND letter IS NULL";
+        if self.db.one::<i64>(sql, &params![id])?.is_none() {
+            return Ok(());
+        }
         let letter = letter.map(|letter| self.post(letter, now)).transpose()?;
         self.db.update("act", "outcome, letter", &params![outcome.map(str::to_owned), letter, id])
     }

@@ -1,0 +1,85 @@
+//! Looks through one GPU's samples for anything other than an unbroken record of no work.
+
+use super::{Doubt, GpuHistory, gpu_name};
+use crate::config::Idle;
+use crate::model::{Metric, Millis, Sample, Span, UnixMs};
+
+/// Converting between clocks can leave this much of a sample unmeasured. The driver takes a
+/// reading about every 200 ms, so no reading is missing.
+pub(super) const ROUNDING: Millis = Millis(50);
+/// The most that a GPU with no known power limit draws while it counts as idle.
+const MOST_IDLE_WATTS: f64 = 200.0;
+/// The signals besides utilization, each with the least mean that shows work, in thousandths.
+const SIGNALS: [(Metric, &str, i64); 4] = [
+    (Metric::Sm, "SM activity", 1),
+    (Metric::Tensor, "tensor activity", 1),
+    (Metric::Graphics, "graphics engine activity", 1),
+    (Metric::MemoryActivity, "memory activity", 10),
+];
+
+/// A doubt, and the last moment at which its cause is known to have begun or lasted.
+pub(super) struct Objection {
+    pub doubt: Doubt,
+    pub at: UnixMs,
+}
+
+pub(super) fn measured(sample: &Sample) -> Millis {
+    sample.means[Metric::Utilization].map_or(Millis::ZERO, |mean| mean.over)
+}
+
+/// The newest objection. The samples must cover `window`, and those after it count up to `until`.
+pub(super) fn last_objection(
+    gpu: &GpuHistory,
+    window: Span,
+    until: UnixMs,
+    settings: &Idle,
+) -> Option<Objection> {
+    let Some(device) = &gpu.device else {
+        return Some(Objection { doubt: Doubt::UnknownGpus, at: UnixMs::NEVER });
+    };
+    let name = || gpu_name(&gpu.node, device);
+    let gap = |at: UnixMs| Some(Objection { doubt: Doubt::Gap { gpu: name() }, at });
+    let most_watts = gpu
+        .power_limit_watts
+        .map_or(MOST_IDLE_WATTS, |limit| limit * settings.max_idle_power_percent / 100.0);
+
+    let first = gpu.samples.partition_point(|sample| sample.span.end <= window.start);
+    let end = gpu.samples.partition_point(|sample| sample.span.start < until);
+    let mut covered_from = window.end;
+    for sample in gpu.samples.get(first..end).unwrap_or_default().iter().rev() {
+        if covered_from - sample.span.end > ROUNDING {
+            return gap(covered_from);
+        }
+        if let Some(doubt) = sign_of_work(sample, most_watts, name) {
+            return Some(Objection { doubt, at: sample.span.start });
+        }
+        // The end of the newest sample may not have been read yet.
+        let must_be_measured = Span::new(sample.span.start, sample.span.end.min(window.end)).len();
+        if must_be_measured - measured(sample) > ROUNDING {
+            return gap(sample.span.start);
+        }
+        covered_from = covered_from.min(sample.span.start);
+    }
+    if covered_from - window.start > ROUNDING { gap(covered_from) } else { None }
+}
+
+/// An instant reading counts as such a sign, because it says nothing of the time before it.
+fn sign_of_work(sample: &Sample, most_watts: f64, name: impl Fn() -> String) -> Option<Doubt> {
+    let mean = |metric: Metric| sample.means[metric].map(|mean| mean.value);
+    let activity = |signal: &'static str, thousandths: i64| {
+        Some(Doubt::Activity { gpu: name(), signal, percent: thousandths as f64 / 10.0 })
+    };
+    if sample.gauge > Millis::ZERO {
+        return Some(Doubt::InstantReadings { gpu: name() });
+    }
+    if sample.zero < measured(sample) {
+        return activity("utilization", mean(Metric::Utilization)?);
+    }
+    for (metric, signal, least) in SIGNALS {
+        if let Some(value) = mean(metric).filter(|value| *value >= least) {
+            return activity(signal, value);
+        }
+    }
+    let watts = mean(Metric::Power)? as f64 / 10.0;
+    (watts > most_watts).then(|| Doubt::Power { gpu: name(), watts, most_watts })
+}

@@ -1,0 +1,180 @@
+//! The one decision. Cancelling cannot be undone, so every signal must agree, and whatever is
+//! missing counts in the job's favour.
+
+use super::readings::{self, Objection};
+use super::{Doubt, IdleEvidence, Rules, SlurmView, Warning};
+use crate::config::Idle;
+use crate::model::{ActKind, Job, JobId, Millis, Span, State};
+
+/// A warning is not repeated within this, though the job has worked in between.
+const WARNING_LASTS: Millis = Millis::DAY;
+/// At a cancellation, neither the nodes' readings nor Slurm's answer is older than this.
+const FRESH: Millis = Millis::seconds(5);
+/// `zero_since` is only this exact. An objection so close to it belongs to the time before.
+const EDGE: Millis = Millis::seconds(3);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verdict {
+    /// Nothing is due.
+    Leave,
+    /// Something is due, but must not be done.
+    Spare(Doubt),
+    /// Decide again with a new answer from Slurm.
+    AskSlurm,
+    /// Everything agrees so far. Decide again with readings taken after this decision.
+    ReadAgain,
+    Warn,
+    Cancel,
+}
+
+/// What is due by time alone, and how long the job must have been idle for it.
+pub fn next_step(
+    settings: &Idle,
+    zero_for: Millis,
+    warning: Option<Warning>,
+) -> Option<(ActKind, Millis)> {
+    let warn_after = settings.warn_after.filter(|after| zero_for >= *after)?;
+    let Some(warning) = warning.filter(|warning| warning.age <= zero_for.max(WARNING_LASTS)) else {
+        return Some((ActKind::Warning, warn_after));
+    };
+    let cancel_after = settings.cancel_after.filter(|after| zero_for >= *after)?;
+    let waited = warning.sent_age.unwrap_or(warning.age);
+    (waited >= cancel_after - warn_after).then_some((ActKind::Cancellation, cancel_after))
+}
+
+pub fn decide(rules: &Rules, evidence: &IdleEvidence) -> Verdict {
+    let zero_for = evidence.at - evidence.zero_since;
+    let Some((step, idle_time)) = next_step(&rules.settings, zero_for, evidence.warning) else {
+        return Verdict::Leave;
+    };
+    if rules.exempts(evidence.job, evidence.nodes.iter().map(|node| &node.name)) {
+        return Verdict::Leave;
+    }
+    if let Some(doubt) = missing_evidence(evidence) {
+        return Verdict::Spare(doubt);
+    }
+    let window = Span::new(evidence.at - idle_time, evidence.at);
+    let objections = objections(&rules.settings, evidence, step, window);
+    if let Some(objection) = objections.into_iter().max_by_key(|objection| objection.at) {
+        let is_from_before = objection.at <= evidence.zero_since + EDGE;
+        return if is_from_before { Verdict::Leave } else { Verdict::Spare(objection.doubt) };
+    }
+    if step == ActKind::Cancellation {
+        if matches!(evidence.job.id, Some(JobId::Component(..))) {
+            return Verdict::Spare(Doubt::Heterogeneous);
+        }
+        if evidence.warning.is_none_or(|warning| warning.sent_age.is_none()) {
+            return Verdict::Spare(Doubt::WarningNotSent);
+        }
+    }
+    let Some(slurm) = &evidence.slurm else { return Verdict::AskSlurm };
+    if let Some(verdict) = slurm_disagrees(evidence, slurm) {
+        return verdict;
+    }
+    if step == ActKind::Warning {
+        Verdict::Warn
+    } else if !is_confirmed(evidence) {
+        Verdict::ReadAgain
+    } else if slurm.age > FRESH {
+        Verdict::AskSlurm
+    } else {
+        Verdict::Cancel
+    }
+}
+
+/// The evidence must be of every node and every GPU of the job.
+fn missing_evidence(evidence: &IdleEvidence) -> Option<Doubt> {
+    if let Some(node) = evidence.nodes.iter().find(|node| node.read_until.is_none()) {
+        return Some(Doubt::SilentNode { node: node.name.clone() });
+    }
+    let has_gpu = |name: &String| evidence.gpus.iter().any(|gpu| gpu.node == *name);
+    let is_whole = !evidence.nodes.is_empty()
+        && evidence.nodes.iter().all(|node| has_gpu(&node.name))
+        && covers_all_gpus(evidence, evidence.job);
+    (!is_whole).then_some(Doubt::UnknownGpus)
+}
+
+fn covers_all_gpus(evidence: &IdleEvidence, job: &Job) -> bool {
+    job.gpus.is_none_or(|count| count as usize <= evidence.gpus.len())
+}
+
+fn objections(
+    settings: &Idle,
+    evidence: &IdleEvidence,
+    step: ActKind,
+    window: Span,
+) -> Vec<Objection> {
+    let mut objections = Vec::new();
+    for gpu in evidence.gpus {
+        objections.extend(readings::last_objection(gpu, window, evidence.until, settings));
+    }
+    let in_window = evidence
+        .other_work
+        .iter()
+        .filter(|work| work.span.end >= window.start && work.span.start < evidence.until);
+    // The job's own process is the better explanation, where there are both.
+    if let Some(work) = in_window.max_by_key(|work| (work.is_own_process, work.span.end)) {
+        let gpu = work.gpu.clone();
+        let doubt = if work.is_own_process {
+            Doubt::OwnProcess { gpu }
+        } else {
+            Doubt::UnexplainedWork { gpu }
+        };
+        objections.push(Objection { doubt, at: work.span.end });
+    }
+    // A warning does no harm, so the jobs of an older node still get one.
+    if step == ActKind::Cancellation {
+        for node in &evidence.nodes {
+            let unlisted_until = match node.processes_listed {
+                Some(listed) if listed.end >= window.end => listed.start,
+                _ => evidence.until,
+            };
+            if unlisted_until > window.start {
+                let doubt = Doubt::ProcessesNotListed { node: node.name.clone() };
+                objections.push(Objection { doubt, at: unlisted_until });
+            }
+        }
+    }
+    objections
+}
+
+fn slurm_disagrees(evidence: &IdleEvidence, slurm: &SlurmView) -> Option<Verdict> {
+    // A run that has ended or changed is judged again once the nodes have recorded that.
+    let Some(listed) = slurm.job.as_ref().filter(|listed| is_same_run(listed, evidence.job)) else {
+        return Some(Verdict::Leave);
+    };
+    if listed.state.is_some_and(|state| !state.is_active()) {
+        return Some(Verdict::Leave);
+    }
+    let doubt = if slurm.state != State::Running.word() {
+        Doubt::NotRunning { state: slurm.state.clone() }
+    } else if listed.gpus.is_none_or(|count| count == 0) && !slurm.has_part_of_gpu {
+        Doubt::NoGpuInSlurm
+    } else if !covers_all_gpus(evidence, listed) {
+        Doubt::UnknownGpus
+    } else {
+        return None;
+    };
+    Some(Verdict::Spare(doubt))
+}
+
+/// This compares everything on which an exemption can rest.
+fn is_same_run(listed: &Job, recorded: &Job) -> bool {
+    listed.raw_id == recorded.raw_id
+        && listed.slurm_start == recorded.slurm_start
+        && listed.uid == recorded.uid
+        && listed.nodes == recorded.nodes
+        && listed.partition == recorded.partition
+        && listed.qos == recorded.qos
+        && listed.account == recorded.account
+}
+
+/// True if every node has read its GPUs since the decision, and only a moment ago. A node whose
+/// clock is off cannot show that.
+fn is_confirmed(evidence: &IdleEvidence) -> bool {
+    let Some(decision) = evidence.decision else { return false };
+    let earliest = decision.at.max(decision.now - FRESH);
+    let latest = decision.now + FRESH;
+    let mut ends = evidence.nodes.iter().map(|node| node.read_until);
+    ends.all(|end| end.is_some_and(|end| (earliest..=latest).contains(&end)))
+}

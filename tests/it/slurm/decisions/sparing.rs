@@ -1,0 +1,180 @@
+//! Jobs that look idle and that the policy must not cancel, each beside one that it must.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use super::{MAIL, Rig, cluster, mails, smtp};
+use crate::support::*;
+
+const RULES: &str =
+    "[idle]\nwarn_after = '5s'\ncancel_after = '12s'\ninterval = '1s'\nmost_cancellations = 20";
+
+/// Puts a script ahead of the real program in every host's PATH.
+fn install_script(rig: &Rig, name: &str, body: &str) {
+    fs::write(rig.path("draft"), format!("#!/bin/sh\n{body}\n")).unwrap();
+    succeed(Command::new("install").arg(rig.path("draft")).arg(rig.path(name)));
+}
+
+/// Runs the next program of this script's name in the PATH.
+const REAL: &str = r#"PATH=${PATH#*:} "${0##*/}" "$@""#;
+
+fn acts_of(rig: &Rig, host: &str, job: &str) -> Vec<Value> {
+    let acts = rig.sgpu(host, "root", "idle --acts --json").json()["acts"].take();
+    acts.as_array().unwrap().iter().filter(|act| act["job_id"] == job).cloned().collect()
+}
+
+/// Why `sgpu idle` says that each job is spared.
+fn reasons(rig: &Rig, host: &str) -> BTreeMap<String, String> {
+    let jobs = rig.sgpu(host, "root", "idle --json").json()["jobs"].take();
+    let pair = |job: &Value| {
+        Some((job["job_id"].as_str()?.to_owned(), job["reason"].as_str()?.to_owned()))
+    };
+    jobs.as_array().unwrap().iter().filter_map(pair).collect()
+}
+
+fn is_cancelled(rig: &Rig, job: &str) -> bool {
+    let state = rig.slurm(&format!("squeue -h -t all -j {job} -o %T"));
+    ["CANCELLED", "COMPLETING"].contains(&state.trim())
+}
+
+/// Waits until each job is spared for its reason, or is cancelled. Fails on any that is cancelled.
+#[track_caller]
+fn assert_spared(rig: &Rig, host: &str, jobs: &[(&str, &String)]) {
+    wait_until("the reasons", || {
+        let known = reasons(rig, host);
+        let cancelled: Vec<_> = jobs.iter().filter(|(_, job)| is_cancelled(rig, job)).collect();
+        assert!(cancelled.is_empty(), "wrongly cancelled: {cancelled:?}");
+        jobs.iter().all(|(reason, job)| known.get(*job).is_some_and(|known| known == reason))
+    });
+}
+
+#[test]
+fn a_job_is_spared_on_any_sign_of_work_and_the_admin_is_told_why() {
+    let rig = Rig::up(&[]);
+    rig.set_gpus("dgx2", "gpu 0-7\nfault 0 call=Samples error=not_supported");
+    let _smtp = smtp(&rig);
+    // A cancellation takes effect, but its answer is lost.
+    let timed_out = "echo 'scancel: error: Socket timed out on send/recv operation' >&2; exit 1";
+    install_script(&rig, "scancel", &format!("{REAL}\n[ $# = 1 ] || exit 0\n{timed_out}"));
+    let exempt = "exempt_accounts = ['Vision', 'visoin']";
+    let _services = cluster(&rig, &format!("{RULES}\n{exempt}\n{MAIL}"));
+    let submit = |node: &str, script: &str| {
+        let job = rig.submit("alice", &format!("-w {node} -A speech --gres=gpu:1"), script);
+        rig.await_state(&job, "RUNNING");
+        job
+    };
+
+    let no_ring = submit("dgx2", "sleep 600");
+    let astray = submit("dgx2", "while :; do GPUS=5 gpu-work 3 95; sleep 1; done");
+    let stopped = submit("dgx1", "sleep 600");
+    rig.slurm(&format!("scancel --signal=STOP {stopped}"));
+    rig.await_state(&stopped, "STOPPED");
+    let sms = submit("dgx1", "gpu-work 600 0 2000 sm=85");
+    let power = submit("dgx1", "gpu-work 600 0 2000 power=651");
+    let exempt = rig.submit("alice", "-w dgx1 -A Vision --gres=gpu:1", "sleep 600");
+    let idle = submit("dgx1", "sleep 600");
+    let no_account = rig.submit("bob", "-w dgx1 --gres=gpu:1", "sleep 600");
+
+    rig.await_state(&idle, "CANCELLED");
+    let spared = [
+        ("instant_readings", &no_ring),
+        ("process_on_other_gpu", &astray),
+        ("not_running", &stopped),
+        ("activity", &sms),
+        ("power", &power),
+    ];
+    assert_spared(&rig, "head", &spared);
+    rig.await_state(&no_account, "CANCELLED");
+    assert!(!is_cancelled(&rig, &exempt));
+    let view = rig.sgpu("head", "root", "idle").ok();
+    says(&view.out, &[&format!("Job {power} is spared: dgx1 GPU"), "only up to 280 W"]);
+    says(&view.err, &["`exempt_accounts` under [idle] names visoin, which"]);
+
+    let acts = wait_for("the owner's mail", || {
+        let acts = acts_of(&rig, "head", &idle);
+        (acts.last()?["outcome"] == "cancelled; mailed alice@lab.test").then_some(acts)
+    });
+    assert_eq!(
+        mails(&rig)
+            .iter()
+            .filter(|mail| mail.contains("was cancelled") && mail.starts_with("alice"))
+            .count(),
+        1
+    );
+    // The GPU was at 0% before this job had it.
+    let quoted = acts[0]["evidence"].as_str().unwrap().split("at 0% for ").nth(1).unwrap();
+    let quoted: f64 = quoted.split(' ').next().unwrap().parse().unwrap();
+    let age = seconds(&acts[0]["time"]) - seconds(&rig.ended("head", &idle)["start"]);
+    assert!(quoted <= age + 1.5, "{quoted} s of a job {age} s old");
+
+    let all = rig.sgpu("head", "root", "idle --acts --spared --json").json()["acts"].take();
+    let rows = all.as_array().unwrap().iter().filter(|act| act["job_id"] == power.as_str());
+    assert_eq!(rows.filter(|act| act["reason"] == "power").count(), 1, "not one in every round");
+    let replay = "idle --replay --warn-after 2s --cancel-after 4s --json";
+    let replayed = each(&rig.sgpu("head", "root", replay).json()["acts"], "job_id");
+    for job in [&no_ring, &astray, &sms, &power, &exempt] {
+        assert!(!replayed.as_array().unwrap().contains(&json!(job)), "{job} in {replayed}");
+    }
+}
+
+#[test]
+fn a_job_that_goes_back_to_work_as_it_is_about_to_be_cancelled_lives() {
+    let rig = Rig::up(&[]);
+    let _smtp = smtp(&rig);
+    let _services = cluster(&rig, &format!("{RULES}\n{MAIL}"));
+    let job = rig.submit("alice", "-N2 --gres=gpu:1", "sleep 600");
+    // The policy asks Slurm about the job once for the warning, and again for the cancellation.
+    let [state, asked, resumed] =
+        [rig.run_file("dgx2", "gpus/state"), rig.path("asked"), rig.path("resumed")];
+    let resume = format!(
+        r#"case "$(hostname) $*" in head*--jobs*)
+            if [ -e {asked:?} ] && mkdir {resumed:?} 2>/dev/null; then
+                printf 'at %s\ngpu 0-7 util=100\n' "$(date +%s.%N)" >>{state:?}
+            fi
+            touch {asked:?}
+        esac
+        {REAL}"#
+    );
+    install_script(&rig, "squeue", &resume);
+    wait_until("the decision", || resumed.exists());
+
+    // Rounds follow one another, so the first decision is over once a later job is warned.
+    let later = rig.submit("bob", "-w dgx1 --gres=gpu:1", "sleep 600");
+    wait_until("a later warning", || !acts_of(&rig, "head", &later).is_empty());
+    assert_eq!(each(&json!(acts_of(&rig, "head", &job)), "act"), json!(["warning"]));
+    assert!(!is_cancelled(&rig, &job));
+}
+
+#[test]
+fn a_lone_daemon_cancels_only_once_its_warning_has_left_the_mail_queue() {
+    let rig = Rig::up(&[]);
+    let queue = rig.path("queue");
+    fs::write(&queue, "2m 612 1vYx2a <sgpu@lab.test>\n  alice@lab.test\n").unwrap();
+    let sendmail = format!("if [ \"$1\" = -bp ]; then cat {queue:?}; else cat >/dev/null; fi");
+    install_script(&rig, "sendmail", &sendmail);
+    let mail = format!("[mail]\ndomain = 'lab.test'\nsendmail = {:?}", rig.path("sendmail"));
+    rig.configure("dgx2", &format!("{RULES}\n{mail}"));
+    let _daemon = rig.daemon("dgx2");
+    let unwarned = rig.submit("alice", "-w dgx2 --gres=gpu:1", "sleep 600");
+    let warned = rig.submit("bob", "-w dgx2 --gres=gpu:1", "sleep 600");
+    rig.submit("bob", "-w dgx2 --gres=shard:1", "gpu-work 600 60");
+    let idle_shard = rig.submit("bob", "-w dgx2 --gres=shard:1", "sleep 600");
+
+    rig.await_state(&warned, "CANCELLED");
+    // The live policy sees the neighbour's work on the shard's GPU, and so must a replay.
+    let replay = "idle --replay --warn-after 4s --cancel-after 8s --json";
+    let replayed = each(&rig.sgpu("dgx2", "root", replay).json()["acts"], "job_id");
+    let is_replayed = |job: &String| replayed.as_array().unwrap().contains(&json!(job));
+    assert!(is_replayed(&warned) && !is_replayed(&idle_shard), "{replayed}");
+    assert_spared(&rig, "dgx2", &[("warning_not_sent", &unwarned)]);
+    let outcome = acts_of(&rig, "dgx2", &unwarned)[0]["outcome"].to_string();
+    says(&outcome, &["not yet mailed", "mail queue"]);
+    assert!(!is_cancelled(&rig, &idle_shard));
+
+    // This is how processes look that are too short for any poll to see.
+    script_gpus(&rig.run_file("dgx2", "gpus/state"), "gpu 5 util=100:0.1,0:0.4");
+    assert_spared(&rig, "dgx2", &[("unexplained_work", &unwarned)]);
+}
