@@ -40,12 +40,34 @@ fn more_is_measured(node: &Node) -> Value {
     )
 }
 
+fn all_runs(node: &Node) -> Vec<Value> {
+    node.sgpu(&["history", "-a", "--json"]).json()["jobs"].as_array().unwrap().clone()
+}
+
+/// A shorter time gives no exact mean, since sums are kept in milliseconds.
+const LEAST_MEASURED: f64 = 0.2;
+
+fn measured_runs(runs: &[Value]) -> usize {
+    let ended = runs.iter().filter(|run| run["end"].is_string());
+    ended.filter(|run| number(&run["measured_gpu_seconds"]) >= LEAST_MEASURED).count()
+}
+
+/// Ends the threads that watch a flag, also when the test fails.
+pub struct SetOnDrop<'a>(pub &'a AtomicBool);
+
+impl Drop for SetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
 #[test]
 fn two_hundred_kills_lose_no_job_and_double_none() {
     let (node, is_over) = (Node::new("gpu 0-2 util=50", FAST), AtomicBool::new(false));
     let pause = |dice: &mut fastrand::Rng, most: u64| {
         std::thread::sleep(Duration::from_millis(dice.u64(..most)))
     };
+    let mut measured_so_far = 0;
     let jobs: Vec<(u32, f64, f64)> = std::thread::scope(|threads| {
         let (node, is_over) = (&node, &is_over);
         let streams = [0, 1, 2].map(|gpu: u32| {
@@ -67,6 +89,7 @@ fn two_hundred_kills_lose_no_job_and_double_none() {
                     .collect::<Vec<_>>()
             })
         });
+        let stop_jobs = SetOnDrop(is_over);
         let mut dice = fastrand::Rng::with_seed(9);
         for nth in 0..200 {
             // Half die as they start, and half at work.
@@ -75,21 +98,28 @@ fn two_hundred_kills_lose_no_job_and_double_none() {
             } else {
                 node.start()
             };
+            // A few live until they have measured a whole job, so that there are readings to lose.
+            if nth % 50 == 49 {
+                let before = measured_runs(&all_runs(node));
+                measured_so_far = wait_for("a measured job", || {
+                    Some(measured_runs(&all_runs(node))).filter(|count| *count > before)
+                });
+            }
             pause(&mut dice, 300);
             daemon.stop(Signal::SIGKILL);
         }
-        is_over.store(true, Ordering::Relaxed);
+        drop(stop_jobs);
         streams.into_iter().flat_map(|stream| stream.join().unwrap()).collect()
     });
 
     let _daemon = node.start();
     let runs = wait_for("every end", || {
-        let runs = node.sgpu(&["history", "-a", "--json"]).json()["jobs"].take();
-        Some(runs.as_array()?.clone()).filter(|runs| {
+        Some(all_runs(&node)).filter(|runs| {
             runs.len() >= jobs.len() && runs.iter().all(|run| run["end"].is_string())
         })
     });
     assert_eq!(runs.len(), jobs.len());
+    assert!(measured_runs(&runs) >= measured_so_far.max(4), "readings were lost");
     for (job, least, most) in jobs {
         let run = runs.iter().find(|run| run["raw_id"] == job).unwrap();
         assert!(
@@ -97,7 +127,8 @@ fn two_hundred_kills_lose_no_job_and_double_none() {
             "{least} to {most}: {run}"
         );
         assert!(
-            number(&run["measured_gpu_seconds"]) < 0.2 || whole(&run["utilization_percent"]) == 50,
+            number(&run["measured_gpu_seconds"]) < LEAST_MEASURED
+                || whole(&run["utilization_percent"]) == 50,
             "{run}"
         );
     }

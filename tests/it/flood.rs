@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use serde_json::json;
 
+use crate::faults::SetOnDrop;
 use crate::support::*;
 
 pub const BOB: u32 = 61_002;
@@ -51,14 +52,6 @@ fn pool_threads(node: &Node) -> usize {
     let names =
         threads.flatten().filter_map(|thread| fs::read_to_string(thread.path().join("comm")).ok());
     names.filter(|name| name.starts_with("tokio")).count()
-}
-
-struct SetOnDrop<'a>(&'a AtomicBool);
-
-impl Drop for SetOnDrop<'_> {
-    fn drop(&mut self) {
-        self.0.store(true, Ordering::Relaxed);
-    }
 }
 
 #[test]

@@ -154,25 +154,37 @@ fn a_reboot_ends_the_run_that_it_cut_and_the_requeue_is_another() {
     rig.control("crash", "dgx1");
     let boot = "cat /proc/sys/kernel/random/uuid >/run/boot_id && mount --bind /run/boot_id /proc/sys/kernel/random/boot_id";
     succeed(&mut rig.command("dgx1", "root", &["sh", "-c", boot]));
+    let going_down = now();
     rig.slurm("scontrol update node=dgx1 state=down reason=reboot");
     let down = now();
     rig.await_state(&job, "PENDING");
 
     let _daemon = rig.daemon("dgx1");
     rig.runs_when("dgx1", &job, "the first run's end", |runs| runs[0]["end"].is_string());
-    // No machine is back so soon that its belated Epilog could pass for the run's end.
+    // A node that is back sends the Epilog of the run that it lost. Within 2 s of Slurm's end it
+    // would count as being on time, but no machine reboots as fast as that.
     wait_until("the node to have been down", || now() > down + 5.0);
+    let mut belated = rig.command("dgx1", "root", &["sgpu", "hook", "epilog"]);
+    belated.env("SLURM_JOB_ID", &job).env("SLURM_JOB_GPUS", "0,1").env("SLURM_JOB_USER", "alice");
+    succeed(&mut belated);
     rig.control("start", "dgx1");
     wait_until("an idle node", || rig.slurm("sinfo -h -p main -n dgx1 -o %T").trim() == "idle");
     rig.slurm(&format!("scontrol update job {job} StartTime=now"));
+    // Slurm's order to kill the first run sometimes reaches the second, so Slurm says how it ended.
+    let [state, start, end] = wait_for("the second run's end", || {
+        let line = rig.slurm(&format!("squeue -h -t all -j {job} -o %T,%S,%e"));
+        let fields: [String; 3] =
+            Vec::from_iter(line.trim().split(',').map(str::to_owned)).try_into().ok()?;
+        ["COMPLETED", "FAILED", "CANCELLED"].contains(&fields[0].as_str()).then_some(fields)
+    });
     let runs = rig.ended_runs("dgx1", &job, 2);
-    assert!(
-        seconds(&runs[0]["end"]) <= down + 1.0
-            && number(&runs[0]["gpu_seconds"]) >= number(&before["gpu_seconds"]),
-        "{runs}"
-    );
-    // Slurm's order to kill the first run sometimes reaches the second.
-    rig.await_state(&job, runs[1]["state"].as_str().unwrap());
+    assert_eq!(each(&runs, "state"), serde_json::json!(["REQUEUED", state]));
+    assert_eq!(runs[0]["end_known_by"], "slurm");
+    assert!((going_down - 1.0..=down + 1.0).contains(&seconds(&runs[0]["end"])), "{runs}");
+    assert!(number(&runs[0]["gpu_seconds"]) >= number(&before["gpu_seconds"]), "{runs}");
+    for (edge, by_slurm) in [("start", start), ("end", end)] {
+        near(&seconds(&runs[1][edge]).into(), by_slurm.parse().unwrap(), 3.0);
+    }
     assert_eq!(each(&runs, "restarts"), serde_json::json!([0, 1]));
     rig.report("dgx1");
     rig.sgpu("dgx1", "root", "admin check").ok();

@@ -78,8 +78,9 @@ fn every_json_answer_keeps_its_fields() {
             for answer in serde_json::Deserializer::from_str(&printed).into_iter() {
                 shape(&answer.unwrap(), String::new(), &mut now);
             }
+            // A field that had a value in this scene must have one again: null would hide its loss.
             let is_kept = |(path, kind): &(&String, &Option<String>)| {
-                now.get(*path).is_some_and(|now| kind.is_none() || now.is_none() || now == *kind)
+                now.get(*path).is_some_and(|now| kind.is_none() || now == *kind)
             };
             let broken = promised.iter().find(|field| !is_kept(field));
             broken.inspect(|field| eprintln!("not yet {field:?}")).is_none() && now.len() > 1
