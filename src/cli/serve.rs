@@ -1,6 +1,7 @@
 //! `sgpu daemon` and `sgpu collector`.
 
 use std::io::{self, IsTerminal};
+use std::path::Path;
 
 use anyhow::Result;
 use tracing_subscriber::EnvFilter;
@@ -9,42 +10,41 @@ use crate::config::Config;
 use crate::systemd::{self, journal, sandbox};
 use crate::{collector, daemon};
 
+const REPORT_FOLDER: &str = "`folder` under [report]";
+
 pub fn daemon(config: Config) -> Result<()> {
-    check_daemon_folders(&config).map_err(systemd::needs_admin)?;
+    let unit = "sgpu";
+    start_logging();
+    require_folder(&config.state_dir, "`state_dir`", unit)?;
+    if let Some(folder) = config.socket.parent() {
+        require_folder(folder, "`socket`", unit)?;
+    }
+    warn_of_folder(config.metrics.job_map_dir.as_deref(), "`job_map_dir` under [metrics]", unit);
+    // Where there is a collector, it makes the reports.
+    if config.collector.urls().is_empty() {
+        warn_of_folder(config.report.folder.as_deref(), REPORT_FOLDER, unit);
+    }
     run(daemon::serve(config))
 }
 
 pub fn collector(config: Config) -> Result<()> {
-    check_collector_folders(&config).map_err(systemd::needs_admin)?;
+    let unit = "sgpu-collector";
+    start_logging();
+    require_folder(&config.state_dir, "`state_dir`", unit)?;
+    warn_of_folder(config.report.folder.as_deref(), REPORT_FOLDER, unit);
     run(collector::serve(config))
 }
 
-fn check_daemon_folders(config: &Config) -> Result<()> {
-    let unit = "sgpu";
-    sandbox::check_writable(&config.state_dir, "`state_dir`", unit)?;
-    if let Some(folder) = config.socket.parent() {
-        sandbox::check_writable(folder, "`socket`", unit)?;
-    }
-    if let Some(folder) = &config.metrics.job_map_dir {
-        sandbox::check_writable(folder, "`job_map_dir` under [metrics]", unit)?;
-    }
-    // Where there is a collector, it makes the reports.
-    if config.collector.urls().is_empty() {
-        check_report_folder(config, unit)?;
-    }
-    Ok(())
+fn require_folder(folder: &Path, setting: &str, unit: &str) -> Result<()> {
+    sandbox::check_writable(folder, setting, unit).map_err(systemd::needs_admin)
 }
 
-fn check_collector_folders(config: &Config) -> Result<()> {
-    let unit = "sgpu-collector";
-    sandbox::check_writable(&config.state_dir, "`state_dir`", unit)?;
-    check_report_folder(config, unit)
-}
-
-fn check_report_folder(config: &Config, unit: &str) -> Result<()> {
-    match &config.report.folder {
-        Some(folder) => sandbox::check_writable(folder, "`folder` under [report]", unit),
-        None => Ok(()),
+/// For a folder that is not worth stopping the recording for.
+fn warn_of_folder(folder: Option<&Path>, setting: &str, unit: &str) {
+    if let Some(folder) = folder
+        && let Err(error) = sandbox::check_writable(folder, setting, unit)
+    {
+        tracing::warn!("{error}");
     }
 }
 
@@ -65,7 +65,6 @@ fn start_logging() {
 }
 
 fn run(service: impl Future<Output = Result<()>>) -> Result<()> {
-    start_logging();
     // Few threads, since each keeps an arena of memory.
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()

@@ -5,6 +5,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::Duration;
 
+use nix::sys::signal::{SigSet, Signal};
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 
@@ -18,6 +19,9 @@ const FAREWELL: Duration = Duration::from_secs(2);
 /// Answers requests on standard input until it closes.
 pub fn serve() {
     let _ = nix::sys::prctl::set_name(c"sgpu-nvml");
+    // systemd sends these to every process of the service when it stops, crashes or hangs. This one
+    // must not die inside the driver, so it leaves when its input closes, and systemd waits for that.
+    let _ = SigSet::from_iter([Signal::SIGTERM, Signal::SIGABRT]).thread_block();
     let (requests, incoming) = mpsc::channel();
     // Not the thread that calls NVML, which may never return to see that the parent is gone.
     thread::spawn(move || {

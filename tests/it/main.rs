@@ -15,6 +15,7 @@ mod metrics;
 #[cfg(feature = "rig")]
 mod slurm;
 mod support;
+mod systemd;
 #[cfg(feature = "rig")]
 mod users;
 mod web;

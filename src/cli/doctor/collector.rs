@@ -6,8 +6,8 @@ use super::{DEADLINE, Doctor, Outcome};
 use crate::api::client::Collector;
 use crate::api::identity::Identity;
 use crate::api::{LiveQuestion, Question, Reply};
-use crate::exec;
 use crate::model::Scope;
+use crate::{exec, listen};
 
 impl Doctor<'_> {
     pub(super) fn munge(&self) -> Outcome {
@@ -25,7 +25,19 @@ impl Doctor<'_> {
         Ok(Some("credentials can be made and read".to_owned()))
     }
 
+    /// From the collector's own host, a collector on loopback answers as well as any.
+    fn check_listen(&self) -> anyhow::Result<()> {
+        let Some(setting) = &self.config.collector.listen else { return Ok(()) };
+        let lookup = async { tokio::time::timeout(DEADLINE, listen::resolve(setting)).await? };
+        match exec::wait(lookup) {
+            Ok(address) => listen::check_reachable(setting, address),
+            // Every host may have this setting, and only the collector's needs to know the name.
+            Err(_) => Ok(()),
+        }
+    }
+
     pub(super) fn collector(&self) -> Outcome {
+        self.check_listen()?;
         self.told("collector", "")?;
         let settings = &self.config.collector;
         // Only root can read the key; the daemon has spoken for the others.
