@@ -404,4 +404,4 @@ fn give_up(tracks: &mut [Track], at: usize) {
 
 #[cfg(test)]
 #[path = "tracker_tests.rs"]
-pub(super) mod tests;
+pub(crate) mod tests;

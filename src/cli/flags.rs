@@ -14,7 +14,7 @@ use crate::model::{Coverage, JobId, RunFilter, Scope, State, Uid, UnixMs, Zone};
 use crate::output::{self, Format, Printer};
 use crate::process::user_name;
 use crate::slurm::conf::Conf;
-use crate::slurm::{hostlist, state_from_flag};
+use crate::slurm::{Client, Sluid, hostlist, state_from_flag};
 use crate::when;
 
 #[derive(clap::Args)]
@@ -130,15 +130,15 @@ pub struct JobFilters {
 }
 
 impl JobFilters {
-    pub fn filter(&self, scope: Scope) -> RunFilter {
-        RunFilter {
+    pub fn filter(&self, scope: Scope, config: &Config) -> anyhow::Result<RunFilter> {
+        Ok(RunFilter {
             scope,
-            jobs: all_ids(&self.jobs),
+            jobs: all_ids(&self.jobs, config)?,
             names: self.name.clone(),
             qos: self.qos.clone(),
             states: self.state.clone(),
             ..RunFilter::default()
-        }
+        })
     }
 
     pub fn names_jobs(&self) -> bool {
@@ -235,23 +235,45 @@ impl Database {
     }
 }
 
-pub fn job_id(text: &str) -> Result<JobId, &'static str> {
-    JobId::parse(text).ok_or("give an id such as 123, 123_4 or 123+1")
+const SLUID_DEADLINE: Duration = Duration::from_secs(4);
+
+/// A job as a user names it on the command line.
+#[derive(Clone)]
+pub enum JobArgument {
+    Id(JobId),
+    Sluid(Sluid),
+}
+
+impl JobArgument {
+    /// Records are kept by job id, so Slurm is asked which job a SLUID belongs to.
+    pub fn id(&self, config: &Config) -> anyhow::Result<JobId> {
+        match self {
+            Self::Id(id) => Ok(*id),
+            Self::Sluid(sluid) => Client::new(&config.slurm, SLUID_DEADLINE).job_of_sluid(sluid),
+        }
+    }
+}
+
+pub fn job_id(text: &str) -> Result<JobArgument, &'static str> {
+    JobId::parse(text)
+        .map(JobArgument::Id)
+        .or_else(|| Sluid::parse(text).map(JobArgument::Sluid))
+        .ok_or("give an id such as 123, 123_4 or 123+1, or a SLUID")
 }
 
 /// Job ids, with commas between them.
 #[derive(Clone)]
-pub struct JobIds(pub Vec<JobId>);
+pub struct JobIds(Vec<JobArgument>);
 
 pub fn job_ids(text: &str) -> Result<JobIds, &'static str> {
     let ids = hostlist::expand(text)
         .ok()
-        .and_then(|ids| ids.iter().map(|id| JobId::parse(id.trim_end_matches("_*"))).collect());
-    ids.filter(|ids: &Vec<JobId>| !ids.is_empty())
+        .and_then(|ids| ids.iter().map(|id| job_id(id.trim_end_matches("_*")).ok()).collect());
+    ids.filter(|ids: &Vec<JobArgument>| !ids.is_empty())
         .map(JobIds)
-        .ok_or("give an id such as 123, 123_4, 123_[1-8] or 123+1")
+        .ok_or("give an id such as 123, 123_4, 123_[1-8] or 123+1, or a SLUID")
 }
 
-pub fn all_ids(lists: &[JobIds]) -> Vec<JobId> {
-    lists.iter().flat_map(|list| list.0.clone()).collect()
+pub fn all_ids(lists: &[JobIds], config: &Config) -> anyhow::Result<Vec<JobId>> {
+    lists.iter().flat_map(|list| &list.0).map(|job| job.id(config)).collect()
 }

@@ -16,9 +16,7 @@ use crate::api::{GpusQuestion, Subject, TimelineQuestion};
 use crate::config::Config;
 
 use crate::graph::{self, Pane, Screen};
-use crate::model::{
-    GpuStatus, JobId, Millis, NodeReport, NodeStatus, Scope, Span, Timeline, UnixMs,
-};
+use crate::model::{GpuStatus, Millis, NodeReport, NodeStatus, Scope, Span, Timeline, UnixMs};
 use crate::{clock, home};
 
 /// The window is this many intervals long.
@@ -33,7 +31,7 @@ pub struct Args {
     interval: Duration,
     /// Follow one job on all its nodes
     #[arg(short, long, value_name = "ID", value_parser = flags::job_id)]
-    job: Option<JobId>,
+    job: Option<flags::JobArgument>,
     /// Show other nodes
     #[arg(short = 'w', long, value_name = "NODES", conflicts_with = "job")]
     nodelist: Vec<String>,
@@ -54,8 +52,9 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         "the graph needs a terminal: for a script, use `sgpu gpus --json`"
     );
     let scope = Scope { nodes: flags::nodes(&args.nodelist)?, ..Scope::default() };
+    let job = args.job.as_ref().map(|job| job.id(config)).transpose()?;
     let subject =
-        args.job.map(Subject::Job).or((!scope.nodes.is_empty()).then_some(Subject::Nodes(scope)));
+        job.map(Subject::Job).or((!scope.nodes.is_empty()).then_some(Subject::Nodes(scope)));
     let length = Millis::from(args.interval * STEPS);
     let (interval, mut feed): (Duration, Feed) = match subject {
         Some(subject) => (

@@ -151,7 +151,7 @@ fn filter(args: &Args, config: &Config) -> Result<RunFilter> {
     };
     Ok(RunFilter {
         window: Some(Span::new(since.unwrap_or(default), until.unwrap_or(UnixMs::NEVER))),
-        ..args.job_filters.filter(scope)
+        ..args.job_filters.filter(scope, config)?
     })
 }
 

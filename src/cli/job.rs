@@ -15,7 +15,7 @@ use crate::slurm::js1;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// 123, a task 123_4 or a component 123+1. An array's id gives all its tasks
+    /// 123, a task 123_4, a component 123+1 or a SLUID. An array's id gives all its tasks
     #[arg(required = true, value_parser = flags::job_ids)]
     id: Vec<flags::JobIds>,
     /// Only on these clusters
@@ -31,7 +31,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
-    let ids = flags::all_ids(&args.id);
+    let ids = flags::all_ids(&args.id, config)?;
     let reply = args.database.source(config).ask(&JobQuestion {
         jobs: ids.clone(),
         clusters: args.clusters.clone(),

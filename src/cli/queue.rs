@@ -38,7 +38,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
-    let filter = args.job_filters.filter(args.filters.scope()?);
+    let filter = args.job_filters.filter(args.filters.scope()?, config)?;
     let Some(interval) = args.interval else { return show(args, &filter, config) };
     loop {
         match show(args, &filter, config) {
@@ -230,11 +230,11 @@ fn matches(queued: &QueueJob, filter: &RunFilter, nodes: &[&SlurmNode]) -> bool 
         }
     };
     let is_named = |id: &JobId| job.goes_by(*id) || queued.has_task(*id);
+    let is_in = |state: &State| job.state == Some(*state) || queued.shown_state == state.word();
     scope.has_job(job)
         && among(&filter.qos, job.qos.as_deref())
         && among(&filter.names, job.name.as_deref())
-        && (filter.states.is_empty()
-            || filter.states.iter().any(|state: &State| job.state == Some(*state)))
+        && (filter.states.is_empty() || filter.states.iter().any(is_in))
         && (filter.jobs.is_empty() || filter.jobs.iter().any(is_named))
         && (scope.nodes.is_empty() || is_placed())
 }

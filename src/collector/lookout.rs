@@ -114,18 +114,23 @@ fn look(client: &Client, conf: &Conf, site: Option<Site>) -> Result<View> {
                 available: node.available,
                 reason_since: node.reason_since,
                 runs: Vec::new(),
+                ended: Some(Vec::new()),
                 site,
             },
         )
     });
     let mut nodes: HashMap<String, Listing> = listings.collect();
-    let mut jobs = client
-        .queue(&QueueFilter { states: Some("RUNNING,SUSPENDED"), ..QueueFilter::default() })?;
+    let mut jobs = client.queue(&QueueFilter { states: Some("all"), ..QueueFilter::default() })?;
     jobs.sort_by_key(|queued| queued.job.raw_id);
     for queued in jobs.iter().filter(|queued| queued.may_hold_gpus()) {
+        let Some(state) = queued.job.state else { continue };
+        let run = (queued.job.raw_id, queued.job.slurm_start, Some(state));
         for name in &queued.nodes {
-            if let Some(node) = nodes.get_mut(name) {
-                node.runs.push((queued.job.raw_id, queued.job.slurm_start, queued.job.state));
+            let Some(node) = nodes.get_mut(name) else { continue };
+            if state.is_active() {
+                node.runs.push(run);
+            } else if state.is_final() {
+                node.ended.get_or_insert_default().push(run);
             }
         }
     }

@@ -1,5 +1,6 @@
 //! The threads that wait for Slurm, so that the recording never does.
 
+use std::collections::BTreeSet;
 use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
@@ -8,9 +9,10 @@ use anyhow::Result;
 use super::engine::Signal;
 use crate::clock;
 use crate::config;
-use crate::model::{BootMs, Clocks, Job, RawJobId, Sighting};
+use crate::model::{BootMs, Clocks, Job, Millis, RawJobId, Sighting};
+use crate::process::Table;
 use crate::slurm::conf::Conf;
-use crate::slurm::{Client, Grants, SlurmNode};
+use crate::slurm::{Client, Grants, Inquiry, SlurmNode};
 
 /// squeue itself gives up on a dead controller after about ten seconds.
 const DEADLINE: Duration = Duration::from_secs(15);
@@ -19,14 +21,25 @@ const NODE_EVERY: Duration = Duration::from_secs(5);
 const CONF_EVERY: Duration = Duration::from_secs(30);
 const SITE_EVERY: Duration = Duration::from_secs(300);
 
+/// How to find the jobs that no hook told of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Search {
+    /// The collector finds them, or the last search was a moment ago.
+    Nothing,
+    /// Among the jobs that have a step running on this node.
+    Processes,
+    /// In the controller's list of all jobs. This is for a daemon that has no collector.
+    AllJobs,
+}
+
 pub struct Question {
     pub node: String,
-    pub gpus: u32,
     /// False while the collector tells the node's state.
     pub wants_state: bool,
-    /// The job ids to ask the controller about, wherever they now are.
+    /// The job ids to ask the controller about, wherever they now are. The most urgent come first.
     pub followed: Vec<RawJobId>,
-    /// The open runs whose GPUs are known.
+    pub search: Search,
+    /// The runs whose GPUs are known.
     pub known: Vec<Job>,
     /// The job ids to ask slurmdbd about.
     pub lost: Vec<RawJobId>,
@@ -34,44 +47,115 @@ pub struct Question {
 }
 
 pub struct Answer {
+    /// Its `followed` keeps only the ids that were asked about.
     pub question: Question,
+    /// The jobs that were left for the next question.
+    pub postponed: BTreeSet<RawJobId>,
     pub asked: Clocks,
     pub answered: BootMs,
+    /// How long the controller took over one call.
+    pub call_time: Millis,
     pub sightings: Result<Vec<Sighting>>,
     pub node: Option<SlurmNode>,
     pub archived: Option<Vec<Sighting>>,
 }
 
 pub fn start(settings: &config::Slurm, signals: Sender<Signal>) -> Sender<Question> {
-    let (client, archive) =
-        (Client::new(settings, DEADLINE), Client::new(settings, ARCHIVE_DEADLINE));
+    let mut asker = Asker {
+        controller: Client::new(settings, DEADLINE),
+        archive: Client::new(settings, ARCHIVE_DEADLINE),
+        grants: Grants::default(),
+        node_asked: None,
+        processes: Table::new(),
+        checked_jobs: BTreeSet::new(),
+    };
     let (questions, incoming) = mpsc::channel::<Question>();
     std::thread::spawn(move || {
-        let (mut grants, mut node_asked): (Grants, Option<Instant>) = Default::default();
         for question in incoming {
-            let asked = clock::both();
-            let sightings = client.sightings(
-                (&question.node, question.gpus),
-                &question.followed,
-                &question.known,
-                &mut grants,
-            );
-            let answered = clock::boot();
-            let node_due = sightings.is_ok()
-                && node_asked.is_none_or(|at| question.wants_state && at.elapsed() >= NODE_EVERY);
-            let node = node_due.then(|| client.nodes(Some(&question.node)).ok()?.pop()).flatten();
-            node_asked = node.as_ref().map(|_| Instant::now()).or(node_asked);
-            let archived = question.has_archive.then(|| {
-                let rows = archive.archived(&question.node, &question.lost);
-                rows.inspect_err(|error| tracing::warn!("{error:#}")).unwrap_or_default()
-            });
-            let answer = Answer { question, asked, answered, sightings, node, archived };
-            if signals.send(Signal::Answer(Box::new(answer))).is_err() {
+            if signals.send(Signal::Answer(Box::new(asker.answer(question)))).is_err() {
                 break;
             }
         }
     });
     questions
+}
+
+struct Asker {
+    controller: Client,
+    archive: Client,
+    grants: Grants,
+    node_asked: Option<Instant>,
+    processes: Table,
+    /// The jobs with a step here that a search has already asked about.
+    checked_jobs: BTreeSet<RawJobId>,
+}
+
+impl Asker {
+    fn answer(&mut self, mut question: Question) -> Answer {
+        let asked = clock::both();
+        let mut jobs = question.followed.clone();
+        let found = self.search_processes(&question);
+        jobs.extend(&found);
+        let inquiry = Inquiry {
+            node: &question.node,
+            jobs: &jobs,
+            lists_all_jobs: question.search == Search::AllJobs,
+            known: &question.known,
+        };
+        let has_called = inquiry.lists_all_jobs || !jobs.is_empty();
+        let round = self.controller.sightings(&inquiry, &mut self.grants);
+        let answered = clock::boot();
+
+        let mut postponed = BTreeSet::new();
+        let mut call_time = answered - asked.boot;
+        let mut sightings = round.map(|round| {
+            question.followed.retain(|id| !round.postponed.contains(id));
+            self.checked_jobs.extend(found.iter().filter(|id| !round.postponed.contains(id)));
+            postponed = round.postponed;
+            call_time = round.call_time.into();
+            round.seen
+        });
+        let mut node = None;
+        if sightings.is_ok() {
+            match self.node_if_due(&question) {
+                Ok(listed) => node = listed,
+                // This was the only call, so it alone can show that the controller is down.
+                Err(error) if !has_called => sightings = Err(error),
+                Err(_) => {}
+            }
+        }
+        let archived = question.has_archive.then(|| {
+            let rows = self.archive.archived(&question.node, &question.lost);
+            rows.inspect_err(|error| tracing::warn!("{error:#}")).unwrap_or_default()
+        });
+        Answer { question, postponed, asked, answered, call_time, sightings, node, archived }
+    }
+
+    /// The jobs with a step on this node that nobody has asked about yet.
+    fn search_processes(&mut self, question: &Question) -> Vec<RawJobId> {
+        if question.search != Search::Processes {
+            return Vec::new();
+        }
+        let running = self.processes.scan();
+        self.checked_jobs.retain(|id| running.contains_key(id));
+        let is_new = |id: &RawJobId| {
+            !self.checked_jobs.contains(id)
+                && !question.followed.contains(id)
+                && !question.known.iter().any(|job| job.raw_id == *id && job.slurm_end.is_none())
+        };
+        running.into_keys().filter(is_new).collect()
+    }
+
+    fn node_if_due(&mut self, question: &Question) -> Result<Option<SlurmNode>> {
+        if self.node_asked.is_some_and(|at| !question.wants_state || at.elapsed() < NODE_EVERY) {
+            return Ok(None);
+        }
+        let node = self.controller.nodes(Some(&question.node))?.pop();
+        if node.is_some() {
+            self.node_asked = Some(Instant::now());
+        }
+        Ok(node)
+    }
 }
 
 /// Follows Slurm's config files and its running settings, which change rarely. Unless it `repeats`, it

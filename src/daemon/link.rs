@@ -20,12 +20,14 @@ impl Link {
         self.failure = Some(why);
     }
 
-    /// Gives true if Slurm lists other runs here than it did.
-    pub fn answered(&mut self, ack: &Ack, now: UnixMs) -> bool {
-        let before = self.listing.replace(ack.listing.clone()).flatten();
+    pub fn answered(&mut self, ack: &Ack, now: UnixMs) {
+        self.listing = Some(ack.listing.clone());
         (self.failure, self.skew) = (None, now - ack.collector_time);
-        ack.listing.as_ref().map(|listing| &listing.runs)
-            != before.as_ref().map(|listing| &listing.runs)
+    }
+
+    /// True for an older collector, whose listing has only the jobs that are running.
+    pub fn omits_ended_jobs(&self) -> bool {
+        matches!(&self.listing, Some(Some(listing)) if listing.ended.is_none())
     }
 
     pub fn has_listing(&self) -> bool {

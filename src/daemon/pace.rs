@@ -1,5 +1,5 @@
 //! When to ask Slurm's controller, which the whole site shares: soon after a change, in one
-//! batch, with jitter, and less often when it is slow or down.
+//! round, with jitter, and less often when it is slow or down.
 
 use crate::model::{BootMs, Millis};
 
@@ -53,7 +53,7 @@ impl Pace {
         self.changed_meanwhile = true;
     }
 
-    /// `awaited` means that some run still lacks its name or its final state.
+    /// `took` is the time of one call. `awaited` means that some run still lacks its name or its final state.
     pub fn answered(&mut self, now: BootMs, took: Millis, succeeded: bool, awaited: bool) {
         let jitter = |time: Millis| Millis(time.0 * fastrand::i64(85..=115) / 100);
         if succeeded && (self.changed_meanwhile || !awaited) {

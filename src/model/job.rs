@@ -177,6 +177,9 @@ pub struct Hook {
     pub sluid: Option<String>,
 }
 
+/// A run in the collector's listing for a node: its id, its StartTime and its state.
+pub type ListedRun = (RawJobId, Option<UnixMs>, Option<State>);
+
 /// What Slurm says of a job when one node asks.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sighting {

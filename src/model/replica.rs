@@ -6,8 +6,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
 use super::{
-    Capacity, Device, Event, GpuUuid, Job, Millis, Peaks, Process, RawJobId, Record, RecordId,
-    SeriesKey, Site, Span, State, Uid, UnixMs, Uptime, Usage,
+    Capacity, Device, Event, GpuUuid, Job, ListedRun, Millis, Peaks, Process, Record, RecordId,
+    SeriesKey, Site, Span, Uid, UnixMs, Uptime, Usage,
 };
 
 /// How far the collector has a node's numbered changes.
@@ -148,6 +148,9 @@ pub struct Listing {
     /// When it was drained or set down.
     pub reason_since: Option<UnixMs>,
     /// The runs that may hold its GPUs, with their StartTime, in order.
-    pub runs: Vec<(RawJobId, Option<UnixMs>, Option<State>)>,
+    pub runs: Vec<ListedRun>,
+    /// Those that have ended and that Slurm still lists. An older collector does not send them.
+    #[serde(default)]
+    pub ended: Option<Vec<ListedRun>>,
     pub site: Option<Site>,
 }

@@ -170,3 +170,54 @@ fn the_gpus_of_a_job_by_scontrol_and_by_its_prolog() {
         }
     }
 }
+
+/// Job 1 was exclusive on both nodes and has ended. Job 2 is exclusive, job 3 has only a CPU, and
+/// job 4 has two GPUs. There was no slurmdbd, so no TRES counts them.
+#[test]
+fn exclusive_jobs_are_told_from_ordinary_ones_in_every_version() {
+    const FIELDS: [&str; 10] = [
+        "JobID",
+        "State",
+        "NodeList",
+        "NumNodes",
+        "OverSubscribe",
+        "Exclusive",
+        "Sluid",
+        "tres-alloc",
+        "tres-per-node",
+        "Name",
+    ];
+    for version in ["22.05.8", "24.11.5", "26.05.4"] {
+        let (request, output) = as_asked(&capture(version, "squeue-exclusive.txt"), &FIELDS);
+        let jobs = queue::read(&request, &mut output.as_bytes()).unwrap();
+        let counts: Vec<_> = jobs.iter().map(|job| (job.exclusive, job.job.gpus)).collect();
+        assert_eq!(
+            counts,
+            [(true, Some(2)), (true, None), (false, None), (false, Some(2))],
+            "{version}"
+        );
+        assert!(!jobs[2].may_hold_gpus(), "{version}");
+        assert_eq!(jobs[2].sluid.is_some(), version == "26.05.4");
+
+        let ended = capture(version, "scontrol-ended-job.txt");
+        assert_eq!(allocation::read_text(&ended, RawJobId(1), "dgx2"), Some(Allocation::Total(16)));
+    }
+}
+
+/// Job 5 has three GPUs on each node, and another job had the first two of dgx2.
+#[test]
+fn the_gpus_of_a_job_in_json() {
+    for version in ["24.11.5", "26.05.4"] {
+        let json = capture(version, "scontrol-job.json");
+        for (node, expected) in
+            [("dgx1", Some([0, 1, 2])), ("dgx2", Some([2, 3, 4])), ("dgx3", None)]
+        {
+            let expected = expected.map(|indices| indices.map(SlurmIndex).to_vec());
+            assert_eq!(
+                allocation::indices_in_json(&json, RawJobId(5), node),
+                expected,
+                "{version}"
+            );
+        }
+    }
+}

@@ -19,6 +19,7 @@ mod reservations;
 mod shipping;
 mod sightings;
 mod site;
+mod sluid;
 pub mod spool;
 mod text;
 mod unknown;
@@ -29,8 +30,9 @@ pub use nodes::{Model, SlurmNode, node_warnings, off_nodes};
 pub use overview::{LIVE_COMMAND, Overview};
 pub use queue::{QueueFilter, QueueJob};
 pub use shipping::Shipping;
-pub use sightings::Grants;
+pub use sightings::{Grants, Inquiry};
 pub use site::Hooks;
+pub use sluid::Sluid;
 pub use text::{memory_from_flag, state_from_flag, time_from_flag};
 
 #[cfg(test)]

@@ -8,6 +8,7 @@ use anyhow::Result;
 use super::client::{Client, Request, Row};
 use super::gres::{self, Gres};
 use super::{hostlist, text, unknown};
+use crate::exec::ExecError;
 use crate::model::{Job, JobId, Millis, Portion, RawJobId, State, UnixMs};
 
 /// A Slurm that lacks a field, as older ones lack `Exclusive` and `Sluid`, leaves it empty.
@@ -97,10 +98,9 @@ pub struct QueueJob {
     pub portion: Portion,
 }
 
-/// Each list that is not empty must match.
 #[derive(Clone, Debug, Default)]
 pub struct QueueFilter {
-    pub node: Option<String>,
+    /// Each of these is one small call. With none, the controller lists all its jobs.
     pub jobs: Vec<RawJobId>,
     /// `all` adds the jobs that ended in the last few minutes.
     pub states: Option<&'static str>,
@@ -185,26 +185,41 @@ pub(super) fn read(request: &Request, output: &mut dyn Read) -> Result<Vec<Arc<Q
     request.rows(output, |row| queue_job(row).map(Arc::new))
 }
 
-fn id_list(ids: &[RawJobId]) -> String {
-    // One unknown id is an error, but a list just leaves it out: hence the first twice.
-    let ids: Vec<String> = ids.iter().chain(ids.first()).map(RawJobId::to_string).collect();
-    format!("--jobs={}", ids.join(","))
+fn is_unknown_job(error: &anyhow::Error) -> bool {
+    matches!(
+        error.downcast_ref(),
+        Some(ExecError::Failed { message, .. }) if message.contains("Invalid job id specified")
+    )
 }
 
 impl Client {
+    /// A job that the controller does not know is left out.
     pub fn queue(&self, filter: &QueueFilter) -> Result<Vec<QueueJob>> {
-        let (node, jobs) =
-            (filter.node.as_ref().map(|node| format!("--nodelist={node}")), id_list(&filter.jobs));
-        let mut arguments = vec!["--all"];
-        arguments.extend(node.as_deref());
-        arguments.extend((!filter.jobs.is_empty()).then_some(jobs.as_str()));
-        arguments.extend(filter.states.into_iter().flat_map(|states| ["--states", states]));
-        self.send(&request(&arguments), |request, output| request.rows(output, queue_job))
+        let states = filter.states.map(|states| format!("--states={states}"));
+        let squeue = |which: &str| {
+            let arguments: Vec<&str> = [which].into_iter().chain(states.as_deref()).collect();
+            self.send(&request(&arguments), |request, output| request.rows(output, queue_job))
+        };
+        if filter.jobs.is_empty() {
+            return squeue("--all");
+        }
+        // Given several ids, squeue loads every job and filters them itself.
+        let mut jobs = Vec::new();
+        for id in &filter.jobs {
+            match squeue(&format!("--jobs={id}")) {
+                Ok(found) => jobs.extend(found),
+                Err(error) if is_unknown_job(&error) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(jobs)
     }
 
     /// Every run that slurmdbd has of these ids.
     pub(super) fn archive(&self, ids: &[RawJobId]) -> Result<Vec<QueueJob>> {
-        let arguments = ["--allusers", "--allocations", "--duplicates", &id_list(ids)];
+        let ids: Vec<String> = ids.iter().map(RawJobId::to_string).collect();
+        let jobs = format!("--jobs={}", ids.join(","));
+        let arguments = ["--allusers", "--allocations", "--duplicates", &jobs];
         let request = Request::table("sacct", &arguments, &SACCT_FIELDS);
         self.send(&request, |request, output| request.rows(output, archived_job))
     }

@@ -1,75 +1,122 @@
 //! What Slurm says of the jobs on one node.
+//!
+//! Jobs are asked about one at a time, by id, which the controller answers from a hash table.
+//! `squeue --nodelist` would make it list every node and every job under its locks.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
 use super::allocation::Allocation;
 use super::{Client, QueueFilter, QueueJob};
-use crate::model::{Grant, Job, Portion, RawJobId, Sighting, UnixMs};
+use crate::model::{Grant, Job, Millis, Portion, RawJobId, Sighting, State, UnixMs};
 
-/// Each costs the controller three calls. The rest wait for the next round.
-const MAX_LOOKUPS: usize = 32;
-/// The most ids on one command line.
+/// A round asks about at most this many jobs by id, and starts no such call after this long.
+const MOST_JOBS_IN_A_ROUND: usize = 100;
+const LONGEST_ROUND: Duration = Duration::from_secs(3);
+const MOST_ALLOCATIONS_IN_A_ROUND: usize = 32;
+/// The Prolog of a younger job is probably on its way, and will say which GPUs it has.
+const PROLOG_DELAY: Millis = Millis::seconds(2);
+/// An allocation is forgotten when its job has not come up for this long.
+const ALLOCATION_KEPT: Duration = Duration::from_secs(3600);
+/// The most ids on one command line of sacct.
 const MAX_IDS: usize = 5000;
 
 /// The GPUs of jobs that no hook told of, kept so that each is asked for once.
 #[derive(Debug, Default)]
-pub struct Grants(HashMap<(RawJobId, Option<UnixMs>), Allocation>);
+pub struct Grants(HashMap<(RawJobId, Option<UnixMs>), (Allocation, Instant)>);
+
+/// One round of questions from a node.
+pub struct Inquiry<'a> {
+    pub node: &'a str,
+    /// The jobs to ask about, wherever they now are. The most urgent come first.
+    pub jobs: &'a [RawJobId],
+    /// Has the controller list all its jobs instead, which also finds the node's other jobs.
+    pub lists_all_jobs: bool,
+    /// The runs whose GPUs need not be asked for.
+    pub known: &'a [Job],
+}
+
+pub struct Sightings {
+    pub seen: Vec<Sighting>,
+    /// The jobs that are left for the next round. Nothing may be concluded about them.
+    pub postponed: BTreeSet<RawJobId>,
+    /// How long one call of squeue took, on average.
+    pub call_time: Duration,
+}
 
 impl Client {
-    /// The jobs on a node with so many GPUs, and those of `named` that have left it. The GPUs of a running job
-    /// are looked up unless it is one of `known`.
-    pub fn sightings(
-        &self,
-        (node, gpus): (&str, u32),
-        named: &[RawJobId],
-        known: &[Job],
-        grants: &mut Grants,
-    ) -> Result<Vec<Sighting>> {
-        let mut jobs = self.queue(&QueueFilter {
-            node: Some(node.to_owned()),
-            states: Some("all"),
-            ..QueueFilter::default()
-        })?;
-        let left: Vec<RawJobId> = named
-            .iter()
-            .copied()
-            .filter(|id| jobs.iter().all(|job| job.job.raw_id != *id))
-            .collect();
-        for ids in left.chunks(MAX_IDS) {
-            let more = self.queue(&QueueFilter {
-                jobs: ids.to_vec(),
-                states: Some("all"),
-                ..QueueFilter::default()
-            })?;
-            jobs.extend(more.into_iter().filter(|job| ids.contains(&job.job.raw_id)));
-        }
+    pub fn sightings(&self, inquiry: &Inquiry, grants: &mut Grants) -> Result<Sightings> {
+        let began = Instant::now();
+        let mut postponed = BTreeSet::new();
+        let (jobs, calls) = if inquiry.lists_all_jobs {
+            (self.jobs_from_listing(inquiry)?, 1)
+        } else {
+            let jobs = self.jobs_by_id(inquiry.jobs, &mut postponed)?;
+            (jobs, inquiry.jobs.len().saturating_sub(postponed.len()))
+        };
+        let call_time = began.elapsed() / calls.max(1) as u32;
 
-        let key = |job: &QueueJob| (job.job.raw_id, job.job.slurm_start);
-        grants.0.retain(|cached, _| jobs.iter().any(|job| key(job) == *cached));
-        let unknown = jobs.iter().filter(|job| {
-            let is_worth_asking = match job.job.state {
-                Some(state) if state.is_active() => job.may_hold_gpus(),
-                Some(state) if state.is_final() => gpus > 0 && job.may_hold_uncounted_gpus(),
-                _ => false,
+        grants.0.retain(|_, (_, last_used)| last_used.elapsed() < ALLOCATION_KEPT);
+        let mut seen = Vec::new();
+        let mut allocations_asked = 0;
+        let mut scontrol_works = true;
+        for job in jobs {
+            let key = (job.job.raw_id, job.job.slurm_start);
+            if scontrol_works && !grants.0.contains_key(&key) && needs_allocation(&job, inquiry) {
+                let is_running = job.job.state.is_some_and(State::is_active);
+                let is_young =
+                    is_running && job.elapsed.is_some_and(|elapsed| elapsed < PROLOG_DELAY);
+                if is_young || allocations_asked == MOST_ALLOCATIONS_IN_A_ROUND {
+                    postponed.insert(job.job.raw_id);
+                    continue;
+                }
+                allocations_asked += 1;
+                match self.allocation(&job, inquiry.node) {
+                    Ok(allocation) => {
+                        grants.0.insert(key, (allocation, Instant::now()));
+                    }
+                    // The count from squeue stands in until a later round.
+                    Err(_) => scontrol_works = false,
+                }
+            }
+            let allocation = match grants.0.get_mut(&key) {
+                Some((allocation, last_used)) => {
+                    *last_used = Instant::now();
+                    &*allocation
+                }
+                None => &Allocation::Unknown,
             };
-            is_worth_asking
-                && job.nodes.iter().any(|each| each == node)
-                && !grants.0.contains_key(&key(job))
-                && !known.iter().any(|each| each.may_be(&job.job))
-        });
-        for job in unknown.take(MAX_LOOKUPS).collect::<Vec<&QueueJob>>() {
-            let Ok(allocation) = self.allocation(job, node) else { break };
-            grants.0.insert(key(job), allocation);
+            seen.push(sighting(job, inquiry.node, allocation));
         }
-        Ok(jobs
-            .into_iter()
-            .map(|job| {
-                let allocation = grants.0.get(&key(&job)).unwrap_or(&Allocation::Unknown);
-                sighting(job, node, allocation)
-            })
-            .collect())
+        Ok(Sightings { seen, postponed, call_time })
+    }
+
+    fn jobs_from_listing(&self, inquiry: &Inquiry) -> Result<Vec<QueueJob>> {
+        let named: BTreeSet<&RawJobId> = inquiry.jobs.iter().collect();
+        let mut jobs = self.queue(&QueueFilter { jobs: Vec::new(), states: Some("all") })?;
+        jobs.retain(|job| is_on(job, inquiry.node) || named.contains(&job.job.raw_id));
+        Ok(jobs)
+    }
+
+    fn jobs_by_id(
+        &self,
+        ids: &[RawJobId],
+        postponed: &mut BTreeSet<RawJobId>,
+    ) -> Result<Vec<QueueJob>> {
+        let began = Instant::now();
+        let mut jobs = Vec::new();
+        for (position, id) in ids.iter().enumerate() {
+            if position >= MOST_JOBS_IN_A_ROUND || began.elapsed() > LONGEST_ROUND {
+                postponed.extend(&ids[position..]);
+                break;
+            }
+            let found = self.queue(&QueueFilter { jobs: vec![*id], states: Some("all") })?;
+            // The id of an array or of a heterogeneous job brings its other parts too.
+            jobs.extend(found.into_iter().filter(|job| job.job.raw_id == *id));
+        }
+        Ok(jobs)
     }
 
     /// The runs of these ids that slurmdbd has for a node.
@@ -85,6 +132,22 @@ impl Client {
         }
         Ok(runs)
     }
+}
+
+fn is_on(job: &QueueJob, node: &str) -> bool {
+    job.nodes.iter().any(|each| each == node)
+}
+
+/// Slurm says which GPUs a running job has, and how many an ended one had.
+fn needs_allocation(job: &QueueJob, inquiry: &Inquiry) -> bool {
+    let can_tell_more = match job.job.state {
+        Some(state) if state.is_active() => job.may_hold_gpus(),
+        Some(state) if state.is_final() => job.may_hold_uncounted_gpus(),
+        _ => false,
+    };
+    can_tell_more
+        && is_on(job, inquiry.node)
+        && !inquiry.known.iter().any(|known| known.may_be(&job.job))
 }
 
 fn sighting(mut queued: QueueJob, node: &str, allocation: &Allocation) -> Sighting {
@@ -108,7 +171,7 @@ fn sighting(mut queued: QueueJob, node: &str, allocation: &Allocation) -> Sighti
         Allocation::Total(_) | Allocation::Unknown => vec![Grant::default(); count],
     };
     Sighting {
-        here: queued.nodes.iter().any(|each| each == node),
+        here: is_on(&queued, node),
         job: queued.job,
         grants,
         portion: queued.portion,

@@ -1,5 +1,6 @@
 //! The recording loop: decides when to poll, to ask Slurm and to commit.
 
+mod agenda;
 mod health;
 mod reconcile;
 mod surroundings;
@@ -12,6 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use tokio::sync::watch;
 
+use self::agenda::Agenda;
 use super::asker::{Answer, Question};
 use super::containers::{self, Surveyed};
 use super::inbox::{Inbox, Letter};
@@ -93,6 +95,7 @@ pub struct Engine {
     edge: bool,
     questions: Sender<Question>,
     pace: Pace,
+    agenda: Agenda,
     /// It waits for the hooks that came before it.
     answer: Option<Box<Answer>>,
     conf: Conf,
@@ -160,6 +163,7 @@ impl Engine {
             edge: false,
             questions: surroundings.questions,
             pace: Pace::new(config.slurm.interval, clock.boot()),
+            agenda: Agenda::new(config.slurm.interval),
             answer: None,
             conf,
             site: None,

@@ -4,40 +4,62 @@ use std::collections::BTreeSet;
 
 use super::{Engine, LAG};
 use crate::accounting::track::{Follow, Track};
-use crate::daemon::asker::{Answer, Question};
+use crate::daemon::asker::{Answer, Question, Search};
 use crate::daemon::link::Link;
-use crate::model::{Ack, RawJobId, Site, Stamp, UnixMs};
+use crate::model::{Ack, BootMs, Listing, RawJobId, Site, Stamp, UnixMs};
 
 impl Engine {
     pub(super) fn load_gres(&mut self) {
         self.recorder.set_gres(self.conf.gres(&self.recorder.stream.node, self.listed.as_ref()));
     }
 
+    fn has_listing(&self) -> bool {
+        self.link.as_ref().is_some_and(Link::has_listing)
+    }
+
+    /// Only a daemon with no collector to do it for the cluster has Slurm list all its jobs.
+    fn search(&self, now: BootMs) -> Search {
+        if self.link.as_ref().is_none_or(Link::omits_ended_jobs) {
+            if self.agenda.may_list_all(now) { Search::AllJobs } else { Search::Nothing }
+        } else if self.has_listing() {
+            Search::Nothing
+        } else {
+            Search::Processes
+        }
+    }
+
     pub(super) fn ask(&mut self) {
-        if self.pace.next().is_none_or(|at| at > self.clock.boot()) {
+        let now = self.clock.boot();
+        if self.pace.next().is_none_or(|at| at > now) {
             return;
         }
         let tracks = || self.recorder.tracker.tracks();
-        let ids = |wanted: fn(Follow) -> bool| -> Vec<RawJobId> {
-            let ids: BTreeSet<RawJobId> = tracks()
-                .filter(|track| wanted(track.follow))
-                .map(|track| track.job.raw_id)
-                .collect();
-            ids.into_iter().collect()
+        let ids = |wanted: fn(Follow) -> bool| -> BTreeSet<RawJobId> {
+            tracks().filter(|track| wanted(track.follow)).map(|track| track.job.raw_id).collect()
+        };
+        self.agenda.explain(tracks());
+        let search = self.search(now);
+        let mut followed = self.agenda.due(tracks(), self.has_listing(), now);
+        if search == Search::AllJobs {
+            // The one listing answers for every job, whether it is due or not.
+            let mut all = ids(|follow| follow == Follow::Controller);
+            all.extend(followed);
+            followed = all.into_iter().collect();
+        }
+        let lost = match self.site {
+            Some(_) => ids(|follow| matches!(follow, Follow::Archive { .. })),
+            None => BTreeSet::new(),
         };
         let question = Question {
             node: self.recorder.stream.node.clone(),
-            gpus: self.recorder.slurm_gpus(),
-            wants_state: !self.link.as_ref().is_some_and(Link::has_listing),
-            followed: ids(|follow| follow == Follow::Controller),
+            wants_state: !self.has_listing(),
+            followed,
+            search,
             known: tracks()
-                .filter(|track| track.is_open() && track.knows_indices())
+                .filter(|track| track.knows_indices())
                 .map(|track| track.job.clone())
                 .collect(),
-            lost: self
-                .site
-                .map(|_| ids(|follow| matches!(follow, Follow::Archive { .. })))
-                .unwrap_or_default(),
+            lost: lost.into_iter().collect(),
             has_archive: self.site.is_some_and(|site| site.has_archive),
         };
         self.pace.asked();
@@ -68,14 +90,13 @@ impl Engine {
             .for_each(|reason| tracing::warn!("the collector has set a row aside: {reason:?}"));
         self.recorder.acked = ack.cursor.as_ref().map_or(0, |cursor| cursor.seq);
         let now = self.clock.both();
-        let changed = self.link.get_or_insert_default().answered(&ack, heard);
+        self.link.get_or_insert_default().answered(&ack, heard);
         let mut must_ask = self.recorder.continue_from(ack.floor);
+        if must_ask {
+            self.agenda.start_over();
+        }
         if let Some(listing) = ack.listing {
-            let open = self.recorder.tracker.tracks().filter(|track| track.is_open());
-            let open: Vec<_> = open
-                .map(|track| (track.job.raw_id, track.job.slurm_start, track.job.state))
-                .collect();
-            must_ask |= changed && open != listing.runs;
+            must_ask |= self.take_listed_runs(&listing, now.boot);
             self.take_state(
                 listing.available,
                 listing.reason_since,
@@ -90,14 +111,35 @@ impl Engine {
         }
     }
 
+    /// Returns true if there is now something to ask Slurm about.
+    fn take_listed_runs(&mut self, listing: &Listing, now: BootMs) -> bool {
+        let runs = listing.runs.iter().chain(listing.ended.iter().flatten()).copied().collect();
+        for id in self.agenda.take_listing(runs, now) {
+            self.recorder.recall(id);
+        }
+        let tracker = &self.recorder.tracker;
+        self.agenda.explain(tracker.tracks());
+        let may_have_missed_jobs = listing.ended.is_none() && !self.agenda.has_listed_all();
+        may_have_missed_jobs || !self.agenda.due(tracker.tracks(), true, now).is_empty()
+    }
+
     pub(super) fn take_answer(&mut self, answer: Answer) {
         let asked = self.recorder.timebase.stamp(answer.asked);
         self.slurm_problem = answer.sightings.as_ref().err().map(|error| {
             format!("Slurm cannot be asked, so names and final states may be missing: {error:#}")
         });
         if let Ok(sightings) = &answer.sightings {
-            sightings.iter().for_each(|sighting| self.recorder.recall(sighting.job.raw_id));
-            self.recorder.tracker.controller(&answer.question.followed, sightings, asked);
+            let followed = &answer.question.followed;
+            let seen = sightings.iter().map(|sighting| sighting.job.raw_id);
+            seen.chain(followed.iter().copied()).for_each(|id| self.recorder.recall(id));
+            self.recorder.tracker.controller(followed, sightings, asked);
+            self.agenda.answered(followed, answer.postponed, answer.asked.boot);
+            if answer.question.search == Search::AllJobs {
+                self.agenda.listed_all(answer.asked.boot);
+            }
+            if self.agenda.has_backlog() {
+                self.pace.changed(self.clock.boot());
+            }
         }
         self.recorder.tracker.archive(&answer.question.lost, answer.archived.as_deref(), asked);
         if let Some(node) = answer.node {
@@ -107,12 +149,7 @@ impl Engine {
             }
         }
         let awaited = self.recorder.tracker.tracks().any(Track::is_awaited);
-        self.pace.answered(
-            self.clock.boot(),
-            answer.answered - answer.asked.boot,
-            answer.sightings.is_ok(),
-            awaited,
-        );
+        self.pace.answered(self.clock.boot(), answer.call_time, answer.sightings.is_ok(), awaited);
 
         // A run that Slurm has closed is booked to its end before anyone sees it so.
         let unread =

@@ -160,10 +160,6 @@ impl Recorder {
         !self.inventory.devices.is_empty() || self.tracker.has_tracked()
     }
 
-    pub fn slurm_gpus(&self) -> u32 {
-        self.gres.gpus.len() as u32
-    }
-
     fn map(&self, mig_interleaved: bool) -> GpuMap<'_> {
         GpuMap {
             inventory: &self.inventory,
