@@ -21,6 +21,8 @@ use crate::slurm::conf::Conf;
 use crate::slurm::{Client, Hooks};
 
 const DEADLINE: Duration = Duration::from_secs(5);
+/// A live view gives up on the daemon within a second, but on a busy node a slow answer is no fault.
+const DAEMON_DEADLINE: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -47,8 +49,7 @@ struct Doctor<'a> {
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
-    // A live view gives up on the daemon within a second, but a slow answer is no fault.
-    let daemon = ask_within(config, &GpusQuestion { scope: None }, DEADLINE)
+    let daemon = ask_within(config, &GpusQuestion { scope: None }, DAEMON_DEADLINE)
         .map(|mut reply| reply.answer.pop());
     let conf = Conf::of(&config.slurm).unwrap_or_default();
     let name = flags::slurm_node(config, &conf)?;

@@ -22,7 +22,10 @@ impl Doctor<'_> {
         if let Err(error) = &self.hooks {
             bail!("{error:#}. Check that slurmctld runs, and `bin_dir` under [slurm]");
         }
-        Conf::of(&self.config.slurm)?;
+        // The daemon reads these files as root. Other users need not be able to.
+        if flags::caller() == Uid::ROOT {
+            Conf::of(&self.config.slurm)?;
+        }
         self.told("slurm", "")
             .context("the daemon may lack your PATH; see `bin_dir` under [slurm]")?;
         Ok(Some("the controller answers".to_owned()))

@@ -186,7 +186,7 @@ fn reconfigure_steps(path: &Path, shipping: &Shipping) -> Vec<String> {
             "Unless {folder} is shared, do the same on the controller and on EVERY node,\nwith GPUs or not: Slurm drains a node that lacks the scripts."
         ),
         Shipping::Ships => format!(
-            "The controller sends the scripts to its configless nodes. Unless {folder} is shared, do the same\non each backup controller, and on each node that has a slurm.conf of its own."
+            "The controller sends the scripts to its configless nodes. Each backup controller, and each node\nthat is NOT configless, needs them beside its own slurm.conf: unless that is in a shared {folder},\ndo the same there. Slurm drains a node that lacks the scripts."
         ),
         Shipping::Impossible(_) => format!(
             "Copy sgpu-prolog and sgpu-epilog from {folder} to the same folder on EVERY node,\nwith GPUs or not: Slurm drains a node that lacks the scripts."
@@ -199,8 +199,10 @@ fn reconfigure_steps(path: &Path, shipping: &Shipping) -> Vec<String> {
 fn ensure_only_root_can_change(program: &Path) -> Result<()> {
     for path in program.ancestors() {
         let Ok(file) = path.metadata() else { continue };
-        // A sticky folder, such as /tmp, lets nobody replace another's file.
-        let is_open = file.mode() & 0o002 != 0 && file.mode() & 0o1000 == 0;
+        // A sticky folder, such as /tmp, lets nobody replace another's file. But the scripts search
+        // the program's own folder, and on a node where the program is missing anyone could add it.
+        let is_protected = file.mode() & 0o1000 != 0 && Some(path) != program.parent();
+        let is_open = file.mode() & 0o002 != 0 && !is_protected;
         ensure!(
             file.uid() == 0 && !is_open,
             "root will run this program for every job, and others can change {}: install it in /usr/local/bin, and run that one",

@@ -48,11 +48,14 @@ fn the_doctor_names_each_fault_of_a_node() {
     script_gpus(&rig.run_file("dgx1", "gpus/state"), "fault 3 hang=1");
     finds(&rig, "dgx1", "driver", "GPU 3");
     program(&rig.path("sgpu-hook"), "exit 0\nsgpu hook prolog");
-    [(); 3].iter().for_each(|()| drop(rig.submit("alice", "-w dgx1 --gres=gpu:1", "sleep 1")));
+    // They go on running, since with no hook the daemon may miss a short job altogether.
+    let unannounced =
+        [(); 3].map(|()| rig.submit("alice", "-w dgx1 --gres=gpu:1", "sleep 600")).join(",");
     finds(&rig, "dgx1", "hooks_firing", "no Prolog told");
+    rig.slurm(&format!("scancel {}", unannounced.replace(',', " ")));
+    rig.await_state(&unannounced, "CANCELLED");
     program(&rig.path("sgpu-hook"), "true");
     finds(&rig, "dgx1", "hooks_wired", "does not call sgpu");
-    rig.await_state("5", "COMPLETED");
     fs::remove_file(rig.path("sgpu-hook")).unwrap();
     finds(&rig, "dgx1", "hooks_wired", "will drain this node");
     let conf = fs::read_to_string(rig.path("rig/slurm.conf")).unwrap();

@@ -138,6 +138,23 @@ fn scripts_keep_their_whole_path_while_a_slurmd_may_be_too_old() {
     says(&conf(&rig), &[&format!("\nProlog={}\n", rig.path("rig/sgpu-prolog").display())]);
 }
 
+#[test]
+fn a_configless_node_of_an_old_slurm_is_told_to_copy_a_script_that_it_lacks() {
+    let rig = Rig::up(&[CONFIGLESS, SITES_HOOKS[0], SITES_HOOKS[1]]);
+    let real = rig.path("rig/bin/squeue");
+    let version = format!("{} \"$@\" | sed -E 's/^(slurm[^ ]*) .*/\\1 23.02.7/'", real.display());
+    program(&rig.path("squeue"), &version);
+    says(&rig.sgpu("head", "root", "setup --apply").ok().err, &["only from 23.11 on"]);
+    reconfigure(&rig, "/sgpu-prolog");
+    let _slurmd = make_configless(&rig);
+    assert!(!run(&mut without_conf(&rig, "sgpu setup")).ok().err.contains("controller"));
+
+    fs::remove_file(rig.path("rig/sgpu-epilog")).unwrap();
+    let words = ["will drain this node", "sgpu-epilog from the controller"];
+    says(&run(&mut without_conf(&rig, "sgpu setup")).ok().err, &words);
+    says(&check(&run(&mut without_conf(&rig, "sgpu doctor --json")), "hooks_wired").1, &words);
+}
+
 /// Runs setup with a slurm.conf and no cluster. Gives the text that the file then has.
 fn set_up_with(text: &str, path: &str) -> (Ran, String) {
     let node = Node::new("gpu 0-1", "");
@@ -160,6 +177,17 @@ fn a_relative_prolog_that_would_have_to_be_chained_is_refused() {
     let (ran, after) = set_up_with(before, folder.path().to_str().unwrap());
     ran.fails(1, &["Prolog has a relative path", "give its whole path"]);
     assert_eq!(after, before);
+}
+
+#[test]
+fn a_program_in_a_folder_that_anyone_can_write_to_is_not_wired() {
+    let rig = Rig::up(&SITES_HOOKS);
+    let before = conf(&rig);
+    succeed(Command::new("install").arg("-Dt").arg(rig.path("open")).arg(&*SGPU));
+    fs::set_permissions(rig.path("open"), fs::Permissions::from_mode(0o1777)).unwrap();
+    let mut setup = rig.command("head", "root", &["open/sgpu", "setup", "--apply"]);
+    run(&mut setup).fails(1, &["others can change", "/usr/local/bin"]);
+    assert_eq!(conf(&rig), before);
 }
 
 #[test]
