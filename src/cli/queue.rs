@@ -140,7 +140,7 @@ fn block(
     let nodes = shown.into_iter().map(|node| NodeLine {
         cluster: name.clone(),
         status: reports.remove(&node.name).flatten(),
-        node: node.clone(),
+        node: node.outside_of(&slurm.reservations, now),
     });
     Block { nodes: nodes.collect(), cluster: name, jobs, hides_jobs, has_slurm }
 }

@@ -52,27 +52,34 @@ impl Client {
                 })?,
             });
         }
+        if !to_submit {
+            // It is sent only if a node turns out to be reserved.
+            requests.push(reservations::request());
+        }
         for request in &mut requests {
             request
                 .arguments
                 .splice(..0, cluster.map(|cluster| format!("--clusters={}", cluster.name)));
         }
+        let ask_reservations = || self.send(&requests[2], reservations::read);
         std::thread::scope(|threads| {
             let nodes = threads.spawn(|| self.send(&requests[1], nodes::read));
-            let reservations = requests
-                .get(2)
-                .map(|request| threads.spawn(|| self.send(request, reservations::read)));
+            let reservations = to_submit.then(|| threads.spawn(ask_reservations));
             let kept_nodes = requests
                 .get(3)
                 .map(|request| threads.spawn(|| self.send(request, exclusive::read)));
             let jobs = self.send(&requests[0], queue::read)?;
-            Ok(Overview {
-                jobs,
-                nodes: exec::joined(nodes)?,
-                reservations: reservations.map_or(Ok(Vec::new()), exec::joined)?,
-                kept_nodes: kept_nodes.map_or(Ok(BTreeMap::new()), exec::joined)?,
-                live: None,
-            })
+            let nodes = exec::joined(nodes)?;
+            let reservations = match reservations {
+                Some(asking) => exec::joined(asking)?,
+                // Without an answer, a reserved node simply counts as wholly reserved.
+                None if nodes.iter().any(|node| node.only_reserved) => {
+                    ask_reservations().unwrap_or_default()
+                }
+                None => Vec::new(),
+            };
+            let kept_nodes = kept_nodes.map_or(Ok(BTreeMap::new()), exec::joined)?;
+            Ok(Overview { jobs, nodes, reservations, kept_nodes, live: None })
         })
     }
 

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::client::Request;
 use super::{SlurmNode, gres, hostlist, text};
-use crate::model::Span;
+use crate::model::{Span, UnixMs};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Reservation {
@@ -36,6 +36,31 @@ impl Reservation {
     pub fn part_of(&self, node: &SlurmNode) -> Option<Part> {
         let cpus = self.cpus_by_node.get(&node.name).copied().or(self.cpus)?;
         (cpus < node.cpus?).then_some(Part { cpus, gpus: self.gpus })
+    }
+}
+
+impl SlurmNode {
+    /// The node as those outside its reservations find it. Slurm calls a node reserved even if only
+    /// some of its cores are, and its other cores and its GPUs are then still free.
+    pub fn outside_of(&self, reservations: &[Reservation], now: UnixMs) -> Self {
+        let mut node = self.clone();
+        if !self.only_reserved {
+            return node;
+        }
+        let is_active =
+            |each: &&Reservation| each.span.contains(now) && each.nodes.contains(&self.name);
+        let parts: Option<Vec<Part>> =
+            reservations.iter().filter(is_active).map(|each| each.part_of(self)).collect();
+        if let Some(parts) = parts
+            && !parts.is_empty()
+            && parts.iter().all(|part| part.gpus == 0)
+        {
+            let reserved: u32 = parts.iter().map(|part| part.cpus).sum();
+            node.cpus = self.cpus.map(|all| all.saturating_sub(reserved));
+            node.available = true;
+            node.only_reserved = false;
+        }
+        node
     }
 }
 

@@ -35,6 +35,9 @@ fn free_knows_who_may_share_a_node() {
     assert_eq!(offered(&free("bob", "")), ["dgx1", "dgx2"]);
 
     rig.slurm("scontrol create reservation ReservationName=two start=now duration=300 nodes=dgx2 corecnt=2 users=bob");
+    wait_until("the reservation", || rig.slurm("sinfo -h -n dgx2 -o %T").contains("reserved"));
+    let node = rig.sgpu("head", "alice", "-w dgx2 --json").json()["nodes"][0].take();
+    assert_eq!([&node["gpus_free"], &node["cpus_free"]], [8, 62]);
     let beside = free("alice", "--gpus 8 --cpus 62");
     assert_eq!(beside["starts_now"], true, "{beside:#}");
     assert_eq!(beside["places"][0]["cpus_free"], 62);
@@ -96,20 +99,34 @@ fn a_node_that_is_powered_down_is_not_missed_and_is_offered_last() {
     rig.slurm("scontrol reconfigure");
     wait_until("the cloud node", || rig.slurm("sinfo -hN -p main -o %T") == "idle~\nidle\nidle\n");
     // It waits for a list of nodes that never reported, which cloud1 must not be on.
-    let (_collector, [_dgx1, dgx2]) = cluster(&rig, "");
+    let (_collector, daemons) = cluster(&rig, "");
     let warnings = || rig.sgpu("head", "alice", "history").ok().err;
     assert!(!warnings().contains("cloud1"));
     let free = rig.sgpu("head", "alice", "free --json").json();
     assert_eq!(offered(&free), ["dgx1", "dgx2", "cloud1"]);
     assert_eq!(each(&free["places"], "needs_boot"), json!([false, false, true]));
 
-    dgx2.stop(Signal::SIGTERM);
-    wait_until("dgx2 to be missed", || warnings().contains("lacks records from dgx2"));
+    rig.running(
+        "head",
+        &rig.submit("alice", "-w dgx1 --gres=gpu:1 --no-requeue", "sleep 600"),
+        1.0,
+    );
+    for daemon in daemons {
+        daemon.stop(Signal::SIGTERM);
+    }
+    wait_until("both to be missed", || warnings().contains("lacks records from dgx[1-2]"));
     rig.sgpu("head", "root", "doctor").fails(1, &["collector"]);
+    // The end of dgx1's job never reached the collector, so only dgx2 is excused.
+    rig.slurm("scontrol update node=dgx1 state=power_down_force reason=test");
+    wait_until("dgx1 to be off", || rig.slurm("sinfo -h -n dgx1 -o %T").contains(['~', '%']));
     rig.slurm("scontrol update node=dgx2 state=power_down");
-    wait_until("dgx2 to be excused", || !warnings().contains("dgx2"));
+    wait_until("dgx2 to be excused", || !warnings().contains("dgx[1-2]"));
+    let lacking = rig.sgpu("head", "alice", "--json").json()["lacking_nodes"].take();
+    assert_eq!(each(&lacking, "name"), json!(["dgx1"]));
+
+    let _dgx1 = rig.daemon("dgx1");
+    wait_until("dgx1's records", || !warnings().contains("lacks records"));
     rig.sgpu("head", "root", "doctor").ok();
-    assert_eq!(rig.sgpu("head", "alice", "--json").json()["lacking_nodes"], json!([]));
 }
 
 #[test]
