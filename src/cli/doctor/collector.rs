@@ -5,6 +5,7 @@ use anyhow::Context;
 use super::{DEADLINE, Doctor, Outcome};
 use crate::api::client::Collector;
 use crate::api::identity::Identity;
+use crate::api::service::REJECTED_ADVICE;
 use crate::api::{LiveQuestion, Question, Reply};
 use crate::model::Scope;
 use crate::{exec, listen};
@@ -57,8 +58,15 @@ impl Doctor<'_> {
             exec::wait(collector.post(LiveQuestion::ROUTE, &question, None, DEADLINE)).context(
                 "check `url` under [collector], and `systemctl status sgpu-collector` there",
             )?;
+        let is_collectors_host = settings.listen.is_some() && !self.is_node;
+        if is_collectors_host
+            && let Some(warning) =
+                reply.warnings.iter().find(|text| text.ends_with(REJECTED_ADVICE))
+        {
+            anyhow::bail!("{warning}");
+        }
         let lacking = crate::output::lacking(&reply.coverage, self.config.timezone)
-            .filter(|_| settings.listen.is_some() && !self.is_node);
+            .filter(|_| is_collectors_host);
         lacking.map_or(Ok(()), |lacking| {
             Err(anyhow::anyhow!("{lacking}: run `sgpu doctor` there, or `sgpu admin retire` them"))
         })?;

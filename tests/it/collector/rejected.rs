@@ -23,6 +23,7 @@ fn list_retry_and_delete(head: &Head, run_sql: impl Fn(&str), refuse: &str, acce
     let totals = || head.host.sgpu(&["report", "--since", "yesterday", "--json"]);
     says(&totals().err, &["set aside", "sgpu admin rejected"]);
     assert_eq!(number(&totals().json()["total"]["gpu_seconds"]), 0.0);
+    says(&head.host.sgpu(&["doctor"]).out, &["FAULT collector", "sgpu admin rejected"]);
     says(&rejected(&[]).ok().out, &["REASON", "n1", "quarter"]);
     says(&rejected(&["--csv"]).ok().out, &["id,time,cluster,node,kind,raw_id,reason\n", "closed"]);
     rejected(&["retry", "--all"]).fails(1, &["could not be stored"]);
