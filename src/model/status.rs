@@ -16,6 +16,9 @@ pub struct Site {
     pub has_archive: bool,
     /// The Prolog runs on every node as a job starts.
     pub prolog_at_start: bool,
+    /// The year and month of the controller's release. No node's is newer.
+    #[serde(default)]
+    pub release: Option<(u32, u32)>,
 }
 
 /// What a node's daemon saw last.

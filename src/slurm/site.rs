@@ -60,7 +60,8 @@ impl Client {
             let own = archive.as_deref().and_then(|text| text.split_once("SlurmDBD configuration"));
             private = own.and_then(|(_, text)| values(text, "PrivateData").map(hides_jobs).max());
         }
-        Ok(Site { private, has_archive, prolog_at_start: prolog_at_start(&config) })
+        let release = values(&config, "SLURM_VERSION").find_map(release);
+        Ok(Site { private, has_archive, prolog_at_start: prolog_at_start(&config), release })
     }
 
     /// The year and month of the release.

@@ -72,6 +72,8 @@ impl Engine {
                 "slurm.conf lacks PrologFlags=Alloc, so some runs are noticed late and timed only to the second"
             );
         }
+        // The node's own Slurm is asked for its version only at the start, and may not have answered.
+        self.mig_interleaved |= site.release.is_some_and(|release| release < (23, 2));
         self.site = Some(site);
     }
 

@@ -92,3 +92,19 @@ fn mig_instances_are_told_by_uuid_and_booked_by_their_slices() {
     assert_eq!(whole(&rig.ended("dgx1", &jobs[2])["utilization_percent"]), 90);
     rig.report("dgx1");
 }
+
+#[test]
+fn an_old_slurms_numbering_is_learnt_from_the_controller_if_squeue_failed_at_the_start() {
+    let cards = "gpu 0-2\nmig 0 0 uuid=MIG-a\ngpu 1 uuid=GPU-first\ngpu 2 uuid=GPU-second";
+    let node = Node::new(cards, "node = 'n1'");
+    fs::write(node.path("slurm.conf"), "ClusterName=lab\nNodeName=n1 Gres=gpu:3\n").unwrap();
+    fs::write(node.path("gres.conf"), "AutoDetect=nvml\n").unwrap();
+    fs::write(node.path("draft"), "#!/bin/sh\necho 'SLURM_VERSION = 22.05.8'\n").unwrap();
+    succeed(
+        std::process::Command::new("install").arg(node.path("draft")).arg(node.path("scontrol")),
+    );
+    let daemon = node.start();
+    wait_until("the controller's settings", || daemon.log().contains("PrologFlags"));
+    // Before 23.02 the MIG instance is Slurm's GPU 0. Later it comes after the whole cards.
+    assert_eq!(node.hold(1, "1", 0.5)["devices"][0]["uuid"], "GPU-first");
+}
