@@ -110,11 +110,12 @@ impl Mailer {
         Ok(exec::feed(command, letter.content.clone(), DEADLINE).map(drop)?)
     }
 
+    pub fn uses_smtp(&self) -> bool {
+        self.smtp.is_some()
+    }
+
     /// sendmail exits with 0 as soon as a mail is in its queue, even if it can never deliver it.
     pub fn look_in_queue(&self, recipient: &str) -> Result<Queue> {
-        if self.smtp.is_some() {
-            return Ok(Queue::NotUsed);
-        }
         let mut command = std::process::Command::new(&self.sendmail);
         command.arg("-bp");
         match exec::run(command, DEADLINE) {

@@ -59,5 +59,10 @@ fn send(settings: &config::Mail, request: &TestMail) -> Result<TestMailOutcome> 
         let letter = mailer.write(&to, &format!("sgpu test mail from {host}"), &text, &[])?;
         mailer.send(&letter).context("the test mail was not accepted")?;
     }
-    Ok(TestMailOutcome { host, queue: mailer.look_in_queue(to.email.as_ref())? })
+    let queue = if mailer.uses_smtp() {
+        Queue::NotUsed
+    } else {
+        mailer.look_in_queue(to.email.as_ref())?
+    };
+    Ok(TestMailOutcome { host, queue })
 }

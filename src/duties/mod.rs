@@ -36,6 +36,7 @@ struct Scheduler {
     next_exemption_check: BootMs,
     /// What was last logged of exemptions that match nobody.
     unmatched_exemptions: Vec<String>,
+    postponed: idle::Postponed,
     faults: Faults,
 }
 
@@ -51,6 +52,7 @@ struct Duties<'a> {
     /// When the service started.
     started: BootMs,
     turn_began: Clocks,
+    postponed: &'a idle::Postponed,
 }
 
 /// The last error of each duty, so that a lasting one is logged once.
@@ -97,6 +99,7 @@ pub fn start(
         next_exemption_check: clock::boot(),
         unmatched_exemptions: Vec::new(),
         next_idle_round: clock::boot(),
+        postponed: idle::Postponed::default(),
         faults: Faults::default(),
     };
     std::thread::Builder::new().name("duties".to_owned()).spawn(move || scheduler.run())?;
@@ -136,6 +139,7 @@ impl Scheduler {
             health: self.health.as_ref(),
             cluster: self.cluster.as_ref(),
             started: self.started,
+            postponed: &self.postponed,
             turn_began: Clocks { wall, boot: clock::boot() },
         };
         self.faults.note("make the scheduled report", duties.make_reports());

@@ -19,21 +19,32 @@ impl Duties<'_> {
 
     /// Gives the reason if the mail does not count as sent yet.
     fn send_one(&self, id: LetterId, letter: &Letter) -> Result<Option<String>> {
-        let is_new = !letter.content.is_empty();
-        if is_new {
-            if let Err(error) = self.mailer.send(letter) {
-                tracing::warn!("cannot mail {}, and will try again: {error:#}", letter.to);
-                return Ok(Some(format!("{error:#}")));
+        let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
+        let queued_on = letter.queued_on();
+        match &queued_on {
+            // Collectors that share a database can each see only their own host's queue.
+            Some(other) if *other != host => {
+                return Ok(Some(format!("it may still be in the mail queue on {other}")));
             }
-            self.store.note_handed_over(id)?;
+            Some(_) => {}
+            None => {
+                if let Err(error) = self.mailer.send(letter) {
+                    tracing::warn!("cannot mail {}, and will try again: {error:#}", letter.to);
+                    return Ok(Some(format!("{error:#}")));
+                }
+                if self.mailer.uses_smtp() {
+                    return Ok(None);
+                }
+                self.store.note_queued(id, &host)?;
+            }
         }
         let failure = match self.mailer.look_in_queue(&letter.to) {
-            Ok(Queue::NotUsed | Queue::Clear | Queue::CannotBeListed) => return Ok(None),
-            Ok(Queue::HoldsMail) => "it is still in this host's mail queue: see `mailq`".to_owned(),
+            Ok(Queue::HoldsMail) => format!("it is still in the mail queue on {host}: see `mailq`"),
+            Ok(_) => return Ok(None),
             Err(error) => format!("{error:#}"),
         };
-        // Every mail is in the queue for a moment.
-        if !is_new {
+        // Every mail is in the queue for a moment, so the first look is not logged.
+        if queued_on.is_some() {
             tracing::warn!("the mail to {} does not count as sent: {failure}", letter.to);
         }
         Ok(Some(failure))

@@ -3,6 +3,7 @@
 #[cfg(feature = "rig")]
 mod admins;
 mod mail;
+mod replay;
 
 use std::fs;
 

@@ -89,18 +89,20 @@ impl Duties<'_> {
         })
     }
 
-    /// Records the reason, unless it is the last thing recorded in this time at 0%.
+    /// Records each reason once for each warning or cancellation that it holds up.
     pub(super) fn spare(
         &self,
         suspect: &Suspect,
         readings: &Readings,
         doubt: &Doubt,
     ) -> Result<()> {
-        let is_recorded = suspect.past.0.last().is_some_and(|(last, _)| {
+        let newest_first = suspect.past.0.iter().rev().map(|(act, _)| act);
+        let mut spares = newest_first.take_while(|act| act.kind == ActKind::Spared);
+        let is_recorded = spares.any(|act| {
             // Each round works out `since` again, with a slightly different result.
-            let is_same_stretch = readings.zero_since - last.since < Millis::seconds(60)
-                || last.at >= readings.zero_since;
-            last.reason.as_deref() == Some(doubt.code()) && is_same_stretch
+            let is_same_stretch = readings.zero_since - act.since < Millis::seconds(60)
+                || act.at >= readings.zero_since;
+            act.reason.as_deref() == Some(doubt.code()) && is_same_stretch
         });
         if is_recorded {
             return Ok(());

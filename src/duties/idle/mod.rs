@@ -5,6 +5,8 @@ mod acts;
 mod gather;
 mod mails;
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -13,7 +15,7 @@ use super::Duties;
 use crate::api::{LiveQuestion, idle};
 use crate::clock;
 use crate::findings::idle::{Decision, Doubt, Rules, SlurmView, Verdict, decide, next_step};
-use crate::model::{ActKind, BootMs, Millis, Portion, Run, Scope, UnixMs};
+use crate::model::{ActKind, BootMs, Millis, Portion, Run, RunId, Scope, UnixMs};
 use crate::slurm::{Client, QueueFilter};
 use acts::PastActs;
 use gather::Readings;
@@ -22,6 +24,24 @@ const SLURM_DEADLINE: Duration = Duration::from_secs(15);
 /// How long a cancellation waits for a fresh reading, beyond the nodes' next regular report.
 const PATIENCE: Millis = Millis::seconds(30);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(500);
+const POSTPONE_BY: Millis = Millis::seconds(600);
+
+/// The runs for which no fresh reading came. Waiting for them in every round would hold up the
+/// other duties.
+#[derive(Default)]
+pub(super) struct Postponed(RefCell<BTreeMap<RunId, BootMs>>);
+
+impl Postponed {
+    fn add(&self, run: RunId) {
+        self.0.borrow_mut().insert(run, clock::boot() + POSTPONE_BY);
+    }
+
+    fn contains(&self, run: RunId) -> bool {
+        let mut runs = self.0.borrow_mut();
+        runs.retain(|_, until| clock::boot() < *until);
+        runs.contains_key(&run)
+    }
+}
 
 /// A run whose GPUs seem to be idle.
 struct Suspect<'a> {
@@ -84,6 +104,7 @@ impl Duties<'_> {
         let step = next_step(settings, zero_for, suspect.past.warning(settings, self.now()));
         let Some((kind, _)) = step else { return Ok(()) };
         if suspect.rules.exempts(&run.job, suspect.nodes.iter())
+            || self.postponed.contains(run.id)
             || (kind == ActKind::Cancellation && !self.may_cancel(&suspect.past)?)
         {
             return Ok(());
@@ -110,6 +131,7 @@ impl Duties<'_> {
                 Verdict::Warn => return self.warn(suspect, &readings),
                 Verdict::Cancel => return self.cancel(suspect, &readings),
                 Verdict::AskSlurm | Verdict::ReadAgain if clock::boot() > give_up => {
+                    self.postponed.add(suspect.run.id);
                     return self.spare(suspect, &readings, &Doubt::NoFreshReading);
                 }
                 Verdict::AskSlurm => {

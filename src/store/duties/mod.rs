@@ -87,8 +87,7 @@ impl Store {
         )
     }
 
-    /// The next letter that is due, which nobody else is given for a while. Its content is empty
-    /// if a mail agent has it already.
+    /// The next letter that is due, which nobody else is given for a while.
     pub fn take_letter(&self, now: UnixMs) -> Result<Option<(LetterId, Letter)>> {
         let due = || {
             self.db.one::<(i64, Letter)>("SELECT id, recipient, content FROM outbox WHERE due_ms <= ? ORDER BY due_ms LIMIT 1", &params![now])
@@ -103,9 +102,9 @@ impl Store {
         })
     }
 
-    /// A mail agent has accepted the letter, so it must not be sent again.
-    pub fn note_handed_over(&self, LetterId(id): LetterId) -> Result<()> {
-        self.write(|| self.db.update("outbox", "content", &params![Vec::<u8>::new(), id]))
+    /// A host's sendmail has accepted the letter, so it must not be sent again.
+    pub fn note_queued(&self, LetterId(id): LetterId, host: &str) -> Result<()> {
+        self.write(|| self.db.update("outbox", "content", &params![Letter::receipt(host), id]))
     }
 
     /// A letter that failed waits as long again as it has waited, up to an hour.

@@ -73,7 +73,8 @@ impl Store {
                 if device.is_some_and(|device| hold.share == Some(device.share)) {
                     for (start, _, _, usage) in pages.iter().filter(|page| page.1 == slot) {
                         let quarter = Span::new(*start, *start + Millis::QUARTER);
-                        samples.push(sample_from_sums(quarter.within(span), usage));
+                        let booked = quarter.within(span).within(stream.known);
+                        samples.push(sample_from_sums(booked, usage));
                     }
                 }
                 let stored = device.and_then(|device| series.get(&device.id.into()));

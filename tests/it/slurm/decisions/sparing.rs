@@ -26,11 +26,12 @@ fn acts_of(rig: &Rig, host: &str, job: &str) -> Vec<Value> {
     acts.as_array().unwrap().iter().filter(|act| act["job_id"] == job).cloned().collect()
 }
 
-/// Why `sgpu idle` says that each job is spared.
+/// Why `sgpu idle` says that each job is spared, or that it is exempt.
 fn reasons(rig: &Rig, host: &str) -> BTreeMap<String, String> {
     let jobs = rig.sgpu(host, "root", "idle --json").json()["jobs"].take();
     let pair = |job: &Value| {
-        Some((job["job_id"].as_str()?.to_owned(), job["reason"].as_str()?.to_owned()))
+        let reason = if job["exempt"] == true { "exempt" } else { job["reason"].as_str()? };
+        Some((job["job_id"].as_str()?.to_owned(), reason.to_owned()))
     };
     jobs.as_array().unwrap().iter().filter_map(pair).collect()
 }
@@ -45,10 +46,12 @@ fn is_cancelled(rig: &Rig, job: &str) -> bool {
 fn assert_spared(rig: &Rig, host: &str, jobs: &[(&str, &String)]) {
     wait_until("the reasons", || {
         let known = reasons(rig, host);
-        let cancelled: Vec<_> = jobs.iter().filter(|(_, job)| is_cancelled(rig, job)).collect();
-        assert!(cancelled.is_empty(), "wrongly cancelled: {cancelled:?}");
-        jobs.iter().all(|(reason, job)| known.get(*job).is_some_and(|known| known == reason))
+        jobs.iter().all(|(reason, job)| {
+            known.get(*job).is_some_and(|known| known == reason) || is_cancelled(rig, job)
+        })
     });
+    let cancelled: Vec<_> = jobs.iter().filter(|(_, job)| is_cancelled(rig, job)).collect();
+    assert!(cancelled.is_empty(), "wrongly cancelled: {cancelled:?}");
 }
 
 #[test]
@@ -68,13 +71,18 @@ fn a_job_is_spared_on_any_sign_of_work_and_the_admin_is_told_why() {
     };
 
     let no_ring = submit("dgx2", "sleep 600");
-    let astray = submit("dgx2", "while :; do GPUS=5 gpu-work 3 95; sleep 1; done");
+    let astray = submit("dgx2", "while :; do GPUS=5 gpu-work 3 95; sleep 2; done");
     let stopped = submit("dgx1", "sleep 600");
     rig.slurm(&format!("scancel --signal=STOP {stopped}"));
     rig.await_state(&stopped, "STOPPED");
     let sms = submit("dgx1", "gpu-work 600 0 2000 sm=85");
     let power = submit("dgx1", "gpu-work 600 0 2000 power=651");
     let exempt = rig.submit("alice", "-w dgx1 -A Vision --gres=gpu:1", "sleep 600");
+    // Its node takes it for the holder of a GPU, but Slurm gave it none.
+    let cpu_only = rig.submit("alice", "-w dgx1 -A speech", "sleep 600");
+    rig.await_state(&cpu_only, "RUNNING");
+    let mut prolog = rig.command("dgx1", "root", &["sgpu", "hook", "prolog"]);
+    succeed(prolog.env("SLURM_JOB_ID", &cpu_only).env("SLURM_JOB_GPUS", "6"));
     let idle = submit("dgx1", "sleep 600");
     let no_account = rig.submit("bob", "-w dgx1 --gres=gpu:1", "sleep 600");
 
@@ -85,6 +93,8 @@ fn a_job_is_spared_on_any_sign_of_work_and_the_admin_is_told_why() {
         ("not_running", &stopped),
         ("activity", &sms),
         ("power", &power),
+        ("exempt", &exempt),
+        ("no_gpu_in_slurm", &cpu_only),
     ];
     assert_spared(&rig, "head", &spared);
     rig.await_state(&no_account, "CANCELLED");
@@ -124,17 +134,22 @@ fn a_job_is_spared_on_any_sign_of_work_and_the_admin_is_told_why() {
 fn a_job_that_goes_back_to_work_as_it_is_about_to_be_cancelled_lives() {
     let rig = Rig::up(&[]);
     let _smtp = smtp(&rig);
-    let _services = cluster(&rig, &format!("{RULES}\n{MAIL}"));
+    // The other tests put the policy's queries to SQLite.
+    let server = Postgres::up(&[]);
+    let settings = format!(
+        "database = {:?}\n{RULES}\n[idle.partitions.low]\nexempt_qos = ['vip']\n{MAIL}",
+        server.url()
+    );
+    let _services = cluster(&rig, &settings);
     let job = rig.submit("alice", "-N2 --gres=gpu:1", "sleep 600");
-    // The policy asks Slurm about the job once for the warning, and again for the cancellation.
-    let [state, asked, resumed] =
-        [rig.run_file("dgx2", "gpus/state"), rig.path("asked"), rig.path("resumed")];
+    // Once the warning is mailed, the policy next asks Slurm about the job to cancel it.
+    let state = rig.run_file("dgx2", "gpus/state");
+    let [mailbox, resumed] = ["maildir/new", "resumed"].map(|name| rig.path(name));
     let resume = format!(
-        r#"case "$(hostname) $*" in head*--jobs*)
-            if [ -e {asked:?} ] && mkdir {resumed:?} 2>/dev/null; then
+        r#"case "$(hostname) $*" in head*--job*)
+            if [ -n "$(ls {mailbox:?})" ] && mkdir {resumed:?} 2>/dev/null; then
                 printf 'at %s\ngpu 0-7 util=100\n' "$(date +%s.%N)" >>{state:?}
             fi
-            touch {asked:?}
         esac
         {REAL}"#
     );
@@ -177,4 +192,23 @@ fn a_lone_daemon_cancels_only_once_its_warning_has_left_the_mail_queue() {
     // This is how processes look that are too short for any poll to see.
     script_gpus(&rig.run_file("dgx2", "gpus/state"), "gpu 5 util=100:0.1,0:0.4");
     assert_spared(&rig, "dgx2", &[("unexplained_work", &unwarned)]);
+}
+
+#[test]
+fn nodes_that_report_seldom_are_asked_for_fresh_readings() {
+    let rig = Rig::up(&[]);
+    let _smtp = smtp(&rig);
+    let (_collector, daemons) = cluster(&rig, &format!("{RULES}\n{MAIL}"));
+    drop(daemons);
+    let _daemons = ["dgx1", "dgx2"].map(|node| {
+        rig.configure(node, "[collector]\nurl = 'http://head:9410'\ninterval = '15s'");
+        rig.daemon(node)
+    });
+    let job = rig.submit("alice", "-N2 --gres=gpu:1", "sleep 600");
+    rig.await_state(&job, "CANCELLED");
+    let acts = acts_of(&rig, "head", &job);
+    let evidence = acts.last().unwrap()["evidence"].as_str().unwrap();
+    let age = |text: &str| text.split(' ').next().unwrap().parse::<u32>().unwrap();
+    let ages: Vec<u32> = evidence.split("as of ").skip(1).map(age).collect();
+    assert!(ages.len() == 2 && ages.iter().all(|age| *age <= 5), "{evidence}");
 }
