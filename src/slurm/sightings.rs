@@ -10,10 +10,10 @@ use anyhow::Result;
 
 use super::allocation::Allocation;
 use super::{Client, QueueFilter, QueueJob};
-use crate::model::{Grant, Job, Millis, Portion, RawJobId, Sighting, State, UnixMs};
+use crate::model::{Grant, Job, JobId, Millis, Portion, RawJobId, Sighting, State, UnixMs};
 
-/// A round asks about at most this many jobs by id, and starts no such call after this long.
-const MOST_JOBS_IN_A_ROUND: usize = 100;
+/// A round starts no more calls of squeue once it has made this many, or has taken this long.
+const MOST_CALLS_IN_A_ROUND: usize = 100;
 const LONGEST_ROUND: Duration = Duration::from_secs(3);
 const MOST_ALLOCATIONS_IN_A_ROUND: usize = 32;
 /// The Prolog of a younger job is probably on its way, and will say which GPUs it has.
@@ -46,15 +46,20 @@ pub struct Sightings {
     pub call_time: Duration,
 }
 
+/// What squeue said in one round.
+struct Round {
+    jobs: Vec<QueueJob>,
+    postponed: BTreeSet<RawJobId>,
+    calls: usize,
+}
+
 impl Client {
     pub fn sightings(&self, inquiry: &Inquiry, grants: &mut Grants) -> Result<Sightings> {
         let began = Instant::now();
-        let mut postponed = BTreeSet::new();
-        let (jobs, calls) = if inquiry.lists_all_jobs {
-            (self.jobs_from_listing(inquiry)?, 1)
+        let Round { jobs, mut postponed, calls } = if inquiry.lists_all_jobs {
+            self.jobs_from_listing(inquiry)?
         } else {
-            let jobs = self.jobs_by_id(inquiry.jobs, &mut postponed)?;
-            (jobs, inquiry.jobs.len().saturating_sub(postponed.len()))
+            self.jobs_by_id(inquiry.jobs)?
         };
         let call_time = began.elapsed() / calls.max(1) as u32;
 
@@ -93,30 +98,49 @@ impl Client {
         Ok(Sightings { seen, postponed, call_time })
     }
 
-    fn jobs_from_listing(&self, inquiry: &Inquiry) -> Result<Vec<QueueJob>> {
+    fn jobs_from_listing(&self, inquiry: &Inquiry) -> Result<Round> {
         let named: BTreeSet<&RawJobId> = inquiry.jobs.iter().collect();
         let mut jobs = self.queue(&QueueFilter { jobs: Vec::new(), states: Some("all") })?;
         jobs.retain(|job| is_on(job, inquiry.node) || named.contains(&job.job.raw_id));
-        Ok(jobs)
+        Ok(Round { jobs, postponed: BTreeSet::new(), calls: 1 })
     }
 
-    fn jobs_by_id(
-        &self,
-        ids: &[RawJobId],
-        postponed: &mut BTreeSet<RawJobId>,
-    ) -> Result<Vec<QueueJob>> {
+    fn jobs_by_id(&self, ids: &[RawJobId]) -> Result<Round> {
         let began = Instant::now();
-        let mut jobs = Vec::new();
-        for (position, id) in ids.iter().enumerate() {
-            if position >= MOST_JOBS_IN_A_ROUND || began.elapsed() > LONGEST_ROUND {
-                postponed.extend(&ids[position..]);
+        let is_behind = ids.len() > MOST_CALLS_IN_A_ROUND;
+        let mut round =
+            Round { jobs: Vec::new(), postponed: ids.iter().copied().collect(), calls: 0 };
+        let mut arrays_asked = BTreeSet::new();
+        for id in ids {
+            if round.calls >= MOST_CALLS_IN_A_ROUND || began.elapsed() > LONGEST_ROUND {
                 break;
             }
-            let found = self.queue(&QueueFilter { jobs: vec![*id], states: Some("all") })?;
-            // The id of an array or of a heterogeneous job brings its other parts too.
-            jobs.extend(found.into_iter().filter(|job| job.job.raw_id == *id));
+            if !round.postponed.contains(id) {
+                continue;
+            }
+            let shown_as = self.ask_by_id(*id, &mut round)?;
+            // An array's id brings all its tasks in one call. That is a large answer for the
+            // controller, and so is only for a node that cannot keep up otherwise.
+            if is_behind
+                && let Some(JobId::Task(array, _)) = shown_as
+                && array != *id
+                && arrays_asked.insert(array)
+            {
+                self.ask_by_id(array, &mut round)?;
+            }
         }
-        Ok(jobs)
+        Ok(round)
+    }
+
+    /// Moves the jobs that the answer covers out of `postponed`. Returns the id that users see.
+    fn ask_by_id(&self, id: RawJobId, round: &mut Round) -> Result<Option<JobId>> {
+        let found = self.queue(&QueueFilter { jobs: vec![id], states: Some("all") })?;
+        let shown_as = found.iter().find(|job| job.job.raw_id == id).and_then(|job| job.job.id);
+        round.calls += 1;
+        round.jobs.extend(found.into_iter().filter(|job| round.postponed.remove(&job.job.raw_id)));
+        // If it was not in the answer, the controller has forgotten it.
+        round.postponed.remove(&id);
+        Ok(shown_as)
     }
 
     /// The runs of these ids that slurmdbd has for a node.
