@@ -6,6 +6,7 @@ mod dashboards;
 mod decisions;
 mod doctor;
 mod faults;
+mod federation;
 mod gpu_map;
 mod host_use;
 mod install;
