@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 pub use child::serve;
 pub use dcgm::Dcgm;
-pub use reader::{Reader, Round};
+pub use reader::{Reader, Round, STILL_STARTING};
 pub use status::statuses;
 
 use crate::model::{CardReading, GpuIndex};

@@ -20,6 +20,9 @@ const KILL_AFTER: Duration = Duration::from_secs(20);
 /// A child stuck in the kernel outlives SIGKILL, and so would its replacements.
 const MAX_STUCK: usize = 3;
 
+/// The one reason for missing readings that needs nobody's help.
+pub const STILL_STARTING: &str = "NVML is still starting";
+
 #[derive(Debug, Default)]
 pub struct Round {
     pub cards: Vec<CardReading>,
@@ -106,7 +109,7 @@ impl Reader {
         let whole = match &self.running {
             Some(Running { cards: Some(0), .. }) => Some("the driver shows no GPU"),
             Some(Running { cards: Some(_), .. }) => None,
-            _ => self.failure.as_deref().or(Some("NVML is still starting")),
+            _ => self.failure.as_deref().or(Some(STILL_STARTING)),
         };
         let mut cards: BTreeMap<&str, Vec<String>> = BTreeMap::new();
         for (index, problem) in self.running.iter().flat_map(|running| &running.problems) {

@@ -58,6 +58,16 @@ fn each_service_reports_readiness_feeds_the_watchdog_and_reports_its_stop() {
 }
 
 #[test]
+fn the_doctor_waits_for_a_driver_that_is_still_starting() {
+    let node = Node::new("gpu 0\nfault all call=Init delay_ms=6000", "node = 'n1'");
+    fs::write(node.path("slurm.conf"), "ClusterName=lab\nNodeName=n1 Gres=gpu:1\n").unwrap();
+    fs::write(node.path("gres.conf"), "Name=gpu File=/dev/nvidia0\n").unwrap();
+    let daemon = Service::start(&mut node.command(&["daemon"]), node.path("log"));
+    wait_until("the first poll", || daemon.log().contains("still starting"));
+    says(&node.sgpu(&["doctor"]).out, &["ok    daemon", "ok    driver"]);
+}
+
+#[test]
 fn only_a_wrong_config_under_systemd_exits_with_78() {
     for (service, settings, cause, code_under_systemd) in [
         ("daemon", "intervall = '5s'", "intervall", 78),

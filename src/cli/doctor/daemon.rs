@@ -1,13 +1,42 @@
 //! Checks of the daemon and of what it reads: the driver, the disk, the clock and containers.
 
-use anyhow::{Context, bail, ensure};
+use std::time::{Duration, Instant};
 
-use super::{Doctor, Outcome};
+use anyhow::{Context, Result, bail, ensure};
+
+use super::{DAEMON_DEADLINE, Doctor, Outcome};
+use crate::api::GpusQuestion;
+use crate::api::client::ask_within;
 use crate::cli::probe::Probe;
 use crate::cli::setup::unit;
-use crate::container;
+use crate::config::Config;
+use crate::model::NodeReport;
+use crate::{container, gpu};
 
 const LEAST_FREE_MIB: u64 = 256;
+const LONGEST_DRIVER_START: Duration = Duration::from_secs(30);
+
+/// Admins run the doctor straight after starting the daemon, and the driver can take many seconds
+/// to start. So on a node that should have GPUs, this waits for the first readings.
+pub(super) fn ask(config: &Config, expects_gpus: bool) -> Result<Option<NodeReport>> {
+    let started = Instant::now();
+    loop {
+        let report =
+            ask_within(config, &GpusQuestion { scope: None }, DAEMON_DEADLINE)?.answer.pop();
+        let should_wait = expects_gpus && is_starting(report.as_ref());
+        if !should_wait || started.elapsed() >= LONGEST_DRIVER_START {
+            return Ok(report);
+        }
+        std::thread::sleep(Duration::from_millis(500));
+    }
+}
+
+/// True if the daemon shows no GPU, and knows of no lasting reason for that.
+fn is_starting(report: Option<&NodeReport>) -> bool {
+    let Some(status) = report.and_then(|report| report.status.as_ref()) else { return true };
+    let mut driver_faults = status.faults.iter().filter(|(part, _)| part == "gpus");
+    status.gpus.is_empty() && driver_faults.all(|(_, fault)| fault.contains(gpu::STILL_STARTING))
+}
 
 impl Doctor<'_> {
     pub(super) fn daemon(&self) -> Outcome {

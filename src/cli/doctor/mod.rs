@@ -11,8 +11,6 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::flags::{self, Output};
-use crate::api::GpusQuestion;
-use crate::api::client::ask_within;
 use crate::config::Config;
 use crate::exec;
 use crate::model::{Coverage, GresConf, NodeReport, NodeStatus};
@@ -49,11 +47,11 @@ struct Doctor<'a> {
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
-    let daemon = ask_within(config, &GpusQuestion { scope: None }, DAEMON_DEADLINE)
-        .map(|mut reply| reply.answer.pop());
     let conf = Conf::of(&config.slurm).unwrap_or_default();
     let name = flags::slurm_node(config, &conf)?;
     let gres = name.map(|node| conf.gres(&node, None));
+    let expects_gpus = gres.as_ref().is_some_and(|gres| !gres.gpus.is_empty());
+    let daemon = daemon::ask(config, expects_gpus);
     let hooks = Client::new(&config.slurm, DEADLINE).hooks();
     let mut doctor =
         Doctor { config, test_mail: args.test_mail.as_ref(), daemon, hooks, is_node: false, gres };
