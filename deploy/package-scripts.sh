@@ -58,6 +58,7 @@ before_removal() {
 
 # Slurm sends no mail at all while its MailProg is missing.
 after_removal() {
+    mkdir -p "$root/usr/bin"
     cat >"$mail_program" <<'END'
 #!/bin/sh
 # Left by the sgpu package, in case slurm.conf names it as MailProg. If it does not, delete this file.
