@@ -91,3 +91,32 @@ fn a_job_can_be_named_by_its_sluid() {
     }
     rig.sgpu("dgx1", "alice", "job s0000000000001").fails(1, &["SLUID", "the job's id"]);
 }
+
+#[test]
+fn a_process_is_given_to_the_job_whose_sluid_names_its_cgroup() {
+    // With no Prolog, the SLUID can come only from squeue.
+    let rig = Rig::up(&[("RIG_PROLOG", "/bin/true")]);
+    rig.configure("dgx1", "[slurm]\ninterval = '1s'");
+    let job = rig.submit("alice", "-w dgx1 --gres=gpu:1", "sleep 600");
+    rig.await_state(&job, "RUNNING");
+    let mut sluid = rig.slurm(&format!("squeue -h -j {job} -O Sluid:")).trim().to_owned();
+    if sluid.is_empty() {
+        // This Slurm leaves the field empty. It comes just before the job's TRES.
+        sluid = "sES5MART5YDH00".to_owned();
+        rewrite_squeue(&rig, &format!("s/~[0-9a-f]*~cpu=/{sluid}&/"));
+    }
+    let _daemon = rig.daemon("dgx1");
+    rig.running("dgx1", &job, 1.0);
+
+    // The process descends from no slurmstepd, and its cgroup is that of Slurm 26.05.
+    let cgroup = format!("0::/system.slice/slurmstepd.scope/{sluid}/step_0/user/task_0\n");
+    fs::write(rig.run_file("dgx1", "cgroup"), cgroup).unwrap();
+    let script = "mount --bind /run/cgroup /proc/$$/cgroup && exec gpu-work 600 50";
+    let mut work = rig.command("dgx1", "root", &["sh", "-c", script]);
+    let _work = Service::start(work.env("GPUS", "0"), rig.path("work.log"));
+    let process = wait_for("the process", || {
+        let gpus = rig.sgpu("dgx1", "root", "gpus --json").json();
+        Some(gpus["gpus"][0]["processes"][0].clone()).filter(|process| process["name"].is_string())
+    });
+    assert_eq!(process["job_id"], job);
+}
