@@ -121,10 +121,18 @@ impl Mailer {
         match exec::run(command, DEADLINE) {
             Ok(listing) if lists_address(&listing, recipient) => Ok(Queue::HoldsMail),
             Ok(_) => Ok(Queue::Clear),
-            Err(ExecError::Failed { .. }) => Ok(Queue::CannotBeListed),
+            Err(ExecError::Failed { message, .. }) if !has_hidden_queue(&message) => {
+                Ok(Queue::CannotBeListed)
+            }
             Err(error) => Err(error).context("cannot look in the mail queue"),
         }
     }
+}
+
+/// True of Exim's refusal to show its queue to an ordinary user, and of a Postfix that is stopped.
+fn has_hidden_queue(error: &str) -> bool {
+    let error = error.to_lowercase();
+    ["permission denied", "mail system is down"].iter().any(|words| error.contains(words))
 }
 
 /// Each mail agent has its own layout, but all print a recipient as one word.

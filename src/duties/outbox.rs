@@ -40,6 +40,9 @@ impl Duties<'_> {
         }
         let failure = match self.mailer.look_in_queue(&letter.to) {
             Ok(Queue::HoldsMail) => format!("it is still in the mail queue on {host}: see `mailq`"),
+            Ok(Queue::CannotBeListed) if queued_on.is_some() => {
+                format!("it was in the mail queue on {host}, which cannot be listed now")
+            }
             Ok(_) => return Ok(None),
             Err(error) => format!("{error:#}"),
         };

@@ -17,6 +17,11 @@ const SIGNALS: [(Metric, &str, i64); 4] = [
     (Metric::MemoryActivity, "memory activity", 10),
 ];
 
+/// A GPU that reports these must keep doing so. A signal that has dropped out is no agreement.
+const WITNESSES: [Metric; 2] = [Metric::Sm, Metric::Power];
+/// They come from counters, which are missing for a poll after a start and before the next poll.
+const LONGEST_UNWITNESSED: Millis = Millis::seconds(15);
+
 /// A doubt, and the last moment at which its cause is known to have begun or lasted.
 pub(super) struct Objection {
     pub doubt: Doubt,
@@ -45,8 +50,19 @@ pub(super) fn last_objection(
 
     let first = gpu.samples.partition_point(|sample| sample.span.end <= window.start);
     let end = gpu.samples.partition_point(|sample| sample.span.start < until);
+    let samples = gpu.samples.get(first..end).unwrap_or_default();
+    let is_reported =
+        |metric: &Metric| gpu.samples.iter().any(|each| each.means[*metric].is_some());
+    let witnesses: Vec<Metric> = WITNESSES.into_iter().filter(is_reported).collect();
+    let mut unwitnessed = Millis::ZERO;
     let mut covered_from = window.end;
-    for sample in gpu.samples.get(first..end).unwrap_or_default().iter().rev() {
+    for sample in samples.iter().rev() {
+        if witnesses.iter().any(|metric| sample.means[*metric].is_none()) {
+            unwitnessed += sample.span.len();
+        }
+        if unwitnessed > LONGEST_UNWITNESSED {
+            return gap(sample.span.start);
+        }
         if covered_from - sample.span.end > ROUNDING {
             return gap(covered_from);
         }

@@ -237,7 +237,9 @@ proptest! {
     #[test]
     fn work_before_the_idle_time_does_not_protect_a_job(mut case in idle_cases(), flaw in Flaw::any()) {
         for gpu in &mut case.gpus {
-            gpu.samples.splice(..0, [-20_000, -10_000].map(|start| idle_sample(UnixMs(start))));
+            let idle = gpu.samples[0];
+            let at = |start| Sample { span: Span::new(UnixMs(start), UnixMs(start) + STEP), ..idle };
+            gpu.samples.splice(..0, [-20_000, -10_000].map(at));
         }
         flaw.put(&mut case, 0, 0);
         prop_assert_eq!(case.verdict(), Verdict::Cancel);
@@ -355,4 +357,15 @@ fn a_replay_keeps_a_warning_across_a_spell_of_work() {
     Flaw::Busy(1).put(&mut case, 1, 120 * 6 - 1);
     let acts = [(ActKind::Warning, minute(100)), (ActKind::Cancellation, minute(240))];
     assert_eq!(case.replayed(), acts);
+}
+
+#[test]
+fn a_signal_that_drops_out_is_a_gap_and_one_that_the_gpu_lacks_is_not() {
+    for metric in [Metric::Sm, Metric::Power] {
+        let mut case = Case::idle(1, minutes(10), minutes(20));
+        case.gpus[0].samples[30..].iter_mut().for_each(|sample| sample.means[metric] = None);
+        assert!(matches!(case.verdict(), Verdict::Spare(Doubt::Gap { .. })), "{metric:?}");
+        case.gpus[0].samples.iter_mut().for_each(|sample| sample.means[metric] = None);
+        assert_eq!(case.verdict(), Verdict::Cancel, "{metric:?}");
+    }
 }

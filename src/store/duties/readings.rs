@@ -117,7 +117,9 @@ impl Store {
                         work.push(OtherWork { gpu: gpu.clone(), span, is_own_process: true });
                     }
                     // A process with no name had gone before its owner could be looked up.
-                    if process.name.is_some() {
+                    // One of the job's owner that is in no job may have been started by it, over ssh.
+                    let may_be_its_own = process.job.is_none() && process.uid == run.job.uid;
+                    if process.name.is_some() && !may_be_its_own {
                         explained.push(span);
                     }
                 }
