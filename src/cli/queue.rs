@@ -118,10 +118,11 @@ fn block(
         .filter(in_use)
         .any(|name| !listed.contains(name));
 
-    let held = if counts_gpus || !has_slurm { HashMap::new() } else { holdings::gpus_held(&slurm) };
+    let held = (!counts_gpus)
+        .then(|| if has_slurm { holdings::gpus_held(&slurm) } else { HashMap::new() });
     let jobs = slurm.jobs.into_iter().filter(|job| matches(job, filter, &shown));
     let mut jobs: Vec<QueueLine> =
-        jobs.map(|job| line(job, &by_name, &runs, &held, name.clone(), now)).collect();
+        jobs.map(|job| line(job, &by_name, &runs, held.as_ref(), name.clone(), now)).collect();
     // Waiting jobs stay in Slurm's order, which is that of their priority.
     jobs.sort_by_cached_key(|line| {
         let id = Some(line.queued.job.shown_id()).filter(|_| !line.queued.waits());
@@ -149,7 +150,7 @@ fn line(
     queued: Arc<QueueJob>,
     nodes: &HashMap<&str, &SlurmNode>,
     runs: &HashMap<RawJobId, &LiveRun>,
-    held: &HashMap<RawJobId, Option<u32>>,
+    held: Option<&HashMap<RawJobId, Option<u32>>>,
     cluster: Option<String>,
     now: UnixMs,
 ) -> QueueLine {
@@ -183,11 +184,12 @@ fn line(
     }
 }
 
-/// None if it cannot be known. `held` is what [`holdings::gpus_held`] gave.
+/// None if it cannot be known. `held` is what [`holdings::gpus_held`] gave, and is None at a site
+/// where Slurm counts each job's GPUs itself.
 fn gpu_count(
     queued: &QueueJob,
     measured: Option<&LiveRun>,
-    held: &HashMap<RawJobId, Option<u32>>,
+    held: Option<&HashMap<RawJobId, Option<u32>>>,
 ) -> Option<u32> {
     if queued.waits() {
         let is_unknown =
@@ -195,8 +197,9 @@ fn gpu_count(
         return (!is_unknown).then_some(queued.job.gpus.unwrap_or(0));
     }
     let recorded = measured.and_then(|each| each.run.job.gpus);
-    let by_nodes = held.get(&queued.job.raw_id);
-    if by_nodes.is_none() && !queued.may_hold_uncounted_gpus() {
+    let by_nodes = held.and_then(|held| held.get(&queued.job.raw_id));
+    let is_counted = held.is_none() && queued.odd_gres.is_none();
+    if is_counted || (by_nodes.is_none() && !queued.may_hold_uncounted_gpus()) {
         return Some(queued.job.gpus.max(recorded).unwrap_or(0));
     }
     // Only the records of all its nodes can say how many it was given.

@@ -86,6 +86,12 @@ impl Client {
                     Err(_) => scontrol_works = false,
                 }
             }
+            // No count can stand in here, and the job would be taken to have no GPU.
+            let is_unanswered = !grants.0.contains_key(&key) && needs_allocation(&job, inquiry);
+            if is_unanswered && job.may_hold_uncounted_gpus() {
+                postponed.insert(job.job.raw_id);
+                continue;
+            }
             let allocation = match grants.0.get_mut(&key) {
                 Some((allocation, last_used)) => {
                     *last_used = Instant::now();

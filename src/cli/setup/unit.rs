@@ -21,8 +21,10 @@ pub fn backup_of(unit: &Path) -> PathBuf {
 }
 
 /// Setup puts the program's path in quotes. The packages' scripts know its unit by that too.
+/// One to which an admin has added flags or an environment is theirs.
 fn is_from_setup(unit: &str) -> bool {
-    unit.lines().any(|line| line.starts_with("ExecStart=\"/") && line.contains("\" daemon"))
+    unit.lines().any(|line| line.starts_with("ExecStart=\"/") && line.ends_with("\" daemon"))
+        && !unit.lines().any(|line| line.starts_with("Environment"))
 }
 
 /// A unit that setup wrote, which systemd runs in place of the package's.
@@ -60,11 +62,15 @@ mod tests {
         let sites = "[Service]\nExecStart=/opt/sgpu daemon\n";
         let current = TEMPLATE.replace("/usr/bin/sgpu", "\"/opt/sgpu\"");
         assert!(is_from_setup(&current) && !is_from_setup(TEMPLATE));
+        let with_flags = stale.replace("daemon", "daemon --config /opt/sgpu.toml");
+        let with_environment = format!("{stale}Environment=PATH=/opt/slurm/bin\n");
         for (case, own, has_package, sets_aside, writes) in [
             ("a first setup", None, false, false, true),
             ("a second one", Some(current.as_str()), false, false, false),
             ("an upgrade without a package", Some(stale), false, true, true),
             ("a package came later", Some(stale), true, true, false),
+            ("an admin added flags", Some(with_flags.as_str()), true, false, false),
+            ("or an environment", Some(with_environment.as_str()), true, false, false),
             ("a package alone", None, true, false, false),
             ("the site's own", Some(sites), false, false, false),
             ("the site's own over a package", Some(sites), true, false, false),

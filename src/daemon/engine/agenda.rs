@@ -6,6 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::accounting::track::{Follow, Track};
 use crate::model::{BootMs, ListedRun, Millis, RawJobId, State};
 
+/// A listing does not show that an admin has changed a running job's QOS, partition or limit.
+const REFRESH: Millis = Millis::seconds(600);
+
 #[derive(Debug)]
 pub struct Agenda {
     interval: Millis,
@@ -90,10 +93,9 @@ impl Agenda {
                 && track.is_open()
                 && track.knows_indices()
                 && self.listed.contains(&(job.raw_id, job.slurm_start, job.state));
-            let is_stale =
-                self.last_asked.get(&job.raw_id).is_none_or(|at| now - *at >= nearly_interval);
-            track.follow == Follow::Controller
-                && (track.is_awaited() || (is_stale && !is_confirmed))
+            let pause = if is_confirmed { REFRESH } else { nearly_interval };
+            let is_stale = self.last_asked.get(&job.raw_id).is_none_or(|at| now - *at >= pause);
+            track.follow == Follow::Controller && (track.is_awaited() || is_stale)
         };
         let mut ids: BTreeSet<RawJobId> =
             tracks.filter(is_due).map(|track| track.job.raw_id).collect();
@@ -107,7 +109,7 @@ impl Agenda {
     /// Slurm has answered about these ids, in a question that began at `asked`.
     pub fn answered(&mut self, ids: &[RawJobId], postponed: BTreeSet<RawJobId>, asked: BootMs) {
         self.postponed = postponed;
-        self.last_asked.retain(|_, at| asked - *at < self.interval);
+        self.last_asked.retain(|_, at| asked - *at < self.interval.max(REFRESH));
         self.last_asked.extend(ids.iter().map(|id| (*id, asked)));
         let ids: BTreeSet<&RawJobId> = ids.iter().collect();
         self.unexplained.retain(|(id, ..), since| *since > asked || !ids.contains(id));
@@ -148,15 +150,16 @@ mod tests {
     }
 
     #[test]
-    fn a_running_job_is_asked_about_only_while_no_listing_confirms_it() {
+    fn a_running_job_is_seldom_asked_about_while_a_listing_confirms_it() {
         let (mut agenda, tracker) = running();
         assert_eq!(agenda.due(tracker.tracks(), true, at(105)), []);
         assert_eq!(agenda.due(tracker.tracks(), true, at(111)), [JOB]);
 
         agenda.take_listing(listed(JOB, State::Running), at(111));
         agenda.explain(tracker.tracks());
-        assert_eq!(agenda.due(tracker.tracks(), true, at(9999)), []);
-        assert_eq!(agenda.due(tracker.tracks(), false, at(9999)), [JOB], "the collector is down");
+        assert_eq!(agenda.due(tracker.tracks(), true, at(700)), []);
+        assert_eq!(agenda.due(tracker.tracks(), true, at(701)), [JOB], "it may have been changed");
+        assert_eq!(agenda.due(tracker.tracks(), false, at(700)), [JOB], "the collector is down");
     }
 
     #[test]
