@@ -42,13 +42,12 @@ blocks_of() { # PAGE HEADING LANGUAGE
         is_wanted' "/share/docs/$1" | grep . || fail "$1 has no $3 block under \"$2\""
 }
 
-# Runs a section's commands as they stand, in the folder that holds the packages. The doctor
-# gives each answer only a few seconds, so it may try again.
+# Runs a section's commands as they stand, in the folder that holds the packages.
 follow() { # PAGE HEADING
     local commands
     commands=$(blocks_of "$1" "$2" sh)
     (cd /share/packages && bash -ec "source /share/checks/support.sh; set -v
-${commands//$'\nsgpu doctor'/$'\nwait_until sgpu doctor'}")
+$commands")
 }
 
 configure() { # LINE...
