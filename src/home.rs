@@ -3,7 +3,9 @@
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::sys::stat::{Mode, umask};
@@ -50,6 +52,29 @@ pub fn on_stop_signal(stop: impl FnOnce() + Send + 'static) {
         })
     });
     let _ = is_armed.recv();
+}
+
+/// Holds the daemon's lock, if a database is the one in a state folder.
+pub fn keep_daemon_out(database: &Path) -> Result<Option<File>> {
+    let lock = database.with_file_name("daemon.lock");
+    if !database.ends_with(store::NODE_FILE) || !lock.exists() {
+        return Ok(None);
+    }
+    let file = File::open(&lock).with_context(|| format!("cannot open {}", lock.display()))?;
+    ensure!(
+        file.try_lock().is_ok(),
+        "the daemon is using {}: run `systemctl stop sgpu` first. Jobs' hooks wait in the spool meanwhile",
+        database.display()
+    );
+    Ok(Some(file))
+}
+
+/// Runs this program again in the same process, which is the one way to be rid of every connection
+/// to a database. It returns only if that fails.
+pub fn start_again() -> anyhow::Error {
+    let mut arguments = std::env::args_os();
+    let name = arguments.next().unwrap_or_default();
+    Command::new("/proc/self/exe").arg0(name).args(arguments).exec().into()
 }
 
 pub struct Home {

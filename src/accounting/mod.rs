@@ -7,10 +7,13 @@
 pub mod books;
 pub mod inventory;
 pub mod mapping;
+pub mod misdating;
+pub mod redating;
 pub mod spread;
 mod sum;
 pub mod tenancy;
 pub mod timebase;
+pub mod timekeeper;
 pub mod timeline;
 pub mod trace;
 pub mod track;

@@ -6,7 +6,7 @@ use crate::model::{BootMs, Clocks, Millis, Stamp, UnixMs};
 /// Less than this is the scatter of reading two clocks in turn.
 const STEP: Millis = Millis(500);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Timebase {
     /// The books' time when the machine booted.
     pub origin: UnixMs,
@@ -20,6 +20,10 @@ impl Timebase {
 
     pub fn at(self, boot: BootMs) -> UnixMs {
         self.origin + Millis(boot.0)
+    }
+
+    pub fn boot_time_of(self, at: UnixMs) -> BootMs {
+        BootMs((at - self.origin).0)
     }
 
     pub fn stamp(self, clocks: Clocks) -> Stamp {

@@ -59,6 +59,10 @@ pub struct Track {
     /// It is `gone` only because Slurm showed a state that we do not know, and may have run on.
     #[serde(default)]
     pub is_presumed_gone: bool,
+    /// Set if the node was renamed meanwhile. The record under the old name has the count of GPUs,
+    /// and this much CPU time.
+    #[serde(default)]
+    pub cpu_before_rename: Option<Millis>,
 }
 
 impl Track {
@@ -82,6 +86,7 @@ impl Track {
             containers: Vec::new(),
             resumed: UnixMs::EPOCH,
             is_presumed_gone: false,
+            cpu_before_rename: None,
         }
     }
 
@@ -100,6 +105,11 @@ impl Track {
     pub fn is_awaited(&self) -> bool {
         let shrunk = self.gone.is_some() && self.job.state.is_some_and(State::is_active);
         self.follow != Follow::Done && (self.job.name.is_none() || !(self.is_open() || shrunk))
+    }
+
+    /// The same run, to be recorded under the node's new name.
+    pub fn after_rename(self) -> Self {
+        Self { cpu_before_rename: Some(self.host.cpu_time().unwrap_or_default()), ..self }
     }
 
     pub fn knows_indices(&self) -> bool {
@@ -204,7 +214,9 @@ impl Track {
             None => job.state.filter(|state| state.is_active()).or(Some(State::Running)),
             Some(_) => job.state.filter(|state| state.is_final()),
         };
-        let whole = matches!(self.portion, None | Some(Portion::Whole));
+        let counts =
+            matches!(self.portion, None | Some(Portion::Whole)) && self.cpu_before_rename.is_none();
+        let cpu_before = self.cpu_before_rename.unwrap_or_default();
         Some(Record {
             id: self.id,
             job,
@@ -212,8 +224,8 @@ impl Track {
             end,
             confirmed: self.prolog.unwrap_or(self.first_seen).at,
             holds: self.holds.clone(),
-            gpus: self.holds.iter().filter(|hold| whole && hold.share.is_some()).count() as u32,
-            cpu_time: self.host.cpu_time(),
+            gpus: self.holds.iter().filter(|hold| counts && hold.share.is_some()).count() as u32,
+            cpu_time: self.host.cpu_time().map(|time| time - cpu_before),
             ram_peak: self.host.ram_peak,
             containers: self.containers.clone(),
         })

@@ -1,7 +1,7 @@
 //! Who sends a request between hosts. Its `Authorization` header holds a claim, which names the
 //! route and the body's digest, inside a MUNGE credential or signed with the shared key.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::munge::Munge;
 use crate::clock;
 use crate::config;
-use crate::model::{Millis, Uid, UnixMs};
+use crate::model::{BootMs, Millis, Uid, UnixMs};
 
 const LEAST_KEY_BYTES: usize = 32;
 /// As MUNGE allows by default.
@@ -44,13 +44,37 @@ fn digest_of(body: &[u8]) -> String {
     BASE64_STANDARD.encode(digest::digest(&digest::SHA256, body))
 }
 
+/// The requests that would still be let in. They age by the monotonic clock, so that a step of the
+/// wall clock lets none be replayed.
+#[derive(Default)]
+pub struct SeenRequests {
+    marks: BTreeSet<u64>,
+    by_age: VecDeque<(BootMs, u64)>,
+}
+
+impl SeenRequests {
+    /// Gives false for one that was seen before.
+    fn insert(&mut self, mark: u64, now: BootMs) -> bool {
+        // A request may be dated up to `MOST_SKEW` ahead, and is good for as long again.
+        let is_old = |(seen, _): &mut (BootMs, u64)| now - *seen > MOST_SKEW + MOST_SKEW;
+        while let Some((_, old)) = self.by_age.pop_front_if(is_old) {
+            self.marks.remove(&old);
+        }
+        let is_new = self.marks.insert(mark);
+        if is_new {
+            self.by_age.push_back((now, mark));
+        }
+        is_new
+    }
+}
+
 pub enum Identity {
     Munge(Munge),
     Key {
         key: Box<hmac::Key>,
         /// What was signed earlier may have been seen by an earlier process.
-        started: UnixMs,
-        seen: Mutex<BTreeSet<(UnixMs, u64)>>,
+        started: BootMs,
+        seen: Mutex<SeenRequests>,
     },
 }
 
@@ -67,7 +91,7 @@ impl Identity {
         );
         Ok(Self::Key {
             key: Box::new(hmac::Key::new(hmac::HMAC_SHA256, &key)),
-            started: clock::wall(),
+            started: clock::boot(),
             seen: Mutex::default(),
         })
     }
@@ -116,15 +140,14 @@ impl Identity {
                 );
                 ensure!(lead.0.abs() <= MOST_SKEW.0, "{clocks}: set both clocks right");
                 ensure!(
-                    claim.time >= *started,
+                    claim.time >= now - (clock::boot() - *started) - Millis(1),
                     "the request is older than this collector, as a replay would be; {clocks}"
                 );
                 let mut seen = seen.lock().unwrap_or_else(PoisonError::into_inner);
-                *seen = seen.split_off(&(now - MOST_SKEW, 0));
                 let mark =
                     tag.first_chunk().map(|bytes| u64::from_be_bytes(*bytes)).unwrap_or_default();
                 ensure!(
-                    seen.insert((claim.time, mark)),
+                    seen.insert(mark, clock::boot()),
                     "the request is a replay of an earlier one"
                 );
                 (Uid::ROOT, claim)

@@ -21,6 +21,7 @@ use super::{
     ActsQuestion, ContainersQuestion, GpusQuestion, IMPORT, JobQuestion, LiveQuestion, Question,
     RELEASE, Refusal, ReplayQuestion, Reply, ReviewQuestion, TimelineQuestion,
 };
+use crate::accounting::timekeeper::ServiceTime;
 use crate::clock;
 use crate::config::Config;
 use crate::metrics::Vitals;
@@ -59,6 +60,7 @@ pub struct Health {
     /// Why the collector is not getting the records.
     pub unsent: Option<String>,
     pub vitals: Vitals,
+    pub time: ServiceTime,
 }
 
 impl Health {
@@ -99,7 +101,10 @@ pub enum Host {
         damaged: Box<dyn Fn() + Send + Sync>,
         collector: Option<Arc<Collector>>,
     },
-    Collector(Box<dyn Fn() -> Option<OwnCluster> + Send + Sync>),
+    Collector {
+        own_cluster: Box<dyn Fn() -> Option<OwnCluster> + Send + Sync>,
+        time: watch::Receiver<ServiceTime>,
+    },
 }
 
 struct Service {
@@ -232,7 +237,7 @@ async fn release(
     let own = Arc::clone(&service);
     let work = move || match &own.host {
         Host::Daemon { release, .. } => release(is_released),
-        Host::Collector(_) => anyhow::bail!("a collector has no GPUs: run this on the node"),
+        Host::Collector { .. } => anyhow::bail!("a collector has no GPUs: run this on the node"),
     };
     Ok(Json(service.releases.run(work).await?))
 }
@@ -290,7 +295,11 @@ impl Service {
         // One that has been idle may have lost its server meanwhile.
         let idle = std::iter::from_fn(|| stores().pop()).find(Store::is_usable);
         let store = idle.map_or_else(|| Store::open_read_only(&self.place), Ok)?;
-        let clock = matches!(self.host, Host::Collector(_)).then(clock::wall);
+        // With no trusted clock, now is the end of what is booked, and no later time is capacity.
+        let clock = match &self.host {
+            Host::Collector { time, .. } => time.borrow().trusted(clock::boot()).ok(),
+            Host::Daemon { .. } => None,
+        };
         let answer =
             store.read(QUERY_DEADLINE, clock, || self.answer_from(&store, question, caller));
         stores().push(store);
@@ -308,10 +317,10 @@ impl Service {
                 let health = health.borrow();
                 (Some(health.status()), health.private)
             }
-            Host::Collector(_) if self.config.private_data.is_some() => {
+            Host::Collector { .. } if self.config.private_data.is_some() => {
                 (None, self.config.private_data)
             }
-            Host::Collector(own_cluster) => {
+            Host::Collector { own_cluster, .. } => {
                 let mut clusters = store.privacy()?;
                 clusters.extend(
                     own_cluster()
@@ -327,7 +336,7 @@ impl Service {
         let mut reply =
             reply(question, &Context { store, visible: &visible, own, config: &self.config })?;
 
-        if let Host::Collector(own_cluster) = &self.host
+        if let Host::Collector { own_cluster, .. } = &self.host
             && let Some(own) = own_cluster()
         {
             store.excuse_powered_down(&own.name, &own.off_nodes, &mut reply.coverage)?;
@@ -338,13 +347,17 @@ impl Service {
                 format!("no daemon has ever reported for {}", hostlist::compress(&strangers))
             }));
         }
-        if matches!(self.host, Host::Collector(_)) && is_administrator(caller) {
+        if matches!(self.host, Host::Collector { .. }) && is_administrator(caller) {
             let count = store.count_rejected()?;
             if count > 0 {
                 reply.warnings.push(format!(
                     "the collector has set aside {count} of the nodes' rows, so totals may be too low: {REJECTED_ADVICE}"
                 ));
             }
+        }
+        if let Host::Collector { time, .. } = &self.host {
+            let time = time.borrow();
+            reply.warnings.extend(time.faults.iter().chain(&time.doubt).cloned());
         }
         let names: Vec<String> =
             self.name(caller).into_iter().chain([caller.to_string()]).collect();

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{admin_rejected, flags};
+use super::{admin_check, admin_rejected, flags};
 use crate::api::GpusQuestion;
 use crate::api::client::{self, Collector};
 use crate::api::{RETIRE, Retirement};
@@ -40,8 +40,11 @@ pub enum Command {
         #[command(flatten)]
         store: Which,
     },
-    /// Check that the store is sound, and that its sums equal its ledger
+    /// Check that the store is sound, that its sums equal its ledger, and that no wrong clock has damaged it
     Check {
+        /// Repair what a wrong clock has done, after making a backup. Stop a node's daemon first
+        #[arg(long)]
+        repair: bool,
         #[command(flatten)]
         store: Which,
     },
@@ -101,18 +104,9 @@ pub fn run(command: &Command, config: &Config) -> Result<()> {
             Store::open_read_only(&place)?.backup(file)?;
             say(&format!("Copied {place} to {}.", file.display()))
         }
-        Command::Check { store } => {
-            let place = store.place(config)?;
-            let store = Store::open_read_only(&place)?;
-            let faults = store
-                .read(Duration::from_secs(86_400), None, || store.check())
-                .with_context(|| format!("cannot read {place}"))?;
-            faults.iter().try_for_each(|fault| say(fault))?;
-            ensure!(
-                faults.is_empty(),
-                "{place} has faults: see \"Backup and repair\" in docs/cluster.md"
-            );
-            say(&format!("{place} is sound."))
+        Command::Check { store, repair: false } => admin_check::check(&store.place(config)?),
+        Command::Check { store, repair: true } => {
+            admin_check::repair(&store.place(config)?, config)
         }
         Command::Rejected(args) => admin_rejected::run(args, config),
         Command::Move { file } => {

@@ -1,6 +1,7 @@
 //! The command line. Only here is an error printed and the exit code chosen.
 
 mod admin;
+mod admin_check;
 mod admin_rejected;
 mod compose;
 mod containers;

@@ -17,10 +17,14 @@ const DEADLINE: Duration = Duration::from_secs(15);
 const FIRST_LOOK: Duration = Duration::from_secs(2);
 const SITE_EVERY: Duration = Duration::from_secs(60);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+/// A listing stands this long while Slurm does not answer, when the nodes should not ask either.
+/// After that the fault may be this host's alone, and Slurm soon forgets jobs that have ended.
+const LISTING_LASTS: Duration = Duration::from_secs(180);
 
-/// The last good answer. It stands while Slurm is down, when the nodes should not ask either.
+/// The last good answer.
 #[derive(Default)]
 struct View {
+    cluster: Option<String>,
     site: Option<Site>,
     nodes: HashMap<String, Listing>,
     gpu_nodes: Arc<[String]>,
@@ -28,41 +32,31 @@ struct View {
 }
 
 pub struct Lookout {
-    pub cluster: Option<String>,
     view: watch::Receiver<View>,
 }
 
 impl Lookout {
     pub async fn start(config: &Config) -> Self {
-        let conf = Conf::of(&config.slurm).unwrap_or_default();
         let (publish, mut view) = watch::channel(View::default());
-        let cluster = config.cluster.clone().or(conf.cluster());
-        if cluster.is_some() {
-            let (client, interval) =
-                (Client::new(&config.slurm, DEADLINE), config.slurm.interval.to_duration());
-            std::thread::spawn(move || watch(&client, &conf, interval, &publish));
-            let _ = tokio::time::timeout(FIRST_LOOK, view.changed()).await;
-        } else {
-            tracing::warn!(
-                "this host has no slurm.conf and no `cluster`, so each node will poll Slurm by itself"
-            );
-        }
-        Self { cluster, view }
+        let config = config.clone();
+        std::thread::spawn(move || {
+            let conf = await_cluster(&config, &publish);
+            let interval = config.slurm.interval.to_duration();
+            watch(&Client::new(&config.slurm, DEADLINE), &conf, interval, &publish);
+        });
+        let _ = tokio::time::timeout(FIRST_LOOK, view.changed()).await;
+        Self { view }
     }
 
     pub fn listing(&self, cluster: &str, node: &str) -> Option<Listing> {
-        self.view
-            .borrow()
-            .nodes
-            .get(node)
-            .filter(|_| self.cluster.as_deref() == Some(cluster))
-            .cloned()
+        let view = self.view.borrow();
+        view.nodes.get(node).filter(|_| view.cluster.as_deref() == Some(cluster)).cloned()
     }
 
     pub fn own_cluster(&self) -> Option<OwnCluster> {
         let view = self.view.borrow();
         Some(OwnCluster {
-            name: self.cluster.clone()?,
+            name: view.cluster.clone()?,
             private: view.site.and_then(|site| site.private),
             gpu_nodes: Arc::clone(&view.gpu_nodes),
             off_nodes: Arc::clone(&view.off_nodes),
@@ -70,9 +64,35 @@ impl Lookout {
     }
 }
 
+/// Returns once the cluster has a name. A configless host has no slurm.conf until slurmd or sackd
+/// has started.
+fn await_cluster(config: &Config, publish: &watch::Sender<View>) -> Conf {
+    let mut has_warned = false;
+    loop {
+        let conf = Conf::of(&config.slurm).unwrap_or_default();
+        if let Some(cluster) = config.cluster.clone().or(conf.cluster()) {
+            // The service still waits for Slurm's first answer, so this is not yet news.
+            publish.send_if_modified(|view| {
+                view.cluster = Some(cluster);
+                false
+            });
+            return conf;
+        }
+        if !has_warned {
+            tracing::warn!(
+                "this host has no slurm.conf and no `cluster`. Until it has, each node polls Slurm by itself"
+            );
+            publish.send_modify(|_| {});
+            has_warned = true;
+        }
+        std::thread::sleep(config.slurm.interval.to_duration());
+    }
+}
+
 fn watch(client: &Client, conf: &Conf, interval: Duration, publish: &watch::Sender<View>) {
     let (mut site, mut site_due, mut failures): (Option<Site>, Instant, u32) =
         (None, Instant::now(), 0);
+    let mut last_answer = Instant::now();
     while !publish.is_closed() {
         let started = Instant::now();
         if site_due <= started
@@ -84,14 +104,19 @@ fn watch(client: &Client, conf: &Conf, interval: Duration, publish: &watch::Send
         match look(client, conf, site) {
             Ok(view) => {
                 failures = 0;
-                publish.send_replace(view);
+                last_answer = started;
+                publish.send_modify(|old| *old = View { cluster: old.cluster.take(), ..view });
             }
             Err(error) => {
                 if failures == 0 {
                     tracing::warn!("Slurm cannot be asked from here: {error:#}");
                 }
                 failures += 1;
-                publish.send_modify(|_| {});
+                publish.send_modify(|view| {
+                    if last_answer.elapsed() > LISTING_LASTS {
+                        view.nodes.clear();
+                    }
+                });
             }
         }
         let backoff = (10 * started.elapsed()).max(interval * failures.min(8));
@@ -134,5 +159,5 @@ fn look(client: &Client, conf: &Conf, site: Option<Site>) -> Result<View> {
             }
         }
     }
-    Ok(View { site, nodes, gpu_nodes, off_nodes })
+    Ok(View { cluster: None, site, nodes, gpu_nodes, off_nodes })
 }

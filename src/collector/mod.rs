@@ -2,6 +2,7 @@
 //! (`writer`), one asks Slurm (`lookout`), and the main one serves.
 
 mod lookout;
+mod time;
 mod writer;
 
 use std::sync::Arc;
@@ -89,7 +90,8 @@ pub async fn serve(config: Config) -> Result<()> {
         .bind()
         .await
         .with_context(|| format!("cannot listen at {}: set another `listen`", endpoint.listen))?;
-    duties::start(&config, place.clone(), None, desk.lookout.cluster.clone())
+    let time = desk.writer.time.clone();
+    duties::start(&config, place.clone(), None, move || time.borrow().clone())
         .map_err(systemd::needs_admin)?;
     tracing::info!("collecting into {place}, and answering at {}", listener.local_addr()?);
 
@@ -97,7 +99,10 @@ pub async fn serve(config: Config) -> Result<()> {
     let questions = service::routes(
         place,
         &config,
-        Host::Collector(Box::new(move || own.lookout.own_cluster())),
+        Host::Collector {
+            own_cluster: Box::new(move || own.lookout.own_cluster()),
+            time: desk.writer.time.clone(),
+        },
     );
     let routes = Router::new()
         .route(PUSH, post(push))

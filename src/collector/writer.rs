@@ -4,31 +4,50 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
+use super::time::CollectorTime;
+use crate::accounting::timekeeper::ServiceTime;
 use crate::api::{Retirement, blocking};
 use crate::clock;
 use crate::config::Config;
-use crate::model::{Ack, Batch, Millis, UnixMs};
-use crate::store::{Place, Store, Stream};
+use crate::home;
+use crate::model::{Ack, Batch, BootMs, Clocks, Millis, UnixMs};
+use crate::store::{OpenFiles, Place, Store, Stream};
 use crate::systemd::notify;
 
 const MOST_AT_ONCE: usize = 64;
 /// Old samples are dropped a few nodes at a time, so that no batch waits for all of it.
 const TIDY_AT_ONCE: usize = 8;
 const TIDY_PAUSE: Duration = Duration::from_millis(500);
+const RESCUE_EVERY: Millis = Millis::seconds(10);
 
 enum Order {
-    Ingest(Box<Batch>, oneshot::Sender<Result<Ack>>),
+    /// With our clocks at the moment when the batch was let in.
+    Ingest(Box<Batch>, Clocks, oneshot::Sender<Result<Ack>>),
     Retire(Retirement, oneshot::Sender<Result<()>>),
 }
 
-pub struct Writer(Sender<Order>);
+pub struct Writer {
+    orders: Sender<Order>,
+    pub time: watch::Receiver<ServiceTime>,
+}
 
 impl Writer {
     pub async fn start(place: Place, config: &Config) -> Result<Self> {
-        let (first, zone) = (place.clone(), config.timezone);
-        let store = blocking(move || Store::open(&first, zone)).await?;
+        let own_place = place.clone();
+        let own_config = config.clone();
+        let open = move || {
+            let store = Store::open(&own_place, own_config.timezone)?;
+            let keeper = CollectorTime::start(&own_config, &store)?;
+            Ok((store, keeper))
+        };
+        let (store, keeper) = blocking(open).await?;
+        let time = keeper.subscribe();
+        let files = match &place {
+            Place::File(path) => Some(OpenFiles::at(path.clone())),
+            Place::Postgres(_) => None,
+        };
         let (orders, incoming) = mpsc::channel();
         let pen = Pen {
             store,
@@ -36,22 +55,25 @@ impl Writer {
             config: config.clone(),
             fault: None,
             untidy: Vec::new(),
-            tidied: UnixMs::EPOCH,
+            next_expiry: clock::boot(),
+            time: keeper,
+            files,
+            next_rescue: clock::boot(),
         };
         std::thread::Builder::new().name("write".to_owned()).spawn(move || pen.run(&incoming))?;
-        Ok(Self(orders))
+        Ok(Self { orders, time })
     }
 
     async fn order<T>(&self, order: impl FnOnce(oneshot::Sender<Result<T>>) -> Order) -> Result<T> {
         let (done, outcome) = oneshot::channel();
-        let _ = self.0.send(order(done));
+        let _ = self.orders.send(order(done));
         outcome
             .await
             .context("the writing stopped on a fault in sgpu; start the collector again")?
     }
 
     pub async fn ingest(&self, batch: Batch) -> Result<Ack> {
-        self.order(|done| Order::Ingest(Box::new(batch), done)).await
+        self.order(|done| Order::Ingest(Box::new(batch), clock::both(), done)).await
     }
 
     pub async fn retire(&self, retirement: Retirement) -> Result<()> {
@@ -65,8 +87,13 @@ struct Pen {
     config: Config,
     /// Logged once for as long as it lasts.
     fault: Option<String>,
-    untidy: Vec<Stream>,
-    tidied: UnixMs,
+    /// The streams whose samples are yet to be dropped, and up to when.
+    untidy: Vec<(Stream, UnixMs)>,
+    next_expiry: BootMs,
+    time: CollectorTime,
+    /// None for PostgreSQL.
+    files: Option<OpenFiles>,
+    next_rescue: BootMs,
 }
 
 impl Pen {
@@ -78,20 +105,22 @@ impl Pen {
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
                 first => first.ok(),
             };
+            self.time.review();
+            self.rescue_if_gone();
             let (mut batches, mut waiting) = (Vec::new(), Vec::new());
             for order in first.into_iter().chain(incoming.try_iter()).take(MOST_AT_ONCE) {
                 match order {
                     // Its sender has given up, and will send the same again.
-                    Order::Ingest(_, done) if done.is_closed() => {}
-                    Order::Ingest(batch, done) => {
+                    Order::Ingest(_, _, done) if done.is_closed() => {}
+                    Order::Ingest(batch, let_in, done) => {
+                        self.time.hear(&batch, let_in);
                         batches.push(*batch);
                         waiting.push(done);
                     }
                     Order::Retire(Retirement { node, cluster, at }, done) => {
+                        let now = self.time.now();
                         let retire = |store: &Store| {
-                            store.write(|| {
-                                store.retire(&node, cluster.as_deref(), at, clock::wall())
-                            })
+                            store.write(|| store.retire(&node, cluster.as_deref(), at, now))
                         };
                         let _ = done.send(self.store().and_then(retire));
                     }
@@ -120,11 +149,14 @@ impl Pen {
     }
 
     fn ingest(&mut self, batches: &[Batch]) -> Vec<Result<Ack>> {
-        let now = clock::wall();
+        self.time.review();
+        let now = self.time.now();
+        let boot_id = self.time.boot_id.clone();
         let acks = self.store().and_then(|store| {
             let mut acks = store.ingest(batches, now)?;
             for (ack, batch) in acks.iter_mut().zip(batches) {
                 if let Ok(ack) = ack {
+                    ack.boot_id.clone_from(&boot_id);
                     ack.report_again_soon =
                         store.wants_fresh_readings(&batch.cluster, &batch.node, now)?;
                 }
@@ -149,20 +181,38 @@ impl Pen {
         })
     }
 
+    fn rescue_if_gone(&mut self) {
+        let Some(files) = &self.files else { return };
+        if !files.have_gone() || clock::boot() < self.next_rescue {
+            return;
+        }
+        self.next_rescue = clock::boot() + RESCUE_EVERY;
+        match files.rescue(&self.store, self.time.now()) {
+            Ok(()) => {
+                tracing::error!("cannot start again: {:#}", home::start_again());
+                std::process::exit(1);
+            }
+            Err(error) => tracing::error!("{error:#}"),
+        }
+    }
+
     fn tidy(&mut self) -> Result<()> {
-        let (now, keep) = (clock::wall(), self.config.retention.clone());
-        if self.untidy.is_empty() && now - self.tidied >= Millis::HOUR {
-            self.tidied = now;
+        if self.untidy.is_empty() && clock::boot() >= self.next_expiry {
+            self.next_expiry = clock::boot() + Millis::HOUR;
+            let now = self.time.now();
+            let keep = self.config.retention.clone();
             let store = self.store()?;
             self.untidy = store.write(|| {
-                store.expire_quarters(now - keep.quarter_hours).and_then(|()| store.streams())
+                store.expire_quarters(store.expiry_cutoff(now, keep.quarter_hours)?)?;
+                let before = store.expiry_cutoff(now, keep.samples.min(keep.quarter_hours))?;
+                Ok(store.streams()?.into_iter().map(|stream| (stream, before)).collect())
             })?;
         }
-        for stream in self.untidy.split_off(self.untidy.len().saturating_sub(TIDY_AT_ONCE)) {
+        for (mut stream, before) in
+            self.untidy.split_off(self.untidy.len().saturating_sub(TIDY_AT_ONCE))
+        {
             let store = self.store()?;
-            store.write(|| {
-                store.expire_samples(&mut { stream }, now - keep.samples.min(keep.quarter_hours))
-            })?;
+            store.write(|| store.expire_samples(&mut stream, before))?;
         }
         Ok(())
     }

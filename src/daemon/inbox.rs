@@ -82,6 +82,17 @@ impl Inbox {
         edge
     }
 
+    /// Has the next [`Self::collect`] read and date the waiting hooks again.
+    pub fn forget_waiting(&mut self) {
+        for letter in self.waiting.drain(..) {
+            self.read.remove(&letter.path);
+        }
+    }
+
+    pub fn newest(&self) -> Option<&Letter> {
+        self.waiting.last()
+    }
+
     pub fn oldest(&self) -> Option<UnixMs> {
         self.waiting.first().map(|letter| letter.stamp.at)
     }

@@ -6,15 +6,16 @@ mod board;
 mod containers;
 mod engine;
 mod exports;
+mod foreign_state;
+mod identity;
 mod inbox;
 mod link;
 mod pace;
 mod pusher;
 mod recorder;
+mod replicator;
 mod watch;
 
-use std::os::unix::process::CommandExt;
-use std::process::Command;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -28,11 +29,13 @@ use crate::config::Config;
 use crate::duties;
 use crate::gpu::Reader;
 use crate::home::{self, Home};
-use crate::slurm::Client;
 use crate::slurm::conf::Conf;
-use crate::store::{Place, Store, damage};
+use crate::slurm::{Client, controller_clock};
+use crate::store::damage::{self, Reason};
+use crate::store::{NODE_FILE, Place, Store};
 use crate::systemd::{needs_admin, notify};
 use engine::{Ending, Engine, Signal, Surroundings};
+use identity::Machine;
 use pusher::{Nudge, Pusher};
 
 /// How long a query, and the exit, wait for the collector to catch up.
@@ -45,9 +48,14 @@ pub async fn serve(config: Config) -> Result<()> {
     let collector = Collector::new(&config.collector).map_err(needs_admin)?.map(Arc::new);
     let mut home = Home::claim(&config, "daemon")?;
     let place = Place::of_node(&config);
+    let database = config.state_dir.join(NODE_FILE);
     if damage::is_damaged(&config.state_dir) {
-        damage::set_aside(&config.state_dir, clock::wall())?;
+        damage::set_aside(&database, &Reason::Damaged, clock::wall())?;
     }
+    let conf = read_slurm_conf(&config)?;
+    let machine = Machine::this_one()?;
+    let mut gpus = Reader::default();
+    foreign_state::set_aside(&config, &conf, &machine, &mut gpus)?;
     let mut store = Store::open(&place, config.timezone)?;
     store.begin_life()?;
 
@@ -55,11 +63,13 @@ pub async fn serve(config: Config) -> Result<()> {
     let (health, health_seen) =
         tokio::sync::watch::channel(Health { private: config.private_data, ..Health::default() });
     let surveys = containers::start(config.containers.clone(), signals.clone());
-    let conf = read_slurm_conf(&config)?;
+    let to_engine = signals.clone();
+    let tell_slurm_time = move |reading| drop(to_engine.send(Signal::SlurmClock(reading)));
     let surroundings = Surroundings {
         clock: Box::new(SystemClock),
-        gpus: Box::new(Reader::default()),
-        host_name: nix::unistd::gethostname()?.to_string_lossy().into_owned(),
+        gpus: Box::new(gpus),
+        machine,
+        slurm_clock: controller_clock::start_reader(&config.slurm, tell_slurm_time),
         conf: conf.clone(),
         slurm_version: Client::new(&config.slurm, Duration::from_secs(2)).version(),
         questions: asker::start(&config.slurm, signals.clone()),
@@ -73,7 +83,9 @@ pub async fn serve(config: Config) -> Result<()> {
     let listener = home.listen(&config.socket)?;
     exports::start(&config.metrics, &health_seen);
     if collector.is_none() {
-        duties::start(&config, place.clone(), Some(health_seen.clone()), None)
+        let health = health_seen.clone();
+        let time = move || health.borrow().time.clone();
+        duties::start(&config, place.clone(), Some(health_seen.clone()), time)
             .map_err(needs_admin)?;
     }
     tracing::info!("recording into {place}, and answering at {}", config.socket.display());
@@ -128,16 +140,13 @@ pub async fn serve(config: Config) -> Result<()> {
     let outcome = recording
         .join()
         .map_err(|_| anyhow!("the recording stopped on a fault in sgpu; start the daemon again"))?;
-    if outcome? == Ending::Damaged {
-        // Starting afresh is the one way to be rid of every connection to it.
-        damage::set_aside(&config.state_dir, clock::wall())?;
+    let ending = outcome?;
+    if ending == Ending::Damaged {
+        damage::set_aside(&database, &Reason::Damaged, clock::wall())?;
+    }
+    if ending != Ending::Stopped {
         drop(home);
-        let mut arguments = std::env::args_os();
-        return Err(Command::new("/proc/self/exe")
-            .arg0(arguments.next().unwrap_or_default())
-            .args(arguments)
-            .exec()
-            .into());
+        return Err(home::start_again());
     }
     notify::stopping();
     push(Nudge::Last, PUSH_FOR_EXIT);

@@ -1,21 +1,21 @@
-//! The thread that sends the node's changes to the collector. It reads only what is committed, so
-//! the recording never waits for it.
+//! The thread that decides when the node's changes go to the collector.
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use tokio::sync::watch;
 
 use super::engine::{self, Signal};
+use super::replicator::{Parties, Replicator};
 use crate::api::PUSH;
 use crate::api::client::Collector;
 use crate::api::service::Health;
-use crate::clock;
+use crate::clock::SystemClock;
 use crate::config::Config;
 use crate::exec;
-use crate::model::{Ack, Batch, Cursor, Millis, UnixMs};
+use crate::model::{Ack, Batch, Millis};
 use crate::store::{Place, Store};
 
 const DEADLINE: Duration = Duration::from_secs(15);
@@ -36,13 +36,15 @@ pub enum Nudge {
 }
 
 pub struct Pusher {
-    collector: Arc<Collector>,
-    store: Store,
+    replicator: Replicator,
     interval: Millis,
+    connections: Connections,
+}
+
+struct Connections {
+    collector: Arc<Collector>,
     health: watch::Receiver<Health>,
     engine: Sender<Signal>,
-    /// Where the collector wants the next batch to begin, and its floor.
-    place: Option<(Cursor, UnixMs)>,
     is_hurried: bool,
 }
 
@@ -54,14 +56,11 @@ impl Pusher {
         engine: Sender<Signal>,
     ) -> Result<Self> {
         let store = Store::open_read_only(&Place::of_node(config))?;
+        let interval = config.collector.interval;
         Ok(Self {
-            collector,
-            store,
-            interval: config.collector.interval,
-            health,
-            engine,
-            place: None,
-            is_hurried: false,
+            replicator: Replicator::new(store, Box::new(SystemClock), interval),
+            interval,
+            connections: Connections { collector, health, engine, is_hurried: false },
         })
     }
 
@@ -73,21 +72,22 @@ impl Pusher {
                 nudge => nudge.ok(),
             };
             match nudge {
-                None => engine::freshen(&self.engine, true),
+                None => engine::freshen(&self.connections.engine, true),
                 Some(Nudge::Last(_)) => {}
                 Some(_) if failed => continue,
                 Some(Nudge::Freshen(_)) if last.elapsed() < FRESH_ENOUGH => continue,
                 Some(_) => std::thread::sleep(LEAST_GAP.saturating_sub(last.elapsed())),
             }
             let answered: Vec<Nudge> = nudge.into_iter().chain(nudges.try_iter()).collect();
-            let is_node = self.health.borrow().is_node;
-            let pushed = if is_node { self.push_all() } else { Ok(()) };
+            let is_node = self.connections.health.borrow().is_node;
+            let pushed =
+                if is_node { self.replicator.send_all(&mut self.connections) } else { Ok(()) };
             (last, failed) = (Instant::now(), pushed.is_err());
             let regular = self.interval.to_duration().mul_f64(0.8 + 0.2 * fastrand::f64());
             due = last
                 + if failed {
                     Duration::from_millis(fastrand::u64(RETRY_MS)).min(regular)
-                } else if self.is_hurried {
+                } else if self.connections.is_hurried {
                     HURRIED.min(regular)
                 } else {
                     regular
@@ -98,54 +98,24 @@ impl Pusher {
                 }
             }
             if let Err(error) = pushed {
-                let _ = self.engine.send(Signal::Pushed(Err(format!("{error:#}"))));
+                self.connections.tell_engine(Signal::Pushed(Err(format!("{error:#}"))));
             }
         }
     }
+}
 
-    fn push_all(&mut self) -> Result<()> {
-        loop {
-            let batch = self.store.read(DEADLINE, None, || self.batch())?;
-            let ack: Ack = exec::wait(self.collector.post(PUSH, &batch, None, DEADLINE))?;
-            self.is_hurried = ack.report_again_soon;
-            let mut cursor = ack.cursor.clone();
-            if let Some(theirs) = &cursor
-                && !self.store.has_made(theirs)?
-            {
-                cursor = None;
-            }
-            self.place = cursor.clone().map(|cursor| (cursor, ack.floor));
-            let Some(cursor) = cursor else {
-                let _ = self.engine.send(Signal::NewStream(batch.token));
-                return Ok(());
-            };
-            let _ = self.engine.send(Signal::Pushed(Ok((Box::new(ack), clock::wall()))));
-            if batch.changes.is_some_and(|changes| !changes.more && changes.to == cursor) {
-                return Ok(());
-            }
-        }
+impl Parties for Connections {
+    fn health(&self) -> Health {
+        self.health.borrow().clone()
     }
 
-    fn batch(&self) -> Result<Batch> {
-        let stream = self.store.streams()?.pop().context("nothing is recorded yet")?;
-        let health = self.health.borrow().clone();
-        let (private, mut status) = (health.private, health.status());
-        (status.runs, status.faults) = (self.store.recent(&stream)?, Vec::new());
-        status.gpus.iter_mut().for_each(|gpu| gpu.details = Default::default());
-        let changes =
-            self.place.clone().map(|(cursor, floor)| self.store.changes(&stream, cursor, floor));
-        Ok(Batch {
-            changes: changes.transpose()?,
-            status: serde_json::value::to_raw_value(&status)?,
-            boot_id: clock::boot_id(),
-            cards: status.gpus.iter().filter_map(|gpu| gpu.uuid.clone()).collect(),
-            start: stream.known.start,
-            samples_from: stream.samples_from,
-            interval: self.interval,
-            token: stream.token,
-            cluster: stream.cluster,
-            node: stream.node,
-            private,
-        })
+    fn send_to_collector(&mut self, batch: &Batch) -> Result<Ack> {
+        let ack: Ack = exec::wait(self.collector.post(PUSH, batch, None, DEADLINE))?;
+        self.is_hurried = ack.report_again_soon;
+        Ok(ack)
+    }
+
+    fn tell_engine(&mut self, signal: Signal) {
+        let _ = self.engine.send(signal);
     }
 }

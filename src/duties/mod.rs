@@ -11,6 +11,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use tokio::sync::watch;
 
+use crate::accounting::timekeeper::ServiceTime;
 use crate::api::idle::unmatched_exemptions;
 use crate::api::questions::{Context, reply};
 use crate::api::service::Health;
@@ -19,6 +20,7 @@ use crate::clock;
 use crate::config::Config;
 use crate::mail::Mailer;
 use crate::model::{BootMs, Clocks, Millis, UnixMs, Visible};
+use crate::slurm::conf::Conf;
 use crate::store::{Place, Store};
 
 const TICK: Millis = Millis::seconds(5);
@@ -30,7 +32,7 @@ struct Scheduler {
     place: Place,
     mailer: Mailer,
     health: Option<watch::Receiver<Health>>,
-    cluster: Option<String>,
+    time: Box<dyn Fn() -> ServiceTime + Send>,
     started: BootMs,
     next_idle_round: BootMs,
     next_exemption_check: BootMs,
@@ -47,8 +49,6 @@ struct Duties<'a> {
     mailer: &'a Mailer,
     /// A daemon's own.
     health: Option<&'a watch::Receiver<Health>>,
-    /// The one whose Slurm this host can command.
-    cluster: Option<&'a String>,
     /// When the service started.
     started: BootMs,
     turn_began: Clocks,
@@ -80,7 +80,7 @@ pub fn start(
     config: &Config,
     place: Place,
     health: Option<watch::Receiver<Health>>,
-    cluster: Option<String>,
+    time: impl Fn() -> ServiceTime + Send + 'static,
 ) -> Result<()> {
     for settings in config.idle.all() {
         api::idle::rules(settings)?;
@@ -94,7 +94,7 @@ pub fn start(
         place,
         mailer: Mailer::new(&config.mail)?,
         health,
-        cluster,
+        time: Box::new(time),
         started: clock::boot(),
         next_exemption_check: clock::boot(),
         unmatched_exemptions: Vec::new(),
@@ -107,9 +107,9 @@ pub fn start(
 }
 
 impl Scheduler {
-    /// The only place where the duties read the wall clock. After an error, no duty is done.
+    /// The only place where the duties learn the time. After an error, no duty is done.
     fn wall_time(&self) -> Result<UnixMs> {
-        Ok(clock::wall())
+        (self.time)().trusted(clock::boot()).map_err(anyhow::Error::msg)
     }
 
     fn run(mut self) {
@@ -137,7 +137,6 @@ impl Scheduler {
             store,
             mailer: &self.mailer,
             health: self.health.as_ref(),
-            cluster: self.cluster.as_ref(),
             started: self.started,
             postponed: &self.postponed,
             turn_began: Clocks { wall, boot: clock::boot() },
@@ -163,6 +162,15 @@ impl Scheduler {
 }
 
 impl Duties<'_> {
+    /// On a collector, the cluster whose Slurm this host can command. It is looked up each time,
+    /// since a configless host may get its slurm.conf late.
+    fn collectors_cluster(&self) -> Option<String> {
+        if self.health.is_some() {
+            return None;
+        }
+        self.config.cluster.clone().or_else(|| Conf::of(&self.config.slurm).ok()?.cluster())
+    }
+
     /// The time at which this turn began, advanced by the monotonic clock.
     fn now(&self) -> UnixMs {
         self.turn_began.wall + (clock::boot() - self.turn_began.boot)

@@ -11,9 +11,10 @@ use anyhow::{Context, Result};
 use lettre::message::Mailbox;
 
 use super::Duties;
+use crate::accounting::timekeeper::MAX_SKEW;
 use crate::api::ReviewQuestion;
 use crate::clock;
-use crate::model::{BooksQuery, Coverage, GroupBy, Letter, Millis, Scope, Span};
+use crate::model::{BooksQuery, Coverage, GroupBy, Letter, Millis, Scope, Span, UnixMs};
 use crate::output::{Format, Printer};
 use crate::report::{self, Report};
 use crate::slurm::conf::Conf;
@@ -22,6 +23,8 @@ use crate::systemd::sandbox;
 
 /// How long a report waits for the records of nodes that lag.
 const PATIENCE: Millis = Millis::seconds(600);
+/// Skipping stops this long before the first record, so that no report on it is passed over.
+const LONGEST_PERIOD: Millis = Millis(32 * Millis::DAY.0);
 const SLURM_DEADLINE: Duration = Duration::from_secs(5);
 
 /// One report in each of its formats.
@@ -42,8 +45,24 @@ impl Duties<'_> {
         loop {
             let now = self.now();
             let last = self.store.reported_until()?;
-            let next = schedule.next(last.unwrap_or(now), self.config.timezone);
-            let Some((at, window)) = next.filter(|(at, _)| *at <= now) else { return Ok(()) };
+            // A clock that was ahead leaves such a mark, and no report would come until then. If the
+            // records reach that far too, it is today's clock that is behind.
+            if last > Some(now + MAX_SKEW)
+                && last > self.end_of_records()?.map(|end| end + MAX_SKEW)
+            {
+                self.store.finish_report(last, now, &[], now)?;
+                continue;
+            }
+            let due_after =
+                |at: UnixMs| schedule.next(at, self.config.timezone).filter(|(at, _)| *at <= now);
+            let Some((at, window)) = due_after(last.unwrap_or(now)) else { return Ok(()) };
+            // After a clock that was behind, years of reports would be due for a time with no records.
+            let first_record = self.store.first_record()?.unwrap_or(now).min(now);
+            if window.end <= first_record && due_after(at).is_some() {
+                let skipped_until = at.max(first_record - LONGEST_PERIOD);
+                self.store.finish_report(last, skipped_until, &[], now)?;
+                continue;
+            }
             let has_waited = (now - at).min(clock::boot() - self.started) >= PATIENCE;
             if !has_waited && !self.store.has_booked(window.end)? {
                 return Ok(());
@@ -86,6 +105,10 @@ impl Duties<'_> {
     }
 
     /// The whole site and each account that has its own report, with who gets the mail.
+    fn end_of_records(&self) -> Result<Option<UnixMs>> {
+        Ok(self.store.streams()?.iter().map(|stream| stream.known.end).max())
+    }
+
     fn audiences(&self) -> Vec<(Option<&String>, &[Mailbox])> {
         let settings = &self.config.report;
         let mut audiences = vec![(None, settings.mail_to.as_slice())];
@@ -97,12 +120,12 @@ impl Duties<'_> {
 
     /// Keeps a report from being called incomplete for nodes that Slurm has powered down.
     fn excuse_powered_down(&self, coverage: &mut Coverage) -> Result<()> {
-        if let Some(cluster) = self.cluster
-            && !coverage.lacking.is_empty()
+        if !coverage.lacking.is_empty()
+            && let Some(cluster) = self.collectors_cluster()
             && let Ok(listed) = Client::new(&self.config.slurm, SLURM_DEADLINE).nodes(None)
         {
             let off = off_nodes(&listed, &Conf::of(&self.config.slurm).unwrap_or_default());
-            self.store.excuse_powered_down(cluster, &off, coverage)?;
+            self.store.excuse_powered_down(&cluster, &off, coverage)?;
         }
         Ok(())
     }

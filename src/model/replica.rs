@@ -39,6 +39,9 @@ pub struct Batch {
     pub changes: Option<Changes>,
     /// A [`super::NodeStatus`].
     pub status: Box<RawValue>,
+    /// The node has been renamed, and this is what it recorded before. The stream ends with it.
+    #[serde(default)]
+    pub is_former_name: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -64,6 +67,9 @@ pub enum Row {
         booked: Vec<(Peaks, Usage)>,
     },
     NoRecord(RecordId),
+    /// A wrong clock misdated the node's ledger, samples, uptime, processes and events from this
+    /// moment on. The collector forgets them, and later rows bring them again.
+    Withdrawn(UnixMs),
     Quarter(Quarter),
     /// All the samples of a span.
     Samples {
@@ -134,6 +140,9 @@ pub struct Ack {
     /// Why rows were set aside.
     pub rejected: Vec<String>,
     pub collector_time: UnixMs,
+    /// Of the collector's host, by which a node knows whether they share a clock.
+    #[serde(default)]
+    pub boot_id: Option<String>,
     /// None if the collector cannot ask this node's Slurm.
     pub listing: Option<Listing>,
     /// The idle policy waits for fresh readings from this node.

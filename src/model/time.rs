@@ -43,6 +43,18 @@ impl Millis {
         }
     }
 
+    /// For a sentence about a time that may be years long.
+    pub fn long_words(self) -> String {
+        if self < Self::DAY + Self::DAY {
+            return self.words();
+        }
+        format!("{:.0} days", self.as_seconds() / Self::DAY.as_seconds())
+    }
+
+    pub fn abs(self) -> Self {
+        Self(self.0.saturating_abs())
+    }
+
     /// Nothing, if negative.
     pub fn to_duration(self) -> Duration {
         u64::try_from(self.0).map_or(Duration::ZERO, Duration::from_millis)
@@ -174,9 +186,12 @@ pub struct Stamp {
 }
 
 impl Stamp {
-    /// How long after one of Slurm's times this is. After a step of the wall clock Slurm may
-    /// be on either side of it, so only what both clocks agree on counts.
+    /// How long after one of Slurm's times this is. After a step of the wall clock Slurm may be on
+    /// either side of it, so the earlier of the two times counts, unless it is long before Slurm's.
     pub fn after(self, slurm: UnixMs) -> Millis {
-        (self.at.min(self.wall) - slurm).max(Millis::ZERO)
+        let earlier = self.at.min(self.wall);
+        let is_another_clock = earlier + Millis::seconds(300) < slurm;
+        let own = if is_another_clock { self.at.max(self.wall) } else { earlier };
+        (own - slurm).max(Millis::ZERO)
     }
 }

@@ -3,6 +3,7 @@
 mod allocation;
 mod client;
 pub mod conf;
+pub mod controller_clock;
 pub mod dump;
 mod exclusive;
 pub mod fit;

@@ -198,6 +198,11 @@ impl Store {
         Ok(reports.collect())
     }
 
+    /// When a node was last heard.
+    pub fn last_sign_of_life(&self) -> Result<Option<UnixMs>> {
+        Ok(self.db.one("SELECT MAX(seen_ms) FROM contact WHERE seen_ms > 0", &[])?.flatten())
+    }
+
     /// Those of some nodes that have never reported.
     pub fn strangers(&self, cluster: &str, nodes: &[String]) -> Result<Vec<String>> {
         let known: BTreeSet<String> = self

@@ -45,9 +45,8 @@ impl Store {
     /// Copies a collector's store into this empty one, all or nothing. One of the two is SQLite.
     pub fn fill_from(&self, source: &Self) -> Result<()> {
         let sqlite = if self.db.is_sqlite() { &self.db } else { &source.db };
-        let is_node = sqlite.one::<i64>("SELECT id FROM life LIMIT 1", &[])?.is_some();
         ensure!(
-            !is_node,
+            !source.is_node_store()?,
             "that is a node's database: give its daemon the collector's `url`, and it sends all that it has"
         );
         let sql = format!(

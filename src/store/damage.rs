@@ -1,4 +1,5 @@
-//! A node's database that is damaged is set aside whole, and the recording goes on in a new one.
+//! A node's database that is damaged, or is not this node's, is set aside whole. The recording goes
+//! on in a new one.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -8,8 +9,6 @@ use rusqlite::ErrorCode;
 
 use super::{NODE_FILE, Place, Store};
 use crate::model::UnixMs;
-
-const MARK: &str = "damaged";
 
 pub fn is_damage(error: &anyhow::Error) -> bool {
     let mut codes = error
@@ -40,26 +39,85 @@ pub fn is_damaged(state_dir: &Path) -> bool {
     }
 }
 
-pub fn set_aside(state_dir: &Path, now: UnixMs) -> Result<()> {
+/// Why a database was renamed and left beside the one in use.
+#[derive(Debug, PartialEq)]
+pub enum Reason {
+    Damaged,
+    /// It came with the disk of the node of this name.
+    FromNode(String),
+    /// Two databases met under one name, and this one has the shorter history.
+    Replaced,
+}
+
+impl Reason {
+    pub(super) fn name_for(&self, path: &Path, now: UnixMs) -> PathBuf {
+        let mark = match self {
+            Self::Damaged => "damaged".to_owned(),
+            Self::FromNode(node) => format!("from-{}", node.replace(['/', '\0'], "_")),
+            Self::Replaced => "replaced".to_owned(),
+        };
+        with_ending(path, &format!(".{mark}-{now}"))
+    }
+
+    fn of_file(name: &str) -> Option<Self> {
+        let (mark, time) = name.strip_prefix(&format!("{NODE_FILE}."))?.rsplit_once('-')?;
+        time.parse::<UnixMs>().ok()?;
+        match mark {
+            "damaged" => Some(Self::Damaged),
+            "replaced" => Some(Self::Replaced),
+            _ => Some(Self::FromNode(mark.strip_prefix("from-")?.to_owned())),
+        }
+    }
+
+    /// What an admin should know of such a file, on the node of this name.
+    pub fn warning(&self, file: &Path, own_node: &str) -> String {
+        let file = file.display();
+        match self {
+            Self::Damaged => format!(
+                "a damaged database was set aside as {file}, and its records are missing here: see \"A damaged database\" in storage.md, then move it and its -wal away"
+            ),
+            Self::FromNode(node) => format!(
+                "this machine, {own_node}, found the records of another machine, {node}, in its state folder, as on a cloned disk. \
+                 They were set aside as {file}, and {own_node} records into a new database. Move that file away, \
+                 and leave the state folder out of disk images"
+            ),
+            Self::Replaced => format!(
+                "the database was replaced while it was in use, and the one with the shorter history was set aside as {file}. \
+                 Read it with --db, then move it away"
+            ),
+        }
+    }
+}
+
+pub(super) fn with_ending(path: &Path, ending: &str) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(ending);
+    name.into()
+}
+
+pub fn set_aside(path: &Path, reason: &Reason, now: UnixMs) -> Result<()> {
+    let kept = reason.name_for(path, now);
     // The log goes first, so that a new database never meets it.
     for ending in ["-wal", "-shm", ""] {
-        let (file, kept) =
-            (format!("{NODE_FILE}{ending}"), format!("{NODE_FILE}.{MARK}-{now}{ending}"));
-        if state_dir.join(&file).exists() {
-            fs::rename(state_dir.join(&file), state_dir.join(kept))
-                .with_context(|| format!("cannot set the damaged {file} aside"))?;
+        let file = with_ending(path, ending);
+        if file.exists() {
+            fs::rename(&file, with_ending(&kept, ending))
+                .with_context(|| format!("cannot set {} aside", file.display()))?;
         }
     }
     Ok(())
 }
 
-/// One that is still there.
-pub fn kept(state_dir: &Path) -> Option<PathBuf> {
-    let names = fs::read_dir(state_dir)
-        .ok()?
-        .filter_map(|entry| entry.ok()?.file_name().into_string().ok());
-    names
-        .filter(|name| name.starts_with(&format!("{NODE_FILE}.{MARK}-")) && !name.ends_with("-shm"))
-        .min()
-        .map(|name| state_dir.join(name))
+/// The node's databases that were set aside and are still there, the oldest of each kind.
+pub fn set_aside_files(state_dir: &Path) -> Vec<(PathBuf, Reason)> {
+    let entries = fs::read_dir(state_dir).into_iter().flatten().flatten();
+    let mut names: Vec<String> =
+        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    names.sort();
+    let mut found: Vec<(PathBuf, Reason)> = names
+        .iter()
+        .filter_map(|name| Some((state_dir.join(name), Reason::of_file(name)?)))
+        .collect();
+    found.dedup_by(|later, earlier| later.1 == earlier.1);
+    found
 }

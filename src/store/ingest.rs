@@ -8,12 +8,13 @@ use super::contacts::Contact;
 use super::db::BadValue;
 use super::field::params;
 use super::{Store, Stream};
+use crate::accounting::timekeeper::MAX_SKEW;
 use crate::model::{Ack, Batch, Changes, GpuUuid, Millis, Quarter, Row, Span, UnixMs, Usage};
 
 /// No node has this many, and sums below it cannot overflow.
 const MOST_GPUS: i64 = 4096;
 /// A request from a clock that is further off is refused.
-pub(super) const MOST_SKEW: Millis = Millis::seconds(300);
+pub(super) const MOST_SKEW: Millis = MAX_SKEW;
 const LARGEST_SUM: i64 = 1 << 48;
 
 #[derive(Debug, thiserror::Error)]
@@ -23,6 +24,13 @@ const LARGEST_SUM: i64 = 1 << 48;
 pub struct NameTaken {
     node: String,
     cluster: String,
+}
+
+impl NameTaken {
+    /// True if a collector's refusal, which reaches a node as text, is this one.
+    pub fn is_told_in(refusal: &str) -> bool {
+        refusal.contains("another machine already reports as node")
+    }
 }
 
 impl Store {
@@ -54,8 +62,20 @@ impl Store {
             return Ok(ack);
         }
         let changes = batch.changes.as_ref().filter(|changes| changes.from == contact.cursor);
+        if changes.is_some() && (stream.cluster != batch.cluster || stream.node != batch.node) {
+            // The node has corrected a name that it had guessed.
+            let floor = self.take_over_name(batch, now)?;
+            stream.cluster.clone_from(&batch.cluster);
+            stream.node.clone_from(&batch.node);
+            if floor > contact.floor {
+                // These rows were made for the old floor, so the node is to make them again.
+                contact.floor = floor;
+                self.put_stream(&stream)?;
+                self.put_contact(stream.id, &contact)?;
+                return Ok(Ack { floor, cursor: Some(contact.cursor), ..ack });
+            }
+        }
         if let Some(changes) = changes {
-            (stream.cluster, stream.node) = (batch.cluster.clone(), batch.node.clone());
             if batch.samples_from > stream.known.end || stream.known.is_empty() {
                 stream.samples_from = stream.samples_from.max(batch.samples_from);
             }
@@ -69,7 +89,7 @@ impl Store {
             contact.cursor.clone_from(&changes.to);
         }
         // A batch that does not fit may be an old one, whose readings are stale.
-        if changes.is_some() || batch.changes.is_none() {
+        if changes.is_some() || (batch.changes.is_none() && !batch.is_former_name) {
             contact.hear(batch, now);
             self.put_contact(stream.id, &contact)?;
             self.db.upsert(
@@ -79,12 +99,29 @@ impl Store {
                 &params![stream.id, batch.status.get()],
             )?;
         }
+        if batch.is_former_name && changes.is_some_and(|changes| !changes.more) {
+            contact.closed = stream.known.end;
+            self.close(&stream, &contact)?;
+        }
         Ok(Ack { cursor: Some(contact.cursor), ..ack })
     }
 
     /// A node that was wiped or restored starts a new stream, which counts from where the last ends.
     fn register(&self, batch: &Batch, now: UnixMs) -> Result<(Stream, Contact)> {
-        let mut contact = Contact::default();
+        let contact = Contact { floor: self.take_over_name(batch, now)?, ..Contact::default() };
+        let start = batch.start.max(contact.floor);
+        let stream = Stream {
+            token: batch.token.clone(),
+            ..Stream::new(batch.cluster.clone(), batch.node.clone(), start)
+        };
+        let stream = self.add_stream(stream)?;
+        self.put_contact(stream.id, &contact)?;
+        Ok((stream, contact))
+    }
+
+    /// Closes the stream that has had a batch's names so far, and gives the end of its time.
+    fn take_over_name(&self, batch: &Batch, now: UnixMs) -> Result<UnixMs> {
+        let mut floor = UnixMs::EPOCH;
         for (old, mut last) in self.contacts_of(&batch.node, Some(&batch.cluster))? {
             let cards: Vec<GpuUuid> =
                 self.devices(old.id)?.into_iter().filter_map(|device| device.uuid).collect();
@@ -92,7 +129,7 @@ impl Store {
                 && !batch.cards.is_empty()
                 && !batch.cards.iter().any(|card| cards.contains(card));
             if (last.is_heard(now) && last.boot_id != batch.boot_id)
-                || (has_other_cards && last.closed == UnixMs::NEVER)
+                || ((has_other_cards || batch.is_former_name) && last.closed == UnixMs::NEVER)
             {
                 return Err(
                     NameTaken { node: batch.node.clone(), cluster: batch.cluster.clone() }.into()
@@ -104,19 +141,12 @@ impl Store {
             // Books that a wrong clock took into the future must not hide what happens until then.
             let end = retired.unwrap_or(end).max(end);
             let end = if end > now + MOST_SKEW { now } else { end };
-            contact.floor = contact.floor.max(end);
+            floor = floor.max(end);
             last.closed = end;
             last.replaced = true;
             self.close(&old, &last)?;
         }
-        let start = batch.start.max(contact.floor);
-        let stream = Stream {
-            token: batch.token.clone(),
-            ..Stream::new(batch.cluster.clone(), batch.node.clone(), start)
-        };
-        let stream = self.add_stream(stream)?;
-        self.put_contact(stream.id, &contact)?;
-        Ok((stream, contact))
+        Ok(floor)
     }
 
     /// Gives the reasons for which rows were set aside.
@@ -160,6 +190,10 @@ impl Store {
             Row::Processes(processes) => self.put_processes(stream.id, &processes),
             Row::Event(event) => self.put_event(stream.id, &event),
             Row::Record { record, booked } => self.put_record(stream, &record, Some(&booked)),
+            Row::Withdrawn(from) => {
+                stream.known.end = stream.known.end.min(from).max(stream.known.start);
+                self.withdraw(stream, from)
+            }
             Row::NoRecord(id) => self.remove_record(stream.id, id),
             Row::Samples { span, chunks } => self.put_chunks(stream.id, span, &chunks),
             Row::Quarter(quarter) => {

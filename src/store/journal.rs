@@ -8,7 +8,8 @@ use super::field::{Put, params};
 use super::{Store, Stream};
 use crate::accounting::books;
 use crate::model::{
-    Changes, Cursor, DeviceId, Millis, Peaks, Quarter, RecordId, Row, Span, UnixMs, Usage, words,
+    Changes, Cursor, DeviceId, Millis, Peaks, Quarter, RecordId, Row, Span, StreamId, UnixMs,
+    Usage, words,
 };
 
 /// A batch ends with the change that takes it past either.
@@ -25,7 +26,13 @@ words! {
         Events = "events",
         Quarter = "quarter",
         Hour = "hour",
+        Withdrawal = "withdrawal",
     }
+}
+
+/// What follows the kind of a change that was made under an earlier name of the node.
+fn former_ending(stream: StreamId) -> String {
+    format!("@{stream}")
 }
 
 impl Store {
@@ -42,6 +49,16 @@ impl Store {
         }
         let sql = "INSERT OR REPLACE INTO change (kind, which) VALUES (?, ?)";
         self.db.execute(sql, &params![kind.word(), which])
+    }
+
+    /// Marks all the changes so far as those of a stream that has ended.
+    pub(super) fn keep_changes_of(&self, stream: StreamId) -> Result<()> {
+        let sql = "UPDATE change SET kind = kind || ? WHERE kind NOT LIKE '%@%'";
+        self.db.execute(sql, &params![former_ending(stream)])
+    }
+
+    fn is_current(&self, stream: StreamId) -> Result<bool> {
+        Ok(self.db.one::<i64>("SELECT id FROM stream WHERE id > ?", &params![stream])?.is_none())
     }
 
     fn last_change(&self) -> Result<i64> {
@@ -61,7 +78,7 @@ impl Store {
 
     /// The start of the oldest quarter-hour or samples that have changed since a number.
     pub(super) fn oldest_change(&self, after: i64) -> Result<Option<UnixMs>> {
-        let sql = "SELECT MIN(which) FROM change WHERE seq > ? AND kind IN ('quarter', 'hour')";
+        let sql = "SELECT MIN(which) FROM change WHERE seq > ? AND (kind LIKE 'quarter%' OR kind LIKE 'hour%')";
         Ok(self.db.one(sql, &params![after])?.flatten())
     }
 
@@ -70,12 +87,21 @@ impl Store {
         let life = self.db.one("SELECT token FROM life ORDER BY id DESC LIMIT 1", &[])?;
         let mut to =
             Cursor { life: life.context("no daemon has run on this database")?, seq: from.seq };
-        let sql = "SELECT seq, kind, which FROM change WHERE seq > ? ORDER BY seq LIMIT ?";
+        let is_current = self.is_current(stream.id)?;
+        let ending = if is_current { String::new() } else { former_ending(stream.id) };
+        let belongs =
+            if is_current { "NOT LIKE '%@%'".to_owned() } else { format!("LIKE '%{ending}'") };
+        let sql = &format!(
+            "SELECT seq, kind, which FROM change WHERE seq > ? AND kind {belongs} ORDER BY seq LIMIT ?"
+        );
         let waiting: Vec<(i64, String, i64)> =
             self.db.all(sql, &params![from.seq, BATCH_CHANGES + 1])?;
         let (mut rows, mut bytes) = (Vec::new(), 0);
         for (seq, kind, which) in waiting.iter().take(BATCH_CHANGES as usize) {
-            let kind = Change::from_word(kind).context("the list of changes is damaged")?;
+            let kind = kind
+                .strip_suffix(&ending)
+                .and_then(Change::from_word)
+                .context("the list of changes is damaged")?;
             for row in self.rows(stream, kind, *which, floor)? {
                 bytes += rows.push_mut(serde_json::value::to_raw_value(&row)?).get().len();
             }
@@ -112,7 +138,9 @@ impl Store {
             Change::Quarter if at + Millis::QUARTER > floor => {
                 let (span, chunks) =
                     (span(Millis::QUARTER), self.open_chunks(span(Millis::QUARTER))?);
-                let samples = (!chunks.is_empty()).then_some(Row::Samples { span, chunks });
+                // The open hour's samples are the current stream's.
+                let samples = (self.is_current(id)? && !chunks.is_empty())
+                    .then_some(Row::Samples { span, chunks });
                 samples
                     .into_iter()
                     .chain([Row::Quarter(self.quarter_since(stream, at, floor)?)])
@@ -124,6 +152,7 @@ impl Store {
                     chunks: self.chunks(id, span(Millis::HOUR))?,
                 }]
             }
+            Change::Withdrawal => vec![Row::Withdrawn(at)],
             Change::Events | Change::Quarter | Change::Hour => Vec::new(),
         })
     }
@@ -168,9 +197,9 @@ impl Store {
 
     /// Forgets the changes of some kinds before a moment, as their rows expire.
     pub(super) fn expire_changes(&self, kind: Change, before: UnixMs) -> Result<()> {
-        let params = params![kind.word(), before];
+        let params = params![format!("{}%", kind.word()), before];
         if self.journals {
-            self.db.execute("DELETE FROM change WHERE kind = ? AND which < ?", &params)
+            self.db.execute("DELETE FROM change WHERE kind LIKE ? AND which < ?", &params)
         } else {
             Ok(())
         }

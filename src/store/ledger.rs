@@ -10,8 +10,9 @@ use super::{Store, Stream};
 use crate::accounting::books::{self, Claim, HoldKey, Model, Node, Page};
 use crate::model::{
     Capacity, Entry, Hold, Millis, Owner, OwnerId, Peaks, Quarter, RawJobId, Recent, RecordId,
-    Span, StreamId, UnixMs, Usage,
+    Series, Span, StreamId, UnixMs, Usage,
 };
+use crate::systemd::notify;
 
 columns!(Claim {
     record: RecordId,
@@ -51,48 +52,75 @@ impl Store {
                 return Ok(None);
             }
         };
+        Ok(Some(Node { series, ..self.node_without_samples(stream, span)? }))
+    }
+
+    pub(super) fn node_without_samples(&self, stream: &Stream, span: Span) -> Result<Node> {
         let sql = format!(
             "SELECT r.id, h.slot, r.raw_id, r.start_ms, r.end_ms, r.confirmed_ms, {HOLD} \
              FROM record r JOIN hold h ON h.stream = r.stream AND h.record = r.id \
              WHERE r.stream = ? AND r.end_ms >= ? AND r.start_ms <= ?"
         );
-        Ok(Some(Node {
+        Ok(Node {
             known: stream.known,
             devices: self.devices(stream.id)?,
             claims: self.db.all(&sql, &params![stream.id, span])?,
             uptime: self.uptime(stream.id, span)?,
             processes: self.processes(stream.id, span)?,
-            series,
-        }))
+            series: Series::new(),
+        })
     }
 
     /// Books every quarter-hour that these spans touch, whether or not it was booked before.
     pub fn rebook(&self, stream: &Stream, spans: &[Span]) -> Result<()> {
-        let spans =
-            spans.iter().map(|span| span.within(stream.known)).filter(|span| !span.is_empty());
+        let bookable = stream.known.within(Span::new(stream.samples_from, UnixMs::NEVER));
+        let spans = spans.iter().map(|span| span.within(bookable)).filter(|span| !span.is_empty());
         let quarters = spans.flat_map(|span| {
             Span::new(span.start.floor(Millis::QUARTER), span.end).ticks(Millis::QUARTER)
         });
         let quarters: Vec<UnixMs> = quarters.collect::<BTreeSet<UnixMs>>().into_iter().collect();
         let mut changed = BTreeSet::new();
         for hour in quarters.chunk_by(|a, b| a.floor(Millis::HOUR) == b.floor(Millis::HOUR)) {
-            let span = Span::new(hour[0], hour[hour.len() - 1] + Millis::QUARTER);
+            notify::alive();
+            let span =
+                Span::new(hour[0].max(stream.samples_from), hour[hour.len() - 1] + Millis::QUARTER);
             let Some(node) = self.node(stream, span)? else { continue };
             for start in hour {
                 let span = Span::new(*start, *start + Millis::QUARTER);
-                let page = books::book(&node, span);
-                let moves = self.put_quarter(stream, &self.to_quarter(stream.id, span, page)?)?;
-                for ((record, slot), [old, new]) in
-                    moves.into_iter().filter(|(_, [old, new])| old != new)
-                {
-                    self.move_hold(stream.id, record, slot, old, new)?;
-                    changed.insert(record);
+                let mut quarter = self.to_quarter(stream.id, span, books::book(&node, span))?;
+                if *start < stream.samples_from {
+                    // A repair has left the samples beginning within this page. The runs that had
+                    // ended by then cannot be booked again, and keep what they have.
+                    let is_booked_again = |entry: &Entry| {
+                        node.claims.iter().any(|claim| claim.record == entry.record)
+                    };
+                    let stored = self.quarter(stream.id, span)?.held.into_iter();
+                    quarter.held.extend(stored.filter(|entry| !is_booked_again(entry)));
                 }
+                changed.extend(self.move_holds(stream.id, self.put_quarter(stream, &quarter)?)?);
             }
         }
-        for record in changed {
+        self.refresh_records(stream.id, changed)
+    }
+
+    /// Gives the records whose sums have changed.
+    pub(super) fn move_holds(&self, stream: StreamId, moves: Moves) -> Result<Vec<RecordId>> {
+        let mut changed = Vec::new();
+        for ((record, slot), [old, new]) in moves.into_iter().filter(|(_, [old, new])| old != new) {
+            self.move_hold(stream, record, slot, old, new)?;
+            changed.push(record);
+        }
+        Ok(changed)
+    }
+
+    pub(super) fn refresh_records(
+        &self,
+        stream: StreamId,
+        records: BTreeSet<RecordId>,
+    ) -> Result<()> {
+        for record in records {
             self.note(Change::Record, record)?;
-            self.run_of(stream.id, record)?.map(|run| self.refresh_run(run)).transpose()?;
+            self.run_of(stream, record)?.map(|run| self.refresh_run(run)).transpose()?;
         }
         Ok(())
     }

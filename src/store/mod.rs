@@ -3,6 +3,7 @@
 mod chart;
 mod check;
 mod chunk;
+mod clock_damage;
 mod contacts;
 mod copy;
 pub mod damage;
@@ -16,8 +17,11 @@ mod ledger;
 mod node;
 mod postgres;
 mod records;
+mod redate;
 mod rejected;
+mod rename;
 mod report;
+mod rescue;
 mod retention;
 mod retry_rules;
 mod review;
@@ -34,10 +38,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+pub use clock_damage::ClockDamage;
 pub use duties::LetterId;
 pub use ingest::NameTaken;
 pub use node::Stream;
 pub use rejected::Retried;
+pub use rescue::OpenFiles;
 
 use crate::config::Config;
 use crate::model::{Owner, OwnerId, Span, UnixMs, Zone};
@@ -164,6 +170,18 @@ impl Store {
             .one::<Option<UnixMs>>(sql, &params![UnixMs::NEVER])?
             .flatten()
             .is_none_or(|end| end >= until))
+    }
+
+    /// True for a daemon's store, and false for a collector's.
+    pub fn is_node_store(&self) -> Result<bool> {
+        Ok(self.db.is_sqlite() && self.db.one::<i64>("SELECT id FROM life LIMIT 1", &[])?.is_some())
+    }
+
+    /// The start of the first record, imported ones included.
+    pub fn first_record(&self) -> Result<Option<UnixMs>> {
+        let recorded: Option<UnixMs> =
+            self.db.one("SELECT MIN(start_ms) FROM stream", &[])?.flatten();
+        Ok(recorded.into_iter().chain(self.imports_span()?.map(|span| span.start)).min())
     }
 
     fn number(&self, name: &str) -> Result<Option<i64>> {

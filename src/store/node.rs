@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::Store;
 use super::field::{columns, params};
 use super::journal::Change;
-use crate::model::{Device, Event, Process, Span, StreamId, UnixMs, Uptime};
+use crate::model::{Device, Event, Millis, Process, Span, StreamId, UnixMs, Uptime};
 
 pub(super) const STREAM: &str =
     "id, token, cluster, node, created_ms, start_ms, end_ms, samples_from_ms";
@@ -37,6 +37,11 @@ columns!(Stream {
 });
 
 impl Stream {
+    /// An adopted job that began before this has a wrong StartTime.
+    pub fn earliest_adoption(&self) -> UnixMs {
+        self.created - Millis(400 * Millis::DAY.0)
+    }
+
     pub fn new_token() -> String {
         uuid::Uuid::new_v4().to_string()
     }
@@ -143,6 +148,11 @@ impl Store {
             "SELECT {EVENT} FROM event WHERE stream = ? AND end_ms >= ? AND (start_ms + end_ms) / 2 BETWEEN ? AND ? ORDER BY end_ms"
         );
         self.db.all(&sql, &params![stream, span.start, span])
+    }
+
+    pub(super) fn events_after(&self, stream: StreamId, from: UnixMs) -> Result<Vec<Event>> {
+        let sql = format!("SELECT {EVENT} FROM event WHERE stream = ? AND end_ms >= ?");
+        self.db.all(&sql, &params![stream, from])
     }
 
     pub(super) fn events_until(&self, stream: StreamId, end: UnixMs) -> Result<Vec<Event>> {

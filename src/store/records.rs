@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::field::{HOLD, JOB, PEAKS, SUMS, columns, each, params, summed};
 use super::journal::Change;
@@ -10,7 +10,7 @@ use super::{Store, Stream};
 use crate::accounting::track::{Follow, Track};
 use crate::model::{
     ContainerName, Edge, Hold, Job, KnownBy, Mib, Millis, Owner, OwnerId, Peaks, RawJobId, Record,
-    RecordId, RunId, Span, State, StreamId, UnixMs, Usage,
+    RecordId, RunId, Span, Stamp, State, StreamId, UnixMs, Usage,
 };
 
 const PART: &str =
@@ -43,9 +43,25 @@ struct Placed {
     is_alone: bool,
 }
 
+fn track_of(record: Record) -> Track {
+    let stamp = |at: UnixMs| Stamp { at, wall: at };
+    let by_hook = |edge: Edge| (edge.by == KnownBy::Hook).then(|| stamp(edge.at));
+    let is_settled = record.end.is_some() && record.job.state.is_some_and(State::is_final);
+    Track {
+        prolog: by_hook(record.start),
+        epilog: record.end.and_then(by_hook),
+        gone: record.end.map(|end| stamp(end.at)),
+        last_active: record.end.map_or(UnixMs::EPOCH, |end| end.at),
+        follow: if is_settled { Follow::Done } else { Follow::Controller },
+        holds: record.holds,
+        containers: record.containers,
+        ..Track::new(record.id, record.job, stamp(record.confirmed))
+    }
+}
+
 impl Store {
     pub fn last_record_id(&self) -> Result<RecordId> {
-        let sql = "SELECT MAX(id) FROM (SELECT MAX(id) AS id FROM track UNION ALL SELECT MAX(id) FROM record WHERE stream = 1) ids";
+        let sql = "SELECT MAX(id) FROM (SELECT MAX(id) AS id FROM track UNION ALL SELECT MAX(id) FROM record) ids";
         Ok(self.db.one::<Option<RecordId>>(sql, &[])?.flatten().unwrap_or_default())
     }
 
@@ -55,14 +71,43 @@ impl Store {
     }
 
     pub fn tracks(&self, job: RawJobId) -> Result<Vec<Track>> {
-        let rows: Vec<String> = self
-            .db
-            .all("SELECT evidence FROM track WHERE raw_id = ? ORDER BY id", &params![job])?;
-        let read = |json: &String| {
-            serde_json::from_str(json)
-                .with_context(|| format!("the stored evidence of job {job} is damaged"))
+        let sql = "SELECT id, evidence FROM track WHERE raw_id = ? ORDER BY id";
+        let mut tracks = Vec::new();
+        for (id, json) in self.db.all::<(RecordId, String)>(sql, &params![job])? {
+            tracks.extend(self.read_track(id, &json)?);
+        }
+        Ok(tracks)
+    }
+
+    pub(super) fn each_track(&self, mut visit: impl FnMut(Track)) -> Result<()> {
+        self.db.each(
+            "SELECT id, evidence FROM track ORDER BY id",
+            &[],
+            |(id, json): (RecordId, String)| {
+                if let Some(track) = self.read_track(id, &json)? {
+                    visit(track);
+                }
+                Ok(())
+            },
+        )
+    }
+
+    /// Damaged evidence is made again from its record. Taking it for none would record the run twice.
+    fn read_track(&self, id: RecordId, json: &str) -> Result<Option<Track>> {
+        if let Ok(track) = serde_json::from_str(json) {
+            return Ok(Some(track));
+        }
+        let sql = "SELECT MAX(stream) FROM record WHERE id = ?";
+        let Some(stream) = self.db.one::<Option<StreamId>>(sql, &params![id])?.flatten() else {
+            return Ok(None);
         };
-        rows.iter().map(read).collect()
+        Ok(self.record(stream, id)?.map(|(record, _)| {
+            tracing::warn!(
+                "the stored evidence of job {} is damaged, so its record stands in",
+                record.job.raw_id
+            );
+            track_of(record)
+        }))
     }
 
     /// Stores a track, and the record that follows from it.

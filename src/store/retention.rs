@@ -5,13 +5,31 @@ use anyhow::Result;
 use super::field::params;
 use super::journal::Change;
 use super::{Store, Stream};
-use crate::model::{Millis, UnixMs};
+use crate::model::{Millis, Span, UnixMs};
 
 /// Processes expire by their end, and their changes go by their start.
 const LONGEST_PROCESS: Millis = Millis(400 * Millis::DAY.0);
 const QUARTERS_FROM: &str = "quarter_hours_from_ms";
 
 impl Store {
+    /// The moment before which detail is older than `keep`. Only time in which some daemon was
+    /// recording counts, and that comes from a monotonic clock. So a wall clock that jumps ahead
+    /// ages nothing.
+    pub fn expiry_cutoff(&self, now: UnixMs, keep: Millis) -> Result<UnixMs> {
+        let sql = "SELECT start_ms, end_ms FROM uptime WHERE start_ms < ? ORDER BY end_ms DESC";
+        let mut counted_from = now;
+        let mut left = keep;
+        for span in self.db.all::<Span>(sql, &params![now])? {
+            let new = Span::new(span.start, span.end.min(counted_from));
+            if new.len() >= left {
+                return Ok(new.end - left);
+            }
+            left = left - new.len();
+            counted_from = counted_from.min(span.start);
+        }
+        Ok(UnixMs::EPOCH)
+    }
+
     /// Drops the samples, processes and evidence from before a moment.
     pub fn expire_samples(&self, stream: &mut Stream, before: UnixMs) -> Result<()> {
         let before = before.floor(Millis::HOUR);
@@ -48,7 +66,11 @@ impl Store {
         self.db.execute("DELETE FROM usage WHERE start_ms < ?", &params![end])?;
         self.db.execute("DELETE FROM capacity WHERE start_ms < ?", &params![end])?;
         self.expire_changes(Change::Quarter, end)?;
-        self.put_setting(QUARTERS_FROM, &end.to_string())
+        self.set_quarters_from(end)
+    }
+
+    pub(super) fn set_quarters_from(&self, from: UnixMs) -> Result<()> {
+        self.put_setting(QUARTERS_FROM, &from.to_string())
     }
 
     /// What a node has not had acknowledged: since when, and its samples' bytes for each day.

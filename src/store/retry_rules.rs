@@ -19,6 +19,8 @@ const UNDECIDED: &str = "the store has another version of this row, which may be
 const EXPIRED: &str = "the store no longer keeps such detail for that time";
 const REPLACED: &str = "that time is counted by another installation of this node";
 const FROM_THE_FUTURE: &str = "the row is dated later than it arrived, so a clock was wrong";
+const TOO_LATE_TO_WITHDRAW: &str = "the node withdrew records that a wrong clock had misdated. Doing so now \
+    would remove their corrected form too, so that time may be counted twice";
 const NOT_IN_LEDGER: &str =
     "the ledger lacks this run's time: retry the node's quarter rows first, if it has any here";
 
@@ -53,7 +55,7 @@ impl Subject {
             Row::NoRecord(id) => Some(Self::Record(*id)),
             Row::Quarter(quarter) => Some(Self::Quarter(quarter.span.start)),
             Row::Samples { span, .. } => Some(Self::Samples { start: span.start, end: span.end }),
-            Row::Processes(_) | Row::Event(_) => None,
+            Row::Processes(_) | Row::Event(_) | Row::Withdrawn(_) => None,
         }
     }
 }
@@ -87,6 +89,7 @@ impl Store {
             Row::Processes(processes) => self.drop_known_processes(stream, processes)?,
             // An event never changes.
             Row::Event(_) => Rule::Store,
+            Row::Withdrawn(_) => Rule::Keep(TOO_LATE_TO_WITHDRAW),
             Row::Record { record, booked } => self.judge_record(stream, record, booked)?,
             Row::NoRecord(id) => self.judge_removal(stream, *id)?,
             Row::Quarter(quarter) if quarter.span.end > seen + MOST_SKEW => {

@@ -101,6 +101,19 @@ impl Store {
         self.db.execute("DELETE FROM head WHERE start_ms < ?", &params![before])
     }
 
+    /// Adds a chunk to an hour that has ended.
+    pub(super) fn put_sealed(
+        &self,
+        stream: StreamId,
+        series: SeriesKey,
+        samples: &[Sample],
+    ) -> Result<()> {
+        let Some(start) = samples.first().map(|sample| sample.span.start) else { return Ok(()) };
+        let chunk = Chunk { series, start, samples: chunk::encode(samples)? };
+        self.db.upsert("chunk", "stream, start_ms, device, job", CHUNK, &row(stream, &chunk))?;
+        self.note(Change::Hour, start.floor(Millis::HOUR))
+    }
+
     /// The chunks that start in a span, oldest first.
     pub(super) fn chunks(&self, stream: StreamId, span: Span) -> Result<Vec<Chunk>> {
         let sql = "SELECT start_ms, device, job, samples FROM chunk WHERE stream = ? AND start_ms >= ? AND start_ms < ? ORDER BY start_ms";

@@ -1,6 +1,7 @@
 //! Readiness and the watchdog. `NOTIFY_SOCKET` stays in the environment, because a daemon that
 //! re-executes itself must go on reporting.
 
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -33,6 +34,17 @@ pub fn alive() {
         *last_fed = Some(Instant::now());
         send(NotifyState::Watchdog);
     }
+}
+
+/// Feeds the watchdog throughout one long call, which must not be cut short even if it seems to hang.
+pub fn alive_during<T>(work: impl FnOnce() -> T) -> T {
+    let (_working, done) = mpsc::channel::<()>();
+    std::thread::spawn(move || {
+        while done.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
+            alive();
+        }
+    });
+    work()
 }
 
 fn send(state: NotifyState) {

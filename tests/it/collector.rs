@@ -1,6 +1,8 @@
 //! The collector on loopback with a shared key, and nodes whose hooks the test calls.
 
 #[cfg(feature = "rig")]
+mod admins;
+#[cfg(feature = "rig")]
 mod postgres;
 mod rejected;
 

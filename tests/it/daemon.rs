@@ -2,7 +2,11 @@
 
 #[cfg(feature = "rig")]
 mod admins;
+#[cfg(feature = "rig")]
+mod clocks;
 mod mail;
+#[cfg(feature = "rig")]
+mod repair;
 mod replay;
 
 use std::fs;

@@ -37,6 +37,20 @@ impl Doctor<'_> {
         }
     }
 
+    fn ask_collector(&self) -> anyhow::Result<Reply<<LiveQuestion as Question>::Answer>> {
+        let collector = Collector::new(&self.config.collector)?.context("it has no `url`")?;
+        let question = LiveQuestion { scope: Scope::default() };
+        exec::wait(collector.post(LiveQuestion::ROUTE, &question, None, DEADLINE))
+            .context("check `url` under [collector], and `systemctl status sgpu-collector` there")
+    }
+
+    /// What the collector says is wrong with its own clock. If it does not answer, its own check says so.
+    pub(super) fn collectors_clock_faults(&self) -> Vec<String> {
+        let mut warnings = self.ask_collector().map(|reply| reply.warnings).unwrap_or_default();
+        warnings.retain(|text| text.starts_with("the clock of") && text.contains("the collector"));
+        warnings
+    }
+
     pub(super) fn collector(&self) -> Outcome {
         self.check_listen()?;
         self.told("collector", "")?;
@@ -50,14 +64,7 @@ impl Doctor<'_> {
                 .filter(|_| !settings.urls().is_empty())
                 .map(|_| "the daemon has no trouble with it".to_owned()));
         }
-        let (collector, question) = (
-            Collector::new(settings)?.context("it has no `url`")?,
-            LiveQuestion { scope: Scope::default() },
-        );
-        let reply: Reply<<LiveQuestion as Question>::Answer> =
-            exec::wait(collector.post(LiveQuestion::ROUTE, &question, None, DEADLINE)).context(
-                "check `url` under [collector], and `systemctl status sgpu-collector` there",
-            )?;
+        let reply = self.ask_collector()?;
         let is_collectors_host = settings.listen.is_some() && !self.is_node;
         if is_collectors_host
             && let Some(warning) =

@@ -98,7 +98,10 @@ impl Doctor<'_> {
     }
 
     pub(super) fn clock(&self) -> Outcome {
-        self.told("clock", "the books keep the wall clock's time")
+        let own = self.told("clock", "the records keep the wall clock's time")?;
+        let faults = self.collectors_clock_faults();
+        ensure!(faults.is_empty(), "{}", faults.join(". "));
+        Ok(own)
     }
 
     pub(super) fn containers(&self) -> Outcome {

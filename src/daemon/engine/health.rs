@@ -1,6 +1,7 @@
 //! What the recording tells the rest of the daemon: its last readings, and what is wrong.
 
 use super::Engine;
+use crate::accounting::timekeeper::ServiceTime;
 use crate::api::service::Health;
 use crate::daemon::link::Link;
 use crate::metrics::Vitals;
@@ -8,7 +9,7 @@ use crate::model::NodeStatus;
 
 impl Engine {
     /// Each part of the chain that is in use, with its faults.
-    fn parts(&self, is_node: bool) -> Vec<(&'static str, Vec<String>)> {
+    fn parts(&self, is_node: bool, time: &ServiceTime) -> Vec<(&'static str, Vec<String>)> {
         let some = |faults: &[Option<String>]| faults.iter().flatten().cloned().collect();
         let gpus = if self.is_released {
             vec![
@@ -18,16 +19,20 @@ impl Engine {
         } else {
             self.reader.problems()
         };
-        let stepped = self.recorder.timebase.lead(self.clock.both()).map(|lead| {
-            format!("the wall clock has stepped: recorded times are {:+.0} s off it until this node is idle, and durations are right. Have NTP slew it", lead.as_seconds())
-        });
+        let mut clock_faults = time.faults.clone();
+        clock_faults.extend(self.link.as_ref().and_then(Link::skew));
         let unmapped = Some(self.recorder.unmapped().join(", ")).filter(|names| !names.is_empty());
         let unmapped = unmapped.map(|names| {
             format!("`gpu_map` names GPUs that this node lacks: {names}; see `nvidia-smi -L`")
         });
-        let damaged = self.damaged.as_ref().filter(|path| path.exists()).map(|path| {
-            format!("a damaged database was set aside as {}, and its records are missing here: see \"A damaged database\" in storage.md, then move it and its -wal away", path.display())
-        });
+        let mut store_faults: Vec<String> = some(&[
+            self.store_problem.clone(),
+            self.rescue_problem.clone(),
+            self.recorder.backlog_problem.clone(),
+        ]);
+        for (file, reason) in self.set_aside_files.iter().filter(|(file, _)| file.exists()) {
+            store_faults.push(reason.warning(file, &self.recorder.stream.node));
+        }
         let dcgm = self
             .dcgm
             .problem
@@ -37,11 +42,8 @@ impl Engine {
             (is_node || self.link.is_none()).then_some(("gpus", gpus)),
             Some(("slurm", Vec::from_iter(self.slurm_problem.clone()))),
             Some(("map", Vec::from_iter(unmapped))),
-            Some((
-                "store",
-                some(&[self.store_problem.clone(), self.recorder.backlog_problem.clone(), damaged]),
-            )),
-            Some(("clock", some(&[stepped, self.link.as_ref().and_then(Link::skew)]))),
+            Some(("store", store_faults)),
+            Some(("clock", clock_faults)),
             self.link.as_ref().map(|link| ("collector", Vec::from_iter(link.unsent()))),
             self.config.dcgm.host.as_ref().map(|_| ("dcgm", Vec::from_iter(dcgm))),
         ];
@@ -50,7 +52,8 @@ impl Engine {
 
     pub(super) fn publish_health(&self) {
         let is_node = self.recorder.is_node();
-        let parts = self.parts(is_node);
+        let mut time = self.service_time();
+        let parts = self.parts(is_node, &time);
         let faults: Vec<(String, String)> = parts
             .iter()
             .flat_map(|(part, faults)| {
@@ -68,12 +71,18 @@ impl Engine {
                 .iter()
                 .filter(|(part, _)| part != "collector")
                 .map(|(_, fault)| fault.clone())
+                .chain(time.doubt.clone())
                 .collect(),
             faults: faults.clone(),
             engine_problems: self.engine_problems.clone(),
             ..self.recorder.board(self.mig_interleaved)
         };
+        if time.doubt.is_none() && self.recorder.dating.has_long_gap() {
+            time.doubt =
+                Some("the time in which this node was off is still being booked".to_owned());
+        }
         let health = Health {
+            time,
             private: self.config.private_data.or(private),
             status,
             told: self.clock.boot(),

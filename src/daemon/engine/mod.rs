@@ -2,8 +2,13 @@
 
 mod agenda;
 mod health;
+mod names;
 mod reconcile;
+#[cfg(test)]
+mod simulation;
+mod storage;
 mod surroundings;
+mod time;
 
 use std::fs;
 use std::path::PathBuf;
@@ -14,13 +19,16 @@ use anyhow::{Context, Result, ensure};
 use tokio::sync::watch;
 
 use self::agenda::Agenda;
+use self::time::Witnesses;
 use super::asker::{Answer, Question};
 use super::containers::{self, Surveyed};
+use super::identity::{Identity, Machine};
 use super::inbox::{Inbox, Letter};
 use super::link::Link;
 use super::pace::Pace;
 use super::pusher::Nudge;
 use super::recorder::Recorder;
+use crate::accounting::timekeeper::{ClockReading, Timekeeper};
 use crate::accounting::track::Track;
 use crate::api::service::Health;
 use crate::clock::Clock;
@@ -30,7 +38,8 @@ use crate::home::RELEASED_FILE;
 use crate::model::{Ack, BootMs, Millis, Site, Span, Stamp, UnixMs};
 use crate::slurm::SlurmNode;
 use crate::slurm::conf::Conf;
-use crate::store::{Store, Stream, damage};
+use crate::store::damage::{self, Reason};
+use crate::store::{NODE_FILE, NameTaken, OpenFiles, Store, Stream};
 use crate::systemd::notify;
 pub use surroundings::{GpuSource, Surroundings};
 
@@ -51,6 +60,8 @@ pub enum Signal {
     /// A hook has written a file.
     Bell,
     Answer(Box<Answer>),
+    /// None if the controller's clock could not be read.
+    SlurmClock(Option<ClockReading>),
     Site(Site),
     Conf(Conf),
     Containers(Box<Surveyed>),
@@ -71,6 +82,8 @@ pub enum Signal {
 pub enum Ending {
     Stopped,
     Damaged,
+    /// The database had gone from its folder, and has been written back.
+    Rescued,
 }
 
 /// Returns when that is done, or takes too long.
@@ -114,43 +127,32 @@ pub struct Engine {
     rests_until: BootMs,
     /// The database that is being written to has turned out to be damaged.
     is_damaged: bool,
-    /// An earlier one.
-    damaged: Option<PathBuf>,
+    /// Databases that an earlier start renamed. They are reported until an admin moves them away.
+    set_aside_files: Vec<(PathBuf, Reason)>,
+    files: OpenFiles,
+    next_rescue: BootMs,
+    rescue_problem: Option<String>,
+    witnesses: Witnesses,
+    machine: Machine,
     health: watch::Sender<Health>,
 }
 
 impl Engine {
     pub fn new(config: Config, store: Store, surroundings: Surroundings) -> Result<Self> {
-        let Surroundings { clock, conf, host_name: host, slurm_version, .. } = surroundings;
+        let Surroundings { clock, conf, machine, slurm_version, .. } = surroundings;
         let link = (!config.collector.urls().is_empty()).then(Link::default);
         let boot_id = clock.boot_id();
-        let names = |old: Option<&Stream>| {
-            let cluster =
-                config.cluster.clone().or(conf.cluster()).or(old.map(|old| old.cluster.clone()));
-            let node = config
-                .node
-                .clone()
-                .or(conf.node_of_host(&host))
-                .or(old.map(|old| old.node.clone()));
-            (
-                cluster.unwrap_or("default".to_owned()),
-                node.unwrap_or(host.split('.').next().unwrap_or_default().to_owned()),
-            )
-        };
-        let mut recorder = Recorder::open(
-            config.clone(),
-            store,
-            (clock.both(), boot_id.clone().unwrap_or_default()),
-            names,
-        )?;
-        recorder.set_gres(conf.gres(&recorder.stream.node, None));
-        tracing::info!(
-            "this is node {} of cluster {}",
-            recorder.stream.node,
-            recorder.stream.cluster
-        );
-
-        Ok(Self {
+        let now = clock.both();
+        let names = Identity::resolve(None, &config, &conf, &machine);
+        let recorder =
+            Recorder::open(config.clone(), store, now, boot_id.clone().unwrap_or_default(), names)?;
+        let keeper = Timekeeper::new(recorder.dating.confidence, now);
+        let mut engine = Self {
+            witnesses: Witnesses::new(keeper, surroundings.slurm_clock),
+            files: OpenFiles::at(config.state_dir.join(NODE_FILE)),
+            next_rescue: now.boot,
+            rescue_problem: None,
+            machine,
             recorder,
             reader: surroundings.gpus,
             dcgm: Dcgm::new(&config.dcgm),
@@ -178,18 +180,24 @@ impl Engine {
             store_problem: None,
             rests_until: BootMs::default(),
             is_damaged: false,
-            damaged: damage::kept(&config.state_dir),
+            set_aside_files: damage::set_aside_files(&config.state_dir),
             health: surroundings.health,
             clock,
             config,
-        })
+        };
+        engine.load_gres();
+        engine.review_names();
+        let stream = &engine.recorder.stream;
+        tracing::info!("this is node {} of cluster {}", stream.node, stream.cluster);
+        engine.publish_health();
+        Ok(engine)
     }
 
     pub fn run(mut self, signals: &Receiver<Signal>) -> Result<Ending> {
         loop {
-            if self.is_damaged {
+            if let Some(ending) = self.must_end()? {
                 self.reader.stop();
-                return Ok(Ending::Damaged);
+                return Ok(ending);
             }
             notify::alive();
             let pause = self.do_what_is_due();
@@ -230,9 +238,13 @@ impl Engine {
                 self.settle();
             }
             Signal::Containers(surveyed) => self.take_survey(*surveyed),
+            Signal::SlurmClock(reading) => self.take_slurm_clock(reading),
             Signal::Site(site) => self.take_site(site),
             Signal::Pushed(Ok((ack, heard))) => self.take_ack(*ack, heard),
-            Signal::Pushed(Err(why)) => self.link.get_or_insert_default().failed(why),
+            Signal::Pushed(Err(why)) => {
+                self.recorder.identity.was_refused |= NameTaken::is_told_in(&why);
+                self.link.get_or_insert_default().failed(why);
+            }
             Signal::NewStream(old) if old == self.recorder.stream.token => {
                 tracing::warn!(
                     "the collector has another history of this node, as after a restore: going on from its end"
@@ -243,6 +255,7 @@ impl Engine {
             }
             Signal::Conf(conf) => {
                 self.conf = conf;
+                self.review_names();
                 self.load_gres();
             }
             Signal::Freshen(done, book) => {
@@ -264,6 +277,10 @@ impl Engine {
     fn stop(mut self) -> Result<()> {
         self.poll();
         self.reader.stop();
+        if self.files.have_gone() {
+            self.commit(true);
+            return self.files.rescue(self.recorder.store(), self.now());
+        }
         self.recorder.close()
     }
 
@@ -312,17 +329,25 @@ impl Engine {
     }
 
     fn collect(&mut self) {
-        let (base, now) = (self.recorder.timebase, self.now());
+        let now = self.now();
+        let recorder = &self.recorder;
         self.edge |= self.inbox.collect(|note| {
-            let wall = note.clocks.wall;
-            let same_boot = note.boot_id.is_some() && note.boot_id == self.boot_id;
-            let stamp = if same_boot { base.stamp(note.clocks) } else { Stamp { at: wall, wall } };
+            let stamp = match (&note.boot_id, &recorder.previous_boot) {
+                (Some(_), _) if note.boot_id == self.boot_id => {
+                    recorder.timebase.stamp(note.clocks)
+                }
+                (Some(id), Some((previous_id, timebase))) if id == previous_id => {
+                    timebase.stamp(note.clocks)
+                }
+                _ => Stamp { at: note.clocks.wall, wall: note.clocks.wall },
+            };
             Stamp { at: stamp.at.min(now + Millis::SECOND), ..stamp }
         });
     }
 
     fn poll(&mut self) {
         self.collect();
+        self.take_names_of_hooks();
         let (started, before) = (self.now(), self.last_poll);
         let edge = std::mem::take(&mut self.edge);
         let round = self.read(edge);
@@ -337,17 +362,8 @@ impl Engine {
         if self.recorder.wants_survey(Span::new(before, started)) {
             let _ = self.surveys.send(None);
         }
-
-        let now = self.clock.both();
-        let idle = self.inbox.oldest().is_none()
-            && self.pace.next().is_some()
-            && !self.recorder.tracker.tracks().any(Track::is_open);
-        if idle
-            && self.recorder.timebase.lead(now).is_some()
-            && self.recorder.rejoin_wall_clock(now, (started - before).min(LONGEST_POLL)).is_ok()
-        {
-            self.last_poll = self.now();
-        }
+        self.review_time();
+        self.follow_small_step(started - before);
     }
 
     /// Applies the hooks that the readings have passed, then Slurm's answer, and commits.
@@ -358,6 +374,7 @@ impl Engine {
         let answered =
             self.answer.as_ref().map(|answer| self.recorder.timebase.at(answer.answered));
         if self.inbox.oldest().is_none_or(|hook| Some(hook) > answered)
+            && !self.must_read_slurm_clock_first()
             && let Some(answer) = self.answer.take()
         {
             self.take_answer(*answer);
@@ -378,42 +395,22 @@ impl Engine {
         let result = self.recorder.commit(book);
         let ended = self.clock.boot();
         self.rests_until = ended + Millis(REST * (ended - began).0).min(LONGEST_POLL);
-        self.store_problem = result.as_ref().err().map(|error| {
-            format!(
-                "cannot write to {}: {error:#}; the daemon keeps what is new, and tries again",
-                self.config.state_dir.display()
-            )
-        });
         match result {
             Ok(news) => {
+                self.store_problem = None;
                 self.inbox.discard_taken();
                 if news {
                     self.publish_health();
                     let _ = self.nudges.send(Nudge::News);
                 }
             }
-            Err(error) => self.is_damaged |= damage::is_damage(&error),
+            Err(error) => self.note_store_error(&error),
         }
     }
 
-    fn take_hook(&mut self, Letter { note, hook, stamp, .. }: &Letter) {
-        // slurmd knows its own name better than a host name does.
-        let stream = &mut self.recorder.stream;
-        if let Some(cluster) = note
-            .cluster()
-            .filter(|_| self.config.cluster.is_none() && self.conf.cluster().is_none())
-        {
-            stream.cluster = cluster;
-        }
-        if let Some(node) = note.node().filter(|node| {
-            self.config.node.is_none() && self.listed.is_none() && *node != stream.node
-        }) {
-            tracing::info!("slurmd calls this node {node}");
-            stream.node = node;
-            self.load_gres();
-        }
-        self.recorder.recall(hook.job.raw_id);
-        if self.recorder.tracker.hook(hook, *stamp) {
+    fn take_hook(&mut self, letter: &Letter) {
+        self.recorder.recall(letter.hook.job.raw_id);
+        if self.recorder.tracker.hook(&letter.hook, letter.stamp) {
             self.pace.changed(self.clock.boot());
         }
     }

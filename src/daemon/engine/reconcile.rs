@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Engine, LAG};
+use crate::accounting::timekeeper::{ClockReading, Witness};
 use crate::accounting::track::{Follow, Track};
 use crate::daemon::asker::{Answer, Question, Search};
 use crate::daemon::link::Link;
@@ -93,6 +94,17 @@ impl Engine {
         self.recorder.acked = ack.cursor.as_ref().map_or(0, |cursor| cursor.seq);
         let now = self.clock.both();
         self.link.get_or_insert_default().answered(&ack, heard);
+        if self.recorder.acked > 0 {
+            self.recorder.identity.was_accepted = true;
+        }
+        self.witnesses.keeper.hear(ClockReading {
+            witness: Witness::Peer,
+            time: ack.collector_time,
+            read_at: now.boot,
+            // An older collector does not say where it runs.
+            is_another_host: ack.boot_id.is_some() && ack.boot_id != self.boot_id,
+        });
+        self.review_time();
         let mut must_ask = self.recorder.continue_from(ack.floor);
         if must_ask {
             self.agenda.start_over();

@@ -8,6 +8,7 @@ use tokio::sync::watch;
 use crate::api::service::Health;
 use crate::clock::Clock;
 use crate::daemon::asker::Question;
+use crate::daemon::identity::Machine;
 use crate::daemon::{containers, pusher};
 use crate::gpu::{Reader, Round};
 use crate::slurm::conf::Conf;
@@ -15,11 +16,13 @@ use crate::slurm::conf::Conf;
 pub struct Surroundings {
     pub clock: Box<dyn Clock>,
     pub gpus: Box<dyn GpuSource>,
-    pub host_name: String,
+    pub machine: Machine,
     pub conf: Conf,
     /// The year and month of Slurm's release.
     pub slurm_version: Option<(u32, u32)>,
     pub questions: Sender<Question>,
+    /// Asks for a reading of the controller's clock.
+    pub slurm_clock: Sender<()>,
     pub pusher: Sender<pusher::Nudge>,
     pub container_scanner: Sender<containers::Nudge>,
     pub health: watch::Sender<Health>,

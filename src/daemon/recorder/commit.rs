@@ -1,10 +1,11 @@
 //! Puts what the recorder knows in the store. If a commit fails, nothing is forgotten, and the
 //! next tries again.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::{BOOK_EVERY, Recorder};
 use crate::accounting::books::Claim;
+use crate::accounting::redating;
 use crate::accounting::track::{self, Track};
 use crate::daemon::link::Backlog;
 use crate::model::{Millis, Span, UnixMs};
@@ -13,8 +14,6 @@ use crate::store::Stream;
 /// How long readings stay at full resolution, and how long at most while commits fail.
 const TRACE: Millis = Millis::seconds(120);
 const LONGEST_TRACE: Millis = Millis::HOUR;
-/// An adopted job that began longer ago than this has a wrong StartTime.
-const LONGEST_JOB: Millis = Millis(400 * Millis::DAY.0);
 
 impl Recorder {
     pub fn is_booked(&self) -> bool {
@@ -24,6 +23,9 @@ impl Recorder {
     /// Stores the samples if an interval has ended, and everything if `book` is set or it is due.
     /// On success, all that hooks have told is in the store. Gives true if there was news.
     pub fn commit(&mut self, book: bool) -> Result<bool> {
+        if let Some(error) = &self.failed_read {
+            bail!("some evidence could not be read, so a run might be recorded twice: {error:#}");
+        }
         self.watch.complete_names();
         if let Some(current) = self.uptime.last_mut() {
             current.span.end = current.span.start.max(self.horizon);
@@ -38,8 +40,12 @@ impl Recorder {
         }) || self.inventory.devices != self.stored_devices
             || self.uptime.len() > 1
             || !self.events.is_empty()
-            || self.reach < self.stream.known.start;
-        let book = book || news || self.horizon - self.stream.known.end >= BOOK_EVERY;
+            || self.reach.max(self.floor) < self.stream.known.start;
+        let mut dating = self.dating.clone();
+        dating.note_progress(self.horizon);
+        let gap = dating.take_bookable_gap(self.timebase.boot_time_of(self.horizon));
+        let book =
+            book || news || gap.is_some() || self.horizon - self.stream.known.end >= BOOK_EVERY;
         if !book && self.trace.boundary(self.horizon) <= self.committed {
             return Ok(false);
         }
@@ -64,14 +70,14 @@ impl Recorder {
         let mut stream = self.stream.clone();
         let tidy = book && self.horizon - self.tidied >= Millis::HOUR;
         if book {
-            stream.known = Span::new(
-                stream.known.start.min(self.reach).min(earliest.max(stream.created - LONGEST_JOB)),
-                self.horizon,
-            );
+            let reach = self.reach.min(earliest.max(stream.earliest_adoption())).max(self.floor);
+            stream.known = Span::new(stream.known.start.min(reach), self.horizon);
             spans.extend([
                 Span::new(stream.known.start, self.stream.known.start),
                 Span::new(self.unbooked, self.horizon),
             ]);
+            spans.extend(gap);
+            spans = redating::outside_gaps(spans, &dating.gaps);
         }
         let (store, mut backlog_problem) = (&self.store, None);
         let roster = serde_json::to_string(&self.roster.belongings)?;
@@ -81,7 +87,8 @@ impl Recorder {
                 return Ok(());
             }
             store.put_stream(&stream)?;
-            store.put_setting("clock", &format!("{} {}", self.boot_id, self.timebase.origin))?;
+            dating.save(store, &self.boot_id, self.timebase)?;
+            self.identity.save(store)?;
             store.put_setting("acked", &self.acked.to_string())?;
             if roster != self.stored_roster {
                 store.put_setting("containers", &roster)?;
@@ -112,6 +119,7 @@ impl Recorder {
             self.stored_tracks.extend(changed.into_iter().map(|track| (track.id, track.clone())));
             self.booked(stream, tidy);
             self.stored_roster = roster;
+            self.dating = dating;
         }
         if tidy {
             self.backlog_problem = backlog_problem;
@@ -133,11 +141,14 @@ impl Recorder {
             self.store.backlog(stream, self.acked)?
         };
         let backlog = Backlog::new(unsent, &days, i64::from(collector.backlog_mib) << 20);
-        let samples = self.horizon - keep.samples.min(keep.quarter_hours);
-        self.store.expire_samples(stream, samples.min(backlog.keep_from))?;
-        self.store.expire_quarters(
-            (self.horizon - keep.quarter_hours).min(unsent).min(backlog.keep_from),
-        )?;
+        let cutoff = |keep: Millis| self.store.expiry_cutoff(self.horizon, keep);
+        let samples = cutoff(keep.samples.min(keep.quarter_hours))?.min(backlog.keep_from);
+        for mut former in self.store.streams()?.into_iter().filter(|each| each.id != stream.id) {
+            self.store.expire_samples(&mut former, samples)?;
+        }
+        self.store.expire_samples(stream, samples)?;
+        self.store
+            .expire_quarters(cutoff(keep.quarter_hours)?.min(unsent).min(backlog.keep_from))?;
         Ok(backlog.problem)
     }
 

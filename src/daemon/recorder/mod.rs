@@ -1,12 +1,15 @@
 //! All that the daemon knows of its node.
 
 mod commit;
+mod dating;
+mod naming;
 
 use std::collections::BTreeMap;
 
 use anyhow::Result;
 
 use super::board::Board;
+use super::identity::Identity;
 use super::watch::Watch;
 use crate::accounting::inventory::Inventory;
 use crate::accounting::mapping::GpuMap;
@@ -24,7 +27,8 @@ use crate::model::{
     Span, UnixMs, Uptime,
 };
 use crate::slurm::listing::Recorded;
-use crate::store::{Store, Stream};
+use crate::store::{Place, Store, Stream};
+use dating::{Dating, StartingTime};
 
 /// Samples are committed each interval; the ledger follows this often, or when something happens.
 const BOOK_EVERY: Millis = Millis::seconds(60);
@@ -33,6 +37,14 @@ pub struct Recorder {
     pub stream: Stream,
     pub timebase: Timebase,
     pub tracker: Tracker,
+    pub dating: Dating,
+    pub identity: Identity,
+    /// The id and the timebase of the boot before, by which its last hooks are dated.
+    pub previous_boot: Option<(String, Timebase)>,
+    /// Once stored evidence could not be read, nothing more may be written.
+    pub failed_read: Option<anyhow::Error>,
+    /// Earlier time is booked under an earlier name of this node.
+    floor: UnixMs,
     config: Config,
     store: Store,
     /// The stored timebase holds for as long as this boot lasts.
@@ -67,20 +79,20 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    /// `name` gives the cluster and the node, knowing what they were called before.
+    /// Reads the store, and writes nothing. A new store takes the names in `first`.
     pub fn open(
         config: Config,
         store: Store,
-        (now, boot_id): (Clocks, String),
-        name: impl FnOnce(Option<&Stream>) -> (String, String),
+        now: Clocks,
+        boot_id: String,
+        first: Identity,
     ) -> Result<Self> {
-        let old = store.streams()?.pop();
-        let (cluster, node) = name(old.as_ref());
-        let stream = Stream {
-            cluster: cluster.clone(),
-            node: node.clone(),
-            ..old.unwrap_or_else(|| Stream::new(cluster, node, now.wall))
-        };
+        let mut identity = Identity::stored(&store)?.unwrap_or(first);
+        let new =
+            || Stream::new(identity.cluster.text.clone(), identity.node.text.clone(), now.wall);
+        let stream = store.streams()?.pop().unwrap_or_else(new);
+        let acked = store.setting("acked")?.and_then(|text| text.parse().ok()).unwrap_or_default();
+        identity.was_accepted |= acked > 0;
 
         // After a crash, the samples reach further than the ledger and the uptime do.
         let recorded =
@@ -93,12 +105,8 @@ impl Recorder {
         uptime.iter_mut().for_each(|last| last.span.end = recorded);
         let available = uptime.last().is_none_or(|last| last.available);
 
-        let kept = store
-            .setting("clock")?
-            .and_then(|text| text.strip_prefix(&format!("{boot_id} "))?.parse().ok());
-        let kept =
-            kept.map(|origin| Timebase { origin }).filter(|base| base.at(now.boot) >= recorded);
-        let timebase = kept.unwrap_or_else(|| Timebase::start(now, recorded));
+        let StartingTime { timebase, dating, previous_boot } =
+            StartingTime::load(&store, now, &boot_id, recorded)?;
         let start = timebase.at(now.boot);
         uptime.push(Uptime { span: Span::new(start, start), available });
 
@@ -123,7 +131,12 @@ impl Recorder {
             unbooked: stream.known.end - BOOK_EVERY,
             committed: UnixMs::EPOCH,
             tidied: UnixMs::EPOCH,
-            acked: store.setting("acked")?.and_then(|text| text.parse().ok()).unwrap_or_default(),
+            floor: store.end_of_former_names(stream.id)?,
+            failed_read: None,
+            acked,
+            dating,
+            identity,
+            previous_boot,
             reach: UnixMs::NEVER,
             backlog_problem: None,
             gpus: Vec::new(),
@@ -142,16 +155,41 @@ impl Recorder {
         self.horizon
     }
 
+    /// Starts over from what the store has now, after this recorder has rewritten that.
+    pub fn reopen(&mut self, now: Clocks) -> Result<()> {
+        let reader = Store::open_read_only(&Place::of_node(&self.config))?;
+        let mut new = Self::open(
+            self.config.clone(),
+            reader,
+            now,
+            self.boot_id.clone(),
+            self.identity.clone(),
+        )?;
+        std::mem::swap(&mut new.store, &mut self.store);
+        new.gpus = std::mem::take(&mut self.gpus);
+        *self = new;
+        Ok(())
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    pub fn floor(&self) -> UnixMs {
+        self.floor
+    }
+
     /// Brings back what is stored of a job id, before the tracker is told of it.
     pub fn recall(&mut self, job: RawJobId) {
-        if !self.tracker.knows(job) {
-            let tracks = self
-                .store
-                .tracks(job)
-                .inspect_err(|error| tracing::warn!("{error:#}"))
-                .unwrap_or_default();
-            self.stored_tracks.extend(tracks.iter().map(|track| (track.id, track.clone())));
-            self.tracker.restore(job, tracks);
+        if self.tracker.knows(job) {
+            return;
+        }
+        match self.store.tracks(job) {
+            Ok(tracks) => {
+                self.stored_tracks.extend(tracks.iter().map(|track| (track.id, track.clone())));
+                self.tracker.restore(job, tracks);
+            }
+            Err(error) => self.failed_read = Some(error),
         }
     }
 

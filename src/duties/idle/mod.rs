@@ -65,13 +65,13 @@ impl Duties<'_> {
         if !self.has_idle_policy() {
             return Ok(());
         }
+        let cluster = self.collectors_cluster();
         ensure!(
-            self.cluster.is_some() || self.health.is_some(),
+            cluster.is_some() || self.health.is_some(),
             "this host has no slurm.conf, so it cannot tell which cluster is its own"
         );
         let mut outcome = self.confirm_cancellations();
-        let scope =
-            Scope { clusters: self.cluster.into_iter().cloned().collect(), ..Scope::default() };
+        let scope = Scope { clusters: cluster.into_iter().collect(), ..Scope::default() };
         let live = self.ask(&LiveQuestion { scope })?.answer;
         let mut suspects = gather::suspects(&live);
         suspects.sort_by_key(|(zero_for, _)| std::cmp::Reverse(*zero_for));

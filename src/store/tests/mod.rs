@@ -189,6 +189,7 @@ impl Lab {
             samples_from: self.stream.samples_from,
             interval: Millis::seconds(30),
             private: Some(false),
+            is_former_name: false,
             changes: place
                 .map(|(cursor, floor)| self.store.changes(&self.stream, cursor, floor).unwrap()),
             status: serde_json::value::to_raw_value(&NodeStatus::default()).unwrap(),

@@ -1,5 +1,7 @@
 #[cfg(feature = "rig")]
 mod docker;
+#[cfg(feature = "rig")]
+mod fake_clock;
 mod node;
 #[cfg(feature = "rig")]
 mod postgres;
@@ -15,6 +17,8 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 #[cfg(feature = "rig")]
 pub use docker::{Docker, container};
+#[cfg(feature = "rig")]
+pub use fake_clock::FakeClock;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 pub use node::Node;

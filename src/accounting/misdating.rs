@@ -1,0 +1,165 @@
+//! Finds the marks that a wrong clock has left in a node's records.
+
+use super::redating::{self, Redating, Shift};
+use super::timekeeper::{MAX_SKEW, SAME_TIME};
+use crate::model::{Millis, Span, UnixMs};
+
+/// A hook and Slurm's StartTime differ by up to two seconds anyway.
+const SCATTER: Millis = Millis::seconds(5);
+/// NTP corrects a clock that is far behind within minutes, and no node is down for so long in its
+/// first day.
+const LONGEST_FALSE_START: Millis = Millis::DAY;
+const SHORTEST_FALSE_GAP: Millis = Millis(30 * Millis::DAY.0);
+/// The start of December 2026. No sgpu ran before that.
+const FIRST_RELEASE: UnixMs = UnixMs(1_796_083_200_000);
+
+/// A run whose Prolog came on time, so that Slurm's StartTime tells what the time really was.
+#[derive(Clone, Copy, Debug)]
+pub struct Landmark {
+    pub recorded: UnixMs,
+    pub slurm: UnixMs,
+}
+
+impl Landmark {
+    fn lead(&self) -> Millis {
+        self.recorded - self.slurm
+    }
+}
+
+/// What is known of one node's past. Both lists are oldest first.
+pub struct History<'a> {
+    pub uptime: &'a [Span],
+    pub landmarks: &'a [Landmark],
+    /// The end of the node's records under an earlier name, or else `EPOCH`.
+    pub floor: UnixMs,
+    pub now: UnixMs,
+}
+
+/// Records that are dated later than they happened.
+#[derive(Debug, PartialEq)]
+pub struct DatedAhead {
+    /// The time that the clock skipped before them.
+    pub gap: Span,
+    pub lead: Millis,
+    pub redating: Redating,
+}
+
+impl History<'_> {
+    pub fn dated_ahead(&self) -> Option<DatedAhead> {
+        let end = self.uptime.iter().map(|span| span.end).max()?;
+        let first = self.landmarks.iter().position(|landmark| landmark.lead() > MAX_SKEW);
+        let by_slurm = first.and_then(|first| self.by_landmarks(&self.landmarks[first..]));
+        by_slurm.filter(|found| found.redating.instant(end) <= self.now + MAX_SKEW).or_else(|| {
+            let lead = end - self.now;
+            if lead > MAX_SKEW { self.moved_back(end, lead) } else { None }
+        })
+    }
+
+    fn moved_back(&self, latest: UnixMs, lead: Millis) -> Option<DatedAhead> {
+        let gap = redating::room_to_move_back(self.uptime, latest, self.floor, lead)?;
+        let lead = lead.min(gap.len());
+        let shift =
+            Shift { since: gap.end - MAX_SKEW.min(gap.len() - Millis(1)), by: Millis::ZERO - lead };
+        Some(DatedAhead { gap, lead, redating: Redating(vec![shift]) })
+    }
+
+    /// Records that were ahead ran at half speed while the node was idle, so each later run is
+    /// less far ahead. Runs that do not fit that pattern show a fault of Slurm's clock instead.
+    fn by_landmarks(&self, landmarks: &[Landmark]) -> Option<DatedAhead> {
+        let first = landmarks.first()?;
+        let mut found = self.moved_back(first.recorded, first.lead())?;
+        let mut earlier_runs = self.landmarks.iter().filter(|each| each.recorded < first.recorded);
+        if earlier_runs.any(|each| each.recorded >= found.gap.end) {
+            return None;
+        }
+        let mut lead = found.lead;
+        for landmark in landmarks {
+            if landmark.lead() > lead + SAME_TIME {
+                // A later jump has a gap of its own, and is found once this one is repaired.
+                break;
+            }
+            if lead > Millis::ZERO && landmark.lead() < lead - SCATTER {
+                lead = if landmark.lead() > SCATTER { landmark.lead() } else { Millis::ZERO };
+                let since = landmark.recorded - Millis::SECOND;
+                found.redating.0.push(Shift { since, by: Millis::ZERO - lead });
+            }
+        }
+        Some(found)
+    }
+
+    /// The time between a first start with a clock far behind, and the correction of that clock.
+    /// The node did not exist then.
+    pub fn false_gap(&self) -> Option<Span> {
+        let start = self.uptime.first()?.start;
+        let next = self.uptime.iter().find(|span| span.start > start + LONGEST_FALSE_START)?;
+        let gap = redating::gap_before(self.uptime, next.start, self.floor);
+        // A spare node can really be off for a month after its first day, so a gap alone is no proof.
+        let first_run = self.landmarks.first().filter(|run| run.recorded <= gap.start);
+        let was_behind = match first_run {
+            Some(run) => run.lead() < Millis::ZERO - MAX_SKEW,
+            None => start < FIRST_RELEASE,
+        };
+        let is_false = self.floor == UnixMs::EPOCH
+            && gap.start <= start + LONGEST_FALSE_START
+            && gap.len() >= SHORTEST_FALSE_GAP
+            && was_behind;
+        is_false.then_some(gap)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MONTH: i64 = 31 * 24 * 60;
+
+    fn minute(minutes: i64) -> UnixMs {
+        UnixMs(1_800_000_000_000 + minutes * 60_000)
+    }
+
+    /// All in minutes. Gives where the end of the records moves to, and whether a gap is false.
+    fn judge(uptime: &[(i64, i64)], runs: &[(i64, i64)], now: i64) -> (Option<UnixMs>, bool) {
+        let uptime: Vec<_> =
+            uptime.iter().map(|(start, end)| Span::new(minute(*start), minute(*end))).collect();
+        let landmarks: Vec<_> = runs
+            .iter()
+            .map(|(recorded, slurm)| Landmark {
+                recorded: minute(*recorded),
+                slurm: minute(*slurm),
+            })
+            .collect();
+        let history = History {
+            uptime: &uptime,
+            landmarks: &landmarks,
+            floor: UnixMs::EPOCH,
+            now: minute(now),
+        };
+        let end = uptime.last().unwrap().end;
+        (
+            history.dated_ahead().map(|found| found.redating.instant(end)),
+            history.false_gap().is_some(),
+        )
+    }
+
+    #[test]
+    fn only_records_that_another_clock_contradicts_are_misdated() {
+        let jumped = [(0, 2000), (2000 + MONTH, 2100 + MONTH)];
+        let idle_between = [(2010 + MONTH, 2010), (2050 + MONTH, 2090)];
+        assert_eq!(judge(&jumped, &idle_between, 2200), (Some(minute(2140)), false));
+        assert_eq!(judge(&jumped, &[], 2150), (Some(minute(2150)), false));
+        assert_eq!(judge(&jumped, &[(2010 + MONTH, 2010 + MONTH)], 3 * MONTH), (None, false));
+        // Ahead from the start, and caught up since.
+        assert_eq!(judge(&[(120, 900)], &[(130, 10)], 900), (Some(minute(780)), false));
+        // Slurm's own clock was briefly behind.
+        assert_eq!(judge(&[(0, 900)], &[(10, 10), (500, 200), (600, 600)], 900), (None, false));
+    }
+
+    #[test]
+    fn a_long_gap_after_a_short_first_start_is_false_only_with_evidence() {
+        let uptime = [(0, 5), (MONTH, MONTH + 100)];
+        assert_eq!(judge(&uptime, &[], 2 * MONTH), (None, false));
+        assert_eq!(judge(&[(-12 * MONTH, 5 - 12 * MONTH), (0, 100)], &[], MONTH), (None, true));
+        assert_eq!(judge(&uptime, &[(2, MONTH - 3)], 2 * MONTH), (None, true));
+        assert_eq!(judge(&uptime, &[(2, 2)], 2 * MONTH), (None, false));
+    }
+}
