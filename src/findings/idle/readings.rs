@@ -51,8 +51,7 @@ pub(super) fn last_objection(
     let first = gpu.samples.partition_point(|sample| sample.span.end <= window.start);
     let end = gpu.samples.partition_point(|sample| sample.span.start < until);
     let samples = gpu.samples.get(first..end).unwrap_or_default();
-    let is_reported =
-        |metric: &Metric| gpu.samples.iter().any(|each| each.means[*metric].is_some());
+    let is_reported = |metric: &Metric| samples.iter().any(|each| each.means[*metric].is_some());
     let witnesses: Vec<Metric> = WITNESSES.into_iter().filter(is_reported).collect();
     let mut unwitnessed = Millis::ZERO;
     let mut covered_from = window.end;

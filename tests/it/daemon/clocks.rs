@@ -7,8 +7,7 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-/// The GPU is there at whatever date the clock shows.
-const GPU: &str = "at 1\ngpu 0 util=50";
+const GPU: &str = "gpu 0 util=50";
 const SETTINGS: &str = "sampling.interval = '1s'\nreport.schedule = '0 0 * * *'";
 
 fn start(node: &Node, clock: &FakeClock) -> Service {

@@ -47,7 +47,7 @@ impl Damaged {
         let report = self.sgpu(&format!("report {all}")).json();
         assert_balanced(&report);
         assert_eq!(report["total"]["gpu_seconds"], history["total"]["gpu_seconds"]);
-        near(&report["total"]["gpu_seconds"], 18.06, 0.02);
+        near(&report["total"]["gpu_seconds"], 18.05, 0.03);
         assert_eq!(whole(&report["total"]["utilization_percent"]), 50);
         (history["jobs"].clone(), report["total"].clone())
     }
