@@ -6,6 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::sys::stat::{Mode, umask};
@@ -52,6 +53,19 @@ pub fn on_stop_signal(stop: impl FnOnce() + Send + 'static) {
         })
     });
     let _ = is_armed.recv();
+}
+
+/// A child that a killed service had just forked shares its lock, until the child's program starts.
+fn lock_patiently(file: &File) -> Result<(), TryLockError> {
+    let deadline = Instant::now() + Duration::from_secs(2);
+    loop {
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(20));
+            }
+            outcome => return outcome,
+        }
+    }
 }
 
 /// Holds the daemon's lock, if a database is the one in a state folder.
@@ -140,7 +154,7 @@ impl Home {
             .append(true)
             .open(folder.join(format!("{service}.lock")))
             .with_context(way_out)?;
-        match lock.try_lock() {
+        match lock_patiently(&lock) {
             Err(TryLockError::WouldBlock) => bail!(
                 "another sgpu {service} is already running on {shown}: stop it first, or set another `state_dir`"
             ),
