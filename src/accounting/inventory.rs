@@ -1,5 +1,7 @@
 //! Which devices a node has, over time.
 
+use std::collections::BTreeSet;
+
 use crate::model::{
     CardReading, Device, DeviceId, GresConf, Identity, Share, SlurmGpu, Span, UnixMs,
 };
@@ -8,6 +10,8 @@ use crate::model::{
 pub struct Inventory {
     /// Every device that the node has had. A device's id is its place here.
     pub devices: Vec<Device>,
+    /// The cards that the driver has stopped counting. Another may have taken their index.
+    pub missing: Vec<DeviceId>,
 }
 
 impl Inventory {
@@ -17,6 +21,12 @@ impl Inventory {
 
     pub fn cards(&self) -> impl Iterator<Item = &Device> {
         self.present().filter(|device| device.parent.is_none())
+    }
+
+    /// False if the driver's order cannot be told, because a card has never been read or is missing.
+    pub fn has_all_indexes(&self) -> bool {
+        let indexes: BTreeSet<_> = self.cards().filter_map(|card| card.index).collect();
+        self.missing.is_empty() && indexes.len() == self.cards().count()
     }
 
     pub fn get(&self, id: DeviceId) -> Option<&Device> {
@@ -76,6 +86,7 @@ impl Inventory {
                 .collect();
             self.remove(now, |device| device.parent == Some(card) && !ids.contains(&device.id));
         }
+        self.missing.retain(|id| !seen.contains(id));
         if !complete {
             return;
         }
@@ -89,10 +100,10 @@ impl Inventory {
             .iter_mut()
             .filter(|device| device.is_present() && missing.contains(&device.card()))
         {
-            device.index = None;
             device.minor =
                 device.minor.filter(|minor| readings.iter().all(|each| each.minor != Some(*minor)));
         }
+        self.missing = missing.into_iter().take(room).collect();
     }
 
     fn place(
@@ -156,20 +167,8 @@ pub(super) mod tests {
     use crate::model::{BootMs, DeviceReading, GpuIndex, GpuUuid, Instance, Minor};
 
     fn device(uuid: String, instance: Option<Instance>, share: Share) -> DeviceReading {
-        DeviceReading {
-            identity: Identity {
-                uuid: GpuUuid(uuid),
-                model: Some("NVIDIA H100".into()),
-                memory: None,
-                instance,
-                share,
-            },
-            levels: Vec::new(),
-            instant: Default::default(),
-            processes: None,
-            process_use: None,
-            memory_free: None,
-        }
+        let model = Some("NVIDIA H100".into());
+        DeviceReading::empty(Identity { uuid: GpuUuid(uuid), model, memory: None, instance, share })
     }
 
     /// Cards in index order, each as its name, its minor and its number of MIG instances.
@@ -195,7 +194,7 @@ pub(super) mod tests {
                     })
                     .collect(),
             ),
-            events: Vec::new(),
+            errors: Vec::new(),
         };
         cards.iter().enumerate().map(card).collect()
     }

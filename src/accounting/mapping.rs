@@ -81,7 +81,7 @@ impl<'a> GpuMap<'a> {
     /// A MIG instance is never told by its position: that differs between Slurm's versions.
     fn detected(&self, grant: &Grant, index: usize, order: Detect) -> Option<&'a Device> {
         // With a card unread, every later position would be off by one.
-        if self.inventory.cards().any(|card| card.index.is_none()) {
+        if !self.inventory.has_all_indexes() {
             return None;
         }
         let [likely, other] = [self.mig_interleaved, !self.mig_interleaved].map(|interleaved| {

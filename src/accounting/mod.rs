@@ -5,6 +5,7 @@
 //! handled by booking its span again.
 
 pub mod books;
+pub mod hardware_events;
 pub mod inventory;
 pub mod mapping;
 pub mod misdating;

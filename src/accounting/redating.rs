@@ -56,8 +56,13 @@ impl Redating {
             // Differences of running totals, so that the pieces add up to the whole.
             let until = |time: Millis, at: UnixMs| time.0 * (at - start).0 / moved.len().0;
             let part = |time: Millis| Millis(until(time, span.end) - until(time, span.start));
-            let mut piece =
-                Sample { span, zero: part(sample.zero), gauge: part(sample.gauge), ..*sample };
+            let mut piece = Sample {
+                span,
+                zero: part(sample.zero),
+                gauge: part(sample.gauge),
+                energy_gauge: part(sample.energy_gauge),
+                ..*sample
+            };
             for mean in &mut piece.means.0 {
                 let cut = mean.map(|whole| Mean { over: part(whole.over), ..whole });
                 *mean = cut.filter(|mean| mean.over > Millis::ZERO);

@@ -28,6 +28,7 @@ pub struct Sum {
     pub peaks: Peaks,
     zero: f64,
     gauge: f64,
+    energy_gauge: f64,
     over: PerMetric<f64>,
     amount: PerMetric<f64>,
 }
@@ -56,6 +57,8 @@ impl Sum {
         if metric == Metric::Utilization {
             self.zero += sample.zero.0 as f64 * weight;
             self.gauge += sample.gauge.0 as f64 * weight;
+        } else if metric == Metric::Power {
+            self.energy_gauge += sample.energy_gauge.0 as f64 * weight;
         }
     }
 
@@ -75,6 +78,7 @@ impl Sum {
         }
         usage.zero = at_most(self.zero, usage.idle());
         usage.gauge = at_most(self.gauge, usage.measured());
+        usage.energy_gauge = at_most(self.energy_gauge, usage.metrics[Metric::Power].over);
         usage
     }
 }

@@ -67,8 +67,12 @@ impl Steps {
                 .collect(),
             memory: self.sums.iter().map(|(_, peaks)| peaks.memory).collect(),
             more: more
-                .map(|(sums, peaks)| Step(PerMetric(sums.0.map(mean)), peaks.temperature))
+                .clone()
+                .map(|(sums, peaks)| {
+                    Step(std::array::from_fn(|nth| mean(sums.0[nth])), peaks.temperature)
+                })
                 .collect(),
+            hardware_slowdown: more.map(|(sums, _)| mean(sums[Metric::HardwareSlowdown])).collect(),
         }
     }
 }

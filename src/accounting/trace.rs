@@ -195,6 +195,8 @@ fn fill(sample: &mut Sample, metric: Metric, pieces: impl Iterator<Item = Piece>
         if metric == Metric::Utilization {
             sample.zero += if piece.value < 0.5 { time } else { Millis::ZERO };
             sample.gauge += if piece.gauge { time } else { Millis::ZERO };
+        } else if metric == Metric::Power && piece.gauge {
+            sample.energy_gauge += time;
         }
     }
     sample.means[metric] =

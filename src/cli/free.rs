@@ -84,11 +84,10 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
                 .iter()
                 .filter(|report| place.nodes.contains(&report.node))
                 .filter_map(|report| report.status.as_ref());
+            let gpus = statuses.flat_map(|status| status.devices());
             offers.push(Offer {
-                in_other_use: statuses
-                    .flat_map(|status| status.devices())
-                    .filter(|gpu| gpu.in_other_use)
-                    .count() as u32,
+                in_other_use: gpus.clone().filter(|gpu| gpu.in_other_use).count() as u32,
+                lost: gpus.filter(|gpu| gpu.is_lost).count() as u32,
                 by_flag: cluster.name.clone().filter(|_| !cluster.is_here && !is_remote),
                 cluster: cluster.name.clone(),
                 is_elsewhere: !cluster.is_here,
@@ -98,10 +97,16 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
             });
         }
     }
-    offers.sort_by_key(|offer| (offer.place.start_by, offer.place.needs_boot, offer.in_other_use));
+    offers.sort_by_key(|offer| {
+        (offer.place.start_by, offer.lost > 0, offer.place.needs_boot, offer.in_other_use)
+    });
     if offers.first().is_some_and(|offer| offer.place.start_by.is_none()) {
         offers.retain(|offer| offer.place.start_by.is_none());
     }
+    warn(offers.iter().filter(|offer| offer.lost > 0).take(3).map(|offer| {
+        let nodes = offer.place.nodes.join(",");
+        format!("{nodes} has a lost GPU, which Slurm may still give to a job. To be safe, add --exclude={nodes}")
+    }));
     models.sort_unstable();
     models.dedup();
     // What is free is Slurm's word, so a missing daemon is no news here.

@@ -145,10 +145,15 @@ fn devices(reports: &[NodeReport]) -> impl Iterator<Item = (&String, &GpuStatus)
     })
 }
 
+/// A card that was lost before NVML started has only its index.
+fn is_same(a: &GpuStatus, b: &GpuStatus) -> bool {
+    if a.uuid.is_some() && b.uuid.is_some() { a.uuid == b.uuid } else { a.label() == b.label() }
+}
+
 /// The readings come straight from NVML. The daemon, if there is one, adds the past and the holders.
 fn local(config: Config, length: Millis, interval: Duration) -> Result<Feed> {
     let (mut probe, mut panes, mut reports): (Probe, Vec<Pane>, Vec<NodeReport>) =
-        (Probe::new(), Vec::new(), Vec::new());
+        (Probe::new(&config), Vec::new(), Vec::new());
     let recorded = config
         .socket
         .exists()
@@ -167,7 +172,7 @@ fn local(config: Config, length: Millis, interval: Duration) -> Result<Feed> {
         let status = NodeStatus { gpus, ..NodeStatus::default() };
         for gpu in status
             .devices()
-            .filter(|gpu| panes.iter().all(|pane| pane.gpu.uuid != gpu.uuid))
+            .filter(|gpu| panes.iter().all(|pane| !is_same(&pane.gpu, gpu)))
             .collect::<Vec<&GpuStatus>>()
         {
             let points = recorded
@@ -178,7 +183,10 @@ fn local(config: Config, length: Millis, interval: Duration) -> Result<Feed> {
             panes.push(Pane { node: None, gpu: gpu.clone(), points });
         }
         for pane in &mut panes {
-            let read = status.devices().find(|gpu| gpu.uuid == pane.gpu.uuid).cloned();
+            let read = status.devices().find(|gpu| is_same(gpu, &pane.gpu)).cloned();
+            // A lost card no longer says its name.
+            let read =
+                read.map(|gpu| GpuStatus { name: gpu.name.or(pane.gpu.name.clone()), ..gpu });
             pane.gpu = read.unwrap_or(GpuStatus {
                 utilization_percent: None,
                 memory_used: None,

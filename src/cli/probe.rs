@@ -24,7 +24,7 @@ pub fn from_daemon(config: &Config) -> Option<(NodeReport, Vec<String>)> {
 pub fn this_machine(config: &Config) -> (Vec<GpuStatus>, Vec<String>) {
     let known =
         from_daemon(config).and_then(|(report, warnings)| Some((report.status?.gpus, warnings)));
-    known.unwrap_or_else(|| Probe::new().read())
+    known.unwrap_or_else(|| Probe::new(config).read())
 }
 
 pub struct Probe {
@@ -35,9 +35,9 @@ pub struct Probe {
 }
 
 impl Probe {
-    pub fn new() -> Self {
+    pub fn new(config: &Config) -> Self {
         Self {
-            reader: Reader::silent(),
+            reader: Reader::for_command(&config.gpu),
             table: Table::new(),
             users: Users::start(),
             has_read: false,
@@ -46,14 +46,14 @@ impl Probe {
 
     /// Gives the GPUs that answer, and why others do not.
     pub fn read(&mut self) -> (Vec<GpuStatus>, Vec<String>) {
-        let mut cards = self.reader.first_round().cards;
+        let mut round = self.reader.first_round();
         if !std::mem::replace(&mut self.has_read, true)
-            && cards.iter().any(|card| card.instances.iter().flatten().next().is_some())
+            && round.cards.iter().any(|card| card.instances.iter().flatten().next().is_some())
         {
             std::thread::sleep(GPM_GAP);
-            cards = self.reader.poll(false).cards;
+            round = self.reader.poll(false);
         }
-        let mut gpus = gpu::statuses(&cards);
+        let mut gpus = gpu::statuses(&round);
         let deadline = Instant::now() + NAMES_DEADLINE;
         for process in gpus.iter_mut().flat_map(|gpu| gpu.processes.iter_mut().flatten()) {
             if let Some(owner) = self.table.owner(process.pid, |_| None) {

@@ -66,7 +66,7 @@ fn read(
         *probe = None;
         return Ok((report.node, report.status.unwrap_or_default().gpus, warnings));
     }
-    let (mut gpus, problems) = probe.get_or_insert_with(Probe::new).read();
+    let (mut gpus, problems) = probe.get_or_insert_with(|| Probe::new(config)).read();
     let node = NodeStatus { gpus: gpus.clone(), ..NodeStatus::default() };
     for card in &mut gpus {
         card.guess_holders(&node);

@@ -12,7 +12,7 @@ use crate::config::{Cluster, Config};
 use crate::exec::joined;
 use crate::model::{Coverage, Scope};
 use crate::slurm::conf::Conf;
-use crate::slurm::{Client, Overview, QueueJob};
+use crate::slurm::{Client, Overview, QueueJob, SlurmNode};
 
 const DEADLINE: Duration = Duration::from_secs(4);
 const SSH_DEADLINE: Duration = Duration::from_secs(6);
@@ -113,7 +113,7 @@ pub fn survey(config: &Config, wanted: &Wanted) -> Result<Survey> {
         let called =
             cluster.map_or("Slurm".to_owned(), |cluster| format!("cluster {}", cluster.name));
         let has_slurm = answer.is_ok();
-        let slurm = match answer {
+        let mut slurm = match answer {
             Ok(slurm) => slurm,
             Err(error) if has_live && !live.nodes.is_empty() => {
                 survey.warnings.push(format!("{called} does not answer, so these are only the jobs that sgpu knows: {error:#}"));
@@ -131,6 +131,7 @@ pub fn survey(config: &Config, wanted: &Wanted) -> Result<Survey> {
         {
             live = survey.take(reply, &format!("{called}: "));
         }
+        note_lost_gpus(&mut slurm, &live);
         let is_here = cluster.is_none();
         let counts_gpus = is_here && survey.conf.counts_gpus();
         survey.clusters.push(Seen { name, is_here, has_slurm, counts_gpus, slurm, live });
@@ -148,6 +149,22 @@ impl Survey {
         self.coverage.age = self.coverage.age.max(reply.coverage.age);
         self.coverage.lacking.extend(reply.coverage.lacking);
         reply.answer
+    }
+}
+
+fn note_lost_gpus(slurm: &mut Overview, live: &Live) {
+    for report in &live.nodes {
+        let gpus = report.status.iter().flat_map(|status| status.devices());
+        // A lost card that Slurm was not given takes nothing from it.
+        let all_placed = |node: &SlurmNode| {
+            Some(gpus.clone().filter(|gpu| gpu.slurm_index.is_some()).count() as u32) >= node.gpus()
+        };
+        for gpu in gpus.clone().filter(|gpu| gpu.is_lost) {
+            let node = slurm.nodes.iter_mut().find(|node| node.name == report.node);
+            if let Some(node) = node.filter(|node| gpu.slurm_index.is_some() || !all_placed(node)) {
+                node.note_lost(gpu);
+            }
+        }
     }
 }
 

@@ -18,8 +18,9 @@ use crate::model::{Millis, Zone};
 
 pub const PATH_VARIABLE: &str = "SGPU_CONFIG";
 const DEFAULT_PATH: &str = "/etc/sgpu/sgpu.toml";
-const TABLES: [&str; 12] = [
+const TABLES: [&str; 13] = [
     "sampling",
+    "gpu",
     "slurm",
     "retention",
     "collector",
@@ -48,6 +49,7 @@ pub struct Config {
     /// Overrides Slurm's `PrivateData`.
     pub private_data: Option<bool>,
     pub sampling: Sampling,
+    pub gpu: Gpu,
     pub slurm: Slurm,
     pub retention: Retention,
     pub collector: Collector,
@@ -173,6 +175,19 @@ pub struct Metrics {
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
+pub struct Gpu {
+    /// False for a driver that GPM's calls make unstable.
+    pub gpm: bool,
+}
+
+impl Default for Gpu {
+    fn default() -> Self {
+        Self { gpm: true }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Dcgm {
     /// The host engine's address. With none, DCGM is not used.
     pub host: Option<String>,
@@ -217,6 +232,7 @@ impl Default for Config {
             node: None,
             private_data: None,
             sampling: Sampling::default(),
+            gpu: Gpu::default(),
             slurm: Slurm::default(),
             retention: Retention::default(),
             collector: Collector::default(),

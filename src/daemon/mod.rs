@@ -54,7 +54,7 @@ pub async fn serve(config: Config) -> Result<()> {
     }
     let conf = read_slurm_conf(&config)?;
     let machine = Machine::this_one()?;
-    let mut gpus = Reader::default();
+    let mut gpus = Reader::new(&config.gpu);
     foreign_state::set_aside(&config, &conf, &machine, &mut gpus)?;
     let mut store = Store::open(&place, config.timezone)?;
     store.begin_life()?;

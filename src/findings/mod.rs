@@ -1,5 +1,6 @@
 //! What is worth telling a job's owner, each with its evidence. Pure: no I/O and no clock.
 
+pub mod hardware;
 pub mod idle;
 mod neighbours;
 #[cfg(test)]

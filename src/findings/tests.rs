@@ -34,10 +34,12 @@ fn healthy() -> RunDetail {
         usage,
         peaks: Peaks { memory: Some(Mib(40_000)), temperature: None },
         events: vec![],
+        losses: Vec::new(),
         processes: vec![],
     };
     let line = |index| Timeline {
         more: vec![],
+        hardware_slowdown: Vec::new(),
         node: "n".into(),
         device: device(index),
         window: span,
@@ -134,6 +136,7 @@ fn each_finding_fires_on_its_cause_and_not_on_unmeasured_time() {
                 between: Span::default(),
                 kind: EventKind::Xid,
                 value: 79,
+                count: 1,
             })
         }),
         (&["time_limit_too_long --time=1:35:00"], |job| job.run.job.time_limit = Some(Millis::DAY)),

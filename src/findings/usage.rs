@@ -3,11 +3,9 @@
 
 use std::collections::BTreeMap;
 
-use super::{finding, idle, place};
+use super::{finding, hardware, idle, place};
 use crate::config::Thresholds;
-use crate::model::{
-    EventKind, Finding, HoldDetail, Metric, Mib, Millis, RunDetail, Share, State, Usage,
-};
+use crate::model::{Finding, HoldDetail, Metric, Mib, Millis, RunDetail, Share, State, Usage};
 
 /// A run with this many GPUs in a finding has them counted, not listed.
 const MOST_NAMED: usize = 3;
@@ -48,14 +46,14 @@ pub fn of(detail: &RunDetail, limits: &Thresholds) -> Vec<Finding> {
         small,
         judge.full(),
         judge.idle_sms(),
-        judge.throttled(),
-        judge.fault(),
+        hardware::throttled(detail, limits),
+        hardware::fault(detail),
         judge.time_limit(),
     ];
     all.into_iter().flatten().collect()
 }
 
-fn names<'a>(holds: impl IntoIterator<Item = &'a HoldDetail>) -> Option<String> {
+pub(super) fn names<'a>(holds: impl IntoIterator<Item = &'a HoldDetail>) -> Option<String> {
     let names: Vec<String> =
         holds.into_iter().map(|hold| place(&hold.node, hold.device.as_ref())).collect();
     (!names.is_empty()).then(|| {
@@ -257,53 +255,6 @@ impl Judge<'_> {
         );
         let advice = "Look for a hung collective, use larger batches, or take a smaller GPU:";
         Some(finding("idle_sms", message, advice, Some("--gres=gpu:MODEL:1".to_owned())))
-    }
-
-    /// Time that was seen throttled, over all the time held.
-    fn throttled(&self) -> Option<Finding> {
-        let causes = [(Metric::ThermalThrottle, "heat"), (Metric::PowerThrottle, "its power cap")];
-        let slowed = self.detail.holds.iter().flat_map(|hold| {
-            causes.map(|(metric, cause)| {
-                Some((
-                    hold,
-                    cause,
-                    100.0 * hold.usage.time(metric)?.as_seconds()
-                        / hold.usage.allocated.as_seconds(),
-                ))
-            })
-        });
-        let (hold, cause, percent) = slowed
-            .flatten()
-            .filter(|each| each.2 >= self.limits.throttled_percent)
-            .min_by_key(|each| (each.1 != "heat", -each.2 as i64))?;
-        let message =
-            format!("{} was slowed by {cause} for {percent:.0}% of the time.", names([hold])?);
-        let advice = "Heavy work often reaches the power cap, but heat is for an admin. If the job was slower than usual, avoid that node:";
-        (self.detail.run.elapsed >= self.limits.least_time).then(|| {
-            finding("throttled", message, advice, Some(format!("--exclude={}", hold.node)))
-        })
-    }
-
-    fn fault(&self) -> Option<Finding> {
-        let faults = |hold: &HoldDetail| {
-            let mut words: Vec<String> = hold
-                .events
-                .iter()
-                .filter_map(|event| match event.kind {
-                    EventKind::Xid => Some(format!("XID {}", event.value)),
-                    EventKind::EccUncorrected => Some("an uncorrected ECC error".to_owned()),
-                    EventKind::EccCorrected => None,
-                })
-                .collect();
-            words.sort_unstable();
-            words.dedup();
-            words
-        };
-        let hit = || self.detail.holds.iter().filter(|hold| !faults(hold).is_empty());
-        let first = hit().next()?;
-        let message = format!("{} reported {}.", names(hit())?, faults(first).join(" and "));
-        let advice = "XID 13, 31, 43 and 45 usually come from the program. For others, tell an admin, and avoid that node:";
-        Some(finding("gpu_fault", message, advice, Some(format!("--exclude={}", first.node))))
     }
 
     fn time_limit(&self) -> Option<Finding> {

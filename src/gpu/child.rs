@@ -1,7 +1,7 @@
-//! The child process: one thread for each card, so that a hung card costs only its own readings.
+//! The child process: two threads for each card, so that a hung card costs only its own readings.
 
 use std::io::{self, BufRead, Write};
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::Duration;
 
@@ -9,8 +9,9 @@ use nix::sys::signal::{SigSet, Signal};
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 
+use super::calls::{Call, Calls, Turns};
 use super::card::Card;
-use super::{Message, Request};
+use super::{CardAnswer, Message, Request, crash, xids};
 use crate::model::GpuIndex;
 
 /// How long NVML gets to shut down once the parent has gone.
@@ -22,6 +23,7 @@ pub fn serve() {
     // systemd sends these to every process of the service when it stops, crashes or hangs. This one
     // must not die inside the driver, so it leaves when its input closes, and systemd waits for that.
     let _ = SigSet::from_iter([Signal::SIGTERM, Signal::SIGABRT]).thread_block();
+    crash::report_crashes();
     let (requests, incoming) = mpsc::channel();
     // Not the thread that calls NVML, which may never return to see that the parent is gone.
     thread::spawn(move || {
@@ -65,17 +67,28 @@ fn read_cards(incoming: &Receiver<Request>) -> Result<(), NvmlError> {
     let nvml = &Nvml::init()?;
     let cards = nvml.device_count()?;
     say(&Message::Opened { cards });
+    let turns = &Turns::default();
     thread::scope(|scope| {
         let start = |index: u32| {
             // One waiting request is enough for a card that is hung.
-            let (requests, incoming) = mpsc::sync_channel(1);
-            scope.spawn(move || read_card(nvml, GpuIndex(index), &incoming));
-            requests
+            let (requests, incoming) = mpsc::sync_channel::<Request>(1);
+            let (xid_orders, orders) = mpsc::channel();
+            let thread = CardThread {
+                nvml,
+                turns,
+                index: GpuIndex(index),
+                xid_orders: xid_orders.clone(),
+                card: None,
+            };
+            scope.spawn(move || thread.run(&incoming));
+            scope.spawn(move || xids::watch(nvml, &orders, |found| say(&Message::Xids(found))));
+            (requests, xid_orders)
         };
-        let readers: Vec<mpsc::SyncSender<Request>> = (0..cards).map(start).collect();
+        let threads: Vec<_> = (0..cards).map(start).collect();
         for request in incoming {
-            for reader in &readers {
-                let _ = reader.try_send(request);
+            for (requests, xid_orders) in &threads {
+                let _ = xid_orders.send(xids::Order::Report);
+                let _ = requests.try_send(request.clone());
             }
             if nvml.device_count().is_ok_and(|count| count != cards) {
                 say(&Message::Failed("the number of GPUs changed".to_owned()));
@@ -86,19 +99,66 @@ fn read_cards(incoming: &Receiver<Request>) -> Result<(), NvmlError> {
     Ok(())
 }
 
-fn read_card(nvml: &Nvml, index: GpuIndex, incoming: &Receiver<Request>) {
-    let mut open: Option<Card> = None;
-    for request in incoming {
-        let result =
-            open.take().map_or_else(|| Card::open(nvml, index), Ok).and_then(|mut card| {
-                let reading = card.read(request.edge)?;
-                open = Some(card);
-                Ok(reading)
-            });
-        let (reading, problem) = match result {
-            Ok((reading, problem)) => (Some(Box::new(reading)), problem),
-            Err(error) => (None, Some(error.to_string())),
+struct CardThread<'a> {
+    nvml: &'a Nvml,
+    turns: &'a Turns,
+    index: GpuIndex,
+    xid_orders: Sender<xids::Order<'a>>,
+    card: Option<Card<'a>>,
+}
+
+impl<'a> CardThread<'a> {
+    fn run(mut self, incoming: &Receiver<Request>) {
+        loop {
+            let pause = self.card.as_ref().and_then(Card::pause);
+            match incoming.recv_timeout(pause.map_or(Duration::MAX, |pause| pause.to_duration())) {
+                Ok(request) => {
+                    let answer = self.read(&request).unwrap_or_else(|error| match error {
+                        NvmlError::GpuLost | NvmlError::ResetRequired => CardAnswer::Lost,
+                        NvmlError::Unknown => CardAnswer::UnknownError,
+                        error => CardAnswer::Failed(error.to_string()),
+                    });
+                    say(&Message::Card { round: request.round, index: self.index, answer });
+                }
+                Err(RecvTimeoutError::Timeout) => {
+                    self.card.iter_mut().for_each(Card::between_polls)
+                }
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+        }
+    }
+
+    /// After an error, the card is opened again at the next request.
+    fn read(&mut self, request: &Request) -> Result<CardAnswer, NvmlError> {
+        let mut card = match self.card.take() {
+            Some(card) => card,
+            None => self.open(request)?,
         };
-        say(&Message::Card { round: request.round, index, reading, problem });
+        let reading = Box::new(card.read(request.edge)?);
+        let mut problems = card.calls.faults();
+        let is_split = reading.instances.as_ref().is_some_and(|instances| !instances.is_empty());
+        if is_split && !reading.has_gpm {
+            problems.push(if card.calls.is_on(Call::Gpm) {
+                "NVML has no utilization for MIG instances before Hopper".to_owned()
+            } else {
+                "MIG instances have no utilization while GPM is off".to_owned()
+            });
+        }
+        let blocked_by = card.calls.hung_card();
+        self.card = Some(card);
+        Ok(CardAnswer::Read { reading, problems, blocked_by })
+    }
+
+    fn open(&self, request: &Request) -> Result<Card<'a>, NvmlError> {
+        let mut off = request.off.clone();
+        if request.without_turns.contains(&self.index) {
+            off.extend(Call::ALL.iter().filter(|call| call.takes_turns()));
+        }
+        let (card, registration) =
+            Card::open(self.nvml, self.index, Calls::new(self.turns, self.index, off))?;
+        if let Some(registration) = registration {
+            let _ = self.xid_orders.send(xids::Order::Watch(registration));
+        }
+        Ok(card)
     }
 }

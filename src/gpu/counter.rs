@@ -15,6 +15,23 @@ impl Counter {
         self.last.is_some_and(|(_, last)| last == total)
     }
 
+    pub fn read_at(&self) -> Option<BootMs> {
+        self.last.map(|(at, _)| at)
+    }
+
+    /// Its growth in a second since it was last read, unless that was too recent to tell.
+    pub fn rate_until(&self, at: BootMs, total: u64) -> Option<f64> {
+        let (since, before) = self.last.filter(|(since, _)| at - *since >= Millis(400))?;
+        Some(total.checked_sub(before)? as f64 / (at - since).as_seconds())
+    }
+
+    /// When it would have reached a total, at so much a second since it was last read.
+    pub fn time_of(&self, total: u64, rate: f64) -> Option<BootMs> {
+        let (since, before) = self.last?;
+        let millis = 1000.0 * total.checked_sub(before)? as f64 / rate;
+        (millis <= LONGEST.0 as f64).then(|| since + Millis(millis.round() as i64))
+    }
+
     /// When it was last read, and its growth since. A total that fell was reset, and gives none.
     pub fn advance(&mut self, now: BootMs, total: u64) -> Option<(BootMs, u64)> {
         let (since, before) = self.last.replace((now, total))?;

@@ -14,6 +14,8 @@ use crate::{clock, config, exec};
 /// The UUID comes last, since a value that DCGM lacks leaves no mark in its row.
 const FIELDS: &str = "1001,1002,1004,1005,54";
 const METRICS: [Metric; 4] = [Metric::Graphics, Metric::Sm, Metric::Tensor, Metric::MemoryActivity];
+/// Under MIG, DCGM gives a fully busy instance somewhat more than 1.
+const MOST_ACTIVITY: f64 = 2.0;
 const PERIOD: Millis = Millis::SECOND;
 const SILENCE: Duration = Duration::from_secs(15);
 
@@ -111,12 +113,12 @@ impl Dcgm {
         else {
             return;
         };
-        let mut own = [&mut card.card]
+        let own = [&mut card.card]
             .into_iter()
             .chain(card.instances.iter_mut().flatten())
-            .filter(|each| each.identity.instance.map(|place| place.gpu) == place.1);
+            .find(|each| each.identity.instance.map(|place| place.gpu) == place.1);
         // The activity of a GPU instance is not that of each compute instance in it.
-        let (Some(device), None) = (own.next(), own.next()) else { return };
+        let Some(device) = own.filter(|device| !device.is_part_of_instance) else { return };
         let extra = place.1.map(|_| (Metric::Utilization, values[0]));
         let wanted = METRICS
             .into_iter()
@@ -158,8 +160,14 @@ fn row(line: &str, instances: &HashMap<String, Place>) -> Option<Row> {
         "GPU-I" => instances.get(id)?.clone(),
         _ => return None,
     };
-    let values = [graphics, sm, tensor, memory]
-        .map(|text| text.parse().ok().filter(|value| (0.0..=1.0).contains(value)));
+    let values = [graphics, sm, tensor, memory].map(|text| {
+        Some(
+            text.parse::<f64>()
+                .ok()
+                .filter(|value| (0.0..=MOST_ACTIVITY).contains(value))?
+                .min(1.0),
+        )
+    });
     Some(Row { place, at: clock::boot(), values })
 }
 

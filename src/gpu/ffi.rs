@@ -3,9 +3,63 @@
 
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, Nvml};
-use nvml_wrapper_sys::bindings::nvmlProcessInfo_v2_t;
+use nvml_wrapper_sys::bindings::{nvmlEventData_t, nvmlMemory_t, nvmlProcessInfo_v2_t};
 
-use crate::model::{GpuProcess, Instance, Mib, Pid, ProcessKind};
+use super::xids::Registration;
+use crate::clock;
+use crate::model::{GpuProcess, GpuUuid, Instance, Mib, Pid, ProcessKind, Xid};
+
+/// What NVML gives for an instance id that does not apply.
+const NO_INSTANCE: u32 = u32::MAX;
+const UNKNOWN_XID: i64 = 999;
+
+/// In bytes.
+pub struct Memory {
+    pub total: u64,
+    pub free: u64,
+    pub used: u64,
+}
+
+pub fn memory_v1(nvml: &Nvml, device: &Device) -> Result<Memory, NvmlError> {
+    let call = nvml_sym(nvml.lib().nvmlDeviceGetMemoryInfo.as_ref())?;
+    let mut memory = nvmlMemory_t { total: 0, free: 0, used: 0 };
+    // SAFETY: the handle lives as long as `device`, and the call writes one such struct.
+    nvml_try(unsafe { call(device.handle(), &raw mut memory) })?;
+    Ok(Memory { total: memory.total, free: memory.free, used: memory.used })
+}
+
+pub fn handle_address(device: &Device) -> usize {
+    // SAFETY: the address is only compared, and never used as a handle.
+    unsafe { device.handle() }.addr()
+}
+
+/// One waiting XID, dated now. The wrapper's own call drops the ids of the MIG instance.
+pub fn next_xid(nvml: &Nvml, registration: &Registration) -> Result<Xid, NvmlError> {
+    let wait = nvml_sym(nvml.lib().nvmlEventSetWait_v2.as_ref())?;
+    let mut event = nvmlEventData_t {
+        device: std::ptr::null_mut(),
+        eventType: 0,
+        eventData: 0,
+        gpuInstanceId: NO_INSTANCE,
+        computeInstanceId: NO_INSTANCE,
+    };
+    // SAFETY: the set lives as long as `registration`, and the call writes one such struct.
+    nvml_try(unsafe { wait(registration.set.handle(), &raw mut event, 0) })?;
+    // NVIDIA's own mock gives any card's event to whichever set asks first.
+    let is_another = !event.device.is_null() && event.device.addr() != registration.handle;
+    // SAFETY: NVML has just given this handle, and it is valid until NVML is shut down.
+    let other = is_another.then(|| unsafe { Device::new(event.device, nvml) }.uuid().ok());
+    let now = clock::boot();
+    Ok(Xid {
+        card: other.flatten().map_or(registration.card.clone(), GpuUuid),
+        gpu_instance: Some(event.gpuInstanceId).filter(|id| *id != NO_INSTANCE),
+        compute_instance: Some(event.computeInstanceId).filter(|id| *id != NO_INSTANCE),
+        code: u32::try_from(event.eventData).map_or(UNKNOWN_XID, i64::from),
+        count: 1,
+        after: now,
+        before: now,
+    })
+}
 
 pub fn instance(nvml: &Nvml, device: &Device) -> Result<Instance, NvmlError> {
     let gpu_id = nvml_sym(nvml.lib().nvmlDeviceGetGpuInstanceId.as_ref())?;
@@ -29,7 +83,11 @@ pub fn fan_percent(nvml: &Nvml, device: &Device) -> Result<u32, NvmlError> {
 
 /// Compute, MPS and graphics processes, each once. These are the `_v2` lists, because drivers
 /// 535.43 to 535.86 overrun the buffer of the `_v3` lists that the wrapper calls.
-pub fn processes(nvml: &Nvml, device: &Device) -> Result<Vec<GpuProcess>, NvmlError> {
+pub fn processes(
+    nvml: &Nvml,
+    device: &Device,
+    instance: Option<Instance>,
+) -> Result<Vec<GpuProcess>, NvmlError> {
     let lib = nvml.lib();
     let lists = [
         (&lib.nvmlDeviceGetComputeRunningProcesses_v2, ProcessKind::Compute),
@@ -54,6 +112,12 @@ pub fn processes(nvml: &Nvml, device: &Device) -> Result<Vec<GpuProcess>, NvmlEr
         };
         // Not every card has the other two lists.
         for entry in if nth == 0 { entries? } else { entries.unwrap_or_default() } {
+            let is_neighbours = instance.is_some_and(|own| {
+                entry.computeInstanceId != NO_INSTANCE && entry.computeInstanceId != own.compute
+            });
+            if is_neighbours {
+                continue;
+            }
             if let Some(known) = all.iter_mut().find(|process| process.pid == Pid(entry.pid)) {
                 known.kind = if kind == ProcessKind::Graphics { ProcessKind::Both } else { kind };
             } else {

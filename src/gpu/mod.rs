@@ -1,40 +1,83 @@
 //! Readings from NVML, which lives in a child process because any of its calls can hang.
 //! Only vendor-neutral records leave this module.
 
+mod calls;
 mod card;
 mod child;
 mod counter;
+mod crash;
+mod cross_check;
 mod dcgm;
+mod device;
+mod ecc;
+mod energy;
+mod energy_audit;
 mod ffi;
+mod gpm;
 mod reader;
 mod ring;
+mod ring_clock;
+mod running;
 pub mod smi;
 mod status;
+mod throttle;
+mod utilization;
+mod xids;
 
 use serde::{Deserialize, Serialize};
 
 pub use child::serve;
 pub use dcgm::Dcgm;
-pub use reader::{Reader, Round, STILL_STARTING};
+pub use reader::{LostCard, Reader, Round, STILL_STARTING};
 pub use status::statuses;
 
-use crate::model::{CardReading, GpuIndex};
+use crate::model::{CardReading, GpuIndex, Xid};
+use calls::Call;
 
 /// The hidden subcommand that runs [`serve`].
 pub const CHILD_COMMAND: &str = "nvml-reader";
 
 /// One line to the child: read every card.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct Request {
     round: u64,
     /// A hold has just begun or ended, so the counters' timing matters.
     edge: bool,
+    /// The calls that are not to be made. It does not change while a child lives.
+    off: Vec<Call>,
+    /// The cards that have hung in their turn, and so get none.
+    without_turns: Vec<GpuIndex>,
 }
 
 /// One line from the child.
 #[derive(Debug, Serialize, Deserialize)]
 enum Message {
-    Opened { cards: u32 },
+    Opened {
+        cards: u32,
+    },
     Failed(String),
-    Card { round: u64, index: GpuIndex, reading: Option<Box<CardReading>>, problem: Option<String> },
+    Card {
+        round: u64,
+        index: GpuIndex,
+        answer: CardAnswer,
+    },
+    Xids(Vec<Xid>),
+    /// Its last words.
+    Crashed(Call),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+enum CardAnswer {
+    Read {
+        reading: Box<CardReading>,
+        /// Why some figures are missing.
+        problems: Vec<String>,
+        /// The card that has hung in its turn.
+        blocked_by: Option<GpuIndex>,
+    },
+    /// The driver says that the card has fallen off the bus, or needs a reset.
+    Lost,
+    /// Some drivers say no more than that of a lost card.
+    UnknownError,
+    Failed(String),
 }

@@ -1,24 +1,26 @@
-//! The parent's side: starts the child, waits for it no longer than a deadline, and replaces it.
+//! The parent's side: starts the child, replaces it when it fails, and stops making the calls in
+//! which it keeps crashing.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::io::{self, BufRead, BufReader, Write};
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::collections::{BTreeMap, HashMap};
+use std::process::Child;
 use std::time::{Duration, Instant};
 
-use super::{CHILD_COMMAND, Message, Request};
-use crate::model::{CardReading, GpuIndex};
+use super::Request;
+use super::calls::Call;
+use super::running::{DEADLINE, Failure, Running};
+use crate::model::{CardReading, Details, GpuIndex, GpuUuid, Xid};
+use crate::{clock, config};
 
-const DEADLINE: Duration = Duration::from_millis(1500);
-/// Without persistence mode, a start can take 1.5 s for each card.
-const SILENCE: Duration = Duration::from_secs(30);
-const LONGEST_START: Duration = Duration::from_secs(15);
+/// How long a command waits for the driver to start. The daemon never waits.
+const LONGEST_WAIT: Duration = Duration::from_secs(15);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 /// A child is asked to leave first: killing one inside the driver has frozen GPUs.
 const KILL_AFTER: Duration = Duration::from_secs(20);
 /// A child stuck in the kernel outlives SIGKILL, and so would its replacements.
 const MAX_STUCK: usize = 3;
+/// So many crashes in one kind of call, within this time, turn it off.
+const MOST_CRASHES: usize = 3;
+const CRASHES_COUNT_FOR: Duration = Duration::from_secs(3600);
 
 /// The one reason for missing readings that needs nobody's help.
 pub const STILL_STARTING: &str = "NVML is still starting";
@@ -28,18 +30,26 @@ pub struct Round {
     pub cards: Vec<CardReading>,
     /// Every card that the driver knows was read.
     pub complete: bool,
+    pub driver_has_no_cards: bool,
+    pub lost: Vec<LostCard>,
+    pub xids: Vec<Xid>,
 }
 
-struct Running {
-    child: Child,
-    messages: Receiver<Message>,
-    cards: Option<u32>,
-    /// It was still starting at the last deadline.
-    slow_start: bool,
-    /// Cards that missed a deadline are not waited for until they answer again.
-    late: BTreeSet<GpuIndex>,
-    problems: BTreeMap<GpuIndex, String>,
-    last_reading: Instant,
+/// A card that the driver counts, and can no longer reach.
+#[derive(Clone, Debug, Default)]
+pub struct LostCard {
+    pub index: GpuIndex,
+    /// Unknown if it was lost before this child started.
+    pub uuid: Option<GpuUuid>,
+    pub details: Details,
+}
+
+impl LostCard {
+    pub(super) fn as_last_read(card: &CardReading) -> Self {
+        let Details { pci_bus_id, driver, last_xid, .. } = card.details.clone();
+        let details = Details { pci_bus_id, driver, last_xid, ..Details::default() };
+        Self { index: card.index, uuid: Some(card.card.identity.uuid.clone()), details }
+    }
 }
 
 #[derive(Default)]
@@ -50,13 +60,27 @@ pub struct Reader {
     failure: Option<String>,
     failures: u32,
     retry_at: Option<Instant>,
-    is_silent: bool,
+    is_for_a_command: bool,
+    off_by_setting: Vec<Call>,
+    off_after_crashes: Vec<Call>,
+    crashes: BTreeMap<Call, Vec<Instant>>,
+    without_turns: Vec<GpuIndex>,
+    /// Each card's XIDs so far, which outlast a child.
+    xids: HashMap<GpuUuid, Details>,
 }
 
 impl Reader {
-    /// Its child does not share standard error, which a hung one would hold open for a pipe's reader.
-    pub fn silent() -> Self {
-        Self { is_silent: true, ..Self::default() }
+    pub fn new(settings: &config::Gpu) -> Self {
+        Self {
+            off_by_setting: Vec::from_iter((!settings.gpm).then_some(Call::Gpm)),
+            ..Self::default()
+        }
+    }
+
+    /// A command cannot wait for a second crash. Its child does not share standard error, which a
+    /// hung one would hold open for a pipe's reader.
+    pub fn for_command(settings: &config::Gpu) -> Self {
+        Self { is_for_a_command: true, ..Self::new(settings) }
     }
 
     pub fn poll(&mut self, edge: bool) -> Round {
@@ -69,29 +93,34 @@ impl Reader {
         let may_start =
             self.retry_at.is_none_or(|at| at <= Instant::now()) && self.dismissed.len() < MAX_STUCK;
         if self.running.is_none() && may_start {
-            match Running::start(self.is_silent) {
-                Ok(running) => self.running = Some(running),
-                Err(error) => self.fail(format!("cannot start the NVML reader: {error}")),
-            }
+            self.start();
         }
         let mut round = Round::default();
         self.round += 1;
-        match self
-            .running
-            .as_mut()
-            .map(|running| running.poll(Request { round: self.round, edge }, &mut round))
-        {
-            Some(Err(reason)) => self.fail(reason),
+        let request = Request {
+            round: self.round,
+            edge,
+            off: [&self.off_by_setting[..], &self.off_after_crashes].concat(),
+            without_turns: self.without_turns.clone(),
+        };
+        match self.running.as_mut().map(|running| running.poll(&request, &mut round)) {
+            Some(Err(Failure::Crashed(call))) => self.note_crash(call),
+            Some(Err(Failure::BlocksOthers(index))) => {
+                self.without_turns.push(index);
+                self.restart();
+            }
+            Some(Err(Failure::Other(reason))) => self.fail(reason),
             _ if !round.cards.is_empty() => (self.failure, self.failures) = (None, 0),
             _ => {}
         }
+        self.add_xids_to_details(&mut round);
         round
     }
 
     /// Waits for the driver to start.
     pub fn first_round(&mut self) -> Round {
         let (started, mut round) = (Instant::now(), self.poll(false));
-        while !self.has_tried() && started.elapsed() < LONGEST_START {
+        while !self.has_tried() && started.elapsed() < LONGEST_WAIT {
             std::thread::sleep(Duration::from_millis(100));
             round = self.poll(false);
         }
@@ -107,18 +136,77 @@ impl Reader {
     /// Why readings are missing now.
     pub fn problems(&self) -> Vec<String> {
         let whole = match &self.running {
-            Some(Running { cards: Some(0), .. }) => Some("the driver shows no GPU"),
-            Some(Running { cards: Some(_), .. }) => None,
-            _ => self.failure.as_deref().or(Some(STILL_STARTING)),
+            Some(running) if running.cards.is_some() || self.failure.is_none() => {
+                running.start_problem()
+            }
+            _ => self.failure.clone().or(Some(STILL_STARTING.to_owned())),
         };
-        let mut cards: BTreeMap<&str, Vec<String>> = BTreeMap::new();
-        for (index, problem) in self.running.iter().flat_map(|running| &running.problems) {
-            cards.entry(problem).or_default().push(index.to_string());
+        let mut problems = Vec::from_iter(whole.map(|reason| format!("no GPU readings: {reason}")));
+        problems.extend(self.running.iter().flat_map(Running::card_problems));
+        for call in &self.off_after_crashes {
+            let way_out =
+                if *call == Call::Gpm { ", or set `gpm = false` under [gpu]" } else { "" };
+            problems.push(format!(
+                "no {}: the driver kept crashing in those calls, so sgpu has turned them off until it is restarted. Upgrade the driver{way_out}",
+                call.word()
+            ));
         }
-        let cards = cards
-            .into_iter()
-            .map(|(problem, indexes)| format!("GPU {}: {problem}", indexes.join(",")));
-        whole.map(|reason| format!("no GPU readings: {reason}")).into_iter().chain(cards).collect()
+        for index in &self.without_turns {
+            problems.push(format!(
+                "GPU {index}: no GPM activity or throttling counters: such a call hung, so sgpu makes no more until it is restarted"
+            ));
+        }
+        problems
+    }
+
+    fn start(&mut self) {
+        match Running::start(self.is_for_a_command) {
+            Ok(running) => self.running = Some(running),
+            Err(error) => self.fail(format!("cannot start the NVML reader: {error}")),
+        }
+    }
+
+    /// The cause has been taken away, so there is no reason to wait.
+    fn restart(&mut self) {
+        self.dismiss();
+        (self.failure, self.retry_at) = (None, None);
+        if self.dismissed.len() < MAX_STUCK {
+            self.start();
+        }
+    }
+
+    fn note_crash(&mut self, call: Call) {
+        let crashes = self.crashes.entry(call).or_default();
+        crashes.retain(|at| at.elapsed() < CRASHES_COUNT_FOR);
+        crashes.push(Instant::now());
+        if crashes.len() >= MOST_CRASHES || self.is_for_a_command {
+            self.off_after_crashes.push(call);
+            self.restart();
+        } else {
+            self.fail(format!(
+                "the driver crashed the NVML reader when asked for its {}",
+                call.word()
+            ));
+        }
+    }
+
+    fn add_xids_to_details(&mut self, round: &mut Round) {
+        round.xids.sort_by_key(|xid| xid.before);
+        for xid in &round.xids {
+            let history = self.xids.entry(xid.card.clone()).or_default();
+            history.last_xid = Some(xid.code);
+            history.xids.insert(xid.code, clock::wall());
+            *history.xid_counts.entry(xid.code).or_default() += u64::from(xid.count);
+        }
+        let read =
+            round.cards.iter_mut().map(|card| (Some(&card.card.identity.uuid), &mut card.details));
+        let lost = round.lost.iter_mut().map(|card| (card.uuid.as_ref(), &mut card.details));
+        for (uuid, details) in read.chain(lost) {
+            let Some(history) = uuid.and_then(|uuid| self.xids.get(uuid)) else { continue };
+            details.last_xid = history.last_xid;
+            details.xids.clone_from(&history.xids);
+            details.xid_counts.clone_from(&history.xid_counts);
+        }
     }
 
     fn fail(&mut self, reason: String) {
@@ -131,7 +219,7 @@ impl Reader {
     }
 
     fn dismiss(&mut self) {
-        if let Some(Running { mut child, .. }) = self.running.take() {
+        if let Some(mut child) = self.running.take().map(|running| running.child) {
             drop(child.stdin.take());
             self.dismissed.push((child, Instant::now()));
         }
@@ -147,91 +235,5 @@ impl Reader {
             }
         }
         self.dismissed.iter_mut().all(|(child, _)| !matches!(child.try_wait(), Ok(None)))
-    }
-}
-
-impl Running {
-    fn start(is_silent: bool) -> io::Result<Self> {
-        // This very binary, even after an upgrade; and out of reach of a terminal's Ctrl-C.
-        let mut command = Command::new("/proc/self/exe");
-        command.arg0("sgpu").arg(CHILD_COMMAND).process_group(0);
-        command.stderr(if is_silent { Stdio::null() } else { Stdio::inherit() });
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-        let (sender, messages) = mpsc::channel();
-        let output = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
-        std::thread::spawn(move || {
-            let lines = BufReader::new(output).lines().map_while(Result::ok);
-            lines
-                .filter_map(|line| serde_json::from_str(&line).ok())
-                .try_for_each(|message| sender.send(message).ok())
-        });
-        Ok(Self {
-            child,
-            messages,
-            cards: None,
-            slow_start: false,
-            late: BTreeSet::new(),
-            problems: BTreeMap::new(),
-            last_reading: Instant::now(),
-        })
-    }
-
-    fn poll(&mut self, request: Request, round: &mut Round) -> Result<(), String> {
-        if let (Some(input), Ok(line)) = (&mut self.child.stdin, serde_json::to_string(&request)) {
-            // A child that has ended says why in its output.
-            let _ = input.write_all((line + "\n").as_bytes());
-        }
-        let deadline = Instant::now() + DEADLINE;
-        let (mut answered, mut read) = (BTreeSet::new(), 0);
-        loop {
-            let awaited = |index: u32| {
-                !answered.contains(&GpuIndex(index)) && !self.late.contains(&GpuIndex(index))
-            };
-            let waits = self.cards.map_or(!self.slow_start, |cards| (0..cards).any(awaited));
-            let patience = if waits {
-                deadline.saturating_duration_since(Instant::now())
-            } else {
-                Duration::ZERO
-            };
-            match self.messages.recv_timeout(patience) {
-                Ok(Message::Opened { cards }) => self.cards = Some(cards),
-                Ok(Message::Failed(reason)) => return Err(reason),
-                Ok(Message::Card { round: number, index, reading, problem }) => {
-                    self.late.remove(&index);
-                    self.problems.remove(&index);
-                    self.problems.extend(problem.map(|problem| (index, problem)));
-                    if number == request.round {
-                        answered.insert(index);
-                        read += u32::from(reading.is_some());
-                    }
-                    round.cards.extend(reading.map(|reading| *reading));
-                }
-                Err(RecvTimeoutError::Disconnected) => {
-                    return Err("the NVML reader ended unexpectedly".to_owned());
-                }
-                Err(RecvTimeoutError::Timeout) => break,
-            }
-        }
-        self.slow_start = self.cards.is_none();
-        for index in (0..self.cards.unwrap_or_default())
-            .map(GpuIndex)
-            .filter(|index| !answered.contains(index))
-        {
-            self.late.insert(index);
-            self.problems.insert(
-                index,
-                "its driver calls do not return; look for an XID in `dmesg`".to_owned(),
-            );
-        }
-        round.complete = read > 0 && self.cards == Some(read);
-        if !round.cards.is_empty() {
-            self.last_reading = Instant::now();
-        }
-        if self.last_reading.elapsed() < SILENCE {
-            return Ok(());
-        }
-        let reason =
-            if self.cards == Some(0) { "the driver shows no GPU" } else { "NVML does not answer" };
-        Err(self.problems.values().next().map_or(reason, String::as_str).to_owned())
     }
 }

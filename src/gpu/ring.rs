@@ -1,187 +1,117 @@
-//! Turns the driver's ring of recent samples into levels on our own clock.
+//! Turns the driver's ring of recent samples into stretches of our own time.
 
-use crate::model::{BootMs, Clocks, Level, Metric, Millis};
+use super::ring_clock::RingClock;
+use crate::model::{BootMs, Clocks, Millis};
 
 /// The driver promises this much of the past, and an instant reading stands for no more.
-const REACH: Millis = Millis::seconds(10);
+pub const REACH: Millis = Millis::seconds(10);
 /// No card is known to sample more slowly.
 const WIDEST_SPACING: Millis = Millis(1000);
-/// Larger timestamps are Unix time; some drivers count from boot.
-const YEAR_2000_US: u64 = 946_684_800_000_000;
+
+/// What one call for the whole ring gave.
+pub struct RingReading {
+    /// Each sample's timestamp in microseconds, and its percentage.
+    pub samples: Vec<(u64, f64)>,
+    pub asked: BootMs,
+    pub answered: Clocks,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Stretch {
+    pub from: BootMs,
+    pub to: BootMs,
+    /// None where the ring took no sample.
+    pub percent: Option<f64>,
+}
+
+impl Stretch {
+    /// The busy time, in milliseconds.
+    pub fn work(&self) -> f64 {
+        self.percent.map_or(0.0, |percent| (self.to - self.from).0 as f64 * percent / 100.0)
+    }
+}
 
 #[derive(Debug)]
 pub struct Ring {
-    metric: Metric,
+    pub clock: RingClock,
+    pub spacing: Millis,
+    /// The end of what has been given out.
     covered: BootMs,
-    spacing: Millis,
-    /// Our clock minus the ring's, where that is not Unix time.
-    offset: Option<i64>,
-    /// It has been seen to take no samples while the GPU idles, as on GB10.
-    sleeps: bool,
+    newest: Option<BootMs>,
 }
 
 impl Ring {
-    pub fn new(metric: Metric, now: BootMs) -> Self {
-        Self { metric, covered: now, spacing: Millis(200), offset: None, sleeps: false }
+    pub fn new(now: BootMs) -> Self {
+        Self { clock: RingClock::default(), spacing: Millis(200), covered: now, newest: None }
     }
 
-    /// What is new in the whole ring, given as microseconds and percent; `None` if there is no
-    /// ring. The instant reading `gauge` fills in for a ring that has stopped.
-    pub fn levels(
-        &mut self,
-        ring: Option<&[(u64, f64)]>,
-        now: Clocks,
-        gauge: impl FnOnce() -> Option<f64>,
-    ) -> Vec<Level> {
-        let samples = self.anchor(ring.unwrap_or_default(), now);
-        let mut gaps: Vec<Millis> = samples.windows(2).map(|pair| pair[1].0 - pair[0].0).collect();
-        gaps.sort_unstable();
-        // The lower third, since a ring that sleeps has long gaps too.
-        self.spacing = gaps
-            .get(gaps.len() / 3)
-            .map_or(self.spacing, |gap| (*gap).clamp(Millis(1), WIDEST_SPACING));
-
-        let mut levels = Vec::new();
-        let mut before: Option<BootMs> = None;
-        for &(at, percent) in &samples {
-            let from = before
-                .filter(|before| (at - *before).0 <= 2 * self.spacing.0)
-                .unwrap_or(at - self.spacing);
-            if self.sleeps {
-                self.push(&mut levels, now.boot - REACH, from, 0.0, true);
-            }
-            self.push(&mut levels, from, at, percent, false);
-            before = Some(at);
-        }
-        if before.is_none_or(|newest| (now.boot - newest).0 > 3 * self.spacing.0)
-            && let Some(percent) = gauge()
-        {
-            self.sleeps |= ring.is_some() && percent == 0.0;
-            self.push(&mut levels, now.boot - REACH, now.boot, percent, true);
-        }
-        levels
-    }
-
-    fn anchor(&mut self, ring: &[(u64, f64)], now: Clocks) -> Vec<(BootMs, f64)> {
-        let millis = |micros: u64| (micros / 1000).cast_signed();
-        let Some(newest) = ring.iter().map(|sample| sample.0).max() else { return Vec::new() };
-        let offset = if newest > YEAR_2000_US {
-            now.boot.0 - now.wall.0
-        } else {
-            // The least lag ever seen is the truest; the extra millisecond follows a drift.
-            let lag = now.boot.0 - millis(newest);
-            *self.offset.insert(self.offset.map_or(lag, |least| lag.min(least + 1)))
-        };
-        let mut samples: Vec<(BootMs, f64)> = (ring.iter())
-            .map(|(at, percent)| (BootMs(millis(*at) + offset), *percent))
-            .filter(|(at, percent)| *at <= now.boot + Millis(2) && (0.0..=100.0).contains(percent))
+    /// What is new, up to the newest sample. Each sample is the mean since the one before.
+    pub fn take(&mut self, reading: &RingReading) -> Vec<Stretch> {
+        // A slot that was never filled has no time, and half of the range keeps the sums from overflowing.
+        let is_a_time = |stamp: u64| (1..u64::MAX / 4).contains(&stamp);
+        let mut samples: Vec<(i64, f64)> = (reading.samples.iter())
+            .filter(|(stamp, _)| is_a_time(*stamp))
+            .map(|(stamp, percent)| (stamp.cast_signed(), *percent))
             .collect();
-        samples.sort_by_key(|sample| sample.0);
-        samples
+        samples.sort_by_key(|(stamp, _)| *stamp);
+        let stamps: Vec<i64> = samples.iter().map(|(stamp, _)| *stamp).collect();
+        self.learn_spacing(&stamps);
+        self.clock.observe(&stamps, reading.asked, reading.answered, self.spacing);
+
+        let now = reading.answered.boot;
+        let mut stretches = Vec::new();
+        self.newest = None;
+        for (stamp, percent) in samples {
+            // After a step back of its clock, a ring still has samples with later timestamps.
+            let Some(at) = self.clock.our_time(stamp).filter(|at| *at <= now + Millis(2)) else {
+                continue;
+            };
+            let before = self.newest.replace(at).filter(|before| self.adjoins(at - *before));
+            let from = before.unwrap_or(at - self.spacing);
+            stretches.extend(self.cover(now - REACH, from, None));
+            stretches.extend(self.cover(from, at, Some(percent)));
+        }
+        stretches
     }
 
-    fn push(
-        &mut self,
-        levels: &mut Vec<Level>,
-        from: BootMs,
-        to: BootMs,
-        percent: f64,
-        gauge: bool,
-    ) {
-        // Two polls place one sample a millisecond apart, which is no gap.
-        let from = if (from - self.covered).0 <= 2 { self.covered } else { from };
-        if from >= to {
+    /// The time since the newest sample, once that is too long for a ring that is running.
+    /// Work in its last moments may not have made a sample yet, so they are left for the next poll.
+    pub fn silence_until(&self, now: BootMs) -> Option<Stretch> {
+        let is_running = self.newest.is_some_and(|newest| (now - newest).0 <= 2 * self.spacing.0);
+        let (from, to) = (self.covered.max(now - REACH), now - self.spacing);
+        (!is_running && from < to).then_some(Stretch { from, to, percent: None })
+    }
+
+    /// Nothing before this moment will be given out.
+    pub fn skip_to(&mut self, at: BootMs) {
+        self.covered = self.covered.max(at);
+    }
+
+    fn adjoins(&self, gap: Millis) -> bool {
+        gap.0 <= 2 * self.spacing.0
+    }
+
+    fn learn_spacing(&mut self, stamps: &[i64]) {
+        let mut gaps: Vec<i64> = stamps.windows(2).map(|pair| (pair[1] - pair[0]) / 1000).collect();
+        gaps.sort_unstable();
+        // A ring that stops while the GPU is idle has long gaps too, and at first nothing else.
+        let Some(&short) = gaps.get(gaps.len() / 3).filter(|gap| **gap <= 2 * WIDEST_SPACING.0)
+        else {
             return;
+        };
+        gaps.retain(|gap| *gap < 2 * short.max(1));
+        let mean = gaps.iter().sum::<i64>() / gaps.len() as i64;
+        self.spacing = Millis(mean).clamp(Millis(1), WIDEST_SPACING);
+    }
+
+    fn cover(&mut self, from: BootMs, to: BootMs, percent: Option<f64>) -> Option<Stretch> {
+        // Two polls can place one sample a millisecond apart, which is no gap.
+        let from = if (from - self.covered).0 <= 2 { self.covered } else { from };
+        let least = if percent.is_some() { Millis(1) } else { Millis(3) };
+        if to - from < least {
+            return None;
         }
         self.covered = to;
-        match levels.last_mut() {
-            Some(last) if (last.to, last.value, last.gauge) == (from, percent * 10.0, gauge) => {
-                last.to = to
-            }
-            _ => levels.push(Level { metric: self.metric, from, to, value: percent * 10.0, gauge }),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::model::UnixMs;
-
-    const WALL: i64 = 1_800_000_000_000;
-
-    /// Samples are milliseconds since boot, and percent.
-    fn poll(
-        ring: &mut Ring,
-        epoch: i64,
-        samples: Option<&[(i64, f64)]>,
-        now: i64,
-        gauge: f64,
-    ) -> String {
-        let samples = samples.map(|all| {
-            all.iter()
-                .map(|(at, percent)| ((epoch + at) as u64 * 1000, *percent))
-                .collect::<Vec<_>>()
-        });
-        let levels = ring.levels(
-            samples.as_deref(),
-            Clocks { wall: UnixMs(WALL + now), boot: BootMs(now) },
-            || Some(gauge),
-        );
-        let show = |level: &Level| {
-            format!(
-                "{}-{}:{}{}",
-                level.from,
-                level.to,
-                level.value / 10.0,
-                if level.gauge { "g" } else { "" }
-            )
-        };
-        levels.iter().map(show).collect::<Vec<_>>().join(" ")
-    }
-
-    #[test]
-    fn each_sample_counts_once_for_the_time_before_it() {
-        for epoch in [WALL, 77_000] {
-            let mut ring = Ring::new(Metric::Utilization, BootMs(100));
-            let samples = [
-                (0, 9.0),
-                (200, 50.0),
-                (400, 50.0),
-                (600, 0.0),
-                (800, 7.0),
-                (2000, 8.0),
-                (2200, 255.0),
-            ];
-            assert_eq!(
-                poll(&mut ring, epoch, Some(&samples[..4]), 600, 1.0),
-                "100-400:50 400-600:0"
-            );
-            assert_eq!(
-                poll(&mut ring, epoch, Some(&samples), 2200, 1.0),
-                "600-800:7 1800-2000:8",
-                "a gap is unmeasured"
-            );
-        }
-    }
-
-    #[test]
-    fn the_gauge_stands_in_for_a_missing_or_sleeping_ring() {
-        let mut ring = Ring::new(Metric::Utilization, BootMs(0));
-        assert_eq!(poll(&mut ring, WALL, None, 5000, 40.0), "0-5000:40g");
-        assert_eq!(poll(&mut ring, WALL, None, 65_000, 40.0), "55000-65000:40g");
-        assert_eq!(poll(&mut ring, WALL, Some(&[]), 70_000, 0.0), "65000-70000:0g");
-        let woke = [(74_800, 90.0), (75_000, 90.0)];
-        assert_eq!(
-            poll(&mut ring, WALL, Some(&woke), 75_000, 90.0),
-            "70000-74600:0g 74600-75000:90"
-        );
-    }
-
-    #[test]
-    fn samples_from_before_a_clock_step_are_left_out() {
-        let mut ring = Ring::new(Metric::Utilization, BootMs(0));
-        let samples = [(3_600_200, 100.0), (3_600_400, 100.0), (600, 5.0), (800, 5.0)];
-        assert_eq!(poll(&mut ring, WALL, Some(&samples), 800, 1.0), "400-800:5");
+        Some(Stretch { from, to, percent })
     }
 }

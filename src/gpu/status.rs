@@ -2,15 +2,20 @@
 
 use std::collections::BTreeMap;
 
+use super::Round;
 use crate::model::{
     Activity, CardReading, DeviceReading, GpuIndex, GpuStatus, LiveProcess, Metric,
 };
 
 /// Each card's newest reading, by index. The processes do not have their owners yet.
-pub fn statuses(cards: &[CardReading]) -> Vec<GpuStatus> {
-    let newest: BTreeMap<GpuIndex, &CardReading> =
-        cards.iter().map(|card| (card.index, card)).collect();
-    newest.into_values().map(status).collect()
+pub fn statuses(round: &Round) -> Vec<GpuStatus> {
+    let read = round.cards.iter().map(|card| (card.index, status(card)));
+    let lost = round.lost.iter().map(|card| {
+        let (index, uuid, details) = (card.index, card.uuid.clone(), card.details.clone());
+        (index, GpuStatus { index, uuid, details, is_lost: true, ..GpuStatus::default() })
+    });
+    let newest: BTreeMap<GpuIndex, GpuStatus> = read.chain(lost).collect();
+    newest.into_values().collect()
 }
 
 fn status(card: &CardReading) -> GpuStatus {
@@ -48,6 +53,7 @@ fn device(card: &CardReading, reading: &DeviceReading) -> GpuStatus {
         utilization_percent: percent(Metric::Utilization),
         activity: Activity::of(percent),
         memory_free: reading.memory_free,
+        shared_memory_used: reading.shared_memory_used,
         share: Some(reading.identity.share),
         memory_used: reading.instant.memory,
         memory_total: reading.identity.memory,

@@ -67,7 +67,8 @@ fn grid(area: Rect, count: u16) -> (u16, u16) {
 }
 
 fn draw_pane(frame: &mut Frame, Pane { node, gpu, points }: &Pane, area: Rect, window: Span) {
-    let now = gpu.utilization_percent.map_or("?".to_owned(), |percent| format!("{percent:.0}%"));
+    let unread = if gpu.is_lost { "LOST" } else { "?" };
+    let now = gpu.utilization_percent.map_or(unread.to_owned(), |percent| format!("{percent:.0}%"));
     let place = node.as_ref().map_or("GPU".to_owned(), |node| inert(node));
     let title = format!(
         "{place} {}: {}",

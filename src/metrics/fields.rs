@@ -77,7 +77,7 @@ pub static FIELDS: [Field; 25] = [
     field(241, "thermal_violation", "DEV_THERMAL_VIOLATION", Of::Card, "Time slowed by heat, in ns", |gpu| json!(gpu.details.throttled_nanoseconds[1])),
     field(250, "fb_total", "DEV_FB_TOTAL", Of::Device, "Memory in all, in MiB", |gpu| json!(gpu.memory_total)),
     field(251, "fb_free", "DEV_FB_FREE", Of::Device, "Memory free, in MiB", |gpu| json!(gpu.memory_free)),
-    field(252, "fb_used", "DEV_FB_USED", Of::Device, "Memory used, in MiB", |gpu| json!(gpu.memory_used)),
+    field(252, "fb_used", "DEV_FB_USED", Of::Device, "Memory used, in MiB", |gpu| json!(gpu.shared_memory_used.or(gpu.memory_used))),
     field(310, "ecc_sbe_volatile_total", "DEV_ECC_SBE_VOL_TOTAL", Of::Card, "Corrected ECC errors since the driver loaded", |gpu| json!(gpu.details.ecc_errors[0])),
     field(311, "ecc_dbe_volatile_total", "DEV_ECC_DBE_VOL_TOTAL", Of::Card, "Uncorrected ECC errors since the driver loaded", |gpu| json!(gpu.details.ecc_errors[1])),
     field(1001, "gr_engine_active", "PROF_GR_ENGINE_ACTIVE", Of::Device, "Time in which the graphics engine was active, from 0 to 1", |gpu| ratio(gpu.activity.graphics)),

@@ -26,7 +26,10 @@ pub fn entities(cards: &[GpuStatus]) -> Vec<Entity<'_>> {
         .iter()
         .flat_map(|card| [card].into_iter().chain(&card.instances).map(move |gpu| (card, gpu)))
     {
-        match all.last_mut().filter(|last| last.gpu.label() == gpu.label()) {
+        match all
+            .last_mut()
+            .filter(|last| last.card.uuid == card.uuid && last.gpu.label() == gpu.label())
+        {
             Some(last) => last.holders.extend(&gpu.holders),
             None => all.push(Entity { card, gpu, holders: gpu.holders.iter().collect() }),
         }
@@ -58,6 +61,7 @@ impl Entity<'_> {
             ("job_id", json!(self.jobs())),
             ("user", json!(self.list(|holder| holder.user.clone()))),
             ("account", json!(self.list(|holder| holder.account.clone()))),
+            ("lost", json!(self.gpu.is_lost)),
         ];
         let read = fields.iter().map(|field| (field.tag, field.of(self)));
         own.into_iter().chain(read).map(|(key, value)| (key.to_owned(), value)).collect()

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 
 use super::{Entity, FIELDS, entities};
-use crate::model::{Holder, NodeStatus, Share};
+use crate::model::{Holder, NodeStatus, Share, Source};
 
 /// What a daemon knows of itself and its node, whether or not its GPUs can be read.
 #[derive(Clone, Debug, Default)]
@@ -78,6 +78,75 @@ impl Text {
     }
 }
 
+/// Whether each card is there, what it has reported, and how well its sources agree.
+fn hardware(text: &mut Text, all: &[(String, Entity)]) {
+    let cards = || {
+        all.iter()
+            .filter(|(_, entity)| entity.gpu.instance.is_none())
+            .map(|(labels, entity)| (labels, entity.card))
+    };
+    text.family(
+        "sgpu_gpu_lost",
+        false,
+        "1 while the driver cannot reach the card",
+        cards().map(|(labels, card)| (labels, u8::from(card.is_lost))),
+    );
+    let xids = cards().flat_map(|(labels, card)| {
+        card.details
+            .xid_counts
+            .iter()
+            .map(move |(code, count)| (format!("{labels},xid=\"{code}\""), count))
+    });
+    text.family(
+        "sgpu_gpu_xids_total",
+        true,
+        "How often it has reported this XID since the daemon started",
+        xids,
+    );
+
+    let agreements = || {
+        cards()
+            .filter(|(_, card)| !card.is_lost)
+            .map(|(labels, card)| (labels, &card.details.agreement))
+    };
+    let differences = agreements().flat_map(|(labels, agreement)| {
+        let witnesses = [
+            ("gpm", agreement.ring_minus_gpm_points),
+            ("gauge", agreement.ring_minus_gauge_points),
+        ];
+        witnesses.into_iter().filter_map(move |(name, points)| {
+            Some((format!("{labels},witness=\"{name}\""), points?))
+        })
+    });
+    text.family(
+        "sgpu_gpu_utilization_difference_percent",
+        false,
+        "The sample ring's utilization minus a witness's, over the last 30 s of work",
+        differences,
+    );
+    text.family(
+        "sgpu_gpu_energy_counter_ratio",
+        false,
+        "The energy counter's growth over the integrated power, when they were last compared",
+        agreements()
+            .filter_map(|(labels, agreement)| Some((labels, agreement.counter_to_power_ratio?))),
+    );
+    let verdicts = agreements().flat_map(|(labels, agreement)| {
+        Source::ALL.iter().map(move |source| {
+            (
+                format!("{labels},source=\"{}\"", source.word()),
+                u8::from(agreement.wrong.contains(source)),
+            )
+        })
+    });
+    text.family(
+        "sgpu_gpu_source_wrong",
+        false,
+        "1 while this source of readings is plainly wrong, and is not used",
+        verdicts,
+    );
+}
+
 pub fn exposition(status: &NodeStatus, vitals: &Vitals, names_jobs: bool) -> String {
     let (mut text, host): (Text, Label) =
         (Text::default(), ("Hostname", Some(vitals.node.clone())));
@@ -141,6 +210,7 @@ pub fn exposition(status: &NodeStatus, vitals: &Vitals, names_jobs: bool) -> Str
         "When it last reported this XID",
         xids,
     );
+    hardware(&mut text, &all);
 
     let (node, with) =
         (labels([host.clone()]), |more: &[Label]| labels([&host].into_iter().chain(more).cloned()));
@@ -164,7 +234,7 @@ pub fn exposition(status: &NodeStatus, vitals: &Vitals, names_jobs: bool) -> Str
         "sgpu_gpus_read",
         false,
         "The cards that answered the last poll",
-        [(&node, status.gpus.len())],
+        [(&node, status.gpus.iter().filter(|gpu| !gpu.is_lost).count())],
     );
     text.family(
         "sgpu_gpus_allocated",

@@ -37,6 +37,12 @@ impl Device {
         self.parent.unwrap_or(self.id)
     }
 
+    /// `7`, or `7.2` for GPU instance 2 of that card. The first release forgot a lost card's index.
+    pub fn label(&self) -> String {
+        let index = self.index.map_or("?".to_owned(), |index| index.to_string());
+        self.instance.map_or(index.clone(), |place| format!("{index}.{}", place.gpu))
+    }
+
     pub fn is_present(&self) -> bool {
         self.present.end == UnixMs::NEVER
     }
@@ -68,10 +74,13 @@ words! {
         Xid = "xid",
         EccCorrected = "ecc_corrected",
         EccUncorrected = "ecc_uncorrected",
+        /// The card fell off the bus, or a job was given one that had.
+        GpuLost = "gpu_lost",
     }
 }
 
-/// A hardware fault that happened at some moment between two polls.
+/// A fault of a card or of one MIG instance, at some moment of a span. It belongs to whoever held
+/// the device as that span began, since a job's hooks end one span and begin the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Event {
     pub device: DeviceId,
@@ -79,6 +88,13 @@ pub struct Event {
     pub kind: EventKind,
     /// The XID's code, or the number of errors.
     pub value: i64,
+    /// How often that XID came.
+    #[serde(default = "once")]
+    pub count: u32,
+}
+
+fn once() -> u32 {
+    1
 }
 
 /// What slurm.conf and gres.conf say of one node's GPUs.

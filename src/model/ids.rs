@@ -50,7 +50,7 @@ impl Uid {
 }
 
 /// A device's lasting name.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct GpuUuid(pub String);
 
 /// A job as users name it: `123`, `123_4` or `123+1`.

@@ -1,5 +1,6 @@
 //! Ids, units and records. Knows nothing of Slurm's text, NVML, SQL or the terminal.
 
+mod agreement;
 mod container;
 mod device;
 mod ids;
@@ -16,6 +17,7 @@ mod units;
 mod usage;
 mod zone;
 
+pub use agreement::*;
 pub use container::*;
 pub use device::*;
 pub use ids::*;

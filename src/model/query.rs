@@ -1,10 +1,12 @@
 //! Questions to the store, and its answers.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Capacity, ContainerName, Device, Edge, Event, Hold, Job, JobId, Mib, Millis, Peaks, Process,
-    RunId, Span, State, Timeline, Uid, UnixMs, Usage, words,
+    Capacity, ContainerName, Device, Edge, Event, EventKind, Hold, Job, JobId, Mib, Millis, Peaks,
+    Process, RunId, Span, State, Timeline, Uid, UnixMs, Usage, words,
 };
 
 /// A mistake in what was typed, which shows only once it is looked into.
@@ -117,7 +119,32 @@ pub struct HoldDetail {
     pub usage: Usage,
     pub peaks: Peaks,
     pub events: Vec<Event>,
+    /// The events of the kind `GpuLost`. They are apart, since an older client cannot read that kind.
+    #[serde(default)]
+    pub losses: Vec<Event>,
     pub processes: Vec<Process>,
+}
+
+impl HoldDetail {
+    pub fn all_events(&self) -> impl Iterator<Item = &Event> {
+        self.events.iter().chain(&self.losses)
+    }
+
+    /// Each XID's code, and how often it came.
+    pub fn xids(&self) -> BTreeMap<i64, u64> {
+        let mut counts = BTreeMap::new();
+        for event in self.events.iter().filter(|event| event.kind == EventKind::Xid) {
+            *counts.entry(event.value).or_default() += u64::from(event.count);
+        }
+        counts
+    }
+
+    pub fn errors(&self, kind: EventKind) -> i64 {
+        self.events
+            .iter()
+            .filter(|event| event.kind == kind)
+            .fold(0, |sum, event| sum.saturating_add(event.value))
+    }
 }
 
 /// What a run's processes used on one node.

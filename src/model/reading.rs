@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    BootMs, EventKind, GpuIndex, GpuUuid, Instance, Metric, Mib, Minor, Peaks, Pid, Share, UnixMs,
+    Agreement, BootMs, EventKind, GpuIndex, GpuUuid, Instance, Metric, Mib, Minor, Peaks, Pid,
+    Share, UnixMs,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,8 +22,20 @@ pub struct CardReading {
     pub has_gpm: bool,
     /// Present in MIG mode, if the layout could be read.
     pub instances: Option<Vec<DeviceReading>>,
-    /// What happened between `since` and `at`, with its XID code or count.
-    pub events: Vec<(EventKind, i64)>,
+    /// The ECC errors between `since` and `at`: of the card or of an instance, their kind and number.
+    pub errors: Vec<(GpuUuid, EventKind, i64)>,
+}
+
+/// One XID code, however often it came between two polls.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Xid {
+    pub card: GpuUuid,
+    pub gpu_instance: Option<u32>,
+    pub compute_instance: Option<u32>,
+    pub code: i64,
+    pub count: u32,
+    pub after: BootMs,
+    pub before: BootMs,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -31,9 +44,28 @@ pub struct DeviceReading {
     pub levels: Vec<Level>,
     pub instant: Peaks,
     pub memory_free: Option<Mib>,
+    /// It is one of the compute instances into which a GPU instance is split.
+    pub is_part_of_instance: bool,
+    /// What all of those use together.
+    pub shared_memory_used: Option<Mib>,
     pub processes: Option<Vec<GpuProcess>>,
     /// Each active process's part of the device since the last poll, in thousandths.
     pub process_use: Option<Vec<(Pid, f64)>>,
+}
+
+impl DeviceReading {
+    pub fn empty(identity: Identity) -> Self {
+        Self {
+            identity,
+            levels: Vec::new(),
+            instant: Peaks::default(),
+            memory_free: None,
+            is_part_of_instance: false,
+            shared_memory_used: None,
+            processes: None,
+            process_use: None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -52,7 +84,7 @@ pub struct Level {
     pub from: BootMs,
     pub to: BootMs,
     pub value: f64,
-    /// An instant reading stands in for the mean.
+    /// It is not from the metric's best source, which was missing or wrong.
     pub gauge: bool,
 }
 
@@ -99,6 +131,9 @@ pub struct Details {
     pub last_xid: Option<i64>,
     /// When each code was last reported.
     pub xids: BTreeMap<i64, UnixMs>,
+    /// How often each code has come since the daemon started.
+    pub xid_counts: BTreeMap<i64, u64>,
+    pub agreement: Agreement,
 }
 
 /// A card's instant readings, which are shown and never booked.

@@ -96,6 +96,8 @@ pub struct SickGpu {
     pub xids: Vec<u32>,
     pub ecc_corrected: i64,
     pub ecc_uncorrected: i64,
+    #[serde(default)]
+    pub was_lost: bool,
     /// Some of the jobs that held it then.
     pub jobs: Vec<JobId>,
 }

@@ -17,6 +17,8 @@ pub enum Metric {
     Tensor,
     PowerThrottle,
     ThermalThrottle,
+    /// By the hardware's own protection against heat, or by a power brake.
+    HardwareSlowdown,
 }
 
 impl Metric {
@@ -29,15 +31,21 @@ impl Metric {
         Self::Tensor,
         Self::PowerThrottle,
         Self::ThermalThrottle,
+        Self::HardwareSlowdown,
     ];
+    /// So many were in the first release, whose messages have lists of that length.
+    pub const FIRST_RELEASED: usize = 8;
 
     /// True of what exists only for a whole card, however it is divided.
     pub fn is_of_card(self) -> bool {
-        matches!(self, Self::Power | Self::PowerThrottle | Self::ThermalThrottle)
+        matches!(
+            self,
+            Self::Power | Self::PowerThrottle | Self::ThermalThrottle | Self::HardwareSlowdown
+        )
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PerMetric<T>(pub [T; Metric::ALL.len()]);
 
 impl<T> Index<Metric> for PerMetric<T> {
@@ -84,8 +92,10 @@ pub struct Sample {
     pub means: PerMetric<Option<Mean>>,
     /// The measured time at 0%.
     pub zero: Millis,
-    /// The measured time that rests on an instant reading, for want of a sample ring.
+    /// The measured time for which the sample ring was missing or wrong.
     pub gauge: Millis,
+    /// The time whose energy comes from power readings, because the counter was missing or wrong.
+    pub energy_gauge: Millis,
     pub peaks: Peaks,
 }
 

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Celsius, Container, Details, Device, GpuIndex, GpuName, GpuUuid, Instance, JobId, Metric, Mib,
-    Millis, Minor, Peaks, PerMetric, Pid, RawJobId, Share, SlurmIndex, Span, Uid, UnixMs, Usage,
-    Visible, Whereabouts,
+    Millis, Minor, Peaks, Pid, RawJobId, Share, SlurmIndex, Span, Uid, UnixMs, Usage, Visible,
+    Whereabouts,
 };
 
 /// The settings of the running controller and slurmdbd that bear on sgpu.
@@ -37,14 +37,14 @@ pub struct NodeStatus {
 }
 
 /// What a job can hold: the MIG instances, and the cards that have none.
-pub fn devices(cards: &[GpuStatus]) -> impl Iterator<Item = &GpuStatus> {
+pub fn devices(cards: &[GpuStatus]) -> impl Iterator<Item = &GpuStatus> + Clone {
     cards.iter().flat_map(|card| {
         if card.instances.is_empty() { std::slice::from_ref(card) } else { &card.instances }
     })
 }
 
 impl NodeStatus {
-    pub fn devices(&self) -> impl Iterator<Item = &GpuStatus> {
+    pub fn devices(&self) -> impl Iterator<Item = &GpuStatus> + Clone {
         devices(&self.gpus)
     }
 
@@ -96,7 +96,13 @@ pub struct GpuStatus {
     pub memory_used: Option<Mib>,
     pub memory_total: Option<Mib>,
     pub memory_free: Option<Mib>,
+    /// What the compute instances of one GPU instance use together.
+    #[serde(skip_serializing_if = "is_default")]
+    pub shared_memory_used: Option<Mib>,
     pub share: Option<Share>,
+    /// The driver can no longer reach it, so it has no readings.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_lost: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub activity: Activity,
     #[serde(skip_serializing_if = "is_default")]
@@ -150,8 +156,16 @@ impl GpuStatus {
         GpuName { index: Some(self.index), label: self.label() }
     }
 
-    /// Who has it, in a few words.
+    /// Who has it, and whether it is lost, in a few words.
     pub fn holder(&self) -> Option<String> {
+        match (self.is_lost, self.user_in_words()) {
+            (true, Some(names)) => Some(format!("LOST, held by {names}")),
+            (true, None) => Some("LOST".to_owned()),
+            (false, names) => names,
+        }
+    }
+
+    fn user_in_words(&self) -> Option<String> {
         let named = self
             .holders
             .iter()
@@ -166,6 +180,7 @@ impl GpuStatus {
     pub fn take_holders(&mut self, known: &Self) {
         (self.is_held, self.holders, self.in_other_use) =
             (known.is_held, known.holders.clone(), known.in_other_use);
+        self.is_lost |= known.is_lost;
     }
 
     /// With no daemon, the jobs that have a process on it are all that is known.
@@ -276,11 +291,14 @@ pub struct Timeline {
     /// Only where it was asked for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub more: Vec<Step>,
+    /// In percent, with `more`. An older client could not read a longer [`Step`].
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hardware_slowdown: Vec<Option<f64>>,
 }
 
 /// Each metric's mean, in percent or watts, and the peak temperature.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Step(pub PerMetric<Option<f64>>, pub Option<Celsius>);
+pub struct Step(pub [Option<f64>; Metric::FIRST_RELEASED], pub Option<Celsius>);
 
 impl Timeline {
     /// The utilization at the middle of each step.

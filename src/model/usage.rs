@@ -19,8 +19,10 @@ pub struct Usage {
     pub allocated: Millis,
     /// The measured time at 0%.
     pub zero: Millis,
-    /// The measured time that rests on an instant reading.
+    /// The measured time for which the sample ring was missing or wrong.
     pub gauge: Millis,
+    /// The time whose energy comes from power readings.
+    pub energy_gauge: Millis,
     /// The time on part of a card, where figures are split among its holders.
     pub estimated: Millis,
     pub metrics: PerMetric<Integral>,
@@ -29,7 +31,7 @@ pub struct Usage {
 }
 
 impl Usage {
-    pub const FIELDS: usize = 5 + 2 * Metric::ALL.len();
+    pub const FIELDS: usize = 6 + 2 * Metric::ALL.len();
 
     pub fn measured(&self) -> Millis {
         self.metrics[Metric::Utilization].over
@@ -70,9 +72,12 @@ impl Usage {
         Some(self.joules()? / self.metrics[Metric::Power].over.as_seconds())
     }
 
-    /// Every sum, in the order of the store's columns.
+    /// Every sum, in the order of the store's columns. New ones go at the end.
     pub fn fields_mut(&mut self) -> impl Iterator<Item = &mut i64> {
-        let metrics = self.metrics.0.iter_mut();
+        fn sums(metrics: &mut [Integral]) -> impl Iterator<Item = &mut i64> {
+            metrics.iter_mut().flat_map(|sum| [&mut sum.over.0, &mut sum.amount])
+        }
+        let (first_metrics, later_metrics) = self.metrics.0.split_at_mut(Metric::FIRST_RELEASED);
         [
             &mut self.allocated,
             &mut self.zero,
@@ -82,7 +87,9 @@ impl Usage {
         ]
         .into_iter()
         .map(|time| &mut time.0)
-        .chain(metrics.flat_map(|sum| [&mut sum.over.0, &mut sum.amount]))
+        .chain(sums(first_metrics))
+        .chain([&mut self.energy_gauge.0])
+        .chain(sums(later_metrics))
     }
 }
 

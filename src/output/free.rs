@@ -21,6 +21,8 @@ pub struct Offer {
     pub asked: (Option<u32>, Option<Mib>, Option<Millis>),
     /// GPUs there that Slurm thinks free, and something else is using.
     pub in_other_use: u32,
+    /// GPUs there that are lost, and that Slurm may still give out.
+    pub lost: u32,
     pub now: UnixMs,
 }
 
@@ -52,7 +54,7 @@ impl Offer {
     }
 }
 
-const COLUMNS: [Column<Offer>; 13] = [
+const COLUMNS: [Column<Offer>; 14] = [
     column("nodes", "NODES", |offer| Some(Cell::Names(offer.place.nodes.clone()))),
     column("cluster", "CLUSTER", |offer| Cell::text(&offer.cluster)),
     column("partition", "PARTITION", |offer| Cell::word(Some(&offer.place.partition))),
@@ -66,6 +68,7 @@ const COLUMNS: [Column<Offer>; 13] = [
     column("until", "UNTIL", |offer| offer.place.until.map(Cell::Instant)),
     column("sbatch", "SBATCH", |offer| Some(Cell::Text(offer.flags()))),
     column("needs_boot", "NEEDS-BOOT", |offer| Some(Cell::Flag(offer.place.needs_boot))),
+    column("gpus_lost", "LOST", |offer| Cell::count(Some(offer.lost))),
 ];
 
 /// `waiting` jobs could take the same GPUs, and `models` are all that there are.
@@ -98,6 +101,7 @@ pub fn print(
             let optional = [
                 ("cluster", shown.iter().any(|offer| offer.is_elsewhere)),
                 ("gpus_in_other_use", shown.iter().any(|offer| offer.in_other_use > 0)),
+                ("gpus_lost", shown.iter().any(|offer| offer.lost > 0)),
                 ("needs_boot", shown.iter().any(|offer| offer.place.needs_boot)),
                 ("start_by", start_by.is_some()),
                 ("until?1", shown.iter().any(|offer| offer.place.until.is_some())),

@@ -13,7 +13,7 @@ pub struct Line<'a> {
     pub gpu: &'a GpuStatus,
 }
 
-pub fn gpu_columns<'a>() -> [Column<Line<'a>>; 18] {
+pub fn gpu_columns<'a>() -> [Column<Line<'a>>; 19] {
     [
         column("gpu", "GPU", |line| Cell::id(&line.gpu.label())),
         column("holder", "HELD-BY", |line| Cell::text(&line.gpu.holder())),
@@ -41,6 +41,7 @@ pub fn gpu_columns<'a>() -> [Column<Line<'a>>; 18] {
             Some(Cell::Names(line.gpu.holders.iter().map(|holder| holder.id.to_string()).collect()))
         }),
         column("in_other_use", "OTHER-USE", |line| Some(Cell::Flag(line.gpu.in_other_use))),
+        column("lost", "LOST", |line| Some(Cell::Flag(line.gpu.is_lost))),
     ]
 }
 

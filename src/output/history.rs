@@ -174,6 +174,7 @@ pub fn columns() -> Vec<Column<Line>> {
         column("images", "IMAGE", |line| Some(Cell::Texts(images(&line.run.containers)))),
         column("runs", "RUNS", |line| Cell::count(Some(line.runs))),
     ]);
+    columns.extend(usage::later_columns());
     columns
 }
 
@@ -186,7 +187,7 @@ pub fn print(
     let all = chosen.as_ref().map_or_else(columns, Layout::columns);
     let total: Usage = lines.iter().map(|line| line.run.usage).sum();
     match printer.format {
-        Format::Json => printer.json(json!({ "jobs": printer.objects(&all, lines), "total": printer.object(&usage::columns(), &total) })),
+        Format::Json => printer.json(json!({ "jobs": printer.objects(&all, lines), "total": printer.object(&usage::all_columns(), &total) })),
         Format::Csv | Format::Parsable(_) => printer.separated(&all, lines),
         Format::Table => {
             let images = those_needed(&[("images?2", lines.iter().any(|line| !line.run.containers.is_empty()))]);

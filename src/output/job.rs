@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::history::{self, Line};
 use super::usage::{self, HasUsage};
 use super::{Cell, Column, Format, Layout, Printer, column, inert};
+use crate::findings::hardware::{SLOWDOWNS, xid_in_words};
 use crate::model::{
     ContainerName, Device, Event, EventKind, Finding, HoldDetail, KnownBy, Metric, Millis, Process,
     Run, RunDetail, State, Timeline, Usage, Zone,
@@ -67,14 +68,16 @@ pub fn device_columns<'a>() -> Vec<Column<Held<'a>>> {
             Cell::word(held.hold.hold.mapped_by.map(|by| by.word()))
         }),
     ]);
+    columns.extend(usage::later_columns());
     columns
 }
 
-const EVENT: [Column<Event>; 4] = [
+const EVENT: [Column<Event>; 5] = [
     column("kind", "KIND", |event| Cell::word(Some(event.kind.word()))),
     column("value", "VALUE", |event| Some(Cell::Count(event.value))),
     column("after", "AFTER", |event| Some(Cell::Instant(event.between.start))),
     column("before", "BEFORE", |event| Some(Cell::Instant(event.between.end))),
+    column("count", "COUNT", |event| Cell::count(Some(event.count))),
 ];
 
 const PROCESS: [Column<Process>; 7] = [
@@ -107,8 +110,9 @@ pub fn print(
         Format::Json => {
             let runs: Vec<Value> =
                 runs.iter().map(|(detail, findings)| run_json(printer, detail, findings)).collect();
-            printer
-                .json(json!({ "runs": runs, "total": printer.object(&usage::columns(), &total) }))
+            printer.json(
+                json!({ "runs": runs, "total": printer.object(&usage::all_columns(), &total) }),
+            )
         }
         Format::Csv | Format::Parsable(_) => {
             let mut columns: Vec<Column<Held>> = vec![
@@ -145,7 +149,7 @@ pub fn print(
 fn run_json(printer: &Printer<impl Write>, detail: &RunDetail, findings: &[Finding]) -> Value {
     let devices = held(detail).into_iter().map(|held| {
         let mut device = printer.object(&device_columns(), &held);
-        device.insert("events".to_owned(), printer.objects(&EVENT, &held.hold.events));
+        device.insert("events".to_owned(), printer.objects(&EVENT, &held.hold.all_events().copied().collect::<Vec<Event>>()));
         device.insert("processes".to_owned(), printer.objects(&PROCESS, &held.hold.processes));
         let is_its = |line: &&Timeline| line.node == held.hold.node && Some(line.device.id) == held.hold.hold.device;
 let timeline = |line: &Timeline| json!({"step_seconds": line.window.len().as_seconds() / line.utilization.len() as f64, "utilization_percent": line.utilization, "memory_mib": line.memory});
@@ -280,27 +284,17 @@ pub fn notes(run: &Run, held: &[Held]) -> Vec<String> {
                 .map_or("-".to_owned(), |index| index.to_string()),
             held.hold.node
         );
-        for (metric, cause) in
-            [(Metric::PowerThrottle, "its power cap"), (Metric::ThermalThrottle, "heat")]
-        {
+        for (metric, cause) in SLOWDOWNS {
             let slowed = held.hold.usage.percent(metric).filter(|percent| *percent >= 1.0);
             notes.extend(slowed.map(|percent| {
                 format!("{gpu} was slowed by {cause} for {percent:.0}% of the time.")
             }));
         }
-        let mut xids: Vec<String> = Vec::new();
-        let mut errors = [0, 0];
-        for event in &held.hold.events {
-            match event.kind {
-                EventKind::Xid if !xids.contains(&event.value.to_string()) => {
-                    xids.push(event.value.to_string())
-                }
-                EventKind::Xid => {}
-                kind => errors[usize::from(kind == EventKind::EccUncorrected)] += event.value,
-            }
-        }
-        notes
-            .extend((!xids.is_empty()).then(|| format!("{gpu} reported XID {}.", xids.join(", "))));
+        let xids: Vec<String> = held.hold.xids().into_iter().map(xid_in_words).collect();
+        notes.extend((!xids.is_empty()).then(|| format!("{gpu} reported {}.", xids.join(", "))));
+        notes.extend((!held.hold.losses.is_empty()).then(|| format!("{gpu} was lost.")));
+        let errors =
+            [EventKind::EccCorrected, EventKind::EccUncorrected].map(|kind| held.hold.errors(kind));
         notes.extend((errors != [0, 0]).then(|| {
             format!("{gpu} had {} corrected and {} uncorrected ECC errors.", errors[0], errors[1])
         }));
@@ -318,7 +312,11 @@ pub fn notes(run: &Run, held: &[Held]) -> Vec<String> {
         ),
         (
             run.usage.gauge.0 * 10 > run.usage.measured().0,
-            "The driver kept no samples for some of the time, so utilization there rests on instant readings.",
+            "The driver's samples were missing or wrong for some of the time, so utilization there rests on instant readings or GPM.",
+        ),
+        (
+            run.usage.energy_gauge.0 * 10 > run.usage.metrics[Metric::Power].over.0,
+            "The energy counter could not be used for some of the time, so energy there is added up from power readings.",
         ),
         (
             held.iter().any(|held| held.device().is_none()),

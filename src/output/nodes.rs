@@ -13,13 +13,14 @@ const LAYOUT: &str =
     "name state?2 model gpus_total gpus_allocated?3 gpus_free cpus_free memory_free_mib map?1";
 /// A table shows this many, those with most free first; JSON has them all.
 const MOST: usize = 24;
-pub const LEGEND: [(char, &str); 6] = [
+pub const LEGEND: [(char, &str); 7] = [
     ('#', "held"),
     ('0', "held, at 0%"),
     ('s', "shared"),
     ('.', "free"),
     ('!', "free to Slurm, but in use"),
     ('x', "unavailable"),
+    ('L', "lost"),
 ];
 
 pub struct NodeLine {
@@ -56,6 +57,7 @@ impl NodeLine {
                 .collect()
         });
         let letter = |index: u32| match seen(index) {
+            Some(GpuStatus { is_lost: true, .. }) => 'L',
             _ if node.shared.contains(&SlurmIndex(index)) => 's',
             Some(GpuStatus { zero_for: Some(time), is_held: true, .. })
                 if held.contains(&SlurmIndex(index)) && time.0 >= 10_000 =>
@@ -71,7 +73,20 @@ impl NodeLine {
         if indices.iter().all(|index| seen(*index).is_some()) {
             indices.sort_by_key(|index| seen(*index).map(|gpu| gpu.index));
         }
-        Some(indices.into_iter().map(|index| (letter(index), seen(index))).collect())
+        let mut letters: Vec<_> =
+            indices.into_iter().map(|index| (letter(index), seen(index))).collect();
+        // With a card gone, Slurm's numbers cannot always be told. It takes an unplaced free one's letter.
+        let unplaced = self
+            .status
+            .iter()
+            .flat_map(NodeStatus::devices)
+            .filter(|gpu| gpu.is_lost && gpu.slurm_index.is_none());
+        let unknown = letters
+            .iter_mut()
+            .rev()
+            .filter(|(letter, gpu)| gpu.is_none() && ['.', 'x'].contains(letter));
+        unknown.zip(unplaced).for_each(|(place, gpu)| *place = ('L', Some(gpu)));
+        Some(letters)
     }
 
     fn map(&self) -> Option<String> {
@@ -155,10 +170,12 @@ pub fn columns<'a>() -> [Column<Left<'a>>; 12] {
         column("gpus_total", "GPUS", |left| left.gpus(|_, model| Some(model.total))),
         column("gpus_allocated", "HELD", |left| left.gpus(|_, model| model.allocated)),
         column("gpus_free", "FREE", |left| {
-            left.gpus(|line, model| if line.is_open() { model.unallocated() } else { Some(0) })
+            left.gpus(|line, model| if line.is_open() { model.free() } else { Some(0) })
         }),
         column("gpus_unavailable", "UNAVAIL", |left| {
-            left.gpus(|line, model| if line.is_open() { Some(0) } else { model.unallocated() })
+            left.gpus(|line, model| {
+                if line.is_open() { Some(model.lost_unallocated) } else { model.unallocated() }
+            })
         }),
         column("gpus_in_other_use", "OTHER-USE", |left| {
             left.sum(|line| Some(line.status.as_ref().and(line.map())?.matches('!').count() as i64))
@@ -225,7 +242,7 @@ pub fn table(printer: &mut Printer<impl Write>, nodes: &[NodeLine]) -> io::Resul
                 .iter()
                 .flatten()
                 .filter(|_| line.is_open())
-                .filter_map(Model::unallocated)
+                .filter_map(Model::free)
                 .sum::<u32>()
         };
         shown.sort_by_key(|line| std::cmp::Reverse(free(line)));

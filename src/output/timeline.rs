@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use super::{Printer, inert};
-use crate::model::{GpuStatus, Timeline};
+use crate::model::Timeline;
 
 const BLOCKS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
@@ -22,7 +22,7 @@ pub fn print(printer: &mut Printer<impl Write>, timelines: &[Timeline]) -> io::R
     };
     let labels: Vec<String> = timelines
         .iter()
-        .map(|line| format!("{} {}", inert(&line.node), GpuStatus::from(&line.device).label()))
+        .map(|line| format!("{} {}", inert(&line.node), line.device.label()))
         .collect();
     let margin = labels.iter().map(|label| label.chars().count()).max().unwrap_or_default();
     let room = printer.width.unwrap_or(super::table::NARROW).saturating_sub(margin + 2).max(20);

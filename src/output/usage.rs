@@ -61,6 +61,22 @@ pub fn columns<R: HasUsage>() -> Vec<Column<R>> {
     ]
 }
 
+/// Those added since the first release. They go at the end of a CSV line, where they move nothing.
+pub fn later_columns<R: HasUsage>() -> Vec<Column<R>> {
+    vec![
+        column("hardware_slowdown_gpu_seconds", "HW-SLOWED", |row| {
+            row.usage().time(Metric::HardwareSlowdown).map(Cell::GpuTime)
+        }),
+        column("energy_gauge_gpu_seconds", "ENERGY-GAUGE", |row| {
+            row.usage().joules().map(|_| Cell::GpuTime(row.usage().energy_gauge))
+        }),
+    ]
+}
+
+pub fn all_columns<R: HasUsage>() -> Vec<Column<R>> {
+    columns().into_iter().chain(later_columns()).collect()
+}
+
 /// One line that says what became of some GPU time.
 pub fn summary(usage: &Usage, show: impl Fn(Option<Cell>) -> String) -> String {
     let time = |time: Millis| show(Some(Cell::GpuTime(time)));

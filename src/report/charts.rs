@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use chrono::Timelike;
 
-use crate::model::{Chart, GpuStatus, Load, Millis, Span, Timeline, UnixMs, Zone};
+use crate::model::{Chart, Load, Millis, Span, Timeline, UnixMs, Zone};
 
 const LEFT: f64 = 70.0;
 const WIDTH: f64 = 900.0;
@@ -142,7 +142,7 @@ impl Scale {
 }
 
 fn label(line: &Timeline) -> String {
-    format!("{} {}", line.node, GpuStatus::from(&line.device).label())
+    format!("{} {}", line.node, line.device.label())
 }
 
 pub fn strokes(lines: &[Timeline]) -> Vec<(&'static str, String)> {

@@ -114,7 +114,7 @@ pub fn group_columns(by: GroupBy) -> Vec<Column<Priced>> {
             line.before?.percent(Metric::Utilization).map(Cell::Percent)
         }),
     ];
-    [vec![key], usage::columns(), PRICES.to_vec(), before.to_vec()].concat()
+    [vec![key], usage::columns(), PRICES.to_vec(), before.to_vec(), usage::later_columns()].concat()
 }
 
 fn layout(report: &Report, with_before: bool) -> String {
@@ -156,7 +156,7 @@ pub fn total_columns() -> Vec<Column<Priced>> {
             Some(Cell::GpuTime(line.capacity?.outside))
         }),
     ];
-    [usage::columns(), PRICES.to_vec(), capacity.to_vec()].concat()
+    [usage::columns(), PRICES.to_vec(), capacity.to_vec(), usage::later_columns()].concat()
 }
 
 fn part(time: Millis, whole: Millis) -> Option<Cell> {
@@ -258,7 +258,7 @@ const MEMORY: [Column<MemoryBand>; 4] = [
     }),
 ];
 
-const SICK: [Column<SickGpu>; 7] = [
+const SICK: [Column<SickGpu>; 8] = [
     column("node", "NODE", |gpu| Cell::word(Some(&gpu.node))),
     column("index", "GPU", |gpu| Cell::count(gpu.device.index.map(|index| index.0))),
     column("uuid", "UUID", |gpu| Cell::word(gpu.device.uuid.as_ref().map(|uuid| uuid.0.as_str()))),
@@ -268,6 +268,7 @@ const SICK: [Column<SickGpu>; 7] = [
     column("job_ids", "JOBS-HIT", |gpu| {
         Some(Cell::Names(gpu.jobs.iter().map(ToString::to_string).collect()))
     }),
+    column("lost", "LOST", |gpu| Some(Cell::Flag(gpu.was_lost))),
 ];
 
 pub fn all(report: &Report, sink: &mut impl Sink) -> io::Result<()> {
@@ -376,7 +377,7 @@ pub fn all(report: &Report, sink: &mut impl Sink) -> io::Result<()> {
 }
 
 pub fn sick_gpus(sick: &[SickGpu], sink: &mut impl Sink) -> io::Result<()> {
-    let layout = "node index xids ecc_corrected ecc_uncorrected job_ids uuid?1";
+    let layout = "node index lost xids ecc_corrected ecc_uncorrected job_ids uuid?1";
     sink.table(Table {
         key: "sick_gpus",
         title: "GPUs that reported faults",

@@ -77,9 +77,9 @@ pub fn places(cluster: &Overview, want: &Want, now: UnixMs) -> Vec<Place> {
         job.nodes.iter().for_each(|node| running.entry(node).or_default().push(job));
     }
     let mut singles: Vec<(&SlurmNode, Place)> = Vec::new();
-    for (node, model) in pools()
-        .filter(|(node, model)| model.total >= each && (node.available || node.only_reserved))
-    {
+    for (node, model) in pools().filter(|(node, model)| {
+        model.total - model.lost >= each && (node.available || node.only_reserved)
+    }) {
         let jobs = running.get(node.name.as_str()).map_or(&[][..], Vec::as_slice);
         let pool = Pool { node, model, jobs, gpus_needed: each, want, now };
         singles.extend(pool.place(cluster).map(|place| (node, place)));
@@ -155,7 +155,7 @@ impl Pool<'_> {
             partition: String::new(),
             model: self.model.name.clone(),
             gpus_each: self.gpus_needed,
-            gpus_free: self.model.unallocated()?,
+            gpus_free: self.model.free()?,
             cpus_free: node.cpus_idle(),
             memory_free: node.memory_idle,
             start_by: None,
@@ -240,7 +240,7 @@ impl Pool<'_> {
         let node = self.node;
         let gpus_needed = self.gpus_needed.saturating_add(reserved.gpus);
         let cpus_needed = self.want.cpus.saturating_add(reserved.cpus);
-        let mut gpus = self.model.unallocated()?;
+        let mut gpus = self.model.free()?;
         let mut cpus = node.cpus_idle().unwrap_or(u32::MAX);
         let mut memory = node.memory_idle.map_or(i64::MAX, |mib| mib.0);
         let mut jobs = self.jobs.to_vec();
@@ -290,6 +290,8 @@ mod tests {
             cpus_allocated: Some(cpus),
             memory_idle: Some(Mib(1000)),
             models: Some(vec![Model {
+                lost: 0,
+                lost_unallocated: 0,
                 name: Some(model.into()),
                 total: 4,
                 allocated: Some(allocated),

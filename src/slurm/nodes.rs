@@ -10,7 +10,7 @@ use super::client::{Client, Request, Row};
 use super::conf::Conf;
 use super::gres::{self, Gres};
 use super::{hostlist, node_state, text, unknown};
-use crate::model::{Mib, Millis, SlurmIndex, UnixMs};
+use crate::model::{GpuStatus, Mib, Millis, SlurmIndex, UnixMs};
 
 const FIELDS: [&str; 11] = [
     "NodeList",
@@ -67,11 +67,18 @@ pub struct Model {
     pub total: u32,
     /// A GPU with a shard or an MPS job on it is one of them. None if Slurm does not say.
     pub allocated: Option<u32>,
+    /// Those that the node's daemon has found lost, which Slurm does not know, and the unallocated ones among them.
+    pub lost: u32,
+    pub lost_unallocated: u32,
 }
 
 impl Model {
     pub fn unallocated(&self) -> Option<u32> {
         Some(self.total - self.allocated?)
+    }
+
+    pub fn free(&self) -> Option<u32> {
+        Some(self.unallocated()? - self.lost_unallocated)
     }
 }
 
@@ -83,6 +90,25 @@ impl SlurmNode {
     /// None if Slurm does not say.
     pub fn gpus_allocated(&self) -> Option<u32> {
         self.models.as_ref()?.iter().map(|model| model.allocated).sum()
+    }
+
+    /// Takes a GPU that the node's daemon has found lost out of what can be offered.
+    pub fn note_lost(&mut self, gpu: &GpuStatus) {
+        let is_held = match (&self.held, gpu.slurm_index) {
+            (Some(held), Some(index)) => held.contains(&index) || self.shared.contains(&index),
+            _ => gpu.is_held,
+        };
+        let name = gpu.name.as_deref().unwrap_or_default().to_lowercase().replace(' ', "_");
+        let is_named = |model: &Model| {
+            model.name.as_ref().is_some_and(|own| name.contains(&own.to_lowercase()))
+        };
+        let models = self.models.iter_mut().flatten().filter(|model| model.lost < model.total);
+        let Some(model) = models.max_by_key(|model| (is_named(model), model.free() > Some(0)))
+        else {
+            return;
+        };
+        model.lost += 1;
+        model.lost_unallocated += u32::from(!is_held && model.free() > Some(0));
     }
 
     pub fn cpus_idle(&self) -> Option<u32> {
@@ -254,6 +280,8 @@ fn models(all: &[Gres], used: Option<&[Gres]>) -> Vec<Model> {
                 name: gres.kind.map(str::to_owned),
                 total: small(gres.count),
                 allocated: used.map(|_| 0),
+                lost: 0,
+                lost_unallocated: 0,
             }),
         }
     }

@@ -23,11 +23,14 @@ const ZERO: usize = 2;
 const GAUGE: usize = 3;
 const MEMORY: usize = 4;
 const TEMPERATURE: usize = 5;
+const ENERGY_GAUGE: usize = 6;
 /// Each metric has two: its mean, and the time for which it is unknown.
 const METRICS: usize = 16;
 const COLUMNS: usize = METRICS + 2 * Metric::ALL.len();
 
 type Columns = [Vec<Option<i64>>; COLUMNS];
+
+const NO_COLUMNS: Columns = [const { Vec::new() }; COLUMNS];
 
 fn push(out: &mut Vec<u8>, number: impl VarInt) {
     let mut bytes = [0; 10];
@@ -40,7 +43,7 @@ fn gcd(a: u64, b: u64) -> u64 {
 }
 
 pub fn encode(samples: &[Sample]) -> Result<Vec<u8>> {
-    let mut columns = Columns::default();
+    let mut columns = NO_COLUMNS;
     let mut last_end = UnixMs::EPOCH;
     for sample in samples {
         let length = sample.span.len();
@@ -48,6 +51,7 @@ pub fn encode(samples: &[Sample]) -> Result<Vec<u8>> {
         columns[LENGTH].push(Some(length.0));
         columns[ZERO].push(Some(sample.zero.0));
         columns[GAUGE].push(Some(sample.gauge.0));
+        columns[ENERGY_GAUGE].push(Some(sample.energy_gauge.0));
         columns[MEMORY].push(sample.peaks.memory.map(|mib| mib.0));
         columns[TEMPERATURE].push(sample.peaks.temperature.map(|degrees| degrees.0));
         for (nth, mean) in sample.means.0.iter().enumerate() {
@@ -75,7 +79,7 @@ pub fn encode(samples: &[Sample]) -> Result<Vec<u8>> {
 
 /// A column of times that is left out reads as all zeros.
 fn says_something(id: usize, column: &[Option<i64>]) -> bool {
-    let is_time = id < MEMORY || (id >= METRICS && id % 2 == 1);
+    let is_time = id < MEMORY || id == ENERGY_GAUGE || (id >= METRICS && id % 2 == 1);
     column.iter().flatten().any(|value| !is_time || *value != 0)
 }
 
@@ -116,7 +120,7 @@ pub fn decode(chunk: &[u8]) -> Result<Vec<Sample>> {
     let mut input = &plain[..];
     let count: usize = input.read_varint()?;
     ensure!(count <= MAX_SAMPLES, "{count} samples are too many");
-    let mut columns = Columns::default();
+    let mut columns = NO_COLUMNS;
     while !input.is_empty() {
         let (id, length): (usize, usize) = (input.read_varint()?, input.read_varint()?);
         let body = input.split_off(..length).context("a column is cut short")?;
@@ -135,6 +139,7 @@ pub fn decode(chunk: &[u8]) -> Result<Vec<Sample>> {
             span: Span::new(start, last_end),
             zero: time(ZERO),
             gauge: time(GAUGE),
+            energy_gauge: time(ENERGY_GAUGE),
             ..Sample::default()
         };
         (sample.peaks.memory, sample.peaks.temperature) =
@@ -176,7 +181,7 @@ mod tests {
             (1..10_000i64, 0..7000i64).prop_map(|(over, value)| Mean { over: Millis(over), value }),
         );
         let peaks = (prop::option::of(0..80_000i64), prop::option::of(-5..100i64));
-        let one = (0..3i64, 1..10_000i64, 0..2i64, prop::array::uniform8(mean), peaks);
+        let one = (0..3i64, 1..10_000i64, 0..2i64, prop::array::uniform9(mean), peaks);
         prop::collection::vec(one, 0..20).prop_map(|all| {
             let mut end = UnixMs(1_800_000_000_000);
             let sample = |(gap, length, zero, means, (memory, degrees)): (
@@ -194,6 +199,7 @@ mod tests {
                     means: PerMetric(means),
                     zero: Millis(zero),
                     gauge: Millis(gap),
+                    energy_gauge: Millis(zero),
                     peaks,
                 }
             };
@@ -216,7 +222,7 @@ mod tests {
     fn damage_is_an_error_and_no_panic() {
         let sample = Sample {
             span: Span::new(UnixMs(5), UnixMs(15)),
-            means: PerMetric([Some(Mean { over: Millis(7), value: 700 }); 8]),
+            means: PerMetric([Some(Mean { over: Millis(7), value: 700 }); Metric::ALL.len()]),
             ..Sample::default()
         };
         crate::fuzz::mutate(

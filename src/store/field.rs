@@ -43,7 +43,8 @@ pub(super) use params;
 pub const SUMS: &str = "allocated_ms, zero_ms, gauge_ms, estimated_ms, imported_ms, measured_ms, busy_ms, \
     energy_known_ms, energy_dj, memory_activity_known_ms, memory_activity_ms, graphics_known_ms, \
     graphics_ms, sm_known_ms, sm_ms, tensor_known_ms, tensor_ms, power_throttle_known_ms, \
-    power_throttle_ms, thermal_throttle_known_ms, thermal_throttle_ms";
+    power_throttle_ms, thermal_throttle_known_ms, thermal_throttle_ms, \
+    energy_gauge_ms, hardware_slowdown_known_ms, hardware_slowdown_ms";
 pub const PEAKS: &str = "memory_peak_mib, temperature_peak_c";
 pub const CAPACITY: &str = "capacity_ms, unavailable_ms, outside_ms";
 pub const OWNER: &str = "NULLIF(o.uid, -1), o.user_name, o.account, o.partition_name";
@@ -273,7 +274,7 @@ columns!(Peaks { memory: Option<Mib>, temperature: Option<Celsius> });
 columns!(Capacity { total: Millis, unavailable: Millis, outside: Millis });
 columns!(Owner { uid: Option<Uid>, user: String, account: String, partition: String });
 columns!(Uptime { span: Span, available: bool });
-columns!(Event { device: DeviceId, between: Span, kind: EventKind, value: i64 });
+columns!(Event { device: DeviceId, between: Span, kind: EventKind, value: i64, count: u32 });
 columns!(Grant { index: Option<SlurmIndex>, visible_as: Option<String> });
 columns!(Hold { grant: Grant, device: Option<DeviceId>, mapped_by: Option<MappedBy>, share: Option<Share> });
 columns!(Device {

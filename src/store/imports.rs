@@ -414,6 +414,7 @@ impl Store {
                 usage: spread::part(&ImportedGpus { count: 1, ..gpus.clone() }, span, span),
                 peaks: Peaks { memory: gpus.memory_peak, temperature: None },
                 events: Vec::new(),
+                losses: Vec::new(),
                 processes: Vec::new(),
             };
             std::iter::repeat_n(hold, gpus.count as usize)

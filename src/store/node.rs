@@ -11,7 +11,7 @@ pub(super) const STREAM: &str =
     "id, token, cluster, node, created_ms, start_ms, end_ms, samples_from_ms";
 const DEVICE: &str = "id, uuid, parent, gpu_instance, compute_instance, gpu_index, minor, model, memory_mib, share_ppm, managed, start_ms, end_ms";
 const PROCESS: &str = "device, pid, start_ms, end_ms, uid, user_name, name, job, memory_peak_mib";
-const EVENT: &str = "device, start_ms, end_ms, kind, value";
+const EVENT: &str = "device, start_ms, end_ms, kind, value, count";
 
 /// One life of one node's database.
 #[derive(Clone, Debug, PartialEq)]
@@ -142,10 +142,10 @@ impl Store {
         )
     }
 
-    /// The events that more likely than not fell in a span.
+    /// The events of a hold that lasted for a span.
     pub(super) fn events(&self, stream: StreamId, span: Span) -> Result<Vec<Event>> {
         let sql = format!(
-            "SELECT {EVENT} FROM event WHERE stream = ? AND end_ms >= ? AND (start_ms + end_ms) / 2 BETWEEN ? AND ? ORDER BY end_ms"
+            "SELECT {EVENT} FROM event WHERE stream = ? AND end_ms >= ? AND start_ms >= ? AND start_ms < ? ORDER BY end_ms"
         );
         self.db.all(&sql, &params![stream, span.start, span])
     }

@@ -23,8 +23,10 @@ use super::field::{Row, Value};
 use super::sqlite::FORMAT;
 use crate::{config, tls};
 
-const MIGRATIONS: [&str; FORMAT as usize] =
-    [include_str!("../../migrations/postgres/0001_initial.sql")];
+const MIGRATIONS: [&str; FORMAT as usize] = [
+    include_str!("../../migrations/postgres/0001_initial.sql"),
+    include_str!("../../migrations/postgres/0002_hardware.sql"),
+];
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
 const MOST_QUEUED: usize = 256;
 const MOST_STATEMENTS: usize = 256;

@@ -174,13 +174,13 @@ impl Store {
                 &filter.params,
             )?
         {
-            let Some(device) = self.devices(stream)?.into_iter().find(|device| device.id == id)
-            else {
-                continue;
-            };
-            let gpu = sick.entry((node.clone(), stream, id)).or_insert(SickGpu {
+            let devices = self.devices(stream)?;
+            let find = |id: DeviceId| devices.iter().find(|device| device.id == id);
+            let Some(card) = find(id).and_then(|device| find(device.card())) else { continue };
+            let gpu = sick.entry((node.clone(), stream, card.id)).or_insert(SickGpu {
                 node,
-                device,
+                device: card.clone(),
+                was_lost: false,
                 xids: Vec::new(),
                 ecc_corrected: 0,
                 ecc_uncorrected: 0,
@@ -188,13 +188,15 @@ impl Store {
             });
             match kind {
                 EventKind::Xid => gpu.xids.extend(u32::try_from(code).ok()),
+                EventKind::GpuLost => gpu.was_lost = true,
                 EventKind::EccCorrected => gpu.ecc_corrected += sum,
                 EventKind::EccUncorrected => gpu.ecc_uncorrected += sum,
             }
-            let sql = "SELECT r.run FROM record r JOIN hold h ON h.stream = r.stream AND h.record = r.id WHERE r.stream = ? AND h.device = ? \
-                AND r.end_ms >= ? AND r.start_ms <= ? AND EXISTS (SELECT 1 FROM event e WHERE e.stream = r.stream AND e.device = h.device \
-                AND e.end_ms >= r.start_ms AND (e.start_ms + e.end_ms) / 2 BETWEEN r.start_ms AND r.end_ms) LIMIT 20";
-            for run in self.db.all(sql, &params![stream, id, when])? {
+            let sql = "SELECT r.run FROM record r JOIN hold h ON h.stream = r.stream AND h.record = r.id \
+                JOIN device d ON d.stream = h.stream AND d.id = h.device WHERE r.stream = ? AND ? IN (d.id, d.parent) \
+                AND r.end_ms >= ? AND r.start_ms <= ? AND EXISTS (SELECT 1 FROM event e WHERE e.stream = r.stream AND e.device = ? \
+                AND e.end_ms >= r.start_ms AND e.start_ms >= r.start_ms AND e.start_ms < r.end_ms) LIMIT 20";
+            for run in self.db.all(sql, &params![stream, id, when, id])? {
                 let is_new = |job: &Job| {
                     visible.shows(job.uid, job.account.as_deref())
                         && !gpu.jobs.contains(&job.shown_id())
@@ -204,6 +206,7 @@ impl Store {
             }
             gpu.jobs.truncate(MOST_JOBS_HIT);
             gpu.xids.sort_unstable();
+            gpu.xids.dedup();
         }
         Ok(sick.into_values().collect())
     }

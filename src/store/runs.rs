@@ -5,9 +5,9 @@ use anyhow::Result;
 use super::Store;
 use super::field::{JOB, PEAKS, SUMS, Where, columns, params};
 use crate::model::{
-    ContainerName, Device, DeviceId, Edge, HoldDetail, HostDetail, Job, JobId, KnownBy, Mib,
-    Millis, Peaks, Process, RawJobId, RecordId, Run, RunDetail, RunFilter, RunId, Span, Stray,
-    StreamId, UnixMs, Usage, Visible,
+    ContainerName, Device, DeviceId, Edge, Event, EventKind, HoldDetail, HostDetail, Job, JobId,
+    KnownBy, Mib, Millis, Peaks, Process, RawJobId, RecordId, Run, RunDetail, RunFilter, RunId,
+    Span, Stray, StreamId, UnixMs, Usage, Visible,
 };
 
 /// SQLite takes no deeper expression.
@@ -197,13 +197,17 @@ impl Store {
             }
             detail.holds.extend(holds.into_iter().map(|(hold, (peaks, usage))| {
                 let device = device(hold.device);
+                let is_its = |event: &&Event| {
+                    device.is_some_and(|own| [own.id, own.card()].contains(&event.device))
+                };
+                let (losses, events) = events
+                    .iter()
+                    .filter(is_its)
+                    .partition(|event| event.kind == EventKind::GpuLost);
                 HoldDetail {
                     node: node.clone(),
-                    events: events
-                        .iter()
-                        .filter(|event| Some(event.device) == device.map(Device::card))
-                        .copied()
-                        .collect(),
+                    events,
+                    losses,
                     processes: processes
                         .iter()
                         .filter(|process| Some(process.device) == hold.device)
@@ -229,6 +233,7 @@ impl Store {
             first.usage += later.usage;
             first.peaks = first.peaks.max(later.peaks);
             first.events.extend(later.events);
+            first.losses.extend(later.losses);
             first.processes.extend(later.processes);
         }
         Ok(detail)

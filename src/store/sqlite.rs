@@ -1,5 +1,6 @@
 //! The SQLite file: recognising it, opening it, and running statements on it.
 
+use std::collections::BTreeMap;
 use std::fs::{File, Metadata};
 use std::io::{self, Read, Seek};
 use std::os::unix::fs::MetadataExt;
@@ -20,7 +21,10 @@ use super::field::{Row, Value};
 const APPLICATION_ID: u32 = 0x7367_7075;
 const MAGIC: &[u8] = b"SQLite format 3\0";
 const HEADER_BYTES: u64 = 100;
-const MIGRATIONS: [&str; 1] = [include_str!("../../migrations/sqlite/0001_initial.sql")];
+const MIGRATIONS: [&str; 2] = [
+    include_str!("../../migrations/sqlite/0001_initial.sql"),
+    include_str!("../../migrations/sqlite/0002_hardware.sql"),
+];
 /// A node changes a few bytes in many pages, and writes each of them whole.
 pub const NODE_PAGE_BYTES: u32 = 1024;
 /// Chunks leave a third of SQLite's usual page empty.
@@ -152,7 +156,43 @@ impl Sqlite {
         if !recognise(path)? {
             return Err(OpenError::Missing { path: path.into() }.into());
         }
-        Self::connect(path, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX)
+        let db = Self::connect(
+            path,
+            OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX,
+        )?;
+        db.add_later_columns().with_context(|| format!("cannot read {}", path.display()))?;
+        Ok(db)
+    }
+
+    /// Makes a file of an older format read like the newest, without changing it. Each table that
+    /// has gained columns is hidden behind a temporary view, which gives them their defaults.
+    fn add_later_columns(&self) -> Result<()> {
+        let format: u32 =
+            self.connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        if format == FORMAT {
+            return Ok(());
+        }
+        let newest = Connection::open_in_memory()?;
+        MIGRATIONS.iter().try_for_each(|sql| newest.execute_batch(sql))?;
+        let sql = "SELECT t.name, c.name, COALESCE(c.dflt_value, 'NULL') \
+            FROM sqlite_schema t, pragma_table_info(t.name) c WHERE t.type = 'table' ORDER BY 1, c.cid";
+        let columns = |connection: &Connection| -> rusqlite::Result<Vec<(String, String, String)>> {
+            connection.prepare(sql)?.query_map([], |row| row.try_into())?.collect()
+        };
+        let present = columns(&self.connection)?;
+        let mut added: BTreeMap<String, String> = BTreeMap::new();
+        for (table, column, default) in columns(&newest)? {
+            if !present.iter().any(|own| own.0 == table && own.1 == column) {
+                *added.entry(table).or_default() += &format!(", {default} AS {column}");
+            }
+        }
+        self.connection.pragma_update(None, "temp_store", "MEMORY")?;
+        for (table, columns) in added {
+            self.script(&format!(
+                "CREATE TEMP VIEW {table} AS SELECT *{columns} FROM main.{table}"
+            ))?;
+        }
+        Ok(())
     }
 
     fn connect(path: &Path, flags: OpenFlags) -> Result<Self> {

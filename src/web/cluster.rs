@@ -10,7 +10,7 @@ use crate::output::{self, Cell};
 use crate::report::page::{Part, Tile};
 
 /// In the order of [`LEGEND`].
-const CLASSES: [&str; 6] = ["held", "u0", "shared", "free", "taken", "away"];
+const CLASSES: [&str; 7] = ["held", "u0", "shared", "free", "taken", "away", "lost"];
 const RUNNING: &str = "job_id name user nodes elapsed_seconds time_left_seconds holds utilization_now_percent utilization_percent gpu_memory_mib zero_for_seconds";
 const FIGURES: [(&str, &str); 4] = [
     ("gpus_free", "free"),
@@ -35,7 +35,7 @@ fn tile((letter, gpu): (char, Option<&GpuStatus>)) -> Tile {
     let nth = LEGEND.iter().position(|(own, _)| *own == letter).unwrap_or_default();
     let facts = [
         gpu.map(|gpu| format!("GPU {}", gpu.label())),
-        Some(LEGEND[nth].1.to_owned()),
+        Some(LEGEND[nth].1.to_owned()).filter(|_| !gpu.is_some_and(|gpu| gpu.is_lost)),
         gpu.and_then(GpuStatus::holder),
         gpu.and_then(|gpu| gpu.utilization_percent).map(|percent| format!("{percent:.0}%")),
     ];

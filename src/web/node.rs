@@ -14,7 +14,7 @@ const STEPS: u32 = 180;
 
 type Reading = fn(&Timeline, usize) -> Option<f64>;
 
-const PANELS: [(&str, &str, Reading); 11] = [
+const PANELS: [(&str, &str, Reading); 12] = [
     ("Utilization", "%", |line, step| line.utilization[step]),
     ("SM activity", "%", |line, step| mean(line, step, Metric::Sm)),
     ("Tensor activity", "%", |line, step| mean(line, step, Metric::Tensor)),
@@ -28,10 +28,11 @@ const PANELS: [(&str, &str, Reading); 11] = [
     ("Temperature", "C", |line, step| Some(line.more.get(step)?.1?.0 as f64)),
     ("Slowed by the power cap", "%", |line, step| mean(line, step, Metric::PowerThrottle)),
     ("Slowed by heat", "%", |line, step| mean(line, step, Metric::ThermalThrottle)),
+    ("Hardware slowdown", "%", |line, step| *line.hardware_slowdown.get(step)?),
 ];
 
 fn mean(line: &Timeline, step: usize, metric: Metric) -> Option<f64> {
-    line.more.get(step)?.0[metric]
+    *line.more.get(step)?.0.get(metric as usize)?
 }
 
 pub fn panels(page: &mut Page, lines: &[Timeline]) {

@@ -19,7 +19,8 @@ use crate::support::*;
 #[test]
 fn every_reading_reaches_the_job() {
     let node = Node::new(
-        "gpu 0\ngpu 1 util=80 mem_util=30 power=400 temp=66 mem=5000 graphics=75 sm=60 tensor=20 power_violation=25 thermal_violation=5",
+        "gpu 0\ngpu 1 util=80 mem_util=30 power=400 power_limit=400 temp=66 mem=5000 graphics=75 sm=60 tensor=20 \
+         power_violation=25 thermal_violation=5 violation_step_ms=0",
         "",
     );
     let _daemon = node.start();
@@ -44,16 +45,17 @@ fn every_reading_reaches_the_job() {
     let time = number(&run["gpu_seconds"]);
     near(&run["power_throttled_gpu_seconds"], time * 0.25, time * 0.03);
     near(&run["thermal_throttled_gpu_seconds"], time * 0.05, time * 0.01);
-    let events = &run["devices"][0]["events"];
-    assert_eq!(each(events, "kind"), json!(["ecc_corrected", "ecc_uncorrected", "xid"]));
-    assert_eq!(each(events, "value"), json!([3, 1, 79]));
+    let mut events = run["devices"][0]["events"].clone();
+    events.as_array_mut().unwrap().sort_by_key(|event| event["kind"].to_string());
+    assert_eq!(each(&events, "kind"), json!(["ecc_corrected", "ecc_uncorrected", "xid"]));
+    assert_eq!(each(&events, "value"), json!([3, 1, 79]));
     says(&node.sgpu(&["job", "7"]).ok().out, &["XID 79", "3 corrected", "its power cap"]);
 }
 
 #[test]
 fn an_unmeasured_gpu_is_unknown_and_in_no_mean() {
     let node = Node::new(
-        "gpu 0 util=60\ngpu 1 util=10\ngpu 2\nfault 1 call=Samples error=not_supported\nfault 1 call=Utilization error=not_supported",
+        "gpu 0 util=60\ngpu 1 util=10\ngpu 2\nfault 1 call=Samples error=not_supported\nfault 1 call=Utilization error=not_supported\ngpu 1 gpm=0",
         "",
     );
     let _daemon = node.start();

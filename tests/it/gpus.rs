@@ -103,10 +103,11 @@ fn with_no_daemon_it_reads_nvml_and_a_hung_gpu_hangs_nothing() {
     let expected = json!([
         {"index": 0, "utilization_percent": 70, "power_watts": 300, "temperature_celsius": 60, "fan_percent": null, "memory_used_mib": 4000,
             "processes": [{"pid": pid, "type": "C", "memory_mib": 4000, "job_id": null}]},
+        {"index": 2, "lost": true, "utilization_percent": null},
         {"index": 3, "utilization_percent": null, "processes": [{"type": "M+C", "gpu_instance": 2}], "mig_instances": [{"gpu_instance": 2}]},
     ]);
     assert!(covers(&gpus, &expected) && gpus[0]["processes"][0]["user"].is_string(), "{gpus:#}");
-    assert!(gpus[1]["mig_instances"][0]["utilization_percent"].is_number());
+    assert!(gpus[2]["mig_instances"][0]["utilization_percent"].is_number());
 
     node.script("fault all call=Init error=driver_not_loaded");
     node.sgpu(&["gpus"]).fails(1, &["driver is not loaded"]);

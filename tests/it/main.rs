@@ -5,6 +5,7 @@ mod commands;
 mod compose;
 mod containers;
 mod daemon;
+mod drivers;
 mod faults;
 #[cfg(feature = "rig")]
 mod flood;

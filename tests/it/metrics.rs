@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::support::wire::get;
 use crate::support::*;
 
-fn scrape(daemon: &Service) -> String {
+pub fn scrape(daemon: &Service) -> String {
     let address = wait_for("the metrics", || {
         Some(daemon.log().split_once("serving metrics at http://")?.1.split_once('/')?.0.to_owned())
     });
@@ -18,7 +18,7 @@ fn scrape(daemon: &Service) -> String {
 }
 
 /// The values of the series that have a name and some text among their labels.
-fn values(text: &str, name: &str, label: &str) -> Vec<f64> {
+pub fn values(text: &str, name: &str, label: &str) -> Vec<f64> {
     let lines =
         text.lines().filter(|line| line.starts_with(&format!("{name}{{")) && line.contains(label));
     lines.map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect()
@@ -45,8 +45,9 @@ fn a_card_counts_once_and_what_is_unknown_is_absent() {
     );
     assert!(
         values(&text, "DCGM_FI_PROF_SM_ACTIVE", "gpu=\"1\"").is_empty()
-            && !text.contains("gpu=\"3\"")
+            && !text.lines().any(|line| line.starts_with("DCGM") && line.contains("gpu=\"3\""))
     );
+    assert_eq!(values(&text, "sgpu_gpu_lost", "gpu=\"3\""), [1.0]);
     assert_eq!(
         values(&text, "DCGM_FI_DEV_GPU_UTIL", r#"hpc_job="7",namespace="a\"\n\\b",pod="7""#),
         [0.0]
@@ -87,7 +88,8 @@ fn a_port_in_use_stops_no_recording_and_is_taken_when_it_is_free() {
 #[test]
 fn dcgm_gives_activity_to_cards_and_instances_that_have_none() {
     let node = Node::new(
-        "gpu 0-1 arch=ampere gpm=0\ngpu 0 uuid=GPU-aa\ngpu 1 uuid=GPU-bb\nmig 1 0 gi=5 uuid=MIG-cc",
+        "gpu 0-1 arch=ampere gpm=0\ngpu 0 uuid=GPU-aa\ngpu 1 uuid=GPU-bb\nmig 1 0 gi=5 uuid=MIG-cc\n\
+         mig 1 1 gi=6 uuid=MIG-dd\nmig 1 2 gi=7 uuid=MIG-ee profile=2g.20gb ci_slices=1",
         "",
     );
     let script = r#"#!/bin/sh
@@ -99,23 +101,30 @@ echo "$*" >>"$0.calls"
 | GPU 1             | GPU GPU-bb (EntityID: 0)                                           |
 | -> I 1/5          | GPU Instance (EntityID: 9)                                         |
 |    -> CI 1/5/0    | Compute Instance (EntityID: 2)                                     |
+| -> I 1/6          | GPU Instance (EntityID: 10)                                        |
+| -> I 1/7          | GPU Instance (EntityID: 11)                                        |
 END
 echo '#Entity   GRACT  SMACT  TENSO  DRAMA  UUID#'
 while echo 'GPU 1     0.900  0.600  N/A    0.100  GPU-aa
+GPU-I 10  1.150  0.250  0.125  0.100  N/A
+GPU-I 11  0.500  0.250  0.125  0.100  N/A
 GPU-I 9   0.500  0.250  0.125  0.100  N/A'; do /bin/sleep 1; done
 "#;
     fs::write(node.path("draft"), script).unwrap();
     succeed(Command::new("install").arg(node.path("draft")).arg(node.path("dcgmi")));
     node.configure("[dcgm]\nhost = 'localhost:5555'");
     let _daemon = node.start();
-    succeed(node.hook_command("prolog", 1, "0,1").env("CUDA_VISIBLE_DEVICES", "GPU-aa,MIG-cc"));
+    succeed(
+        node.hook_command("prolog", 1, "0,1,2,3")
+            .env("CUDA_VISIBLE_DEVICES", "GPU-aa,MIG-cc,MIG-dd,MIG-ee"),
+    );
     let run = node.run_when(1, "activity", |run| {
         number(&run["gpu_seconds"]) > 4.0 && run["tensor_percent"].is_number()
     });
     let devices = |key: &str| whole(&each(&run["devices"], key));
     assert_eq!(
         [devices("sm_percent"), devices("utilization_percent")],
-        [json!([60, 25]), json!([0, 50])]
+        [json!([60, 25, 25, null]), json!([0, 50, 100, null])]
     );
     assert!(run["devices"][0]["tensor_percent"].is_null());
     let calls = fs::read_to_string(node.path("dcgmi.calls")).unwrap();

@@ -10,32 +10,38 @@ use crate::api::client::ask_within;
 use crate::cli::probe::Probe;
 use crate::cli::setup::unit;
 use crate::config::Config;
-use crate::model::NodeReport;
+use crate::model::{Agreement, NodeReport};
 use crate::{container, gpu};
 
 const LEAST_FREE_MIB: u64 = 256;
 const LONGEST_DRIVER_START: Duration = Duration::from_secs(30);
+/// By then, the daemon has either read a card that was late or said that it hangs.
+const LONGEST_LATE_CARD: Duration = Duration::from_secs(10);
 
 /// Admins run the doctor straight after starting the daemon, and the driver can take many seconds
 /// to start. So on a node that should have GPUs, this waits for the first readings.
-pub(super) fn ask(config: &Config, expects_gpus: bool) -> Result<Option<NodeReport>> {
+pub(super) fn ask(config: &Config, expected_gpus: usize) -> Result<Option<NodeReport>> {
     let started = Instant::now();
     loop {
         let report =
             ask_within(config, &GpusQuestion { scope: None }, DAEMON_DEADLINE)?.answer.pop();
-        let should_wait = expects_gpus && is_starting(report.as_ref());
-        if !should_wait || started.elapsed() >= LONGEST_DRIVER_START {
+        let should_wait = expected_gpus > 0 && is_starting(report.as_ref(), expected_gpus);
+        let status = report.as_ref().and_then(|report| report.status.as_ref());
+        let has_some = status.is_some_and(|status| !status.gpus.is_empty());
+        let patience = if has_some { LONGEST_LATE_CARD } else { LONGEST_DRIVER_START };
+        if !should_wait || started.elapsed() >= patience {
             return Ok(report);
         }
         std::thread::sleep(Duration::from_millis(500));
     }
 }
 
-/// True if the daemon shows no GPU, and knows of no lasting reason for that.
-fn is_starting(report: Option<&NodeReport>) -> bool {
+/// True if the daemon shows fewer GPUs than it should, and knows of no lasting reason for that.
+fn is_starting(report: Option<&NodeReport>, expected: usize) -> bool {
     let Some(status) = report.and_then(|report| report.status.as_ref()) else { return true };
     let mut driver_faults = status.faults.iter().filter(|(part, _)| part == "gpus");
-    status.gpus.is_empty() && driver_faults.all(|(_, fault)| fault.contains(gpu::STILL_STARTING))
+    status.devices().count() < expected
+        && driver_faults.all(|(_, fault)| fault.contains(gpu::STILL_STARTING))
 }
 
 impl Doctor<'_> {
@@ -76,9 +82,40 @@ impl Doctor<'_> {
             }
             return Ok(Some(format!("{} GPUs are read", status.gpus.len())));
         }
-        let (gpus, problems) = Probe::new().read();
+        let (gpus, problems) = Probe::new(self.config).read();
         ensure!(problems.is_empty(), "{}", problems.join(". "));
         Ok(Some(format!("{} GPUs can be read", gpus.len())))
+    }
+
+    /// Gives the worst figure of any card, for each pair of sources.
+    pub(super) fn agreement(&self) -> Outcome {
+        let Some(status) = self.status().filter(|status| !status.gpus.is_empty()) else {
+            return Ok(None);
+        };
+        let worst = |figure: fn(&Agreement) -> Option<f64>| {
+            status
+                .gpus
+                .iter()
+                .filter_map(|gpu| figure(&gpu.details.agreement))
+                .map(f64::abs)
+                .reduce(f64::max)
+        };
+        let figures = [
+            worst(|each| each.ring_minus_gpm_points)
+                .map(|points| format!("utilization samples are within {points:.1} points of GPM")),
+            worst(|each| each.ring_minus_gauge_points).map(|points| {
+                format!("utilization samples are within {points:.1} points of instant readings")
+            }),
+            worst(|each| Some(100.0 * (each.counter_to_power_ratio? - 1.0))).map(|percent| {
+                format!("energy counters are within {percent:.1}% of power readings")
+            }),
+        ];
+        let figures = figures.into_iter().flatten().collect::<Vec<String>>().join("; ");
+        match self.told("agreement", &figures) {
+            Err(fault) if !figures.is_empty() => bail!("{fault}. On all cards, {figures}"),
+            Ok(_) if figures.is_empty() => Ok(None),
+            outcome => outcome,
+        }
     }
 
     pub(super) fn disk(&self) -> Outcome {

@@ -50,8 +50,8 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     let conf = Conf::of(&config.slurm).unwrap_or_default();
     let name = flags::slurm_node(config, &conf)?;
     let gres = name.map(|node| conf.gres(&node, None));
-    let expects_gpus = gres.as_ref().is_some_and(|gres| !gres.gpus.is_empty());
-    let daemon = daemon::ask(config, expects_gpus);
+    let expected_gpus = gres.as_ref().map_or(0, |gres| gres.gpus.len());
+    let daemon = daemon::ask(config, expected_gpus);
     let hooks = Client::new(&config.slurm, DEADLINE).hooks();
     let mut doctor =
         Doctor { config, test_mail: args.test_mail.as_ref(), daemon, hooks, is_node: false, gres };
@@ -61,7 +61,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         || (config.collector.urls().is_empty() && doctor.gres.is_none());
 
     type Test = fn(&Doctor) -> Outcome;
-    let tests: [(&str, Test); 13] = [
+    let tests: [(&str, Test); 14] = [
         ("daemon", |own| own.daemon()),
         ("driver", |own| own.driver()),
         ("slurm", |own| own.slurm()),
@@ -75,6 +75,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         ("collector", |own| own.collector()),
         ("containers", |own| own.containers()),
         ("mail", |own| own.mail()),
+        ("agreement", |own| own.agreement()),
     ];
     let check = |(name, test): (&'static str, Test)| match test(&doctor) {
         Ok(Some(detail)) => Check { name, verdict: Verdict::Fine, detail },

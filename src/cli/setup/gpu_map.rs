@@ -28,7 +28,8 @@ pub fn plan(path: &Path, config: &Config) -> Result<Option<Wanted>> {
         return Ok(None);
     };
 
-    let (round, mut inventory) = (Reader::silent().first_round(), Inventory::default());
+    let (round, mut inventory) =
+        (Reader::for_command(&config.gpu).first_round(), Inventory::default());
     inventory.observe(&round.cards, round.complete, &gres, UnixMs::EPOCH);
 
     let map = GpuMap {

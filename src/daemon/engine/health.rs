@@ -17,7 +17,7 @@ impl Engine {
                     .to_owned(),
             ]
         } else {
-            self.reader.problems()
+            self.reader.problems().into_iter().chain(self.recorder.missing_cards()).collect()
         };
         let mut clock_faults = time.faults.clone();
         clock_faults.extend(self.link.as_ref().and_then(Link::skew));
@@ -40,6 +40,7 @@ impl Engine {
             .map(|why| format!("no activity from DCGM: {why}; check `host` under [dcgm]"));
         let parts = [
             (is_node || self.link.is_none()).then_some(("gpus", gpus)),
+            is_node.then(|| ("agreement", self.recorder.wrong_sources())),
             Some(("slurm", Vec::from_iter(self.slurm_problem.clone()))),
             Some(("map", Vec::from_iter(unmapped))),
             Some(("store", store_faults)),

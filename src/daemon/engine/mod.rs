@@ -43,8 +43,9 @@ use crate::store::{NODE_FILE, NameTaken, OpenFiles, Store, Stream};
 use crate::systemd::notify;
 pub use surroundings::{GpuSource, Surroundings};
 
-/// The sample ring is this far behind, so a moment is booked only once a poll is this far past it.
-const LAG: Millis = Millis(250);
+/// The sample ring and the counters can be this far behind, so a moment is booked only once a poll
+/// is this far past it.
+const LAG: Millis = Millis(500);
 /// The driver promises ten seconds of ring.
 const LONGEST_POLL: Millis = Millis::seconds(5);
 /// NVML's calls take the driver's lock, and a burst of hooks must not stall the GPUs' users.

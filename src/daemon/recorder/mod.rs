@@ -2,6 +2,7 @@
 
 mod commit;
 mod dating;
+mod hardware;
 mod naming;
 
 use std::collections::BTreeMap;
@@ -11,6 +12,7 @@ use anyhow::Result;
 use super::board::Board;
 use super::identity::Identity;
 use super::watch::Watch;
+use crate::accounting::hardware_events::LostCards;
 use crate::accounting::inventory::Inventory;
 use crate::accounting::mapping::GpuMap;
 use crate::accounting::tenancy::Tenancy;
@@ -20,7 +22,7 @@ use crate::accounting::track::Track;
 use crate::accounting::tracker::Tracker;
 use crate::config::Config;
 use crate::container::{self, JobHere, Roster, Survey};
-use crate::gpu::{self, Round};
+use crate::gpu::Round;
 use crate::metrics::Vitals;
 use crate::model::{
     Clocks, Device, Event, GpuStatus, GresConf, Millis, NodeStatus, RawJobId, RecordId, Share,
@@ -62,6 +64,8 @@ pub struct Recorder {
     /// The last is the current one.
     uptime: Vec<Uptime>,
     events: Vec<Event>,
+    lost: LostCards,
+    last_round: UnixMs,
     stored_tracks: BTreeMap<RecordId, Track>,
     stored_devices: Vec<Device>,
     /// From here on, the stored samples and the ledger lack something that the trace has.
@@ -116,7 +120,7 @@ impl Recorder {
         roster.belongings = serde_json::from_str(&stored_roster).unwrap_or_default();
         let mut recorder = Self {
             tracker: Tracker::new(store.last_record_id()?, stream.created),
-            inventory: Inventory { devices: devices.clone() },
+            inventory: Inventory { devices: devices.clone(), missing: Vec::new() },
             gres: GresConf::default(),
             gpu_map: Vec::new(),
             trace: Trace::new(start, config.sampling.interval),
@@ -125,6 +129,8 @@ impl Recorder {
             stored_roster,
             horizon: start,
             events: Vec::new(),
+            lost: LostCards::default(),
+            last_round: start,
             stored_tracks: BTreeMap::new(),
             stored_devices: devices,
             uncut: start,
@@ -167,6 +173,7 @@ impl Recorder {
         )?;
         std::mem::swap(&mut new.store, &mut self.store);
         new.gpus = std::mem::take(&mut self.gpus);
+        new.lost = std::mem::take(&mut self.lost);
         *self = new;
         Ok(())
     }
@@ -321,7 +328,8 @@ impl Recorder {
     pub fn observe(&mut self, round: &Round, now: UnixMs, horizon: UnixMs) {
         self.inventory.observe(&round.cards, round.complete, &self.gres, self.horizon);
         self.inventory.mark_managed(&self.gres);
-        self.gpus = gpu::statuses(&round.cards);
+        self.take_events(round, now);
+        self.gpus = self.statuses(round);
         let (base, mut listed) = (self.timebase, BTreeMap::new());
         for card in &round.cards {
             let between = Span::new(base.at(card.since), base.at(card.at));
@@ -350,14 +358,6 @@ impl Recorder {
                 let tenancy = Tenancy::of(reading, |pid| self.watch.tenant(device, pid));
                 self.trace.add_poll(device, between, reading.instant, tenancy);
                 self.uncut = self.uncut.min(between.start);
-                if reading.identity.instance.is_none() {
-                    self.events.extend(card.events.iter().map(|&(kind, value)| Event {
-                        device,
-                        between,
-                        kind,
-                        value,
-                    }));
-                }
             }
         }
         self.watch.forget_unlisted(&listed, now);

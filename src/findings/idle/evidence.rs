@@ -86,7 +86,7 @@ pub struct Decision {
 /// Such as `dgx1 GPU 7`.
 pub fn gpu_name(node: &str, device: &Device) -> String {
     match device.index {
-        Some(_) => format!("{node} GPU {}", crate::model::GpuStatus::from(device).label()),
+        Some(_) => format!("{node} GPU {}", device.label()),
         None => format!("a GPU of {node}"),
     }
 }

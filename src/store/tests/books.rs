@@ -168,6 +168,7 @@ fn a_review_has_the_waste_clipped_and_the_chart_adds_up(kind: Kind) {
         between: minutes(3001, 3002),
         kind: EventKind::Xid,
         value: 79,
+        count: 1,
     };
     lab.store.put_event(lab.stream.id, &event).unwrap();
     lab.push(&central);

@@ -14,6 +14,7 @@ mod install;
 mod kinds;
 mod live;
 mod load;
+mod lost_gpu;
 mod measuring;
 mod node_states;
 mod released;

@@ -157,6 +157,14 @@ fn assert_has(now: &Value, then: &Value, path: &str) {
     }
 }
 
+fn assert_answers(host: &Node, answers: &Path, store: &Path) {
+    for (command, then) in read(answers).as_object().unwrap() {
+        let mut words: Vec<&str> = command.split(' ').collect();
+        words.extend(["--json", "--db", store.to_str().unwrap()]);
+        assert_has(&host.sgpu(&words).json(), then, &format!("{}: {command}: ", store.display()));
+    }
+}
+
 #[test]
 fn the_stores_of_every_released_format_open_whole() {
     let folders: Vec<PathBuf> =
@@ -186,6 +194,11 @@ fn the_stores_of_every_released_format_open_whole() {
             );
             settings += &format!("collector.database = {:?}\n", server.url());
         }
+        if server.is_none() {
+            let before = fs::read(&file).unwrap();
+            assert_answers(&host, &folder.join(name).with_extension("json"), &file);
+            assert!(fs::read(&file).unwrap() == before, "reading {name} has changed it");
+        }
         // Only a service brings a store up to date.
         let (service, answers, own) = if name == "sgpu.db" {
             host.configure(&settings);
@@ -202,11 +215,7 @@ fn the_stores_of_every_released_format_open_whole() {
             (collector, "collector.json", host.path("copy.db"))
         };
         host.sgpu(&["admin", "check"]).ok();
-        for (command, then) in read(&folder.join(answers)).as_object().unwrap() {
-            let mut words: Vec<&str> = command.split(' ').collect();
-            words.extend(["--json", "--db", own.to_str().unwrap()]);
-            assert_has(&host.sgpu(&words).json(), then, &format!("{name}: {command}: "));
-        }
+        assert_answers(&host, &folder.join(answers), &own);
         assert_eq!(service.stop(Signal::SIGTERM), Some(0));
     }
 }

@@ -166,6 +166,8 @@ impl GpuSource for Gpus {
                 }],
                 instant: Peaks::default(),
                 memory_free: None,
+                is_part_of_instance: false,
+                shared_memory_used: None,
                 processes: Some(Vec::new()),
                 process_use: None,
             },
@@ -173,9 +175,9 @@ impl GpuSource for Gpus {
             details: Details::default(),
             has_gpm: false,
             instances: None,
-            events: Vec::new(),
+            errors: Vec::new(),
         };
-        Round { cards: (0..GPUS).map(card).collect(), complete: true }
+        Round { cards: (0..GPUS).map(card).collect(), complete: true, ..Round::default() }
     }
 
     fn has_tried(&self) -> bool {

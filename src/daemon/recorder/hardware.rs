@@ -1,0 +1,100 @@
+//! Records what goes wrong with the cards, and keeps lost ones in the live views.
+
+use super::Recorder;
+use crate::accounting::hardware_events::{self, RollCall};
+use crate::gpu::{self, Round};
+use crate::model::{Device, Event, EventKind, GpuStatus, Source, Span, UnixMs};
+
+impl Recorder {
+    pub(super) fn take_events(&mut self, round: &Round, now: UnixMs) {
+        let (timebase, inventory) = (self.timebase, &self.inventory);
+        for xid in &round.xids {
+            let between = Span::new(timebase.at(xid.after), timebase.at(xid.before));
+            for device in hardware_events::devices_of(xid, inventory) {
+                self.events.push(Event {
+                    device,
+                    between,
+                    kind: EventKind::Xid,
+                    value: xid.code,
+                    count: xid.count,
+                });
+            }
+        }
+        let mut read = Vec::new();
+        for card in &round.cards {
+            read.extend(inventory.find(&card.card.identity.uuid.0).map(|device| device.id));
+            let between = Span::new(timebase.at(card.since), timebase.at(card.at));
+            for (uuid, kind, value) in &card.errors {
+                let Some(device) = inventory.find(&uuid.0) else { continue };
+                self.events.push(Event {
+                    device: device.id,
+                    between,
+                    kind: *kind,
+                    value: *value,
+                    count: 1,
+                });
+            }
+        }
+        let roll_call = RollCall {
+            read,
+            lost_indexes: round.lost.iter().map(|card| card.index).collect(),
+            is_complete: round.complete || round.driver_has_no_cards,
+        };
+        let between = Span::new(std::mem::replace(&mut self.last_round, now).min(now), now);
+        self.events.extend(self.lost.observe(
+            &roll_call,
+            inventory,
+            self.tracker.tracks(),
+            between,
+        ));
+    }
+
+    /// A lost card can no longer say what it is, so that comes from the inventory.
+    pub(super) fn statuses(&self, round: &Round) -> Vec<GpuStatus> {
+        let mut statuses = gpu::statuses(round);
+        let as_lost = |device: &Device| GpuStatus {
+            is_lost: true,
+            minor: device.minor,
+            share: Some(device.share),
+            memory_total: None,
+            ..device.into()
+        };
+        for card in self.lost.ids().filter_map(|id| self.inventory.get(id)) {
+            let bare = statuses
+                .extract_if(.., |gpu| {
+                    gpu.is_lost && gpu.name.is_none() && Some(gpu.index) == card.index
+                })
+                .next();
+            let instances =
+                self.inventory.present().filter(|device| device.parent == Some(card.id));
+            statuses.push(GpuStatus {
+                details: bare.map(|gpu| gpu.details).unwrap_or_default(),
+                instances: instances.map(as_lost).collect(),
+                ..as_lost(card)
+            });
+        }
+        statuses.sort_by_key(|gpu| gpu.index);
+        statuses
+    }
+
+    /// The lost cards that the driver no longer counts, and so cannot tell of.
+    pub fn missing_cards(&self) -> Option<String> {
+        let cards = self.inventory.missing.iter().filter_map(|id| self.inventory.get(*id));
+        let names: Vec<String> = cards
+            .filter_map(|card| Some(format!("GPU {} ({})", card.label(), card.uuid.as_ref()?.0)))
+            .collect();
+        (!names.is_empty()).then(|| {
+            format!("{} is lost: the driver no longer shows it. Look for an XID in `dmesg`, and drain the node", names.join(", "))
+        })
+    }
+
+    /// Each source of readings that is plainly wrong, with the cards on which it is.
+    pub fn wrong_sources(&self) -> Vec<String> {
+        let fault = |source: &Source| {
+            let cards = self.gpus.iter().filter(|gpu| gpu.details.agreement.wrong.contains(source));
+            let indexes: Vec<String> = cards.map(GpuStatus::label).collect();
+            (!indexes.is_empty()).then(|| format!("GPU {}: {}", indexes.join(","), source.fault()))
+        };
+        Source::ALL.iter().filter_map(fault).collect()
+    }
+}

@@ -1,0 +1,158 @@
+//! Compares the sample ring with its two witnesses: GPM's graphics activity, and the gauge.
+//!
+//! Only times at which something was busy are compared, so a verdict stands through idle time.
+
+use std::collections::VecDeque;
+
+use super::ring::Stretch;
+use crate::model::{Agreement, BootMs, Level, Millis, Source};
+
+/// A verdict rests on the last comparisons that add up to this, and needs at least the next two.
+const WINDOW: Millis = Millis::seconds(30);
+const LEAST_TIME: Millis = Millis::seconds(10);
+const LEAST_COMPARISONS: usize = 4;
+/// Sources that differ by more percentage points than this cannot both be right.
+const PLAINLY_WRONG: f64 = 15.0;
+const BUSY_PERCENT: f64 = 2.0;
+/// The gauge is the mean of up to a second, and the ring's place in time is not exact.
+const BEFORE_GAUGE: Millis = Millis(1500);
+const AFTER_GAUGE: Millis = Millis(300);
+const HISTORY: Millis = Millis::seconds(40);
+
+#[derive(Clone, Copy, Debug)]
+struct Comparison {
+    weight: Millis,
+    ring: f64,
+    witness: f64,
+}
+
+#[derive(Debug, Default)]
+struct Window(VecDeque<Comparison>);
+
+impl Window {
+    fn time(&self) -> Millis {
+        self.0.iter().fold(Millis::ZERO, |sum, each| sum + each.weight)
+    }
+
+    fn add(&mut self, comparison: Comparison) {
+        self.0.push_back(comparison);
+        while self.time() > WINDOW && self.0.len() > LEAST_COMPARISONS {
+            self.0.pop_front();
+        }
+    }
+
+    /// The ring's mean minus the witness's. Errors of timing cancel out in it.
+    fn difference(&self) -> Option<f64> {
+        let sum: f64 =
+            self.0.iter().map(|each| (each.ring - each.witness) * each.weight.0 as f64).sum();
+        let is_enough = self.time() >= LEAST_TIME && self.0.len() >= LEAST_COMPARISONS;
+        is_enough.then(|| sum / self.time().0 as f64)
+    }
+
+    fn agrees(&self) -> Option<bool> {
+        Some(self.difference()?.abs() <= PLAINLY_WRONG)
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct CrossCheck {
+    /// What the ring said, with the times at which it was rightly silent as 0%.
+    history: VecDeque<Stretch>,
+    /// These wait until the ring has reached their end.
+    graphics: VecDeque<Level>,
+    gauges: VecDeque<Level>,
+    against_gpm: Window,
+    against_gauge: Window,
+}
+
+impl CrossCheck {
+    /// A gauge's level ends at the moment when it was read.
+    pub fn observe(
+        &mut self,
+        ring: &[Stretch],
+        graphics: Option<Level>,
+        gauge: Option<Level>,
+        now: BootMs,
+    ) {
+        self.history.extend(ring.iter().filter(|stretch| stretch.percent.is_some()));
+        self.graphics.extend(graphics);
+        self.gauges.extend(gauge);
+        self.history.retain(|stretch| now - stretch.to < HISTORY);
+        self.graphics.retain(|level| now - level.from < HISTORY);
+        self.gauges.retain(|level| now - level.from < HISTORY);
+        let Some(reached) = self.history.back().map(|stretch| stretch.to) else { return };
+        while let Some(level) = self.graphics.pop_front_if(|level| level.to <= reached) {
+            self.compare_with_gpm(level);
+        }
+        while let Some(level) = self.gauges.pop_front_if(|level| level.to + AFTER_GAUGE <= reached)
+        {
+            self.compare_with_gauge(level);
+        }
+    }
+
+    /// None if the ring has missed much of that time.
+    fn ring_between(&self, from: BootMs, to: BootMs) -> Option<Vec<Stretch>> {
+        let inside: Vec<Stretch> = (self.history.iter())
+            .map(|each| Stretch { from: each.from.max(from), to: each.to.min(to), ..*each })
+            .filter(|each| each.from < each.to)
+            .collect();
+        let covered: i64 = inside.iter().map(|each| (each.to - each.from).0).sum();
+        (10 * covered >= 9 * (to - from).0 && covered > 0).then_some(inside)
+    }
+
+    fn compare_with_gpm(&mut self, level: Level) {
+        let Some(stretches) = self.ring_between(level.from, level.to) else { return };
+        let weight = level.to - level.from;
+        let ring = 100.0 * stretches.iter().map(Stretch::work).sum::<f64>() / weight.0 as f64;
+        let witness = level.value / 10.0;
+        if ring.max(witness) >= BUSY_PERCENT {
+            self.against_gpm.add(Comparison { weight, ring, witness });
+        }
+    }
+
+    /// Bursts make a gauge read anything, so it disagrees only by as much as it lies outside all
+    /// the samples near it.
+    fn compare_with_gauge(&mut self, level: Level) {
+        let near = self.ring_between(level.to - BEFORE_GAUGE, level.to + AFTER_GAUGE);
+        let percents = || near.iter().flatten().filter_map(|stretch| stretch.percent);
+        let Some((least, most)) = percents().reduce(f64::min).zip(percents().reduce(f64::max))
+        else {
+            return;
+        };
+        let witness = level.value / 10.0;
+        if most.max(witness) >= BUSY_PERCENT {
+            let weight = level.to - level.from;
+            self.against_gauge.add(Comparison {
+                weight,
+                ring: witness.clamp(least, most),
+                witness,
+            });
+        }
+    }
+
+    /// GPM reads exactly 0 while the ring shows work, as a metric does that the card lacks.
+    pub fn lacks_graphics(&self) -> bool {
+        self.against_gpm.difference().is_some()
+            && self.against_gpm.0.iter().all(|each| each.witness == 0.0)
+    }
+
+    /// With only the gauge against it, the ring gives way: the gauge is what nvidia-smi shows.
+    pub fn wrong_source(&self) -> Option<Source> {
+        let gpm_agrees = self.against_gpm.agrees().filter(|_| !self.lacks_graphics());
+        match (self.against_gauge.agrees()?, gpm_agrees) {
+            (false, Some(true)) => Some(Source::Gauge),
+            (false, _) => Some(Source::Ring),
+            (true, Some(false)) => Some(Source::Gpm),
+            (true, _) => None,
+        }
+    }
+
+    pub fn agreement(&self) -> Agreement {
+        Agreement {
+            ring_minus_gpm_points: self.against_gpm.difference().filter(|_| !self.lacks_graphics()),
+            ring_minus_gauge_points: self.against_gauge.difference(),
+            wrong: self.wrong_source().into_iter().collect(),
+            ..Agreement::default()
+        }
+    }
+}

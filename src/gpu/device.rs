@@ -1,0 +1,70 @@
+//! What a card and a MIG instance have alike: an identity, memory and processes.
+
+use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::{Device, Nvml};
+
+use super::calls::{Call, Calls};
+use super::ffi::{self, Memory};
+use crate::model::{DeviceReading, GpuProcess, GpuUuid, Identity, Instance, Mib, Share};
+
+/// Drivers before 510 have only the first form of the call, which counts reserved memory as used.
+fn memory(nvml: &Nvml, device: &Device) -> Result<Memory, NvmlError> {
+    match device.memory_info() {
+        Ok(memory) => Ok(Memory { total: memory.total, free: memory.free, used: memory.used }),
+        Err(NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound) => {
+            ffi::memory_v1(nvml, device)
+        }
+        Err(error) => Err(error),
+    }
+}
+
+pub fn identify(
+    nvml: &Nvml,
+    device: &Device,
+    calls: &Calls,
+    instance: Option<Instance>,
+    share: Share,
+) -> Result<Identity, NvmlError> {
+    let memory = calls.make(Call::Memory, || memory(nvml, device));
+    Ok(Identity {
+        uuid: GpuUuid(device.uuid()?),
+        model: device.name().ok(),
+        memory: memory.ok().map(|memory| Mib::from_bytes(memory.total)),
+        instance,
+        share,
+    })
+}
+
+/// Everything but its levels.
+pub fn read(nvml: &Nvml, device: &Device, calls: &Calls, identity: Identity) -> DeviceReading {
+    let mut processes =
+        calls.make(Call::Processes, || ffi::processes(nvml, device, identity.instance)).ok();
+    for process in processes.iter_mut().flatten() {
+        process.memory =
+            process.memory.filter(|used| identity.memory.is_none_or(|total| *used <= total));
+    }
+    let mut reading = DeviceReading { processes, ..DeviceReading::empty(identity) };
+    match calls.make(Call::Memory, || memory(nvml, device)) {
+        Ok(memory) if memory.used.max(memory.free) > memory.total => {
+            calls.note_impossible(Call::Memory)
+        }
+        Ok(memory) => {
+            reading.instant.memory = Some(Mib::from_bytes(memory.used));
+            reading.memory_free = Some(Mib::from_bytes(memory.free));
+        }
+        // With unified memory there is no total, and the processes' sum is all that is known.
+        Err(NvmlError::NotSupported) => reading.instant.memory = sum(reading.processes.as_deref()),
+        Err(_) => {}
+    }
+    reading
+}
+
+/// The compute instances of one GPU instance each report what all of them use.
+pub fn keep_own_memory(reading: &mut DeviceReading) {
+    reading.shared_memory_used = reading.instant.memory;
+    reading.instant.memory = sum(reading.processes.as_deref());
+}
+
+fn sum(processes: Option<&[GpuProcess]>) -> Option<Mib> {
+    processes?.iter().map(|process| Some(process.memory?.0)).sum::<Option<i64>>().map(Mib)
+}

@@ -1,0 +1,170 @@
+//! The meter on made-up drivers, with a clock of its own. Times are milliseconds since the boot.
+
+use super::*;
+use crate::model::{Clocks, UnixMs};
+
+const WALL: i64 = 1_800_000_000_000;
+const JOB: (i64, i64) = (70_130, 90_130);
+
+#[derive(Clone, Copy)]
+struct Driver {
+    /// The true percentage in each millisecond.
+    load: fn(i64) -> f64,
+    /// A sample's timestamp, in milliseconds.
+    stamp: fn(i64) -> i64,
+    ring_scale: f64,
+    gauge_scale: f64,
+    gpm_scale: Option<f64>,
+    sleeps: bool,
+    freezes_at: i64,
+}
+
+const AWKWARD: Driver = Driver {
+    load: |_| 0.0,
+    stamp: |at| WALL + at + 7000,
+    ring_scale: 1.0,
+    gauge_scale: 1.0,
+    gpm_scale: Some(1.0),
+    sleeps: true,
+    freezes_at: i64::MAX,
+};
+
+impl Driver {
+    fn mean(&self, from: i64, to: i64) -> f64 {
+        (from..to).map(self.load).sum::<f64>() / (to - from) as f64
+    }
+
+    /// Polls as the daemon does: every 5 s, and just after the job's hooks.
+    fn run(&self) -> (Vec<Level>, Vec<Agreement>) {
+        let ticks: Vec<i64> = (0..600).map(|nth| nth * 200 + nth * 7919 % 61).collect();
+        let samples: Vec<(i64, f64)> = (ticks.windows(2))
+            .map(|pair| (pair[1], self.mean(pair[0], pair[1])))
+            .filter(|(at, percent)| *at < self.freezes_at && (*percent > 0.0 || !self.sleeps))
+            .collect();
+        let mut polls: Vec<i64> = (2..23).map(|nth| nth * 5000 + 500).collect();
+        polls.extend([JOB.0 + 10, JOB.0 + 500, JOB.1 + 10, JOB.1 + 500]);
+        polls.sort_unstable();
+
+        let mut meter = UtilizationMeter::new(Metric::Utilization, BootMs(polls[0]));
+        let (mut levels, mut agreements, mut gpm_read) = (Vec::new(), Vec::new(), None);
+        for now in polls {
+            let taken = samples.iter().filter(|(at, _)| *at <= now).rev().take(72);
+            let ring = RingReading {
+                samples: taken
+                    .map(|(at, percent)| {
+                        ((self.stamp)(*at) as u64 * 1000, percent * self.ring_scale)
+                    })
+                    .collect(),
+                asked: BootMs(now),
+                answered: Clocks { wall: UnixMs(WALL + now), boot: BootMs(now) },
+            };
+            let gpm = match (self.gpm_scale, gpm_read) {
+                (Some(_), Some(last)) if now - last < 150 => GpmWitness::Later,
+                (Some(scale), Some(last)) => GpmWitness::Graphics(meter.level(
+                    (BootMs(last), BootMs(now)),
+                    scale * self.mean(last, now),
+                    false,
+                )),
+                _ => GpmWitness::Absent,
+            };
+            if !matches!(gpm, GpmWitness::Later) {
+                gpm_read = Some(now);
+            }
+            let gauge = Some((self.gauge_scale * self.mean(now - 200, now)).round());
+            levels.extend(meter.levels(&Sources {
+                now: BootMs(now),
+                ring: Some(ring),
+                gauge,
+                gpm,
+            }));
+            agreements.push(meter.agreement());
+        }
+        (levels, agreements)
+    }
+}
+
+/// The job's mean, its measured time, and how much of that is marked.
+fn of_job(levels: &[Level]) -> (f64, i64, i64) {
+    assert!(levels.windows(2).all(|pair| pair[0].to <= pair[1].from), "{levels:?}");
+    let time = |level: &Level| (level.to.0.min(JOB.1) - level.from.0.max(JOB.0)).max(0);
+    let measured: i64 = levels.iter().map(time).sum();
+    let sum: f64 = levels.iter().map(|level| time(level) as f64 * level.value / 10.0).sum();
+    (sum / measured as f64, measured, levels.iter().filter(|level| level.gauge).map(time).sum())
+}
+
+fn between_busy_jobs(at: i64, own: f64) -> f64 {
+    if (JOB.0..JOB.1).contains(&at) { own } else { 100.0 }
+}
+
+const LOADS: [fn(i64) -> f64; 6] = [
+    |at| between_busy_jobs(at, 25.0),
+    |at| between_busy_jobs(at, 0.0),
+    |at| if (JOB.0..JOB.1).contains(&at) { 100.0 } else { 0.0 },
+    |at| if at % 10_000 < 3000 { 100.0 } else { 0.0 },
+    |at| if at % 5000 > 4000 { 100.0 } else { 0.0 },
+    |at| if at % 100 < 30 { 100.0 } else { 0.0 },
+];
+
+#[test]
+fn a_job_is_within_two_points_and_raises_no_alarm_whatever_the_rings_clock() {
+    let clocks: [fn(i64) -> i64; 7] = [
+        |at| WALL + at,
+        |at| WALL + at + 7000,
+        |at| WALL + at - 40_000,
+        |at| at,
+        |at| WALL + at + at * 10 / 86_400,
+        |at| WALL + at - at * 10 / 86_400,
+        |at| WALL + at - if at < 30_000 { 0 } else { 3_600_000 },
+    ];
+    for (nth_clock, stamp) in clocks.into_iter().enumerate() {
+        for (nth_load, load) in LOADS.into_iter().enumerate() {
+            for (sleeps, gpm_scale) in [(true, Some(1.0)), (true, None), (false, None)] {
+                let driver = Driver { load, stamp, sleeps, gpm_scale, ..AWKWARD };
+                let (levels, agreements) = driver.run();
+                let (percent, measured, marked) = of_job(&levels);
+                let case = format!("clock {nth_clock}, load {nth_load}, {sleeps}, {gpm_scale:?}");
+                assert!((percent - driver.mean(JOB.0, JOB.1)).abs() <= 2.0, "{case}: {percent}");
+                assert_eq!(measured, JOB.1 - JOB.0, "{case}");
+                assert!(marked == 0 || (sleeps && gpm_scale.is_none()), "{case}: {marked}");
+                assert!(
+                    agreements.iter().all(|each| each.wrong.is_empty()),
+                    "{case}: {agreements:?}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_source_that_is_plainly_wrong_is_named_and_not_used() {
+    let steady = Driver { load: |_| 80.0, ..AWKWARD };
+    let bursty = Driver { load: LOADS[3], ..AWKWARD };
+    for (case, driver, wrong) in [
+        ("half", Driver { ring_scale: 0.5, ..steady }, Source::Ring),
+        ("half, with no GPM", Driver { ring_scale: 0.5, gpm_scale: None, ..steady }, Source::Ring),
+        ("out of range", Driver { ring_scale: 2.0, ..steady }, Source::Ring),
+        ("frozen", Driver { freezes_at: 20_000, gpm_scale: None, ..steady }, Source::Ring),
+        ("frozen, in bursts", Driver { freezes_at: 12_000, ..bursty }, Source::Ring),
+        ("GPM from 0 to 1", Driver { gpm_scale: Some(0.01), ..steady }, Source::Gpm),
+        ("the gauge", Driver { gauge_scale: 0.5, ..steady }, Source::Gauge),
+    ] {
+        let (levels, agreements) = driver.run();
+        let (percent, measured, marked) = of_job(&levels);
+        assert!((percent - driver.mean(JOB.0, JOB.1)).abs() <= 2.0, "{case}: {percent}");
+        assert_eq!(marked, if wrong == Source::Ring { measured } else { 0 }, "{case}");
+        assert_eq!(agreements.last().unwrap().wrong, [wrong], "{case}");
+    }
+}
+
+#[test]
+fn with_no_ring_the_gauge_stands_for_at_most_ten_seconds() {
+    let mut meter = UtilizationMeter::new(Metric::Utilization, BootMs(0));
+    let mut poll = |now: i64| {
+        let sources =
+            Sources { now: BootMs(now), ring: None, gauge: Some(40.0), gpm: GpmWitness::Absent };
+        let [level] = meter.levels(&sources)[..] else { panic!() };
+        (level.from.0, level.to.0, level.value, level.gauge)
+    };
+    assert_eq!(poll(5000), (0, 5000, 400.0, true));
+    assert_eq!(poll(65_000), (55_000, 65_000, 400.0, true));
+}
