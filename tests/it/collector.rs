@@ -5,6 +5,7 @@ mod admins;
 #[cfg(feature = "rig")]
 mod postgres;
 mod rejected;
+mod released_messages;
 
 use std::fs;
 use std::io::{Read, Write};
