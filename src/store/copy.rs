@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::field::params;
+use super::db::Db;
 use super::{Place, Store};
 
 const NO_DEADLINE: Duration = Duration::from_secs(7 * 86_400);
@@ -25,11 +25,8 @@ impl Store {
         let write = || {
             let handle =
                 fs::File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
-            if self.db.is_sqlite() {
-                self.db.execute(
-                    "VACUUM INTO ?",
-                    &params![draft.to_str().context("its name is not UTF-8")?],
-                )?;
+            if let Db::Sqlite(sqlite) = &self.db {
+                sqlite.copy_to(&draft)?;
             } else {
                 let copy = Self::open(&Place::File(draft.clone()), self.zone)?;
                 copy.fill_from(self)?;

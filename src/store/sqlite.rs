@@ -195,6 +195,23 @@ impl Sqlite {
         Ok(())
     }
 
+    /// Writes one snapshot of the file, in its own format, to an empty file.
+    pub fn copy_to(&self, target: &Path) -> Result<()> {
+        let target = target.to_str().context("its name is not UTF-8")?;
+        // VACUUM would take the views of `add_later_columns` for the tables that they hide.
+        let views: Vec<String> = self
+            .connection
+            .prepare("SELECT name FROM temp.sqlite_schema WHERE type = 'view'")?
+            .query_map([], |row| row.get(0))?
+            .collect::<Result<_, _>>()?;
+        for view in views {
+            self.script(&format!("DROP VIEW temp.{view}"))?;
+        }
+        let copied = self.execute("VACUUM INTO ?", &[Value::Text(target.to_owned())]);
+        self.add_later_columns()?;
+        copied
+    }
+
     fn connect(path: &Path, flags: OpenFlags) -> Result<Self> {
         let open = || -> rusqlite::Result<(Connection, u32)> {
             let connection = Connection::open_with_flags(path, flags)?;

@@ -50,8 +50,10 @@ impl Node {
     pub fn start(&self) -> Service {
         let daemon = Service::start(&mut self.command(&["daemon"]), self.path("log"));
         wait_until("the daemon", || {
+            // Until it listens, a collector would answer in its place.
+            let listens = std::os::unix::net::UnixStream::connect(self.path("socket")).is_ok();
             let ran = self.sgpu(&["history"]);
-            ran.code == Some(0) && !ran.err.contains("still starting")
+            listens && ran.code == Some(0) && !ran.err.contains("still starting")
         });
         daemon
     }
