@@ -3,7 +3,7 @@
 //! Each node has four running jobs of two GPUs and 25 past ones. It sends a batch every 20 s, which
 //! allows for those at a job's start and end, and one batch in 15 ends a job and starts another.
 
-#[path = "../src/api/munge.rs"]
+#[path = "../src/api/auth/munge.rs"]
 #[expect(dead_code)]
 mod munge;
 #[path = "../tests/it/support/wire.rs"]

@@ -4,7 +4,7 @@
 //! Arguments: FILE, `small` or `large`, days in all, hours with samples, and `disk` or `queries` to
 //! print the samples for Prometheus.
 
-#[path = "../src/store/chunk.rs"]
+#[path = "../src/store/write/chunk.rs"]
 #[allow(dead_code, unused_imports)]
 mod chunk;
 #[cfg(test)]

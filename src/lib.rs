@@ -3,41 +3,34 @@
 //! docs/architecture.md describes the layers. Imports point down this list.
 
 mod cli;
+
 mod collector;
 mod daemon;
-mod hook;
 mod web;
 
-mod api;
-mod duties;
-mod home;
+mod scheduler;
 
-mod graph;
-mod metrics;
-mod output;
-mod report;
+mod render;
+
+mod query;
+
+mod api;
 
 mod compose;
-mod container;
 mod gpu;
+mod host;
 mod mail;
-mod process;
 mod slurm;
 mod store;
 
 mod accounting;
-mod findings;
-mod schedule;
+mod policy;
 
-mod clock;
+mod sys;
+
 mod config;
-mod exec;
-mod listen;
+
 mod model;
-mod panics;
-mod systemd;
-mod tls;
-mod when;
 
 #[cfg(test)]
 mod fuzz;

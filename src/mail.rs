@@ -11,8 +11,8 @@ use lettre::transport::smtp::client::{Tls, TlsParameters};
 use lettre::{Address, Message, SmtpTransport, Transport};
 
 use crate::config::{self, Mail};
-use crate::exec::{self, ExecError};
 use crate::model::{Letter, words};
+use crate::sys::exec::{self, ExecError};
 
 const DEADLINE: Duration = Duration::from_secs(30);
 

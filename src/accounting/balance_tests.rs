@@ -3,14 +3,14 @@
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::books::{Claim, Node, Page, book};
 use super::inventory::{Inventory, tests::cards};
 use super::mapping::GpuMap;
+use super::reading_buffer::{Piece, Trace};
+use super::reconciler::Tracker;
+use super::reconciler::tests::{Fact, tell};
+use super::run_evidence::Track;
 use super::tenancy::{Tenancy, Tenant};
-use super::trace::{Piece, Trace};
-use super::track::Track;
-use super::tracker::Tracker;
-use super::tracker::tests::{Fact, tell};
+use super::totals::{Claim, Node, Page, book};
 use crate::model::*;
 
 const END: i64 = 2000;
@@ -244,7 +244,7 @@ proptest! {
             prop_assert!(usage.zero <= usage.idle());
         }
         for device in 0..2 {
-            let on_it = |key: &&super::books::HoldKey| node.claims.iter().any(|claim| {
+            let on_it = |key: &&super::totals::HoldKey| node.claims.iter().any(|claim| {
                 (claim.record, claim.slot, claim.hold.device) == (key.record, key.slot, Some(DeviceId(device)))
             });
             let held: i64 = page.held.keys().filter(on_it).map(|key| page.held[key].0.allocated.0).sum();

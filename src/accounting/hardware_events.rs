@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::inventory::Inventory;
-use super::track::Track;
+use super::run_evidence::Track;
 use crate::model::{Device, DeviceId, Event, EventKind, GpuIndex, RecordId, Span, Xid};
 
 /// The MIG instances that an XID names, or else its card.

@@ -1,7 +1,7 @@
 //! From Slurm's number for a GPU to the device, and to the share of it that a job holds.
 
 use super::inventory::Inventory;
-use super::track::Track;
+use super::run_evidence::Track;
 use crate::model::{
     Detect, Device, DeviceId, Grant, GresConf, Instance, MappedBy, Minor, Pool, Portion, Share,
     SlurmIndex,
@@ -192,8 +192,8 @@ impl<'a> GpuMap<'a> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::inventory::tests::cards;
     use super::*;
+    use crate::accounting::inventory::tests::cards;
     use crate::model::{SlurmGpu, UnixMs};
 
     fn files(minors: &[u32]) -> Vec<SlurmGpu> {

@@ -4,21 +4,21 @@
 //! and any span's figures are a function of the two (`books`). So a fact that comes late is
 //! handled by booking its span again.
 
-pub mod books;
 pub mod hardware_events;
 pub mod inventory;
 pub mod mapping;
 pub mod misdating;
+pub mod reading_buffer;
+pub mod reconciler;
 pub mod redating;
+pub mod run_evidence;
 pub mod spread;
 mod sum;
 pub mod tenancy;
 pub mod timebase;
 pub mod timekeeper;
 pub mod timeline;
-pub mod trace;
-pub mod track;
-pub mod tracker;
+pub mod totals;
 
 #[cfg(test)]
 mod balance_tests;

@@ -1,7 +1,7 @@
 //! Moves what was recorded by a wrong clock to the time at which it happened.
 
+use super::run_evidence::Track;
 use super::timekeeper::SAME_TIME;
-use super::track::Track;
 use crate::model::{Mean, Millis, Sample, Span, Stamp, UnixMs};
 
 /// From `since` until the next shift, every time moves by `by`.

@@ -64,8 +64,8 @@ impl Tenancy {
 
 #[cfg(test)]
 mod tests {
-    use super::super::inventory::tests::cards;
     use super::*;
+    use crate::accounting::inventory::tests::cards;
     use crate::model::{BootMs, Level};
 
     #[test]

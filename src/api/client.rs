@@ -14,16 +14,17 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::identity::Identity;
-use super::questions::{Context, reply};
-use super::test_mail::{self, TestMail, TestMailOutcome};
+use super::auth::identity::Identity;
 use super::threads::ThreadLimit;
-use super::{IMPORT, Question, RELEASE, Reply};
+use super::{IMPORT, RELEASE};
 use crate::config::{self, Config};
-use crate::exec::wait;
 use crate::model::{Import, Imported, Uid, Visible};
+use crate::query::runs::{Context, reply};
+use crate::query::test_mail::{self, TestMail, TestMailOutcome};
+use crate::query::{Question, Reply};
 use crate::store::{Place, Store};
-use crate::tls;
+use crate::sys::exec::wait;
+use crate::sys::tls;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(2);
 /// Beyond what a question may take, for a daemon to fall back on its own records.

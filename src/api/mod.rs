@@ -1,29 +1,14 @@
 //! The queries that users may ask: the messages, who asks and what they may see, the server and
 //! its client.
 
-mod access;
+pub mod auth;
 pub mod client;
-pub mod identity;
-pub mod idle;
-mod live;
-mod munge;
-pub mod questions;
-mod review;
 pub mod server;
-pub mod service;
-pub mod test_mail;
-mod threads;
+pub mod threads;
 
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
-
-pub use idle::{ActsQuestion, ReplayQuestion};
-pub use live::{
-    ContainersQuestion, GpusQuestion, Live, LiveQuestion, LiveRun, Subject, TimelineQuestion,
-};
-pub use questions::{JobQuestion, JobRun, Question, Reply};
-pub use review::ReviewQuestion;
 
 use crate::model::UnixMs;
 

@@ -22,7 +22,7 @@ use tokio::task::AbortHandle;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::identity::Identity;
+use super::auth::identity::Identity;
 use super::threads::ThreadLimit;
 use super::{IMPORT, PUSH, Refusal};
 use crate::model::Uid;

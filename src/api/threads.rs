@@ -98,7 +98,7 @@ mod tests {
     use futures_util::future::join_all;
 
     use super::*;
-    use crate::exec;
+    use crate::sys::exec;
 
     #[test]
     fn requests_that_wait_together_share_one_refresh() {

@@ -1,1 +1,1 @@
-include!("../alias.rs");
+include!("shared/alias.rs");

@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 
 use super::flags::Output;
-use super::probe;
 use super::{tell, warn};
+use crate::query::local_gpus;
 
 use crate::compose::{self, Host, MAX_GPUS, Remarks, Request, Status};
 use crate::config::Config;
 use crate::model::Coverage;
-use crate::output;
+use crate::render;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -50,7 +50,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     warn(remarks.warnings.clone());
     let plan = plan?;
     let printed = args.output.print(config.timezone, &Coverage::default(), |printer| {
-        output::compose::print(printer, &plan, &remarks)
+        render::views::compose::print(printer, &plan, &remarks)
     });
     // A closed pipe must not hide the verdict.
     if args.check {
@@ -64,7 +64,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
 
 /// To have no GPU is no fault here.
 fn this_host(config: &Config, remarks: &mut Remarks) -> Host {
-    let (cards, problems) = probe::this_machine(config);
+    let (cards, problems) = local_gpus::this_machine(config);
     if !cards.is_empty() || Path::new("/dev/nvidia0").exists() {
         remarks.notes.extend(problems);
     }

@@ -5,17 +5,17 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail};
 
 use super::flags::{self, Output};
-use super::probe;
 use super::warn;
 use crate::api::client::Source;
-use crate::api::{ContainersQuestion, Reply};
-use crate::clock;
 use crate::config::Config;
-use crate::container::{self, JobHere, Roster};
-use crate::exec::joined;
+use crate::host::container::{self, JobHere, Roster};
+use crate::host::process::whereabouts;
 use crate::model::{Coverage, GpuStatus, Scope, Span, UnixMs, devices};
-use crate::output::containers::{self, Line};
-use crate::process::whereabouts;
+use crate::query::local_gpus;
+use crate::query::{ContainersQuestion, Reply};
+use crate::render::views::containers::{self, Line};
+use crate::sys::clock;
+use crate::sys::exec::joined;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -72,7 +72,7 @@ fn reported(config: &Config, scope: Option<Scope>) -> Result<Reply<Vec<Line>>> {
 }
 
 fn gpus(config: &Config) -> (Vec<GpuStatus>, Vec<String>) {
-    let (mut gpus, warnings) = probe::this_machine(config);
+    let (mut gpus, warnings) = local_gpus::this_machine(config);
     gpus.iter_mut()
         .flat_map(|gpu| gpu.processes.iter_mut().flatten())
         .for_each(|process| process.whereabouts = whereabouts(process.pid));

@@ -10,12 +10,12 @@ use anyhow::Result;
 use super::{UsageError, warn};
 use crate::api::client::Source;
 use crate::config::Config;
+use crate::config::time_parse;
+use crate::host::process::user_name;
 use crate::model::{Coverage, JobId, RunFilter, Scope, State, Uid, UnixMs, Zone};
-use crate::output::{self, Format, Printer};
-use crate::process::user_name;
+use crate::render::{self, Format, Printer};
 use crate::slurm::conf::Conf;
 use crate::slurm::{Client, Sluid, hostlist, state_from_flag};
-use crate::when;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Output")]
@@ -57,7 +57,7 @@ impl Output {
         coverage: &Coverage,
         view: impl FnOnce(&mut Printer<Stdout>) -> io::Result<()>,
     ) -> Result<()> {
-        warn(output::lacking(coverage, zone));
+        warn(render::lacking(coverage, zone));
         let stdout = io::stdout();
         let terminal = stdout
             .is_terminal()
@@ -218,7 +218,7 @@ impl Window {
         now: UnixMs,
         zone: Zone,
     ) -> Result<(Option<UnixMs>, Option<UnixMs>), UsageError> {
-        when::edges(self.since.as_deref(), self.until.as_deref(), now, zone)
+        time_parse::edges(self.since.as_deref(), self.until.as_deref(), now, zone)
     }
 }
 

@@ -5,12 +5,12 @@ use anyhow::Result;
 use super::flags::{self, Output};
 use super::survey::{Wanted, survey};
 use super::warn;
-use crate::clock;
 use crate::config::Config;
 use crate::model::{Coverage, Mib, Millis};
-use crate::output::free::{self, Offer};
+use crate::render::views::free::{self, Offer};
 use crate::slurm::fit::{self, Want};
 use crate::slurm::{memory_from_flag, node_warnings, time_from_flag};
+use crate::sys::clock;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 
 use super::flags::{self, Output};
-use super::probe;
 use super::warn;
 use crate::api::client::Source;
-use crate::api::{GpusQuestion, Reply};
 use crate::config::{self, Config};
-use crate::gpu::smi;
+use crate::gpu::nvidia::smi;
 use crate::model::{Coverage, GpuStatus, NodeReport, Scope};
-use crate::output::gpus;
+use crate::query::local_gpus;
+use crate::query::{GpusQuestion, Reply};
+use crate::render::views::gpus;
 use crate::slurm::hostlist;
 
 /// `-q -x` takes about 100 KiB a GPU.
@@ -77,7 +77,7 @@ fn reported(config: &Config, scope: Scope) -> Result<Reply<Nodes>> {
 
 /// A host with no GPU shows the cluster.
 fn here(config: &Config) -> Result<Reply<Nodes>> {
-    let (gpus, warnings) = probe::this_machine(config);
+    let (gpus, warnings) = local_gpus::this_machine(config);
     if !gpus.is_empty() {
         return Ok(Reply {
             answer: vec![(Some(config.node.clone().map_or_else(flags::host, Ok)?), gpus)],

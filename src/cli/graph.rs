@@ -10,14 +10,14 @@ use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 
 use super::flags;
-use super::probe::{Probe, from_daemon};
 use crate::api::client::Source;
-use crate::api::{GpusQuestion, Subject, TimelineQuestion};
 use crate::config::Config;
+use crate::query::local_gpus::{Probe, from_daemon};
+use crate::query::{GpusQuestion, Subject, TimelineQuestion};
 
-use crate::graph::{self, Pane, Screen};
 use crate::model::{GpuStatus, Millis, NodeReport, NodeStatus, Scope, Span, Timeline, UnixMs};
-use crate::{clock, home};
+use crate::render::tui::{self, Pane, Screen};
+use crate::sys::{clock, state_dir};
 
 /// The window is this many intervals long.
 const STEPS: u32 = 300;
@@ -79,7 +79,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         Message::Screen(last.clone())
     }));
     let quit = messages.clone();
-    home::on_stop_signal(move || quit.send(Message::Quit).unwrap_or_default());
+    state_dir::on_stop_signal(move || quit.send(Message::Quit).unwrap_or_default());
 
     let shown = ratatui::try_init().and_then(|terminal| {
         forward(Box::new(|| event::read().map_or(Message::Quit, Message::Input)));
@@ -97,9 +97,8 @@ fn show(
     let (mut page, mut pages) = (0, 1);
     loop {
         let now = clock::wall();
-        terminal.draw(|frame| {
-            pages = graph::draw(frame, &screen, Span::new(now - length, now), page)
-        })?;
+        terminal
+            .draw(|frame| pages = tui::draw(frame, &screen, Span::new(now - length, now), page))?;
         match incoming.recv().unwrap_or(Message::Quit) {
             Message::Screen(next) => screen = next,
             Message::Input(Event::Key(key)) => match key.code {
@@ -251,7 +250,7 @@ fn remote(config: Config, subject: Subject, clusters: Vec<String>, length: Milli
             .map(|age| format!("readings are up to {:.0} s old", age.as_seconds()));
         let over = matches!(subject, Subject::Job(_))
             && !devices(&reply.answer).any(|(_, gpu)| is_subject(&gpu));
-        let note = crate::output::lacking(&reply.coverage, config.timezone)
+        let note = crate::render::lacking(&reply.coverage, config.timezone)
             .or(over.then(|| "the job holds no GPU now".to_owned()))
             .or(age);
         Ok(Screen {

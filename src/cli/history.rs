@@ -7,12 +7,12 @@ use anyhow::Result;
 
 use super::flags::{self, Database, Filters, JobFilters, Output, Window};
 use super::{UsageError, tell, warn};
-use crate::clock;
 use crate::config::Config;
 use crate::model::{Coverage, Millis, RunFilter, Span, Uid, UnixMs};
-use crate::output::history::{self, Line};
-use crate::output::{self, Cell, Column, Format, Layout};
+use crate::render::views::history::{self, Line};
+use crate::render::{self, Cell, Column, Format, Layout};
 use crate::slurm::hostlist;
+use crate::sys::clock;
 
 const DEFAULT_WINDOW: Millis = Millis(7 * Millis::DAY.0);
 /// sacct's names for columns that have another here.
@@ -72,7 +72,7 @@ fn find(name: &str) -> Result<Column<Line>, UsageError> {
         .iter()
         .find(|(theirs, _)| theirs.eq_ignore_ascii_case(name))
         .map_or(name, |(_, own)| own);
-    output::find(&history::columns(), own).ok_or_else(|| {
+    render::find(&history::columns(), own).ok_or_else(|| {
         UsageError(format!("there is no column {name:?}: `sgpu history -e` lists them"))
     })
 }

@@ -7,13 +7,13 @@ use super::queue::could_land;
 use super::survey::{Wanted, survey};
 use super::{UsageError, warn};
 use crate::api::client::Source;
-use crate::api::idle::rules;
-use crate::api::{ActsQuestion, ReplayQuestion};
-use crate::clock;
 use crate::config::Config;
 use crate::model::{ActKind, Millis, NodeStatus, Scope, Span, UnixMs};
-use crate::output::idle::{self, IdleLine};
+use crate::query::idle::rules;
+use crate::query::{ActsQuestion, ReplayQuestion};
+use crate::render::views::idle::{self, IdleLine};
 use crate::slurm::SlurmNode;
+use crate::sys::clock;
 
 /// Less is a pause between two kernels.
 const LEAST: Millis = Millis::seconds(10);

@@ -13,15 +13,15 @@ use indicatif::{ProgressBar, ProgressStyle};
 use super::flags::Window;
 use super::{tell, warn};
 use crate::api::client;
-use crate::clock;
 use crate::config::Config;
-use crate::exec::{Stream, joined};
+use crate::host::process::user_id;
 use crate::model::{Import, Imported, Millis, Uid};
-use crate::process::user_id;
 use crate::slurm::Client;
 use crate::slurm::conf::Conf;
 use crate::slurm::dump::{Dump, Row};
 use crate::store::{Place, Store};
+use crate::sys::clock;
+use crate::sys::exec::{Stream, joined};
 
 /// Of runs and their GPUs together. Each batch is one commit, which a daemon's own must wait for.
 const BATCH: usize = 6000;

@@ -6,11 +6,11 @@ use anyhow::Result;
 
 use super::flags::{self, Database, Output};
 use super::{history, warn};
-use crate::api::{JobQuestion, JobRun};
 use crate::config::Config;
 use crate::model::{Finding, RunDetail};
-use crate::output::history::Line;
-use crate::output::job;
+use crate::query::{JobQuestion, JobRun};
+use crate::render::views::history::Line;
+use crate::render::views::job;
 use crate::slurm::js1;
 
 #[derive(clap::Args)]

@@ -1,8 +1,6 @@
 //! The command line. Only here is an error printed and the exit code chosen.
 
 mod admin;
-mod admin_check;
-mod admin_rejected;
 mod compose;
 mod containers;
 mod doctor;
@@ -14,7 +12,6 @@ mod history;
 mod idle;
 mod import;
 mod job;
-mod probe;
 mod queue;
 mod report;
 mod serve;
@@ -32,10 +29,13 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::config::{Config, PATH_VARIABLE};
+use crate::daemon::hook;
+use crate::gpu;
+use crate::host::container;
 use crate::model::UsageError;
-use crate::output::inert;
+use crate::render::inert;
 use crate::slurm::LIVE_COMMAND;
-use crate::{container, gpu, hook, systemd};
+use crate::sys::systemd;
 
 /// Per-job GPU accounting for Slurm. With no command: the queue with its GPUs, and what is free.
 #[derive(Parser)]

@@ -10,13 +10,13 @@ use anyhow::Result;
 use super::flags::{self, Filters, JobFilters, Output};
 use super::survey::{Seen, Wanted, survey};
 use super::warn;
-use crate::api::LiveRun;
-use crate::clock;
 use crate::config::Config;
 use crate::model::{JobId, RawJobId, RunFilter, State, Uid, UnixMs, images};
-use crate::output::nodes::NodeLine;
-use crate::output::queue::{self, Block, QueueLine};
+use crate::query::LiveRun;
+use crate::render::views::nodes::NodeLine;
+use crate::render::views::queue::{self, Block, QueueLine};
 use crate::slurm::{QueueJob, SlurmNode, holdings, node_warnings};
+use crate::sys::clock;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -59,7 +59,7 @@ pub fn everything(config: &Config) -> Result<(Vec<Block>, Vec<String>)> {
         .into_iter()
         .map(|cluster| block(cluster, &RunFilter::default(), &mut survey.warnings))
         .collect();
-    survey.warnings.extend(crate::output::lacking(&survey.coverage, config.timezone));
+    survey.warnings.extend(crate::render::lacking(&survey.coverage, config.timezone));
     Ok((blocks, survey.warnings))
 }
 

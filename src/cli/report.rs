@@ -8,14 +8,14 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use super::flags::{Database, Filters, Output, Window};
 use super::warn;
-use crate::api::ReviewQuestion;
-use crate::clock;
 use crate::config::Config;
+use crate::config::time_parse;
 use crate::model::{BooksQuery, GroupBy, Millis, UnixMs};
-use crate::output::{Cell, Format};
-use crate::report::{self, Report};
+use crate::query::ReviewQuestion;
+use crate::render::report::{self, Report};
+use crate::render::{Cell, Format};
 use crate::slurm::hostlist;
-use crate::when;
+use crate::sys::clock;
 
 #[derive(clap::Args)]
 #[command(after_help = "With no window: the last whole week, Monday to Monday.")]
@@ -47,7 +47,7 @@ fn group_by() -> impl TypedValueParser<Value = GroupBy> {
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     let (zone, now) = (config.timezone, clock::wall());
     let query = BooksQuery {
-        window: when::report_window(
+        window: time_parse::report_window(
             args.week.as_ref().map(Option::as_deref),
             args.window.read(now, zone)?,
             now,

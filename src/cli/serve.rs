@@ -7,7 +7,7 @@ use anyhow::Result;
 use tracing_subscriber::EnvFilter;
 
 use crate::config::Config;
-use crate::systemd::{self, journal, sandbox};
+use crate::sys::systemd::{self, journal, sandbox};
 use crate::{collector, daemon};
 
 const REPORT_FOLDER: &str = "`folder` under [report]";

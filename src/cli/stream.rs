@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use super::probe::{Probe, from_daemon};
 use super::{flags, warn};
+use crate::query::local_gpus::{Probe, from_daemon};
 
 use crate::config::Config;
-use crate::metrics::{self, FIELDS, Field};
 use crate::model::{GpuStatus, NodeStatus};
-use crate::output::Cell;
-use crate::{clock, home};
+use crate::render::Cell;
+use crate::render::metrics::{self, FIELDS, Field};
+use crate::sys::{clock, state_dir};
 
 const TELEGRAF_PORT: u16 = 8094;
 
@@ -77,7 +77,7 @@ fn read(
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     let (stop, stopped) = mpsc::channel();
-    home::on_stop_signal(move || stop.send(()).unwrap_or_default());
+    state_dir::on_stop_signal(move || stop.send(()).unwrap_or_default());
     let fields: Vec<&Field> =
         if args.field_ids.is_empty() { FIELDS.iter().collect() } else { args.field_ids.clone() };
     let (host, port) = (

@@ -7,12 +7,12 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 
 use crate::api::client::Source;
-use crate::api::{Live, LiveQuestion, LiveRun, Reply};
 use crate::config::{Cluster, Config};
-use crate::exec::joined;
 use crate::model::{Coverage, Scope};
+use crate::query::{Live, LiveQuestion, LiveRun, Reply};
 use crate::slurm::conf::Conf;
 use crate::slurm::{Client, Overview, QueueJob, SlurmNode};
+use crate::sys::exec::joined;
 
 const DEADLINE: Duration = Duration::from_secs(4);
 const SSH_DEADLINE: Duration = Duration::from_secs(6);

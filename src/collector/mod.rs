@@ -1,7 +1,7 @@
 //! The collector: takes every node's records, and answers for them all. One thread writes
 //! (`writer`), one asks Slurm (`lookout`), and the main one serves.
 
-mod lookout;
+mod slurm_poller;
 mod time;
 mod writer;
 
@@ -16,18 +16,18 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio_rustls::TlsAcceptor;
 
-use crate::api::identity::Identity;
+use crate::api::auth::identity::Identity;
 use crate::api::server::{self, Asked};
-use crate::api::service::{self, Host};
 use crate::api::{PUSH, RETIRE, Refusal, Retirement};
 use crate::config::{self, Config};
-use crate::duties;
-use crate::home::{self, Home};
 use crate::model::{Ack, Batch, Uid};
+use crate::query::service::{self, Host};
+use crate::scheduler;
 use crate::store::{NameTaken, Place};
-use crate::systemd::{self, notify};
-use crate::{listen, tls};
-use lookout::Lookout;
+use crate::sys::state_dir::{self, Home};
+use crate::sys::systemd::{self, notify};
+use crate::sys::{listen, tls};
+use slurm_poller::Lookout;
 use writer::Writer;
 
 /// The longest name of a node, a cluster or a stream.
@@ -71,8 +71,8 @@ impl Endpoint {
 }
 
 pub async fn serve(config: Config) -> Result<()> {
-    crate::panics::exit_when_a_thread_dies();
-    let stop = home::stop_signal()?;
+    crate::sys::panics::exit_when_a_thread_dies();
+    let stop = state_dir::stop_signal()?;
     let endpoint = Endpoint::new(&config.collector).map_err(systemd::needs_admin)?;
     let place = Place::of_collector(&config).map_err(systemd::needs_admin)?;
     let _home =
@@ -91,7 +91,7 @@ pub async fn serve(config: Config) -> Result<()> {
         .await
         .with_context(|| format!("cannot listen at {}: set another `listen`", endpoint.listen))?;
     let time = desk.writer.time.clone();
-    duties::start(&config, place.clone(), None, move || time.borrow().clone())
+    scheduler::start(&config, place.clone(), None, move || time.borrow().clone())
         .map_err(systemd::needs_admin)?;
     tracing::info!("collecting into {place}, and answering at {}", listener.local_addr()?);
 

@@ -10,11 +10,11 @@ use crate::accounting::timebase::Timebase;
 use crate::accounting::timekeeper::{
     ClockReading, Confidence, SAME_TIME, ServiceTime, Timekeeper, Witness,
 };
-use crate::clock;
 use crate::config::Config;
 use crate::model::{Batch, BootMs, Clocks, Millis, UnixMs};
 use crate::slurm::controller_clock;
 use crate::store::Store;
+use crate::sys::clock;
 
 /// Slurm's clock is read this often while it is needed.
 const READ_SLURM_EVERY: Millis = Millis::seconds(15);

@@ -9,12 +9,12 @@ use tokio::sync::{oneshot, watch};
 use super::time::CollectorTime;
 use crate::accounting::timekeeper::ServiceTime;
 use crate::api::{Retirement, blocking};
-use crate::clock;
 use crate::config::Config;
-use crate::home;
 use crate::model::{Ack, Batch, BootMs, Clocks, Millis, UnixMs};
 use crate::store::{OpenFiles, Place, Store, Stream};
-use crate::systemd::notify;
+use crate::sys::clock;
+use crate::sys::state_dir;
+use crate::sys::systemd::notify;
 
 const MOST_AT_ONCE: usize = 64;
 /// Old samples are dropped a few nodes at a time, so that no batch waits for all of it.
@@ -189,7 +189,7 @@ impl Pen {
         self.next_rescue = clock::boot() + RESCUE_EVERY;
         match files.rescue(&self.store, self.time.now()) {
             Ok(()) => {
-                tracing::error!("cannot start again: {:#}", home::start_again());
+                tracing::error!("cannot start again: {:#}", state_dir::start_again());
                 std::process::exit(1);
             }
             Err(error) => tracing::error!("{error:#}"),

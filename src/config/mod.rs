@@ -1,6 +1,8 @@
 //! The settings file. Everyone can read it, so it holds no secret.
 
 mod policy;
+pub mod schedule;
+pub mod time_parse;
 
 use std::collections::BTreeMap;
 use std::fs::File;

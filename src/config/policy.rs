@@ -8,8 +8,8 @@ use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
 
 use super::{CENTURY, seconds_between};
+use crate::config::schedule::Schedule;
 use crate::model::Millis;
-use crate::schedule::Schedule;
 
 /// A table whose keys can be set again under `partitions.NAME`.
 #[derive(Clone, Debug, Default)]

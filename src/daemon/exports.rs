@@ -14,9 +14,10 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 use crate::api::server;
-use crate::api::service::Health;
 use crate::config::Metrics;
-use crate::{listen, metrics};
+use crate::query::service::Health;
+use crate::render::metrics;
+use crate::sys::listen;
 
 const RETRY: Duration = Duration::from_secs(5);
 

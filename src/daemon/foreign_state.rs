@@ -6,14 +6,14 @@ use std::fs;
 use anyhow::Result;
 
 use super::identity::{Identity, Machine};
-use crate::clock;
 use crate::config::Config;
 use crate::gpu::Reader;
 use crate::model::GpuUuid;
 use crate::slurm::conf::Conf;
 use crate::slurm::spool::Spool;
-use crate::store::damage::{self, Reason};
+use crate::store::admin::damage::{self, Reason};
 use crate::store::{NODE_FILE, Place, Store};
+use crate::sys::clock;
 
 /// Renames another machine's database and hooks, so that this node begins its own. Nothing is deleted.
 pub fn set_aside(config: &Config, conf: &Conf, machine: &Machine, gpus: &mut Reader) -> Result<()> {

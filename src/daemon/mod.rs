@@ -1,20 +1,18 @@
 //! The node daemon. One thread records (`engine`), two wait for Slurm (`asker`), one for the
 //! collector (`pusher`), one for the container engines, and the main one serves queries and waits for a signal.
 
-mod asker;
-mod board;
-mod containers;
+mod collector_state;
 mod engine;
 mod exports;
 mod foreign_state;
+mod gpu_processes;
+pub mod hook;
 mod identity;
-mod inbox;
-mod link;
-mod pace;
-mod pusher;
+mod live_status;
+mod pending_hooks;
+mod poll_schedule;
 mod recorder;
-mod replicator;
-mod watch;
+mod workers;
 
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -23,28 +21,29 @@ use anyhow::{Context, Result, anyhow};
 
 use crate::api::client::Collector;
 use crate::api::server;
-use crate::api::service::{self, Health, Host};
-use crate::clock::{self, SystemClock};
 use crate::config::Config;
-use crate::duties;
 use crate::gpu::Reader;
-use crate::home::{self, Home};
+use crate::query::service::{self, Health, Host};
+use crate::scheduler;
 use crate::slurm::conf::Conf;
 use crate::slurm::{Client, controller_clock};
-use crate::store::damage::{self, Reason};
+use crate::store::admin::damage::{self, Reason};
 use crate::store::{NODE_FILE, Place, Store};
-use crate::systemd::{needs_admin, notify};
+use crate::sys::clock::{self, SystemClock};
+use crate::sys::state_dir::{self, Home};
+use crate::sys::systemd::{needs_admin, notify};
 use engine::{Ending, Engine, Signal, Surroundings};
 use identity::Machine;
-use pusher::{Nudge, Pusher};
+use workers::pusher::{Nudge, Pusher};
+use workers::{container_scanner, slurm_poller};
 
 /// How long a query, and the exit, wait for the collector to catch up.
 const PUSH_FOR_QUERY: Duration = Duration::from_millis(300);
 const PUSH_FOR_EXIT: Duration = Duration::from_secs(2);
 
 pub async fn serve(config: Config) -> Result<()> {
-    crate::panics::exit_when_a_thread_dies();
-    let stop = home::stop_signal()?;
+    crate::sys::panics::exit_when_a_thread_dies();
+    let stop = state_dir::stop_signal()?;
     let collector = Collector::new(&config.collector).map_err(needs_admin)?.map(Arc::new);
     let mut home = Home::claim(&config, "daemon")?;
     let place = Place::of_node(&config);
@@ -62,7 +61,7 @@ pub async fn serve(config: Config) -> Result<()> {
     let ((signals, incoming), (nudges, nudged)) = (mpsc::channel(), mpsc::channel());
     let (health, health_seen) =
         tokio::sync::watch::channel(Health { private: config.private_data, ..Health::default() });
-    let surveys = containers::start(config.containers.clone(), signals.clone());
+    let surveys = container_scanner::start(config.containers.clone(), signals.clone());
     let to_engine = signals.clone();
     let tell_slurm_time = move |reading| drop(to_engine.send(Signal::SlurmClock(reading)));
     let surroundings = Surroundings {
@@ -72,20 +71,20 @@ pub async fn serve(config: Config) -> Result<()> {
         slurm_clock: controller_clock::start_reader(&config.slurm, tell_slurm_time),
         conf: conf.clone(),
         slurm_version: Client::new(&config.slurm, Duration::from_secs(2)).version(),
-        questions: asker::start(&config.slurm, signals.clone()),
+        questions: slurm_poller::start(&config.slurm, signals.clone()),
         pusher: nudges.clone(),
         container_scanner: surveys.clone(),
         health,
     };
     let engine = Engine::new(config.clone(), store, surroundings)?;
-    inbox::listen_for_hooks(&config.state_dir, signals.clone());
-    asker::watch_site(config.slurm.clone(), conf, collector.is_none(), signals.clone());
+    pending_hooks::listen_for_hooks(&config.state_dir, signals.clone());
+    slurm_poller::watch_site(config.slurm.clone(), conf, collector.is_none(), signals.clone());
     let listener = home.listen(&config.socket)?;
     exports::start(&config.metrics, &health_seen);
     if collector.is_none() {
         let health = health_seen.clone();
         let time = move || health.borrow().time.clone();
-        duties::start(&config, place.clone(), Some(health_seen.clone()), time)
+        scheduler::start(&config, place.clone(), Some(health_seen.clone()), time)
             .map_err(needs_admin)?;
     }
     tracing::info!("recording into {place}, and answering at {}", config.socket.display());
@@ -116,7 +115,7 @@ pub async fn serve(config: Config) -> Result<()> {
             push_first(Nudge::Freshen, PUSH_FOR_QUERY);
         }
     });
-    let survey = Box::new(move || containers::freshen(&surveys));
+    let survey = Box::new(move || container_scanner::freshen(&surveys));
     let to_engine = signals.clone();
     let release = Box::new(move |is_released: bool| {
         let (done, outcome) = mpsc::channel();
@@ -146,7 +145,7 @@ pub async fn serve(config: Config) -> Result<()> {
     }
     if ending != Ending::Stopped {
         drop(home);
-        return Err(home::start_again());
+        return Err(state_dir::start_again());
     }
     notify::stopping();
     push(Nudge::Last, PUSH_FOR_EXIT);

@@ -4,8 +4,9 @@ mod mutate;
 
 pub use mutate::{mutate, mutate_text};
 
+use crate::config::{schedule, time_parse};
 use crate::model::{JobId, UnixMs, Zone};
-use crate::{compose, gpu, schedule, when};
+use crate::{compose, gpu};
 
 /// The files of `tests/cases` that match a pattern.
 pub fn cases(pattern: &str) -> Vec<Vec<u8>> {
@@ -16,7 +17,7 @@ pub fn cases(pattern: &str) -> Vec<Vec<u8>> {
 
 #[test]
 fn saved_nvidia_smi_output() {
-    mutate_text(&cases("smi/*.[tx][xm][tl]"), |text| drop(gpu::smi::read(text)));
+    mutate_text(&cases("smi/*.[tx][xm][tl]"), |text| drop(gpu::nvidia::smi::read(text)));
 }
 
 #[test]
@@ -58,8 +59,8 @@ fn what_users_type() {
         "0,30 2-5/2 1 * mon-fri",
     ];
     mutate_text(&seeds, |text| {
-        let _ = when::instant(text, now, zone).map(|at| zone.local(at));
-        let _ = when::report_window(Some(Some(text)), (None, None), now, zone)
+        let _ = time_parse::instant(text, now, zone).map(|at| zone.local(at));
+        let _ = time_parse::report_window(Some(Some(text)), (None, None), now, zone)
             .map(|week| zone.period_before(week));
         let _ = (
             JobId::parse(text),

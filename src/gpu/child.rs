@@ -9,9 +9,10 @@ use nix::sys::signal::{SigSet, Signal};
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 
-use super::calls::{Call, Calls, Turns};
-use super::card::Card;
-use super::{CardAnswer, Message, Request, crash, xids};
+use super::nvidia::calls::{Call, Calls, Turns};
+use super::nvidia::card::Card;
+use super::nvidia::xids;
+use super::{CardAnswer, Message, Request, crash};
 use crate::model::GpuIndex;
 
 /// How long NVML gets to shut down once the parent has gone.

@@ -7,7 +7,7 @@ use std::os::fd::BorrowedFd;
 
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, raise, sigaction};
 
-use super::calls::Call;
+use super::nvidia::calls::Call;
 
 thread_local! {
     static CURRENT_CALL: Cell<Option<Call>> = const { Cell::new(None) };

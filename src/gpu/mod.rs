@@ -1,38 +1,23 @@
 //! Readings from NVML, which lives in a child process because any of its calls can hang.
 //! Only vendor-neutral records leave this module.
 
-mod calls;
-mod card;
 mod child;
+mod child_process;
 mod counter;
 mod crash;
-mod cross_check;
-mod dcgm;
-mod device;
-mod ecc;
-mod energy;
-mod energy_audit;
-mod ffi;
-mod gpm;
+pub mod nvidia;
 mod reader;
-mod ring;
-mod ring_clock;
-mod running;
-pub mod smi;
 mod status;
-mod throttle;
-mod utilization;
-mod xids;
 
 use serde::{Deserialize, Serialize};
 
 pub use child::serve;
-pub use dcgm::Dcgm;
+pub use nvidia::dcgm::Dcgm;
 pub use reader::{LostCard, Reader, Round, STILL_STARTING};
 pub use status::statuses;
 
 use crate::model::{CardReading, GpuIndex, Xid};
-use calls::Call;
+use nvidia::calls::Call;
 
 /// The hidden subcommand that runs [`serve`].
 pub const CHILD_COMMAND: &str = "nvml-reader";

@@ -6,10 +6,11 @@ use std::process::Child;
 use std::time::{Duration, Instant};
 
 use super::Request;
-use super::calls::Call;
-use super::running::{DEADLINE, Failure, Running};
+use super::child_process::{DEADLINE, Failure, Running};
+use super::nvidia::calls::Call;
+use crate::config;
 use crate::model::{CardReading, Details, GpuIndex, GpuUuid, Xid};
-use crate::{clock, config};
+use crate::sys::clock;
 
 /// How long a command waits for the driver to start. The daemon never waits.
 const LONGEST_WAIT: Duration = Duration::from_secs(15);

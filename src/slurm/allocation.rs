@@ -4,8 +4,8 @@ use anyhow::Result;
 use serde_json::Value;
 
 use super::{Client, QueueJob, gres, hostlist};
-use crate::exec::ExecError;
 use crate::model::{RawJobId, SlurmIndex, State};
+use crate::sys::exec::ExecError;
 
 /// What Slurm still says of a job's GPUs.
 #[derive(Clone, Debug, PartialEq, Eq)]

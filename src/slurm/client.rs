@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use crate::config;
-use crate::exec::{self, ExecError};
+use crate::sys::exec::{self, ExecError};
 
 /// Variables that would silently filter, redirect or reformat an answer.
 pub(super) const MEDDLING: [&str; 7] =

@@ -7,8 +7,9 @@ use anyhow::{Context, Result};
 
 use super::{Client, text};
 use crate::accounting::timekeeper::{ClockReading, Witness};
+use crate::config;
 use crate::model::{Millis, UnixMs};
-use crate::{clock, config};
+use crate::sys::clock;
 
 const DEADLINE: Duration = Duration::from_secs(10);
 

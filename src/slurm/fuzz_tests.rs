@@ -2,7 +2,7 @@
 
 use super::conf::Conf;
 use super::dump::{Dump, Row};
-use super::{gres, hostlist, text, wiring};
+use super::{gres, hook_config, hostlist, text};
 use crate::accounting::spread;
 use crate::fuzz::{mutate, mutate_text};
 use crate::model::Zone;
@@ -79,9 +79,12 @@ fn config_files() {
             (conf.gres("n1", None).units(), conf.node_of_host("n2"), conf.default_memory(64, 8))
         });
         for version in [(22, 5), (24, 11)] {
-            let target =
-                wiring::Target { version, ships_scripts: false, program_folder: folder.path() };
-            let _ = wiring::plan(&path, &target);
+            let target = hook_config::Target {
+                version,
+                ships_scripts: false,
+                program_folder: folder.path(),
+            };
+            let _ = hook_config::plan(&path, &target);
         }
     });
 }

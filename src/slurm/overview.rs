@@ -11,7 +11,7 @@ use super::exclusive::{self, KeptFor};
 use super::reservations::{self, Reservation};
 use super::{QueueJob, SlurmNode, nodes, queue};
 use crate::config::Cluster;
-use crate::exec;
+use crate::sys::exec;
 
 #[derive(Debug, Default)]
 pub struct Overview {

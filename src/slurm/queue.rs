@@ -8,8 +8,8 @@ use anyhow::Result;
 use super::client::{Client, Request, Row};
 use super::gres::{self, Gres};
 use super::{hostlist, text, unknown};
-use crate::exec::ExecError;
 use crate::model::{Job, JobId, Millis, Portion, RawJobId, State, UnixMs};
+use crate::sys::exec::ExecError;
 
 /// A Slurm that lacks a field, as older ones lack `Exclusive` and `Sluid`, leaves it empty.
 const SQUEUE_FIELDS: [&str; 31] = [

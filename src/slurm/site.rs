@@ -44,7 +44,7 @@ impl Client {
             values(&config, kind).filter(|value| *value != "(null)").map(str::to_owned).collect()
         };
         Ok(Hooks {
-            programs: super::wiring::HOOKS.map(programs),
+            programs: super::hook_config::HOOKS.map(programs),
             prolog_at_start: prolog_at_start(&config),
         })
     }

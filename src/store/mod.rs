@@ -1,35 +1,5 @@
 //! The database. SQL lives only here; docs/storage.md describes the tables.
 
-mod chart;
-mod check;
-mod chunk;
-mod clock_damage;
-mod contacts;
-mod copy;
-pub mod damage;
-mod db;
-mod duties;
-mod field;
-mod imports;
-mod ingest;
-mod journal;
-mod ledger;
-mod node;
-mod postgres;
-mod records;
-mod redate;
-mod rejected;
-mod rename;
-mod report;
-mod rescue;
-mod retention;
-mod retry_rules;
-mod review;
-mod runs;
-mod samples;
-mod sqlite;
-mod timeline;
-
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
@@ -38,19 +8,20 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-pub use clock_damage::ClockDamage;
-pub use duties::LetterId;
-pub use ingest::NameTaken;
-pub use node::Stream;
-pub use rejected::Retried;
-pub use rescue::OpenFiles;
+pub use admin::clock_damage::ClockDamage;
+pub use admin::rescue::OpenFiles;
+pub use replication::ingest::NameTaken;
+pub use replication::rejected::Retried;
+use sql::postgres;
+pub use write::node::Stream;
+pub use write::outbox::LetterId;
 
 use crate::config::Config;
 use crate::model::{Owner, OwnerId, Span, UnixMs, Zone};
-use db::Db;
-use field::params;
-use postgres::Postgres;
-use sqlite::Sqlite;
+use sql::db::Db;
+use sql::postgres::Postgres;
+use sql::row::params;
+use sql::sqlite::Sqlite;
 
 pub const NODE_FILE: &str = "sgpu.db";
 pub const COLLECTOR_FILE: &str = "collector.db";
@@ -197,5 +168,10 @@ impl Store {
     }
 }
 
+pub mod admin;
+mod read;
+mod replication;
+mod sql;
 #[cfg(test)]
 mod tests;
+mod write;

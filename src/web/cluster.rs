@@ -4,10 +4,10 @@ use anyhow::Result;
 
 use super::Visit;
 use crate::model::GpuStatus;
-use crate::output::nodes::{self, LEGEND, NodeLine};
-use crate::output::queue::{self, Block};
-use crate::output::{self, Cell};
-use crate::report::page::{Part, Tile};
+use crate::render::report::page::{Part, Tile};
+use crate::render::views::nodes::{self, LEGEND, NodeLine};
+use crate::render::views::queue::{self, Block};
+use crate::render::{self, Cell};
 
 /// In the order of [`LEGEND`].
 const CLASSES: [&str; 7] = ["held", "u0", "shared", "free", "taken", "away", "lost"];
@@ -41,7 +41,7 @@ fn tile((letter, gpu): (char, Option<&GpuStatus>)) -> Tile {
     ];
     Tile {
         class: CLASSES[nth],
-        hint: output::inert(&facts.into_iter().flatten().collect::<Vec<String>>().join(", ")),
+        hint: render::inert(&facts.into_iter().flatten().collect::<Vec<String>>().join(", ")),
         link: gpu
             .and_then(|gpu| gpu.holders.first())
             .map(|holder| ("job?id", holder.id.to_string())),
@@ -53,7 +53,7 @@ fn cluster(visit: &mut Visit, block: &Block) -> Result<()> {
         (nodes::columns(), nodes::totals(&block.nodes), visit.page.zone);
     let figure = |(key, what)| {
         (
-            Cell::shown(output::find(&columns, key).and_then(|column| (column.cell)(&total)), zone),
+            Cell::shown(render::find(&columns, key).and_then(|column| (column.cell)(&total)), zone),
             what,
         )
     };

@@ -17,13 +17,14 @@ use axum::response::{Html, IntoResponse, Response};
 use axum::routing::get;
 
 use crate::api::client::Source;
-use crate::api::{Question, Refusal, blocking};
+use crate::api::{Refusal, blocking};
 use crate::config::Config;
 use crate::model::{Coverage, UsageError};
-use crate::output::queue::Block;
-use crate::output::{self, Column, inert};
-use crate::report::page::{Input, Page, Part};
-use crate::report::{Sink, Table};
+use crate::query::Question;
+use crate::render::report::page::{Input, Page, Part};
+use crate::render::report::{Sink, Table};
+use crate::render::views::queue::Block;
+use crate::render::{self, Column, inert};
 
 const POLICY: &str =
     "default-src 'none'; style-src 'unsafe-inline'; form-action 'self'; frame-ancestors 'none'";
@@ -92,7 +93,7 @@ impl Visit<'_> {
             .map_or(Source::Service(config), |file| Source::File(file, config))
             .ask(question)?;
         self.warn(
-            reply.warnings.into_iter().chain(output::lacking(&reply.coverage, config.timezone)),
+            reply.warnings.into_iter().chain(render::lacking(&reply.coverage, config.timezone)),
         );
         Ok((reply.answer, reply.coverage))
     }

@@ -3,12 +3,13 @@
 use anyhow::Result;
 
 use super::Visit;
-use crate::api::{GpusQuestion, ReviewQuestion, Subject, TimelineQuestion};
+use crate::config::time_parse;
 use crate::model::{BooksQuery, GroupBy, Metric, Millis, Scope, Span, Timeline, UsageError};
-use crate::output::gpus;
-use crate::report::page::{Page, Part};
-use crate::report::{self, charts};
-use crate::{clock, when};
+use crate::query::{GpusQuestion, ReviewQuestion, Subject, TimelineQuestion};
+use crate::render::report::page::{Page, Part};
+use crate::render::report::{self, charts};
+use crate::render::views::gpus;
+use crate::sys::clock;
 
 const STEPS: u32 = 180;
 
@@ -54,7 +55,7 @@ pub fn fill(visit: &mut Visit) -> Result<()> {
     visit.page.title = format!("Node {}", visit.get("name").unwrap_or_default());
     visit.form(&[("name", "gpu01"), ("since", "now-1hour"), ("until", "now")]);
     let name = visit.get("name").ok_or(UsageError("give the node's name".to_owned()))?.to_owned();
-    let (since, until) = when::edges(visit.get("since"), visit.get("until"), now, zone)?;
+    let (since, until) = time_parse::edges(visit.get("since"), visit.get("until"), now, zone)?;
     let window =
         Span::new(since.unwrap_or(until.unwrap_or(now) - Millis::HOUR), until.unwrap_or(now));
     let scope = Scope { nodes: vec![name], ..Scope::default() };

@@ -3,16 +3,18 @@
 use anyhow::Result;
 
 use super::{Visit, node};
-use crate::api::{JobQuestion, JobRun, ReviewQuestion};
+use crate::config::time_parse;
 use crate::model::{
     BooksQuery, GroupBy, JobId, Millis, RunFilter, Scope, Span, UnixMs, Usage, UsageError,
 };
-use crate::output::history::{self, Line};
-use crate::output::{Cell, inert, job, usage};
-use crate::report::page::Part;
-use crate::report::{self, Report, charts};
+use crate::query::{JobQuestion, JobRun, ReviewQuestion};
+use crate::render::report::page::Part;
+use crate::render::report::{self, Report, charts};
+use crate::render::views::history::{self, Line};
+use crate::render::views::{job, usage};
+use crate::render::{Cell, inert};
 use crate::slurm::{hostlist, state_from_flag};
-use crate::{clock, when};
+use crate::sys::clock;
 
 const MOST_RUNS: usize = 500;
 /// More runs than this of one job are listed, not shown in full.
@@ -55,7 +57,8 @@ pub fn history(visit: &mut Visit) -> Result<()> {
         ("until", "now"),
     ]);
     let now = clock::wall();
-    let (since, until) = when::edges(visit.get("since"), visit.get("until"), now, visit.page.zone)?;
+    let (since, until) =
+        time_parse::edges(visit.get("since"), visit.get("until"), now, visit.page.zone)?;
     // A file may hold only the distant past.
     let usual = if visit.site.db.is_some() {
         UnixMs::EPOCH
@@ -143,11 +146,11 @@ pub fn report(visit: &mut Visit) -> Result<()> {
         ("node", ""),
     ]);
     let (now, zone) = (clock::wall(), visit.page.zone);
-    let edges = when::edges(visit.get("since"), visit.get("until"), now, zone)?;
+    let edges = time_parse::edges(visit.get("since"), visit.get("until"), now, zone)?;
     let week = visit.get("week").map(Some).or((edges == (None, None)).then_some(None));
     let by = GroupBy::from_word(&visit.get("by").unwrap_or("user").to_lowercase());
     let books = BooksQuery {
-        window: when::report_window(week, edges, now, zone)?,
+        window: time_parse::report_window(week, edges, now, zone)?,
         by: by.ok_or(UsageError("group by user, account, partition, model or node".to_owned()))?,
         scope: scope(visit)?,
     };

@@ -3,12 +3,12 @@
 use anyhow::Context;
 
 use super::{DEADLINE, Doctor, Outcome};
+use crate::api::auth::identity::Identity;
 use crate::api::client::Collector;
-use crate::api::identity::Identity;
-use crate::api::service::REJECTED_ADVICE;
-use crate::api::{LiveQuestion, Question, Reply};
 use crate::model::Scope;
-use crate::{exec, listen};
+use crate::query::service::REJECTED_ADVICE;
+use crate::query::{LiveQuestion, Question, Reply};
+use crate::sys::{exec, listen};
 
 impl Doctor<'_> {
     pub(super) fn munge(&self) -> Outcome {
@@ -72,7 +72,7 @@ impl Doctor<'_> {
         {
             anyhow::bail!("{warning}");
         }
-        let lacking = crate::output::lacking(&reply.coverage, self.config.timezone)
+        let lacking = crate::render::lacking(&reply.coverage, self.config.timezone)
             .filter(|_| is_collectors_host);
         lacking.map_or(Ok(()), |lacking| {
             Err(anyhow::anyhow!("{lacking}: run `sgpu doctor` there, or `sgpu admin retire` them"))

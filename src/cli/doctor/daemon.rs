@@ -5,13 +5,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{DAEMON_DEADLINE, Doctor, Outcome};
-use crate::api::GpusQuestion;
 use crate::api::client::ask_within;
-use crate::cli::probe::Probe;
 use crate::cli::setup::unit;
 use crate::config::Config;
+use crate::gpu;
+use crate::host::container;
 use crate::model::{Agreement, NodeReport};
-use crate::{container, gpu};
+use crate::query::GpusQuestion;
+use crate::query::local_gpus::Probe;
 
 const LEAST_FREE_MIB: u64 = 256;
 const LONGEST_DRIVER_START: Duration = Duration::from_secs(30);

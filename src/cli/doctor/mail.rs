@@ -7,8 +7,8 @@ use lettre::Address;
 
 use super::{Doctor, Outcome};
 use crate::api::client;
-use crate::api::test_mail::TestMail;
 use crate::mail::{Mailer, Queue};
+use crate::query::test_mail::TestMail;
 
 /// How long a local mail agent is given to pass the test mail on.
 const QUEUE_PATIENCE: Duration = Duration::from_secs(30);

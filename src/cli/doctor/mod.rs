@@ -12,11 +12,11 @@ use anyhow::{Result, ensure};
 
 use super::flags::{self, Output};
 use crate::config::Config;
-use crate::exec;
 use crate::model::{Coverage, GresConf, NodeReport, NodeStatus};
-use crate::output::doctor::{self, Check, Verdict};
+use crate::render::views::doctor::{self, Check, Verdict};
 use crate::slurm::conf::Conf;
 use crate::slurm::{Client, Hooks};
+use crate::sys::exec;
 
 const DEADLINE: Duration = Duration::from_secs(5);
 /// A live view gives up on the daemon within a second, but on a busy node a slow answer is no fault.

@@ -8,11 +8,11 @@ use anyhow::{Context, Result, bail, ensure};
 use super::{Doctor, Outcome};
 use crate::api::client::Source;
 use crate::cli::{flags, setup};
-use crate::clock;
 use crate::model::{KnownBy, Millis, RunFilter, Scope, Span, Uid, UnixMs};
 use crate::slurm::conf::{self, Conf};
-use crate::slurm::listing::Recorded;
-use crate::slurm::wiring;
+use crate::slurm::hook_config;
+use crate::slurm::slurmd_gres::Recorded;
+use crate::sys::clock;
 
 /// Hooks may come late for one run, but not for this many in a row.
 const RUNS_JUDGED: u32 = 3;
@@ -37,9 +37,10 @@ impl Doctor<'_> {
             return Ok(None);
         }
         let mut detail = "the Prolog and the Epilog call sgpu".to_owned();
-        for (kind, names) in wiring::HOOKS.iter().zip(&hooks.programs) {
+        for (kind, names) in hook_config::HOOKS.iter().zip(&hooks.programs) {
             names.iter().try_for_each(|name| self.ensure_can_run(kind, name))?;
-            let Some(at) = names.iter().position(|name| wiring::calls_sgpu(&self.resolve(name)))
+            let Some(at) =
+                names.iter().position(|name| hook_config::calls_sgpu(&self.resolve(name)))
             else {
                 bail!("the {kind} in force does not call sgpu: {}", self.wiring_fix());
             };
@@ -50,7 +51,7 @@ impl Doctor<'_> {
                 "sgpu's {kind} runs after {}, which can delay or skip it",
                 names[..at].join(", ")
             );
-            ensure!(!wiring::is_script(kind, &names[at]), "{late}: {}", self.wiring_fix());
+            ensure!(!hook_config::is_script(kind, &names[at]), "{late}: {}", self.wiring_fix());
             // The site has wired it by hand, and may have its reasons for that order.
             detail += &format!(", but {late}");
         }
@@ -64,14 +65,14 @@ impl Doctor<'_> {
 
     fn ensure_can_run(&self, kind: &str, name: &str) -> Result<()> {
         let pattern = self.resolve(name);
-        let programs = wiring::programs(&pattern);
-        if !programs.is_empty() && programs.iter().all(|program| wiring::can_run(program)) {
+        let programs = hook_config::programs(&pattern);
+        if !programs.is_empty() && programs.iter().all(|program| hook_config::can_run(program)) {
             return Ok(());
         }
-        let fix = if !wiring::is_script(kind, name) {
+        let fix = if !hook_config::is_script(kind, name) {
             "restore it, `chmod +x` it, or take it out of slurm.conf".to_owned()
         } else if self.is_configless() {
-            wiring::how_to_get_script(name)
+            hook_config::how_to_get_script(name)
         } else {
             self.wiring_fix()
         };
@@ -142,7 +143,9 @@ impl Doctor<'_> {
             runs.iter().any(|run| run.start.by == KnownBy::Hook),
             ends.is_empty() || ends.contains(&KnownBy::Hook),
         ];
-        if let Some((kind, _)) = wiring::HOOKS.iter().zip(fired).find(|(_, has_fired)| !has_fired) {
+        if let Some((kind, _)) =
+            hook_config::HOOKS.iter().zip(fired).find(|(_, has_fired)| !has_fired)
+        {
             let is_outdated =
                 self.own_conf().is_some_and(|conf| self.setup_would_change(&conf).unwrap_or(false));
             let advice = if is_outdated { "; run `sgpu setup`" } else { "" };

@@ -12,8 +12,8 @@ use crate::config::Config;
 use crate::gpu::Reader;
 use crate::model::{SlurmIndex, Uid, UnixMs};
 use crate::slurm::conf::Conf;
-use crate::slurm::listing;
-use crate::slurm::wiring::Wanted;
+use crate::slurm::hook_config::Wanted;
+use crate::slurm::slurmd_gres;
 
 /// None on a host with no GPU, and where they go by UUID.
 pub fn plan(path: &Path, config: &Config) -> Result<Option<Wanted>> {
@@ -24,7 +24,7 @@ pub fn plan(path: &Path, config: &Config) -> Result<Option<Wanted>> {
         return Ok(None);
     };
     ensure!(flags::caller() == Uid::ROOT, "that needs root");
-    let Some(files) = listing::of_slurmd(config.slurm.bin_dir.as_deref(), path)? else {
+    let Some(files) = slurmd_gres::of_slurmd(config.slurm.bin_dir.as_deref(), path)? else {
         return Ok(None);
     };
 
@@ -63,6 +63,6 @@ pub fn plan(path: &Path, config: &Config) -> Result<Option<Wanted>> {
         "slurmd numbers this node's GPUs, from 0, as {}; {verdict}.\n",
         files.join(" ").replace("/dev/", "")
     ))?;
-    let text = serde_json::to_string(&listing::Recorded::new(&gres, files, differs))? + "\n";
-    Ok(Some(Wanted { path: config.state_dir.join(listing::FILE), text, is_program: false }))
+    let text = serde_json::to_string(&slurmd_gres::Recorded::new(&gres, files, differs))? + "\n";
+    Ok(Some(Wanted { path: config.state_dir.join(slurmd_gres::FILE), text, is_program: false }))
 }

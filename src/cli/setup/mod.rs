@@ -14,11 +14,11 @@ use similar::{ChangeTag, TextDiff};
 
 use super::{flags, warn};
 use crate::config::Config;
-use crate::exec::ExecError;
 use crate::model::Uid;
-use crate::output::inert;
-use crate::slurm::wiring::{self, Wanted};
+use crate::render::inert;
+use crate::slurm::hook_config::{self, Wanted};
 use crate::slurm::{Client, Shipping, conf};
+use crate::sys::exec::ExecError;
 
 const DEADLINE: Duration = Duration::from_secs(10);
 const START: &str = "systemctl daemon-reload && systemctl enable --now sgpu";
@@ -115,7 +115,7 @@ impl Plan {
 fn changed(mut files: Vec<Wanted>) -> Vec<Wanted> {
     files.retain(|file| {
         let has_text = fs::read_to_string(&file.path).is_ok_and(|text| text == file.text);
-        !has_text || (file.is_program && !wiring::can_run(&file.path))
+        !has_text || (file.is_program && !hook_config::can_run(&file.path))
     });
     files
 }
@@ -128,7 +128,7 @@ fn plan_undo(path: &Path) -> Result<Plan> {
             path.with_file_name("").display()
         ),
     ];
-    Ok(Plan { files: changed(wiring::undo(path)?), old_unit: None, next_steps })
+    Ok(Plan { files: changed(hook_config::undo(path)?), old_unit: None, next_steps })
 }
 
 fn plan(path: &Path, config: &Config) -> Result<Plan> {
@@ -136,7 +136,7 @@ fn plan(path: &Path, config: &Config) -> Result<Plan> {
     ensure_only_root_can_change(&program)?;
     let mut plan = Plan::default();
     if conf::is_cache(path) {
-        warn(wiring::what_a_configless_node_lacks(path)?);
+        warn(hook_config::what_a_configless_node_lacks(path)?);
     } else {
         let (files, shipping) = hook_changes(path, config)?;
         if !files.is_empty() {
@@ -170,12 +170,12 @@ pub(super) fn hook_changes(path: &Path, config: &Config) -> Result<(Vec<Wanted>,
     })?;
     let shipping = client.shipping(path, version)?;
     let program = std::env::current_exe()?;
-    let target = wiring::Target {
+    let target = hook_config::Target {
         version,
         ships_scripts: matches!(shipping, Shipping::Ships),
         program_folder: program.parent().unwrap_or(&program),
     };
-    Ok((changed(wiring::plan(path, &target)?), shipping))
+    Ok((changed(hook_config::plan(path, &target)?), shipping))
 }
 
 fn reconfigure_steps(path: &Path, shipping: &Shipping) -> Vec<String> {

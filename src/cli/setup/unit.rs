@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::slurm::wiring::Wanted;
+use crate::slurm::hook_config::Wanted;
 
 const TEMPLATE: &str = include_str!("../../../deploy/systemd/sgpu.service");
 const OWN: &str = "etc/systemd/system/sgpu.service";

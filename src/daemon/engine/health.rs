@@ -2,10 +2,10 @@
 
 use super::Engine;
 use crate::accounting::timekeeper::ServiceTime;
-use crate::api::service::Health;
-use crate::daemon::link::Link;
-use crate::metrics::Vitals;
+use crate::daemon::collector_state::Link;
 use crate::model::NodeStatus;
+use crate::query::service::Health;
+use crate::render::metrics::Vitals;
 
 impl Engine {
     /// Each part of the chain that is in use, with its faults.

@@ -1,13 +1,13 @@
 //! The recording loop: decides when to poll, to ask Slurm and to commit.
 
-mod agenda;
+mod environment;
 mod health;
+mod jobs_to_poll;
 mod names;
 mod reconcile;
 #[cfg(test)]
 mod simulation;
 mod storage;
-mod surroundings;
 mod time;
 
 use std::fs;
@@ -18,30 +18,30 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use tokio::sync::watch;
 
-use self::agenda::Agenda;
-use self::time::Witnesses;
-use super::asker::{Answer, Question};
-use super::containers::{self, Surveyed};
+use super::collector_state::Link;
 use super::identity::{Identity, Machine};
-use super::inbox::{Inbox, Letter};
-use super::link::Link;
-use super::pace::Pace;
-use super::pusher::Nudge;
+use super::pending_hooks::{Inbox, Letter};
+use super::poll_schedule::Pace;
 use super::recorder::Recorder;
+use super::workers::container_scanner::{self, Surveyed};
+use super::workers::pusher::Nudge;
+use super::workers::slurm_poller::{Answer, Question};
+use crate::accounting::run_evidence::Track;
 use crate::accounting::timekeeper::{ClockReading, Timekeeper};
-use crate::accounting::track::Track;
-use crate::api::service::Health;
-use crate::clock::Clock;
 use crate::config::Config;
 use crate::gpu::{Dcgm, Round};
-use crate::home::RELEASED_FILE;
 use crate::model::{Ack, BootMs, Millis, Site, Span, Stamp, UnixMs};
+use crate::query::service::Health;
 use crate::slurm::SlurmNode;
 use crate::slurm::conf::Conf;
-use crate::store::damage::{self, Reason};
+use crate::store::admin::damage::{self, Reason};
 use crate::store::{NODE_FILE, NameTaken, OpenFiles, Store, Stream};
-use crate::systemd::notify;
-pub use surroundings::{GpuSource, Surroundings};
+use crate::sys::clock::Clock;
+use crate::sys::state_dir::RELEASED_FILE;
+use crate::sys::systemd::notify;
+pub use environment::{GpuSource, Surroundings};
+use jobs_to_poll::Agenda;
+use time::Witnesses;
 
 /// The sample ring and the counters can be this far behind, so a moment is booked only once a poll
 /// is this far past it.
@@ -119,7 +119,7 @@ pub struct Engine {
     last_look: UnixMs,
     link: Option<Link>,
     nudges: Sender<Nudge>,
-    surveys: Sender<containers::Nudge>,
+    surveys: Sender<container_scanner::Nudge>,
     engine_problems: Vec<String>,
     mig_interleaved: bool,
     slurm_problem: Option<String>,

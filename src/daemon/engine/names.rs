@@ -2,8 +2,8 @@
 
 use super::Engine;
 use crate::daemon::identity::{Identity, NameChange};
-use crate::daemon::inbox::Letter;
-use crate::daemon::pusher::Nudge;
+use crate::daemon::pending_hooks::Letter;
+use crate::daemon::workers::pusher::Nudge;
 
 impl Engine {
     /// slurmd knows its own name better than a host name does. This comes before the hooks are

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use super::{Engine, LAG};
+use crate::accounting::run_evidence::{Follow, Track};
 use crate::accounting::timekeeper::{ClockReading, Witness};
-use crate::accounting::track::{Follow, Track};
-use crate::daemon::asker::{Answer, Question, Search};
-use crate::daemon::link::Link;
+use crate::daemon::collector_state::Link;
+use crate::daemon::workers::slurm_poller::{Answer, Question, Search};
 use crate::model::{Ack, BootMs, Listing, RawJobId, Site, Stamp, UnixMs};
 
 impl Engine {

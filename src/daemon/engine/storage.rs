@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::{Ending, Engine};
 use crate::model::Millis;
-use crate::store::damage;
+use crate::store::admin::damage;
 
 const RESCUE_EVERY: Millis = Millis::seconds(10);
 

@@ -3,9 +3,9 @@
 use std::sync::mpsc::Sender;
 
 use super::{Engine, LONGEST_POLL};
+use crate::accounting::run_evidence::Track;
 use crate::accounting::timekeeper::{ClockReading, Correction, SAME_TIME, ServiceTime, Timekeeper};
-use crate::accounting::track::Track;
-use crate::daemon::pusher::Nudge;
+use crate::daemon::workers::pusher::Nudge;
 use crate::model::{BootMs, Clocks, Millis};
 
 /// Slurm's clock is read this often while it is needed.

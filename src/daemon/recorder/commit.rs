@@ -4,10 +4,10 @@
 use anyhow::{Result, bail};
 
 use super::{BOOK_EVERY, Recorder};
-use crate::accounting::books::Claim;
 use crate::accounting::redating;
-use crate::accounting::track::{self, Track};
-use crate::daemon::link::Backlog;
+use crate::accounting::run_evidence::{self, Track};
+use crate::accounting::totals::Claim;
+use crate::daemon::collector_state::Backlog;
 use crate::model::{Millis, Span, UnixMs};
 use crate::store::Stream;
 
@@ -53,7 +53,7 @@ impl Recorder {
         let was = |track: &Track| self.stored_tracks.get(&track.id).and_then(Track::record);
         let mut spans: Vec<Span> = changed
             .iter()
-            .flat_map(|track| track::affected(was(track).as_ref(), track.record().as_ref()))
+            .flat_map(|track| run_evidence::affected(was(track).as_ref(), track.record().as_ref()))
             .collect();
         let earliest = spans.iter().map(|span| span.start).min().unwrap_or(UnixMs::NEVER);
         let recut = Span::new(self.trace.boundary(self.uncut.min(earliest)), self.horizon);

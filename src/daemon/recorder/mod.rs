@@ -9,26 +9,26 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use super::board::Board;
+use super::gpu_processes::Watch;
 use super::identity::Identity;
-use super::watch::Watch;
+use super::live_status::Board;
 use crate::accounting::hardware_events::LostCards;
 use crate::accounting::inventory::Inventory;
 use crate::accounting::mapping::GpuMap;
+use crate::accounting::reading_buffer::{Piece, Trace};
+use crate::accounting::reconciler::Tracker;
+use crate::accounting::run_evidence::Track;
 use crate::accounting::tenancy::Tenancy;
 use crate::accounting::timebase::Timebase;
-use crate::accounting::trace::{Piece, Trace};
-use crate::accounting::track::Track;
-use crate::accounting::tracker::Tracker;
 use crate::config::Config;
-use crate::container::{self, JobHere, Roster, Survey};
 use crate::gpu::Round;
-use crate::metrics::Vitals;
+use crate::host::container::{self, JobHere, Roster, Survey};
 use crate::model::{
     Clocks, Device, Event, GpuStatus, GresConf, Millis, NodeStatus, RawJobId, RecordId, Share,
     Span, UnixMs, Uptime,
 };
-use crate::slurm::listing::Recorded;
+use crate::render::metrics::Vitals;
+use crate::slurm::slurmd_gres::Recorded;
 use crate::store::{Place, Store, Stream};
 use dating::{Dating, StartingTime};
 

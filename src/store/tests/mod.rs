@@ -1,8 +1,8 @@
 //! One suite, on a collector's store of each kind, fed by a node's.
 
-mod books;
 mod rejected;
 mod replication;
+mod totals;
 
 use std::process::Command;
 

@@ -11,16 +11,16 @@ use tokio::sync::watch;
 use super::seconds;
 use super::world::{Gpus, World};
 use crate::accounting::timekeeper::{ClockReading, Witness};
-use crate::api::service::Health;
-use crate::clock::Clock;
 use crate::config::Config;
-use crate::daemon::asker::{Answer, Question, Search};
 use crate::daemon::engine::{Engine, Signal, Surroundings};
 use crate::daemon::identity::Machine;
-use crate::daemon::replicator::{Parties, Replicator};
+use crate::daemon::workers::replicator::{Parties, Replicator};
+use crate::daemon::workers::slurm_poller::{Answer, Question, Search};
 use crate::model::{Ack, Batch, Listing, Millis, Sighting, Site, UnixMs};
+use crate::query::service::Health;
 use crate::slurm::conf::Conf;
 use crate::store::{Place, Store};
+use crate::sys::clock::Clock;
 
 const SITE: Site =
     Site { private: Some(false), has_archive: false, prolog_at_start: true, release: None };

@@ -6,10 +6,10 @@ use fastrand::Rng;
 
 use super::seconds;
 use crate::accounting::timekeeper::MAX_SKEW;
-use crate::clock::Clock;
 use crate::daemon::engine::GpuSource;
 use crate::gpu::Round;
 use crate::model::*;
+use crate::sys::clock::Clock;
 
 pub const GPUS: u32 = 2;
 /// Far above the ids of any real job on this machine, whose processes the daemon can see.

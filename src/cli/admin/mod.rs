@@ -1,0 +1,149 @@
+//! `sgpu admin`.
+
+pub mod check;
+pub mod rejected;
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use super::flags;
+use crate::api::client::{self, Collector};
+use crate::api::{RETIRE, Retirement};
+use crate::config::Config;
+use crate::config::time_parse;
+use crate::query::GpusQuestion;
+use crate::render::inert;
+use crate::sys::clock;
+use crate::sys::exec;
+
+use crate::store::{COLLECTOR_FILE, Place, Store};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Let go of this node's GPUs, for a reset or a MIG change. Holds are still recorded
+    Release,
+    /// Take up the GPUs again
+    Resume,
+    /// Stop counting nodes that are gone for good as capacity. Their records stay
+    Retire {
+        /// A node, or a list such as gpu[01-04]
+        nodes: String,
+        /// Their cluster, where several have these names
+        #[arg(short = 'M', long, alias = "clusters")]
+        cluster: Option<String>,
+        /// When they were taken out [default: now]
+        #[arg(short = 'S', long, value_name = "TIME")]
+        since: Option<String>,
+    },
+    /// Write a copy of the store to a new SQLite file, while it is in use
+    Backup {
+        file: PathBuf,
+        #[command(flatten)]
+        store: Which,
+    },
+    /// Check that the store is sound, that its sums equal its ledger, and that no wrong clock has damaged it
+    Check {
+        /// Repair what a wrong clock has done, after making a backup. Stop a node's daemon first
+        #[arg(long)]
+        repair: bool,
+        #[command(flatten)]
+        store: Which,
+    },
+    /// List the rows that the collector could not take, and retry or delete them
+    Rejected(rejected::Args),
+    /// Copy a collector's SQLite store, or a backup, into the empty PostgreSQL that `database` names
+    Move {
+        /// [default: collector.db in the state folder]
+        file: Option<PathBuf>,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Which {
+    /// This file [default: the collector's store if this host has one, else the daemon's]
+    #[arg(long, value_name = "FILE")]
+    db: Option<PathBuf>,
+}
+
+impl Which {
+    fn place(&self, config: &Config) -> Result<Place> {
+        let file = config.state_dir.join(COLLECTOR_FILE);
+        match &self.db {
+            Some(file) => Ok(Place::File(file.clone())),
+            None if config.collector.database.is_some() || file.exists() => {
+                Place::of_collector(config)
+            }
+            None => Ok(Place::of_node(config)),
+        }
+    }
+}
+
+fn say(text: &str) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{}", inert(text))?)
+}
+
+pub fn run(command: &Command, config: &Config) -> Result<()> {
+    match command {
+        Command::Release => {
+            client::release(config, true)?;
+            say(
+                "The daemon has let go of the GPUs, and jobs' time is unmeasured until `sgpu admin resume`.",
+            )
+        }
+        Command::Resume => {
+            client::release(config, false)?;
+            let problems =
+                client::Source::Service(config).ask(&GpusQuestion { scope: None })?.warnings;
+            super::warn(problems);
+            say("The daemon asks the driver for readings again.")
+        }
+        Command::Retire { nodes, cluster, since } => {
+            retire(nodes, cluster.as_ref(), since.as_deref(), config)
+        }
+        Command::Backup { file, store } => {
+            let place = store.place(config)?;
+            Store::open_read_only(&place)?.backup(file)?;
+            say(&format!("Copied {place} to {}.", file.display()))
+        }
+        Command::Check { store, repair: false } => check::check(&store.place(config)?),
+        Command::Check { store, repair: true } => check::repair(&store.place(config)?, config),
+        Command::Rejected(args) => rejected::run(args, config),
+        Command::Move { file } => {
+            move_store(&file.clone().unwrap_or(config.state_dir.join(COLLECTOR_FILE)), config)
+        }
+    }
+}
+
+fn retire(
+    nodes: &str,
+    cluster: Option<&String>,
+    since: Option<&str>,
+    config: &Config,
+) -> Result<()> {
+    let at = time_parse::instant(since.unwrap_or("now"), clock::wall(), config.timezone)?;
+    let collector = Collector::new(&config.collector)?
+        .context("only a collector has nodes to retire: set its `url`")?;
+    for node in flags::nodes(&[nodes.to_owned()])? {
+        let order = Retirement { node, cluster: cluster.cloned(), at };
+        exec::wait(collector.post::<()>(RETIRE, &order, None, Duration::from_secs(30)))?;
+        say(&format!("{} is retired.", order.node))?;
+    }
+    Ok(())
+}
+
+fn move_store(file: &Path, config: &Config) -> Result<()> {
+    ensure!(
+        config.collector.database.is_some(),
+        "there is nowhere to move to: set `database = \"postgres://...\"` under [collector]"
+    );
+    let (source, place) =
+        (Store::open_read_only(&Place::File(file.to_owned()))?, Place::of_collector(config)?);
+    Store::open(&place, config.timezone)?.fill_from(&source)?;
+    say(&format!(
+        "Copied {} into {place}. Start the collector; the file was left as it is.",
+        file.display()
+    ))
+}

@@ -1,0 +1,192 @@
+//! Which jobs a node asks Slurm about. Each costs the controller a call, so a job is asked about
+//! only when something is missing from its record, or when the collector's listing disagrees.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::accounting::run_evidence::{Follow, Track};
+use crate::model::{BootMs, ListedRun, Millis, RawJobId, State};
+
+/// A listing does not show that an admin has changed a running job's QOS, partition or limit.
+const REFRESH: Millis = Millis::seconds(600);
+
+#[derive(Debug)]
+pub struct Agenda {
+    interval: Millis,
+    /// The collector's last listing for this node.
+    listed: BTreeSet<ListedRun>,
+    /// The part of it that no record explains, and since when.
+    unexplained: BTreeMap<ListedRun, BootMs>,
+    /// The jobs that the last question left for the next.
+    postponed: BTreeSet<RawJobId>,
+    last_asked: BTreeMap<RawJobId, BootMs>,
+    last_listed_all: Option<BootMs>,
+}
+
+impl Agenda {
+    pub fn new(interval: Millis) -> Self {
+        Self {
+            interval,
+            listed: BTreeSet::new(),
+            unexplained: BTreeMap::new(),
+            postponed: BTreeSet::new(),
+            last_asked: BTreeMap::new(),
+            last_listed_all: None,
+        }
+    }
+
+    /// Returns the ids that are new in it, whose stored records should be recalled.
+    pub fn take_listing(&mut self, runs: BTreeSet<ListedRun>, now: BootMs) -> Vec<RawJobId> {
+        let new: Vec<ListedRun> = runs.difference(&self.listed).copied().collect();
+        self.unexplained.extend(new.iter().map(|run| (*run, now)));
+        self.listed = runs;
+        new.into_iter().map(|(id, ..)| id).collect()
+    }
+
+    /// Earlier answers no longer count, so every listed run is to be explained again.
+    pub fn start_over(&mut self) {
+        self.listed.clear();
+        self.last_listed_all = None;
+    }
+
+    /// Drops the listed runs that a record already agrees with.
+    pub fn explain<'a>(&mut self, tracks: impl Iterator<Item = &'a Track>) {
+        if self.unexplained.is_empty() {
+            return;
+        }
+        let states: BTreeMap<_, _> = tracks
+            .filter(|track| track.is_open() || track.follow == Follow::Done)
+            .map(|track| ((track.job.raw_id, track.job.slurm_start), track.job.state))
+            .collect();
+        self.unexplained.retain(|(id, start, listed_state), _| match states.get(&(*id, *start)) {
+            Some(state) => state != listed_state && !state.is_some_and(State::is_final),
+            None => true,
+        });
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        !self.unexplained.is_empty() || !self.postponed.is_empty()
+    }
+
+    pub fn has_listed_all(&self) -> bool {
+        self.last_listed_all.is_some()
+    }
+
+    /// A node that has nobody to list the jobs for it may do so at its regular question, and
+    /// at one that a hook brings forward by less than half an interval.
+    pub fn may_list_all(&self, now: BootMs) -> bool {
+        self.last_listed_all.is_none_or(|at| now - at >= Millis(self.interval.0 / 2))
+    }
+
+    /// The ids to ask about now, with those that have waited longest first. `trusts_listing` is
+    /// false while the collector's listing is not being kept up.
+    pub fn due<'a>(
+        &self,
+        tracks: impl Iterator<Item = &'a Track>,
+        trusts_listing: bool,
+        now: BootMs,
+    ) -> Vec<RawJobId> {
+        // The regular question comes with jitter, and may be early.
+        let nearly_interval = Millis(self.interval.0 * 4 / 5);
+        let is_due = |track: &&Track| {
+            let job = &track.job;
+            let is_confirmed = trusts_listing
+                && track.is_open()
+                && track.knows_indices()
+                && self.listed.contains(&(job.raw_id, job.slurm_start, job.state));
+            let pause = if is_confirmed { REFRESH } else { nearly_interval };
+            let is_stale = self.last_asked.get(&job.raw_id).is_none_or(|at| now - *at >= pause);
+            track.follow == Follow::Controller && (track.is_awaited() || is_stale)
+        };
+        let mut ids: BTreeSet<RawJobId> =
+            tracks.filter(is_due).map(|track| track.job.raw_id).collect();
+        ids.extend(self.unexplained.keys().map(|(id, ..)| id));
+        ids.extend(&self.postponed);
+        let mut ids: Vec<RawJobId> = ids.into_iter().collect();
+        ids.sort_by_key(|id| self.last_asked.get(id).copied());
+        ids
+    }
+
+    /// Slurm has answered about these ids, in a question that began at `asked`.
+    pub fn answered(&mut self, ids: &[RawJobId], postponed: BTreeSet<RawJobId>, asked: BootMs) {
+        self.postponed = postponed;
+        self.last_asked.retain(|_, at| asked - *at < self.interval.max(REFRESH));
+        self.last_asked.extend(ids.iter().map(|id| (*id, asked)));
+        let ids: BTreeSet<&RawJobId> = ids.iter().collect();
+        self.unexplained.retain(|(id, ..), since| *since > asked || !ids.contains(id));
+    }
+
+    pub fn listed_all(&mut self, asked: BootMs) {
+        self.last_listed_all = Some(asked);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::accounting::reconciler::Tracker;
+    use crate::accounting::reconciler::tests::{Fact, tell};
+    use crate::model::{RecordId, UnixMs};
+
+    const JOB: RawJobId = RawJobId(7);
+
+    fn at(seconds: i64) -> BootMs {
+        BootMs(seconds * 1000)
+    }
+
+    fn listed(id: RawJobId, state: State) -> BTreeSet<ListedRun> {
+        BTreeSet::from([(id, Some(UnixMs::from_seconds(100)), Some(state))])
+    }
+
+    /// A node with one running job, which it asked about at 101 s.
+    fn running() -> (Agenda, Tracker) {
+        let mut agenda = Agenda::new(Millis::seconds(10));
+        let mut tracker = Tracker::new(RecordId(0), UnixMs::EPOCH);
+        tell(&mut tracker, JOB, &[2], Fact::Prolog(100.4, 0));
+        assert_eq!(agenda.due(tracker.tracks(), true, at(101)), [JOB], "its name is missing");
+        tell(&mut tracker, JOB, &[2], Fact::Running(101.0, 0, 100));
+        tracker.tracks_mut().for_each(|track| track.job.name = Some("train".to_owned()));
+        agenda.answered(&[JOB], BTreeSet::new(), at(101));
+        (agenda, tracker)
+    }
+
+    #[test]
+    fn a_running_job_is_seldom_asked_about_while_a_listing_confirms_it() {
+        let (mut agenda, tracker) = running();
+        assert_eq!(agenda.due(tracker.tracks(), true, at(105)), []);
+        assert_eq!(agenda.due(tracker.tracks(), true, at(111)), [JOB]);
+
+        agenda.take_listing(listed(JOB, State::Running), at(111));
+        agenda.explain(tracker.tracks());
+        assert_eq!(agenda.due(tracker.tracks(), true, at(700)), []);
+        assert_eq!(agenda.due(tracker.tracks(), true, at(701)), [JOB], "it may have been changed");
+        assert_eq!(agenda.due(tracker.tracks(), false, at(700)), [JOB], "the collector is down");
+    }
+
+    #[test]
+    fn a_change_that_no_hook_told_of_is_asked_about_once() {
+        for (id, state) in
+            [(JOB, State::Suspended), (JOB, State::Failed), (RawJobId(8), State::Completed)]
+        {
+            let (mut agenda, tracker) = running();
+            assert_eq!(agenda.take_listing(listed(id, state), at(102)), [id]);
+            agenda.explain(tracker.tracks());
+            assert_eq!(agenda.due(tracker.tracks(), true, at(103)), [id]);
+
+            agenda.answered(&[id], BTreeSet::new(), at(103));
+            assert_eq!(agenda.take_listing(listed(id, state), at(104)), []);
+            assert_eq!(agenda.due(tracker.tracks(), true, at(106)), []);
+        }
+    }
+
+    #[test]
+    fn in_a_storm_the_jobs_that_were_left_over_come_first() {
+        let mut agenda = Agenda::new(Millis::seconds(10));
+        let mut tracker = Tracker::new(RecordId(0), UnixMs::EPOCH);
+        let ids = [1, 2, 3].map(RawJobId);
+        for id in ids {
+            tell(&mut tracker, id, &[id.0], Fact::Prolog(100.4, 0));
+        }
+        agenda.answered(&ids[..2], BTreeSet::new(), at(101));
+        assert_eq!(agenda.due(tracker.tracks(), true, at(103)), [3, 1, 2].map(RawJobId));
+    }
+}

@@ -1,0 +1,187 @@
+//! The threads that wait for Slurm, so that the recording never does.
+
+use std::collections::BTreeSet;
+use std::sync::mpsc::{self, Sender};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use crate::config;
+use crate::daemon::engine::Signal;
+use crate::host::process::Table;
+use crate::model::{BootMs, Clocks, Job, Millis, RawJobId, Sighting};
+use crate::slurm::conf::Conf;
+use crate::slurm::{Client, Grants, Inquiry, SlurmNode};
+use crate::sys::clock;
+
+/// squeue itself gives up on a dead controller after about ten seconds.
+const DEADLINE: Duration = Duration::from_secs(15);
+const ARCHIVE_DEADLINE: Duration = Duration::from_secs(5);
+const NODE_EVERY: Duration = Duration::from_secs(5);
+const CONF_EVERY: Duration = Duration::from_secs(30);
+const SITE_EVERY: Duration = Duration::from_secs(300);
+
+/// How to find the jobs that no hook told of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Search {
+    /// The collector finds them, or the last search was a moment ago.
+    Nothing,
+    /// Among the jobs that have a step running on this node.
+    Processes,
+    /// In the controller's list of all jobs. This is for a daemon that has no collector.
+    AllJobs,
+}
+
+pub struct Question {
+    pub node: String,
+    /// False while the collector tells the node's state.
+    pub wants_state: bool,
+    /// The job ids to ask the controller about, wherever they now are. The most urgent come first.
+    pub followed: Vec<RawJobId>,
+    pub search: Search,
+    /// The runs whose GPUs are known.
+    pub known: Vec<Job>,
+    /// The job ids to ask slurmdbd about.
+    pub lost: Vec<RawJobId>,
+    pub has_archive: bool,
+}
+
+pub struct Answer {
+    /// Its `followed` keeps only the ids that were asked about.
+    pub question: Question,
+    /// The jobs that were left for the next question.
+    pub postponed: BTreeSet<RawJobId>,
+    pub asked: Clocks,
+    pub answered: BootMs,
+    /// How long the controller took over one call.
+    pub call_time: Millis,
+    pub sightings: Result<Vec<Sighting>>,
+    pub node: Option<SlurmNode>,
+    pub archived: Option<Vec<Sighting>>,
+}
+
+pub fn start(settings: &config::Slurm, signals: Sender<Signal>) -> Sender<Question> {
+    let mut asker = Asker {
+        controller: Client::new(settings, DEADLINE),
+        archive: Client::new(settings, ARCHIVE_DEADLINE),
+        grants: Grants::default(),
+        node_asked: None,
+        processes: Table::new(),
+        checked_jobs: BTreeSet::new(),
+    };
+    let (questions, incoming) = mpsc::channel::<Question>();
+    std::thread::spawn(move || {
+        for question in incoming {
+            if signals.send(Signal::Answer(Box::new(asker.answer(question)))).is_err() {
+                break;
+            }
+        }
+    });
+    questions
+}
+
+struct Asker {
+    controller: Client,
+    archive: Client,
+    grants: Grants,
+    node_asked: Option<Instant>,
+    processes: Table,
+    /// The jobs with a step here that a search has already asked about.
+    checked_jobs: BTreeSet<RawJobId>,
+}
+
+impl Asker {
+    fn answer(&mut self, mut question: Question) -> Answer {
+        let asked = clock::both();
+        let mut jobs = question.followed.clone();
+        let found = self.search_processes(&question);
+        jobs.extend(&found);
+        let inquiry = Inquiry {
+            node: &question.node,
+            jobs: &jobs,
+            lists_all_jobs: question.search == Search::AllJobs,
+            known: &question.known,
+        };
+        let has_called = inquiry.lists_all_jobs || !jobs.is_empty();
+        let round = self.controller.sightings(&inquiry, &mut self.grants);
+        let answered = clock::boot();
+
+        let mut postponed = BTreeSet::new();
+        let mut call_time = answered - asked.boot;
+        let mut sightings = round.map(|round| {
+            question.followed.retain(|id| !round.postponed.contains(id));
+            self.checked_jobs.extend(found.iter().filter(|id| !round.postponed.contains(id)));
+            postponed = round.postponed;
+            call_time = round.call_time.into();
+            round.seen
+        });
+        let mut node = None;
+        if sightings.is_ok() {
+            match self.node_if_due(&question) {
+                Ok(listed) => node = listed,
+                // This was the only call, so it alone can show that the controller is down.
+                Err(error) if !has_called => sightings = Err(error),
+                Err(_) => {}
+            }
+        }
+        let archived = question.has_archive.then(|| {
+            let rows = self.archive.archived(&question.node, &question.lost);
+            rows.inspect_err(|error| tracing::warn!("{error:#}")).unwrap_or_default()
+        });
+        Answer { question, postponed, asked, answered, call_time, sightings, node, archived }
+    }
+
+    /// The jobs with a step on this node that nobody has asked about yet.
+    fn search_processes(&mut self, question: &Question) -> Vec<RawJobId> {
+        if question.search != Search::Processes {
+            return Vec::new();
+        }
+        let running = self.processes.scan();
+        self.checked_jobs.retain(|id| running.contains_key(id));
+        let is_new = |id: &RawJobId| {
+            !self.checked_jobs.contains(id)
+                && !question.followed.contains(id)
+                && !question.known.iter().any(|job| job.raw_id == *id && job.slurm_end.is_none())
+        };
+        running.into_keys().filter(is_new).collect()
+    }
+
+    fn node_if_due(&mut self, question: &Question) -> Result<Option<SlurmNode>> {
+        if self.node_asked.is_some_and(|at| !question.wants_state || at.elapsed() < NODE_EVERY) {
+            return Ok(None);
+        }
+        let node = self.controller.nodes(Some(&question.node))?.pop();
+        if node.is_some() {
+            self.node_asked = Some(Instant::now());
+        }
+        Ok(node)
+    }
+}
+
+/// Follows Slurm's config files and its running settings, which change rarely. Unless it `repeats`, it
+/// asks for those only at the start and when the files change.
+pub fn watch_site(settings: config::Slurm, mut conf: Conf, repeats: bool, signals: Sender<Signal>) {
+    let client = Client::new(&settings, DEADLINE);
+    std::thread::spawn(move || -> Option<()> {
+        let (mut due, mut retry) = (Instant::now(), Duration::from_secs(1));
+        loop {
+            if due <= Instant::now() {
+                let site = client.site().ok();
+                let known = site.is_some_and(|site| site.private.is_some());
+                retry = (2 * retry).min(CONF_EVERY);
+                due = Instant::now()
+                    + match (known, repeats) {
+                        (false, _) => retry,
+                        (true, true) => SITE_EVERY,
+                        (true, false) => Duration::from_secs(u32::MAX.into()),
+                    };
+                site.map_or(Ok(()), |site| signals.send(Signal::Site(site))).ok()?;
+            }
+            std::thread::sleep(due.saturating_duration_since(Instant::now()).min(CONF_EVERY));
+            if let Some(changed) = Conf::of(&settings).ok().filter(|now| *now != conf) {
+                (conf, due) = (changed.clone(), Instant::now());
+                signals.send(Signal::Conf(changed)).ok()?;
+            }
+        }
+    });
+}

@@ -1,0 +1,422 @@
+//! Reads one card. Each reading can fail alone, and is then left out.
+
+use std::collections::BTreeMap;
+
+use nvml_wrapper::bitmasks::event::EventTypes;
+use nvml_wrapper::enum_wrappers::device::{
+    Clock, EccCounter, MemoryError, MemoryLocation, Sampling, TemperatureSensor,
+};
+use nvml_wrapper::enums::device::SampleValue;
+use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::structs::device::FieldId;
+use nvml_wrapper::sys_exports::field_id;
+use nvml_wrapper::{Device, Nvml};
+
+use super::calls::{Call, Calls};
+use super::ecc::EccCounters;
+use super::energy::{EnergyMeter, Sensors};
+use super::gpm::GpmMeter;
+use super::ring::RingReading;
+use super::throttle::{ThrottleMeter, Totals};
+use super::utilization::{GpmWitness, Sources, UtilizationMeter};
+use super::xids::Registration;
+use super::{device, ffi};
+use crate::gpu::crash;
+use crate::model::{
+    BootMs, CardReading, Celsius, Details, DeviceReading, Gauges, GpuIndex, GpuUuid, Identity,
+    Level, Metric, Millis, Minor, Peaks, Pid, Share, Source,
+};
+use crate::sys::clock;
+
+const MOST_MILLIWATTS: u32 = 5_000_000;
+const MOST_DEGREES: u32 = 200;
+/// Older drivers use the numbers of the slowdown counters for other fields.
+const FIRST_DRIVER_WITH_SLOWDOWNS: u32 = 575;
+const THROTTLE_FIELDS: [u32; 5] = [
+    field_id::NVML_FI_DEV_PERF_POLICY_POWER,
+    field_id::NVML_FI_DEV_PERF_POLICY_THERMAL,
+    field_id::NVML_FI_DEV_CLOCKS_EVENT_REASON_SW_THERM_SLOWDOWN,
+    field_id::NVML_FI_DEV_CLOCKS_EVENT_REASON_HW_THERM_SLOWDOWN,
+    field_id::NVML_FI_DEV_CLOCKS_EVENT_REASON_HW_POWER_BRAKE_SLOWDOWN,
+];
+
+pub struct Card<'a> {
+    nvml: &'a Nvml,
+    device: Device<'a>,
+    pub calls: Calls<'a>,
+    index: GpuIndex,
+    minor: Option<Minor>,
+    identity: Identity,
+    limit_milliwatts: Option<f64>,
+    has_gpm: bool,
+    details: Details,
+    since: BootMs,
+    utilization: UtilizationMeter,
+    memory_activity: UtilizationMeter,
+    gpm: GpmMeter<'a>,
+    energy: EnergyMeter,
+    throttling: ThrottleMeter,
+    last_watts: Option<f64>,
+    ecc: EccCounters,
+    /// The newest timestamp of any process's utilization.
+    last_process_sample: u64,
+}
+
+struct PowerSensors<'a> {
+    device: &'a Device<'a>,
+    calls: &'a Calls<'a>,
+    limit_milliwatts: Option<f64>,
+}
+
+impl Sensors for PowerSensors<'_> {
+    fn millijoules(&self) -> Option<u64> {
+        self.calls.read(
+            Call::Energy,
+            || self.device.total_energy_consumption(),
+            |total| *total < u64::MAX / 2,
+        )
+    }
+
+    fn milliwatts(&self) -> Option<f64> {
+        // A card can draw more than its limit for a moment, and an admin can lower the limit.
+        let most = self.limit_milliwatts.map_or(MOST_MILLIWATTS.into(), |limit| 3.0 * limit);
+        self.calls.read(
+            Call::Power,
+            || self.device.power_usage().map(f64::from),
+            |power| *power <= most,
+        )
+    }
+
+    fn now(&self) -> BootMs {
+        clock::boot()
+    }
+
+    fn sleep(&self, time: Millis) {
+        std::thread::sleep(time.to_duration());
+    }
+}
+
+fn number(value: &SampleValue) -> f64 {
+    match *value {
+        SampleValue::F64(value) => value,
+        SampleValue::U32(value) => value.into(),
+        SampleValue::U64(value) => value as f64,
+        SampleValue::I64(value) => value as f64,
+    }
+}
+
+fn power_limit(device: &Device, calls: &Calls) -> Option<f64> {
+    let limit = calls.make(Call::Details, || device.enforced_power_limit()).ok()?;
+    (1..=MOST_MILLIWATTS).contains(&limit).then_some(limit.into())
+}
+
+impl<'a> Card<'a> {
+    /// Also gives the card's registration for XIDs, if it has those.
+    pub fn open(
+        nvml: &'a Nvml,
+        index: GpuIndex,
+        calls: Calls<'a>,
+    ) -> Result<(Self, Option<Registration<'a>>), NvmlError> {
+        let device = nvml.device_by_index(index.0)?;
+        let identity = device::identify(nvml, &device, &calls, None, Share::WHOLE)?;
+        // A set for each card: a failed registration frees the whole set.
+        let register = || {
+            let set = nvml.create_event_set()?;
+            device
+                .register_events(EventTypes::CRITICAL_XID_ERROR, set)
+                .map_err(|failed| failed.error)
+        };
+        let registration = calls.make(Call::Xids, register).ok().map(|set| Registration {
+            set,
+            card: identity.uuid.clone(),
+            handle: ffi::handle_address(&device),
+        });
+        // Drivers from before GPM lack even this question, which is no fault.
+        let has_gpm = calls.is_on(Call::Gpm)
+            && crash::during(Call::Gpm, || device.gpm_support().unwrap_or(false));
+        let limit_milliwatts = power_limit(&device, &calls);
+        let since = clock::boot();
+        let card = Self {
+            nvml,
+            index,
+            minor: device.minor_number().ok().map(Minor),
+            limit_milliwatts,
+            has_gpm,
+            details: Details {
+                pci_bus_id: device.pci_info().ok().map(|pci| pci.bus_id),
+                driver: nvml.sys_driver_version().ok(),
+                last_xid: registration.as_ref().map(|_| 0),
+                ..Details::default()
+            },
+            since,
+            utilization: UtilizationMeter::new(Metric::Utilization, since),
+            memory_activity: UtilizationMeter::new(Metric::MemoryActivity, since),
+            gpm: GpmMeter::default(),
+            energy: EnergyMeter::new(
+                identity.model.as_deref().unwrap_or_default(),
+                limit_milliwatts,
+                since,
+            ),
+            throttling: ThrottleMeter::default(),
+            last_watts: None,
+            ecc: EccCounters::default(),
+            last_process_sample: 0,
+            identity,
+            calls,
+            device,
+        };
+        Ok((card, registration))
+    }
+
+    /// How soon [`Self::between_polls`] is wanted.
+    pub fn pause(&self) -> Option<Millis> {
+        self.energy.pause()
+    }
+
+    pub fn between_polls(&mut self) {
+        let Self { device, calls, limit_milliwatts, .. } = self;
+        self.energy.between_polls(&PowerSensors {
+            device,
+            calls,
+            limit_milliwatts: *limit_milliwatts,
+        });
+    }
+
+    /// An error means that the card is gone, or that another has its place.
+    pub fn read(&mut self, edge: bool) -> Result<CardReading, NvmlError> {
+        if self.device.uuid()? != self.identity.uuid.0 {
+            return Err(NvmlError::NotFound);
+        }
+        self.calls.begin_poll();
+        let is_split = match self.device.mig_mode() {
+            Err(NvmlError::NotSupported) => Ok(false),
+            mode => mode.map(|mode| mode.current == 1),
+        };
+        let (since, at) = (self.since, clock::boot());
+        // The counter goes first, since at an edge its timing matters most.
+        let Self { device, calls, limit_milliwatts, .. } = self;
+        let sensors = PowerSensors { device, calls, limit_milliwatts: *limit_milliwatts };
+        let power = self.energy.levels(&sensors, edge);
+        let mut gauges = self.power_and_fan();
+        let mut instance_errors = Vec::new();
+        let (mut card, instances) = if matches!(is_split, Ok(true)) {
+            (DeviceReading::empty(self.identity.clone()), self.instances(&mut instance_errors).ok())
+        } else {
+            (self.whole(&mut gauges), is_split.ok().map(|_| Vec::new()))
+        };
+        card.instant = Peaks { temperature: self.temperature(), ..card.instant };
+        card.levels.extend(self.throttling(&power, &gauges));
+        card.levels.extend(power);
+        self.read_details();
+        let errors =
+            self.ecc.new_errors(&self.identity.uuid, self.details.ecc_errors, instance_errors);
+        if self.calls.is_lost() {
+            return Err(NvmlError::GpuLost);
+        }
+        self.since = at;
+        Ok(CardReading {
+            since,
+            at,
+            index: self.index,
+            minor: self.minor,
+            card,
+            gauges,
+            details: self.details.clone(),
+            has_gpm: self.has_gpm,
+            instances,
+            errors,
+        })
+    }
+
+    fn power_and_fan(&self) -> Gauges {
+        let fan = self.calls.make(Call::Details, || ffi::fan_percent(self.nvml, &self.device));
+        Gauges {
+            utilization_percent: None,
+            // A fan can be told to run above its nominal speed.
+            fan_percent: fan.ok().filter(|percent| *percent <= 200).map(f64::from),
+            power_watts: self.energy.milliwatts().map(|power| power / 1000.0),
+            power_limit_watts: power_limit(&self.device, &self.calls).map(|limit| limit / 1000.0),
+        }
+    }
+
+    fn temperature(&self) -> Option<Celsius> {
+        let call = || self.device.temperature(TemperatureSensor::Gpu);
+        let degrees =
+            self.calls.read(Call::Temperature, call, |degrees| *degrees <= MOST_DEGREES)?;
+        Some(Celsius(degrees.into()))
+    }
+
+    fn read_details(&mut self) {
+        let Self { device, calls, details, .. } = self;
+        [details.sm_clock_mhz, details.memory_clock_mhz] = [Clock::SM, Clock::Memory]
+            .map(|clock| calls.make(Call::Details, || device.clock_info(clock)).ok());
+        details.ecc_errors = [MemoryError::Corrected, MemoryError::Uncorrected].map(|kind| {
+            calls.read(
+                Call::Ecc,
+                || device.total_ecc_errors(kind, EccCounter::Volatile),
+                |total| *total < u64::MAX / 2,
+            )
+        });
+        details.energy_millijoules = self.energy.total.map(|(total, _)| total);
+        details.agreement = self.utilization.agreement();
+        details.agreement.counter_to_power_ratio = self.energy.ratio;
+        details
+            .agreement
+            .wrong
+            .extend(self.energy.is_counter_wrong().then_some(Source::EnergyCounter));
+    }
+
+    fn whole(&mut self, gauges: &mut Gauges) -> DeviceReading {
+        let mut reading = device::read(self.nvml, &self.device, &self.calls, self.identity.clone());
+        self.gpm.keep_only(|uuid| *uuid == self.identity.uuid);
+        let mut gpm = GpmWitness::Absent;
+        if self.gpm.is_too_soon(&self.identity) {
+            gpm = GpmWitness::Later;
+        } else if self.has_gpm {
+            reading.levels = self.gpm.levels(self.nvml, &self.device, &self.identity, &self.calls);
+        }
+        if let Some(level) = reading.levels.iter().find(|level| level.metric == Metric::Graphics) {
+            gpm = GpmWitness::Graphics(*level);
+        }
+
+        let is_possible = |rates: &(u32, u32)| rates.0.max(rates.1) <= 100;
+        let call = || self.device.utilization_rates().map(|rates| (rates.gpu, rates.memory));
+        let (busy, memory_busy) = self.calls.read(Call::Gauge, call, is_possible).unzip();
+        let sources = self.sources(Sampling::GpuUtilization, busy, gpm);
+        let utilization = self.utilization.levels(&sources);
+        let sources = self.sources(Sampling::MemoryUtilization, memory_busy, GpmWitness::Absent);
+        let memory_activity = self.memory_activity.levels(&sources);
+
+        let wrong = self.utilization.cross_check.wrong_source();
+        let lacks_graphics = self.utilization.cross_check.lacks_graphics();
+        reading.levels.retain(|level| {
+            wrong != Some(Source::Gpm) && !(lacks_graphics && level.metric == Metric::Graphics)
+        });
+        reading.levels.extend(utilization);
+        reading.levels.extend(memory_activity);
+        gauges.utilization_percent = busy.filter(|_| wrong != Some(Source::Gauge)).map(f64::from);
+        reading.process_use = self.process_use();
+        reading
+    }
+
+    fn sources(&self, sampling: Sampling, gauge: Option<u32>, gpm: GpmWitness) -> Sources {
+        let asked = clock::boot();
+        // The whole ring: a timestamp to start from would be wrong after a step of its clock.
+        let samples = match self.calls.make(Call::Ring, || self.device.samples(sampling, None)) {
+            Err(NvmlError::NotFound) => Some(Vec::new()),
+            samples => samples
+                .ok()
+                .map(|all| all.iter().map(|each| (each.timestamp, number(&each.value))).collect()),
+        };
+        let answered = clock::both();
+        let ring = samples.map(|samples| RingReading { samples, asked, answered });
+        Sources { now: answered.boot, ring, gauge: gauge.map(f64::from), gpm }
+    }
+
+    /// These samples are dated by the ring's clock.
+    fn process_use(&mut self) -> Option<Vec<(Pid, f64)>> {
+        let after =
+            self.utilization.ring.clock.ring_time(self.since).unwrap_or(self.last_process_sample);
+        let samples = match self
+            .calls
+            .make(Call::ProcessUse, || self.device.process_utilization_stats(after))
+        {
+            Err(NvmlError::NotFound) => Vec::new(),
+            samples => samples.ok()?,
+        };
+        let mut by_pid: BTreeMap<Pid, Vec<f64>> = BTreeMap::new();
+        for sample in
+            samples.iter().filter(|sample| sample.sm_util <= 100 && sample.timestamp >= after)
+        {
+            by_pid.entry(Pid(sample.pid)).or_default().push(f64::from(sample.sm_util) * 10.0);
+        }
+        self.last_process_sample =
+            samples.iter().map(|sample| sample.timestamp).max().unwrap_or(after);
+        let means = by_pid
+            .into_iter()
+            .map(|(pid, parts)| (pid, parts.iter().sum::<f64>() / parts.len() as f64));
+        Some(means.filter(|(_, part)| *part > 0.0).collect())
+    }
+
+    /// Also fills in each instance's count of uncorrected errors.
+    fn instances(
+        &mut self,
+        errors: &mut Vec<(GpuUuid, Option<u64>)>,
+    ) -> Result<Vec<DeviceReading>, NvmlError> {
+        let slots = self.device.mig_device_count()?;
+        let mut readings = Vec::new();
+        for slot in 0..slots {
+            let instance = match self.device.mig_device_by_index(slot) {
+                Err(NvmlError::NotFound) => continue,
+                instance => instance?,
+            };
+            let slices = instance.attributes()?;
+            let share = Share::WHOLE
+                .part(slices.compute_instance_slice_count.into(), slots.into())
+                .ok_or(NvmlError::Unknown)?;
+            let place = ffi::instance(self.nvml, &instance)?;
+            let identity = device::identify(self.nvml, &instance, &self.calls, Some(place), share)?;
+            let mut reading = device::read(self.nvml, &instance, &self.calls, identity);
+            // GPM sees a whole GPU instance, not the compute instances that it is split into.
+            reading.is_part_of_instance =
+                slices.compute_instance_slice_count < slices.gpu_instance_slice_count;
+            if reading.is_part_of_instance {
+                device::keep_own_memory(&mut reading);
+            } else if self.has_gpm && !self.gpm.is_too_soon(&reading.identity) {
+                reading.levels =
+                    self.gpm.levels(self.nvml, &self.device, &reading.identity, &self.calls);
+            }
+            // Only some drivers count errors by instance, so a failure is no fault.
+            let count = || {
+                Ok(instance
+                    .memory_error_counter(
+                        MemoryError::Uncorrected,
+                        EccCounter::Volatile,
+                        MemoryLocation::SRAM,
+                    )
+                    .ok())
+            };
+            errors.push((
+                reading.identity.uuid.clone(),
+                self.calls.make(Call::Ecc, count).ok().flatten(),
+            ));
+            readings.push(reading);
+        }
+        self.gpm.keep_only(|uuid| readings.iter().any(|reading| reading.identity.uuid == *uuid));
+        Ok(readings)
+    }
+
+    fn throttling(&mut self, power: &[Level], gauges: &Gauges) -> Vec<Level> {
+        let major = self
+            .details
+            .driver
+            .as_deref()
+            .and_then(|version| version.split('.').next()?.parse::<u32>().ok());
+        let count =
+            if major >= Some(FIRST_DRIVER_WITH_SLOWDOWNS) { THROTTLE_FIELDS.len() } else { 2 };
+        let fields = THROTTLE_FIELDS.map(FieldId);
+        let values = self
+            .calls
+            .make(Call::Fields, || self.device.field_values_for(&fields[..count]))
+            .unwrap_or_default();
+        let total = |nth: usize| {
+            let nanoseconds = number(values.get(nth)?.as_ref().ok()?.value.as_ref().ok()?) as u64;
+            (nanoseconds < u64::MAX / 2).then_some(nanoseconds)
+        };
+        let [power_cap, heat, software_heat, hardware_heat, power_brake] =
+            [0, 1, 2, 3, 4].map(total);
+        self.details.throttled_nanoseconds = [power_cap, heat];
+
+        // A short level of a coarse counter can show any power.
+        let means = power
+            .iter()
+            .filter(|level| level.to - level.from >= Millis::SECOND)
+            .map(|level| level.value / 10.0);
+        let last_watts = std::mem::replace(&mut self.last_watts, gauges.power_watts);
+        let highest = means.chain(last_watts).chain(gauges.power_watts).reduce(f64::max);
+        let part_of_limit =
+            highest.zip(gauges.power_limit_watts).map(|(watts, limit)| watts / limit);
+        let totals = Totals { power_cap, heat, software_heat, hardware_heat, power_brake };
+        self.throttling.levels(totals, part_of_limit, clock::boot())
+    }
+}

@@ -1,0 +1,131 @@
+//! The NVML calls that nvml-wrapper lacks, or makes unsoundly.
+#![allow(unsafe_code)]
+
+use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
+use nvml_wrapper::{Device, Nvml};
+use nvml_wrapper_sys::bindings::{nvmlEventData_t, nvmlMemory_t, nvmlProcessInfo_v2_t};
+
+use super::xids::Registration;
+use crate::model::{GpuProcess, GpuUuid, Instance, Mib, Pid, ProcessKind, Xid};
+use crate::sys::clock;
+
+/// What NVML gives for an instance id that does not apply.
+const NO_INSTANCE: u32 = u32::MAX;
+const UNKNOWN_XID: i64 = 999;
+
+/// In bytes.
+pub struct Memory {
+    pub total: u64,
+    pub free: u64,
+    pub used: u64,
+}
+
+pub fn memory_v1(nvml: &Nvml, device: &Device) -> Result<Memory, NvmlError> {
+    let call = nvml_sym(nvml.lib().nvmlDeviceGetMemoryInfo.as_ref())?;
+    let mut memory = nvmlMemory_t { total: 0, free: 0, used: 0 };
+    // SAFETY: the handle lives as long as `device`, and the call writes one such struct.
+    nvml_try(unsafe { call(device.handle(), &raw mut memory) })?;
+    Ok(Memory { total: memory.total, free: memory.free, used: memory.used })
+}
+
+pub fn handle_address(device: &Device) -> usize {
+    // SAFETY: the address is only compared, and never used as a handle.
+    unsafe { device.handle() }.addr()
+}
+
+/// One waiting XID, dated now. The wrapper's own call drops the ids of the MIG instance.
+pub fn next_xid(nvml: &Nvml, registration: &Registration) -> Result<Xid, NvmlError> {
+    let wait = nvml_sym(nvml.lib().nvmlEventSetWait_v2.as_ref())?;
+    let mut event = nvmlEventData_t {
+        device: std::ptr::null_mut(),
+        eventType: 0,
+        eventData: 0,
+        gpuInstanceId: NO_INSTANCE,
+        computeInstanceId: NO_INSTANCE,
+    };
+    // SAFETY: the set lives as long as `registration`, and the call writes one such struct.
+    nvml_try(unsafe { wait(registration.set.handle(), &raw mut event, 0) })?;
+    // NVIDIA's own mock gives any card's event to whichever set asks first.
+    let is_another = !event.device.is_null() && event.device.addr() != registration.handle;
+    // SAFETY: NVML has just given this handle, and it is valid until NVML is shut down.
+    let other = is_another.then(|| unsafe { Device::new(event.device, nvml) }.uuid().ok());
+    let now = clock::boot();
+    Ok(Xid {
+        card: other.flatten().map_or(registration.card.clone(), GpuUuid),
+        gpu_instance: Some(event.gpuInstanceId).filter(|id| *id != NO_INSTANCE),
+        compute_instance: Some(event.computeInstanceId).filter(|id| *id != NO_INSTANCE),
+        code: u32::try_from(event.eventData).map_or(UNKNOWN_XID, i64::from),
+        count: 1,
+        after: now,
+        before: now,
+    })
+}
+
+pub fn instance(nvml: &Nvml, device: &Device) -> Result<Instance, NvmlError> {
+    let gpu_id = nvml_sym(nvml.lib().nvmlDeviceGetGpuInstanceId.as_ref())?;
+    let compute_id = nvml_sym(nvml.lib().nvmlDeviceGetComputeInstanceId.as_ref())?;
+    let mut place = Instance { gpu: 0, compute: 0 };
+    // SAFETY: the handle lives as long as `device`, and each call writes one u32.
+    unsafe {
+        nvml_try(gpu_id(device.handle(), &raw mut place.gpu))?;
+        nvml_try(compute_id(device.handle(), &raw mut place.compute))?;
+    }
+    Ok(place)
+}
+
+/// The card's, as nvidia-smi shows it. The wrapper has only each fan's.
+pub fn fan_percent(nvml: &Nvml, device: &Device) -> Result<u32, NvmlError> {
+    let (call, mut percent) = (nvml_sym(nvml.lib().nvmlDeviceGetFanSpeed.as_ref())?, 0);
+    // SAFETY: the handle lives as long as `device`, and the call writes one u32.
+    nvml_try(unsafe { call(device.handle(), &raw mut percent) })?;
+    Ok(percent)
+}
+
+/// Compute, MPS and graphics processes, each once. These are the `_v2` lists, because drivers
+/// 535.43 to 535.86 overrun the buffer of the `_v3` lists that the wrapper calls.
+pub fn processes(
+    nvml: &Nvml,
+    device: &Device,
+    instance: Option<Instance>,
+) -> Result<Vec<GpuProcess>, NvmlError> {
+    let lib = nvml.lib();
+    let lists = [
+        (&lib.nvmlDeviceGetComputeRunningProcesses_v2, ProcessKind::Compute),
+        (&lib.nvmlDeviceGetMPSComputeRunningProcesses_v2, ProcessKind::Mps),
+        (&lib.nvmlDeviceGetGraphicsRunningProcesses_v2, ProcessKind::Graphics),
+    ];
+    let empty =
+        nvmlProcessInfo_v2_t { pid: 0, usedGpuMemory: 0, gpuInstanceId: 0, computeInstanceId: 0 };
+    let mut all: Vec<GpuProcess> = Vec::new();
+    for (nth, (call, kind)) in lists.into_iter().enumerate() {
+        let read = |room: u32| {
+            let (call, mut entries, mut count) =
+                (nvml_sym(call.as_ref())?, vec![empty; room as usize], room);
+            // SAFETY: the handle lives as long as `device`, and `entries` has room for `count`.
+            nvml_try(unsafe { call(device.handle(), &raw mut count, entries.as_mut_ptr()) })?;
+            entries.truncate(count as usize);
+            Ok(entries)
+        };
+        let entries = match read(64) {
+            Err(NvmlError::InsufficientSize(_)) => read(8192),
+            entries => entries,
+        };
+        // Not every card has the other two lists.
+        for entry in if nth == 0 { entries? } else { entries.unwrap_or_default() } {
+            let is_neighbours = instance.is_some_and(|own| {
+                entry.computeInstanceId != NO_INSTANCE && entry.computeInstanceId != own.compute
+            });
+            if is_neighbours {
+                continue;
+            }
+            if let Some(known) = all.iter_mut().find(|process| process.pid == Pid(entry.pid)) {
+                known.kind = if kind == ProcessKind::Graphics { ProcessKind::Both } else { kind };
+            } else {
+                let memory =
+                    (entry.usedGpuMemory != u64::MAX).then(|| Mib::from_bytes(entry.usedGpuMemory));
+                all.push(GpuProcess { pid: Pid(entry.pid), memory, kind });
+            }
+        }
+    }
+    Ok(all)
+}

@@ -1,0 +1,92 @@
+//! How much of the time a card was slowed, and by what.
+
+use crate::gpu::counter::Counter;
+use crate::model::{BootMs, Level, Metric};
+
+/// A card that never drew this part of its limit was not held back by it, whatever the counter says.
+/// On a real L40S the counter grew by a quarter of the time at 110 of 350 W.
+const NEAR_THE_CAP: f64 = 0.85;
+/// The counters can move in steps of a second, so one poll may see more than the time that passed.
+const STEP_MILLIS: f64 = 1000.0;
+
+/// The running totals, in nanoseconds.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Totals {
+    pub power_cap: Option<u64>,
+    pub heat: Option<u64>,
+    /// Drivers from 575 on have these three.
+    pub software_heat: Option<u64>,
+    pub hardware_heat: Option<u64>,
+    pub power_brake: Option<u64>,
+}
+
+#[derive(Debug, Default)]
+struct Cause {
+    counter: Counter,
+    /// Milliseconds that did not fit into the last interval.
+    carried: f64,
+}
+
+impl Cause {
+    fn level(&mut self, metric: Metric, total: Option<u64>, to: BootMs) -> Option<Level> {
+        let carried = std::mem::take(&mut self.carried);
+        let (from, nanoseconds) = self.counter.advance(to, total?)?;
+        let (growth, passed) = (nanoseconds as f64 / 1e6, (to - from).0 as f64);
+        if growth > passed + STEP_MILLIS {
+            return None;
+        }
+        let slowed = (growth + carried).min(passed);
+        self.carried = (growth + carried - slowed).min(STEP_MILLIS);
+        Some(Level { metric, from, to, value: 1000.0 * slowed / passed, gauge: false })
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct ThrottleMeter([Cause; 5]);
+
+impl ThrottleMeter {
+    /// `part_of_limit` is the highest power seen since the last call, over the limit.
+    pub fn levels(
+        &mut self,
+        totals: Totals,
+        part_of_limit: Option<f64>,
+        now: BootMs,
+    ) -> Vec<Level> {
+        let [power_cap, heat, software_heat, hardware_heat, power_brake] = &mut self.0;
+        let mut capped = power_cap.level(Metric::PowerThrottle, totals.power_cap, now);
+        capped = capped.zip(part_of_limit).map(|(level, part)| {
+            if part >= NEAR_THE_CAP { level } else { Level { value: 0.0, ..level } }
+        });
+        // The two counters of each pair can run at the same time, so they are not added.
+        let larger = |pair: [Option<Level>; 2]| {
+            pair.into_iter().flatten().max_by(|a, b| a.value.total_cmp(&b.value))
+        };
+        let hot = larger([
+            heat.level(Metric::ThermalThrottle, totals.heat, now),
+            software_heat.level(Metric::ThermalThrottle, totals.software_heat, now),
+        ]);
+        let braked = larger([
+            hardware_heat.level(Metric::HardwareSlowdown, totals.hardware_heat, now),
+            power_brake.level(Metric::HardwareSlowdown, totals.power_brake, now),
+        ]);
+        [capped, hot, braked].into_iter().flatten().collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cap_counts_only_near_the_limit_and_a_coarse_step_is_not_lost() {
+        let mut meter = ThrottleMeter::default();
+        let mut poll = |at: i64, total_millis: u64, part_of_limit: f64| {
+            let totals = Totals { power_cap: Some(total_millis * 1_000_000), ..Totals::default() };
+            meter.levels(totals, Some(part_of_limit), BootMs(at)).first().map(|level| level.value)
+        };
+        assert_eq!(poll(0, 0, 1.0), None);
+        assert_eq!(poll(15_000, 3900, 110.0 / 350.0), Some(0.0));
+        assert_eq!(poll(15_500, 4900, 0.98), Some(1000.0));
+        assert_eq!(poll(16_500, 4900, 0.98), Some(500.0));
+    }
+}

@@ -1,0 +1,13 @@
+//! Processes, from `/proc` and the cgroup tree: whose they are, and what they use.
+
+mod cgroup;
+mod counters;
+mod exits;
+mod meter;
+mod origin;
+mod table;
+mod users;
+
+pub use origin::{mount_namespace, whereabouts};
+pub use table::{Owner, Table, from_ticks};
+pub use users::{UserIds, Users, user_id, user_name};

@@ -1,0 +1,110 @@
+//! The question behind the report.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::runs::{Context, Question};
+use crate::model::{BooksQuery, DetailExpired, GroupBy, Millis, Review, Scope, Span, UnixMs, Zone};
+
+const LONGEST_SCAN: Millis = Millis(100 * Millis::DAY.0);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ReviewQuestion {
+    pub books: BooksQuery,
+    /// The period to compare with.
+    pub before: Span,
+    /// False for only the books of the two periods.
+    pub in_full: bool,
+    pub with_chart: bool,
+}
+
+impl ReviewQuestion {
+    pub fn new(
+        books: BooksQuery,
+        (in_full, with_chart): (bool, bool),
+        now: UnixMs,
+        zone: Zone,
+    ) -> Self {
+        let end = if books.window.end == UnixMs::NEVER { now } else { books.window.end };
+        Self {
+            before: zone.period_before(Span::new(books.window.start, end)),
+            books,
+            in_full,
+            with_chart,
+        }
+    }
+}
+
+/// A part of the report whose records have expired is left out. Any other error is passed on.
+fn unless_expired<T>(part: Result<T>) -> Result<Option<T>> {
+    match part {
+        Err(error) if error.is::<DetailExpired>() => Ok(None),
+        part => part.map(Some),
+    }
+}
+
+impl Question for ReviewQuestion {
+    const ROUTE: &'static str = "/v1/review";
+    type Answer = Review;
+
+    fn answer(
+        &self,
+        Context { store, visible, .. }: &Context,
+        _: &mut Vec<String>,
+    ) -> Result<Review> {
+        let (scope, by) = (&self.books.scope, self.books.by);
+        // Nodes have sums by day of their own, and every other grouping shares the owners'.
+        let mut others: Vec<GroupBy> = GroupBy::ALL.to_vec();
+        others.retain(|each| self.in_full && *each != by);
+        let (along, apart): (Vec<GroupBy>, Vec<GroupBy>) =
+            others.into_iter().partition(|each| *each != GroupBy::Node && by != GroupBy::Node);
+        let (books, splits) = store.split_books(&self.books, &along, visible)?;
+        let has_past = books.first_record.is_some_and(|first| first < self.before.end);
+        let before = if has_past {
+            let earlier = BooksQuery { window: self.before, ..self.books.clone() };
+            unless_expired(store.books(&earlier, visible))?
+        } else {
+            None
+        };
+        let window = books.window;
+        let mut review = Review {
+            books,
+            before,
+            splits,
+            waste: Vec::new(),
+            waits: Vec::new(),
+            memory: Vec::new(),
+            sick: Vec::new(),
+            chart: None,
+        };
+        // Nodes and owners together take a reading of the whole ledger.
+        let is_quick = window.len() <= LONGEST_SCAN
+            || (!scope.picks_runs() && (scope.nodes.is_empty() || by != GroupBy::Node));
+        if let Some((first, rest)) = apart.split_first().filter(|_| is_quick)
+            && let query = (BooksQuery { by: *first, ..self.books.clone() })
+            && let Some((books, more)) = unless_expired(store.split_books(&query, rest, visible))?
+        {
+            review.splits.extend([(*first, books.groups)].into_iter().chain(more));
+        }
+        if self.in_full {
+            (review.waste, review.waits, review.memory) =
+                store.look_at_runs(scope, window, visible)?;
+            review.sick = if scope.picks_runs() {
+                Vec::new()
+            } else {
+                store.sick_gpus(scope, window, visible)?
+            };
+        }
+        let recorded = Span::new(
+            review.books.first_record.unwrap_or(window.start).max(window.start),
+            window.end,
+        );
+        review.chart =
+            self.with_chart.then(|| store.chart(scope, recorded, visible)).transpose()?;
+        Ok(review)
+    }
+
+    fn reach(&self, _: &Review) -> (Scope, UnixMs) {
+        (self.books.scope.clone(), self.books.window.end)
+    }
+}

@@ -1,0 +1,173 @@
+//! The live plots: values in, a frame out.
+
+use ratatui::Frame;
+use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::style::{Color, Style, Stylize};
+use ratatui::symbols::Marker;
+use ratatui::text::Line;
+use ratatui::widgets::canvas::{self, Canvas};
+use ratatui::widgets::{Block, Gauge};
+
+use crate::model::{GpuStatus, Span, UnixMs};
+use crate::render::inert;
+
+/// With its border, a row of bar and two of plot. Sixteen of these fill 80x24.
+const SMALLEST: (u16, u16) = (20, 5);
+
+#[derive(Clone, Debug, Default)]
+pub struct Pane {
+    /// Named only where there are several.
+    pub node: Option<String>,
+    pub gpu: GpuStatus,
+    /// In time order. None breaks the line.
+    pub points: Vec<(UnixMs, Option<f64>)>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Screen {
+    pub panes: Vec<Pane>,
+    /// What is wrong, or how old the readings are.
+    pub note: Option<String>,
+}
+
+/// Draws one page of panes, and gives the number of pages.
+pub fn draw(frame: &mut Frame, screen: &Screen, window: Span, page: usize) -> usize {
+    let [body, footer] =
+        Layout::vertical([Constraint::Fill(1), Constraint::Length(1)]).areas(frame.area());
+    let room = usize::from((body.width / SMALLEST.0).max(1))
+        * usize::from((body.height / SMALLEST.1).max(1));
+    let pages = screen.panes.len().div_ceil(room).max(1);
+    let panes = screen.panes.chunks(room).nth(page % pages).unwrap_or_default();
+
+    let (columns, rows) = grid(body, panes.len() as u16);
+    let cells = Layout::vertical(vec![Constraint::Fill(1); rows.into()]).split(body);
+    let cells = cells.iter().flat_map(|row| {
+        Layout::horizontal(vec![Constraint::Fill(1); columns.into()]).split(*row).to_vec()
+    });
+    panes.iter().zip(cells).for_each(|(pane, area)| draw_pane(frame, pane, area, window));
+
+    let span = humantime::format_duration(std::time::Duration::from_secs(
+        window.len().to_duration().as_secs(),
+    ));
+    let mut parts = vec!["q quits".to_owned(), format!("last {span}, 0-100%")];
+    parts.extend((pages > 1).then(|| format!("page {} of {pages}: space", page % pages + 1)));
+    parts.extend(screen.note.as_deref().map(inert));
+    frame.render_widget(Line::from(parts.join(" | ")).dim(), footer);
+    pages
+}
+
+/// The columns and rows that give the largest panes about four times as wide as high.
+fn grid(area: Rect, count: u16) -> (u16, u16) {
+    let shapes = (1..=count.max(1)).map(|columns| (columns, count.max(1).div_ceil(columns)));
+    let size = |(columns, rows): &(u16, u16)| {
+        let (width, height) = (area.width / columns, area.height / rows);
+        (width >= SMALLEST.0 && height >= SMALLEST.1, width.min(height.saturating_mul(6)), width)
+    };
+    shapes.max_by_key(size).unwrap_or((1, 1))
+}
+
+fn draw_pane(frame: &mut Frame, Pane { node, gpu, points }: &Pane, area: Rect, window: Span) {
+    let unread = if gpu.is_lost { "LOST" } else { "?" };
+    let now = gpu.utilization_percent.map_or(unread.to_owned(), |percent| format!("{percent:.0}%"));
+    let place = node.as_ref().map_or("GPU".to_owned(), |node| inert(node));
+    let title = format!(
+        "{place} {}: {}",
+        gpu.label(),
+        inert(gpu.name.as_deref().unwrap_or("?").trim_start_matches("NVIDIA "))
+    );
+    let title: String =
+        title.chars().take(usize::from(area.width).saturating_sub(3 + now.len())).collect();
+    let block = Block::bordered()
+        .title(title.bold())
+        .title(Line::from(now.bold()).right_aligned())
+        .title_bottom(inert(&gpu.holder().unwrap_or_default()));
+    let [plot, bar] =
+        Layout::vertical([Constraint::Fill(1), Constraint::Length(1)]).areas(block.inner(area));
+    frame.render_widget(block, area);
+
+    let x = |at: UnixMs| (at - window.start).as_seconds().clamp(0.0, window.len().as_seconds());
+    let line = Canvas::default()
+        .marker(Marker::Braille)
+        .x_bounds([0.0, x(window.end)])
+        .y_bounds([0.0, 100.0])
+        .paint(|context| {
+            for pair in points.windows(2).filter(|pair| pair[1].0 > window.start) {
+                if let [(from, Some(y1)), (to, Some(y2))] = *pair {
+                    context.draw(&canvas::Line::new(
+                        x(from),
+                        y1,
+                        x(to),
+                        y2,
+                        if y2 > 90.0 { Color::LightGreen } else { Color::Cyan },
+                    ));
+                }
+            }
+        });
+    frame.render_widget(line, plot);
+
+    let [used, total] = [gpu.memory_used, gpu.memory_total]
+        .map(|mib| mib.map_or("?".to_owned(), |mib| mib.to_string()));
+    let full = gpu
+        .memory_used
+        .zip(gpu.memory_total)
+        .map_or(0.0, |(used, total)| (used.0 as f64 / total.0.max(1) as f64).clamp(0.0, 1.0));
+    let colour = Style::new().fg(if full > 0.9 { Color::Red } else { Color::Blue });
+    frame.render_widget(
+        Gauge::default()
+            .ratio(full)
+            .gauge_style(colour)
+            .label(format!("{used}/{total} MiB").reset()),
+        bar,
+    );
+}
+
+#[cfg(test)]
+mod tests {
+    use ratatui::Terminal;
+    use ratatui::backend::TestBackend;
+
+    use super::*;
+    use crate::model::{GpuIndex, Mib};
+
+    fn drawn(count: u32, (width, height): (u16, u16), points: &[(i64, Option<f64>)]) -> String {
+        let pane = |index| Pane {
+            gpu: GpuStatus {
+                index: GpuIndex(index),
+                memory_used: Some(Mib(81_000)),
+                memory_total: Some(Mib(81_559)),
+                ..GpuStatus::default()
+            },
+            points: points.iter().map(|(at, value)| (UnixMs(*at), *value)).collect(),
+            node: None,
+        };
+        let screen = Screen { panes: (0..count).map(pane).collect(), note: None };
+        let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
+        terminal
+            .draw(|frame| _ = draw(frame, &screen, Span::new(UnixMs(0), UnixMs(1000)), 0))
+            .unwrap();
+        terminal.backend().to_string()
+    }
+
+    #[test]
+    fn up_to_sixteen_gpus_fit_and_more_are_paged() {
+        for count in 1..=17 {
+            let text = drawn(count, (80, 24), &[]);
+            assert_eq!(text.matches("81000/81559 MiB").count(), count.min(16) as usize, "{text}");
+            assert!(text.contains(&format!("GPU {}:", count.min(16) - 1)));
+            assert_eq!(text.contains("page 1 of 2"), count > 16);
+        }
+        assert!(!drawn(8, (3, 2), &[(0, Some(5.0)), (9, Some(9.0))]).is_empty());
+    }
+
+    #[test]
+    fn what_was_not_measured_is_not_drawn() {
+        let dots = |points| {
+            drawn(1, (42, 8), points)
+                .chars()
+                .filter(|c| ('\u{2801}'..='\u{28ff}').contains(c))
+                .count()
+        };
+        assert_eq!(dots(&[(0, Some(0.0)), (1000, Some(0.0))]), 40);
+        assert_eq!(dots(&[(0, Some(0.0)), (245, Some(0.0)), (500, None), (1000, Some(0.0))]), 10);
+    }
+}

@@ -1,0 +1,261 @@
+//! The GPU memory that a Compose project promises.
+
+use std::io::{self, Write};
+
+use serde_json::{Value, json};
+
+use crate::compose::{Claim, Fraction, GpuId, GpuPlan, Move, Plan, Proposal, Remarks, Status};
+use crate::render::{Cell, Column, Format, Layout, Printer, column, those_needed};
+
+const BAR_CELLS: usize = 20;
+const BAR_OVERFLOW: usize = 4;
+/// `GPU-` and the first group of digits.
+const SHORT_UUID: usize = 12;
+
+/// A GPU, and in the rows that have one, a service on it.
+#[derive(Clone, Copy)]
+struct Line<'a> {
+    plan: &'a Plan,
+    gpu: &'a GpuPlan,
+    claim: Option<&'a Claim>,
+}
+
+fn number(fraction: Option<Fraction>) -> Option<Cell> {
+    fraction?.to_f64().map(Cell::Fraction)
+}
+
+/// With all its digits, since 100.4% is over and 100% is not.
+fn percent(fraction: Fraction) -> String {
+    format!("{}%", fraction.times(100))
+}
+
+fn aligned(text: Option<String>, width: usize) -> Option<Cell> {
+    Some(Cell::Text(format!("{:>width$}", text.as_deref().unwrap_or("-"))))
+}
+
+fn short_id(line: &Line) -> Option<Cell> {
+    let id = line.gpu.id.to_string();
+    let is_clear = |start: &&str| {
+        line.plan.gpus.iter().filter(|gpu| gpu.id.to_string().starts_with(*start)).count() == 1
+    };
+    let start = id.get(..SHORT_UUID).filter(|_| id.len() > SHORT_UUID + 1).filter(is_clear);
+    Some(Cell::Text(start.map_or(id.clone(), |start| format!("{start}…"))))
+}
+
+fn bar(gpu: &GpuPlan) -> Option<Cell> {
+    let reached =
+        |cell: &usize| gpu.known().times(BAR_CELLS as u32) > Fraction::WHOLE.times(*cell as u32);
+    let cells = (0..BAR_CELLS + BAR_OVERFLOW).take_while(reached).count();
+    let rest = if gpu.total().is_some() { "." } else { "?" };
+    let bar = "#".repeat(cells.min(BAR_CELLS))
+        + &rest.repeat(BAR_CELLS.saturating_sub(cells))
+        + &"!".repeat(cells.saturating_sub(BAR_CELLS));
+    Some(Cell::Map(bar))
+}
+
+fn gpu_columns<'a>() -> [Column<Line<'a>>; 11] {
+    [
+        column("id", "ID", |line| Cell::id(&line.gpu.id.to_string())),
+        column("uuid", "UUID", |line| {
+            Cell::word(Some(&line.gpu.device.as_ref()?.uuid.as_ref()?.0))
+        }),
+        column("model", "MODEL", |line| Cell::text(&line.gpu.device.as_ref()?.name)),
+        column("total_fraction", "TOTAL", |line| number(line.gpu.total())),
+        column("known_fraction", "KNOWN", |line| number(Some(line.gpu.known()))),
+        column("remaining_fraction", "LEFT", |line| number(line.gpu.remaining())),
+        column("status", "STATUS", |line| Cell::word(line.gpu.status().map(Status::word))),
+        column("promised_mib", "PROMISED", |line| {
+            line.gpu.memory(line.gpu.total()).map(Cell::Memory)
+        }),
+        column("remaining_mib", "LEFT", |line| {
+            line.gpu.memory(line.gpu.remaining()).map(Cell::Memory)
+        }),
+        column("memory_used_mib", "MEASURED", |line| {
+            line.gpu.device.as_ref()?.memory_used.map(Cell::Memory)
+        }),
+        column("memory_total_mib", "OF", |line| {
+            line.gpu.device.as_ref()?.memory_total.map(Cell::Memory)
+        }),
+    ]
+}
+
+fn service_columns<'a>() -> [Column<Line<'a>>; 5] {
+    [
+        column("name", "NAME", |line| Cell::word(Some(&line.claim?.name))),
+        column("server", "SERVER", |line| Cell::word(Some(line.claim?.server))),
+        column("copies", "COPIES", |line| Cell::count(Some(line.claim?.copies))),
+        column("fraction", "SHARE", |line| number(line.claim?.fraction)),
+        column("memory_mib", "PROMISED", |line| {
+            line.gpu.memory(line.claim?.fraction).map(Cell::Memory)
+        }),
+    ]
+}
+
+/// The same facts, as a table shows them.
+fn shown_columns<'a>() -> [Column<Line<'a>>; 6] {
+    [
+        column("gpu", "GPU", short_id),
+        column("total", " TOTAL", |line| {
+            let at_least = || {
+                (line.gpu.known() > Fraction::NONE)
+                    .then(|| format!(">{}", percent(line.gpu.known())))
+            };
+            aligned(line.gpu.total().map(percent).or_else(at_least), 6)
+        }),
+        column("left", "  LEFT", |line| aligned(line.gpu.remaining().map(percent), 6)),
+        column("verdict", "STATUS", |line| {
+            Cell::word(Some(&line.gpu.status()?.word().to_uppercase()))
+        }),
+        column("bar", "", |line| bar(line.gpu)),
+        column("share", "SHARE", |line| aligned(line.claim?.fraction.map(percent), 5)),
+    ]
+}
+
+fn count(plan: &Plan, status: Status) -> Option<Cell> {
+    Some(Cell::Count(plan.with_status(status).count() as i64))
+}
+
+const TOTAL: [Column<Plan>; 7] = [
+    column("gpus", "GPUS", |plan| Some(Cell::Count(plan.gpus.len() as i64))),
+    column("services", "SERVICES", |plan| Some(Cell::Count(plan.services as i64))),
+    column("mean_fraction", "MEAN", |plan| plan.mean().map(Cell::Fraction)),
+    column("gpus_over", "OVER", |plan| count(plan, Status::Over)),
+    column("gpus_high", "HIGH", |plan| count(plan, Status::High)),
+    column("gpus_ok", "OK", |plan| count(plan, Status::Ok)),
+    column("gpus_low", "LOW", |plan| count(plan, Status::Low)),
+];
+
+fn ids(ids: &[GpuId]) -> Vec<String> {
+    ids.iter().map(GpuId::to_string).collect()
+}
+
+fn services(line: Line<'_>) -> impl Iterator<Item = Line<'_>> {
+    line.gpu.claims.iter().map(move |claim| Line { claim: Some(claim), ..line })
+}
+
+pub fn print(printer: &mut Printer<impl Write>, plan: &Plan, remarks: &Remarks) -> io::Result<()> {
+    let gpus: Vec<Line> = plan.gpus.iter().map(|gpu| Line { plan, gpu, claim: None }).collect();
+    let all: Vec<Line> = gpus.iter().copied().flat_map(services).collect();
+    let (of_gpu, of_service) = (gpu_columns(), service_columns());
+    match printer.format {
+        Format::Json => {
+            let gpu = |line: &Line| {
+                let mut object = printer.object(&gpu_columns(), line);
+                let services: Vec<Line> = services(*line).collect();
+                object
+                    .insert("services".to_owned(), printer.objects(&service_columns(), &services));
+                object
+            };
+            let document = json!({
+                "gpus": gpus.iter().map(gpu).collect::<Value>(),
+                "total": printer.object(&TOTAL, plan),
+                "host_gpus": plan.host_gpus,
+                "left_out": plan.left_out,
+                "proposal": plan.proposal.as_ref().map(proposal_json),
+                "warnings": remarks.warnings,
+                "notes": remarks.notes,
+            });
+            printer.json(document)
+        }
+        Format::Csv | Format::Parsable(_) => {
+            printer.separated(&[&of_gpu[..1], &of_service, &of_gpu[1..]].concat(), &all)
+        }
+        Format::Table if gpus.is_empty() => {
+            if printer.header {
+                printer.text("No running service is known to promise GPU memory.")
+            } else {
+                Ok(())
+            }
+        }
+        Format::Table => {
+            let columns = [&shown_columns()[..], &of_gpu, &of_service].concat();
+            let is_measured = plan.gpus.iter().any(|gpu| gpu.device.is_some());
+            let memory =
+                those_needed(&[("promised_mib memory_used_mib memory_total_mib", is_measured)]);
+            printer.table(
+                &Layout::of(&columns, &format!("gpu total left verdict {memory} bar?1")),
+                &gpus,
+            )?;
+            if !printer.header {
+                return Ok(());
+            }
+            let has_copies = all.iter().filter_map(|line| line.claim).any(|claim| claim.copies > 1);
+            let rest = those_needed(&[
+                ("copies", has_copies),
+                ("share", true),
+                ("memory_mib", is_measured),
+            ]);
+            printer.section("Services:")?;
+            printer.table(&Layout::of(&columns, &format!("gpu name server {rest}")), &all)?;
+            summary(printer, plan)?;
+            printer.age()
+        }
+    }
+}
+
+fn proposal_json(proposal: &Proposal) -> Value {
+    let (fits, moves): (Option<bool>, &[Move]) = match proposal {
+        Proposal::Fits(moves) => (Some(true), moves),
+        Proposal::Impossible { .. } => (Some(false), &[]),
+        Proposal::Undecided => (None, &[]),
+    };
+    let step = |step: &Move| json!({"service": step.service, "from": ids(&step.from), "to": ids(&step.to)});
+    json!({"fits": fits, "moves": moves.iter().map(step).collect::<Value>()})
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+fn summary(printer: &mut Printer<impl Write>, plan: &Plan) -> io::Result<()> {
+    let statuses = Status::ALL.map(|status| {
+        format!("{} {}", plan.with_status(status).count(), status.word().to_uppercase())
+    });
+    let mean = printer.show(plan.mean().map(|mean| Cell::Percent(mean * 100.0)));
+    let (services, gpus) = (counted(plan.services, "service"), counted(plan.gpus.len(), "GPU"));
+    writeln!(printer.out)?;
+    printer
+        .text(&format!("{services} on {gpus}: {}. Mean promised: {mean}", statuses.join(", ")))?;
+    if !plan.left_out.is_empty() {
+        printer.text(&format!("Left out, though they have GPUs: {}", plan.left_out.join(", ")))?;
+    }
+    let Some(proposal) = &plan.proposal else { return Ok(()) };
+    writeln!(printer.out)?;
+    for gpu in plan.with_status(Status::Over) {
+        let excess = gpu.known() - Fraction::WHOLE;
+        let memory = gpu
+            .memory(Some(excess))
+            .map(|mib| format!(" ({})", printer.show(Some(Cell::Memory(mib)))));
+        let at_least = if gpu.total().is_some() { "" } else { "more than " };
+        let excess = percent(excess) + &memory.unwrap_or_default();
+        printer.text(&format!("ALERT: GPU {} is over-allocated by {at_least}{excess}.", gpu.id))?;
+    }
+    match proposal {
+        Proposal::Fits(moves) => {
+            printer
+                .text("It all fits if these get other device_ids, and no CUDA_VISIBLE_DEVICES:")?;
+            for Move { service, from, to } in moves {
+                printer.text(&format!(
+                    "  {service}: {:?} (now on GPU {})",
+                    ids(to),
+                    ids(from).join(",")
+                ))?;
+            }
+            Ok(())
+        }
+        Proposal::Impossible { gpus, is_restricted } => {
+            let gpus = counted(*gpus, "GPU");
+            printer.text(&match plan.host_gpus {
+                Some(_) => format!("No placement fits on the host's {gpus}: lower a share."),
+                None => format!("No placement fits on the file's {gpus}: lower a share, or give --host-gpus N if the host has more."),
+})?;
+            if *is_restricted {
+                printer.text("Moves to a MIG instance, a smaller card, an unresolved UUID or a GPU in unknown use were not tried.")?;
+            }
+            Ok(())
+        }
+        Proposal::Undecided => {
+            printer.text("No placement was found before the search ended; there may be one.")
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! Runs, a line each.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, Write};
+
+use serde_json::json;
+
+use super::usage::{self, HasUsage};
+use crate::model::{JobId, Millis, RawJobId, Run, State, Usage, images};
+use crate::render::{Cell, Column, Format, Layout, Printer, column, those_needed};
+use crate::slurm::hostlist;
+
+const DEFAULT: &str = "job_id name user account?6 partition?7 state nodes?5 start?1 elapsed_seconds gpus \
+    gpu_seconds?3 utilization_percent memory_peak_mib?2 energy_joules?4";
+/// An array's tasks are listed in its id only if that is this short.
+const LONGEST_TASK_LIST: usize = 12;
+
+/// One run, or all the runs of an array.
+#[derive(Clone, Debug)]
+pub struct Line {
+    pub run: Run,
+    id: String,
+    nodes: Vec<String>,
+    runs: u32,
+}
+
+impl From<Run> for Line {
+    fn from(run: Run) -> Self {
+        let listed = run
+            .job
+            .nodes
+            .as_deref()
+            .and_then(|list| hostlist::expand(list).ok())
+            .unwrap_or_default();
+        let nodes: BTreeSet<String> =
+            listed.into_iter().chain(run.recorded_nodes.clone()).collect();
+        Self {
+            id: run.job.shown_id().to_string(),
+            nodes: nodes.into_iter().collect(),
+            runs: 1,
+            run,
+        }
+    }
+}
+
+impl Line {
+    /// The nodes of the run that its figures do not cover.
+    pub fn missing_nodes(&self) -> Vec<String> {
+        if self.run.usage.imported > Millis::ZERO {
+            return Vec::new();
+        }
+        self.nodes.iter().filter(|node| !self.run.recorded_nodes.contains(node)).cloned().collect()
+    }
+
+    fn absorb(&mut self, other: Self) {
+        let (run, more) = (&mut self.run, other.run);
+        run.usage += more.usage;
+        run.peaks = run.peaks.max(more.peaks);
+        run.start = std::cmp::min_by_key(run.start, more.start, |edge| edge.at);
+        run.end = run.end.zip(more.end).map(|(a, b)| std::cmp::max_by_key(a, b, |edge| edge.at));
+        run.elapsed = run.elapsed.max(more.elapsed);
+        run.cpu_time = run.cpu_time.into_iter().chain(more.cpu_time).reduce(|a, b| a + b);
+        run.ram_peak = run.ram_peak.max(more.ram_peak);
+        run.containers.extend(more.containers);
+        // What most needs a look stands for the array.
+        let concern = |state: Option<State>| {
+            state.map(|state| {
+                (state.is_active(), state != State::Requeued, state != State::Completed)
+            })
+        };
+        if concern(more.job.state) > concern(run.job.state) {
+            (run.job.state, run.job.exit_code) = (more.job.state, more.job.exit_code);
+        }
+        for (names, more) in
+            [(&mut self.nodes, other.nodes), (&mut run.recorded_nodes, more.recorded_nodes)]
+        {
+            names.extend(more);
+            names.sort_unstable();
+            names.dedup();
+        }
+        self.runs += other.runs;
+    }
+}
+
+/// Makes one line of each array, in the place of its first run.
+pub fn fold_arrays(lines: Vec<Line>) -> Vec<Line> {
+    let mut folded: Vec<Line> = Vec::new();
+    let mut arrays: BTreeMap<_, (usize, RawJobId, BTreeSet<u32>)> = BTreeMap::new();
+    for line in lines {
+        let Some(JobId::Task(array, task)) = line.run.job.id else {
+            folded.push(line);
+            continue;
+        };
+        let key = (line.run.cluster.clone(), array, line.run.job.uid);
+        let (at, _, tasks) = arrays.entry(key).or_insert((folded.len(), array, BTreeSet::new()));
+        tasks.insert(task);
+        match folded.get_mut(*at) {
+            Some(first) => first.absorb(line),
+            None => folded.push(line),
+        }
+    }
+    for (at, array, tasks) in arrays.into_values().filter(|(_, _, tasks)| tasks.len() > 1) {
+        let list = hostlist::ranges(&tasks.iter().map(u32::to_string).collect::<Vec<String>>());
+        folded[at].id = if list.len() <= LONGEST_TASK_LIST {
+            format!("{array}_[{list}]")
+        } else {
+            format!("{array}_*")
+        };
+        folded[at].run.job.raw_id = array;
+    }
+    folded
+}
+
+impl HasUsage for Line {
+    fn usage(&self) -> &Usage {
+        &self.run.usage
+    }
+}
+
+pub fn columns() -> Vec<Column<Line>> {
+    let mut columns: Vec<Column<Line>> = vec![
+        column("job_id", "JOBID", |line| Cell::id(&line.id)),
+        column("raw_id", "JOBIDRAW", |line| {
+            Cell::count(Some(line.run.job.raw_id.0).filter(|id| *id > 0))
+        }),
+        column("cluster", "CLUSTER", |line| Some(Cell::Text(line.run.cluster.clone()))),
+        column("name", "NAME", |line| Cell::text(&line.run.job.name)),
+        column("user", "USER", |line| {
+            Cell::text(&line.run.job.user.clone().or(line.run.job.uid.map(|uid| uid.to_string())))
+        }),
+        column("account", "ACCOUNT", |line| Cell::text(&line.run.job.account)),
+        column("partition", "PARTITION", |line| Cell::text(&line.run.job.partition)),
+        column("state", "STATE", |line| Cell::word(line.run.job.state.map(State::word))),
+        column("nodes", "NODES", |line| Some(Cell::Names(line.nodes.clone()))),
+        column("start", "START", |line| Some(Cell::Instant(line.run.start.at))),
+        column("end", "END", |line| line.run.end.map(|end| Cell::Instant(end.at))),
+        column("elapsed_seconds", "ELAPSED", |line| Some(Cell::Duration(line.run.elapsed))),
+        column("gpus", "GPUS", |line| Cell::count(line.run.job.gpus)),
+        column("memory_peak_mib", "GPU-MEM", |line| line.run.peaks.memory.map(Cell::Memory)),
+    ];
+    columns.extend(usage::columns());
+    columns.extend::<[Column<Line>; _]>([
+        column("temperature_peak_celsius", "TEMP", |line| {
+            line.run.peaks.temperature.map(Cell::Temperature)
+        }),
+        column("cpus", "CPUS", |line| Cell::count(line.run.job.cpus)),
+        column("cpu_seconds", "CPU-TIME", |line| line.run.cpu_time.map(Cell::Duration)),
+        column("cpu_percent", "CPU%", |line| {
+            let held = f64::from(line.run.job.cpus?) * line.run.elapsed.as_seconds();
+            (held > 0.0 && line.runs == 1 && line.missing_nodes().is_empty())
+                .then_some(Cell::Percent(100.0 * line.run.cpu_time?.as_seconds() / held))
+        }),
+        column("memory_mib", "RAM", |line| line.run.job.memory.map(Cell::Memory)),
+        column("ram_peak_mib", "RAM-PEAK", |line| line.run.ram_peak.map(Cell::Memory)),
+        column("uid", "UID", |line| Cell::count(line.run.job.uid.map(|uid| uid.0))),
+        column("qos", "QOS", |line| Cell::text(&line.run.job.qos)),
+        column("exit_code", "EXIT", |line| Cell::text(&line.run.job.exit_code)),
+        column("restarts", "RESTARTS", |line| Cell::count(line.run.job.restart)),
+        column("submit", "SUBMIT", |line| line.run.job.submit.map(Cell::Instant)),
+        column("wait_seconds", "WAIT", |line| line.run.job.wait().map(Cell::Duration)),
+        column("time_limit_seconds", "LIMIT", |line| line.run.job.time_limit.map(Cell::Duration)),
+        column("start_known_by", "START-BY", |line| Cell::word(Some(line.run.start.by.word()))),
+        column("end_known_by", "END-BY", |line| Cell::word(line.run.end.map(|end| end.by.word()))),
+        column("missing_nodes", "MISSING", |line| Some(Cell::Names(line.missing_nodes()))),
+        column("containers", "CONTAINER", |line| {
+            Some(Cell::Texts(
+                line.run
+                    .containers
+                    .iter()
+                    .map(|each| each.name.clone().unwrap_or(each.id.clone()))
+                    .collect(),
+            ))
+        }),
+        column("images", "IMAGE", |line| Some(Cell::Texts(images(&line.run.containers)))),
+        column("runs", "RUNS", |line| Cell::count(Some(line.runs))),
+    ]);
+    columns.extend(usage::later_columns());
+    columns
+}
+
+/// `chosen` is the user's own list of columns.
+pub fn print(
+    printer: &mut Printer<impl Write>,
+    lines: &[Line],
+    chosen: Option<Layout<Line>>,
+) -> io::Result<()> {
+    let all = chosen.as_ref().map_or_else(columns, Layout::columns);
+    let total: Usage = lines.iter().map(|line| line.run.usage).sum();
+    match printer.format {
+        Format::Json => printer.json(json!({ "jobs": printer.objects(&all, lines), "total": printer.object(&usage::all_columns(), &total) })),
+        Format::Csv | Format::Parsable(_) => printer.separated(&all, lines),
+        Format::Table => {
+            let images = those_needed(&[("images?2", lines.iter().any(|line| !line.run.containers.is_empty()))]);
+ printer.table(&chosen.unwrap_or_else(|| Layout::of(&all, &format!("{DEFAULT} {images}"))), lines)?;
+            let runs: u32 = lines.iter().map(|line| line.runs).sum();
+            if !printer.header || runs == 0 {
+                return Ok(());
+            }
+            let summary = usage::summary(&total, |cell| printer.show(cell));
+            writeln!(printer.out, "\n{runs} run{}: {summary}", if runs == 1 { "" } else { "s" })?;
+if lines.iter().any(|line| line.run.end.is_none()) { printer.age() } else { Ok(()) }
+        }
+    }
+}

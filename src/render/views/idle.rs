@@ -1,0 +1,120 @@
+//! What is held and unused, and the acts of the idle policy.
+
+use std::io::{self, Write};
+
+use serde_json::json;
+
+use crate::model::{Act, Millis, Run, UnixMs};
+use crate::render::{Cell, Column, Format, Layout, Printer, column, inert};
+
+pub struct IdleLine {
+    pub run: Run,
+    /// For how long each of its GPUs that is at 0% has been.
+    pub zero: Vec<Millis>,
+    /// The jobs that wait for GPUs and could land on its nodes.
+    pub waiting: Option<u32>,
+    pub is_exempt: bool,
+    /// The policy's last act on it, if that was to spare it.
+    pub spared: Option<Act>,
+    pub now: UnixMs,
+}
+
+impl IdleLine {
+    pub fn zero_since(&self) -> UnixMs {
+        self.now - self.zero.iter().min().copied().unwrap_or_default()
+    }
+
+    pub fn gpu_time(&self) -> Millis {
+        let (usage, held) =
+            (&self.run.usage, self.run.job.gpus.filter(|count| *count > 0).unwrap_or(1));
+        let share = (usage.allocated.as_seconds()
+            / (f64::from(held) * self.run.elapsed.as_seconds()))
+        .min(1.0);
+        Millis(
+            (self.zero.iter().map(|time| time.0).sum::<i64>() as f64
+                * if usage.estimated > Millis::ZERO { share } else { 1.0 }) as i64,
+        )
+    }
+}
+
+const IDLE: [Column<IdleLine>; 16] = [
+    column("job_id", "JOBID", |line| Cell::id(&line.run.job.shown_id().to_string())),
+    column("cluster", "CLUSTER", |line| Cell::word(Some(&line.run.cluster))),
+    column("name", "NAME", |line| Cell::text(&line.run.job.name)),
+    column("user", "USER", |line| Cell::text(&line.run.job.user)),
+    column("account", "ACCOUNT", |line| Cell::text(&line.run.job.account)),
+    column("partition", "PARTITION", |line| Cell::text(&line.run.job.partition)),
+    column("nodes", "NODES", |line| Some(Cell::Names(line.run.recorded_nodes.clone()))),
+    column("gpus", "GPUS", |line| Cell::count(line.run.job.gpus)),
+    column("gpus_at_zero", "AT-0%", |line| Cell::count(Some(line.zero.len() as u32))),
+    column("since", "SINCE", |line| {
+        Some(Cell::Near(line.now - *line.zero.iter().min()?, line.now))
+    }),
+    column("zero_for_seconds", "FOR", |line| line.zero.iter().min().copied().map(Cell::Duration)),
+    column("zero_gpu_seconds", "GPU-TIME", |line| Some(Cell::GpuTime(line.gpu_time()))),
+    column("jobs_waiting", "WAITING", |line| Cell::count(line.waiting)),
+    column("exempt", "EXEMPT", |line| Some(Cell::Flag(line.is_exempt))),
+    column("reason", "REASON", |line| Cell::text(&line.spared.as_ref()?.reason)),
+    column("spared", "SPARED", |line| Cell::text(&line.spared.as_ref()?.outcome)),
+];
+
+const ACT: [Column<Act>; 11] = [
+    column("time", "TIME", |act| Some(Cell::Instant(act.at))),
+    column("act", "ACT", |act| Cell::word(Some(act.kind.word()))),
+    column("job_id", "JOBID", |act| Cell::id(&act.job.shown_id().to_string())),
+    column("cluster", "CLUSTER", |act| Cell::word(Some(&act.cluster))),
+    column("name", "NAME", |act| Cell::text(&act.job.name)),
+    column("user", "USER", |act| Cell::text(&act.job.user)),
+    column("gpus", "GPUS", |act| Cell::count(act.job.gpus)),
+    column("since", "SINCE", |act| Some(Cell::Near(act.since, act.at))),
+    column("outcome", "OUTCOME", |act| Cell::text(&act.outcome)),
+    column("evidence", "EVIDENCE", |act| Cell::word(Some(&act.evidence))),
+    column("reason", "REASON", |act| Cell::text(&act.reason)),
+];
+
+fn print<R>(
+    printer: &mut Printer<impl Write>,
+    key: &str,
+    columns: &[Column<R>],
+    (layout, none): (&str, &str),
+    rows: &[R],
+) -> io::Result<()> {
+    match printer.format {
+        Format::Json => printer.json(json!({ key: printer.objects(columns, rows) })),
+        Format::Csv | Format::Parsable(_) => printer.separated(columns, rows),
+        Format::Table if rows.is_empty() && printer.header => printer.text(none),
+        Format::Table => printer.table(&Layout::of(columns, layout), rows),
+    }
+}
+
+pub fn print_now(printer: &mut Printer<impl Write>, lines: &[IdleLine]) -> io::Result<()> {
+    let exempt = if lines.iter().any(|line| line.is_exempt) { "exempt" } else { "" };
+    let layout = format!(
+        "job_id name?1 user account?3 nodes?2 gpus gpus_at_zero since zero_for_seconds zero_gpu_seconds jobs_waiting {exempt}"
+    );
+    print(printer, "jobs", &IDLE, (&layout, "No held GPU is measured at 0%."), lines)?;
+    if printer.format != Format::Table {
+        return Ok(());
+    }
+    // A sentence is too long for a column. Scripts, which turn the header off, get only the rows.
+    if printer.header {
+        for act in lines.iter().filter_map(|line| line.spared.as_ref()) {
+            let why = inert(act.outcome.as_deref().unwrap_or_default());
+            printer.text(&format!("Job {} is spared: {why}.", act.job.shown_id()))?;
+        }
+    }
+    printer.age()
+}
+
+pub fn print_acts(printer: &mut Printer<impl Write>, acts: &[Act]) -> io::Result<()> {
+    print(
+        printer,
+        "acts",
+        &ACT,
+        (
+            "time act job_id name?3 user gpus?2 since?1 outcome evidence?4",
+            "No warning and no cancellation.",
+        ),
+        acts,
+    )
+}

@@ -1,0 +1,15 @@
+//! One file for each command: its columns, and how they are laid out.
+
+pub mod compose;
+pub mod containers;
+pub mod doctor;
+pub mod free;
+pub mod gpus;
+pub mod history;
+pub mod idle;
+pub mod job;
+pub mod nodes;
+pub mod queue;
+pub mod rejected;
+pub mod timeline;
+pub mod usage;

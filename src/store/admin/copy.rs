@@ -1,0 +1,81 @@
+//! Whole stores: a backup, which is always a SQLite file, and a move into PostgreSQL.
+
+use std::fs;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::store::sql::db::Db;
+use crate::store::{Place, Store};
+
+const NO_DEADLINE: Duration = Duration::from_secs(7 * 86_400);
+const NODES_TABLES: &str = "'change', 'head', 'life', 'track', 'sqlite_sequence'";
+/// Those whose new rows are numbered by the database.
+const NUMBERED: [&str; 7] = ["outbox", "act", "stream", "owner", "run", "chunk", "rejected"];
+const VALUES_AT_ONCE: usize = 8192;
+
+impl Store {
+    /// Writes one snapshot to a new file, while others go on writing.
+    pub fn backup(&self, file: &Path) -> Result<()> {
+        ensure!(!file.exists(), "{} exists already: name a new file", file.display());
+        // A backup that is cut off must not pass for a whole one.
+        let draft = file.with_added_extension(format!("{}.part", std::process::id()));
+        let write = || {
+            let handle =
+                fs::File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
+            if let Db::Sqlite(sqlite) = &self.db {
+                sqlite.copy_to(&draft)?;
+            } else {
+                let copy = Self::open(&Place::File(draft.clone()), self.zone)?;
+                copy.fill_from(self)?;
+                copy.db.script("PRAGMA journal_mode = DELETE")?;
+            }
+            handle.sync_all()?;
+            anyhow::Ok(fs::rename(&draft, file)?)
+        };
+        let written = write().inspect_err(|_| drop(fs::remove_file(&draft)));
+        written.with_context(|| format!("cannot write {}", file.display()))
+    }
+
+    /// Copies a collector's store into this empty one, all or nothing. One of the two is SQLite.
+    pub fn fill_from(&self, source: &Self) -> Result<()> {
+        let sqlite = if self.db.is_sqlite() { &self.db } else { &source.db };
+        ensure!(
+            !source.is_node_store()?,
+            "that is a node's database: give its daemon the collector's `url`, and it sends all that it has"
+        );
+        let sql = format!(
+            "SELECT name, (SELECT group_concat(name, ', ') FROM pragma_table_info(t.name)) FROM sqlite_schema t \
+             WHERE type = 'table' AND name NOT IN ({NODES_TABLES}) AND name NOT LIKE 'sqlite%'"
+        );
+        let tables: Vec<(String, String)> = sqlite.all(&sql, &[])?;
+        let copy = |(table, columns): &(String, String)| {
+            let mut values = Vec::new();
+            source.db.scan(&format!("SELECT {columns} FROM {table}"), |row| {
+                values.extend(row);
+                if values.len() < VALUES_AT_ONCE {
+                    Ok(())
+                } else {
+                    self.db.append(table, columns, &std::mem::take(&mut values))
+                }
+            })?;
+            self.db.append(table, columns, &values)
+        };
+        self.write(|| {
+            ensure!(
+                self.streams()?.is_empty() && self.imports_span()?.is_none(),
+                "the destination has records already, and was left untouched: use an empty database"
+            );
+            self.db.script("DELETE FROM setting")?;
+            source.read(NO_DEADLINE, None, || tables.iter().try_for_each(copy))?;
+            for table in NUMBERED.iter().filter(|_| !self.db.is_sqlite()) {
+                self.db.script(&format!(
+                    "SELECT setval(pg_get_serial_sequence('{table}', 'id'), MAX(id)) FROM {table}"
+                ))?;
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,8 @@
+//! The queries behind the views and the idle policy.
+
+pub mod chart;
+pub mod idle_evidence;
+pub mod report;
+pub mod runs;
+pub mod timeline;
+pub mod totals;

@@ -1,0 +1,257 @@
+//! The collector's side of replication. A batch is taken only if it begins where the last ended,
+//! so one that is repeated, late or early changes nothing.
+
+use anyhow::{Result, ensure};
+use serde_json::value::RawValue;
+
+use super::contacts::Contact;
+use crate::accounting::timekeeper::MAX_SKEW;
+use crate::model::{Ack, Batch, Changes, GpuUuid, Millis, Quarter, Row, Span, UnixMs, Usage};
+use crate::store::sql::db::BadValue;
+use crate::store::sql::row::params;
+use crate::store::{Store, Stream};
+
+/// No node has this many, and sums below it cannot overflow.
+const MOST_GPUS: i64 = 4096;
+/// A request from a clock that is further off is refused.
+pub(in crate::store) const MOST_SKEW: Millis = MAX_SKEW;
+const LARGEST_SUM: i64 = 1 << 48;
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "another machine already reports as node {node} of cluster {cluster}: give this one its own `cluster` or `node`, or run `sgpu admin retire {node}` if it replaces that one"
+)]
+pub struct NameTaken {
+    node: String,
+    cluster: String,
+}
+
+impl NameTaken {
+    /// True if a collector's refusal, which reaches a node as text, is this one.
+    pub fn is_told_in(refusal: &str) -> bool {
+        refusal.contains("another machine already reports as node")
+    }
+}
+
+impl Store {
+    /// Takes several batches in one commit, or else each in its own with bad rows set aside.
+    pub fn ingest(&self, batches: &[Batch], now: UnixMs) -> Result<Vec<Result<Ack>>> {
+        let together = self.write(|| {
+            batches
+                .iter()
+                .map(|batch| self.take_batch(batch, now, false))
+                .collect::<Result<Vec<Ack>>>()
+        });
+        match together {
+            Ok(acks) => Ok(acks.into_iter().map(Ok).collect()),
+            Err(error) if error.is::<BadValue>() || error.is::<NameTaken>() => Ok(batches
+                .iter()
+                .map(|batch| self.write(|| self.take_batch(batch, now, true)))
+                .collect()),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn take_batch(&self, batch: &Batch, now: UnixMs, carefully: bool) -> Result<Ack> {
+        let (mut stream, mut contact) = match self.contact(&batch.token)? {
+            Some(known) => known,
+            None => self.register(batch, now)?,
+        };
+        let mut ack = Ack { floor: contact.floor, collector_time: now, ..Ack::default() };
+        if contact.replaced {
+            return Ok(ack);
+        }
+        let changes = batch.changes.as_ref().filter(|changes| changes.from == contact.cursor);
+        if changes.is_some() && (stream.cluster != batch.cluster || stream.node != batch.node) {
+            // The node has corrected a name that it had guessed.
+            let floor = self.take_over_name(batch, now)?;
+            stream.cluster.clone_from(&batch.cluster);
+            stream.node.clone_from(&batch.node);
+            if floor > contact.floor {
+                // These rows were made for the old floor, so the node is to make them again.
+                contact.floor = floor;
+                self.put_stream(&stream)?;
+                self.put_contact(stream.id, &contact)?;
+                return Ok(Ack { floor, cursor: Some(contact.cursor), ..ack });
+            }
+        }
+        if let Some(changes) = changes {
+            if batch.samples_from > stream.known.end || stream.known.is_empty() {
+                stream.samples_from = stream.samples_from.max(batch.samples_from);
+            }
+            let start = batch.start.max(contact.floor);
+            stream.known = Span::new(
+                start,
+                if stream.known.is_empty() { start } else { stream.known.end.max(start) },
+            );
+            ack.rejected = self.take_rows(&mut stream, changes, now, carefully)?;
+            self.put_stream(&stream)?;
+            contact.cursor.clone_from(&changes.to);
+        }
+        // A batch that does not fit may be an old one, whose readings are stale.
+        if changes.is_some() || (batch.changes.is_none() && !batch.is_former_name) {
+            contact.hear(batch, now);
+            self.put_contact(stream.id, &contact)?;
+            self.db.upsert(
+                "status",
+                "stream",
+                "stream, readings",
+                &params![stream.id, batch.status.get()],
+            )?;
+        }
+        if batch.is_former_name && changes.is_some_and(|changes| !changes.more) {
+            contact.closed = stream.known.end;
+            self.close(&stream, &contact)?;
+        }
+        Ok(Ack { cursor: Some(contact.cursor), ..ack })
+    }
+
+    /// A node that was wiped or restored starts a new stream, which counts from where the last ends.
+    fn register(&self, batch: &Batch, now: UnixMs) -> Result<(Stream, Contact)> {
+        let contact = Contact { floor: self.take_over_name(batch, now)?, ..Contact::default() };
+        let start = batch.start.max(contact.floor);
+        let stream = Stream {
+            token: batch.token.clone(),
+            ..Stream::new(batch.cluster.clone(), batch.node.clone(), start)
+        };
+        let stream = self.add_stream(stream)?;
+        self.put_contact(stream.id, &contact)?;
+        Ok((stream, contact))
+    }
+
+    /// Closes the stream that has had a batch's names so far, and gives the end of its time.
+    fn take_over_name(&self, batch: &Batch, now: UnixMs) -> Result<UnixMs> {
+        let mut floor = UnixMs::EPOCH;
+        for (old, mut last) in self.contacts_of(&batch.node, Some(&batch.cluster))? {
+            let cards: Vec<GpuUuid> =
+                self.devices(old.id)?.into_iter().filter_map(|device| device.uuid).collect();
+            let has_other_cards = !cards.is_empty()
+                && !batch.cards.is_empty()
+                && !batch.cards.iter().any(|card| cards.contains(card));
+            if (last.is_heard(now) && last.boot_id != batch.boot_id)
+                || ((has_other_cards || batch.is_former_name) && last.closed == UnixMs::NEVER)
+            {
+                return Err(
+                    NameTaken { node: batch.node.clone(), cluster: batch.cluster.clone() }.into()
+                );
+            }
+            let end = if old.known.is_empty() { last.floor } else { old.known.end };
+            // The node books the time since then itself, unless it was retired.
+            let retired = Some(last.closed).filter(|at| *at < UnixMs::NEVER);
+            // Books that a wrong clock took into the future must not hide what happens until then.
+            let end = retired.unwrap_or(end).max(end);
+            let end = if end > now + MOST_SKEW { now } else { end };
+            floor = floor.max(end);
+            last.closed = end;
+            last.replaced = true;
+            self.close(&old, &last)?;
+        }
+        Ok(floor)
+    }
+
+    /// Gives the reasons for which rows were set aside.
+    fn take_rows(
+        &self,
+        stream: &mut Stream,
+        changes: &Changes,
+        now: UnixMs,
+        carefully: bool,
+    ) -> Result<Vec<String>> {
+        let mut reasons = Vec::new();
+        let (had, kept_from) = (stream.known.end, self.quarters_from()?);
+        for text in &changes.rows {
+            let mut take = || {
+                let row = read(text).map_err(|error| BadValue(format!("{error:#}")))?;
+                // Its earlier form has expired, and cannot be taken back out of the sums by day.
+                let is_final =
+                    |quarter: &Quarter| quarter.span.start < kept_from && quarter.span.end <= had;
+                match &row {
+                    Row::Quarter(quarter) if is_final(quarter) => Ok(()),
+                    _ => self.take_row(stream, row),
+                }
+            };
+            match if carefully { self.db.attempt(take) } else { take() } {
+                Err(error) if carefully && error.is::<BadValue>() => {
+                    self.known.take();
+                    let row = params![stream.id, now, error.to_string(), text.get()];
+                    self.db.append("rejected", "stream, seen_ms, reason, content", &row)?;
+                    reasons.push(error.to_string());
+                }
+                result => result?,
+            }
+        }
+        Ok(reasons)
+    }
+
+    pub(in crate::store) fn take_row(&self, stream: &mut Stream, row: Row) -> Result<()> {
+        match row {
+            Row::Device(device) => self.put_device(stream.id, &device),
+            Row::Uptime(uptime) => self.put_uptime(stream.id, &uptime),
+            Row::Processes(processes) => self.put_processes(stream.id, &processes),
+            Row::Event(event) => self.put_event(stream.id, &event),
+            Row::Record { record, booked } => self.put_record(stream, &record, Some(&booked)),
+            Row::Withdrawn(from) => {
+                stream.known.end = stream.known.end.min(from).max(stream.known.start);
+                self.withdraw(stream, from)
+            }
+            Row::NoRecord(id) => self.remove_record(stream.id, id),
+            Row::Samples { span, chunks } => self.put_chunks(stream.id, span, &chunks),
+            Row::Quarter(quarter) => {
+                self.put_quarter(stream, &quarter)?;
+                stream.known.end = stream.known.end.max(quarter.span.end);
+                Ok(())
+            }
+        }
+    }
+}
+
+/// Refuses what would unbalance the books.
+pub(in crate::store) fn read(text: &RawValue) -> Result<Row> {
+    let row: Row = serde_json::from_str(text.get())?;
+    let adds_up = |usage: &Usage| {
+        let in_range = Vec::from(*usage).iter().all(|sum| (0..LARGEST_SUM).contains(sum));
+        in_range && usage.busy() <= usage.measured() && usage.measured() <= usage.allocated
+    };
+    match &row {
+        Row::Record { record, booked } => {
+            ensure!(record.start.at <= record.span().end, "a run ends before it starts");
+            ensure!(
+                booked.len() == record.holds.len()
+                    && booked.iter().all(|(_, usage)| adds_up(usage)),
+                "a run's sums do not add up"
+            );
+        }
+        Row::Quarter(Quarter { span, held, capacity, outside }) => {
+            let is_quarter =
+                span.start == span.start.floor(Millis::QUARTER) && span.len() <= Millis::QUARTER;
+            ensure!(
+                is_quarter && (UnixMs::EPOCH..UnixMs::NEVER).contains(&span.start),
+                "a page is no quarter-hour"
+            );
+            let mut sums = held
+                .iter()
+                .map(|entry| &entry.usage)
+                .chain(outside.iter().map(|(.., usage)| usage));
+            let allocated =
+                held.iter().fold(Millis::ZERO, |sum, entry| sum + entry.usage.allocated);
+            let room = capacity
+                .iter()
+                .fold(Millis::ZERO, |sum, (_, each)| sum + each.total - each.unavailable);
+            let mut times =
+                capacity.iter().flat_map(|(_, each)| [each.total, each.unavailable, each.outside]);
+            let possible = times.all(|time| (0..=MOST_GPUS * Millis::QUARTER.0).contains(&time.0));
+            ensure!(
+                possible && sums.all(adds_up) && allocated <= room,
+                "a quarter-hour's sums do not add up"
+            );
+        }
+        Row::Samples { span, chunks } => {
+            ensure!(
+                span.len() <= Millis::HOUR && chunks.iter().all(|chunk| span.contains(chunk.start)),
+                "samples lie outside their hour"
+            );
+        }
+        _ => {}
+    }
+    Ok(row)
+}

@@ -1,0 +1,207 @@
+//! A node's side of replication: it numbers each change, and reads out the rows after a number.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+
+use crate::accounting::totals;
+use crate::model::{
+    Changes, Cursor, DeviceId, Millis, Peaks, Quarter, RecordId, Row, Span, StreamId, UnixMs,
+    Usage, words,
+};
+use crate::store::sql::row::{Put, params};
+use crate::store::{Store, Stream};
+
+/// A batch ends with the change that takes it past either.
+const BATCH_BYTES: usize = 256 << 10;
+const BATCH_CHANGES: i64 = 500;
+
+words! {
+    /// Devices and records go by their id, and the rest by a time.
+    Change {
+        Device = "device",
+        Record = "record",
+        Uptime = "uptime",
+        Processes = "processes",
+        Events = "events",
+        Quarter = "quarter",
+        Hour = "hour",
+        Withdrawal = "withdrawal",
+    }
+}
+
+/// What follows the kind of a change that was made under an earlier name of the node.
+fn former_ending(stream: StreamId) -> String {
+    format!("@{stream}")
+}
+
+impl Store {
+    /// Makes this a node's store, whose daemon has just started.
+    pub fn begin_life(&mut self) -> Result<()> {
+        self.journals = true;
+        let life = params![uuid::Uuid::new_v4().to_string(), self.last_change()?];
+        self.db.append("life", "token, seq", &life)
+    }
+
+    pub(in crate::store) fn note(&self, kind: Change, which: impl Put) -> Result<()> {
+        if !self.journals {
+            return Ok(());
+        }
+        let sql = "INSERT OR REPLACE INTO change (kind, which) VALUES (?, ?)";
+        self.db.execute(sql, &params![kind.word(), which])
+    }
+
+    /// Marks all the changes so far as those of a stream that has ended.
+    pub(in crate::store) fn keep_changes_of(&self, stream: StreamId) -> Result<()> {
+        let sql = "UPDATE change SET kind = kind || ? WHERE kind NOT LIKE '%@%'";
+        self.db.execute(sql, &params![former_ending(stream)])
+    }
+
+    fn is_current(&self, stream: StreamId) -> Result<bool> {
+        Ok(self.db.one::<i64>("SELECT id FROM stream WHERE id > ?", &params![stream])?.is_none())
+    }
+
+    fn last_change(&self) -> Result<i64> {
+        let last = self.db.one("SELECT seq FROM sqlite_sequence WHERE name = 'change'", &[])?;
+        Ok(last.unwrap_or_default())
+    }
+
+    /// False if the collector has changes that this database never made: it has been restored.
+    pub fn has_made(&self, cursor: &Cursor) -> Result<bool> {
+        let sql = "SELECT (SELECT seq FROM life WHERE id > sent.id ORDER BY id) FROM life sent WHERE token = ?";
+        Ok(match self.db.one::<Option<i64>>(sql, &params![cursor.life])? {
+            Some(Some(last_of_life)) => cursor.seq <= last_of_life,
+            Some(None) => cursor.seq <= self.last_change()?,
+            None => cursor.seq == 0,
+        })
+    }
+
+    /// The start of the oldest quarter-hour or samples that have changed since a number.
+    pub(in crate::store) fn oldest_change(&self, after: i64) -> Result<Option<UnixMs>> {
+        let sql = "SELECT MIN(which) FROM change WHERE seq > ? AND (kind LIKE 'quarter%' OR kind LIKE 'hour%')";
+        Ok(self.db.one(sql, &params![after])?.flatten())
+    }
+
+    /// The next batch after a cursor, without the time before `floor`.
+    pub fn changes(&self, stream: &Stream, from: Cursor, floor: UnixMs) -> Result<Changes> {
+        let life = self.db.one("SELECT token FROM life ORDER BY id DESC LIMIT 1", &[])?;
+        let mut to =
+            Cursor { life: life.context("no daemon has run on this database")?, seq: from.seq };
+        let is_current = self.is_current(stream.id)?;
+        let ending = if is_current { String::new() } else { former_ending(stream.id) };
+        let belongs =
+            if is_current { "NOT LIKE '%@%'".to_owned() } else { format!("LIKE '%{ending}'") };
+        let sql = &format!(
+            "SELECT seq, kind, which FROM change WHERE seq > ? AND kind {belongs} ORDER BY seq LIMIT ?"
+        );
+        let waiting: Vec<(i64, String, i64)> =
+            self.db.all(sql, &params![from.seq, BATCH_CHANGES + 1])?;
+        let (mut rows, mut bytes) = (Vec::new(), 0);
+        for (seq, kind, which) in waiting.iter().take(BATCH_CHANGES as usize) {
+            let kind = kind
+                .strip_suffix(&ending)
+                .and_then(Change::from_word)
+                .context("the list of changes is damaged")?;
+            for row in self.rows(stream, kind, *which, floor)? {
+                bytes += rows.push_mut(serde_json::value::to_raw_value(&row)?).get().len();
+            }
+            to.seq = *seq;
+            if bytes >= BATCH_BYTES {
+                break;
+            }
+        }
+        Ok(Changes { more: waiting.last().is_some_and(|last| last.0 > to.seq), from, to, rows })
+    }
+
+    fn rows(&self, stream: &Stream, kind: Change, which: i64, floor: UnixMs) -> Result<Vec<Row>> {
+        let (at, id) = (UnixMs(which), stream.id);
+        let span = |length: Millis| Span::new(at, at + length);
+        Ok(match kind {
+            Change::Device => {
+                let devices = self.devices(id)?.into_iter();
+                devices.filter(|device| device.id == DeviceId(which)).map(Row::Device).collect()
+            }
+            Change::Record => {
+                self.record_row(stream, RecordId(which), floor)?.into_iter().collect()
+            }
+            Change::Uptime => {
+                let all = self.uptime(id, span(Millis(1)))?.into_iter();
+                all.filter(|uptime| uptime.span.start == at).map(Row::Uptime).collect()
+            }
+            Change::Processes => {
+                let all = self.processes_from(id, at)?.into_iter();
+                vec![Row::Processes(all.filter(|process| process.seen.end >= floor).collect())]
+            }
+            Change::Events if at > floor => {
+                self.events_until(id, at)?.into_iter().map(Row::Event).collect()
+            }
+            Change::Quarter if at + Millis::QUARTER > floor => {
+                let (span, chunks) =
+                    (span(Millis::QUARTER), self.open_chunks(span(Millis::QUARTER))?);
+                // The open hour's samples are the current stream's.
+                let samples = (self.is_current(id)? && !chunks.is_empty())
+                    .then_some(Row::Samples { span, chunks });
+                samples
+                    .into_iter()
+                    .chain([Row::Quarter(self.quarter_since(stream, at, floor)?)])
+                    .collect()
+            }
+            Change::Hour if at + Millis::HOUR > floor => {
+                vec![Row::Samples {
+                    span: span(Millis::HOUR),
+                    chunks: self.chunks(id, span(Millis::HOUR))?,
+                }]
+            }
+            Change::Withdrawal => vec![Row::Withdrawn(at)],
+            Change::Events | Change::Quarter | Change::Hour => Vec::new(),
+        })
+    }
+
+    /// A page of the ledger. The one that holds `floor` is booked afresh from there.
+    fn quarter_since(&self, stream: &Stream, start: UnixMs, floor: UnixMs) -> Result<Quarter> {
+        let span = Span::new(start, (start + Millis::QUARTER).min(stream.known.end));
+        if start >= floor {
+            return self.quarter(stream.id, span);
+        }
+        let rest = Span::new(floor, span.end);
+        let node = self.node(stream, rest)?.unwrap_or_default();
+        self.to_quarter(stream.id, span, totals::book(&node, rest))
+    }
+
+    fn record_row(&self, stream: &Stream, id: RecordId, floor: UnixMs) -> Result<Option<Row>> {
+        let Some((record, mut booked)) = self.record(stream.id, id)? else {
+            return Ok(Some(Row::NoRecord(id)));
+        };
+        // Slurm rounds an end down, so one just before the floor may yet be news.
+        if record.span().end + Millis::SECOND <= floor {
+            return Ok(None);
+        }
+        if record.start.at < floor {
+            let first = floor.floor(Millis::QUARTER);
+            let mut since: BTreeMap<u32, Usage> = self.booked_after(stream.id, id, first)?;
+            for entry in self
+                .quarter_since(stream, first, floor)?
+                .held
+                .iter()
+                .filter(|entry| entry.record == id)
+            {
+                *since.entry(entry.slot).or_default() += entry.usage;
+            }
+            let clip = |((_, usage), slot): (&mut (Peaks, Usage), u32)| {
+                *usage = since.remove(&slot).unwrap_or_default()
+            };
+            booked.iter_mut().zip(0..).for_each(clip);
+        }
+        Ok(Some(Row::Record { record: Box::new(record), booked }))
+    }
+
+    /// Forgets the changes of some kinds before a moment, as their rows expire.
+    pub(in crate::store) fn expire_changes(&self, kind: Change, before: UnixMs) -> Result<()> {
+        let params = params![format!("{}%", kind.word()), before];
+        if self.journals {
+            self.db.execute("DELETE FROM change WHERE kind LIKE ? AND which < ?", &params)
+        } else {
+            Ok(())
+        }
+    }
+}

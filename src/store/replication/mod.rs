@@ -1,0 +1,7 @@
+//! Copies a node's changes into a collector's store, each exactly once.
+
+pub mod contacts;
+pub mod ingest;
+pub mod journal;
+pub mod rejected;
+pub mod retry_rules;

@@ -1,0 +1,271 @@
+//! Whether a row that was set aside may be stored now. Rows carry no version, so the rules rest on
+//! what only grows: the time that a quarter-hour covers, and the time that the ledger has for a run.
+//! Where that does not decide it, the row is kept and the store is left alone.
+
+use std::cmp::Ordering;
+
+use anyhow::Result;
+
+use super::contacts::Contact;
+use super::ingest::MOST_SKEW;
+use crate::model::{
+    Chunk, Device, DeviceId, KnownBy, Millis, Peaks, Process, Quarter, Record, RecordId, Row, Span,
+    State, UnixMs, Uptime, Usage,
+};
+use crate::store::sql::row::{params, summed};
+use crate::store::write::chunk;
+use crate::store::{Store, Stream};
+
+const UNDECIDED: &str = "the store has another version of this row, which may be newer";
+const EXPIRED: &str = "the store no longer keeps such detail for that time";
+const REPLACED: &str = "that time is counted by another installation of this node";
+const FROM_THE_FUTURE: &str = "the row is dated later than it arrived, so a clock was wrong";
+const TOO_LATE_TO_WITHDRAW: &str = "the node withdrew records that a wrong clock had misdated. Doing so now \
+    would remove their corrected form too, so that time may be counted twice";
+const NOT_IN_LEDGER: &str =
+    "the ledger lacks this run's time: retry the node's quarter rows first, if it has any here";
+
+pub enum Verdict {
+    Store(Box<Row>),
+    Superseded,
+    Keep(&'static str),
+}
+
+enum Rule {
+    Store,
+    Superseded,
+    Keep(&'static str),
+}
+
+/// The thing whose whole state a row is, within its stream.
+#[derive(PartialEq, Eq, Hash)]
+pub enum Subject {
+    Device(DeviceId),
+    Uptime(UnixMs),
+    Record(RecordId),
+    Quarter(UnixMs),
+    Samples { start: UnixMs, end: UnixMs },
+}
+
+impl Subject {
+    pub fn of(row: &Row) -> Option<Self> {
+        match row {
+            Row::Device(device) => Some(Self::Device(device.id)),
+            Row::Uptime(uptime) => Some(Self::Uptime(uptime.span.start)),
+            Row::Record { record, .. } => Some(Self::Record(record.id)),
+            Row::NoRecord(id) => Some(Self::Record(*id)),
+            Row::Quarter(quarter) => Some(Self::Quarter(quarter.span.start)),
+            Row::Samples { span, .. } => Some(Self::Samples { start: span.start, end: span.end }),
+            Row::Processes(_) | Row::Event(_) | Row::Withdrawn(_) => None,
+        }
+    }
+}
+
+fn allocated(booked: &[(Peaks, Usage)]) -> Millis {
+    booked.iter().fold(Millis::ZERO, |sum, (_, usage)| sum + usage.allocated)
+}
+
+/// How much is known of a run's end. It grows from one version of a record to the next.
+fn progress(record: &Record) -> (bool, bool, bool) {
+    let has_exact_end = record.end.is_some_and(|end| end.by != KnownBy::LastSeen);
+    (record.end.is_some(), has_exact_end, record.job.state.is_some_and(State::is_final))
+}
+
+fn has_same_items<T: PartialEq>(a: &[T], b: &[T]) -> bool {
+    a.len() == b.len() && a.iter().all(|item| b.contains(item))
+}
+
+impl Store {
+    /// `seen` is when the row first arrived.
+    pub(in crate::store) fn judge(
+        &self,
+        stream: &Stream,
+        contact: &Contact,
+        mut row: Row,
+        seen: UnixMs,
+    ) -> Result<Verdict> {
+        let rule = match &mut row {
+            Row::Device(device) => self.judge_device(stream, device)?,
+            Row::Uptime(uptime) => self.judge_uptime(stream, uptime)?,
+            Row::Processes(processes) => self.drop_known_processes(stream, processes)?,
+            // An event never changes.
+            Row::Event(_) => Rule::Store,
+            Row::Withdrawn(_) => Rule::Keep(TOO_LATE_TO_WITHDRAW),
+            Row::Record { record, booked } => self.judge_record(stream, record, booked)?,
+            Row::NoRecord(id) => self.judge_removal(stream, *id)?,
+            Row::Quarter(quarter) if quarter.span.end > seen + MOST_SKEW => {
+                Rule::Keep(FROM_THE_FUTURE)
+            }
+            Row::Quarter(quarter) => self.judge_quarter(stream, contact, quarter)?,
+            Row::Samples { span, chunks } => self.judge_samples(stream, *span, chunks)?,
+        };
+        Ok(match rule {
+            Rule::Store => Verdict::Store(Box::new(row)),
+            Rule::Superseded => Verdict::Superseded,
+            Rule::Keep(reason) => Verdict::Keep(reason),
+        })
+    }
+
+    fn judge_device(&self, stream: &Stream, device: &Device) -> Result<Rule> {
+        Ok(match self.devices(stream.id)?.into_iter().find(|stored| stored.id == device.id) {
+            None => Rule::Store,
+            Some(stored) if stored == *device => Rule::Superseded,
+            Some(_) => Rule::Keep(UNDECIDED),
+        })
+    }
+
+    fn judge_uptime(&self, stream: &Stream, uptime: &Uptime) -> Result<Rule> {
+        let span = uptime.span;
+        let stored = self.uptime(stream.id, Span::new(span.start, span.end + Millis(1)))?;
+        let is_covered =
+            stored.iter().any(|other| other.span.start == span.start && other.span.end >= span.end);
+        let is_cut_short =
+            stored.iter().any(|other| span.start < other.span.start && other.span.start < span.end);
+        Ok(if is_covered {
+            Rule::Superseded
+        } else if is_cut_short {
+            Rule::Keep(UNDECIDED)
+        } else {
+            Rule::Store
+        })
+    }
+
+    fn drop_known_processes(&self, stream: &Stream, processes: &mut Vec<Process>) -> Result<Rule> {
+        for process in std::mem::take(processes) {
+            let stored = self.processes_from(stream.id, process.seen.start)?;
+            let is_known = stored.iter().any(|other| {
+                other.device == process.device
+                    && other.pid == process.pid
+                    && other.seen.end >= process.seen.end
+            });
+            if !is_known {
+                processes.push(process);
+            }
+        }
+        Ok(if processes.is_empty() { Rule::Superseded } else { Rule::Store })
+    }
+
+    fn judge_quarter(&self, stream: &Stream, contact: &Contact, row: &Quarter) -> Result<Rule> {
+        // What an expired page had added to the sums by day is not known any more.
+        if row.span.start < self.quarters_from()? {
+            return Ok(Rule::Keep(EXPIRED));
+        }
+        if row.span.end > contact.closed || row.span.end <= contact.floor {
+            return Ok(Rule::Keep(REPLACED));
+        }
+        let stored = self.quarter(stream.id, row.span)?;
+        let covered = |quarter: &Quarter| {
+            quarter.capacity.iter().fold(Millis::ZERO, |sum, (_, capacity)| sum + capacity.total)
+        };
+        let is_same = has_same_items(&row.held, &stored.held)
+            && has_same_items(&row.capacity, &stored.capacity)
+            && has_same_items(&row.outside, &stored.outside);
+        Ok(match covered(row).cmp(&covered(&stored)) {
+            Ordering::Greater => Rule::Store,
+            Ordering::Less => Rule::Superseded,
+            Ordering::Equal if is_same => Rule::Superseded,
+            Ordering::Equal => Rule::Keep(UNDECIDED),
+        })
+    }
+
+    fn judge_samples(&self, stream: &Stream, span: Span, chunks: &[Chunk]) -> Result<Rule> {
+        if span.start < stream.samples_from {
+            return Ok(Rule::Keep(EXPIRED));
+        }
+        // A chunk that cannot be read has no samples to offer, or to lose.
+        let spans = |chunk: &Chunk| -> Vec<Span> {
+            let samples = chunk::decode(&chunk.samples).unwrap_or_default();
+            samples.iter().map(|sample| sample.span).collect()
+        };
+        let time_within = |chunks: &[Chunk]| {
+            chunks
+                .iter()
+                .flat_map(spans)
+                .fold(Millis::ZERO, |sum, each| sum + each.within(span).len())
+        };
+        let stored = self.chunks(stream.id, Span::new(span.start.floor(Millis::HOUR), span.end))?;
+        // Storing the row replaces whole chunks, so one that crosses its edge is lost or doubled.
+        let crosses_an_edge = |chunk: &Chunk| {
+            let samples = spans(chunk);
+            let inside = samples.iter().filter(|sample| span.contains(sample.start)).count();
+            0 < inside && inside < samples.len()
+        };
+        Ok(if time_within(chunks) <= time_within(&stored) {
+            Rule::Superseded
+        } else if stored.iter().any(crosses_an_edge) {
+            Rule::Keep(UNDECIDED)
+        } else {
+            Rule::Store
+        })
+    }
+
+    /// The GPU time that the ledger has for some versions of one record. None if it has expired.
+    fn ledger_time(&self, stream: &Stream, versions: &[&Record]) -> Result<Option<Millis>> {
+        let Some(first) = versions.iter().min_by_key(|record| record.start.at) else {
+            return Ok(None);
+        };
+        if first.start.at < self.quarters_from()? {
+            return Ok(None);
+        }
+        let end = versions.iter().map(|record| record.span().end).max().unwrap_or(first.start.at);
+        // A later version may have moved the run's edges a little.
+        let around =
+            Span::new(first.start.at - Millis::HOUR, end.min(stream.known.end) + Millis::HOUR);
+        let sql = format!(
+            "SELECT {} FROM usage WHERE start_ms BETWEEN ? AND ? AND stream = ? AND record = ?",
+            summed("allocated_ms")
+        );
+        self.db.one(&sql, &params![around, stream.id, first.id])
+    }
+
+    fn judge_record(
+        &self,
+        stream: &Stream,
+        row: &Record,
+        booked: &[(Peaks, Usage)],
+    ) -> Result<Rule> {
+        let row_time = allocated(booked);
+        let Some((stored, stored_booked)) = self.record(stream.id, row.id)? else {
+            // The node may have withdrawn the run since, and then the ledger has nothing for it.
+            return Ok(match self.ledger_time(stream, &[row])? {
+                Some(ledger) if ledger < row_time => Rule::Keep(NOT_IN_LEDGER),
+                Some(Millis::ZERO) if row.end.is_none() => Rule::Keep(NOT_IN_LEDGER),
+                None if row.end.is_none() => Rule::Keep(EXPIRED),
+                _ => Rule::Store,
+            });
+        };
+        if stored == *row && stored_booked == booked {
+            return Ok(Rule::Superseded);
+        }
+        let Some(ledger) = self.ledger_time(stream, &[row, &stored])? else {
+            return Ok(Rule::Keep(EXPIRED));
+        };
+        let stored_time = allocated(&stored_booked);
+        Ok(if row_time == stored_time {
+            match progress(row).cmp(&progress(&stored)) {
+                Ordering::Greater => Rule::Store,
+                Ordering::Less => Rule::Superseded,
+                Ordering::Equal => Rule::Keep(UNDECIDED),
+            }
+        } else if row_time > ledger {
+            Rule::Keep(NOT_IN_LEDGER)
+        } else if stored_time == ledger {
+            Rule::Superseded
+        } else if (row_time == ledger || stored_time < row_time)
+            && progress(row) >= progress(&stored)
+        {
+            Rule::Store
+        } else {
+            Rule::Keep(UNDECIDED)
+        })
+    }
+
+    fn judge_removal(&self, stream: &Stream, id: RecordId) -> Result<Rule> {
+        let Some((stored, booked)) = self.record(stream.id, id)? else {
+            return Ok(Rule::Superseded);
+        };
+        let has_left_the_ledger = allocated(&booked) > Millis::ZERO
+            && self.ledger_time(stream, &[&stored])? == Some(Millis::ZERO);
+        Ok(if has_left_the_ledger { Rule::Store } else { Rule::Keep(UNDECIDED) })
+    }
+}

@@ -1,0 +1,325 @@
+//! How the model's types are laid out in columns.
+
+use anyhow::{Context, Result, bail};
+
+use crate::model::{
+    ActKind, Capacity, Celsius, ContainerName, Device, DeviceId, Edge, Event, EventKind, GpuIndex,
+    GpuUuid, Grant, Hold, Instance, Job, JobId, KnownBy, MappedBy, Mib, Millis, Minor, Owner,
+    OwnerId, Peaks, Pid, Process, RawJobId, RecordId, RunId, Scope, Share, SlurmIndex, Span, State,
+    StreamId, Uid, UnixMs, Uptime, Usage, Visible,
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Value {
+    Null,
+    Integer(i64),
+    Text(String),
+    Blob(Vec<u8>),
+}
+
+/// The columns of a row that have not been taken yet.
+pub type Row = std::vec::IntoIter<Value>;
+
+/// Fills one or more adjoining columns.
+pub trait Put {
+    fn put(&self, out: &mut Vec<Value>);
+}
+
+pub trait Take: Sized {
+    const WIDTH: usize = 1;
+
+    fn take(row: &mut Row) -> Result<Self>;
+}
+
+macro_rules! params {
+    ($($value:expr),* $(,)?) => {{
+        let mut out = Vec::new();
+        $($crate::store::sql::row::Put::put(&$value, &mut out);)*
+        out
+    }};
+}
+pub(in crate::store) use params;
+
+pub const SUMS: &str = "allocated_ms, zero_ms, gauge_ms, estimated_ms, imported_ms, measured_ms, busy_ms, \
+    energy_known_ms, energy_dj, memory_activity_known_ms, memory_activity_ms, graphics_known_ms, \
+    graphics_ms, sm_known_ms, sm_ms, tensor_known_ms, tensor_ms, power_throttle_known_ms, \
+    power_throttle_ms, thermal_throttle_known_ms, thermal_throttle_ms, \
+    energy_gauge_ms, hardware_slowdown_known_ms, hardware_slowdown_ms";
+pub const PEAKS: &str = "memory_peak_mib, temperature_peak_c";
+pub const CAPACITY: &str = "capacity_ms, unavailable_ms, outside_ms";
+pub const OWNER: &str = "NULLIF(o.uid, -1), o.user_name, o.account, o.partition_name";
+pub const HOLD: &str = "slurm_index, visible_as, device, mapped_by, share_ppm";
+pub const JOB: &str = "raw_id, job_id, restart, name, uid, user_name, account, partition_name, \
+    qos, state, exit_code, submit_ms, eligible_ms, slurm_start_ms, slurm_end_ms, time_limit_ms, \
+    nodes, cpus, memory_mib, gpus";
+
+/// Puts each of a list of columns in place of the `{}` of a pattern.
+pub fn each(columns: &str, pattern: &str) -> String {
+    columns
+        .split(", ")
+        .map(|column| pattern.replace("{}", column))
+        .collect::<Vec<String>>()
+        .join(", ")
+}
+
+pub fn summed(columns: &str) -> String {
+    each(columns, "CAST(COALESCE(SUM({}), 0) AS BIGINT)")
+}
+
+/// The conditions of a query, with their parameters.
+#[derive(Clone, Default)]
+pub struct Where {
+    conditions: Vec<String>,
+    pub params: Vec<Value>,
+}
+
+impl Where {
+    pub fn and(&mut self, condition: &str, params: Vec<Value>) -> &mut Self {
+        self.conditions.push(format!("({condition})"));
+        self.params.extend(params);
+        self
+    }
+
+    /// Requires one of the lists to hold its column's value, unless all are empty.
+    pub fn any_of(&mut self, lists: &[(&str, Vec<Value>)]) -> &mut Self {
+        let lists: Vec<&(&str, Vec<Value>)> =
+            lists.iter().filter(|(_, values)| !values.is_empty()).collect();
+        let tests = lists.iter().map(|(column, values)| {
+            format!("{column} IN ({})", vec!["?"; values.len()].join(", "))
+        });
+        let condition = tests.collect::<Vec<String>>().join(" OR ");
+        if lists.is_empty() {
+            self
+        } else {
+            self.and(&condition, lists.iter().flat_map(|list| list.1.clone()).collect())
+        }
+    }
+
+    pub fn one_of(&mut self, column: &str, values: &[impl Put]) -> &mut Self {
+        self.any_of(&[(column, params![values])])
+    }
+
+    /// Requires an id to be that of a row which meets some conditions, if there are any.
+    pub fn among(&mut self, column: &str, table: &str, rows: Self) -> &mut Self {
+        if rows.conditions.is_empty() {
+            return self;
+        }
+        self.and(&format!("{column} IN (SELECT id FROM {table} WHERE {})", rows.sql()), rows.params)
+    }
+
+    /// A user is given by name or by uid.
+    pub fn users(&mut self, table: &str, users: &[String]) -> &mut Self {
+        let uids: Vec<Uid> = users.iter().filter_map(|user| user.parse().ok()).collect();
+        self.any_of(&[
+            (&format!("{table}.user_name"), params![users]),
+            (&format!("{table}.uid"), params![&uids[..]]),
+        ])
+    }
+
+    /// Over `s`, a stream.
+    pub fn on_nodes(&mut self, scope: &Scope) -> &mut Self {
+        self.one_of("s.node", &scope.nodes).one_of("s.cluster", &scope.clusters)
+    }
+
+    /// Over `o`, an owner or a run. A filter on names must not give away what privacy hides.
+    pub fn owners(&mut self, scope: &Scope, visible: &Visible) -> &mut Self {
+        self.users("o", &scope.users).one_of("o.account", &scope.accounts);
+        self.one_of("o.partition_name", &scope.partitions).one_of("o.cluster", &scope.clusters);
+        if scope.users.is_empty() && scope.accounts.is_empty() {
+            self
+        } else {
+            self.visible("o", visible)
+        }
+    }
+
+    pub fn visible(&mut self, table: &str, visible: &Visible) -> &mut Self {
+        let Visible::Only(uid, accounts) = visible else { return self };
+        self.any_of(&[
+            (&format!("{table}.uid"), params![uid]),
+            (&format!("{table}.account"), params![&accounts[..]]),
+        ])
+    }
+
+    pub fn sql(&self) -> String {
+        if self.conditions.is_empty() { "1 = 1".to_owned() } else { self.conditions.join(" AND ") }
+    }
+}
+
+impl<T: Put + ?Sized> Put for &T {
+    fn put(&self, out: &mut Vec<Value>) {
+        (**self).put(out);
+    }
+}
+
+impl<T: Put> Put for [T] {
+    fn put(&self, out: &mut Vec<Value>) {
+        self.iter().for_each(|each| each.put(out));
+    }
+}
+
+impl Put for str {
+    fn put(&self, out: &mut Vec<Value>) {
+        out.push(Value::Text(self.to_owned()));
+    }
+}
+
+impl<T: Put + Take> Put for Option<T> {
+    fn put(&self, out: &mut Vec<Value>) {
+        match self {
+            Some(value) => value.put(out),
+            None => out.extend(vec![Value::Null; T::WIDTH]),
+        }
+    }
+}
+
+impl<T: Take> Take for Option<T> {
+    const WIDTH: usize = T::WIDTH;
+
+    fn take(row: &mut Row) -> Result<Self> {
+        if row.as_slice().first() == Some(&Value::Null) {
+            row.nth(T::WIDTH - 1);
+            return Ok(None);
+        }
+        T::take(row).map(Some)
+    }
+}
+
+macro_rules! plain {
+    ($($type:ty: $variant:ident),*) => {$(
+        impl Put for $type {
+            fn put(&self, out: &mut Vec<Value>) {
+                out.push(Value::$variant(self.to_owned()));
+            }
+        }
+
+        impl Take for $type {
+            fn take(row: &mut Row) -> Result<Self> {
+                match row.next() {
+                    Some(Value::$variant(value)) => Ok(value),
+                    other => bail!("the database has {other:?} where {} belongs", stringify!($variant)),
+                }
+            }
+        }
+    )*};
+}
+plain!(i64: Integer, String: Text, Vec<u8>: Blob);
+
+/// A type that is stored as another.
+macro_rules! stored_as {
+    ($stored:ty, $put:expr, $take:expr; $($type:ty),*) => {$(
+        impl Put for $type {
+            fn put(&self, out: &mut Vec<Value>) {
+                let put: fn(&Self) -> $stored = $put;
+                put(self).put(out);
+            }
+        }
+
+        impl Take for $type {
+            fn take(row: &mut Row) -> Result<Self> {
+                let take: fn($stored) -> Option<Self> = $take;
+                take(Take::take(row)?).context(concat!("the database has a bad ", stringify!($type)))
+            }
+        }
+    )*};
+}
+stored_as!(i64, |n| (*n).into(), |n| n.try_into().ok(); u32);
+stored_as!(i64, |flag| (*flag).into(), |n| Some(n != 0); bool);
+stored_as!(i64, |n| n.0, |n| Some(Self(n)); UnixMs, Millis, Mib, Celsius, Share, StreamId, DeviceId, RecordId, RunId, OwnerId);
+stored_as!(u32, |n| n.0, |n| Some(Self(n)); RawJobId, Uid, Pid, SlurmIndex, Minor, GpuIndex);
+stored_as!(String, |uuid| uuid.0.clone(), |text| Some(Self(text)); GpuUuid);
+stored_as!(String, |id| id.to_string(), |text| Self::parse(&text); JobId);
+stored_as!(String, |each| each.word().to_owned(), |text| Self::from_word(&text); State, KnownBy, MappedBy, EventKind, ActKind);
+
+/// As JSON, or null if there are none.
+impl Put for Vec<ContainerName> {
+    fn put(&self, out: &mut Vec<Value>) {
+        serde_json::to_string(self).ok().filter(|_| !self.is_empty()).put(out);
+    }
+}
+
+impl Take for Vec<ContainerName> {
+    fn take(row: &mut Row) -> Result<Self> {
+        Ok(<Option<String> as Take>::take(row)?
+            .as_deref()
+            .map(serde_json::from_str)
+            .transpose()?
+            .unwrap_or_default())
+    }
+}
+
+/// A struct whose fields are adjoining columns.
+macro_rules! columns {
+    ($type:ident { $($field:ident: $of:ty),* $(,)? }) => {
+        impl $crate::store::sql::row::Put for $type {
+            fn put(&self, out: &mut Vec<$crate::store::sql::row::Value>) {
+                $($crate::store::sql::row::Put::put(&self.$field, out);)*
+            }
+        }
+
+        impl $crate::store::sql::row::Take for $type {
+            const WIDTH: usize = 0 $(+ <$of as $crate::store::sql::row::Take>::WIDTH)*;
+
+            fn take(row: &mut $crate::store::sql::row::Row) -> anyhow::Result<Self> {
+                Ok(Self { $($field: <$of as $crate::store::sql::row::Take>::take(row)?),* })
+            }
+        }
+    };
+}
+pub(in crate::store) use columns;
+
+columns!(Span { start: UnixMs, end: UnixMs });
+columns!(Edge { at: UnixMs, by: KnownBy });
+columns!(Instance { gpu: u32, compute: u32 });
+columns!(Peaks { memory: Option<Mib>, temperature: Option<Celsius> });
+columns!(Capacity { total: Millis, unavailable: Millis, outside: Millis });
+columns!(Owner { uid: Option<Uid>, user: String, account: String, partition: String });
+columns!(Uptime { span: Span, available: bool });
+columns!(Event { device: DeviceId, between: Span, kind: EventKind, value: i64, count: u32 });
+columns!(Grant { index: Option<SlurmIndex>, visible_as: Option<String> });
+columns!(Hold { grant: Grant, device: Option<DeviceId>, mapped_by: Option<MappedBy>, share: Option<Share> });
+columns!(Device {
+    id: DeviceId, uuid: Option<GpuUuid>, parent: Option<DeviceId>, instance: Option<Instance>,
+    index: Option<GpuIndex>, minor: Option<Minor>, model: Option<String>, memory: Option<Mib>,
+    share: Share, managed: bool, present: Span,
+});
+columns!(Process {
+    device: DeviceId, pid: Pid, seen: Span, uid: Option<Uid>, user: Option<String>,
+    name: Option<String>, job: Option<RawJobId>, memory_peak: Option<Mib>,
+});
+columns!(Job {
+    raw_id: RawJobId, id: Option<JobId>, restart: Option<u32>, name: Option<String>,
+    uid: Option<Uid>, user: Option<String>, account: Option<String>, partition: Option<String>,
+    qos: Option<String>, state: Option<State>, exit_code: Option<String>, submit: Option<UnixMs>,
+    eligible: Option<UnixMs>, slurm_start: Option<UnixMs>, slurm_end: Option<UnixMs>,
+    time_limit: Option<Millis>, nodes: Option<String>, cpus: Option<u32>, memory: Option<Mib>,
+    gpus: Option<u32>,
+});
+
+impl Put for Usage {
+    fn put(&self, out: &mut Vec<Value>) {
+        out.extend({ *self }.fields_mut().map(|sum| Value::Integer(*sum)));
+    }
+}
+
+impl Take for Usage {
+    const WIDTH: usize = Self::FIELDS;
+
+    fn take(row: &mut Row) -> Result<Self> {
+        let mut usage = Self::default();
+        usage.fields_mut().try_for_each(|sum| Take::take(row).map(|taken| *sum = taken))?;
+        Ok(usage)
+    }
+}
+
+macro_rules! tuples {
+    ($(($($part:ident),*))*) => {$(
+        impl<$($part: Take),*> Take for ($($part,)*) {
+            const WIDTH: usize = 0 $(+ $part::WIDTH)*;
+
+            fn take(row: &mut Row) -> Result<Self> {
+                Ok(($($part::take(row)?,)*))
+            }
+        }
+    )*};
+}
+tuples!((A, B)(A, B, C)(A, B, C, D)(A, B, C, D, E)(A, B, C, D, E, F));

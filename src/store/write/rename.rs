@@ -1,0 +1,59 @@
+//! What a node's store does when the node's or the cluster's name changes.
+
+use anyhow::Result;
+
+use crate::accounting::run_evidence::Follow;
+use crate::model::{Span, StreamId, UnixMs};
+use crate::store::replication::contacts::Contact;
+use crate::store::sql::row::params;
+use crate::store::{Store, Stream};
+
+impl Store {
+    /// The old name was only a guess, so the whole past takes the right one. Within a write.
+    pub fn correct_name(&self, old: &Stream, new: &Stream, booked: &[Span]) -> Result<()> {
+        self.put_stream(new)?;
+        let mut tracks = Vec::new();
+        self.each_track(|track| tracks.push(track))?;
+        for track in tracks {
+            if self.run_of(new.id, track.id)?.is_some() {
+                self.put_track(new, &track)?;
+            }
+        }
+        // The ledger's owners belong to a cluster.
+        if old.cluster != new.cluster {
+            self.rebook(new, booked)?;
+        }
+        Ok(())
+    }
+
+    /// The past stays under the old name, and a new stream begins where it ends. Within a write.
+    pub fn begin_new_name(&self, old: &Stream, cluster: String, node: String) -> Result<()> {
+        let end = old.known.end;
+        self.seal(old.id, UnixMs::NEVER)?;
+        self.close(
+            old,
+            &Contact { closed: end, replaced: true, behind: false, ..Contact::default() },
+        )?;
+        self.keep_changes_of(old.id)?;
+
+        let new = Stream { created: old.created, ..Stream::new(cluster, node, end) };
+        let new = self.add_stream(new)?;
+        // The evidence of running jobs names the devices by these ids.
+        for device in self.devices(old.id)? {
+            self.put_device(new.id, &device)?;
+        }
+        let mut unfinished = Vec::new();
+        self.each_track(|track| {
+            if track.is_open() || track.follow != Follow::Done {
+                unfinished.push(track.after_rename());
+            }
+        })?;
+        unfinished.iter().try_for_each(|track| self.put_track(&new, track))
+    }
+
+    /// Up to when a node's time is booked under its earlier names. `EPOCH` if it had none.
+    pub fn end_of_former_names(&self, current: StreamId) -> Result<UnixMs> {
+        let sql = "SELECT MAX(end_ms) FROM stream WHERE id < ?";
+        Ok(self.db.one::<Option<UnixMs>>(sql, &params![current])?.flatten().unwrap_or_default())
+    }
+}

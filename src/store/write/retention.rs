@@ -1,0 +1,87 @@
+//! Drops detail as it ages. Runs, holds, events and the sums by day are kept for good.
+
+use anyhow::Result;
+
+use crate::model::{Millis, Span, UnixMs};
+use crate::store::replication::journal::Change;
+use crate::store::sql::row::params;
+use crate::store::{Store, Stream};
+
+/// Processes expire by their end, and their changes go by their start.
+const LONGEST_PROCESS: Millis = Millis(400 * Millis::DAY.0);
+const QUARTERS_FROM: &str = "quarter_hours_from_ms";
+
+impl Store {
+    /// The moment before which detail is older than `keep`. Only time in which some daemon was
+    /// recording counts, and that comes from a monotonic clock. So a wall clock that jumps ahead
+    /// ages nothing.
+    pub fn expiry_cutoff(&self, now: UnixMs, keep: Millis) -> Result<UnixMs> {
+        let sql = "SELECT start_ms, end_ms FROM uptime WHERE start_ms < ? ORDER BY end_ms DESC";
+        let mut counted_from = now;
+        let mut left = keep;
+        for span in self.db.all::<Span>(sql, &params![now])? {
+            let new = Span::new(span.start, span.end.min(counted_from));
+            if new.len() >= left {
+                return Ok(new.end - left);
+            }
+            left = left - new.len();
+            counted_from = counted_from.min(span.start);
+        }
+        Ok(UnixMs::EPOCH)
+    }
+
+    /// Drops the samples, processes and evidence from before a moment.
+    pub fn expire_samples(&self, stream: &mut Stream, before: UnixMs) -> Result<()> {
+        let before = before.floor(Millis::HOUR);
+        // A node that has had no sample has lost none, and can still book a job adopted late.
+        if before <= stream.samples_from || (self.journals && before <= stream.created) {
+            return Ok(());
+        }
+        self.db.execute(
+            "DELETE FROM chunk WHERE stream = ? AND start_ms < ?",
+            &params![stream.id, before],
+        )?;
+        self.db.execute(
+            "DELETE FROM process WHERE stream = ? AND end_ms < ?",
+            &params![stream.id, before],
+        )?;
+        if self.journals {
+            self.db.execute("DELETE FROM track WHERE done_ms < ?", &params![before])?;
+        }
+        self.expire_changes(Change::Hour, before)?;
+        self.expire_changes(Change::Processes, before - LONGEST_PROCESS)?;
+        stream.samples_from = before;
+        self.db.update("stream", "samples_from_ms", &params![before, stream.id])
+    }
+
+    /// Drops the quarter-hours of the days that ended before a moment.
+    pub fn expire_quarters(&self, before: UnixMs) -> Result<()> {
+        let end: Option<Option<UnixMs>> =
+            self.db.one("SELECT MAX(end_ms) FROM day WHERE end_ms <= ?", &params![before])?;
+        let Some(end) =
+            end.flatten().filter(|end| self.quarters_from().is_ok_and(|from| from < *end))
+        else {
+            return Ok(());
+        };
+        self.db.execute("DELETE FROM usage WHERE start_ms < ?", &params![end])?;
+        self.db.execute("DELETE FROM capacity WHERE start_ms < ?", &params![end])?;
+        self.expire_changes(Change::Quarter, end)?;
+        self.set_quarters_from(end)
+    }
+
+    pub(in crate::store) fn set_quarters_from(&self, from: UnixMs) -> Result<()> {
+        self.put_setting(QUARTERS_FROM, &from.to_string())
+    }
+
+    /// What a node has not had acknowledged: since when, and its samples' bytes for each day.
+    pub fn backlog(&self, stream: &Stream, acked: i64) -> Result<(UnixMs, Vec<(UnixMs, i64)>)> {
+        let since = self.oldest_change(acked)?.unwrap_or(UnixMs::NEVER);
+        let sql = "SELECT MIN(start_ms), SUM(length(samples)) FROM chunk WHERE stream = ? AND start_ms >= ? GROUP BY start_ms / 86400000 ORDER BY 1";
+        Ok((since, self.db.all(sql, &params![stream.id, since.floor(Millis::HOUR)])?))
+    }
+
+    /// Before this, only whole days are known.
+    pub(in crate::store) fn quarters_from(&self) -> Result<UnixMs> {
+        Ok(self.number(QUARTERS_FROM)?.map_or(UnixMs::EPOCH, UnixMs))
+    }
+}

@@ -1,0 +1,179 @@
+//! Samples: rows for the open hour, chunks for the past.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+
+use super::chunk;
+use crate::model::{
+    Chunk, DeviceId, Millis, RawJobId, Sample, Series, SeriesKey, Span, StreamId, UnixMs,
+};
+use crate::store::Store;
+use crate::store::replication::journal::Change;
+use crate::store::sql::row::{Value, params};
+
+/// No job has this id.
+const NO_JOB: RawJobId = RawJobId(0);
+
+const CHUNK: &str = "stream, start_ms, device, job, samples";
+
+fn key(device: DeviceId, job: RawJobId) -> SeriesKey {
+    SeriesKey { device, job: (job != NO_JOB).then_some(job) }
+}
+
+type Stored = (DeviceId, RawJobId, Vec<u8>);
+
+fn decode(rows: Vec<Stored>) -> Result<Series> {
+    let mut series = Series::new();
+    for (device, job, bytes) in rows {
+        let samples = chunk::decode(&bytes)
+            .with_context(|| format!("the stored samples of device {device} are damaged"))?;
+        series.entry(key(device, job)).or_default().extend(samples);
+    }
+    Ok(series)
+}
+
+impl Store {
+    /// Replaces the open hour's samples from a moment on.
+    pub fn put_samples(&self, from: UnixMs, series: &Series) -> Result<()> {
+        self.db.execute("DELETE FROM head WHERE start_ms >= ?", &params![from])?;
+        for (key, samples) in series {
+            for sample in samples {
+                let row = params![
+                    sample.span.start,
+                    key.device,
+                    key.job.unwrap_or(NO_JOB),
+                    chunk::encode(&[*sample])?
+                ];
+                self.db.execute(
+                    "INSERT INTO head (start_ms, device, job, sample) VALUES (?, ?, ?, ?)",
+                    &row,
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The end of the newest sample that is not yet in a chunk.
+    pub fn samples_end(&self) -> Result<Option<UnixMs>> {
+        let newest = self.db.all("SELECT device, job, sample FROM head WHERE start_ms = (SELECT MAX(start_ms) FROM head)", &[])?;
+        Ok(decode(newest)
+            .unwrap_or_default()
+            .values()
+            .flatten()
+            .map(|sample| sample.span.end)
+            .max())
+    }
+
+    /// A damaged row counts as unmeasured, and must not stop the recording.
+    fn head(&self, span: Span) -> Result<Vec<(SeriesKey, Sample)>> {
+        let sql = "SELECT device, job, sample FROM head WHERE start_ms >= ? AND start_ms < ? ORDER BY start_ms";
+        let read = |(device, job, bytes): Stored| {
+            Some((key(device, job), chunk::decode(&bytes).ok()?.pop()?))
+        };
+        Ok(self.db.all(sql, &params![span])?.into_iter().filter_map(read).collect())
+    }
+
+    /// The open hour's samples in a span, packed by series and hour.
+    pub(in crate::store) fn open_chunks(&self, span: Span) -> Result<Vec<Chunk>> {
+        let mut hours: BTreeMap<(UnixMs, SeriesKey), Vec<Sample>> = BTreeMap::new();
+        for (key, sample) in self.head(span)? {
+            hours.entry((sample.span.start.floor(Millis::HOUR), key)).or_default().push(sample);
+        }
+        let pack = |((_, series), samples): ((UnixMs, SeriesKey), Vec<Sample>)| {
+            let start = samples.first()?.span.start;
+            Some(chunk::encode(&samples).map(|samples| Chunk { series, start, samples }))
+        };
+        hours.into_iter().filter_map(pack).collect()
+    }
+
+    /// Packs the hours that ended by `before` into chunks.
+    pub fn seal(&self, stream: StreamId, before: UnixMs) -> Result<()> {
+        let before = before.floor(Millis::HOUR);
+        for chunk in self.open_chunks(Span::new(UnixMs::EPOCH, before))? {
+            self.db.upsert(
+                "chunk",
+                "stream, start_ms, device, job",
+                CHUNK,
+                &row(stream, &chunk),
+            )?;
+            self.note(Change::Hour, chunk.start.floor(Millis::HOUR))?;
+        }
+        self.db.execute("DELETE FROM head WHERE start_ms < ?", &params![before])
+    }
+
+    /// Adds a chunk to an hour that has ended.
+    pub(in crate::store) fn put_sealed(
+        &self,
+        stream: StreamId,
+        series: SeriesKey,
+        samples: &[Sample],
+    ) -> Result<()> {
+        let Some(start) = samples.first().map(|sample| sample.span.start) else { return Ok(()) };
+        let chunk = Chunk { series, start, samples: chunk::encode(samples)? };
+        self.db.upsert("chunk", "stream, start_ms, device, job", CHUNK, &row(stream, &chunk))?;
+        self.note(Change::Hour, start.floor(Millis::HOUR))
+    }
+
+    /// The chunks that start in a span, oldest first.
+    pub(in crate::store) fn chunks(&self, stream: StreamId, span: Span) -> Result<Vec<Chunk>> {
+        let sql = "SELECT start_ms, device, job, samples FROM chunk WHERE stream = ? AND start_ms >= ? AND start_ms < ? ORDER BY start_ms";
+        let rows = self.db.all::<(UnixMs, Stored)>(sql, &params![stream, span])?.into_iter();
+        Ok(rows
+            .map(|(start, (device, job, samples))| Chunk {
+                series: key(device, job),
+                start,
+                samples,
+            })
+            .collect())
+    }
+
+    /// Replaces the chunks that start in a span.
+    pub(in crate::store) fn put_chunks(
+        &self,
+        stream: StreamId,
+        span: Span,
+        chunks: &[Chunk],
+    ) -> Result<()> {
+        self.db.execute(
+            "DELETE FROM chunk WHERE stream = ? AND start_ms >= ? AND start_ms < ?",
+            &params![stream, span],
+        )?;
+        self.db.append(
+            "chunk",
+            CHUNK,
+            &chunks.iter().flat_map(|chunk| row(stream, chunk)).collect::<Vec<Value>>(),
+        )
+    }
+
+    /// At least the samples that overlap a span. The inner error is for damaged ones.
+    pub(in crate::store) fn series(&self, stream: StreamId, span: Span) -> Result<Result<Series>> {
+        let chunks =
+            self.chunks(stream, Span::new(span.start.floor(Millis::HOUR), span.end))?.into_iter();
+        let rows: Vec<Stored> = chunks
+            .map(|chunk| (chunk.series.device, chunk.series.job.unwrap_or(NO_JOB), chunk.samples))
+            .collect();
+        let mut series = decode(rows);
+        if let Ok(series) = &mut series
+            && self.db.is_sqlite()
+        {
+            // No sample crosses a quarter-hour.
+            for (key, sample) in
+                self.head(Span::new(span.start.floor(Millis::QUARTER), span.end))?
+            {
+                series.entry(key).or_default().push(sample);
+            }
+        }
+        Ok(series)
+    }
+}
+
+fn row(stream: StreamId, chunk: &Chunk) -> Vec<Value> {
+    params![
+        stream,
+        chunk.start,
+        chunk.series.device,
+        chunk.series.job.unwrap_or(NO_JOB),
+        chunk.samples
+    ]
+}

@@ -1,0 +1,9 @@
+//! What sgpu needs from the operating system: clocks, files, signals, subprocesses and sockets.
+
+pub mod clock;
+pub mod exec;
+pub mod listen;
+pub mod panics;
+pub mod state_dir;
+pub mod systemd;
+pub mod tls;
