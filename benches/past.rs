@@ -28,7 +28,8 @@ use model::{Celsius, Integral, Mean, Metric, Mib, Millis, Sample, Span, UnixMs, 
 const SUMS: &str = "allocated_ms, zero_ms, gauge_ms, estimated_ms, imported_ms, measured_ms, busy_ms, \
     energy_known_ms, energy_dj, memory_activity_known_ms, memory_activity_ms, graphics_known_ms, \
     graphics_ms, sm_known_ms, sm_ms, tensor_known_ms, tensor_ms, power_throttle_known_ms, \
-    power_throttle_ms, thermal_throttle_known_ms, thermal_throttle_ms";
+    power_throttle_ms, thermal_throttle_known_ms, thermal_throttle_ms, \
+    energy_gauge_ms, hardware_slowdown_known_ms, hardware_slowdown_ms";
 const MODELS: [&str; 3] = ["A100", "H100", "H200"];
 const TICK: Millis = Millis::seconds(10);
 /// Older quarter-hours count as expired.
@@ -165,8 +166,9 @@ impl Writer<'_> {
         if is_tick && dice.f64() < 0.0005 {
             return sample;
         }
-        sample.means.0 =
-            values.map(|value| Some(Mean { over: span.len(), value: value.round() as i64 }));
+        for (metric, value) in Metric::ALL.iter().zip(values) {
+            sample.means[*metric] = Some(Mean { over: span.len(), value: value.round() as i64 });
+        }
         if gpu / 8 % 4 == 3 {
             [Metric::Graphics, Metric::Sm, Metric::Tensor]
                 .into_iter()

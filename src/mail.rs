@@ -11,7 +11,7 @@ use lettre::transport::smtp::client::{Tls, TlsParameters};
 use lettre::{Address, Message, SmtpTransport, Transport};
 
 use crate::config::{self, Mail};
-use crate::model::{Letter, words};
+use crate::model::{Email, words};
 use crate::sys::exec::{self, ExecError};
 
 const DEADLINE: Duration = Duration::from_secs(30);
@@ -64,7 +64,7 @@ impl Mailer {
         subject: &str,
         text: &str,
         files: &[(&str, &str, &str)],
-    ) -> Result<Letter> {
+    ) -> Result<Email> {
         let head = Message::builder()
             .from(self.from.clone())
             .to(to.clone())
@@ -81,7 +81,7 @@ impl Mailer {
         } else {
             head.multipart(parts)
         };
-        Ok(Letter { to: to.email.to_string(), content: message?.formatted() })
+        Ok(Email { to: to.email.to_string(), content: message?.formatted() })
     }
 
     /// Says how mail would go, without sending any.
@@ -99,15 +99,15 @@ impl Mailer {
         Ok("the mail server answers".to_owned())
     }
 
-    pub fn send(&self, letter: &Letter) -> Result<()> {
+    pub fn send(&self, email: &Email) -> Result<()> {
         if let Some(smtp) = &self.smtp {
-            let envelope = Envelope::new(Some(self.from.email.clone()), vec![letter.to.parse()?])?;
-            smtp.send_raw(&envelope, &letter.content).map_err(explain_smtp)?;
+            let envelope = Envelope::new(Some(self.from.email.clone()), vec![email.to.parse()?])?;
+            smtp.send_raw(&envelope, &email.content).map_err(explain_smtp)?;
             return Ok(());
         }
         let mut command = std::process::Command::new(&self.sendmail);
-        command.args(["-i", "-f", self.from.email.as_ref(), "--", &letter.to]);
-        Ok(exec::feed(command, letter.content.clone(), DEADLINE).map(drop)?)
+        command.args(["-i", "-f", self.from.email.as_ref(), "--", &email.to]);
+        Ok(exec::feed(command, email.content.clone(), DEADLINE).map(drop)?)
     }
 
     pub fn uses_smtp(&self) -> bool {

@@ -5,12 +5,12 @@ use proptest::test_runner::{Config, RngSeed};
 
 use super::inventory::{Inventory, tests::cards};
 use super::mapping::GpuMap;
-use super::reading_buffer::{Piece, Trace};
-use super::reconciler::Tracker;
+use super::reading_buffer::{Piece, ReadingBuffer};
+use super::reconciler::RunReconciler;
 use super::reconciler::tests::{Fact, tell};
-use super::run_evidence::Track;
+use super::run_evidence::RunEvidence;
 use super::tenancy::{Tenancy, Tenant};
-use super::totals::{Claim, Node, Page, book};
+use super::totals::{HoldSpan, NodeFacts, NodeTotals, book};
 use crate::model::*;
 
 const END: i64 = 2000;
@@ -31,10 +31,10 @@ fn inventory() -> Inventory {
     inventory
 }
 
-fn claim(record: i64, device: Option<i64>, share: Option<f64>, span: Span) -> Claim {
+fn claim(record: i64, device: Option<i64>, share: Option<f64>, span: Span) -> HoldSpan {
     let share = share.map(|share| Share((share * 1e6) as i64));
     let hold = Hold { device: device.map(DeviceId), share, ..Hold::default() };
-    Claim {
+    HoldSpan {
         record: RecordId(record),
         slot: 0,
         job: RawJobId(record as u32),
@@ -46,9 +46,9 @@ fn claim(record: i64, device: Option<i64>, share: Option<f64>, span: Span) -> Cl
 
 /// Levels are a device, a span and a percentage. Every card draws 100 W, and the process of
 /// job N uses 10 N percent of device 0.
-fn node(claims: Vec<Claim>, levels: &[(i64, Span, f64)]) -> Node {
+fn node(claims: Vec<HoldSpan>, levels: &[(i64, Span, f64)]) -> NodeFacts {
     let inventory = inventory();
-    let mut trace = Trace::new(UnixMs::EPOCH, Millis::seconds(10));
+    let mut trace = ReadingBuffer::new(UnixMs::EPOCH, Millis::seconds(10));
     let mut reading = cards(&[("a", 0, 0)]).remove(0).card;
     reading.process_use = Some(vec![(Pid(1), 100.0), (Pid(2), 200.0)]);
     for &(device, span, percent) in levels {
@@ -62,7 +62,7 @@ fn node(claims: Vec<Claim>, levels: &[(i64, Span, f64)]) -> Node {
             Tenancy::of(&reading, |pid| Tenant::Job(RawJobId(pid.0))),
         );
     }
-    Node {
+    NodeFacts {
         known: seconds(0, END),
         series: trace.cut(seconds(0, END), &claims, &inventory),
         devices: inventory.devices,
@@ -73,7 +73,7 @@ fn node(claims: Vec<Claim>, levels: &[(i64, Span, f64)]) -> Node {
 }
 
 /// Allocated, measured and busy seconds, and joules.
-fn figures(page: &Page, record: i64) -> (f64, f64, f64, Option<f64>) {
+fn figures(page: &NodeTotals, record: i64) -> (f64, f64, f64, Option<f64>) {
     let usage: Usage =
         page.held.iter().filter(|(key, _)| key.record.0 == record).map(|(_, row)| row.0).sum();
     (
@@ -84,7 +84,7 @@ fn figures(page: &Page, record: i64) -> (f64, f64, f64, Option<f64>) {
     )
 }
 
-fn totals(page: &Page) -> (Usage, Capacity) {
+fn totals(page: &NodeTotals) -> (Usage, Capacity) {
     let mut capacity = Capacity::default();
     page.capacity.values().for_each(|each| capacity += *each);
     (page.held.values().map(|row| row.0).sum(), capacity)
@@ -116,7 +116,7 @@ fn a_shared_card_is_split_by_share_and_by_process() {
 fn overlapping_holds_never_count_a_second_twice() {
     let old = claim(1, Some(0), Some(1.0), seconds(0, 60));
     let new = claim(2, Some(0), Some(1.0), seconds(50, 100));
-    let waited = Claim { confirmed: UnixMs::from_seconds(60), ..new.clone() };
+    let waited = HoldSpan { confirmed: UnixMs::from_seconds(60), ..new.clone() };
     let unknown = |job| claim(job, Some(0), None, seconds(0, 100));
     for (case, claims, expected) in [
         ("a late Epilog", vec![old.clone(), new], (50.0, 50.0)),
@@ -137,7 +137,7 @@ fn unheld_time_is_unavailable_unallocated_or_used_outside_slurm() {
         Uptime { span: seconds(0, 100), available: true },
         Uptime { span: seconds(100, 250), available: false },
     ];
-    node.processes = vec![Process {
+    node.processes = vec![RecordedProcess {
         device: DeviceId(1),
         pid: Pid(9),
         seen: seconds(90, 120),
@@ -178,7 +178,7 @@ fn job() -> impl Strategy<Value = (Vec<u32>, Option<Portion>, Vec<Fact>)> {
                 Fact::Prolog(start as f64 + late, 0),
                 Fact::Running(start as f64 + 4.5, 0, start),
                 Fact::Epilog(end as f64 + late),
-                Fact::Ended(end as f64 + 5.0, 0, start, State::Completed, end),
+                Fact::Ended(end as f64 + 5.0, 0, start, JobState::Completed, end),
             ];
             let mut told: Vec<Fact> =
                 facts.iter().zip(times).flat_map(|(fact, times)| vec![*fact; times]).collect();
@@ -199,27 +199,27 @@ proptest! {
         }),
         mut levels in prop::collection::vec((0..5i64, span(), prop::sample::select(vec![0.0, 37.0, 100.0])), 0..12),
         uptime in prop::collection::vec((span(), any::<bool>()), 0..4),
-        strangers in prop::collection::vec((0..5i64, span(), 0..3u32), 0..4),
+        foreign_processes in prop::collection::vec((0..5i64, span(), 0..3u32), 0..4),
         window in span(),
         cut in 0..END * 1000,
     ) {
-        let mut tracker = Tracker::new(RecordId(0), UnixMs::EPOCH);
+        let mut reconciler = RunReconciler::new(RecordId(0), UnixMs::EPOCH);
         for (n, fact) in order {
-            tell(&mut tracker, RawJobId(n as u32), &jobs[n].0, fact);
+            tell(&mut reconciler, RawJobId(n as u32), &jobs[n].0, fact);
         }
         // The daemon asks again after the last hook.
         for (n, job) in jobs.iter().enumerate() {
-            tell(&mut tracker, RawJobId(n as u32), &job.0, *job.2.last().unwrap());
+            tell(&mut reconciler, RawJobId(n as u32), &job.0, *job.2.last().unwrap());
         }
         let inventory = inventory();
         let setting = ["GPU-a", "GPU-b", "MIG-c0", "MIG-c1"].map(String::from);
-        let conf = GresConf { gpus: vec![SlurmGpu::default(); 4], shards: Pool::Spread(28), ..GresConf::default() };
+        let conf = GresConf { gpus: vec![SlurmGpu::default(); 4], shards: GresPool::Spread(28), ..GresConf::default() };
         let map = GpuMap { inventory: &inventory, conf: &conf, setting: &setting, mig_interleaved: false };
-        for track in tracker.tracks_mut() {
+        for track in reconciler.tracks_mut() {
             track.portion = jobs[track.job.raw_id.0 as usize].1;
             map.resolve(track);
         }
-        let records: Vec<Record> = tracker.tracks().filter_map(Track::record).collect();
+        let records: Vec<Record> = reconciler.tracks().filter_map(RunEvidence::record).collect();
         prop_assert_eq!(records.len(), jobs.len(), "each run once");
         for (record, job) in records.iter().zip(&jobs) {
             let Some(Fact::Ended(_, _, start, _, end)) = job.2.last() else { unreachable!() };
@@ -227,9 +227,9 @@ proptest! {
         }
 
         levels.sort_by_key(|level| level.1.start);
-        let mut node = node(records.iter().flat_map(Claim::all_of).collect(), &levels);
+        let mut node = node(records.iter().flat_map(HoldSpan::all_of).collect(), &levels);
         node.uptime = uptime.into_iter().map(|(span, available)| Uptime { span, available }).collect();
-        node.processes = strangers.into_iter().map(|(device, seen, uid)| Process {
+        node.processes = foreign_processes.into_iter().map(|(device, seen, uid)| RecordedProcess {
             device: DeviceId(device), pid: Pid(1), seen, uid: Some(Uid(uid)), user: None, name: None, job: None, memory_peak: None,
         }).collect();
 

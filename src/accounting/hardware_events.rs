@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::inventory::Inventory;
-use super::run_evidence::Track;
-use crate::model::{Device, DeviceId, Event, EventKind, GpuIndex, RecordId, Span, Xid};
+use super::run_evidence::RunEvidence;
+use crate::model::{
+    Device, DeviceId, GpuIndex, HardwareEvent, HardwareEventKind, RecordId, Span, Xid,
+};
 
 /// The MIG instances that an XID names, or else its card.
 pub fn devices_of(xid: &Xid, inventory: &Inventory) -> Vec<DeviceId> {
@@ -47,17 +49,17 @@ impl LostCards {
         &mut self,
         roll_call: &RollCall,
         inventory: &Inventory,
-        tracks: impl Iterator<Item = &'a Track>,
+        tracks: impl Iterator<Item = &'a RunEvidence>,
         between: Span,
-    ) -> Vec<Event> {
+    ) -> Vec<HardwareEvent> {
         let unread: Vec<&Device> =
             inventory.cards().filter(|card| !roll_call.read.contains(&card.id)).collect();
         self.cards.retain(|id, _| unread.iter().any(|card| card.id == *id));
         let mut events = Vec::new();
-        let loss = |device, between| Event {
+        let loss = |device, between| HardwareEvent {
             device,
             between,
-            kind: EventKind::GpuLost,
+            kind: HardwareEventKind::GpuLost,
             value: 1,
             count: 1,
         };

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::model::{
-    CardReading, Device, DeviceId, GresConf, Identity, Share, SlurmGpu, Span, UnixMs,
+    CardReading, Device, DeviceId, DeviceIdentity, GresConf, Share, SlurmGpu, Span, UnixMs,
 };
 
 #[derive(Clone, Debug, Default)]
@@ -108,7 +108,7 @@ impl Inventory {
 
     fn place(
         &mut self,
-        identity: &Identity,
+        identity: &DeviceIdentity,
         parent: Option<DeviceId>,
         since: UnixMs,
         card: &CardReading,
@@ -164,11 +164,17 @@ fn listed_cards(conf: &GresConf) -> Vec<&SlurmGpu> {
 #[cfg(test)]
 pub(super) mod tests {
     use super::*;
-    use crate::model::{BootMs, DeviceReading, GpuIndex, GpuUuid, Instance, Minor};
+    use crate::model::{BootMs, DeviceReading, GpuIndex, GpuUuid, MigInstance, Minor};
 
-    fn device(uuid: String, instance: Option<Instance>, share: Share) -> DeviceReading {
+    fn device(uuid: String, instance: Option<MigInstance>, share: Share) -> DeviceReading {
         let model = Some("NVIDIA H100".into());
-        DeviceReading::empty(Identity { uuid: GpuUuid(uuid), model, memory: None, instance, share })
+        DeviceReading::empty(DeviceIdentity {
+            uuid: GpuUuid(uuid),
+            model,
+            memory: None,
+            instance,
+            share,
+        })
     }
 
     /// Cards in index order, each as its name, its minor and its number of MIG instances.
@@ -185,7 +191,7 @@ pub(super) mod tests {
             instances: Some(
                 (0..*instances)
                     .map(|n| {
-                        let place = Instance { gpu: n + 1, compute: 0 };
+                        let place = MigInstance { gpu: n + 1, compute: 0 };
                         device(
                             format!("MIG-{name}{n}"),
                             Some(place),

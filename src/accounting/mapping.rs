@@ -1,10 +1,10 @@
 //! From Slurm's number for a GPU to the device, and to the share of it that a job holds.
 
 use super::inventory::Inventory;
-use super::run_evidence::Track;
+use super::run_evidence::RunEvidence;
 use crate::model::{
-    Detect, Device, DeviceId, Grant, GresConf, Instance, MappedBy, Minor, Pool, Portion, Share,
-    SlurmIndex,
+    DetectionOrder, Device, DeviceId, Grant, GresConf, GresPool, MappedBy, MigInstance, Minor,
+    Portion, Share, SlurmIndex,
 };
 
 pub struct GpuMap<'a> {
@@ -18,7 +18,7 @@ pub struct GpuMap<'a> {
 
 impl<'a> GpuMap<'a> {
     /// Fills in a track's devices and shares. A device, once found, is kept.
-    pub fn resolve(&self, track: &mut Track) {
+    pub fn resolve(&self, track: &mut RunEvidence) {
         let count = track.holds.len() as u64;
         for hold in &mut track.holds {
             if hold.device.is_none() {
@@ -54,12 +54,14 @@ impl<'a> GpuMap<'a> {
                 let gpu = self.conf.gpus.get(index)?;
                 Some((self.at(gpu.minor?, gpu.instance)?, MappedBy::GresConf))
             }
-            None => Some((self.detected(grant, index, Detect::ByIndex)?, MappedBy::Assumed)),
+            None => {
+                Some((self.detected(grant, index, DetectionOrder::ByIndex)?, MappedBy::Assumed))
+            }
             Some(order) => Some((self.detected(grant, index, order)?, MappedBy::GresConf)),
         }
     }
 
-    fn at(&self, minor: Minor, instance: Option<Instance>) -> Option<&'a Device> {
+    fn at(&self, minor: Minor, instance: Option<MigInstance>) -> Option<&'a Device> {
         self.inventory
             .present()
             .find(|device| device.minor == Some(minor) && device.instance == instance)
@@ -71,7 +73,7 @@ impl<'a> GpuMap<'a> {
         }
         // Drivers before 470 name an instance `MIG-GPU-<card>/<gi>/<ci>`.
         if let [card, gpu, compute] = name.split('/').collect::<Vec<&str>>()[..] {
-            let instance = Instance { gpu: gpu.parse().ok()?, compute: compute.parse().ok()? };
+            let instance = MigInstance { gpu: gpu.parse().ok()?, compute: compute.parse().ok()? };
             return self
                 .at(self.inventory.find(card.strip_prefix("MIG-")?)?.minor?, Some(instance));
         }
@@ -79,7 +81,7 @@ impl<'a> GpuMap<'a> {
     }
 
     /// A MIG instance is never told by its position: that differs between Slurm's versions.
-    fn detected(&self, grant: &Grant, index: usize, order: Detect) -> Option<&'a Device> {
+    fn detected(&self, grant: &Grant, index: usize, order: DetectionOrder) -> Option<&'a Device> {
         // With a card unread, every later position would be off by one.
         if !self.inventory.has_all_indexes() {
             return None;
@@ -98,7 +100,7 @@ impl<'a> GpuMap<'a> {
         }
     }
 
-    fn detected_list(&self, order: Detect, interleaved: bool) -> Vec<&'a Device> {
+    fn detected_list(&self, order: DetectionOrder, interleaved: bool) -> Vec<&'a Device> {
         let is_split =
             |card: &Device| self.inventory.present().any(|device| device.parent == Some(card.id));
         let mut found: Vec<&Device> =
@@ -108,12 +110,12 @@ impl<'a> GpuMap<'a> {
         list.sort_by_key(|device| {
             let siblings = found.iter().filter(|other| other.parent == device.parent);
             let place = match (order, device.parent) {
-                (Detect::ByMinor, _) => None,
-                (Detect::ByIndex, None) => device.index.map(|index| index.0 as usize),
-                (Detect::ByIndex, Some(_)) if interleaved => {
+                (DetectionOrder::ByMinor, _) => None,
+                (DetectionOrder::ByIndex, None) => device.index.map(|index| index.0 as usize),
+                (DetectionOrder::ByIndex, Some(_)) if interleaved => {
                     siblings.into_iter().position(|other| other.id == device.id)
                 }
-                (Detect::ByIndex, Some(_)) => Some(usize::MAX),
+                (DetectionOrder::ByIndex, Some(_)) => Some(usize::MAX),
             };
             (place, device.minor, device.id)
         });
@@ -159,7 +161,7 @@ impl<'a> GpuMap<'a> {
             None => by_type.unwrap_or(Share::WHOLE),
         };
         let minor = device.and_then(|device| device.minor).or(listed.and_then(|gpu| gpu.minor));
-        let units = |pool: &Pool| self.units(pool, grant.index, minor);
+        let units = |pool: &GresPool| self.units(pool, grant.index, minor);
         match portion {
             Some(Portion::Whole) => Some(whole),
             Some(Portion::MpsPercent(percent)) => whole.part(percent, 100),
@@ -171,14 +173,19 @@ impl<'a> GpuMap<'a> {
         }
     }
 
-    fn units(&self, pool: &Pool, index: Option<SlurmIndex>, minor: Option<Minor>) -> Option<u64> {
+    fn units(
+        &self,
+        pool: &GresPool,
+        index: Option<SlurmIndex>,
+        minor: Option<Minor>,
+    ) -> Option<u64> {
         let units = match (pool, minor) {
-            (Pool::Empty, _) => None,
-            (Pool::ByMinor(counts), Some(minor)) => counts.get(&minor).copied(),
-            (Pool::ByMinor(counts), None) => {
+            (GresPool::Empty, _) => None,
+            (GresPool::ByMinor(counts), Some(minor)) => counts.get(&minor).copied(),
+            (GresPool::ByMinor(counts), None) => {
                 counts.values().min().copied().filter(|least| counts.values().all(|n| n == least))
             }
-            (Pool::Spread(total), _) => {
+            (GresPool::Spread(total), _) => {
                 // slurmd gives the remainder to the last GPUs.
                 let gpus = self.conf.gpus.len() as u64;
                 let extra =
@@ -225,10 +232,16 @@ mod tests {
         for (case, gpus, detect, setting, expected) in [
             ("files in minor order", files(&[0, 1, 2, 3]), None, vec![], "cdab"),
             ("files in line order", files(&[3, 0, 1]), None, vec![], "bcd-"),
-            ("detected by NVML", fileless(4), Some(Detect::ByIndex), vec![], "abcd"),
-            ("detected without NVML", fileless(4), Some(Detect::ByMinor), vec![], "cdab"),
-            ("detected, some files", files(&[0, 3]), Some(Detect::ByIndex), vec![], "bc--"),
-            ("detected, fewer configured", fileless(3), Some(Detect::ByIndex), vec![], "acd-"),
+            ("detected by NVML", fileless(4), Some(DetectionOrder::ByIndex), vec![], "abcd"),
+            ("detected without NVML", fileless(4), Some(DetectionOrder::ByMinor), vec![], "cdab"),
+            ("detected, some files", files(&[0, 3]), Some(DetectionOrder::ByIndex), vec![], "bc--"),
+            (
+                "detected, fewer configured",
+                fileless(3),
+                Some(DetectionOrder::ByIndex),
+                vec![],
+                "acd-",
+            ),
             ("no config", vec![], None, vec![], "abcd"),
             (
                 "a setting",
@@ -254,7 +267,7 @@ mod tests {
     #[test]
     fn a_mig_instance_is_mapped_only_by_its_name() {
         let inventory = inventory(&[("a", 0, 2), ("b", 1, 0), ("c", 2, 0)]);
-        let conf = GresConf { detect: Some(Detect::ByIndex), ..GresConf::default() };
+        let conf = GresConf { detect: Some(DetectionOrder::ByIndex), ..GresConf::default() };
         for (mig_interleaved, index, visible_as, expected) in [
             (false, 2, Some("MIG-a0"), "a0"),
             (false, 3, Some("MIG-GPU-a/2/0"), "a1"),
@@ -274,8 +287,8 @@ mod tests {
         let conf = GresConf {
             gpus: files(&[0, 1]),
             detect: None,
-            shards: Pool::ByMinor([(Minor(1), 4)].into()),
-            mps: Pool::Spread(401),
+            shards: GresPool::ByMinor([(Minor(1), 4)].into()),
+            mps: GresPool::Spread(401),
         };
         let map =
             GpuMap { inventory: &inventory, conf: &conf, setting: &[], mig_interleaved: false };

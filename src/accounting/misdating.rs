@@ -8,7 +8,7 @@ use crate::model::{Millis, Span, UnixMs};
 const SCATTER: Millis = Millis::seconds(5);
 /// NTP corrects a clock that is far behind within minutes, and no node is down for so long in its
 /// first day.
-const LONGEST_FALSE_START: Millis = Millis::DAY;
+const MAX_FALSE_START: Millis = Millis::DAY;
 const SHORTEST_FALSE_GAP: Millis = Millis(30 * Millis::DAY.0);
 /// The start of December 2026. No sgpu ran before that.
 const FIRST_RELEASE: UnixMs = UnixMs(1_796_083_200_000);
@@ -91,7 +91,7 @@ impl History<'_> {
     /// The node did not exist then.
     pub fn false_gap(&self) -> Option<Span> {
         let start = self.uptime.first()?.start;
-        let next = self.uptime.iter().find(|span| span.start > start + LONGEST_FALSE_START)?;
+        let next = self.uptime.iter().find(|span| span.start > start + MAX_FALSE_START)?;
         let gap = redating::gap_before(self.uptime, next.start, self.floor);
         // A spare node can really be off for a month after its first day, so a gap alone is no proof.
         let first_run = self.landmarks.first().filter(|run| run.recorded <= gap.start);
@@ -100,7 +100,7 @@ impl History<'_> {
             None => start < FIRST_RELEASE,
         };
         let is_false = self.floor == UnixMs::EPOCH
-            && gap.start <= start + LONGEST_FALSE_START
+            && gap.start <= start + MAX_FALSE_START
             && gap.len() >= SHORTEST_FALSE_GAP
             && was_behind;
         is_false.then_some(gap)

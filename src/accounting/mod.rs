@@ -1,6 +1,6 @@
 //! The rules of the books. Pure: no I/O and no clock.
 //!
-//! Hooks and Slurm's answers become records (`tracker`), readings become samples (`trace`),
+//! Hooks and Slurm's answers become records (`reconciler`), readings become samples (`trace`),
 //! and any span's figures are a function of the two (`books`). So a fact that comes late is
 //! handled by booking its span again.
 

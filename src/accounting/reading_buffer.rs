@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use super::inventory::Inventory;
 use super::tenancy::Tenancy;
-use super::totals::Claim;
+use super::totals::HoldSpan;
 use crate::model::{
     Device, DeviceId, Mean, Metric, Millis, Peaks, PerMetric, RawJobId, Sample, Series, SeriesKey,
     Span, UnixMs,
@@ -28,14 +28,14 @@ struct Lane {
 }
 
 #[derive(Debug)]
-pub struct Trace {
+pub struct ReadingBuffer {
     lanes: BTreeMap<DeviceId, Lane>,
     /// Nothing earlier is held.
     start: UnixMs,
     interval: Millis,
 }
 
-impl Trace {
+impl ReadingBuffer {
     pub fn new(start: UnixMs, interval: Millis) -> Self {
         Self { lanes: BTreeMap::new(), start, interval }
     }
@@ -115,7 +115,7 @@ impl Trace {
 
     /// Samples for a span that starts at a [`Self::boundary`], cut at each interval and at the
     /// edges of the holds on their card.
-    pub fn cut(&self, span: Span, claims: &[Claim], inventory: &Inventory) -> Series {
+    pub fn cut(&self, span: Span, claims: &[HoldSpan], inventory: &Inventory) -> Series {
         let card_of = |id: DeviceId| inventory.get(id).map(Device::card);
         let mut series = Series::new();
         for (device, lane) in &self.lanes {
@@ -137,7 +137,7 @@ impl Trace {
 
             let whole = inventory.get(*device).map(|device| device.share);
             let shares =
-                |claim: &&Claim| claim.hold.device == Some(*device) && claim.hold.share != whole;
+                |claim: &&HoldSpan| claim.hold.device == Some(*device) && claim.hold.share != whole;
             let mut tenants: BTreeMap<RawJobId, Vec<Span>> = BTreeMap::new();
             for claim in claims.iter().filter(shares) {
                 tenants.entry(claim.job).or_default().push(claim.span);

@@ -3,10 +3,10 @@
 
 use std::collections::BTreeMap;
 
-use super::run_evidence::{Follow, HOOK_SLACK, KILL_GRACE, Track};
+use super::run_evidence::{Follow, HOOK_SLACK, KILL_GRACE, RunEvidence};
 use crate::model::{
-    Hook, HookKind, HostUse, Job, Millis, Portion, RawJobId, RecordId, Sighting, Stamp, State,
-    UnixMs,
+    Hook, HookKind, HostUse, Job, JobState, Millis, Portion, RawJobId, RecordId, SlurmJobReport,
+    Stamp, UnixMs,
 };
 
 /// The most that the controller's clock can differ from ours while MUNGE still works.
@@ -16,9 +16,9 @@ const ARCHIVE_TRIES: u8 = 4;
 const KEEP: Millis = Millis::seconds(600);
 
 #[derive(Debug)]
-pub struct Tracker {
+pub struct RunReconciler {
     /// Every run of each job id that is in play, oldest first.
-    jobs: BTreeMap<RawJobId, Vec<Track>>,
+    jobs: BTreeMap<RawJobId, Vec<RunEvidence>>,
     last_id: RecordId,
     /// When this node's records began. What had ended by then is not adopted.
     created: UnixMs,
@@ -26,7 +26,7 @@ pub struct Tracker {
     awake: Option<UnixMs>,
 }
 
-impl Tracker {
+impl RunReconciler {
     pub fn new(last_id: RecordId, created: UnixMs) -> Self {
         Self { jobs: BTreeMap::new(), last_id, created, awake: None }
     }
@@ -46,15 +46,15 @@ impl Tracker {
     }
 
     /// Brings a job id's stored tracks into play. Do so before telling of that id.
-    pub fn restore(&mut self, job: RawJobId, tracks: Vec<Track>) {
+    pub fn restore(&mut self, job: RawJobId, tracks: Vec<RunEvidence>) {
         self.jobs.insert(job, tracks);
     }
 
-    pub fn tracks(&self) -> impl Iterator<Item = &Track> {
+    pub fn tracks(&self) -> impl Iterator<Item = &RunEvidence> {
         self.jobs.values().flatten()
     }
 
-    pub fn tracks_mut(&mut self) -> impl Iterator<Item = &mut Track> {
+    pub fn tracks_mut(&mut self) -> impl Iterator<Item = &mut RunEvidence> {
         self.jobs.values_mut().flatten()
     }
 
@@ -84,24 +84,24 @@ impl Tracker {
     }
 
     /// Takes the controller's answer: all that it has on this node, and of the ids in `named`.
-    pub fn controller(&mut self, named: &[RawJobId], sightings: &[Sighting], asked: Stamp) {
+    pub fn controller(&mut self, named: &[RawJobId], job_reports: &[SlurmJobReport], asked: Stamp) {
         let created = self.created;
-        for sighting in sightings {
-            self.of(sighting.job.raw_id).sight(sighting, asked, created);
+        for job_report in job_reports {
+            self.of(job_report.job.raw_id).sight(job_report, asked, created);
         }
-        for id in named.iter().filter(|id| sightings.iter().all(|each| each.job.raw_id != **id)) {
+        for id in named.iter().filter(|id| job_reports.iter().all(|each| each.job.raw_id != **id)) {
             followed(self.of(*id).tracks, asked).for_each(|track| lose(track, asked));
         }
     }
 
     /// Takes slurmdbd's rows for the ids in `named`; `None` where the site has no slurmdbd.
-    pub fn archive(&mut self, named: &[RawJobId], rows: Option<&[Sighting]>, asked: Stamp) {
+    pub fn archive(&mut self, named: &[RawJobId], rows: Option<&[SlurmJobReport]>, asked: Stamp) {
         for id in named {
             let runs = self.of(*id);
-            let ended = |row: &&Sighting| row.job.state.is_some_and(State::is_final);
+            let ended = |row: &&SlurmJobReport| row.job.state.is_some_and(JobState::is_final);
             for row in rows.into_iter().flatten().filter(|row| row.job.raw_id == *id).filter(ended)
             {
-                let in_time = |track: &Track| {
+                let in_time = |track: &RunEvidence| {
                     track.job.slurm_start.is_some()
                         || row
                             .job
@@ -139,9 +139,9 @@ impl Tracker {
     }
 
     /// Stops following what ended a day ago, and drops what is settled and `is_stored`.
-    pub fn expire(&mut self, now: UnixMs, is_stored: impl Fn(&Track) -> bool) {
+    pub fn expire(&mut self, now: UnixMs, is_stored: impl Fn(&RunEvidence) -> bool) {
         let ended_for =
-            |track: &Track, time: Millis| track.end().is_some_and(|end| end.at + time < now);
+            |track: &RunEvidence, time: Millis| track.end().is_some_and(|end| end.at + time < now);
         let has_waited = *self.awake.get_or_insert(now) + Millis::HOUR < now;
         self.jobs.retain(|_, tracks| {
             for at in 0..tracks.len() {
@@ -163,18 +163,18 @@ impl Tracker {
 
 /// The runs of one job id.
 struct Runs<'a> {
-    tracks: &'a mut Vec<Track>,
+    tracks: &'a mut Vec<RunEvidence>,
     last_id: &'a mut RecordId,
 }
 
 impl Runs<'_> {
     fn add(&mut self, raw_id: RawJobId, seen: Stamp) -> usize {
         self.last_id.0 += 1;
-        self.tracks.push(Track::new(*self.last_id, Job { raw_id, ..Job::default() }, seen));
+        self.tracks.push(RunEvidence::new(*self.last_id, Job { raw_id, ..Job::default() }, seen));
         self.tracks.len() - 1
     }
 
-    fn newest(&self, job: &Job, test: impl Fn(&Track) -> bool) -> Option<usize> {
+    fn newest(&self, job: &Job, test: impl Fn(&RunEvidence) -> bool) -> Option<usize> {
         self.tracks.iter().rposition(|track| !track.void && track.job.may_be(job) && test(track))
     }
 
@@ -182,10 +182,10 @@ impl Runs<'_> {
         self.newest(job, |track| track.job.slurm_start.is_some() && job.slurm_start.is_some())
     }
 
-    fn prolog(&mut self, hook: &Hook, stamp: Stamp) -> Option<&mut Track> {
+    fn prolog(&mut self, hook: &Hook, stamp: Stamp) -> Option<&mut RunEvidence> {
         let same_gpus =
-            |track: &Track| !track.knows_indices() || track.has_indices_of(&hook.grants);
-        let covers = |track: &Track| track.end().is_none_or(|end| stamp.at <= end.at);
+            |track: &RunEvidence| !track.knows_indices() || track.has_indices_of(&hook.grants);
+        let covers = |track: &RunEvidence| track.end().is_none_or(|end| stamp.at <= end.at);
         let found =
             self.keyed(&hook.job).or_else(|| self.newest(&hook.job, |t| same_gpus(t) && covers(t)));
         let at = match found {
@@ -210,8 +210,8 @@ impl Runs<'_> {
         Some(track)
     }
 
-    fn epilog(&mut self, hook: &Hook, stamp: Stamp) -> Option<&mut Track> {
-        let begun = |track: &Track| track.start().at <= stamp.at;
+    fn epilog(&mut self, hook: &Hook, stamp: Stamp) -> Option<&mut RunEvidence> {
+        let begun = |track: &RunEvidence| track.start().at <= stamp.at;
         let found = self
             .keyed(&hook.job)
             .or_else(|| self.newest(&hook.job, |track| track.epilog == Some(stamp)))
@@ -233,10 +233,10 @@ impl Runs<'_> {
     }
 
     /// The track of the run that Slurm describes: by its key, else the nearest in time.
-    fn find(&self, seen: &Sighting, asked: Stamp) -> Option<usize> {
+    fn find(&self, seen: &SlurmJobReport, asked: Stamp) -> Option<usize> {
         let start = seen.job.slurm_start?;
-        let runs_here = seen.here && seen.job.state.is_some_and(State::is_active);
-        let distance = |track: &Track| {
+        let runs_here = seen.here && seen.job.state.is_some_and(JobState::is_active);
+        let distance = |track: &RunEvidence| {
             let restart_agrees = track.job.restart.is_some() && seen.job.restart.is_some();
             let ended =
                 track.epilog.or(track.gone).map_or(UnixMs::NEVER, |end| end.at.max(end.wall));
@@ -253,18 +253,18 @@ impl Runs<'_> {
         self.keyed(&seen.job).or_else(|| candidates.min().map(|(_, at)| at))
     }
 
-    fn sight(&mut self, seen: &Sighting, asked: Stamp, created: UnixMs) {
+    fn sight(&mut self, seen: &SlurmJobReport, asked: Stamp, created: UnixMs) {
         match seen.job.state {
             None => self.sight_unknown_state(seen, asked),
-            Some(State::Completing) => self.sight_completing(seen, asked),
-            Some(State::Configuring) => self.sight_configuring(seen, asked),
+            Some(JobState::Completing) => self.sight_completing(seen, asked),
+            Some(JobState::Configuring) => self.sight_configuring(seen, asked),
             Some(_) => self.sight_run(seen, asked, created),
         }
     }
 
     /// The run is closed where it was last seen. It is still followed, so a later answer can
     /// open it again or give its true end.
-    fn sight_unknown_state(&mut self, seen: &Sighting, asked: Stamp) {
+    fn sight_unknown_state(&mut self, seen: &SlurmJobReport, asked: Stamp) {
         for track in followed(self.tracks, asked) {
             if is_same_user(track, seen) {
                 track.job.learn_name(&seen.job);
@@ -277,7 +277,7 @@ impl Runs<'_> {
     }
 
     /// On the way to a requeue, Slurm mixes this run's times with the next one's count.
-    fn sight_completing(&mut self, seen: &Sighting, asked: Stamp) {
+    fn sight_completing(&mut self, seen: &SlurmJobReport, asked: Stamp) {
         let overdue = seen.job.slurm_end.is_some_and(|end| asked.after(end) > KILL_GRACE);
         for track in followed(self.tracks, asked).filter(|track| is_same_user(track, seen)) {
             track.job.learn_name(&seen.job);
@@ -288,7 +288,7 @@ impl Runs<'_> {
     }
 
     /// Slurm sets StartTime again when the nodes are ready, so it is not yet the run's key.
-    fn sight_configuring(&mut self, seen: &Sighting, asked: Stamp) {
+    fn sight_configuring(&mut self, seen: &SlurmJobReport, asked: Stamp) {
         let unkeyed = Job { slurm_start: None, ..seen.job.clone() };
         for track in followed(self.tracks, asked) {
             if seen.here && track.job.may_be(&unkeyed) {
@@ -299,7 +299,7 @@ impl Runs<'_> {
         }
     }
 
-    fn sight_run(&mut self, seen: &Sighting, asked: Stamp, created: UnixMs) {
+    fn sight_run(&mut self, seen: &SlurmJobReport, asked: Stamp, created: UnixMs) {
         let adoptable = seen.here
             && !seen.grants.is_empty()
             && seen.job.slurm_start.is_some()
@@ -326,25 +326,25 @@ impl Runs<'_> {
 }
 
 /// The tracks on which an answer bears: it cannot contradict what came after the question.
-fn followed(tracks: &mut [Track], asked: Stamp) -> impl Iterator<Item = &mut Track> {
+fn followed(tracks: &mut [RunEvidence], asked: Stamp) -> impl Iterator<Item = &mut RunEvidence> {
     tracks
         .iter_mut()
         .filter(move |track| track.follow == Follow::Controller && track.first_seen.at < asked.at)
 }
 
-fn is_same_user(track: &Track, seen: &Sighting) -> bool {
+fn is_same_user(track: &RunEvidence, seen: &SlurmJobReport) -> bool {
     track.job.uid.is_none() || track.job.uid == seen.job.uid
 }
 
 /// Slurm describes this very run.
-fn confirm(track: &mut Track, seen: &Sighting, asked: Stamp) {
-    let active = seen.job.state.is_some_and(State::is_active);
+fn confirm(track: &mut RunEvidence, seen: &SlurmJobReport, asked: Stamp) {
+    let active = seen.job.state.is_some_and(JobState::is_active);
     withdraw_presumed_end(track);
     if active && !seen.here && track.prolog.is_none() && track.job.slurm_start.is_none() {
         // Only an Epilog told of it, and after a shrink that names another node's GPUs.
         track.holds.iter_mut().for_each(|hold| *hold = Default::default());
     }
-    if track.job.state == Some(State::Suspended) && seen.job.state == Some(State::Running) {
+    if track.job.state == Some(JobState::Suspended) && seen.job.state == Some(JobState::Running) {
         track.resumed = asked.at;
     }
     track.job.learn(&seen.job);
@@ -366,11 +366,11 @@ fn confirm(track: &mut Track, seen: &Sighting, asked: Stamp) {
 }
 
 /// The job's id now stands for a later run, or for none yet.
-fn supersede(track: &mut Track, seen: &Sighting, asked: Stamp) {
+fn supersede(track: &mut RunEvidence, seen: &SlurmJobReport, asked: Stamp) {
     let restart = track.job.restart.or(Some(0));
     if is_same_user(track, seen) && seen.job.restart > restart {
         track.job.learn_name(&seen.job);
-        track.job.state = Some(State::Requeued);
+        track.job.state = Some(JobState::Requeued);
         // A requeue submits the job afresh, at the moment when this run ended.
         if track.job.restart.map(|count| count + 1) == seen.job.restart {
             track.job.slurm_end = seen.job.submit;
@@ -380,21 +380,21 @@ fn supersede(track: &mut Track, seen: &Sighting, asked: Stamp) {
     lose(track, asked);
 }
 
-fn withdraw_presumed_end(track: &mut Track) {
+fn withdraw_presumed_end(track: &mut RunEvidence) {
     if std::mem::take(&mut track.is_presumed_gone) {
         track.gone = None;
     }
 }
 
-fn lose(track: &mut Track, asked: Stamp) {
+fn lose(track: &mut RunEvidence, asked: Stamp) {
     track.gone.get_or_insert(asked);
     track.follow = Follow::Archive { tries: 0 };
 }
 
 /// Nobody will say more. A lone Epilog is then a run, if no other can have caused it.
-fn give_up(tracks: &mut [Track], at: usize) {
+fn give_up(tracks: &mut [RunEvidence], at: usize) {
     let track = &tracks[at];
-    let explains = |other: &Track| {
+    let explains = |other: &RunEvidence| {
         other.id != track.id && other.job.uid == track.job.uid && other.record().is_some()
     };
     let explained = tracks.iter().any(explains);

@@ -12,7 +12,7 @@ pub enum Fact {
     /// When asked, the restart count, and StartTime.
     Running(f64, u32, i64),
     /// The same, with the state and EndTime.
-    Ended(f64, u32, i64, State, i64),
+    Ended(f64, u32, i64, JobState, i64),
     /// When asked, the restart count, and when it was requeued.
     Pending(f64, u32, i64),
     /// Running, but no longer on this node.
@@ -23,11 +23,11 @@ pub enum Fact {
     Configuring(f64, u32, i64),
     Forgotten(f64),
     /// slurmdbd's row: StartTime, state and EndTime.
-    Archived(i64, State, i64),
+    Archived(i64, JobState, i64),
 }
 use Fact::*;
 
-pub fn tell(tracker: &mut Tracker, raw_id: RawJobId, gpus: &[u32], fact: Fact) {
+pub fn tell(reconciler: &mut RunReconciler, raw_id: RawJobId, gpus: &[u32], fact: Fact) {
     let stamp = |seconds: f64| {
         let at = UnixMs((seconds * 1000.0).round() as i64);
         Stamp { at, wall: at }
@@ -43,7 +43,7 @@ pub fn tell(tracker: &mut Tracker, raw_id: RawJobId, gpus: &[u32], fact: Fact) {
         portion: None,
         sluid: None,
     };
-    let seen = |state, restart, start: Option<i64>, end: Option<i64>| Sighting {
+    let seen = |state, restart, start: Option<i64>, end: Option<i64>| SlurmJobReport {
         job: Job {
             state: Some(state),
             restart,
@@ -56,39 +56,43 @@ pub fn tell(tracker: &mut Tracker, raw_id: RawJobId, gpus: &[u32], fact: Fact) {
         portion: Portion::Whole,
         sluid: None,
     };
-    let mut answer =
-        |at, sightings: &[Sighting]| tracker.controller(&[raw_id], sightings, stamp(at));
+    let mut answer = |at, job_reports: &[SlurmJobReport]| {
+        reconciler.controller(&[raw_id], job_reports, stamp(at))
+    };
     match fact {
         Running(at, restart, start) => {
-            answer(at, &[seen(State::Running, Some(restart), Some(start), None)])
+            answer(at, &[seen(JobState::Running, Some(restart), Some(start), None)])
         }
         Ended(at, restart, start, state, end) => {
             answer(at, &[seen(state, Some(restart), Some(start), Some(end))])
         }
         Pending(at, restart, submit) => {
-            let mut seen = seen(State::Pending, Some(restart), None, None);
+            let mut seen = seen(JobState::Pending, Some(restart), None, None);
             seen.job.submit = Some(UnixMs::from_seconds(submit));
             answer(at, &[seen]);
         }
         Shrunk(at, start) => answer(
             at,
-            &[Sighting { here: false, ..seen(State::Running, Some(0), Some(start), None) }],
+            &[SlurmJobReport {
+                here: false,
+                ..seen(JobState::Running, Some(0), Some(start), None)
+            }],
         ),
         Unknown(at, restart, start) => {
-            let mut seen = seen(State::Running, Some(restart), Some(start), None);
+            let mut seen = seen(JobState::Running, Some(restart), Some(start), None);
             seen.job.state = None;
             answer(at, &[seen]);
         }
         Configuring(at, restart, start) => {
-            answer(at, &[seen(State::Configuring, Some(restart), Some(start), None)])
+            answer(at, &[seen(JobState::Configuring, Some(restart), Some(start), None)])
         }
         Forgotten(at) => answer(at, &[]),
         Prolog(at, restart) => {
-            assert!(tracker.hook(&hook(HookKind::Prolog, Some(restart)), stamp(at)))
+            assert!(reconciler.hook(&hook(HookKind::Prolog, Some(restart)), stamp(at)))
         }
-        Epilog(at) => assert!(tracker.hook(&hook(HookKind::Epilog, None), stamp(at))),
+        Epilog(at) => assert!(reconciler.hook(&hook(HookKind::Epilog, None), stamp(at))),
         Archived(start, state, end) => {
-            tracker.archive(
+            reconciler.archive(
                 &[raw_id],
                 Some(&[seen(state, None, Some(start), Some(end))]),
                 stamp(9999.0),
@@ -98,10 +102,10 @@ pub fn tell(tracker: &mut Tracker, raw_id: RawJobId, gpus: &[u32], fact: Fact) {
 }
 
 fn runs(facts: &[Fact]) -> Vec<String> {
-    let mut tracker = Tracker::new(RecordId(0), UnixMs::from_seconds(50));
-    facts.iter().for_each(|fact| tell(&mut tracker, JOB, &[2], *fact));
-    tracker.archive(&[JOB], None, Stamp { at: UnixMs::NEVER, wall: UnixMs::NEVER });
-    let edge = |edge: crate::model::Edge| {
+    let mut reconciler = RunReconciler::new(RecordId(0), UnixMs::from_seconds(50));
+    facts.iter().for_each(|fact| tell(&mut reconciler, JOB, &[2], *fact));
+    reconciler.archive(&[JOB], None, Stamp { at: UnixMs::NEVER, wall: UnixMs::NEVER });
+    let edge = |edge: crate::model::Boundary| {
         let mark = match edge.by {
             KnownBy::Hook => "",
             KnownBy::Slurm => "s",
@@ -109,10 +113,10 @@ fn runs(facts: &[Fact]) -> Vec<String> {
         };
         format!("{}{mark}", edge.at.0 as f64 / 1000.0)
     };
-    let records = tracker.tracks().filter_map(Track::record);
+    let records = reconciler.tracks().filter_map(RunEvidence::record);
     records
         .map(|run| {
-            let state = run.job.state.map_or("unknown", State::word);
+            let state = run.job.state.map_or("unknown", JobState::word);
             format!("{}..{} {state}", edge(run.start), run.end.map(edge).unwrap_or_default())
         })
         .collect()
@@ -121,7 +125,7 @@ fn runs(facts: &[Fact]) -> Vec<String> {
 /// An edge is marked `s` if it is Slurm's time, and `?` if it is the last sighting.
 #[test]
 fn each_run_is_recorded_once_with_its_best_known_edges() {
-    use State::{Cancelled, Completed, NodeFail, Preempted};
+    use JobState::{Cancelled, Completed, NodeFail, Preempted};
     let done = Ended(125.0, 0, 100, Completed, 120);
     let cases: &[(&str, &[Fact], &[&str])] = &[
         (
@@ -289,17 +293,17 @@ fn each_run_is_recorded_once_with_its_best_known_edges() {
 
 #[test]
 fn cpu_time_adds_up_over_steps_that_come_and_go() {
-    let mut tracker = Tracker::new(RecordId(0), UnixMs::EPOCH);
-    tell(&mut tracker, JOB, &[0], Prolog(1.0, 0));
-    assert_eq!(tracker.tracks().next().unwrap().record().unwrap().cpu_time, None);
+    let mut reconciler = RunReconciler::new(RecordId(0), UnixMs::EPOCH);
+    tell(&mut reconciler, JOB, &[0], Prolog(1.0, 0));
+    assert_eq!(reconciler.tracks().next().unwrap().record().unwrap().cpu_time, None);
     for (steps, ram) in
         [(vec![("batch", 5), ("0", 100)], 900), (vec![("batch", 3), ("1", 40)], 300)]
     {
         let steps = steps.into_iter().map(|(name, ms)| (name.to_owned(), Millis(ms))).collect();
         let used = HostUse { steps, ram: crate::model::Mib(ram), ..HostUse::default() };
-        tracker.host_use(&[(JOB, used)].into(), UnixMs(2000));
+        reconciler.host_use(&[(JOB, used)].into(), UnixMs(2000));
     }
-    let record = tracker.tracks().next().unwrap().record().unwrap();
+    let record = reconciler.tracks().next().unwrap().record().unwrap();
     assert_eq!(
         (record.cpu_time, record.ram_peak),
         (Some(Millis(145)), Some(crate::model::Mib(900)))
@@ -308,11 +312,13 @@ fn cpu_time_adds_up_over_steps_that_come_and_go() {
 
 #[test]
 fn slurm_gets_its_chance_however_long_ago_a_run_ended() {
-    let mut tracker = Tracker::new(RecordId(0), UnixMs::EPOCH);
-    [Prolog(1.0, 0), Epilog(2.0)].into_iter().for_each(|fact| tell(&mut tracker, JOB, &[0], fact));
+    let mut reconciler = RunReconciler::new(RecordId(0), UnixMs::EPOCH);
+    [Prolog(1.0, 0), Epilog(2.0)]
+        .into_iter()
+        .for_each(|fact| tell(&mut reconciler, JOB, &[0], fact));
     let week = UnixMs(7 * Millis::DAY.0);
     for (now, awaited) in [(week, true), (week + Millis::DAY, false)] {
-        tracker.expire(now, |_| false);
-        assert_eq!(tracker.tracks().next().unwrap().is_awaited(), awaited);
+        reconciler.expire(now, |_| false);
+        assert_eq!(reconciler.tracks().next().unwrap().is_awaited(), awaited);
     }
 }

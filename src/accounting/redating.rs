@@ -1,6 +1,6 @@
 //! Moves what was recorded by a wrong clock to the time at which it happened.
 
-use super::run_evidence::Track;
+use super::run_evidence::RunEvidence;
 use super::timekeeper::SAME_TIME;
 use crate::model::{Mean, Millis, Sample, Span, Stamp, UnixMs};
 
@@ -73,9 +73,9 @@ impl Redating {
     }
 
     /// What the wall clock read stays, since Slurm may have shared that clock.
-    pub fn track(&self, track: &Track) -> Track {
+    pub fn track(&self, track: &RunEvidence) -> RunEvidence {
         let stamp = |stamp: Stamp| Stamp { at: self.instant(stamp.at), ..stamp };
-        Track {
+        RunEvidence {
             first_seen: stamp(track.first_seen),
             prolog: track.prolog.map(stamp),
             epilog: track.epilog.map(stamp),

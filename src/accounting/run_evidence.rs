@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    ContainerName, Edge, Grant, Hold, Holder, HostUse, Job, KnownBy, MappedBy, Mib, Millis,
-    Portion, Record, RecordId, Span, Stamp, State, UnixMs,
+    Boundary, ContainerName, Grant, Hold, Holder, HostUse, Job, JobState, KnownBy, MappedBy, Mib,
+    Millis, Portion, Record, RecordId, Span, Stamp, UnixMs,
 };
 
 /// Slurm's times are whole seconds. A hook that is further from them than this came late.
@@ -15,7 +15,7 @@ pub const HOOK_SLACK: Millis = Millis::seconds(2);
 pub const KILL_GRACE: Millis = Millis::seconds(300);
 
 /// A job that starts more containers on one node has only these on record.
-const MOST_CONTAINERS: usize = 32;
+const MAX_CONTAINERS: usize = 32;
 
 /// Whom to ask next about a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,7 +30,7 @@ pub enum Follow {
 
 /// Stored as JSON while the run is followed: a new field needs a default.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Track {
+pub struct RunEvidence {
     pub id: RecordId,
     pub job: Job,
     pub holds: Vec<Hold>,
@@ -65,7 +65,7 @@ pub struct Track {
     pub cpu_before_rename: Option<Millis>,
 }
 
-impl Track {
+impl RunEvidence {
     pub fn new(id: RecordId, job: Job, seen: Stamp) -> Self {
         Self {
             id,
@@ -103,7 +103,7 @@ impl Track {
 
     /// True while its name, or its final state, should soon be known.
     pub fn is_awaited(&self) -> bool {
-        let shrunk = self.gone.is_some() && self.job.state.is_some_and(State::is_active);
+        let shrunk = self.gone.is_some() && self.job.state.is_some_and(JobState::is_active);
         self.follow != Follow::Done && (self.job.name.is_none() || !(self.is_open() || shrunk))
     }
 
@@ -140,7 +140,7 @@ impl Track {
     }
 
     pub fn learn_container(&mut self, called: &ContainerName) {
-        let has_room = self.containers.len() < MOST_CONTAINERS;
+        let has_room = self.containers.len() < MAX_CONTAINERS;
         match self.containers.iter_mut().find(|known| known.id == called.id) {
             Some(known) => known.clone_from(called),
             None if has_room || called.outlived_job => self.containers.push(called.clone()),
@@ -157,7 +157,7 @@ impl Track {
             account: self.job.account.clone(),
             held_for: now - self.start().at,
             devices: self.holds.len() as u32,
-            running_for: if self.job.state == Some(State::Suspended) {
+            running_for: if self.job.state == Some(JobState::Suspended) {
                 Millis::ZERO
             } else {
                 now - self.start().at.max(self.resumed)
@@ -166,19 +166,20 @@ impl Track {
         }
     }
 
-    pub fn start(&self) -> Edge {
+    pub fn start(&self) -> Boundary {
         match (self.prolog, self.job.slurm_start) {
             (Some(prolog), start) if start.is_none_or(|start| prolog.after(start) < HOOK_SLACK) => {
-                Edge { at: prolog.at, by: KnownBy::Hook }
+                Boundary { at: prolog.at, by: KnownBy::Hook }
             }
-            (_, Some(start)) => {
-                Edge { at: self.first_seen.at - self.first_seen.after(start), by: KnownBy::Slurm }
-            }
-            (_, None) => Edge { at: self.first_seen.at, by: KnownBy::LastSeen },
+            (_, Some(start)) => Boundary {
+                at: self.first_seen.at - self.first_seen.after(start),
+                by: KnownBy::Slurm,
+            },
+            (_, None) => Boundary { at: self.first_seen.at, by: KnownBy::LastSeen },
         }
     }
 
-    pub fn end(&self) -> Option<Edge> {
+    pub fn end(&self) -> Option<Boundary> {
         let noticed = self.epilog.into_iter().chain(self.gone).min_by_key(|stamp| stamp.at)?;
         let (at, by) =
             match (self.epilog.filter(|epilog| self.is_timely(*epilog)), self.job.slurm_end) {
@@ -193,12 +194,12 @@ impl Track {
                     KnownBy::LastSeen,
                 ),
             };
-        Some(Edge { at: at.max(self.start().at), by })
+        Some(Boundary { at: at.max(self.start().at), by })
     }
 
     fn is_timely(&self, epilog: Stamp) -> bool {
         let overdue = self.gone.is_some_and(|gone| gone.at + HOOK_SLACK < epilog.at);
-        let killed = self.job.state.is_some_and(State::is_killed);
+        let killed = self.job.state.is_some_and(JobState::is_killed);
         let slack = if killed { KILL_GRACE } else { HOOK_SLACK };
         !overdue && self.job.slurm_end.is_none_or(|end| epilog.after(end) < slack)
     }
@@ -211,7 +212,7 @@ impl Track {
         }
         let (end, mut job) = (self.end(), self.job.clone());
         job.state = match end {
-            None => job.state.filter(|state| state.is_active()).or(Some(State::Running)),
+            None => job.state.filter(|state| state.is_active()).or(Some(JobState::Running)),
             Some(_) => job.state.filter(|state| state.is_final()),
         };
         let counts =

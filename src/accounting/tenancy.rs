@@ -8,7 +8,7 @@ use crate::model::{DeviceReading, Metric, Mib, Pid, RawJobId};
 pub enum Tenant {
     Job(RawJobId),
     /// It belongs to no job.
-    Stranger,
+    Foreign,
     /// It is gone, or works for others, as the MPS server does.
     Unknown,
 }
@@ -35,7 +35,7 @@ impl Tenancy {
         for (pid, part) in reading.process_use.iter().flatten() {
             match tenant(*pid) {
                 Tenant::Job(job) => *tenancy.used.entry(job).or_default() += part,
-                Tenant::Stranger => {}
+                Tenant::Foreign => {}
                 Tenant::Unknown => tenancy.explained = false,
             }
         }
@@ -66,13 +66,12 @@ impl Tenancy {
 mod tests {
     use super::*;
     use crate::accounting::inventory::tests::cards;
-    use crate::model::{BootMs, Level};
+    use crate::model::{BootMs, IntervalMean};
 
     #[test]
     fn a_job_reads_zero_only_when_all_the_work_is_explained() {
-        let tenant = |pid: Pid| {
-            [Tenant::Job(RawJobId(1)), Tenant::Stranger, Tenant::Unknown][pid.0 as usize]
-        };
+        let tenant =
+            |pid: Pid| [Tenant::Job(RawJobId(1)), Tenant::Foreign, Tenant::Unknown][pid.0 as usize];
         for (case, card, active, expected) in [
             ("one job works", 400.0, Some(vec![(0, 400.0)]), [Some(400.0), Some(0.0)]),
             ("a stranger works", 400.0, Some(vec![(1, 400.0)]), [Some(0.0), Some(0.0)]),
@@ -82,7 +81,7 @@ mod tests {
             ("the same on an idle card", 0.0, None, [Some(0.0), Some(0.0)]),
         ] {
             let mut reading = cards(&[("a", 0, 0)]).remove(0).card;
-            reading.levels = vec![Level {
+            reading.levels = vec![IntervalMean {
                 metric: Metric::Utilization,
                 from: BootMs(0),
                 to: BootMs(1),

@@ -21,7 +21,7 @@ const STEP_MUST_LAST_IF_CONFIRMED: Millis = Millis::seconds(600);
 const DOUBTED_JUMP: Millis = Millis::HOUR;
 /// The doubt lasts a hundredth of the jump, within these limits.
 const SHORTEST_DOUBT: Millis = Millis::seconds(600);
-const LONGEST_DOUBT: Millis = Millis::DAY;
+const MAX_DOUBT: Millis = Millis::DAY;
 
 /// Whose clock was read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -62,7 +62,7 @@ impl Confidence {
     /// How much longer nothing that cannot be undone may rest on this time.
     pub fn doubt_left(self, now: BootMs) -> Option<Millis> {
         let size = self.jump.abs();
-        let doubt = Millis(size.0 / 100).clamp(SHORTEST_DOUBT, LONGEST_DOUBT);
+        let doubt = Millis(size.0 / 100).clamp(SHORTEST_DOUBT, MAX_DOUBT);
         let left = self.jumped_at + doubt - now;
         (size > DOUBTED_JUMP && left > Millis::ZERO).then_some(left)
     }

@@ -1,6 +1,8 @@
 //! Sorts readings into the equal steps of a window.
 
-use crate::model::{Device, Metric, Millis, Peaks, PerMetric, Sample, Span, Step, Timeline, Usage};
+use crate::model::{
+    Device, Metric, Millis, Peaks, PerMetric, Sample, Span, Timeline, TimelineStep, Usage,
+};
 
 pub struct Steps {
     window: Span,
@@ -69,7 +71,7 @@ impl Steps {
             more: more
                 .clone()
                 .map(|(sums, peaks)| {
-                    Step(std::array::from_fn(|nth| mean(sums.0[nth])), peaks.temperature)
+                    TimelineStep(std::array::from_fn(|nth| mean(sums.0[nth])), peaks.temperature)
                 })
                 .collect(),
             hardware_slowdown: more.map(|(sums, _)| mean(sums[Metric::HardwareSlowdown])).collect(),

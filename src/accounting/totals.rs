@@ -10,13 +10,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::sum::{Exact, Sum, overlapping};
 use crate::model::{
-    Capacity, Device, DeviceId, Hold, Mean, Metric, Millis, Peaks, Process, RawJobId, Record,
-    RecordId, Sample, Series, SeriesKey, Share, SlurmIndex, Span, Uid, UnixMs, Uptime, Usage,
+    Capacity, Device, DeviceId, Hold, Mean, Metric, Millis, Peaks, RawJobId, Record, RecordId,
+    RecordedProcess, Sample, Series, SeriesKey, Share, SlurmIndex, Span, Uid, UnixMs, Uptime,
+    Usage,
 };
 
 /// A hold, with the time that its run lasted.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Claim {
+pub struct HoldSpan {
     pub record: RecordId,
     pub slot: u32,
     pub job: RawJobId,
@@ -25,7 +26,7 @@ pub struct Claim {
     pub hold: Hold,
 }
 
-impl Claim {
+impl HoldSpan {
     pub fn all_of(record: &Record) -> impl Iterator<Item = Self> {
         record.holds.iter().zip(0..).map(|(hold, slot)| Self {
             record: record.id,
@@ -40,44 +41,44 @@ impl Claim {
 
 /// All that is known of a node around some span.
 #[derive(Clone, Debug, Default)]
-pub struct Node {
+pub struct NodeFacts {
     /// From its first record to its last.
     pub known: Span,
     pub devices: Vec<Device>,
-    pub claims: Vec<Claim>,
+    pub claims: Vec<HoldSpan>,
     pub uptime: Vec<Uptime>,
-    pub processes: Vec<Process>,
+    pub processes: Vec<RecordedProcess>,
     pub series: Series,
 }
 
 /// A card's model; empty if unknown.
-pub type Model = String;
+pub type ModelName = String;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct HoldKey {
     pub record: RecordId,
     pub slot: u32,
-    pub model: Model,
+    pub model: ModelName,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Outsider {
+pub struct OutsideUser {
     pub uid: Option<Uid>,
     pub user: Option<String>,
-    pub model: Model,
+    pub model: ModelName,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Page {
+pub struct NodeTotals {
     pub held: BTreeMap<HoldKey, (Usage, Peaks)>,
-    pub capacity: BTreeMap<Model, Capacity>,
-    pub outside: BTreeMap<Outsider, Usage>,
+    pub capacity: BTreeMap<ModelName, Capacity>,
+    pub outside: BTreeMap<OutsideUser, Usage>,
 }
 
 /// A ring sample that straddles a hold's edge shows a little of the job's work outside it.
 const EDGE_SPILL: Millis = Millis::SECOND;
 
-pub fn book(node: &Node, span: Span) -> Page {
+pub fn book(node: &NodeFacts, span: Span) -> NodeTotals {
     let span = span.within(node.known);
     let claims =
         node.claims.iter().flat_map(|claim| [claim.span.start, claim.span.end, claim.confirmed]);
@@ -85,10 +86,14 @@ pub fn book(node: &Node, span: Span) -> Page {
         .chain(node.uptime.iter().map(|uptime| uptime.span))
         .chain(node.processes.iter().map(|process| process.seen))
         .flat_map(|span| [span.start, span.end]);
-    let mut sheet =
-        Sheet { node, held: BTreeMap::new(), cards: BTreeMap::new(), outside: BTreeMap::new() };
+    let mut sheet = RunningTotals {
+        node,
+        held: BTreeMap::new(),
+        cards: BTreeMap::new(),
+        outside: BTreeMap::new(),
+    };
     // A sweep, since a quarter-hour can have thousands of short jobs.
-    let mut later: Vec<&Claim> = node.claims.iter().collect();
+    let mut later: Vec<&HoldSpan> = node.claims.iter().collect();
     later.sort_by_key(|claim| claim.span.start);
     let (mut later, mut held) = (later.into_iter().peekable(), Vec::new());
     for segment in span.cut_at(claims.chain(others)) {
@@ -103,31 +108,31 @@ pub fn book(node: &Node, span: Span) -> Page {
 
 /// What holds compete for: a device, or Slurm's number for one that is not identified.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Seat {
+enum DeviceHolder {
     Device(DeviceId),
     Index(SlurmIndex),
     Unnamed(RecordId, u32),
 }
 
-struct Sheet<'a> {
-    node: &'a Node,
+struct RunningTotals<'a> {
+    node: &'a NodeFacts,
     held: BTreeMap<HoldKey, Sum>,
     /// Each model's total and unavailable time.
-    cards: BTreeMap<Model, (Exact, Exact)>,
-    outside: BTreeMap<Outsider, Sum>,
+    cards: BTreeMap<ModelName, (Exact, Exact)>,
+    outside: BTreeMap<OutsideUser, Sum>,
 }
 
-fn model(card: &Device) -> Model {
+fn model(card: &Device) -> ModelName {
     card.model.clone().unwrap_or_default()
 }
 
-impl<'a> Sheet<'a> {
+impl<'a> RunningTotals<'a> {
     fn samples(&self, key: SeriesKey, span: Span) -> impl Iterator<Item = &'a Sample> + use<'a> {
         overlapping(self.node.series.get(&key).map_or(&[], Vec::as_slice), span)
     }
 
     /// Books a span in which nothing begins or ends.
-    fn enter(&mut self, span: Span, claims: &[&Claim]) {
+    fn enter(&mut self, span: Span, claims: &[&HoldSpan]) {
         let (node, at) = (self.node, span.start);
         let cards = node
             .devices
@@ -136,14 +141,14 @@ impl<'a> Sheet<'a> {
         let mut free: BTreeMap<DeviceId, (&Device, Share)> =
             cards.map(|card| (card.id, (card, Share::WHOLE))).collect();
 
-        let mut seats: BTreeMap<Seat, (Option<&Device>, Vec<&Claim>)> = BTreeMap::new();
+        let mut seats: BTreeMap<DeviceHolder, (Option<&Device>, Vec<&HoldSpan>)> = BTreeMap::new();
         for &claim in claims {
             let device = node.devices.iter().find(|device| Some(device.id) == claim.hold.device);
             let device = device.filter(|device| free.contains_key(&device.card()));
             let seat = match (device, claim.hold.grant.index) {
-                (Some(device), _) => Seat::Device(device.id),
-                (None, Some(index)) => Seat::Index(index),
-                (None, None) => Seat::Unnamed(claim.record, claim.slot),
+                (Some(device), _) => DeviceHolder::Device(device.id),
+                (None, Some(index)) => DeviceHolder::Index(index),
+                (None, None) => DeviceHolder::Unnamed(claim.record, claim.slot),
             };
             seats.entry(seat).or_insert((device, Vec::new())).1.push(claim);
         }
@@ -198,7 +203,13 @@ impl<'a> Sheet<'a> {
         }
     }
 
-    fn allocate(&mut self, span: Span, claim: &Claim, share: Share, model: Model) -> &mut Sum {
+    fn allocate(
+        &mut self,
+        span: Span,
+        claim: &HoldSpan,
+        share: Share,
+        model: ModelName,
+    ) -> &mut Sum {
         let sum =
             self.held.entry(HoldKey { record: claim.record, slot: claim.slot, model }).or_default();
         sum.allocated.add(span.len(), share);
@@ -211,7 +222,7 @@ impl<'a> Sheet<'a> {
     fn hold(
         &mut self,
         span: Span,
-        claim: &Claim,
+        claim: &HoldSpan,
         share: Share,
         (device, card): (&Device, &Device),
         alone: bool,
@@ -245,14 +256,14 @@ impl<'a> Sheet<'a> {
     fn hold_somewhere(
         &mut self,
         span: Span,
-        claim: &Claim,
+        claim: &HoldSpan,
         mut share: Share,
         free: &mut BTreeMap<DeviceId, (&Device, Share)>,
     ) {
         if free.is_empty() {
             // The hold is the only proof that the node has a GPU.
-            self.cards.entry(Model::new()).or_default().0.add(span.len(), share);
-            self.allocate(span, claim, share, Model::new());
+            self.cards.entry(ModelName::new()).or_default().0.add(span.len(), share);
+            self.allocate(span, claim, share, ModelName::new());
         }
         let mut cards: Vec<&mut (&Device, Share)> = free.values_mut().collect();
         cards.sort_by_key(|(card, _)| !card.managed);
@@ -280,12 +291,12 @@ impl<'a> Sheet<'a> {
             .processes
             .iter()
             .filter(|each| each.device == device.id && each.seen.contains(span.start));
-        let users: BTreeSet<Outsider> = here
+        let users: BTreeSet<OutsideUser> = here
             .filter(|process| {
                 !unplaced
                     || (process.job.is_none() && (process.uid.is_some() || process.name.is_some()))
             })
-            .map(|process| Outsider {
+            .map(|process| OutsideUser {
                 uid: process.uid,
                 user: process.user.clone(),
                 model: model(card),
@@ -293,7 +304,7 @@ impl<'a> Sheet<'a> {
             .collect();
         let samples: Vec<&Sample> = self.samples(device.id.into(), span).collect();
         let Some(each) = share.part(1, users.len() as u64) else {
-            let anonymous = Outsider { uid: None, user: None, model: model(card) };
+            let anonymous = OutsideUser { uid: None, user: None, model: model(card) };
             return if unplaced {
                 Millis::ZERO
             } else {
@@ -319,13 +330,13 @@ impl<'a> Sheet<'a> {
         device: &Device,
         samples: &[&Sample],
         share: Share,
-        who: Outsider,
+        who: OutsideUser,
     ) -> Millis {
         let mut total = Millis::ZERO;
         for sample in samples {
             let Some(mean) = sample.means[Metric::Utilization] else { continue };
             let working = mean.over - sample.zero;
-            let touches = |claim: &Claim| {
+            let touches = |claim: &HoldSpan| {
                 claim.hold.device == Some(device.id)
                     && claim.span.start <= sample.span.end
                     && sample.span.start <= claim.span.end
@@ -349,8 +360,8 @@ impl<'a> Sheet<'a> {
         total.min(span.len())
     }
 
-    fn close(self) -> Page {
-        let mut page = Page::default();
+    fn close(self) -> NodeTotals {
+        let mut page = NodeTotals::default();
         for (model, (total, unavailable)) in self.cards {
             let capacity = Capacity {
                 total: total.millis(),
@@ -374,7 +385,7 @@ impl<'a> Sheet<'a> {
 /// Divides one seat among holds that overlap, so that no time is counted twice. A run that the
 /// node has evidence of comes before one that only Slurm's StartTime puts there, and a newer
 /// run before an older, whose end was evidently missed. Unknown shares split what is left.
-fn divide(mut room: Share, mut claims: Vec<&Claim>, at: UnixMs) -> Vec<(&Claim, Share)> {
+fn divide(mut room: Share, mut claims: Vec<&HoldSpan>, at: UnixMs) -> Vec<(&HoldSpan, Share)> {
     claims.sort_by_key(|claim| {
         Reverse((claim.hold.share.is_some(), claim.confirmed <= at, claim.span.start, claim.record))
     });

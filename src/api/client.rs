@@ -14,15 +14,15 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::auth::identity::Identity;
+use super::auth::identity::Authenticator;
 use super::threads::ThreadLimit;
 use super::{IMPORT, RELEASE};
 use crate::config::{self, Config};
-use crate::model::{Import, Imported, Uid, Visible};
-use crate::query::runs::{Context, reply};
+use crate::model::{Import, Imported, Uid, Visibility};
+use crate::query::runs::{QueryContext, reply};
 use crate::query::test_mail::{self, TestMail, TestMailOutcome};
-use crate::query::{Question, Reply};
-use crate::store::{Place, Store};
+use crate::query::{Query, Reply};
+use crate::store::{DbLocation, Store};
 use crate::sys::exec::wait;
 use crate::sys::tls;
 
@@ -40,22 +40,23 @@ pub enum Source<'a> {
 }
 
 impl Source<'_> {
-    pub fn ask<Q: Question>(&self, question: &Q) -> Result<Reply<Q::Answer>> {
+    pub fn ask<Q: Query>(&self, question: &Q) -> Result<Reply<Q::Answer>> {
         match self {
             Self::File(path, config) => {
-                let store = Store::open_read_only(&Place::File(path.clone()))?;
-                let context = Context { store: &store, visible: &Visible::All, own: None, config };
+                let store = Store::open_read_only(&DbLocation::File(path.clone()))?;
+                let context =
+                    QueryContext { store: &store, visible: &Visibility::All, own: None, config };
                 let answer =
                     store.read(Duration::from_secs(3600), None, || reply(question, &context));
                 answer.with_context(|| format!("cannot read {}", path.display()))
             }
-            Self::Service(config) => ask_within(config, question, Q::PATIENCE),
+            Self::Service(config) => ask_within(config, question, Q::TIMEOUT),
         }
     }
 }
 
 /// As [`Source::Service`], for a caller that waits longer than a user of that question would.
-pub fn ask_within<Q: Question>(
+pub fn ask_within<Q: Query>(
     config: &Config,
     question: &Q,
     patience: Duration,
@@ -85,10 +86,10 @@ async fn to_daemon<A: DeserializeOwned>(
 /// Into the collector's store if there is one, else into the daemon's.
 pub fn import(config: &Config, runs: &[Import]) -> Result<Imported> {
     let deadline = super::server::CONNECTION_DEADLINE;
-    match Collector::new(&config.collector)? {
+    match CollectorClient::new(&config.collector)? {
         Some(collector) => wait(collector.post(IMPORT, &runs, None, deadline)),
         None => wait(to_daemon(&config.socket, IMPORT, &runs, deadline)).map_err(|error| {
-            if error.is::<Absent>() {
+            if error.is::<NotRunning>() {
                 anyhow!("{}, or import into a file with --db", no_daemon(&config.socket))
             } else {
                 error
@@ -101,26 +102,26 @@ pub fn release(config: &Config, is_released: bool) -> Result<()> {
     let done =
         wait(to_daemon(&config.socket, RELEASE, &is_released, super::server::CONNECTION_DEADLINE));
     done.map_err(
-        |error| if error.is::<Absent>() { anyhow!(no_daemon(&config.socket)) } else { error },
+        |error| if error.is::<NotRunning>() { anyhow!(no_daemon(&config.socket)) } else { error },
     )
 }
 
 /// Asks the service that sends the mail: the collector if there is one, else the daemon.
 pub fn test_mail(config: &Config, request: &TestMail) -> Result<TestMailOutcome> {
     let deadline = super::server::CONNECTION_DEADLINE;
-    let outcome = match Collector::new(&config.collector)? {
+    let outcome = match CollectorClient::new(&config.collector)? {
         Some(collector) => wait(collector.post(test_mail::ROUTE, request, None, deadline)),
         None => wait(to_daemon(&config.socket, test_mail::ROUTE, request, deadline)),
     };
     match outcome {
-        Err(error) if error.is::<Absent>() && config.collector.urls().is_empty() => {
+        Err(error) if error.is::<NotRunning>() && config.collector.urls().is_empty() => {
             bail!(no_daemon(&config.socket))
         }
         outcome => outcome,
     }
 }
 
-async fn ask_service<Q: Question>(
+async fn ask_service<Q: Query>(
     config: &Config,
     question: &Q,
     patience: Duration,
@@ -130,14 +131,14 @@ async fn ask_service<Q: Question>(
         match to_daemon(&config.socket, Q::ROUTE, question, patience + FALLBACK * forwards.into())
             .await
         {
-            Err(error) if error.is::<Absent>() => no_daemon(&config.socket),
+            Err(error) if error.is::<NotRunning>() => no_daemon(&config.socket),
             answer => return answer,
         };
     ensure!(!question.is_local(), absent);
     if config.collector.key_file.is_some() && !nix::unistd::geteuid().is_root() {
         bail!("{absent} on this host, to vouch for its users to the collector");
     }
-    let collector = Collector::new(&config.collector)?;
+    let collector = CollectorClient::new(&config.collector)?;
     let collector = collector
         .with_context(|| format!("{absent} on a GPU node, or set the collector's `url`"))?;
     collector.post(Q::ROUTE, question, None, patience).await
@@ -145,7 +146,7 @@ async fn ask_service<Q: Question>(
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0} is not running")]
-struct Absent(String);
+struct NotRunning(String);
 
 async fn exchange<A: DeserializeOwned>(
     request: RequestBuilder,
@@ -157,7 +158,7 @@ async fn exchange<A: DeserializeOwned>(
         match error.chain().find_map(|cause| cause.downcast_ref::<io::Error>()).map(io::Error::kind)
         {
             Some(ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
-                Absent(whom.to_owned()).into()
+                NotRunning(whom.to_owned()).into()
             }
             _ if timed_out => anyhow!("{whom} gives no answer in time: look at its log"),
             _ => anyhow!("cannot reach {whom}: {}", error.root_cause()),
@@ -174,16 +175,16 @@ async fn exchange<A: DeserializeOwned>(
 }
 
 /// The collector, at any of its addresses.
-pub struct Collector {
+pub struct CollectorClient {
     urls: Vec<String>,
     /// The one that answered last.
     current: AtomicUsize,
     client: Client,
-    identity: Arc<Identity>,
+    identity: Arc<Authenticator>,
     signing: ThreadLimit,
 }
 
-impl Collector {
+impl CollectorClient {
     pub fn new(settings: &config::Collector) -> Result<Option<Self>> {
         let urls = settings.urls();
         if urls.is_empty() {
@@ -203,7 +204,7 @@ impl Collector {
             urls,
             current,
             client: client.build()?,
-            identity: Arc::new(Identity::new(settings)?),
+            identity: Arc::new(Authenticator::new(settings)?),
             signing: ThreadLimit::new(SIGNING_THREADS),
         }))
     }

@@ -31,15 +31,15 @@ pub struct Retirement {
 /// Why a request is not answered, in words for whoever sent it.
 #[derive(Debug, thiserror::Error)]
 #[error("{1}")]
-pub struct Refusal(pub StatusCode, pub String);
+pub struct ApiError(pub StatusCode, pub String);
 
-impl From<anyhow::Error> for Refusal {
+impl From<anyhow::Error> for ApiError {
     fn from(error: anyhow::Error) -> Self {
         Self(StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"))
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         (self.0, self.1).into_response()
     }

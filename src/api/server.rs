@@ -22,9 +22,9 @@ use tokio::task::AbortHandle;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::auth::identity::Identity;
+use super::auth::identity::Authenticator;
 use super::threads::ThreadLimit;
-use super::{IMPORT, PUSH, Refusal};
+use super::{ApiError, IMPORT, PUSH};
 use crate::model::Uid;
 
 const MAX_HEADER_BYTES: usize = 16 << 10;
@@ -35,7 +35,7 @@ const MAX_BUFFERED_BYTES: usize = 32 << 20;
 /// For each user but root, whose are the nodes'.
 const MAX_REQUESTS: usize = 32;
 /// Connections whose sender is not yet known. Past this, the oldest is dropped.
-const MAX_STRANGERS: usize = 512;
+const MAX_UNAUTHENTICATED: usize = 512;
 /// The same for scrapes and pages, which must leave the daemon its descriptors.
 const MAX_ANYONE: usize = 64;
 /// Anyone can make us check a credential, so that must leave threads for the known senders.
@@ -56,19 +56,19 @@ impl Allowances {
 }
 
 /// A request's sender and its message.
-pub struct Asked<T>(pub Uid, pub T);
+pub struct Authenticated<T>(pub Uid, pub T);
 
 #[derive(Clone)]
 struct Admitted(Uid, Bytes);
 
-impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Asked<T> {
-    type Rejection = Refusal;
+impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Authenticated<T> {
+    type Rejection = ApiError;
 
-    async fn from_request(mut request: Request, _: &S) -> Result<Self, Refusal> {
-        let unknown = Refusal(StatusCode::UNAUTHORIZED, "the sender is not known".to_owned());
+    async fn from_request(mut request: Request, _: &S) -> Result<Self, ApiError> {
+        let unknown = ApiError(StatusCode::UNAUTHORIZED, "the sender is not known".to_owned());
         let Admitted(uid, body) = request.extensions_mut().remove().ok_or(unknown)?;
         let malformed = |error: serde_json::Error| {
-            Refusal(StatusCode::BAD_REQUEST, format!("the request is malformed: {error}"))
+            ApiError(StatusCode::BAD_REQUEST, format!("the request is malformed: {error}"))
         };
         Ok(Self(uid, serde_json::from_slice(&body).map_err(malformed)?))
     }
@@ -79,7 +79,7 @@ enum Peer {
     /// The kernel has said who.
     Local(Uid),
     /// The flag is set once the sender is known.
-    Remote(Arc<Identity>, Arc<AtomicBool>),
+    Remote(Arc<Authenticator>, Arc<AtomicBool>),
 }
 
 struct Limits {
@@ -103,8 +103,8 @@ async fn admit(
     Extension(peer): Extension<Peer>,
     request: Request,
     next: Next,
-) -> Result<Response, Refusal> {
-    let refusal = |status: StatusCode, why: &str| Refusal(status, why.to_owned());
+) -> Result<Response, ApiError> {
+    let refusal = |status: StatusCode, why: &str| ApiError(status, why.to_owned());
     let (mut parts, body) = request.into_parts();
     let text =
         |name: header::HeaderName| parts.headers.get(name).and_then(|value| value.to_str().ok());
@@ -132,7 +132,7 @@ async fn admit(
     let length =
         length.ok_or(refusal(StatusCode::LENGTH_REQUIRED, "the request needs a Content-Length"))?;
     if length > most {
-        return Err(Refusal(
+        return Err(ApiError(
             StatusCode::PAYLOAD_TOO_LARGE,
             format!("the request is larger than {} MiB", most >> 20),
         ));
@@ -141,7 +141,7 @@ async fn admit(
         .requests
         .of(uid, if uid == Uid::ROOT { Semaphore::MAX_PERMITS } else { MAX_REQUESTS });
     let _place = place.try_acquire().map_err(|_| {
-        Refusal(
+        ApiError(
             StatusCode::TOO_MANY_REQUESTS,
             format!("you have {MAX_REQUESTS} requests open: wait for those"),
         )
@@ -156,7 +156,7 @@ async fn admit(
     })?;
 
     let body = timeout(BODY_DEADLINE, axum::body::to_bytes(body, length)).await.map_err(|_| {
-        Refusal(
+        ApiError(
             StatusCode::REQUEST_TIMEOUT,
             format!("the request did not arrive within {BODY_DEADLINE:?}"),
         )
@@ -236,20 +236,21 @@ pub async fn serve_anyone(listener: TcpListener, routes: Router) {
 pub async fn serve_remote(
     listener: TcpListener,
     tls: Option<TlsAcceptor>,
-    identity: Identity,
+    identity: Authenticator,
     routes: Router,
 ) {
     let (routes, identity) = (guarded(routes), Arc::new(identity));
-    let mut strangers: VecDeque<(AbortHandle, Arc<AtomicBool>)> = VecDeque::new();
+    let mut unauthenticated: VecDeque<(AbortHandle, Arc<AtomicBool>)> = VecDeque::new();
     loop {
         let Ok((socket, _)) = listener.accept().await else {
             pause().await;
             continue;
         };
         let _ = socket.set_nodelay(true);
-        strangers.retain(|(task, known)| !task.is_finished() && !known.load(Ordering::Relaxed));
-        strangers
-            .drain(..strangers.len().saturating_sub(MAX_STRANGERS))
+        unauthenticated
+            .retain(|(task, known)| !task.is_finished() && !known.load(Ordering::Relaxed));
+        unauthenticated
+            .drain(..unauthenticated.len().saturating_sub(MAX_UNAUTHENTICATED))
             .for_each(|(task, _)| task.abort());
 
         let known = Arc::new(AtomicBool::new(false));
@@ -261,6 +262,6 @@ pub async fn serve_remote(
                 converse(socket, from(routes, peer)).await;
             }
         });
-        strangers.push_back((task.abort_handle(), known));
+        unauthenticated.push_back((task.abort_handle(), known));
     }
 }

@@ -8,7 +8,7 @@ use super::flags::Output;
 use super::{tell, warn};
 use crate::query::local_gpus;
 
-use crate::compose::{self, Host, MAX_GPUS, Remarks, Request, Status};
+use crate::compose::{self, FitStatus, MAX_GPUS, PlanRequest, Remarks, TargetHost};
 use crate::config::Config;
 use crate::model::Coverage;
 use crate::render;
@@ -36,10 +36,11 @@ pub struct Args {
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     let mut remarks = Remarks::default();
-    let host = args.host_gpus.map_or_else(|| this_host(config, &mut remarks), Host::with_count);
+    let host =
+        args.host_gpus.map_or_else(|| this_host(config, &mut remarks), TargetHost::with_count);
     let environment = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
-    let request = Request {
+    let request = PlanRequest {
         files: &args.files,
         env_files: &args.env_file,
         profiles: &args.profile,
@@ -55,7 +56,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     // A closed pipe must not hide the verdict.
     if args.check {
         let over: Vec<String> =
-            plan.with_status(Status::Over).map(|gpu| gpu.id.to_string()).collect();
+            plan.with_status(FitStatus::Over).map(|gpu| gpu.id.to_string()).collect();
         ensure!(over.is_empty(), "the check failed: over-allocated: GPU {}", over.join(", "));
         ensure!(remarks.warnings.is_empty(), "the check failed: see the warnings above");
     }
@@ -63,10 +64,10 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
 }
 
 /// To have no GPU is no fault here.
-fn this_host(config: &Config, remarks: &mut Remarks) -> Host {
+fn this_host(config: &Config, remarks: &mut Remarks) -> TargetHost {
     let (cards, problems) = local_gpus::this_machine(config);
     if !cards.is_empty() || Path::new("/dev/nvidia0").exists() {
         remarks.notes.extend(problems);
     }
-    Host::with_cards(&cards)
+    TargetHost::with_cards(&cards)
 }

@@ -8,12 +8,12 @@ use super::flags::{self, Output};
 use super::warn;
 use crate::api::client::Source;
 use crate::config::Config;
-use crate::host::container::{self, JobHere, Roster};
-use crate::host::process::whereabouts;
+use crate::host::container::{self, ContainerRegistry, JobHere};
+use crate::host::process::origin;
 use crate::model::{Coverage, GpuStatus, Scope, Span, UnixMs, devices};
 use crate::query::local_gpus;
-use crate::query::{ContainersQuestion, Reply};
-use crate::render::views::containers::{self, Line};
+use crate::query::{ContainersQuery, Reply};
+use crate::render::views::containers::{self, ContainerLine};
 use crate::sys::clock;
 use crate::sys::exec::joined;
 
@@ -50,7 +50,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         }
     };
     let users: Vec<String> = args.user.iter().cloned().chain(args.me.then(flags::me)).collect();
-    lines.retain(|Line { container, .. }| {
+    lines.retain(|ContainerLine { container, .. }| {
         let mut names = container
             .owner
             .name
@@ -64,10 +64,10 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         .print(config.timezone, &coverage, |printer| containers::print(printer, &lines, is_wide))
 }
 
-fn reported(config: &Config, scope: Option<Scope>) -> Result<Reply<Vec<Line>>> {
+fn reported(config: &Config, scope: Option<Scope>) -> Result<Reply<Vec<ContainerLine>>> {
     let Reply { answer, warnings, coverage } =
-        Source::Service(config).ask(&ContainersQuestion { scope })?;
-    let lines = answer.into_iter().map(|(node, container)| Line { node, container });
+        Source::Service(config).ask(&ContainersQuery { scope })?;
+    let lines = answer.into_iter().map(|(node, container)| ContainerLine { node, container });
     Ok(Reply { answer: lines.collect(), warnings, coverage })
 }
 
@@ -75,11 +75,11 @@ fn gpus(config: &Config) -> (Vec<GpuStatus>, Vec<String>) {
     let (mut gpus, warnings) = local_gpus::this_machine(config);
     gpus.iter_mut()
         .flat_map(|gpu| gpu.processes.iter_mut().flatten())
-        .for_each(|process| process.whereabouts = whereabouts(process.pid));
+        .for_each(|process| process.origin = origin(process.pid));
     (gpus, warnings)
 }
 
-fn alone(config: &Config) -> Result<Reply<Vec<Line>>> {
+fn alone(config: &Config) -> Result<Reply<Vec<ContainerLine>>> {
     let (survey, (gpus, mut warnings)) = std::thread::scope(|threads| {
         let reading = threads.spawn(|| gpus(config));
         (container::survey(&config.containers), joined(reading))
@@ -104,9 +104,11 @@ fn alone(config: &Config) -> Result<Reply<Vec<Line>>> {
         };
         jobs.entry(holder.raw_id).or_insert_with(new).gpus.push(gpu.name());
     }
-    let (mut roster, node) = (Roster::default(), flags::host()?);
-    roster.update(survey, now, &gpus, &Vec::from_iter(jobs.into_values()));
-    let lines =
-        roster.measure(&gpus).into_iter().map(|container| Line { node: node.clone(), container });
+    let (mut registry, node) = (ContainerRegistry::default(), flags::host()?);
+    registry.update(survey, now, &gpus, &Vec::from_iter(jobs.into_values()));
+    let lines = registry
+        .measure(&gpus)
+        .into_iter()
+        .map(|container| ContainerLine { node: node.clone(), container });
     Ok(Reply { answer: lines.collect(), warnings, coverage: Coverage::default() })
 }

@@ -7,15 +7,15 @@ use std::time::Duration;
 use anstream::AutoStream;
 use anyhow::Result;
 
-use super::{UsageError, warn};
+use super::{BadArgument, warn};
 use crate::api::client::Source;
 use crate::config::Config;
 use crate::config::time_parse;
 use crate::host::process::user_name;
-use crate::model::{Coverage, JobId, RunFilter, Scope, State, Uid, UnixMs, Zone};
+use crate::model::{Coverage, JobId, JobState, RunFilter, Scope, Uid, UnixMs, Zone};
 use crate::render::{self, Format, Printer};
-use crate::slurm::conf::Conf;
-use crate::slurm::{Client, Sluid, hostlist, state_from_flag};
+use crate::slurm::conf::SlurmConf;
+use crate::slurm::{Sluid, SlurmClient, hostlist, state_from_flag};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Output")]
@@ -120,7 +120,7 @@ pub struct JobFilters {
     jobs: Vec<JobIds>,
     /// Only these states, such as R, PD, CD, F, TO or OOM
     #[arg(short, long, visible_short_alias = 't', alias = "states", value_delimiter = ',', value_parser = state_from_flag)]
-    state: Vec<State>,
+    state: Vec<JobState>,
     /// Only these qualities of service
     #[arg(short, long, value_delimiter = ',')]
     qos: Vec<String>,
@@ -146,8 +146,8 @@ impl JobFilters {
     }
 }
 
-pub fn nodes(lists: &[String]) -> Result<Vec<String>, UsageError> {
-    hostlist::expand(&lists.join(",")).map_err(|error| UsageError(error.to_string()))
+pub fn nodes(lists: &[String]) -> Result<Vec<String>, BadArgument> {
+    hostlist::expand(&lists.join(",")).map_err(|error| BadArgument(error.to_string()))
 }
 
 pub fn interval(text: &str) -> Result<Duration, &'static str> {
@@ -170,7 +170,7 @@ pub fn host() -> Result<String> {
 }
 
 /// This host's name in Slurm, if it is a node.
-pub fn slurm_node(config: &Config, conf: &Conf) -> Result<Option<String>> {
+pub fn slurm_node(config: &Config, conf: &SlurmConf) -> Result<Option<String>> {
     Ok(config.node.clone().or(conf.node_of_host(&nix::unistd::gethostname()?.to_string_lossy())))
 }
 
@@ -217,7 +217,7 @@ impl Window {
         &self,
         now: UnixMs,
         zone: Zone,
-    ) -> Result<(Option<UnixMs>, Option<UnixMs>), UsageError> {
+    ) -> Result<(Option<UnixMs>, Option<UnixMs>), BadArgument> {
         time_parse::edges(self.since.as_deref(), self.until.as_deref(), now, zone)
     }
 }
@@ -249,7 +249,9 @@ impl JobArgument {
     pub fn id(&self, config: &Config) -> anyhow::Result<JobId> {
         match self {
             Self::Id(id) => Ok(*id),
-            Self::Sluid(sluid) => Client::new(&config.slurm, SLUID_DEADLINE).job_of_sluid(sluid),
+            Self::Sluid(sluid) => {
+                SlurmClient::new(&config.slurm, SLUID_DEADLINE).job_of_sluid(sluid)
+            }
         }
     }
 }

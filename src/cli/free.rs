@@ -3,12 +3,12 @@
 use anyhow::Result;
 
 use super::flags::{self, Output};
-use super::survey::{Wanted, survey};
+use super::survey::{ClusterSelection, survey};
 use super::warn;
 use crate::config::Config;
 use crate::model::{Coverage, Mib, Millis};
 use crate::render::views::free::{self, Offer};
-use crate::slurm::fit::{self, Want};
+use crate::slurm::fit::{self, ResourceRequest};
 use crate::slurm::{memory_from_flag, node_warnings, time_from_flag};
 use crate::sys::clock;
 
@@ -43,8 +43,10 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
-    let survey =
-        survey(config, &Wanted { all: args.all, clusters: &args.clusters, to_submit: true })?;
+    let survey = survey(
+        config,
+        &ClusterSelection { all: args.all, clusters: &args.clusters, to_submit: true },
+    )?;
     anyhow::ensure!(
         survey.clusters.iter().any(|cluster| cluster.has_slurm),
         "{}",
@@ -55,7 +57,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     for mut cluster in survey.clusters {
         let default = survey.conf.default_memory(cpus, args.gpus).filter(|_| cluster.is_here);
         let memory = args.mem.or(default).unwrap_or(Mib(1));
-        let want = Want {
+        let want = ResourceRequest {
             gpus: args.gpus,
             model: args.model.clone(),
             cpus,

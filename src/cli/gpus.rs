@@ -11,7 +11,7 @@ use crate::config::{self, Config};
 use crate::gpu::nvidia::smi;
 use crate::model::{Coverage, GpuStatus, NodeReport, Scope};
 use crate::query::local_gpus;
-use crate::query::{GpusQuestion, Reply};
+use crate::query::{GpusQuery, Reply};
 use crate::render::views::gpus;
 use crate::slurm::hostlist;
 
@@ -64,7 +64,7 @@ fn saved(file: &Path) -> Result<Reply<Nodes>> {
 fn reported(config: &Config, scope: Scope) -> Result<Reply<Nodes>> {
     let asked = scope.nodes.clone();
     let Reply { answer, mut warnings, coverage } =
-        Source::Service(config).ask(&GpusQuestion { scope: Some(scope) })?;
+        Source::Service(config).ask(&GpusQuery { scope: Some(scope) })?;
     let absent: Vec<String> =
         asked.into_iter().filter(|name| answer.iter().all(|report| report.node != *name)).collect();
     warnings.extend(

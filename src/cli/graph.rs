@@ -12,8 +12,8 @@ use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use super::flags;
 use crate::api::client::Source;
 use crate::config::Config;
-use crate::query::local_gpus::{Probe, from_daemon};
-use crate::query::{GpusQuestion, Subject, TimelineQuestion};
+use crate::query::local_gpus::{LocalGpuReader, from_daemon};
+use crate::query::{GpusQuery, TimelineQuery, TimelineSubject};
 
 use crate::model::{GpuStatus, Millis, NodeReport, NodeStatus, Scope, Span, Timeline, UnixMs};
 use crate::render::tui::{self, Pane, Screen};
@@ -53,8 +53,9 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     );
     let scope = Scope { nodes: flags::nodes(&args.nodelist)?, ..Scope::default() };
     let job = args.job.as_ref().map(|job| job.id(config)).transpose()?;
-    let subject =
-        job.map(Subject::Job).or((!scope.nodes.is_empty()).then_some(Subject::Nodes(scope)));
+    let subject = job
+        .map(TimelineSubject::Job)
+        .or((!scope.nodes.is_empty()).then_some(TimelineSubject::Nodes(scope)));
     let length = Millis::from(args.interval * STEPS);
     let (interval, mut feed): (Duration, Feed) = match subject {
         Some(subject) => (
@@ -122,13 +123,13 @@ type Feed = Box<dyn FnMut() -> Result<Screen> + Send>;
 
 fn past(
     config: &Config,
-    subject: Subject,
+    subject: TimelineSubject,
     clusters: Vec<String>,
     length: Millis,
 ) -> Result<Vec<Timeline>> {
     let now = clock::wall();
     Ok(Source::Service(config)
-        .ask(&TimelineQuestion {
+        .ask(&TimelineQuery {
             subject,
             clusters,
             window: Span::new(now - length, now),
@@ -151,12 +152,12 @@ fn is_same(a: &GpuStatus, b: &GpuStatus) -> bool {
 
 /// The readings come straight from NVML. The daemon, if there is one, adds the past and the holders.
 fn local(config: Config, length: Millis, interval: Duration) -> Result<Feed> {
-    let (mut probe, mut panes, mut reports): (Probe, Vec<Pane>, Vec<NodeReport>) =
-        (Probe::new(&config), Vec::new(), Vec::new());
+    let (mut probe, mut panes, mut reports): (LocalGpuReader, Vec<Pane>, Vec<NodeReport>) =
+        (LocalGpuReader::new(&config), Vec::new(), Vec::new());
     let recorded = config
         .socket
         .exists()
-        .then(|| past(&config, Subject::Here, Vec::new(), length).ok())
+        .then(|| past(&config, TimelineSubject::Here, Vec::new(), length).ok())
         .flatten()
         .unwrap_or_default();
     let (holders, news) = mpsc::channel();
@@ -208,13 +209,13 @@ fn local(config: Config, length: Millis, interval: Duration) -> Result<Feed> {
     }))
 }
 
-fn remote(config: Config, subject: Subject, clusters: Vec<String>, length: Millis) -> Feed {
+fn remote(config: Config, subject: TimelineSubject, clusters: Vec<String>, length: Millis) -> Feed {
     Box::new(move || {
         let timelines = past(&config, subject.clone(), clusters.clone(), length)?;
         let mut nodes: Vec<String> = timelines.iter().map(|line| line.node.clone()).collect();
         nodes.dedup();
         let nothing = match &subject {
-            Subject::Job(id) => {
+            TimelineSubject::Job(id) => {
                 anyhow!("no GPU of job {id} is recorded that you may see: look at `sgpu -j {id}`")
             }
             _ => {
@@ -222,11 +223,11 @@ fn remote(config: Config, subject: Subject, clusters: Vec<String>, length: Milli
             }
         };
         ensure!(!nodes.is_empty(), nothing);
-        let reply = Source::Service(&config).ask(&GpusQuestion {
+        let reply = Source::Service(&config).ask(&GpusQuery {
             scope: Some(Scope { nodes, clusters: clusters.clone(), ..Scope::default() }),
         })?;
         let is_subject = |gpu: &&GpuStatus| match &subject {
-            Subject::Job(id) => gpu.holders.iter().any(|holder| holder.goes_by(*id)),
+            TimelineSubject::Job(id) => gpu.holders.iter().any(|holder| holder.goes_by(*id)),
             _ => true,
         };
         let is_split = |line: &Timeline| {
@@ -248,7 +249,7 @@ fn remote(config: Config, subject: Subject, clusters: Vec<String>, length: Milli
             .coverage
             .age
             .map(|age| format!("readings are up to {:.0} s old", age.as_seconds()));
-        let over = matches!(subject, Subject::Job(_))
+        let over = matches!(subject, TimelineSubject::Job(_))
             && !devices(&reply.answer).any(|(_, gpu)| is_subject(&gpu));
         let note = crate::render::lacking(&reply.coverage, config.timezone)
             .or(over.then(|| "the job holds no GPU now".to_owned()))

@@ -6,10 +6,10 @@ use std::io::Write;
 use anyhow::Result;
 
 use super::flags::{self, Database, Filters, JobFilters, Output, Window};
-use super::{UsageError, tell, warn};
+use super::{BadArgument, tell, warn};
 use crate::config::Config;
 use crate::model::{Coverage, Millis, RunFilter, Span, Uid, UnixMs};
-use crate::render::views::history::{self, Line};
+use crate::render::views::history::{self, HistoryLine};
 use crate::render::{self, Cell, Column, Format, Layout};
 use crate::slurm::hostlist;
 use crate::sys::clock;
@@ -67,56 +67,56 @@ pub struct Args {
     output: Output,
 }
 
-fn find(name: &str) -> Result<Column<Line>, UsageError> {
+fn find(name: &str) -> Result<Column<HistoryLine>, BadArgument> {
     let own = SACCT_NAMES
         .iter()
         .find(|(theirs, _)| theirs.eq_ignore_ascii_case(name))
         .map_or(name, |(_, own)| own);
     render::find(&history::columns(), own).ok_or_else(|| {
-        UsageError(format!("there is no column {name:?}: `sgpu history -e` lists them"))
+        BadArgument(format!("there is no column {name:?}: `sgpu history -e` lists them"))
     })
 }
 
-fn chosen(word: &str) -> Result<(Column<Line>, Option<usize>), UsageError> {
+fn chosen(word: &str) -> Result<(Column<HistoryLine>, Option<usize>), BadArgument> {
     let Some((name, width)) = word.split_once('%') else { return Ok((find(word)?, None)) };
     let width =
         width.trim_start_matches('-').parse().ok().filter(|width| (1..=1000).contains(width));
     Ok((
         find(name)?,
         Some(width.ok_or_else(|| {
-            UsageError(format!("{word:?} needs a width from 1 to 1000, such as name%20"))
+            BadArgument(format!("{word:?} needs a width from 1 to 1000, such as name%20"))
         })?),
     ))
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     if args.helpformat {
-        let line = |column: &Column<Line>| format!("{:<32}{}", column.key, column.title);
+        let line = |column: &Column<HistoryLine>| format!("{:<32}{}", column.key, column.title);
         return args.output.print(config.timezone, &Coverage::default(), |printer| {
             history::columns()
                 .iter()
                 .try_for_each(|column| writeln!(printer.out, "{}", line(column)))
         });
     }
-    let columns: Vec<(Column<Line>, Option<usize>)> =
+    let columns: Vec<(Column<HistoryLine>, Option<usize>)> =
         args.format.iter().map(|word| chosen(word)).collect::<Result<_, _>>()?;
     let order = args
         .sort
         .iter()
         .map(|word| Ok((find(word.trim_start_matches(['-', '+']))?, word.starts_with('-'))));
-    let order: Vec<(Column<Line>, bool)> = order.collect::<Result<_, UsageError>>()?;
+    let order: Vec<(Column<HistoryLine>, bool)> = order.collect::<Result<_, BadArgument>>()?;
     let is_table = args.output.format() == Format::Table;
     let fold = args.fold_arrays || (is_table && !args.array && !args.job_filters.names_jobs());
 
     let mut filter = filter(args, config)?;
     filter.limit = args.limit.filter(|_| order.is_empty() && !fold);
     let reply = args.database.source(config).ask(&filter)?;
-    let mut lines: Vec<Line> = reply.answer.into_iter().map(Line::from).collect();
+    let mut lines: Vec<HistoryLine> = reply.answer.into_iter().map(HistoryLine::from).collect();
     if fold {
         lines = history::fold_arrays(lines);
     }
     for (column, descending) in order.into_iter().rev() {
-        let mut keyed: Vec<(Option<Cell>, Line)> =
+        let mut keyed: Vec<(Option<Cell>, HistoryLine)> =
             lines.into_iter().map(|line| ((column.cell)(&line), line)).collect();
         keyed.sort_by(|a, b| Cell::order(a.0.as_ref(), b.0.as_ref(), descending));
         lines = keyed.into_iter().map(|(_, line)| line).collect();
@@ -155,8 +155,8 @@ fn filter(args: &Args, config: &Config) -> Result<RunFilter> {
     })
 }
 
-pub fn missing_nodes(lines: &[Line]) -> Option<String> {
-    let nodes: BTreeSet<String> = lines.iter().flat_map(Line::missing_nodes).collect();
+pub fn missing_nodes(lines: &[HistoryLine]) -> Option<String> {
+    let nodes: BTreeSet<String> = lines.iter().flat_map(HistoryLine::missing_nodes).collect();
     let list = hostlist::compress(&nodes.into_iter().collect::<Vec<String>>());
     (!list.is_empty()).then(|| format!("the figures lack records from {list}"))
 }

@@ -4,13 +4,13 @@ use anyhow::Result;
 
 use super::flags::{Database, Filters, Output, Window};
 use super::queue::could_land;
-use super::survey::{Wanted, survey};
-use super::{UsageError, warn};
+use super::survey::{ClusterSelection, survey};
+use super::{BadArgument, warn};
 use crate::api::client::Source;
 use crate::config::Config;
-use crate::model::{ActKind, Millis, NodeStatus, Scope, Span, UnixMs};
+use crate::model::{ActionKind, Millis, NodeStatus, Scope, Span, UnixMs};
 use crate::query::idle::rules;
-use crate::query::{ActsQuestion, ReplayQuestion};
+use crate::query::{ActionsQuery, ReplayQuery};
 use crate::render::views::idle::{self, IdleLine};
 use crate::slurm::SlurmNode;
 use crate::sys::clock;
@@ -53,7 +53,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         let is_past = since.or(until).is_some() || args.database.db.is_some();
         anyhow::ensure!(
             !is_past,
-            UsageError("a window or --db needs --replay or --acts".to_owned())
+            BadArgument("a window or --db needs --replay or --acts".to_owned())
         );
         return held_now(args, &scope, config);
     }
@@ -68,12 +68,12 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         (args.warn_after.map(Millis::from), args.cancel_after.map(Millis::from));
     anyhow::ensure!(
         warn_after.zip(cancel_after).is_none_or(|(warn, cancel)| warn < cancel),
-        UsageError("--cancel-after must be longer than --warn-after".to_owned())
+        BadArgument("--cancel-after must be longer than --warn-after".to_owned())
     );
     let mut reply = if args.acts {
-        source.ask(&ActsQuestion { window, with_spared: args.spared })
+        source.ask(&ActionsQuery { window, with_spared: args.spared })
     } else {
-        source.ask(&ReplayQuestion {
+        source.ask(&ReplayQuery {
             scope: scope.clone(),
             window,
             warn_after,
@@ -83,14 +83,19 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     }?;
     reply.answer.retain(|act| scope.has_job(&act.job));
     warn(reply.warnings);
-    args.output
-        .print(config.timezone, &reply.coverage, |printer| idle::print_acts(printer, &reply.answer))
+    args.output.print(config.timezone, &reply.coverage, |printer| {
+        idle::print_actions(printer, &reply.answer)
+    })
 }
 
 fn held_now(args: &Args, scope: &Scope, config: &Config) -> Result<()> {
     let survey = survey(
         config,
-        &Wanted { all: args.filters.every_cluster(), clusters: &scope.clusters, to_submit: false },
+        &ClusterSelection {
+            all: args.filters.every_cluster(),
+            clusters: &scope.clusters,
+            to_submit: false,
+        },
     )?;
     anyhow::ensure!(
         survey.clusters.iter().any(|cluster| !cluster.live.nodes.is_empty()),
@@ -158,7 +163,7 @@ fn held_now(args: &Args, scope: &Scope, config: &Config) -> Result<()> {
 /// Gives the warnings that came with the policy's record.
 fn add_reasons_for_sparing(lines: &mut [IdleLine], config: &Config) -> Vec<String> {
     let since = lines.iter().map(IdleLine::zero_since).min().unwrap_or(UnixMs::NEVER);
-    let question = ActsQuestion { window: Span::new(since, UnixMs::NEVER), with_spared: true };
+    let question = ActionsQuery { window: Span::new(since, UnixMs::NEVER), with_spared: true };
     let reply = match Source::Service(config).ask(&question) {
         Ok(reply) => reply,
         Err(error) => return vec![format!("cannot tell which jobs are spared: {error:#}")],
@@ -167,8 +172,9 @@ fn add_reasons_for_sparing(lines: &mut [IdleLine], config: &Config) -> Vec<Strin
         let run = &line.run;
         let mut newest_first = reply.answer.iter().rev();
         let last = newest_first.find(|act| act.cluster == run.cluster && act.job.may_be(&run.job));
-        line.spared =
-            last.filter(|act| act.kind == ActKind::Spared && act.at >= line.zero_since()).cloned();
+        line.spared = last
+            .filter(|act| act.kind == ActionKind::Spared && act.at >= line.zero_since())
+            .cloned();
     }
     reply.warnings
 }

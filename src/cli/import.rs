@@ -16,16 +16,16 @@ use crate::api::client;
 use crate::config::Config;
 use crate::host::process::user_id;
 use crate::model::{Import, Imported, Millis, Uid};
-use crate::slurm::Client;
-use crate::slurm::conf::Conf;
+use crate::slurm::SlurmClient;
+use crate::slurm::conf::SlurmConf;
 use crate::slurm::dump::{Dump, Row};
-use crate::store::{Place, Store};
+use crate::store::{DbLocation, Store};
 use crate::sys::clock;
-use crate::sys::exec::{Stream, joined};
+use crate::sys::exec::{OutputStream, joined};
 
 /// Of runs and their GPUs together. Each batch is one commit, which a daemon's own must wait for.
 const BATCH: usize = 6000;
-const MOST_NAMED: u64 = 20;
+const MAX_NAMED: u64 = 20;
 const DEFAULT_PAST: Millis = Millis(365 * Millis::DAY.0);
 /// slurmdbd holds a whole answer in memory, so it is asked for this much at a time.
 const AT_ONCE: Millis = Millis(30 * Millis::DAY.0);
@@ -62,7 +62,7 @@ struct Counts {
 struct Reading<'a> {
     args: &'a Args,
     config: &'a Config,
-    conf: Conf,
+    conf: SlurmConf,
     counts: Counts,
     uids: HashMap<String, Option<Uid>>,
     batches: mpsc::SyncSender<Vec<Import>>,
@@ -71,7 +71,7 @@ struct Reading<'a> {
 
 pub fn run(Command::Sacct(args): &Command, config: &Config) -> Result<()> {
     let (batches, incoming) = mpsc::sync_channel::<Vec<Import>>(2);
-    let conf = Conf::of(&config.slurm).unwrap_or_default();
+    let conf = SlurmConf::of(&config.slurm).unwrap_or_default();
     let mut reading = Reading {
         args,
         config,
@@ -122,9 +122,10 @@ fn store(args: &Args, config: &Config, batches: mpsc::Receiver<Vec<Import>>) -> 
         let done = match (&args.db, &mut file) {
             (Some(path), slot) => {
                 // Not before the first batch, so that a wrong file leaves no empty database.
-                let store = slot
-                    .take()
-                    .map_or_else(|| Store::open(&Place::File(path.clone()), config.timezone), Ok)?;
+                let store = slot.take().map_or_else(
+                    || Store::open(&DbLocation::File(path.clone()), config.timezone),
+                    Ok,
+                )?;
                 let store: &Store = slot.insert(store);
                 store
                     .write(|| store.import(&batch))
@@ -172,8 +173,9 @@ impl Reading<'_> {
         let parts = window.cut_at(window.ticks(AT_ONCE));
         self.bar.set_length(parts.len() as u64);
         for part in parts {
-            let mut output = Stream::start(
-                Client::new(&self.config.slurm, SACCT_DEADLINE).sacct(part.start, part.end, zone),
+            let mut output = OutputStream::start(
+                SlurmClient::new(&self.config.slurm, SACCT_DEADLINE)
+                    .sacct(part.start, part.end, zone),
                 SACCT_DEADLINE,
             )?;
             let read = self.rows(&mut output);
@@ -215,7 +217,7 @@ impl Reading<'_> {
 
     fn fault(&mut self, line: u64, why: &str) {
         self.counts.bad += 1;
-        if self.counts.bad <= MOST_NAMED {
+        if self.counts.bad <= MAX_NAMED {
             self.bar.suspend(|| tell(&format!("line {line}: {why}")));
         }
     }

@@ -8,8 +8,8 @@ use super::flags::{self, Database, Output};
 use super::{history, warn};
 use crate::config::Config;
 use crate::model::{Finding, RunDetail};
-use crate::query::{JobQuestion, JobRun};
-use crate::render::views::history::Line;
+use crate::query::{JobQuery, JobRun};
+use crate::render::views::history::HistoryLine;
 use crate::render::views::job;
 use crate::slurm::js1;
 
@@ -32,12 +32,13 @@ pub struct Args {
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     let ids = flags::all_ids(&args.id, config)?;
-    let reply = args.database.source(config).ask(&JobQuestion {
+    let reply = args.database.source(config).ask(&JobQuery {
         jobs: ids.clone(),
         clusters: args.clusters.clone(),
         in_full: false,
     })?;
-    let lines: Vec<Line> = reply.answer.iter().map(|run| run.detail.run.clone().into()).collect();
+    let lines: Vec<HistoryLine> =
+        reply.answer.iter().map(|run| run.detail.run.clone().into()).collect();
     let absent = ids.iter().filter(|id| !lines.iter().any(|line| line.run.job.goes_by(**id)));
     let absent =
         absent.map(|id| format!("no record of job {id}: sgpu records a job once it holds a GPU"));

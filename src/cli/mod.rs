@@ -32,8 +32,8 @@ use crate::config::{Config, PATH_VARIABLE};
 use crate::daemon::hook;
 use crate::gpu;
 use crate::host::container;
-use crate::model::UsageError;
-use crate::render::inert;
+use crate::model::BadArgument;
+use crate::render::escape_control;
 use crate::slurm::LIVE_COMMAND;
 use crate::sys::systemd;
 
@@ -137,7 +137,7 @@ pub fn main() -> ExitCode {
 
 fn run(cli: Cli, first_word: Option<&str>) -> Result<()> {
     if let Some(flag) = first_word.filter(|word| word.starts_with('-') && cli.command.is_some()) {
-        return Err(UsageError(format!("put {flag} after the command's name")).into());
+        return Err(BadArgument(format!("put {flag} after the command's name")).into());
     }
     let mut config =
         Config::load(cli.config.filter(|path| !path.is_empty()).map(PathBuf::from).as_deref());
@@ -184,7 +184,7 @@ fn fail(error: &anyhow::Error) -> ExitCode {
         return ExitCode::SUCCESS;
     }
     tell(&format!("{error:#}"));
-    let usual = if error.is::<UsageError>() { 2 } else { 1 };
+    let usual = if error.is::<BadArgument>() { 2 } else { 1 };
     ExitCode::from(systemd::exit_code(error).unwrap_or(usual))
 }
 
@@ -192,7 +192,7 @@ fn tell(message: &str) {
     let _ = writeln!(
         io::stderr(),
         "sgpu: {}",
-        message.lines().map(inert).collect::<Vec<String>>().join("\n")
+        message.lines().map(escape_control).collect::<Vec<String>>().join("\n")
     );
 }
 

@@ -8,13 +8,13 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::flags::{self, Filters, JobFilters, Output};
-use super::survey::{Seen, Wanted, survey};
+use super::survey::{ClusterSelection, ClusterState, survey};
 use super::warn;
 use crate::config::Config;
-use crate::model::{JobId, RawJobId, RunFilter, State, Uid, UnixMs, images};
+use crate::model::{JobId, JobState, RawJobId, RunFilter, Uid, UnixMs, images};
 use crate::query::LiveRun;
 use crate::render::views::nodes::NodeLine;
-use crate::render::views::queue::{self, Block, QueueLine};
+use crate::render::views::queue::{self, ClusterQueue, QueueLine};
 use crate::slurm::{QueueJob, SlurmNode, holdings, node_warnings};
 use crate::sys::clock;
 
@@ -52,8 +52,9 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
 }
 
 /// Every cluster, for the pages.
-pub fn everything(config: &Config) -> Result<(Vec<Block>, Vec<String>)> {
-    let mut survey = survey(config, &Wanted { all: true, clusters: &[], to_submit: false })?;
+pub fn everything(config: &Config) -> Result<(Vec<ClusterQueue>, Vec<String>)> {
+    let mut survey =
+        survey(config, &ClusterSelection { all: true, clusters: &[], to_submit: false })?;
     let blocks = survey
         .clusters
         .into_iter()
@@ -65,8 +66,10 @@ pub fn everything(config: &Config) -> Result<(Vec<Block>, Vec<String>)> {
 
 fn show(args: &Args, filter: &RunFilter, config: &Config) -> Result<()> {
     let all = args.all || args.filters.every_cluster();
-    let mut survey =
-        survey(config, &Wanted { all, clusters: &filter.scope.clusters, to_submit: false })?;
+    let mut survey = survey(
+        config,
+        &ClusterSelection { all, clusters: &filter.scope.clusters, to_submit: false },
+    )?;
     let mut blocks = Vec::new();
     for cluster in survey.clusters {
         let is_gpu_node = |node: &SlurmNode| node.name == survey.host && node.gpus() != Some(0);
@@ -92,10 +95,10 @@ fn show(args: &Args, filter: &RunFilter, config: &Config) -> Result<()> {
 }
 
 fn block(
-    Seen { name, slurm, live, has_slurm, counts_gpus, .. }: Seen,
+    ClusterState { name, slurm, live, has_slurm, counts_gpus, .. }: ClusterState,
     filter: &RunFilter,
     warnings: &mut Vec<String>,
-) -> Block {
+) -> ClusterQueue {
     let (scope, now) = (&filter.scope, clock::wall());
     let by_name: HashMap<&str, &SlurmNode> =
         slurm.nodes.iter().map(|node| (node.name.as_str(), node)).collect();
@@ -143,7 +146,7 @@ fn block(
         status: reports.remove(&node.name).flatten(),
         node: node.outside_of(&slurm.reservations, now),
     });
-    Block { nodes: nodes.collect(), cluster: name, jobs, hides_jobs, has_slurm }
+    ClusterQueue { nodes: nodes.collect(), cluster: name, jobs, hides_jobs, has_slurm }
 }
 
 fn line(
@@ -233,7 +236,7 @@ fn matches(queued: &QueueJob, filter: &RunFilter, nodes: &[&SlurmNode]) -> bool 
         }
     };
     let is_named = |id: &JobId| job.goes_by(*id) || queued.has_task(*id);
-    let is_in = |state: &State| job.state == Some(*state) || queued.shown_state == state.word();
+    let is_in = |state: &JobState| job.state == Some(*state) || queued.shown_state == state.word();
     scope.has_job(job)
         && among(&filter.qos, job.qos.as_deref())
         && among(&filter.names, job.name.as_deref())

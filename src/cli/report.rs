@@ -10,8 +10,8 @@ use super::flags::{Database, Filters, Output, Window};
 use super::warn;
 use crate::config::Config;
 use crate::config::time_parse;
-use crate::model::{BooksQuery, GroupBy, Millis, UnixMs};
-use crate::query::ReviewQuestion;
+use crate::model::{GroupBy, Millis, TotalsQuery, UnixMs};
+use crate::query::ReportQuery;
 use crate::render::report::{self, Report};
 use crate::render::{Cell, Format};
 use crate::slurm::hostlist;
@@ -46,7 +46,7 @@ fn group_by() -> impl TypedValueParser<Value = GroupBy> {
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     let (zone, now) = (config.timezone, clock::wall());
-    let query = BooksQuery {
+    let query = TotalsQuery {
         window: time_parse::report_window(
             args.week.as_ref().map(Option::as_deref),
             args.window.read(now, zone)?,
@@ -58,7 +58,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     };
     let in_full =
         args.html.is_some() || matches!(args.output.format(), Format::Table | Format::Json);
-    let question = ReviewQuestion::new(query.clone(), (in_full, args.html.is_some()), now, zone);
+    let question = ReportQuery::new(query.clone(), (in_full, args.html.is_some()), now, zone);
     let reply = args.database.source(config).ask(&question)?;
 
     let (books, show) = (&reply.answer.books, |at: UnixMs| Cell::Instant(at).human(zone));

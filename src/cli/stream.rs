@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use super::{flags, warn};
-use crate::query::local_gpus::{Probe, from_daemon};
+use crate::query::local_gpus::{LocalGpuReader, from_daemon};
 
 use crate::config::Config;
 use crate::model::{GpuStatus, NodeStatus};
@@ -60,13 +60,13 @@ fn connect(host: &str, port: u16) -> io::Result<UdpSocket> {
 /// The daemon's last readings or, with none, NVML's. NVML is let go when a daemon is back.
 fn read(
     config: &Config,
-    probe: &mut Option<Probe>,
+    probe: &mut Option<LocalGpuReader>,
 ) -> Result<(String, Vec<GpuStatus>, Vec<String>)> {
     if let Some((report, warnings)) = from_daemon(config) {
         *probe = None;
         return Ok((report.node, report.status.unwrap_or_default().gpus, warnings));
     }
-    let (mut gpus, problems) = probe.get_or_insert_with(|| Probe::new(config)).read();
+    let (mut gpus, problems) = probe.get_or_insert_with(|| LocalGpuReader::new(config)).read();
     let node = NodeStatus { gpus: gpus.clone(), ..NodeStatus::default() };
     for card in &mut gpus {
         card.guess_holders(&node);

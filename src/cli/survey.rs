@@ -9,16 +9,16 @@ use anyhow::{Result, anyhow};
 use crate::api::client::Source;
 use crate::config::{Cluster, Config};
 use crate::model::{Coverage, Scope};
-use crate::query::{Live, LiveQuestion, LiveRun, Reply};
-use crate::slurm::conf::Conf;
-use crate::slurm::{Client, Overview, QueueJob, SlurmNode};
+use crate::query::{Live, LiveQuery, LiveRun, Reply};
+use crate::slurm::conf::SlurmConf;
+use crate::slurm::{Overview, QueueJob, SlurmClient, SlurmNode};
 use crate::sys::exec::joined;
 
 const DEADLINE: Duration = Duration::from_secs(4);
 const SSH_DEADLINE: Duration = Duration::from_secs(6);
 
 /// One cluster.
-pub struct Seen {
+pub struct ClusterState {
     pub name: Option<String>,
     pub is_here: bool,
     /// False if its jobs are only those that sgpu knows.
@@ -29,16 +29,16 @@ pub struct Seen {
     pub live: Live,
 }
 
-pub struct Survey {
-    pub clusters: Vec<Seen>,
+pub struct ClusterSnapshot {
+    pub clusters: Vec<ClusterState>,
     /// This host, as Slurm names it.
     pub host: String,
-    pub conf: Conf,
+    pub conf: SlurmConf,
     pub warnings: Vec<String>,
     pub coverage: Coverage,
 }
 
-pub struct Wanted<'a> {
+pub struct ClusterSelection<'a> {
     /// Every configured cluster too.
     pub all: bool,
     /// Only these. One that the config lacks is reached by Slurm's `-M`.
@@ -47,8 +47,8 @@ pub struct Wanted<'a> {
     pub to_submit: bool,
 }
 
-pub fn survey(config: &Config, wanted: &Wanted) -> Result<Survey> {
-    let conf = Conf::of(&config.slurm).unwrap_or_default();
+pub fn survey(config: &Config, wanted: &ClusterSelection) -> Result<ClusterSnapshot> {
+    let conf = SlurmConf::of(&config.slurm).unwrap_or_default();
     let own = config.cluster.clone().or(conf.cluster());
     let host = super::flags::host()?;
     let host = super::flags::slurm_node(config, &conf)?.unwrap_or(host);
@@ -78,15 +78,15 @@ pub fn survey(config: &Config, wanted: &Wanted) -> Result<Survey> {
             } else {
                 DEADLINE
             };
-            Client::new(&config.slurm, deadline).overview(cluster, wanted.to_submit)
+            SlurmClient::new(&config.slurm, deadline).overview(cluster, wanted.to_submit)
         };
         let asking: Vec<_> =
             targets.iter().map(|cluster| threads.spawn(move || ask(*cluster))).collect();
-        let live = Source::Service(config).ask(&LiveQuestion { scope: Scope::default() });
+        let live = Source::Service(config).ask(&LiveQuery { scope: Scope::default() });
         (asking.into_iter().map(joined).collect(), live)
     });
 
-    let mut survey = Survey {
+    let mut survey = ClusterSnapshot {
         clusters: Vec::new(),
         host,
         conf,
@@ -134,7 +134,7 @@ pub fn survey(config: &Config, wanted: &Wanted) -> Result<Survey> {
         note_lost_gpus(&mut slurm, &live);
         let is_here = cluster.is_none();
         let counts_gpus = is_here && survey.conf.counts_gpus();
-        survey.clusters.push(Seen { name, is_here, has_slurm, counts_gpus, slurm, live });
+        survey.clusters.push(ClusterState { name, is_here, has_slurm, counts_gpus, slurm, live });
     }
     if survey.clusters.is_empty() {
         survey.warnings.reverse();
@@ -143,7 +143,7 @@ pub fn survey(config: &Config, wanted: &Wanted) -> Result<Survey> {
     Ok(survey)
 }
 
-impl Survey {
+impl ClusterSnapshot {
     fn take(&mut self, reply: Reply<Live>, source: &str) -> Live {
         self.warnings.extend(reply.warnings.iter().map(|warning| format!("{source}{warning}")));
         self.coverage.age = self.coverage.age.max(reply.coverage.age);
@@ -178,8 +178,8 @@ fn recorded(LiveRun { run, .. }: &LiveRun) -> QueueJob {
 
 /// For another host's `sgpu -a`, over ssh.
 pub fn print_live(config: &Config) -> Result<()> {
-    let own = config.cluster.clone().or(Conf::of(&config.slurm).unwrap_or_default().cluster());
-    let reply = Source::Service(config).ask(&LiveQuestion {
+    let own = config.cluster.clone().or(SlurmConf::of(&config.slurm).unwrap_or_default().cluster());
+    let reply = Source::Service(config).ask(&LiveQuery {
         scope: Scope { clusters: own.into_iter().collect(), ..Scope::default() },
     })?;
     Ok(serde_json::to_writer(std::io::stdout().lock(), &reply)?)

@@ -11,7 +11,7 @@ use super::queue;
 use crate::api::server;
 use crate::config::Config;
 use crate::sys::{exec, state_dir};
-use crate::web::{self, Site};
+use crate::web::{self, WebApp};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -39,7 +39,7 @@ pub fn run(args: &Args, config: Config) -> Result<()> {
             host.display()
         )?;
         let site =
-            Site { config, db: args.database.db.clone(), token, port, survey: queue::everything };
+            WebApp { config, db: args.database.db.clone(), token, port, survey: queue::everything };
         tokio::select! {
             () = server::serve_anyone(listener, web::routes(site)) => {}
             () = stop => {}

@@ -1,5 +1,5 @@
 //! The collector: takes every node's records, and answers for them all. One thread writes
-//! (`writer`), one asks Slurm (`lookout`), and the main one serves.
+//! (`writer`), one asks Slurm (`slurm_poller`), and the main one serves.
 
 mod slurm_poller;
 mod time;
@@ -16,32 +16,32 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio_rustls::TlsAcceptor;
 
-use crate::api::auth::identity::Identity;
-use crate::api::server::{self, Asked};
-use crate::api::{PUSH, RETIRE, Refusal, Retirement};
+use crate::api::auth::identity::Authenticator;
+use crate::api::server::{self, Authenticated};
+use crate::api::{ApiError, PUSH, RETIRE, Retirement};
 use crate::config::{self, Config};
 use crate::model::{Ack, Batch, Uid};
 use crate::query::service::{self, Host};
 use crate::scheduler;
-use crate::store::{NameTaken, Place};
-use crate::sys::state_dir::{self, Home};
+use crate::store::{DbLocation, NameTaken};
+use crate::sys::state_dir::{self, StateDir};
 use crate::sys::systemd::{self, notify};
 use crate::sys::{listen, tls};
-use slurm_poller::Lookout;
+use slurm_poller::ClusterPoller;
 use writer::Writer;
 
 /// The longest name of a node, a cluster or a stream.
 const MAX_NAME_BYTES: usize = 255;
 
-struct Desk {
+struct AppState {
     writer: Writer,
-    lookout: Lookout,
+    slurm_poller: ClusterPoller,
 }
 
 /// What the config says of how to listen, checked.
 struct Endpoint {
     listen: String,
-    identity: Identity,
+    identity: Authenticator,
     tls: Option<TlsAcceptor>,
 }
 
@@ -51,7 +51,7 @@ impl Endpoint {
             "nothing says where to listen: set `listen = \"0.0.0.0:9410\"` under [collector]",
         )?;
         listen::check_form(&listen)?;
-        let identity = Identity::new(settings)?;
+        let identity = Authenticator::new(settings)?;
         let tls = match (&settings.cert_file, &settings.cert_key_file) {
             (None, None) => None,
             (Some(chain), Some(key)) => Some(Arc::new(tls::server(chain, key)?).into()),
@@ -74,40 +74,41 @@ pub async fn serve(config: Config) -> Result<()> {
     crate::sys::panics::exit_when_a_thread_dies();
     let stop = state_dir::stop_signal()?;
     let endpoint = Endpoint::new(&config.collector).map_err(systemd::needs_admin)?;
-    let place = Place::of_collector(&config).map_err(systemd::needs_admin)?;
-    let _home =
-        matches!(place, Place::File(_)).then(|| Home::claim(&config, "collector")).transpose()?;
+    let place = DbLocation::of_collector(&config).map_err(systemd::needs_admin)?;
+    let _home = matches!(place, DbLocation::File(_))
+        .then(|| StateDir::claim(&config, "collector"))
+        .transpose()?;
     // Each node that waits its turn holds a connection.
     if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, most.min(65_536), most);
     }
 
-    let desk = Arc::new(Desk {
+    let state = Arc::new(AppState {
         writer: Writer::start(place.clone(), &config).await?,
-        lookout: Lookout::start(&config).await,
+        slurm_poller: ClusterPoller::start(&config).await,
     });
     let listener = endpoint
         .bind()
         .await
         .with_context(|| format!("cannot listen at {}: set another `listen`", endpoint.listen))?;
-    let time = desk.writer.time.clone();
+    let time = state.writer.time.clone();
     scheduler::start(&config, place.clone(), None, move || time.borrow().clone())
         .map_err(systemd::needs_admin)?;
     tracing::info!("collecting into {place}, and answering at {}", listener.local_addr()?);
 
-    let own = Arc::clone(&desk);
+    let own = Arc::clone(&state);
     let questions = service::routes(
         place,
         &config,
         Host::Collector {
-            own_cluster: Box::new(move || own.lookout.own_cluster()),
-            time: desk.writer.time.clone(),
+            own_cluster: Box::new(move || own.slurm_poller.own_cluster()),
+            time: state.writer.time.clone(),
         },
     );
     let routes = Router::new()
         .route(PUSH, post(push))
         .route(RETIRE, post(retire))
-        .with_state(desk)
+        .with_state(state)
         .merge(questions);
     notify::ready();
     tokio::select! {
@@ -121,26 +122,27 @@ pub async fn serve(config: Config) -> Result<()> {
 }
 
 async fn push(
-    State(desk): State<Arc<Desk>>,
-    Asked(_, batch): Asked<Batch>,
-) -> Result<Json<Ack>, Refusal> {
+    State(state): State<Arc<AppState>>,
+    Authenticated(_, batch): Authenticated<Batch>,
+) -> Result<Json<Ack>, ApiError> {
     if ![&batch.token, &batch.cluster, &batch.node]
         .iter()
         .all(|name| (1..=MAX_NAME_BYTES).contains(&name.len()))
     {
-        return Err(Refusal(
+        return Err(ApiError(
             StatusCode::BAD_REQUEST,
             format!("a node's and a cluster's name must have 1 to {MAX_NAME_BYTES} bytes"),
         ));
     }
-    let (listing, node) = (desk.lookout.listing(&batch.cluster, &batch.node), batch.node.clone());
-    let ack = desk.writer.ingest(batch).await.map_err(|error| {
+    let (listing, node) =
+        (state.slurm_poller.listing(&batch.cluster, &batch.node), batch.node.clone());
+    let ack = state.writer.ingest(batch).await.map_err(|error| {
         let status = if error.is::<NameTaken>() {
             StatusCode::CONFLICT
         } else {
             StatusCode::SERVICE_UNAVAILABLE
         };
-        Refusal(status, format!("{error:#}"))
+        ApiError(status, format!("{error:#}"))
     })?;
     ack.rejected
         .iter()
@@ -149,11 +151,11 @@ async fn push(
 }
 
 async fn retire(
-    State(desk): State<Arc<Desk>>,
-    Asked(caller, order): Asked<Retirement>,
-) -> Result<Json<()>, Refusal> {
+    State(state): State<Arc<AppState>>,
+    Authenticated(caller, order): Authenticated<Retirement>,
+) -> Result<Json<()>, ApiError> {
     if caller != Uid::ROOT {
-        return Err(Refusal(StatusCode::FORBIDDEN, "only root may retire a node".to_owned()));
+        return Err(ApiError(StatusCode::FORBIDDEN, "only root may retire a node".to_owned()));
     }
-    Ok(Json(desk.writer.retire(order).await?))
+    Ok(Json(state.writer.retire(order).await?))
 }

@@ -8,47 +8,47 @@ use anyhow::Result;
 use tokio::sync::watch;
 
 use crate::config::Config;
-use crate::model::{Listing, Site};
+use crate::model::{NodeSlurmState, SlurmSettings};
 use crate::query::service::OwnCluster;
-use crate::slurm::conf::Conf;
-use crate::slurm::{Client, QueueFilter, off_nodes};
+use crate::slurm::conf::SlurmConf;
+use crate::slurm::{QueueFilter, SlurmClient, off_nodes};
 
 const DEADLINE: Duration = Duration::from_secs(15);
 const FIRST_LOOK: Duration = Duration::from_secs(2);
 const SITE_EVERY: Duration = Duration::from_secs(60);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
 /// A listing stands this long while Slurm does not answer, when the nodes should not ask either.
 /// After that the fault may be this host's alone, and Slurm soon forgets jobs that have ended.
 const LISTING_LASTS: Duration = Duration::from_secs(180);
 
 /// The last good answer.
 #[derive(Default)]
-struct View {
+struct PolledCluster {
     cluster: Option<String>,
-    site: Option<Site>,
-    nodes: HashMap<String, Listing>,
+    site: Option<SlurmSettings>,
+    nodes: HashMap<String, NodeSlurmState>,
     gpu_nodes: Arc<[String]>,
     off_nodes: Arc<BTreeSet<String>>,
 }
 
-pub struct Lookout {
-    view: watch::Receiver<View>,
+pub struct ClusterPoller {
+    view: watch::Receiver<PolledCluster>,
 }
 
-impl Lookout {
+impl ClusterPoller {
     pub async fn start(config: &Config) -> Self {
-        let (publish, mut view) = watch::channel(View::default());
+        let (publish, mut view) = watch::channel(PolledCluster::default());
         let config = config.clone();
         std::thread::spawn(move || {
             let conf = await_cluster(&config, &publish);
             let interval = config.slurm.interval.to_duration();
-            watch(&Client::new(&config.slurm, DEADLINE), &conf, interval, &publish);
+            watch(&SlurmClient::new(&config.slurm, DEADLINE), &conf, interval, &publish);
         });
         let _ = tokio::time::timeout(FIRST_LOOK, view.changed()).await;
         Self { view }
     }
 
-    pub fn listing(&self, cluster: &str, node: &str) -> Option<Listing> {
+    pub fn listing(&self, cluster: &str, node: &str) -> Option<NodeSlurmState> {
         let view = self.view.borrow();
         view.nodes.get(node).filter(|_| view.cluster.as_deref() == Some(cluster)).cloned()
     }
@@ -66,10 +66,10 @@ impl Lookout {
 
 /// Returns once the cluster has a name. A configless host has no slurm.conf until slurmd or sackd
 /// has started.
-fn await_cluster(config: &Config, publish: &watch::Sender<View>) -> Conf {
+fn await_cluster(config: &Config, publish: &watch::Sender<PolledCluster>) -> SlurmConf {
     let mut has_warned = false;
     loop {
-        let conf = Conf::of(&config.slurm).unwrap_or_default();
+        let conf = SlurmConf::of(&config.slurm).unwrap_or_default();
         if let Some(cluster) = config.cluster.clone().or(conf.cluster()) {
             // The service still waits for Slurm's first answer, so this is not yet news.
             publish.send_if_modified(|view| {
@@ -89,8 +89,13 @@ fn await_cluster(config: &Config, publish: &watch::Sender<View>) -> Conf {
     }
 }
 
-fn watch(client: &Client, conf: &Conf, interval: Duration, publish: &watch::Sender<View>) {
-    let (mut site, mut site_due, mut failures): (Option<Site>, Instant, u32) =
+fn watch(
+    client: &SlurmClient,
+    conf: &SlurmConf,
+    interval: Duration,
+    publish: &watch::Sender<PolledCluster>,
+) {
+    let (mut site, mut site_due, mut failures): (Option<SlurmSettings>, Instant, u32) =
         (None, Instant::now(), 0);
     let mut last_answer = Instant::now();
     while !publish.is_closed() {
@@ -105,7 +110,9 @@ fn watch(client: &Client, conf: &Conf, interval: Duration, publish: &watch::Send
             Ok(view) => {
                 failures = 0;
                 last_answer = started;
-                publish.send_modify(|old| *old = View { cluster: old.cluster.take(), ..view });
+                publish.send_modify(|old| {
+                    *old = PolledCluster { cluster: old.cluster.take(), ..view }
+                });
             }
             Err(error) => {
                 if failures == 0 {
@@ -120,11 +127,15 @@ fn watch(client: &Client, conf: &Conf, interval: Duration, publish: &watch::Send
             }
         }
         let backoff = (10 * started.elapsed()).max(interval * failures.min(8));
-        std::thread::sleep(interval.max(backoff.min(LONGEST_BACKOFF)));
+        std::thread::sleep(interval.max(backoff.min(MAX_BACKOFF)));
     }
 }
 
-fn look(client: &Client, conf: &Conf, site: Option<Site>) -> Result<View> {
+fn look(
+    client: &SlurmClient,
+    conf: &SlurmConf,
+    site: Option<SlurmSettings>,
+) -> Result<PolledCluster> {
     let listed = client.nodes(None)?;
     let off_nodes = Arc::new(off_nodes(&listed, conf));
     let gpu_nodes = listed
@@ -135,7 +146,7 @@ fn look(client: &Client, conf: &Conf, site: Option<Site>) -> Result<View> {
     let listings = listed.into_iter().map(|node| {
         (
             node.name,
-            Listing {
+            NodeSlurmState {
                 available: node.available,
                 reason_since: node.reason_since,
                 runs: Vec::new(),
@@ -144,7 +155,7 @@ fn look(client: &Client, conf: &Conf, site: Option<Site>) -> Result<View> {
             },
         )
     });
-    let mut nodes: HashMap<String, Listing> = listings.collect();
+    let mut nodes: HashMap<String, NodeSlurmState> = listings.collect();
     let mut jobs = client.queue(&QueueFilter { states: Some("all"), ..QueueFilter::default() })?;
     jobs.sort_by_key(|queued| queued.job.raw_id);
     for queued in jobs.iter().filter(|queued| queued.may_hold_gpus()) {
@@ -159,5 +170,5 @@ fn look(client: &Client, conf: &Conf, site: Option<Site>) -> Result<View> {
             }
         }
     }
-    Ok(View { cluster: None, site, nodes, gpu_nodes, off_nodes })
+    Ok(PolledCluster { cluster: None, site, nodes, gpu_nodes, off_nodes })
 }

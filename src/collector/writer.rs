@@ -11,30 +11,30 @@ use crate::accounting::timekeeper::ServiceTime;
 use crate::api::{Retirement, blocking};
 use crate::config::Config;
 use crate::model::{Ack, Batch, BootMs, Clocks, Millis, UnixMs};
-use crate::store::{OpenFiles, Place, Store, Stream};
+use crate::store::{DbLocation, NodeEpoch, OpenFiles, Store};
 use crate::sys::clock;
 use crate::sys::state_dir;
 use crate::sys::systemd::notify;
 
-const MOST_AT_ONCE: usize = 64;
+const MAX_AT_ONCE: usize = 64;
 /// Old samples are dropped a few nodes at a time, so that no batch waits for all of it.
 const TIDY_AT_ONCE: usize = 8;
 const TIDY_PAUSE: Duration = Duration::from_millis(500);
 const RESCUE_EVERY: Millis = Millis::seconds(10);
 
-enum Order {
+enum WriteRequest {
     /// With our clocks at the moment when the batch was let in.
     Ingest(Box<Batch>, Clocks, oneshot::Sender<Result<Ack>>),
     Retire(Retirement, oneshot::Sender<Result<()>>),
 }
 
 pub struct Writer {
-    orders: Sender<Order>,
+    orders: Sender<WriteRequest>,
     pub time: watch::Receiver<ServiceTime>,
 }
 
 impl Writer {
-    pub async fn start(place: Place, config: &Config) -> Result<Self> {
+    pub async fn start(place: DbLocation, config: &Config) -> Result<Self> {
         let own_place = place.clone();
         let own_config = config.clone();
         let open = move || {
@@ -45,11 +45,11 @@ impl Writer {
         let (store, keeper) = blocking(open).await?;
         let time = keeper.subscribe();
         let files = match &place {
-            Place::File(path) => Some(OpenFiles::at(path.clone())),
-            Place::Postgres(_) => None,
+            DbLocation::File(path) => Some(OpenFiles::at(path.clone())),
+            DbLocation::Postgres(_) => None,
         };
         let (orders, incoming) = mpsc::channel();
-        let pen = Pen {
+        let pen = WriterThread {
             store,
             place,
             config: config.clone(),
@@ -64,7 +64,10 @@ impl Writer {
         Ok(Self { orders, time })
     }
 
-    async fn order<T>(&self, order: impl FnOnce(oneshot::Sender<Result<T>>) -> Order) -> Result<T> {
+    async fn order<T>(
+        &self,
+        order: impl FnOnce(oneshot::Sender<Result<T>>) -> WriteRequest,
+    ) -> Result<T> {
         let (done, outcome) = oneshot::channel();
         let _ = self.orders.send(order(done));
         outcome
@@ -73,22 +76,22 @@ impl Writer {
     }
 
     pub async fn ingest(&self, batch: Batch) -> Result<Ack> {
-        self.order(|done| Order::Ingest(Box::new(batch), clock::both(), done)).await
+        self.order(|done| WriteRequest::Ingest(Box::new(batch), clock::both(), done)).await
     }
 
     pub async fn retire(&self, retirement: Retirement) -> Result<()> {
-        self.order(|done| Order::Retire(retirement, done)).await
+        self.order(|done| WriteRequest::Retire(retirement, done)).await
     }
 }
 
-struct Pen {
+struct WriterThread {
     store: Store,
-    place: Place,
+    place: DbLocation,
     config: Config,
     /// Logged once for as long as it lasts.
     fault: Option<String>,
     /// The streams whose samples are yet to be dropped, and up to when.
-    untidy: Vec<(Stream, UnixMs)>,
+    untidy: Vec<(NodeEpoch, UnixMs)>,
     next_expiry: BootMs,
     time: CollectorTime,
     /// None for PostgreSQL.
@@ -96,8 +99,8 @@ struct Pen {
     next_rescue: BootMs,
 }
 
-impl Pen {
-    fn run(mut self, incoming: &Receiver<Order>) {
+impl WriterThread {
+    fn run(mut self, incoming: &Receiver<WriteRequest>) {
         let mut next_tidy = std::time::Instant::now();
         loop {
             notify::alive();
@@ -108,16 +111,16 @@ impl Pen {
             self.time.review();
             self.rescue_if_gone();
             let (mut batches, mut waiting) = (Vec::new(), Vec::new());
-            for order in first.into_iter().chain(incoming.try_iter()).take(MOST_AT_ONCE) {
+            for order in first.into_iter().chain(incoming.try_iter()).take(MAX_AT_ONCE) {
                 match order {
                     // Its sender has given up, and will send the same again.
-                    Order::Ingest(_, _, done) if done.is_closed() => {}
-                    Order::Ingest(batch, let_in, done) => {
+                    WriteRequest::Ingest(_, _, done) if done.is_closed() => {}
+                    WriteRequest::Ingest(batch, let_in, done) => {
                         self.time.hear(&batch, let_in);
                         batches.push(*batch);
                         waiting.push(done);
                     }
-                    Order::Retire(Retirement { node, cluster, at }, done) => {
+                    WriteRequest::Retire(Retirement { node, cluster, at }, done) => {
                         let now = self.time.now();
                         let retire = |store: &Store| {
                             store.write(|| store.retire(&node, cluster.as_deref(), at, now))
@@ -205,14 +208,14 @@ impl Pen {
             self.untidy = store.write(|| {
                 store.expire_quarters(store.expiry_cutoff(now, keep.quarter_hours)?)?;
                 let before = store.expiry_cutoff(now, keep.samples.min(keep.quarter_hours))?;
-                Ok(store.streams()?.into_iter().map(|stream| (stream, before)).collect())
+                Ok(store.epochs()?.into_iter().map(|epoch| (epoch, before)).collect())
             })?;
         }
-        for (mut stream, before) in
+        for (mut epoch, before) in
             self.untidy.split_off(self.untidy.len().saturating_sub(TIDY_AT_ONCE))
         {
             let store = self.store()?;
-            store.write(|| store.expire_samples(&mut stream, before))?;
+            store.write(|| store.expire_samples(&mut epoch, before))?;
         }
         Ok(())
     }

@@ -2,8 +2,8 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::host::{GpuId, Host, MAX_GPUS};
-use super::yaml::{Node, Place};
+use super::host::{GpuId, MAX_GPUS, TargetHost};
+use super::yaml::{Position, YamlNode};
 use super::{Remarks, quoted};
 
 const CDI_PREFIX: &str = "nvidia.com/gpu=";
@@ -35,7 +35,7 @@ impl Given {
     }
 
     /// A host of unknown size is taken to have enough.
-    pub fn ids(&self, host: &Host) -> Vec<GpuId> {
+    pub fn ids(&self, host: &TargetHost) -> Vec<GpuId> {
         match self {
             Self::All => (0..host.count.unwrap_or(MAX_GPUS)).map(GpuId::card).collect(),
             Self::These(ids) => ids.clone(),
@@ -44,7 +44,12 @@ impl Given {
 }
 
 /// Reads lists such as `0,1`, `all` and `GPU-…`.
-pub fn listed(list: &str, place: &Place, host: &Host, remarks: &mut Remarks) -> Result<Given> {
+pub fn listed(
+    list: &str,
+    place: &Position,
+    host: &TargetHost,
+    remarks: &mut Remarks,
+) -> Result<Given> {
     let mut ids = Vec::new();
     for name in list.split(',').map(str::trim) {
         if name == "all" {
@@ -74,7 +79,11 @@ pub fn listed(list: &str, place: &Place, host: &Host, remarks: &mut Remarks) -> 
 }
 
 /// The service's different requests for NVIDIA GPUs. Its CDI names add up, and count as one.
-pub fn requests(service: &Node, host: &Host, remarks: &mut Remarks) -> Result<Vec<Given>> {
+pub fn requests(
+    service: &YamlNode,
+    host: &TargetHost,
+    remarks: &mut Remarks,
+) -> Result<Vec<Given>> {
     let (mut requests, mut by_cdi) = (Vec::new(), Vec::new());
     let reserved = service.items("deploy.resources.reservations.devices").iter();
     let all = reserved
@@ -83,8 +92,9 @@ pub fn requests(service: &Node, host: &Host, remarks: &mut Remarks) -> Result<Ve
     for (request, is_reservation) in all {
         let (place, ids) = (&request.place, request.items("device_ids"));
         let capabilities = request.items("capabilities");
-        let is_for_gpu =
-            |node: &Node| matches!(node.as_text(), Some("gpu" | "nvidia" | "compute" | "utility"));
+        let is_for_gpu = |node: &YamlNode| {
+            matches!(node.as_text(), Some("gpu" | "nvidia" | "compute" | "utility"))
+        };
         let is_nvidia = match request.text_at("driver").unwrap_or_default() {
             "" => !is_reservation || capabilities.is_empty() || capabilities.iter().any(is_for_gpu),
             "nvidia" => true,
@@ -144,14 +154,14 @@ pub fn requests(service: &Node, host: &Host, remarks: &mut Remarks) -> Result<Ve
 }
 
 /// What the service lists under `devices`.
-pub fn sources(service: &Node) -> impl Iterator<Item = (&str, &Place)> {
+pub fn sources(service: &YamlNode) -> impl Iterator<Item = (&str, &Position)> {
     let all = service.items("devices").iter();
     all.filter_map(|device| {
         Some((device.get("source").unwrap_or(device).as_text()?, &device.place))
     })
 }
 
-fn counted(count: &Node, host: &Host) -> Result<Given> {
+fn counted(count: &YamlNode, host: &TargetHost) -> Result<Given> {
     let text = count.as_text().unwrap_or_default();
     if text == "-1" || text.eq_ignore_ascii_case("all") {
         return Ok(Given::All);
@@ -184,7 +194,7 @@ pub fn used(
     given: &Given,
     visible: Option<&str>,
     needed: usize,
-    host: &Host,
+    host: &TargetHost,
 ) -> Result<Vec<GpuId>> {
     let inside = given.ids(host);
     let mut shown = visible.map_or(inside.clone(), |list| picked(list, &inside, host));
@@ -214,7 +224,7 @@ pub fn used(
 }
 
 /// CUDA stops at the first entry that names no GPU, and shows none if one is named twice.
-fn picked(list: &str, inside: &[GpuId], host: &Host) -> Vec<GpuId> {
+fn picked(list: &str, inside: &[GpuId], host: &TargetHost) -> Vec<GpuId> {
     let pick = |entry: &str| match GpuId::parse(entry.trim())? {
         GpuId::Index(position, None) => inside.get(position.0 as usize).cloned(),
         GpuId::Index(..) => None,

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::variables::{self, Environment, Lookup, Variables};
-use super::{Request, dotenv};
+use super::{PlanRequest, dotenv};
 use crate::config;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -127,7 +127,7 @@ pub struct Project {
     pub variables: Rc<Variables>,
 }
 
-pub fn find(request: Request, reader: &mut Reader) -> Result<Project> {
+pub fn find(request: PlanRequest, reader: &mut Reader) -> Result<Project> {
     let mut variables = Rc::new(Variables { outer: None, own: request.environment });
     let env_files = named(request.env_files, variables.get("COMPOSE_ENV_FILES"), ",");
     let is_disabled = variables

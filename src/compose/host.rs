@@ -55,12 +55,12 @@ impl fmt::Display for GpuId {
     }
 }
 
-pub struct Host {
+pub struct TargetHost {
     pub count: Option<u32>,
     devices: Vec<(GpuId, GpuStatus)>,
 }
 
-impl Host {
+impl TargetHost {
     /// Another machine, of which only this is known.
     pub fn with_count(count: u32) -> Self {
         Self { count: Some(count), devices: Vec::new() }

@@ -6,15 +6,15 @@ use std::rc::Rc;
 
 use anyhow::{Result, ensure};
 
-use super::Request;
+use super::PlanRequest;
 use super::files::{self, Location, Project, Reader};
-use super::yaml::{self, Node, Origin, Value};
+use super::yaml::{self, Origin, Value, YamlNode};
 
 const MAX_CHAIN: usize = 64;
 
-type Services = BTreeMap<String, Node>;
+type Services = BTreeMap<String, YamlNode>;
 
-pub fn running_services(request: Request, reader: &mut Reader) -> Result<Services> {
+pub fn running_services(request: PlanRequest, reader: &mut Reader) -> Result<Services> {
     let mut profiles = request.profiles.to_vec();
     let project = files::find(request, reader)?;
     if let Some(list) = project.variables.get("COMPOSE_PROFILES").filter(|_| profiles.is_empty()) {
@@ -40,7 +40,7 @@ type Extended = BTreeMap<PathBuf, Rc<Services>>;
 
 impl Loader<'_> {
     /// `named_by` is the line that asks for the file.
-    fn documents(&mut self, origin: Origin, named_by: Option<&Node>) -> Result<Vec<Node>> {
+    fn documents(&mut self, origin: Origin, named_by: Option<&YamlNode>) -> Result<Vec<YamlNode>> {
         let text = self.reader.text(&origin.file).map_err(|error| match named_by {
             Some(node) => node.place.fault(error),
             None => error,
@@ -48,7 +48,7 @@ impl Loader<'_> {
         yaml::parse(&text, origin, self.reader)
     }
 
-    fn project(&mut self, project: &Project, named_by: Option<&Node>) -> Result<Services> {
+    fn project(&mut self, project: &Project, named_by: Option<&YamlNode>) -> Result<Services> {
         let (mut all, mut extended) = (Services::new(), Extended::new());
         for file in &project.files {
             if let Some(include) = named_by {
@@ -90,16 +90,18 @@ impl Loader<'_> {
         Ok(all)
     }
 
-    fn included(&mut self, include: &Node) -> Result<Project> {
-        let locations =
-            |nodes: &[Node]| nodes.iter().map(Node::location).collect::<Result<Vec<Location>>>();
+    fn included(&mut self, include: &YamlNode) -> Result<Project> {
+        let locations = |nodes: &[YamlNode]| {
+            nodes.iter().map(YamlNode::location).collect::<Result<Vec<Location>>>()
+        };
         let files = match include.value {
             Value::Map(_) => locations(include.items("path"))?,
             _ => vec![include.location()?],
         };
         let first =
             files.first().ok_or_else(|| include.place.fault("give the include a `path`"))?;
-        let folder = include.get("project_directory").map_or(Ok(first.folder()), Node::location)?;
+        let folder =
+            include.get("project_directory").map_or(Ok(first.folder()), YamlNode::location)?;
         let mut env_files = locations(include.items("env_file"))?;
         if env_files.is_empty() {
             env_files.extend(folder.dotenv());
@@ -115,11 +117,11 @@ impl Loader<'_> {
     /// The service on top of all that it extends. `chain` has those that led to it.
     fn extend(
         &mut self,
-        service: &Node,
+        service: &YamlNode,
         siblings: &Services,
-        chain: &mut Vec<*const Node>,
+        chain: &mut Vec<*const YamlNode>,
         extended: &mut Extended,
-    ) -> Result<Node> {
+    ) -> Result<YamlNode> {
         let Some(extends) = service.get("extends") else { return Ok(service.clone()) };
         let place = &extends.place;
         // Each file is read once, so a service met again is the very same node.
@@ -136,7 +138,7 @@ impl Loader<'_> {
         let siblings = other.as_deref().unwrap_or(siblings);
         let name = extends.get("service").unwrap_or(extends);
         let base = name.as_text().and_then(|name| siblings.get(name)).ok_or_else(|| {
-            let file = extends.get("file").map_or("this file", Node::written);
+            let file = extends.get("file").map_or("this file", YamlNode::written);
             place.fault(format!("it extends {:?}, which is no service of {file}", name.written()))
         })?;
         let mut whole = self.extend(base, siblings, chain, extended)?;
@@ -145,10 +147,10 @@ impl Loader<'_> {
         if let Value::Map(keys) = &mut whole.value {
             keys.remove("extends");
         }
-        Ok(Node { place: service.place.clone(), replaces: service.replaces, ..whole })
+        Ok(YamlNode { place: service.place.clone(), replaces: service.replaces, ..whole })
     }
 
-    fn extended(&mut self, named_by: &Node, extended: &mut Extended) -> Result<Rc<Services>> {
+    fn extended(&mut self, named_by: &YamlNode, extended: &mut Extended) -> Result<Rc<Services>> {
         let file = named_by.location()?;
         let identity = file.identity();
         if let Some(known) = extended.get(&identity) {
@@ -165,11 +167,11 @@ impl Loader<'_> {
     }
 
     /// Drops the tags, which have done their work, and gives the nodes to a service.
-    fn settle(&mut self, node: &mut Node, service: &Option<Rc<str>>) -> Result<()> {
+    fn settle(&mut self, node: &mut YamlNode, service: &Option<Rc<str>>) -> Result<()> {
         node.replaces = false;
         node.place.service.clone_from(service);
         self.reader.spend(node.own_bytes()).map_err(|error| node.place.fault(error))?;
-        let is_kept = |node: &Node| !matches!(node.value, Value::Removed);
+        let is_kept = |node: &YamlNode| !matches!(node.value, Value::Removed);
         match &mut node.value {
             Value::List(items) => {
                 items.retain(is_kept);
@@ -184,8 +186,8 @@ impl Loader<'_> {
     }
 }
 
-fn services(document: &Node) -> Result<Services> {
-    let mapping = |node: &Node, what: &str| match &node.value {
+fn services(document: &YamlNode) -> Result<Services> {
+    let mapping = |node: &YamlNode, what: &str| match &node.value {
         Value::Map(map) => Ok(map.clone()),
         Value::Null | Value::Removed => Ok(Services::new()),
         _ => Err(node.place.fault(format!("{what} must be a mapping, with lines of `key: value`"))),
@@ -197,7 +199,7 @@ fn services(document: &Node) -> Result<Services> {
     Ok(all)
 }
 
-fn merge_maps(base: &mut BTreeMap<String, Node>, over: BTreeMap<String, Node>) {
+fn merge_maps(base: &mut BTreeMap<String, YamlNode>, over: BTreeMap<String, YamlNode>) {
     for (key, node) in over {
         match base.get_mut(&key).filter(|_| key != "command" && key != "entrypoint") {
             Some(under) => merge(under, node),
@@ -206,12 +208,12 @@ fn merge_maps(base: &mut BTreeMap<String, Node>, over: BTreeMap<String, Node>) {
     }
 }
 
-fn merge(base: &mut Node, over: Node) {
+fn merge(base: &mut YamlNode, over: YamlNode) {
     match (&mut base.value, over.value) {
         (Value::Map(under), Value::Map(map)) if !over.replaces => merge_maps(under, map),
         (Value::List(under), Value::List(items)) if !over.replaces => under.extend(items),
         (Value::Map(_) | Value::List(_), Value::Null) if !over.replaces => {}
         (_, Value::Removed) if base.is_listed => {}
-        (_, value) => *base = Node { value, ..over },
+        (_, value) => *base = YamlNode { value, ..over },
     }
 }

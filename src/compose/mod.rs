@@ -22,12 +22,12 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-pub use host::{GpuId, Host, MAX_GPUS};
+pub use host::{GpuId, MAX_GPUS, TargetHost};
 pub use placement::{Move, Proposal};
-pub use plan::{Claim, Fraction, GpuPlan, Plan, Status};
+pub use plan::{FitStatus, Fraction, GpuPlan, MemoryReservation, Plan};
 
 /// What `docker compose` would be started with.
-pub struct Request<'a> {
+pub struct PlanRequest<'a> {
     pub files: &'a [PathBuf],
     pub env_files: &'a [PathBuf],
     pub profiles: &'a [String],
@@ -43,11 +43,11 @@ pub struct Remarks {
 }
 
 /// Fails with every service that cannot start. The remarks may explain why.
-pub fn plan(request: Request, host: &Host, remarks: &mut Remarks) -> Result<Plan> {
+pub fn plan(request: PlanRequest, host: &TargetHost, remarks: &mut Remarks) -> Result<Plan> {
     let mut reader = files::Reader::default();
     let services = load::running_services(request, &mut reader).map(|services| {
         let read = |(name, node)| service::read(name, &node, host, &mut reader, remarks);
-        services.into_iter().map(read).collect::<Vec<Result<Option<plan::Tenant>>>>()
+        services.into_iter().map(read).collect::<Vec<Result<Option<plan::PlacedService>>>>()
     });
     remarks.notes.extend(reader.unset_notes());
     let (mut tenants, mut faults) = (Vec::new(), Vec::new());

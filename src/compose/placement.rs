@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use super::devices::Given;
-use super::host::{GpuId, Host};
-use super::plan::{Claim, Fraction};
+use super::host::{GpuId, TargetHost};
+use super::plan::{Fraction, MemoryReservation};
 use crate::model::Mib;
 
 /// Packing is NP-hard, so the search counts the GPUs that it looks at.
@@ -46,14 +46,14 @@ struct Bin {
 }
 
 struct Item<'a> {
-    claim: &'a Claim,
+    claim: &'a MemoryReservation,
     size: Fraction,
     /// A share of a smaller card might not hold the model.
     least_memory: Option<Mib>,
 }
 
 /// `unplanned` is what the services that are left out can reach.
-pub fn propose(claims: &[Rc<Claim>], unplanned: &Given, host: &Host) -> Proposal {
+pub fn propose(claims: &[Rc<MemoryReservation>], unplanned: &Given, host: &TargetHost) -> Proposal {
     let mut ids: BTreeSet<GpuId> = (0..host.count.unwrap_or(0)).map(GpuId::card).collect();
     let mut closed: BTreeSet<GpuId> = unplanned.ids(host).into_iter().collect();
     for claim in claims {
@@ -211,8 +211,8 @@ mod tests {
 
     use super::*;
 
-    fn claim(number: usize, percent: i64, gpus: &BTreeSet<u32>) -> Rc<Claim> {
-        Rc::new(Claim {
+    fn claim(number: usize, percent: i64, gpus: &BTreeSet<u32>) -> Rc<MemoryReservation> {
+        Rc::new(MemoryReservation {
             name: number.to_string(),
             server: "vLLM",
             copies: 1,
@@ -238,8 +238,8 @@ mod tests {
         fn a_placement_is_found_whenever_there_is_one_and_it_fits(
             services in prop::collection::vec(((1..15_i64).prop_map(|size| size * 5), prop::collection::btree_set(0..3_u32, 1..3)), 1..7)
         ) {
-            let claims: Vec<Rc<Claim>> = services.iter().enumerate().map(|(at, (size, gpus))| claim(at, *size, gpus)).collect();
-            let proposal = propose(&claims, &Given::NONE, &Host::with_count(3));
+            let claims: Vec<Rc<MemoryReservation>> = services.iter().enumerate().map(|(at, (size, gpus))| claim(at, *size, gpus)).collect();
+            let proposal = propose(&claims, &Given::NONE, &TargetHost::with_count(3));
             let Proposal::Fits(moves) = proposal else {
                 prop_assert_eq!((proposal, can_fit(&services, [0; 3])), (Proposal::Impossible { gpus: 3, is_restricted: false }, false));
                 return Ok(());
@@ -258,8 +258,8 @@ mod tests {
     #[test]
     fn a_search_too_long_to_finish_does_not_claim_that_nothing_fits() {
         // No three fit on a GPU, and no two are alike.
-        let claims: Vec<Rc<Claim>> =
+        let claims: Vec<Rc<MemoryReservation>> =
             (0..17).map(|at| claim(at, 34 + at as i64, &[0].into())).collect();
-        assert_eq!(propose(&claims, &Given::NONE, &Host::with_count(8)), Proposal::Undecided);
+        assert_eq!(propose(&claims, &Given::NONE, &TargetHost::with_count(8)), Proposal::Undecided);
     }
 }

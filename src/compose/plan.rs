@@ -11,7 +11,7 @@ use rust_decimal::prelude::ToPrimitive;
 
 use super::Remarks;
 use super::devices::Given;
-use super::host::{GpuId, Host};
+use super::host::{GpuId, TargetHost};
 use super::placement::{self, Proposal};
 use crate::model::{GpuStatus, Mib};
 
@@ -78,14 +78,14 @@ impl fmt::Display for Fraction {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Status {
+pub enum FitStatus {
     Over,
     High,
     Ok,
     Low,
 }
 
-impl Status {
+impl FitStatus {
     pub const ALL: [Self; 4] = [Self::Over, Self::High, Self::Ok, Self::Low];
 
     fn of(total: Fraction) -> Self {
@@ -105,13 +105,13 @@ impl Status {
 }
 
 /// A service that has GPUs.
-pub enum Tenant {
-    Planned(Claim),
+pub enum PlacedService {
+    Planned(MemoryReservation),
     /// Its name and what it is given. What it does with them cannot be told.
     LeftOut(String, Given),
 }
 
-pub struct Claim {
+pub struct MemoryReservation {
     pub name: String,
     pub server: &'static str,
     pub copies: u32,
@@ -127,7 +127,7 @@ pub struct Claim {
 
 pub struct GpuPlan {
     pub id: GpuId,
-    pub claims: Vec<Rc<Claim>>,
+    pub claims: Vec<Rc<MemoryReservation>>,
     /// As measured now, if this is the host.
     pub device: Option<GpuStatus>,
 }
@@ -147,9 +147,9 @@ impl GpuPlan {
     }
 
     /// An unknown share cannot mend a GPU that is over already.
-    pub fn status(&self) -> Option<Status> {
-        Some(Status::of(self.known()))
-            .filter(|status| *status == Status::Over || self.total().is_some())
+    pub fn status(&self) -> Option<FitStatus> {
+        Some(FitStatus::of(self.known()))
+            .filter(|status| *status == FitStatus::Over || self.total().is_some())
     }
 
     pub fn memory(&self, fraction: Option<Fraction>) -> Option<Mib> {
@@ -169,22 +169,26 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub(super) fn of(tenants: Vec<Tenant>, host: &Host, remarks: &mut Remarks) -> Self {
+    pub(super) fn of(
+        tenants: Vec<PlacedService>,
+        host: &TargetHost,
+        remarks: &mut Remarks,
+    ) -> Self {
         let (mut claims, mut left_out, mut unplanned) = (Vec::new(), Vec::new(), Vec::new());
         for tenant in tenants {
             match tenant {
-                Tenant::Planned(claim) => claims.push(Rc::new(claim)),
-                Tenant::LeftOut(name, given) => {
+                PlacedService::Planned(claim) => claims.push(Rc::new(claim)),
+                PlacedService::LeftOut(name, given) => {
                     left_out.push(name);
                     unplanned.push(given);
                 }
             }
         }
-        let mut by_gpu: BTreeMap<&GpuId, Vec<Rc<Claim>>> = BTreeMap::new();
+        let mut by_gpu: BTreeMap<&GpuId, Vec<Rc<MemoryReservation>>> = BTreeMap::new();
         for claim in &claims {
             claim.gpus.iter().for_each(|id| by_gpu.entry(id).or_default().push(claim.clone()));
         }
-        let is_sharing = |claim: &&Rc<Claim>| {
+        let is_sharing = |claim: &&Rc<MemoryReservation>| {
             claim.copies > 1 || claim.gpus.iter().any(|id| by_gpu[id].len() > 1)
         };
         remarks
@@ -196,12 +200,12 @@ impl Plan {
             device: host.device(id).cloned(),
         };
         let gpus: Vec<GpuPlan> = by_gpu.into_iter().map(gpu).collect();
-        let is_over = gpus.iter().any(|gpu| gpu.status() == Some(Status::Over));
+        let is_over = gpus.iter().any(|gpu| gpu.status() == Some(FitStatus::Over));
         let proposal = is_over.then(|| placement::propose(&claims, &Given::union(unplanned), host));
         Self { gpus, services: claims.len(), left_out, host_gpus: host.count, proposal }
     }
 
-    pub fn with_status(&self, status: Status) -> impl Iterator<Item = &GpuPlan> {
+    pub fn with_status(&self, status: FitStatus) -> impl Iterator<Item = &GpuPlan> {
         self.gpus.iter().filter(move |gpu| gpu.status() == Some(status))
     }
 

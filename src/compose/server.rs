@@ -5,7 +5,7 @@ use anyhow::{Result, bail};
 use super::host::MAX_GPUS;
 use super::plan::Fraction;
 use super::shell::{Program, UNKNOWN, base_name};
-use super::yaml::Place;
+use super::yaml::Position;
 use super::{Remarks, quoted};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -115,7 +115,7 @@ pub struct Launch<'a> {
     pub server: Server,
     pub program: Program,
     /// Finds the line that has a flag or a variable.
-    pub place_of: &'a dyn Fn(&str) -> &'a Place,
+    pub place_of: &'a dyn Fn(&str) -> &'a Position,
 }
 
 impl Launch<'_> {

@@ -4,12 +4,12 @@ use anyhow::{Result, bail, ensure};
 
 use super::devices::{self, Given};
 use super::files::Reader;
-use super::host::{GpuId, Host};
-use super::plan::{Claim, Tenant};
+use super::host::{GpuId, TargetHost};
+use super::plan::{MemoryReservation, PlacedService};
 use super::server::{Image, Launch, SHARDS, Server};
 use super::shell::{self, Program, UNKNOWN};
 use super::variables::{Environment, Variables};
-use super::yaml::{Node, Place, Value};
+use super::yaml::{Position, Value, YamlNode};
 use super::{Remarks, dotenv, quoted};
 
 const CUDA_VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
@@ -18,11 +18,11 @@ const NVIDIA_VISIBLE: &str = "NVIDIA_VISIBLE_DEVICES";
 /// None for a service that has nothing to do with GPUs. An error if it cannot start.
 pub fn read(
     name: String,
-    node: &Node,
-    host: &Host,
+    node: &YamlNode,
+    host: &TargetHost,
     reader: &mut Reader,
     remarks: &mut Remarks,
-) -> Result<Option<Tenant>> {
+) -> Result<Option<PlacedService>> {
     let copies = copies(node)?;
     if copies == 0 {
         return Ok(None);
@@ -55,12 +55,12 @@ pub fn read(
         requests = vec![Given::All];
     }
     let reach = Given::union(requests.clone());
-    let Some(launch) = launch else { return Ok(Some(Tenant::LeftOut(name, reach))) };
+    let Some(launch) = launch else { return Ok(Some(PlacedService::LeftOut(name, reach))) };
     let fraction = launch.fraction(&service.image, remarks)?;
     let Some(gpus) = service.gpus(&launch, &requests, remarks)? else {
-        return Ok(Some(Tenant::LeftOut(name, reach)));
+        return Ok(Some(PlacedService::LeftOut(name, reach)));
     };
-    Ok(Some(Tenant::Planned(Claim {
+    Ok(Some(PlacedService::Planned(MemoryReservation {
         name,
         server: launch.server.name(),
         copies,
@@ -76,7 +76,7 @@ pub fn read(
     })))
 }
 
-fn copies(service: &Node) -> Result<u32> {
+fn copies(service: &YamlNode) -> Result<u32> {
     let read = |key: &str| {
         let Some(node) = service.get(key) else { return Ok(None) };
         let text = node.as_text().unwrap_or_default();
@@ -96,7 +96,7 @@ fn copies(service: &Node) -> Result<u32> {
     Ok(copies)
 }
 
-fn environment(service: &Node, reader: &mut Reader) -> Result<Environment> {
+fn environment(service: &YamlNode, reader: &mut Reader) -> Result<Environment> {
     let (mut own, mut unset) = (Environment::new(), Vec::new());
     if let Some(Value::Map(entries)) = service.get("environment").map(|node| &node.value) {
         for (name, node) in entries {
@@ -138,15 +138,15 @@ fn environment(service: &Node, reader: &mut Reader) -> Result<Environment> {
 }
 
 struct Service<'a> {
-    node: &'a Node,
-    host: &'a Host,
+    node: &'a YamlNode,
+    host: &'a TargetHost,
     image: Image,
     environment: Environment,
 }
 
 impl Service<'_> {
     /// Where a key, a flag or a variable is written, or else where the service begins.
-    fn place_of(&self, setting: &str) -> &Place {
+    fn place_of(&self, setting: &str) -> &Position {
         let plain = |text: &str| text.replace('_', "-");
         let command = self.node.items("entrypoint").iter().chain(self.node.items("command"));
         let in_command = || {

@@ -23,13 +23,13 @@ pub struct Origin {
 }
 
 #[derive(Clone)]
-pub struct Place {
+pub struct Position {
     pub origin: Rc<Origin>,
     pub line: u64,
     pub service: Option<Rc<str>>,
 }
 
-impl Place {
+impl Position {
     pub fn say(&self, message: impl fmt::Display) -> String {
         let service = self.service.as_ref().map(|name| format!(", service {name}"));
         format!(
@@ -46,13 +46,13 @@ impl Place {
 }
 
 #[derive(Clone)]
-pub struct Node {
+pub struct YamlNode {
     pub value: Value,
     /// Tagged `!override` or `!reset`.
     pub replaces: bool,
     /// A variable written as `- NAME=VALUE`, which Compose's `!reset` does not reach.
     pub is_listed: bool,
-    pub place: Place,
+    pub place: Position,
 }
 
 #[derive(Clone)]
@@ -65,11 +65,11 @@ pub enum Value {
         /// Before interpolation. None for a number or a boolean.
         written: Option<String>,
     },
-    List(Vec<Node>),
-    Map(BTreeMap<String, Node>),
+    List(Vec<YamlNode>),
+    Map(BTreeMap<String, YamlNode>),
 }
 
-impl Node {
+impl YamlNode {
     /// Follows keys that have dots between them. A null is as good as absent.
     pub fn get(&self, path: &str) -> Option<&Self> {
         path.split('.').try_fold(self, |node, key| match &node.value {
@@ -132,8 +132,8 @@ impl Node {
 }
 
 /// Gives each of the file's documents.
-pub fn parse(text: &str, origin: Origin, reader: &mut Reader) -> Result<Vec<Node>> {
-    let top = Place { origin: Rc::new(origin), line: 1, service: None };
+pub fn parse(text: &str, origin: Origin, reader: &mut Reader) -> Result<Vec<YamlNode>> {
+    let top = Position { origin: Rc::new(origin), line: 1, service: None };
     let options = serde_saphyr::options! {
         strict_booleans: true,
         leading_zero_numbers_as_strings: true,
@@ -148,7 +148,7 @@ pub fn parse(text: &str, origin: Origin, reader: &mut Reader) -> Result<Vec<Node
     let documents: Vec<Raw> =
         serde_saphyr::from_str_multiple_with_options(text, options).map_err(|error| {
             let line = error.location().map_or(1, |location| location.line());
-            let place = Place { line, service: service_at(text, line), ..top.clone() };
+            let place = Position { line, service: service_at(text, line), ..top.clone() };
             if error.budget_breach().is_some() {
                 return place.fault(format!(
                     "with its aliases expanded, the file is past the limit of {MAX_NODES} values, {} MiB or 64 levels",
@@ -158,7 +158,7 @@ pub fn parse(text: &str, origin: Origin, reader: &mut Reader) -> Result<Vec<Node
             let cause = error.render_with_formatter(&UserMessageFormatter).replace("unknown value", "an anchor that is not defined above");
             place.fault(format!("not valid YAML: {}", cause.split(" at line ").next().unwrap_or_default()))
         })?;
-    documents.into_iter().map(|raw| build(raw, top.clone(), Level::Top, reader)).collect()
+    documents.into_iter().map(|raw| build(raw, top.clone(), NestingLevel::Top, reader)).collect()
 }
 
 /// The service that the parser was in, for an error that left no tree.
@@ -190,14 +190,19 @@ fn service_at(text: &str, line: u64) -> Option<Rc<str>> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Level {
+enum NestingLevel {
     Top,
     Services,
     Service,
     Other,
 }
 
-fn build(raw: Raw, mut place: Place, level: Level, reader: &mut Reader) -> Result<Node> {
+fn build(
+    raw: Raw,
+    mut place: Position,
+    level: NestingLevel,
+    reader: &mut Reader,
+) -> Result<YamlNode> {
     let Tagged(value, tag) = raw.value;
     if matches!(value, RawValue::Text(_) | RawValue::Bare(_)) {
         place.line = raw.defined.line();
@@ -213,27 +218,27 @@ fn build(raw: Raw, mut place: Place, level: Level, reader: &mut Reader) -> Resul
         }
         RawValue::List(items) => {
             let item = |raw: Raw| {
-                let place = Place { line: raw.defined.line(), ..place.clone() };
-                build(raw, place, Level::Other, reader)
+                let place = Position { line: raw.defined.line(), ..place.clone() };
+                build(raw, place, NestingLevel::Other, reader)
             };
-            Value::List(items.into_iter().map(item).collect::<Result<Vec<Node>>>()?)
+            Value::List(items.into_iter().map(item).collect::<Result<Vec<YamlNode>>>()?)
         }
         RawValue::Map(mut entries) => {
             // Services before `x-` blocks, so that a fault in an anchor names a service.
             entries.sort_by_key(|(key, _)| key.value.starts_with("x-"));
             let mut map = BTreeMap::new();
             for (Spanned { value: key, defined, .. }, raw) in entries {
-                let mut place = Place { line: defined.line(), ..place.clone() };
+                let mut place = Position { line: defined.line(), ..place.clone() };
                 let inner = match level {
-                    Level::Top if key == "services" => Level::Services,
-                    Level::Services => {
+                    NestingLevel::Top if key == "services" => NestingLevel::Services,
+                    NestingLevel::Services => {
                         place.service = Some(key.as_str().into());
-                        Level::Service
+                        NestingLevel::Service
                     }
-                    _ => Level::Other,
+                    _ => NestingLevel::Other,
                 };
                 let mut node = build(raw, place, inner, reader)?;
-                if level == Level::Service {
+                if level == NestingLevel::Service {
                     node.value = in_one_form(&key, node.value, &node.place)?;
                 }
                 map.insert(key, node);
@@ -242,19 +247,19 @@ fn build(raw: Raw, mut place: Place, level: Level, reader: &mut Reader) -> Resul
         }
     };
     let replaces = matches!(tag.as_deref(), Some("!reset" | "!override"));
-    let node = Node { value, replaces, is_listed: false, place };
+    let node = YamlNode { value, replaces, is_listed: false, place };
     reader.spend(node.own_bytes()).map_err(|error| node.place.fault(error))?;
     Ok(node)
 }
 
 /// So that a service's key merges alike however it is written.
-fn in_one_form(key: &str, value: Value, place: &Place) -> Result<Value> {
-    let entry = |item: Node| {
+fn in_one_form(key: &str, value: Value, place: &Position) -> Result<Value> {
+    let entry = |item: YamlNode| {
         let text = item.string()?;
         let (name, value) = text.split_once('=').map_or((text, Value::Null), |(name, text)| {
             (name, Value::Text { text: text.to_owned(), written: Some(String::new()) })
         });
-        Ok((name.to_owned(), Node { value, is_listed: true, ..item.clone() }))
+        Ok((name.to_owned(), YamlNode { value, is_listed: true, ..item.clone() }))
     };
     Ok(match (key, value) {
         ("environment", Value::List(items)) => {
@@ -263,7 +268,7 @@ fn in_one_form(key: &str, value: Value, place: &Place) -> Result<Value> {
         ("environment", Value::Text { .. }) => {
             return Err(place.fault("give `environment` as a list of NAME=VALUE, or a mapping"));
         }
-        ("env_file", value @ Value::Text { .. }) => Value::List(vec![Node {
+        ("env_file", value @ Value::Text { .. }) => Value::List(vec![YamlNode {
             value,
             replaces: false,
             is_listed: false,

@@ -411,10 +411,10 @@ fn zone<'de, D: Deserializer<'de>>(input: D) -> Result<Zone, D::Error> {
     })
 }
 
-fn seconds_between<'de, D: Deserializer<'de>, const LEAST: u64, const MOST: u64>(
+fn seconds_between<'de, D: Deserializer<'de>, const LEAST: u64, const MAX_COUNT: u64>(
     input: D,
 ) -> Result<Millis, D::Error> {
-    let [least, most] = [LEAST, MOST].map(std::time::Duration::from_secs);
+    let [least, most] = [LEAST, MAX_COUNT].map(std::time::Duration::from_secs);
     let given = toml::Value::deserialize(input)?;
     // To humantime `M` is a month, and someone who writes `10S` or `90D` means no such thing.
     let text =

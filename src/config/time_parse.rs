@@ -2,9 +2,9 @@
 
 use chrono::{DateTime, Datelike, Days, NaiveDate, NaiveTime, Weekday};
 
-use crate::model::{Millis, Span, UnixMs, UsageError, Zone};
+use crate::model::{BadArgument, Millis, Span, UnixMs, Zone};
 
-pub fn instant(text: &str, now: UnixMs, zone: Zone) -> Result<UnixMs, UsageError> {
+pub fn instant(text: &str, now: UnixMs, zone: Zone) -> Result<UnixMs, BadArgument> {
     let text = text.trim();
     let lower = text.to_ascii_lowercase();
     let exact = DateTime::parse_from_rfc3339(text).ok().map(|at| UnixMs(at.timestamp_millis()));
@@ -12,7 +12,7 @@ pub fn instant(text: &str, now: UnixMs, zone: Zone) -> Result<UnixMs, UsageError
         local(&lower, zone.date(now)).map(|(day, time)| zone.instant(day.and_time(time)))
     });
     at.map(|at| at.clamp(UnixMs::EPOCH, UnixMs::NEVER)).ok_or_else(|| {
-        UsageError(format!("{text:?} is no time: write 2026-03-01, 2026-03-01T14:00, 03/01 (month first), 14:00, today, now-7days or 7d"))
+        BadArgument(format!("{text:?} is no time: write 2026-03-01, 2026-03-01T14:00, 03/01 (month first), 14:00, today, now-7days or 7d"))
     })
 }
 
@@ -97,11 +97,11 @@ pub fn edges(
     until: Option<&str>,
     now: UnixMs,
     zone: Zone,
-) -> Result<Edges, UsageError> {
+) -> Result<Edges, BadArgument> {
     let read = |text: Option<&str>| text.map(|text| instant(text, now, zone)).transpose();
     match (read(since)?, read(until)?) {
         (Some(since), Some(until)) if until < since => {
-            Err(UsageError("--until is before --since: swap them".to_owned()))
+            Err(BadArgument("--until is before --since: swap them".to_owned()))
         }
         edges => Ok(edges),
     }
@@ -113,7 +113,7 @@ pub fn report_window(
     edges: Edges,
     now: UnixMs,
     zone: Zone,
-) -> Result<Span, UsageError> {
+) -> Result<Span, BadArgument> {
     let today = zone.date(now);
     Ok(match (named, edges) {
         (Some(Some(name)), _) => week(name, zone)?,
@@ -128,7 +128,7 @@ fn week_of(day: NaiveDate, zone: Zone) -> Span {
     zone.days(day.week(Weekday::Mon).first_day(), 7)
 }
 
-fn week(text: &str, zone: Zone) -> Result<Span, UsageError> {
+fn week(text: &str, zone: Zone) -> Result<Span, BadArgument> {
     let upper = text.trim().to_ascii_uppercase();
     let monday = upper.split_once('W').and_then(|(year, week)| {
         let year =
@@ -137,7 +137,7 @@ fn week(text: &str, zone: Zone) -> Result<Span, UsageError> {
     });
     monday
         .map(|day| week_of(day, zone))
-        .ok_or_else(|| UsageError(format!("{text:?} is no week: write one such as 2026-W09")))
+        .ok_or_else(|| BadArgument(format!("{text:?} is no week: write one such as 2026-W09")))
 }
 
 #[cfg(test)]

@@ -1,21 +1,21 @@
 //! What the recording knows of the collector, and what follows from that for asking Slurm.
 
-use crate::model::{Ack, Listing, Millis, UnixMs};
+use crate::model::{Ack, Millis, NodeSlurmState, UnixMs};
 
 /// Less is the time that a batch takes.
 const NOTABLE_SKEW: Millis = Millis::seconds(30);
 
 #[derive(Default)]
-pub struct Link {
+pub struct CollectorState {
     /// Why the last batch failed.
     failure: Option<String>,
     /// The last answer's listing. The outer `None` is for before the first answer.
-    listing: Option<Option<Listing>>,
+    listing: Option<Option<NodeSlurmState>>,
     /// How far this node's clock is ahead.
     skew: Millis,
 }
 
-impl Link {
+impl CollectorState {
     pub fn failed(&mut self, why: String) {
         self.failure = Some(why);
     }

@@ -15,13 +15,13 @@ use tokio::sync::watch;
 
 use crate::api::server;
 use crate::config::Metrics;
-use crate::query::service::Health;
+use crate::query::service::DaemonState;
 use crate::render::metrics;
 use crate::sys::listen;
 
 const RETRY: Duration = Duration::from_secs(5);
 
-pub fn start(settings: &Metrics, health: &watch::Receiver<Health>) {
+pub fn start(settings: &Metrics, health: &watch::Receiver<DaemonState>) {
     let names_jobs = settings.name_private_jobs;
     if let Some(address) = settings.listen.clone() {
         tokio::spawn(serve(address, health.clone(), names_jobs));
@@ -31,7 +31,7 @@ pub fn start(settings: &Metrics, health: &watch::Receiver<Health>) {
     }
 }
 
-async fn serve(address: String, health: watch::Receiver<Health>, names_jobs: bool) {
+async fn serve(address: String, health: watch::Receiver<DaemonState>, names_jobs: bool) {
     let scrape = move || {
         let health = health.borrow();
         let mut vitals = health.vitals.clone();
@@ -71,7 +71,7 @@ async fn bind(setting: &str) -> anyhow::Result<TcpListener> {
     Ok(listener)
 }
 
-async fn keep_job_map(folder: PathBuf, mut health: watch::Receiver<Health>, names_jobs: bool) {
+async fn keep_job_map(folder: PathBuf, mut health: watch::Receiver<DaemonState>, names_jobs: bool) {
     let (mut written, mut has_warned) = (None, false);
     while health.changed().await.is_ok() {
         let files = {

@@ -5,27 +5,32 @@ use std::fs;
 
 use anyhow::Result;
 
-use super::identity::{Identity, Machine};
+use super::identity::{Machine, NodeIdentity};
 use crate::config::Config;
-use crate::gpu::Reader;
+use crate::gpu::GpuReader;
 use crate::model::GpuUuid;
-use crate::slurm::conf::Conf;
+use crate::slurm::conf::SlurmConf;
 use crate::slurm::spool::Spool;
 use crate::store::admin::damage::{self, Reason};
-use crate::store::{NODE_FILE, Place, Store};
+use crate::store::{DbLocation, NODE_FILE, Store};
 use crate::sys::clock;
 
 /// Renames another machine's database and hooks, so that this node begins its own. Nothing is deleted.
-pub fn set_aside(config: &Config, conf: &Conf, machine: &Machine, gpus: &mut Reader) -> Result<()> {
-    let store = Store::open(&Place::of_node(config), config.timezone)?;
-    let (Some(old), Some(stream)) = (Identity::stored(&store)?, store.streams()?.pop()) else {
+pub fn set_aside(
+    config: &Config,
+    conf: &SlurmConf,
+    machine: &Machine,
+    gpus: &mut GpuReader,
+) -> Result<()> {
+    let store = Store::open(&DbLocation::of_node(config), config.timezone)?;
+    let (Some(old), Some(epoch)) = (NodeIdentity::stored(&store)?, store.epochs()?.pop()) else {
         return Ok(());
     };
-    let new = Identity::resolve(Some(&old), config, conf, machine);
+    let new = NodeIdentity::resolve(Some(&old), config, conf, machine);
     if old.has_names_of(&new) && !old.was_on_another_host(machine) {
         return Ok(());
     }
-    let stored_cards: Vec<GpuUuid> = (store.devices(stream.id)?.into_iter())
+    let stored_cards: Vec<GpuUuid> = (store.devices(epoch.id)?.into_iter())
         .filter(|device| device.is_present())
         .filter_map(|device| device.uuid)
         .collect();

@@ -12,7 +12,7 @@ use nix::sys::statvfs::statvfs;
 
 use crate::config::{Config, PATH_VARIABLE};
 use crate::model::HookKind;
-use crate::slurm::spool::{Note, Spool};
+use crate::slurm::spool::{Spool, SpoolFile};
 use crate::store::NODE_FILE;
 use crate::sys::clock;
 
@@ -57,7 +57,7 @@ fn record(arguments: &[OsString]) -> Result<()> {
         std::env::var_os(PATH_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from)
     });
 
-    let note = Note::from_environment(kind, clocks, clock::boot_id());
+    let note = SpoolFile::from_environment(kind, clocks, clock::boot_id());
     note.hook()?;
     let state_dir = Config::state_dir_despite_errors(config.as_deref());
     let spool = Spool::new(&state_dir);
@@ -70,7 +70,7 @@ fn record(arguments: &[OsString]) -> Result<()> {
 }
 
 /// Nothing empties the spool of a node without a daemon, and that is every node without GPUs.
-fn should_wait_for_daemon(note: &Note, spool: &Spool, state_dir: &Path) -> Result<bool> {
+fn should_wait_for_daemon(note: &SpoolFile, spool: &Spool, state_dir: &Path) -> Result<bool> {
     if !note.names_gpus() {
         return Ok(!spool.has_at_least(SHORT_SPOOL_FILES));
     }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Config;
-use crate::slurm::conf::Conf;
+use crate::slurm::conf::SlurmConf;
 use crate::store::Store;
 
 const SETTING: &str = "identity";
@@ -57,7 +57,7 @@ impl Name {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Identity {
+pub struct NodeIdentity {
     pub cluster: Name,
     pub node: Name,
     /// Unknown in a store from before machines were recorded.
@@ -80,18 +80,18 @@ pub enum NameChange {
     Rename,
 }
 
-impl Identity {
+impl NodeIdentity {
     /// None in a new store.
     pub fn stored(store: &Store) -> Result<Option<Self>> {
-        let Some(stream) = store.streams()?.pop() else { return Ok(None) };
+        let Some(epoch) = store.epochs()?.pop() else { return Ok(None) };
         let stored: Option<Self> =
             store.setting(SETTING)?.and_then(|json| serde_json::from_str(&json).ok());
         let is_current =
-            |own: &Self| own.cluster.text == stream.cluster && own.node.text == stream.node;
+            |own: &Self| own.cluster.text == epoch.cluster && own.node.text == epoch.node;
         Ok(stored.filter(is_current).or_else(|| {
-            let is_guess = stream.cluster == UNKNOWN_CLUSTER;
-            let cluster = Name { text: stream.cluster, is_guess };
-            Some(Self { cluster, node: Name { text: stream.node, is_guess }, ..Self::default() })
+            let is_guess = epoch.cluster == UNKNOWN_CLUSTER;
+            let cluster = Name { text: epoch.cluster, is_guess };
+            Some(Self { cluster, node: Name { text: epoch.node, is_guess }, ..Self::default() })
         }))
     }
 
@@ -101,7 +101,12 @@ impl Identity {
 
     /// Settings outrank Slurm, and Slurm outranks what was stored. A configless node has no
     /// slurm.conf until slurmd has started, and keeps its stored names until then.
-    pub fn resolve(old: Option<&Self>, config: &Config, conf: &Conf, machine: &Machine) -> Self {
+    pub fn resolve(
+        old: Option<&Self>,
+        config: &Config,
+        conf: &SlurmConf,
+        machine: &Machine,
+    ) -> Self {
         let cluster = config.cluster.clone().or(conf.cluster()).map(Name::known);
         let cluster = cluster.or(old.map(|old| old.cluster.clone()));
 
@@ -174,9 +179,14 @@ mod tests {
 
     #[test]
     fn only_a_real_new_host_name_renames_a_node() {
-        let on_host = |old: Option<&Identity>, host_name: &str| {
+        let on_host = |old: Option<&NodeIdentity>, host_name: &str| {
             let machine = Machine { host_name: host_name.to_owned(), id: None };
-            Identity::resolve(old, &toml::from_str("").unwrap(), &Conf::default(), &machine)
+            NodeIdentity::resolve(
+                old,
+                &toml::from_str("").unwrap(),
+                &SlurmConf::default(),
+                &machine,
+            )
         };
         let old = on_host(None, "n1");
         for (host_name, change) in [

@@ -1,11 +1,11 @@
 //! The last readings, with who holds each device and whose its processes are, for the live views.
 
-use super::gpu_processes::Watch;
+use super::gpu_processes::GpuProcesses;
 use crate::accounting::mapping::GpuMap;
-use crate::accounting::reading_buffer::Trace;
-use crate::accounting::reconciler::Tracker;
-use crate::accounting::run_evidence::Track;
-use crate::host::container::Roster;
+use crate::accounting::reading_buffer::ReadingBuffer;
+use crate::accounting::reconciler::RunReconciler;
+use crate::accounting::run_evidence::RunEvidence;
+use crate::host::container::ContainerRegistry;
 use crate::model::{Activity, Device, GpuStatus, Holder, JobId, Metric, Millis, UnixMs};
 
 /// Work on a device this soon after a run has left it may still be that run's.
@@ -13,16 +13,16 @@ const AFTERMATH: Millis = Millis::seconds(10);
 /// With no process to show for it, less is no sign of use.
 const NOTABLE_PERCENT: f64 = 5.0;
 
-pub struct Board<'a> {
+pub struct LiveStatus<'a> {
     pub map: GpuMap<'a>,
-    pub tracker: &'a Tracker,
-    pub watch: &'a Watch,
-    pub roster: &'a Roster,
-    pub trace: &'a Trace,
+    pub reconciler: &'a RunReconciler,
+    pub watch: &'a GpuProcesses,
+    pub registry: &'a ContainerRegistry,
+    pub trace: &'a ReadingBuffer,
     pub now: UnixMs,
 }
 
-impl Board<'_> {
+impl LiveStatus<'_> {
     pub fn complete(&self, card: &mut GpuStatus) {
         let device = |gpu: &GpuStatus| self.map.inventory.find(&gpu.uuid.as_ref()?.0);
         let places: Vec<_> = [&*card]
@@ -35,23 +35,19 @@ impl Board<'_> {
                 .iter()
                 .find(|(instance, _)| *instance == process.instance)
                 .and_then(|(_, device)| *device);
-            if let Some((known, whereabouts)) =
+            if let Some((known, origin)) =
                 device.and_then(|device| self.watch.process(device.id, process.pid))
             {
                 let run = self
-                    .tracker
+                    .reconciler
                     .tracks()
                     .filter(|track| Some(track.job.raw_id) == known.job)
                     .last();
                 process.job = run.map(|track| track.job.shown_id()).or(known.job.map(JobId::Plain));
                 (process.name, process.uid, process.user) =
                     (known.name.clone(), known.uid, known.user.clone());
-                (process.container, process.whereabouts) =
-                    (whereabouts.cgroup_id.clone(), whereabouts.clone());
-                self.roster
-                    .around(whereabouts)
-                    .iter()
-                    .for_each(|container| process.enter(container));
+                (process.container, process.origin) = (origin.cgroup_id.clone(), origin.clone());
+                self.registry.around(origin).iter().for_each(|container| process.enter(container));
             }
         }
         if card.instances.is_empty() {
@@ -64,11 +60,11 @@ impl Board<'_> {
 
     fn place(&self, gpu: &mut GpuStatus, device: &Device) {
         // A hold on an unidentified device may be here.
-        let claims = |track: &Track, unsure: bool| {
+        let claims = |track: &RunEvidence, unsure: bool| {
             track.holds.iter().any(|hold| hold.device.map_or(unsure, |id| id == device.id))
         };
         let holders = self
-            .tracker
+            .reconciler
             .tracks()
             .filter(|track| track.is_open() && claims(track, false))
             .map(|track| {
@@ -85,10 +81,11 @@ impl Board<'_> {
         (gpu.activity, gpu.utilization_percent) =
             (Activity::of(latest), gpu.utilization_percent.or(latest(Metric::Utilization)));
 
-        let is_recent = |track: &Track| {
+        let is_recent = |track: &RunEvidence| {
             !track.void && track.end().is_none_or(|end| self.now - end.at < AFTERMATH)
         };
-        let is_claimed = self.tracker.tracks().any(|track| is_recent(track) && claims(track, true));
+        let is_claimed =
+            self.reconciler.tracks().any(|track| is_recent(track) && claims(track, true));
         gpu.in_other_use = !is_claimed
             && (self.watch.is_used(device.id) || gpu.utilization_percent >= Some(NOTABLE_PERCENT));
     }

@@ -1,4 +1,4 @@
-//! The node daemon. One thread records (`engine`), two wait for Slurm (`asker`), one for the
+//! The node daemon. One thread records (`engine`), two wait for Slurm (`slurm_poller`), one for the
 //! collector (`pusher`), one for the container engines, and the main one serves queries and waits for a signal.
 
 mod collector_state;
@@ -19,20 +19,20 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 
-use crate::api::client::Collector;
+use crate::api::client::CollectorClient;
 use crate::api::server;
 use crate::config::Config;
-use crate::gpu::Reader;
-use crate::query::service::{self, Health, Host};
+use crate::gpu::GpuReader;
+use crate::query::service::{self, DaemonState, Host};
 use crate::scheduler;
-use crate::slurm::conf::Conf;
-use crate::slurm::{Client, controller_clock};
+use crate::slurm::conf::SlurmConf;
+use crate::slurm::{SlurmClient, controller_clock};
 use crate::store::admin::damage::{self, Reason};
-use crate::store::{NODE_FILE, Place, Store};
+use crate::store::{DbLocation, NODE_FILE, Store};
 use crate::sys::clock::{self, SystemClock};
-use crate::sys::state_dir::{self, Home};
+use crate::sys::state_dir::{self, StateDir};
 use crate::sys::systemd::{needs_admin, notify};
-use engine::{Ending, Engine, Signal, Surroundings};
+use engine::{Ending, Engine, Environment, Event};
 use identity::Machine;
 use workers::pusher::{Nudge, Pusher};
 use workers::{container_scanner, slurm_poller};
@@ -44,39 +44,41 @@ const PUSH_FOR_EXIT: Duration = Duration::from_secs(2);
 pub async fn serve(config: Config) -> Result<()> {
     crate::sys::panics::exit_when_a_thread_dies();
     let stop = state_dir::stop_signal()?;
-    let collector = Collector::new(&config.collector).map_err(needs_admin)?.map(Arc::new);
-    let mut home = Home::claim(&config, "daemon")?;
-    let place = Place::of_node(&config);
+    let collector = CollectorClient::new(&config.collector).map_err(needs_admin)?.map(Arc::new);
+    let mut home = StateDir::claim(&config, "daemon")?;
+    let place = DbLocation::of_node(&config);
     let database = config.state_dir.join(NODE_FILE);
     if damage::is_damaged(&config.state_dir) {
         damage::set_aside(&database, &Reason::Damaged, clock::wall())?;
     }
     let conf = read_slurm_conf(&config)?;
     let machine = Machine::this_one()?;
-    let mut gpus = Reader::new(&config.gpu);
+    let mut gpus = GpuReader::new(&config.gpu);
     foreign_state::set_aside(&config, &conf, &machine, &mut gpus)?;
     let mut store = Store::open(&place, config.timezone)?;
     store.begin_life()?;
 
     let ((signals, incoming), (nudges, nudged)) = (mpsc::channel(), mpsc::channel());
-    let (health, health_seen) =
-        tokio::sync::watch::channel(Health { private: config.private_data, ..Health::default() });
+    let (health, health_seen) = tokio::sync::watch::channel(DaemonState {
+        private: config.private_data,
+        ..DaemonState::default()
+    });
     let surveys = container_scanner::start(config.containers.clone(), signals.clone());
     let to_engine = signals.clone();
-    let tell_slurm_time = move |reading| drop(to_engine.send(Signal::SlurmClock(reading)));
-    let surroundings = Surroundings {
+    let tell_slurm_time = move |reading| drop(to_engine.send(Event::SlurmClock(reading)));
+    let environment = Environment {
         clock: Box::new(SystemClock),
         gpus: Box::new(gpus),
         machine,
         slurm_clock: controller_clock::start_reader(&config.slurm, tell_slurm_time),
         conf: conf.clone(),
-        slurm_version: Client::new(&config.slurm, Duration::from_secs(2)).version(),
+        slurm_version: SlurmClient::new(&config.slurm, Duration::from_secs(2)).version(),
         questions: slurm_poller::start(&config.slurm, signals.clone()),
         pusher: nudges.clone(),
         container_scanner: surveys.clone(),
         health,
     };
-    let engine = Engine::new(config.clone(), store, surroundings)?;
+    let engine = Engine::new(config.clone(), store, environment)?;
     pending_hooks::listen_for_hooks(&config.state_dir, signals.clone());
     slurm_poller::watch_site(config.slurm.clone(), conf, collector.is_none(), signals.clone());
     let listener = home.listen(&config.socket)?;
@@ -119,11 +121,11 @@ pub async fn serve(config: Config) -> Result<()> {
     let to_engine = signals.clone();
     let release = Box::new(move |is_released: bool| {
         let (done, outcome) = mpsc::channel();
-        let _ = to_engine.send(Signal::Release(is_released, done));
+        let _ = to_engine.send(Event::Release(is_released, done));
         outcome.recv()?
     });
     let to_engine = signals.clone();
-    let damaged = Box::new(move || to_engine.send(Signal::Damaged).unwrap_or_default());
+    let damaged = Box::new(move || to_engine.send(Event::Damaged).unwrap_or_default());
     let routes = service::routes(
         place,
         &config,
@@ -135,7 +137,7 @@ pub async fn serve(config: Config) -> Result<()> {
         () = stop => {}
         _ = ended => {}
     }
-    let _ = signals.send(Signal::Stop);
+    let _ = signals.send(Event::Stop);
     let outcome = recording
         .join()
         .map_err(|_| anyhow!("the recording stopped on a fault in sgpu; start the daemon again"))?;
@@ -153,14 +155,14 @@ pub async fn serve(config: Config) -> Result<()> {
     Ok(())
 }
 
-fn read_slurm_conf(config: &Config) -> Result<Conf> {
+fn read_slurm_conf(config: &Config) -> Result<SlurmConf> {
     if let Some(path) = &config.slurm.conf {
         path.metadata().with_context(|| {
             format!("cannot use {}: correct `conf` under [slurm]", path.display())
         })?;
     }
-    Ok(Conf::of(&config.slurm).unwrap_or_else(|error| {
+    Ok(SlurmConf::of(&config.slurm).unwrap_or_else(|error| {
         tracing::warn!("{error:#}; Slurm's GPU numbers are taken to be NVML's");
-        Conf::default()
+        SlurmConf::default()
     }))
 }

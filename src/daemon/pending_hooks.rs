@@ -7,35 +7,35 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
-use super::engine::Signal;
+use super::engine::Event;
 use crate::model::{Hook, Stamp, UnixMs};
-use crate::slurm::spool::{Note, Spool};
+use crate::slurm::spool::{Spool, SpoolFile};
 
-pub struct Letter {
-    pub note: Note,
+pub struct HookEvent {
+    pub note: SpoolFile,
     pub hook: Hook,
     pub stamp: Stamp,
     path: PathBuf,
 }
 
-pub struct Inbox {
+pub struct PendingHooks {
     spool: Spool,
     /// Oldest first.
-    waiting: Vec<Letter>,
+    waiting: Vec<HookEvent>,
     taken: Vec<PathBuf>,
     read: HashSet<PathBuf>,
 }
 
 /// Starts the thread through which a hook wakes the recording loop.
-pub fn listen_for_hooks(state_dir: &Path, signals: Sender<Signal>) {
-    let path = Spool::new(state_dir).bell();
+pub fn listen_for_hooks(state_dir: &Path, signals: Sender<Event>) {
+    let path = Spool::new(state_dir).wake_socket();
     let _ = fs::remove_file(&path);
     match UnixDatagram::bind(path) {
-        Ok(bell) => {
+        Ok(wake_socket) => {
             // Whatever a read gives, a look at the spool does no harm.
             std::thread::spawn(move || {
-                while signals.send(Signal::Bell).is_ok() {
-                    if bell.recv(&mut [0]).is_err() {
+                while signals.send(Event::Bell).is_ok() {
+                    if wake_socket.recv(&mut [0]).is_err() {
                         std::thread::sleep(Duration::from_secs(1));
                     }
                 }
@@ -47,14 +47,14 @@ pub fn listen_for_hooks(state_dir: &Path, signals: Sender<Signal>) {
     }
 }
 
-impl Inbox {
+impl PendingHooks {
     pub fn open(state_dir: &Path) -> Self {
         let spool = Spool::new(state_dir);
         Self { spool, waiting: Vec::new(), taken: Vec::new(), read: HashSet::new() }
     }
 
     /// Reads the new files. Gives true if one of them begins or ends a hold.
-    pub fn collect(&mut self, stamp: impl Fn(&Note) -> Stamp) -> bool {
+    pub fn collect(&mut self, stamp: impl Fn(&SpoolFile) -> Stamp) -> bool {
         let files = self
             .spool
             .files()
@@ -67,7 +67,7 @@ impl Inbox {
             match Spool::read(&path).and_then(|note| Ok((note.hook()?, note))) {
                 Ok((hook, note)) => {
                     edge |= !hook.grants.is_empty();
-                    self.waiting.push(Letter { stamp: stamp(&note), note, hook, path });
+                    self.waiting.push(HookEvent { stamp: stamp(&note), note, hook, path });
                 }
                 Err(error) => {
                     let kept = Spool::set_aside(&path).unwrap_or(path);
@@ -78,32 +78,32 @@ impl Inbox {
                 }
             }
         }
-        self.waiting.sort_by_key(|letter| (letter.stamp.at, letter.hook.kind));
+        self.waiting.sort_by_key(|hook_event| (hook_event.stamp.at, hook_event.hook.kind));
         edge
     }
 
     /// Has the next [`Self::collect`] read and date the waiting hooks again.
     pub fn forget_waiting(&mut self) {
-        for letter in self.waiting.drain(..) {
-            self.read.remove(&letter.path);
+        for hook_event in self.waiting.drain(..) {
+            self.read.remove(&hook_event.path);
         }
     }
 
-    pub fn newest(&self) -> Option<&Letter> {
+    pub fn newest(&self) -> Option<&HookEvent> {
         self.waiting.last()
     }
 
     pub fn oldest(&self) -> Option<UnixMs> {
-        self.waiting.first().map(|letter| letter.stamp.at)
+        self.waiting.first().map(|hook_event| hook_event.stamp.at)
     }
 
-    pub fn take_until(&mut self, until: UnixMs) -> Vec<Letter> {
-        let letters: Vec<Letter> = self
+    pub fn take_until(&mut self, until: UnixMs) -> Vec<HookEvent> {
+        let hook_events: Vec<HookEvent> = self
             .waiting
-            .drain(..self.waiting.partition_point(|letter| letter.stamp.at <= until))
+            .drain(..self.waiting.partition_point(|hook_event| hook_event.stamp.at <= until))
             .collect();
-        self.taken.extend(letters.iter().map(|letter| letter.path.clone()));
-        letters
+        self.taken.extend(hook_events.iter().map(|hook_event| hook_event.path.clone()));
+        hook_events
     }
 
     /// To be called once all that was taken is in the database.

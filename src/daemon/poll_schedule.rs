@@ -5,10 +5,10 @@ use crate::model::{BootMs, Millis};
 
 const LEAST_GAP: Millis = Millis::seconds(2);
 const NOT_SOON: Millis = Millis(3650 * Millis::DAY.0);
-const LONGEST_BACKOFF: Millis = Millis::seconds(30);
+const MAX_BACKOFF: Millis = Millis::seconds(30);
 
 #[derive(Debug)]
-pub struct Pace {
+pub struct PollSchedule {
     interval: Millis,
     relieved: bool,
     /// `None` while a question is out.
@@ -20,7 +20,7 @@ pub struct Pace {
     patience: Millis,
 }
 
-impl Pace {
+impl PollSchedule {
     pub fn new(interval: Millis, now: BootMs) -> Self {
         Self {
             interval,
@@ -69,10 +69,10 @@ impl Pace {
         } else {
             self.patience.min(self.interval)
         };
-        self.earliest = now + gap.min(LONGEST_BACKOFF);
+        self.earliest = now + gap.min(MAX_BACKOFF);
         self.next = Some(self.earliest.max(now + jitter(wanted)));
         if awaited || !succeeded {
-            self.patience = Millis(2 * self.patience.0).min(LONGEST_BACKOFF);
+            self.patience = Millis(2 * self.patience.0).min(MAX_BACKOFF);
         }
     }
 }
@@ -81,23 +81,23 @@ impl Pace {
 mod tests {
     use super::*;
 
-    fn wait(pace: &mut Pace, took: i64, succeeded: bool, awaited: bool) -> i64 {
-        pace.asked();
-        pace.answered(BootMs(0), Millis(took), succeeded, awaited);
-        pace.next().unwrap().0
+    fn wait(poll_schedule: &mut PollSchedule, took: i64, succeeded: bool, awaited: bool) -> i64 {
+        poll_schedule.asked();
+        poll_schedule.answered(BootMs(0), Millis(took), succeeded, awaited);
+        poll_schedule.next().unwrap().0
     }
 
     #[test]
     fn a_slow_or_failing_controller_is_asked_less_often() {
-        let mut pace = Pace::new(Millis::seconds(10), BootMs(0));
-        assert!((8500..=11_500).contains(&wait(&mut pace, 20, true, false)));
-        pace.changed(BootMs(0));
-        assert_eq!(pace.next(), Some(BootMs(2000)), "a burst of hooks is one question");
-        assert!(wait(&mut pace, 20, true, true) <= 2300);
-        assert_eq!(wait(&mut pace, 2500, true, false), 25_000);
-        let waits = [(); 6].map(|()| wait(&mut pace, 20, false, false));
+        let mut poll_schedule = PollSchedule::new(Millis::seconds(10), BootMs(0));
+        assert!((8500..=11_500).contains(&wait(&mut poll_schedule, 20, true, false)));
+        poll_schedule.changed(BootMs(0));
+        assert_eq!(poll_schedule.next(), Some(BootMs(2000)), "a burst of hooks is one question");
+        assert!(wait(&mut poll_schedule, 20, true, true) <= 2300);
+        assert_eq!(wait(&mut poll_schedule, 2500, true, false), 25_000);
+        let waits = [(); 6].map(|()| wait(&mut poll_schedule, 20, false, false));
         assert!(waits.is_sorted() && waits[0] <= 2300 && waits[5] == 30_000, "{waits:?}");
-        pace.changed(BootMs(0));
-        assert_eq!(pace.next(), Some(BootMs(30_000)));
+        poll_schedule.changed(BootMs(0));
+        assert_eq!(poll_schedule.next(), Some(BootMs(30_000)));
     }
 }

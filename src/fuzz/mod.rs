@@ -25,13 +25,13 @@ fn compose_files() {
     let folder = tempfile::tempdir().unwrap();
     let plan = |name: &str, bytes: &[u8]| {
         std::fs::write(folder.path().join(name), bytes).unwrap();
-        let request = compose::Request {
+        let request = compose::PlanRequest {
             files: &[folder.path().join("compose.yaml")],
             env_files: &[],
             profiles: &[],
             environment: Default::default(),
         };
-        drop(compose::plan(request, &compose::Host::with_count(8), &mut Default::default()));
+        drop(compose::plan(request, &compose::TargetHost::with_count(8), &mut Default::default()));
     };
     let all = || {
         mutate(&cases("compose/*/compose.yaml"), |bytes| plan("compose.yaml", bytes));

@@ -12,7 +12,7 @@ use nvml_wrapper::error::NvmlError;
 use super::nvidia::calls::{Call, Calls, Turns};
 use super::nvidia::card::Card;
 use super::nvidia::xids;
-use super::{CardAnswer, Message, Request, crash};
+use super::{CardAnswer, ChildMessage, ChildRequest, crash};
 use crate::model::GpuIndex;
 
 /// How long NVML gets to shut down once the parent has gone.
@@ -37,11 +37,11 @@ pub fn serve() {
         std::process::exit(0);
     });
     if let Err(error) = read_cards(&incoming) {
-        say(&Message::Failed(explain(&error)));
+        say(&ChildMessage::Failed(explain(&error)));
     }
 }
 
-fn say(message: &Message) {
+fn say(message: &ChildMessage) {
     if let Ok(line) = serde_json::to_string(message) {
         // A parent that is gone has closed standard input too, which ends this process.
         let _ = writeln!(io::stdout().lock(), "{line}");
@@ -64,15 +64,15 @@ fn explain(error: &NvmlError) -> String {
     }
 }
 
-fn read_cards(incoming: &Receiver<Request>) -> Result<(), NvmlError> {
+fn read_cards(incoming: &Receiver<ChildRequest>) -> Result<(), NvmlError> {
     let nvml = &Nvml::init()?;
     let cards = nvml.device_count()?;
-    say(&Message::Opened { cards });
+    say(&ChildMessage::Opened { cards });
     let turns = &Turns::default();
     thread::scope(|scope| {
         let start = |index: u32| {
             // One waiting request is enough for a card that is hung.
-            let (requests, incoming) = mpsc::sync_channel::<Request>(1);
+            let (requests, incoming) = mpsc::sync_channel::<ChildRequest>(1);
             let (xid_orders, orders) = mpsc::channel();
             let thread = CardThread {
                 nvml,
@@ -82,7 +82,8 @@ fn read_cards(incoming: &Receiver<Request>) -> Result<(), NvmlError> {
                 card: None,
             };
             scope.spawn(move || thread.run(&incoming));
-            scope.spawn(move || xids::watch(nvml, &orders, |found| say(&Message::Xids(found))));
+            scope
+                .spawn(move || xids::watch(nvml, &orders, |found| say(&ChildMessage::Xids(found))));
             (requests, xid_orders)
         };
         let threads: Vec<_> = (0..cards).map(start).collect();
@@ -92,7 +93,7 @@ fn read_cards(incoming: &Receiver<Request>) -> Result<(), NvmlError> {
                 let _ = requests.try_send(request.clone());
             }
             if nvml.device_count().is_ok_and(|count| count != cards) {
-                say(&Message::Failed("the number of GPUs changed".to_owned()));
+                say(&ChildMessage::Failed("the number of GPUs changed".to_owned()));
                 break;
             }
         }
@@ -109,7 +110,7 @@ struct CardThread<'a> {
 }
 
 impl<'a> CardThread<'a> {
-    fn run(mut self, incoming: &Receiver<Request>) {
+    fn run(mut self, incoming: &Receiver<ChildRequest>) {
         loop {
             let pause = self.card.as_ref().and_then(Card::pause);
             match incoming.recv_timeout(pause.map_or(Duration::MAX, |pause| pause.to_duration())) {
@@ -119,7 +120,7 @@ impl<'a> CardThread<'a> {
                         NvmlError::Unknown => CardAnswer::UnknownError,
                         error => CardAnswer::Failed(error.to_string()),
                     });
-                    say(&Message::Card { round: request.round, index: self.index, answer });
+                    say(&ChildMessage::Card { round: request.round, index: self.index, answer });
                 }
                 Err(RecvTimeoutError::Timeout) => {
                     self.card.iter_mut().for_each(Card::between_polls)
@@ -130,7 +131,7 @@ impl<'a> CardThread<'a> {
     }
 
     /// After an error, the card is opened again at the next request.
-    fn read(&mut self, request: &Request) -> Result<CardAnswer, NvmlError> {
+    fn read(&mut self, request: &ChildRequest) -> Result<CardAnswer, NvmlError> {
         let mut card = match self.card.take() {
             Some(card) => card,
             None => self.open(request)?,
@@ -150,7 +151,7 @@ impl<'a> CardThread<'a> {
         Ok(CardAnswer::Read { reading, problems, blocked_by })
     }
 
-    fn open(&self, request: &Request) -> Result<Card<'a>, NvmlError> {
+    fn open(&self, request: &ChildRequest) -> Result<Card<'a>, NvmlError> {
         let mut off = request.off.clone();
         if request.without_turns.contains(&self.index) {
             off.extend(Call::ALL.iter().filter(|call| call.takes_turns()));

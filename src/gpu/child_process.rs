@@ -8,7 +8,9 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use super::nvidia::calls::Call;
-use super::{CHILD_COMMAND, CardAnswer, LostCard, Message, Request, Round, STILL_STARTING};
+use super::{
+    CHILD_COMMAND, CardAnswer, ChildMessage, ChildRequest, LostCard, Round, STILL_STARTING,
+};
 use crate::model::GpuIndex;
 
 pub const DEADLINE: Duration = Duration::from_millis(1500);
@@ -16,7 +18,7 @@ pub const DEADLINE: Duration = Duration::from_millis(1500);
 const SILENCE: Duration = Duration::from_secs(30);
 /// Without persistence mode a start can take many seconds for each card, and a new child would only
 /// begin it again.
-const LONGEST_START: Duration = Duration::from_secs(900);
+const MAX_START: Duration = Duration::from_secs(900);
 /// A card that is late for this long is hung. On a busy machine any card is late now and then.
 const HUNG_AFTER: Duration = Duration::from_secs(5);
 const LOST: &str = "it is lost: it has fallen off the bus, or needs a reset. Look for an XID in `dmesg`, and drain the node";
@@ -29,9 +31,9 @@ pub enum Failure {
     Other(String),
 }
 
-pub struct Running {
+pub struct ChildProcess {
     pub child: Child,
-    messages: Receiver<Message>,
+    messages: Receiver<ChildMessage>,
     started: Instant,
     /// A command polls only once, and must explain each card that it lacks.
     is_for_a_command: bool,
@@ -52,7 +54,7 @@ pub struct Running {
     last_reading: Instant,
 }
 
-impl Running {
+impl ChildProcess {
     pub fn start(is_for_a_command: bool) -> io::Result<Self> {
         // This very binary, even after an upgrade; and out of reach of a terminal's Ctrl-C.
         let mut command = Command::new("/proc/self/exe");
@@ -110,7 +112,7 @@ impl Running {
             .collect()
     }
 
-    pub fn poll(&mut self, request: &Request, round: &mut Round) -> Result<(), Failure> {
+    pub fn poll(&mut self, request: &ChildRequest, round: &mut Round) -> Result<(), Failure> {
         if let (Some(input), Ok(line)) = (&mut self.child.stdin, serde_json::to_string(request)) {
             // A child that has ended says why in its output.
             let _ = input.write_all((line + "\n").as_bytes());
@@ -128,14 +130,14 @@ impl Running {
                 Duration::ZERO
             };
             match self.messages.recv_timeout(patience) {
-                Ok(Message::Opened { cards }) => {
+                Ok(ChildMessage::Opened { cards }) => {
                     self.cards = Some(cards);
                     self.last_reading = Instant::now();
                 }
-                Ok(Message::Failed(reason)) => return Err(Failure::Other(reason)),
-                Ok(Message::Crashed(call)) => return Err(Failure::Crashed(call)),
-                Ok(Message::Xids(xids)) => round.xids.extend(xids),
-                Ok(Message::Card { round: number, index, answer }) => {
+                Ok(ChildMessage::Failed(reason)) => return Err(Failure::Other(reason)),
+                Ok(ChildMessage::Crashed(call)) => return Err(Failure::Crashed(call)),
+                Ok(ChildMessage::Xids(xids)) => round.xids.extend(xids),
+                Ok(ChildMessage::Card { round: number, index, answer }) => {
                     if number == request.round {
                         answered.insert(index);
                         read += u32::from(matches!(answer, CardAnswer::Read { .. }));
@@ -203,7 +205,7 @@ impl Running {
 
     fn check_silence(&self) -> Result<(), Failure> {
         let is_starting = self.cards.is_none_or(|cards| cards > 0 && self.heard_from.is_empty());
-        if self.last_reading.elapsed() < if is_starting { LONGEST_START } else { SILENCE } {
+        if self.last_reading.elapsed() < if is_starting { MAX_START } else { SILENCE } {
             return Ok(());
         }
         let first_problem = self.problems.values().flatten().next().cloned();

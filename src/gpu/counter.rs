@@ -3,7 +3,7 @@
 use crate::model::{BootMs, Millis};
 
 /// A difference over a longer time would be spread across holds that had no part in it.
-pub const LONGEST: Millis = Millis::seconds(30);
+pub const MAX_LENGTH: Millis = Millis::seconds(30);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counter {
@@ -29,13 +29,13 @@ impl Counter {
     pub fn time_of(&self, total: u64, rate: f64) -> Option<BootMs> {
         let (since, before) = self.last?;
         let millis = 1000.0 * total.checked_sub(before)? as f64 / rate;
-        (millis <= LONGEST.0 as f64).then(|| since + Millis(millis.round() as i64))
+        (millis <= MAX_LENGTH.0 as f64).then(|| since + Millis(millis.round() as i64))
     }
 
     /// When it was last read, and its growth since. A total that fell was reset, and gives none.
     pub fn advance(&mut self, now: BootMs, total: u64) -> Option<(BootMs, u64)> {
         let (since, before) = self.last.replace((now, total))?;
-        (since < now && now - since <= LONGEST).then_some((since, total.checked_sub(before)?))
+        (since < now && now - since <= MAX_LENGTH).then_some((since, total.checked_sub(before)?))
     }
 }
 

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub use child::serve;
 pub use nvidia::dcgm::Dcgm;
-pub use reader::{LostCard, Reader, Round, STILL_STARTING};
+pub use reader::{GpuReader, LostCard, Round, STILL_STARTING};
 pub use status::statuses;
 
 use crate::model::{CardReading, GpuIndex, Xid};
@@ -24,7 +24,7 @@ pub const CHILD_COMMAND: &str = "nvml-reader";
 
 /// One line to the child: read every card.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct Request {
+struct ChildRequest {
     round: u64,
     /// A hold has just begun or ended, so the counters' timing matters.
     edge: bool,
@@ -36,7 +36,7 @@ struct Request {
 
 /// One line from the child.
 #[derive(Debug, Serialize, Deserialize)]
-enum Message {
+enum ChildMessage {
     Opened {
         cards: u32,
     },

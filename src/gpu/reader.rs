@@ -5,22 +5,22 @@ use std::collections::{BTreeMap, HashMap};
 use std::process::Child;
 use std::time::{Duration, Instant};
 
-use super::Request;
-use super::child_process::{DEADLINE, Failure, Running};
+use super::ChildRequest;
+use super::child_process::{ChildProcess, DEADLINE, Failure};
 use super::nvidia::calls::Call;
 use crate::config;
-use crate::model::{CardReading, Details, GpuIndex, GpuUuid, Xid};
+use crate::model::{CardDetails, CardReading, GpuIndex, GpuUuid, Xid};
 use crate::sys::clock;
 
 /// How long a command waits for the driver to start. The daemon never waits.
-const LONGEST_WAIT: Duration = Duration::from_secs(15);
-const LONGEST_RETRY: Duration = Duration::from_secs(30);
+const MAX_WAIT: Duration = Duration::from_secs(15);
+const MAX_RETRY: Duration = Duration::from_secs(30);
 /// A child is asked to leave first: killing one inside the driver has frozen GPUs.
 const KILL_AFTER: Duration = Duration::from_secs(20);
 /// A child stuck in the kernel outlives SIGKILL, and so would its replacements.
 const MAX_STUCK: usize = 3;
 /// So many crashes in one kind of call, within this time, turn it off.
-const MOST_CRASHES: usize = 3;
+const MAX_CRASHES: usize = 3;
 const CRASHES_COUNT_FOR: Duration = Duration::from_secs(3600);
 
 /// The one reason for missing readings that needs nobody's help.
@@ -42,20 +42,20 @@ pub struct LostCard {
     pub index: GpuIndex,
     /// Unknown if it was lost before this child started.
     pub uuid: Option<GpuUuid>,
-    pub details: Details,
+    pub details: CardDetails,
 }
 
 impl LostCard {
     pub(super) fn as_last_read(card: &CardReading) -> Self {
-        let Details { pci_bus_id, driver, last_xid, .. } = card.details.clone();
-        let details = Details { pci_bus_id, driver, last_xid, ..Details::default() };
+        let CardDetails { pci_bus_id, driver, last_xid, .. } = card.details.clone();
+        let details = CardDetails { pci_bus_id, driver, last_xid, ..CardDetails::default() };
         Self { index: card.index, uuid: Some(card.card.identity.uuid.clone()), details }
     }
 }
 
 #[derive(Default)]
-pub struct Reader {
-    running: Option<Running>,
+pub struct GpuReader {
+    running: Option<ChildProcess>,
     dismissed: Vec<(Child, Instant)>,
     round: u64,
     failure: Option<String>,
@@ -67,10 +67,10 @@ pub struct Reader {
     crashes: BTreeMap<Call, Vec<Instant>>,
     without_turns: Vec<GpuIndex>,
     /// Each card's XIDs so far, which outlast a child.
-    xids: HashMap<GpuUuid, Details>,
+    xids: HashMap<GpuUuid, CardDetails>,
 }
 
-impl Reader {
+impl GpuReader {
     pub fn new(settings: &config::Gpu) -> Self {
         Self {
             off_by_setting: Vec::from_iter((!settings.gpm).then_some(Call::Gpm)),
@@ -98,7 +98,7 @@ impl Reader {
         }
         let mut round = Round::default();
         self.round += 1;
-        let request = Request {
+        let request = ChildRequest {
             round: self.round,
             edge,
             off: [&self.off_by_setting[..], &self.off_after_crashes].concat(),
@@ -121,7 +121,7 @@ impl Reader {
     /// Waits for the driver to start.
     pub fn first_round(&mut self) -> Round {
         let (started, mut round) = (Instant::now(), self.poll(false));
-        while !self.has_tried() && started.elapsed() < LONGEST_WAIT {
+        while !self.has_tried() && started.elapsed() < MAX_WAIT {
             std::thread::sleep(Duration::from_millis(100));
             round = self.poll(false);
         }
@@ -143,7 +143,7 @@ impl Reader {
             _ => self.failure.clone().or(Some(STILL_STARTING.to_owned())),
         };
         let mut problems = Vec::from_iter(whole.map(|reason| format!("no GPU readings: {reason}")));
-        problems.extend(self.running.iter().flat_map(Running::card_problems));
+        problems.extend(self.running.iter().flat_map(ChildProcess::card_problems));
         for call in &self.off_after_crashes {
             let way_out =
                 if *call == Call::Gpm { ", or set `gpm = false` under [gpu]" } else { "" };
@@ -161,7 +161,7 @@ impl Reader {
     }
 
     fn start(&mut self) {
-        match Running::start(self.is_for_a_command) {
+        match ChildProcess::start(self.is_for_a_command) {
             Ok(running) => self.running = Some(running),
             Err(error) => self.fail(format!("cannot start the NVML reader: {error}")),
         }
@@ -180,7 +180,7 @@ impl Reader {
         let crashes = self.crashes.entry(call).or_default();
         crashes.retain(|at| at.elapsed() < CRASHES_COUNT_FOR);
         crashes.push(Instant::now());
-        if crashes.len() >= MOST_CRASHES || self.is_for_a_command {
+        if crashes.len() >= MAX_CRASHES || self.is_for_a_command {
             self.off_after_crashes.push(call);
             self.restart();
         } else {
@@ -212,9 +212,8 @@ impl Reader {
 
     fn fail(&mut self, reason: String) {
         self.failure = Some(reason);
-        self.retry_at = Some(
-            Instant::now() + LONGEST_RETRY.min(Duration::from_secs(1 << self.failures.min(8))),
-        );
+        self.retry_at =
+            Some(Instant::now() + MAX_RETRY.min(Duration::from_secs(1 << self.failures.min(8))));
         self.failures += 1;
         self.dismiss();
     }

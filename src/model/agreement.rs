@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::words;
 
 words! {
-    Source {
+    ReadingSource {
         Ring = "ring",
         Gauge = "gauge",
         Gpm = "gpm",
@@ -13,7 +13,7 @@ words! {
     }
 }
 
-impl Source {
+impl ReadingSource {
     /// What it means that this one is wrong.
     pub fn fault(self) -> &'static str {
         match self {
@@ -41,5 +41,5 @@ pub struct Agreement {
     pub ring_minus_gauge_points: Option<f64>,
     pub counter_to_power_ratio: Option<f64>,
     /// Those that are plainly wrong, and are not used.
-    pub wrong: Vec<Source>,
+    pub wrong: Vec<ReadingSource>,
 }

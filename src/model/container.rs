@@ -15,7 +15,7 @@ words! {
 
 words! {
     /// Why a container is taken to be someone's, the surest first.
-    Evidence {
+    OwnerEvidence {
         Process = "process",
         Rootless = "rootless_engine",
         Job = "job",
@@ -76,7 +76,7 @@ pub struct Container {
     pub called: ContainerName,
     pub started: UnixMs,
     pub owner: Person,
-    pub evidence: Option<Evidence>,
+    pub evidence: Option<OwnerEvidence>,
     pub job: Option<JobId>,
     pub raw_id: Option<RawJobId>,
     pub account: Option<String>,
@@ -93,7 +93,7 @@ pub struct Container {
 
 /// What tells which container a process is in.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Whereabouts {
+pub struct ProcessOrigin {
     /// The short id in its cgroup's path.
     pub cgroup_id: Option<String>,
     /// The user who can name that cgroup as they please.

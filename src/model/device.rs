@@ -8,7 +8,7 @@ use super::{
 
 /// A MIG instance's place on its card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Instance {
+pub struct MigInstance {
     pub gpu: u32,
     pub compute: u32,
 }
@@ -21,7 +21,7 @@ pub struct Device {
     pub uuid: Option<GpuUuid>,
     /// The card of a MIG instance.
     pub parent: Option<DeviceId>,
-    pub instance: Option<Instance>,
+    pub instance: Option<MigInstance>,
     pub index: Option<GpuIndex>,
     pub minor: Option<Minor>,
     pub model: Option<String>,
@@ -57,7 +57,7 @@ pub struct Uptime {
 
 /// A process on a device, from the first poll that listed it to the last.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Process {
+pub struct RecordedProcess {
     pub device: DeviceId,
     pub pid: Pid,
     pub seen: Span,
@@ -70,7 +70,7 @@ pub struct Process {
 }
 
 words! {
-    EventKind {
+    HardwareEventKind {
         Xid = "xid",
         EccCorrected = "ecc_corrected",
         EccUncorrected = "ecc_uncorrected",
@@ -82,10 +82,10 @@ words! {
 /// A fault of a card or of one MIG instance, at some moment of a span. It belongs to whoever held
 /// the device as that span began, since a job's hooks end one span and begin the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Event {
+pub struct HardwareEvent {
     pub device: DeviceId,
     pub between: Span,
-    pub kind: EventKind,
+    pub kind: HardwareEventKind,
     /// The XID's code, or the number of errors.
     pub value: i64,
     /// How often that XID came.
@@ -102,18 +102,18 @@ fn once() -> u32 {
 pub struct GresConf {
     /// In slurmd's order, unless it detects them.
     pub gpus: Vec<SlurmGpu>,
-    pub detect: Option<Detect>,
-    pub shards: Pool,
-    pub mps: Pool,
+    pub detect: Option<DetectionOrder>,
+    pub shards: GresPool,
+    pub mps: GresPool,
 }
 
 impl GresConf {
     /// What one shard and one MPS unit are, where that is the same on each GPU that has any.
     pub fn units(&self) -> [Option<Share>; 2] {
         [&self.shards, &self.mps].map(|pool| match pool {
-            Pool::Empty => None,
-            Pool::Spread(total) => Share::WHOLE.part(self.gpus.len() as u64, *total),
-            Pool::ByMinor(counts) => Share::WHOLE.part(
+            GresPool::Empty => None,
+            GresPool::Spread(total) => Share::WHOLE.part(self.gpus.len() as u64, *total),
+            GresPool::ByMinor(counts) => Share::WHOLE.part(
                 1,
                 *counts
                     .values()
@@ -128,19 +128,19 @@ impl GresConf {
 pub struct SlurmGpu {
     pub kind: Option<String>,
     pub minor: Option<Minor>,
-    pub instance: Option<Instance>,
+    pub instance: Option<MigInstance>,
 }
 
 /// The order in which slurmd lists the GPUs that it detects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Detect {
+pub enum DetectionOrder {
     ByIndex,
     ByMinor,
 }
 
 /// A node's shards or MPS units.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub enum Pool {
+pub enum GresPool {
     #[default]
     Empty,
     /// This many, spread over all the GPUs.

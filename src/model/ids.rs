@@ -24,7 +24,7 @@ number! {
 }
 number! {
     /// One life of one node's database.
-    StreamId(i64)
+    EpochId(i64)
 }
 number! {
     /// A device, numbered within its stream.

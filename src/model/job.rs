@@ -7,7 +7,7 @@ use super::{
 
 words! {
     /// The states in which Slurm leaves a run, and those that lead there.
-    State {
+    JobState {
         Pending = "PENDING",
         Running = "RUNNING",
         Suspended = "SUSPENDED",
@@ -38,19 +38,19 @@ words! {
     }
 }
 
-impl State {
+impl JobState {
     pub fn is_active(self) -> bool {
         matches!(self, Self::Running | Self::Suspended)
     }
 
     pub fn is_final(self) -> bool {
-        use State::{BootFail, Completed, Failed, NodeFail, OutOfMemory};
+        use JobState::{BootFail, Completed, Failed, NodeFail, OutOfMemory};
         self.is_killed() || matches!(self, Completed | Failed | NodeFail | BootFail | OutOfMemory)
     }
 
     /// True where Slurm signals the processes at its EndTime and they may take a while to go.
     pub fn is_killed(self) -> bool {
-        use State::{Cancelled, Deadline, Preempted, Requeued, Timeout};
+        use JobState::{Cancelled, Deadline, Preempted, Requeued, Timeout};
         matches!(self, Cancelled | Timeout | Preempted | Deadline | Requeued)
     }
 }
@@ -68,7 +68,7 @@ pub struct Job {
     pub account: Option<String>,
     pub partition: Option<String>,
     pub qos: Option<String>,
-    pub state: Option<State>,
+    pub state: Option<JobState>,
     /// `STATUS:SIGNAL`, as sacct prints it.
     pub exit_code: Option<String>,
     pub submit: Option<UnixMs>,
@@ -117,7 +117,8 @@ impl Job {
         self.learn_name(from);
         take_known!(self, from: restart, account, partition, submit, eligible, slurm_start);
         take_known!(self, from: nodes, cpus, memory, gpus);
-        if !self.state.is_some_and(State::is_final) || from.state.is_some_and(State::is_final) {
+        if !self.state.is_some_and(JobState::is_final) || from.state.is_some_and(JobState::is_final)
+        {
             take_known!(self, from: state, exit_code, slurm_end);
         }
     }
@@ -178,11 +179,11 @@ pub struct Hook {
 }
 
 /// A run in the collector's listing for a node: its id, its StartTime and its state.
-pub type ListedRun = (RawJobId, Option<UnixMs>, Option<State>);
+pub type ListedRun = (RawJobId, Option<UnixMs>, Option<JobState>);
 
 /// What Slurm says of a job when one node asks.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Sighting {
+pub struct SlurmJobReport {
     pub job: Job,
     /// This node is among the job's.
     pub here: bool,
@@ -203,7 +204,7 @@ words! {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Edge {
+pub struct Boundary {
     pub at: UnixMs,
     pub by: KnownBy,
 }
@@ -233,8 +234,8 @@ pub struct Hold {
 pub struct Record {
     pub id: RecordId,
     pub job: Job,
-    pub start: Edge,
-    pub end: Option<Edge>,
+    pub start: Boundary,
+    pub end: Option<Boundary>,
     /// When the node first had evidence of the run. Before that, the start is Slurm's word.
     pub confirmed: UnixMs,
     pub holds: Vec<Hold>,

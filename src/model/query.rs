@@ -5,14 +5,15 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Capacity, ContainerName, Device, Edge, Event, EventKind, Hold, Job, JobId, Mib, Millis, Peaks,
-    Process, RunId, Span, State, Timeline, Uid, UnixMs, Usage, words,
+    Boundary, Capacity, ContainerName, Device, HardwareEvent, HardwareEventKind, Hold, Job, JobId,
+    JobState, Mib, Millis, Peaks, RecordedProcess, RunId, Span, Timeline, Uid, UnixMs, Usage,
+    words,
 };
 
 /// A mistake in what was typed, which shows only once it is looked into.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct UsageError(pub String);
+pub struct BadArgument(pub String);
 
 /// Each list that is not empty must match.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -61,7 +62,7 @@ pub struct RunFilter {
     pub jobs: Vec<JobId>,
     pub names: Vec<String>,
     pub qos: Vec<String>,
-    pub states: Vec<State>,
+    pub states: Vec<JobState>,
     /// Runs that overlap it.
     pub window: Option<Span>,
     pub open_only: bool,
@@ -73,13 +74,13 @@ pub struct RunFilter {
 
 /// Whose runs a caller may see.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Visible {
+pub enum Visibility {
     All,
     /// Their own, and those of the accounts that they coordinate.
     Only(Uid, Vec<String>),
 }
 
-impl Visible {
+impl Visibility {
     pub fn shows(&self, owner: Option<Uid>, account: Option<&str>) -> bool {
         match self {
             Self::All => true,
@@ -96,8 +97,8 @@ pub struct Run {
     pub id: RunId,
     pub cluster: String,
     pub job: Job,
-    pub start: Edge,
-    pub end: Option<Edge>,
+    pub start: Boundary,
+    pub end: Option<Boundary>,
     pub elapsed: Millis,
     /// Those whose records are here, and as new as the run.
     pub recorded_nodes: Vec<String>,
@@ -118,28 +119,28 @@ pub struct HoldDetail {
     pub device: Option<Device>,
     pub usage: Usage,
     pub peaks: Peaks,
-    pub events: Vec<Event>,
+    pub events: Vec<HardwareEvent>,
     /// The events of the kind `GpuLost`. They are apart, since an older client cannot read that kind.
     #[serde(default)]
-    pub losses: Vec<Event>,
-    pub processes: Vec<Process>,
+    pub losses: Vec<HardwareEvent>,
+    pub processes: Vec<RecordedProcess>,
 }
 
 impl HoldDetail {
-    pub fn all_events(&self) -> impl Iterator<Item = &Event> {
+    pub fn all_events(&self) -> impl Iterator<Item = &HardwareEvent> {
         self.events.iter().chain(&self.losses)
     }
 
     /// Each XID's code, and how often it came.
     pub fn xids(&self) -> BTreeMap<i64, u64> {
         let mut counts = BTreeMap::new();
-        for event in self.events.iter().filter(|event| event.kind == EventKind::Xid) {
+        for event in self.events.iter().filter(|event| event.kind == HardwareEventKind::Xid) {
             *counts.entry(event.value).or_default() += u64::from(event.count);
         }
         counts
     }
 
-    pub fn errors(&self, kind: EventKind) -> i64 {
+    pub fn errors(&self, kind: HardwareEventKind) -> i64 {
         self.events
             .iter()
             .filter(|event| event.kind == kind)
@@ -157,17 +158,17 @@ pub struct HostDetail {
 
 /// A process of the run on a device that the run does not hold.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Stray {
+pub struct StrayProcess {
     pub node: String,
     pub device: Device,
-    pub process: Process,
+    pub process: RecordedProcess,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RunDetail {
     pub run: Run,
     pub holds: Vec<HoldDetail>,
-    pub strays: Vec<Stray>,
+    pub strays: Vec<StrayProcess>,
     pub hosts: Vec<HostDetail>,
     /// Of its identified devices. Empty where they were not asked for.
     pub timelines: Vec<Timeline>,
@@ -204,7 +205,7 @@ words! {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct BooksQuery {
+pub struct TotalsQuery {
     pub window: Span,
     pub by: GroupBy,
     #[serde(default)]
@@ -227,7 +228,7 @@ pub struct Group {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Books {
+pub struct UsageTotals {
     /// What the figures cover: the window asked for, up to now, and wider where it was rounded.
     pub window: Span,
     pub rounded: bool,

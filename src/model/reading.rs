@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Agreement, BootMs, EventKind, GpuIndex, GpuUuid, Instance, Metric, Mib, Minor, Peaks, Pid,
-    Share, UnixMs,
+    Agreement, BootMs, GpuIndex, GpuUuid, HardwareEventKind, Metric, Mib, MigInstance, Minor,
+    Peaks, Pid, Share, UnixMs,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -18,12 +18,12 @@ pub struct CardReading {
     pub minor: Option<Minor>,
     pub card: DeviceReading,
     pub gauges: Gauges,
-    pub details: Details,
+    pub details: CardDetails,
     pub has_gpm: bool,
     /// Present in MIG mode, if the layout could be read.
     pub instances: Option<Vec<DeviceReading>>,
     /// The ECC errors between `since` and `at`: of the card or of an instance, their kind and number.
-    pub errors: Vec<(GpuUuid, EventKind, i64)>,
+    pub errors: Vec<(GpuUuid, HardwareEventKind, i64)>,
 }
 
 /// One XID code, however often it came between two polls.
@@ -40,8 +40,8 @@ pub struct Xid {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DeviceReading {
-    pub identity: Identity,
-    pub levels: Vec<Level>,
+    pub identity: DeviceIdentity,
+    pub levels: Vec<IntervalMean>,
     pub instant: Peaks,
     pub memory_free: Option<Mib>,
     /// It is one of the compute instances into which a GPU instance is split.
@@ -54,7 +54,7 @@ pub struct DeviceReading {
 }
 
 impl DeviceReading {
-    pub fn empty(identity: Identity) -> Self {
+    pub fn empty(identity: DeviceIdentity) -> Self {
         Self {
             identity,
             levels: Vec::new(),
@@ -69,17 +69,17 @@ impl DeviceReading {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Identity {
+pub struct DeviceIdentity {
     pub uuid: GpuUuid,
     pub model: Option<String>,
     pub memory: Option<Mib>,
-    pub instance: Option<Instance>,
+    pub instance: Option<MigInstance>,
     pub share: Share,
 }
 
 /// A metric's mean between two moments, in the metric's unit.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Level {
+pub struct IntervalMean {
     pub metric: Metric,
     pub from: BootMs,
     pub to: BootMs,
@@ -117,7 +117,7 @@ impl ProcessKind {
 /// What only the metrics say of a card.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Details {
+pub struct CardDetails {
     pub pci_bus_id: Option<String>,
     pub driver: Option<String>,
     pub sm_clock_mhz: Option<u32>,

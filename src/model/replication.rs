@@ -6,8 +6,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
 use super::{
-    Capacity, Device, Event, GpuUuid, Job, ListedRun, Millis, Peaks, Process, Record, RecordId,
-    SeriesKey, Site, Span, Uid, UnixMs, Uptime, Usage,
+    Capacity, Device, GpuUuid, HardwareEvent, Job, ListedRun, Millis, Peaks, Record, RecordId,
+    RecordedProcess, SeriesKey, SlurmSettings, Span, Uid, UnixMs, Uptime, Usage,
 };
 
 /// How far the collector has a node's numbered changes.
@@ -50,17 +50,17 @@ pub struct Changes {
     pub to: Cursor,
     /// More are waiting.
     pub more: bool,
-    /// Each is a [`Row`], read on its own so that a bad one spoils no other.
+    /// Each is a [`ReplicatedRow`], read on its own so that a bad one spoils no other.
     pub rows: Vec<Box<RawValue>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Row {
+pub enum ReplicatedRow {
     Device(Device),
     Uptime(Uptime),
-    Processes(Vec<Process>),
-    Event(Event),
+    Processes(Vec<RecordedProcess>),
+    Event(HardwareEvent),
     /// With what is booked to each of its holds.
     Record {
         record: Box<Record>,
@@ -70,7 +70,7 @@ pub enum Row {
     /// A wrong clock misdated the node's ledger, samples, uptime, processes and events from this
     /// moment on. The collector forgets them, and later rows bring them again.
     Withdrawn(UnixMs),
-    Quarter(Quarter),
+    Quarter(QuarterHour),
     /// All the samples of a span.
     Samples {
         span: Span,
@@ -97,16 +97,16 @@ impl From<&Job> for Owner {
 
 /// One node's page of the ledger. The sums are by model.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Quarter {
+pub struct QuarterHour {
     /// The quarter-hour, as far as it is booked.
     pub span: Span,
-    pub held: Vec<Entry>,
+    pub held: Vec<LedgerEntry>,
     pub capacity: Vec<(String, Capacity)>,
     pub outside: Vec<(String, Owner, Usage)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct LedgerEntry {
     pub record: RecordId,
     pub slot: u32,
     pub model: String,
@@ -144,7 +144,7 @@ pub struct Ack {
     #[serde(default)]
     pub boot_id: Option<String>,
     /// None if the collector cannot ask this node's Slurm.
-    pub listing: Option<Listing>,
+    pub listing: Option<NodeSlurmState>,
     /// The idle policy waits for fresh readings from this node.
     #[serde(default)]
     pub report_again_soon: bool,
@@ -152,7 +152,7 @@ pub struct Ack {
 
 /// What Slurm says of one node, as the collector asks it once for all of them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Listing {
+pub struct NodeSlurmState {
     pub available: bool,
     /// When it was drained or set down.
     pub reason_since: Option<UnixMs>,
@@ -161,5 +161,5 @@ pub struct Listing {
     /// Those that have ended and that Slurm still lists. An older collector does not send them.
     #[serde(default)]
     pub ended: Option<Vec<ListedRun>>,
-    pub site: Option<Site>,
+    pub site: Option<SlurmSettings>,
 }

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Books, Device, Group, GroupBy, Job, JobId, Mib, Millis, Minor, Run, Share, Span, UnixMs, Usage,
-    words,
+    Device, Group, GroupBy, Job, JobId, Mib, Millis, Minor, Run, Share, Span, UnixMs, Usage,
+    UsageTotals, words,
 };
 
 /// A run as `sacct` told of it.
@@ -57,17 +57,17 @@ pub struct Imported {
 pub struct DetailExpired;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Review {
-    pub books: Books,
+pub struct ReportData {
+    pub books: UsageTotals,
     /// None if the records do not reach that far back.
-    pub before: Option<Books>,
+    pub before: Option<UsageTotals>,
     /// The other ways to group the same time.
     pub splits: Vec<(GroupBy, Vec<Group>)>,
     /// The runs with most idle time, with their usage clipped to the window.
     pub waste: Vec<Run>,
     pub waits: Vec<Waits>,
     pub memory: Vec<MemoryBand>,
-    pub sick: Vec<SickGpu>,
+    pub sick: Vec<FaultyGpu>,
     pub chart: Option<Chart>,
 }
 
@@ -90,7 +90,7 @@ pub struct MemoryBand {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct SickGpu {
+pub struct FaultyGpu {
     pub node: String,
     pub device: Device,
     pub xids: Vec<u32>,
@@ -133,12 +133,12 @@ impl std::ops::AddAssign for Load {
 
 /// A whole mail, to one address.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Letter {
+pub struct Email {
     pub to: String,
     pub content: Vec<u8>,
 }
 
-impl Letter {
+impl Email {
     /// No mail begins like this, since a header's name has no spaces.
     const QUEUED_ON: &str = "queued on ";
 
@@ -155,7 +155,7 @@ impl Letter {
 }
 
 words! {
-    ActKind {
+    ActionKind {
         Warning = "warning",
         Cancellation = "cancellation",
         /// A warning or a cancellation was due, but there was doubt.
@@ -163,15 +163,15 @@ words! {
     }
 }
 
-/// A stored [`Act`].
+/// A stored [`PolicyAction`].
 #[derive(Clone, Copy, Debug)]
-pub struct ActId(pub i64);
+pub struct ActionId(pub i64);
 
 /// What the idle policy did, or in a replay would have done.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Act {
+pub struct PolicyAction {
     pub at: UnixMs,
-    pub kind: ActKind,
+    pub kind: ActionKind,
     pub cluster: String,
     pub job: Job,
     /// All its GPUs had been at 0% since then.

@@ -3,14 +3,14 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Celsius, Container, Details, Device, GpuIndex, GpuName, GpuUuid, Instance, JobId, Metric, Mib,
-    Millis, Minor, Peaks, Pid, RawJobId, Share, SlurmIndex, Span, Uid, UnixMs, Usage, Visible,
-    Whereabouts,
+    CardDetails, Celsius, Container, Device, GpuIndex, GpuName, GpuUuid, JobId, Metric, Mib,
+    MigInstance, Millis, Minor, Peaks, Pid, ProcessOrigin, RawJobId, Share, SlurmIndex, Span, Uid,
+    UnixMs, Usage, Visibility,
 };
 
 /// The settings of the running controller and slurmdbd that bear on sgpu.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Site {
+pub struct SlurmSettings {
     /// Whether users may not see each other's jobs. Unknown while slurmdbd does not answer.
     pub private: Option<bool>,
     pub has_archive: bool,
@@ -26,7 +26,7 @@ pub struct Site {
 #[serde(default)]
 pub struct NodeStatus {
     pub gpus: Vec<GpuStatus>,
-    pub runs: Vec<Recent>,
+    pub runs: Vec<RecentUsage>,
     /// Why something is not being recorded.
     pub problems: Vec<String>,
     /// The same and more, each with its part of the chain. Only the node's own daemon tells these.
@@ -64,7 +64,7 @@ impl NodeStatus {
     }
 
     /// Takes out the jobs and processes that a caller may not see.
-    pub fn hide(&mut self, visible: &Visible) {
+    pub fn hide(&mut self, visible: &Visibility) {
         let hide = |gpu: &mut GpuStatus| {
             gpu.holders.retain(|holder| visible.shows(holder.uid, holder.account.as_deref()))
         };
@@ -84,7 +84,7 @@ impl NodeStatus {
 #[serde(default)]
 pub struct GpuStatus {
     pub index: GpuIndex,
-    pub instance: Option<Instance>,
+    pub instance: Option<MigInstance>,
     pub uuid: Option<GpuUuid>,
     pub minor: Option<Minor>,
     pub name: Option<String>,
@@ -106,7 +106,7 @@ pub struct GpuStatus {
     #[serde(skip_serializing_if = "is_default")]
     pub activity: Activity,
     #[serde(skip_serializing_if = "is_default")]
-    pub details: Details,
+    pub details: CardDetails,
     /// A card has those of its instances too.
     pub processes: Option<Vec<LiveProcess>>,
     pub instances: Vec<GpuStatus>,
@@ -255,7 +255,7 @@ pub struct LiveProcess {
     pub kind: Option<String>,
     pub name: Option<String>,
     pub memory: Option<Mib>,
-    pub instance: Option<Instance>,
+    pub instance: Option<MigInstance>,
     pub uid: Option<Uid>,
     pub user: Option<String>,
     pub job: Option<JobId>,
@@ -265,7 +265,7 @@ pub struct LiveProcess {
     pub image: Option<String>,
     pub utilization_percent: Option<f64>,
     #[serde(skip)]
-    pub whereabouts: Whereabouts,
+    pub origin: ProcessOrigin,
 }
 
 impl LiveProcess {
@@ -290,15 +290,15 @@ pub struct Timeline {
     pub memory: Vec<Option<Mib>>,
     /// Only where it was asked for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub more: Vec<Step>,
-    /// In percent, with `more`. An older client could not read a longer [`Step`].
+    pub more: Vec<TimelineStep>,
+    /// In percent, with `more`. An older client could not read a longer [`TimelineStep`].
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub hardware_slowdown: Vec<Option<f64>>,
 }
 
 /// Each metric's mean, in percent or watts, and the peak temperature.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Step(pub [Option<f64>; Metric::FIRST_RELEASED], pub Option<Celsius>);
+pub struct TimelineStep(pub [Option<f64>; Metric::FIRST_RELEASED], pub Option<Celsius>);
 
 impl Timeline {
     /// The utilization at the middle of each step.
@@ -312,7 +312,7 @@ impl Timeline {
 
 /// How a run did on one node in the last few seconds.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Recent {
+pub struct RecentUsage {
     pub raw_id: RawJobId,
     pub gpus: Vec<GpuIndex>,
     pub usage: Usage,
@@ -338,11 +338,11 @@ pub struct Coverage {
     /// Of the oldest readings, among the nodes that are in contact.
     pub age: Option<Millis>,
     /// The nodes whose records are missing or still on their way.
-    pub lacking: Vec<Lack>,
+    pub lacking: Vec<MissingNode>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Lack {
+pub struct MissingNode {
     pub cluster: String,
     pub node: String,
     pub since: UnixMs,

@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 
 use crate::config;
 use crate::host::process::{UserIds, user_id};
-use crate::model::{Uid, Visible};
+use crate::model::{Uid, Visibility};
 
 /// A user whom the config names.
 enum Named {
@@ -59,12 +59,12 @@ impl Access {
     }
 
     /// Records are private until Slurm has said otherwise.
-    pub fn visible(&self, caller: Uid, private: Option<bool>) -> Visible {
+    pub fn visible(&self, caller: Uid, private: Option<bool>) -> Visibility {
         if private == Some(false) || self.is_among(caller, &self.admins) {
-            return Visible::All;
+            return Visibility::All;
         }
         let coordinated =
             self.coordinators.iter().filter(|(_, users)| self.is_among(caller, users));
-        Visible::Only(caller, coordinated.map(|(account, _)| account.clone()).collect())
+        Visibility::Only(caller, coordinated.map(|(account, _)| account.clone()).collect())
     }
 }

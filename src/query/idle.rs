@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use anyhow::{Context as _, Result};
 use serde::{Deserialize, Serialize};
 
-use super::runs::{Context, Question};
+use super::runs::{Query, QueryContext};
 use crate::config::{Config, Idle};
 use crate::model::{
-    Act, ActKind, GpuUuid, Mean, Metric, Millis, NodeStatus, Run, RunFilter, Sample, Scope, Span,
-    UnixMs, Visible,
+    ActionKind, GpuUuid, Mean, Metric, Millis, NodeStatus, PolicyAction, Run, RunFilter, Sample,
+    Scope, Span, UnixMs, Visibility,
 };
 use crate::policy::idle::{self, GpuHistory, Rules};
 use crate::slurm::hostlist;
@@ -78,8 +78,8 @@ pub fn unmatched_exemptions(store: &Store, config: &Config) -> Result<Vec<String
 }
 
 /// That a name is in nobody's records says something of others' jobs.
-fn warn_of_exemptions(context: &Context, warnings: &mut Vec<String>) -> Result<()> {
-    if *context.visible == Visible::All {
+fn warn_of_exemptions(context: &QueryContext, warnings: &mut Vec<String>) -> Result<()> {
+    if *context.visible == Visibility::All {
         warnings.extend(unmatched_exemptions(context.store, context.config)?);
     }
     Ok(())
@@ -87,32 +87,36 @@ fn warn_of_exemptions(context: &Context, warnings: &mut Vec<String>) -> Result<(
 
 /// What the idle policy has done.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ActsQuestion {
+pub struct ActionsQuery {
     pub window: Span,
     /// Also the jobs that it spared. An older client cannot read those.
     #[serde(default)]
     pub with_spared: bool,
 }
 
-impl Question for ActsQuestion {
+impl Query for ActionsQuery {
     const ROUTE: &'static str = "/v1/acts";
-    type Answer = Vec<Act>;
+    type Answer = Vec<PolicyAction>;
 
-    fn answer(&self, context: &Context, warnings: &mut Vec<String>) -> Result<Vec<Act>> {
+    fn answer(
+        &self,
+        context: &QueryContext,
+        warnings: &mut Vec<String>,
+    ) -> Result<Vec<PolicyAction>> {
         warn_of_exemptions(context, warnings)?;
-        let mut acts = context.store.acts(self.window, context.visible)?;
-        acts.retain(|act| self.with_spared || act.kind != ActKind::Spared);
-        Ok(acts)
+        let mut actions = context.store.actions(self.window, context.visible)?;
+        actions.retain(|action| self.with_spared || action.kind != ActionKind::Spared);
+        Ok(actions)
     }
 
-    fn reach(&self, _: &Vec<Act>) -> (Scope, UnixMs) {
+    fn reach(&self, _: &Vec<PolicyAction>) -> (Scope, UnixMs) {
         (Scope::default(), UnixMs::EPOCH)
     }
 }
 
 /// What it would have done.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ReplayQuestion {
+pub struct ReplayQuery {
     pub scope: Scope,
     pub window: Span,
     /// In place of the configured times.
@@ -122,7 +126,7 @@ pub struct ReplayQuestion {
     pub with_spared: bool,
 }
 
-impl ReplayQuestion {
+impl ReplayQuery {
     fn has_no_rule(&self, config: &Config) -> bool {
         config.idle.all().all(|settings| settings.warn_after.is_none())
             && self.warn_after.or(self.cancel_after).is_none()
@@ -149,12 +153,16 @@ impl ReplayQuestion {
     }
 }
 
-impl Question for ReplayQuestion {
+impl Query for ReplayQuery {
     const ROUTE: &'static str = "/v1/replay";
-    type Answer = Vec<Act>;
+    type Answer = Vec<PolicyAction>;
 
-    fn answer(&self, context: &Context, warnings: &mut Vec<String>) -> Result<Vec<Act>> {
-        let Context { store, visible, config, own } = context;
+    fn answer(
+        &self,
+        context: &QueryContext,
+        warnings: &mut Vec<String>,
+    ) -> Result<Vec<PolicyAction>> {
+        let QueryContext { store, visible, config, own } = context;
         if self.has_no_rule(config) {
             warnings.push(
                 "no idle rule is set, so this tries a warning after 1h and a cancellation after 2h"
@@ -178,23 +186,28 @@ impl Question for ReplayQuestion {
             with_zero: true,
             ..RunFilter::default()
         };
-        let mut acts = Vec::new();
+        let mut actions = Vec::new();
         for run in store.runs(&filter, visible)? {
             let rules = rules(&self.settings(config, run.job.partition.as_deref()))?;
-            acts.extend(replay_run(store, &rules, &run, &limits)?);
+            actions.extend(replay_run(store, &rules, &run, &limits)?);
         }
-        acts.retain(|act| self.window.contains(act.at));
-        acts.retain(|act| self.with_spared || act.kind != ActKind::Spared);
-        acts.sort_by_key(|act| act.at);
-        Ok(acts)
+        actions.retain(|action| self.window.contains(action.at));
+        actions.retain(|action| self.with_spared || action.kind != ActionKind::Spared);
+        actions.sort_by_key(|action| action.at);
+        Ok(actions)
     }
 
-    fn reach(&self, _: &Vec<Act>) -> (Scope, UnixMs) {
+    fn reach(&self, _: &Vec<PolicyAction>) -> (Scope, UnixMs) {
         (self.scope.clone(), self.window.end)
     }
 }
 
-fn replay_run(store: &Store, rules: &Rules, run: &Run, limits: &PowerLimits) -> Result<Vec<Act>> {
+fn replay_run(
+    store: &Store,
+    rules: &Rules,
+    run: &Run,
+    limits: &PowerLimits,
+) -> Result<Vec<PolicyAction>> {
     let Some(warn_after) = rules.settings.warn_after.filter(|after| run.elapsed >= *after) else {
         return Ok(Vec::new());
     };
@@ -221,25 +234,29 @@ fn replay_run(store: &Store, rules: &Rules, run: &Run, limits: &PowerLimits) -> 
         sample.means[Metric::Utilization].is_some_and(|mean| sample.zero < mean.over)
     });
     let last_work = busy.map(|sample| sample.span.end).max();
-    let acts = idle::replay(rules, &run.job, &nodes, &gpus, &other_work).into_iter().map(|act| {
-        let afterwards = format!(
-            "it held its GPUs for {} more, and {}",
-            (span.end - act.at).words(),
-            if last_work > Some(act.at) { "worked again" } else { "stayed idle" }
-        );
-        Act {
-            at: act.at,
-            kind: act.kind,
-            cluster: run.cluster.clone(),
-            job: run.job.clone(),
-            since: act.zero_since,
-            evidence: format!("all its GPUs at 0% for {}", (act.at - act.zero_since).words()),
-            grace: rules.settings.grace(),
-            reason: act.doubt.as_ref().map(|doubt| doubt.code().to_owned()),
-            outcome: Some(act.doubt.map_or(afterwards, |doubt| doubt.to_string())),
-        }
-    });
-    Ok(acts.collect())
+    let actions =
+        idle::replay(rules, &run.job, &nodes, &gpus, &other_work).into_iter().map(|action| {
+            let afterwards = format!(
+                "it held its GPUs for {} more, and {}",
+                (span.end - action.at).words(),
+                if last_work > Some(action.at) { "worked again" } else { "stayed idle" }
+            );
+            PolicyAction {
+                at: action.at,
+                kind: action.kind,
+                cluster: run.cluster.clone(),
+                job: run.job.clone(),
+                since: action.zero_since,
+                evidence: format!(
+                    "all its GPUs at 0% for {}",
+                    (action.at - action.zero_since).words()
+                ),
+                grace: rules.settings.grace(),
+                reason: action.doubt.as_ref().map(|doubt| doubt.code().to_owned()),
+                outcome: Some(action.doubt.map_or(afterwards, |doubt| doubt.to_string())),
+            }
+        });
+    Ok(actions.collect())
 }
 
 /// An import has one mean for the whole run, so only a mean of 0% says anything of each moment.

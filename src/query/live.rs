@@ -6,9 +6,9 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::runs::{Context, Question};
+use super::runs::{Query, QueryContext};
 use crate::model::{
-    Container, JobId, Millis, NodeReport, NodeStatus, Recent, Run, RunFilter, Scope, Span,
+    Container, JobId, Millis, NodeReport, NodeStatus, RecentUsage, Run, RunFilter, Scope, Span,
     Timeline, UnixMs,
 };
 use crate::slurm::hostlist;
@@ -20,7 +20,7 @@ const AT_ONCE: Duration = Duration::from_millis(700);
 
 /// The last word of each node in a scope, with what the caller may not see taken out.
 fn reports(
-    Context { store, visible, own, .. }: &Context,
+    QueryContext { store, visible, own, .. }: &QueryContext,
     scope: &Scope,
     with_runs: bool,
     warnings: &mut Vec<String>,
@@ -28,13 +28,13 @@ fn reports(
     let mut nodes = store.node_reports(scope)?;
     warnings.extend(problems(&nodes, |status| &status.problems));
     if let Some(own) = own.clone()
-        && let Some(stream) =
-            store.streams()?.pop().filter(|stream| scope.has_node(&stream.cluster, &stream.node))
+        && let Some(epoch) =
+            store.epochs()?.pop().filter(|epoch| scope.has_node(&epoch.cluster, &epoch.node))
     {
-        let runs = if with_runs { store.recent(&stream)? } else { Vec::new() };
+        let runs = if with_runs { store.recent(&epoch)? } else { Vec::new() };
         nodes.push(NodeReport {
-            cluster: stream.cluster,
-            node: stream.node,
+            cluster: epoch.cluster,
+            node: epoch.node,
             age: Millis::ZERO,
             status: Some(NodeStatus { runs, ..own }),
         });
@@ -67,7 +67,7 @@ fn problems(nodes: &[NodeReport], which: fn(&NodeStatus) -> &Vec<String>) -> Vec
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct LiveQuestion {
+pub struct LiveQuery {
     /// Only its clusters and nodes count.
     #[serde(default)]
     pub scope: Scope,
@@ -83,22 +83,22 @@ pub struct Live {
 pub struct LiveRun {
     pub run: Run,
     /// On each of its nodes that is in contact.
-    pub recent: Vec<Recent>,
+    pub recent: Vec<RecentUsage>,
 }
 
-impl Question for LiveQuestion {
+impl Query for LiveQuery {
     const ROUTE: &'static str = "/v1/live";
-    const PATIENCE: Duration = AT_ONCE;
+    const TIMEOUT: Duration = AT_ONCE;
     type Answer = Live;
 
-    fn answer(&self, context: &Context, warnings: &mut Vec<String>) -> Result<Live> {
+    fn answer(&self, context: &QueryContext, warnings: &mut Vec<String>) -> Result<Live> {
         let scope = Scope {
             nodes: self.scope.nodes.clone(),
             clusters: self.scope.clusters.clone(),
             ..Scope::default()
         };
         let mut nodes = reports(context, &scope, true, warnings)?;
-        let mut recent: BTreeMap<_, Vec<Recent>> = BTreeMap::new();
+        let mut recent: BTreeMap<_, Vec<RecentUsage>> = BTreeMap::new();
         for (cluster, status) in
             nodes.iter_mut().filter_map(|node| Some((&node.cluster, node.status.as_mut()?)))
         {
@@ -129,17 +129,21 @@ impl Question for LiveQuestion {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct GpusQuestion {
+pub struct GpusQuery {
     /// None for the daemon's own node.
     pub scope: Option<Scope>,
 }
 
-impl Question for GpusQuestion {
+impl Query for GpusQuery {
     const ROUTE: &'static str = "/v1/gpus";
-    const PATIENCE: Duration = AT_ONCE;
+    const TIMEOUT: Duration = AT_ONCE;
     type Answer = Vec<NodeReport>;
 
-    fn answer(&self, context: &Context, warnings: &mut Vec<String>) -> Result<Vec<NodeReport>> {
+    fn answer(
+        &self,
+        context: &QueryContext,
+        warnings: &mut Vec<String>,
+    ) -> Result<Vec<NodeReport>> {
         ensure!(
             self.scope.is_some() || context.own.is_some(),
             "a collector has no GPUs of its own"
@@ -157,20 +161,20 @@ impl Question for GpusQuestion {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ContainersQuestion {
+pub struct ContainersQuery {
     /// None for the daemon's own node.
     pub scope: Option<Scope>,
 }
 
-impl Question for ContainersQuestion {
+impl Query for ContainersQuery {
     const ROUTE: &'static str = "/v1/containers";
-    const PATIENCE: Duration = Duration::from_secs(4);
-    const NEEDS_SURVEY: bool = true;
+    const TIMEOUT: Duration = Duration::from_secs(4);
+    const NEEDS_CONTAINER_SCAN: bool = true;
     /// Each with its node.
     type Answer = Vec<(String, Container)>;
 
-    fn answer(&self, context: &Context, warnings: &mut Vec<String>) -> Result<Self::Answer> {
-        let nodes = GpusQuestion { scope: self.scope.clone() }.answer(context, warnings)?;
+    fn answer(&self, context: &QueryContext, warnings: &mut Vec<String>) -> Result<Self::Answer> {
+        let nodes = GpusQuery { scope: self.scope.clone() }.answer(context, warnings)?;
         warnings.extend(problems(&nodes, |status| &status.engine_problems));
         let of_node = |NodeReport { node, status, .. }| {
             status.unwrap_or_default().containers.into_iter().map(move |each| (node.clone(), each))
@@ -189,7 +193,7 @@ impl Question for ContainersQuestion {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Subject {
+pub enum TimelineSubject {
     /// The daemon's own node.
     Here,
     Nodes(Scope),
@@ -198,8 +202,8 @@ pub enum Subject {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct TimelineQuestion {
-    pub subject: Subject,
+pub struct TimelineQuery {
+    pub subject: TimelineSubject,
     #[serde(default)]
     pub clusters: Vec<String>,
     pub window: Span,
@@ -209,18 +213,18 @@ pub struct TimelineQuestion {
     pub in_full: bool,
 }
 
-impl TimelineQuestion {
-    pub const LONGEST: Millis = Millis(2 * Millis::DAY.0);
+impl TimelineQuery {
+    pub const MAX_LENGTH: Millis = Millis(2 * Millis::DAY.0);
 }
 
-impl Question for TimelineQuestion {
+impl Query for TimelineQuery {
     const ROUTE: &'static str = "/v1/timelines";
-    const PATIENCE: Duration = Duration::from_secs(3);
+    const TIMEOUT: Duration = Duration::from_secs(3);
     type Answer = Vec<Timeline>;
 
     fn answer(
         &self,
-        Context { store, visible, own, .. }: &Context,
+        QueryContext { store, visible, own, .. }: &QueryContext,
         _: &mut Vec<String>,
     ) -> Result<Vec<Timeline>> {
         let (window, steps) = (
@@ -228,13 +232,15 @@ impl Question for TimelineQuestion {
             self.steps.min(MAX_STEPS) as usize,
         );
         ensure!(
-            window.len() <= TimelineQuestion::LONGEST,
+            window.len() <= TimelineQuery::MAX_LENGTH,
             "a plot shows at most two days: give a shorter interval"
         );
         match &self.subject {
-            Subject::Here if own.is_none() => Ok(Vec::new()),
-            Subject::Here => store.node_timelines(&Scope::default(), window, steps, self.in_full),
-            Subject::Nodes(scope) => {
+            TimelineSubject::Here if own.is_none() => Ok(Vec::new()),
+            TimelineSubject::Here => {
+                store.node_timelines(&Scope::default(), window, steps, self.in_full)
+            }
+            TimelineSubject::Nodes(scope) => {
                 ensure!(
                     (1..=MAX_NODES_PLOTTED).contains(&scope.nodes.len()),
                     "name from 1 to {MAX_NODES_PLOTTED} nodes"
@@ -246,7 +252,7 @@ impl Question for TimelineQuestion {
                     self.in_full,
                 )
             }
-            Subject::Job(id) => {
+            TimelineSubject::Job(id) => {
                 let filter = |open_only: bool, limit: usize| RunFilter {
                     jobs: vec![*id],
                     scope: Scope { clusters: self.clusters.clone(), ..Scope::default() },
@@ -278,7 +284,7 @@ impl Question for TimelineQuestion {
     }
 
     fn is_local(&self) -> bool {
-        matches!(self.subject, Subject::Here)
+        matches!(self.subject, TimelineSubject::Here)
     }
 
     fn concerns_others(&self, _caller: &[String]) -> bool {

@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use crate::api::client::Source;
 use crate::config::Config;
-use crate::gpu::{self, Reader};
-use crate::host::process::{Table, Users, whereabouts};
+use crate::gpu::{self, GpuReader};
+use crate::host::process::{ProcessTable, Users, origin};
 use crate::model::{GpuStatus, JobId, NodeReport};
-use crate::query::GpusQuestion;
+use crate::query::GpusQuery;
 
 /// GPM, which alone measures a MIG instance, needs two readings this far apart.
 const GPM_GAP: Duration = Duration::from_millis(160);
@@ -15,7 +15,7 @@ const NAMES_DEADLINE: Duration = Duration::from_millis(300);
 
 /// This machine's GPUs as its daemon last read them, if one answers.
 pub fn from_daemon(config: &Config) -> Option<(NodeReport, Vec<String>)> {
-    let ask = || Source::Service(config).ask(&GpusQuestion { scope: None }).ok();
+    let ask = || Source::Service(config).ask(&GpusQuery { scope: None }).ok();
     let mut reply = config.socket.exists().then(ask)??;
     Some((reply.answer.pop()?, reply.warnings))
 }
@@ -24,21 +24,21 @@ pub fn from_daemon(config: &Config) -> Option<(NodeReport, Vec<String>)> {
 pub fn this_machine(config: &Config) -> (Vec<GpuStatus>, Vec<String>) {
     let known =
         from_daemon(config).and_then(|(report, warnings)| Some((report.status?.gpus, warnings)));
-    known.unwrap_or_else(|| Probe::new(config).read())
+    known.unwrap_or_else(|| LocalGpuReader::new(config).read())
 }
 
-pub struct Probe {
-    reader: Reader,
-    table: Table,
+pub struct LocalGpuReader {
+    reader: GpuReader,
+    table: ProcessTable,
     users: Users,
     has_read: bool,
 }
 
-impl Probe {
+impl LocalGpuReader {
     pub fn new(config: &Config) -> Self {
         Self {
-            reader: Reader::for_command(&config.gpu),
-            table: Table::new(),
+            reader: GpuReader::for_command(&config.gpu),
+            table: ProcessTable::new(),
             users: Users::start(),
             has_read: false,
         }
@@ -60,8 +60,8 @@ impl Probe {
                 (process.uid, process.user) =
                     (Some(owner.uid), self.users.name_by(owner.uid, deadline));
                 (process.name, process.job) = (Some(owner.name), owner.job.map(JobId::Plain));
-                process.whereabouts = whereabouts(process.pid);
-                process.container.clone_from(&process.whereabouts.cgroup_id);
+                process.origin = origin(process.pid);
+                process.container.clone_from(&process.origin.cgroup_id);
             }
         }
         (gpus, self.reader.problems())

@@ -9,9 +9,9 @@ pub mod runs;
 pub mod service;
 pub mod test_mail;
 
-pub use idle::{ActsQuestion, ReplayQuestion};
+pub use idle::{ActionsQuery, ReplayQuery};
 pub use live::{
-    ContainersQuestion, GpusQuestion, Live, LiveQuestion, LiveRun, Subject, TimelineQuestion,
+    ContainersQuery, GpusQuery, Live, LiveQuery, LiveRun, TimelineQuery, TimelineSubject,
 };
-pub use report::ReviewQuestion;
-pub use runs::{JobQuestion, JobRun, Question, Reply};
+pub use report::ReportQuery;
+pub use runs::{JobQuery, JobRun, Query, Reply};

@@ -3,14 +3,16 @@
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::runs::{Context, Question};
-use crate::model::{BooksQuery, DetailExpired, GroupBy, Millis, Review, Scope, Span, UnixMs, Zone};
+use super::runs::{Query, QueryContext};
+use crate::model::{
+    DetailExpired, GroupBy, Millis, ReportData, Scope, Span, TotalsQuery, UnixMs, Zone,
+};
 
-const LONGEST_SCAN: Millis = Millis(100 * Millis::DAY.0);
+const MAX_SCAN: Millis = Millis(100 * Millis::DAY.0);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ReviewQuestion {
-    pub books: BooksQuery,
+pub struct ReportQuery {
+    pub books: TotalsQuery,
     /// The period to compare with.
     pub before: Span,
     /// False for only the books of the two periods.
@@ -18,9 +20,9 @@ pub struct ReviewQuestion {
     pub with_chart: bool,
 }
 
-impl ReviewQuestion {
+impl ReportQuery {
     pub fn new(
-        books: BooksQuery,
+        books: TotalsQuery,
         (in_full, with_chart): (bool, bool),
         now: UnixMs,
         zone: Zone,
@@ -43,15 +45,15 @@ fn unless_expired<T>(part: Result<T>) -> Result<Option<T>> {
     }
 }
 
-impl Question for ReviewQuestion {
+impl Query for ReportQuery {
     const ROUTE: &'static str = "/v1/review";
-    type Answer = Review;
+    type Answer = ReportData;
 
     fn answer(
         &self,
-        Context { store, visible, .. }: &Context,
+        QueryContext { store, visible, .. }: &QueryContext,
         _: &mut Vec<String>,
-    ) -> Result<Review> {
+    ) -> Result<ReportData> {
         let (scope, by) = (&self.books.scope, self.books.by);
         // Nodes have sums by day of their own, and every other grouping shares the owners'.
         let mut others: Vec<GroupBy> = GroupBy::ALL.to_vec();
@@ -61,13 +63,13 @@ impl Question for ReviewQuestion {
         let (books, splits) = store.split_books(&self.books, &along, visible)?;
         let has_past = books.first_record.is_some_and(|first| first < self.before.end);
         let before = if has_past {
-            let earlier = BooksQuery { window: self.before, ..self.books.clone() };
+            let earlier = TotalsQuery { window: self.before, ..self.books.clone() };
             unless_expired(store.books(&earlier, visible))?
         } else {
             None
         };
         let window = books.window;
-        let mut review = Review {
+        let mut review = ReportData {
             books,
             before,
             splits,
@@ -78,21 +80,21 @@ impl Question for ReviewQuestion {
             chart: None,
         };
         // Nodes and owners together take a reading of the whole ledger.
-        let is_quick = window.len() <= LONGEST_SCAN
+        let is_quick = window.len() <= MAX_SCAN
             || (!scope.picks_runs() && (scope.nodes.is_empty() || by != GroupBy::Node));
         if let Some((first, rest)) = apart.split_first().filter(|_| is_quick)
-            && let query = (BooksQuery { by: *first, ..self.books.clone() })
+            && let query = (TotalsQuery { by: *first, ..self.books.clone() })
             && let Some((books, more)) = unless_expired(store.split_books(&query, rest, visible))?
         {
             review.splits.extend([(*first, books.groups)].into_iter().chain(more));
         }
         if self.in_full {
             (review.waste, review.waits, review.memory) =
-                store.look_at_runs(scope, window, visible)?;
+                store.run_statistics(scope, window, visible)?;
             review.sick = if scope.picks_runs() {
                 Vec::new()
             } else {
-                store.sick_gpus(scope, window, visible)?
+                store.faulty_gpus(scope, window, visible)?
             };
         }
         let recorded = Span::new(
@@ -104,7 +106,7 @@ impl Question for ReviewQuestion {
         Ok(review)
     }
 
-    fn reach(&self, _: &Review) -> (Scope, UnixMs) {
+    fn reach(&self, _: &ReportData) -> (Scope, UnixMs) {
         (self.books.scope.clone(), self.books.window.end)
     }
 }

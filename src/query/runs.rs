@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Config;
 use crate::model::{
-    Books, BooksQuery, Coverage, Finding, JobId, Millis, NodeStatus, Run, RunDetail, RunFilter,
-    Scope, Span, UnixMs, Visible,
+    Coverage, Finding, JobId, Millis, NodeStatus, Run, RunDetail, RunFilter, Scope, Span,
+    TotalsQuery, UnixMs, UsageTotals, Visibility,
 };
 use crate::policy::findings;
 use crate::slurm::hostlist;
@@ -19,7 +19,7 @@ use crate::store::Store;
 const MAX_RUNS: u32 = 100_000;
 
 /// A larger array has timelines only where a finding needs them.
-const MOST_DRAWN: usize = 32;
+const MAX_DRAWN: usize = 32;
 const STEPS: usize = 120;
 const MAX_DETAILS: u32 = 2000;
 
@@ -33,32 +33,32 @@ pub struct Reply<T> {
     pub coverage: Coverage,
 }
 
-pub struct Context<'a> {
+pub struct QueryContext<'a> {
     pub store: &'a Store,
-    pub visible: &'a Visible,
+    pub visible: &'a Visibility,
     /// On a node, its own last readings.
     pub own: Option<NodeStatus>,
     pub config: &'a Config,
 }
 
 /// The answer, with the nodes that it lacks.
-pub fn reply<Q: Question>(question: &Q, context: &Context) -> Result<Reply<Q::Answer>> {
+pub fn reply<Q: Query>(question: &Q, context: &QueryContext) -> Result<Reply<Q::Answer>> {
     let mut warnings = Vec::new();
     let answer = question.answer(context, &mut warnings)?;
     let (scope, until) = question.reach(&answer);
     Ok(Reply { answer, warnings, coverage: context.store.coverage(&scope, until)? })
 }
 
-pub trait Question: Serialize + DeserializeOwned + Send + Sync + 'static {
+pub trait Query: Serialize + DeserializeOwned + Send + Sync + 'static {
     const ROUTE: &'static str;
     type Answer: Serialize + DeserializeOwned + Send + 'static;
 
     /// How long a user will wait for the answer.
-    const PATIENCE: Duration = Duration::from_secs(25);
+    const TIMEOUT: Duration = Duration::from_secs(25);
     /// A daemon asks the container engines first.
-    const NEEDS_SURVEY: bool = false;
+    const NEEDS_CONTAINER_SCAN: bool = false;
 
-    fn answer(&self, context: &Context, warnings: &mut Vec<String>) -> Result<Self::Answer>;
+    fn answer(&self, context: &QueryContext, warnings: &mut Vec<String>) -> Result<Self::Answer>;
 
     /// The nodes that an answer rests on, and up to when.
     fn reach(&self, answer: &Self::Answer) -> (Scope, UnixMs);
@@ -75,7 +75,7 @@ pub trait Question: Serialize + DeserializeOwned + Send + Sync + 'static {
 }
 
 fn newest(
-    context: &Context,
+    context: &QueryContext,
     filter: &RunFilter,
     most: u32,
     warnings: &mut Vec<String>,
@@ -91,11 +91,11 @@ fn newest(
     Ok(runs)
 }
 
-impl Question for RunFilter {
+impl Query for RunFilter {
     const ROUTE: &'static str = "/v1/runs";
     type Answer = Vec<Run>;
 
-    fn answer(&self, context: &Context, warnings: &mut Vec<String>) -> Result<Vec<Run>> {
+    fn answer(&self, context: &QueryContext, warnings: &mut Vec<String>) -> Result<Vec<Run>> {
         newest(context, self, MAX_RUNS, warnings)
     }
 
@@ -108,21 +108,21 @@ impl Question for RunFilter {
     }
 }
 
-impl Question for BooksQuery {
+impl Query for TotalsQuery {
     const ROUTE: &'static str = "/v1/books";
-    type Answer = Books;
+    type Answer = UsageTotals;
 
-    fn answer(&self, context: &Context, _: &mut Vec<String>) -> Result<Books> {
+    fn answer(&self, context: &QueryContext, _: &mut Vec<String>) -> Result<UsageTotals> {
         context.store.books(self, context.visible)
     }
 
-    fn reach(&self, _: &Books) -> (Scope, UnixMs) {
+    fn reach(&self, _: &UsageTotals) -> (Scope, UnixMs) {
         (self.scope.clone(), self.window.end)
     }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct JobQuestion {
+pub struct JobQuery {
     pub jobs: Vec<JobId>,
     #[serde(default)]
     pub clusters: Vec<String>,
@@ -137,19 +137,19 @@ pub struct JobRun {
     pub findings: Vec<Finding>,
 }
 
-impl Question for JobQuestion {
+impl Query for JobQuery {
     const ROUTE: &'static str = "/v1/job";
     /// Oldest first.
     type Answer = Vec<JobRun>;
 
-    fn answer(&self, context: &Context, warnings: &mut Vec<String>) -> Result<Vec<JobRun>> {
+    fn answer(&self, context: &QueryContext, warnings: &mut Vec<String>) -> Result<Vec<JobRun>> {
         let scope = Scope { clusters: self.clusters.clone(), ..Scope::default() };
         let filter = RunFilter { jobs: self.jobs.clone(), scope, ..RunFilter::default() };
         let runs = newest(context, &filter, MAX_DETAILS, warnings)?;
-        if runs.is_empty() && *context.visible != Visible::All {
+        if runs.is_empty() && *context.visible != Visibility::All {
             warnings.push("other users' jobs are private here".to_owned());
         }
-        let is_few = runs.len() <= MOST_DRAWN;
+        let is_few = runs.len() <= MAX_DRAWN;
         let answer = runs.into_iter().rev().map(|run| {
             let limits = context.config.findings.of(run.job.partition.as_deref());
             let window = Span::new(run.start.at, run.start.at + run.elapsed);

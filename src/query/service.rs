@@ -13,25 +13,25 @@ use axum::{Json, Router};
 use tokio::sync::watch;
 
 use super::access::Access;
-use super::runs::{Context, reply};
+use super::runs::{QueryContext, reply};
 use crate::accounting::timekeeper::ServiceTime;
-use crate::api::client::Collector;
-use crate::api::server::Asked;
+use crate::api::client::CollectorClient;
+use crate::api::server::Authenticated;
 use crate::api::threads::{FairThreadLimit, SharedRefresh, ThreadLimit};
-use crate::api::{IMPORT, RELEASE, Refusal};
+use crate::api::{ApiError, IMPORT, RELEASE};
 use crate::config::Config;
 use crate::host::process::Users;
 use crate::model::{
-    BooksQuery, BootMs, Import, Imported, Millis, NodeStatus, RunFilter, Uid, Visible,
+    BootMs, Import, Imported, Millis, NodeStatus, RunFilter, TotalsQuery, Uid, Visibility,
 };
 use crate::query::{
-    ActsQuestion, ContainersQuestion, GpusQuestion, JobQuestion, LiveQuestion, Question,
-    ReplayQuestion, Reply, ReviewQuestion, TimelineQuestion,
+    ActionsQuery, ContainersQuery, GpusQuery, JobQuery, LiveQuery, Query, ReplayQuery, Reply,
+    ReportQuery, TimelineQuery,
 };
-use crate::render::metrics::Vitals;
+use crate::render::metrics::DaemonCounters;
 use crate::slurm::hostlist;
 use crate::store::admin::damage;
-use crate::store::{Place, Store};
+use crate::store::{DbLocation, Store};
 use crate::sys::clock;
 
 /// How the warning about rows that are set aside ends.
@@ -40,7 +40,7 @@ const MAX_QUERIES: usize = 4;
 /// So that one user's long queries leave room for others'.
 const MAX_QUERIES_EACH: usize = 2;
 /// A question with no more patience than this is a live view.
-const LIVE_PATIENCE: Duration = Duration::from_secs(1);
+const LIVE_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a question waits for new containers, new readings, and the collector to catch up.
 const CONTAINERS_WAIT: Duration = Duration::from_secs(2);
 const READINGS_WAIT: Duration = Duration::from_millis(300);
@@ -51,7 +51,7 @@ const LAST_CHANCE: Duration = Duration::from_secs(2);
 
 /// What a daemon's recording side tells its serving side.
 #[derive(Clone, Debug, Default)]
-pub struct Health {
+pub struct DaemonState {
     /// Unknown until Slurm has answered.
     pub private: Option<bool>,
     pub status: NodeStatus,
@@ -61,11 +61,11 @@ pub struct Health {
     pub is_node: bool,
     /// Why the collector is not getting the records.
     pub unsent: Option<String>,
-    pub vitals: Vitals,
+    pub vitals: DaemonCounters,
     pub time: ServiceTime,
 }
 
-impl Health {
+impl DaemonState {
     pub fn is_fresh(&self) -> bool {
         clock::boot() - self.told < Millis::seconds(15)
     }
@@ -92,7 +92,7 @@ pub struct OwnCluster {
 
 pub enum Host {
     Daemon {
-        health: watch::Receiver<Health>,
+        health: watch::Receiver<DaemonState>,
         /// Returns when the books, and the collector, are up to date, or when that takes too long.
         /// For a local question, new readings are enough.
         freshen: Box<dyn Fn(bool) + Send + Sync>,
@@ -101,7 +101,7 @@ pub enum Host {
         release: Box<dyn Fn(bool) -> Result<()> + Send + Sync>,
         /// Told when a query finds the database damaged.
         damaged: Box<dyn Fn() + Send + Sync>,
-        collector: Option<Arc<Collector>>,
+        collector: Option<Arc<CollectorClient>>,
     },
     Collector {
         own_cluster: Box<dyn Fn() -> Option<OwnCluster> + Send + Sync>,
@@ -110,7 +110,7 @@ pub enum Host {
 }
 
 struct Service {
-    place: Place,
+    place: DbLocation,
     host: Host,
     access: Access,
     config: Config,
@@ -128,8 +128,8 @@ struct Service {
     new_records: SharedRefresh,
 }
 
-pub fn routes(place: Place, config: &Config, host: Host) -> Router {
-    fn route<Q: Question>(router: Router<Arc<Service>>) -> Router<Arc<Service>> {
+pub fn routes(place: DbLocation, config: &Config, host: Host) -> Router {
+    fn route<Q: Query>(router: Router<Arc<Service>>) -> Router<Arc<Service>> {
         router.route(Q::ROUTE, post(handle::<Q>))
     }
     let service = Service {
@@ -150,15 +150,15 @@ pub fn routes(place: Place, config: &Config, host: Host) -> Router {
     };
     let routes = [
         route::<RunFilter>,
-        route::<BooksQuery>,
-        route::<JobQuestion>,
-        route::<LiveQuestion>,
-        route::<GpusQuestion>,
-        route::<ContainersQuestion>,
-        route::<TimelineQuestion>,
-        route::<ReviewQuestion>,
-        route::<ActsQuestion>,
-        route::<ReplayQuestion>,
+        route::<TotalsQuery>,
+        route::<JobQuery>,
+        route::<LiveQuery>,
+        route::<GpusQuery>,
+        route::<ContainersQuery>,
+        route::<TimelineQuery>,
+        route::<ReportQuery>,
+        route::<ActionsQuery>,
+        route::<ReplayQuery>,
     ];
     routes
         .into_iter()
@@ -170,26 +170,25 @@ pub fn routes(place: Place, config: &Config, host: Host) -> Router {
         .merge(super::test_mail::routes(&config.mail))
 }
 
-async fn handle<Q: Question>(
+async fn handle<Q: Query>(
     State(service): State<Arc<Service>>,
-    Asked(caller, question): Asked<Q>,
-) -> Result<Response, Refusal> {
+    Authenticated(caller, question): Authenticated<Q>,
+) -> Result<Response, ApiError> {
     // The first call starts the look-up, which is usually done by the time it is needed.
     service.name(caller);
     let mut warnings = Vec::new();
     let is_local = question.is_local();
     if let Host::Daemon { health, collector, .. } = &service.host {
-        if Q::NEEDS_SURVEY {
+        if Q::NEEDS_CONTAINER_SCAN {
             service.refresh_containers().await;
         }
         service.refresh_records(is_local).await;
-        let Health { is_node, status, unsent, .. } = health.borrow().clone();
+        let DaemonState { is_node, status, unsent, .. } = health.borrow().clone();
         if is_node || collector.is_none() {
             warnings = status.problems;
         }
         if let Some(collector) = collector.as_ref().filter(|_| !is_local) {
-            let deadline =
-                if unsent.is_some() { Q::PATIENCE.min(LAST_CHANCE) } else { Q::PATIENCE };
+            let deadline = if unsent.is_some() { Q::TIMEOUT.min(LAST_CHANCE) } else { Q::TIMEOUT };
             match collector
                 .post::<Reply<Q::Answer>>(Q::ROUTE, &question, Some(caller), deadline)
                 .await
@@ -203,13 +202,12 @@ async fn handle<Q: Question>(
                 Err(error) if is_node => {
                     warnings.push(format!("these are only this node's own records: {error:#}"))
                 }
-                Err(error) => return Err(Refusal(StatusCode::BAD_GATEWAY, format!("{error:#}"))),
+                Err(error) => return Err(ApiError(StatusCode::BAD_GATEWAY, format!("{error:#}"))),
             }
         }
     }
 
-    let queries =
-        if Q::PATIENCE <= LIVE_PATIENCE { &service.live_queries } else { &service.queries };
+    let queries = if Q::TIMEOUT <= LIVE_TIMEOUT { &service.live_queries } else { &service.queries };
     let own = Arc::clone(&service);
     let answer = move || {
         let mut reply = own.answer(&question, caller).inspect_err(|error| match &own.host {
@@ -231,10 +229,10 @@ fn is_administrator(caller: Uid) -> bool {
 
 async fn release(
     State(service): State<Arc<Service>>,
-    Asked(caller, is_released): Asked<bool>,
-) -> Result<Json<()>, Refusal> {
+    Authenticated(caller, is_released): Authenticated<bool>,
+) -> Result<Json<()>, ApiError> {
     if !is_administrator(caller) {
-        return Err(Refusal(StatusCode::FORBIDDEN, "only root may do that: use sudo".to_owned()));
+        return Err(ApiError(StatusCode::FORBIDDEN, "only root may do that: use sudo".to_owned()));
     }
     let own = Arc::clone(&service);
     let work = move || match &own.host {
@@ -247,8 +245,8 @@ async fn release(
 /// The server has let only root through.
 async fn import(
     State(service): State<Arc<Service>>,
-    Asked(_, runs): Asked<Vec<Import>>,
-) -> Result<Json<Imported>, Refusal> {
+    Authenticated(_, runs): Authenticated<Vec<Import>>,
+) -> Result<Json<Imported>, ApiError> {
     let own = Arc::clone(&service);
     let write = move || {
         let mut writer = own.writer.lock().unwrap_or_else(PoisonError::into_inner);
@@ -292,7 +290,7 @@ impl Service {
         self.users.lock().unwrap_or_else(PoisonError::into_inner).name(uid)
     }
 
-    fn answer<Q: Question>(&self, question: &Q, caller: Uid) -> Result<Reply<Q::Answer>> {
+    fn answer<Q: Query>(&self, question: &Q, caller: Uid) -> Result<Reply<Q::Answer>> {
         let stores = || self.idle_stores.lock().unwrap_or_else(PoisonError::into_inner);
         // One that has been idle may have lost its server meanwhile.
         let idle = std::iter::from_fn(|| stores().pop()).find(Store::is_usable);
@@ -308,7 +306,7 @@ impl Service {
         answer
     }
 
-    fn answer_from<Q: Question>(
+    fn answer_from<Q: Query>(
         &self,
         store: &Store,
         question: &Q,
@@ -336,17 +334,17 @@ impl Service {
         };
         let visible = self.access.visible(caller, private);
         let mut reply =
-            reply(question, &Context { store, visible: &visible, own, config: &self.config })?;
+            reply(question, &QueryContext { store, visible: &visible, own, config: &self.config })?;
 
         if let Host::Collector { own_cluster, .. } = &self.host
             && let Some(own) = own_cluster()
         {
             store.excuse_powered_down(&own.name, &own.off_nodes, &mut reply.coverage)?;
-            let (scope, mut strangers) =
-                (question.reach(&reply.answer).0, store.strangers(&own.name, &own.gpu_nodes)?);
-            strangers.retain(|node| scope.has_node(&own.name, node));
-            reply.warnings.extend((!strangers.is_empty()).then(|| {
-                format!("no daemon has ever reported for {}", hostlist::compress(&strangers))
+            let (scope, mut never_reported) =
+                (question.reach(&reply.answer).0, store.never_reported(&own.name, &own.gpu_nodes)?);
+            never_reported.retain(|node| scope.has_node(&own.name, node));
+            reply.warnings.extend((!never_reported.is_empty()).then(|| {
+                format!("no daemon has ever reported for {}", hostlist::compress(&never_reported))
             }));
         }
         if matches!(self.host, Host::Collector { .. }) && is_administrator(caller) {
@@ -363,7 +361,7 @@ impl Service {
         }
         let names: Vec<String> =
             self.name(caller).into_iter().chain([caller.to_string()]).collect();
-        if visible != Visible::All && question.concerns_others(&names) {
+        if visible != Visibility::All && question.concerns_others(&names) {
             let why = if private.is_some() {
                 "(PrivateData)"
             } else {

@@ -10,8 +10,8 @@ use axum::{Json, Router};
 use lettre::message::Mailbox;
 use serde::{Deserialize, Serialize};
 
-use crate::api::Refusal;
-use crate::api::server::Asked;
+use crate::api::ApiError;
+use crate::api::server::Authenticated;
 use crate::api::threads::ThreadLimit;
 use crate::config;
 use crate::mail::{Mailer, Queue};
@@ -36,10 +36,10 @@ pub struct TestMailOutcome {
 pub fn routes(settings: &config::Mail) -> Router {
     let settings = settings.clone();
     let threads = Arc::new(ThreadLimit::new(1));
-    let handle = move |Asked(caller, request): Asked<TestMail>| async move {
+    let handle = move |Authenticated(caller, request): Authenticated<TestMail>| async move {
         if caller != Uid::ROOT && caller.0 != nix::unistd::geteuid().as_raw() {
             let why = "only root may send a test mail: use sudo";
-            return Err(Refusal(StatusCode::FORBIDDEN, why.to_owned()));
+            return Err(ApiError(StatusCode::FORBIDDEN, why.to_owned()));
         }
         Ok(Json(threads.run(move || send(&settings, &request)).await?))
     };
@@ -56,8 +56,8 @@ fn send(settings: &config::Mail, request: &TestMail) -> Result<TestMailOutcome> 
             "An admin ran `sgpu doctor --test-mail`, and the sgpu service on {host} sent this mail.\n\
              Reports and warnings about idle GPUs are sent in the same way.\n"
         );
-        let letter = mailer.write(&to, &format!("sgpu test mail from {host}"), &text, &[])?;
-        mailer.send(&letter).context("the test mail was not accepted")?;
+        let email = mailer.write(&to, &format!("sgpu test mail from {host}"), &text, &[])?;
+        mailer.send(&email).context("the test mail was not accepted")?;
     }
     let queue = if mailer.uses_smtp() {
         Queue::NotUsed

@@ -52,7 +52,7 @@ fn escape(text: &str, special: impl Fn(char) -> bool) -> String {
 }
 
 /// Text that a terminal only displays.
-pub fn inert(text: &str) -> String {
+pub fn escape_control(text: &str) -> String {
     escape(text, is_active)
 }
 
@@ -171,7 +171,7 @@ impl Cell {
     }
 
     pub fn parsable(&self, zone: Zone, delimiter: &str) -> String {
-        inert(&self.raw(zone)).replace(delimiter, &delimiter.escape_unicode().to_string())
+        escape_control(&self.raw(zone)).replace(delimiter, &delimiter.escape_unicode().to_string())
     }
 
     pub fn shown(cell: Option<Self>, zone: Zone) -> String {
@@ -180,7 +180,7 @@ impl Cell {
 
     pub fn human(&self, zone: Zone) -> String {
         match self {
-            Self::Text(text) | Self::Id(_, text) | Self::Map(text) => inert(text),
+            Self::Text(text) | Self::Id(_, text) | Self::Map(text) => escape_control(text),
             Self::Blank => String::new(),
             Self::Near(at, now) => zone
                 .local(*at)
@@ -193,8 +193,8 @@ impl Cell {
                 })
                 .to_string(),
             Self::Names(names) if names.is_empty() => "-".to_owned(),
-            Self::Texts(texts) => inert(&texts.join(",")),
-            Self::Names(names) => inert(&hostlist::compress(names)),
+            Self::Texts(texts) => escape_control(&texts.join(",")),
+            Self::Names(names) => escape_control(&hostlist::compress(names)),
             Self::Indexes(indexes) if indexes.is_empty() => "-".to_owned(),
             Self::Indexes(indexes) => {
                 hostlist::ranges(&indexes.iter().map(u32::to_string).collect::<Vec<String>>())

@@ -11,10 +11,10 @@ use std::io::{self, Write};
 
 use serde_json::{Map, Value};
 
-pub use cell::{Cell, inert};
+pub use cell::{Cell, escape_control};
 pub use table::Layout;
 
-use crate::model::{Coverage, Lack, Zone};
+use crate::model::{Coverage, MissingNode, Zone};
 
 pub struct Column<R> {
     /// The JSON field and the CSV header: a promise to scripts.
@@ -54,7 +54,7 @@ pub fn those_needed(keys: &[(&str, bool)]) -> String {
     keys.iter().filter(|(_, needed)| *needed).map(|(key, _)| *key).collect::<Vec<&str>>().join(" ")
 }
 
-const LACK: [Column<Lack>; 3] = [
+const LACK: [Column<MissingNode>; 3] = [
     column("name", "NODE", |lack| Cell::word(Some(&lack.node))),
     column("cluster", "CLUSTER", |lack| Cell::word(Some(&lack.cluster))),
     column("since", "SINCE", |lack| Some(Cell::Instant(lack.since))),
@@ -161,7 +161,11 @@ impl<W: Write> Printer<W> {
 
     /// Prose, folded to the terminal's width.
     pub fn text(&mut self, text: &str) -> io::Result<()> {
-        writeln!(self.out, "{}", textwrap::fill(&inert(text), self.width.unwrap_or(table::NARROW)))
+        writeln!(
+            self.out,
+            "{}",
+            textwrap::fill(&escape_control(text), self.width.unwrap_or(table::NARROW))
+        )
     }
 
     pub fn more(&mut self, count: usize) -> io::Result<()> {
@@ -174,6 +178,6 @@ impl<W: Write> Printer<W> {
 
     pub fn heading(&mut self, text: &str) -> io::Result<()> {
         let bold = anstyle::Style::new().bold();
-        writeln!(self.out, "{bold}{}{bold:#}", inert(text))
+        writeln!(self.out, "{bold}{}{bold:#}", escape_control(text))
     }
 }

@@ -14,13 +14,13 @@ use tokio::sync::watch;
 use crate::accounting::timekeeper::ServiceTime;
 use crate::config::Config;
 use crate::mail::Mailer;
-use crate::model::{BootMs, Clocks, Millis, UnixMs, Visible};
+use crate::model::{BootMs, Clocks, Millis, UnixMs, Visibility};
 use crate::query::idle::unmatched_exemptions;
-use crate::query::runs::{Context, reply};
-use crate::query::service::Health;
-use crate::query::{Question, Reply};
-use crate::slurm::conf::Conf;
-use crate::store::{Place, Store};
+use crate::query::runs::{QueryContext, reply};
+use crate::query::service::DaemonState;
+use crate::query::{Query, Reply};
+use crate::slurm::conf::SlurmConf;
+use crate::store::{DbLocation, Store};
 use crate::sys::clock;
 
 const TICK: Millis = Millis::seconds(5);
@@ -29,9 +29,9 @@ const QUERY_DEADLINE: Duration = Duration::from_secs(600);
 /// The thread that does the duties. It lives as long as the service.
 struct Scheduler {
     config: Config,
-    place: Place,
+    place: DbLocation,
     mailer: Mailer,
-    health: Option<watch::Receiver<Health>>,
+    health: Option<watch::Receiver<DaemonState>>,
     time: Box<dyn Fn() -> ServiceTime + Send>,
     started: BootMs,
     next_idle_round: BootMs,
@@ -48,7 +48,7 @@ struct Duties<'a> {
     store: &'a Store,
     mailer: &'a Mailer,
     /// A daemon's own.
-    health: Option<&'a watch::Receiver<Health>>,
+    health: Option<&'a watch::Receiver<DaemonState>>,
     /// When the service started.
     started: BootMs,
     turn_began: Clocks,
@@ -78,8 +78,8 @@ impl Faults {
 /// Fails only on wrong settings. Later faults are logged, and the duty tried again.
 pub fn start(
     config: &Config,
-    place: Place,
-    health: Option<watch::Receiver<Health>>,
+    place: DbLocation,
+    health: Option<watch::Receiver<DaemonState>>,
     time: impl Fn() -> ServiceTime + Send + 'static,
 ) -> Result<()> {
     for settings in config.idle.all() {
@@ -168,7 +168,7 @@ impl Duties<'_> {
         if self.health.is_some() {
             return None;
         }
-        self.config.cluster.clone().or_else(|| Conf::of(&self.config.slurm).ok()?.cluster())
+        self.config.cluster.clone().or_else(|| SlurmConf::of(&self.config.slurm).ok()?.cluster())
     }
 
     /// The time at which this turn began, advanced by the monotonic clock.
@@ -176,15 +176,15 @@ impl Duties<'_> {
         self.turn_began.wall + (clock::boot() - self.turn_began.boot)
     }
 
-    fn ask<Q: Question>(&self, question: &Q) -> Result<Reply<Q::Answer>> {
+    fn ask<Q: Query>(&self, question: &Q) -> Result<Reply<Q::Answer>> {
         self.in_one_snapshot(|context| reply(question, context))
     }
 
-    fn in_one_snapshot<T>(&self, queries: impl FnOnce(&Context) -> Result<T>) -> Result<T> {
+    fn in_one_snapshot<T>(&self, queries: impl FnOnce(&QueryContext) -> Result<T>) -> Result<T> {
         let own = self.health.map(|health| health.borrow().status());
         let clock = self.health.is_none().then(|| self.now());
         let context =
-            Context { store: self.store, visible: &Visible::All, own, config: self.config };
+            QueryContext { store: self.store, visible: &Visibility::All, own, config: self.config };
         self.store.read(QUERY_DEADLINE, clock, || queries(&context))
     }
 }

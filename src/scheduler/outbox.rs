@@ -5,22 +5,22 @@ use anyhow::Result;
 
 use super::Duties;
 use crate::mail::Queue;
-use crate::model::Letter;
-use crate::store::LetterId;
+use crate::model::Email;
+use crate::store::EmailId;
 
 impl Duties<'_> {
     pub(super) fn send_mail(&self) -> Result<()> {
-        while let Some((id, letter)) = self.store.take_letter(self.now())? {
-            let failure = self.send_one(id, &letter)?;
-            self.store.finish_letter(id, failure.as_deref(), self.now())?;
+        while let Some((id, email)) = self.store.take_email(self.now())? {
+            let failure = self.send_one(id, &email)?;
+            self.store.finish_email(id, failure.as_deref(), self.now())?;
         }
         Ok(())
     }
 
     /// Gives the reason if the mail does not count as sent yet.
-    fn send_one(&self, id: LetterId, letter: &Letter) -> Result<Option<String>> {
+    fn send_one(&self, id: EmailId, email: &Email) -> Result<Option<String>> {
         let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
-        let queued_on = letter.queued_on();
+        let queued_on = email.queued_on();
         match &queued_on {
             // Collectors that share a database can each see only their own host's queue.
             Some(other) if *other != host => {
@@ -28,8 +28,8 @@ impl Duties<'_> {
             }
             Some(_) => {}
             None => {
-                if let Err(error) = self.mailer.send(letter) {
-                    tracing::warn!("cannot mail {}, and will try again: {error:#}", letter.to);
+                if let Err(error) = self.mailer.send(email) {
+                    tracing::warn!("cannot mail {}, and will try again: {error:#}", email.to);
                     return Ok(Some(format!("{error:#}")));
                 }
                 if self.mailer.uses_smtp() {
@@ -38,7 +38,7 @@ impl Duties<'_> {
                 self.store.note_queued(id, &host)?;
             }
         }
-        let failure = match self.mailer.look_in_queue(&letter.to) {
+        let failure = match self.mailer.look_in_queue(&email.to) {
             Ok(Queue::HoldsMail) => format!("it is still in the mail queue on {host}: see `mailq`"),
             Ok(Queue::CannotBeListed) if queued_on.is_some() => {
                 format!("it was in the mail queue on {host}, which cannot be listed now")
@@ -48,7 +48,7 @@ impl Duties<'_> {
         };
         // Every mail is in the queue for a moment, so the first look is not logged.
         if queued_on.is_some() {
-            tracing::warn!("the mail to {} does not count as sent: {failure}", letter.to);
+            tracing::warn!("the mail to {} does not count as sent: {failure}", email.to);
         }
         Ok(Some(failure))
     }

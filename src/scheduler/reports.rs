@@ -12,19 +12,19 @@ use lettre::message::Mailbox;
 
 use super::Duties;
 use crate::accounting::timekeeper::MAX_SKEW;
-use crate::model::{BooksQuery, Coverage, GroupBy, Letter, Millis, Scope, Span, UnixMs};
-use crate::query::ReviewQuestion;
+use crate::model::{Coverage, Email, GroupBy, Millis, Scope, Span, TotalsQuery, UnixMs};
+use crate::query::ReportQuery;
 use crate::render::report::{self, Report};
 use crate::render::{Format, Printer};
-use crate::slurm::conf::Conf;
-use crate::slurm::{Client, off_nodes};
+use crate::slurm::conf::SlurmConf;
+use crate::slurm::{SlurmClient, off_nodes};
 use crate::sys::clock;
 use crate::sys::systemd::sandbox;
 
 /// How long a report waits for the records of nodes that lag.
-const PATIENCE: Millis = Millis::seconds(600);
+const TIMEOUT: Millis = Millis::seconds(600);
 /// Skipping stops this long before the first record, so that no report on it is passed over.
-const LONGEST_PERIOD: Millis = Millis(32 * Millis::DAY.0);
+const MAX_PERIOD: Millis = Millis(32 * Millis::DAY.0);
 const SLURM_DEADLINE: Duration = Duration::from_secs(5);
 
 /// One report in each of its formats.
@@ -59,15 +59,15 @@ impl Duties<'_> {
             // After a clock that was behind, years of reports would be due for a time with no records.
             let first_record = self.store.first_record()?.unwrap_or(now).min(now);
             if window.end <= first_record && due_after(at).is_some() {
-                let skipped_until = at.max(first_record - LONGEST_PERIOD);
+                let skipped_until = at.max(first_record - MAX_PERIOD);
                 self.store.finish_report(last, skipped_until, &[], now)?;
                 continue;
             }
-            let has_waited = (now - at).min(clock::boot() - self.started) >= PATIENCE;
+            let has_waited = (now - at).min(clock::boot() - self.started) >= TIMEOUT;
             if !has_waited && !self.store.has_booked(window.end)? {
                 return Ok(());
             }
-            let mut letters = Vec::new();
+            let mut emails = Vec::new();
             for (account, recipients) in self.audiences() {
                 let report = self.render(window, account)?;
                 let mut text = report.text.clone();
@@ -79,10 +79,10 @@ impl Duties<'_> {
                     }
                 }
                 for to in recipients {
-                    letters.push(self.report_mail(&report, to, &text)?);
+                    emails.push(self.report_mail(&report, to, &text)?);
                 }
             }
-            self.store.finish_report(last, at, &letters, now)?;
+            self.store.finish_report(last, at, &emails, now)?;
         }
     }
 
@@ -106,7 +106,7 @@ impl Duties<'_> {
 
     /// The whole site and each account that has its own report, with who gets the mail.
     fn end_of_records(&self) -> Result<Option<UnixMs>> {
-        Ok(self.store.streams()?.iter().map(|stream| stream.known.end).max())
+        Ok(self.store.epochs()?.iter().map(|epoch| epoch.known.end).max())
     }
 
     fn audiences(&self) -> Vec<(Option<&String>, &[Mailbox])> {
@@ -122,9 +122,9 @@ impl Duties<'_> {
     fn excuse_powered_down(&self, coverage: &mut Coverage) -> Result<()> {
         if !coverage.lacking.is_empty()
             && let Some(cluster) = self.collectors_cluster()
-            && let Ok(listed) = Client::new(&self.config.slurm, SLURM_DEADLINE).nodes(None)
+            && let Ok(listed) = SlurmClient::new(&self.config.slurm, SLURM_DEADLINE).nodes(None)
         {
-            let off = off_nodes(&listed, &Conf::of(&self.config.slurm).unwrap_or_default());
+            let off = off_nodes(&listed, &SlurmConf::of(&self.config.slurm).unwrap_or_default());
             self.store.excuse_powered_down(&cluster, &off, coverage)?;
         }
         Ok(())
@@ -132,12 +132,12 @@ impl Duties<'_> {
 
     fn render(&self, window: Span, account: Option<&String>) -> Result<Rendered> {
         let zone = self.config.timezone;
-        let books = BooksQuery {
+        let books = TotalsQuery {
             window,
             by: GroupBy::User,
             scope: Scope { accounts: account.cloned().into_iter().collect(), ..Scope::default() },
         };
-        let question = ReviewQuestion::new(books, (true, true), window.end, zone);
+        let question = ReportQuery::new(books, (true, true), window.end, zone);
         let mut reply = self.ask(&question)?;
         self.excuse_powered_down(&mut reply.coverage)?;
         let report = Report::new(&question.books, reply.answer, &reply.coverage, self.config);
@@ -173,7 +173,7 @@ impl Duties<'_> {
         })
     }
 
-    fn report_mail(&self, report: &Rendered, to: &Mailbox, text: &str) -> Result<Letter> {
+    fn report_mail(&self, report: &Rendered, to: &Mailbox, text: &str) -> Result<Email> {
         let html_name = format!("{}.html", report.stem);
         let csv_name = format!("{}.csv", report.stem);
         let files = [

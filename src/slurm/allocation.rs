@@ -3,8 +3,8 @@
 use anyhow::Result;
 use serde_json::Value;
 
-use super::{Client, QueueJob, gres, hostlist};
-use crate::model::{RawJobId, SlurmIndex, State};
+use super::{QueueJob, SlurmClient, gres, hostlist};
+use crate::model::{JobState, RawJobId, SlurmIndex};
 use crate::sys::exec::ExecError;
 
 /// What Slurm still says of a job's GPUs.
@@ -17,11 +17,11 @@ pub enum Allocation {
     Unknown,
 }
 
-impl Client {
+impl SlurmClient {
     /// To print the text form, scontrol loads every node from the controller. So the text is used
     /// only where JSON cannot serve: before Slurm 23.02, and for a job that has ended.
     pub(super) fn allocation(&self, job: &QueueJob, node: &str) -> Result<Allocation> {
-        if job.job.state.is_some_and(State::is_active) {
+        if job.job.state.is_some_and(JobState::is_active) {
             match self.run("scontrol", &["--json", "--details", "show", "job", &job.shown_id]) {
                 Ok(json) => {
                     if let Some(indices) = indices_in_json(&json, job.job.raw_id, node) {
@@ -59,7 +59,7 @@ pub(super) fn indices_in_json(json: &str, id: RawJobId, node: &str) -> Option<Ve
     let job = answer["jobs"].as_array()?.iter().find(|job| job["job_id"] == id.0)?;
     // The state is a word in Slurm 23.02, and a list of words after that.
     let state = job["job_state"].as_str().or(job["job_state"][0].as_str())?;
-    if !State::from_word(state)?.is_active() {
+    if !JobState::from_word(state)?.is_active() {
         return None;
     }
     let on_each_node = job["gres_detail"].as_array()?;

@@ -1,10 +1,10 @@
 //! The reading of real output of an old and a new Slurm, for one mix of jobs.
 
 use super::allocation::{self, Allocation};
-use super::client::Request;
-use super::spool::Note;
+use super::client::SlurmCommand;
+use super::spool::SpoolFile;
 use super::{nodes, queue};
-use crate::model::{HookKind, Portion, RawJobId, SlurmIndex, State};
+use crate::model::{HookKind, JobState, Portion, RawJobId, SlurmIndex};
 
 const VERSIONS: [&str; 2] = ["22.05.8", "26.05.3"];
 const SQUEUE: [&str; 19] = [
@@ -49,8 +49,8 @@ fn capture(version: &str, file: &str) -> String {
 }
 
 /// The captures were made with `|`, which a name can hold. This gives what a token would have.
-fn as_asked(text: &str, fields: &'static [&'static str]) -> (Request, String) {
-    let request = Request::table("squeue", &[], fields);
+fn as_asked(text: &str, fields: &'static [&'static str]) -> (SlurmCommand, String) {
+    let request = SlurmCommand::table("squeue", &[], fields);
     let mut rows: Vec<String> = Vec::new();
     for line in text.lines() {
         match rows.last_mut().filter(|_| !line.contains('|')) {
@@ -69,7 +69,7 @@ fn the_queue() {
         let mut jobs = queue::read(&request, &mut output.as_bytes()).unwrap();
         jobs.sort_by_key(|each| each.job.raw_id);
         let (pending, running): (Vec<_>, Vec<_>) =
-            jobs.iter().partition(|each| each.job.state == Some(State::Pending));
+            jobs.iter().partition(|each| each.job.state == Some(JobState::Pending));
         let shown: Vec<_> = running
             .iter()
             .map(|each| format!("{}:{}", each.shown_id, each.job.gpus.unwrap_or_default()))
@@ -161,7 +161,7 @@ fn the_gpus_of_a_job_by_scontrol_and_by_its_prolog() {
                 .map_while(|line| line.split_once('=').filter(|pair| !pair.0.is_empty()))
                 .collect();
             let note = serde_json::json!({"kind": HookKind::Prolog, "clocks": {"wall": 0, "boot": 0}, "variables": variables});
-            let grants = serde_json::from_value::<Note>(note).unwrap().hook().unwrap().grants;
+            let grants = serde_json::from_value::<SpoolFile>(note).unwrap().hook().unwrap().grants;
             assert_eq!(
                 grants.iter().filter_map(|grant| grant.index).collect::<Vec<_>>(),
                 expected,

@@ -21,19 +21,19 @@ pub(super) const SETTINGS: [(&str, &str); 2] =
     [("SLURM_TIME_FORMAT", "%s"), ("SLURM_BITSTR_LEN", "0")];
 
 #[derive(Clone, Debug)]
-pub struct Client {
+pub struct SlurmClient {
     bin_dir: PathBuf,
     conf: Option<PathBuf>,
     pub(super) deadline: Duration,
 }
 
 /// One line of a table. A field that was not asked for is empty.
-pub(super) struct Row<'a> {
+pub(super) struct OutputRow<'a> {
     fields: &'a [&'a str],
     values: &'a [&'a str],
 }
 
-impl<'a> Row<'a> {
+impl<'a> OutputRow<'a> {
     pub fn get(&self, field: &str) -> &'a str {
         self.fields
             .iter()
@@ -44,7 +44,7 @@ impl<'a> Row<'a> {
     }
 }
 
-impl Client {
+impl SlurmClient {
     pub fn new(settings: &config::Slurm, deadline: Duration) -> Self {
         Self {
             bin_dir: settings.bin_dir.clone().unwrap_or_default(),
@@ -54,7 +54,7 @@ impl Client {
     }
 
     pub(super) fn run(&self, program: &'static str, arguments: &[&str]) -> Result<String> {
-        Ok(exec::run(self.command(&Request::plain(program, arguments)), self.deadline)?)
+        Ok(exec::run(self.command(&SlurmCommand::plain(program, arguments)), self.deadline)?)
     }
 
     pub fn cancel(&self, shown_id: &str) -> Result<()> {
@@ -64,16 +64,19 @@ impl Client {
     /// Gives `read` the output. Why a command failed says more than what it printed.
     pub(super) fn send<T>(
         &self,
-        request: &Request,
-        read: impl FnOnce(&Request, &mut dyn Read) -> Result<T>,
+        request: &SlurmCommand,
+        read: impl FnOnce(&SlurmCommand, &mut dyn Read) -> Result<T>,
     ) -> Result<T> {
-        let mut output = exec::Stream::start(self.command(request), self.deadline)?;
+        let mut output = exec::OutputStream::start(self.command(request), self.deadline)?;
         let answer = read(request, &mut output);
         output.finish().map_err(without_unknown_fields)?;
         answer
     }
 
-    pub(super) fn command(&self, Request { program, arguments, .. }: &Request) -> Command {
+    pub(super) fn command(
+        &self,
+        SlurmCommand { program, arguments, .. }: &SlurmCommand,
+    ) -> Command {
         let mut command = Command::new(self.bin_dir.join(program));
         for (name, _) in std::env::vars_os() {
             if MEDDLING.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
@@ -104,14 +107,14 @@ pub(super) fn new_token() -> String {
 }
 
 /// A command line, and how to read the table that it prints.
-pub(super) struct Request {
+pub(super) struct SlurmCommand {
     pub program: &'static str,
     pub arguments: Vec<String>,
     pub token: String,
     fields: &'static [&'static str],
 }
 
-impl Request {
+impl SlurmCommand {
     pub fn plain(program: &'static str, arguments: &[&str]) -> Self {
         // With `fed_display`, these would mix in the jobs and nodes of a federation's other clusters.
         let local =
@@ -152,7 +155,7 @@ impl Request {
     pub fn rows<T>(
         &self,
         mut output: impl Read,
-        read: impl Fn(&Row) -> Option<T>,
+        read: impl Fn(&OutputRow) -> Option<T>,
     ) -> Result<Vec<T>> {
         let (finder, fields) = (memchr::memmem::Finder::new(&self.token), self.fields);
         let (mut rows, mut bytes) = (Vec::new(), Vec::new());
@@ -169,7 +172,7 @@ impl Request {
                 let mut values: Vec<&str> = texts.iter().map(Cow::as_ref).collect();
                 // A row's first field follows the last row's newline.
                 values[0] = values[0].rsplit('\n').next().unwrap_or_default();
-                rows.extend(read(&Row { fields, values: &values }));
+                rows.extend(read(&OutputRow { fields, values: &values }));
             }
             bytes.drain(..start);
             ensure!(bytes.len() < MAX_ROW_BYTES, "{}'s answer is no table", self.program);
@@ -189,7 +192,7 @@ mod tests {
 
     #[test]
     fn a_name_shifts_no_field_and_a_cut_answer_is_refused() {
-        let request = Request::table("squeue", &[], &["JobID", "Name"]);
+        let request = SlurmCommand::table("squeue", &[], &["JobID", "Name"]);
         let read = |output: &str| {
             request.rows(output.replace('~', &request.token).as_bytes(), |row| {
                 Some([row.get("JobID"), row.get("Name")].map(str::to_owned))

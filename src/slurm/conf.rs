@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::{SlurmNode, gres, hostlist, site, text};
 use crate::config;
-use crate::model::{Detect, GresConf, Instance, Mib, Minor, Pool, SlurmGpu};
+use crate::model::{DetectionOrder, GresConf, GresPool, Mib, MigInstance, Minor, SlurmGpu};
 
 /// Where builds of Slurm keep it, then where a configless slurmd caches it.
 const PLACES: [&str; 5] = [
@@ -26,7 +26,7 @@ const MAX_GPUS: u64 = 4096;
 type Line = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Conf {
+pub struct SlurmConf {
     slurm: Vec<Line>,
     gres: Vec<Line>,
     /// slurm.conf, and what it includes.
@@ -56,7 +56,7 @@ fn get<'a>(line: &'a Line, key: &str) -> Option<&'a str> {
     line.get(key).map(String::as_str)
 }
 
-impl Conf {
+impl SlurmConf {
     /// That of this machine; an empty one if it has none.
     pub fn of(settings: &config::Slurm) -> Result<Self> {
         find(settings).map_or_else(|| Ok(Self::default()), |path| Self::load(&path))
@@ -216,8 +216,8 @@ impl Conf {
                 counts.extend(minors.iter().map(|minor| (*minor, count / minors.len() as u64)));
             }
             match gres::total(&declared, name) {
-                _ if !counts.is_empty() => Pool::ByMinor(counts),
-                total => total.map_or(Pool::Empty, Pool::Spread),
+                _ if !counts.is_empty() => GresPool::ByMinor(counts),
+                total => total.map_or(GresPool::Empty, GresPool::Spread),
             }
         };
         // A node's own AutoDetect beats the global one.
@@ -226,9 +226,9 @@ impl Conf {
             .max_by_key(|line| line.contains_key("nodename"))
             .and_then(|line| get(line, "autodetect"));
         let detect = match detect.map(str::to_ascii_lowercase).as_deref() {
-            Some("nvidia") => Some(Detect::ByMinor),
+            Some("nvidia") => Some(DetectionOrder::ByMinor),
             Some("off") | None => None,
-            Some(_) => Some(Detect::ByIndex),
+            Some(_) => Some(DetectionOrder::ByIndex),
         };
         GresConf { gpus, detect, shards: pool("shard"), mps: pool("mps") }
     }
@@ -239,7 +239,7 @@ fn gpus_of(line: &Line, mig_minors: &str) -> Vec<SlurmGpu> {
     let files =
         |key: &str| get(line, key).and_then(|list| hostlist::expand(list).ok()).unwrap_or_default();
     let minor = |file: &String| file.strip_prefix("/dev/nvidia")?.parse().ok();
-    let gpu = |minor: Option<Minor>, instance: Option<Instance>| SlurmGpu {
+    let gpu = |minor: Option<Minor>, instance: Option<MigInstance>| SlurmGpu {
         kind: get(line, "type").map(str::to_owned),
         minor,
         instance,
@@ -257,7 +257,7 @@ fn gpus_of(line: &Line, mig_minors: &str) -> Vec<SlurmGpu> {
         let (path, _) = entry.split_once(' ').filter(|(_, cap)| caps.contains(&cap.trim()))?;
         let mut parts = path.split('/').skip(1);
         let gpu = parts.next()?.strip_prefix("gi")?.parse().ok()?;
-        Some(Instance { gpu, compute: parts.next()?.strip_prefix("ci")?.parse().ok()? })
+        Some(MigInstance { gpu, compute: parts.next()?.strip_prefix("ci")?.parse().ok()? })
     });
     // An instance that cannot be placed must not pass for its whole card.
     vec![gpu(
@@ -326,13 +326,13 @@ fn pairs(mut rest: &str) -> Line {
 mod tests {
     use super::*;
 
-    fn conf(slurm: &str, gres: &str) -> Conf {
+    fn conf(slurm: &str, gres: &str) -> SlurmConf {
         let dir = tempfile::tempdir().unwrap();
         std::fs::write(dir.path().join("slurm.conf"), "ClusterName=Lab # ours\ninclude %c.nodes\n")
             .unwrap();
         std::fs::write(dir.path().join("lab.nodes"), slurm).unwrap();
         std::fs::write(dir.path().join("gres.conf"), gres).unwrap();
-        Conf::load(&dir.path().join("slurm.conf")).unwrap()
+        SlurmConf::load(&dir.path().join("slurm.conf")).unwrap()
     }
 
     #[test]
@@ -380,11 +380,11 @@ mod tests {
         let (first, second) = (conf.gres("n1", None), conf.gres("n2", None));
         assert_eq!(
             (first.detect, first.shards, first.mps),
-            (Some(Detect::ByIndex), Pool::Spread(8), Pool::Spread(200))
+            (Some(DetectionOrder::ByIndex), GresPool::Spread(8), GresPool::Spread(200))
         );
         assert_eq!(
             (second.detect, second.shards),
-            (None, Pool::ByMinor([(Minor(0), 4), (Minor(1), 4)].into()))
+            (None, GresPool::ByMinor([(Minor(0), 4), (Minor(1), 4)].into()))
         );
         assert_eq!(conf.node_of_host("dgx8.example.org").as_deref(), Some("n2"));
         assert_eq!(conf.cluster().as_deref(), Some("lab"));
@@ -401,7 +401,7 @@ mod tests {
             .gpus;
         assert_eq!(
             (gpus[0].minor, gpus[0].instance),
-            (Some(Minor(1)), Some(Instance { gpu: 2, compute: 0 }))
+            (Some(Minor(1)), Some(MigInstance { gpu: 2, compute: 0 }))
         );
         assert_eq!(conf.gres_with("n", None, "").gpus[0].minor, None);
     }

@@ -8,8 +8,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::client::{Client, Request};
-use super::conf::Conf;
+use super::client::{SlurmClient, SlurmCommand};
+use super::conf::SlurmConf;
 use super::{hook_config, hostlist, site};
 
 const FIRST_TO_SHIP: (u32, u32) = (23, 11);
@@ -24,9 +24,9 @@ pub enum Shipping {
     Impossible(String),
 }
 
-impl Client {
+impl SlurmClient {
     pub fn shipping(&self, conf_path: &Path, version: (u32, u32)) -> Result<Shipping> {
-        let conf = Conf::load_with(conf_path, str::to_owned)?;
+        let conf = SlurmConf::load_with(conf_path, str::to_owned)?;
         let has_short_name =
             |kind: &&str| conf.values(kind).any(|value| value == hook_config::script_name(kind));
         // To go back to whole paths would drain every node that has only the shipped scripts.
@@ -60,7 +60,7 @@ impl Client {
         if site::release(setting("SLURM_VERSION")) >= Some(FIRST_WITHOUT_OLD_NODES) {
             return Ok(());
         }
-        let request = Request::table("sinfo", &["--all", "--Node"], &["NodeList", "Version"]);
+        let request = SlurmCommand::table("sinfo", &["--all", "--Node"], &["NodeList", "Version"]);
         let mut doubtful = self.send(&request, |request, output| {
             request.rows(output, |row| {
                 let is_new_enough = site::release(row.get("Version")) >= Some(FIRST_TO_SHIP);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::{Client, text};
+use super::{SlurmClient, text};
 use crate::accounting::timekeeper::{ClockReading, Witness};
 use crate::config;
 use crate::model::{Millis, UnixMs};
@@ -28,7 +28,7 @@ fn may_run_on(config: &str, host: &str) -> bool {
     names.any(|name| name == short(host) || name == "localhost")
 }
 
-impl Client {
+impl SlurmClient {
     pub fn read_clock(&self) -> Result<ClockReading> {
         let config = self.run("scontrol", &["show", "config"])?;
         let read_at = clock::boot();
@@ -48,7 +48,7 @@ pub fn start_reader(
     settings: &config::Slurm,
     answer: impl Fn(Option<ClockReading>) + Send + 'static,
 ) -> Sender<()> {
-    let client = Client::new(settings, DEADLINE);
+    let client = SlurmClient::new(settings, DEADLINE);
     let (requests, incoming) = mpsc::channel();
     std::thread::spawn(move || incoming.iter().for_each(|()| answer(client.read_clock().ok())));
     requests

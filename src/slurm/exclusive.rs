@@ -6,7 +6,7 @@ use std::io::Read;
 
 use anyhow::Result;
 
-use super::client::Request;
+use super::client::SlurmCommand;
 use super::text;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -17,12 +17,12 @@ pub enum KeptFor {
     McsLabel,
 }
 
-pub(super) fn request() -> Request {
-    Request::plain("scontrol", &["--oneliner", "show", "node"])
+pub(super) fn request() -> SlurmCommand {
+    SlurmCommand::plain("scontrol", &["--oneliner", "show", "node"])
 }
 
 /// By node name.
-pub(super) fn read(_: &Request, output: &mut dyn Read) -> Result<BTreeMap<String, KeptFor>> {
+pub(super) fn read(_: &SlurmCommand, output: &mut dyn Read) -> Result<BTreeMap<String, KeptFor>> {
     let mut bytes = Vec::new();
     output.read_to_end(&mut bytes)?;
     let kept_node = |line: &str| {

@@ -9,7 +9,7 @@ use crate::model::{Mib, Millis, Portion, Span, UnixMs};
 
 /// CPUs and memory are for each node.
 #[derive(Clone, Debug)]
-pub struct Want {
+pub struct ResourceRequest {
     pub gpus: u32,
     /// Part of a model's name, in any case.
     pub model: Option<String>,
@@ -20,7 +20,7 @@ pub struct Want {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Place {
+pub struct Placement {
     pub nodes: Vec<String>,
     pub partition: String,
     pub model: Option<String>,
@@ -49,13 +49,13 @@ struct Pool<'a> {
     /// The jobs that run on the node.
     jobs: &'a [&'a QueueJob],
     gpus_needed: u32,
-    want: &'a Want,
+    want: &'a ResourceRequest,
     now: UnixMs,
 }
 
 /// Soonest first, then nodes that are up, and then the tightest fit,
 /// which leaves whole nodes to those who need them.
-pub fn places(cluster: &Overview, want: &Want, now: UnixMs) -> Vec<Place> {
+pub fn places(cluster: &Overview, want: &ResourceRequest, now: UnixMs) -> Vec<Placement> {
     let fits = |name: &Option<String>| {
         want.model.as_ref().is_none_or(|part| {
             name.as_ref().is_some_and(|name| name.to_lowercase().contains(&part.to_lowercase()))
@@ -76,7 +76,7 @@ pub fn places(cluster: &Overview, want: &Want, now: UnixMs) -> Vec<Place> {
     for job in &cluster.jobs {
         job.nodes.iter().for_each(|node| running.entry(node).or_default().push(job));
     }
-    let mut singles: Vec<(&SlurmNode, Place)> = Vec::new();
+    let mut singles: Vec<(&SlurmNode, Placement)> = Vec::new();
     for (node, model) in pools().filter(|(node, model)| {
         model.total - model.lost >= each && (node.available || node.only_reserved)
     }) {
@@ -86,7 +86,7 @@ pub fn places(cluster: &Overview, want: &Want, now: UnixMs) -> Vec<Place> {
     }
     singles.sort_by_key(|(_, place)| rank(place));
 
-    let mut groups: BTreeMap<_, Vec<Place>> = BTreeMap::new();
+    let mut groups: BTreeMap<_, Vec<Placement>> = BTreeMap::new();
     for (order, (node, place)) in singles.into_iter().enumerate() {
         let allows = |name: &&String| {
             node.limits.iter().all(|(own, limit)| own != *name || want.time <= Some(*limit))
@@ -108,23 +108,23 @@ pub fn places(cluster: &Overview, want: &Want, now: UnixMs) -> Vec<Place> {
             groups
                 .entry(key)
                 .or_default()
-                .push(Place { partition: partition.clone(), ..place.clone() });
+                .push(Placement { partition: partition.clone(), ..place.clone() });
         }
     }
     let whole = groups.into_values().filter(|group| group.len() >= count as usize);
-    let mut places: Vec<Place> =
+    let mut places: Vec<Placement> =
         whole.filter_map(|group| group.into_iter().take(count as usize).reduce(join)).collect();
     places.sort_by_key(rank);
     places.dedup_by(|a, b| (&a.nodes, &a.model) == (&b.nodes, &b.model));
     places
 }
 
-fn rank(place: &Place) -> impl Ord + use<> {
+fn rank(place: &Placement) -> impl Ord + use<> {
     (place.start_by, place.needs_boot, place.gpus_free)
 }
 
-fn join(first: Place, next: Place) -> Place {
-    Place {
+fn join(first: Placement, next: Placement) -> Placement {
+    Placement {
         nodes: [first.nodes, next.nodes].concat(),
         gpus_free: first.gpus_free.min(next.gpus_free),
         cpus_free: first.cpus_free.min(next.cpus_free),
@@ -137,7 +137,7 @@ fn join(first: Place, next: Place) -> Place {
 }
 
 impl Pool<'_> {
-    fn place(&self, cluster: &Overview) -> Option<Place> {
+    fn place(&self, cluster: &Overview) -> Option<Placement> {
         let node = self.node;
         let mut start = self.room_beside(Part::default())?;
         if cluster.kept_nodes.get(&node.name).is_some_and(|kept| self.is_shut_out(kept)) {
@@ -150,7 +150,7 @@ impl Pool<'_> {
         if node.only_reserved && !reservations.iter().any(|each| each.span.contains(self.now)) {
             return None;
         }
-        let mut place = Place {
+        let mut place = Placement {
             nodes: vec![node.name.clone()],
             partition: String::new(),
             model: self.model.name.clone(),
@@ -333,7 +333,7 @@ mod tests {
             (1, None, 65, None, ""),
             (1, None, 1, Some(25), ""),
         ] {
-            let want = Want {
+            let want = ResourceRequest {
                 model: model.map(Into::into),
                 time: hours.map(|n: i64| Millis(n * HOUR)),
                 ..want(gpus, cpus)
@@ -342,13 +342,13 @@ mod tests {
         }
     }
 
-    fn want(gpus: u32, cpus: u32) -> Want {
-        Want { gpus, model: None, cpus, memory: Mib(1), time: None, user: "me".into() }
+    fn want(gpus: u32, cpus: u32) -> ResourceRequest {
+        ResourceRequest { gpus, model: None, cpus, memory: Mib(1), time: None, user: "me".into() }
     }
 
     /// Each place's nodes, and the hour by which it starts.
-    fn offered(cluster: &Overview, want: &Want) -> String {
-        let shown = |place: &Place| {
+    fn offered(cluster: &Overview, want: &ResourceRequest) -> String {
+        let shown = |place: &Placement| {
             format!("{} {}", place.nodes.join("+"), place.start_by.map_or(0, |at| at.0 / HOUR))
         };
         places(cluster, want, UnixMs(0)).iter().map(shown).collect::<Vec<_>>().join(", ")
@@ -384,7 +384,7 @@ mod tests {
             reservation.span.start = UnixMs(0);
             reservation.cpus = Some(2);
             reservation.gpus = 1;
-            let want = Want { model: Some("a40".into()), ..want(gpus, cpus) };
+            let want = ResourceRequest { model: Some("a40".into()), ..want(gpus, cpus) };
             assert_eq!(offered(&cluster, &want), expected, "{want:?}");
         }
     }

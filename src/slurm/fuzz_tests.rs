@@ -1,6 +1,6 @@
 //! Slurm's text, mutated.
 
-use super::conf::Conf;
+use super::conf::SlurmConf;
 use super::dump::{Dump, Row};
 use super::{gres, hook_config, hostlist, text};
 use crate::accounting::spread;
@@ -51,7 +51,8 @@ fn dumps() {
         4_1|a|FAILED|2026-03-02T10:00:00|2026-03-02T11:00:00|3600|1-00:00:00|n[1,3]|cpu=2,mem=4G,gres/gpu=3,gres/gpu:a40=2\n\
         5|\"b\"|RUNNING|1798000000|Unknown|60|10|n1|gres/mps=30\n";
     mutate(&[rows.to_owned(), rows.replace('|', ",")], |bytes| {
-        let Ok(mut dump) = Dump::open(bytes, Zone::named("Europe/Oslo").unwrap(), Conf::default())
+        let Ok(mut dump) =
+            Dump::open(bytes, Zone::named("Europe/Oslo").unwrap(), SlurmConf::default())
         else {
             return;
         };
@@ -75,7 +76,7 @@ fn config_files() {
         let [path, _] = ["slurm.conf", "gres.conf"]
             .map(|name| folder.path().join(name))
             .map(|path| (std::fs::write(&path, bytes).unwrap(), path).1);
-        let _ = Conf::load_with(&path, str::to_owned).map(|conf| {
+        let _ = SlurmConf::load_with(&path, str::to_owned).map(|conf| {
             (conf.gres("n1", None).units(), conf.node_of_host("n2"), conf.default_memory(64, 8))
         });
         for version in [(22, 5), (24, 11)] {

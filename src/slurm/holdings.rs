@@ -7,7 +7,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::{Overview, QueueJob, SlurmNode};
-use crate::model::{Portion, RawJobId, State};
+use crate::model::{JobState, Portion, RawJobId};
 
 /// Jobs that are linked by the nodes that they share, with all of their nodes.
 #[derive(Default)]
@@ -70,8 +70,10 @@ fn is_in_doubt(job: &QueueJob) -> bool {
 fn groups(cluster: &Overview) -> Vec<Group<'_>> {
     let mut jobs_by_node: HashMap<&str, Vec<&QueueJob>> = HashMap::new();
     // The GPUs of a job that is completing already read as unused.
-    let holders =
-        cluster.jobs.iter().filter(|job| !job.waits() && job.job.state != Some(State::Completing));
+    let holders = cluster
+        .jobs
+        .iter()
+        .filter(|job| !job.waits() && job.job.state != Some(JobState::Completing));
     for job in holders {
         job.nodes.iter().for_each(|node| jobs_by_node.entry(node).or_default().push(job));
     }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::conf::{self, Conf};
+use super::conf::{self, SlurmConf};
 
 const BEGIN: &str = "# Begin of `sgpu setup`. Undo it with `sgpu setup --undo --apply`.\n";
 const END: &str = "# End of `sgpu setup`.\n";
@@ -105,8 +105,8 @@ fn script(kind: &str, folder: &Path, own: Option<&Path>) -> String {
 
 /// The scripts, then the config files.
 pub fn plan(path: &Path, target: &Target) -> Result<Vec<Wanted>> {
-    let conf = Conf::load_with(path, unwired)?;
-    let as_written = Conf::load_with(path, str::to_owned)?;
+    let conf = SlurmConf::load_with(path, unwired)?;
+    let as_written = SlurmConf::load_with(path, str::to_owned)?;
     let mut wanted = Vec::new();
     let mut replaced = Vec::new();
     // The lines for the top of slurm.conf, and those for its end.
@@ -184,7 +184,7 @@ pub fn plan(path: &Path, target: &Target) -> Result<Vec<Wanted>> {
 
 /// What an admin must still do for a node whose slurm.conf, at `path`, comes from the controller.
 pub fn what_a_configless_node_lacks(path: &Path) -> Result<Option<String>> {
-    let conf = Conf::load_with(path, str::to_owned)?;
+    let conf = SlurmConf::load_with(path, str::to_owned)?;
     let in_force = |value: &str| path.with_file_name("").join(value);
     for kind in HOOKS {
         if conf.values(kind).any(|value| calls_sgpu(&in_force(value))) {
@@ -216,7 +216,7 @@ pub fn undo(path: &Path) -> Result<Vec<Wanted>> {
     let restored = |file: &PathBuf| {
         Ok(Wanted { path: file.clone(), text: unwired(&read(file)?), is_program: false })
     };
-    Conf::load_with(path, unwired)?.files().iter().map(restored).collect()
+    SlurmConf::load_with(path, unwired)?.files().iter().map(restored).collect()
 }
 
 /// Strictly, since it is to be written back.
@@ -240,7 +240,7 @@ mod tests {
     }
 
     fn prologs(path: &Path) -> Vec<String> {
-        let conf = Conf::load_with(path, str::to_owned).unwrap();
+        let conf = SlurmConf::load_with(path, str::to_owned).unwrap();
         conf.values("Prolog").map(|value| value.rsplit('/').next().unwrap().to_owned()).collect()
     }
 

@@ -9,13 +9,15 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::allocation::Allocation;
-use super::{Client, QueueFilter, QueueJob};
-use crate::model::{Grant, Job, JobId, Millis, Portion, RawJobId, Sighting, State, UnixMs};
+use super::{QueueFilter, QueueJob, SlurmClient};
+use crate::model::{
+    Grant, Job, JobId, JobState, Millis, Portion, RawJobId, SlurmJobReport, UnixMs,
+};
 
 /// A round starts no more calls of squeue once it has made this many, or has taken this long.
-const MOST_CALLS_IN_A_ROUND: usize = 100;
-const LONGEST_ROUND: Duration = Duration::from_secs(3);
-const MOST_ALLOCATIONS_IN_A_ROUND: usize = 32;
+const MAX_CALLS_IN_A_ROUND: usize = 100;
+const MAX_ROUND: Duration = Duration::from_secs(3);
+const MAX_ALLOCATIONS_IN_A_ROUND: usize = 32;
 /// The Prolog of a younger job is probably on its way, and will say which GPUs it has.
 const PROLOG_DELAY: Millis = Millis::seconds(2);
 /// An allocation is forgotten when its job has not come up for this long.
@@ -38,8 +40,8 @@ pub struct Inquiry<'a> {
     pub known: &'a [Job],
 }
 
-pub struct Sightings {
-    pub seen: Vec<Sighting>,
+pub struct JobReports {
+    pub seen: Vec<SlurmJobReport>,
     /// The jobs that are left for the next round. Nothing may be concluded about them.
     pub postponed: BTreeSet<RawJobId>,
     /// How long one call of squeue took, on average.
@@ -53,8 +55,8 @@ struct Round {
     calls: usize,
 }
 
-impl Client {
-    pub fn sightings(&self, inquiry: &Inquiry, grants: &mut Grants) -> Result<Sightings> {
+impl SlurmClient {
+    pub fn job_reports(&self, inquiry: &Inquiry, grants: &mut Grants) -> Result<JobReports> {
         let began = Instant::now();
         let Round { jobs, mut postponed, calls } = if inquiry.lists_all_jobs {
             self.jobs_from_listing(inquiry)?
@@ -70,10 +72,10 @@ impl Client {
         for job in jobs {
             let key = (job.job.raw_id, job.job.slurm_start);
             if scontrol_works && !grants.0.contains_key(&key) && needs_allocation(&job, inquiry) {
-                let is_running = job.job.state.is_some_and(State::is_active);
+                let is_running = job.job.state.is_some_and(JobState::is_active);
                 let is_young =
                     is_running && job.elapsed.is_some_and(|elapsed| elapsed < PROLOG_DELAY);
-                if is_young || allocations_asked == MOST_ALLOCATIONS_IN_A_ROUND {
+                if is_young || allocations_asked == MAX_ALLOCATIONS_IN_A_ROUND {
                     postponed.insert(job.job.raw_id);
                     continue;
                 }
@@ -99,9 +101,9 @@ impl Client {
                 }
                 None => &Allocation::Unknown,
             };
-            seen.push(sighting(job, inquiry.node, allocation));
+            seen.push(job_report(job, inquiry.node, allocation));
         }
-        Ok(Sightings { seen, postponed, call_time })
+        Ok(JobReports { seen, postponed, call_time })
     }
 
     fn jobs_from_listing(&self, inquiry: &Inquiry) -> Result<Round> {
@@ -113,12 +115,12 @@ impl Client {
 
     fn jobs_by_id(&self, ids: &[RawJobId]) -> Result<Round> {
         let began = Instant::now();
-        let is_behind = ids.len() > MOST_CALLS_IN_A_ROUND;
+        let is_behind = ids.len() > MAX_CALLS_IN_A_ROUND;
         let mut round =
             Round { jobs: Vec::new(), postponed: ids.iter().copied().collect(), calls: 0 };
         let mut arrays_asked = BTreeSet::new();
         for id in ids {
-            if round.calls >= MOST_CALLS_IN_A_ROUND || began.elapsed() > LONGEST_ROUND {
+            if round.calls >= MAX_CALLS_IN_A_ROUND || began.elapsed() > MAX_ROUND {
                 break;
             }
             if !round.postponed.contains(id) {
@@ -150,13 +152,13 @@ impl Client {
     }
 
     /// The runs of these ids that slurmdbd has for a node.
-    pub fn archived(&self, node: &str, ids: &[RawJobId]) -> Result<Vec<Sighting>> {
+    pub fn archived(&self, node: &str, ids: &[RawJobId]) -> Result<Vec<SlurmJobReport>> {
         let mut runs = Vec::new();
         for ids in ids.chunks(MAX_IDS) {
             runs.extend(
                 self.archive(ids)?
                     .into_iter()
-                    .map(|job| sighting(job, node, &Allocation::Unknown))
+                    .map(|job| job_report(job, node, &Allocation::Unknown))
                     .filter(|run| run.here),
             );
         }
@@ -180,7 +182,7 @@ fn needs_allocation(job: &QueueJob, inquiry: &Inquiry) -> bool {
         && !inquiry.known.iter().any(|known| known.may_be(&job.job))
 }
 
-fn sighting(mut queued: QueueJob, node: &str, allocation: &Allocation) -> Sighting {
+fn job_report(mut queued: QueueJob, node: &str, allocation: &Allocation) -> SlurmJobReport {
     if let Allocation::Total(total @ 1..) = allocation {
         queued.job.gpus = Some(*total);
     }
@@ -200,7 +202,7 @@ fn sighting(mut queued: QueueJob, node: &str, allocation: &Allocation) -> Sighti
         }
         Allocation::Total(_) | Allocation::Unknown => vec![Grant::default(); count],
     };
-    Sighting {
+    SlurmJobReport {
         here: is_on(&queued, node),
         job: queued.job,
         grants,

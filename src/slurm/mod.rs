@@ -26,7 +26,7 @@ pub mod spool;
 mod text;
 mod unknown;
 
-pub use client::Client;
+pub use client::SlurmClient;
 pub use configless::Shipping;
 pub use job_reports::{Grants, Inquiry};
 pub use nodes::{Model, SlurmNode, node_warnings, off_nodes};

@@ -6,8 +6,8 @@ use std::io::Read;
 
 use anyhow::Result;
 
-use super::client::{Client, Request, Row};
-use super::conf::Conf;
+use super::client::{OutputRow, SlurmClient, SlurmCommand};
+use super::conf::SlurmConf;
 use super::gres::{self, Gres};
 use super::{hostlist, node_state, text, unknown};
 use crate::model::{GpuStatus, Mib, Millis, SlurmIndex, UnixMs};
@@ -26,7 +26,7 @@ const FIELDS: [&str; 11] = [
     "GresUsed",
 ];
 
-const MOST_GRES_WARNINGS: usize = 3;
+const MAX_GRES_WARNINGS: usize = 3;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SlurmNode {
@@ -124,7 +124,7 @@ impl SlurmNode {
 }
 
 /// The nodes on which no daemon can run now, since Slurm has powered them down.
-pub fn off_nodes(listed: &[SlurmNode], conf: &Conf) -> BTreeSet<String> {
+pub fn off_nodes(listed: &[SlurmNode], conf: &SlurmConf) -> BTreeSet<String> {
     // Slurm 22.05 leaves a cloud node out of its list while that is powered down.
     let mut off: BTreeSet<String> = conf.cloud_nodes().into_iter().collect();
     for node in listed {
@@ -159,7 +159,7 @@ pub fn node_warnings<'a>(nodes: impl IntoIterator<Item = &'a SlurmNode>) -> Vec<
             "sgpu does not know the node state `{word}`, so no GPU of {names} counts as free"
         ));
     }
-    for (gres, names) in by_gres.into_iter().take(MOST_GRES_WARNINGS) {
+    for (gres, names) in by_gres.into_iter().take(MAX_GRES_WARNINGS) {
         let names = hostlist::compress(&names);
         warnings.push(format!(
             "the GPUs of {names} are left out, since sgpu cannot read its GRES: {gres}"
@@ -174,12 +174,12 @@ pub fn node_warnings<'a>(nodes: impl IntoIterator<Item = &'a SlurmNode>) -> Vec<
     warnings
 }
 
-pub(super) fn request(arguments: &[&str]) -> Request {
-    Request::table("sinfo", &[arguments, &["--Node"]].concat(), &FIELDS)
+pub(super) fn request(arguments: &[&str]) -> SlurmCommand {
+    SlurmCommand::table("sinfo", &[arguments, &["--Node"]].concat(), &FIELDS)
 }
 
 /// Each node once, however many partitions it is in.
-pub(super) fn read(request: &Request, output: &mut dyn Read) -> Result<Vec<SlurmNode>> {
+pub(super) fn read(request: &SlurmCommand, output: &mut dyn Read) -> Result<Vec<SlurmNode>> {
     let mut nodes: BTreeMap<(String, usize, String), SlurmNode> = BTreeMap::new();
     for (row, is_default) in
         request.rows(output, |row| Some((node(row)?, row.get("Partition").ends_with('*'))))?
@@ -204,7 +204,7 @@ pub(super) fn read(request: &Request, output: &mut dyn Read) -> Result<Vec<Slurm
     Ok(nodes.into_values().collect())
 }
 
-impl Client {
+impl SlurmClient {
     pub fn nodes(&self, only: Option<&str>) -> Result<Vec<SlurmNode>> {
         let only = only.map(|node| format!("--nodes={node}"));
         let request = request(&["--all"].into_iter().chain(only.as_deref()).collect::<Vec<&str>>());
@@ -216,7 +216,7 @@ impl Client {
     }
 }
 
-fn node(row: &Row) -> Option<SlurmNode> {
+fn node(row: &OutputRow) -> Option<SlurmNode> {
     let state = row.get("StateComplete").to_ascii_lowercase();
     let meaning = node_state::read(&state);
     // Allocated, idle, other and total.
@@ -317,7 +317,7 @@ mod tests {
     use super::*;
 
     fn read_one(state: &str, gres: &str, used: &str) -> SlurmNode {
-        let request = Request::delimited(&["NodeList", "StateComplete", "Gres", "GresUsed"]);
+        let request = SlurmCommand::delimited(&["NodeList", "StateComplete", "Gres", "GresUsed"]);
         read(&request, &mut format!("n|{state}|{gres}|{used}|").as_bytes()).unwrap().remove(0)
     }
 
@@ -338,7 +338,7 @@ mod tests {
         let path = folder.path().join("slurm.conf");
         let text = "NodeName=gone\nNodeName=DEFAULT State=CLOUD\nNodeName=n,hidden\n";
         std::fs::write(&path, text).unwrap();
-        let conf = Conf::load_with(&path, str::to_owned).unwrap();
+        let conf = SlurmConf::load_with(&path, str::to_owned).unwrap();
         let off = |state| Vec::from_iter(off_nodes(&[read_one(state, "", "")], &conf));
         assert_eq!(off("idle+cloud"), ["hidden"]);
         assert_eq!(off("idle+cloud+powered_down"), ["hidden", "n"]);

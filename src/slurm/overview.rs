@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 
-use super::client::{Client, MEDDLING, Request, SETTINGS, new_token};
+use super::client::{MEDDLING, SETTINGS, SlurmClient, SlurmCommand, new_token};
 use super::exclusive::{self, KeptFor};
 use super::reservations::{self, Reservation};
 use super::{QueueJob, SlurmNode, nodes, queue};
@@ -27,7 +27,7 @@ pub struct Overview {
 /// The hidden command with which an sgpu gives its live readings to another.
 pub const LIVE_COMMAND: &str = "live-readings";
 
-impl Client {
+impl SlurmClient {
     /// `to_submit` leaves out the partitions that the caller cannot use, and adds the reservations
     /// and the nodes that are kept for one user.
     pub fn overview(&self, cluster: Option<&Cluster>, to_submit: bool) -> Result<Overview> {
@@ -84,7 +84,12 @@ impl Client {
     }
 
     /// One connection, with the user's own ssh settings. Nothing but Slurm is needed on the far side.
-    fn over_ssh(&self, host: &str, cluster: &Cluster, requests: &[Request]) -> Result<Vec<String>> {
+    fn over_ssh(
+        &self,
+        host: &str,
+        cluster: &Cluster,
+        requests: &[SlurmCommand],
+    ) -> Result<Vec<String>> {
         let mark = new_token();
         let quoted = |text: &str| shell_words::quote(text).into_owned();
         let mut script = vec![
@@ -96,7 +101,7 @@ impl Client {
         ];
         script
             .extend(cluster.bin_dir.iter().map(|folder| format!("PATH={}:$PATH", quoted(folder))));
-        for Request { program, arguments, .. } in requests {
+        for SlurmCommand { program, arguments, .. } in requests {
             script.push(format!(
                 "echo {}; {program} {} || exit",
                 quoted(&mark),

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::client::{Client, Request, Row};
+use super::client::{OutputRow, SlurmClient, SlurmCommand};
 use super::gres::{self, Gres};
 use super::{hostlist, text, unknown};
-use crate::model::{Job, JobId, Millis, Portion, RawJobId, State, UnixMs};
+use crate::model::{Job, JobId, JobState, Millis, Portion, RawJobId, UnixMs};
 use crate::sys::exec::ExecError;
 
 /// A Slurm that lacks a field, as older ones lack `Exclusive` and `Sluid`, leaves it empty.
@@ -108,7 +108,7 @@ pub struct QueueFilter {
 
 impl QueueJob {
     pub fn waits(&self) -> bool {
-        self.job.state == Some(State::Pending)
+        self.job.state == Some(JobState::Pending)
     }
 
     /// Nothing but room keeps it from starting.
@@ -144,7 +144,7 @@ impl From<Job> for QueueJob {
     fn from(job: Job) -> Self {
         Self {
             shown_id: job.shown_id().to_string(),
-            shown_state: job.state.map(State::word).unwrap_or_default().to_owned(),
+            shown_state: job.state.map(JobState::word).unwrap_or_default().to_owned(),
             reason: None,
             elapsed: None,
             expected_start: None,
@@ -177,11 +177,11 @@ fn tasks(shown_id: &str) -> impl Iterator<Item = (u32, u32, u32)> {
     })
 }
 
-pub(super) fn request(arguments: &[&str]) -> Request {
-    Request::table("squeue", arguments, &SQUEUE_FIELDS)
+pub(super) fn request(arguments: &[&str]) -> SlurmCommand {
+    SlurmCommand::table("squeue", arguments, &SQUEUE_FIELDS)
 }
 
-pub(super) fn read(request: &Request, output: &mut dyn Read) -> Result<Vec<Arc<QueueJob>>> {
+pub(super) fn read(request: &SlurmCommand, output: &mut dyn Read) -> Result<Vec<Arc<QueueJob>>> {
     request.rows(output, |row| queue_job(row).map(Arc::new))
 }
 
@@ -192,7 +192,7 @@ fn is_unknown_job(error: &anyhow::Error) -> bool {
     )
 }
 
-impl Client {
+impl SlurmClient {
     /// A job that the controller does not know is left out.
     pub fn queue(&self, filter: &QueueFilter) -> Result<Vec<QueueJob>> {
         let states = filter.states.map(|states| format!("--states={states}"));
@@ -220,14 +220,14 @@ impl Client {
         let ids: Vec<String> = ids.iter().map(RawJobId::to_string).collect();
         let jobs = format!("--jobs={}", ids.join(","));
         let arguments = ["--allusers", "--allocations", "--duplicates", &jobs];
-        let request = Request::table("sacct", &arguments, &SACCT_FIELDS);
+        let request = SlurmCommand::table("sacct", &arguments, &SACCT_FIELDS);
         self.send(&request, |request, output| request.rows(output, archived_job))
     }
 }
 
 /// Until Slurm 25.11, an exclusive job reads `OverSubscribe=NO`. From 26.05 an ordinary job reads
 /// that too, and the new field `Exclusive` tells them apart.
-fn is_exclusive(row: &Row) -> bool {
+fn is_exclusive(row: &OutputRow) -> bool {
     match (row.get("Exclusive"), row.get("OverSubscribe")) {
         ("NODE" | "TOPO", _) | ("", "NO" | "EXCLUSIVE") => true,
         ("NO" | "USER" | "MCS", _) | ("", "" | "OK" | "YES" | "USER" | "MCS" | "TOPO") => false,
@@ -243,7 +243,7 @@ fn is_exclusive(row: &Row) -> bool {
     }
 }
 
-fn queue_job(row: &Row) -> Option<QueueJob> {
+fn queue_job(row: &OutputRow) -> Option<QueueJob> {
     // In a federation, this row stands for a job that a sibling cluster has started.
     if row.get("State") == "REVOKED" {
         return None;
@@ -268,7 +268,7 @@ fn queue_job(row: &Row) -> Option<QueueJob> {
         user: text::word(row.get("UserName")),
         // A queued job that reads REQUEUED is waiting for its next run.
         state: text::state(row.get("State"))
-            .map(|state| if state == State::Requeued { State::Pending } else { state }),
+            .map(|state| if state == JobState::Requeued { JobState::Pending } else { state }),
         exit_code: text::exit_code(row.get("exit_code")),
         submit: text::instant(row.get("SubmitTime")),
         eligible: text::instant(row.get("EligibleTime")),
@@ -292,7 +292,7 @@ fn queue_job(row: &Row) -> Option<QueueJob> {
     })
 }
 
-fn archived_job(row: &Row) -> Option<QueueJob> {
+fn archived_job(row: &OutputRow) -> Option<QueueJob> {
     let job = Job {
         raw_id: row.get("JobIDRaw").parse().ok()?,
         name: Some(row.get("JobName").to_owned()),
@@ -314,7 +314,7 @@ fn archived_job(row: &Row) -> Option<QueueJob> {
 /// count comes from the `requests`, each with how many times it counts.
 fn complete(
     mut job: Job,
-    row: &Row,
+    row: &OutputRow,
     shown_id: &str,
     tres: &str,
     requests: &[(&str, Option<u64>)],
@@ -366,15 +366,15 @@ fn complete(
     let mut nodes =
         job.nodes.as_deref().and_then(|list| hostlist::expand(list).ok()).unwrap_or_default();
     nodes.sort_unstable();
-    let waits = job.state == Some(State::Pending);
+    let waits = job.state == Some(JobState::Pending);
     let expected_start = job.slurm_start.filter(|_| waits);
     let expected_end = job.slurm_end.filter(|_| !waits);
     // A job that never ran has a StartTime all the same, and a running one's EndTime is its limit.
     job.slurm_start = job.slurm_start.filter(|_| !waits && !nodes.is_empty());
-    job.slurm_end = job
-        .slurm_end
-        .filter(|_| job.state.is_some_and(|state| state.is_final() || state == State::Completing));
-    job.exit_code = job.exit_code.filter(|_| job.state.is_some_and(State::is_final));
+    job.slurm_end = job.slurm_end.filter(|_| {
+        job.state.is_some_and(|state| state.is_final() || state == JobState::Completing)
+    });
+    job.exit_code = job.exit_code.filter(|_| job.state.is_some_and(JobState::is_final));
 
     let on_each = |name: &str| {
         count(name)
@@ -410,7 +410,7 @@ mod tests {
             ("120_7", 1, false),
         ] {
             let row = read(
-                &Request::delimited(&["JobID", "JobArrayID"]),
+                &SlurmCommand::delimited(&["JobID", "JobArrayID"]),
                 &mut format!("120|{id}|").as_bytes(),
             )
             .unwrap()
@@ -435,7 +435,8 @@ mod tests {
             ("exclusive and counted", "1|NO|NODE|cpu=64,gres/gpu=8|", Some(8), false),
             ("a value of the future", "1|NO|RACK|cpu=64|", None, true),
         ] {
-            let job = read(&Request::delimited(&FIELDS), &mut line.as_bytes()).unwrap().remove(0);
+            let job =
+                read(&SlurmCommand::delimited(&FIELDS), &mut line.as_bytes()).unwrap().remove(0);
             assert_eq!(
                 (job.job.gpus, job.may_hold_uncounted_gpus()),
                 (gpus, may_hold_more),
@@ -447,7 +448,7 @@ mod tests {
 
     #[test]
     fn a_job_that_a_sibling_cluster_started_is_not_listed() {
-        let request = Request::delimited(&["JobID", "State", "NodeList", "tres-alloc"]);
+        let request = SlurmCommand::delimited(&["JobID", "State", "NodeList", "tres-alloc"]);
         let jobs = read(&request, &mut "67108865|REVOKED|dgx1|gres/gpu=2|".as_bytes()).unwrap();
         assert_eq!(jobs, []);
     }
@@ -477,7 +478,8 @@ mod tests {
             ("1|n1|1|1|cpu=1|N/A|gres/gpu:a:b:c|N/A|", None, Portion::Whole),
             ("1|n1|1|1|cpu=1,gres/mps=30|N/A|gres/mps:30|N/A|", None, Portion::MpsUnits(30)),
         ] {
-            let job = read(&Request::delimited(&FIELDS), &mut line.as_bytes()).unwrap().remove(0);
+            let job =
+                read(&SlurmCommand::delimited(&FIELDS), &mut line.as_bytes()).unwrap().remove(0);
             assert_eq!((job.job.gpus, job.portion), (gpus, portion), "{line}");
         }
     }

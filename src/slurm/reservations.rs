@@ -5,7 +5,7 @@ use std::io::Read;
 
 use anyhow::Result;
 
-use super::client::Request;
+use super::client::SlurmCommand;
 use super::{SlurmNode, gres, hostlist, text};
 use crate::model::{Span, UnixMs};
 
@@ -64,11 +64,11 @@ impl SlurmNode {
     }
 }
 
-pub(super) fn request() -> Request {
-    Request::plain("scontrol", &["--oneliner", "show", "reservation"])
+pub(super) fn request() -> SlurmCommand {
+    SlurmCommand::plain("scontrol", &["--oneliner", "show", "reservation"])
 }
 
-pub(super) fn read(_: &Request, output: &mut dyn Read) -> Result<Vec<Reservation>> {
+pub(super) fn read(_: &SlurmCommand, output: &mut dyn Read) -> Result<Vec<Reservation>> {
     let mut bytes = Vec::new();
     output.read_to_end(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).lines().filter_map(reservation).collect())

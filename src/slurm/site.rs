@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result};
 
-use super::Client;
-use crate::model::Site;
+use super::SlurmClient;
+use crate::model::SlurmSettings;
 
 pub(super) fn values<'a>(text: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
     let pairs = text.lines().filter_map(|line| line.split_once('='));
@@ -37,7 +37,7 @@ fn prolog_at_start(config: &str) -> bool {
     values(config, "PrologFlags").any(|flags| flags.contains("Alloc"))
 }
 
-impl Client {
+impl SlurmClient {
     pub fn hooks(&self) -> Result<Hooks> {
         let config = self.run("scontrol", &["show", "config"])?;
         let programs = |kind: &str| {
@@ -49,7 +49,7 @@ impl Client {
         })
     }
 
-    pub fn site(&self) -> Result<Site> {
+    pub fn site(&self) -> Result<SlurmSettings> {
         let config = self.run("scontrol", &["show", "config"])?;
         let has_archive =
             values(&config, "AccountingStorageType").any(|plugin| plugin.ends_with("slurmdbd"));
@@ -61,7 +61,12 @@ impl Client {
             private = own.and_then(|(_, text)| values(text, "PrivateData").map(hides_jobs).max());
         }
         let release = values(&config, "SLURM_VERSION").find_map(release);
-        Ok(Site { private, has_archive, prolog_at_start: prolog_at_start(&config), release })
+        Ok(SlurmSettings {
+            private,
+            has_archive,
+            prolog_at_start: prolog_at_start(&config),
+            release,
+        })
     }
 
     /// The year and month of the release.

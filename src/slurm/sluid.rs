@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::{Result, anyhow};
 
-use super::client::{Client, Request};
+use super::client::{SlurmClient, SlurmCommand};
 use crate::model::JobId;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,12 +26,12 @@ impl fmt::Display for Sluid {
     }
 }
 
-impl Client {
+impl SlurmClient {
     /// Asks the controller, and then slurmdbd, which job has this SLUID.
     pub fn job_of_sluid(&self, sluid: &Sluid) -> Result<JobId> {
         let jobs = format!("--jobs={sluid}");
         let ask = |program, arguments: &[&str], fields: &'static [&'static str; 2]| {
-            let request = Request::table(program, arguments, fields);
+            let request = SlurmCommand::table(program, arguments, fields);
             let ids = self.send(&request, |request, output| {
                 request.rows(output, |row| {
                     let [id, its_sluid] = fields.map(|field| row.get(field));

@@ -14,7 +14,7 @@ use crate::sys::exec;
 pub const FILE: &str = "gpu-map.json";
 /// The last line of the output of a `slurmd -G` that failed.
 const FAILED: &str = "sgpu-slurmd-failed";
-const MOST_LINES_QUOTED: usize = 8;
+const MAX_LINES_QUOTED: usize = 8;
 
 #[derive(Serialize, Deserialize)]
 pub struct Recorded {
@@ -72,7 +72,7 @@ pub fn of_slurmd(bin_dir: Option<&Path>, conf: &Path) -> Result<Option<Vec<Strin
         .filter_map(|line| line.split(' ').find_map(|pair| pair.strip_prefix("File=")))
         .collect();
     let words: Vec<&str> = output.lines().filter(|line| *line != FAILED).collect();
-    let last_words = words[words.len().saturating_sub(MOST_LINES_QUOTED)..].join("; ");
+    let last_words = words[words.len().saturating_sub(MAX_LINES_QUOTED)..].join("; ");
     ensure!(!output.trim_end().ends_with(FAILED), "it failed, and said: {last_words}");
     ensure!(!lists.is_empty(), "it listed no GPU's device file, and said: {last_words}");
     let files = hostlist::expand(&lists.join(","))?;

@@ -36,14 +36,14 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// An older hook's file must be read by a newer daemon: only add, with defaults.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Note {
+pub struct SpoolFile {
     pub kind: HookKind,
     pub clocks: Clocks,
     pub boot_id: Option<String>,
     variables: BTreeMap<String, String>,
 }
 
-impl Note {
+impl SpoolFile {
     pub fn from_environment(kind: HookKind, clocks: Clocks, boot_id: Option<String>) -> Self {
         let value =
             |name: &str| std::env::var_os(name).filter(|value| value.len() <= MAX_VALUE_BYTES);
@@ -132,12 +132,14 @@ impl Spool {
     }
 
     /// Where the daemon listens for word of a new file.
-    pub fn bell(&self) -> PathBuf {
+    pub fn wake_socket(&self) -> PathBuf {
         self.state_dir.join("bell")
     }
 
     pub fn has_listener(&self) -> bool {
-        UnixDatagram::unbound().and_then(|bell| bell.connect(self.bell())).is_ok()
+        UnixDatagram::unbound()
+            .and_then(|wake_socket| wake_socket.connect(self.wake_socket()))
+            .is_ok()
     }
 
     /// Reads no more of the folder than it must.
@@ -146,7 +148,7 @@ impl Spool {
     }
 
     /// There is no fsync: a busy disk must not hold up a job, and the daemon commits within a second.
-    pub fn write(&self, note: &Note) -> io::Result<()> {
+    pub fn write(&self, note: &SpoolFile) -> io::Result<()> {
         let folder = self.folder();
         DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
         let path = folder.join(format!("{}-{}.json", note.clocks.wall, std::process::id()));
@@ -157,9 +159,9 @@ impl Spool {
                 let _ = fs::remove_file(&draft);
             })?;
         // With no daemon, the file waits for one.
-        let _ = UnixDatagram::unbound().and_then(|bell| {
-            bell.set_nonblocking(true)?;
-            bell.send_to(&[0], self.bell())
+        let _ = UnixDatagram::unbound().and_then(|wake_socket| {
+            wake_socket.set_nonblocking(true)?;
+            wake_socket.send_to(&[0], self.wake_socket())
         });
         Ok(())
     }
@@ -178,7 +180,7 @@ impl Spool {
             .collect())
     }
 
-    pub fn read(path: &Path) -> Result<Note> {
+    pub fn read(path: &Path) -> Result<SpoolFile> {
         Ok(serde_json::from_str(&config::read_text(path, MAX_FILE_BYTES)?)?)
     }
 
@@ -200,7 +202,7 @@ mod tests {
             .chain(variables)
             .map(|(name, value)| (name.to_string(), value.to_string()));
         let clocks = Clocks { wall: UnixMs(0), boot: BootMs(0) };
-        Note { kind, clocks, boot_id: None, variables: variables.collect() }.hook()
+        SpoolFile { kind, clocks, boot_id: None, variables: variables.collect() }.hook()
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Slurm's spellings of single values. What is no value (`N/A`, `UNLIMITED`) is `None`.
 
 use super::unknown;
-use crate::model::{Mib, Millis, State, UnixMs};
+use crate::model::{JobState, Mib, Millis, UnixMs};
 
 pub fn word(text: &str) -> Option<String> {
     (!matches!(text, "" | "(null)" | "N/A" | "None assigned")).then(|| text.to_owned())
@@ -51,64 +51,64 @@ pub fn count(text: &str) -> Option<u64> {
 }
 
 /// squeue's and sacct's states. A requeue is `Requeued` to sacct, but waiting to squeue.
-pub fn state(text: &str) -> Option<State> {
+pub fn state(text: &str) -> Option<JobState> {
     let word = text.split(' ').next().filter(|word| !word.is_empty())?;
-    let Some(shown) = State::from_word(word) else {
+    let Some(shown) = JobState::from_word(word) else {
         unknown::log_once("job state", word);
         return None;
     };
     Some(match shown {
-        State::Resizing | State::Signaling | State::Stopped => State::Running,
-        State::StageOut => State::Completing,
-        State::RequeueHold
-        | State::RequeueFed
-        | State::SpecialExit
-        | State::ReservationDeleted
-        | State::Expediting => State::Pending,
+        JobState::Resizing | JobState::Signaling | JobState::Stopped => JobState::Running,
+        JobState::StageOut => JobState::Completing,
+        JobState::RequeueHold
+        | JobState::RequeueFed
+        | JobState::SpecialExit
+        | JobState::ReservationDeleted
+        | JobState::Expediting => JobState::Pending,
         _ => shown,
     })
 }
 
 /// The short form that `squeue -t` takes.
-fn state_code(state: State) -> Option<&'static str> {
+fn state_code(state: JobState) -> Option<&'static str> {
     Some(match state {
-        State::Pending => "PD",
-        State::Running => "R",
-        State::Suspended => "S",
-        State::Completing => "CG",
-        State::Completed => "CD",
-        State::Cancelled => "CA",
-        State::Failed => "F",
-        State::Timeout => "TO",
-        State::NodeFail => "NF",
-        State::Preempted => "PR",
-        State::BootFail => "BF",
-        State::Deadline => "DL",
-        State::OutOfMemory => "OOM",
-        State::Requeued => "RQ",
-        State::Configuring => "CF",
-        State::Resizing => "RS",
-        State::Signaling => "SI",
-        State::Stopped => "ST",
-        State::StageOut => "SO",
-        State::RequeueHold => "RH",
-        State::RequeueFed => "RF",
-        State::SpecialExit => "SE",
-        State::ReservationDeleted => "RD",
-        State::Expediting => return None,
+        JobState::Pending => "PD",
+        JobState::Running => "R",
+        JobState::Suspended => "S",
+        JobState::Completing => "CG",
+        JobState::Completed => "CD",
+        JobState::Cancelled => "CA",
+        JobState::Failed => "F",
+        JobState::Timeout => "TO",
+        JobState::NodeFail => "NF",
+        JobState::Preempted => "PR",
+        JobState::BootFail => "BF",
+        JobState::Deadline => "DL",
+        JobState::OutOfMemory => "OOM",
+        JobState::Requeued => "RQ",
+        JobState::Configuring => "CF",
+        JobState::Resizing => "RS",
+        JobState::Signaling => "SI",
+        JobState::Stopped => "ST",
+        JobState::StageOut => "SO",
+        JobState::RequeueHold => "RH",
+        JobState::RequeueFed => "RF",
+        JobState::SpecialExit => "SE",
+        JobState::ReservationDeleted => "RD",
+        JobState::Expediting => return None,
     })
 }
 
 /// A state as users type it: its name or its code, in any case.
-pub fn state_from_flag(text: &str) -> Result<State, String> {
+pub fn state_from_flag(text: &str) -> Result<JobState, String> {
     let text = text.trim().to_ascii_uppercase();
-    let by_code = State::ALL.iter().copied().find(|state| state_code(*state) == Some(&text));
-    State::from_word(&text).or(by_code).ok_or_else(|| {
-        let describe = |state: &State| match state_code(*state) {
+    let by_code = JobState::ALL.iter().copied().find(|state| state_code(*state) == Some(&text));
+    JobState::from_word(&text).or(by_code).ok_or_else(|| {
+        let describe = |state: &JobState| match state_code(*state) {
             Some(code) => format!("{} ({code})", state.word()),
             None => state.word().to_owned(),
         };
-        let all: Vec<String> = State::ALL.iter().map(describe).collect();
+        let all: Vec<String> = JobState::ALL.iter().map(describe).collect();
         format!("give one of {}", all.join(", "))
     })
 }
@@ -184,14 +184,14 @@ mod tests {
                 .map(|text| time_from_flag(text).unwrap().0 / 1000),
             [5400, 90, 5400, 216_000, 5400]
         );
-        assert_eq!(state("CANCELLED by 1060117917"), Some(State::Cancelled));
+        assert_eq!(state("CANCELLED by 1060117917"), Some(JobState::Cancelled));
         assert_eq!(
             ["768", "15", "3:0"].map(|text| exit_code(text).unwrap()),
             ["3:0", "0:15", "3:0"]
         );
         assert_eq!(
             ["oom", "To", "requeued"].map(|text| state_from_flag(text).unwrap()),
-            [State::OutOfMemory, State::Timeout, State::Requeued]
+            [JobState::OutOfMemory, JobState::Timeout, JobState::Requeued]
         );
     }
 }

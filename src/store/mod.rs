@@ -13,8 +13,8 @@ pub use admin::rescue::OpenFiles;
 pub use replication::ingest::NameTaken;
 pub use replication::rejected::Retried;
 use sql::postgres;
-pub use write::node::Stream;
-pub use write::outbox::LetterId;
+pub use write::node::NodeEpoch;
+pub use write::outbox::EmailId;
 
 use crate::config::Config;
 use crate::model::{Owner, OwnerId, Span, UnixMs, Zone};
@@ -27,12 +27,12 @@ pub const NODE_FILE: &str = "sgpu.db";
 pub const COLLECTOR_FILE: &str = "collector.db";
 
 #[derive(Clone)]
-pub enum Place {
+pub enum DbLocation {
     File(PathBuf),
     Postgres(Box<postgres::Address>),
 }
 
-impl Place {
+impl DbLocation {
     pub fn of_node(config: &Config) -> Self {
         Self::File(config.state_dir.join(NODE_FILE))
     }
@@ -49,7 +49,7 @@ impl Place {
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for DbLocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::File(path) => path.display().fmt(f),
@@ -78,18 +78,20 @@ struct Known {
 
 impl Store {
     /// Creates the tables, or brings them up to date.
-    pub fn open(place: &Place, zone: Zone) -> Result<Self> {
+    pub fn open(place: &DbLocation, zone: Zone) -> Result<Self> {
         let db = match place {
-            Place::File(path) => Db::Sqlite(Sqlite::open(path)?),
-            Place::Postgres(address) => Db::Postgres(Box::new(Postgres::open(address, true)?)),
+            DbLocation::File(path) => Db::Sqlite(Sqlite::open(path)?),
+            DbLocation::Postgres(address) => Db::Postgres(Box::new(Postgres::open(address, true)?)),
         };
         Ok(Self::on(db, zone))
     }
 
-    pub fn open_read_only(place: &Place) -> Result<Self> {
+    pub fn open_read_only(place: &DbLocation) -> Result<Self> {
         let db = match place {
-            Place::File(path) => Db::Sqlite(Sqlite::open_read_only(path)?),
-            Place::Postgres(address) => Db::Postgres(Box::new(Postgres::open(address, false)?)),
+            DbLocation::File(path) => Db::Sqlite(Sqlite::open_read_only(path)?),
+            DbLocation::Postgres(address) => {
+                Db::Postgres(Box::new(Postgres::open(address, false)?))
+            }
         };
         Ok(Self::on(db, Zone::default()))
     }

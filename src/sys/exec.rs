@@ -59,7 +59,7 @@ impl Drop for Ender {
 type Outcome = Option<(io::Result<ExitStatus>, Vec<u8>)>;
 
 /// A running command, whose output is read as it comes.
-pub struct Stream {
+pub struct OutputStream {
     program: String,
     deadline: Duration,
     ending: mpsc::Sender<Outcome>,
@@ -67,7 +67,7 @@ pub struct Stream {
     outcome: mpsc::Receiver<Outcome>,
 }
 
-impl Stream {
+impl OutputStream {
     pub fn start(command: Command, deadline: Duration) -> Result<Self, ExecError> {
         Self::fed(command, None, deadline)
     }
@@ -149,7 +149,7 @@ impl Stream {
     }
 }
 
-impl Read for Stream {
+impl Read for OutputStream {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.output.as_mut().map_or(Ok(0), |pipe| pipe.read(buffer))
     }
@@ -157,12 +157,12 @@ impl Read for Stream {
 
 /// Gives the standard output of a command that succeeds.
 pub fn run(command: Command, deadline: Duration) -> Result<String, ExecError> {
-    Stream::start(command, deadline)?.collect(MAX_OUTPUT_MIB)
+    OutputStream::start(command, deadline)?.collect(MAX_OUTPUT_MIB)
 }
 
 /// As [`run`], with something on its standard input.
 pub fn feed(command: Command, input: Vec<u8>, deadline: Duration) -> Result<String, ExecError> {
-    Stream::fed(command, Some(input), deadline)?.collect(MAX_OUTPUT_MIB)
+    OutputStream::fed(command, Some(input), deadline)?.collect(MAX_OUTPUT_MIB)
 }
 
 #[cfg(test)]

@@ -91,12 +91,12 @@ pub fn start_again() -> anyhow::Error {
     Command::new("/proc/self/exe").arg0(name).args(arguments).exec().into()
 }
 
-pub struct Home {
+pub struct StateDir {
     _lock: File,
     socket: Option<PathBuf>,
 }
 
-impl Home {
+impl StateDir {
     /// `service` is "daemon" or "collector", and there may be one of each.
     pub fn claim(config: &Config, service: &str) -> Result<Self> {
         let (folder, shown) = (&config.state_dir, config.state_dir.display());
@@ -181,7 +181,7 @@ impl Home {
     }
 }
 
-impl Drop for Home {
+impl Drop for StateDir {
     fn drop(&mut self) {
         self.socket.as_ref().map(fs::remove_file);
     }

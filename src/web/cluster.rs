@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 
-use super::Visit;
+use super::PageRequest;
 use crate::model::GpuStatus;
 use crate::render::report::page::{Part, Tile};
 use crate::render::views::nodes::{self, LEGEND, NodeLine};
-use crate::render::views::queue::{self, Block};
+use crate::render::views::queue::{self, ClusterQueue};
 use crate::render::{self, Cell};
 
 /// In the order of [`LEGEND`].
@@ -19,14 +19,14 @@ const FIGURES: [(&str, &str); 4] = [
     ("gpus_total", "GPUs in all"),
 ];
 
-pub fn fill(visit: &mut Visit) -> Result<()> {
-    visit.page.title = "The cluster now".to_owned();
-    let (blocks, warnings) = (visit.site.survey)(&visit.site.config)?;
-    visit.warn(warnings);
+pub fn fill(request: &mut PageRequest) -> Result<()> {
+    request.page.title = "The cluster now".to_owned();
+    let (blocks, warnings) = (request.site.survey)(&request.site.config)?;
+    request.warn(warnings);
     for block in &blocks {
         let name = block.cluster.clone().filter(|_| blocks.len() > 1);
-        visit.page.parts.extend(name.map(|name| Part::Heading(format!("Cluster {name}"))));
-        cluster(visit, block)?;
+        request.page.parts.extend(name.map(|name| Part::Heading(format!("Cluster {name}"))));
+        cluster(request, block)?;
     }
     Ok(())
 }
@@ -41,16 +41,18 @@ fn tile((letter, gpu): (char, Option<&GpuStatus>)) -> Tile {
     ];
     Tile {
         class: CLASSES[nth],
-        hint: render::inert(&facts.into_iter().flatten().collect::<Vec<String>>().join(", ")),
+        hint: render::escape_control(
+            &facts.into_iter().flatten().collect::<Vec<String>>().join(", "),
+        ),
         link: gpu
             .and_then(|gpu| gpu.holders.first())
             .map(|holder| ("job?id", holder.id.to_string())),
     }
 }
 
-fn cluster(visit: &mut Visit, block: &Block) -> Result<()> {
+fn cluster(request: &mut PageRequest, block: &ClusterQueue) -> Result<()> {
     let (columns, (models, total), zone) =
-        (nodes::columns(), nodes::totals(&block.nodes), visit.page.zone);
+        (nodes::columns(), nodes::totals(&block.nodes), request.page.zone);
     let figure = |(key, what)| {
         (
             Cell::shown(render::find(&columns, key).and_then(|column| (column.cell)(&total)), zone),
@@ -63,13 +65,13 @@ fn cluster(visit: &mut Visit, block: &Block) -> Result<()> {
             line.letters().filter(|all| !all.is_empty())?.into_iter().map(tile).collect(),
         ))
     };
-    visit.page.parts.extend([
+    request.page.parts.extend([
         Part::Figures(FIGURES.map(figure).into()),
         Part::Heading("GPUs".to_owned()),
         Part::Key(CLASSES.into_iter().zip(LEGEND.map(|(_, meaning)| meaning.to_owned())).collect()),
         Part::Nodes(block.nodes.iter().filter_map(tiles).collect()),
     ]);
-    visit.table(
+    request.table(
         "What is free",
         &columns,
         "model gpus_total gpus_allocated gpus_free gpus_unavailable",
@@ -79,13 +81,13 @@ fn cluster(visit: &mut Visit, block: &Block) -> Result<()> {
 
     let (running, pending) =
         block.jobs.split_at(block.jobs.partition_point(|line| !line.queued.waits()));
-    visit.table("Running", &queue::columns(), RUNNING, running, 2000)?;
-    visit.table("Waiting", &queue::columns(), queue::PENDING, pending, 100)?;
+    request.table("Running", &queue::columns(), RUNNING, running, 2000)?;
+    request.table("Waiting", &queue::columns(), queue::PENDING, pending, 100)?;
     let notes = [
         (block.hides_jobs, "Slurm hides other users' jobs here."),
         (block.jobs.is_empty(), "No job to show."),
     ];
-    visit.page.parts.extend(
+    request.page.parts.extend(
         notes
             .into_iter()
             .filter(|(applies, _)| *applies)

@@ -11,28 +11,28 @@ use std::sync::Arc;
 use anyhow::Result;
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use axum::Router;
-use axum::extract::{Query, State};
+use axum::extract::{Query as QueryString, State};
 use axum::http::{HeaderMap, HeaderName, StatusCode, Uri, header};
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::get;
 
 use crate::api::client::Source;
-use crate::api::{Refusal, blocking};
+use crate::api::{ApiError, blocking};
 use crate::config::Config;
-use crate::model::{Coverage, UsageError};
-use crate::query::Question;
+use crate::model::{BadArgument, Coverage};
+use crate::query::Query;
 use crate::render::report::page::{Input, Page, Part};
 use crate::render::report::{Sink, Table};
-use crate::render::views::queue::Block;
-use crate::render::{self, Column, inert};
+use crate::render::views::queue::ClusterQueue;
+use crate::render::{self, Column, escape_control};
 
 const POLICY: &str =
     "default-src 'none'; style-src 'unsafe-inline'; form-action 'self'; frame-ancestors 'none'";
 
 /// Every cluster now, with warnings.
-pub type Survey = fn(&Config) -> Result<(Vec<Block>, Vec<String>)>;
+pub type Survey = fn(&Config) -> Result<(Vec<ClusterQueue>, Vec<String>)>;
 
-pub struct Site {
+pub struct WebApp {
     pub config: Config,
     pub db: Option<PathBuf>,
     pub token: String,
@@ -41,13 +41,13 @@ pub struct Site {
 }
 
 /// One request, and the page that answers it.
-struct Visit<'a> {
-    site: &'a Site,
+struct PageRequest<'a> {
+    site: &'a WebApp,
     query: HashMap<String, String>,
     page: Page,
 }
 
-impl Visit<'_> {
+impl PageRequest<'_> {
     fn get(&self, name: &str) -> Option<&str> {
         self.query.get(name).map(|value| value.trim()).filter(|value| !value.is_empty())
     }
@@ -72,7 +72,9 @@ impl Visit<'_> {
     }
 
     fn warn(&mut self, warnings: impl IntoIterator<Item = String>) {
-        for warning in warnings.into_iter().map(|warning| inert(&warning.replace('\n', "; "))) {
+        for warning in
+            warnings.into_iter().map(|warning| escape_control(&warning.replace('\n', "; ")))
+        {
             if !self
                 .page
                 .parts
@@ -84,7 +86,7 @@ impl Visit<'_> {
         }
     }
 
-    fn ask<Q: Question>(&mut self, question: &Q) -> Result<(Q::Answer, Coverage)> {
+    fn ask<Q: Query>(&mut self, question: &Q) -> Result<(Q::Answer, Coverage)> {
         let config = &self.site.config;
         let reply = self
             .site
@@ -110,16 +112,16 @@ impl Visit<'_> {
     }
 }
 
-pub fn routes(site: Site) -> Router {
+pub fn routes(site: WebApp) -> Router {
     Router::new().fallback(get(answer)).with_state(Arc::new(site))
 }
 
 async fn answer(
-    State(site): State<Arc<Site>>,
+    State(site): State<Arc<WebApp>>,
     uri: Uri,
     headers: HeaderMap,
-    Query(query): Query<HashMap<String, String>>,
-) -> Result<Response, Refusal> {
+    QueryString(query): QueryString<HashMap<String, String>>,
+) -> Result<Response, ApiError> {
     let text = |name: HeaderName| {
         headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
     };
@@ -130,7 +132,7 @@ async fn answer(
         .filter(|(_, port)| port.parse::<u16>().is_ok())
         .map_or(host, |(name, _)| name);
     if !["localhost", "127.0.0.1", "[::1]"].contains(&name) {
-        return Err(Refusal(
+        return Err(ApiError(
             StatusCode::FORBIDDEN,
             "open this as localhost, through `ssh -L` from another machine".to_owned(),
         ));
@@ -142,7 +144,7 @@ async fn answer(
         .chain(query.get("token").map(String::as_str))
         .any(|token| verify_slices_are_equal(token.as_bytes(), site.token.as_bytes()).is_ok())
     {
-        return Err(Refusal(
+        return Err(ApiError(
             StatusCode::FORBIDDEN,
             "open the link that `sgpu web` printed, with its token".to_owned(),
         ));
@@ -157,25 +159,33 @@ async fn answer(
     Ok((status, headers, Html(html)).into_response())
 }
 
-fn render(site: &Site, path: &str, query: HashMap<String, String>) -> Result<(StatusCode, String)> {
-    let mut visit = Visit { site, query, page: Page::new(site.config.timezone, true) };
+fn render(
+    site: &WebApp,
+    path: &str,
+    query: HashMap<String, String>,
+) -> Result<(StatusCode, String)> {
+    let mut request = PageRequest { site, query, page: Page::new(site.config.timezone, true) };
     let outcome = match path {
-        "/" if site.db.is_none() => cluster::fill(&mut visit),
-        "/" | "/history" => past::history(&mut visit),
-        "/node" => node::fill(&mut visit),
-        "/job" => past::job(&mut visit),
-        "/report" => past::report(&mut visit),
+        "/" if site.db.is_none() => cluster::fill(&mut request),
+        "/" | "/history" => past::history(&mut request),
+        "/node" => node::fill(&mut request),
+        "/job" => past::job(&mut request),
+        "/report" => past::report(&mut request),
         _ => {
-            visit.page.title = "There is no such page".to_owned();
-            return Ok((StatusCode::NOT_FOUND, visit.page.html()?));
+            request.page.title = "There is no such page".to_owned();
+            return Ok((StatusCode::NOT_FOUND, request.page.html()?));
         }
     };
     let status = match outcome {
         Ok(()) => StatusCode::OK,
         Err(error) => {
-            visit.warn([format!("{error:#}")]);
-            if error.is::<UsageError>() { StatusCode::BAD_REQUEST } else { StatusCode::BAD_GATEWAY }
+            request.warn([format!("{error:#}")]);
+            if error.is::<BadArgument>() {
+                StatusCode::BAD_REQUEST
+            } else {
+                StatusCode::BAD_GATEWAY
+            }
         }
     };
-    Ok((status, visit.page.html()?))
+    Ok((status, request.page.html()?))
 }

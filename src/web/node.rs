@@ -2,10 +2,10 @@
 
 use anyhow::Result;
 
-use super::Visit;
+use super::PageRequest;
 use crate::config::time_parse;
-use crate::model::{BooksQuery, GroupBy, Metric, Millis, Scope, Span, Timeline, UsageError};
-use crate::query::{GpusQuestion, ReviewQuestion, Subject, TimelineQuestion};
+use crate::model::{BadArgument, GroupBy, Metric, Millis, Scope, Span, Timeline, TotalsQuery};
+use crate::query::{GpusQuery, ReportQuery, TimelineQuery, TimelineSubject};
 use crate::render::report::page::{Page, Part};
 use crate::render::report::{self, charts};
 use crate::render::views::gpus;
@@ -50,46 +50,47 @@ pub fn panels(page: &mut Page, lines: &[Timeline]) {
     );
 }
 
-pub fn fill(visit: &mut Visit) -> Result<()> {
-    let (now, zone) = (clock::wall(), visit.page.zone);
-    visit.page.title = format!("Node {}", visit.get("name").unwrap_or_default());
-    visit.form(&[("name", "gpu01"), ("since", "now-1hour"), ("until", "now")]);
-    let name = visit.get("name").ok_or(UsageError("give the node's name".to_owned()))?.to_owned();
-    let (since, until) = time_parse::edges(visit.get("since"), visit.get("until"), now, zone)?;
+pub fn fill(request: &mut PageRequest) -> Result<()> {
+    let (now, zone) = (clock::wall(), request.page.zone);
+    request.page.title = format!("Node {}", request.get("name").unwrap_or_default());
+    request.form(&[("name", "gpu01"), ("since", "now-1hour"), ("until", "now")]);
+    let name =
+        request.get("name").ok_or(BadArgument("give the node's name".to_owned()))?.to_owned();
+    let (since, until) = time_parse::edges(request.get("since"), request.get("until"), now, zone)?;
     let window =
         Span::new(since.unwrap_or(until.unwrap_or(now) - Millis::HOUR), until.unwrap_or(now));
     let scope = Scope { nodes: vec![name], ..Scope::default() };
 
-    let (reports, _) = visit.ask(&GpusQuestion { scope: Some(scope.clone()) })?;
-    let drawn = window.within(Span::new(window.end - TimelineQuestion::LONGEST, window.end));
-    visit.warn(
+    let (reports, _) = request.ask(&GpusQuery { scope: Some(scope.clone()) })?;
+    let drawn = window.within(Span::new(window.end - TimelineQuery::MAX_LENGTH, window.end));
+    request.warn(
         (drawn != window).then(|| "the charts show the last two days of this time".to_owned()),
     );
-    let question = TimelineQuestion {
-        subject: Subject::Nodes(scope.clone()),
+    let question = TimelineQuery {
+        subject: TimelineSubject::Nodes(scope.clone()),
         clusters: Vec::new(),
         window: drawn,
         steps: STEPS,
         in_full: true,
     };
-    let (lines, _) = visit.ask(&question)?;
+    let (lines, _) = request.ask(&question)?;
     anyhow::ensure!(
         !lines.is_empty(),
-        UsageError("no daemon reports here for that node".to_owned())
+        BadArgument("no daemon reports here for that node".to_owned())
     );
-    let books = BooksQuery { window, by: GroupBy::Node, scope };
-    let (review, _) = visit.ask(&ReviewQuestion::new(books, (true, false), now, zone))?;
+    let books = TotalsQuery { window, by: GroupBy::Node, scope };
+    let (review, _) = request.ask(&ReportQuery::new(books, (true, false), now, zone))?;
 
     let cards =
         reports.iter().filter_map(|report| report.status.as_ref()).flat_map(|status| &status.gpus);
-    let rows: Vec<gpus::Line> = cards
+    let rows: Vec<gpus::GpuLine> = cards
         .flat_map(|card| [card].into_iter().chain(&card.instances))
-        .map(|gpu| gpus::Line { node: None, gpu })
+        .map(|gpu| gpus::GpuLine { node: None, gpu })
         .collect();
-    visit.table("Now", &gpus::gpu_columns(), "gpu name utilization_percent memory_used_mib memory_total_mib power_watts temperature_celsius holder", &rows, usize::MAX)?;
-    panels(&mut visit.page, &lines);
-    report::sick_gpus(&review.sick, &mut visit.page)?;
-    visit.page.parts.extend(
+    request.table("Now", &gpus::gpu_columns(), "gpu name utilization_percent memory_used_mib memory_total_mib power_watts temperature_celsius holder", &rows, usize::MAX)?;
+    panels(&mut request.page, &lines);
+    report::faulty_gpus(&review.sick, &mut request.page)?;
+    request.page.parts.extend(
         review
             .sick
             .is_empty()

@@ -16,10 +16,10 @@ use crate::sys::clock;
 
 const LEAST_KEY_BYTES: usize = 32;
 /// As MUNGE allows by default.
-const MOST_SKEW: Millis = Millis::seconds(300);
+const MAX_SKEW: Millis = Millis::seconds(300);
 
 #[derive(Serialize, Deserialize)]
-struct Claim {
+struct Claims {
     route: String,
     digest: String,
     /// The local user for whom root's daemon vouches.
@@ -56,7 +56,7 @@ impl SeenRequests {
     /// Gives false for one that was seen before.
     fn insert(&mut self, mark: u64, now: BootMs) -> bool {
         // A request may be dated up to `MOST_SKEW` ahead, and is good for as long again.
-        let is_old = |(seen, _): &mut (BootMs, u64)| now - *seen > MOST_SKEW + MOST_SKEW;
+        let is_old = |(seen, _): &mut (BootMs, u64)| now - *seen > MAX_SKEW + MAX_SKEW;
         while let Some((_, old)) = self.by_age.pop_front_if(is_old) {
             self.marks.remove(&old);
         }
@@ -68,7 +68,7 @@ impl SeenRequests {
     }
 }
 
-pub enum Identity {
+pub enum Authenticator {
     Munge(Munge),
     Key {
         key: Box<hmac::Key>,
@@ -78,7 +78,7 @@ pub enum Identity {
     },
 }
 
-impl Identity {
+impl Authenticator {
     pub fn new(settings: &config::Collector) -> Result<Self> {
         let Some(file) = &settings.key_file else {
             return Munge::load(settings.munge_socket.as_deref()).map(Self::Munge);
@@ -99,7 +99,7 @@ impl Identity {
     /// The header for one attempt: a retry needs a new one.
     pub fn sign(&self, route: &str, body: &[u8], user: Option<Uid>) -> Result<String> {
         let nonce = uuid::Uuid::new_v4().simple().to_string();
-        let claim = Claim {
+        let claim = Claims {
             route: route.to_owned(),
             digest: digest_of(body),
             user,
@@ -121,7 +121,7 @@ impl Identity {
 
     pub fn check(&self, route: &str, header: &str) -> Result<Sender> {
         let read = |claim: &[u8]| {
-            serde_json::from_slice::<Claim>(claim).context("the credential was not made for sgpu")
+            serde_json::from_slice::<Claims>(claim).context("the credential was not made for sgpu")
         };
         let (signer, claim) = match (self, &header.split(' ').collect::<Vec<&str>>()[..]) {
             (Self::Munge(munge), ["Munge", credential]) => {
@@ -138,7 +138,7 @@ impl Identity {
                     "by its clock, the sender is {:+.0} s off the collector",
                     lead.as_seconds()
                 );
-                ensure!(lead.0.abs() <= MOST_SKEW.0, "{clocks}: set both clocks right");
+                ensure!(lead.0.abs() <= MAX_SKEW.0, "{clocks}: set both clocks right");
                 ensure!(
                     claim.time >= now - (clock::boot() - *started) - Millis(1),
                     "the request is older than this collector, as a replay would be; {clocks}"

@@ -7,9 +7,9 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::accounting::timekeeper::MAX_SKEW;
 use crate::config::Config;
-use crate::render::inert;
-use crate::slurm::Client;
-use crate::store::{ClockDamage, Place, Store};
+use crate::render::escape_control;
+use crate::slurm::SlurmClient;
+use crate::store::{ClockDamage, DbLocation, Store};
 use crate::sys::clock;
 use crate::sys::state_dir;
 
@@ -17,10 +17,10 @@ const READ_DEADLINE: Duration = Duration::from_secs(86_400);
 const SLURM_DEADLINE: Duration = Duration::from_secs(5);
 
 fn say(text: &str) -> Result<()> {
-    Ok(writeln!(io::stdout(), "{}", inert(text))?)
+    Ok(writeln!(io::stdout(), "{}", escape_control(text))?)
 }
 
-pub fn check(place: &Place) -> Result<()> {
+pub fn check(place: &DbLocation) -> Result<()> {
     let store = Store::open_read_only(place)?;
     let now = clock::wall();
     let read = || {
@@ -45,7 +45,7 @@ pub fn check(place: &Place) -> Result<()> {
 }
 
 /// Repairs all or nothing, after a backup, and then checks.
-pub fn repair(place: &Place, config: &Config) -> Result<()> {
+pub fn repair(place: &DbLocation, config: &Config) -> Result<()> {
     let now = clock::wall();
     let reader = Store::open_read_only(place)?;
     let damage = reader.read(READ_DEADLINE, None, || reader.clock_damage(now))?;
@@ -53,7 +53,7 @@ pub fn repair(place: &Place, config: &Config) -> Result<()> {
         return check(place);
     }
     // A repair goes by this host's clock, so it needs a second one wherever there is one.
-    if let Ok(slurm) = Client::new(&config.slurm, SLURM_DEADLINE).read_clock() {
+    if let Ok(slurm) = SlurmClient::new(&config.slurm, SLURM_DEADLINE).read_clock() {
         let lead = clock::wall() - slurm.time;
         ensure!(
             lead.abs() <= MAX_SKEW,
@@ -64,11 +64,11 @@ pub fn repair(place: &Place, config: &Config) -> Result<()> {
     let is_node_store = reader.is_node_store()?;
     let backup_name = format!("before-repair-{now}");
     let (backup, _lock) = match place {
-        Place::File(path) => {
+        DbLocation::File(path) => {
             let lock = if is_node_store { state_dir::keep_daemon_out(path)? } else { None };
             (path.with_added_extension(backup_name), lock)
         }
-        Place::Postgres(_) => (format!("collector.db.{backup_name}").into(), None),
+        DbLocation::Postgres(_) => (format!("collector.db.{backup_name}").into(), None),
     };
     reader.backup(&backup)?;
     say(&format!("Copied {place} to {}.", backup.display()))?;

@@ -10,16 +10,16 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::flags;
-use crate::api::client::{self, Collector};
+use crate::api::client::{self, CollectorClient};
 use crate::api::{RETIRE, Retirement};
 use crate::config::Config;
 use crate::config::time_parse;
-use crate::query::GpusQuestion;
-use crate::render::inert;
+use crate::query::GpusQuery;
+use crate::render::escape_control;
 use crate::sys::clock;
 use crate::sys::exec;
 
-use crate::store::{COLLECTOR_FILE, Place, Store};
+use crate::store::{COLLECTOR_FILE, DbLocation, Store};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -69,20 +69,20 @@ pub struct Which {
 }
 
 impl Which {
-    fn place(&self, config: &Config) -> Result<Place> {
+    fn place(&self, config: &Config) -> Result<DbLocation> {
         let file = config.state_dir.join(COLLECTOR_FILE);
         match &self.db {
-            Some(file) => Ok(Place::File(file.clone())),
+            Some(file) => Ok(DbLocation::File(file.clone())),
             None if config.collector.database.is_some() || file.exists() => {
-                Place::of_collector(config)
+                DbLocation::of_collector(config)
             }
-            None => Ok(Place::of_node(config)),
+            None => Ok(DbLocation::of_node(config)),
         }
     }
 }
 
 fn say(text: &str) -> Result<()> {
-    Ok(writeln!(io::stdout(), "{}", inert(text))?)
+    Ok(writeln!(io::stdout(), "{}", escape_control(text))?)
 }
 
 pub fn run(command: &Command, config: &Config) -> Result<()> {
@@ -96,7 +96,7 @@ pub fn run(command: &Command, config: &Config) -> Result<()> {
         Command::Resume => {
             client::release(config, false)?;
             let problems =
-                client::Source::Service(config).ask(&GpusQuestion { scope: None })?.warnings;
+                client::Source::Service(config).ask(&GpusQuery { scope: None })?.warnings;
             super::warn(problems);
             say("The daemon asks the driver for readings again.")
         }
@@ -124,7 +124,7 @@ fn retire(
     config: &Config,
 ) -> Result<()> {
     let at = time_parse::instant(since.unwrap_or("now"), clock::wall(), config.timezone)?;
-    let collector = Collector::new(&config.collector)?
+    let collector = CollectorClient::new(&config.collector)?
         .context("only a collector has nodes to retire: set its `url`")?;
     for node in flags::nodes(&[nodes.to_owned()])? {
         let order = Retirement { node, cluster: cluster.cloned(), at };
@@ -139,8 +139,10 @@ fn move_store(file: &Path, config: &Config) -> Result<()> {
         config.collector.database.is_some(),
         "there is nowhere to move to: set `database = \"postgres://...\"` under [collector]"
     );
-    let (source, place) =
-        (Store::open_read_only(&Place::File(file.to_owned()))?, Place::of_collector(config)?);
+    let (source, place) = (
+        Store::open_read_only(&DbLocation::File(file.to_owned()))?,
+        DbLocation::of_collector(config)?,
+    );
     Store::open(&place, config.timezone)?.fill_from(&source)?;
     say(&format!(
         "Copied {} into {place}. Start the collector; the file was left as it is.",

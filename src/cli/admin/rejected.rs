@@ -9,9 +9,9 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::cli::flags::Output;
 use crate::config::Config;
-use crate::model::{Coverage, RejectedId, RejectedRow, UsageError};
-use crate::render::{self, Format, inert};
-use crate::store::{COLLECTOR_FILE, Place, Retried, Store};
+use crate::model::{BadArgument, Coverage, RejectedId, RejectedRow};
+use crate::render::{self, Format, escape_control};
+use crate::store::{COLLECTOR_FILE, DbLocation, Retried, Store};
 
 const READ_DEADLINE: Duration = Duration::from_secs(3600);
 
@@ -61,9 +61,9 @@ impl Selection {
     }
 }
 
-fn place(args: &Args, config: &Config) -> Result<Place> {
+fn place(args: &Args, config: &Config) -> Result<DbLocation> {
     if let Some(file) = &args.db {
-        return Ok(Place::File(file.clone()));
+        return Ok(DbLocation::File(file.clone()));
     }
     let file = config.state_dir.join(COLLECTOR_FILE);
     ensure!(
@@ -71,11 +71,11 @@ fn place(args: &Args, config: &Config) -> Result<Place> {
         "only a collector sets rows aside, and this host has no {}: run this on the collector's host",
         file.display()
     );
-    Place::of_collector(config)
+    DbLocation::of_collector(config)
 }
 
 fn say(text: &str) -> Result<()> {
-    Ok(writeln!(io::stdout(), "{}", inert(text))?)
+    Ok(writeln!(io::stdout(), "{}", escape_control(text))?)
 }
 
 fn count_rows(count: usize) -> String {
@@ -84,7 +84,7 @@ fn count_rows(count: usize) -> String {
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     if args.action.is_some() && args.output.format() != Format::Table {
-        return Err(UsageError("--json, --csv and -P are only for the list".to_owned()).into());
+        return Err(BadArgument("--json, --csv and -P are only for the list".to_owned()).into());
     }
     let place = place(args, config)?;
     // Read-only first, so that a wrong path makes no new database.

@@ -3,11 +3,11 @@
 use anyhow::Context;
 
 use super::{DEADLINE, Doctor, Outcome};
-use crate::api::auth::identity::Identity;
-use crate::api::client::Collector;
+use crate::api::auth::identity::Authenticator;
+use crate::api::client::CollectorClient;
 use crate::model::Scope;
 use crate::query::service::REJECTED_ADVICE;
-use crate::query::{LiveQuestion, Question, Reply};
+use crate::query::{LiveQuery, Query, Reply};
 use crate::sys::{exec, listen};
 
 impl Doctor<'_> {
@@ -18,7 +18,7 @@ impl Doctor<'_> {
         }
         let settings = settings.clone();
         let round_trip = crate::api::blocking(move || {
-            let identity = Identity::new(&settings)?;
+            let identity = Authenticator::new(&settings)?;
             identity.check("", &identity.sign("", &[], None)?).map(drop)
         });
         let outcome = exec::wait(async { tokio::time::timeout(DEADLINE, round_trip).await? });
@@ -37,10 +37,10 @@ impl Doctor<'_> {
         }
     }
 
-    fn ask_collector(&self) -> anyhow::Result<Reply<<LiveQuestion as Question>::Answer>> {
-        let collector = Collector::new(&self.config.collector)?.context("it has no `url`")?;
-        let question = LiveQuestion { scope: Scope::default() };
-        exec::wait(collector.post(LiveQuestion::ROUTE, &question, None, DEADLINE))
+    fn ask_collector(&self) -> anyhow::Result<Reply<<LiveQuery as Query>::Answer>> {
+        let collector = CollectorClient::new(&self.config.collector)?.context("it has no `url`")?;
+        let question = LiveQuery { scope: Scope::default() };
+        exec::wait(collector.post(LiveQuery::ROUTE, &question, None, DEADLINE))
             .context("check `url` under [collector], and `systemctl status sgpu-collector` there")
     }
 

@@ -11,25 +11,24 @@ use crate::config::Config;
 use crate::gpu;
 use crate::host::container;
 use crate::model::{Agreement, NodeReport};
-use crate::query::GpusQuestion;
-use crate::query::local_gpus::Probe;
+use crate::query::GpusQuery;
+use crate::query::local_gpus::LocalGpuReader;
 
 const LEAST_FREE_MIB: u64 = 256;
-const LONGEST_DRIVER_START: Duration = Duration::from_secs(30);
+const MAX_DRIVER_START: Duration = Duration::from_secs(30);
 /// By then, the daemon has either read a card that was late or said that it hangs.
-const LONGEST_LATE_CARD: Duration = Duration::from_secs(10);
+const MAX_LATE_CARD: Duration = Duration::from_secs(10);
 
 /// Admins run the doctor straight after starting the daemon, and the driver can take many seconds
 /// to start. So on a node that should have GPUs, this waits for the first readings.
 pub(super) fn ask(config: &Config, expected_gpus: usize) -> Result<Option<NodeReport>> {
     let started = Instant::now();
     loop {
-        let report =
-            ask_within(config, &GpusQuestion { scope: None }, DAEMON_DEADLINE)?.answer.pop();
+        let report = ask_within(config, &GpusQuery { scope: None }, DAEMON_DEADLINE)?.answer.pop();
         let should_wait = expected_gpus > 0 && is_starting(report.as_ref(), expected_gpus);
         let status = report.as_ref().and_then(|report| report.status.as_ref());
         let has_some = status.is_some_and(|status| !status.gpus.is_empty());
-        let patience = if has_some { LONGEST_LATE_CARD } else { LONGEST_DRIVER_START };
+        let patience = if has_some { MAX_LATE_CARD } else { MAX_DRIVER_START };
         if !should_wait || started.elapsed() >= patience {
             return Ok(report);
         }
@@ -83,7 +82,7 @@ impl Doctor<'_> {
             }
             return Ok(Some(format!("{} GPUs are read", status.gpus.len())));
         }
-        let (gpus, problems) = Probe::new(self.config).read();
+        let (gpus, problems) = LocalGpuReader::new(self.config).read();
         ensure!(problems.is_empty(), "{}", problems.join(". "));
         Ok(Some(format!("{} GPUs can be read", gpus.len())))
     }

@@ -14,8 +14,8 @@ use super::flags::{self, Output};
 use crate::config::Config;
 use crate::model::{Coverage, GresConf, NodeReport, NodeStatus};
 use crate::render::views::doctor::{self, Check, Verdict};
-use crate::slurm::conf::Conf;
-use crate::slurm::{Client, Hooks};
+use crate::slurm::conf::SlurmConf;
+use crate::slurm::{Hooks, SlurmClient};
 use crate::sys::exec;
 
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -47,12 +47,12 @@ struct Doctor<'a> {
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
-    let conf = Conf::of(&config.slurm).unwrap_or_default();
+    let conf = SlurmConf::of(&config.slurm).unwrap_or_default();
     let name = flags::slurm_node(config, &conf)?;
     let gres = name.map(|node| conf.gres(&node, None));
     let expected_gpus = gres.as_ref().map_or(0, |gres| gres.gpus.len());
     let daemon = daemon::ask(config, expected_gpus);
-    let hooks = Client::new(&config.slurm, DEADLINE).hooks();
+    let hooks = SlurmClient::new(&config.slurm, DEADLINE).hooks();
     let mut doctor =
         Doctor { config, test_mail: args.test_mail.as_ref(), daemon, hooks, is_node: false, gres };
     doctor.is_node = doctor.slurm_gpus() > Some(0)

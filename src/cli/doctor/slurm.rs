@@ -9,7 +9,7 @@ use super::{Doctor, Outcome};
 use crate::api::client::Source;
 use crate::cli::{flags, setup};
 use crate::model::{KnownBy, Millis, RunFilter, Scope, Span, Uid, UnixMs};
-use crate::slurm::conf::{self, Conf};
+use crate::slurm::conf::{self, SlurmConf};
 use crate::slurm::hook_config;
 use crate::slurm::slurmd_gres::Recorded;
 use crate::sys::clock;
@@ -24,7 +24,7 @@ impl Doctor<'_> {
         }
         // The daemon reads these files as root. Other users need not be able to.
         if flags::caller() == Uid::ROOT {
-            Conf::of(&self.config.slurm)?;
+            SlurmConf::of(&self.config.slurm)?;
         }
         self.told("slurm", "")
             .context("the daemon may lack your PATH; see `bin_dir` under [slurm]")?;

@@ -9,15 +9,15 @@ use crate::accounting::inventory::Inventory;
 use crate::accounting::mapping::GpuMap;
 use crate::cli::flags;
 use crate::config::Config;
-use crate::gpu::Reader;
+use crate::gpu::GpuReader;
 use crate::model::{SlurmIndex, Uid, UnixMs};
-use crate::slurm::conf::Conf;
+use crate::slurm::conf::SlurmConf;
 use crate::slurm::hook_config::Wanted;
 use crate::slurm::slurmd_gres;
 
 /// None on a host with no GPU, and where they go by UUID.
 pub fn plan(path: &Path, config: &Config) -> Result<Option<Wanted>> {
-    let conf = Conf::of(&config.slurm)?;
+    let conf = SlurmConf::of(&config.slurm)?;
     let node = flags::slurm_node(config, &conf)?;
     let Some(gres) = node.map(|node| conf.gres(&node, None)).filter(|gres| !gres.gpus.is_empty())
     else {
@@ -29,7 +29,7 @@ pub fn plan(path: &Path, config: &Config) -> Result<Option<Wanted>> {
     };
 
     let (round, mut inventory) =
-        (Reader::for_command(&config.gpu).first_round(), Inventory::default());
+        (GpuReader::for_command(&config.gpu).first_round(), Inventory::default());
     inventory.observe(&round.cards, round.complete, &gres, UnixMs::EPOCH);
 
     let map = GpuMap {

@@ -15,9 +15,9 @@ use similar::{ChangeTag, TextDiff};
 use super::{flags, warn};
 use crate::config::Config;
 use crate::model::Uid;
-use crate::render::inert;
+use crate::render::escape_control;
 use crate::slurm::hook_config::{self, Wanted};
-use crate::slurm::{Client, Shipping, conf};
+use crate::slurm::{Shipping, SlurmClient, conf};
 use crate::sys::exec::ExecError;
 
 const DEADLINE: Duration = Duration::from_secs(10);
@@ -36,7 +36,7 @@ pub struct Args {
 }
 
 fn say(text: &str) -> io::Result<()> {
-    text.split('\n').try_for_each(|line| writeln!(io::stdout(), "{}", inert(line)))
+    text.split('\n').try_for_each(|line| writeln!(io::stdout(), "{}", escape_control(line)))
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
@@ -163,7 +163,7 @@ fn plan(path: &Path, config: &Config) -> Result<Plan> {
 
 /// What setup would change in slurm.conf and the two scripts, and how those reach the nodes.
 pub(super) fn hook_changes(path: &Path, config: &Config) -> Result<(Vec<Wanted>, Shipping)> {
-    let client = Client::new(&config.slurm, DEADLINE);
+    let client = SlurmClient::new(&config.slurm, DEADLINE);
     let version = client.try_version().map_err(|error| match error.downcast_ref() {
         Some(ExecError::Start { .. }) => anyhow!("{error}: set `bin_dir` under [slurm]"),
         _ => error.context("cannot learn Slurm's version"),

@@ -6,29 +6,29 @@ use std::sync::mpsc::Sender;
 use tokio::sync::watch;
 
 use crate::daemon::identity::Machine;
-use crate::daemon::workers::slurm_poller::Question;
+use crate::daemon::workers::slurm_poller::PollRequest;
 use crate::daemon::workers::{container_scanner, pusher};
-use crate::gpu::{Reader, Round};
-use crate::query::service::Health;
-use crate::slurm::conf::Conf;
+use crate::gpu::{GpuReader, Round};
+use crate::query::service::DaemonState;
+use crate::slurm::conf::SlurmConf;
 use crate::sys::clock::Clock;
 
-pub struct Surroundings {
+pub struct Environment {
     pub clock: Box<dyn Clock>,
     pub gpus: Box<dyn GpuSource>,
     pub machine: Machine,
-    pub conf: Conf,
+    pub conf: SlurmConf,
     /// The year and month of Slurm's release.
     pub slurm_version: Option<(u32, u32)>,
-    pub questions: Sender<Question>,
+    pub questions: Sender<PollRequest>,
     /// Asks for a reading of the controller's clock.
     pub slurm_clock: Sender<()>,
     pub pusher: Sender<pusher::Nudge>,
     pub container_scanner: Sender<container_scanner::Nudge>,
-    pub health: watch::Sender<Health>,
+    pub health: watch::Sender<DaemonState>,
 }
 
-/// Where readings come from. [`Reader`] describes each method.
+/// Where readings come from. [`GpuReader`] describes each method.
 pub trait GpuSource: Send {
     fn poll(&mut self, edge: bool) -> Round;
     fn has_tried(&self) -> bool;
@@ -36,7 +36,7 @@ pub trait GpuSource: Send {
     fn stop(&mut self) -> bool;
 }
 
-impl GpuSource for Reader {
+impl GpuSource for GpuReader {
     fn poll(&mut self, edge: bool) -> Round {
         Self::poll(self, edge)
     }

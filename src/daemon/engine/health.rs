@@ -2,10 +2,10 @@
 
 use super::Engine;
 use crate::accounting::timekeeper::ServiceTime;
-use crate::daemon::collector_state::Link;
+use crate::daemon::collector_state::CollectorState;
 use crate::model::NodeStatus;
-use crate::query::service::Health;
-use crate::render::metrics::Vitals;
+use crate::query::service::DaemonState;
+use crate::render::metrics::DaemonCounters;
 
 impl Engine {
     /// Each part of the chain that is in use, with its faults.
@@ -20,7 +20,7 @@ impl Engine {
             self.reader.problems().into_iter().chain(self.recorder.missing_cards()).collect()
         };
         let mut clock_faults = time.faults.clone();
-        clock_faults.extend(self.link.as_ref().and_then(Link::skew));
+        clock_faults.extend(self.link.as_ref().and_then(CollectorState::skew));
         let unmapped = Some(self.recorder.unmapped().join(", ")).filter(|names| !names.is_empty());
         let unmapped = unmapped.map(|names| {
             format!("`gpu_map` names GPUs that this node lacks: {names}; see `nvidia-smi -L`")
@@ -31,7 +31,7 @@ impl Engine {
             self.recorder.backlog_problem.clone(),
         ]);
         for (file, reason) in self.set_aside_files.iter().filter(|(file, _)| file.exists()) {
-            store_faults.push(reason.warning(file, &self.recorder.stream.node));
+            store_faults.push(reason.warning(file, &self.recorder.epoch.node));
         }
         let dcgm = self
             .dcgm
@@ -76,20 +76,20 @@ impl Engine {
                 .collect(),
             faults: faults.clone(),
             engine_problems: self.engine_problems.clone(),
-            ..self.recorder.board(self.mig_interleaved)
+            ..self.recorder.live_status(self.mig_interleaved)
         };
         if time.doubt.is_none() && self.recorder.dating.has_long_gap() {
             time.doubt =
                 Some("the time in which this node was off is still being booked".to_owned());
         }
-        let health = Health {
+        let health = DaemonState {
             time,
             private: self.config.private_data.or(private),
             status,
             told: self.clock.boot(),
             is_node,
-            unsent: self.link.as_ref().and_then(Link::unsent),
-            vitals: Vitals {
+            unsent: self.link.as_ref().and_then(CollectorState::unsent),
+            vitals: DaemonCounters {
                 parts: parts.iter().map(|(part, faults)| (*part, faults.is_empty())).collect(),
                 ..self.recorder.vitals()
             },

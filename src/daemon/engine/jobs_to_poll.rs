@@ -3,14 +3,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::accounting::run_evidence::{Follow, Track};
-use crate::model::{BootMs, ListedRun, Millis, RawJobId, State};
+use crate::accounting::run_evidence::{Follow, RunEvidence};
+use crate::model::{BootMs, JobState, ListedRun, Millis, RawJobId};
 
 /// A listing does not show that an admin has changed a running job's QOS, partition or limit.
 const REFRESH: Millis = Millis::seconds(600);
 
 #[derive(Debug)]
-pub struct Agenda {
+pub struct JobsToPoll {
     interval: Millis,
     /// The collector's last listing for this node.
     listed: BTreeSet<ListedRun>,
@@ -22,7 +22,7 @@ pub struct Agenda {
     last_listed_all: Option<BootMs>,
 }
 
-impl Agenda {
+impl JobsToPoll {
     pub fn new(interval: Millis) -> Self {
         Self {
             interval,
@@ -49,7 +49,7 @@ impl Agenda {
     }
 
     /// Drops the listed runs that a record already agrees with.
-    pub fn explain<'a>(&mut self, tracks: impl Iterator<Item = &'a Track>) {
+    pub fn explain<'a>(&mut self, tracks: impl Iterator<Item = &'a RunEvidence>) {
         if self.unexplained.is_empty() {
             return;
         }
@@ -58,7 +58,7 @@ impl Agenda {
             .map(|track| ((track.job.raw_id, track.job.slurm_start), track.job.state))
             .collect();
         self.unexplained.retain(|(id, start, listed_state), _| match states.get(&(*id, *start)) {
-            Some(state) => state != listed_state && !state.is_some_and(State::is_final),
+            Some(state) => state != listed_state && !state.is_some_and(JobState::is_final),
             None => true,
         });
     }
@@ -81,13 +81,13 @@ impl Agenda {
     /// false while the collector's listing is not being kept up.
     pub fn due<'a>(
         &self,
-        tracks: impl Iterator<Item = &'a Track>,
+        tracks: impl Iterator<Item = &'a RunEvidence>,
         trusts_listing: bool,
         now: BootMs,
     ) -> Vec<RawJobId> {
         // The regular question comes with jitter, and may be early.
         let nearly_interval = Millis(self.interval.0 * 4 / 5);
-        let is_due = |track: &&Track| {
+        let is_due = |track: &&RunEvidence| {
             let job = &track.job;
             let is_confirmed = trusts_listing
                 && track.is_open()
@@ -123,7 +123,7 @@ impl Agenda {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::accounting::reconciler::Tracker;
+    use crate::accounting::reconciler::RunReconciler;
     use crate::accounting::reconciler::tests::{Fact, tell};
     use crate::model::{RecordId, UnixMs};
 
@@ -133,60 +133,74 @@ mod tests {
         BootMs(seconds * 1000)
     }
 
-    fn listed(id: RawJobId, state: State) -> BTreeSet<ListedRun> {
+    fn listed(id: RawJobId, state: JobState) -> BTreeSet<ListedRun> {
         BTreeSet::from([(id, Some(UnixMs::from_seconds(100)), Some(state))])
     }
 
     /// A node with one running job, which it asked about at 101 s.
-    fn running() -> (Agenda, Tracker) {
-        let mut agenda = Agenda::new(Millis::seconds(10));
-        let mut tracker = Tracker::new(RecordId(0), UnixMs::EPOCH);
-        tell(&mut tracker, JOB, &[2], Fact::Prolog(100.4, 0));
-        assert_eq!(agenda.due(tracker.tracks(), true, at(101)), [JOB], "its name is missing");
-        tell(&mut tracker, JOB, &[2], Fact::Running(101.0, 0, 100));
-        tracker.tracks_mut().for_each(|track| track.job.name = Some("train".to_owned()));
-        agenda.answered(&[JOB], BTreeSet::new(), at(101));
-        (agenda, tracker)
+    fn running() -> (JobsToPoll, RunReconciler) {
+        let mut jobs_to_poll = JobsToPoll::new(Millis::seconds(10));
+        let mut reconciler = RunReconciler::new(RecordId(0), UnixMs::EPOCH);
+        tell(&mut reconciler, JOB, &[2], Fact::Prolog(100.4, 0));
+        assert_eq!(
+            jobs_to_poll.due(reconciler.tracks(), true, at(101)),
+            [JOB],
+            "its name is missing"
+        );
+        tell(&mut reconciler, JOB, &[2], Fact::Running(101.0, 0, 100));
+        reconciler.tracks_mut().for_each(|track| track.job.name = Some("train".to_owned()));
+        jobs_to_poll.answered(&[JOB], BTreeSet::new(), at(101));
+        (jobs_to_poll, reconciler)
     }
 
     #[test]
     fn a_running_job_is_seldom_asked_about_while_a_listing_confirms_it() {
-        let (mut agenda, tracker) = running();
-        assert_eq!(agenda.due(tracker.tracks(), true, at(105)), []);
-        assert_eq!(agenda.due(tracker.tracks(), true, at(111)), [JOB]);
+        let (mut jobs_to_poll, reconciler) = running();
+        assert_eq!(jobs_to_poll.due(reconciler.tracks(), true, at(105)), []);
+        assert_eq!(jobs_to_poll.due(reconciler.tracks(), true, at(111)), [JOB]);
 
-        agenda.take_listing(listed(JOB, State::Running), at(111));
-        agenda.explain(tracker.tracks());
-        assert_eq!(agenda.due(tracker.tracks(), true, at(700)), []);
-        assert_eq!(agenda.due(tracker.tracks(), true, at(701)), [JOB], "it may have been changed");
-        assert_eq!(agenda.due(tracker.tracks(), false, at(700)), [JOB], "the collector is down");
+        jobs_to_poll.take_listing(listed(JOB, JobState::Running), at(111));
+        jobs_to_poll.explain(reconciler.tracks());
+        assert_eq!(jobs_to_poll.due(reconciler.tracks(), true, at(700)), []);
+        assert_eq!(
+            jobs_to_poll.due(reconciler.tracks(), true, at(701)),
+            [JOB],
+            "it may have been changed"
+        );
+        assert_eq!(
+            jobs_to_poll.due(reconciler.tracks(), false, at(700)),
+            [JOB],
+            "the collector is down"
+        );
     }
 
     #[test]
     fn a_change_that_no_hook_told_of_is_asked_about_once() {
-        for (id, state) in
-            [(JOB, State::Suspended), (JOB, State::Failed), (RawJobId(8), State::Completed)]
-        {
-            let (mut agenda, tracker) = running();
-            assert_eq!(agenda.take_listing(listed(id, state), at(102)), [id]);
-            agenda.explain(tracker.tracks());
-            assert_eq!(agenda.due(tracker.tracks(), true, at(103)), [id]);
+        for (id, state) in [
+            (JOB, JobState::Suspended),
+            (JOB, JobState::Failed),
+            (RawJobId(8), JobState::Completed),
+        ] {
+            let (mut jobs_to_poll, reconciler) = running();
+            assert_eq!(jobs_to_poll.take_listing(listed(id, state), at(102)), [id]);
+            jobs_to_poll.explain(reconciler.tracks());
+            assert_eq!(jobs_to_poll.due(reconciler.tracks(), true, at(103)), [id]);
 
-            agenda.answered(&[id], BTreeSet::new(), at(103));
-            assert_eq!(agenda.take_listing(listed(id, state), at(104)), []);
-            assert_eq!(agenda.due(tracker.tracks(), true, at(106)), []);
+            jobs_to_poll.answered(&[id], BTreeSet::new(), at(103));
+            assert_eq!(jobs_to_poll.take_listing(listed(id, state), at(104)), []);
+            assert_eq!(jobs_to_poll.due(reconciler.tracks(), true, at(106)), []);
         }
     }
 
     #[test]
     fn in_a_storm_the_jobs_that_were_left_over_come_first() {
-        let mut agenda = Agenda::new(Millis::seconds(10));
-        let mut tracker = Tracker::new(RecordId(0), UnixMs::EPOCH);
+        let mut jobs_to_poll = JobsToPoll::new(Millis::seconds(10));
+        let mut reconciler = RunReconciler::new(RecordId(0), UnixMs::EPOCH);
         let ids = [1, 2, 3].map(RawJobId);
         for id in ids {
-            tell(&mut tracker, id, &[id.0], Fact::Prolog(100.4, 0));
+            tell(&mut reconciler, id, &[id.0], Fact::Prolog(100.4, 0));
         }
-        agenda.answered(&ids[..2], BTreeSet::new(), at(101));
-        assert_eq!(agenda.due(tracker.tracks(), true, at(103)), [3, 1, 2].map(RawJobId));
+        jobs_to_poll.answered(&ids[..2], BTreeSet::new(), at(101));
+        assert_eq!(jobs_to_poll.due(reconciler.tracks(), true, at(103)), [3, 1, 2].map(RawJobId));
     }
 }

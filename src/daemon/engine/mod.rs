@@ -18,36 +18,36 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use tokio::sync::watch;
 
-use super::collector_state::Link;
-use super::identity::{Identity, Machine};
-use super::pending_hooks::{Inbox, Letter};
-use super::poll_schedule::Pace;
+use super::collector_state::CollectorState;
+use super::identity::{Machine, NodeIdentity};
+use super::pending_hooks::{HookEvent, PendingHooks};
+use super::poll_schedule::PollSchedule;
 use super::recorder::Recorder;
 use super::workers::container_scanner::{self, Surveyed};
 use super::workers::pusher::Nudge;
-use super::workers::slurm_poller::{Answer, Question};
-use crate::accounting::run_evidence::Track;
+use super::workers::slurm_poller::{PollRequest, PollResult};
+use crate::accounting::run_evidence::RunEvidence;
 use crate::accounting::timekeeper::{ClockReading, Timekeeper};
 use crate::config::Config;
 use crate::gpu::{Dcgm, Round};
-use crate::model::{Ack, BootMs, Millis, Site, Span, Stamp, UnixMs};
-use crate::query::service::Health;
+use crate::model::{Ack, BootMs, Millis, SlurmSettings, Span, Stamp, UnixMs};
+use crate::query::service::DaemonState;
 use crate::slurm::SlurmNode;
-use crate::slurm::conf::Conf;
+use crate::slurm::conf::SlurmConf;
 use crate::store::admin::damage::{self, Reason};
-use crate::store::{NODE_FILE, NameTaken, OpenFiles, Store, Stream};
+use crate::store::{NODE_FILE, NameTaken, NodeEpoch, OpenFiles, Store};
 use crate::sys::clock::Clock;
 use crate::sys::state_dir::RELEASED_FILE;
 use crate::sys::systemd::notify;
-pub use environment::{GpuSource, Surroundings};
-use jobs_to_poll::Agenda;
+pub use environment::{Environment, GpuSource};
+use jobs_to_poll::JobsToPoll;
 use time::Witnesses;
 
 /// The sample ring and the counters can be this far behind, so a moment is booked only once a poll
 /// is this far past it.
 const LAG: Millis = Millis(500);
 /// The driver promises ten seconds of ring.
-const LONGEST_POLL: Millis = Millis::seconds(5);
+const MAX_POLL: Millis = Millis::seconds(5);
 /// NVML's calls take the driver's lock, and a burst of hooks must not stall the GPUs' users.
 const SHORTEST_POLL: Millis = Millis(120);
 /// A new run is polled each second for this long, so that a short one shows its processes.
@@ -57,14 +57,14 @@ const REST: i64 = 9;
 
 const FRESHEN_DEADLINE: Duration = Duration::from_millis(300);
 
-pub enum Signal {
+pub enum Event {
     /// A hook has written a file.
     Bell,
-    Answer(Box<Answer>),
+    Answer(Box<PollResult>),
     /// None if the controller's clock could not be read.
     SlurmClock(Option<ClockReading>),
-    Site(Site),
-    Conf(Conf),
+    Site(SlurmSettings),
+    Conf(SlurmConf),
     Containers(Box<Surveyed>),
     /// A query waits for new readings and, if it says so, for the books to catch up.
     Freshen(Sender<()>, bool),
@@ -88,9 +88,9 @@ pub enum Ending {
 }
 
 /// Returns when that is done, or takes too long.
-pub fn freshen(engine: &Sender<Signal>, book: bool) {
+pub fn freshen(engine: &Sender<Event>, book: bool) {
     let (done, freshened) = mpsc::channel();
-    let _ = engine.send(Signal::Freshen(done, book));
+    let _ = engine.send(Event::Freshen(done, book));
     let _ = freshened.recv_timeout(FRESHEN_DEADLINE);
 }
 
@@ -102,22 +102,22 @@ pub struct Engine {
     dcgm: Dcgm,
     /// An admin has had it let go of the GPUs.
     is_released: bool,
-    inbox: Inbox,
+    pending_hooks: PendingHooks,
     boot_id: Option<String>,
     last_poll: UnixMs,
     /// A hold has begun or ended since the last poll.
     edge: bool,
-    questions: Sender<Question>,
-    pace: Pace,
-    agenda: Agenda,
+    questions: Sender<PollRequest>,
+    poll_schedule: PollSchedule,
+    jobs_to_poll: JobsToPoll,
     /// It waits for the hooks that came before it.
-    answer: Option<Box<Answer>>,
-    conf: Conf,
-    site: Option<Site>,
+    answer: Option<Box<PollResult>>,
+    conf: SlurmConf,
+    site: Option<SlurmSettings>,
     listed: Option<SlurmNode>,
     /// When the node was last known to be in the state that it is in.
     last_look: UnixMs,
-    link: Option<Link>,
+    link: Option<CollectorState>,
     nudges: Sender<Nudge>,
     surveys: Sender<container_scanner::Nudge>,
     engine_problems: Vec<String>,
@@ -135,46 +135,46 @@ pub struct Engine {
     rescue_problem: Option<String>,
     witnesses: Witnesses,
     machine: Machine,
-    health: watch::Sender<Health>,
+    health: watch::Sender<DaemonState>,
 }
 
 impl Engine {
-    pub fn new(config: Config, store: Store, surroundings: Surroundings) -> Result<Self> {
-        let Surroundings { clock, conf, machine, slurm_version, .. } = surroundings;
-        let link = (!config.collector.urls().is_empty()).then(Link::default);
+    pub fn new(config: Config, store: Store, environment: Environment) -> Result<Self> {
+        let Environment { clock, conf, machine, slurm_version, .. } = environment;
+        let link = (!config.collector.urls().is_empty()).then(CollectorState::default);
         let boot_id = clock.boot_id();
         let now = clock.both();
-        let names = Identity::resolve(None, &config, &conf, &machine);
+        let names = NodeIdentity::resolve(None, &config, &conf, &machine);
         let recorder =
             Recorder::open(config.clone(), store, now, boot_id.clone().unwrap_or_default(), names)?;
         let keeper = Timekeeper::new(recorder.dating.confidence, now);
         let mut engine = Self {
-            witnesses: Witnesses::new(keeper, surroundings.slurm_clock),
+            witnesses: Witnesses::new(keeper, environment.slurm_clock),
             files: OpenFiles::at(config.state_dir.join(NODE_FILE)),
             next_rescue: now.boot,
             rescue_problem: None,
             machine,
             recorder,
-            reader: surroundings.gpus,
+            reader: environment.gpus,
             dcgm: Dcgm::new(&config.dcgm),
             is_released: fs::read_to_string(config.state_dir.join(RELEASED_FILE))
                 .ok()
                 .is_some_and(|id| Some(id) == boot_id),
-            inbox: Inbox::open(&config.state_dir),
+            pending_hooks: PendingHooks::open(&config.state_dir),
             boot_id,
             last_poll: UnixMs::EPOCH,
             edge: false,
-            questions: surroundings.questions,
-            pace: Pace::new(config.slurm.interval, clock.boot()),
-            agenda: Agenda::new(config.slurm.interval),
+            questions: environment.questions,
+            poll_schedule: PollSchedule::new(config.slurm.interval, clock.boot()),
+            jobs_to_poll: JobsToPoll::new(config.slurm.interval),
             answer: None,
             conf,
             site: None,
             listed: None,
             last_look: UnixMs::EPOCH,
             link,
-            nudges: surroundings.pusher,
-            surveys: surroundings.container_scanner,
+            nudges: environment.pusher,
+            surveys: environment.container_scanner,
             engine_problems: Vec::new(),
             mig_interleaved: slurm_version.is_some_and(|version| version < (23, 2)),
             slurm_problem: None,
@@ -182,19 +182,19 @@ impl Engine {
             rests_until: BootMs::default(),
             is_damaged: false,
             set_aside_files: damage::set_aside_files(&config.state_dir),
-            health: surroundings.health,
+            health: environment.health,
             clock,
             config,
         };
         engine.load_gres();
         engine.review_names();
-        let stream = &engine.recorder.stream;
-        tracing::info!("this is node {} of cluster {}", stream.node, stream.cluster);
+        let epoch = &engine.recorder.epoch;
+        tracing::info!("this is node {} of cluster {}", epoch.node, epoch.cluster);
         engine.publish_health();
         Ok(engine)
     }
 
-    pub fn run(mut self, signals: &Receiver<Signal>) -> Result<Ending> {
+    pub fn run(mut self, signals: &Receiver<Event>) -> Result<Ending> {
         loop {
             if let Some(ending) = self.must_end()? {
                 self.reader.stop();
@@ -204,10 +204,10 @@ impl Engine {
             let pause = self.do_what_is_due();
             // All that has come: in a burst of hooks a poll is always due, and one a turn would lag.
             let first = signals.recv_timeout(pause.to_duration());
-            let mut all: Vec<Signal> = first.into_iter().chain(signals.try_iter()).collect();
-            all.dedup_by(|a, b| matches!((a, b), (Signal::Bell, Signal::Bell)));
+            let mut all: Vec<Event> = first.into_iter().chain(signals.try_iter()).collect();
+            all.dedup_by(|a, b| matches!((a, b), (Event::Bell, Event::Bell)));
             for signal in all {
-                if matches!(signal, Signal::Stop) {
+                if matches!(signal, Event::Stop) {
                     return self.stop().map(|()| Ending::Stopped);
                 }
                 self.take_signal(signal);
@@ -220,46 +220,46 @@ impl Engine {
         if self.now() >= self.next_poll() {
             self.poll();
         }
-        let is_idle = !self.recorder.tracker.tracks().any(Track::is_open);
+        let is_idle = !self.recorder.reconciler.tracks().any(RunEvidence::is_open);
         let is_relieved = self.link.as_ref().is_some_and(|link| link.watches_slurm(is_idle));
-        self.pace.relieve(is_relieved, self.clock.boot());
+        self.poll_schedule.relieve(is_relieved, self.clock.boot());
         self.ask();
         self.publish_health();
         let next_question =
-            self.pace.next().map_or(UnixMs::NEVER, |at| self.recorder.timebase.at(at));
+            self.poll_schedule.next().map_or(UnixMs::NEVER, |at| self.recorder.timebase.at(at));
         self.next_poll().min(next_question) - self.now()
     }
 
-    fn take_signal(&mut self, signal: Signal) {
+    fn take_signal(&mut self, signal: Event) {
         match signal {
-            Signal::Bell => self.collect(),
-            Signal::Answer(answer) => {
+            Event::Bell => self.collect(),
+            Event::Answer(answer) => {
                 self.answer = Some(answer);
                 self.collect();
                 self.settle();
             }
-            Signal::Containers(surveyed) => self.take_survey(*surveyed),
-            Signal::SlurmClock(reading) => self.take_slurm_clock(reading),
-            Signal::Site(site) => self.take_site(site),
-            Signal::Pushed(Ok((ack, heard))) => self.take_ack(*ack, heard),
-            Signal::Pushed(Err(why)) => {
+            Event::Containers(surveyed) => self.take_survey(*surveyed),
+            Event::SlurmClock(reading) => self.take_slurm_clock(reading),
+            Event::Site(site) => self.take_site(site),
+            Event::Pushed(Ok((ack, heard))) => self.take_ack(*ack, heard),
+            Event::Pushed(Err(why)) => {
                 self.recorder.identity.was_refused |= NameTaken::is_told_in(&why);
                 self.link.get_or_insert_default().failed(why);
             }
-            Signal::NewStream(old) if old == self.recorder.stream.token => {
+            Event::NewStream(old) if old == self.recorder.epoch.token => {
                 tracing::warn!(
                     "the collector has another history of this node, as after a restore: going on from its end"
                 );
-                (self.recorder.stream.token, self.recorder.acked) = (Stream::new_token(), 0);
+                (self.recorder.epoch.token, self.recorder.acked) = (NodeEpoch::new_token(), 0);
                 self.commit(true);
                 let _ = self.nudges.send(Nudge::News);
             }
-            Signal::Conf(conf) => {
+            Event::Conf(conf) => {
                 self.conf = conf;
                 self.review_names();
                 self.load_gres();
             }
-            Signal::Freshen(done, book) => {
+            Event::Freshen(done, book) => {
                 if self.now() - self.last_poll > Millis::SECOND {
                     self.poll();
                 }
@@ -269,9 +269,9 @@ impl Engine {
                 self.publish_health();
                 let _ = done.send(());
             }
-            Signal::Release(is_released, done) => drop(done.send(self.release(is_released))),
-            Signal::Damaged => self.is_damaged = true,
-            Signal::NewStream(_) | Signal::Stop => {}
+            Event::Release(is_released, done) => drop(done.send(self.release(is_released))),
+            Event::Damaged => self.is_damaged = true,
+            Event::NewStream(_) | Event::Stop => {}
         }
     }
 
@@ -316,23 +316,26 @@ impl Engine {
     }
 
     fn has_young_run(&self) -> bool {
-        let mut tracks = self.recorder.tracker.tracks();
+        let mut tracks = self.recorder.reconciler.tracks();
         tracks.any(|track| track.is_open() && self.last_poll - track.start().at < YOUNG)
     }
 
     fn next_poll(&self) -> UnixMs {
-        let usual = self.config.sampling.interval.min(LONGEST_POLL);
+        let usual = self.config.sampling.interval.min(MAX_POLL);
         let period = if self.has_young_run() { Millis::SECOND } else { usual };
         let regular = (self.last_poll - LAG).floor(period) + period + LAG;
-        let for_hook =
-            if self.edge { Some(self.last_poll) } else { self.inbox.oldest().map(|at| at + LAG) };
+        let for_hook = if self.edge {
+            Some(self.last_poll)
+        } else {
+            self.pending_hooks.oldest().map(|at| at + LAG)
+        };
         for_hook.map_or(regular, |at| at.max(self.last_poll + SHORTEST_POLL).min(regular))
     }
 
     fn collect(&mut self) {
         let now = self.now();
         let recorder = &self.recorder;
-        self.edge |= self.inbox.collect(|note| {
+        self.edge |= self.pending_hooks.collect(|note| {
             let stamp = match (&note.boot_id, &recorder.previous_boot) {
                 (Some(_), _) if note.boot_id == self.boot_id => {
                     recorder.timebase.stamp(note.clocks)
@@ -354,8 +357,7 @@ impl Engine {
         let round = self.read(edge);
         self.recorder.observe(&round, started, started - LAG);
         // Reading /proc costs more than reading the GPUs, so a short interval does not speed it up.
-        if edge || self.has_young_run() || started.floor(LONGEST_POLL) != before.floor(LONGEST_POLL)
-        {
+        if edge || self.has_young_run() || started.floor(MAX_POLL) != before.floor(MAX_POLL) {
             self.recorder.scan_host(started);
         }
         self.last_poll = started;
@@ -369,12 +371,12 @@ impl Engine {
 
     /// Applies the hooks that the readings have passed, then Slurm's answer, and commits.
     fn settle(&mut self) {
-        for letter in self.inbox.take_until(self.recorder.horizon()) {
-            self.take_hook(&letter);
+        for hook_event in self.pending_hooks.take_until(self.recorder.horizon()) {
+            self.take_hook(&hook_event);
         }
         let answered =
             self.answer.as_ref().map(|answer| self.recorder.timebase.at(answer.answered));
-        if self.inbox.oldest().is_none_or(|hook| Some(hook) > answered)
+        if self.pending_hooks.oldest().is_none_or(|hook| Some(hook) > answered)
             && !self.must_read_slurm_clock_first()
             && let Some(answer) = self.answer.take()
         {
@@ -395,11 +397,11 @@ impl Engine {
         }
         let result = self.recorder.commit(book);
         let ended = self.clock.boot();
-        self.rests_until = ended + Millis(REST * (ended - began).0).min(LONGEST_POLL);
+        self.rests_until = ended + Millis(REST * (ended - began).0).min(MAX_POLL);
         match result {
             Ok(news) => {
                 self.store_problem = None;
-                self.inbox.discard_taken();
+                self.pending_hooks.discard_taken();
                 if news {
                     self.publish_health();
                     let _ = self.nudges.send(Nudge::News);
@@ -409,10 +411,10 @@ impl Engine {
         }
     }
 
-    fn take_hook(&mut self, letter: &Letter) {
-        self.recorder.recall(letter.hook.job.raw_id);
-        if self.recorder.tracker.hook(&letter.hook, letter.stamp) {
-            self.pace.changed(self.clock.boot());
+    fn take_hook(&mut self, hook_event: &HookEvent) {
+        self.recorder.recall(hook_event.hook.job.raw_id);
+        if self.recorder.reconciler.hook(&hook_event.hook, hook_event.stamp) {
+            self.poll_schedule.changed(self.clock.boot());
         }
     }
 

@@ -1,15 +1,15 @@
 //! Follows the names that slurm.conf and slurmd give this node.
 
 use super::Engine;
-use crate::daemon::identity::{Identity, NameChange};
-use crate::daemon::pending_hooks::Letter;
+use crate::daemon::identity::{NameChange, NodeIdentity};
+use crate::daemon::pending_hooks::HookEvent;
 use crate::daemon::workers::pusher::Nudge;
 
 impl Engine {
     /// slurmd knows its own name better than a host name does. This comes before the hooks are
     /// recorded, so that their jobs have the right names from the start.
     pub(super) fn take_names_of_hooks(&mut self) {
-        let Some(Letter { note, stamp, .. }) = self.inbox.newest() else { return };
+        let Some(HookEvent { note, stamp, .. }) = self.pending_hooks.newest() else { return };
         // An older hook may be from before a rename.
         if note.boot_id != self.boot_id || stamp.at <= self.recorder.floor() {
             return;
@@ -25,9 +25,9 @@ impl Engine {
         self.resolve_names(&self.recorder.identity.clone());
     }
 
-    fn resolve_names(&mut self, known: &Identity) {
+    fn resolve_names(&mut self, known: &NodeIdentity) {
         let old = &self.recorder.identity;
-        let new = Identity::resolve(Some(known), &self.config, &self.conf, &self.machine);
+        let new = NodeIdentity::resolve(Some(known), &self.config, &self.conf, &self.machine);
         let change = old.change_to(&new);
         if change == NameChange::None {
             self.recorder.identity = new.as_sent_by(old);

@@ -3,25 +3,25 @@
 use std::collections::BTreeSet;
 
 use super::{Engine, LAG};
-use crate::accounting::run_evidence::{Follow, Track};
+use crate::accounting::run_evidence::{Follow, RunEvidence};
 use crate::accounting::timekeeper::{ClockReading, Witness};
-use crate::daemon::collector_state::Link;
-use crate::daemon::workers::slurm_poller::{Answer, Question, Search};
-use crate::model::{Ack, BootMs, Listing, RawJobId, Site, Stamp, UnixMs};
+use crate::daemon::collector_state::CollectorState;
+use crate::daemon::workers::slurm_poller::{PollRequest, PollResult, Search};
+use crate::model::{Ack, BootMs, NodeSlurmState, RawJobId, SlurmSettings, Stamp, UnixMs};
 
 impl Engine {
     pub(super) fn load_gres(&mut self) {
-        self.recorder.set_gres(self.conf.gres(&self.recorder.stream.node, self.listed.as_ref()));
+        self.recorder.set_gres(self.conf.gres(&self.recorder.epoch.node, self.listed.as_ref()));
     }
 
     fn has_listing(&self) -> bool {
-        self.link.as_ref().is_some_and(Link::has_listing)
+        self.link.as_ref().is_some_and(CollectorState::has_listing)
     }
 
     /// Only a daemon with no collector to do it for the cluster has Slurm list all its jobs.
     fn search(&self, now: BootMs) -> Search {
-        if self.link.as_ref().is_none_or(Link::omits_ended_jobs) {
-            if self.agenda.may_list_all(now) { Search::AllJobs } else { Search::Nothing }
+        if self.link.as_ref().is_none_or(CollectorState::omits_ended_jobs) {
+            if self.jobs_to_poll.may_list_all(now) { Search::AllJobs } else { Search::Nothing }
         } else if self.has_listing() {
             Search::Nothing
         } else {
@@ -31,16 +31,16 @@ impl Engine {
 
     pub(super) fn ask(&mut self) {
         let now = self.clock.boot();
-        if self.pace.next().is_none_or(|at| at > now) {
+        if self.poll_schedule.next().is_none_or(|at| at > now) {
             return;
         }
-        let tracks = || self.recorder.tracker.tracks();
+        let tracks = || self.recorder.reconciler.tracks();
         let ids = |wanted: fn(Follow) -> bool| -> BTreeSet<RawJobId> {
             tracks().filter(|track| wanted(track.follow)).map(|track| track.job.raw_id).collect()
         };
-        self.agenda.explain(tracks());
+        self.jobs_to_poll.explain(tracks());
         let search = self.search(now);
-        let mut followed = self.agenda.due(tracks(), self.has_listing(), now);
+        let mut followed = self.jobs_to_poll.due(tracks(), self.has_listing(), now);
         if search == Search::AllJobs {
             // The one listing answers for every job, whether it is due or not.
             let mut all = ids(|follow| follow == Follow::Controller);
@@ -51,8 +51,8 @@ impl Engine {
             Some(_) => ids(|follow| matches!(follow, Follow::Archive { .. })),
             None => BTreeSet::new(),
         };
-        let question = Question {
-            node: self.recorder.stream.node.clone(),
+        let question = PollRequest {
+            node: self.recorder.epoch.node.clone(),
             wants_state: !self.has_listing(),
             followed,
             search,
@@ -63,11 +63,11 @@ impl Engine {
             lost: lost.into_iter().collect(),
             has_archive: self.site.is_some_and(|site| site.has_archive),
         };
-        self.pace.asked();
+        self.poll_schedule.asked();
         let _ = self.questions.send(question);
     }
 
-    pub(super) fn take_site(&mut self, site: Site) {
+    pub(super) fn take_site(&mut self, site: SlurmSettings) {
         if !site.prolog_at_start && self.site.is_none_or(|before| before.prolog_at_start) {
             tracing::warn!(
                 "slurm.conf lacks PrologFlags=Alloc, so some runs are noticed late and timed only to the second"
@@ -107,7 +107,7 @@ impl Engine {
         self.review_time();
         let mut must_ask = self.recorder.continue_from(ack.floor);
         if must_ask {
-            self.agenda.start_over();
+            self.jobs_to_poll.start_over();
         }
         if let Some(listing) = ack.listing {
             must_ask |= self.take_listed_runs(&listing, now.boot);
@@ -121,54 +121,59 @@ impl Engine {
             listing.site.into_iter().for_each(|site| self.take_site(site));
         }
         if must_ask {
-            self.pace.changed(now.boot);
+            self.poll_schedule.changed(now.boot);
         }
     }
 
     /// Returns true if there is now something to ask Slurm about.
-    fn take_listed_runs(&mut self, listing: &Listing, now: BootMs) -> bool {
+    fn take_listed_runs(&mut self, listing: &NodeSlurmState, now: BootMs) -> bool {
         let runs = listing.runs.iter().chain(listing.ended.iter().flatten()).copied().collect();
-        for id in self.agenda.take_listing(runs, now) {
+        for id in self.jobs_to_poll.take_listing(runs, now) {
             self.recorder.recall(id);
         }
-        let tracker = &self.recorder.tracker;
-        self.agenda.explain(tracker.tracks());
-        let may_have_missed_jobs = listing.ended.is_none() && !self.agenda.has_listed_all();
-        may_have_missed_jobs || !self.agenda.due(tracker.tracks(), true, now).is_empty()
+        let reconciler = &self.recorder.reconciler;
+        self.jobs_to_poll.explain(reconciler.tracks());
+        let may_have_missed_jobs = listing.ended.is_none() && !self.jobs_to_poll.has_listed_all();
+        may_have_missed_jobs || !self.jobs_to_poll.due(reconciler.tracks(), true, now).is_empty()
     }
 
-    pub(super) fn take_answer(&mut self, answer: Answer) {
+    pub(super) fn take_answer(&mut self, answer: PollResult) {
         let asked = self.recorder.timebase.stamp(answer.asked);
-        self.slurm_problem = answer.sightings.as_ref().err().map(|error| {
+        self.slurm_problem = answer.job_reports.as_ref().err().map(|error| {
             format!("Slurm cannot be asked, so names and final states may be missing: {error:#}")
         });
-        if let Ok(sightings) = &answer.sightings {
+        if let Ok(job_reports) = &answer.job_reports {
             let followed = &answer.question.followed;
-            let seen = sightings.iter().map(|sighting| sighting.job.raw_id);
+            let seen = job_reports.iter().map(|job_report| job_report.job.raw_id);
             seen.chain(followed.iter().copied()).for_each(|id| self.recorder.recall(id));
-            self.recorder.tracker.controller(followed, sightings, asked);
-            self.agenda.answered(followed, answer.postponed, answer.asked.boot);
+            self.recorder.reconciler.controller(followed, job_reports, asked);
+            self.jobs_to_poll.answered(followed, answer.postponed, answer.asked.boot);
             if answer.question.search == Search::AllJobs {
-                self.agenda.listed_all(answer.asked.boot);
+                self.jobs_to_poll.listed_all(answer.asked.boot);
             }
-            if self.agenda.has_backlog() {
-                self.pace.changed(self.clock.boot());
+            if self.jobs_to_poll.has_backlog() {
+                self.poll_schedule.changed(self.clock.boot());
             }
         }
-        self.recorder.tracker.archive(&answer.question.lost, answer.archived.as_deref(), asked);
+        self.recorder.reconciler.archive(&answer.question.lost, answer.archived.as_deref(), asked);
         if let Some(node) = answer.node {
             self.take_state(node.available, node.reason_since, asked);
             if self.listed.replace(node).is_none() {
                 self.load_gres();
             }
         }
-        let awaited = self.recorder.tracker.tracks().any(Track::is_awaited);
-        self.pace.answered(self.clock.boot(), answer.call_time, answer.sightings.is_ok(), awaited);
+        let awaited = self.recorder.reconciler.tracks().any(RunEvidence::is_awaited);
+        self.poll_schedule.answered(
+            self.clock.boot(),
+            answer.call_time,
+            answer.job_reports.is_ok(),
+            awaited,
+        );
 
         // A run that Slurm has closed is booked to its end before anyone sees it so.
         let unread =
-            |track: &Track| track.end().is_some_and(|end| end.at > self.recorder.horizon());
-        if self.recorder.tracker.tracks().any(unread) {
+            |track: &RunEvidence| track.end().is_some_and(|end| end.at > self.recorder.horizon());
+        if self.recorder.reconciler.tracks().any(unread) {
             let (round, now) = (self.read(false), self.now());
             self.recorder.observe(&round, now, now - LAG);
             self.recorder.scan_host(now);

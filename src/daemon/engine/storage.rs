@@ -50,13 +50,13 @@ impl Engine {
             self.recorder.failed_read = Some(error);
             return;
         }
-        self.inbox.discard_taken();
-        self.inbox.forget_waiting();
+        self.pending_hooks.discard_taken();
+        self.pending_hooks.forget_waiting();
         self.collect();
         self.load_gres();
         self.last_poll = self.now();
         self.last_look = self.now();
-        self.agenda.start_over();
-        self.pace.changed(self.clock.boot());
+        self.jobs_to_poll.start_over();
+        self.poll_schedule.changed(self.clock.boot());
     }
 }

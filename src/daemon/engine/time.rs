@@ -2,8 +2,8 @@
 
 use std::sync::mpsc::Sender;
 
-use super::{Engine, LONGEST_POLL};
-use crate::accounting::run_evidence::Track;
+use super::{Engine, MAX_POLL};
+use crate::accounting::run_evidence::RunEvidence;
 use crate::accounting::timekeeper::{ClockReading, Correction, SAME_TIME, ServiceTime, Timekeeper};
 use crate::daemon::workers::pusher::Nudge;
 use crate::model::{BootMs, Clocks, Millis};
@@ -13,7 +13,7 @@ const READ_SLURM_EVERY: Millis = Millis::seconds(60);
 /// And this soon again, if an answer about jobs shows that the controller is back.
 const READ_SLURM_AGAIN: Millis = Millis::seconds(2);
 /// Records that cannot move back run at half speed while the node is idle, to lose up to this much.
-const LONGEST_SLOWING: Millis = Millis::DAY;
+const MAX_SLOWING: Millis = Millis::DAY;
 
 pub struct Witnesses {
     pub keeper: Timekeeper,
@@ -52,7 +52,7 @@ impl Engine {
     /// Slurm's times for jobs mean nothing until its clock has been compared with an unconfirmed one.
     pub(super) fn must_read_slurm_clock_first(&mut self) -> bool {
         let witnesses = &mut self.witnesses;
-        let has_jobs = self.answer.as_ref().is_some_and(|answer| answer.sightings.is_ok());
+        let has_jobs = self.answer.as_ref().is_some_and(|answer| answer.job_reports.is_ok());
         if !has_jobs
             || witnesses.keeper.confidence.is_confirmed
             || witnesses.keeper.has_read_slurm()
@@ -112,13 +112,13 @@ impl Engine {
         let Some(lead) = self.recorder.timebase.lead(now) else { return };
         let is_small = lead.abs() <= SAME_TIME;
         let must_slow =
-            self.witnesses.stuck.is_some() && lead > Millis::ZERO && lead <= LONGEST_SLOWING;
-        let is_idle = self.inbox.oldest().is_none()
-            && self.pace.next().is_some()
-            && !self.recorder.tracker.tracks().any(Track::is_open);
+            self.witnesses.stuck.is_some() && lead > Millis::ZERO && lead <= MAX_SLOWING;
+        let is_idle = self.pending_hooks.oldest().is_none()
+            && self.poll_schedule.next().is_some()
+            && !self.recorder.reconciler.tracks().any(RunEvidence::is_open);
         if is_idle
             && (is_small || must_slow)
-            && self.recorder.rejoin_wall_clock(now, since_last_poll.min(LONGEST_POLL)).is_ok()
+            && self.recorder.rejoin_wall_clock(now, since_last_poll.min(MAX_POLL)).is_ok()
         {
             self.last_poll = self.now();
         }

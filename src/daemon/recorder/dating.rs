@@ -18,7 +18,7 @@ use crate::store::Store;
 /// An origin that has stood for longer is not taken to have been too early.
 const YOUNG_ERA: Millis = Millis::DAY;
 /// Moving more than this would hold up the recording. `sgpu admin check --repair` can.
-const LONGEST_MOVE: Millis = Millis(7 * Millis::DAY.0);
+const MAX_MOVE: Millis = Millis(7 * Millis::DAY.0);
 /// So much of a gap is booked in one commit.
 const GAP_AT_ONCE: Millis = Millis(7 * Millis::DAY.0);
 /// The start of 2025. A clock that reads less has been reset, and no record moves back to it.
@@ -128,7 +128,7 @@ impl Recorder {
     /// recorder is then out of date, and must be opened again. Gives None, and changes nothing, if
     /// the records cannot move back that far.
     pub fn redate(&mut self, correction: Correction, now: BootMs) -> Result<Option<Millis>> {
-        let mut uptime = self.store.uptime_spans(self.stream.id)?;
+        let mut uptime = self.store.uptime_spans(self.epoch.id)?;
         uptime.extend(self.uptime.iter().map(|unstored| unstored.span));
         let plan = if correction.by < Millis::ZERO {
             self.plan_move_back(correction, &uptime)
@@ -166,7 +166,7 @@ impl Recorder {
             dating.add_gap(Span::new(gap.start, gap.end + by));
         }
         self.store.write(|| {
-            self.store.redate(&self.stream, &redating, &dating.gaps)?;
+            self.store.redate(&self.epoch, &redating, &dating.gaps)?;
             dating.save(&self.store, &self.boot_id, timebase)
         })?;
         Ok(Some(by))
@@ -201,13 +201,13 @@ impl Recorder {
             self.timebase.at(correction.stepped_at).clamp(era_start, self.horizon.max(era_start));
         // Only if another host saw the time pass did running jobs hold their GPUs through it.
         if !(is_confirmed && correction.is_witnessed) {
-            let earliest = era_start.max(self.horizon - LONGEST_MOVE).max(self.stream.samples_from);
-            at = self.store.last_idle_moment(self.stream.id, earliest, at)?.unwrap_or(at);
+            let earliest = era_start.max(self.horizon - MAX_MOVE).max(self.epoch.samples_from);
+            at = self.store.last_idle_moment(self.epoch.id, earliest, at)?.unwrap_or(at);
         }
         Ok((Span::new(at - Millis(1), at), correction.by))
     }
 
     fn can_move_from(&self, at: UnixMs) -> bool {
-        at >= self.horizon - LONGEST_MOVE && at >= self.stream.samples_from
+        at >= self.horizon - MAX_MOVE && at >= self.epoch.samples_from
     }
 }

@@ -3,7 +3,9 @@
 use super::Recorder;
 use crate::accounting::hardware_events::{self, RollCall};
 use crate::gpu::{self, Round};
-use crate::model::{Device, Event, EventKind, GpuStatus, Source, Span, UnixMs};
+use crate::model::{
+    Device, GpuStatus, HardwareEvent, HardwareEventKind, ReadingSource, Span, UnixMs,
+};
 
 impl Recorder {
     pub(super) fn take_events(&mut self, round: &Round, now: UnixMs) {
@@ -11,10 +13,10 @@ impl Recorder {
         for xid in &round.xids {
             let between = Span::new(timebase.at(xid.after), timebase.at(xid.before));
             for device in hardware_events::devices_of(xid, inventory) {
-                self.events.push(Event {
+                self.events.push(HardwareEvent {
                     device,
                     between,
-                    kind: EventKind::Xid,
+                    kind: HardwareEventKind::Xid,
                     value: xid.code,
                     count: xid.count,
                 });
@@ -26,7 +28,7 @@ impl Recorder {
             let between = Span::new(timebase.at(card.since), timebase.at(card.at));
             for (uuid, kind, value) in &card.errors {
                 let Some(device) = inventory.find(&uuid.0) else { continue };
-                self.events.push(Event {
+                self.events.push(HardwareEvent {
                     device: device.id,
                     between,
                     kind: *kind,
@@ -44,7 +46,7 @@ impl Recorder {
         self.events.extend(self.lost.observe(
             &roll_call,
             inventory,
-            self.tracker.tracks(),
+            self.reconciler.tracks(),
             between,
         ));
     }
@@ -90,11 +92,11 @@ impl Recorder {
 
     /// Each source of readings that is plainly wrong, with the cards on which it is.
     pub fn wrong_sources(&self) -> Vec<String> {
-        let fault = |source: &Source| {
+        let fault = |source: &ReadingSource| {
             let cards = self.gpus.iter().filter(|gpu| gpu.details.agreement.wrong.contains(source));
             let indexes: Vec<String> = cards.map(GpuStatus::label).collect();
             (!indexes.is_empty()).then(|| format!("GPU {}: {}", indexes.join(","), source.fault()))
         };
-        Source::ALL.iter().filter_map(fault).collect()
+        ReadingSource::ALL.iter().filter_map(fault).collect()
     }
 }

@@ -9,38 +9,38 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use super::gpu_processes::Watch;
-use super::identity::Identity;
-use super::live_status::Board;
+use super::gpu_processes::GpuProcesses;
+use super::identity::NodeIdentity;
+use super::live_status::LiveStatus;
 use crate::accounting::hardware_events::LostCards;
 use crate::accounting::inventory::Inventory;
 use crate::accounting::mapping::GpuMap;
-use crate::accounting::reading_buffer::{Piece, Trace};
-use crate::accounting::reconciler::Tracker;
-use crate::accounting::run_evidence::Track;
+use crate::accounting::reading_buffer::{Piece, ReadingBuffer};
+use crate::accounting::reconciler::RunReconciler;
+use crate::accounting::run_evidence::RunEvidence;
 use crate::accounting::tenancy::Tenancy;
 use crate::accounting::timebase::Timebase;
 use crate::config::Config;
 use crate::gpu::Round;
-use crate::host::container::{self, JobHere, Roster, Survey};
+use crate::host::container::{self, ContainerRegistry, ContainerScan, JobHere};
 use crate::model::{
-    Clocks, Device, Event, GpuStatus, GresConf, Millis, NodeStatus, RawJobId, RecordId, Share,
-    Span, UnixMs, Uptime,
+    Clocks, Device, GpuStatus, GresConf, HardwareEvent, Millis, NodeStatus, RawJobId, RecordId,
+    Share, Span, UnixMs, Uptime,
 };
-use crate::render::metrics::Vitals;
+use crate::render::metrics::DaemonCounters;
 use crate::slurm::slurmd_gres::Recorded;
-use crate::store::{Place, Store, Stream};
+use crate::store::{DbLocation, NodeEpoch, Store};
 use dating::{Dating, StartingTime};
 
 /// Samples are committed each interval; the ledger follows this often, or when something happens.
 const BOOK_EVERY: Millis = Millis::seconds(60);
 
 pub struct Recorder {
-    pub stream: Stream,
+    pub epoch: NodeEpoch,
     pub timebase: Timebase,
-    pub tracker: Tracker,
+    pub reconciler: RunReconciler,
     pub dating: Dating,
-    pub identity: Identity,
+    pub identity: NodeIdentity,
     /// The id and the timebase of the boot before, by which its last hooks are dated.
     pub previous_boot: Option<(String, Timebase)>,
     /// Once stored evidence could not be read, nothing more may be written.
@@ -55,18 +55,18 @@ pub struct Recorder {
     gres: GresConf,
     /// The admin's list of Slurm's GPUs, or slurmd's where that differs from gres.conf.
     gpu_map: Vec<String>,
-    trace: Trace,
-    watch: Watch,
-    roster: Roster,
-    stored_roster: String,
+    trace: ReadingBuffer,
+    watch: GpuProcesses,
+    registry: ContainerRegistry,
+    stored_registry: String,
     /// Every reading up to here is in, or will never come.
     horizon: UnixMs,
     /// The last is the current one.
     uptime: Vec<Uptime>,
-    events: Vec<Event>,
+    events: Vec<HardwareEvent>,
     lost: LostCards,
     last_round: UnixMs,
-    stored_tracks: BTreeMap<RecordId, Track>,
+    stored_tracks: BTreeMap<RecordId, RunEvidence>,
     stored_devices: Vec<Device>,
     /// From here on, the stored samples and the ledger lack something that the trace has.
     uncut: UnixMs,
@@ -89,20 +89,19 @@ impl Recorder {
         store: Store,
         now: Clocks,
         boot_id: String,
-        first: Identity,
+        first: NodeIdentity,
     ) -> Result<Self> {
-        let mut identity = Identity::stored(&store)?.unwrap_or(first);
+        let mut identity = NodeIdentity::stored(&store)?.unwrap_or(first);
         let new =
-            || Stream::new(identity.cluster.text.clone(), identity.node.text.clone(), now.wall);
-        let stream = store.streams()?.pop().unwrap_or_else(new);
+            || NodeEpoch::new(identity.cluster.text.clone(), identity.node.text.clone(), now.wall);
+        let epoch = store.epochs()?.pop().unwrap_or_else(new);
         let acked = store.setting("acked")?.and_then(|text| text.parse().ok()).unwrap_or_default();
         identity.was_accepted |= acked > 0;
 
         // After a crash, the samples reach further than the ledger and the uptime do.
-        let recorded =
-            store.samples_end()?.map_or(stream.known.end, |end| end.max(stream.known.end));
+        let recorded = store.samples_end()?.map_or(epoch.known.end, |end| end.max(epoch.known.end));
         let mut uptime: Vec<Uptime> = store
-            .uptime(stream.id, Span::new(stream.known.end, UnixMs::NEVER))?
+            .uptime(epoch.id, Span::new(epoch.known.end, UnixMs::NEVER))?
             .pop()
             .into_iter()
             .collect();
@@ -114,19 +113,19 @@ impl Recorder {
         let start = timebase.at(now.boot);
         uptime.push(Uptime { span: Span::new(start, start), available });
 
-        let devices = store.devices(stream.id)?;
-        let (mut roster, stored_roster) =
-            (Roster::default(), store.setting("containers")?.unwrap_or_default());
-        roster.belongings = serde_json::from_str(&stored_roster).unwrap_or_default();
+        let devices = store.devices(epoch.id)?;
+        let (mut registry, stored_registry) =
+            (ContainerRegistry::default(), store.setting("containers")?.unwrap_or_default());
+        registry.belongings = serde_json::from_str(&stored_registry).unwrap_or_default();
         let mut recorder = Self {
-            tracker: Tracker::new(store.last_record_id()?, stream.created),
+            reconciler: RunReconciler::new(store.last_record_id()?, epoch.created),
             inventory: Inventory { devices: devices.clone(), missing: Vec::new() },
             gres: GresConf::default(),
             gpu_map: Vec::new(),
-            trace: Trace::new(start, config.sampling.interval),
-            watch: Watch::new(),
-            roster,
-            stored_roster,
+            trace: ReadingBuffer::new(start, config.sampling.interval),
+            watch: GpuProcesses::new(),
+            registry,
+            stored_registry,
             horizon: start,
             events: Vec::new(),
             lost: LostCards::default(),
@@ -134,10 +133,10 @@ impl Recorder {
             stored_tracks: BTreeMap::new(),
             stored_devices: devices,
             uncut: start,
-            unbooked: stream.known.end - BOOK_EVERY,
+            unbooked: epoch.known.end - BOOK_EVERY,
             committed: UnixMs::EPOCH,
             tidied: UnixMs::EPOCH,
-            floor: store.end_of_former_names(stream.id)?,
+            floor: store.end_of_former_names(epoch.id)?,
             failed_read: None,
             acked,
             dating,
@@ -146,7 +145,7 @@ impl Recorder {
             reach: UnixMs::NEVER,
             backlog_problem: None,
             gpus: Vec::new(),
-            stream,
+            epoch,
             timebase,
             config,
             store,
@@ -163,7 +162,7 @@ impl Recorder {
 
     /// Starts over from what the store has now, after this recorder has rewritten that.
     pub fn reopen(&mut self, now: Clocks) -> Result<()> {
-        let reader = Store::open_read_only(&Place::of_node(&self.config))?;
+        let reader = Store::open_read_only(&DbLocation::of_node(&self.config))?;
         let mut new = Self::open(
             self.config.clone(),
             reader,
@@ -188,13 +187,13 @@ impl Recorder {
 
     /// Brings back what is stored of a job id, before the tracker is told of it.
     pub fn recall(&mut self, job: RawJobId) {
-        if self.tracker.knows(job) {
+        if self.reconciler.knows(job) {
             return;
         }
         match self.store.tracks(job) {
             Ok(tracks) => {
                 self.stored_tracks.extend(tracks.iter().map(|track| (track.id, track.clone())));
-                self.tracker.restore(job, tracks);
+                self.reconciler.restore(job, tracks);
             }
             Err(error) => self.failed_read = Some(error),
         }
@@ -202,7 +201,7 @@ impl Recorder {
 
     /// False on a login host.
     pub fn is_node(&self) -> bool {
-        !self.inventory.devices.is_empty() || self.tracker.has_tracked()
+        !self.inventory.devices.is_empty() || self.reconciler.has_tracked()
     }
 
     fn map(&self, mig_interleaved: bool) -> GpuMap<'_> {
@@ -214,27 +213,27 @@ impl Recorder {
         }
     }
 
-    pub fn board(&self, mig_interleaved: bool) -> NodeStatus {
-        let board = Board {
+    pub fn live_status(&self, mig_interleaved: bool) -> NodeStatus {
+        let live_status = LiveStatus {
             map: self.map(mig_interleaved),
-            tracker: &self.tracker,
+            reconciler: &self.reconciler,
             watch: &self.watch,
-            roster: &self.roster,
+            registry: &self.registry,
             trace: &self.trace,
             now: self.horizon,
         };
         let mut gpus = self.gpus.clone();
-        gpus.iter_mut().for_each(|card| board.complete(card));
-        NodeStatus { containers: self.roster.measure(&gpus), gpus, ..NodeStatus::default() }
+        gpus.iter_mut().for_each(|card| live_status.complete(card));
+        NodeStatus { containers: self.registry.measure(&gpus), gpus, ..NodeStatus::default() }
     }
 
-    pub fn vitals(&self) -> Vitals {
-        let share = |track: &Track| {
+    pub fn vitals(&self) -> DaemonCounters {
+        let share = |track: &RunEvidence| {
             Share(track.holds.iter().filter_map(|hold| hold.share).map(|share| share.0).sum())
         };
-        let open = self.tracker.tracks().filter(|track| track.is_open());
-        Vitals {
-            node: self.stream.node.clone(),
+        let open = self.reconciler.tracks().filter(|track| track.is_open());
+        DaemonCounters {
+            node: self.epoch.node.clone(),
             cards: self
                 .inventory
                 .devices
@@ -248,18 +247,19 @@ impl Recorder {
 
     /// True if a new process is on a GPU, or if a job's containers should have stopped in a span.
     pub fn wants_survey(&mut self, span: Span) -> bool {
-        let is_due =
-            |track: &Track| track.end().is_some_and(|end| span.contains(end.at + container::GRACE));
-        self.watch.has_met_new() || self.tracker.tracks().any(is_due)
+        let is_due = |track: &RunEvidence| {
+            track.end().is_some_and(|end| span.contains(end.at + container::GRACE))
+        };
+        self.watch.has_met_new() || self.reconciler.tracks().any(is_due)
     }
 
     /// Gives each container to its job, and each process to its container's owner.
-    pub fn take_survey(&mut self, survey: Survey, began: UnixMs) {
-        let awaited = self.roster.belongings.values().filter(|known| !known.called.outlived_job);
+    pub fn take_survey(&mut self, survey: ContainerScan, began: UnixMs) {
+        let awaited = self.registry.belongings.values().filter(|known| !known.called.outlived_job);
         Vec::from_iter(awaited.map(|known| known.job.holder.raw_id))
             .into_iter()
             .for_each(|job| self.recall(job));
-        let here = |track: &Track| {
+        let here = |track: &RunEvidence| {
             let devices = track.holds.iter().filter_map(|hold| self.inventory.get(hold.device?));
             Some(JobHere {
                 span: track.record()?.span(),
@@ -267,19 +267,19 @@ impl Recorder {
                 gpus: devices.map(|device| GpuStatus::from(device).name()).collect(),
             })
         };
-        let jobs: Vec<JobHere> = self.tracker.tracks().filter_map(here).collect();
-        self.roster.update(survey, began, &self.board(false).gpus, &jobs);
-        for known in self.roster.belongings.values() {
-            let is_its = |track: &&mut Track| {
+        let jobs: Vec<JobHere> = self.reconciler.tracks().filter_map(here).collect();
+        self.registry.update(survey, began, &self.live_status(false).gpus, &jobs);
+        for known in self.registry.belongings.values() {
+            let is_its = |track: &&mut RunEvidence| {
                 track.job.raw_id == known.job.holder.raw_id
                     && track.start().at == known.job.span.start
             };
-            self.tracker
+            self.reconciler
                 .tracks_mut()
                 .filter(is_its)
                 .for_each(|track| track.learn_container(&known.called));
         }
-        self.unbooked = self.unbooked.min(self.watch.adopt(&self.roster));
+        self.unbooked = self.unbooked.min(self.watch.adopt(&self.registry));
     }
 
     /// The entries of `gpu_map` that name no device of this node.
@@ -299,7 +299,7 @@ impl Recorder {
         let is_news = floor > UnixMs::EPOCH && floor < self.reach;
         if is_news {
             self.reach = floor;
-            self.tracker.adopt_since(floor);
+            self.reconciler.adopt_since(floor);
         }
         is_news
     }
@@ -350,8 +350,8 @@ impl Recorder {
                         .min(self.trace.add(device, level.metric, piece).unwrap_or(UnixMs::NEVER));
                 }
                 if let Some(processes) = &reading.processes {
-                    self.watch.note(device, processes, between.end, &self.tracker);
-                    self.unbooked = self.unbooked.min(self.watch.adopt(&self.roster));
+                    self.watch.note(device, processes, between.end, &self.reconciler);
+                    self.unbooked = self.unbooked.min(self.watch.adopt(&self.registry));
                     listed.insert(device, between.end);
                 }
 
@@ -366,8 +366,8 @@ impl Recorder {
 
     /// Takes each run's CPU time and RAM.
     pub fn scan_host(&mut self, now: UnixMs) {
-        if self.tracker.tracks().any(Track::is_open) {
-            self.tracker.host_use(&self.watch.host_use(), now);
+        if self.reconciler.tracks().any(RunEvidence::is_open) {
+            self.reconciler.host_use(&self.watch.host_use(), now);
         }
     }
 
@@ -379,11 +379,11 @@ impl Recorder {
             setting: &self.gpu_map,
             mig_interleaved,
         };
-        let unsettled = |track: &Track| {
+        let unsettled = |track: &RunEvidence| {
             self.stored_tracks.get(&track.id) != Some(track)
                 || track.holds.iter().any(|hold| hold.device.is_none())
         };
-        self.tracker
+        self.reconciler
             .tracks_mut()
             .filter(|track| unsettled(track))
             .for_each(|track| map.resolve(track));
@@ -401,7 +401,7 @@ impl Recorder {
             let start = self.timebase.at(now.boot);
             let available = self.uptime.last().is_none_or(|last| last.available);
             self.uptime = vec![Uptime { span: Span::new(start, start), available }];
-            self.trace = Trace::new(start, self.config.sampling.interval);
+            self.trace = ReadingBuffer::new(start, self.config.sampling.interval);
             (self.horizon, self.uncut) = (start, start);
         }
         Ok(())

@@ -4,8 +4,8 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use crate::config::Containers;
-use crate::daemon::engine::Signal;
-use crate::host::container::{Survey, Surveyor};
+use crate::daemon::engine::Event;
+use crate::host::container::{ContainerScan, ContainerScanner};
 use crate::model::BootMs;
 use crate::sys::clock;
 
@@ -17,15 +17,15 @@ const LEAST_GAP: Duration = Duration::from_secs(1);
 pub type Nudge = Option<Sender<()>>;
 
 pub struct Surveyed {
-    pub survey: Survey,
+    pub survey: ContainerScan,
     pub began: BootMs,
     pub waiting: Vec<Nudge>,
 }
 
-pub fn start(settings: Containers, signals: Sender<Signal>) -> Sender<Nudge> {
+pub fn start(settings: Containers, signals: Sender<Event>) -> Sender<Nudge> {
     let (nudges, incoming) = mpsc::channel();
     std::thread::spawn(move || {
-        let mut surveyor = Surveyor::default();
+        let mut surveyor = ContainerScanner::default();
         let mut first: Nudge = None;
         loop {
             let (waiting, began, last) = (
@@ -35,7 +35,7 @@ pub fn start(settings: Containers, signals: Sender<Signal>) -> Sender<Nudge> {
             );
             let surveyed = Surveyed { survey: surveyor.survey(&settings), began, waiting };
             first = match signals
-                .send(Signal::Containers(Box::new(surveyed)))
+                .send(Event::Containers(Box::new(surveyed)))
                 .map(|()| incoming.recv_timeout(INTERVAL))
             {
                 Err(_) | Ok(Err(RecvTimeoutError::Disconnected)) => return,

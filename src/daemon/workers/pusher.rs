@@ -9,12 +9,12 @@ use tokio::sync::watch;
 
 use super::replicator::{Parties, Replicator};
 use crate::api::PUSH;
-use crate::api::client::Collector;
+use crate::api::client::CollectorClient;
 use crate::config::Config;
-use crate::daemon::engine::{self, Signal};
+use crate::daemon::engine::{self, Event};
 use crate::model::{Ack, Batch, Millis};
-use crate::query::service::Health;
-use crate::store::{Place, Store};
+use crate::query::service::DaemonState;
+use crate::store::{DbLocation, Store};
 use crate::sys::clock::SystemClock;
 use crate::sys::exec;
 
@@ -42,20 +42,20 @@ pub struct Pusher {
 }
 
 struct Connections {
-    collector: Arc<Collector>,
-    health: watch::Receiver<Health>,
-    engine: Sender<Signal>,
+    collector: Arc<CollectorClient>,
+    health: watch::Receiver<DaemonState>,
+    engine: Sender<Event>,
     is_hurried: bool,
 }
 
 impl Pusher {
     pub fn new(
         config: &Config,
-        collector: Arc<Collector>,
-        health: watch::Receiver<Health>,
-        engine: Sender<Signal>,
+        collector: Arc<CollectorClient>,
+        health: watch::Receiver<DaemonState>,
+        engine: Sender<Event>,
     ) -> Result<Self> {
-        let store = Store::open_read_only(&Place::of_node(config))?;
+        let store = Store::open_read_only(&DbLocation::of_node(config))?;
         let interval = config.collector.interval;
         Ok(Self {
             replicator: Replicator::new(store, Box::new(SystemClock), interval),
@@ -98,14 +98,14 @@ impl Pusher {
                 }
             }
             if let Err(error) = pushed {
-                self.connections.tell_engine(Signal::Pushed(Err(format!("{error:#}"))));
+                self.connections.tell_engine(Event::Pushed(Err(format!("{error:#}"))));
             }
         }
     }
 }
 
 impl Parties for Connections {
-    fn health(&self) -> Health {
+    fn health(&self) -> DaemonState {
         self.health.borrow().clone()
     }
 
@@ -115,7 +115,7 @@ impl Parties for Connections {
         Ok(ack)
     }
 
-    fn tell_engine(&mut self, signal: Signal) {
+    fn tell_engine(&mut self, signal: Event) {
         let _ = self.engine.send(signal);
     }
 }

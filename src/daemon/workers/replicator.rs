@@ -7,19 +7,19 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use crate::accounting::timekeeper::MAX_SKEW;
-use crate::daemon::engine::Signal;
+use crate::daemon::engine::Event;
 use crate::model::{Ack, Batch, Cursor, Millis, NodeStatus, UnixMs};
-use crate::query::service::Health;
-use crate::store::{NameTaken, Store, Stream};
+use crate::query::service::DaemonState;
+use crate::store::{NameTaken, NodeEpoch, Store};
 use crate::sys::clock::Clock;
 
 const READ_DEADLINE: Duration = Duration::from_secs(15);
 
 /// The two parties between which the replicator stands.
 pub trait Parties {
-    fn health(&self) -> Health;
+    fn health(&self) -> DaemonState;
     fn send_to_collector(&mut self, batch: &Batch) -> Result<Ack>;
-    fn tell_engine(&mut self, signal: Signal);
+    fn tell_engine(&mut self, signal: Event);
 }
 
 /// Where the collector wants the next batch to begin.
@@ -55,9 +55,9 @@ impl Replicator {
     }
 
     pub fn send_all(&mut self, parties: &mut impl Parties) -> Result<()> {
-        let mut sent = self.send_current_stream(parties);
+        let mut sent = self.send_current_epoch(parties);
         if sent.is_ok() && self.collector_knows_former_names {
-            sent = self.send_former_streams(parties);
+            sent = self.send_former_epochs(parties);
         }
         if sent.is_err() {
             self.position = None;
@@ -67,7 +67,7 @@ impl Replicator {
         sent
     }
 
-    fn send_current_stream(&mut self, parties: &mut impl Parties) -> Result<()> {
+    fn send_current_epoch(&mut self, parties: &mut impl Parties) -> Result<()> {
         loop {
             let batch =
                 self.store.read(READ_DEADLINE, None, || self.current_batch(&parties.health()))?;
@@ -75,12 +75,12 @@ impl Replicator {
             self.position = self.position_in(&ack)?;
             self.collector_knows_former_names = ack.boot_id.is_some();
             let Some(Position { cursor, .. }) = &self.position else {
-                parties.tell_engine(Signal::NewStream(batch.token));
+                parties.tell_engine(Event::NewStream(batch.token));
                 return Ok(());
             };
             let now = self.clock.both();
             let lead = parties.health().time.timebase.at(now.boot) - ack.collector_time;
-            parties.tell_engine(Signal::Pushed(Ok((Box::new(ack), now.wall))));
+            parties.tell_engine(Event::Pushed(Ok((Box::new(ack), now.wall))));
             ensure!(
                 lead.abs() <= MAX_SKEW,
                 "its records are dated {:+.0} s off the collector's time. See `sgpu doctor` on both",
@@ -93,29 +93,29 @@ impl Replicator {
     }
 
     /// A renamed node still owes the collector what it recorded under its old name.
-    fn send_former_streams(&mut self, parties: &mut impl Parties) -> Result<()> {
-        let mut streams = self.store.read(READ_DEADLINE, None, || self.store.streams())?;
-        streams.pop();
-        for stream in streams {
-            if self.finished.contains(&stream.token) {
+    fn send_former_epochs(&mut self, parties: &mut impl Parties) -> Result<()> {
+        let mut epochs = self.store.read(READ_DEADLINE, None, || self.store.epochs())?;
+        epochs.pop();
+        for epoch in epochs {
+            if self.finished.contains(&epoch.token) {
                 continue;
             }
-            match self.send_former_stream(&stream, parties) {
+            match self.send_former_epoch(&epoch, parties) {
                 Err(error) if NameTaken::is_told_in(&format!("{error:#}")) => tracing::warn!(
                     "what this machine recorded as {} stays here, since another machine has that name",
-                    stream.node
+                    epoch.node
                 ),
                 sent => sent?,
             }
-            self.finished.insert(stream.token);
+            self.finished.insert(epoch.token);
         }
         Ok(())
     }
 
-    fn send_former_stream(&self, stream: &Stream, parties: &mut impl Parties) -> Result<()> {
+    fn send_former_epoch(&self, epoch: &NodeEpoch, parties: &mut impl Parties) -> Result<()> {
         let mut position = None;
         loop {
-            let read = || self.batch(stream, position.as_ref(), &NodeStatus::default());
+            let read = || self.batch(epoch, position.as_ref(), &NodeStatus::default());
             let batch =
                 Batch { is_former_name: true, ..self.store.read(READ_DEADLINE, None, read)? };
             position = self.position_in(&parties.send_to_collector(&batch)?)?;
@@ -133,36 +133,36 @@ impl Replicator {
         Ok(is_ours.then_some(Position { cursor, floor: ack.floor }))
     }
 
-    fn current_batch(&self, health: &Health) -> Result<Batch> {
-        let stream = self.store.streams()?.pop().context("nothing is recorded yet")?;
+    fn current_batch(&self, health: &DaemonState) -> Result<Batch> {
+        let epoch = self.store.epochs()?.pop().context("nothing is recorded yet")?;
         let mut status = health.status();
-        status.runs = self.store.recent(&stream)?;
+        status.runs = self.store.recent(&epoch)?;
         status.faults = Vec::new();
         status.gpus.iter_mut().for_each(|gpu| gpu.details = Default::default());
         Ok(Batch {
             private: health.private,
-            ..self.batch(&stream, self.position.as_ref(), &status)?
+            ..self.batch(&epoch, self.position.as_ref(), &status)?
         })
     }
 
     fn batch(
         &self,
-        stream: &Stream,
+        epoch: &NodeEpoch,
         from: Option<&Position>,
         status: &NodeStatus,
     ) -> Result<Batch> {
-        let changes = from.map(|from| self.store.changes(stream, from.cursor.clone(), from.floor));
+        let changes = from.map(|from| self.store.changes(epoch, from.cursor.clone(), from.floor));
         Ok(Batch {
             changes: changes.transpose()?,
             status: serde_json::value::to_raw_value(status)?,
             boot_id: self.clock.boot_id(),
             cards: status.gpus.iter().filter_map(|gpu| gpu.uuid.clone()).collect(),
-            start: stream.known.start,
-            samples_from: stream.samples_from,
+            start: epoch.known.start,
+            samples_from: epoch.samples_from,
             interval: self.interval,
-            token: stream.token.clone(),
-            cluster: stream.cluster.clone(),
-            node: stream.node.clone(),
+            token: epoch.token.clone(),
+            cluster: epoch.cluster.clone(),
+            node: epoch.node.clone(),
             private: None,
             is_former_name: false,
         })

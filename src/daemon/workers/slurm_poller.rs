@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use crate::config;
-use crate::daemon::engine::Signal;
-use crate::host::process::Table;
-use crate::model::{BootMs, Clocks, Job, Millis, RawJobId, Sighting};
-use crate::slurm::conf::Conf;
-use crate::slurm::{Client, Grants, Inquiry, SlurmNode};
+use crate::daemon::engine::Event;
+use crate::host::process::ProcessTable;
+use crate::model::{BootMs, Clocks, Job, Millis, RawJobId, SlurmJobReport};
+use crate::slurm::conf::SlurmConf;
+use crate::slurm::{Grants, Inquiry, SlurmClient, SlurmNode};
 use crate::sys::clock;
 
 /// squeue itself gives up on a dead controller after about ten seconds.
@@ -32,7 +32,7 @@ pub enum Search {
     AllJobs,
 }
 
-pub struct Question {
+pub struct PollRequest {
     pub node: String,
     /// False while the collector tells the node's state.
     pub wants_state: bool,
@@ -46,33 +46,33 @@ pub struct Question {
     pub has_archive: bool,
 }
 
-pub struct Answer {
+pub struct PollResult {
     /// Its `followed` keeps only the ids that were asked about.
-    pub question: Question,
+    pub question: PollRequest,
     /// The jobs that were left for the next question.
     pub postponed: BTreeSet<RawJobId>,
     pub asked: Clocks,
     pub answered: BootMs,
     /// How long the controller took over one call.
     pub call_time: Millis,
-    pub sightings: Result<Vec<Sighting>>,
+    pub job_reports: Result<Vec<SlurmJobReport>>,
     pub node: Option<SlurmNode>,
-    pub archived: Option<Vec<Sighting>>,
+    pub archived: Option<Vec<SlurmJobReport>>,
 }
 
-pub fn start(settings: &config::Slurm, signals: Sender<Signal>) -> Sender<Question> {
-    let mut asker = Asker {
-        controller: Client::new(settings, DEADLINE),
-        archive: Client::new(settings, ARCHIVE_DEADLINE),
+pub fn start(settings: &config::Slurm, signals: Sender<Event>) -> Sender<PollRequest> {
+    let mut slurm_poller = SlurmPoller {
+        controller: SlurmClient::new(settings, DEADLINE),
+        archive: SlurmClient::new(settings, ARCHIVE_DEADLINE),
         grants: Grants::default(),
         node_asked: None,
-        processes: Table::new(),
+        processes: ProcessTable::new(),
         checked_jobs: BTreeSet::new(),
     };
-    let (questions, incoming) = mpsc::channel::<Question>();
+    let (questions, incoming) = mpsc::channel::<PollRequest>();
     std::thread::spawn(move || {
         for question in incoming {
-            if signals.send(Signal::Answer(Box::new(asker.answer(question)))).is_err() {
+            if signals.send(Event::Answer(Box::new(slurm_poller.answer(question)))).is_err() {
                 break;
             }
         }
@@ -80,18 +80,18 @@ pub fn start(settings: &config::Slurm, signals: Sender<Signal>) -> Sender<Questi
     questions
 }
 
-struct Asker {
-    controller: Client,
-    archive: Client,
+struct SlurmPoller {
+    controller: SlurmClient,
+    archive: SlurmClient,
     grants: Grants,
     node_asked: Option<Instant>,
-    processes: Table,
+    processes: ProcessTable,
     /// The jobs with a step here that a search has already asked about.
     checked_jobs: BTreeSet<RawJobId>,
 }
 
-impl Asker {
-    fn answer(&mut self, mut question: Question) -> Answer {
+impl SlurmPoller {
+    fn answer(&mut self, mut question: PollRequest) -> PollResult {
         let asked = clock::both();
         let mut jobs = question.followed.clone();
         let found = self.search_processes(&question);
@@ -103,12 +103,12 @@ impl Asker {
             known: &question.known,
         };
         let has_called = inquiry.lists_all_jobs || !jobs.is_empty();
-        let round = self.controller.sightings(&inquiry, &mut self.grants);
+        let round = self.controller.job_reports(&inquiry, &mut self.grants);
         let answered = clock::boot();
 
         let mut postponed = BTreeSet::new();
         let mut call_time = answered - asked.boot;
-        let mut sightings = round.map(|round| {
+        let mut job_reports = round.map(|round| {
             question.followed.retain(|id| !round.postponed.contains(id));
             self.checked_jobs.extend(found.iter().filter(|id| !round.postponed.contains(id)));
             postponed = round.postponed;
@@ -116,11 +116,11 @@ impl Asker {
             round.seen
         });
         let mut node = None;
-        if sightings.is_ok() {
+        if job_reports.is_ok() {
             match self.node_if_due(&question) {
                 Ok(listed) => node = listed,
                 // This was the only call, so it alone can show that the controller is down.
-                Err(error) if !has_called => sightings = Err(error),
+                Err(error) if !has_called => job_reports = Err(error),
                 Err(_) => {}
             }
         }
@@ -128,11 +128,11 @@ impl Asker {
             let rows = self.archive.archived(&question.node, &question.lost);
             rows.inspect_err(|error| tracing::warn!("{error:#}")).unwrap_or_default()
         });
-        Answer { question, postponed, asked, answered, call_time, sightings, node, archived }
+        PollResult { question, postponed, asked, answered, call_time, job_reports, node, archived }
     }
 
     /// The jobs with a step on this node that nobody has asked about yet.
-    fn search_processes(&mut self, question: &Question) -> Vec<RawJobId> {
+    fn search_processes(&mut self, question: &PollRequest) -> Vec<RawJobId> {
         if question.search != Search::Processes {
             return Vec::new();
         }
@@ -146,7 +146,7 @@ impl Asker {
         running.into_keys().filter(is_new).collect()
     }
 
-    fn node_if_due(&mut self, question: &Question) -> Result<Option<SlurmNode>> {
+    fn node_if_due(&mut self, question: &PollRequest) -> Result<Option<SlurmNode>> {
         if self.node_asked.is_some_and(|at| !question.wants_state || at.elapsed() < NODE_EVERY) {
             return Ok(None);
         }
@@ -160,8 +160,13 @@ impl Asker {
 
 /// Follows Slurm's config files and its running settings, which change rarely. Unless it `repeats`, it
 /// asks for those only at the start and when the files change.
-pub fn watch_site(settings: config::Slurm, mut conf: Conf, repeats: bool, signals: Sender<Signal>) {
-    let client = Client::new(&settings, DEADLINE);
+pub fn watch_site(
+    settings: config::Slurm,
+    mut conf: SlurmConf,
+    repeats: bool,
+    signals: Sender<Event>,
+) {
+    let client = SlurmClient::new(&settings, DEADLINE);
     std::thread::spawn(move || -> Option<()> {
         let (mut due, mut retry) = (Instant::now(), Duration::from_secs(1));
         loop {
@@ -175,12 +180,12 @@ pub fn watch_site(settings: config::Slurm, mut conf: Conf, repeats: bool, signal
                         (true, true) => SITE_EVERY,
                         (true, false) => Duration::from_secs(u32::MAX.into()),
                     };
-                site.map_or(Ok(()), |site| signals.send(Signal::Site(site))).ok()?;
+                site.map_or(Ok(()), |site| signals.send(Event::Site(site))).ok()?;
             }
             std::thread::sleep(due.saturating_duration_since(Instant::now()).min(CONF_EVERY));
-            if let Some(changed) = Conf::of(&settings).ok().filter(|now| *now != conf) {
+            if let Some(changed) = SlurmConf::of(&settings).ok().filter(|now| *now != conf) {
                 (conf, due) = (changed.clone(), Instant::now());
-                signals.send(Signal::Conf(changed)).ok()?;
+                signals.send(Event::Conf(changed)).ok()?;
             }
         }
     });

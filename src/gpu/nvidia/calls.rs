@@ -12,7 +12,7 @@ use crate::gpu::crash;
 use crate::model::{GpuIndex, words};
 
 /// A card waits this long for its turn, and then does without those figures.
-const PATIENCE: Duration = Duration::from_millis(500);
+const TIMEOUT: Duration = Duration::from_millis(500);
 /// A turn that lasts this long has hung.
 const HUNG_AFTER: Duration = Duration::from_secs(3);
 
@@ -71,7 +71,7 @@ impl Turns {
     fn take<T>(&self, index: GpuIndex, call: impl FnOnce() -> T) -> Result<T, (GpuIndex, Instant)> {
         let (asked, mut holder) = (Instant::now(), self.holder());
         while let Some((other, since)) = *holder {
-            let left = PATIENCE.checked_sub(asked.min(since).elapsed()).ok_or((other, since))?;
+            let left = TIMEOUT.checked_sub(asked.min(since).elapsed()).ok_or((other, since))?;
             holder =
                 self.ended.wait_timeout(holder, left).unwrap_or_else(PoisonError::into_inner).0;
         }

@@ -23,13 +23,13 @@ use super::xids::Registration;
 use super::{device, ffi};
 use crate::gpu::crash;
 use crate::model::{
-    BootMs, CardReading, Celsius, Details, DeviceReading, Gauges, GpuIndex, GpuUuid, Identity,
-    Level, Metric, Millis, Minor, Peaks, Pid, Share, Source,
+    BootMs, CardDetails, CardReading, Celsius, DeviceIdentity, DeviceReading, Gauges, GpuIndex,
+    GpuUuid, IntervalMean, Metric, Millis, Minor, Peaks, Pid, ReadingSource, Share,
 };
 use crate::sys::clock;
 
-const MOST_MILLIWATTS: u32 = 5_000_000;
-const MOST_DEGREES: u32 = 200;
+const MAX_MILLIWATTS: u32 = 5_000_000;
+const MAX_DEGREES: u32 = 200;
 /// Older drivers use the numbers of the slowdown counters for other fields.
 const FIRST_DRIVER_WITH_SLOWDOWNS: u32 = 575;
 const THROTTLE_FIELDS: [u32; 5] = [
@@ -46,10 +46,10 @@ pub struct Card<'a> {
     pub calls: Calls<'a>,
     index: GpuIndex,
     minor: Option<Minor>,
-    identity: Identity,
+    identity: DeviceIdentity,
     limit_milliwatts: Option<f64>,
     has_gpm: bool,
-    details: Details,
+    details: CardDetails,
     since: BootMs,
     utilization: UtilizationMeter,
     memory_activity: UtilizationMeter,
@@ -79,7 +79,7 @@ impl Sensors for PowerSensors<'_> {
 
     fn milliwatts(&self) -> Option<f64> {
         // A card can draw more than its limit for a moment, and an admin can lower the limit.
-        let most = self.limit_milliwatts.map_or(MOST_MILLIWATTS.into(), |limit| 3.0 * limit);
+        let most = self.limit_milliwatts.map_or(MAX_MILLIWATTS.into(), |limit| 3.0 * limit);
         self.calls.read(
             Call::Power,
             || self.device.power_usage().map(f64::from),
@@ -107,7 +107,7 @@ fn number(value: &SampleValue) -> f64 {
 
 fn power_limit(device: &Device, calls: &Calls) -> Option<f64> {
     let limit = calls.make(Call::Details, || device.enforced_power_limit()).ok()?;
-    (1..=MOST_MILLIWATTS).contains(&limit).then_some(limit.into())
+    (1..=MAX_MILLIWATTS).contains(&limit).then_some(limit.into())
 }
 
 impl<'a> Card<'a> {
@@ -142,11 +142,11 @@ impl<'a> Card<'a> {
             minor: device.minor_number().ok().map(Minor),
             limit_milliwatts,
             has_gpm,
-            details: Details {
+            details: CardDetails {
                 pci_bus_id: device.pci_info().ok().map(|pci| pci.bus_id),
                 driver: nvml.sys_driver_version().ok(),
                 last_xid: registration.as_ref().map(|_| 0),
-                ..Details::default()
+                ..CardDetails::default()
             },
             since,
             utilization: UtilizationMeter::new(Metric::Utilization, since),
@@ -242,7 +242,7 @@ impl<'a> Card<'a> {
     fn temperature(&self) -> Option<Celsius> {
         let call = || self.device.temperature(TemperatureSensor::Gpu);
         let degrees =
-            self.calls.read(Call::Temperature, call, |degrees| *degrees <= MOST_DEGREES)?;
+            self.calls.read(Call::Temperature, call, |degrees| *degrees <= MAX_DEGREES)?;
         Some(Celsius(degrees.into()))
     }
 
@@ -263,7 +263,7 @@ impl<'a> Card<'a> {
         details
             .agreement
             .wrong
-            .extend(self.energy.is_counter_wrong().then_some(Source::EnergyCounter));
+            .extend(self.energy.is_counter_wrong().then_some(ReadingSource::EnergyCounter));
     }
 
     fn whole(&mut self, gauges: &mut Gauges) -> DeviceReading {
@@ -290,11 +290,13 @@ impl<'a> Card<'a> {
         let wrong = self.utilization.cross_check.wrong_source();
         let lacks_graphics = self.utilization.cross_check.lacks_graphics();
         reading.levels.retain(|level| {
-            wrong != Some(Source::Gpm) && !(lacks_graphics && level.metric == Metric::Graphics)
+            wrong != Some(ReadingSource::Gpm)
+                && !(lacks_graphics && level.metric == Metric::Graphics)
         });
         reading.levels.extend(utilization);
         reading.levels.extend(memory_activity);
-        gauges.utilization_percent = busy.filter(|_| wrong != Some(Source::Gauge)).map(f64::from);
+        gauges.utilization_percent =
+            busy.filter(|_| wrong != Some(ReadingSource::Gauge)).map(f64::from);
         reading.process_use = self.process_use();
         reading
     }
@@ -386,7 +388,7 @@ impl<'a> Card<'a> {
         Ok(readings)
     }
 
-    fn throttling(&mut self, power: &[Level], gauges: &Gauges) -> Vec<Level> {
+    fn throttling(&mut self, power: &[IntervalMean], gauges: &Gauges) -> Vec<IntervalMean> {
         let major = self
             .details
             .driver

@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 
 use super::ring::Stretch;
-use crate::model::{Agreement, BootMs, Level, Millis, Source};
+use crate::model::{Agreement, BootMs, IntervalMean, Millis, ReadingSource};
 
 /// A verdict rests on the last comparisons that add up to this, and needs at least the next two.
 const WINDOW: Millis = Millis::seconds(30);
@@ -59,8 +59,8 @@ pub struct CrossCheck {
     /// What the ring said, with the times at which it was rightly silent as 0%.
     history: VecDeque<Stretch>,
     /// These wait until the ring has reached their end.
-    graphics: VecDeque<Level>,
-    gauges: VecDeque<Level>,
+    graphics: VecDeque<IntervalMean>,
+    gauges: VecDeque<IntervalMean>,
     against_gpm: Window,
     against_gauge: Window,
 }
@@ -70,8 +70,8 @@ impl CrossCheck {
     pub fn observe(
         &mut self,
         ring: &[Stretch],
-        graphics: Option<Level>,
-        gauge: Option<Level>,
+        graphics: Option<IntervalMean>,
+        gauge: Option<IntervalMean>,
         now: BootMs,
     ) {
         self.history.extend(ring.iter().filter(|stretch| stretch.percent.is_some()));
@@ -100,7 +100,7 @@ impl CrossCheck {
         (10 * covered >= 9 * (to - from).0 && covered > 0).then_some(inside)
     }
 
-    fn compare_with_gpm(&mut self, level: Level) {
+    fn compare_with_gpm(&mut self, level: IntervalMean) {
         let Some(stretches) = self.ring_between(level.from, level.to) else { return };
         let weight = level.to - level.from;
         let ring = 100.0 * stretches.iter().map(Stretch::work).sum::<f64>() / weight.0 as f64;
@@ -112,7 +112,7 @@ impl CrossCheck {
 
     /// Bursts make a gauge read anything, so it disagrees only by as much as it lies outside all
     /// the samples near it.
-    fn compare_with_gauge(&mut self, level: Level) {
+    fn compare_with_gauge(&mut self, level: IntervalMean) {
         let near = self.ring_between(level.to - BEFORE_GAUGE, level.to + AFTER_GAUGE);
         let percents = || near.iter().flatten().filter_map(|stretch| stretch.percent);
         let Some((least, most)) = percents().reduce(f64::min).zip(percents().reduce(f64::max))
@@ -137,12 +137,12 @@ impl CrossCheck {
     }
 
     /// With only the gauge against it, the ring gives way: the gauge is what nvidia-smi shows.
-    pub fn wrong_source(&self) -> Option<Source> {
+    pub fn wrong_source(&self) -> Option<ReadingSource> {
         let gpm_agrees = self.against_gpm.agrees().filter(|_| !self.lacks_graphics());
         match (self.against_gauge.agrees()?, gpm_agrees) {
-            (false, Some(true)) => Some(Source::Gauge),
-            (false, _) => Some(Source::Ring),
-            (true, Some(false)) => Some(Source::Gpm),
+            (false, Some(true)) => Some(ReadingSource::Gauge),
+            (false, _) => Some(ReadingSource::Ring),
+            (true, Some(false)) => Some(ReadingSource::Gpm),
             (true, _) => None,
         }
     }

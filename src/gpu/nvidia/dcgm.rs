@@ -9,22 +9,22 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 
 use crate::config;
-use crate::model::{BootMs, CardReading, GpuUuid, Level, Metric, Millis};
+use crate::model::{BootMs, CardReading, GpuUuid, IntervalMean, Metric, Millis};
 use crate::sys::{clock, exec};
 
 /// The UUID comes last, since a value that DCGM lacks leaves no mark in its row.
 const FIELDS: &str = "1001,1002,1004,1005,54";
 const METRICS: [Metric; 4] = [Metric::Graphics, Metric::Sm, Metric::Tensor, Metric::MemoryActivity];
 /// Under MIG, DCGM gives a fully busy instance somewhat more than 1.
-const MOST_ACTIVITY: f64 = 2.0;
+const MAX_ACTIVITY: f64 = 2.0;
 const PERIOD: Millis = Millis::SECOND;
 const SILENCE: Duration = Duration::from_secs(15);
 
 /// A card, and one of its GPU instances.
-type Place = (GpuUuid, Option<u32>);
+type DcgmEntity = (GpuUuid, Option<u32>);
 
 struct Row {
-    place: Place,
+    place: DcgmEntity,
     at: BootMs,
     /// Each from 0 to 1.
     values: [Option<f64>; 4],
@@ -44,7 +44,7 @@ pub struct Dcgm {
     /// The instances for which it was started.
     layout: Vec<GpuUuid>,
     heard: Instant,
-    last: HashMap<Place, BootMs>,
+    last: HashMap<DcgmEntity, BootMs>,
     pub problem: Option<String>,
 }
 
@@ -127,13 +127,13 @@ impl Dcgm {
             .take(if place.1.is_some() { 4 } else { 3 })
             .chain(extra);
         device.levels.extend(wanted.filter_map(|(metric, value)| {
-            Some(Level { metric, from, to: at, value: value? * 1000.0, gauge: false })
+            Some(IntervalMean { metric, from, to: at, value: value? * 1000.0, gauge: false })
         }));
     }
 }
 
 /// The place of each GPU instance, by DCGM's own id, from `dcgmi discovery -c`.
-fn instances(hierarchy: &str) -> HashMap<String, Place> {
+fn instances(hierarchy: &str) -> HashMap<String, DcgmEntity> {
     let mut card = None;
     let read = |line: &str| {
         let words: Vec<&str> =
@@ -153,7 +153,7 @@ fn instances(hierarchy: &str) -> HashMap<String, Place> {
     hierarchy.lines().filter_map(read).collect()
 }
 
-fn row(line: &str, instances: &HashMap<String, Place>) -> Option<Row> {
+fn row(line: &str, instances: &HashMap<String, DcgmEntity>) -> Option<Row> {
     let words: Vec<&str> = line.split_whitespace().collect();
     let [kind, id, graphics, sm, tensor, memory, uuid] = words[..] else { return None };
     let place = match kind {
@@ -163,10 +163,7 @@ fn row(line: &str, instances: &HashMap<String, Place>) -> Option<Row> {
     };
     let values = [graphics, sm, tensor, memory].map(|text| {
         Some(
-            text.parse::<f64>()
-                .ok()
-                .filter(|value| (0.0..=MOST_ACTIVITY).contains(value))?
-                .min(1.0),
+            text.parse::<f64>().ok().filter(|value| (0.0..=MAX_ACTIVITY).contains(value))?.min(1.0),
         )
     });
     Some(Row { place, at: clock::boot(), values })
@@ -180,7 +177,7 @@ fn watch(command: impl Fn(&[&str]) -> Command, is_split: bool, news: &Sender<New
     };
     let mut dmon = command(&["dmon", "-e", FIELDS, "-d", &PERIOD.to_string()]);
     dmon.args(is_split.then_some(["-i", "*,*/*"]).into_iter().flatten());
-    let mut output = exec::Stream::start(dmon, Duration::MAX)?;
+    let mut output = exec::OutputStream::start(dmon, Duration::MAX)?;
     news.send(News::Started(output.ender())).ok();
     // It prints its errors among the rows.
     let mut said = String::new();

@@ -5,7 +5,7 @@ use nvml_wrapper::{Device, Nvml};
 
 use super::calls::{Call, Calls};
 use super::ffi::{self, Memory};
-use crate::model::{DeviceReading, GpuProcess, GpuUuid, Identity, Instance, Mib, Share};
+use crate::model::{DeviceIdentity, DeviceReading, GpuProcess, GpuUuid, Mib, MigInstance, Share};
 
 /// Drivers before 510 have only the first form of the call, which counts reserved memory as used.
 fn memory(nvml: &Nvml, device: &Device) -> Result<Memory, NvmlError> {
@@ -22,11 +22,11 @@ pub fn identify(
     nvml: &Nvml,
     device: &Device,
     calls: &Calls,
-    instance: Option<Instance>,
+    instance: Option<MigInstance>,
     share: Share,
-) -> Result<Identity, NvmlError> {
+) -> Result<DeviceIdentity, NvmlError> {
     let memory = calls.make(Call::Memory, || memory(nvml, device));
-    Ok(Identity {
+    Ok(DeviceIdentity {
         uuid: GpuUuid(device.uuid()?),
         model: device.name().ok(),
         memory: memory.ok().map(|memory| Mib::from_bytes(memory.total)),
@@ -36,7 +36,12 @@ pub fn identify(
 }
 
 /// Everything but its levels.
-pub fn read(nvml: &Nvml, device: &Device, calls: &Calls, identity: Identity) -> DeviceReading {
+pub fn read(
+    nvml: &Nvml,
+    device: &Device,
+    calls: &Calls,
+    identity: DeviceIdentity,
+) -> DeviceReading {
     let mut processes =
         calls.make(Call::Processes, || ffi::processes(nvml, device, identity.instance)).ok();
     for process in processes.iter_mut().flatten() {

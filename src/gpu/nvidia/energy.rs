@@ -1,13 +1,13 @@
 //! A card's energy: from its counter, and where that is missing, stuck or wrong, from its power.
 
 use super::energy_audit::Audit;
-use crate::gpu::counter::{Counter, LONGEST};
-use crate::model::{BootMs, Level, Metric, Millis};
+use crate::gpu::counter::{Counter, MAX_LENGTH};
+use crate::model::{BootMs, IntervalMean, Metric, Millis};
 
 /// Until it has been measured, the counter is taken to move this often.
 const USUAL_STEP: Millis = Millis(100);
 /// A poll does not wait for a counter that moves less often.
-const LONGEST_STEP: Millis = Millis(300);
+const MAX_STEP: Millis = Millis(300);
 /// The counter is watched this closely while it is waited for, or its step is measured.
 const GLANCE: Millis = Millis(10);
 const STEP_SEARCH: Millis = Millis(1500);
@@ -109,7 +109,7 @@ impl EnergyMeter {
     }
 
     /// `edge` says that a hold has just begun or ended.
-    pub fn levels(&mut self, sensors: &impl Sensors, edge: bool) -> Vec<Level> {
+    pub fn levels(&mut self, sensors: &impl Sensors, edge: bool) -> Vec<IntervalMean> {
         let last_milliwatts = self.milliwatts();
         let milliwatts = self.read_power(sensors);
         let used_power = self.is_stuck;
@@ -148,7 +148,7 @@ impl EnergyMeter {
 
     fn read_power(&mut self, sensors: &impl Sensors) -> Option<f64> {
         let (milliwatts, now) = (sensors.milliwatts(), sensors.now());
-        let before = self.power.take().filter(|sum| now - sum.until <= LONGEST);
+        let before = self.power.take().filter(|sum| now - sum.until <= MAX_LENGTH);
         let milliwatts = milliwatts?;
         let mut sum =
             PowerSum { since: now, until: now, last_milliwatts: milliwatts, millijoules: 0.0 };
@@ -177,14 +177,14 @@ impl EnergyMeter {
         let mut steps: Vec<Millis> =
             moves.windows(2).skip(1).map(|pair| pair[1] - pair[0]).collect();
         steps.sort_unstable();
-        self.step = steps.get(steps.len() / 2).map_or(USUAL_STEP, |step| (*step).min(LONGEST_STEP));
+        self.step = steps.get(steps.len() / 2).map_or(USUAL_STEP, |step| (*step).min(MAX_STEP));
         self.step_search = None;
     }
 
     /// The counter last moved at some moment within a step. This gives the one that fits the power
     /// best, so that steady power does not look uneven. The total is the same either way.
     fn last_move(&self, total: u64, now: BootMs) -> BootMs {
-        let step = if self.step_search.is_some() { LONGEST_STEP } else { self.step };
+        let step = if self.step_search.is_some() { MAX_STEP } else { self.step };
         let fitted = self.milliwatts().and_then(|rate| self.counter.time_of(total, rate));
         fitted.map_or(now - Millis(step.0 / 2), |at| at.clamp(now - step, now))
     }
@@ -196,11 +196,10 @@ impl EnergyMeter {
         sensors: &impl Sensors,
         total: u64,
         milliwatts: Option<f64>,
-    ) -> Vec<Level> {
+    ) -> Vec<IntervalMean> {
         let edge = sensors.now();
         let step = self.step;
-        let patience =
-            if self.step_search.is_some() { LONGEST_STEP } else { step + GLANCE + GLANCE };
+        let patience = if self.step_search.is_some() { MAX_STEP } else { step + GLANCE + GLANCE };
         let mut next = Some(total);
         while next == Some(total) && sensors.now() - edge < patience {
             sensors.sleep(GLANCE);
@@ -224,17 +223,17 @@ impl EnergyMeter {
         levels.into_iter().flatten().collect()
     }
 
-    fn advance(&mut self, to: BootMs, total: u64) -> Option<Level> {
+    fn advance(&mut self, to: BootMs, total: u64) -> Option<IntervalMean> {
         let to = self.counter.read_at().map_or(to, |last| to.max(last + Millis(1)));
         let (from, millijoules) = self.counter.advance(to, total)?;
         let most = self
             .limit_milliwatts
-            .map_or(f64::MAX, |limit| 2.0 * limit * (to - from + LONGEST_STEP).as_seconds());
+            .map_or(f64::MAX, |limit| 2.0 * limit * (to - from + MAX_STEP).as_seconds());
         self.is_suspect |= millijoules as f64 > most;
         (millijoules as f64 <= most).then(|| level(from, to, millijoules as f64, false))
     }
 
-    fn level_from_power(&self) -> Option<Level> {
+    fn level_from_power(&self) -> Option<IntervalMean> {
         let sum = self.power.filter(|sum| sum.since < sum.until)?;
         Some(level(sum.since, sum.until, sum.millijoules, true))
     }
@@ -265,9 +264,9 @@ impl EnergyMeter {
     }
 }
 
-fn level(from: BootMs, to: BootMs, millijoules: f64, gauge: bool) -> Level {
+fn level(from: BootMs, to: BootMs, millijoules: f64, gauge: bool) -> IntervalMean {
     let milliwatts = millijoules / (to - from).as_seconds();
-    Level { metric: Metric::Power, from, to, value: milliwatts / 100.0, gauge }
+    IntervalMean { metric: Metric::Power, from, to, value: milliwatts / 100.0, gauge }
 }
 
 #[cfg(test)]

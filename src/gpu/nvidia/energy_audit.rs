@@ -4,7 +4,7 @@ use crate::model::{BootMs, Millis};
 
 const LENGTH: Millis = Millis::seconds(12);
 /// A longer pause between readings could hide a whole burst.
-const LONGEST_PAUSE: Millis = Millis::SECOND;
+const MAX_PAUSE: Millis = Millis::SECOND;
 /// Power is a mean of up to a second, and the counter moves in steps, so both lag by up to this.
 const LAG_SECONDS: f64 = 1.0;
 const PLAINLY_WRONG: f64 = 0.10;
@@ -43,7 +43,7 @@ impl Audit {
     /// None if the readings have a gap, or the counter was reset.
     pub fn finish(self, total: u64, now: BootMs) -> Option<Outcome> {
         let moments: Vec<BootMs> = self.readings.iter().map(|(at, _)| *at).chain([now]).collect();
-        if moments.windows(2).any(|pair| pair[1] - pair[0] > LONGEST_PAUSE) {
+        if moments.windows(2).any(|pair| pair[1] - pair[0] > MAX_PAUSE) {
             return None;
         }
         let seconds = (now - self.began).as_seconds();

@@ -67,7 +67,7 @@ fn measure(
         levels.extend(meter.levels(&driver, at == start || at == end));
         is_counter_wrong |= meter.is_counter_wrong();
     }
-    let time = |level: &Level| (level.to.0.min(end) - level.from.0.max(start)).max(0);
+    let time = |level: &IntervalMean| (level.to.0.min(end) - level.from.0.max(start)).max(0);
     assert_eq!(levels.iter().map(time).sum::<i64>(), end - start);
     let measured: f64 = levels.iter().map(|level| time(level) as f64 * level.value / 10.0).sum();
     Measured {

@@ -6,7 +6,7 @@ use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::{nvmlEventData_t, nvmlMemory_t, nvmlProcessInfo_v2_t};
 
 use super::xids::Registration;
-use crate::model::{GpuProcess, GpuUuid, Instance, Mib, Pid, ProcessKind, Xid};
+use crate::model::{GpuProcess, GpuUuid, Mib, MigInstance, Pid, ProcessKind, Xid};
 use crate::sys::clock;
 
 /// What NVML gives for an instance id that does not apply.
@@ -61,10 +61,10 @@ pub fn next_xid(nvml: &Nvml, registration: &Registration) -> Result<Xid, NvmlErr
     })
 }
 
-pub fn instance(nvml: &Nvml, device: &Device) -> Result<Instance, NvmlError> {
+pub fn instance(nvml: &Nvml, device: &Device) -> Result<MigInstance, NvmlError> {
     let gpu_id = nvml_sym(nvml.lib().nvmlDeviceGetGpuInstanceId.as_ref())?;
     let compute_id = nvml_sym(nvml.lib().nvmlDeviceGetComputeInstanceId.as_ref())?;
-    let mut place = Instance { gpu: 0, compute: 0 };
+    let mut place = MigInstance { gpu: 0, compute: 0 };
     // SAFETY: the handle lives as long as `device`, and each call writes one u32.
     unsafe {
         nvml_try(gpu_id(device.handle(), &raw mut place.gpu))?;
@@ -86,7 +86,7 @@ pub fn fan_percent(nvml: &Nvml, device: &Device) -> Result<u32, NvmlError> {
 pub fn processes(
     nvml: &Nvml,
     device: &Device,
-    instance: Option<Instance>,
+    instance: Option<MigInstance>,
 ) -> Result<Vec<GpuProcess>, NvmlError> {
     let lib = nvml.lib();
     let lists = [

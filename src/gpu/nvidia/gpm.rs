@@ -6,8 +6,8 @@ use nvml_wrapper::enums::gpm::GpmMetricId;
 use nvml_wrapper::{Device, GpmSample, Nvml, gpm};
 
 use super::calls::{Call, Calls};
-use crate::gpu::counter::LONGEST;
-use crate::model::{BootMs, GpuUuid, Identity, Level, Metric, Millis};
+use crate::gpu::counter::MAX_LENGTH;
+use crate::model::{BootMs, DeviceIdentity, GpuUuid, IntervalMean, Metric, Millis};
 use crate::sys::clock;
 
 /// The counters move about every 100 ms, and two samples of one step give no figure.
@@ -26,7 +26,7 @@ const METRICS: [(GpmMetricId, Metric); 5] = [
 pub struct GpmMeter<'a>(HashMap<GpuUuid, (BootMs, GpmSample<'a>)>);
 
 impl<'a> GpmMeter<'a> {
-    pub fn is_too_soon(&self, of: &Identity) -> bool {
+    pub fn is_too_soon(&self, of: &DeviceIdentity) -> bool {
         self.0.get(&of.uuid).is_some_and(|(at, _)| clock::boot() - *at < LEAST_GAP)
     }
 
@@ -39,9 +39,9 @@ impl<'a> GpmMeter<'a> {
         &mut self,
         nvml: &'a Nvml,
         card: &Device<'a>,
-        of: &Identity,
+        of: &DeviceIdentity,
         calls: &Calls,
-    ) -> Vec<Level> {
+    ) -> Vec<IntervalMean> {
         let wanted = &METRICS[..if of.instance.is_some() { 5 } else { 3 }];
         let ids: Vec<GpmMetricId> = wanted.iter().map(|(id, _)| *id).collect();
         let read = || {
@@ -50,7 +50,7 @@ impl<'a> GpmMeter<'a> {
                 None => card.gpm_sample()?,
             };
             let to = clock::boot();
-            let before = self.0.remove(&of.uuid).filter(|(from, _)| to - *from <= LONGEST);
+            let before = self.0.remove(&of.uuid).filter(|(from, _)| to - *from <= MAX_LENGTH);
             let means = before.map(|(from, before)| {
                 Ok((from, to, gpm::gpm_metrics_get(nvml, &before, &sample, &ids)?))
             });
@@ -66,7 +66,7 @@ impl<'a> GpmMeter<'a> {
                 continue;
             };
             if (-0.01..=101.0).contains(&percent) {
-                levels.push(Level {
+                levels.push(IntervalMean {
                     metric: *metric,
                     from,
                     to,

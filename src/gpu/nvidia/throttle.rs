@@ -1,7 +1,7 @@
 //! How much of the time a card was slowed, and by what.
 
 use crate::gpu::counter::Counter;
-use crate::model::{BootMs, Level, Metric};
+use crate::model::{BootMs, IntervalMean, Metric};
 
 /// A card that never drew this part of its limit was not held back by it, whatever the counter says.
 /// On a real L40S the counter grew by a quarter of the time at 110 of 350 W.
@@ -28,7 +28,7 @@ struct Cause {
 }
 
 impl Cause {
-    fn level(&mut self, metric: Metric, total: Option<u64>, to: BootMs) -> Option<Level> {
+    fn level(&mut self, metric: Metric, total: Option<u64>, to: BootMs) -> Option<IntervalMean> {
         let carried = std::mem::take(&mut self.carried);
         let (from, nanoseconds) = self.counter.advance(to, total?)?;
         let (growth, passed) = (nanoseconds as f64 / 1e6, (to - from).0 as f64);
@@ -37,7 +37,7 @@ impl Cause {
         }
         let slowed = (growth + carried).min(passed);
         self.carried = (growth + carried - slowed).min(STEP_MILLIS);
-        Some(Level { metric, from, to, value: 1000.0 * slowed / passed, gauge: false })
+        Some(IntervalMean { metric, from, to, value: 1000.0 * slowed / passed, gauge: false })
     }
 }
 
@@ -51,14 +51,14 @@ impl ThrottleMeter {
         totals: Totals,
         part_of_limit: Option<f64>,
         now: BootMs,
-    ) -> Vec<Level> {
+    ) -> Vec<IntervalMean> {
         let [power_cap, heat, software_heat, hardware_heat, power_brake] = &mut self.0;
         let mut capped = power_cap.level(Metric::PowerThrottle, totals.power_cap, now);
         capped = capped.zip(part_of_limit).map(|(level, part)| {
-            if part >= NEAR_THE_CAP { level } else { Level { value: 0.0, ..level } }
+            if part >= NEAR_THE_CAP { level } else { IntervalMean { value: 0.0, ..level } }
         });
         // The two counters of each pair can run at the same time, so they are not added.
-        let larger = |pair: [Option<Level>; 2]| {
+        let larger = |pair: [Option<IntervalMean>; 2]| {
             pair.into_iter().flatten().max_by(|a, b| a.value.total_cmp(&b.value))
         };
         let hot = larger([

@@ -3,12 +3,12 @@
 
 use super::cross_check::CrossCheck;
 use super::ring::{REACH, Ring, RingReading, Stretch};
-use crate::model::{Agreement, BootMs, Level, Metric, Millis, Source};
+use crate::model::{Agreement, BootMs, IntervalMean, Metric, Millis, ReadingSource};
 
 /// A ring that is silent for this long while the gauge shows work has stopped.
 const STOPPED_AFTER: Millis = Millis::seconds(10);
 /// One poll counts for no more than this towards that, so a single odd reading raises no alarm.
-const LONGEST_POLL: Millis = Millis::seconds(5);
+const MAX_POLL: Millis = Millis::seconds(5);
 
 /// What GPM says of the time since it was last read.
 #[derive(Clone, Copy, Debug)]
@@ -16,7 +16,7 @@ pub enum GpmWitness {
     Absent,
     /// It was read a moment ago, and will tell of this time at the next poll.
     Later,
-    Graphics(Level),
+    Graphics(IntervalMean),
 }
 
 pub struct Sources {
@@ -55,10 +55,10 @@ impl UtilizationMeter {
         }
     }
 
-    pub fn levels(&mut self, sources: &Sources) -> Vec<Level> {
+    pub fn levels(&mut self, sources: &Sources) -> Vec<IntervalMean> {
         let Sources { now, gauge, gpm, .. } = *sources;
         let (last_poll, last_gauge) = std::mem::replace(&mut self.last_gauge, (now, gauge));
-        let since_last_poll = (now - last_poll).min(LONGEST_POLL);
+        let since_last_poll = (now - last_poll).min(MAX_POLL);
         let Some(reading) = &sources.ring else { return self.without_ring(sources) };
         let mut stretches = self.ring.take(reading);
         let mut percents = stretches.iter().filter_map(|stretch| stretch.percent);
@@ -90,7 +90,7 @@ impl UtilizationMeter {
 
         let is_confirmed = missed_work == Some(false);
         let mut levels = Vec::new();
-        let is_wrong = self.agreement().wrong.contains(&Source::Ring);
+        let is_wrong = self.agreement().wrong.contains(&ReadingSource::Ring);
         for stretch in &mut stretches {
             let is_marked = stretch.percent.is_none() && !is_confirmed;
             if self.sleeps || is_confirmed {
@@ -118,19 +118,19 @@ impl UtilizationMeter {
     /// The cross-check's, and that the ring is wrong if it has stopped or is out of range.
     pub fn agreement(&self) -> Agreement {
         let mut agreement = self.cross_check.agreement();
-        if self.failing_for >= STOPPED_AFTER && !agreement.wrong.contains(&Source::Ring) {
-            agreement.wrong.push(Source::Ring);
+        if self.failing_for >= STOPPED_AFTER && !agreement.wrong.contains(&ReadingSource::Ring) {
+            agreement.wrong.push(ReadingSource::Ring);
         }
         agreement
     }
 
-    fn trusted_graphics(&self, gpm: GpmWitness) -> Option<Level> {
+    fn trusted_graphics(&self, gpm: GpmWitness) -> Option<IntervalMean> {
         let GpmWitness::Graphics(level) = gpm else { return None };
-        let is_wrong = self.cross_check.wrong_source() == Some(Source::Gpm);
+        let is_wrong = self.cross_check.wrong_source() == Some(ReadingSource::Gpm);
         (!is_wrong && !self.cross_check.lacks_graphics()).then_some(level)
     }
 
-    fn without_ring(&mut self, sources: &Sources) -> Vec<Level> {
+    fn without_ring(&mut self, sources: &Sources) -> Vec<IntervalMean> {
         let mut levels = Vec::new();
         let graphics = self.trusted_graphics(sources.gpm);
         // A GPM that shows no work at all, against a gauge that does, may lack that metric.
@@ -147,13 +147,13 @@ impl UtilizationMeter {
         levels
     }
 
-    fn level(&self, (from, to): (BootMs, BootMs), percent: f64, is_marked: bool) -> Level {
-        Level { metric: self.metric, from, to, value: percent * 10.0, gauge: is_marked }
+    fn level(&self, (from, to): (BootMs, BootMs), percent: f64, is_marked: bool) -> IntervalMean {
+        IntervalMean { metric: self.metric, from, to, value: percent * 10.0, gauge: is_marked }
     }
 
     fn push(
         &mut self,
-        levels: &mut Vec<Level>,
+        levels: &mut Vec<IntervalMean>,
         (from, to): (BootMs, BootMs),
         percent: f64,
         is_marked: bool,

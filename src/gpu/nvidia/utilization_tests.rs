@@ -35,7 +35,7 @@ impl Driver {
     }
 
     /// Polls as the daemon does: every 5 s, and just after the job's hooks.
-    fn run(&self) -> (Vec<Level>, Vec<Agreement>) {
+    fn run(&self) -> (Vec<IntervalMean>, Vec<Agreement>) {
         let ticks: Vec<i64> = (0..600).map(|nth| nth * 200 + nth * 7919 % 61).collect();
         let samples: Vec<(i64, f64)> = (ticks.windows(2))
             .map(|pair| (pair[1], self.mean(pair[0], pair[1])))
@@ -84,9 +84,9 @@ impl Driver {
 }
 
 /// The job's mean, its measured time, and how much of that is marked.
-fn of_job(levels: &[Level]) -> (f64, i64, i64) {
+fn of_job(levels: &[IntervalMean]) -> (f64, i64, i64) {
     assert!(levels.windows(2).all(|pair| pair[0].to <= pair[1].from), "{levels:?}");
-    let time = |level: &Level| (level.to.0.min(JOB.1) - level.from.0.max(JOB.0)).max(0);
+    let time = |level: &IntervalMean| (level.to.0.min(JOB.1) - level.from.0.max(JOB.0)).max(0);
     let measured: i64 = levels.iter().map(time).sum();
     let sum: f64 = levels.iter().map(|level| time(level) as f64 * level.value / 10.0).sum();
     (sum / measured as f64, measured, levels.iter().filter(|level| level.gauge).map(time).sum())
@@ -140,18 +140,22 @@ fn a_source_that_is_plainly_wrong_is_named_and_not_used() {
     let steady = Driver { load: |_| 80.0, ..AWKWARD };
     let bursty = Driver { load: LOADS[3], ..AWKWARD };
     for (case, driver, wrong) in [
-        ("half", Driver { ring_scale: 0.5, ..steady }, Source::Ring),
-        ("half, with no GPM", Driver { ring_scale: 0.5, gpm_scale: None, ..steady }, Source::Ring),
-        ("out of range", Driver { ring_scale: 2.0, ..steady }, Source::Ring),
-        ("frozen", Driver { freezes_at: 20_000, gpm_scale: None, ..steady }, Source::Ring),
-        ("frozen, in bursts", Driver { freezes_at: 12_000, ..bursty }, Source::Ring),
-        ("GPM from 0 to 1", Driver { gpm_scale: Some(0.01), ..steady }, Source::Gpm),
-        ("the gauge", Driver { gauge_scale: 0.5, ..steady }, Source::Gauge),
+        ("half", Driver { ring_scale: 0.5, ..steady }, ReadingSource::Ring),
+        (
+            "half, with no GPM",
+            Driver { ring_scale: 0.5, gpm_scale: None, ..steady },
+            ReadingSource::Ring,
+        ),
+        ("out of range", Driver { ring_scale: 2.0, ..steady }, ReadingSource::Ring),
+        ("frozen", Driver { freezes_at: 20_000, gpm_scale: None, ..steady }, ReadingSource::Ring),
+        ("frozen, in bursts", Driver { freezes_at: 12_000, ..bursty }, ReadingSource::Ring),
+        ("GPM from 0 to 1", Driver { gpm_scale: Some(0.01), ..steady }, ReadingSource::Gpm),
+        ("the gauge", Driver { gauge_scale: 0.5, ..steady }, ReadingSource::Gauge),
     ] {
         let (levels, agreements) = driver.run();
         let (percent, measured, marked) = of_job(&levels);
         assert!((percent - driver.mean(JOB.0, JOB.1)).abs() <= 2.0, "{case}: {percent}");
-        assert_eq!(marked, if wrong == Source::Ring { measured } else { 0 }, "{case}");
+        assert_eq!(marked, if wrong == ReadingSource::Ring { measured } else { 0 }, "{case}");
         assert_eq!(agreements.last().unwrap().wrong, [wrong], "{case}");
     }
 }

@@ -15,7 +15,7 @@ use crate::sys::clock;
 /// NVML does not date its events, so they are known as exactly as they are looked for.
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 /// In a storm, one look ends after this long so that what it has found can be reported.
-const LONGEST_LOOK: Millis = Millis(200);
+const MAX_LOOK: Millis = Millis(200);
 
 pub enum Order<'a> {
     /// The card has been opened, or opened again.
@@ -63,7 +63,7 @@ impl Watcher<'_> {
     fn look(&mut self) {
         let began = clock::boot();
         let mut now = began;
-        while now - began < LONGEST_LOOK {
+        while now - began < MAX_LOOK {
             let next = |own| crash::during(Call::Xids, || ffi::next_xid(self.nvml, own)).ok();
             let Some(event) = self.registration.as_ref().and_then(next) else {
                 self.last_empty = now;

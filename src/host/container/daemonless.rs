@@ -7,9 +7,9 @@ use anyhow::Result;
 use procfs::process::{Process, Stat};
 
 use super::inspect::count_cpus;
-use super::{Found, MOST_CONTAINERS, short};
-use crate::host::process::{Table, mount_namespace, user_name};
-use crate::model::{ContainerEngine, ContainerName, Evidence, Millis, Person, Pid};
+use super::{FoundContainer, MAX_CONTAINERS, short};
+use crate::host::process::{ProcessTable, mount_namespace, user_name};
+use crate::model::{ContainerEngine, ContainerName, Millis, OwnerEvidence, Person, Pid};
 use crate::sys::clock;
 
 const TITLES: [&str; 2] = ["Apptainer runtime parent", "Singularity runtime parent"];
@@ -29,14 +29,14 @@ fn enroot(process: &Process) -> Option<Option<String>> {
     Some(at("/")?.root.rsplit('/').next().filter(|name| !name.is_empty()).map(short))
 }
 
-pub fn scan() -> Result<Vec<Found>> {
+pub fn scan() -> Result<Vec<FoundContainer>> {
     let mut seen: HashSet<u64> = mount_namespace(Pid(std::process::id())).into_iter().collect();
     let mut processes: Vec<(Pid, Stat)> = procfs::process::all_processes()?
         .filter_map(|process| process.ok()?.stat().ok())
         .map(|stat| (Pid(stat.pid.cast_unsigned()), stat))
         .collect();
     processes.sort_by_key(|(_, stat)| stat.starttime);
-    let (now, mut table) = (clock::both(), Table::new());
+    let (now, mut table) = (clock::both(), ProcessTable::new());
     let read = |(pid, stat): (Pid, Stat)| {
         let namespace = mount_namespace(pid).filter(|namespace| seen.insert(*namespace));
         let process = (namespace.is_some() || stat.comm.starts_with("starter"))
@@ -55,7 +55,7 @@ pub fn scan() -> Result<Vec<Found>> {
             )
             .collect();
         let since_boot = Millis((stat.starttime * 1000 / procfs::ticks_per_second()).cast_signed());
-        Some(Found {
+        Some(FoundContainer {
             called: ContainerName {
                 id: mount_namespace.unwrap_or(pid.0.into()).to_string(),
                 engine,
@@ -70,7 +70,7 @@ pub fn scan() -> Result<Vec<Found>> {
             cpuset: Some(cpuset.join(",")),
             grants: None,
             owner: Some((
-                Evidence::Process,
+                OwnerEvidence::Process,
                 Person { uid: Some(owner.uid), name: user_name(owner.uid) },
             )),
             job: owner.job,
@@ -78,5 +78,5 @@ pub fn scan() -> Result<Vec<Found>> {
             named_job: None,
         })
     };
-    Ok(processes.into_iter().filter_map(read).take(MOST_CONTAINERS).collect())
+    Ok(processes.into_iter().filter_map(read).take(MAX_CONTAINERS).collect())
 }

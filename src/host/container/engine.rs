@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::inspect::Inspect;
-use super::{Listing, MOST_CONTAINERS, hints};
+use super::{EngineListing, MAX_CONTAINERS, hints};
 use crate::model::ContainerEngine;
 use crate::sys::exec;
 
@@ -95,7 +95,11 @@ async fn describe_all(
     answers.into_iter().map(|(_, answer)| answer).collect()
 }
 
-pub fn list(socket: &Path, is_named: bool, workspaces: Vec<String>) -> Result<Option<Listing>> {
+pub fn list(
+    socket: &Path,
+    is_named: bool,
+    workspaces: Vec<String>,
+) -> Result<Option<EngineListing>> {
     let deadline = Instant::now() + INSPECT_DEADLINE;
     let mut problems = Vec::new();
     let client = Client::builder()
@@ -109,7 +113,7 @@ pub fn list(socket: &Path, is_named: bool, workspaces: Vec<String>) -> Result<Op
         let is_podman = response.headers().contains_key("libpod-api-version");
         let engine = if is_podman { ContainerEngine::Podman } else { ContainerEngine::Docker };
         let listed: Vec<Listed> = body(response).await?;
-        ensure!(listed.len() <= MOST_CONTAINERS, "it runs more than {MOST_CONTAINERS} containers");
+        ensure!(listed.len() <= MAX_CONTAINERS, "it runs more than {MAX_CONTAINERS} containers");
         let mut described = Vec::new();
         let answers = describe_all(&client, &listed, engine, deadline).await;
         for (container, answer) in listed.iter().zip(answers) {
@@ -129,7 +133,7 @@ pub fn list(socket: &Path, is_named: bool, workspaces: Vec<String>) -> Result<Op
     };
     match described.map_err(|error| (kind(&error), error)) {
         Ok(described) => {
-            Ok(Some(Listing { found: hints::complete(described, workspaces), problems }))
+            Ok(Some(EngineListing { found: hints::complete(described, workspaces), problems }))
         }
         Err((Some(ErrorKind::NotFound | ErrorKind::ConnectionRefused), _)) if !is_named => Ok(None),
         Err((Some(ErrorKind::NotFound | ErrorKind::ConnectionRefused), _)) => {

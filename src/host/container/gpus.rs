@@ -8,12 +8,12 @@ use super::short;
 use crate::model::{GpuIndex, GpuName, GpuStatus, Minor};
 
 /// No host has more.
-const MOST: u32 = 64;
+const MAX_COUNT: u32 = 64;
 /// From here on, NVIDIA's device files are not GPUs.
 pub const FIRST_CONTROL_MINOR: u32 = 254;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Grant {
+pub enum GpuRequest {
     All,
     First(u32),
     /// An index, a UUID, or `0:1` for a card's second MIG instance.
@@ -21,9 +21,9 @@ pub enum Grant {
     Minor(Minor),
 }
 
-impl Grant {
+impl GpuRequest {
     pub fn of_list(list: &str) -> Vec<Self> {
-        let grants = list.split(',').take(MOST as usize).filter_map(|id| match id.trim() {
+        let grants = list.split(',').take(MAX_COUNT as usize).filter_map(|id| match id.trim() {
             "" | "none" | "void" => None,
             "all" => Some(Self::All),
             id => Some(Self::Id(short(id.trim_start_matches("nvidia.com/gpu=")))),
@@ -54,7 +54,7 @@ impl Grant {
         Some(match self {
             Self::All if cards.is_empty() => return None,
             Self::All => cards.iter().map(GpuStatus::name).collect(),
-            Self::First(count) => (0..MOST.min(*count))
+            Self::First(count) => (0..MAX_COUNT.min(*count))
                 .map(|index| GpuName { index: Some(GpuIndex(index)), label: index.to_string() })
                 .collect(),
             Self::Minor(minor) => or_as_written(
@@ -79,8 +79,8 @@ impl Grant {
     }
 }
 
-pub fn resolve(grants: &[Grant], cards: &[GpuStatus]) -> Option<Vec<GpuName>> {
+pub fn resolve(grants: &[GpuRequest], cards: &[GpuStatus]) -> Option<Vec<GpuName>> {
     let names: Option<Vec<Vec<GpuName>>> =
-        grants.iter().take(MOST as usize).map(|grant| grant.names(cards)).collect();
+        grants.iter().take(MAX_COUNT as usize).map(|grant| grant.names(cards)).collect();
     Some(names?.into_iter().flatten().collect::<BTreeSet<GpuName>>().into_iter().collect())
 }

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use nix::sys::stat::{major, minor};
 
-use super::gpus::{FIRST_CONTROL_MINOR, Grant};
-use super::{Found, short};
-use crate::host::process::{Table, user_id, user_name};
-use crate::model::{Evidence, Minor, Person, Uid};
+use super::gpus::{FIRST_CONTROL_MINOR, GpuRequest};
+use super::{FoundContainer, short};
+use crate::host::process::{ProcessTable, user_id, user_name};
+use crate::model::{Minor, OwnerEvidence, Person, Uid};
 
 /// A mount or a directory service that hangs costs only the hints of the containers that need it.
 const DEADLINE: Duration = Duration::from_secs(1);
@@ -25,20 +25,27 @@ pub struct Clues {
     pub devices: Vec<String>,
 }
 
-pub fn complete(described: Vec<(Found, Clues)>, workspaces: Vec<String>) -> Vec<Found> {
-    let (deadline, mut table) = (Instant::now() + DEADLINE, Table::new());
-    let start = |(found, clues): (Found, Clues)| {
+pub fn complete(
+    described: Vec<(FoundContainer, Clues)>,
+    workspaces: Vec<String>,
+) -> Vec<FoundContainer> {
+    let (deadline, mut table) = (Instant::now() + DEADLINE, ProcessTable::new());
+    let start = |(found, clues): (FoundContainer, Clues)| {
         let ((done, answer), workspaces) = (mpsc::channel(), workspaces.clone());
         std::thread::spawn(move || done.send((clues.hints(&workspaces), clues.renamed_gpus())));
         (found, answer)
     };
     let started: Vec<_> = described.into_iter().map(start).collect();
-    let finish = |(mut found, answer): (Found, mpsc::Receiver<(_, Vec<Grant>)>)| {
+    let finish = |(mut found, answer): (FoundContainer, mpsc::Receiver<(_, Vec<GpuRequest>)>)| {
         let (hints, grants) = answer
             .recv_timeout(deadline.saturating_duration_since(Instant::now()))
             .unwrap_or_default();
         found.grants.get_or_insert_default().extend(grants);
-        Found { hints, job: table.owner(found.pid, |_| None).and_then(|owner| owner.job), ..found }
+        FoundContainer {
+            hints,
+            job: table.owner(found.pid, |_| None).and_then(|owner| owner.job),
+            ..found
+        }
     };
     started.into_iter().map(finish).collect()
 }
@@ -71,20 +78,21 @@ fn owner_of(path: &str, workspaces: &[String]) -> Option<(Person, bool)> {
 
 impl Clues {
     /// A read-only mount is often someone else's data, so it counts only for want of anything better.
-    pub fn hints(&self, workspaces: &[String]) -> Vec<(Evidence, Person)> {
-        let folder = self.compose_folder.iter().map(|path| (Evidence::ComposeFolder, path, true));
+    pub fn hints(&self, workspaces: &[String]) -> Vec<(OwnerEvidence, Person)> {
+        let folder =
+            self.compose_folder.iter().map(|path| (OwnerEvidence::ComposeFolder, path, true));
         let paths = folder.chain(
-            self.binds.iter().map(|(path, is_writable)| (Evidence::Mount, path, *is_writable)),
+            self.binds.iter().map(|(path, is_writable)| (OwnerEvidence::Mount, path, *is_writable)),
         );
         let owners = paths.filter_map(|(evidence, path, is_writable)| {
             let (person, is_known) = owner_of(path, workspaces)?;
             Some((is_known && is_writable, (evidence, person)))
         });
         let user =
-            self.user.and_then(person).map(|person| (true, (Evidence::ContainerUser, person)));
-        let all: Vec<(bool, (Evidence, Person))> = owners.chain(user).collect();
+            self.user.and_then(person).map(|person| (true, (OwnerEvidence::ContainerUser, person)));
+        let all: Vec<(bool, (OwnerEvidence, Person))> = owners.chain(user).collect();
         let has_strong = all.iter().any(|(is_strong, _)| *is_strong);
-        let mut hints: Vec<(Evidence, Person)> = all
+        let mut hints: Vec<(OwnerEvidence, Person)> = all
             .into_iter()
             .filter(|(is_strong, _)| *is_strong == has_strong)
             .map(|(_, hint)| hint)
@@ -94,18 +102,18 @@ impl Clues {
     }
 
     /// NVIDIA's device files under other names.
-    fn renamed_gpus(&self) -> Vec<Grant> {
+    fn renamed_gpus(&self) -> Vec<GpuRequest> {
         let files = self
             .devices
             .iter()
-            .filter(|path| Grant::of_device(path).is_none())
+            .filter(|path| GpuRequest::of_device(path).is_none())
             .filter_map(|path| std::fs::metadata(path).ok());
         let minors = files
             .filter(|file| file.file_type().is_char_device() && major(file.rdev()) == NVIDIA_MAJOR)
             .map(|file| minor(file.rdev()) as u32);
         minors
             .filter(|minor| *minor < FIRST_CONTROL_MINOR)
-            .map(|minor| Grant::Minor(Minor(minor)))
+            .map(|minor| GpuRequest::Minor(Minor(minor)))
             .collect()
     }
 }

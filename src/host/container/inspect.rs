@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use chrono::DateTime;
 use serde::Deserialize;
 
-use super::gpus::Grant;
+use super::gpus::GpuRequest;
 use super::hints::Clues;
-use super::{Found, short};
+use super::{FoundContainer, short};
 use crate::model::{ContainerEngine, ContainerName, Pid, UnixMs};
 
 const COMPOSE_FOLDER: &str = "com.docker.compose.project.working_dir";
@@ -93,14 +93,14 @@ pub fn count_cpus(set: &str) -> Option<f64> {
 
 impl Inspect {
     /// None if it has stopped.
-    pub fn read(self, engine: ContainerEngine) -> Option<(Found, Clues)> {
+    pub fn read(self, engine: ContainerEngine) -> Option<(FoundContainer, Clues)> {
         let (host, text) =
             (&self.host_config, |text: &str| (!text.is_empty()).then(|| short(text)));
         let period = if host.cpu_period > 0.0 { host.cpu_period } else { 100_000.0 };
         let limits = [host.nano_cpus / 1e9, host.cpu_quota / period]
             .into_iter()
             .chain(count_cpus(&host.cpuset_cpus));
-        let found = Found {
+        let found = FoundContainer {
             called: ContainerName {
                 id: self.id.chars().take(12).collect(),
                 engine,
@@ -146,28 +146,30 @@ impl Inspect {
             .find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
     }
 
-    fn grants(&self) -> Vec<Grant> {
+    fn grants(&self) -> Vec<GpuRequest> {
         let host = &self.host_config;
         let requested = host.device_requests.iter().flatten().filter_map(|request| {
             let ids = || request.ids.iter().flatten();
             match (request.driver.as_str(), request.count) {
-                ("cdi", _) => {
-                    Some(ids().filter_map(|name| Grant::of_device(name)).collect::<Vec<Grant>>())
-                        .filter(|grants| !grants.is_empty())
-                }
+                ("cdi", _) => Some(
+                    ids()
+                        .filter_map(|name| GpuRequest::of_device(name))
+                        .collect::<Vec<GpuRequest>>(),
+                )
+                .filter(|grants| !grants.is_empty()),
                 ("" | "nvidia", _) if ids().next().is_some() => {
-                    Some(ids().flat_map(|list| Grant::of_list(list)).collect())
+                    Some(ids().flat_map(|list| GpuRequest::of_list(list)).collect())
                 }
-                ("" | "nvidia", ..0) => Some(vec![Grant::All]),
+                ("" | "nvidia", ..0) => Some(vec![GpuRequest::All]),
                 ("" | "nvidia", count) => {
-                    Some(vec![Grant::First(count.try_into().unwrap_or(u32::MAX))])
+                    Some(vec![GpuRequest::First(count.try_into().unwrap_or(u32::MAX))])
                 }
                 _ => None,
             }
         });
         // CUDA's images set the variable, which only NVIDIA's runtime obeys.
         let by_variable = || {
-            Some(Grant::of_list(
+            Some(GpuRequest::of_list(
                 self.variable("NVIDIA_VISIBLE_DEVICES").filter(|_| host.runtime == "nvidia")?,
             ))
         };
@@ -177,14 +179,16 @@ impl Inspect {
             host.devices
                 .iter()
                 .flatten()
-                .filter_map(|device| Grant::of_device(&device.path_on_host)),
+                .filter_map(|device| GpuRequest::of_device(&device.path_on_host)),
         );
-        grants.extend(self.created_with().into_iter().chain(host.privileged.then_some(Grant::All)));
+        grants.extend(
+            self.created_with().into_iter().chain(host.privileged.then_some(GpuRequest::All)),
+        );
         grants
     }
 
     /// What Podman's own flags gave it.
-    fn created_with(&self) -> Vec<Grant> {
+    fn created_with(&self) -> Vec<GpuRequest> {
         let [words, own] = [&self.config.create_command, &self.config.cmd]
             .map(|list| list.as_deref().unwrap_or_default());
         let words = words.strip_suffix(own).unwrap_or(words);
@@ -192,8 +196,8 @@ impl Inspect {
             word.split_once('=').or(words.get(at + 1).map(|next| (word.as_str(), next.as_str())))
         });
         let grants = given.flat_map(|(flag, value)| match flag {
-            "--device" => Vec::from_iter(Grant::of_device(value)),
-            "--gpus" => Grant::of_list(value.trim_matches('"').trim_start_matches("device=")),
+            "--device" => Vec::from_iter(GpuRequest::of_device(value)),
+            "--gpus" => GpuRequest::of_list(value.trim_matches('"').trim_start_matches("device=")),
             _ => Vec::new(),
         });
         grants.collect()

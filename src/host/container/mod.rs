@@ -22,23 +22,23 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 
-pub use on_demand::Surveyor;
-pub use registry::{GRACE, JobHere, Roster};
+pub use on_demand::ContainerScanner;
+pub use registry::{ContainerRegistry, GRACE, JobHere};
 
 use crate::config::Containers;
-use crate::model::{ContainerName, Evidence, Person, Pid, RawJobId, Uid, UnixMs};
+use crate::model::{ContainerName, OwnerEvidence, Person, Pid, RawJobId, Uid, UnixMs};
 use crate::sys::exec::{self, ExecError};
-use gpus::Grant;
+use gpus::GpuRequest;
 
 /// The hidden subcommand that runs [`serve`].
 pub const CHILD_COMMAND: &str = "container-reader";
 const DEADLINE: Duration = Duration::from_secs(5);
-const MOST_CONTAINERS: usize = 1000;
+const MAX_CONTAINERS: usize = 1000;
 /// Of a rootless engine, whose owner may be making them up.
-const MOST_ROOTLESS: usize = 100;
+const MAX_ROOTLESS: usize = 100;
 const MAX_ANSWER_MIB: u64 = 2;
 /// Of the containers that one engine cannot describe, so many are named.
-const MOST_PROBLEMS: usize = 5;
+const MAX_PROBLEMS: usize = 5;
 const DOCKER_SOCKET: &str = "/run/docker.sock";
 const SYSTEM_SOCKETS: [&str; 2] = [DOCKER_SOCKET, "/run/podman/podman.sock"];
 const RUNTIME_FOLDERS: &str = "/run/user";
@@ -46,7 +46,7 @@ const HOST_VARIABLES: [&str; 2] = ["DOCKER_HOST", "CONTAINER_HOST"];
 
 /// A running container, as its engine or its processes describe it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Found {
+pub struct FoundContainer {
     called: ContainerName,
     started: UnixMs,
     /// Its first process.
@@ -56,32 +56,32 @@ pub struct Found {
     cpuset: Option<String>,
     cpus: Option<f64>,
     /// None where it has whatever its job has.
-    grants: Option<Vec<Grant>>,
+    grants: Option<Vec<GpuRequest>>,
     /// An owner who is beyond doubt.
-    owner: Option<(Evidence, Person)>,
+    owner: Option<(OwnerEvidence, Person)>,
     /// The job in which its first process is.
     job: Option<RawJobId>,
     /// Anyone who starts a container can forge these.
-    hints: Vec<(Evidence, Person)>,
+    hints: Vec<(OwnerEvidence, Person)>,
     named_job: Option<RawJobId>,
 }
 
 #[derive(Debug, Default)]
-pub struct Survey {
-    pub found: Vec<Found>,
+pub struct ContainerScan {
+    pub found: Vec<FoundContainer>,
     /// Why an engine's containers, or some of them, are missing.
     pub problems: Vec<String>,
     pub has_engine: bool,
 }
 
-impl Survey {
-    fn add(&mut self, source: &Source, answer: Answer) {
+impl ContainerScan {
+    fn add(&mut self, source: &EngineSocket, answer: ScanReply) {
         let listing = match answer {
             Ok(Some(listing)) => listing,
             Ok(None) => return,
             Err(problem) => return self.problems.push(problem),
         };
-        self.has_engine |= matches!(source, Source::Engine { .. });
+        self.has_engine |= matches!(source, EngineSocket::Engine { .. });
         self.problems.extend(listing.problems);
         for found in listing.found {
             // Podman may answer at Docker's socket too. The system's engines come first.
@@ -94,26 +94,26 @@ impl Survey {
 
 /// One source's containers.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-struct Listing {
-    found: Vec<Found>,
+struct EngineListing {
+    found: Vec<FoundContainer>,
     /// Why single containers are missing.
     problems: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-enum Source {
+enum EngineSocket {
     Processes,
     Engine { socket: PathBuf, is_named: bool, rootless: Option<(Uid, u32)> },
 }
 
 #[derive(Serialize, Deserialize)]
-struct Request {
-    source: Source,
+struct ScanRequest {
+    source: EngineSocket,
     workspaces: Vec<String>,
 }
 
 /// None if there is no engine at a socket that nobody named.
-type Answer = Result<Option<Listing>, String>;
+type ScanReply = Result<Option<EngineListing>, String>;
 
 /// The engine that the environment names.
 pub fn named_host() -> Option<(&'static str, String)> {
@@ -123,15 +123,19 @@ pub fn named_host() -> Option<(&'static str, String)> {
 }
 
 /// Whoever owns a socket or its folder can put any server there.
-fn engine_at(socket: PathBuf, is_named: bool) -> Source {
+fn engine_at(socket: PathBuf, is_named: bool) -> EngineSocket {
     let runtime = socket.ancestors().find(|path| path.parent() == Some(Path::new(RUNTIME_FOLDERS)));
     let owner =
         fs::symlink_metadata(runtime.unwrap_or(&socket)).ok().filter(|file| file.uid() != 0);
-    Source::Engine { rootless: owner.map(|file| (Uid(file.uid()), file.gid())), socket, is_named }
+    EngineSocket::Engine {
+        rootless: owner.map(|file| (Uid(file.uid()), file.gid())),
+        socket,
+        is_named,
+    }
 }
 
-fn sources(settings: &Containers, problems: &mut Vec<String>) -> Vec<Source> {
-    let mut sources = vec![Source::Processes];
+fn sources(settings: &Containers, problems: &mut Vec<String>) -> Vec<EngineSocket> {
+    let mut sources = vec![EngineSocket::Processes];
     match (named_host(), &settings.sockets) {
         (Some((name, host)), _) => match host.strip_prefix("unix://") {
             Some(path) => sources.push(engine_at(path.into(), true)),
@@ -163,8 +167,8 @@ fn sources(settings: &Containers, problems: &mut Vec<String>) -> Vec<Source> {
 }
 
 /// Asks every engine once.
-pub fn survey(settings: &Containers) -> Survey {
-    let mut survey = Survey::default();
+pub fn survey(settings: &Containers) -> ContainerScan {
+    let mut survey = ContainerScan::default();
     let sources = sources(settings, &mut survey.problems);
     let answers = ask_all(sources.iter().map(|source| (source, None)), settings);
     sources.iter().zip(answers).for_each(|(source, answer)| survey.add(source, answer));
@@ -173,23 +177,23 @@ pub fn survey(settings: &Containers) -> Survey {
 
 /// Asks, side by side, each source whose answer is not known already.
 fn ask_all<'a>(
-    sources: impl Iterator<Item = (&'a Source, Option<Answer>)>,
+    sources: impl Iterator<Item = (&'a EngineSocket, Option<ScanReply>)>,
     settings: &Containers,
-) -> Vec<Answer> {
+) -> Vec<ScanReply> {
     std::thread::scope(|threads| {
-        let start = |(source, known): (&Source, Option<Answer>)| {
+        let start = |(source, known): (&EngineSocket, Option<ScanReply>)| {
             let request =
-                Request { source: source.clone(), workspaces: settings.workspaces.clone() };
+                ScanRequest { source: source.clone(), workspaces: settings.workspaces.clone() };
             threads.spawn(move || known.unwrap_or_else(|| ask(&request)))
         };
         sources.map(start).collect::<Vec<_>>().into_iter().map(exec::joined).collect()
     })
 }
 
-fn ask(request: &Request) -> Answer {
+fn ask(request: &ScanRequest) -> ScanReply {
     let (whom, rootless) = match &request.source {
-        Source::Processes => ("the list of processes".to_owned(), None),
-        Source::Engine { socket, rootless, .. } => {
+        EngineSocket::Processes => ("the list of processes".to_owned(), None),
+        EngineSocket::Engine { socket, rootless, .. } => {
             (format!("the engine at {}", socket.display()), *rootless)
         }
     };
@@ -198,33 +202,32 @@ fn ask(request: &Request) -> Answer {
     if let Some((uid, gid)) = rootless.filter(|_| nix::unistd::geteuid().is_root()) {
         command.uid(uid.0).gid(gid);
     }
-    let run = || -> Result<Answer> {
+    let run = || -> Result<ScanReply> {
         command.arg(serde_json::to_string(request)?);
-        let output =
-            exec::Stream::start(command, DEADLINE)?.collect(MAX_ANSWER_MIB).map_err(|error| {
-                match error {
-                    ExecError::Hung { .. } => anyhow!(
-                        "it gave no answer within {} s; look at its log, or restart it",
-                        DEADLINE.as_secs()
-                    ),
-                    other => other.into(),
-                }
+        let output = exec::OutputStream::start(command, DEADLINE)?
+            .collect(MAX_ANSWER_MIB)
+            .map_err(|error| match error {
+                ExecError::Hung { .. } => anyhow!(
+                    "it gave no answer within {} s; look at its log, or restart it",
+                    DEADLINE.as_secs()
+                ),
+                other => other.into(),
             })?;
         Ok(serde_json::from_str(&output)?)
     };
     let answer = run().unwrap_or_else(|error| Err(format!("{error:#}")));
     let answer = answer.map_err(|why| format!("cannot read {whom}: {}", short(&why)))?;
     let Some(mut listing) = answer else { return Ok(None) };
-    listing.problems.truncate(MOST_PROBLEMS);
+    listing.problems.truncate(MAX_PROBLEMS);
     for problem in &mut listing.problems {
         *problem = format!("{whom} {}", short(problem));
     }
     if let Some((uid, _)) = rootless {
-        listing.found.truncate(MOST_ROOTLESS);
+        listing.found.truncate(MAX_ROOTLESS);
         let owner = Person { uid: Some(uid), name: crate::host::process::user_name(uid) };
         for found in &mut listing.found {
             (found.owner, found.mount_namespace) =
-                (Some((Evidence::Rootless, owner.clone())), None);
+                (Some((OwnerEvidence::Rootless, owner.clone())), None);
             found.hints.clear();
             let called = &mut found.called;
             let texts =
@@ -242,14 +245,14 @@ fn short(text: &str) -> String {
 /// The child: prints one source's containers.
 pub fn serve(request: &str) {
     let read = || match serde_json::from_str(request)? {
-        Request { source: Source::Processes, .. } => {
-            daemonless::scan().map(|found| Some(Listing { found, problems: Vec::new() }))
+        ScanRequest { source: EngineSocket::Processes, .. } => {
+            daemonless::scan().map(|found| Some(EngineListing { found, problems: Vec::new() }))
         }
-        Request { source: Source::Engine { socket, is_named, .. }, workspaces } => {
+        ScanRequest { source: EngineSocket::Engine { socket, is_named, .. }, workspaces } => {
             engine::list(&socket, is_named, workspaces)
         }
     };
-    let answer: Answer = read().map_err(|error| format!("{error:#}"));
+    let answer: ScanReply = read().map_err(|error| format!("{error:#}"));
     // A parent that has stopped reading has said why.
     let _ = serde_json::to_vec(&answer)
         .map(|bytes| io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush()));

@@ -6,7 +6,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::{Answer, DOCKER_SOCKET, Listing, Source, Survey, ask_all, named_host, sources};
+use super::{
+    ContainerScan, DOCKER_SOCKET, EngineListing, EngineSocket, ScanReply, ask_all, named_host,
+    sources,
+};
 use crate::config::Containers;
 use crate::host::process::from_ticks;
 use crate::model::{Millis, Pid, Uid};
@@ -15,7 +18,7 @@ use crate::sys::clock;
 /// A container's monitor starts a moment before Podman lists the container as running.
 const STARTING_TIME: Millis = Millis::seconds(10);
 /// A container can be renamed or get other CPUs, and its monitor stays the same.
-const LONGEST_REUSE: Duration = Duration::from_secs(600);
+const MAX_REUSE: Duration = Duration::from_secs(600);
 const SYSTEMD_FOLDER: &str = "/run/systemd/system";
 
 /// A `conmon` process. Podman has one for each container that runs.
@@ -57,8 +60,8 @@ enum OnDemand {
     Docker,
 }
 
-fn on_demand(source: &Source) -> Option<(&Path, OnDemand)> {
-    let Source::Engine { socket, is_named, rootless } = source else { return None };
+fn on_demand(source: &EngineSocket) -> Option<(&Path, OnDemand)> {
+    let EngineSocket::Engine { socket, is_named, rootless } = source else { return None };
     // Whoever sets DOCKER_HOST wants that asked, and a missing socket that is named is a fault.
     if named_host().is_some() || (*is_named && !socket.exists()) {
         return None;
@@ -79,23 +82,23 @@ fn on_demand(source: &Source) -> Option<(&Path, OnDemand)> {
 struct Remembered {
     monitors: BTreeSet<Monitor>,
     asked: Instant,
-    listing: Listing,
+    listing: EngineListing,
 }
 
 /// Surveys again and again, and asks an engine that starts on demand only when it must.
 #[derive(Default)]
-pub struct Surveyor {
+pub struct ContainerScanner {
     remembered: HashMap<PathBuf, Remembered>,
 }
 
-impl Surveyor {
-    pub fn survey(&mut self, settings: &Containers) -> Survey {
-        let mut survey = Survey::default();
+impl ContainerScanner {
+    pub fn survey(&mut self, settings: &Containers) -> ContainerScan {
+        let mut survey = ContainerScan::default();
         let sources = sources(settings, &mut survey.problems);
         let mut processes = None;
         let mut earlier = std::mem::take(&mut self.remembered);
         // Each has the place of its source, and is None where the source must be asked.
-        let mut known: Vec<Option<Answer>> = Vec::new();
+        let mut known: Vec<Option<ScanReply>> = Vec::new();
         let mut to_remember = Vec::new();
         for (place, source) in sources.iter().enumerate() {
             let Some((socket, engine)) = on_demand(source) else {
@@ -115,9 +118,8 @@ impl Surveyor {
                 known.push(Some(Ok(None)));
                 continue;
             };
-            let stands = |last: &Remembered| {
-                last.monitors == *monitors && last.asked.elapsed() < LONGEST_REUSE
-            };
+            let stands =
+                |last: &Remembered| last.monitors == *monitors && last.asked.elapsed() < MAX_REUSE;
             if let Some(last) = earlier.remove(socket).filter(stands) {
                 known.push(Some(Ok(Some(last.listing.clone()))));
                 self.remembered.insert(socket.to_owned(), last);

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Found, Survey, gpus};
+use super::{ContainerScan, FoundContainer, gpus};
 use crate::model::{
-    Container, ContainerName, Evidence, GpuName, GpuStatus, Holder, JobId, LiveProcess, Mib,
-    Millis, Person, Span, UnixMs, Whereabouts, devices,
+    Container, ContainerName, GpuName, GpuStatus, Holder, JobId, LiveProcess, Mib, Millis,
+    OwnerEvidence, Person, ProcessOrigin, Span, UnixMs, devices,
 };
 
 /// Slurm gives a job's start only to the second, and its hook may come later than that.
@@ -26,18 +26,18 @@ pub struct JobHere {
 
 /// A container's job, which is remembered, since it cannot be told long after the job has ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Belonging {
+pub struct JobBinding {
     pub job: JobHere,
     pub called: ContainerName,
     started: UnixMs,
-    evidence: Evidence,
+    evidence: OwnerEvidence,
 }
 
 #[derive(Debug, Default)]
-pub struct Roster {
-    found: Vec<Found>,
+pub struct ContainerRegistry {
+    found: Vec<FoundContainer>,
     /// By the container's id.
-    pub belongings: BTreeMap<String, Belonging>,
+    pub belongings: BTreeMap<String, JobBinding>,
 }
 
 impl JobHere {
@@ -50,13 +50,13 @@ impl JobHere {
     }
 }
 
-impl Found {
-    fn has(&self, process: &Whereabouts) -> bool {
+impl FoundContainer {
+    fn has(&self, process: &ProcessOrigin) -> bool {
         let is_below = process.lineage.iter().any(|(pid, _)| *pid == self.pid);
         let is_in_cgroup = process.cgroup_id.as_ref() == Some(&self.called.id);
         match &self.owner {
             // Its owner's engine can say anything, but only of its owner's processes.
-            Some((Evidence::Rootless, person)) => {
+            Some((OwnerEvidence::Rootless, person)) => {
                 let is_theirs = process.slice_of == person.uid
                     || process.lineage.iter().any(|(_, uid)| Some(*uid) == person.uid);
                 is_theirs && (is_below || is_in_cgroup)
@@ -77,7 +77,7 @@ impl Found {
             let all =
                 card.processes.iter().flatten().filter(|process| process.instance == gpu.instance);
             let own: Vec<&LiveProcess> =
-                all.clone().filter(|process| self.has(&process.whereabouts)).collect();
+                all.clone().filter(|process| self.has(&process.origin)).collect();
             (!own.is_empty()).then(|| (gpu, all.count(), own))
         };
         cards
@@ -89,13 +89,13 @@ impl Found {
     }
 
     /// Whoever owns it for certain, or is named by all its hints.
-    fn person(&self) -> Option<(Evidence, Person)> {
+    fn person(&self) -> Option<(OwnerEvidence, Person)> {
         let (evidence, first) = self.owner.as_ref().or(self.hints.first())?;
         let agrees = self.hints.iter().all(|(_, other)| other.is(first));
         Some(if agrees {
             (*evidence, first.clone())
         } else {
-            (Evidence::Conflict, Person::default())
+            (OwnerEvidence::Conflict, Person::default())
         })
     }
 
@@ -103,14 +103,14 @@ impl Found {
         &self,
         cards: &[GpuStatus],
         jobs: &'a [JobHere],
-    ) -> Option<(Evidence, &'a JobHere)> {
+    ) -> Option<(OwnerEvidence, &'a JobHere)> {
         let could_be = |job: &&JobHere| {
             job.saw_start(self.started)
                 && self.owner.as_ref().is_none_or(|(_, person)| person.is(&job.owner()))
         };
         let jobs = || jobs.iter().filter(could_be);
         if let Some(job) = jobs().find(|job| Some(job.holder.raw_id) == self.job) {
-            return Some((Evidence::Process, job));
+            return Some((OwnerEvidence::Process, job));
         }
         // What has no engine stays in the job that started it.
         let given = gpus::resolve(self.grants.as_ref()?, cards).unwrap_or_default();
@@ -131,17 +131,23 @@ impl Found {
         let is_denied = |job: &&JobHere| named.is_some() && !is_unopposed(job);
         only(&|job| !given.is_empty() && given.iter().all(|gpu| job.gpus.contains(gpu)))
             .filter(|job| !is_denied(job))
-            .map(|job| (Evidence::Job, job))
-            .or(named.map(|job| (Evidence::Variable, job)))
+            .map(|job| (OwnerEvidence::Job, job))
+            .or(named.map(|job| (OwnerEvidence::Variable, job)))
             .or_else(|| {
                 only(&|job| used.iter().any(|gpu| job.gpus.contains(gpu)) && is_unopposed(&job))
-                    .map(|job| (Evidence::Use, job))
+                    .map(|job| (OwnerEvidence::Use, job))
             })
     }
 }
 
-impl Roster {
-    pub fn update(&mut self, survey: Survey, began: UnixMs, cards: &[GpuStatus], jobs: &[JobHere]) {
+impl ContainerRegistry {
+    pub fn update(
+        &mut self,
+        survey: ContainerScan,
+        began: UnixMs,
+        cards: &[GpuStatus],
+        jobs: &[JobHere],
+    ) {
         self.found = survey.found;
         // An engine that did not answer may still run them.
         let is_whole = survey.problems.is_empty();
@@ -154,7 +160,7 @@ impl Roster {
         for found in &self.found {
             let new = || {
                 let (evidence, job) = found.find_job(cards, jobs)?;
-                Some(Belonging {
+                Some(JobBinding {
                     job: job.clone(),
                     called: found.called.clone(),
                     started: found.started,
@@ -183,10 +189,11 @@ impl Roster {
         }
     }
 
-    fn identify(&self, found: &Found) -> Container {
+    fn identify(&self, found: &FoundContainer) -> Container {
         let known = self.belongings.get(&found.called.id);
         // A rootless engine could name anyone's job.
-        let inside = found.job.filter(|_| !matches!(found.owner, Some((Evidence::Rootless, _))));
+        let inside =
+            found.job.filter(|_| !matches!(found.owner, Some((OwnerEvidence::Rootless, _))));
         let (evidence, owner) = found
             .owner
             .clone()
@@ -212,7 +219,7 @@ impl Roster {
     }
 
     /// The container that a process is in, without its GPUs.
-    pub fn around(&self, process: &Whereabouts) -> Option<Container> {
+    pub fn around(&self, process: &ProcessOrigin) -> Option<Container> {
         self.found.iter().find(|found| found.has(process)).map(|found| self.identify(found))
     }
 
@@ -221,7 +228,7 @@ impl Roster {
         self.found.iter().map(|found| self.measured(found, cards)).collect()
     }
 
-    fn measured(&self, found: &Found, cards: &[GpuStatus]) -> Container {
+    fn measured(&self, found: &FoundContainer, cards: &[GpuStatus]) -> Container {
         let job = self
             .belongings
             .get(&found.called.id)

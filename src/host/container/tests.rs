@@ -17,14 +17,14 @@ fn cards() -> Vec<GpuStatus> {
         ..GpuStatus::default()
     };
     let slice = |gpu: u32| GpuStatus {
-        instance: Some(Instance { gpu, compute: 0 }),
+        instance: Some(MigInstance { gpu, compute: 0 }),
         uuid: Some(GpuUuid(format!("MIG-{gpu}"))),
         ..card(3)
     };
     vec![card(0), card(1), card(2), GpuStatus { instances: vec![slice(5), slice(9)], ..card(3) }]
 }
 
-fn found(host: Value, config: Value) -> Found {
+fn found(host: Value, config: Value) -> FoundContainer {
     let state =
         json!({"Pid": 50, "StartedAt": "1970-01-01T00:16:40Z", "Status": "some later state"});
     let inspect: Inspect = serde_json::from_value(
@@ -34,15 +34,15 @@ fn found(host: Value, config: Value) -> Found {
     inspect.read(ContainerEngine::Docker).unwrap().0
 }
 
-fn list(found: Found, cards: &[GpuStatus], jobs: &[JobHere]) -> Container {
-    let mut roster = Roster::default();
-    roster.update(
-        Survey { found: vec![found], ..Survey::default() },
+fn list(found: FoundContainer, cards: &[GpuStatus], jobs: &[JobHere]) -> Container {
+    let mut registry = ContainerRegistry::default();
+    registry.update(
+        ContainerScan { found: vec![found], ..ContainerScan::default() },
         START + Millis::HOUR,
         cards,
         jobs,
     );
-    roster.measure(cards).remove(0)
+    registry.measure(cards).remove(0)
 }
 
 fn labels(names: Option<Vec<GpuName>>) -> Option<String> {
@@ -137,8 +137,8 @@ fn a_container_is_a_jobs_only_on_evidence() {
         job(3, 1, -9, START + Millis::SECOND),
         job(4, 3, -9, UnixMs::NEVER),
     ];
-    let hint = |uid: u32| (Evidence::Mount, person(uid));
-    use Evidence::*;
+    let hint = |uid: u32| (OwnerEvidence::Mount, person(uid));
+    use OwnerEvidence::*;
     for (case, given, used, hints, rootless, expected) in [
         (
             "the holder beats a hint",
@@ -199,17 +199,15 @@ fn a_container_is_a_jobs_only_on_evidence() {
         ),
     ] {
         let mut cards = cards();
-        let whereabouts = Whereabouts {
+        let origin = ProcessOrigin {
             lineage: vec![(Pid(51), Uid::ROOT), (Pid(50), Uid::ROOT)],
-            ..Whereabouts::default()
+            ..ProcessOrigin::default()
         };
         used.into_iter().for_each(|gpu: usize| {
-            cards[gpu].processes = Some(vec![LiveProcess {
-                whereabouts: whereabouts.clone(),
-                ..LiveProcess::default()
-            }])
+            cards[gpu].processes =
+                Some(vec![LiveProcess { origin: origin.clone(), ..LiveProcess::default() }])
         });
-        let found = Found {
+        let found = FoundContainer {
             named_job: case.starts_with("job 4").then_some(RawJobId(4)),
             hints,
             owner: rootless.map(|uid| (Rootless, person(uid))),
@@ -232,30 +230,30 @@ fn a_container_is_a_jobs_only_on_evidence() {
 
 #[test]
 fn nobody_can_claim_anothers_process_or_hide_in_anothers_container() {
-    let process = |uid: u32, slice_of: Option<Uid>| Whereabouts {
+    let process = |uid: u32, slice_of: Option<Uid>| ProcessOrigin {
         cgroup_id: Some("ab".into()),
         slice_of,
         mount_namespace: None,
         lineage: vec![(Pid(60), Uid(uid))],
     };
-    let own = Some((Evidence::Rootless, Person { uid: Some(Uid(7)), name: None }));
+    let own = Some((OwnerEvidence::Rootless, Person { uid: Some(Uid(7)), name: None }));
     for (owner, process, expected) in [
         (None, process(0, None), true),
         (None, process(7, Some(Uid(7))), false),
         (own.clone(), process(100_007, Some(Uid(7))), true),
         (own, process(8, None), false),
     ] {
-        let mut roster = Roster::default();
-        roster.update(
-            Survey {
-                found: vec![Found { owner, ..found(json!({}), json!({})) }],
-                ..Survey::default()
+        let mut registry = ContainerRegistry::default();
+        registry.update(
+            ContainerScan {
+                found: vec![FoundContainer { owner, ..found(json!({}), json!({})) }],
+                ..ContainerScan::default()
             },
             START,
             &[],
             &[],
         );
-        assert_eq!(roster.around(&process).is_some(), expected, "{process:?}");
+        assert_eq!(registry.around(&process).is_some(), expected, "{process:?}");
     }
 }
 

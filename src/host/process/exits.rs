@@ -22,7 +22,7 @@ use super::table::{CGROUPS, Step, children_time, open, own_time};
 use crate::model::{Millis, Pid};
 
 /// Each takes a file descriptor.
-const MOST_WATCHED: usize = 256;
+const MAX_WATCHED: usize = 256;
 /// A step's other tasks usually end soon after its first, so it is read again after these pauses.
 const PAUSES_MS: [u64; 11] = [0, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2000];
 
@@ -74,7 +74,7 @@ impl Exits {
     /// Does nothing if the step is watched already.
     pub fn watch(&mut self, task: Task) {
         self.watched.retain(|_, watcher| !watcher.is_finished());
-        if self.watched.contains_key(&task.step) || self.watched.len() >= MOST_WATCHED {
+        if self.watched.contains_key(&task.step) || self.watched.len() >= MAX_WATCHED {
             return;
         }
         let Ok(pidfd) = pidfd_open(task.pid) else { return };

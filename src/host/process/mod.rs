@@ -8,6 +8,6 @@ mod origin;
 mod table;
 mod users;
 
-pub use origin::{mount_namespace, whereabouts};
-pub use table::{Owner, Table, from_ticks};
+pub use origin::{mount_namespace, origin};
+pub use table::{ProcessOwner, ProcessTable, from_ticks};
 pub use users::{UserIds, Users, user_id, user_name};

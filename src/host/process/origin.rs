@@ -4,14 +4,14 @@ use std::os::unix::fs::MetadataExt;
 
 use super::cgroup;
 use super::table::{MAX_ANCESTORS, open};
-use crate::model::{Pid, Uid, Whereabouts};
+use crate::model::{Pid, ProcessOrigin, Uid};
 
 /// Only root and the process's owner can read it.
 pub fn mount_namespace(pid: Pid) -> Option<u64> {
     std::fs::metadata(format!("/proc/{pid}/ns/mnt")).ok().map(|file| file.ino())
 }
 
-pub fn whereabouts(pid: Pid) -> Whereabouts {
+pub fn origin(pid: Pid) -> ProcessOrigin {
     let groups = open(pid).and_then(|(process, _)| process.cgroups().ok());
     let inside = groups.iter().flat_map(|groups| &groups.0).find_map(|group| {
         Some((cgroup::container_in(&group.pathname)?, cgroup::user_in(&group.pathname)))
@@ -22,7 +22,7 @@ pub fn whereabouts(pid: Pid) -> Whereabouts {
         Some((Pid(stat.pid.cast_unsigned()), Uid(process.status().ok()?.ruid)))
     });
     let (cgroup_id, slice_of) = inside.unzip();
-    Whereabouts {
+    ProcessOrigin {
         cgroup_id,
         slice_of: slice_of.flatten(),
         mount_namespace: mount_namespace(pid),

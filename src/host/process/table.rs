@@ -14,7 +14,7 @@ pub const CGROUPS: &str = "/sys/fs/cgroup";
 pub const MAX_ANCESTORS: u32 = 128;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Owner {
+pub struct ProcessOwner {
     pub uid: Uid,
     pub name: String,
     pub job: Option<RawJobId>,
@@ -40,7 +40,7 @@ struct Known {
 
 /// Remembers what it has seen, so that a scan reads only new processes and jobs' own, and so
 /// that an orphan stays with its job.
-pub struct Table {
+pub struct ProcessTable {
     known: HashMap<Pid, Known>,
     /// Ours and init's. A slurmstepd under another host name is another node's.
     hosts: Vec<PathBuf>,
@@ -74,7 +74,7 @@ pub fn job_cgroup(process: &Process) -> Option<(JobName, String)> {
     process.cgroups().ok()?.0.iter().find_map(|group| cgroup::job_in(&group.pathname))
 }
 
-impl Table {
+impl ProcessTable {
     pub fn new() -> Self {
         Self {
             known: HashMap::new(),
@@ -88,14 +88,14 @@ impl Table {
         &mut self,
         pid: Pid,
         job_of_sluid: impl Fn(&str) -> Option<RawJobId>,
-    ) -> Option<Owner> {
+    ) -> Option<ProcessOwner> {
         let (process, stat) = open(pid)?;
         let by_cgroup = job_cgroup(&process).and_then(|(name, _)| match name {
             JobName::Id(id) => Some(id),
             JobName::Sluid(sluid) => job_of_sluid(&sluid),
         });
         let job = by_cgroup.or_else(|| self.step(&process, &stat, 0).map(|step| step.job));
-        Some(Owner { uid: Uid(process.status().ok()?.ruid), name: stat.comm, job })
+        Some(ProcessOwner { uid: Uid(process.status().ok()?.ruid), name: stat.comm, job })
     }
 
     fn step(&mut self, process: &Process, stat: &Stat, depth: u32) -> Option<Step> {

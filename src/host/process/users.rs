@@ -10,7 +10,7 @@ use crate::model::Uid;
 
 /// The pause after a first failure. It doubles with each further one.
 const FIRST_RETRY: Duration = Duration::from_secs(1);
-const LONGEST_RETRY: Duration = Duration::from_secs(300);
+const MAX_RETRY: Duration = Duration::from_secs(300);
 
 pub fn user_name(uid: Uid) -> Option<String> {
     nix::unistd::User::from_uid(uid.0.into()).ok().flatten().map(|user| user.name)
@@ -71,7 +71,7 @@ impl<K: Clone + Eq + Hash + Send + 'static, V: Clone + Send + 'static> Cache<K, 
             Some(Lookup::Found(value)) => return Some(value.clone()),
             Some(Lookup::Running { .. }) => return None,
             Some(Lookup::Failed { at, pause }) if now < *at + *pause => return None,
-            Some(Lookup::Failed { pause, .. }) => (2 * *pause).min(LONGEST_RETRY),
+            Some(Lookup::Failed { pause, .. }) => (2 * *pause).min(MAX_RETRY),
             None => FIRST_RETRY,
         };
         self.lookups.insert(key.clone(), Lookup::Running { pause });

@@ -3,10 +3,10 @@
 use super::usage::names;
 use super::{finding, place};
 use crate::config::Thresholds;
-use crate::model::{EventKind, Finding, HoldDetail, Metric, RunDetail};
+use crate::model::{Finding, HardwareEventKind, HoldDetail, Metric, RunDetail};
 
 /// A finding describes this many GPUs, and counts the rest.
-const MOST_DESCRIBED: usize = 3;
+const MAX_DESCRIBED: usize = 3;
 /// The XIDs that a program causes itself, or that clean up after it.
 const OWN_XIDS: [i64; 4] = [13, 31, 43, 45];
 
@@ -56,7 +56,7 @@ pub fn xid_in_words((code, count): (i64, u64)) -> String {
 
 fn describe(hold: &HoldDetail) -> Option<String> {
     let mut reported: Vec<String> = hold.xids().into_iter().map(xid_in_words).collect();
-    match hold.errors(EventKind::EccUncorrected) {
+    match hold.errors(HardwareEventKind::EccUncorrected) {
         0 => {}
         1 => reported.push("an uncorrected ECC error".to_owned()),
         count => reported.push(format!("{count} uncorrected ECC errors")),
@@ -72,7 +72,7 @@ fn describe(hold: &HoldDetail) -> Option<String> {
 
 fn is_hardware_fault(hold: &HoldDetail) -> bool {
     !hold.losses.is_empty()
-        || hold.errors(EventKind::EccUncorrected) > 0
+        || hold.errors(HardwareEventKind::EccUncorrected) > 0
         || hold.xids().keys().any(|code| !OWN_XIDS.contains(code))
 }
 
@@ -83,8 +83,8 @@ pub(super) fn fault(detail: &RunDetail) -> Option<Finding> {
     hit.sort_by_key(|(hold, _)| (hold.losses.is_empty(), !is_hardware_fault(hold)));
     let (first, _) = hit.first()?;
     let mut sentences: Vec<String> =
-        hit.iter().take(MOST_DESCRIBED).map(|(_, text)| text.clone()).collect();
-    if hit.len() > MOST_DESCRIBED {
+        hit.iter().take(MAX_DESCRIBED).map(|(_, text)| text.clone()).collect();
+    if hit.len() > MAX_DESCRIBED {
         sentences.push(format!("{} GPUs reported faults in all.", hit.len()));
     }
     let advice = if is_hardware_fault(first) {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{finding, place};
 use crate::model::{
-    ContainerEngine, Finding, HoldDetail, Millis, Process, Run, RunDetail, Span, UnixMs,
+    ContainerEngine, Finding, HoldDetail, Millis, RecordedProcess, Run, RunDetail, Span, UnixMs,
 };
 
 /// Less may be a neighbour's last moment, since Slurm's times are whole seconds.
@@ -25,19 +25,19 @@ finding("gpu_not_held", message, advice, None)
  });
     strays
         .chain(outlived)
-        .chain(detail.holds.iter().filter_map(|hold| stranger(&detail.run, hold)))
+        .chain(detail.holds.iter().filter_map(|hold| foreign_process(&detail.run, hold)))
         .collect()
 }
 
-fn stranger(run: &Run, held: &HoldDetail) -> Option<Finding> {
+fn foreign_process(run: &Run, held: &HoldDetail) -> Option<Finding> {
     let shared = held.hold.share != held.device.as_ref().map(|device| device.share);
     let span = Span::new(run.start.at, run.end.map_or(UnixMs::NEVER, |end| end.at));
-    let is_stranger = |process: &&Process| match process.job {
+    let is_foreign = |process: &&RecordedProcess| match process.job {
         Some(job) => job != run.job.raw_id && !shared,
         None => process.name.is_some() && process.uid != run.job.uid,
     };
     let times =
-        held.processes.iter().filter(is_stranger).map(|process| process.seen.within(span).len());
+        held.processes.iter().filter(is_foreign).map(|process| process.seen.within(span).len());
     let longest = times.max().filter(|time| *time >= LEAST_OVERLAP)?;
     let message = format!(
         "A process from outside this job was on {} for {}. It may have slowed the job, and raised its figures.",

@@ -47,12 +47,12 @@ fn healthy() -> RunDetail {
         memory: vec![],
     };
     let job = Job {
-        state: Some(State::Completed),
+        state: Some(JobState::Completed),
         cpus: Some(4),
         time_limit: Some(HOUR + HOUR),
         ..Job::default()
     };
-    let edge = |at| Edge { at, by: KnownBy::Hook };
+    let edge = |at| Boundary { at, by: KnownBy::Hook };
     let run = Run {
         id: RunId(1),
         cluster: "c".into(),
@@ -131,10 +131,10 @@ fn each_finding_fires_on_its_cause_and_not_on_unmeasured_time() {
             set(&mut job.holds[0].usage, Metric::ThermalThrottle, 30)
         }),
         (&["gpu_fault --exclude=n"], |job| {
-            job.holds[0].events.push(Event {
+            job.holds[0].events.push(HardwareEvent {
                 device: DeviceId(0),
                 between: Span::default(),
-                kind: EventKind::Xid,
+                kind: HardwareEventKind::Xid,
                 value: 79,
                 count: 1,
             })

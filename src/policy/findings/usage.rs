@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 
 use super::{finding, hardware, place};
 use crate::config::Thresholds;
-use crate::model::{Finding, HoldDetail, Metric, Mib, Millis, RunDetail, Share, State, Usage};
+use crate::model::{Finding, HoldDetail, JobState, Metric, Mib, Millis, RunDetail, Share, Usage};
 use crate::policy::idle;
 
 /// A run with this many GPUs in a finding has them counted, not listed.
-const MOST_NAMED: usize = 3;
+const MAX_NAMED: usize = 3;
 /// The limit that Slurm's backfill gives a job that has none.
 const NO_LIMIT: Millis = Millis(365 * Millis::DAY.0);
 
@@ -58,7 +58,7 @@ pub(super) fn names<'a>(holds: impl IntoIterator<Item = &'a HoldDetail>) -> Opti
     let names: Vec<String> =
         holds.into_iter().map(|hold| place(&hold.node, hold.device.as_ref())).collect();
     (!names.is_empty()).then(|| {
-        if names.len() > MOST_NAMED { format!("{} GPUs", names.len()) } else { names.join(", ") }
+        if names.len() > MAX_NAMED { format!("{} GPUs", names.len()) } else { names.join(", ") }
     })
 }
 
@@ -262,7 +262,7 @@ impl Judge<'_> {
         let run = &self.detail.run;
         let limit = run.job.time_limit.filter(|limit| {
             *limit != NO_LIMIT
-                && run.job.state == Some(State::Completed)
+                && run.job.state == Some(JobState::Completed)
                 && run.elapsed >= self.limits.least_time
         })?;
         let message = format!(

@@ -8,7 +8,7 @@ use crate::model::{Metric, Millis, Sample, Span, UnixMs};
 /// reading about every 200 ms, so no reading is missing.
 pub(super) const ROUNDING: Millis = Millis(50);
 /// The most that a GPU with no known power limit draws while it counts as idle.
-const MOST_IDLE_WATTS: f64 = 200.0;
+const MAX_IDLE_WATTS: f64 = 200.0;
 /// The signals besides utilization, each with the least mean that shows work, in thousandths.
 const SIGNALS: [(Metric, &str, i64); 4] = [
     (Metric::Sm, "SM activity", 1),
@@ -20,7 +20,7 @@ const SIGNALS: [(Metric, &str, i64); 4] = [
 /// A GPU that reports these must keep doing so. A signal that has dropped out is no agreement.
 const WITNESSES: [Metric; 2] = [Metric::Sm, Metric::Power];
 /// They come from counters, which are missing for a poll after a start and before the next poll.
-const LONGEST_UNWITNESSED: Millis = Millis::seconds(15);
+const MAX_UNWITNESSED: Millis = Millis::seconds(15);
 
 /// A doubt, and the last moment at which its cause is known to have begun or lasted.
 pub(super) struct Objection {
@@ -46,7 +46,7 @@ pub(super) fn last_objection(
     let gap = |at: UnixMs| Some(Objection { doubt: Doubt::Gap { gpu: name() }, at });
     let most_watts = gpu
         .power_limit_watts
-        .map_or(MOST_IDLE_WATTS, |limit| limit * settings.max_idle_power_percent / 100.0);
+        .map_or(MAX_IDLE_WATTS, |limit| limit * settings.max_idle_power_percent / 100.0);
 
     let first = gpu.samples.partition_point(|sample| sample.span.end <= window.start);
     let end = gpu.samples.partition_point(|sample| sample.span.start < until);
@@ -59,7 +59,7 @@ pub(super) fn last_objection(
         if witnesses.iter().any(|metric| sample.means[*metric].is_none()) {
             unwitnessed += sample.span.len();
         }
-        if unwitnessed > LONGEST_UNWITNESSED {
+        if unwitnessed > MAX_UNWITNESSED {
             return gap(sample.span.start);
         }
         if covered_from - sample.span.end > ROUNDING {

@@ -5,14 +5,14 @@ use super::{
     Decision, Doubt, GpuHistory, IdleEvidence, NodeEvidence, OtherWork, Rules, SlurmView, Verdict,
     Warning, decide,
 };
-use crate::model::{ActKind, Job, Millis, Span, State, UnixMs};
+use crate::model::{ActionKind, Job, JobState, Millis, Span, UnixMs};
 
 /// A very long stretch is judged less often than once a round.
-const MOST_ROUNDS: i64 = 1000;
+const MAX_ROUNDS: i64 = 1000;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Replayed {
-    pub kind: ActKind,
+    pub kind: ActionKind,
     pub at: UnixMs,
     pub zero_since: UnixMs,
     /// Why it would have been spared.
@@ -57,8 +57,8 @@ pub fn replay(
     gpus: &[GpuHistory],
     other_work: &[OtherWork],
 ) -> Vec<Replayed> {
-    let running = Job { state: Some(State::Running), ..job.clone() };
-    let mut acts: Vec<Replayed> = Vec::new();
+    let running = Job { state: Some(JobState::Running), ..job.clone() };
+    let mut actions: Vec<Replayed> = Vec::new();
     let mut warned: Option<UnixMs> = None;
     for stretch in zero_stretches(gpus) {
         for at in moments(rules, stretch) {
@@ -78,44 +78,44 @@ pub fn replay(
                 warning: warned.map(|sent| Warning { age: at - sent, sent_age: Some(at - sent) }),
                 slurm: Some(SlurmView {
                     job: Some(running.clone()),
-                    state: State::Running.word().to_owned(),
+                    state: JobState::Running.word().to_owned(),
                     // A run that is recorded with holds but no GPUs had shards.
                     has_part_of_gpu: job.gpus.is_none_or(|count| count == 0),
                     age: Millis::ZERO,
                 }),
                 decision: Some(Decision { at, now: at }),
             };
-            let act = |kind, doubt| Replayed { kind, at, zero_since: stretch.start, doubt };
+            let action = |kind, doubt| Replayed { kind, at, zero_since: stretch.start, doubt };
             match decide(rules, &evidence) {
                 Verdict::Warn => {
-                    acts.push(act(ActKind::Warning, None));
+                    actions.push(action(ActionKind::Warning, None));
                     warned = Some(at);
                 }
                 Verdict::Cancel => {
-                    acts.push(act(ActKind::Cancellation, None));
-                    return acts;
+                    actions.push(action(ActionKind::Cancellation, None));
+                    return actions;
                 }
                 Verdict::Spare(doubt) => {
-                    let is_repeated = acts.last().is_some_and(|last| {
+                    let is_repeated = actions.last().is_some_and(|last| {
                         last.zero_since == stretch.start
                             && last.doubt.as_ref().map(Doubt::code) == Some(doubt.code())
                     });
                     if !is_repeated {
-                        acts.push(act(ActKind::Spared, Some(doubt)));
+                        actions.push(action(ActionKind::Spared, Some(doubt)));
                     }
                 }
                 Verdict::Leave | Verdict::AskSlurm | Verdict::ReadAgain => {}
             }
         }
     }
-    acts
+    actions
 }
 
 /// When each limit is reached, and once a round after the first.
 fn moments(rules: &Rules, stretch: Span) -> Vec<UnixMs> {
     let settings = &rules.settings;
     let Some(warn_after) = settings.warn_after else { return Vec::new() };
-    let round = settings.interval.max(Millis(stretch.len().0 / MOST_ROUNDS));
+    let round = settings.interval.max(Millis(stretch.len().0 / MAX_ROUNDS));
     let mut moments: Vec<UnixMs> =
         std::iter::successors(Some(stretch.start + warn_after), |at| Some(*at + round))
             .take_while(|at| *at <= stretch.end)

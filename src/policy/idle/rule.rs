@@ -4,7 +4,7 @@
 use super::readings::{self, Objection};
 use super::{Doubt, IdleEvidence, Rules, SlurmView, Warning};
 use crate::config::Idle;
-use crate::model::{ActKind, Job, JobId, Millis, Span, State};
+use crate::model::{ActionKind, Job, JobId, JobState, Millis, Span};
 
 /// A warning is not repeated within this, though the job has worked in between.
 const WARNING_LASTS: Millis = Millis::DAY;
@@ -32,14 +32,14 @@ pub fn next_step(
     settings: &Idle,
     zero_for: Millis,
     warning: Option<Warning>,
-) -> Option<(ActKind, Millis)> {
+) -> Option<(ActionKind, Millis)> {
     let warn_after = settings.warn_after.filter(|after| zero_for >= *after)?;
     let Some(warning) = warning.filter(|warning| warning.age <= zero_for.max(WARNING_LASTS)) else {
-        return Some((ActKind::Warning, warn_after));
+        return Some((ActionKind::Warning, warn_after));
     };
     let cancel_after = settings.cancel_after.filter(|after| zero_for >= *after)?;
     let waited = warning.sent_age.unwrap_or(warning.age);
-    (waited >= cancel_after - warn_after).then_some((ActKind::Cancellation, cancel_after))
+    (waited >= cancel_after - warn_after).then_some((ActionKind::Cancellation, cancel_after))
 }
 
 pub fn decide(rules: &Rules, evidence: &IdleEvidence) -> Verdict {
@@ -59,7 +59,7 @@ pub fn decide(rules: &Rules, evidence: &IdleEvidence) -> Verdict {
         let is_from_before = objection.at <= evidence.zero_since + EDGE;
         return if is_from_before { Verdict::Leave } else { Verdict::Spare(objection.doubt) };
     }
-    if step == ActKind::Cancellation {
+    if step == ActionKind::Cancellation {
         if matches!(evidence.job.id, Some(JobId::Component(..))) {
             return Verdict::Spare(Doubt::Heterogeneous);
         }
@@ -71,7 +71,7 @@ pub fn decide(rules: &Rules, evidence: &IdleEvidence) -> Verdict {
     if let Some(verdict) = slurm_disagrees(evidence, slurm) {
         return verdict;
     }
-    if step == ActKind::Warning {
+    if step == ActionKind::Warning {
         Verdict::Warn
     } else if !is_confirmed(evidence) {
         Verdict::ReadAgain
@@ -101,7 +101,7 @@ fn covers_all_gpus(evidence: &IdleEvidence, job: &Job) -> bool {
 fn objections(
     settings: &Idle,
     evidence: &IdleEvidence,
-    step: ActKind,
+    step: ActionKind,
     window: Span,
 ) -> Vec<Objection> {
     let mut objections = Vec::new();
@@ -123,7 +123,7 @@ fn objections(
         objections.push(Objection { doubt, at: work.span.end });
     }
     // A warning does no harm, so the jobs of an older node still get one.
-    if step == ActKind::Cancellation {
+    if step == ActionKind::Cancellation {
         for node in &evidence.nodes {
             let unlisted_until = match node.processes_listed {
                 Some(listed) if listed.end >= window.end => listed.start,
@@ -146,7 +146,7 @@ fn slurm_disagrees(evidence: &IdleEvidence, slurm: &SlurmView) -> Option<Verdict
     if listed.state.is_some_and(|state| !state.is_active()) {
         return Some(Verdict::Leave);
     }
-    let doubt = if slurm.state != State::Running.word() {
+    let doubt = if slurm.state != JobState::Running.word() {
         Doubt::NotRunning { state: slurm.state.clone() }
     } else if listed.gpus.is_none_or(|count| count == 0) && !slurm.has_part_of_gpu {
         Doubt::NoGpuInSlurm

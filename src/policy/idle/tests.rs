@@ -72,7 +72,7 @@ impl Case {
         let job = Job {
             name: Some("train".to_owned()),
             user: Some("alice".to_owned()),
-            state: Some(State::Running),
+            state: Some(JobState::Running),
             gpus: Some(node_count as u32),
             ..Job::default()
         };
@@ -118,10 +118,10 @@ impl Case {
         decide(&self.rules, &evidence)
     }
 
-    fn replayed(&self) -> Vec<(ActKind, UnixMs)> {
+    fn replayed(&self) -> Vec<(ActionKind, UnixMs)> {
         let nodes: Vec<String> = self.nodes.iter().map(|node| node.name.clone()).collect();
-        let acts = replay(&self.rules, &self.job, &nodes, &self.gpus, &self.other_work);
-        acts.into_iter().map(|act| (act.kind, act.at)).collect()
+        let actions = replay(&self.rules, &self.job, &nodes, &self.gpus, &self.other_work);
+        actions.into_iter().map(|action| (action.kind, action.at)).collect()
     }
 
     fn slurm(&mut self) -> &mut SlurmView {
@@ -215,8 +215,8 @@ proptest! {
     fn a_job_that_really_is_idle_is_cancelled(case in idle_cases()) {
         prop_assert_eq!(case.verdict(), Verdict::Cancel);
         let warned = UnixMs::EPOCH + case.rules.settings.warn_after.unwrap();
-        let acts = [(ActKind::Warning, warned), (ActKind::Cancellation, case.now)];
-        prop_assert_eq!(case.replayed(), acts);
+        let actions = [(ActionKind::Warning, warned), (ActionKind::Cancellation, case.now)];
+        prop_assert_eq!(case.replayed(), actions);
     }
 
     #[test]
@@ -230,7 +230,7 @@ proptest! {
             flaw.put(&mut case, gpu, step);
             let verdict = case.verdict();
             prop_assert!(matches!(verdict, Verdict::Spare(_) | Verdict::Leave), "{verdict:?}");
-            prop_assert!(case.replayed().iter().all(|(kind, _)| *kind != ActKind::Cancellation));
+            prop_assert!(case.replayed().iter().all(|(kind, _)| *kind != ActionKind::Cancellation));
         }
     }
 
@@ -355,8 +355,8 @@ fn a_replay_keeps_a_warning_across_a_spell_of_work() {
     case.gpus = ["n0", "n1"].map(|node| idle_gpu(node, minute(300))).into();
     Flaw::Busy(1).put(&mut case, 0, 40 * 6 - 1);
     Flaw::Busy(1).put(&mut case, 1, 120 * 6 - 1);
-    let acts = [(ActKind::Warning, minute(100)), (ActKind::Cancellation, minute(240))];
-    assert_eq!(case.replayed(), acts);
+    let actions = [(ActionKind::Warning, minute(100)), (ActionKind::Cancellation, minute(240))];
+    assert_eq!(case.replayed(), actions);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value, json};
 
 pub use fields::{FIELDS, Field};
-pub use prometheus::{Vitals, exposition};
+pub use prometheus::{DaemonCounters, exposition};
 
 use crate::model::{GpuStatus, Holder};
 

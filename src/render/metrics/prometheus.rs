@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 
 use super::{Entity, FIELDS, entities};
-use crate::model::{Holder, NodeStatus, Share, Source};
+use crate::model::{Holder, NodeStatus, ReadingSource, Share};
 
 /// What a daemon knows of itself and its node, whether or not its GPUs can be read.
 #[derive(Clone, Debug, Default)]
-pub struct Vitals {
+pub struct DaemonCounters {
     pub node: String,
     pub cards: u32,
     /// Each running job, with its part of the node's cards.
@@ -132,7 +132,7 @@ fn hardware(text: &mut Text, all: &[(String, Entity)]) {
             .filter_map(|(labels, agreement)| Some((labels, agreement.counter_to_power_ratio?))),
     );
     let verdicts = agreements().flat_map(|(labels, agreement)| {
-        Source::ALL.iter().map(move |source| {
+        ReadingSource::ALL.iter().map(move |source| {
             (
                 format!("{labels},source=\"{}\"", source.word()),
                 u8::from(agreement.wrong.contains(source)),
@@ -147,7 +147,7 @@ fn hardware(text: &mut Text, all: &[(String, Entity)]) {
     );
 }
 
-pub fn exposition(status: &NodeStatus, vitals: &Vitals, names_jobs: bool) -> String {
+pub fn exposition(status: &NodeStatus, vitals: &DaemonCounters, names_jobs: bool) -> String {
     let (mut text, host): (Text, Label) =
         (Text::default(), ("Hostname", Some(vitals.node.clone())));
     let all: Vec<(String, Entity)> = entities(&status.gpus)

@@ -8,10 +8,12 @@ use std::io::{self, Write};
 
 use serde_json::{Map, Value, json};
 
-pub use sections::{Sink, Table, sick_gpus};
+pub use sections::{Sink, Table, faulty_gpus};
 
 use crate::config::{self, Config};
-use crate::model::{Books, BooksQuery, Coverage, GroupBy, Millis, Review, Scope, UnixMs, Zone};
+use crate::model::{
+    Coverage, GroupBy, Millis, ReportData, Scope, TotalsQuery, UnixMs, UsageTotals, Zone,
+};
 use crate::render::{self, Cell, Column, Format, Layout, Printer};
 use page::{Page, Part};
 
@@ -19,7 +21,7 @@ const WORDS: &str = "GPU time is the time for which jobs held GPUs: one GPU for 
     which a kernel ran, and idle the rest of what was measured. Unmeasured time is in no mean. Made by sgpu.";
 
 pub struct Report {
-    review: Review,
+    review: ReportData,
     by: GroupBy,
     scope: Scope,
     rates: config::Report,
@@ -29,7 +31,12 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn new(query: &BooksQuery, review: Review, coverage: &Coverage, config: &Config) -> Self {
+    pub fn new(
+        query: &TotalsQuery,
+        review: ReportData,
+        coverage: &Coverage,
+        config: &Config,
+    ) -> Self {
         let (books, zone) = (&review.books, config.timezone);
         let show = |at: UnixMs| Cell::Instant(at).human(zone);
         let energy = books.usage.metrics[crate::model::Metric::Power].over;
@@ -55,7 +62,7 @@ impl Report {
         Cell::shown(cell, self.zone)
     }
 
-    fn period(&self, books: &Books) -> String {
+    fn period(&self, books: &UsageTotals) -> String {
         let [from, to] =
             [books.window.start, books.window.end].map(|at| self.show(Some(Cell::Instant(at))));
         format!("{from} to {to}")
@@ -66,7 +73,7 @@ impl Report {
         let picked = [&scope.accounts[..], &scope.users, &scope.partitions].concat().join(", ");
         let nodes = self.show(Some(Cell::Names(books.nodes.clone())));
         let whose = match books.nodes.len() {
-            _ if !picked.is_empty() => format!(" of {}", render::inert(&picked)),
+            _ if !picked.is_empty() => format!(" of {}", render::escape_control(&picked)),
             count if count == 0 || books.usage.imported > Millis::ZERO => String::new(),
             count if nodes.len() > 14 => format!(" of {count} nodes"),
             _ => format!(" of {nodes}"),
@@ -135,7 +142,7 @@ pub fn print(printer: &mut Printer<impl Write>, report: &Report) -> io::Result<(
     let (groups, columns) = (sections::groups(report), sections::group_columns(report.by));
     match printer.format {
         Format::Json => {
-            let period = |books: &Books| {
+            let period = |books: &UsageTotals| {
                 let [from, to] = [books.window.start, books.window.end]
                     .map(|at| Cell::Instant(at).json(report.zone));
                 let totals: Vec<Column<_>> = sections::total_columns();

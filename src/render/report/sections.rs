@@ -5,14 +5,15 @@ use std::io;
 
 use super::Report;
 use crate::model::{
-    Books, Capacity, Group, GroupBy, GroupKey, MemoryBand, Metric, Millis, SickGpu, Usage, Waits,
+    Capacity, FaultyGpu, Group, GroupBy, GroupKey, MemoryBand, Metric, Millis, Usage, UsageTotals,
+    Waits,
 };
-use crate::render::views::history::{self, Line};
+use crate::render::views::history::{self, HistoryLine};
 use crate::render::views::usage::{self, HasUsage};
 use crate::render::{Cell, Column, column, those_needed};
 
 /// How many lines a table for people has, unless it is the one that was asked for.
-const MOST: usize = 10;
+const MAX_COUNT: usize = 10;
 
 pub struct Table<'a, R> {
     /// In JSON. A table with none is only for people.
@@ -80,7 +81,7 @@ pub fn groups(report: &Report) -> Vec<Priced> {
     all
 }
 
-pub fn total(report: &Report, books: &Books) -> Priced {
+pub fn total(report: &Report, books: &UsageTotals) -> Priced {
     Priced { capacity: books.capacity, ..priced(report, GroupKey::Unknown, books.usage) }
 }
 
@@ -204,12 +205,12 @@ const BALANCE: [Column<Balance>; 5] = [
 
 /// Each line is the sum of those indented under it, apart from use outside Slurm.
 fn balance(report: &Report) -> Vec<Balance> {
-    fn measured(books: &Books, time: Millis) -> Option<Millis> {
+    fn measured(books: &UsageTotals, time: Millis) -> Option<Millis> {
         Some(time).filter(|_| {
             books.usage.measured() > Millis::ZERO || books.usage.allocated == Millis::ZERO
         })
     }
-    type Figure = fn(&Books) -> Option<Millis>;
+    type Figure = fn(&UsageTotals) -> Option<Millis>;
     let lines: [(&str, Figure); 8] = [
         ("Capacity", |books| Some(books.capacity?.total)),
         ("  Allocated", |books| Some(books.usage.allocated)),
@@ -221,7 +222,7 @@ fn balance(report: &Report) -> Vec<Balance> {
         ("  Unavailable", |books| Some(books.capacity?.unavailable)),
     ];
     let periods = [Some(&report.review.books), report.review.before.as_ref()];
-    let with_whole = |figure: Figure, books: &Books| {
+    let with_whole = |figure: Figure, books: &UsageTotals| {
         Some((
             figure(books)?,
             books.capacity.map_or(books.usage.allocated, |capacity| capacity.total),
@@ -258,7 +259,7 @@ const MEMORY: [Column<MemoryBand>; 4] = [
     }),
 ];
 
-const SICK: [Column<SickGpu>; 8] = [
+const SICK: [Column<FaultyGpu>; 8] = [
     column("node", "NODE", |gpu| Cell::word(Some(&gpu.node))),
     column("index", "GPU", |gpu| Cell::count(gpu.device.index.map(|index| index.0))),
     column("uuid", "UUID", |gpu| Cell::word(gpu.device.uuid.as_ref().map(|uuid| uuid.0.as_str()))),
@@ -304,7 +305,8 @@ pub fn all(report: &Report, sink: &mut impl Sink) -> io::Result<()> {
     })?;
     for (by, groups) in &review.splits {
         // A single group says no more than the total.
-        let (key, most) = (format!("by_{}", by.word()), if groups.len() > 1 { MOST } else { 0 });
+        let (key, most) =
+            (format!("by_{}", by.word()), if groups.len() > 1 { MAX_COUNT } else { 0 });
         sink.table(Table {
             key: &key,
             title: &title(*by),
@@ -323,8 +325,9 @@ pub fn all(report: &Report, sink: &mut impl Sink) -> io::Result<()> {
     let mut users = lines(report, by_user);
     users.retain(|line| line.usage.idle() > Millis::ZERO);
     users.sort_by_key(|line| std::cmp::Reverse(line.usage.idle()));
-    users.truncate(MOST);
-    let (columns, most) = (group_columns(GroupBy::User), if users.len() > 1 { MOST } else { 0 });
+    users.truncate(MAX_COUNT);
+    let (columns, most) =
+        (group_columns(GroupBy::User), if users.len() > 1 { MAX_COUNT } else { 0 });
     let layout = "key idle_gpu_seconds zero_gpu_seconds gpu_seconds utilization_percent";
     sink.table(Table {
         key: "waste_by_user",
@@ -334,7 +337,7 @@ pub fn all(report: &Report, sink: &mut impl Sink) -> io::Result<()> {
         rows: &users,
         most,
     })?;
-    let runs: Vec<Line> = review.waste.iter().cloned().map(Line::from).collect();
+    let runs: Vec<HistoryLine> = review.waste.iter().cloned().map(HistoryLine::from).collect();
     let layout =
         "job_id name?2 user account?3 gpus idle_gpu_seconds gpu_seconds?1 utilization_percent";
     sink.table(Table {
@@ -343,7 +346,7 @@ pub fn all(report: &Report, sink: &mut impl Sink) -> io::Result<()> {
         columns: &history::columns(),
         layout,
         rows: &runs,
-        most: MOST,
+        most: MAX_COUNT,
     })?;
 
     let layout = "partition runs median_seconds p90_seconds longest_seconds";
@@ -353,7 +356,7 @@ pub fn all(report: &Report, sink: &mut impl Sink) -> io::Result<()> {
         columns: &WAITS,
         layout,
         rows: &review.waits,
-        most: MOST,
+        most: MAX_COUNT,
     })?;
     sink.table(Table {
         key: "memory_peaks",
@@ -361,7 +364,7 @@ pub fn all(report: &Report, sink: &mut impl Sink) -> io::Result<()> {
         columns: &MEMORY,
         layout: "band runs runs_percent",
         rows: &review.memory,
-        most: MOST,
+        most: MAX_COUNT,
     })?;
     let (layout, outside) =
         ("key gpu_seconds utilization_percent energy_joules", lines(report, &review.books.outside));
@@ -371,12 +374,12 @@ pub fn all(report: &Report, sink: &mut impl Sink) -> io::Result<()> {
         columns: &columns,
         layout,
         rows: &outside,
-        most: MOST,
+        most: MAX_COUNT,
     })?;
-    sick_gpus(&review.sick, sink)
+    faulty_gpus(&review.sick, sink)
 }
 
-pub fn sick_gpus(sick: &[SickGpu], sink: &mut impl Sink) -> io::Result<()> {
+pub fn faulty_gpus(sick: &[FaultyGpu], sink: &mut impl Sink) -> io::Result<()> {
     let layout = "node index lost xids ecc_corrected ecc_uncorrected job_ids uuid?1";
     sink.table(Table {
         key: "sick_gpus",
@@ -384,6 +387,6 @@ pub fn sick_gpus(sick: &[SickGpu], sink: &mut impl Sink) -> io::Result<()> {
         columns: &SICK,
         layout,
         rows: sick,
-        most: 3 * MOST,
+        most: 3 * MAX_COUNT,
     })
 }

@@ -9,7 +9,7 @@ use ratatui::widgets::canvas::{self, Canvas};
 use ratatui::widgets::{Block, Gauge};
 
 use crate::model::{GpuStatus, Span, UnixMs};
-use crate::render::inert;
+use crate::render::escape_control;
 
 /// With its border, a row of bar and two of plot. Sixteen of these fill 80x24.
 const SMALLEST: (u16, u16) = (20, 5);
@@ -51,7 +51,7 @@ pub fn draw(frame: &mut Frame, screen: &Screen, window: Span, page: usize) -> us
     ));
     let mut parts = vec!["q quits".to_owned(), format!("last {span}, 0-100%")];
     parts.extend((pages > 1).then(|| format!("page {} of {pages}: space", page % pages + 1)));
-    parts.extend(screen.note.as_deref().map(inert));
+    parts.extend(screen.note.as_deref().map(escape_control));
     frame.render_widget(Line::from(parts.join(" | ")).dim(), footer);
     pages
 }
@@ -69,18 +69,18 @@ fn grid(area: Rect, count: u16) -> (u16, u16) {
 fn draw_pane(frame: &mut Frame, Pane { node, gpu, points }: &Pane, area: Rect, window: Span) {
     let unread = if gpu.is_lost { "LOST" } else { "?" };
     let now = gpu.utilization_percent.map_or(unread.to_owned(), |percent| format!("{percent:.0}%"));
-    let place = node.as_ref().map_or("GPU".to_owned(), |node| inert(node));
+    let place = node.as_ref().map_or("GPU".to_owned(), |node| escape_control(node));
     let title = format!(
         "{place} {}: {}",
         gpu.label(),
-        inert(gpu.name.as_deref().unwrap_or("?").trim_start_matches("NVIDIA "))
+        escape_control(gpu.name.as_deref().unwrap_or("?").trim_start_matches("NVIDIA "))
     );
     let title: String =
         title.chars().take(usize::from(area.width).saturating_sub(3 + now.len())).collect();
     let block = Block::bordered()
         .title(title.bold())
         .title(Line::from(now.bold()).right_aligned())
-        .title_bottom(inert(&gpu.holder().unwrap_or_default()));
+        .title_bottom(escape_control(&gpu.holder().unwrap_or_default()));
     let [plot, bar] =
         Layout::vertical([Constraint::Fill(1), Constraint::Length(1)]).areas(block.inner(area));
     frame.render_widget(block, area);

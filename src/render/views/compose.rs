@@ -4,7 +4,9 @@ use std::io::{self, Write};
 
 use serde_json::{Value, json};
 
-use crate::compose::{Claim, Fraction, GpuId, GpuPlan, Move, Plan, Proposal, Remarks, Status};
+use crate::compose::{
+    FitStatus, Fraction, GpuId, GpuPlan, MemoryReservation, Move, Plan, Proposal, Remarks,
+};
 use crate::render::{Cell, Column, Format, Layout, Printer, column, those_needed};
 
 const BAR_CELLS: usize = 20;
@@ -14,10 +16,10 @@ const SHORT_UUID: usize = 12;
 
 /// A GPU, and in the rows that have one, a service on it.
 #[derive(Clone, Copy)]
-struct Line<'a> {
+struct ReservationLine<'a> {
     plan: &'a Plan,
     gpu: &'a GpuPlan,
-    claim: Option<&'a Claim>,
+    claim: Option<&'a MemoryReservation>,
 }
 
 fn number(fraction: Option<Fraction>) -> Option<Cell> {
@@ -33,7 +35,7 @@ fn aligned(text: Option<String>, width: usize) -> Option<Cell> {
     Some(Cell::Text(format!("{:>width$}", text.as_deref().unwrap_or("-"))))
 }
 
-fn short_id(line: &Line) -> Option<Cell> {
+fn short_id(line: &ReservationLine) -> Option<Cell> {
     let id = line.gpu.id.to_string();
     let is_clear = |start: &&str| {
         line.plan.gpus.iter().filter(|gpu| gpu.id.to_string().starts_with(*start)).count() == 1
@@ -53,7 +55,7 @@ fn bar(gpu: &GpuPlan) -> Option<Cell> {
     Some(Cell::Map(bar))
 }
 
-fn gpu_columns<'a>() -> [Column<Line<'a>>; 11] {
+fn gpu_columns<'a>() -> [Column<ReservationLine<'a>>; 11] {
     [
         column("id", "ID", |line| Cell::id(&line.gpu.id.to_string())),
         column("uuid", "UUID", |line| {
@@ -63,7 +65,7 @@ fn gpu_columns<'a>() -> [Column<Line<'a>>; 11] {
         column("total_fraction", "TOTAL", |line| number(line.gpu.total())),
         column("known_fraction", "KNOWN", |line| number(Some(line.gpu.known()))),
         column("remaining_fraction", "LEFT", |line| number(line.gpu.remaining())),
-        column("status", "STATUS", |line| Cell::word(line.gpu.status().map(Status::word))),
+        column("status", "STATUS", |line| Cell::word(line.gpu.status().map(FitStatus::word))),
         column("promised_mib", "PROMISED", |line| {
             line.gpu.memory(line.gpu.total()).map(Cell::Memory)
         }),
@@ -79,7 +81,7 @@ fn gpu_columns<'a>() -> [Column<Line<'a>>; 11] {
     ]
 }
 
-fn service_columns<'a>() -> [Column<Line<'a>>; 5] {
+fn service_columns<'a>() -> [Column<ReservationLine<'a>>; 5] {
     [
         column("name", "NAME", |line| Cell::word(Some(&line.claim?.name))),
         column("server", "SERVER", |line| Cell::word(Some(line.claim?.server))),
@@ -92,7 +94,7 @@ fn service_columns<'a>() -> [Column<Line<'a>>; 5] {
 }
 
 /// The same facts, as a table shows them.
-fn shown_columns<'a>() -> [Column<Line<'a>>; 6] {
+fn shown_columns<'a>() -> [Column<ReservationLine<'a>>; 6] {
     [
         column("gpu", "GPU", short_id),
         column("total", " TOTAL", |line| {
@@ -111,7 +113,7 @@ fn shown_columns<'a>() -> [Column<Line<'a>>; 6] {
     ]
 }
 
-fn count(plan: &Plan, status: Status) -> Option<Cell> {
+fn count(plan: &Plan, status: FitStatus) -> Option<Cell> {
     Some(Cell::Count(plan.with_status(status).count() as i64))
 }
 
@@ -119,29 +121,30 @@ const TOTAL: [Column<Plan>; 7] = [
     column("gpus", "GPUS", |plan| Some(Cell::Count(plan.gpus.len() as i64))),
     column("services", "SERVICES", |plan| Some(Cell::Count(plan.services as i64))),
     column("mean_fraction", "MEAN", |plan| plan.mean().map(Cell::Fraction)),
-    column("gpus_over", "OVER", |plan| count(plan, Status::Over)),
-    column("gpus_high", "HIGH", |plan| count(plan, Status::High)),
-    column("gpus_ok", "OK", |plan| count(plan, Status::Ok)),
-    column("gpus_low", "LOW", |plan| count(plan, Status::Low)),
+    column("gpus_over", "OVER", |plan| count(plan, FitStatus::Over)),
+    column("gpus_high", "HIGH", |plan| count(plan, FitStatus::High)),
+    column("gpus_ok", "OK", |plan| count(plan, FitStatus::Ok)),
+    column("gpus_low", "LOW", |plan| count(plan, FitStatus::Low)),
 ];
 
 fn ids(ids: &[GpuId]) -> Vec<String> {
     ids.iter().map(GpuId::to_string).collect()
 }
 
-fn services(line: Line<'_>) -> impl Iterator<Item = Line<'_>> {
-    line.gpu.claims.iter().map(move |claim| Line { claim: Some(claim), ..line })
+fn services(line: ReservationLine<'_>) -> impl Iterator<Item = ReservationLine<'_>> {
+    line.gpu.claims.iter().map(move |claim| ReservationLine { claim: Some(claim), ..line })
 }
 
 pub fn print(printer: &mut Printer<impl Write>, plan: &Plan, remarks: &Remarks) -> io::Result<()> {
-    let gpus: Vec<Line> = plan.gpus.iter().map(|gpu| Line { plan, gpu, claim: None }).collect();
-    let all: Vec<Line> = gpus.iter().copied().flat_map(services).collect();
+    let gpus: Vec<ReservationLine> =
+        plan.gpus.iter().map(|gpu| ReservationLine { plan, gpu, claim: None }).collect();
+    let all: Vec<ReservationLine> = gpus.iter().copied().flat_map(services).collect();
     let (of_gpu, of_service) = (gpu_columns(), service_columns());
     match printer.format {
         Format::Json => {
-            let gpu = |line: &Line| {
+            let gpu = |line: &ReservationLine| {
                 let mut object = printer.object(&gpu_columns(), line);
-                let services: Vec<Line> = services(*line).collect();
+                let services: Vec<ReservationLine> = services(*line).collect();
                 object
                     .insert("services".to_owned(), printer.objects(&service_columns(), &services));
                 object
@@ -208,7 +211,7 @@ fn counted(count: usize, noun: &str) -> String {
 }
 
 fn summary(printer: &mut Printer<impl Write>, plan: &Plan) -> io::Result<()> {
-    let statuses = Status::ALL.map(|status| {
+    let statuses = FitStatus::ALL.map(|status| {
         format!("{} {}", plan.with_status(status).count(), status.word().to_uppercase())
     });
     let mean = printer.show(plan.mean().map(|mean| Cell::Percent(mean * 100.0)));
@@ -221,7 +224,7 @@ fn summary(printer: &mut Printer<impl Write>, plan: &Plan) -> io::Result<()> {
     }
     let Some(proposal) = &plan.proposal else { return Ok(()) };
     writeln!(printer.out)?;
-    for gpu in plan.with_status(Status::Over) {
+    for gpu in plan.with_status(FitStatus::Over) {
         let excess = gpu.known() - Fraction::WHOLE;
         let memory = gpu
             .memory(Some(excess))

@@ -4,10 +4,10 @@ use std::io::{self, Write};
 
 use serde_json::json;
 
-use crate::model::{Container, Evidence, GpuName};
-use crate::render::{Cell, Column, Format, Layout, Printer, column, inert, those_needed};
+use crate::model::{Container, GpuName, OwnerEvidence};
+use crate::render::{Cell, Column, Format, Layout, Printer, column, escape_control, those_needed};
 
-pub struct Line {
+pub struct ContainerLine {
     pub node: String,
     pub container: Container,
 }
@@ -33,17 +33,17 @@ fn brief(names: &Option<Vec<GpuName>>) -> Option<Cell> {
     }
 }
 
-const COLUMNS: [Column<Line>; 20] = [
+const COLUMNS: [Column<ContainerLine>; 20] = [
     column("id", "ID", |line| Cell::word(Some(&line.container.called.id))),
     column("name", "NAME", |line| Cell::text(&line.container.called.name)),
     column("node", "NODE", |line| Cell::word(Some(&line.node))),
     column("engine", "ENGINE", |line| Cell::word(Some(line.container.called.engine.word()))),
     column("image", "IMAGE", |line| Cell::text(&line.container.called.image)),
-    column("user", "USER", |Line { container, .. }| {
+    column("user", "USER", |ContainerLine { container, .. }| {
         Cell::text(&container.owner.name.clone().or(container.owner.uid.map(|uid| uid.to_string())))
     }),
     column("user_evidence", "EVIDENCE", |line| {
-        Cell::word(line.container.evidence.map(Evidence::word))
+        Cell::word(line.container.evidence.map(OwnerEvidence::word))
     }),
     column("job_id", "JOBID", |line| Cell::id(&line.container.job?.to_string())),
     column("start", "START", |line| Some(Cell::Instant(line.container.started))),
@@ -64,9 +64,9 @@ const COLUMNS: [Column<Line>; 20] = [
     column("gpus_not_held", "NOT-HELD", |line| Some(labels(&line.container.not_held))),
 ];
 
-const FOR_TABLES: [Column<Line>; 3] = [
+const FOR_TABLES: [Column<ContainerLine>; 3] = [
     column("owner", "USER", |line| {
-        let is_hint = line.container.evidence > Some(Evidence::Job);
+        let is_hint = line.container.evidence > Some(OwnerEvidence::Job);
         (COLUMNS[5].cell)(line)
             .map(|user| Cell::Text(user.human(Default::default()) + if is_hint { "?" } else { "" }))
     }),
@@ -89,7 +89,7 @@ fn flag(container: &Container) -> Option<String> {
 
 pub fn print(
     printer: &mut Printer<impl Write>,
-    lines: &[Line],
+    lines: &[ContainerLine],
     with_nodes: bool,
 ) -> io::Result<()> {
     match printer.format {
@@ -111,7 +111,7 @@ pub fn print(
             let has_hints = lines.iter().any(|line| {
                 line.container
                     .evidence
-                    .is_some_and(|each| Evidence::Job < each && each < Evidence::Conflict)
+                    .is_some_and(|each| OwnerEvidence::Job < each && each < OwnerEvidence::Conflict)
             });
             let hints = has_hints.then(|| {
                 "A user with ? rests on hints, which whoever starts a container can forge."
@@ -124,7 +124,7 @@ pub fn print(
                 .filter(|_| printer.header)
                 .collect();
             write!(printer.out, "{}", if notes.is_empty() { "" } else { "\n" })?;
-            notes.iter().try_for_each(|note| printer.paragraph(&inert(note)))?;
+            notes.iter().try_for_each(|note| printer.paragraph(&escape_control(note)))?;
             printer.age()
         }
     }

@@ -6,7 +6,7 @@ use anstyle::AnsiColor;
 use serde_json::json;
 
 use crate::model::words;
-use crate::render::{Cell, Column, Format, Printer, column, inert};
+use crate::render::{Cell, Column, Format, Printer, column, escape_control};
 
 words! {
     Verdict {
@@ -43,7 +43,7 @@ pub fn print(printer: &mut Printer<impl Write>, checks: &[Check]) -> io::Result<
                 colour.on_default(),
                 printer.width.map_or(usize::MAX, |width| width.saturating_sub(20).max(20)),
             );
-            let text = textwrap::fill(&inert(&detail.replace('\n', " ")), room)
+            let text = textwrap::fill(&escape_control(&detail.replace('\n', " ")), room)
                 .replace('\n', &format!("\n{:20}", ""));
             writeln!(printer.out, "{style}{word:<6}{style:#}{:<14}{text}", name.replace('_', " "))
         }),

@@ -5,14 +5,14 @@ use std::io::{self, Write};
 use serde_json::json;
 
 use crate::model::{Mib, Millis, UnixMs};
-use crate::render::{Cell, Column, Format, Layout, Printer, column, inert};
-use crate::slurm::fit::Place;
+use crate::render::{Cell, Column, Format, Layout, Printer, column, escape_control};
+use crate::slurm::fit::Placement;
 
 /// A table shows this many; JSON and CSV have them all.
-const MOST: usize = 10;
+const MAX_COUNT: usize = 10;
 
 pub struct Offer {
-    pub place: Place,
+    pub place: Placement,
     pub cluster: Option<String>,
     pub is_elsewhere: bool,
     /// The cluster, if sbatch reaches it with `-M`.
@@ -97,7 +97,7 @@ pub fn print(
             printer.text(&format!("It would not start now, and no running job's limit makes room: no partition that is open to you has a node in service that is large enough and allows that time, or the jobs in the way have no limit or are hidden.{models}"))
         }
         (Format::Table, Some(best)) => {
-            let shown = &offers[..offers.len().min(MOST)];
+            let shown = &offers[..offers.len().min(MAX_COUNT)];
             let optional = [
                 ("cluster", shown.iter().any(|offer| offer.is_elsewhere)),
                 ("gpus_in_other_use", shown.iter().any(|offer| offer.in_other_use > 0)),
@@ -135,7 +135,11 @@ pub fn print(
                 writeln!(
                     printer.out,
                     "\n{}",
-                    inert(&format!("{}sbatch {}", there.unwrap_or_default(), best.flags()))
+                    escape_control(&format!(
+                        "{}sbatch {}",
+                        there.unwrap_or_default(),
+                        best.flags()
+                    ))
                 )?;
             }
             if printer.header && waiting > 0 {

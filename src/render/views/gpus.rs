@@ -8,12 +8,12 @@ use crate::model::{GpuStatus, LiveProcess};
 use crate::render::{Cell, Column, Format, Layout, Printer, column, those_needed};
 
 #[derive(Clone, Copy)]
-pub struct Line<'a> {
+pub struct GpuLine<'a> {
     pub node: Option<&'a str>,
     pub gpu: &'a GpuStatus,
 }
 
-pub fn gpu_columns<'a>() -> [Column<Line<'a>>; 19] {
+pub fn gpu_columns<'a>() -> [Column<GpuLine<'a>>; 19] {
     [
         column("gpu", "GPU", |line| Cell::id(&line.gpu.label())),
         column("holder", "HELD-BY", |line| Cell::text(&line.gpu.holder())),
@@ -45,7 +45,7 @@ pub fn gpu_columns<'a>() -> [Column<Line<'a>>; 19] {
     ]
 }
 
-fn process_columns<'a>() -> [Column<(Line<'a>, &'a LiveProcess)>; 13] {
+fn process_columns<'a>() -> [Column<(GpuLine<'a>, &'a LiveProcess)>; 13] {
     [
         column("node", "NODE", |(line, _)| Cell::word(line.node)),
         column("gpu", "GPU", |(line, process)| {
@@ -80,12 +80,12 @@ fn process_columns<'a>() -> [Column<(Line<'a>, &'a LiveProcess)>; 13] {
     ]
 }
 
-fn processes(card: Line<'_>) -> Option<Vec<(Line<'_>, &LiveProcess)>> {
+fn processes(card: GpuLine<'_>) -> Option<Vec<(GpuLine<'_>, &LiveProcess)>> {
     Some(card.gpu.processes.as_ref()?.iter().map(|process| (card, process)).collect())
 }
 
-fn instances(card: Line<'_>) -> impl Iterator<Item = Line<'_>> {
-    card.gpu.instances.iter().map(move |gpu| Line { gpu, ..card })
+fn instances(card: GpuLine<'_>) -> impl Iterator<Item = GpuLine<'_>> {
+    card.gpu.instances.iter().map(move |gpu| GpuLine { gpu, ..card })
 }
 
 pub fn print(
@@ -93,11 +93,11 @@ pub fn print(
     nodes: &[(Option<String>, Vec<GpuStatus>)],
     host: Option<&str>,
 ) -> io::Result<()> {
-    let cards: Vec<Line> = nodes
+    let cards: Vec<GpuLine> = nodes
         .iter()
-        .flat_map(|(node, gpus)| gpus.iter().map(|gpu| Line { node: node.as_deref(), gpu }))
+        .flat_map(|(node, gpus)| gpus.iter().map(|gpu| GpuLine { node: node.as_deref(), gpu }))
         .collect();
-    let lines: Vec<Line> =
+    let lines: Vec<GpuLine> =
         cards.iter().flat_map(|card| [*card].into_iter().chain(instances(*card))).collect();
     let (columns, of_process) = (gpu_columns(), process_columns());
     match printer.format {
@@ -110,7 +110,7 @@ pub fn print(
                 );
                 object.insert(
                     "mig_instances".to_owned(),
-                    printer.objects(&columns[2..], &instances(*card).collect::<Vec<Line>>()),
+                    printer.objects(&columns[2..], &instances(*card).collect::<Vec<GpuLine>>()),
                 );
                 object
             });
@@ -130,7 +130,7 @@ pub fn print(
             );
             printer.table(&Layout::of(&columns, &keys), &lines)?;
 
-            let all: Vec<(Line, &LiveProcess)> =
+            let all: Vec<(GpuLine, &LiveProcess)> =
                 cards.iter().filter_map(|card| processes(*card)).flatten().collect();
             let has = |key: &str| {
                 of_process.iter().any(|column| {

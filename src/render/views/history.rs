@@ -6,25 +6,25 @@ use std::io::{self, Write};
 use serde_json::json;
 
 use super::usage::{self, HasUsage};
-use crate::model::{JobId, Millis, RawJobId, Run, State, Usage, images};
+use crate::model::{JobId, JobState, Millis, RawJobId, Run, Usage, images};
 use crate::render::{Cell, Column, Format, Layout, Printer, column, those_needed};
 use crate::slurm::hostlist;
 
 const DEFAULT: &str = "job_id name user account?6 partition?7 state nodes?5 start?1 elapsed_seconds gpus \
     gpu_seconds?3 utilization_percent memory_peak_mib?2 energy_joules?4";
 /// An array's tasks are listed in its id only if that is this short.
-const LONGEST_TASK_LIST: usize = 12;
+const MAX_TASK_LIST: usize = 12;
 
 /// One run, or all the runs of an array.
 #[derive(Clone, Debug)]
-pub struct Line {
+pub struct HistoryLine {
     pub run: Run,
     id: String,
     nodes: Vec<String>,
     runs: u32,
 }
 
-impl From<Run> for Line {
+impl From<Run> for HistoryLine {
     fn from(run: Run) -> Self {
         let listed = run
             .job
@@ -43,7 +43,7 @@ impl From<Run> for Line {
     }
 }
 
-impl Line {
+impl HistoryLine {
     /// The nodes of the run that its figures do not cover.
     pub fn missing_nodes(&self) -> Vec<String> {
         if self.run.usage.imported > Millis::ZERO {
@@ -63,9 +63,9 @@ impl Line {
         run.ram_peak = run.ram_peak.max(more.ram_peak);
         run.containers.extend(more.containers);
         // What most needs a look stands for the array.
-        let concern = |state: Option<State>| {
+        let concern = |state: Option<JobState>| {
             state.map(|state| {
-                (state.is_active(), state != State::Requeued, state != State::Completed)
+                (state.is_active(), state != JobState::Requeued, state != JobState::Completed)
             })
         };
         if concern(more.job.state) > concern(run.job.state) {
@@ -83,8 +83,8 @@ impl Line {
 }
 
 /// Makes one line of each array, in the place of its first run.
-pub fn fold_arrays(lines: Vec<Line>) -> Vec<Line> {
-    let mut folded: Vec<Line> = Vec::new();
+pub fn fold_arrays(lines: Vec<HistoryLine>) -> Vec<HistoryLine> {
+    let mut folded: Vec<HistoryLine> = Vec::new();
     let mut arrays: BTreeMap<_, (usize, RawJobId, BTreeSet<u32>)> = BTreeMap::new();
     for line in lines {
         let Some(JobId::Task(array, task)) = line.run.job.id else {
@@ -101,7 +101,7 @@ pub fn fold_arrays(lines: Vec<Line>) -> Vec<Line> {
     }
     for (at, array, tasks) in arrays.into_values().filter(|(_, _, tasks)| tasks.len() > 1) {
         let list = hostlist::ranges(&tasks.iter().map(u32::to_string).collect::<Vec<String>>());
-        folded[at].id = if list.len() <= LONGEST_TASK_LIST {
+        folded[at].id = if list.len() <= MAX_TASK_LIST {
             format!("{array}_[{list}]")
         } else {
             format!("{array}_*")
@@ -111,14 +111,14 @@ pub fn fold_arrays(lines: Vec<Line>) -> Vec<Line> {
     folded
 }
 
-impl HasUsage for Line {
+impl HasUsage for HistoryLine {
     fn usage(&self) -> &Usage {
         &self.run.usage
     }
 }
 
-pub fn columns() -> Vec<Column<Line>> {
-    let mut columns: Vec<Column<Line>> = vec![
+pub fn columns() -> Vec<Column<HistoryLine>> {
+    let mut columns: Vec<Column<HistoryLine>> = vec![
         column("job_id", "JOBID", |line| Cell::id(&line.id)),
         column("raw_id", "JOBIDRAW", |line| {
             Cell::count(Some(line.run.job.raw_id.0).filter(|id| *id > 0))
@@ -130,7 +130,7 @@ pub fn columns() -> Vec<Column<Line>> {
         }),
         column("account", "ACCOUNT", |line| Cell::text(&line.run.job.account)),
         column("partition", "PARTITION", |line| Cell::text(&line.run.job.partition)),
-        column("state", "STATE", |line| Cell::word(line.run.job.state.map(State::word))),
+        column("state", "STATE", |line| Cell::word(line.run.job.state.map(JobState::word))),
         column("nodes", "NODES", |line| Some(Cell::Names(line.nodes.clone()))),
         column("start", "START", |line| Some(Cell::Instant(line.run.start.at))),
         column("end", "END", |line| line.run.end.map(|end| Cell::Instant(end.at))),
@@ -139,7 +139,7 @@ pub fn columns() -> Vec<Column<Line>> {
         column("memory_peak_mib", "GPU-MEM", |line| line.run.peaks.memory.map(Cell::Memory)),
     ];
     columns.extend(usage::columns());
-    columns.extend::<[Column<Line>; _]>([
+    columns.extend::<[Column<HistoryLine>; _]>([
         column("temperature_peak_celsius", "TEMP", |line| {
             line.run.peaks.temperature.map(Cell::Temperature)
         }),
@@ -181,8 +181,8 @@ pub fn columns() -> Vec<Column<Line>> {
 /// `chosen` is the user's own list of columns.
 pub fn print(
     printer: &mut Printer<impl Write>,
-    lines: &[Line],
-    chosen: Option<Layout<Line>>,
+    lines: &[HistoryLine],
+    chosen: Option<Layout<HistoryLine>>,
 ) -> io::Result<()> {
     let all = chosen.as_ref().map_or_else(columns, Layout::columns);
     let total: Usage = lines.iter().map(|line| line.run.usage).sum();

@@ -4,8 +4,8 @@ use std::io::{self, Write};
 
 use serde_json::json;
 
-use crate::model::{Act, Millis, Run, UnixMs};
-use crate::render::{Cell, Column, Format, Layout, Printer, column, inert};
+use crate::model::{Millis, PolicyAction, Run, UnixMs};
+use crate::render::{Cell, Column, Format, Layout, Printer, column, escape_control};
 
 pub struct IdleLine {
     pub run: Run,
@@ -15,7 +15,7 @@ pub struct IdleLine {
     pub waiting: Option<u32>,
     pub is_exempt: bool,
     /// The policy's last act on it, if that was to spare it.
-    pub spared: Option<Act>,
+    pub spared: Option<PolicyAction>,
     pub now: UnixMs,
 }
 
@@ -58,18 +58,18 @@ const IDLE: [Column<IdleLine>; 16] = [
     column("spared", "SPARED", |line| Cell::text(&line.spared.as_ref()?.outcome)),
 ];
 
-const ACT: [Column<Act>; 11] = [
-    column("time", "TIME", |act| Some(Cell::Instant(act.at))),
-    column("act", "ACT", |act| Cell::word(Some(act.kind.word()))),
-    column("job_id", "JOBID", |act| Cell::id(&act.job.shown_id().to_string())),
-    column("cluster", "CLUSTER", |act| Cell::word(Some(&act.cluster))),
-    column("name", "NAME", |act| Cell::text(&act.job.name)),
-    column("user", "USER", |act| Cell::text(&act.job.user)),
-    column("gpus", "GPUS", |act| Cell::count(act.job.gpus)),
-    column("since", "SINCE", |act| Some(Cell::Near(act.since, act.at))),
-    column("outcome", "OUTCOME", |act| Cell::text(&act.outcome)),
-    column("evidence", "EVIDENCE", |act| Cell::word(Some(&act.evidence))),
-    column("reason", "REASON", |act| Cell::text(&act.reason)),
+const ACT: [Column<PolicyAction>; 11] = [
+    column("time", "TIME", |action| Some(Cell::Instant(action.at))),
+    column("act", "ACT", |action| Cell::word(Some(action.kind.word()))),
+    column("job_id", "JOBID", |action| Cell::id(&action.job.shown_id().to_string())),
+    column("cluster", "CLUSTER", |action| Cell::word(Some(&action.cluster))),
+    column("name", "NAME", |action| Cell::text(&action.job.name)),
+    column("user", "USER", |action| Cell::text(&action.job.user)),
+    column("gpus", "GPUS", |action| Cell::count(action.job.gpus)),
+    column("since", "SINCE", |action| Some(Cell::Near(action.since, action.at))),
+    column("outcome", "OUTCOME", |action| Cell::text(&action.outcome)),
+    column("evidence", "EVIDENCE", |action| Cell::word(Some(&action.evidence))),
+    column("reason", "REASON", |action| Cell::text(&action.reason)),
 ];
 
 fn print<R>(
@@ -98,15 +98,18 @@ pub fn print_now(printer: &mut Printer<impl Write>, lines: &[IdleLine]) -> io::R
     }
     // A sentence is too long for a column. Scripts, which turn the header off, get only the rows.
     if printer.header {
-        for act in lines.iter().filter_map(|line| line.spared.as_ref()) {
-            let why = inert(act.outcome.as_deref().unwrap_or_default());
-            printer.text(&format!("Job {} is spared: {why}.", act.job.shown_id()))?;
+        for action in lines.iter().filter_map(|line| line.spared.as_ref()) {
+            let why = escape_control(action.outcome.as_deref().unwrap_or_default());
+            printer.text(&format!("Job {} is spared: {why}.", action.job.shown_id()))?;
         }
     }
     printer.age()
 }
 
-pub fn print_acts(printer: &mut Printer<impl Write>, acts: &[Act]) -> io::Result<()> {
+pub fn print_actions(
+    printer: &mut Printer<impl Write>,
+    actions: &[PolicyAction],
+) -> io::Result<()> {
     print(
         printer,
         "acts",
@@ -115,6 +118,6 @@ pub fn print_acts(printer: &mut Printer<impl Write>, acts: &[Act]) -> io::Result
             "time act job_id name?3 user gpus?2 since?1 outcome evidence?4",
             "No warning and no cancellation.",
         ),
-        acts,
+        actions,
     )
 }

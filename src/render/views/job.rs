@@ -4,14 +4,14 @@ use std::io::{self, Write};
 
 use serde_json::{Value, json};
 
-use super::history::{self, Line};
+use super::history::{self, HistoryLine};
 use super::usage::{self, HasUsage};
 use crate::model::{
-    ContainerName, Device, Event, EventKind, Finding, HoldDetail, KnownBy, Metric, Millis, Process,
-    Run, RunDetail, State, Timeline, Usage, Zone,
+    ContainerName, Device, Finding, HardwareEvent, HardwareEventKind, HoldDetail, JobState,
+    KnownBy, Metric, Millis, RecordedProcess, Run, RunDetail, Timeline, Usage, Zone,
 };
 use crate::policy::findings::hardware::{SLOWDOWNS, xid_in_words};
-use crate::render::{Cell, Column, Format, Layout, Printer, column, inert};
+use crate::render::{Cell, Column, Format, Layout, Printer, column, escape_control};
 
 const DEVICES: &str = "node index model?3 share gpu_seconds?1 utilization_percent sm_percent tensor_percent memory_peak_mib \
     power_watts energy_joules?2 temperature_peak_celsius?4 uuid?5";
@@ -72,7 +72,7 @@ pub fn device_columns<'a>() -> Vec<Column<Held<'a>>> {
     columns
 }
 
-const EVENT: [Column<Event>; 5] = [
+const EVENT: [Column<HardwareEvent>; 5] = [
     column("kind", "KIND", |event| Cell::word(Some(event.kind.word()))),
     column("value", "VALUE", |event| Some(Cell::Count(event.value))),
     column("after", "AFTER", |event| Some(Cell::Instant(event.between.start))),
@@ -80,7 +80,7 @@ const EVENT: [Column<Event>; 5] = [
     column("count", "COUNT", |event| Cell::count(Some(event.count))),
 ];
 
-const PROCESS: [Column<Process>; 7] = [
+const PROCESS: [Column<RecordedProcess>; 7] = [
     column("pid", "PID", |process| Cell::count(Some(process.pid.0))),
     column("name", "NAME", |process| Cell::text(&process.name)),
     column("user", "USER", |process| {
@@ -119,7 +119,7 @@ pub fn print(
                 column("job_id", "JOBID", |held| Cell::id(&held.run.job.shown_id().to_string())),
                 column("name", "NAME", |held| Cell::text(&held.run.job.name)),
                 column("user", "USER", |held| Cell::text(&held.run.job.user)),
-                column("state", "STATE", |held| Cell::word(held.run.job.state.map(State::word))),
+                column("state", "STATE", |held| Cell::word(held.run.job.state.map(JobState::word))),
                 column("start", "START", |held| Some(Cell::Instant(held.run.start.at))),
             ];
             columns.extend(device_columns());
@@ -149,14 +149,14 @@ pub fn print(
 fn run_json(printer: &Printer<impl Write>, detail: &RunDetail, findings: &[Finding]) -> Value {
     let devices = held(detail).into_iter().map(|held| {
         let mut device = printer.object(&device_columns(), &held);
-        device.insert("events".to_owned(), printer.objects(&EVENT, &held.hold.all_events().copied().collect::<Vec<Event>>()));
+        device.insert("events".to_owned(), printer.objects(&EVENT, &held.hold.all_events().copied().collect::<Vec<HardwareEvent>>()));
         device.insert("processes".to_owned(), printer.objects(&PROCESS, &held.hold.processes));
         let is_its = |line: &&Timeline| line.node == held.hold.node && Some(line.device.id) == held.hold.hold.device;
 let timeline = |line: &Timeline| json!({"step_seconds": line.window.len().as_seconds() / line.utilization.len() as f64, "utilization_percent": line.utilization, "memory_mib": line.memory});
 device.insert("timeline".to_owned(), detail.timelines.iter().find(is_its).map(timeline).into());
 Value::Object(device)
     });
-    let mut run = printer.object(&history::columns(), &Line::from(detail.run.clone()));
+    let mut run = printer.object(&history::columns(), &HistoryLine::from(detail.run.clone()));
     run.insert("devices".to_owned(), devices.collect());
     run.insert("findings".to_owned(), json!(findings));
     Value::Object(run)
@@ -169,7 +169,7 @@ pub fn device_layout(run: &Run) -> &'static str {
 /// A run's title, and its facts with their labels.
 pub fn facts(run: &Run, zone: Zone) -> (String, Vec<(&'static str, String)>) {
     let (job, columns) = (&run.job, history::columns());
-    let line = Line::from(run.clone());
+    let line = HistoryLine::from(run.clone());
     let cell =
         |key: &str| crate::render::find(&columns, key).and_then(|column| (column.cell)(&line));
     let show = |key: &str| Cell::shown(cell(key), zone);
@@ -187,7 +187,7 @@ pub fn facts(run: &Run, zone: Zone) -> (String, Vec<(&'static str, String)>) {
         "Job {}  {}  {}{}",
         show("job_id"),
         show("name"),
-        job.state.map_or("state unknown", State::word),
+        job.state.map_or("state unknown", JobState::word),
         exit.unwrap_or_default()
     );
     let facts = [
@@ -227,7 +227,12 @@ pub fn facts(run: &Run, zone: Zone) -> (String, Vec<(&'static str, String)>) {
         ),
         ("RAM", parts(&[("{} allocated", "memory_mib"), ("{} at the peak", "ram_peak_mib")])),
         ("GPUs", usage::summary(&run.usage, |cell| Cell::shown(cell, zone))),
-        ("In", inert(&run.containers.iter().map(container).collect::<Vec<String>>().join(", "))),
+        (
+            "In",
+            escape_control(
+                &run.containers.iter().map(container).collect::<Vec<String>>().join(", "),
+            ),
+        ),
     ];
     (title, facts.into_iter().filter(|(_, text)| !text.is_empty()).collect())
 }
@@ -251,16 +256,16 @@ fn run_text(
     if !notes.is_empty() {
         writeln!(printer.out)?;
     }
-    notes.iter().try_for_each(|note| printer.paragraph(&inert(note)))?;
+    notes.iter().try_for_each(|note| printer.paragraph(&escape_control(note)))?;
     if !findings.is_empty() {
         printer.section("Findings:")?;
     }
     for finding in findings {
-        printer.paragraph(&inert(&finding.prose()))?;
+        printer.paragraph(&escape_control(&finding.prose()))?;
         finding
             .sbatch
             .iter()
-            .try_for_each(|line| writeln!(printer.out, "      {}", inert(line)))?;
+            .try_for_each(|line| writeln!(printer.out, "      {}", escape_control(line)))?;
     }
     Ok(())
 }
@@ -294,8 +299,8 @@ pub fn notes(run: &Run, held: &[Held]) -> Vec<String> {
         let xids: Vec<String> = held.hold.xids().into_iter().map(xid_in_words).collect();
         notes.extend((!xids.is_empty()).then(|| format!("{gpu} reported {}.", xids.join(", "))));
         notes.extend((!held.hold.losses.is_empty()).then(|| format!("{gpu} was lost.")));
-        let errors =
-            [EventKind::EccCorrected, EventKind::EccUncorrected].map(|kind| held.hold.errors(kind));
+        let errors = [HardwareEventKind::EccCorrected, HardwareEventKind::EccUncorrected]
+            .map(|kind| held.hold.errors(kind));
         notes.extend((errors != [0, 0]).then(|| {
             format!("{gpu} had {} corrected and {} uncorrected ECC errors.", errors[0], errors[1])
         }));

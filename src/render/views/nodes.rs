@@ -12,7 +12,7 @@ use crate::slurm::{Model, SlurmNode};
 const LAYOUT: &str =
     "name state?2 model gpus_total gpus_allocated?3 gpus_free cpus_free memory_free_mib map?1";
 /// A table shows this many, those with most free first; JSON has them all.
-const MOST: usize = 24;
+const MAX_COUNT: usize = 24;
 pub const LEGEND: [(char, &str); 7] = [
     ('#', "held"),
     ('0', "held, at 0%"),
@@ -235,7 +235,7 @@ pub fn table(printer: &mut Printer<impl Write>, nodes: &[NodeLine]) -> io::Resul
         shown = nodes.iter().collect();
     }
     let total = Left { nodes: shown.clone(), is_total: true, ..Left::default() };
-    if shown.len() > MOST {
+    if shown.len() > MAX_COUNT {
         let free = |line: &NodeLine| {
             line.node
                 .models
@@ -246,7 +246,7 @@ pub fn table(printer: &mut Printer<impl Write>, nodes: &[NodeLine]) -> io::Resul
                 .sum::<u32>()
         };
         shown.sort_by_key(|line| std::cmp::Reverse(free(line)));
-        shown.truncate(MOST);
+        shown.truncate(MAX_COUNT);
     }
     let singles = shown.iter().map(|line| Left { nodes: vec![line], ..Left::default() });
     let mut rows = Vec::new();
@@ -265,7 +265,7 @@ pub fn table(printer: &mut Printer<impl Write>, nodes: &[NodeLine]) -> io::Resul
     if total.nodes.len() > shown.len() {
         writeln!(
             printer.out,
-            "These {MOST} of {} nodes have most free; --json has them all.",
+            "These {MAX_COUNT} of {} nodes have most free; --json has them all.",
             total.nodes.len()
         )?;
     }

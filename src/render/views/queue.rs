@@ -8,17 +8,17 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::nodes::{self, NodeLine};
-use crate::model::{Metric, Millis, Portion, Recent, State, UnixMs, Usage};
+use crate::model::{JobState, Metric, Millis, Portion, RecentUsage, UnixMs, Usage};
 use crate::render::{Cell, Column, Format, Layout, Printer, column, those_needed};
 use crate::slurm::QueueJob;
 
 pub const PENDING: &str =
     "job_id name user partition?2 cpus?3 memory_mib?4 asks reason expected_start?1";
 /// A table shows this many of the waiting jobs; JSON and CSV have them all.
-const MOST_PENDING: usize = 15;
+const MAX_PENDING: usize = 15;
 
 /// One cluster.
-pub struct Block {
+pub struct ClusterQueue {
     pub cluster: Option<String>,
     pub jobs: Vec<QueueLine>,
     pub nodes: Vec<NodeLine>,
@@ -36,7 +36,7 @@ pub struct QueueLine {
     pub usage: Option<Box<Usage>>,
     pub images: Vec<String>,
     /// On each of its nodes that is in contact.
-    pub recent: Vec<Recent>,
+    pub recent: Vec<RecentUsage>,
     pub now: UnixMs,
 }
 
@@ -198,7 +198,7 @@ const USER: [Column<Tally>; 7] = [
     column("gpus_pending", "GPUS-PENDING", |tally| Cell::count(tally.gpus_pending())),
 ];
 
-fn by_user(blocks: &[Block]) -> Vec<Tally> {
+fn by_user(blocks: &[ClusterQueue]) -> Vec<Tally> {
     let mut users: BTreeMap<&Option<String>, Tally> = BTreeMap::new();
     let knows_pending = blocks.iter().all(|block| block.has_slurm);
     for line in blocks.iter().flat_map(|block| &block.jobs) {
@@ -220,7 +220,11 @@ fn by_user(blocks: &[Block]) -> Vec<Tally> {
     users
 }
 
-pub fn print(printer: &mut Printer<impl Write>, blocks: &[Block], users: bool) -> io::Result<()> {
+pub fn print(
+    printer: &mut Printer<impl Write>,
+    blocks: &[ClusterQueue],
+    users: bool,
+) -> io::Result<()> {
     let (jobs, all_nodes) = (
         || blocks.iter().flat_map(|block| &block.jobs),
         || blocks.iter().flat_map(|block| &block.nodes),
@@ -271,12 +275,12 @@ pub fn print(printer: &mut Printer<impl Write>, blocks: &[Block], users: bool) -
     }
 }
 
-fn job_tables(printer: &mut Printer<impl Write>, block: &Block) -> io::Result<()> {
+fn job_tables(printer: &mut Printer<impl Write>, block: &ClusterQueue) -> io::Result<()> {
     let (running, pending) =
         block.jobs.split_at(block.jobs.partition_point(|line| !line.queued.waits()));
     let columns = columns();
     let optional = [
-        ("state", running.iter().any(|line| line.queued.job.state != Some(State::Running))),
+        ("state", running.iter().any(|line| line.queued.job.state != Some(JobState::Running))),
         (
             "nodes?1",
             block.nodes.len() != 1 || running.iter().any(|line| line.queued.nodes.len() > 1),
@@ -307,7 +311,7 @@ fn job_tables(printer: &mut Printer<impl Write>, block: &Block) -> io::Result<()
         count.least_gpus,
         plural(count.least_gpus)
     ))?;
-    let (shown, rest) = pending.split_at(pending.len().min(MOST_PENDING));
+    let (shown, rest) = pending.split_at(pending.len().min(MAX_PENDING));
     printer.table(&Layout::of(&columns, PENDING), shown)?;
     if rest.is_empty() || !printer.header {
         return Ok(());

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use crate::model::Timeline;
-use crate::render::{Printer, inert};
+use crate::render::{Printer, escape_control};
 
 const BLOCKS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
@@ -22,7 +22,7 @@ pub fn print(printer: &mut Printer<impl Write>, timelines: &[Timeline]) -> io::R
     };
     let labels: Vec<String> = timelines
         .iter()
-        .map(|line| format!("{} {}", inert(&line.node), line.device.label()))
+        .map(|line| format!("{} {}", escape_control(&line.node), line.device.label()))
         .collect();
     let margin = labels.iter().map(|label| label.chars().count()).max().unwrap_or_default();
     let room =

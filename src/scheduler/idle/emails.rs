@@ -4,16 +4,21 @@ use anyhow::{Context, Result};
 use lettre::message::Mailbox;
 
 use crate::config::Idle;
-use crate::model::{Act, Letter};
-use crate::render::{Cell, inert};
+use crate::model::{Email, PolicyAction};
+use crate::render::{Cell, escape_control};
 use crate::scheduler::Duties;
 
 impl Duties<'_> {
-    pub(super) fn owner_address(&self, act: &Act) -> Result<Mailbox> {
-        self.mailer.address_of(act.job.user.as_deref().context("its user has no name")?)
+    pub(super) fn owner_address(&self, action: &PolicyAction) -> Result<Mailbox> {
+        self.mailer.address_of(action.job.user.as_deref().context("its user has no name")?)
     }
 
-    pub(super) fn warning_mail(&self, act: &Act, settings: &Idle, to: &Mailbox) -> Result<Letter> {
+    pub(super) fn warning_mail(
+        &self,
+        action: &PolicyAction,
+        settings: &Idle,
+        to: &Mailbox,
+    ) -> Result<Email> {
         let mut what = String::new();
         if let Some((grace, cancel_after)) = settings.grace().zip(settings.cancel_after) {
             what = format!(
@@ -23,24 +28,35 @@ impl Duties<'_> {
                 cancel_after.words()
             );
         }
-        what += &format!("If you no longer need the GPUs, run: scancel {}", act.job.shown_id());
-        self.mail_about(act, to, "is not using its GPUs", &what)
+        what += &format!("If you no longer need the GPUs, run: scancel {}", action.job.shown_id());
+        self.mail_about(action, to, "is not using its GPUs", &what)
     }
 
-    pub(super) fn cancellation_mail(&self, act: &Act) -> Result<Letter> {
+    pub(super) fn cancellation_mail(&self, action: &PolicyAction) -> Result<Email> {
         let what = "It has been cancelled, so that others can use them.";
-        self.mail_about(act, &self.owner_address(act)?, "was cancelled: its GPUs were idle", what)
+        self.mail_about(
+            action,
+            &self.owner_address(action)?,
+            "was cancelled: its GPUs were idle",
+            what,
+        )
     }
 
-    fn mail_about(&self, act: &Act, to: &Mailbox, subject: &str, what: &str) -> Result<Letter> {
-        let id = act.job.shown_id();
-        let name = inert(act.job.name.as_deref().unwrap_or_default());
+    fn mail_about(
+        &self,
+        action: &PolicyAction,
+        to: &Mailbox,
+        subject: &str,
+        what: &str,
+    ) -> Result<Email> {
+        let id = action.job.shown_id();
+        let name = escape_control(action.job.name.as_deref().unwrap_or_default());
         let text = format!(
             "Your job {id} ({name}) on {} has had all its GPUs at 0% since {}.\n\n{what}\n\n{}\n\n\
              For more: sgpu job {id}\n",
-            act.cluster,
-            Cell::Instant(act.since).human(self.config.timezone),
-            act.evidence.replace("; ", "\n").replace(". The rule", "\nThe rule"),
+            action.cluster,
+            Cell::Instant(action.since).human(self.config.timezone),
+            action.evidence.replace("; ", "\n").replace(". The rule", "\nThe rule"),
         );
         self.mailer.write(to, &format!("Job {id} ({name}) {subject}"), &text, &[])
     }

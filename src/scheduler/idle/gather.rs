@@ -12,7 +12,7 @@ use crate::model::{
 use crate::policy::idle::{GpuHistory, IdleEvidence, NodeEvidence, OtherWork};
 use crate::query::idle::PowerLimits;
 use crate::query::runs::reply;
-use crate::query::{Live, LiveQuestion};
+use crate::query::{Live, LiveQuery};
 use crate::scheduler::Duties;
 
 /// The driver's samples of the last moments may not have reached a node's newest poll.
@@ -92,7 +92,7 @@ impl Duties<'_> {
             ..Scope::default()
         };
         self.in_one_snapshot(|context| {
-            let mut live = reply(&LiveQuestion { scope }, context)?;
+            let mut live = reply(&LiveQuery { scope }, context)?;
             // The stored rows of a node that is still sending its backlog may lack something.
             let lacking = live.coverage.lacking;
             live.answer.nodes.retain(|report| lacking.iter().all(|lack| lack.node != report.node));

@@ -12,18 +12,18 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::Duties;
-use crate::model::{ActKind, BootMs, Millis, Portion, Run, RunId, Scope, UnixMs};
+use crate::model::{ActionKind, BootMs, Millis, Portion, Run, RunId, Scope, UnixMs};
 use crate::policy::idle::{Decision, Doubt, Rules, SlurmView, Verdict, decide, next_step};
-use crate::query::LiveQuestion;
+use crate::query::LiveQuery;
 use crate::query::idle;
-use crate::slurm::{Client, QueueFilter};
+use crate::slurm::{QueueFilter, SlurmClient};
 use crate::sys::clock;
 use actions::PastActs;
 use gather::Readings;
 
 const SLURM_DEADLINE: Duration = Duration::from_secs(15);
 /// How long a cancellation waits for a fresh reading, beyond the nodes' next regular report.
-const PATIENCE: Millis = Millis::seconds(30);
+const TIMEOUT: Millis = Millis::seconds(30);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(500);
 const POSTPONE_BY: Millis = Millis::seconds(600);
 
@@ -73,7 +73,7 @@ impl Duties<'_> {
         );
         let mut outcome = self.confirm_cancellations();
         let scope = Scope { clusters: cluster.into_iter().collect(), ..Scope::default() };
-        let live = self.ask(&LiveQuestion { scope })?.answer;
+        let live = self.ask(&LiveQuery { scope })?.answer;
         let mut suspects = gather::suspects(&live);
         suspects.sort_by_key(|(zero_for, _)| std::cmp::Reverse(*zero_for));
         for (zero_for, run) in suspects {
@@ -100,13 +100,13 @@ impl Duties<'_> {
             run,
             rules: idle::rules(settings)?,
             nodes: idle::nodes_of(run),
-            past: self.past_acts(run)?,
+            past: self.past_actions(run)?,
         };
         let step = next_step(settings, zero_for, suspect.past.warning(settings, self.now()));
         let Some((kind, _)) = step else { return Ok(()) };
         if suspect.rules.exempts(&run.job, suspect.nodes.iter())
             || self.postponed.contains(run.id)
-            || (kind == ActKind::Cancellation && !self.may_cancel(&suspect.past)?)
+            || (kind == ActionKind::Cancellation && !self.may_cancel(&suspect.past)?)
         {
             return Ok(());
         }
@@ -114,7 +114,7 @@ impl Duties<'_> {
     }
 
     fn judge(&self, suspect: &Suspect) -> Result<()> {
-        let patience = self.config.collector.interval + PATIENCE;
+        let patience = self.config.collector.interval + TIMEOUT;
         let mut give_up = clock::boot() + patience;
         let mut slurm: Option<(SlurmView, BootMs)> = None;
         let mut decided: Option<UnixMs> = None;
@@ -155,8 +155,8 @@ impl Duties<'_> {
         }
     }
 
-    fn slurm(&self) -> Client {
-        Client::new(&self.config.slurm, SLURM_DEADLINE)
+    fn slurm(&self) -> SlurmClient {
+        SlurmClient::new(&self.config.slurm, SLURM_DEADLINE)
     }
 
     fn ask_slurm(&self, suspect: &Suspect, readings: &Readings) -> Result<SlurmView> {

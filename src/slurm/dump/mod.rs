@@ -9,16 +9,16 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use super::Client;
-use super::client::{Request, new_token};
-use super::conf::Conf;
+use super::SlurmClient;
+use super::client::{SlurmCommand, new_token};
+use super::conf::SlurmConf;
 use crate::model::{Import, Share, UnixMs, Zone};
 use table::Table;
 
 const FIELDS: &str = "JobID,JobIDRaw,Cluster,UID,User,Account,Partition,QOS,State,ExitCode,Submit,Eligible,Start,End,\
     ElapsedRaw,Timelimit,NodeList,AllocTRES,AdminComment,JobName";
 
-impl Client {
+impl SlurmClient {
     pub fn sacct(&self, since: UnixMs, until: UnixMs, zone: Zone) -> Command {
         let time = |at: UnixMs| zone.local(at).to_utc().format("%Y-%m-%dT%H:%M:%S").to_string();
         let options = [
@@ -30,7 +30,8 @@ impl Client {
         let flags = ["--allusers", "--allocations", "--duplicates", "--parsable"]
             .into_iter()
             .chain(options.iter().map(String::as_str));
-        let mut command = self.command(&Request::plain("sacct", &flags.collect::<Vec<&str>>()));
+        let mut command =
+            self.command(&SlurmCommand::plain("sacct", &flags.collect::<Vec<&str>>()));
         command.env("TZ", "UTC");
         command
     }
@@ -49,14 +50,14 @@ pub enum Row {
 pub struct Dump<R> {
     table: Table<R>,
     zone: Zone,
-    conf: Conf,
+    conf: SlurmConf,
     /// What one shard and one MPS unit are on each node.
     units: HashMap<String, [Option<Share>; 2]>,
 }
 
 impl<R: Read> Dump<R> {
     /// Times with no offset are in `zone`.
-    pub fn open(source: R, zone: Zone, conf: Conf) -> Result<Self> {
+    pub fn open(source: R, zone: Zone, conf: SlurmConf) -> Result<Self> {
         Ok(Self { table: Table::open(source)?, zone, conf, units: HashMap::new() })
     }
 

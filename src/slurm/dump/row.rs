@@ -8,15 +8,15 @@ use chrono::{DateTime, Datelike, NaiveDateTime};
 use super::Row;
 use super::table::Fields;
 use crate::model::{
-    Import, ImportedGpus, Job, JobId, Millis, RawJobId, Share, Span, State, UnixMs, Zone,
+    Import, ImportedGpus, Job, JobId, JobState, Millis, RawJobId, Share, Span, UnixMs, Zone,
 };
 use crate::slurm::gres::{self, Gres};
 use crate::slurm::{hostlist, js1, text};
 
-const MOST_GPUS: u64 = 1 << 20;
+const MAX_GPUS: u64 = 1 << 20;
 /// A local time in the hour that comes twice can be this far off.
 const CLOCK_CHANGE: Millis = Millis::HOUR;
-const LONGEST: Millis = Millis(3650 * Millis::DAY.0);
+const MAX_LENGTH: Millis = Millis(3650 * Millis::DAY.0);
 /// Each with `%H:%M:%S` or `%H:%M` in place of `%T`.
 const TIME_FORMATS: [&str; 8] = [
     "%Y-%m-%dT%T",
@@ -112,7 +112,7 @@ pub fn read(
         return Ok(Row::Other);
     };
     ensure!(
-        counts.iter().flatten().all(|count| *count <= MOST_GPUS),
+        counts.iter().flatten().all(|count| *count <= MAX_GPUS),
         "{tres:?} has more GPUs than any job"
     );
 
@@ -127,7 +127,7 @@ pub fn read(
         .or(end.map(|end| end - start))
         .context("it is still running, and there is no ElapsedRaw to say for how long")?;
     let span = Span::new(start, end.unwrap_or(start).max(start + held));
-    ensure!(span.len() <= LONGEST, "it lasts for more than ten years");
+    ensure!(span.len() <= MAX_LENGTH, "it lasts for more than ten years");
 
     let nodes = text::word(row.get("nodelist"));
     let names = nodes.as_deref().map(hostlist::expand).transpose()?.unwrap_or_default();
@@ -162,7 +162,7 @@ pub fn read(
         |name: &str| tres.split(',').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='));
     let shown_state = row.get("state").to_ascii_uppercase();
     // The part of a job before a resize has ended, and Slurm has no final state for it.
-    let is_before_resize = shown_state == State::Resizing.word() && end.is_some();
+    let is_before_resize = shown_state == JobState::Resizing.word() && end.is_some();
     let state = if is_before_resize { None } else { text::state(&shown_state) };
     let plain = if let JobId::Plain(raw) = id { raw } else { RawJobId(0) };
     let job = Job {

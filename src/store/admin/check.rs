@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::model::{Millis, UnixMs};
 use crate::store::Store;
-use crate::store::sql::row::{CAPACITY, SUMS, Take, each, params};
+use crate::store::sql::row::{CAPACITY, FromRow, SUMS, each, params};
 use crate::store::write::chunk;
 
 const DAY: &str =
@@ -85,7 +85,7 @@ impl Store {
 
         let mut damaged: Vec<UnixMs> = Vec::new();
         self.db.scan("SELECT start_ms, samples FROM chunk", |mut row| {
-            let (start, bytes): (UnixMs, Vec<u8>) = Take::take(&mut row)?;
+            let (start, bytes): (UnixMs, Vec<u8>) = FromRow::take(&mut row)?;
             damaged.extend(chunk::decode(&bytes).err().map(|_| start.floor(Millis::HOUR)));
             Ok(())
         })?;

@@ -7,23 +7,23 @@ use anyhow::{Result, ensure};
 use crate::accounting::misdating::{DatedAhead, History, Landmark};
 use crate::accounting::run_evidence::Follow;
 use crate::accounting::timekeeper::MAX_SKEW;
-use crate::accounting::totals::{self, Node};
+use crate::accounting::totals::{self, NodeFacts};
 use crate::model::{Capacity, Millis, RawJobId, RecordId, Span, UnixMs, Usage};
 use crate::store::sql::row::{CAPACITY, SUMS, each, params, summed};
 use crate::store::write::redate::REDATED_UNTIL;
-use crate::store::{Store, Stream};
+use crate::store::{NodeEpoch, Store};
 
 #[derive(Debug)]
 pub enum ClockDamage {
     /// A node's later records are dated ahead.
-    DatedAhead(Stream, DatedAhead),
+    DatedAhead(NodeEpoch, DatedAhead),
     /// Records reach into the future, and this store cannot move them: it is a collector's, or
     /// they have no room to move back.
-    InTheFuture(Stream),
+    InTheFuture(NodeEpoch),
     /// A node's first start was dated far too early, so there is capacity before it existed.
-    FalseGap(Stream, Span),
+    FalseGap(NodeEpoch, Span),
     /// Recent samples were deleted as if they were old, and are still taken to have expired.
-    SamplesExpiredEarly(Stream),
+    SamplesExpiredEarly(NodeEpoch),
     /// Recent quarter-hours were deleted too. When they came again, this day counted them twice.
     DayCountedTwice(Span),
 }
@@ -35,26 +35,26 @@ impl ClockDamage {
 
     pub fn describe(&self, now: UnixMs) -> String {
         match self {
-            Self::DatedAhead(stream, found) => format!(
+            Self::DatedAhead(epoch, found) => format!(
                 "a wrong clock has dated the later records of {} up to {} ahead",
-                stream.node,
+                epoch.node,
                 found.lead.long_words()
             ),
-            Self::InTheFuture(stream) => format!(
+            Self::InTheFuture(epoch) => format!(
                 "the records of {node} reach {} into the future. If this host's clock is right, \
                  run `sgpu admin check --repair` on {node}'s own database",
-                (stream.known.end - now).long_words(),
-                node = stream.node
+                (epoch.known.end - now).long_words(),
+                node = epoch.node
             ),
-            Self::FalseGap(stream, gap) => format!(
+            Self::FalseGap(epoch, gap) => format!(
                 "{} has {} of capacity between a brief first start and its next record, as a clock \
                  that started far behind leaves them",
-                stream.node,
+                epoch.node,
                 gap.len().long_words()
             ),
-            Self::SamplesExpiredEarly(stream) => format!(
+            Self::SamplesExpiredEarly(epoch) => format!(
                 "a wrong clock has deleted samples of {} too early, and newer ones are ignored",
-                stream.node
+                epoch.node
             ),
             Self::DayCountedTwice(_) => "a wrong clock has deleted quarter-hours too early, and \
                 the sums by day no longer equal the sums of the runs"
@@ -66,29 +66,29 @@ impl ClockDamage {
 impl Store {
     /// `now` must be right. Repair the first, and then look again, since one can cause the others.
     pub fn clock_damage(&self, now: UnixMs) -> Result<Vec<ClockDamage>> {
-        let mut streams = self.streams()?;
+        let mut epochs = self.epochs()?;
         let mut found = Vec::new();
         if self.is_node_store()?
-            && let Some(stream) = streams.last()
+            && let Some(epoch) = epochs.last()
         {
-            found.extend(self.misdating(stream, now)?);
+            found.extend(self.misdating(epoch, now)?);
             if matches!(found.first(), Some(ClockDamage::DatedAhead(..))) {
                 return Ok(found);
             }
         }
-        for stream in &streams {
-            if stream.known.end > now + MAX_SKEW {
-                found.push(ClockDamage::InTheFuture(stream.clone()));
-            } else if stream.samples_from > now + Millis::HOUR {
-                found.push(ClockDamage::SamplesExpiredEarly(stream.clone()));
+        for epoch in &epochs {
+            if epoch.known.end > now + MAX_SKEW {
+                found.push(ClockDamage::InTheFuture(epoch.clone()));
+            } else if epoch.samples_from > now + Millis::HOUR {
+                found.push(ClockDamage::SamplesExpiredEarly(epoch.clone()));
             }
         }
         if let Some(day) = self.last_expired_day()? {
-            let behind = self.streams_catching_up()?;
-            streams.retain(|stream| !behind.contains(&stream.id.0));
+            let behind = self.epochs_catching_up()?;
+            epochs.retain(|epoch| !behind.contains(&epoch.id.0));
             let mut is_doubled = !self.excess_usage("node_day", "stream")?.is_empty();
-            for stream in &streams {
-                is_doubled |= self.capacity_of(stream, day)?.total > self.recount(stream, day)?.1;
+            for epoch in &epochs {
+                is_doubled |= self.capacity_of(epoch, day)?.total > self.recount(epoch, day)?.1;
             }
             if is_doubled {
                 found.push(ClockDamage::DayCountedTwice(day));
@@ -97,58 +97,58 @@ impl Store {
         Ok(found)
     }
 
-    fn misdating(&self, stream: &Stream, now: UnixMs) -> Result<Option<ClockDamage>> {
+    fn misdating(&self, epoch: &NodeEpoch, now: UnixMs) -> Result<Option<ClockDamage>> {
         let checked_until = UnixMs(self.number(REDATED_UNTIL)?.unwrap_or_default());
         let sql = "SELECT r.start_ms, j.slurm_start_ms FROM record r JOIN run j ON j.id = r.run \
             WHERE r.stream = ? AND r.start_ms > ? AND r.start_by = 'hook' AND j.slurm_start_ms IS NOT NULL ORDER BY 1";
-        let starts: Vec<(UnixMs, UnixMs)> = self.db.all(sql, &params![stream.id, checked_until])?;
+        let starts: Vec<(UnixMs, UnixMs)> = self.db.all(sql, &params![epoch.id, checked_until])?;
         let landmarks: Vec<Landmark> =
             starts.into_iter().map(|(recorded, slurm)| Landmark { recorded, slurm }).collect();
-        let uptime = self.uptime_spans(stream.id)?;
-        let floor = self.end_of_former_names(stream.id)?;
+        let uptime = self.uptime_spans(epoch.id)?;
+        let floor = self.end_of_former_names(epoch.id)?;
         let history = History { uptime: &uptime, landmarks: &landmarks, floor, now };
         // What has lost its samples cannot be booked again.
-        let movable = |found: &DatedAhead| stream.samples_from <= found.gap.end;
+        let movable = |found: &DatedAhead| epoch.samples_from <= found.gap.end;
         if let Some(found) = history.dated_ahead().filter(movable) {
-            return Ok(Some(ClockDamage::DatedAhead(stream.clone(), found)));
+            return Ok(Some(ClockDamage::DatedAhead(epoch.clone(), found)));
         }
         let Some(gap) = history.false_gap() else { return Ok(None) };
         let inner = Span::new(gap.start + Millis::DAY, gap.end - Millis::DAY);
-        let is_booked = self.capacity_of(stream, inner)?.total > Millis::ZERO;
+        let is_booked = self.capacity_of(epoch, inner)?.total > Millis::ZERO;
         Ok((is_booked && gap.end > checked_until)
-            .then(|| ClockDamage::FalseGap(stream.clone(), gap)))
+            .then(|| ClockDamage::FalseGap(epoch.clone(), gap)))
     }
 
     /// Within a write. A node's daemon must not be running.
     pub fn repair(&self, damage: &ClockDamage, now: UnixMs) -> Result<()> {
         match damage {
-            ClockDamage::DatedAhead(stream, found) => {
-                let mut stream = stream.clone();
-                stream.samples_from = stream.samples_from.min(found.gap.start);
-                self.forget_expired_days(&stream, Span::new(found.gap.start, found.gap.end))?;
+            ClockDamage::DatedAhead(epoch, found) => {
+                let mut epoch = epoch.clone();
+                epoch.samples_from = epoch.samples_from.min(found.gap.start);
+                self.forget_expired_days(&epoch, Span::new(found.gap.start, found.gap.end))?;
                 if self.quarters_from()? > found.gap.start {
                     self.set_quarters_from(self.day(found.gap.start)?.end)?;
                 }
-                self.remove_repeated_runs(&stream)?;
-                self.redate(&stream, &found.redating, &[])?;
+                self.remove_repeated_runs(&epoch)?;
+                self.redate(&epoch, &found.redating, &[])?;
                 // The daemon takes the wall clock's time at its next start.
                 self.db.script("DELETE FROM setting WHERE name IN ('clock', 'dating')")
             }
-            ClockDamage::FalseGap(stream, gap) => {
-                self.forget_expired_days(stream, *gap)?;
+            ClockDamage::FalseGap(epoch, gap) => {
+                self.forget_expired_days(epoch, *gap)?;
                 let end = gap.end.floor(Millis::QUARTER);
-                self.empty_pages(stream, Span::new(gap.start, end))?;
+                self.empty_pages(epoch, Span::new(gap.start, end))?;
                 // With no samples there, a window's odd minutes are not booked afresh either.
-                let samples_from = stream.samples_from.max(gap.end.floor(Millis::HOUR));
-                self.put_stream(&Stream { samples_from, ..stream.clone() })?;
+                let samples_from = epoch.samples_from.max(gap.end.floor(Millis::HOUR));
+                self.put_epoch(&NodeEpoch { samples_from, ..epoch.clone() })?;
                 self.put_setting(REDATED_UNTIL, &gap.end.to_string())
             }
-            ClockDamage::SamplesExpiredEarly(stream) => {
+            ClockDamage::SamplesExpiredEarly(epoch) => {
                 // All that has come since is there, but the first hour of it is incomplete.
                 let sql = "SELECT MIN(start_ms) FROM chunk WHERE stream = ?";
-                let oldest = self.db.one::<Option<UnixMs>>(sql, &params![stream.id])?.flatten();
+                let oldest = self.db.one::<Option<UnixMs>>(sql, &params![epoch.id])?.flatten();
                 let samples_from = oldest.unwrap_or(now).floor(Millis::HOUR) + Millis::HOUR;
-                self.db.update("stream", "samples_from_ms", &params![samples_from, stream.id])
+                self.db.update("stream", "samples_from_ms", &params![samples_from, epoch.id])
             }
             ClockDamage::DayCountedTwice(day) => self.reconcile(*day),
             ClockDamage::InTheFuture(_) => Ok(()),
@@ -156,26 +156,26 @@ impl Store {
     }
 
     /// Drops the capacity of a gap's whole days whose quarter-hours are gone.
-    fn forget_expired_days(&self, stream: &Stream, gap: Span) -> Result<()> {
+    fn forget_expired_days(&self, epoch: &NodeEpoch, gap: Span) -> Result<()> {
         let end = gap.end.min(self.quarters_from()?);
         let sql = "DELETE FROM node_day WHERE stream = ? AND allocated_ms = 0 \
             AND start_ms IN (SELECT start_ms FROM day WHERE start_ms >= ? AND end_ms <= ?)";
-        self.db.execute(sql, &params![stream.id, gap.start, end])
+        self.db.execute(sql, &params![epoch.id, gap.start, end])
     }
 
     /// A run whose evidence had been deleted was adopted from Slurm a second time.
-    fn remove_repeated_runs(&self, stream: &Stream) -> Result<()> {
+    fn remove_repeated_runs(&self, epoch: &NodeEpoch) -> Result<()> {
         let sql = "SELECT DISTINCT b.id, b.raw_id FROM record a JOIN run x ON x.id = a.run \
             JOIN run y ON y.raw_id = x.raw_id AND y.slurm_start_ms = x.slurm_start_ms \
             JOIN record b ON b.run = y.id AND b.stream = a.stream AND b.id > a.id WHERE a.stream = ?";
-        for (record, job) in self.db.all::<(RecordId, RawJobId)>(sql, &params![stream.id])? {
+        for (record, job) in self.db.all::<(RecordId, RawJobId)>(sql, &params![epoch.id])? {
             // A void track keeps the daemon from adopting the run once more.
             for mut track in self.tracks(job)?.into_iter().filter(|track| track.id == record) {
                 track.void = true;
                 track.follow = Follow::Done;
-                self.put_track(stream, &track)?;
+                self.put_track(epoch, &track)?;
             }
-            self.remove_record(stream.id, record)?;
+            self.remove_record(epoch.id, record)?;
         }
         Ok(())
     }
@@ -188,7 +188,7 @@ impl Store {
     }
 
     /// Those whose runs and ledger may differ for another reason.
-    fn streams_catching_up(&self) -> Result<Vec<i64>> {
+    fn epochs_catching_up(&self) -> Result<Vec<i64>> {
         self.db.all(CATCHING_UP, &[])
     }
 
@@ -213,17 +213,21 @@ impl Store {
     }
 
     /// The stored capacity of the days that start in a span.
-    fn capacity_of(&self, stream: &Stream, span: Span) -> Result<Capacity> {
+    fn capacity_of(&self, epoch: &NodeEpoch, span: Span) -> Result<Capacity> {
         let sql = format!(
             "SELECT {} FROM node_day WHERE stream = ? AND start_ms >= ? AND start_ms < ?",
             summed(CAPACITY)
         );
-        Ok(self.db.one(&sql, &params![stream.id, span])?.unwrap_or_default())
+        Ok(self.db.one(&sql, &params![epoch.id, span])?.unwrap_or_default())
     }
 
     /// A day's capacity by model, and its total, as they follow from the devices, uptime and runs.
-    fn recount(&self, stream: &Stream, day: Span) -> Result<(BTreeMap<String, Capacity>, Millis)> {
-        let node: Node = self.node_without_samples(stream, day)?;
+    fn recount(
+        &self,
+        epoch: &NodeEpoch,
+        day: Span,
+    ) -> Result<(BTreeMap<String, Capacity>, Millis)> {
+        let node: NodeFacts = self.node_without_samples(epoch, day)?;
         let by_model = totals::book(&node, day).capacity;
         let total = by_model.values().fold(Millis::ZERO, |sum, each| sum + each.total);
         Ok((by_model, total))
@@ -232,7 +236,7 @@ impl Store {
     /// The runs' own sums were never doubled, so the day's sums are made to agree with them.
     fn reconcile(&self, day: Span) -> Result<()> {
         ensure!(
-            self.streams_catching_up()?.is_empty(),
+            self.epochs_catching_up()?.is_empty(),
             "a node is still sending its backlog, or has rows in `sgpu admin rejected`: repair once that is settled"
         );
         for (table, key) in [("node_day", "stream"), ("owner_day", "owner")] {
@@ -252,15 +256,15 @@ impl Store {
                 self.db.execute(&sql, &params![excess, day.start, id, model])?;
             }
         }
-        for stream in self.streams()? {
-            for (model, right) in self.recount(&stream, day)?.0 {
+        for epoch in self.epochs()? {
+            for (model, right) in self.recount(&epoch, day)?.0 {
                 let sql = "UPDATE node_day SET capacity_ms = ?, unavailable_ms = ? \
                     WHERE start_ms = ? AND stream = ? AND model = ? AND capacity_ms > ?";
                 let row = params![
                     right.total,
                     right.unavailable,
                     day.start,
-                    stream.id,
+                    epoch.id,
                     model,
                     right.total
                 ];

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use crate::store::sql::db::Db;
-use crate::store::{Place, Store};
+use crate::store::{DbLocation, Store};
 
 const NO_DEADLINE: Duration = Duration::from_secs(7 * 86_400);
 const NODES_TABLES: &str = "'change', 'head', 'life', 'track', 'sqlite_sequence'";
@@ -28,7 +28,7 @@ impl Store {
             if let Db::Sqlite(sqlite) = &self.db {
                 sqlite.copy_to(&draft)?;
             } else {
-                let copy = Self::open(&Place::File(draft.clone()), self.zone)?;
+                let copy = Self::open(&DbLocation::File(draft.clone()), self.zone)?;
                 copy.fill_from(self)?;
                 copy.db.script("PRAGMA journal_mode = DELETE")?;
             }
@@ -65,7 +65,7 @@ impl Store {
         };
         self.write(|| {
             ensure!(
-                self.streams()?.is_empty() && self.imports_span()?.is_none(),
+                self.epochs()?.is_empty() && self.imports_span()?.is_none(),
                 "the destination has records already, and was left untouched: use an empty database"
             );
             self.db.script("DELETE FROM setting")?;

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use rusqlite::ErrorCode;
 
 use crate::model::UnixMs;
-use crate::store::{NODE_FILE, Place, Store};
+use crate::store::{DbLocation, NODE_FILE, Store};
 
 pub fn is_damage(error: &anyhow::Error) -> bool {
     let mut codes = error
@@ -26,7 +26,7 @@ pub fn is_damaged(state_dir: &Path) -> bool {
     if size(&path) == Some(0) {
         return size(&state_dir.join(format!("{NODE_FILE}-wal"))) > Some(0);
     }
-    match Store::open_read_only(&Place::File(path.clone())).and_then(check) {
+    match Store::open_read_only(&DbLocation::File(path.clone())).and_then(check) {
         Ok(verdict) => verdict.as_deref() != Some("ok"),
         // Whole pages with no header are what is left of ours.
         Err(error) => {

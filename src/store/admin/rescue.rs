@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use super::damage::{self, Reason};
 use crate::model::{Millis, UnixMs};
 use crate::store::sql::sqlite::FileId;
-use crate::store::{Place, Store};
+use crate::store::{DbLocation, Store};
 use crate::sys::systemd::notify;
 
 /// The files of an open database, as they were found when it was opened.
@@ -81,11 +81,11 @@ impl OpenFiles {
 }
 
 fn first_record(store: &Store) -> Result<UnixMs> {
-    Ok(store.streams()?.iter().map(|stream| stream.created).min().unwrap_or(UnixMs::NEVER))
+    Ok(store.epochs()?.iter().map(|epoch| epoch.created).min().unwrap_or(UnixMs::NEVER))
 }
 
 /// A file that is missing, or cannot be read, has none.
 fn first_record_at(path: &Path) -> UnixMs {
-    let store = Store::open_read_only(&Place::File(path.to_owned()));
+    let store = Store::open_read_only(&DbLocation::File(path.to_owned()));
     store.and_then(|store| first_record(&store)).unwrap_or(UnixMs::NEVER)
 }

@@ -5,26 +5,26 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 
 use crate::accounting::spread;
-use crate::model::{Chart, GpuIndex, Load, Millis, Scope, Span, StreamId, UnixMs, Visible};
+use crate::model::{Chart, EpochId, GpuIndex, Load, Millis, Scope, Span, UnixMs, Visibility};
 use crate::store::Store;
 use crate::store::sql::row::{Where, columns, params, summed};
 
 /// Past this the charts are by day, and there is no map.
-const LONGEST_MAP: Millis = Millis(32 * Millis::DAY.0);
-const MOST_STEPS: i64 = 200;
-const MOST_GPU_ROWS: usize = 128;
+const MAX_MAP: Millis = Millis(32 * Millis::DAY.0);
+const MAX_STEPS: i64 = 200;
+const MAX_GPU_ROWS: usize = 128;
 const LOAD: &str = "u.allocated_ms, u.measured_ms, u.busy_ms";
 
 columns!(Load { allocated: Millis, measured: Millis, busy: Millis });
 
 impl Store {
-    pub fn chart(&self, scope: &Scope, window: Span, visible: &Visible) -> Result<Chart> {
+    pub fn chart(&self, scope: &Scope, window: Span, visible: &Visibility) -> Result<Chart> {
         let owners = || {
             let mut owners = Where::default();
             owners.owners(scope, visible);
             owners
         };
-        if window.len() > LONGEST_MAP || window.start < self.quarters_from()? {
+        if window.len() > MAX_MAP || window.start < self.quarters_from()? {
             let mut filter = owners();
             filter.and("d.end_ms > ? AND d.start_ms < ?", params![window]);
             let days = ["owner_day", "import_day"]
@@ -50,8 +50,7 @@ impl Store {
             });
         }
 
-        let step =
-            Millis(Millis::QUARTER.0 * (window.len().0 / MOST_STEPS / Millis::QUARTER.0 + 1));
+        let step = Millis(Millis::QUARTER.0 * (window.len().0 / MAX_STEPS / Millis::QUARTER.0 + 1));
         let origin = window.start.floor(Millis::QUARTER);
         let starts = std::iter::successors(Some(origin), |at| Some(*at + step))
             .take_while(|at| *at < window.end);
@@ -60,30 +59,30 @@ impl Store {
             .collect();
         let mut gpus: BTreeMap<(usize, String, Option<GpuIndex>), Vec<Load>> = BTreeMap::new();
         let blank = vec![Load::default(); steps.len()];
-        let mut nodes: BTreeMap<StreamId, String> = BTreeMap::new();
-        for stream in self.streams()? {
+        let mut nodes: BTreeMap<EpochId, String> = BTreeMap::new();
+        for epoch in self.epochs()? {
             // A GPU that no job touched has a row too.
-            if scope.has_node(&stream.cluster, &stream.node) && !scope.picks_runs() {
-                for device in self.devices(stream.id)?.iter().filter(|device| {
+            if scope.has_node(&epoch.cluster, &epoch.node) && !scope.picks_runs() {
+                for device in self.devices(epoch.id)?.iter().filter(|device| {
                     device.index.is_some()
-                        && !device.present.within(stream.known).within(window).is_empty()
+                        && !device.present.within(epoch.known).within(window).is_empty()
                 }) {
                     gpus.insert(
-                        (stream.node.len(), stream.node.clone(), device.index),
+                        (epoch.node.len(), epoch.node.clone(), device.index),
                         blank.clone(),
                     );
                 }
             }
-            nodes.insert(stream.id, stream.node);
+            nodes.insert(epoch.id, epoch.node);
         }
-        let (mut filter, mut streams) = (Where::default(), Where::default());
-        streams.on_nodes(scope);
+        let (mut filter, mut epochs) = (Where::default(), Where::default());
+        epochs.on_nodes(scope);
         filter
             .and("u.start_ms >= ? AND u.start_ms < ?", params![origin, window.end])
             .among("u.owner", "owner o", owners())
-            .among("u.stream", "stream s", streams);
+            .among("u.stream", "stream s", epochs);
         // A map by node needs no join, and its groups are in the ledger's own order.
-        let (index, rest) = if gpus.len() > MOST_GPU_ROWS {
+        let (index, rest) = if gpus.len() > MAX_GPU_ROWS {
             ("CAST(NULL AS BIGINT)", format!("WHERE {} GROUP BY 1, 2", filter.sql()))
         } else {
             let joins = "LEFT JOIN hold h ON h.stream = u.stream AND h.record = u.record AND h.slot = u.slot \
@@ -93,8 +92,8 @@ impl Store {
         self.db.each(
             &format!("SELECT u.start_ms, u.stream, {index}, {} FROM usage u {rest}", summed(LOAD)),
             &filter.params,
-            |(start, stream, index, load): (UnixMs, StreamId, Option<GpuIndex>, Load)| {
-                let node = nodes.get(&stream).cloned().unwrap_or_default();
+            |(start, epoch, index, load): (UnixMs, EpochId, Option<GpuIndex>, Load)| {
+                let node = nodes.get(&epoch).cloned().unwrap_or_default();
                 let row = gpus.entry((node.len(), node, index)).or_insert_with(|| blank.clone());
                 let at = ((start - origin).0 / step.0) as usize;
                 if let Some((total, own)) = steps.get_mut(at).zip(row.get_mut(at)) {
@@ -119,7 +118,7 @@ impl Store {
             }
         })?;
 
-        let (by_node, mut map) = (gpus.len() > MOST_GPU_ROWS, Vec::<(String, Vec<Load>)>::new());
+        let (by_node, mut map) = (gpus.len() > MAX_GPU_ROWS, Vec::<(String, Vec<Load>)>::new());
         for ((_, node, index), loads) in gpus {
             let label =
                 index.filter(|_| !by_node).map_or(node.clone(), |index| format!("{node} {index}"));

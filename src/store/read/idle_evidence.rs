@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 
 use crate::model::{
-    DeviceId, MappedBy, Mean, Metric, Millis, RecordId, Run, Sample, Span, StreamId, UnixMs, Usage,
+    DeviceId, EpochId, MappedBy, Mean, Metric, Millis, RecordId, Run, Sample, Span, UnixMs, Usage,
 };
 use crate::policy::idle::{GpuHistory, KnownNames, OtherWork, gpu_name};
 use crate::store::sql::row::params;
-use crate::store::{Store, Stream};
+use crate::store::{NodeEpoch, Store};
 
 /// A process may have run for this long before the poll that saw it, and after.
 const BETWEEN_POLLS: Millis = Millis::seconds(5);
@@ -20,19 +20,19 @@ const NOTABLE_UTILIZATION: i64 = 10;
 
 /// One node's record of a run.
 struct NodeRecord {
-    stream: Stream,
+    epoch: NodeEpoch,
     id: RecordId,
     span: Span,
 }
 
 impl Store {
     fn node_records(&self, run: &Run) -> Result<Vec<NodeRecord>> {
-        let streams = self.streams()?;
+        let epochs = self.epochs()?;
         let sql = "SELECT stream, id, start_ms, end_ms FROM record WHERE run = ? ORDER BY stream";
-        let rows = self.db.all::<(StreamId, RecordId, Span)>(sql, &params![run.id])?;
-        let records = rows.into_iter().filter_map(|(stream, id, span)| {
+        let rows = self.db.all::<(EpochId, RecordId, Span)>(sql, &params![run.id])?;
+        let records = rows.into_iter().filter_map(|(epoch, id, span)| {
             Some(NodeRecord {
-                stream: streams.iter().find(|each| each.id == stream)?.clone(),
+                epoch: epochs.iter().find(|each| each.id == epoch)?.clone(),
                 id,
                 span,
             })
@@ -43,37 +43,37 @@ impl Store {
     /// For each node of a run, the moment up to which its readings and processes are stored.
     pub fn read_until(&self, run: &Run) -> Result<BTreeMap<String, UnixMs>> {
         let records = self.node_records(run)?.into_iter();
-        Ok(records.map(|record| (record.stream.node, record.stream.known.end)).collect())
+        Ok(records.map(|record| (record.epoch.node, record.epoch.known.end)).collect())
     }
 
     /// The samples of each device that a run holds, as far as they overlap a window. Power limits
     /// are not stored, so they are left for the caller to fill in.
     pub fn gpu_histories(&self, run: &Run, window: Span) -> Result<Vec<GpuHistory>> {
         let mut histories: Vec<GpuHistory> = Vec::new();
-        for NodeRecord { stream, id, span } in self.node_records(run)? {
+        for NodeRecord { epoch, id, span } in self.node_records(run)? {
             let held = span.within(window);
-            let devices = self.devices(stream.id)?;
+            let devices = self.devices(epoch.id)?;
             // Where the samples have expired, the sums by quarter-hour stand in.
-            let samples_from = if held.start < stream.samples_from {
-                stream.samples_from.ceil(Millis::QUARTER)
+            let samples_from = if held.start < epoch.samples_from {
+                epoch.samples_from.ceil(Millis::QUARTER)
             } else {
                 held.start
             };
-            let expired = Span::new(held.start, samples_from).within(held).within(stream.known);
+            let expired = Span::new(held.start, samples_from).within(held).within(epoch.known);
             let pages =
-                if expired.is_empty() { Vec::new() } else { self.pages(stream.id, id, expired)? };
+                if expired.is_empty() { Vec::new() } else { self.pages(epoch.id, id, expired)? };
             let sampled = Span::new(samples_from, held.end);
             // Damaged samples are a gap.
-            let series = self.series(stream.id, sampled)?.unwrap_or_default();
+            let series = self.series(epoch.id, sampled)?.unwrap_or_default();
 
-            for ((hold, _), slot) in self.holds(stream.id, id)?.into_iter().zip(0..) {
+            for ((hold, _), slot) in self.holds(epoch.id, id)?.into_iter().zip(0..) {
                 let device = devices.iter().find(|device| Some(device.id) == hold.device);
                 let mut samples = Vec::new();
                 // The sums of a hold on shards are the job's own, and not the whole GPU's.
                 if device.is_some_and(|device| hold.share == Some(device.share)) {
                     for (start, _, _, usage) in pages.iter().filter(|page| page.1 == slot) {
                         let quarter = Span::new(*start, *start + Millis::QUARTER);
-                        let booked = quarter.within(span).within(stream.known);
+                        let booked = quarter.within(span).within(epoch.known);
                         samples.push(sample_from_sums(booked, usage));
                     }
                 }
@@ -82,7 +82,7 @@ impl Store {
                 samples.extend(stored.into_iter().flatten().filter(is_inside));
                 let is_certain = hold.mapped_by != Some(MappedBy::Assumed);
                 let history = GpuHistory {
-                    node: stream.node.clone(),
+                    node: epoch.node.clone(),
                     device: if is_certain { device.cloned() } else { None },
                     power_limit_watts: None,
                     samples,
@@ -96,17 +96,17 @@ impl Store {
     /// The work in a window that may be the run's, on GPUs of its nodes that it does not hold.
     pub fn other_work(&self, run: &Run, window: Span) -> Result<Vec<OtherWork>> {
         let mut work = Vec::new();
-        for NodeRecord { stream, id, span } in self.node_records(run)? {
+        for NodeRecord { epoch, id, span } in self.node_records(run)? {
             let window = span.within(window);
-            let holds = self.holds(stream.id, id)?;
-            let processes = self.processes(stream.id, widen(window, BETWEEN_POLLS))?;
-            let all_holds = self.holds_in(stream.id, widen(window, AROUND_A_JOB))?;
-            let series = self.series(stream.id, window)?.unwrap_or_default();
-            for device in self.devices(stream.id)? {
+            let holds = self.holds(epoch.id, id)?;
+            let processes = self.processes(epoch.id, widen(window, BETWEEN_POLLS))?;
+            let all_holds = self.holds_in(epoch.id, widen(window, AROUND_A_JOB))?;
+            let series = self.series(epoch.id, window)?.unwrap_or_default();
+            for device in self.devices(epoch.id)? {
                 if holds.iter().any(|(hold, _)| hold.device == Some(device.id)) {
                     continue;
                 }
-                let gpu = gpu_name(&stream.node, &device);
+                let gpu = gpu_name(&epoch.node, &device);
                 let mut explained: Vec<Span> = Vec::new();
                 for (_, held) in all_holds.iter().filter(|(held, _)| *held == device.id) {
                     explained.push(widen(*held, AROUND_A_JOB));
@@ -137,11 +137,11 @@ impl Store {
     }
 
     /// When any run held each of a node's devices.
-    fn holds_in(&self, stream: StreamId, window: Span) -> Result<Vec<(DeviceId, Span)>> {
+    fn holds_in(&self, epoch: EpochId, window: Span) -> Result<Vec<(DeviceId, Span)>> {
         let sql = "SELECT h.device, r.start_ms, r.end_ms FROM record r \
             JOIN hold h ON h.stream = r.stream AND h.record = r.id \
             WHERE r.stream = ? AND r.end_ms >= ? AND r.start_ms < ? AND h.device IS NOT NULL";
-        self.db.all(sql, &params![stream, window])
+        self.db.all(sql, &params![epoch, window])
     }
 
     /// Finding the QOS names takes a pass over all runs, so only `wanted_qos` are looked for.

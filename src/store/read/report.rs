@@ -7,16 +7,16 @@ use anyhow::Result;
 
 use crate::accounting::spread;
 use crate::model::{
-    DeviceId, EventKind, Job, MemoryBand, Mib, Millis, RecordId, Run, RunFilter, RunId, Scope,
-    SickGpu, Span, StreamId, UnixMs, Usage, Visible, Waits,
+    DeviceId, EpochId, FaultyGpu, HardwareEventKind, Job, MemoryBand, Mib, Millis, RecordId, Run,
+    RunFilter, RunId, Scope, Span, UnixMs, Usage, Visibility, Waits,
 };
 use crate::store::Store;
 use crate::store::sql::row::{Where, params};
 
-const MOST_WASTE: usize = 10;
-const MOST_CANDIDATES: usize = 2000;
+const MAX_WASTE: usize = 10;
+const MAX_CANDIDATES: usize = 2000;
 const BANDS_GIB: [i64; 5] = [5, 10, 20, 40, 80];
-const MOST_JOBS_HIT: usize = 5;
+const MAX_JOBS_HIT: usize = 5;
 
 type Bands = [u32; BANDS_GIB.len() + 1];
 
@@ -40,17 +40,18 @@ fn memory_bands(bands: Bands) -> Vec<MemoryBand> {
 impl Store {
     /// In one pass over a window's runs: those with most idle time, the waits of those that started
     /// in it, and the peak memory of all.
-    pub fn look_at_runs(
+    pub fn run_statistics(
         &self,
         scope: &Scope,
         window: Span,
-        visible: &Visible,
+        visible: &Visibility,
     ) -> Result<(Vec<Run>, Vec<Waits>, Vec<MemoryBand>)> {
         let filter =
             RunFilter { scope: scope.clone(), window: Some(window), ..RunFilter::default() };
         // Waits and bands name nobody, unless the question does.
         let is_anonymous = scope.users.is_empty() && scope.accounts.is_empty();
-        let all = self.conditions(&filter, if is_anonymous { &Visible::All } else { visible })?;
+        let all =
+            self.conditions(&filter, if is_anonymous { &Visibility::All } else { visible })?;
         let mut shown = Where::default();
         shown.visible("run", visible);
         let sql = format!(
@@ -69,11 +70,11 @@ impl Store {
             |(id, idle, partition, wait, peak): Row| {
                 let least = idlest
                     .peek()
-                    .filter(|_| idlest.len() == MOST_CANDIDATES)
+                    .filter(|_| idlest.len() == MAX_CANDIDATES)
                     .map_or(Millis::ZERO, |last| last.0.0);
                 if let Some(idle) = idle.filter(|idle| *idle > least) {
                     idlest.push(Reverse((idle, Reverse(id))));
-                    (idlest.len() > MOST_CANDIDATES).then(|| idlest.pop());
+                    (idlest.len() > MAX_CANDIDATES).then(|| idlest.pop());
                 }
                 if let Some(wait) = wait {
                     waits.entry(partition).or_default().push(wait.max(Millis::ZERO));
@@ -102,7 +103,7 @@ impl Store {
         let mut worst: Vec<Run> = Vec::new();
         // A run's whole idle time is the most that it can have in the window.
         for (id, most) in idlest {
-            if worst.len() == MOST_WASTE
+            if worst.len() == MAX_WASTE
                 && worst.last().is_some_and(|last| last.usage.idle() >= most)
             {
                 break;
@@ -111,7 +112,7 @@ impl Store {
             run.usage = self.usage_within(&run, window)?;
             worst.extend(Some(run).filter(|run| run.usage.idle() > Millis::ZERO));
             worst.sort_by_key(|run| Reverse(run.usage.idle()));
-            worst.truncate(MOST_WASTE);
+            worst.truncate(MAX_WASTE);
         }
         Ok(worst)
     }
@@ -140,10 +141,10 @@ impl Store {
     fn booked_within(&self, run: &Run, window: Span) -> Result<Usage> {
         let mut usage = Usage::default();
         let sql = "SELECT r.stream, r.id, r.start_ms, CASE WHEN r.end_ms < s.end_ms THEN r.end_ms ELSE s.end_ms END FROM record r JOIN stream s ON s.id = r.stream WHERE r.run = ?";
-        for (stream, record, held) in
-            self.db.all::<(StreamId, RecordId, Span)>(sql, &params![run.id])?
+        for (epoch, record, held) in
+            self.db.all::<(EpochId, RecordId, Span)>(sql, &params![run.id])?
         {
-            for (start, _, _, mut page) in self.pages(stream, record, held.within(window))? {
+            for (start, _, _, mut page) in self.pages(epoch, record, held.within(window))? {
                 let whole = Span::new(start, start + Millis::QUARTER).within(held);
                 page.fields_mut().for_each(|sum| {
                     *sum = *sum * whole.within(window).len().0 / whole.len().0.max(1)
@@ -154,12 +155,12 @@ impl Store {
         Ok(usage)
     }
 
-    pub fn sick_gpus(
+    pub fn faulty_gpus(
         &self,
         scope: &Scope,
         window: Span,
-        visible: &Visible,
-    ) -> Result<Vec<SickGpu>> {
+        visible: &Visibility,
+    ) -> Result<Vec<FaultyGpu>> {
         let mut filter = Where::default();
         filter.on_nodes(scope).and("e.end_ms >= ? AND e.end_ms < ?", params![window]);
         let sql = format!(
@@ -167,17 +168,17 @@ impl Store {
              CAST(SUM(e.value) AS BIGINT), MIN(e.start_ms), MAX(e.end_ms) FROM event e JOIN stream s ON s.id = e.stream WHERE {} GROUP BY 1, 2, 3, 4, 5",
             filter.sql()
         );
-        let mut sick: BTreeMap<(String, StreamId, DeviceId), SickGpu> = BTreeMap::new();
-        for ((stream, id, node), kind, code, sum, when) in
-            self.db.all::<((StreamId, DeviceId, String), EventKind, i64, i64, Span)>(
+        let mut sick: BTreeMap<(String, EpochId, DeviceId), FaultyGpu> = BTreeMap::new();
+        for ((epoch, id, node), kind, code, sum, when) in
+            self.db.all::<((EpochId, DeviceId, String), HardwareEventKind, i64, i64, Span)>(
                 &sql,
                 &filter.params,
             )?
         {
-            let devices = self.devices(stream)?;
+            let devices = self.devices(epoch)?;
             let find = |id: DeviceId| devices.iter().find(|device| device.id == id);
             let Some(card) = find(id).and_then(|device| find(device.card())) else { continue };
-            let gpu = sick.entry((node.clone(), stream, card.id)).or_insert(SickGpu {
+            let gpu = sick.entry((node.clone(), epoch, card.id)).or_insert(FaultyGpu {
                 node,
                 device: card.clone(),
                 was_lost: false,
@@ -187,16 +188,16 @@ impl Store {
                 jobs: Vec::new(),
             });
             match kind {
-                EventKind::Xid => gpu.xids.extend(u32::try_from(code).ok()),
-                EventKind::GpuLost => gpu.was_lost = true,
-                EventKind::EccCorrected => gpu.ecc_corrected += sum,
-                EventKind::EccUncorrected => gpu.ecc_uncorrected += sum,
+                HardwareEventKind::Xid => gpu.xids.extend(u32::try_from(code).ok()),
+                HardwareEventKind::GpuLost => gpu.was_lost = true,
+                HardwareEventKind::EccCorrected => gpu.ecc_corrected += sum,
+                HardwareEventKind::EccUncorrected => gpu.ecc_uncorrected += sum,
             }
             let sql = "SELECT r.run FROM record r JOIN hold h ON h.stream = r.stream AND h.record = r.id \
                 JOIN device d ON d.stream = h.stream AND d.id = h.device WHERE r.stream = ? AND ? IN (d.id, d.parent) \
                 AND r.end_ms >= ? AND r.start_ms <= ? AND EXISTS (SELECT 1 FROM event e WHERE e.stream = r.stream AND e.device = ? \
                 AND e.end_ms >= r.start_ms AND e.start_ms >= r.start_ms AND e.start_ms < r.end_ms) LIMIT 20";
-            for run in self.db.all(sql, &params![stream, id, when, id])? {
+            for run in self.db.all(sql, &params![epoch, id, when, id])? {
                 let is_new = |job: &Job| {
                     visible.shows(job.uid, job.account.as_deref())
                         && !gpu.jobs.contains(&job.shown_id())
@@ -204,7 +205,7 @@ impl Store {
                 let job = self.run(run)?.map(|run| run.job).filter(is_new);
                 gpu.jobs.extend(job.map(|job| job.shown_id()));
             }
-            gpu.jobs.truncate(MOST_JOBS_HIT);
+            gpu.jobs.truncate(MAX_JOBS_HIT);
             gpu.xids.sort_unstable();
             gpu.xids.dedup();
         }

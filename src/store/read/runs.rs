@@ -3,15 +3,16 @@
 use anyhow::Result;
 
 use crate::model::{
-    ContainerName, Device, DeviceId, Edge, Event, EventKind, HoldDetail, HostDetail, Job, JobId,
-    KnownBy, Mib, Millis, Peaks, Process, RawJobId, RecordId, Run, RunDetail, RunFilter, RunId,
-    Span, Stray, StreamId, UnixMs, Usage, Visible,
+    Boundary, ContainerName, Device, DeviceId, EpochId, HardwareEvent, HardwareEventKind,
+    HoldDetail, HostDetail, Job, JobId, KnownBy, Mib, Millis, Peaks, RawJobId, RecordId,
+    RecordedProcess, Run, RunDetail, RunFilter, RunId, Span, StrayProcess, UnixMs, Usage,
+    Visibility,
 };
 use crate::store::Store;
 use crate::store::sql::row::{JOB, PEAKS, SUMS, Where, columns, params};
 
 /// SQLite takes no deeper expression.
-const MOST_LISTED: usize = 900;
+const MAX_LISTED: usize = 900;
 /// As in the index `long_run`.
 const LONG: Millis = Millis::DAY;
 
@@ -19,7 +20,7 @@ struct RunRow {
     id: RunId,
     cluster: String,
     job: Job,
-    start: Edge,
+    start: Boundary,
     end: UnixMs,
     end_by: Option<KnownBy>,
     nodes: String,
@@ -31,7 +32,7 @@ struct RunRow {
     usage: Usage,
 }
 columns!(RunRow {
-    id: RunId, cluster: String, job: Job, start: Edge, end: UnixMs, end_by: Option<KnownBy>, nodes: String,
+    id: RunId, cluster: String, job: Job, start: Boundary, end: UnixMs, end_by: Option<KnownBy>, nodes: String,
     gpus: u32, cpu_time: Option<Millis>, ram_peak: Option<Mib>, containers: Vec<ContainerName>, peaks: Peaks,
     usage: Usage,
 });
@@ -47,7 +48,7 @@ impl RunRow {
             cluster: self.cluster,
             job: self.job,
             start: self.start,
-            end: self.end_by.map(|by| Edge { at: self.end, by }),
+            end: self.end_by.map(|by| Boundary { at: self.end, by }),
             elapsed: Span::new(self.start.at, self.end_by.map_or(now, |_| self.end)).len(),
             recorded_nodes: self.nodes.split_terminator(',').map(str::to_owned).collect(),
             usage: self.usage,
@@ -59,7 +60,7 @@ impl RunRow {
     }
 }
 
-fn conditions(filter: &RunFilter, visible: &Visible, now: UnixMs) -> Where {
+fn conditions(filter: &RunFilter, visible: &Visibility, now: UnixMs) -> Where {
     let mut conditions = Where::default();
     let scope = &filter.scope;
     conditions
@@ -96,13 +97,13 @@ fn conditions(filter: &RunFilter, visible: &Visible, now: UnixMs) -> Where {
         // An imported run has only its list of nodes.
         let listed = vec![
             "',' || recorded_nodes || ',' LIKE ? ESCAPE '!'";
-            scope.nodes.len().min(MOST_LISTED)
+            scope.nodes.len().min(MAX_LISTED)
         ]
         .join(" OR ");
         let patterns: Vec<String> = scope
             .nodes
             .iter()
-            .take(MOST_LISTED)
+            .take(MAX_LISTED)
             .map(|node| {
                 format!("%,{},%", node.replace('!', "!!").replace('_', "!_").replace('%', "!%"))
             })
@@ -128,14 +129,14 @@ fn conditions(filter: &RunFilter, visible: &Visible, now: UnixMs) -> Where {
 
 impl Store {
     /// Newest first.
-    pub fn runs(&self, filter: &RunFilter, visible: &Visible) -> Result<Vec<Run>> {
+    pub fn runs(&self, filter: &RunFilter, visible: &Visibility) -> Result<Vec<Run>> {
         self.runs_where(self.conditions(filter, visible)?, filter.limit, self.now()?)
     }
 
     pub(in crate::store) fn conditions(
         &self,
         filter: &RunFilter,
-        visible: &Visible,
+        visible: &Visibility,
     ) -> Result<Where> {
         let now = self.now()?;
         let mut conditions = conditions(filter, visible, now);
@@ -175,24 +176,23 @@ impl Store {
         let hosts = self.db.all(sql, &params![run.id])?;
         let mut detail = RunDetail { run, holds, hosts, strays: Vec::new(), timelines: Vec::new() };
         let sql = "SELECT r.stream, r.id, s.node, r.start_ms, r.end_ms FROM record r JOIN stream s ON s.id = r.stream WHERE r.run = ? ORDER BY s.node, r.stream";
-        for (stream, record, node, span) in
-            self.db.all::<(StreamId, RecordId, String, Span)>(sql, &params![detail.run.id])?
+        for (epoch, record, node, span) in
+            self.db.all::<(EpochId, RecordId, String, Span)>(sql, &params![detail.run.id])?
         {
-            let devices = self.devices(stream)?;
+            let devices = self.devices(epoch)?;
             let device = |id: Option<DeviceId>| devices.iter().find(|device| Some(device.id) == id);
-            let (events, mut processes) =
-                (self.events(stream, span)?, self.processes(stream, span)?);
+            let (events, mut processes) = (self.events(epoch, span)?, self.processes(epoch, span)?);
             processes.sort_by_key(|process| (process.seen.start, process.pid));
-            let holds = self.holds(stream, record)?;
+            let holds = self.holds(epoch, record)?;
 
-            let is_held = |process: &Process| {
+            let is_held = |process: &RecordedProcess| {
                 holds.iter().any(|(hold, ..)| hold.device.is_none_or(|id| id == process.device))
             };
             for process in processes
                 .iter()
                 .filter(|each| each.job == Some(detail.run.job.raw_id) && !is_held(each))
             {
-                let stray = |device: &Device| Stray {
+                let stray = |device: &Device| StrayProcess {
                     node: node.clone(),
                     device: device.clone(),
                     process: process.clone(),
@@ -201,13 +201,13 @@ impl Store {
             }
             detail.holds.extend(holds.into_iter().map(|(hold, (peaks, usage))| {
                 let device = device(hold.device);
-                let is_its = |event: &&Event| {
+                let is_its = |event: &&HardwareEvent| {
                     device.is_some_and(|own| [own.id, own.card()].contains(&event.device))
                 };
                 let (losses, events) = events
                     .iter()
                     .filter(is_its)
-                    .partition(|event| event.kind == EventKind::GpuLost);
+                    .partition(|event| event.kind == HardwareEventKind::GpuLost);
                 HoldDetail {
                     node: node.clone(),
                     events,

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::accounting::timeline::Steps;
 use crate::model::{
-    Device, Millis, Peaks, RecordId, Run, Scope, SeriesKey, Span, StreamId, Timeline, UnixMs, Usage,
+    Device, EpochId, Millis, Peaks, RecordId, Run, Scope, SeriesKey, Span, Timeline, UnixMs, Usage,
 };
 use crate::store::Store;
 use crate::store::sql::row::{PEAKS, SUMS, params};
@@ -19,18 +19,18 @@ impl Store {
         in_full: bool,
     ) -> Result<Vec<Timeline>> {
         let mut timelines = Vec::new();
-        for stream in
-            self.streams()?.iter().filter(|stream| scope.has_node(&stream.cluster, &stream.node))
+        for epoch in
+            self.epochs()?.iter().filter(|epoch| scope.has_node(&epoch.cluster, &epoch.node))
         {
-            let series = self.series(stream.id, window)?.unwrap_or_default();
-            for device in self.devices(stream.id)?.into_iter().filter(Device::is_present) {
+            let series = self.series(epoch.id, window)?.unwrap_or_default();
+            for device in self.devices(epoch.id)?.into_iter().filter(Device::is_present) {
                 let mut steps = Steps::new(window, steps, in_full);
                 series
                     .get(&device.id.into())
                     .into_iter()
                     .flatten()
                     .for_each(|sample| steps.add_sample(sample, window, 1.0));
-                merge(&mut timelines, steps.timeline(&stream.node, device));
+                merge(&mut timelines, steps.timeline(&epoch.node, device));
             }
         }
         timelines.sort_by(|a, b| order(a).cmp(&order(b)));
@@ -45,17 +45,15 @@ impl Store {
         steps: usize,
         in_full: bool,
     ) -> Result<Vec<Timeline>> {
-        let (mut timelines, streams) = (Vec::new(), self.streams()?);
+        let (mut timelines, epochs) = (Vec::new(), self.epochs()?);
         let sql = "SELECT stream, id, start_ms, end_ms FROM record WHERE run = ? ORDER BY stream";
-        for (id, record, span) in
-            self.db.all::<(StreamId, RecordId, Span)>(sql, &params![run.id])?
-        {
-            let Some(stream) = streams.iter().find(|stream| stream.id == id) else { continue };
+        for (id, record, span) in self.db.all::<(EpochId, RecordId, Span)>(sql, &params![run.id])? {
+            let Some(epoch) = epochs.iter().find(|epoch| epoch.id == id) else { continue };
             let (held, devices) = (span.within(window), self.devices(id)?);
             let is_coarse = window.len().0 >= Millis::QUARTER.0 * steps as i64 / 2
-                || held.start < stream.samples_from;
+                || held.start < epoch.samples_from;
             let (series, pages) = if is_coarse {
-                (Default::default(), self.pages(id, record, held.within(stream.known))?)
+                (Default::default(), self.pages(id, record, held.within(epoch.known))?)
             } else {
                 (self.series(id, held)?.unwrap_or_default(), Vec::new())
             };
@@ -80,7 +78,7 @@ impl Store {
                         *peaks,
                     );
                 }
-                merge(&mut timelines, steps.timeline(&stream.node, device.clone()));
+                merge(&mut timelines, steps.timeline(&epoch.node, device.clone()));
             }
         }
         timelines.sort_by(|a, b| order(a).cmp(&order(b)));
@@ -89,7 +87,7 @@ impl Store {
 
     pub(in crate::store) fn pages(
         &self,
-        stream: StreamId,
+        epoch: EpochId,
         record: RecordId,
         span: Span,
     ) -> Result<Vec<(UnixMs, u32, Peaks, Usage)>> {
@@ -100,7 +98,7 @@ impl Store {
         let quarters =
             Span::new(span.start.floor(Millis::QUARTER), span.end).ticks(Millis::QUARTER);
         let pages: Result<Vec<Vec<_>>> =
-            quarters.map(|start| self.db.all(&sql, &params![start, stream, record])).collect();
+            quarters.map(|start| self.db.all(&sql, &params![start, epoch, record])).collect();
         Ok(pages?.concat())
     }
 }

@@ -6,14 +6,14 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use anyhow::Result;
 
 use crate::accounting::spread;
-use crate::accounting::totals::{self, Model, Page};
+use crate::accounting::timekeeper::MAX_SKEW;
+use crate::accounting::totals::{self, ModelName, NodeTotals};
 use crate::model::{
-    Books, BooksQuery, Capacity, Group, GroupBy, GroupKey, Millis, Owner, OwnerId, RecordId, Scope,
-    Span, StreamId, Uid, UnixMs, Usage, Visible,
+    Capacity, EpochId, Group, GroupBy, GroupKey, Millis, Owner, OwnerId, RecordId, Scope, Span,
+    TotalsQuery, Uid, UnixMs, Usage, UsageTotals, Visibility,
 };
-use crate::store::replication::ingest::MOST_SKEW;
 use crate::store::sql::row::{CAPACITY, OWNER, SUMS, Where, params, summed};
-use crate::store::{Store, Stream};
+use crate::store::{NodeEpoch, Store};
 
 /// The same time, in one other grouping.
 pub type Split = (GroupBy, Vec<Group>);
@@ -21,32 +21,32 @@ pub type Split = (GroupBy, Vec<Group>);
 struct Tally<'a> {
     store: &'a Store,
     scope: &'a Scope,
-    visible: &'a Visible,
-    streams: &'a [Stream],
+    visible: &'a Visibility,
+    epochs: &'a [NodeEpoch],
     groups: Vec<(GroupBy, BTreeMap<GroupKey, Usage>)>,
     outside: BTreeMap<GroupKey, Usage>,
     capacity: Capacity,
 }
 
 /// Sums by owner, stream and model. An id that no grouping needs is 0.
-type Cells = HashMap<(OwnerId, StreamId, Model), Usage>;
+type Cells = HashMap<(OwnerId, EpochId, ModelName), Usage>;
 
 impl Store {
-    pub fn books(&self, query: &BooksQuery, visible: &Visible) -> Result<Books> {
+    pub fn books(&self, query: &TotalsQuery, visible: &Visibility) -> Result<UsageTotals> {
         Ok(self.split_books(query, &[], visible)?.0)
     }
 
     /// With other groupings from the same pass. That is quick unless they have both nodes and owners.
     pub fn split_books(
         &self,
-        query: &BooksQuery,
+        query: &TotalsQuery,
         also: &[GroupBy],
-        visible: &Visible,
-    ) -> Result<(Books, Vec<Split>)> {
+        visible: &Visibility,
+    ) -> Result<(UsageTotals, Vec<Split>)> {
         let scope = &query.scope;
 
-        let mut streams = self.streams()?;
-        streams.retain(|stream| scope.has_node(&stream.cluster, &stream.node));
+        let mut epochs = self.epochs()?;
+        epochs.retain(|epoch| scope.has_node(&epoch.cluster, &epoch.node));
         let now = self.now()?;
         let asked =
             Span::new(query.window.start, query.window.end.min(now).max(query.window.start));
@@ -54,7 +54,7 @@ impl Store {
             store: self,
             scope,
             visible,
-            streams: &streams,
+            epochs: &epochs,
             groups: [query.by].iter().chain(also).map(|by| (*by, BTreeMap::new())).collect(),
             outside: BTreeMap::new(),
             capacity: Capacity::default(),
@@ -62,7 +62,7 @@ impl Store {
 
         // Nothing is booked after now, so a window that reaches it can take its last day whole.
         let open_ended = asked.end >= now;
-        let has_future = streams.iter().any(|stream| stream.known.end > now + MOST_SKEW);
+        let has_future = epochs.iter().any(|epoch| epoch.known.end > now + MAX_SKEW);
         let last_end = if has_future { now.ceil(Millis::QUARTER) } else { UnixMs::NEVER };
         let mut window = asked;
         let start = asked.start.ceil(Millis::QUARTER);
@@ -73,7 +73,7 @@ impl Store {
         for piece in [Span::new(asked.start, whole.start), Span::new(whole.end, asked.end)]
             .map(|piece| piece.within(asked))
         {
-            if piece.is_empty() || tally.afresh(piece)? {
+            if piece.is_empty() || tally.from_samples(piece)? {
                 continue;
             }
             let quarter = self.finest(piece.start)?;
@@ -107,23 +107,23 @@ impl Store {
         };
         let mut splits: Vec<Split> =
             tally.groups.into_iter().map(|(by, sums)| (by, groups(sums))).collect();
-        let books = Books {
+        let books = UsageTotals {
             window,
             rounded: window != asked,
             usage,
-            capacity: (!scope.picks_runs() && !streams.is_empty() && !has_imports)
+            capacity: (!scope.picks_runs() && !epochs.is_empty() && !has_imports)
                 .then_some(tally.capacity),
             groups: splits.remove(0).1,
             outside: if scope.picks_runs() { Vec::new() } else { groups(tally.outside) },
-            nodes: streams
+            nodes: epochs
                 .iter()
-                .map(|stream| stream.node.clone())
+                .map(|epoch| epoch.node.clone())
                 .collect::<BTreeSet<String>>()
                 .into_iter()
                 .collect(),
-            first_record: streams
+            first_record: epochs
                 .iter()
-                .map(|stream| stream.known.start)
+                .map(|epoch| epoch.known.start)
                 .chain(imports.map(|span| span.start))
                 .min(),
         };
@@ -190,13 +190,13 @@ impl Tally<'_> {
 
     /// Adds a table's rows in a span. Its conditions are on `o`, an owner, and `s`, a stream.
     fn gather(&self, table: &str, span: Span, cells: &mut Cells) -> Result<()> {
-        let (has_owner, has_stream) = (table != "node_day", matches!(table, "node_day" | "usage"));
+        let (has_owner, has_epoch) = (table != "node_day", matches!(table, "node_day" | "usage"));
         let mut conditions = Where::default();
         conditions.and("start_ms >= ? AND start_ms < ?", params![span]);
         if has_owner {
             conditions.among("owner", "owner o", self.owners());
         }
-        if has_stream {
+        if has_epoch {
             conditions.among("stream", "stream s", self.on_nodes(Where::default()));
         }
         let id = |column: &'static str, is_there: bool| {
@@ -205,7 +205,7 @@ impl Tally<'_> {
         let key = format!(
             "{}, {}, model",
             id("owner", has_owner),
-            id("stream", has_stream && self.needs_node())
+            id("stream", has_epoch && self.needs_node())
         );
         // SQLite groups by sorting, which takes longer than reading the rows.
         let (sums, ending) = if self.store.db.is_sqlite() {
@@ -229,13 +229,13 @@ impl Tally<'_> {
             .all(&sql, &params![ids().min().unwrap_or_default(), ids().max().unwrap_or_default()])?
             .into_iter()
             .collect();
-        let nodes: HashMap<StreamId, &str> =
-            self.streams.iter().map(|stream| (stream.id, stream.node.as_str())).collect();
+        let nodes: HashMap<EpochId, &str> =
+            self.epochs.iter().map(|epoch| (epoch.id, epoch.node.as_str())).collect();
         let nobody = Owner::default();
-        for ((owner, stream, model), usage) in cells {
+        for ((owner, epoch, model), usage) in cells {
             self.count(
                 owners.get(&owner).unwrap_or(&nobody),
-                nodes.get(&stream).unwrap_or(&""),
+                nodes.get(&epoch).unwrap_or(&""),
                 &model,
                 usage,
             );
@@ -324,19 +324,19 @@ impl Tally<'_> {
     }
 
     /// Adds part of a quarter-hour. Gives false, and adds nothing, if its samples are gone.
-    fn afresh(&mut self, span: Span) -> Result<bool> {
+    fn from_samples(&mut self, span: Span) -> Result<bool> {
         if span.start < self.store.quarters_from()? {
             return Ok(false);
         }
-        let mut pages: Vec<(&Stream, Page)> = Vec::new();
-        for stream in self.streams.iter().filter(|stream| !stream.known.within(span).is_empty()) {
-            let Some(node) = self.store.node(stream, span)? else { return Ok(false) };
-            pages.push((stream, totals::book(&node, span)));
+        let mut pages: Vec<(&NodeEpoch, NodeTotals)> = Vec::new();
+        for epoch in self.epochs.iter().filter(|epoch| !epoch.known.within(span).is_empty()) {
+            let Some(node) = self.store.node(epoch, span)? else { return Ok(false) };
+            pages.push((epoch, totals::book(&node, span)));
         }
-        for (stream, page) in pages {
+        for (epoch, page) in pages {
             let mut conditions = self.owners();
             conditions
-                .and("r.stream = ? AND r.end_ms >= ? AND r.start_ms < ?", params![stream.id, span]);
+                .and("r.stream = ? AND r.end_ms >= ? AND r.start_ms < ?", params![epoch.id, span]);
             let sql = format!(
                 "SELECT r.id, {OWNER} FROM record r JOIN owner o ON o.id = r.owner WHERE {}",
                 conditions.sql()
@@ -345,7 +345,7 @@ impl Tally<'_> {
                 self.store.db.all(&sql, &conditions.params)?.into_iter().collect();
             for (hold, (usage, _)) in page.held {
                 if let Some(owner) = owners.get(&hold.record) {
-                    self.count(owner, &stream.node, &hold.model, usage);
+                    self.count(owner, &epoch.node, &hold.model, usage);
                 }
             }
             page.capacity.into_values().for_each(|capacity| self.capacity += capacity);

@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, bail, ensure};
 
 use crate::model::{
-    Batch, Coverage, Cursor, KnownBy, Lack, Millis, NodeReport, RunId, Scope, Span, StreamId,
+    Batch, Coverage, Cursor, EpochId, KnownBy, Millis, MissingNode, NodeReport, RunId, Scope, Span,
     UnixMs,
 };
 use crate::store::sql::row::{Where, columns, each, params};
 use crate::store::write::node::STREAM;
-use crate::store::{Store, Stream};
+use crate::store::{NodeEpoch, Store};
 
 const CONTACT: &str =
     "life, seq, floor_ms, closed_ms, replaced, seen_ms, overdue_ms, behind, boot_id, private";
@@ -73,7 +73,7 @@ fn in_service(scope: &Scope) -> Where {
 }
 
 impl Store {
-    fn contacts(&self, conditions: &Where) -> Result<Vec<(Stream, Contact)>> {
+    fn contacts(&self, conditions: &Where) -> Result<Vec<(NodeEpoch, Contact)>> {
         let sql = format!(
             "SELECT {}, {CONTACT} FROM {JOINED} WHERE {}",
             each(STREAM, "s.{}"),
@@ -82,7 +82,7 @@ impl Store {
         self.db.all(&sql, &conditions.params)
     }
 
-    pub(in crate::store) fn contact(&self, token: &str) -> Result<Option<(Stream, Contact)>> {
+    pub(in crate::store) fn contact(&self, token: &str) -> Result<Option<(NodeEpoch, Contact)>> {
         Ok(self.contacts(Where::default().and("s.token = ?", params![token]))?.pop())
     }
 
@@ -91,7 +91,7 @@ impl Store {
         &self,
         node: &str,
         cluster: Option<&str>,
-    ) -> Result<Vec<(Stream, Contact)>> {
+    ) -> Result<Vec<(NodeEpoch, Contact)>> {
         let mut conditions = Where::default();
         conditions
             .and("s.node = ? AND c.replaced = 0", params![node])
@@ -99,23 +99,18 @@ impl Store {
         self.contacts(&conditions)
     }
 
-    pub(in crate::store) fn put_contact(&self, stream: StreamId, contact: &Contact) -> Result<()> {
-        self.db.upsert(
-            "contact",
-            "stream",
-            &format!("stream, {CONTACT}"),
-            &params![stream, contact],
-        )
+    pub(in crate::store) fn put_contact(&self, epoch: EpochId, contact: &Contact) -> Result<()> {
+        self.db.upsert("contact", "stream", &format!("stream, {CONTACT}"), &params![epoch, contact])
     }
 
     /// Stores a contact that is closed, and ends the stream's open records where it last saw them.
-    pub(in crate::store) fn close(&self, stream: &Stream, contact: &Contact) -> Result<()> {
-        self.put_contact(stream.id, contact)?;
+    pub(in crate::store) fn close(&self, epoch: &NodeEpoch, contact: &Contact) -> Result<()> {
+        self.put_contact(epoch.id, contact)?;
         let sql = "UPDATE record SET end_ms = CASE WHEN start_ms > ? THEN start_ms ELSE ? END, end_by = ? \
             WHERE stream = ? AND end_ms = ? RETURNING run";
-        let end = stream.known.end;
+        let end = epoch.known.end;
         let runs: Vec<RunId> =
-            self.db.all(sql, &params![end, end, KnownBy::LastSeen, stream.id, UnixMs::NEVER])?;
+            self.db.all(sql, &params![end, end, KnownBy::LastSeen, epoch.id, UnixMs::NEVER])?;
         runs.into_iter().try_for_each(|run| self.refresh_run(run))
     }
 
@@ -123,14 +118,14 @@ impl Store {
     pub fn retire(&self, node: &str, cluster: Option<&str>, at: UnixMs, now: UnixMs) -> Result<()> {
         match &self.contacts_of(node, cluster)?[..] {
             [] => bail!("no node {node} has ever reported here: check its name"),
-            [(stream, contact)] => {
+            [(epoch, contact)] => {
                 ensure!(
                     !contact.is_heard(now),
                     "{node} reported a moment ago: stop its daemon, and try again in a minute or two"
                 );
                 self.close(
-                    stream,
-                    &Contact { closed: at.min(now).max(stream.known.end), ..contact.clone() },
+                    epoch,
+                    &Contact { closed: at.min(now).max(epoch.known.end), ..contact.clone() },
                 )
             }
             _ => bail!("several clusters have a node {node}: name one with -M"),
@@ -149,12 +144,13 @@ impl Store {
         lacking
             .and("c.overdue_ms <= ? OR c.behind = 1", params![now])
             .and("s.end_ms < ?", params![until]);
-        let lack = |(stream, _): (Stream, Contact)| Lack {
-            cluster: stream.cluster,
-            node: stream.node,
-            since: stream.known.end,
+        let lack = |(epoch, _): (NodeEpoch, Contact)| MissingNode {
+            cluster: epoch.cluster,
+            node: epoch.node,
+            since: epoch.known.end,
         };
-        let mut lacking: Vec<Lack> = self.contacts(&lacking)?.into_iter().map(lack).collect();
+        let mut lacking: Vec<MissingNode> =
+            self.contacts(&lacking)?.into_iter().map(lack).collect();
         lacking.sort_by(|a, b| (&a.cluster, &a.node).cmp(&(&b.cluster, &b.node)));
         Ok(Coverage { age: oldest.map(|seen| Span::new(seen, now).len()), lacking })
     }
@@ -167,7 +163,7 @@ impl Store {
         off_nodes: &BTreeSet<String>,
         coverage: &mut Coverage,
     ) -> Result<()> {
-        let is_off = |lack: &Lack| lack.cluster == cluster && off_nodes.contains(&lack.node);
+        let is_off = |lack: &MissingNode| lack.cluster == cluster && off_nodes.contains(&lack.node);
         if !coverage.lacking.iter().any(is_off) {
             return Ok(());
         }
@@ -204,7 +200,7 @@ impl Store {
     }
 
     /// Those of some nodes that have never reported.
-    pub fn strangers(&self, cluster: &str, nodes: &[String]) -> Result<Vec<String>> {
+    pub fn never_reported(&self, cluster: &str, nodes: &[String]) -> Result<Vec<String>> {
         let known: BTreeSet<String> = self
             .db
             .all("SELECT node FROM stream WHERE cluster = ?", &params![cluster])?

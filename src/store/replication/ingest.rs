@@ -6,15 +6,15 @@ use serde_json::value::RawValue;
 
 use super::contacts::Contact;
 use crate::accounting::timekeeper::MAX_SKEW;
-use crate::model::{Ack, Batch, Changes, GpuUuid, Millis, Quarter, Row, Span, UnixMs, Usage};
+use crate::model::{
+    Ack, Batch, Changes, GpuUuid, Millis, QuarterHour, ReplicatedRow, Span, UnixMs, Usage,
+};
 use crate::store::sql::db::BadValue;
 use crate::store::sql::row::params;
-use crate::store::{Store, Stream};
+use crate::store::{NodeEpoch, Store};
 
 /// No node has this many, and sums below it cannot overflow.
-const MOST_GPUS: i64 = 4096;
-/// A request from a clock that is further off is refused.
-pub(in crate::store) const MOST_SKEW: Millis = MAX_SKEW;
+const MAX_GPUS: i64 = 4096;
 const LARGEST_SUM: i64 = 1 << 48;
 
 #[derive(Debug, thiserror::Error)]
@@ -53,7 +53,7 @@ impl Store {
     }
 
     fn take_batch(&self, batch: &Batch, now: UnixMs, carefully: bool) -> Result<Ack> {
-        let (mut stream, mut contact) = match self.contact(&batch.token)? {
+        let (mut epoch, mut contact) = match self.contact(&batch.token)? {
             Some(known) => known,
             None => self.register(batch, now)?,
         };
@@ -62,61 +62,61 @@ impl Store {
             return Ok(ack);
         }
         let changes = batch.changes.as_ref().filter(|changes| changes.from == contact.cursor);
-        if changes.is_some() && (stream.cluster != batch.cluster || stream.node != batch.node) {
+        if changes.is_some() && (epoch.cluster != batch.cluster || epoch.node != batch.node) {
             // The node has corrected a name that it had guessed.
             let floor = self.take_over_name(batch, now)?;
-            stream.cluster.clone_from(&batch.cluster);
-            stream.node.clone_from(&batch.node);
+            epoch.cluster.clone_from(&batch.cluster);
+            epoch.node.clone_from(&batch.node);
             if floor > contact.floor {
                 // These rows were made for the old floor, so the node is to make them again.
                 contact.floor = floor;
-                self.put_stream(&stream)?;
-                self.put_contact(stream.id, &contact)?;
+                self.put_epoch(&epoch)?;
+                self.put_contact(epoch.id, &contact)?;
                 return Ok(Ack { floor, cursor: Some(contact.cursor), ..ack });
             }
         }
         if let Some(changes) = changes {
-            if batch.samples_from > stream.known.end || stream.known.is_empty() {
-                stream.samples_from = stream.samples_from.max(batch.samples_from);
+            if batch.samples_from > epoch.known.end || epoch.known.is_empty() {
+                epoch.samples_from = epoch.samples_from.max(batch.samples_from);
             }
             let start = batch.start.max(contact.floor);
-            stream.known = Span::new(
+            epoch.known = Span::new(
                 start,
-                if stream.known.is_empty() { start } else { stream.known.end.max(start) },
+                if epoch.known.is_empty() { start } else { epoch.known.end.max(start) },
             );
-            ack.rejected = self.take_rows(&mut stream, changes, now, carefully)?;
-            self.put_stream(&stream)?;
+            ack.rejected = self.take_rows(&mut epoch, changes, now, carefully)?;
+            self.put_epoch(&epoch)?;
             contact.cursor.clone_from(&changes.to);
         }
         // A batch that does not fit may be an old one, whose readings are stale.
         if changes.is_some() || (batch.changes.is_none() && !batch.is_former_name) {
             contact.hear(batch, now);
-            self.put_contact(stream.id, &contact)?;
+            self.put_contact(epoch.id, &contact)?;
             self.db.upsert(
                 "status",
                 "stream",
                 "stream, readings",
-                &params![stream.id, batch.status.get()],
+                &params![epoch.id, batch.status.get()],
             )?;
         }
         if batch.is_former_name && changes.is_some_and(|changes| !changes.more) {
-            contact.closed = stream.known.end;
-            self.close(&stream, &contact)?;
+            contact.closed = epoch.known.end;
+            self.close(&epoch, &contact)?;
         }
         Ok(Ack { cursor: Some(contact.cursor), ..ack })
     }
 
     /// A node that was wiped or restored starts a new stream, which counts from where the last ends.
-    fn register(&self, batch: &Batch, now: UnixMs) -> Result<(Stream, Contact)> {
+    fn register(&self, batch: &Batch, now: UnixMs) -> Result<(NodeEpoch, Contact)> {
         let contact = Contact { floor: self.take_over_name(batch, now)?, ..Contact::default() };
         let start = batch.start.max(contact.floor);
-        let stream = Stream {
+        let epoch = NodeEpoch {
             token: batch.token.clone(),
-            ..Stream::new(batch.cluster.clone(), batch.node.clone(), start)
+            ..NodeEpoch::new(batch.cluster.clone(), batch.node.clone(), start)
         };
-        let stream = self.add_stream(stream)?;
-        self.put_contact(stream.id, &contact)?;
-        Ok((stream, contact))
+        let epoch = self.add_epoch(epoch)?;
+        self.put_contact(epoch.id, &contact)?;
+        Ok((epoch, contact))
     }
 
     /// Closes the stream that has had a batch's names so far, and gives the end of its time.
@@ -140,7 +140,7 @@ impl Store {
             let retired = Some(last.closed).filter(|at| *at < UnixMs::NEVER);
             // Books that a wrong clock took into the future must not hide what happens until then.
             let end = retired.unwrap_or(end).max(end);
-            let end = if end > now + MOST_SKEW { now } else { end };
+            let end = if end > now + MAX_SKEW { now } else { end };
             floor = floor.max(end);
             last.closed = end;
             last.replaced = true;
@@ -152,28 +152,29 @@ impl Store {
     /// Gives the reasons for which rows were set aside.
     fn take_rows(
         &self,
-        stream: &mut Stream,
+        epoch: &mut NodeEpoch,
         changes: &Changes,
         now: UnixMs,
         carefully: bool,
     ) -> Result<Vec<String>> {
         let mut reasons = Vec::new();
-        let (had, kept_from) = (stream.known.end, self.quarters_from()?);
+        let (had, kept_from) = (epoch.known.end, self.quarters_from()?);
         for text in &changes.rows {
             let mut take = || {
                 let row = read(text).map_err(|error| BadValue(format!("{error:#}")))?;
                 // Its earlier form has expired, and cannot be taken back out of the sums by day.
-                let is_final =
-                    |quarter: &Quarter| quarter.span.start < kept_from && quarter.span.end <= had;
+                let is_final = |quarter: &QuarterHour| {
+                    quarter.span.start < kept_from && quarter.span.end <= had
+                };
                 match &row {
-                    Row::Quarter(quarter) if is_final(quarter) => Ok(()),
-                    _ => self.take_row(stream, row),
+                    ReplicatedRow::Quarter(quarter) if is_final(quarter) => Ok(()),
+                    _ => self.take_row(epoch, row),
                 }
             };
             match if carefully { self.db.attempt(take) } else { take() } {
                 Err(error) if carefully && error.is::<BadValue>() => {
                     self.known.take();
-                    let row = params![stream.id, now, error.to_string(), text.get()];
+                    let row = params![epoch.id, now, error.to_string(), text.get()];
                     self.db.append("rejected", "stream, seen_ms, reason, content", &row)?;
                     reasons.push(error.to_string());
                 }
@@ -183,22 +184,28 @@ impl Store {
         Ok(reasons)
     }
 
-    pub(in crate::store) fn take_row(&self, stream: &mut Stream, row: Row) -> Result<()> {
+    pub(in crate::store) fn take_row(
+        &self,
+        epoch: &mut NodeEpoch,
+        row: ReplicatedRow,
+    ) -> Result<()> {
         match row {
-            Row::Device(device) => self.put_device(stream.id, &device),
-            Row::Uptime(uptime) => self.put_uptime(stream.id, &uptime),
-            Row::Processes(processes) => self.put_processes(stream.id, &processes),
-            Row::Event(event) => self.put_event(stream.id, &event),
-            Row::Record { record, booked } => self.put_record(stream, &record, Some(&booked)),
-            Row::Withdrawn(from) => {
-                stream.known.end = stream.known.end.min(from).max(stream.known.start);
-                self.withdraw(stream, from)
+            ReplicatedRow::Device(device) => self.put_device(epoch.id, &device),
+            ReplicatedRow::Uptime(uptime) => self.put_uptime(epoch.id, &uptime),
+            ReplicatedRow::Processes(processes) => self.put_processes(epoch.id, &processes),
+            ReplicatedRow::Event(event) => self.put_event(epoch.id, &event),
+            ReplicatedRow::Record { record, booked } => {
+                self.put_record(epoch, &record, Some(&booked))
             }
-            Row::NoRecord(id) => self.remove_record(stream.id, id),
-            Row::Samples { span, chunks } => self.put_chunks(stream.id, span, &chunks),
-            Row::Quarter(quarter) => {
-                self.put_quarter(stream, &quarter)?;
-                stream.known.end = stream.known.end.max(quarter.span.end);
+            ReplicatedRow::Withdrawn(from) => {
+                epoch.known.end = epoch.known.end.min(from).max(epoch.known.start);
+                self.withdraw(epoch, from)
+            }
+            ReplicatedRow::NoRecord(id) => self.remove_record(epoch.id, id),
+            ReplicatedRow::Samples { span, chunks } => self.put_chunks(epoch.id, span, &chunks),
+            ReplicatedRow::Quarter(quarter) => {
+                self.put_quarter(epoch, &quarter)?;
+                epoch.known.end = epoch.known.end.max(quarter.span.end);
                 Ok(())
             }
         }
@@ -206,14 +213,14 @@ impl Store {
 }
 
 /// Refuses what would unbalance the books.
-pub(in crate::store) fn read(text: &RawValue) -> Result<Row> {
-    let row: Row = serde_json::from_str(text.get())?;
+pub(in crate::store) fn read(text: &RawValue) -> Result<ReplicatedRow> {
+    let row: ReplicatedRow = serde_json::from_str(text.get())?;
     let adds_up = |usage: &Usage| {
         let in_range = Vec::from(*usage).iter().all(|sum| (0..LARGEST_SUM).contains(sum));
         in_range && usage.busy() <= usage.measured() && usage.measured() <= usage.allocated
     };
     match &row {
-        Row::Record { record, booked } => {
+        ReplicatedRow::Record { record, booked } => {
             ensure!(record.start.at <= record.span().end, "a run ends before it starts");
             ensure!(
                 booked.len() == record.holds.len()
@@ -221,7 +228,7 @@ pub(in crate::store) fn read(text: &RawValue) -> Result<Row> {
                 "a run's sums do not add up"
             );
         }
-        Row::Quarter(Quarter { span, held, capacity, outside }) => {
+        ReplicatedRow::Quarter(QuarterHour { span, held, capacity, outside }) => {
             let is_quarter =
                 span.start == span.start.floor(Millis::QUARTER) && span.len() <= Millis::QUARTER;
             ensure!(
@@ -239,13 +246,13 @@ pub(in crate::store) fn read(text: &RawValue) -> Result<Row> {
                 .fold(Millis::ZERO, |sum, (_, each)| sum + each.total - each.unavailable);
             let mut times =
                 capacity.iter().flat_map(|(_, each)| [each.total, each.unavailable, each.outside]);
-            let possible = times.all(|time| (0..=MOST_GPUS * Millis::QUARTER.0).contains(&time.0));
+            let possible = times.all(|time| (0..=MAX_GPUS * Millis::QUARTER.0).contains(&time.0));
             ensure!(
                 possible && sums.all(adds_up) && allocated <= room,
                 "a quarter-hour's sums do not add up"
             );
         }
-        Row::Samples { span, chunks } => {
+        ReplicatedRow::Samples { span, chunks } => {
             ensure!(
                 span.len() <= Millis::HOUR && chunks.iter().all(|chunk| span.contains(chunk.start)),
                 "samples lie outside their hour"

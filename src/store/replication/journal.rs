@@ -6,11 +6,11 @@ use anyhow::{Context, Result};
 
 use crate::accounting::totals;
 use crate::model::{
-    Changes, Cursor, DeviceId, Millis, Peaks, Quarter, RecordId, Row, Span, StreamId, UnixMs,
-    Usage, words,
+    Changes, Cursor, DeviceId, EpochId, Millis, Peaks, QuarterHour, RecordId, ReplicatedRow, Span,
+    UnixMs, Usage, words,
 };
-use crate::store::sql::row::{Put, params};
-use crate::store::{Store, Stream};
+use crate::store::sql::row::{ToRow, params};
+use crate::store::{NodeEpoch, Store};
 
 /// A batch ends with the change that takes it past either.
 const BATCH_BYTES: usize = 256 << 10;
@@ -31,8 +31,8 @@ words! {
 }
 
 /// What follows the kind of a change that was made under an earlier name of the node.
-fn former_ending(stream: StreamId) -> String {
-    format!("@{stream}")
+fn former_ending(epoch: EpochId) -> String {
+    format!("@{epoch}")
 }
 
 impl Store {
@@ -43,7 +43,7 @@ impl Store {
         self.db.append("life", "token, seq", &life)
     }
 
-    pub(in crate::store) fn note(&self, kind: Change, which: impl Put) -> Result<()> {
+    pub(in crate::store) fn note(&self, kind: Change, which: impl ToRow) -> Result<()> {
         if !self.journals {
             return Ok(());
         }
@@ -52,13 +52,13 @@ impl Store {
     }
 
     /// Marks all the changes so far as those of a stream that has ended.
-    pub(in crate::store) fn keep_changes_of(&self, stream: StreamId) -> Result<()> {
+    pub(in crate::store) fn keep_changes_of(&self, epoch: EpochId) -> Result<()> {
         let sql = "UPDATE change SET kind = kind || ? WHERE kind NOT LIKE '%@%'";
-        self.db.execute(sql, &params![former_ending(stream)])
+        self.db.execute(sql, &params![former_ending(epoch)])
     }
 
-    fn is_current(&self, stream: StreamId) -> Result<bool> {
-        Ok(self.db.one::<i64>("SELECT id FROM stream WHERE id > ?", &params![stream])?.is_none())
+    fn is_current(&self, epoch: EpochId) -> Result<bool> {
+        Ok(self.db.one::<i64>("SELECT id FROM stream WHERE id > ?", &params![epoch])?.is_none())
     }
 
     fn last_change(&self) -> Result<i64> {
@@ -83,12 +83,12 @@ impl Store {
     }
 
     /// The next batch after a cursor, without the time before `floor`.
-    pub fn changes(&self, stream: &Stream, from: Cursor, floor: UnixMs) -> Result<Changes> {
+    pub fn changes(&self, epoch: &NodeEpoch, from: Cursor, floor: UnixMs) -> Result<Changes> {
         let life = self.db.one("SELECT token FROM life ORDER BY id DESC LIMIT 1", &[])?;
         let mut to =
             Cursor { life: life.context("no daemon has run on this database")?, seq: from.seq };
-        let is_current = self.is_current(stream.id)?;
-        let ending = if is_current { String::new() } else { former_ending(stream.id) };
+        let is_current = self.is_current(epoch.id)?;
+        let ending = if is_current { String::new() } else { former_ending(epoch.id) };
         let belongs =
             if is_current { "NOT LIKE '%@%'".to_owned() } else { format!("LIKE '%{ending}'") };
         let sql = &format!(
@@ -102,7 +102,7 @@ impl Store {
                 .strip_suffix(&ending)
                 .and_then(Change::from_word)
                 .context("the list of changes is damaged")?;
-            for row in self.rows(stream, kind, *which, floor)? {
+            for row in self.rows(epoch, kind, *which, floor)? {
                 bytes += rows.push_mut(serde_json::value::to_raw_value(&row)?).get().len();
             }
             to.seq = *seq;
@@ -113,64 +113,83 @@ impl Store {
         Ok(Changes { more: waiting.last().is_some_and(|last| last.0 > to.seq), from, to, rows })
     }
 
-    fn rows(&self, stream: &Stream, kind: Change, which: i64, floor: UnixMs) -> Result<Vec<Row>> {
-        let (at, id) = (UnixMs(which), stream.id);
+    fn rows(
+        &self,
+        epoch: &NodeEpoch,
+        kind: Change,
+        which: i64,
+        floor: UnixMs,
+    ) -> Result<Vec<ReplicatedRow>> {
+        let (at, id) = (UnixMs(which), epoch.id);
         let span = |length: Millis| Span::new(at, at + length);
         Ok(match kind {
             Change::Device => {
                 let devices = self.devices(id)?.into_iter();
-                devices.filter(|device| device.id == DeviceId(which)).map(Row::Device).collect()
+                devices
+                    .filter(|device| device.id == DeviceId(which))
+                    .map(ReplicatedRow::Device)
+                    .collect()
             }
-            Change::Record => {
-                self.record_row(stream, RecordId(which), floor)?.into_iter().collect()
-            }
+            Change::Record => self.record_row(epoch, RecordId(which), floor)?.into_iter().collect(),
             Change::Uptime => {
                 let all = self.uptime(id, span(Millis(1)))?.into_iter();
-                all.filter(|uptime| uptime.span.start == at).map(Row::Uptime).collect()
+                all.filter(|uptime| uptime.span.start == at).map(ReplicatedRow::Uptime).collect()
             }
             Change::Processes => {
                 let all = self.processes_from(id, at)?.into_iter();
-                vec![Row::Processes(all.filter(|process| process.seen.end >= floor).collect())]
+                vec![ReplicatedRow::Processes(
+                    all.filter(|process| process.seen.end >= floor).collect(),
+                )]
             }
             Change::Events if at > floor => {
-                self.events_until(id, at)?.into_iter().map(Row::Event).collect()
+                self.events_until(id, at)?.into_iter().map(ReplicatedRow::Event).collect()
             }
             Change::Quarter if at + Millis::QUARTER > floor => {
                 let (span, chunks) =
                     (span(Millis::QUARTER), self.open_chunks(span(Millis::QUARTER))?);
                 // The open hour's samples are the current stream's.
                 let samples = (self.is_current(id)? && !chunks.is_empty())
-                    .then_some(Row::Samples { span, chunks });
+                    .then_some(ReplicatedRow::Samples { span, chunks });
                 samples
                     .into_iter()
-                    .chain([Row::Quarter(self.quarter_since(stream, at, floor)?)])
+                    .chain([ReplicatedRow::Quarter(self.quarter_since(epoch, at, floor)?)])
                     .collect()
             }
             Change::Hour if at + Millis::HOUR > floor => {
-                vec![Row::Samples {
+                vec![ReplicatedRow::Samples {
                     span: span(Millis::HOUR),
                     chunks: self.chunks(id, span(Millis::HOUR))?,
                 }]
             }
-            Change::Withdrawal => vec![Row::Withdrawn(at)],
+            Change::Withdrawal => vec![ReplicatedRow::Withdrawn(at)],
             Change::Events | Change::Quarter | Change::Hour => Vec::new(),
         })
     }
 
     /// A page of the ledger. The one that holds `floor` is booked afresh from there.
-    fn quarter_since(&self, stream: &Stream, start: UnixMs, floor: UnixMs) -> Result<Quarter> {
-        let span = Span::new(start, (start + Millis::QUARTER).min(stream.known.end));
+    fn quarter_since(
+        &self,
+        epoch: &NodeEpoch,
+        start: UnixMs,
+        floor: UnixMs,
+    ) -> Result<QuarterHour> {
+        let span = Span::new(start, (start + Millis::QUARTER).min(epoch.known.end));
         if start >= floor {
-            return self.quarter(stream.id, span);
+            return self.quarter(epoch.id, span);
         }
         let rest = Span::new(floor, span.end);
-        let node = self.node(stream, rest)?.unwrap_or_default();
-        self.to_quarter(stream.id, span, totals::book(&node, rest))
+        let node = self.node(epoch, rest)?.unwrap_or_default();
+        self.to_quarter(epoch.id, span, totals::book(&node, rest))
     }
 
-    fn record_row(&self, stream: &Stream, id: RecordId, floor: UnixMs) -> Result<Option<Row>> {
-        let Some((record, mut booked)) = self.record(stream.id, id)? else {
-            return Ok(Some(Row::NoRecord(id)));
+    fn record_row(
+        &self,
+        epoch: &NodeEpoch,
+        id: RecordId,
+        floor: UnixMs,
+    ) -> Result<Option<ReplicatedRow>> {
+        let Some((record, mut booked)) = self.record(epoch.id, id)? else {
+            return Ok(Some(ReplicatedRow::NoRecord(id)));
         };
         // Slurm rounds an end down, so one just before the floor may yet be news.
         if record.span().end + Millis::SECOND <= floor {
@@ -178,9 +197,9 @@ impl Store {
         }
         if record.start.at < floor {
             let first = floor.floor(Millis::QUARTER);
-            let mut since: BTreeMap<u32, Usage> = self.booked_after(stream.id, id, first)?;
+            let mut since: BTreeMap<u32, Usage> = self.booked_after(epoch.id, id, first)?;
             for entry in self
-                .quarter_since(stream, first, floor)?
+                .quarter_since(epoch, first, floor)?
                 .held
                 .iter()
                 .filter(|entry| entry.record == id)
@@ -192,7 +211,7 @@ impl Store {
             };
             booked.iter_mut().zip(0..).for_each(clip);
         }
-        Ok(Some(Row::Record { record: Box::new(record), booked }))
+        Ok(Some(ReplicatedRow::Record { record: Box::new(record), booked }))
     }
 
     /// Forgets the changes of some kinds before a moment, as their rows expire.

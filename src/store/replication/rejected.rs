@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 
 use super::ingest;
 use super::retry_rules::{Subject, Verdict};
-use crate::model::{RejectedId, RejectedRow, Row, UnixMs};
+use crate::model::{RejectedId, RejectedRow, ReplicatedRow, UnixMs};
 use crate::store::Store;
 use crate::store::sql::db::BadValue;
 use crate::store::sql::row::params;
@@ -101,7 +101,7 @@ impl Store {
             WHERE r.id = ? AND r.seen_ms = ?";
         let found: Option<(String, String)> = self.db.one(sql, &params![row.id.0, row.seen])?;
         let (token, content) = found.context("someone else has just retried or deleted it")?;
-        let (mut stream, contact) = self.contact(&token)?.context("its node is not known")?;
+        let (mut epoch, contact) = self.contact(&token)?.context("its node is not known")?;
 
         let mut subject = None;
         let attempt = self.db.attempt(|| {
@@ -110,13 +110,13 @@ impl Store {
             if subject.as_ref().is_some_and(|subject| stored.contains(subject)) {
                 return Ok(Retried::Superseded);
             }
-            match self.judge(&stream, &contact, parsed, row.seen)? {
+            match self.judge(&epoch, &contact, parsed, row.seen)? {
                 Verdict::Store(parsed) => {
-                    self.take_row(&mut stream, *parsed)?;
-                    self.put_stream(&stream)?;
+                    self.take_row(&mut epoch, *parsed)?;
+                    self.put_epoch(&epoch)?;
                     // A node that is retired or replaced will never end a run that was open.
                     if contact.closed < UnixMs::NEVER {
-                        self.close(&stream, &contact)?;
+                        self.close(&epoch, &contact)?;
                     }
                     Ok(Retried::Stored)
                 }
@@ -143,6 +143,6 @@ impl Store {
     }
 }
 
-fn parse(content: String) -> Result<Row> {
+fn parse(content: String) -> Result<ReplicatedRow> {
     ingest::read(&RawValue::from_string(content)?)
 }

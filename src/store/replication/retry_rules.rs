@@ -7,14 +7,14 @@ use std::cmp::Ordering;
 use anyhow::Result;
 
 use super::contacts::Contact;
-use super::ingest::MOST_SKEW;
+use crate::accounting::timekeeper::MAX_SKEW;
 use crate::model::{
-    Chunk, Device, DeviceId, KnownBy, Millis, Peaks, Process, Quarter, Record, RecordId, Row, Span,
-    State, UnixMs, Uptime, Usage,
+    Chunk, Device, DeviceId, JobState, KnownBy, Millis, Peaks, QuarterHour, Record, RecordId,
+    RecordedProcess, ReplicatedRow, Span, UnixMs, Uptime, Usage,
 };
 use crate::store::sql::row::{params, summed};
 use crate::store::write::chunk;
-use crate::store::{Store, Stream};
+use crate::store::{NodeEpoch, Store};
 
 const UNDECIDED: &str = "the store has another version of this row, which may be newer";
 const EXPIRED: &str = "the store no longer keeps such detail for that time";
@@ -26,7 +26,7 @@ const NOT_IN_LEDGER: &str =
     "the ledger lacks this run's time: retry the node's quarter rows first, if it has any here";
 
 pub enum Verdict {
-    Store(Box<Row>),
+    Store(Box<ReplicatedRow>),
     Superseded,
     Keep(&'static str),
 }
@@ -48,15 +48,19 @@ pub enum Subject {
 }
 
 impl Subject {
-    pub fn of(row: &Row) -> Option<Self> {
+    pub fn of(row: &ReplicatedRow) -> Option<Self> {
         match row {
-            Row::Device(device) => Some(Self::Device(device.id)),
-            Row::Uptime(uptime) => Some(Self::Uptime(uptime.span.start)),
-            Row::Record { record, .. } => Some(Self::Record(record.id)),
-            Row::NoRecord(id) => Some(Self::Record(*id)),
-            Row::Quarter(quarter) => Some(Self::Quarter(quarter.span.start)),
-            Row::Samples { span, .. } => Some(Self::Samples { start: span.start, end: span.end }),
-            Row::Processes(_) | Row::Event(_) | Row::Withdrawn(_) => None,
+            ReplicatedRow::Device(device) => Some(Self::Device(device.id)),
+            ReplicatedRow::Uptime(uptime) => Some(Self::Uptime(uptime.span.start)),
+            ReplicatedRow::Record { record, .. } => Some(Self::Record(record.id)),
+            ReplicatedRow::NoRecord(id) => Some(Self::Record(*id)),
+            ReplicatedRow::Quarter(quarter) => Some(Self::Quarter(quarter.span.start)),
+            ReplicatedRow::Samples { span, .. } => {
+                Some(Self::Samples { start: span.start, end: span.end })
+            }
+            ReplicatedRow::Processes(_) | ReplicatedRow::Event(_) | ReplicatedRow::Withdrawn(_) => {
+                None
+            }
         }
     }
 }
@@ -68,7 +72,7 @@ fn allocated(booked: &[(Peaks, Usage)]) -> Millis {
 /// How much is known of a run's end. It grows from one version of a record to the next.
 fn progress(record: &Record) -> (bool, bool, bool) {
     let has_exact_end = record.end.is_some_and(|end| end.by != KnownBy::LastSeen);
-    (record.end.is_some(), has_exact_end, record.job.state.is_some_and(State::is_final))
+    (record.end.is_some(), has_exact_end, record.job.state.is_some_and(JobState::is_final))
 }
 
 fn has_same_items<T: PartialEq>(a: &[T], b: &[T]) -> bool {
@@ -79,25 +83,25 @@ impl Store {
     /// `seen` is when the row first arrived.
     pub(in crate::store) fn judge(
         &self,
-        stream: &Stream,
+        epoch: &NodeEpoch,
         contact: &Contact,
-        mut row: Row,
+        mut row: ReplicatedRow,
         seen: UnixMs,
     ) -> Result<Verdict> {
         let rule = match &mut row {
-            Row::Device(device) => self.judge_device(stream, device)?,
-            Row::Uptime(uptime) => self.judge_uptime(stream, uptime)?,
-            Row::Processes(processes) => self.drop_known_processes(stream, processes)?,
+            ReplicatedRow::Device(device) => self.judge_device(epoch, device)?,
+            ReplicatedRow::Uptime(uptime) => self.judge_uptime(epoch, uptime)?,
+            ReplicatedRow::Processes(processes) => self.drop_known_processes(epoch, processes)?,
             // An event never changes.
-            Row::Event(_) => Rule::Store,
-            Row::Withdrawn(_) => Rule::Keep(TOO_LATE_TO_WITHDRAW),
-            Row::Record { record, booked } => self.judge_record(stream, record, booked)?,
-            Row::NoRecord(id) => self.judge_removal(stream, *id)?,
-            Row::Quarter(quarter) if quarter.span.end > seen + MOST_SKEW => {
+            ReplicatedRow::Event(_) => Rule::Store,
+            ReplicatedRow::Withdrawn(_) => Rule::Keep(TOO_LATE_TO_WITHDRAW),
+            ReplicatedRow::Record { record, booked } => self.judge_record(epoch, record, booked)?,
+            ReplicatedRow::NoRecord(id) => self.judge_removal(epoch, *id)?,
+            ReplicatedRow::Quarter(quarter) if quarter.span.end > seen + MAX_SKEW => {
                 Rule::Keep(FROM_THE_FUTURE)
             }
-            Row::Quarter(quarter) => self.judge_quarter(stream, contact, quarter)?,
-            Row::Samples { span, chunks } => self.judge_samples(stream, *span, chunks)?,
+            ReplicatedRow::Quarter(quarter) => self.judge_quarter(epoch, contact, quarter)?,
+            ReplicatedRow::Samples { span, chunks } => self.judge_samples(epoch, *span, chunks)?,
         };
         Ok(match rule {
             Rule::Store => Verdict::Store(Box::new(row)),
@@ -106,17 +110,17 @@ impl Store {
         })
     }
 
-    fn judge_device(&self, stream: &Stream, device: &Device) -> Result<Rule> {
-        Ok(match self.devices(stream.id)?.into_iter().find(|stored| stored.id == device.id) {
+    fn judge_device(&self, epoch: &NodeEpoch, device: &Device) -> Result<Rule> {
+        Ok(match self.devices(epoch.id)?.into_iter().find(|stored| stored.id == device.id) {
             None => Rule::Store,
             Some(stored) if stored == *device => Rule::Superseded,
             Some(_) => Rule::Keep(UNDECIDED),
         })
     }
 
-    fn judge_uptime(&self, stream: &Stream, uptime: &Uptime) -> Result<Rule> {
+    fn judge_uptime(&self, epoch: &NodeEpoch, uptime: &Uptime) -> Result<Rule> {
         let span = uptime.span;
-        let stored = self.uptime(stream.id, Span::new(span.start, span.end + Millis(1)))?;
+        let stored = self.uptime(epoch.id, Span::new(span.start, span.end + Millis(1)))?;
         let is_covered =
             stored.iter().any(|other| other.span.start == span.start && other.span.end >= span.end);
         let is_cut_short =
@@ -130,9 +134,13 @@ impl Store {
         })
     }
 
-    fn drop_known_processes(&self, stream: &Stream, processes: &mut Vec<Process>) -> Result<Rule> {
+    fn drop_known_processes(
+        &self,
+        epoch: &NodeEpoch,
+        processes: &mut Vec<RecordedProcess>,
+    ) -> Result<Rule> {
         for process in std::mem::take(processes) {
-            let stored = self.processes_from(stream.id, process.seen.start)?;
+            let stored = self.processes_from(epoch.id, process.seen.start)?;
             let is_known = stored.iter().any(|other| {
                 other.device == process.device
                     && other.pid == process.pid
@@ -145,7 +153,12 @@ impl Store {
         Ok(if processes.is_empty() { Rule::Superseded } else { Rule::Store })
     }
 
-    fn judge_quarter(&self, stream: &Stream, contact: &Contact, row: &Quarter) -> Result<Rule> {
+    fn judge_quarter(
+        &self,
+        epoch: &NodeEpoch,
+        contact: &Contact,
+        row: &QuarterHour,
+    ) -> Result<Rule> {
         // What an expired page had added to the sums by day is not known any more.
         if row.span.start < self.quarters_from()? {
             return Ok(Rule::Keep(EXPIRED));
@@ -153,8 +166,8 @@ impl Store {
         if row.span.end > contact.closed || row.span.end <= contact.floor {
             return Ok(Rule::Keep(REPLACED));
         }
-        let stored = self.quarter(stream.id, row.span)?;
-        let covered = |quarter: &Quarter| {
+        let stored = self.quarter(epoch.id, row.span)?;
+        let covered = |quarter: &QuarterHour| {
             quarter.capacity.iter().fold(Millis::ZERO, |sum, (_, capacity)| sum + capacity.total)
         };
         let is_same = has_same_items(&row.held, &stored.held)
@@ -168,8 +181,8 @@ impl Store {
         })
     }
 
-    fn judge_samples(&self, stream: &Stream, span: Span, chunks: &[Chunk]) -> Result<Rule> {
-        if span.start < stream.samples_from {
+    fn judge_samples(&self, epoch: &NodeEpoch, span: Span, chunks: &[Chunk]) -> Result<Rule> {
+        if span.start < epoch.samples_from {
             return Ok(Rule::Keep(EXPIRED));
         }
         // A chunk that cannot be read has no samples to offer, or to lose.
@@ -183,7 +196,7 @@ impl Store {
                 .flat_map(spans)
                 .fold(Millis::ZERO, |sum, each| sum + each.within(span).len())
         };
-        let stored = self.chunks(stream.id, Span::new(span.start.floor(Millis::HOUR), span.end))?;
+        let stored = self.chunks(epoch.id, Span::new(span.start.floor(Millis::HOUR), span.end))?;
         // Storing the row replaces whole chunks, so one that crosses its edge is lost or doubled.
         let crosses_an_edge = |chunk: &Chunk| {
             let samples = spans(chunk);
@@ -200,7 +213,7 @@ impl Store {
     }
 
     /// The GPU time that the ledger has for some versions of one record. None if it has expired.
-    fn ledger_time(&self, stream: &Stream, versions: &[&Record]) -> Result<Option<Millis>> {
+    fn ledger_time(&self, epoch: &NodeEpoch, versions: &[&Record]) -> Result<Option<Millis>> {
         let Some(first) = versions.iter().min_by_key(|record| record.start.at) else {
             return Ok(None);
         };
@@ -210,24 +223,24 @@ impl Store {
         let end = versions.iter().map(|record| record.span().end).max().unwrap_or(first.start.at);
         // A later version may have moved the run's edges a little.
         let around =
-            Span::new(first.start.at - Millis::HOUR, end.min(stream.known.end) + Millis::HOUR);
+            Span::new(first.start.at - Millis::HOUR, end.min(epoch.known.end) + Millis::HOUR);
         let sql = format!(
             "SELECT {} FROM usage WHERE start_ms BETWEEN ? AND ? AND stream = ? AND record = ?",
             summed("allocated_ms")
         );
-        self.db.one(&sql, &params![around, stream.id, first.id])
+        self.db.one(&sql, &params![around, epoch.id, first.id])
     }
 
     fn judge_record(
         &self,
-        stream: &Stream,
+        epoch: &NodeEpoch,
         row: &Record,
         booked: &[(Peaks, Usage)],
     ) -> Result<Rule> {
         let row_time = allocated(booked);
-        let Some((stored, stored_booked)) = self.record(stream.id, row.id)? else {
+        let Some((stored, stored_booked)) = self.record(epoch.id, row.id)? else {
             // The node may have withdrawn the run since, and then the ledger has nothing for it.
-            return Ok(match self.ledger_time(stream, &[row])? {
+            return Ok(match self.ledger_time(epoch, &[row])? {
                 Some(ledger) if ledger < row_time => Rule::Keep(NOT_IN_LEDGER),
                 Some(Millis::ZERO) if row.end.is_none() => Rule::Keep(NOT_IN_LEDGER),
                 None if row.end.is_none() => Rule::Keep(EXPIRED),
@@ -237,7 +250,7 @@ impl Store {
         if stored == *row && stored_booked == booked {
             return Ok(Rule::Superseded);
         }
-        let Some(ledger) = self.ledger_time(stream, &[row, &stored])? else {
+        let Some(ledger) = self.ledger_time(epoch, &[row, &stored])? else {
             return Ok(Rule::Keep(EXPIRED));
         };
         let stored_time = allocated(&stored_booked);
@@ -260,12 +273,12 @@ impl Store {
         })
     }
 
-    fn judge_removal(&self, stream: &Stream, id: RecordId) -> Result<Rule> {
-        let Some((stored, booked)) = self.record(stream.id, id)? else {
+    fn judge_removal(&self, epoch: &NodeEpoch, id: RecordId) -> Result<Rule> {
+        let Some((stored, booked)) = self.record(epoch.id, id)? else {
             return Ok(Rule::Superseded);
         };
         let has_left_the_ledger = allocated(&booked) > Millis::ZERO
-            && self.ledger_time(stream, &[&stored])? == Some(Millis::ZERO);
+            && self.ledger_time(epoch, &[&stored])? == Some(Millis::ZERO);
         Ok(if has_left_the_ledger { Rule::Store } else { Rule::Keep(UNDECIDED) })
     }
 }

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 
 use super::postgres::Postgres;
-use super::row::{Row, Take, Value, each};
+use super::row::{FromRow, Row, Value, each};
 use super::sqlite::Sqlite;
 
 pub enum Db {
@@ -76,7 +76,7 @@ impl Db {
         })
     }
 
-    pub fn all<T: Take>(&self, sql: &str, params: &[Value]) -> Result<Vec<T>> {
+    pub fn all<T: FromRow>(&self, sql: &str, params: &[Value]) -> Result<Vec<T>> {
         let mut all = Vec::new();
         self.each(sql, params, |row| {
             all.push(row);
@@ -85,7 +85,7 @@ impl Db {
         Ok(all)
     }
 
-    pub fn each<T: Take>(
+    pub fn each<T: FromRow>(
         &self,
         sql: &str,
         params: &[Value],
@@ -106,12 +106,12 @@ impl Db {
         }
     }
 
-    pub fn one<T: Take>(&self, sql: &str, params: &[Value]) -> Result<Option<T>> {
+    pub fn one<T: FromRow>(&self, sql: &str, params: &[Value]) -> Result<Option<T>> {
         Ok(self.all(sql, params)?.into_iter().next())
     }
 
     /// Adds a row, and gives its new id.
-    pub fn insert<T: Take>(&self, table: &str, columns: &str, values: &[Value]) -> Result<T> {
+    pub fn insert<T: FromRow>(&self, table: &str, columns: &str, values: &[Value]) -> Result<T> {
         let sql =
             format!("INSERT INTO {table} ({columns}) VALUES ({}) RETURNING id", each(columns, "?"));
         self.one(&sql, values)?.context("the database gave no id for a new row")

@@ -29,8 +29,8 @@ const MIGRATIONS: [&str; FORMAT as usize] = [
     include_str!("../../../migrations/postgres/0002_hardware.sql"),
 ];
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
-const MOST_QUEUED: usize = 256;
-const MOST_STATEMENTS: usize = 256;
+const MAX_QUEUED: usize = 256;
+const MAX_STATEMENTS: usize = 256;
 /// Plans are kept, and must not be those for a table that was still small.
 /// The number is "sgpu" in ASCII. A collector that freezes loses the lock with its session.
 const BEGIN_WRITE: &str = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '20s'; \
@@ -246,7 +246,7 @@ impl Postgres {
                 "it holds tables that are not sgpu's, and was left untouched: give sgpu a database of its own"
             );
             self.query("SELECT MAX(format) FROM sgpu_format", &[], |mut row| {
-                found = super::row::Take::take(&mut row)?;
+                found = super::row::FromRow::take(&mut row)?;
                 Ok(())
             })?;
         }
@@ -319,7 +319,7 @@ impl Postgres {
         }
         let statement = self.send(self.client.prepare(&numbered))?;
         let mut statements = self.statements.borrow_mut();
-        if statements.len() >= MOST_STATEMENTS {
+        if statements.len() >= MAX_STATEMENTS {
             statements.clear();
         }
         statements.insert(sql.to_owned(), statement.clone());
@@ -352,7 +352,7 @@ impl Postgres {
     pub fn execute(&self, sql: &str, params: &[Value]) -> Result<()> {
         let request = self.request(sql)?;
         self.queued.borrow_mut().push((request, params.to_vec()));
-        if self.queued.borrow().len() < MOST_QUEUED { Ok(()) } else { self.send(async { Ok(()) }) }
+        if self.queued.borrow().len() < MAX_QUEUED { Ok(()) } else { self.send(async { Ok(()) }) }
     }
 
     pub fn query(

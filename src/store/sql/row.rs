@@ -3,10 +3,10 @@
 use anyhow::{Context, Result, bail};
 
 use crate::model::{
-    ActKind, Capacity, Celsius, ContainerName, Device, DeviceId, Edge, Event, EventKind, GpuIndex,
-    GpuUuid, Grant, Hold, Instance, Job, JobId, KnownBy, MappedBy, Mib, Millis, Minor, Owner,
-    OwnerId, Peaks, Pid, Process, RawJobId, RecordId, RunId, Scope, Share, SlurmIndex, Span, State,
-    StreamId, Uid, UnixMs, Uptime, Usage, Visible,
+    ActionKind, Boundary, Capacity, Celsius, ContainerName, Device, DeviceId, EpochId, GpuIndex,
+    GpuUuid, Grant, HardwareEvent, HardwareEventKind, Hold, Job, JobId, JobState, KnownBy,
+    MappedBy, Mib, MigInstance, Millis, Minor, Owner, OwnerId, Peaks, Pid, RawJobId, RecordId,
+    RecordedProcess, RunId, Scope, Share, SlurmIndex, Span, Uid, UnixMs, Uptime, Usage, Visibility,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -21,11 +21,11 @@ pub enum Value {
 pub type Row = std::vec::IntoIter<Value>;
 
 /// Fills one or more adjoining columns.
-pub trait Put {
+pub trait ToRow {
     fn put(&self, out: &mut Vec<Value>);
 }
 
-pub trait Take: Sized {
+pub trait FromRow: Sized {
     const WIDTH: usize = 1;
 
     fn take(row: &mut Row) -> Result<Self>;
@@ -34,7 +34,7 @@ pub trait Take: Sized {
 macro_rules! params {
     ($($value:expr),* $(,)?) => {{
         let mut out = Vec::new();
-        $($crate::store::sql::row::Put::put(&$value, &mut out);)*
+        $($crate::store::sql::row::ToRow::put(&$value, &mut out);)*
         out
     }};
 }
@@ -95,7 +95,7 @@ impl Where {
         }
     }
 
-    pub fn one_of(&mut self, column: &str, values: &[impl Put]) -> &mut Self {
+    pub fn one_of(&mut self, column: &str, values: &[impl ToRow]) -> &mut Self {
         self.any_of(&[(column, params![values])])
     }
 
@@ -122,7 +122,7 @@ impl Where {
     }
 
     /// Over `o`, an owner or a run. A filter on names must not give away what privacy hides.
-    pub fn owners(&mut self, scope: &Scope, visible: &Visible) -> &mut Self {
+    pub fn owners(&mut self, scope: &Scope, visible: &Visibility) -> &mut Self {
         self.users("o", &scope.users).one_of("o.account", &scope.accounts);
         self.one_of("o.partition_name", &scope.partitions).one_of("o.cluster", &scope.clusters);
         if scope.users.is_empty() && scope.accounts.is_empty() {
@@ -132,8 +132,8 @@ impl Where {
         }
     }
 
-    pub fn visible(&mut self, table: &str, visible: &Visible) -> &mut Self {
-        let Visible::Only(uid, accounts) = visible else { return self };
+    pub fn visible(&mut self, table: &str, visible: &Visibility) -> &mut Self {
+        let Visibility::Only(uid, accounts) = visible else { return self };
         self.any_of(&[
             (&format!("{table}.uid"), params![uid]),
             (&format!("{table}.account"), params![&accounts[..]]),
@@ -145,25 +145,25 @@ impl Where {
     }
 }
 
-impl<T: Put + ?Sized> Put for &T {
+impl<T: ToRow + ?Sized> ToRow for &T {
     fn put(&self, out: &mut Vec<Value>) {
         (**self).put(out);
     }
 }
 
-impl<T: Put> Put for [T] {
+impl<T: ToRow> ToRow for [T] {
     fn put(&self, out: &mut Vec<Value>) {
         self.iter().for_each(|each| each.put(out));
     }
 }
 
-impl Put for str {
+impl ToRow for str {
     fn put(&self, out: &mut Vec<Value>) {
         out.push(Value::Text(self.to_owned()));
     }
 }
 
-impl<T: Put + Take> Put for Option<T> {
+impl<T: ToRow + FromRow> ToRow for Option<T> {
     fn put(&self, out: &mut Vec<Value>) {
         match self {
             Some(value) => value.put(out),
@@ -172,7 +172,7 @@ impl<T: Put + Take> Put for Option<T> {
     }
 }
 
-impl<T: Take> Take for Option<T> {
+impl<T: FromRow> FromRow for Option<T> {
     const WIDTH: usize = T::WIDTH;
 
     fn take(row: &mut Row) -> Result<Self> {
@@ -186,13 +186,13 @@ impl<T: Take> Take for Option<T> {
 
 macro_rules! plain {
     ($($type:ty: $variant:ident),*) => {$(
-        impl Put for $type {
+        impl ToRow for $type {
             fn put(&self, out: &mut Vec<Value>) {
                 out.push(Value::$variant(self.to_owned()));
             }
         }
 
-        impl Take for $type {
+        impl FromRow for $type {
             fn take(row: &mut Row) -> Result<Self> {
                 match row.next() {
                     Some(Value::$variant(value)) => Ok(value),
@@ -207,39 +207,39 @@ plain!(i64: Integer, String: Text, Vec<u8>: Blob);
 /// A type that is stored as another.
 macro_rules! stored_as {
     ($stored:ty, $put:expr, $take:expr; $($type:ty),*) => {$(
-        impl Put for $type {
+        impl ToRow for $type {
             fn put(&self, out: &mut Vec<Value>) {
                 let put: fn(&Self) -> $stored = $put;
                 put(self).put(out);
             }
         }
 
-        impl Take for $type {
+        impl FromRow for $type {
             fn take(row: &mut Row) -> Result<Self> {
                 let take: fn($stored) -> Option<Self> = $take;
-                take(Take::take(row)?).context(concat!("the database has a bad ", stringify!($type)))
+                take(FromRow::take(row)?).context(concat!("the database has a bad ", stringify!($type)))
             }
         }
     )*};
 }
 stored_as!(i64, |n| (*n).into(), |n| n.try_into().ok(); u32);
 stored_as!(i64, |flag| (*flag).into(), |n| Some(n != 0); bool);
-stored_as!(i64, |n| n.0, |n| Some(Self(n)); UnixMs, Millis, Mib, Celsius, Share, StreamId, DeviceId, RecordId, RunId, OwnerId);
+stored_as!(i64, |n| n.0, |n| Some(Self(n)); UnixMs, Millis, Mib, Celsius, Share, EpochId, DeviceId, RecordId, RunId, OwnerId);
 stored_as!(u32, |n| n.0, |n| Some(Self(n)); RawJobId, Uid, Pid, SlurmIndex, Minor, GpuIndex);
 stored_as!(String, |uuid| uuid.0.clone(), |text| Some(Self(text)); GpuUuid);
 stored_as!(String, |id| id.to_string(), |text| Self::parse(&text); JobId);
-stored_as!(String, |each| each.word().to_owned(), |text| Self::from_word(&text); State, KnownBy, MappedBy, EventKind, ActKind);
+stored_as!(String, |each| each.word().to_owned(), |text| Self::from_word(&text); JobState, KnownBy, MappedBy, HardwareEventKind, ActionKind);
 
 /// As JSON, or null if there are none.
-impl Put for Vec<ContainerName> {
+impl ToRow for Vec<ContainerName> {
     fn put(&self, out: &mut Vec<Value>) {
         serde_json::to_string(self).ok().filter(|_| !self.is_empty()).put(out);
     }
 }
 
-impl Take for Vec<ContainerName> {
+impl FromRow for Vec<ContainerName> {
     fn take(row: &mut Row) -> Result<Self> {
-        Ok(<Option<String> as Take>::take(row)?
+        Ok(<Option<String> as FromRow>::take(row)?
             .as_deref()
             .map(serde_json::from_str)
             .transpose()?
@@ -250,17 +250,17 @@ impl Take for Vec<ContainerName> {
 /// A struct whose fields are adjoining columns.
 macro_rules! columns {
     ($type:ident { $($field:ident: $of:ty),* $(,)? }) => {
-        impl $crate::store::sql::row::Put for $type {
+        impl $crate::store::sql::row::ToRow for $type {
             fn put(&self, out: &mut Vec<$crate::store::sql::row::Value>) {
-                $($crate::store::sql::row::Put::put(&self.$field, out);)*
+                $($crate::store::sql::row::ToRow::put(&self.$field, out);)*
             }
         }
 
-        impl $crate::store::sql::row::Take for $type {
-            const WIDTH: usize = 0 $(+ <$of as $crate::store::sql::row::Take>::WIDTH)*;
+        impl $crate::store::sql::row::FromRow for $type {
+            const WIDTH: usize = 0 $(+ <$of as $crate::store::sql::row::FromRow>::WIDTH)*;
 
             fn take(row: &mut $crate::store::sql::row::Row) -> anyhow::Result<Self> {
-                Ok(Self { $($field: <$of as $crate::store::sql::row::Take>::take(row)?),* })
+                Ok(Self { $($field: <$of as $crate::store::sql::row::FromRow>::take(row)?),* })
             }
         }
     };
@@ -268,52 +268,58 @@ macro_rules! columns {
 pub(in crate::store) use columns;
 
 columns!(Span { start: UnixMs, end: UnixMs });
-columns!(Edge { at: UnixMs, by: KnownBy });
-columns!(Instance { gpu: u32, compute: u32 });
+columns!(Boundary { at: UnixMs, by: KnownBy });
+columns!(MigInstance { gpu: u32, compute: u32 });
 columns!(Peaks { memory: Option<Mib>, temperature: Option<Celsius> });
 columns!(Capacity { total: Millis, unavailable: Millis, outside: Millis });
 columns!(Owner { uid: Option<Uid>, user: String, account: String, partition: String });
 columns!(Uptime { span: Span, available: bool });
-columns!(Event { device: DeviceId, between: Span, kind: EventKind, value: i64, count: u32 });
+columns!(HardwareEvent {
+    device: DeviceId,
+    between: Span,
+    kind: HardwareEventKind,
+    value: i64,
+    count: u32
+});
 columns!(Grant { index: Option<SlurmIndex>, visible_as: Option<String> });
 columns!(Hold { grant: Grant, device: Option<DeviceId>, mapped_by: Option<MappedBy>, share: Option<Share> });
 columns!(Device {
-    id: DeviceId, uuid: Option<GpuUuid>, parent: Option<DeviceId>, instance: Option<Instance>,
+    id: DeviceId, uuid: Option<GpuUuid>, parent: Option<DeviceId>, instance: Option<MigInstance>,
     index: Option<GpuIndex>, minor: Option<Minor>, model: Option<String>, memory: Option<Mib>,
     share: Share, managed: bool, present: Span,
 });
-columns!(Process {
+columns!(RecordedProcess {
     device: DeviceId, pid: Pid, seen: Span, uid: Option<Uid>, user: Option<String>,
     name: Option<String>, job: Option<RawJobId>, memory_peak: Option<Mib>,
 });
 columns!(Job {
     raw_id: RawJobId, id: Option<JobId>, restart: Option<u32>, name: Option<String>,
     uid: Option<Uid>, user: Option<String>, account: Option<String>, partition: Option<String>,
-    qos: Option<String>, state: Option<State>, exit_code: Option<String>, submit: Option<UnixMs>,
+    qos: Option<String>, state: Option<JobState>, exit_code: Option<String>, submit: Option<UnixMs>,
     eligible: Option<UnixMs>, slurm_start: Option<UnixMs>, slurm_end: Option<UnixMs>,
     time_limit: Option<Millis>, nodes: Option<String>, cpus: Option<u32>, memory: Option<Mib>,
     gpus: Option<u32>,
 });
 
-impl Put for Usage {
+impl ToRow for Usage {
     fn put(&self, out: &mut Vec<Value>) {
         out.extend({ *self }.fields_mut().map(|sum| Value::Integer(*sum)));
     }
 }
 
-impl Take for Usage {
+impl FromRow for Usage {
     const WIDTH: usize = Self::FIELDS;
 
     fn take(row: &mut Row) -> Result<Self> {
         let mut usage = Self::default();
-        usage.fields_mut().try_for_each(|sum| Take::take(row).map(|taken| *sum = taken))?;
+        usage.fields_mut().try_for_each(|sum| FromRow::take(row).map(|taken| *sum = taken))?;
         Ok(usage)
     }
 }
 
 macro_rules! tuples {
     ($(($($part:ident),*))*) => {$(
-        impl<$($part: Take),*> Take for ($($part,)*) {
+        impl<$($part: FromRow),*> FromRow for ($($part,)*) {
             const WIDTH: usize = 0 $(+ $part::WIDTH)*;
 
             fn take(row: &mut Row) -> Result<Self> {

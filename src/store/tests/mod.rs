@@ -41,7 +41,7 @@ macro_rules! on_both {
 use on_both;
 
 struct Server {
-    place: Place,
+    place: DbLocation,
     dir: tempfile::TempDir,
 }
 
@@ -52,11 +52,12 @@ fn zone() -> Zone {
 impl Server {
     fn new(kind: Kind) -> Self {
         let dir = tempfile::tempdir_in("/tmp").unwrap();
-        let mut server = Self { place: Place::File(dir.path().join(COLLECTOR_FILE)), dir };
+        let mut server = Self { place: DbLocation::File(dir.path().join(COLLECTOR_FILE)), dir };
         if matches!(kind, Kind::Postgres) {
             assert!(server.postgres("up"));
             let url = format!("postgres://sgpu@/postgres?host={}", server.dir.path().display());
-            server.place = Place::Postgres(Box::new(postgres::Address::new(&url, None).unwrap()));
+            server.place =
+                DbLocation::Postgres(Box::new(postgres::Address::new(&url, None).unwrap()));
         }
         server
     }
@@ -73,7 +74,7 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        if matches!(self.place, Place::Postgres(_)) {
+        if matches!(self.place, DbLocation::Postgres(_)) {
             self.postgres("down");
         }
     }
@@ -82,7 +83,7 @@ impl Drop for Server {
 /// A node's store.
 struct Lab {
     store: Store,
-    stream: Stream,
+    epoch: NodeEpoch,
     _server: Server,
 }
 
@@ -91,8 +92,8 @@ fn lab(node: &str) -> Lab {
     let server = Server::new(Kind::Sqlite);
     let mut store = server.open();
     store.begin_life().unwrap();
-    let stream =
-        Stream { known: minutes(0, MINUTES), ..Stream::new("lab".into(), node.into(), T0) };
+    let epoch =
+        NodeEpoch { known: minutes(0, MINUTES), ..NodeEpoch::new("lab".into(), node.into(), T0) };
     let sample = |minute: i64| {
         let (span, busy) = (minutes(minute, minute + 5), minute / 60 % 2 == 0);
         let mut sample = Sample {
@@ -120,21 +121,21 @@ fn lab(node: &str) -> Lab {
     };
     store
         .write(|| {
-            store.put_stream(&stream)?;
-            (0..2).try_for_each(|id| store.put_device(stream.id, &device(id)))?;
+            store.put_epoch(&epoch)?;
+            (0..2).try_for_each(|id| store.put_device(epoch.id, &device(id)))?;
             store.put_uptime(
-                stream.id,
+                epoch.id,
                 &Uptime { span: minutes(0, MINUTES - 100), available: true },
             )?;
             store.put_samples(
                 T0,
                 &[(DeviceId(0).into(), (0..MINUTES).step_by(5).map(sample).collect())].into(),
             )?;
-            store.seal(stream.id, T0 + Millis((MINUTES - 200) * MINUTE))?;
-            store.rebook(&stream, &[stream.known])
+            store.seal(epoch.id, T0 + Millis((MINUTES - 200) * MINUTE))?;
+            store.rebook(&epoch, &[epoch.known])
         })
         .unwrap();
-    Lab { store, stream, _server: server }
+    Lab { store, epoch, _server: server }
 }
 
 impl Lab {
@@ -143,7 +144,7 @@ impl Lab {
     }
 
     fn put_as(&self, id: i64, uid: u32, device: i64, span: Span, alter: impl FnOnce(&mut Record)) {
-        let edge = |at| Edge { at, by: KnownBy::Hook };
+        let edge = |at| Boundary { at, by: KnownBy::Hook };
         let mut record = Record {
             id: RecordId(id),
             job: Job {
@@ -167,31 +168,31 @@ impl Lab {
             ram_peak: None,
         };
         alter(&mut record);
-        let old = self.store.record(self.stream.id, record.id).unwrap();
+        let old = self.store.record(self.epoch.id, record.id).unwrap();
         let spans: Vec<_> = old.map(|(old, _)| old.span()).into_iter().chain([span]).collect();
         self.store
             .write(|| {
                 self.store
-                    .put_record(&self.stream, &record, None)
-                    .and_then(|()| self.store.rebook(&self.stream, &spans))
+                    .put_record(&self.epoch, &record, None)
+                    .and_then(|()| self.store.rebook(&self.epoch, &spans))
             })
             .unwrap();
     }
 
     fn batch(&self, place: Option<(Cursor, UnixMs)>) -> Batch {
         Batch {
-            token: self.stream.token.clone(),
-            cluster: self.stream.cluster.clone(),
-            node: self.stream.node.clone(),
+            token: self.epoch.token.clone(),
+            cluster: self.epoch.cluster.clone(),
+            node: self.epoch.node.clone(),
             boot_id: None,
             cards: Vec::new(),
-            start: self.stream.known.start,
-            samples_from: self.stream.samples_from,
+            start: self.epoch.known.start,
+            samples_from: self.epoch.samples_from,
             interval: Millis::seconds(30),
             private: Some(false),
             is_former_name: false,
             changes: place
-                .map(|(cursor, floor)| self.store.changes(&self.stream, cursor, floor).unwrap()),
+                .map(|(cursor, floor)| self.store.changes(&self.epoch, cursor, floor).unwrap()),
             status: serde_json::value::to_raw_value(&NodeStatus::default()).unwrap(),
         }
     }
@@ -201,7 +202,7 @@ impl Lab {
         let mut sent = vec![self.batch(None)];
         loop {
             let last = sent.last().unwrap();
-            let ack = send(to, last, self.stream.known.end);
+            let ack = send(to, last, self.epoch.known.end);
             assert_eq!(ack.rejected, [""; 0]);
             if last.changes.as_ref().is_some_and(|changes| !changes.more) {
                 return sent;
@@ -216,11 +217,11 @@ fn send(to: &Store, batch: &Batch, now: UnixMs) -> Ack {
 }
 
 fn runs(store: &Store) -> Vec<Run> {
-    store.runs(&RunFilter::default(), &Visible::All).unwrap()
+    store.runs(&RunFilter::default(), &Visibility::All).unwrap()
 }
 
-fn books(store: &Store, window: Span, by: GroupBy) -> Books {
-    store.books(&BooksQuery { window, by, scope: Scope::default() }, &Visible::All).unwrap()
+fn books(store: &Store, window: Span, by: GroupBy) -> UsageTotals {
+    store.books(&TotalsQuery { window, by, scope: Scope::default() }, &Visibility::All).unwrap()
 }
 
 #[track_caller]

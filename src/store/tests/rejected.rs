@@ -10,7 +10,7 @@ on_both!(
 const END: UnixMs = UnixMs(T0.0 + MINUTES * MINUTE);
 
 fn set_aside(central: &Store, content: &str) {
-    let row = params![central.streams().unwrap()[0].id, END, "an earlier fault", content];
+    let row = params![central.epochs().unwrap()[0].id, END, "an earlier fault", content];
     central
         .write(|| central.db.append("rejected", "stream, seen_ms, reason, content", &row))
         .unwrap();
@@ -102,8 +102,8 @@ fn a_withdrawn_run_does_not_come_back() {
     lab.put(1, 5, 0, minutes(0, 40));
     push_in_vain(&lab, &central);
     let withdraw = || {
-        lab.store.remove_record(lab.stream.id, RecordId(1))?;
-        lab.store.rebook(&lab.stream, &[minutes(0, 40)])
+        lab.store.remove_record(lab.epoch.id, RecordId(1))?;
+        lab.store.rebook(&lab.epoch, &[minutes(0, 40)])
     };
     lab.store.write(withdraw).unwrap();
     lab.push(&central);
@@ -113,7 +113,7 @@ fn a_withdrawn_run_does_not_come_back() {
 }
 
 #[test]
-fn time_that_a_new_stream_counts_is_not_counted_again() {
+fn time_that_a_new_epoch_counts_is_not_counted_again() {
     let (server, [before, after]) = (Server::new(Kind::Sqlite), ["n1", "n1"].map(lab));
     let central = server.open();
     before.put(1, 5, 0, minutes(0, 40));

@@ -7,7 +7,7 @@ on_both!(
     a_jobs_nodes_are_one_run_and_clusters_stay_apart,
     batches_repeated_and_out_of_order_change_nothing,
     a_bad_row_is_set_aside_and_blocks_nothing,
-    a_new_stream_counts_from_the_end_of_the_last,
+    a_new_epoch_counts_from_the_end_of_the_last,
     a_silent_node_is_unavailable_until_it_is_retired,
 );
 
@@ -16,7 +16,7 @@ const END: UnixMs = UnixMs(T0.0 + MINUTES * MINUTE);
 fn a_jobs_nodes_are_one_run_and_clusters_stay_apart(kind: Kind) {
     let (server, [a, b, mut foreign]) = (Server::new(kind), ["n1", "n2", "n1"].map(lab));
     let central = server.open();
-    foreign.stream.cluster = "other".into();
+    foreign.epoch.cluster = "other".into();
     let attempt = |restart, start: Option<i64>| {
         move |record: &mut Record| {
             record.job.raw_id = RawJobId(7);
@@ -127,17 +127,17 @@ fn a_bad_row_is_set_aside_and_blocks_nothing(kind: Kind) {
     assert!(faults.len() == 1 && faults[0].starts_with("4 rows from n1"), "{faults:?}");
 }
 
-fn a_new_stream_counts_from_the_end_of_the_last(kind: Kind) {
+fn a_new_epoch_counts_from_the_end_of_the_last(kind: Kind) {
     let (server, [mut before, after]) = (Server::new(kind), ["n1", "n1"].map(lab));
     let central = server.open();
     // The first life ends within a quarter-hour, with its job running.
-    before.stream.known.end = minutes(0, 127).end;
+    before.epoch.known.end = minutes(0, 127).end;
     before
         .store
         .db
         .script(&format!(
             "DELETE FROM change WHERE kind = 'quarter' AND which > {}",
-            before.stream.known.end
+            before.epoch.known.end
         ))
         .unwrap();
     before.put(1, 5, 0, Span::new(T0, UnixMs::NEVER));
@@ -184,7 +184,7 @@ fn a_new_stream_counts_from_the_end_of_the_last(kind: Kind) {
 #[test]
 fn a_node_knows_when_it_has_been_restored() {
     let (lab, [central, copy]) = (lab("n1"), [Kind::Sqlite; 2].map(Server::new));
-    let Place::File(file) = &copy.place else { unreachable!() };
+    let DbLocation::File(file) = &copy.place else { unreachable!() };
     lab.store.backup(file).unwrap();
     lab.put(1, 5, 0, minutes(0, 15));
     let cursor = lab.push(&central.open()).pop().unwrap().changes.unwrap().to;
@@ -192,7 +192,7 @@ fn a_node_knows_when_it_has_been_restored() {
 
     let mut store = copy.open();
     store.begin_life().unwrap();
-    let restored = Lab { store, stream: lab.stream.clone(), _server: copy };
+    let restored = Lab { store, epoch: lab.epoch.clone(), _server: copy };
     restored.put(1, 5, 0, minutes(0, 1000));
     assert!(
         !restored.store.has_made(&cursor).unwrap(),
@@ -234,5 +234,5 @@ fn a_silent_node_is_unavailable_until_it_is_retired(kind: Kind) {
 
     retire("n1", later(60)).unwrap();
     assert_eq!(seen(later(600)), (120, 120, 0));
-    assert_eq!(runs(&central)[0].end, Some(Edge { at: END, by: KnownBy::LastSeen }));
+    assert_eq!(runs(&central)[0].end, Some(Boundary { at: END, by: KnownBy::LastSeen }));
 }

@@ -37,14 +37,14 @@ fn old_detail_expires_and_the_totals_stay(kind: Kind) {
     lab.put(1, 5, 0, minutes(0, 3000));
     lab.push(&central);
     let (all, odd) = (books(&central, Span::ALWAYS, GroupBy::User), minutes(7, 52));
-    let (cutoff, mut theirs) = (T0 + Millis(2000 * MINUTE), central.streams().unwrap().remove(0));
-    for (store, stream) in [(&lab.store, &mut lab.stream), (&central, &mut theirs)] {
+    let (cutoff, mut theirs) = (T0 + Millis(2000 * MINUTE), central.epochs().unwrap().remove(0));
+    for (store, epoch) in [(&lab.store, &mut lab.epoch), (&central, &mut theirs)] {
         let seen = |by| {
             let books = books(store, odd, by);
             (books.rounded, books.window, in_minutes(&books.usage))
         };
         assert_eq!(seen(GroupBy::User), (false, odd, [45, 45, 18]));
-        store.write(|| store.expire_samples(stream, cutoff)).unwrap();
+        store.write(|| store.expire_samples(epoch, cutoff)).unwrap();
         assert_eq!(seen(GroupBy::User), (true, minutes(0, 60), [60, 60, 24]));
         store.write(|| store.expire_quarters(cutoff)).unwrap();
         assert_eq!(seen(GroupBy::Node), (true, minutes(0, 1440), [1440, 1440, 288]));
@@ -82,14 +82,14 @@ fn others_are_anonymous_however_they_are_asked_for(kind: Kind) {
     lab.push(&central);
     let named = |name: &str| GroupKey::Named(name.into());
     let (me, coordinator) =
-        (Visible::Only(Uid(5), vec![]), Visible::Only(Uid(7), vec!["a6".into()]));
+        (Visibility::Only(Uid(5), vec![]), Visibility::Only(Uid(7), vec!["a6".into()]));
     let keys = |visible, users: &[&str], window| {
         let scope = Scope {
             users: users.iter().map(|user| user.to_string()).collect(),
             ..Scope::default()
         };
         let books =
-            central.books(&BooksQuery { window, by: GroupBy::User, scope }, visible).unwrap();
+            central.books(&TotalsQuery { window, by: GroupBy::User, scope }, visible).unwrap();
         books.groups.into_iter().map(|group| group.key).collect::<std::collections::BTreeSet<_>>()
     };
     for window in [Span::ALWAYS, minutes(1, 4), minutes(15, 30)] {
@@ -129,7 +129,7 @@ fn any_window_agrees_with_the_samples(kind: Kind) {
         changes.into_iter().for_each(|(id, uid, device, span)| lab.put(id, uid, device, span));
         lab.push(&central);
         for (window, by) in windows.into_iter().zip(GroupBy::ALL.iter().cycle()) {
-            let page = book(&lab.store.node(&lab.stream, window).unwrap().unwrap(), window);
+            let page = book(&lab.store.node(&lab.epoch, window).unwrap().unwrap(), window);
             let expected: Usage = page.held.values().map(|row| row.0).sum();
             let own = books(&lab.store, window, *by);
             let capacity = own.capacity.unwrap();
@@ -163,18 +163,18 @@ fn a_review_has_the_waste_clipped_and_the_chart_adds_up(kind: Kind) {
     };
     lab.put_as(1, 5, 0, minutes(0, 3000), waited(9));
     lab.put_as(2, 6, 0, minutes(3000, 3120), waited(7));
-    let event = Event {
+    let event = HardwareEvent {
         device: DeviceId(0),
         between: minutes(3001, 3002),
-        kind: EventKind::Xid,
+        kind: HardwareEventKind::Xid,
         value: 79,
         count: 1,
     };
-    lab.store.put_event(lab.stream.id, &event).unwrap();
+    lab.store.put_event(lab.epoch.id, &event).unwrap();
     lab.push(&central);
 
-    let (scope, window, all) = (Scope::default(), minutes(2940, 3300), &Visible::All);
-    let (waste, waits, memory) = central.look_at_runs(&scope, window, all).unwrap();
+    let (scope, window, all) = (Scope::default(), minutes(2940, 3300), &Visibility::All);
+    let (waste, waits, memory) = central.run_statistics(&scope, window, all).unwrap();
     assert_eq!(
         waste.iter().map(|run| (run.job.raw_id.0, run.usage.idle().0 / MINUTE)).collect::<Vec<_>>(),
         [(2, 96), (1, 60)]
@@ -182,9 +182,9 @@ fn a_review_has_the_waste_clipped_and_the_chart_adds_up(kind: Kind) {
 
     // Most of the first run is inside, and both its ends are cut off.
     let wide = minutes(20, 2985);
-    assert_eq!(central.look_at_runs(&scope, wide, all).unwrap().0[0].usage.allocated, wide.len());
+    assert_eq!(central.run_statistics(&scope, wide, all).unwrap().0[0].usage.allocated, wide.len());
     assert_eq!((waits[0].runs, waits[0].median, memory[0].runs), (1, Millis(7), 2));
-    let sick = central.sick_gpus(&scope, window, all).unwrap().remove(0);
+    let sick = central.faulty_gpus(&scope, window, all).unwrap().remove(0);
     assert_eq!((sick.xids, sick.jobs), (vec![79], vec![JobId::Plain(RawJobId(2))]));
     for window in [window, Span::new(T0, T0 + Millis(40 * Millis::DAY.0))] {
         let mut sum = Load::default();
@@ -224,7 +224,7 @@ fn a_backup_moves_into_another_store_and_goes_on(kind: Kind) {
     old.backup(&file).unwrap();
     assert!(old.backup(&file).is_err());
 
-    let backup = Store::open_read_only(&Place::File(file)).unwrap();
+    let backup = Store::open_read_only(&DbLocation::File(file)).unwrap();
     new.fill_from(&backup).unwrap();
     assert_eq!(runs(&new), runs(&old));
     assert!(new.fill_from(&backup).unwrap_err().to_string().contains("has records already"));

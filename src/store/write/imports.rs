@@ -12,12 +12,12 @@ use crate::model::{
 use crate::store::Store;
 use crate::store::sql::row::{JOB, PEAKS, SUMS, Value, Where, params};
 
-const LONGEST: &str = "longest_import_ms";
+const MAX_LENGTH: &str = "longest_import_ms";
 const FROM: &str = "imports_from_ms";
 const UNTIL: &str = "imports_until_ms";
 
 /// A run that has the id of one to be imported.
-struct Namesake {
+struct ExistingRun {
     id: RunId,
     cluster: String,
     job: Job,
@@ -46,7 +46,7 @@ fn is_same(known: (&Job, Span), job: &Job, span: Span, is_recorded: bool) -> boo
             || overlap > if keyed { Millis(span.len().0 / 2) } else { Millis::ZERO })
 }
 
-impl Namesake {
+impl ExistingRun {
     /// By how much it is the same run read in another time zone, if it can be.
     fn shift(&self, run: &Import) -> Option<Millis> {
         let shift = run.span.start - self.span.start;
@@ -135,7 +135,7 @@ impl Store {
         let default = clusters.first().map_or("default", String::as_str);
 
         let known = self.namesakes(runs.iter().map(|run| &run.job))?;
-        let mut by_id: HashMap<JobId, Vec<&Namesake>> = HashMap::new();
+        let mut by_id: HashMap<JobId, Vec<&ExistingRun>> = HashMap::new();
         known
             .iter()
             .for_each(|old| ids(&old.job).for_each(|id| by_id.entry(id).or_default().push(old)));
@@ -145,7 +145,7 @@ impl Store {
                 .filter_map(|id| by_id.get(&id))
                 .flatten()
                 .copied()
-                .collect::<Vec<&Namesake>>()
+                .collect::<Vec<&ExistingRun>>()
         };
         // A requeued job may seem shifted by chance, but not most jobs by the same time.
         let mut shifts: Vec<Option<Millis>> = runs
@@ -240,7 +240,7 @@ impl Store {
         self.move_days(days)?;
 
         let bounds = [
-            (LONGEST, runs.iter().map(|run| run.span.len().0).max()),
+            (MAX_LENGTH, runs.iter().map(|run| run.span.len().0).max()),
             (UNTIL, runs.iter().map(|run| run.span.end.0).max()),
         ];
         for (name, value) in bounds {
@@ -262,7 +262,10 @@ impl Store {
             .map(|(from, until)| Span::new(UnixMs(from), UnixMs(until))))
     }
 
-    fn namesakes<'a>(&self, jobs: impl Iterator<Item = &'a Job> + Clone) -> Result<Vec<Namesake>> {
+    fn namesakes<'a>(
+        &self,
+        jobs: impl Iterator<Item = &'a Job> + Clone,
+    ) -> Result<Vec<ExistingRun>> {
         let raw: Vec<RawJobId> =
             jobs.clone().map(|job| job.raw_id).filter(|id| *id != RawJobId(0)).collect();
         let shown: Vec<JobId> =
@@ -279,7 +282,7 @@ impl Store {
         type Row = (RunId, String, Job, Span, Option<String>, (Option<Millis>, Option<Mib>));
         let rows: Vec<Row> = self.db.all(&sql, &conditions.params)?;
         let read = |(id, cluster, job, span, gpus, (cpu_time, ram_peak)): Row| {
-            Ok(Namesake {
+            Ok(ExistingRun {
                 cpu_time,
                 ram_peak,
                 id,
@@ -293,7 +296,7 @@ impl Store {
     }
 
     /// Gives a recorded run the name and the final state that its node never learnt.
-    fn complete(&self, run: &Namesake, told: &Job) -> Result<()> {
+    fn complete(&self, run: &ExistingRun, told: &Job) -> Result<()> {
         if run.span.end == UnixMs::NEVER || (run.job.name.is_some() && run.job.state.is_some()) {
             return Ok(());
         }
@@ -325,7 +328,7 @@ impl Store {
         Ok(gpus.iter().map(|each| spread::part(each, span, span)).sum())
     }
 
-    fn forget(&self, run: &Namesake, days: &mut Days) -> Result<()> {
+    fn forget(&self, run: &ExistingRun, days: &mut Days) -> Result<()> {
         self.spread(
             &run.cluster,
             &run.job,
@@ -345,7 +348,12 @@ impl Store {
     }
 
     /// Takes out the imported run that a record turns out to be.
-    pub(in crate::store) fn give_way(&self, cluster: &str, job: &Job, span: Span) -> Result<()> {
+    pub(in crate::store) fn replace_import(
+        &self,
+        cluster: &str,
+        job: &Job,
+        span: Span,
+    ) -> Result<()> {
         let mut days = Days::new();
         for old in self.namesakes([job].into_iter())? {
             if old.gpus.is_some()
@@ -365,7 +373,7 @@ impl Store {
         window: Span,
         mut visit: impl FnMut(&Owner, Span, &ImportedGpus),
     ) -> Result<()> {
-        let Some(longest) = self.number(LONGEST)?.filter(|_| !window.is_empty()) else {
+        let Some(longest) = self.number(MAX_LENGTH)?.filter(|_| !window.is_empty()) else {
             return Ok(());
         };
         conditions.and(

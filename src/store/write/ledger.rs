@@ -4,19 +4,19 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
-use crate::accounting::totals::{self, Claim, HoldKey, Model, Node, Page};
+use crate::accounting::totals::{self, HoldKey, HoldSpan, ModelName, NodeFacts, NodeTotals};
 use crate::model::{
-    Capacity, Entry, Hold, Millis, Owner, OwnerId, Peaks, Quarter, RawJobId, Recent, RecordId,
-    Series, Span, StreamId, UnixMs, Usage,
+    Capacity, EpochId, Hold, LedgerEntry, Millis, Owner, OwnerId, Peaks, QuarterHour, RawJobId,
+    RecentUsage, RecordId, Series, Span, UnixMs, Usage,
 };
 use crate::store::replication::journal::Change;
 use crate::store::sql::row::{
     CAPACITY, HOLD, OWNER, PEAKS, SUMS, Value, columns, each, params, summed,
 };
-use crate::store::{Store, Stream};
+use crate::store::{NodeEpoch, Store};
 use crate::sys::systemd::notify;
 
-columns!(Claim {
+columns!(HoldSpan {
     record: RecordId,
     slot: u32,
     job: RawJobId,
@@ -24,11 +24,11 @@ columns!(Claim {
     confirmed: UnixMs,
     hold: Hold
 });
-columns!(HoldKey { record: RecordId, slot: u32, model: Model });
-columns!(Entry {
+columns!(HoldKey { record: RecordId, slot: u32, model: ModelName });
+columns!(LedgerEntry {
     record: RecordId,
     slot: u32,
-    model: Model,
+    model: ModelName,
     owner: Owner,
     peaks: Peaks,
     usage: Usage
@@ -43,43 +43,47 @@ type Moves = BTreeMap<(RecordId, u32), [(Usage, Peaks); 2]>;
 
 impl Store {
     /// All that bears on a span, or `None` if its samples have expired or are damaged.
-    pub(in crate::store) fn node(&self, stream: &Stream, span: Span) -> Result<Option<Node>> {
-        if span.start < stream.samples_from {
+    pub(in crate::store) fn node(
+        &self,
+        epoch: &NodeEpoch,
+        span: Span,
+    ) -> Result<Option<NodeFacts>> {
+        if span.start < epoch.samples_from {
             return Ok(None);
         }
-        let series = match self.series(stream.id, span)? {
+        let series = match self.series(epoch.id, span)? {
             Ok(series) => series,
             Err(error) => {
                 tracing::warn!("{error:#}; the figures already booked for that hour stand");
                 return Ok(None);
             }
         };
-        Ok(Some(Node { series, ..self.node_without_samples(stream, span)? }))
+        Ok(Some(NodeFacts { series, ..self.node_without_samples(epoch, span)? }))
     }
 
     pub(in crate::store) fn node_without_samples(
         &self,
-        stream: &Stream,
+        epoch: &NodeEpoch,
         span: Span,
-    ) -> Result<Node> {
+    ) -> Result<NodeFacts> {
         let sql = format!(
             "SELECT r.id, h.slot, r.raw_id, r.start_ms, r.end_ms, r.confirmed_ms, {HOLD} \
              FROM record r JOIN hold h ON h.stream = r.stream AND h.record = r.id \
              WHERE r.stream = ? AND r.end_ms >= ? AND r.start_ms <= ?"
         );
-        Ok(Node {
-            known: stream.known,
-            devices: self.devices(stream.id)?,
-            claims: self.db.all(&sql, &params![stream.id, span])?,
-            uptime: self.uptime(stream.id, span)?,
-            processes: self.processes(stream.id, span)?,
+        Ok(NodeFacts {
+            known: epoch.known,
+            devices: self.devices(epoch.id)?,
+            claims: self.db.all(&sql, &params![epoch.id, span])?,
+            uptime: self.uptime(epoch.id, span)?,
+            processes: self.processes(epoch.id, span)?,
             series: Series::new(),
         })
     }
 
     /// Books every quarter-hour that these spans touch, whether or not it was booked before.
-    pub fn rebook(&self, stream: &Stream, spans: &[Span]) -> Result<()> {
-        let bookable = stream.known.within(Span::new(stream.samples_from, UnixMs::NEVER));
+    pub fn rebook(&self, epoch: &NodeEpoch, spans: &[Span]) -> Result<()> {
+        let bookable = epoch.known.within(Span::new(epoch.samples_from, UnixMs::NEVER));
         let spans = spans.iter().map(|span| span.within(bookable)).filter(|span| !span.is_empty());
         let quarters = spans.flat_map(|span| {
             Span::new(span.start.floor(Millis::QUARTER), span.end).ticks(Millis::QUARTER)
@@ -89,35 +93,35 @@ impl Store {
         for hour in quarters.chunk_by(|a, b| a.floor(Millis::HOUR) == b.floor(Millis::HOUR)) {
             notify::alive();
             let span =
-                Span::new(hour[0].max(stream.samples_from), hour[hour.len() - 1] + Millis::QUARTER);
-            let Some(node) = self.node(stream, span)? else { continue };
+                Span::new(hour[0].max(epoch.samples_from), hour[hour.len() - 1] + Millis::QUARTER);
+            let Some(node) = self.node(epoch, span)? else { continue };
             for start in hour {
                 let span = Span::new(*start, *start + Millis::QUARTER);
-                let mut quarter = self.to_quarter(stream.id, span, totals::book(&node, span))?;
-                if *start < stream.samples_from {
+                let mut quarter = self.to_quarter(epoch.id, span, totals::book(&node, span))?;
+                if *start < epoch.samples_from {
                     // A repair has left the samples beginning within this page. The runs that had
                     // ended by then cannot be booked again, and keep what they have.
-                    let is_booked_again = |entry: &Entry| {
+                    let is_booked_again = |entry: &LedgerEntry| {
                         node.claims.iter().any(|claim| claim.record == entry.record)
                     };
-                    let stored = self.quarter(stream.id, span)?.held.into_iter();
+                    let stored = self.quarter(epoch.id, span)?.held.into_iter();
                     quarter.held.extend(stored.filter(|entry| !is_booked_again(entry)));
                 }
-                changed.extend(self.move_holds(stream.id, self.put_quarter(stream, &quarter)?)?);
+                changed.extend(self.move_holds(epoch.id, self.put_quarter(epoch, &quarter)?)?);
             }
         }
-        self.refresh_records(stream.id, changed)
+        self.refresh_records(epoch.id, changed)
     }
 
     /// Gives the records whose sums have changed.
     pub(in crate::store) fn move_holds(
         &self,
-        stream: StreamId,
+        epoch: EpochId,
         moves: Moves,
     ) -> Result<Vec<RecordId>> {
         let mut changed = Vec::new();
         for ((record, slot), [old, new]) in moves.into_iter().filter(|(_, [old, new])| old != new) {
-            self.move_hold(stream, record, slot, old, new)?;
+            self.move_hold(epoch, record, slot, old, new)?;
             changed.push(record);
         }
         Ok(changed)
@@ -125,27 +129,27 @@ impl Store {
 
     pub(in crate::store) fn refresh_records(
         &self,
-        stream: StreamId,
+        epoch: EpochId,
         records: BTreeSet<RecordId>,
     ) -> Result<()> {
         for record in records {
             self.note(Change::Record, record)?;
-            self.run_of(stream, record)?.map(|run| self.refresh_run(run)).transpose()?;
+            self.run_of(epoch, record)?.map(|run| self.refresh_run(run)).transpose()?;
         }
         Ok(())
     }
 
     /// How each run that is still open did in the last seconds of what is booked.
-    pub fn recent(&self, stream: &Stream) -> Result<Vec<Recent>> {
-        let span = Span::new(stream.known.end - RECENT, stream.known.end);
-        let node = self.node(stream, span)?.unwrap_or_default();
-        let mut runs: BTreeMap<RawJobId, Recent> = BTreeMap::new();
+    pub fn recent(&self, epoch: &NodeEpoch) -> Result<Vec<RecentUsage>> {
+        let span = Span::new(epoch.known.end - RECENT, epoch.known.end);
+        let node = self.node(epoch, span)?.unwrap_or_default();
+        let mut runs: BTreeMap<RawJobId, RecentUsage> = BTreeMap::new();
         for (key, (usage, peaks)) in totals::book(&node, span).held {
             if let Some(claim) = node.claims.iter().find(|claim| {
                 (claim.record, claim.slot) == (key.record, key.slot)
                     && claim.span.end == UnixMs::NEVER
             }) {
-                let run = runs.entry(claim.job).or_insert(Recent {
+                let run = runs.entry(claim.job).or_insert(RecentUsage {
                     raw_id: claim.job,
                     gpus: Vec::new(),
                     zero_for: None,
@@ -165,23 +169,25 @@ impl Store {
     /// Gives each hold of a page its owner.
     pub(in crate::store) fn to_quarter(
         &self,
-        stream: StreamId,
+        epoch: EpochId,
         span: Span,
-        page: Page,
-    ) -> Result<Quarter> {
+        page: NodeTotals,
+    ) -> Result<QuarterHour> {
         let sql = format!(
             "SELECT r.id, {OWNER} FROM record r JOIN owner o ON o.id = r.owner WHERE r.stream = ? AND r.end_ms >= ? AND r.start_ms < ?"
         );
         let owners: BTreeMap<RecordId, Owner> =
-            self.db.all(&sql, &params![stream, span])?.into_iter().collect();
+            self.db.all(&sql, &params![epoch, span])?.into_iter().collect();
         let held =
-            page.held.into_iter().map(|(HoldKey { record, slot, model }, (usage, peaks))| Entry {
-                record,
-                slot,
-                model,
-                owner: owners.get(&record).cloned().unwrap_or_default(),
-                peaks,
-                usage,
+            page.held.into_iter().map(|(HoldKey { record, slot, model }, (usage, peaks))| {
+                LedgerEntry {
+                    record,
+                    slot,
+                    model,
+                    owner: owners.get(&record).cloned().unwrap_or_default(),
+                    peaks,
+                    usage,
+                }
             });
         let outside = page.outside.into_iter().map(|(who, usage)| {
             (
@@ -190,7 +196,7 @@ impl Store {
                 usage,
             )
         });
-        Ok(Quarter {
+        Ok(QuarterHour {
             span,
             held: held.collect(),
             capacity: page.capacity.into_iter().collect(),
@@ -198,10 +204,10 @@ impl Store {
         })
     }
 
-    pub(in crate::store) fn quarter(&self, stream: StreamId, span: Span) -> Result<Quarter> {
+    pub(in crate::store) fn quarter(&self, epoch: EpochId, span: Span) -> Result<QuarterHour> {
         let (place, rows) =
-            (params![span.start, stream], format!("u JOIN owner o ON o.id = u.owner WHERE {PAGE}"));
-        Ok(Quarter {
+            (params![span.start, epoch], format!("u JOIN owner o ON o.id = u.owner WHERE {PAGE}"));
+        Ok(QuarterHour {
             span,
             held: self.db.all(
                 &format!("SELECT record, slot, model, {OWNER}, {PEAKS}, {SUMS} FROM usage {rows}"),
@@ -219,7 +225,7 @@ impl Store {
     /// What each of a record's holds has in the pages after one.
     pub(in crate::store) fn booked_after(
         &self,
-        stream: StreamId,
+        epoch: EpochId,
         record: RecordId,
         page: UnixMs,
     ) -> Result<BTreeMap<u32, Usage>> {
@@ -227,19 +233,19 @@ impl Store {
             "SELECT slot, {} FROM usage WHERE start_ms > ? AND stream = ? AND record = ? GROUP BY slot",
             summed(SUMS)
         );
-        Ok(self.db.all(&sql, &params![page, stream, record])?.into_iter().collect())
+        Ok(self.db.all(&sql, &params![page, epoch, record])?.into_iter().collect())
     }
 
     /// Replaces a page, and moves the sums by day.
     pub(in crate::store) fn put_quarter(
         &self,
-        stream: &Stream,
-        quarter: &Quarter,
+        epoch: &NodeEpoch,
+        quarter: &QuarterHour,
     ) -> Result<Moves> {
         let start = quarter.span.start;
-        let (place, day) = (params![start, stream.id], self.day(start)?.start);
-        let mut node_day: BTreeMap<Model, (Capacity, Usage)> = BTreeMap::new();
-        let mut owner_day: BTreeMap<(OwnerId, Model), Usage> = BTreeMap::new();
+        let (place, day) = (params![start, epoch.id], self.day(start)?.start);
+        let mut node_day: BTreeMap<ModelName, (Capacity, Usage)> = BTreeMap::new();
+        let mut owner_day: BTreeMap<(OwnerId, ModelName), Usage> = BTreeMap::new();
         let mut moves = Moves::new();
         let mut count = |(key, owner, peaks, usage): (HoldKey, OwnerId, Peaks, Usage),
                          is_new: bool| {
@@ -259,14 +265,14 @@ impl Store {
         for entry in &quarter.held {
             let key =
                 HoldKey { record: entry.record, slot: entry.slot, model: entry.model.clone() };
-            let owner = self.owner(&stream.cluster, &entry.owner)?;
-            rows.extend(params![start, stream.id, key, owner, entry.peaks, entry.usage]);
+            let owner = self.owner(&epoch.cluster, &entry.owner)?;
+            rows.extend(params![start, epoch.id, key, owner, entry.peaks, entry.usage]);
             count((key, owner, entry.peaks, entry.usage), true);
         }
         self.db.append("usage", &format!("start_ms, stream, {columns}"), &rows)?;
 
         let sql = format!("DELETE FROM capacity WHERE {PAGE} RETURNING model, {CAPACITY}");
-        for (model, capacity) in self.db.all::<(Model, Capacity)>(&sql, &place)? {
+        for (model, capacity) in self.db.all::<(ModelName, Capacity)>(&sql, &place)? {
             node_day.entry(model).or_default().0 += -capacity;
         }
         for (model, capacity) in &quarter.capacity {
@@ -274,20 +280,20 @@ impl Store {
                 "capacity",
                 "start_ms, stream, model",
                 CAPACITY,
-                &params![start, stream.id, model, capacity],
+                &params![start, epoch.id, model, capacity],
             )?;
             node_day.entry(model.clone()).or_default().0 += *capacity;
         }
         self.db.execute(&format!("DELETE FROM outside WHERE {PAGE}"), &place)?;
         for (model, owner, usage) in &quarter.outside {
-            let row = params![start, stream.id, model, self.owner(&stream.cluster, owner)?, usage];
+            let row = params![start, epoch.id, model, self.owner(&epoch.cluster, owner)?, usage];
             self.db.add("outside", "start_ms, stream, model, owner", SUMS, &row)?;
         }
 
         for (model, (capacity, usage)) in
             node_day.into_iter().filter(|(_, change)| *change != Default::default())
         {
-            let row = params![day, stream.id, model, capacity, usage];
+            let row = params![day, epoch.id, model, capacity, usage];
             self.db.add(
                 "node_day",
                 "start_ms, stream, model",
@@ -305,14 +311,13 @@ impl Store {
 
     fn move_hold(
         &self,
-        stream: StreamId,
+        epoch: EpochId,
         record: RecordId,
         slot: u32,
         old: (Usage, Peaks),
         new: (Usage, Peaks),
     ) -> Result<()> {
-        let (key, which) =
-            (params![stream, record, slot], "stream = ? AND record = ? AND slot = ?");
+        let (key, which) = (params![epoch, record, slot], "stream = ? AND record = ? AND slot = ?");
         let Some((mut peaks, mut usage)) = self.db.one::<(Peaks, Usage)>(
             &format!("SELECT {PEAKS}, {SUMS} FROM hold WHERE {which}"),
             &key,
@@ -332,7 +337,7 @@ impl Store {
             );
             peaks = self
                 .db
-                .one(&sql, &params![stream, record, slot, stream, record])?
+                .one(&sql, &params![epoch, record, slot, epoch, record])?
                 .unwrap_or_default();
         }
         let sql = format!(

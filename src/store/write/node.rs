@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::model::{Device, Event, Millis, Process, Span, StreamId, UnixMs, Uptime};
+use crate::model::{Device, EpochId, HardwareEvent, Millis, RecordedProcess, Span, UnixMs, Uptime};
 use crate::store::Store;
 use crate::store::replication::journal::Change;
 use crate::store::sql::row::{columns, params};
@@ -15,8 +15,8 @@ const EVENT: &str = "device, start_ms, end_ms, kind, value, count";
 
 /// One life of one node's database.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Stream {
-    pub id: StreamId,
+pub struct NodeEpoch {
+    pub id: EpochId,
     pub token: String,
     pub cluster: String,
     pub node: String,
@@ -26,8 +26,8 @@ pub struct Stream {
     /// Earlier samples have expired.
     pub samples_from: UnixMs,
 }
-columns!(Stream {
-    id: StreamId,
+columns!(NodeEpoch {
+    id: EpochId,
     token: String,
     cluster: String,
     node: String,
@@ -36,7 +36,7 @@ columns!(Stream {
     samples_from: UnixMs
 });
 
-impl Stream {
+impl NodeEpoch {
     /// An adopted job that began before this has a wrong StartTime.
     pub fn earliest_adoption(&self) -> UnixMs {
         self.created - Millis(400 * Millis::DAY.0)
@@ -50,7 +50,7 @@ impl Stream {
     pub fn new(cluster: String, node: String, now: UnixMs) -> Self {
         let token = Self::new_token();
         Self {
-            id: StreamId(1),
+            id: EpochId(1),
             token,
             cluster,
             node,
@@ -62,81 +62,85 @@ impl Stream {
 }
 
 impl Store {
-    pub fn streams(&self) -> Result<Vec<Stream>> {
+    pub fn epochs(&self) -> Result<Vec<NodeEpoch>> {
         self.db.all(&format!("SELECT {STREAM} FROM stream ORDER BY id"), &[])
     }
 
     /// Gives the stream a new id.
-    pub(in crate::store) fn add_stream(&self, stream: Stream) -> Result<Stream> {
+    pub(in crate::store) fn add_epoch(&self, epoch: NodeEpoch) -> Result<NodeEpoch> {
         let id =
-            self.db.insert("stream", STREAM.trim_start_matches("id, "), &params![stream][1..])?;
-        Ok(Stream { id, ..stream })
+            self.db.insert("stream", STREAM.trim_start_matches("id, "), &params![epoch][1..])?;
+        Ok(NodeEpoch { id, ..epoch })
     }
 
-    pub fn put_stream(&self, stream: &Stream) -> Result<()> {
-        self.db.upsert("stream", "id", STREAM, &params![stream])
+    pub fn put_epoch(&self, epoch: &NodeEpoch) -> Result<()> {
+        self.db.upsert("stream", "id", STREAM, &params![epoch])
     }
 
-    pub fn devices(&self, stream: StreamId) -> Result<Vec<Device>> {
+    pub fn devices(&self, epoch: EpochId) -> Result<Vec<Device>> {
         self.db.all(
             &format!("SELECT {DEVICE} FROM device WHERE stream = ? ORDER BY id"),
-            &params![stream],
+            &params![epoch],
         )
     }
 
-    pub fn put_device(&self, stream: StreamId, device: &Device) -> Result<()> {
+    pub fn put_device(&self, epoch: EpochId, device: &Device) -> Result<()> {
         self.note(Change::Device, device.id)?;
         self.db.upsert(
             "device",
             "stream, id",
             &format!("stream, {DEVICE}"),
-            &params![stream, device],
+            &params![epoch, device],
         )
     }
 
-    pub fn uptime(&self, stream: StreamId, span: Span) -> Result<Vec<Uptime>> {
+    pub fn uptime(&self, epoch: EpochId, span: Span) -> Result<Vec<Uptime>> {
         let sql = "SELECT start_ms, end_ms, available FROM uptime WHERE stream = ? AND end_ms >= ? AND start_ms < ? ORDER BY start_ms";
-        self.db.all(sql, &params![stream, span])
+        self.db.all(sql, &params![epoch, span])
     }
 
-    pub fn put_uptime(&self, stream: StreamId, uptime: &Uptime) -> Result<()> {
+    pub fn put_uptime(&self, epoch: EpochId, uptime: &Uptime) -> Result<()> {
         self.note(Change::Uptime, uptime.span.start)?;
         self.db.upsert(
             "uptime",
             "stream, start_ms",
             "stream, start_ms, end_ms, available",
-            &params![stream, uptime],
+            &params![epoch, uptime],
         )
     }
 
-    pub(in crate::store) fn processes(&self, stream: StreamId, span: Span) -> Result<Vec<Process>> {
+    pub(in crate::store) fn processes(
+        &self,
+        epoch: EpochId,
+        span: Span,
+    ) -> Result<Vec<RecordedProcess>> {
         // The `+ 0` keeps the planner on the index of end times, since most spans are recent.
         let sql = format!(
             "SELECT {PROCESS} FROM process WHERE stream = ? AND end_ms >= ? AND start_ms + 0 < ?"
         );
-        self.db.all(&sql, &params![stream, span])
+        self.db.all(&sql, &params![epoch, span])
     }
 
     pub(in crate::store) fn processes_from(
         &self,
-        stream: StreamId,
+        epoch: EpochId,
         start: UnixMs,
-    ) -> Result<Vec<Process>> {
+    ) -> Result<Vec<RecordedProcess>> {
         self.db.all(
             &format!("SELECT {PROCESS} FROM process WHERE stream = ? AND start_ms = ?"),
-            &params![stream, start],
+            &params![epoch, start],
         )
     }
 
     pub fn put_processes<'a>(
         &self,
-        stream: StreamId,
-        processes: impl IntoIterator<Item = &'a Process>,
+        epoch: EpochId,
+        processes: impl IntoIterator<Item = &'a RecordedProcess>,
     ) -> Result<()> {
         let mut rows = Vec::new();
         for process in processes {
             self.note(Change::Processes, process.seen.start)?;
-            rows.extend(params![stream, process]);
+            rows.extend(params![epoch, process]);
         }
         self.db.upsert(
             "process",
@@ -147,40 +151,44 @@ impl Store {
     }
 
     /// The events of a hold that lasted for a span.
-    pub(in crate::store) fn events(&self, stream: StreamId, span: Span) -> Result<Vec<Event>> {
+    pub(in crate::store) fn events(
+        &self,
+        epoch: EpochId,
+        span: Span,
+    ) -> Result<Vec<HardwareEvent>> {
         let sql = format!(
             "SELECT {EVENT} FROM event WHERE stream = ? AND end_ms >= ? AND start_ms >= ? AND start_ms < ? ORDER BY end_ms"
         );
-        self.db.all(&sql, &params![stream, span.start, span])
+        self.db.all(&sql, &params![epoch, span.start, span])
     }
 
     pub(in crate::store) fn events_after(
         &self,
-        stream: StreamId,
+        epoch: EpochId,
         from: UnixMs,
-    ) -> Result<Vec<Event>> {
+    ) -> Result<Vec<HardwareEvent>> {
         let sql = format!("SELECT {EVENT} FROM event WHERE stream = ? AND end_ms >= ?");
-        self.db.all(&sql, &params![stream, from])
+        self.db.all(&sql, &params![epoch, from])
     }
 
     pub(in crate::store) fn events_until(
         &self,
-        stream: StreamId,
+        epoch: EpochId,
         end: UnixMs,
-    ) -> Result<Vec<Event>> {
+    ) -> Result<Vec<HardwareEvent>> {
         self.db.all(
             &format!("SELECT {EVENT} FROM event WHERE stream = ? AND end_ms = ?"),
-            &params![stream, end],
+            &params![epoch, end],
         )
     }
 
-    pub fn put_event(&self, stream: StreamId, event: &Event) -> Result<()> {
+    pub fn put_event(&self, epoch: EpochId, event: &HardwareEvent) -> Result<()> {
         self.note(Change::Events, event.between.end)?;
         self.db.upsert(
             "event",
             "stream, end_ms, device, kind, value",
             &format!("stream, {EVENT}"),
-            &params![stream, event],
+            &params![epoch, event],
         )
     }
 }

@@ -4,21 +4,21 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use crate::accounting::run_evidence::{Follow, Track};
+use crate::accounting::run_evidence::{Follow, RunEvidence};
 use crate::model::{
-    ContainerName, Edge, Hold, Job, KnownBy, Mib, Millis, Owner, OwnerId, Peaks, RawJobId, Record,
-    RecordId, RunId, Span, Stamp, State, StreamId, UnixMs, Usage,
+    Boundary, ContainerName, EpochId, Hold, Job, JobState, KnownBy, Mib, Millis, Owner, OwnerId,
+    Peaks, RawJobId, Record, RecordId, RunId, Span, Stamp, UnixMs, Usage,
 };
 use crate::store::replication::journal::Change;
 use crate::store::sql::row::{HOLD, JOB, PEAKS, SUMS, columns, each, params, summed};
-use crate::store::{Store, Stream};
+use crate::store::{NodeEpoch, Store};
 
 const PART: &str =
     "start_ms, start_by, end_ms, end_by, confirmed_ms, gpus, cpu_ms, ram_peak_mib, containers";
 
 /// A record without its job and its holds.
 struct Part {
-    start: Edge,
+    start: Boundary,
     end: UnixMs,
     end_by: Option<KnownBy>,
     confirmed: UnixMs,
@@ -27,13 +27,13 @@ struct Part {
     ram_peak: Option<Mib>,
     containers: Vec<ContainerName>,
 }
-columns!(Part { start: Edge, end: UnixMs, end_by: Option<KnownBy>, confirmed: UnixMs, gpus: u32, cpu_time: Option<Millis>, ram_peak: Option<Mib>, containers: Vec<ContainerName> });
+columns!(Part { start: Boundary, end: UnixMs, end_by: Option<KnownBy>, confirmed: UnixMs, gpus: u32, cpu_time: Option<Millis>, ram_peak: Option<Mib>, containers: Vec<ContainerName> });
 
 /// What is booked to each hold.
 type Booked = Vec<(Peaks, Usage)>;
 
 /// A record with its node, its run's state and its sums.
-type Summed = (String, Option<State>, Part, Peaks, Usage);
+type Summed = (String, Option<JobState>, Part, Peaks, Usage);
 
 struct Placed {
     run: RunId,
@@ -43,11 +43,11 @@ struct Placed {
     is_alone: bool,
 }
 
-fn track_of(record: Record) -> Track {
+fn track_of(record: Record) -> RunEvidence {
     let stamp = |at: UnixMs| Stamp { at, wall: at };
-    let by_hook = |edge: Edge| (edge.by == KnownBy::Hook).then(|| stamp(edge.at));
-    let is_settled = record.end.is_some() && record.job.state.is_some_and(State::is_final);
-    Track {
+    let by_hook = |edge: Boundary| (edge.by == KnownBy::Hook).then(|| stamp(edge.at));
+    let is_settled = record.end.is_some() && record.job.state.is_some_and(JobState::is_final);
+    RunEvidence {
         prolog: by_hook(record.start),
         epilog: record.end.and_then(by_hook),
         gone: record.end.map(|end| stamp(end.at)),
@@ -55,7 +55,7 @@ fn track_of(record: Record) -> Track {
         follow: if is_settled { Follow::Done } else { Follow::Controller },
         holds: record.holds,
         containers: record.containers,
-        ..Track::new(record.id, record.job, stamp(record.confirmed))
+        ..RunEvidence::new(record.id, record.job, stamp(record.confirmed))
     }
 }
 
@@ -70,7 +70,7 @@ impl Store {
         self.db.all("SELECT DISTINCT raw_id FROM track WHERE done_ms = ?", &params![UnixMs::NEVER])
     }
 
-    pub fn tracks(&self, job: RawJobId) -> Result<Vec<Track>> {
+    pub fn tracks(&self, job: RawJobId) -> Result<Vec<RunEvidence>> {
         let sql = "SELECT id, evidence FROM track WHERE raw_id = ? ORDER BY id";
         let mut tracks = Vec::new();
         for (id, json) in self.db.all::<(RecordId, String)>(sql, &params![job])? {
@@ -79,7 +79,7 @@ impl Store {
         Ok(tracks)
     }
 
-    pub(in crate::store) fn each_track(&self, mut visit: impl FnMut(Track)) -> Result<()> {
+    pub(in crate::store) fn each_track(&self, mut visit: impl FnMut(RunEvidence)) -> Result<()> {
         self.db.each(
             "SELECT id, evidence FROM track ORDER BY id",
             &[],
@@ -93,15 +93,15 @@ impl Store {
     }
 
     /// Damaged evidence is made again from its record. Taking it for none would record the run twice.
-    fn read_track(&self, id: RecordId, json: &str) -> Result<Option<Track>> {
+    fn read_track(&self, id: RecordId, json: &str) -> Result<Option<RunEvidence>> {
         if let Ok(track) = serde_json::from_str(json) {
             return Ok(Some(track));
         }
         let sql = "SELECT MAX(stream) FROM record WHERE id = ?";
-        let Some(stream) = self.db.one::<Option<StreamId>>(sql, &params![id])?.flatten() else {
+        let Some(epoch) = self.db.one::<Option<EpochId>>(sql, &params![id])?.flatten() else {
             return Ok(None);
         };
-        Ok(self.record(stream, id)?.map(|(record, _)| {
+        Ok(self.record(epoch, id)?.map(|(record, _)| {
             tracing::warn!(
                 "the stored evidence of job {} is damaged, so its record stands in",
                 record.job.raw_id
@@ -111,23 +111,23 @@ impl Store {
     }
 
     /// Stores a track, and the record that follows from it.
-    pub fn put_track(&self, stream: &Stream, track: &Track) -> Result<()> {
+    pub fn put_track(&self, epoch: &NodeEpoch, track: &RunEvidence) -> Result<()> {
         let ended = track.end().map_or(track.first_seen.at, |end| end.at);
         let done = if track.follow == Follow::Done { ended } else { UnixMs::NEVER };
         let row = params![track.id, track.job.raw_id, done, serde_json::to_string(track)?];
         self.db.upsert("track", "id", "id, raw_id, done_ms, evidence", &row)?;
         match track.record() {
-            Some(record) => self.put_record(stream, &record, None),
-            None => self.remove_record(stream.id, track.id),
+            Some(record) => self.put_record(epoch, &record, None),
+            None => self.remove_record(epoch.id, track.id),
         }
     }
 
     pub(in crate::store) fn run_of(
         &self,
-        stream: StreamId,
+        epoch: EpochId,
         record: RecordId,
     ) -> Result<Option<RunId>> {
-        self.db.one("SELECT run FROM record WHERE stream = ? AND id = ?", &params![stream, record])
+        self.db.one("SELECT run FROM record WHERE stream = ? AND id = ?", &params![epoch, record])
     }
 
     pub(in crate::store) fn owner(&self, cluster: &str, owner: &Owner) -> Result<OwnerId> {
@@ -152,7 +152,7 @@ impl Store {
 
     pub(in crate::store) fn record(
         &self,
-        stream: StreamId,
+        epoch: EpochId,
         id: RecordId,
     ) -> Result<Option<(Record, Booked)>> {
         let sql = format!(
@@ -160,12 +160,12 @@ impl Store {
             each(JOB, "j.{}"),
             each(PART, "r.{}")
         );
-        let Some((job, part)) = self.db.one::<(Job, Part)>(&sql, &params![stream, id])? else {
+        let Some((job, part)) = self.db.one::<(Job, Part)>(&sql, &params![epoch, id])? else {
             return Ok(None);
         };
-        let (holds, booked) = self.holds(stream, id)?.into_iter().unzip();
+        let (holds, booked) = self.holds(epoch, id)?.into_iter().unzip();
         let Part { start, end, end_by, confirmed, gpus, cpu_time, ram_peak, containers } = part;
-        let end = end_by.map(|by| Edge { at: end, by });
+        let end = end_by.map(|by| Boundary { at: end, by });
         Ok(Some((
             Record { id, job, start, end, confirmed, holds, gpus, cpu_time, ram_peak, containers },
             booked,
@@ -174,23 +174,23 @@ impl Store {
 
     pub(in crate::store) fn holds(
         &self,
-        stream: StreamId,
+        epoch: EpochId,
         record: RecordId,
     ) -> Result<Vec<(Hold, (Peaks, Usage))>> {
         let sql = format!(
             "SELECT {HOLD}, {PEAKS}, {SUMS} FROM hold WHERE stream = ? AND record = ? ORDER BY slot"
         );
-        self.db.all(&sql, &params![stream, record])
+        self.db.all(&sql, &params![epoch, record])
     }
 
     /// A collector is told what is `booked`; a node's own ledger moves it.
     pub(in crate::store) fn put_record(
         &self,
-        stream: &Stream,
+        epoch: &NodeEpoch,
         record: &Record,
         booked: Option<&Booked>,
     ) -> Result<()> {
-        let Placed { run, left, is_alone } = self.put_run(stream, record)?;
+        let Placed { run, left, is_alone } = self.put_run(epoch, record)?;
         let part = Part {
             start: record.start,
             end: record.span().end,
@@ -201,8 +201,8 @@ impl Store {
             ram_peak: record.ram_peak,
             containers: record.containers.clone(),
         };
-        let owner = self.owner(&stream.cluster, &Owner::from(&record.job))?;
-        let row = params![stream.id, record.id, run, owner, record.job.raw_id, part];
+        let owner = self.owner(&epoch.cluster, &Owner::from(&record.job))?;
+        let row = params![epoch.id, record.id, run, owner, record.job.raw_id, part];
         self.db.upsert(
             "record",
             "stream, id",
@@ -215,7 +215,7 @@ impl Store {
             if booked.is_some() { format!("{columns}, {PEAKS}, {SUMS}") } else { columns };
         let mut rows = Vec::new();
         for (slot, hold) in record.holds.iter().enumerate() {
-            rows.extend(params![stream.id, record.id, slot as i64, hold]);
+            rows.extend(params![epoch.id, record.id, slot as i64, hold]);
             rows.extend(
                 booked
                     .and_then(|all| all.get(slot))
@@ -224,7 +224,7 @@ impl Store {
             );
         }
         self.db.upsert("hold", "stream, record, slot", &columns, &rows)?;
-        let surplus = params![stream.id, record.id, record.holds.len() as i64];
+        let surplus = params![epoch.id, record.id, record.holds.len() as i64];
         self.db
             .execute("DELETE FROM hold WHERE stream = ? AND record = ? AND slot >= ?", &surplus)?;
         self.note(Change::Record, record.id)?;
@@ -235,7 +235,7 @@ impl Store {
         self.cache_run(
             run,
             &[(
-                stream.node.clone(),
+                epoch.node.clone(),
                 record.job.state,
                 part,
                 peaks,
@@ -247,21 +247,21 @@ impl Store {
     /// Finds a record's run, or makes one.
     /// Records of one cluster and job id are one run if they have one StartTime or, while that is
     /// unknown, if they overlap.
-    fn put_run(&self, stream: &Stream, record: &Record) -> Result<Placed> {
+    fn put_run(&self, epoch: &NodeEpoch, record: &Record) -> Result<Placed> {
         let sql = format!(
             "SELECT id, cluster, {JOB}, start_ms, end_ms, (SELECT COUNT(*) FROM record r WHERE r.run = run.id AND r.stream = ? AND r.id = ?), \
  (SELECT COUNT(*) FROM record r WHERE r.run = run.id AND r.stream <> ?) FROM run WHERE raw_id = ? AND imported IS NULL ORDER BY id"
         );
 
         let runs: Vec<(RunId, String, Job, Span, bool, bool)> =
-            self.db.all(&sql, &params![stream.id, record.id, stream.id, record.job.raw_id])?;
+            self.db.all(&sql, &params![epoch.id, record.id, epoch.id, record.job.raw_id])?;
 
         let (mut job, mut joined, mut left) =
             (Job { raw_id: record.job.raw_id, ..Job::default() }, Vec::new(), Vec::new());
         for (id, cluster, known, span, has_it, has_others) in &runs {
             let id = *id;
             let keyed = known.slurm_start.is_some() && record.job.slurm_start.is_some();
-            let same = *cluster == stream.cluster
+            let same = *cluster == epoch.cluster
                 && known.may_be(&record.job)
                 && (keyed || !span.within(record.span()).is_empty());
             match (has_it, has_others) {
@@ -280,13 +280,13 @@ impl Store {
 
         let (columns, facts) = (
             format!("cluster, leader_id, {JOB}"),
-            params![stream.cluster, job.shown_id().leader(), job],
+            params![epoch.cluster, job.shown_id().leader(), job],
         );
         let is_known = runs
             .iter()
-            .any(|row| Some(&row.0) == joined.first() && row.1 == stream.cluster && row.2 == job);
+            .any(|row| Some(&row.0) == joined.first() && row.1 == epoch.cluster && row.2 == job);
         if !is_known {
-            self.give_way(&stream.cluster, &job, record.span())?;
+            self.replace_import(&epoch.cluster, &job, record.span())?;
         }
         let Some((run, merged)) = joined.split_first() else {
             return Ok(Placed { run: self.db.insert("run", &columns, &facts)?, left, is_alone });
@@ -300,14 +300,12 @@ impl Store {
         Ok(Placed { run: *run, left: [&left[..], merged].concat(), is_alone })
     }
 
-    pub(in crate::store) fn remove_record(&self, stream: StreamId, record: RecordId) -> Result<()> {
-        let Some(run) = self.run_of(stream, record)? else { return Ok(()) };
-        self.db.execute(
-            "DELETE FROM hold WHERE stream = ? AND record = ?",
-            &params![stream, record],
-        )?;
+    pub(in crate::store) fn remove_record(&self, epoch: EpochId, record: RecordId) -> Result<()> {
+        let Some(run) = self.run_of(epoch, record)? else { return Ok(()) };
         self.db
-            .execute("DELETE FROM record WHERE stream = ? AND id = ?", &params![stream, record])?;
+            .execute("DELETE FROM hold WHERE stream = ? AND record = ?", &params![epoch, record])?;
+        self.db
+            .execute("DELETE FROM record WHERE stream = ? AND id = ?", &params![epoch, record])?;
         self.note(Change::Record, record)?;
         self.refresh_run(run)
     }
@@ -328,7 +326,7 @@ impl Store {
         let parts = || rows.iter().map(|row| &row.2);
         // A node that was wiped has two records. The first knew the start better, and the second
         // counts its processes' time from there too.
-        let mut nodes: BTreeMap<&str, (Edge, u32, Option<Millis>)> = BTreeMap::new();
+        let mut nodes: BTreeMap<&str, (Boundary, u32, Option<Millis>)> = BTreeMap::new();
         for (node, _, part, ..) in rows {
             let (_, gpus, cpu_time) = nodes.entry(node).or_insert((part.start, 0, None));
             (*gpus, *cpu_time) = (part.gpus.max(*gpus), part.cpu_time.max(*cpu_time));
@@ -339,7 +337,7 @@ impl Store {
         };
         // Once Slurm has ended the run, a record that is still open is only late.
         let is_over =
-            state.is_some_and(State::is_final) && parts().any(|part| part.end_by.is_some());
+            state.is_some_and(JobState::is_final) && parts().any(|part| part.end_by.is_some());
         let is_current = |part: &Part| !is_over || part.end_by.is_some();
         let (end, end_by) = parts()
             .filter(|part| is_current(part))

@@ -6,13 +6,14 @@ use anyhow::Result;
 
 use super::chunk;
 use crate::accounting::redating::{self, Redating};
-use crate::accounting::run_evidence::{self, Track};
+use crate::accounting::run_evidence::{self, RunEvidence};
 use crate::model::{
-    Device, Event, Millis, Process, Quarter, Sample, Series, Span, StreamId, UnixMs, Uptime,
+    Device, EpochId, HardwareEvent, Millis, QuarterHour, RecordedProcess, Sample, Series, Span,
+    UnixMs, Uptime,
 };
 use crate::store::replication::journal::Change;
 use crate::store::sql::row::params;
-use crate::store::{Store, Stream};
+use crate::store::{NodeEpoch, Store};
 use crate::sys::systemd::notify;
 
 /// Up to here, Slurm's times may rest on the wrong clock, and so say nothing against the records.
@@ -20,15 +21,15 @@ pub(in crate::store) const REDATED_UNTIL: &str = "redated_until_ms";
 
 impl Store {
     /// The times in which a stream's daemon ran, oldest first.
-    pub fn uptime_spans(&self, stream: StreamId) -> Result<Vec<Span>> {
-        let all = self.uptime(stream, Span::new(UnixMs::EPOCH, UnixMs::NEVER))?;
+    pub fn uptime_spans(&self, epoch: EpochId) -> Result<Vec<Span>> {
+        let all = self.uptime(epoch, Span::new(UnixMs::EPOCH, UnixMs::NEVER))?;
         Ok(all.into_iter().map(|uptime| uptime.span).collect())
     }
 
     /// The last moment up to `latest` at which no run held a GPU, unless that is before `earliest`.
     pub fn last_idle_moment(
         &self,
-        stream: StreamId,
+        epoch: EpochId,
         earliest: UnixMs,
         latest: UnixMs,
     ) -> Result<Option<UnixMs>> {
@@ -38,7 +39,7 @@ impl Store {
             "SELECT MIN(start_ms) FROM record WHERE stream = ? AND end_ms >= ? AND start_ms <= ?";
         let mut moment = latest;
         while moment >= earliest {
-            let around = params![stream, moment - margin, moment];
+            let around = params![epoch, moment - margin, moment];
             match self.db.one::<Option<UnixMs>>(sql, &around)?.flatten() {
                 Some(start) => moment = start - margin,
                 None => return Ok(Some(moment)),
@@ -49,51 +50,62 @@ impl Store {
 
     /// Moves everything, and books it again, but for the `gaps` (in the new time). Within a write,
     /// on a node. The samples of all that moves must still be there.
-    pub fn redate(&self, stream: &Stream, redating: &Redating, gaps: &[Span]) -> Result<Stream> {
-        let first_uptime = self.uptime_spans(stream.id)?.first().map(|span| span.start);
-        let moves_first_record = self.end_of_former_names(stream.id)? == UnixMs::EPOCH
+    pub fn redate(
+        &self,
+        epoch: &NodeEpoch,
+        redating: &Redating,
+        gaps: &[Span],
+    ) -> Result<NodeEpoch> {
+        let first_uptime = self.uptime_spans(epoch.id)?.first().map(|span| span.start);
+        let moves_first_record = self.end_of_former_names(epoch.id)? == UnixMs::EPOCH
             && first_uptime.is_some_and(|start| redating.instant(start) != start);
         let mut from = redating.earliest();
         if moves_first_record {
-            from = from.min(stream.known.start);
+            from = from.min(epoch.known.start);
         }
-        let from = from.floor(Millis::HOUR).max(stream.samples_from);
+        let from = from.floor(Millis::HOUR).max(epoch.samples_from);
 
         let later = Span::new(from, UnixMs::NEVER);
-        let uptime = self.uptime(stream.id, later)?;
-        let processes = self.processes(stream.id, later)?;
-        let events = self.events_after(stream.id, from)?;
-        let mut moved = Stream { created: redating.instant(stream.created), ..stream.clone() };
-        moved.known.end = redating.instant(stream.known.end);
-        self.seal(stream.id, UnixMs::NEVER)?;
-        self.hide_chunks(stream.id, from)?;
-        self.withdraw(stream, from)?;
+        let uptime = self.uptime(epoch.id, later)?;
+        let processes = self.processes(epoch.id, later)?;
+        let events = self.events_after(epoch.id, from)?;
+        let mut moved = NodeEpoch { created: redating.instant(epoch.created), ..epoch.clone() };
+        moved.known.end = redating.instant(epoch.known.end);
+        self.seal(epoch.id, UnixMs::NEVER)?;
+        self.hide_chunks(epoch.id, from)?;
+        self.withdraw(epoch, from)?;
 
         for old in uptime {
             for span in redating.uptime(old.span) {
-                self.put_uptime(stream.id, &Uptime { span, ..old })?;
+                self.put_uptime(epoch.id, &Uptime { span, ..old })?;
             }
         }
         for old in processes {
-            self.put_processes(stream.id, [&Process { seen: redating.span(old.seen), ..old }])?;
+            self.put_processes(
+                epoch.id,
+                [&RecordedProcess { seen: redating.span(old.seen), ..old }],
+            )?;
         }
         for old in events {
-            self.put_event(stream.id, &Event { between: redating.span(old.between), ..old })?;
+            self.put_event(
+                epoch.id,
+                &HardwareEvent { between: redating.span(old.between), ..old },
+            )?;
         }
-        for old in self.devices(stream.id)? {
-            self.put_device(stream.id, &Device { present: redating.span(old.present), ..old })?;
+        for old in self.devices(epoch.id)? {
+            self.put_device(epoch.id, &Device { present: redating.span(old.present), ..old })?;
         }
         self.move_hidden_chunks(&moved, redating)?;
         let mut spans = self.move_tracks(&moved, redating)?;
 
         if let Some(start) = first_uptime.filter(|_| moves_first_record) {
             let sql = "SELECT MIN(start_ms) FROM record WHERE stream = ?";
-            let first_run = self.db.one::<Option<UnixMs>>(sql, &params![stream.id])?.flatten();
+            let first_run = self.db.one::<Option<UnixMs>>(sql, &params![epoch.id])?.flatten();
             let adopted = first_run.unwrap_or(UnixMs::NEVER).max(moved.earliest_adoption());
             moved.known.start = redating.instant(start).min(adopted);
         }
         spans.push(Span::new(from, moved.known.end));
-        self.put_stream(&moved)?;
+        self.put_epoch(&moved)?;
         self.rebook(&moved, &redating::outside_gaps(spans, gaps))?;
         self.put_setting(REDATED_UNTIL, &moved.known.end.to_string())?;
         Ok(moved)
@@ -101,8 +113,8 @@ impl Store {
 
     /// Forgets a stream's ledger, samples, uptime, processes and events from a moment on. A node
     /// does so before it writes them again, and tells the collector to do the same.
-    pub(in crate::store) fn withdraw(&self, stream: &Stream, from: UnixMs) -> Result<()> {
-        self.empty_pages(stream, Span::new(from.ceil(Millis::QUARTER), UnixMs::NEVER))?;
+    pub(in crate::store) fn withdraw(&self, epoch: &NodeEpoch, from: UnixMs) -> Result<()> {
+        self.empty_pages(epoch, Span::new(from.ceil(Millis::QUARTER), UnixMs::NEVER))?;
         for (table, column) in [
             ("uptime", "start_ms"),
             ("process", "start_ms"),
@@ -110,7 +122,7 @@ impl Store {
             ("chunk", "start_ms"),
         ] {
             let sql = format!("DELETE FROM {table} WHERE stream = ? AND {column} >= ?");
-            self.db.execute(&sql, &params![stream.id, from])?;
+            self.db.execute(&sql, &params![epoch.id, from])?;
         }
         if self.journals {
             let sql = "DELETE FROM change WHERE which >= ? \
@@ -121,38 +133,38 @@ impl Store {
     }
 
     /// Takes the quarter-hours that start in a span out of the ledger, and out of every sum.
-    pub(in crate::store) fn empty_pages(&self, stream: &Stream, span: Span) -> Result<()> {
+    pub(in crate::store) fn empty_pages(&self, epoch: &NodeEpoch, span: Span) -> Result<()> {
         let mut starts: BTreeSet<UnixMs> = BTreeSet::new();
         for table in ["capacity", "usage"] {
             let sql = format!(
                 "SELECT DISTINCT start_ms FROM {table} WHERE stream = ? AND start_ms >= ? AND start_ms < ?"
             );
-            starts.extend(self.db.all::<UnixMs>(&sql, &params![stream.id, span])?);
+            starts.extend(self.db.all::<UnixMs>(&sql, &params![epoch.id, span])?);
         }
         let mut changed = BTreeSet::new();
         for start in starts {
             notify::alive();
-            let empty = Quarter { span: Span::new(start, start), ..Quarter::default() };
-            let moves = self.put_quarter(stream, &empty)?;
+            let empty = QuarterHour { span: Span::new(start, start), ..QuarterHour::default() };
+            let moves = self.put_quarter(epoch, &empty)?;
             // A collector is told each hold's sums with its record.
             if self.journals {
-                changed.extend(self.move_holds(stream.id, moves)?);
+                changed.extend(self.move_holds(epoch.id, moves)?);
             }
         }
-        self.refresh_records(stream.id, changed)?;
+        self.refresh_records(epoch.id, changed)?;
         let sql = "DELETE FROM node_day WHERE stream = ? AND capacity_ms = 0 AND allocated_ms = 0";
-        self.db.execute(sql, &params![stream.id])
+        self.db.execute(sql, &params![epoch.id])
     }
 
     /// Puts the chunks that will move under a stream id of their own, where they collide with nothing.
-    fn hide_chunks(&self, stream: StreamId, from: UnixMs) -> Result<()> {
+    fn hide_chunks(&self, epoch: EpochId, from: UnixMs) -> Result<()> {
         let sql = "UPDATE chunk SET stream = -stream WHERE stream = ? AND start_ms >= ?";
-        self.db.execute(sql, &params![stream, from])
+        self.db.execute(sql, &params![epoch, from])
     }
 
     /// An hour at a time, so that months of samples take little memory.
-    fn move_hidden_chunks(&self, moved: &Stream, redating: &Redating) -> Result<()> {
-        let hidden = StreamId(-moved.id.0);
+    fn move_hidden_chunks(&self, moved: &NodeEpoch, redating: &Redating) -> Result<()> {
+        let hidden = EpochId(-moved.id.0);
         let open_hour = moved.known.end.floor(Millis::HOUR);
         let next = "SELECT MIN(start_ms) FROM chunk WHERE stream = ?";
         while let Some(start) = self.db.one::<Option<UnixMs>>(next, &params![hidden])?.flatten() {
@@ -179,8 +191,8 @@ impl Store {
     }
 
     /// Gives the time whose booking that changes.
-    fn move_tracks(&self, moved: &Stream, redating: &Redating) -> Result<Vec<Span>> {
-        let mut changed: Vec<(Track, Track)> = Vec::new();
+    fn move_tracks(&self, moved: &NodeEpoch, redating: &Redating) -> Result<Vec<Span>> {
+        let mut changed: Vec<(RunEvidence, RunEvidence)> = Vec::new();
         self.each_track(|old| {
             let new = redating.track(&old);
             if new != old {

@@ -3,15 +3,15 @@
 use anyhow::Result;
 
 use crate::accounting::run_evidence::Follow;
-use crate::model::{Span, StreamId, UnixMs};
+use crate::model::{EpochId, Span, UnixMs};
 use crate::store::replication::contacts::Contact;
 use crate::store::sql::row::params;
-use crate::store::{Store, Stream};
+use crate::store::{NodeEpoch, Store};
 
 impl Store {
     /// The old name was only a guess, so the whole past takes the right one. Within a write.
-    pub fn correct_name(&self, old: &Stream, new: &Stream, booked: &[Span]) -> Result<()> {
-        self.put_stream(new)?;
+    pub fn correct_name(&self, old: &NodeEpoch, new: &NodeEpoch, booked: &[Span]) -> Result<()> {
+        self.put_epoch(new)?;
         let mut tracks = Vec::new();
         self.each_track(|track| tracks.push(track))?;
         for track in tracks {
@@ -27,7 +27,7 @@ impl Store {
     }
 
     /// The past stays under the old name, and a new stream begins where it ends. Within a write.
-    pub fn begin_new_name(&self, old: &Stream, cluster: String, node: String) -> Result<()> {
+    pub fn begin_new_name(&self, old: &NodeEpoch, cluster: String, node: String) -> Result<()> {
         let end = old.known.end;
         self.seal(old.id, UnixMs::NEVER)?;
         self.close(
@@ -36,8 +36,8 @@ impl Store {
         )?;
         self.keep_changes_of(old.id)?;
 
-        let new = Stream { created: old.created, ..Stream::new(cluster, node, end) };
-        let new = self.add_stream(new)?;
+        let new = NodeEpoch { created: old.created, ..NodeEpoch::new(cluster, node, end) };
+        let new = self.add_epoch(new)?;
         // The evidence of running jobs names the devices by these ids.
         for device in self.devices(old.id)? {
             self.put_device(new.id, &device)?;
@@ -52,7 +52,7 @@ impl Store {
     }
 
     /// Up to when a node's time is booked under its earlier names. `EPOCH` if it had none.
-    pub fn end_of_former_names(&self, current: StreamId) -> Result<UnixMs> {
+    pub fn end_of_former_names(&self, current: EpochId) -> Result<UnixMs> {
         let sql = "SELECT MAX(end_ms) FROM stream WHERE id < ?";
         Ok(self.db.one::<Option<UnixMs>>(sql, &params![current])?.flatten().unwrap_or_default())
     }

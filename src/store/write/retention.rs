@@ -5,10 +5,10 @@ use anyhow::Result;
 use crate::model::{Millis, Span, UnixMs};
 use crate::store::replication::journal::Change;
 use crate::store::sql::row::params;
-use crate::store::{Store, Stream};
+use crate::store::{NodeEpoch, Store};
 
 /// Processes expire by their end, and their changes go by their start.
-const LONGEST_PROCESS: Millis = Millis(400 * Millis::DAY.0);
+const MAX_PROCESS: Millis = Millis(400 * Millis::DAY.0);
 const QUARTERS_FROM: &str = "quarter_hours_from_ms";
 
 impl Store {
@@ -31,27 +31,27 @@ impl Store {
     }
 
     /// Drops the samples, processes and evidence from before a moment.
-    pub fn expire_samples(&self, stream: &mut Stream, before: UnixMs) -> Result<()> {
+    pub fn expire_samples(&self, epoch: &mut NodeEpoch, before: UnixMs) -> Result<()> {
         let before = before.floor(Millis::HOUR);
         // A node that has had no sample has lost none, and can still book a job adopted late.
-        if before <= stream.samples_from || (self.journals && before <= stream.created) {
+        if before <= epoch.samples_from || (self.journals && before <= epoch.created) {
             return Ok(());
         }
         self.db.execute(
             "DELETE FROM chunk WHERE stream = ? AND start_ms < ?",
-            &params![stream.id, before],
+            &params![epoch.id, before],
         )?;
         self.db.execute(
             "DELETE FROM process WHERE stream = ? AND end_ms < ?",
-            &params![stream.id, before],
+            &params![epoch.id, before],
         )?;
         if self.journals {
             self.db.execute("DELETE FROM track WHERE done_ms < ?", &params![before])?;
         }
         self.expire_changes(Change::Hour, before)?;
-        self.expire_changes(Change::Processes, before - LONGEST_PROCESS)?;
-        stream.samples_from = before;
-        self.db.update("stream", "samples_from_ms", &params![before, stream.id])
+        self.expire_changes(Change::Processes, before - MAX_PROCESS)?;
+        epoch.samples_from = before;
+        self.db.update("stream", "samples_from_ms", &params![before, epoch.id])
     }
 
     /// Drops the quarter-hours of the days that ended before a moment.
@@ -74,10 +74,10 @@ impl Store {
     }
 
     /// What a node has not had acknowledged: since when, and its samples' bytes for each day.
-    pub fn backlog(&self, stream: &Stream, acked: i64) -> Result<(UnixMs, Vec<(UnixMs, i64)>)> {
+    pub fn backlog(&self, epoch: &NodeEpoch, acked: i64) -> Result<(UnixMs, Vec<(UnixMs, i64)>)> {
         let since = self.oldest_change(acked)?.unwrap_or(UnixMs::NEVER);
         let sql = "SELECT MIN(start_ms), SUM(length(samples)) FROM chunk WHERE stream = ? AND start_ms >= ? GROUP BY start_ms / 86400000 ORDER BY 1";
-        Ok((since, self.db.all(sql, &params![stream.id, since.floor(Millis::HOUR)])?))
+        Ok((since, self.db.all(sql, &params![epoch.id, since.floor(Millis::HOUR)])?))
     }
 
     /// Before this, only whole days are known.

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::chunk;
 use crate::model::{
-    Chunk, DeviceId, Millis, RawJobId, Sample, Series, SeriesKey, Span, StreamId, UnixMs,
+    Chunk, DeviceId, EpochId, Millis, RawJobId, Sample, Series, SeriesKey, Span, UnixMs,
 };
 use crate::store::Store;
 use crate::store::replication::journal::Change;
@@ -88,15 +88,10 @@ impl Store {
     }
 
     /// Packs the hours that ended by `before` into chunks.
-    pub fn seal(&self, stream: StreamId, before: UnixMs) -> Result<()> {
+    pub fn seal(&self, epoch: EpochId, before: UnixMs) -> Result<()> {
         let before = before.floor(Millis::HOUR);
         for chunk in self.open_chunks(Span::new(UnixMs::EPOCH, before))? {
-            self.db.upsert(
-                "chunk",
-                "stream, start_ms, device, job",
-                CHUNK,
-                &row(stream, &chunk),
-            )?;
+            self.db.upsert("chunk", "stream, start_ms, device, job", CHUNK, &row(epoch, &chunk))?;
             self.note(Change::Hour, chunk.start.floor(Millis::HOUR))?;
         }
         self.db.execute("DELETE FROM head WHERE start_ms < ?", &params![before])
@@ -105,20 +100,20 @@ impl Store {
     /// Adds a chunk to an hour that has ended.
     pub(in crate::store) fn put_sealed(
         &self,
-        stream: StreamId,
+        epoch: EpochId,
         series: SeriesKey,
         samples: &[Sample],
     ) -> Result<()> {
         let Some(start) = samples.first().map(|sample| sample.span.start) else { return Ok(()) };
         let chunk = Chunk { series, start, samples: chunk::encode(samples)? };
-        self.db.upsert("chunk", "stream, start_ms, device, job", CHUNK, &row(stream, &chunk))?;
+        self.db.upsert("chunk", "stream, start_ms, device, job", CHUNK, &row(epoch, &chunk))?;
         self.note(Change::Hour, start.floor(Millis::HOUR))
     }
 
     /// The chunks that start in a span, oldest first.
-    pub(in crate::store) fn chunks(&self, stream: StreamId, span: Span) -> Result<Vec<Chunk>> {
+    pub(in crate::store) fn chunks(&self, epoch: EpochId, span: Span) -> Result<Vec<Chunk>> {
         let sql = "SELECT start_ms, device, job, samples FROM chunk WHERE stream = ? AND start_ms >= ? AND start_ms < ? ORDER BY start_ms";
-        let rows = self.db.all::<(UnixMs, Stored)>(sql, &params![stream, span])?.into_iter();
+        let rows = self.db.all::<(UnixMs, Stored)>(sql, &params![epoch, span])?.into_iter();
         Ok(rows
             .map(|(start, (device, job, samples))| Chunk {
                 series: key(device, job),
@@ -131,25 +126,25 @@ impl Store {
     /// Replaces the chunks that start in a span.
     pub(in crate::store) fn put_chunks(
         &self,
-        stream: StreamId,
+        epoch: EpochId,
         span: Span,
         chunks: &[Chunk],
     ) -> Result<()> {
         self.db.execute(
             "DELETE FROM chunk WHERE stream = ? AND start_ms >= ? AND start_ms < ?",
-            &params![stream, span],
+            &params![epoch, span],
         )?;
         self.db.append(
             "chunk",
             CHUNK,
-            &chunks.iter().flat_map(|chunk| row(stream, chunk)).collect::<Vec<Value>>(),
+            &chunks.iter().flat_map(|chunk| row(epoch, chunk)).collect::<Vec<Value>>(),
         )
     }
 
     /// At least the samples that overlap a span. The inner error is for damaged ones.
-    pub(in crate::store) fn series(&self, stream: StreamId, span: Span) -> Result<Result<Series>> {
+    pub(in crate::store) fn series(&self, epoch: EpochId, span: Span) -> Result<Result<Series>> {
         let chunks =
-            self.chunks(stream, Span::new(span.start.floor(Millis::HOUR), span.end))?.into_iter();
+            self.chunks(epoch, Span::new(span.start.floor(Millis::HOUR), span.end))?.into_iter();
         let rows: Vec<Stored> = chunks
             .map(|chunk| (chunk.series.device, chunk.series.job.unwrap_or(NO_JOB), chunk.samples))
             .collect();
@@ -168,9 +163,9 @@ impl Store {
     }
 }
 
-fn row(stream: StreamId, chunk: &Chunk) -> Vec<Value> {
+fn row(epoch: EpochId, chunk: &Chunk) -> Vec<Value> {
     params![
-        stream,
+        epoch,
         chunk.start,
         chunk.series.device,
         chunk.series.job.unwrap_or(NO_JOB),

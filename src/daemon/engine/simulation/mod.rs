@@ -9,7 +9,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use crate::model::{
-    Books, BooksQuery, GroupBy, Millis, RunFilter, Scope, Span, State, UnixMs, Visible,
+    GroupBy, JobState, Millis, RunFilter, Scope, Span, TotalsQuery, UnixMs, UsageTotals, Visibility,
 };
 use crate::store::Store;
 use node::Node;
@@ -101,14 +101,15 @@ fn run_story(seed: u64) {
     assert_eq!((own.usage, own.capacity), (central.usage, central.capacity), "seed {seed}");
 }
 
-fn check(store: &Store, world: &World, began: UnixMs, whose: &str) -> Books {
+fn check(store: &Store, world: &World, began: UnixMs, whose: &str) -> UsageTotals {
     let read = || {
-        let query = BooksQuery { window: Span::ALWAYS, by: GroupBy::User, scope: Scope::default() };
-        let runs = store.runs(&RunFilter::default(), &Visible::All)?;
+        let query =
+            TotalsQuery { window: Span::ALWAYS, by: GroupBy::User, scope: Scope::default() };
+        let runs = store.runs(&RunFilter::default(), &Visibility::All)?;
         let damage = store.clock_damage(world.now)?;
         assert!(damage.is_empty(), "{whose}: {damage:?}");
         assert_eq!(store.check()?, [""; 0], "{whose}");
-        Ok((runs, store.books(&query, &Visible::All)?))
+        Ok((runs, store.books(&query, &Visibility::All)?))
     };
     let (runs, books) = store.read(Duration::from_secs(60), Some(world.now), read).unwrap();
 
@@ -123,7 +124,7 @@ fn check(store: &Store, world: &World, began: UnixMs, whose: &str) -> Books {
         assert!((run.start.at - job.held.start).abs() <= EDGE_ERROR, "{about}");
         assert!((run.end.expect(&about).at - job.held.end).abs() <= EDGE_ERROR, "{about}");
         assert!((run.usage.allocated - job.held.len()).abs() <= EDGE_ERROR + EDGE_ERROR, "{about}");
-        assert_eq!(run.job.state, Some(State::Completed), "{about}");
+        assert_eq!(run.job.state, Some(JobState::Completed), "{about}");
     }
     let allocated = runs.iter().fold(Millis::ZERO, |sum, run| sum + run.usage.allocated);
     assert_eq!(books.usage.allocated, allocated, "{whose}");

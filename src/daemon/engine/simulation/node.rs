@@ -12,24 +12,28 @@ use super::seconds;
 use super::world::{Gpus, World};
 use crate::accounting::timekeeper::{ClockReading, Witness};
 use crate::config::Config;
-use crate::daemon::engine::{Engine, Signal, Surroundings};
+use crate::daemon::engine::{Engine, Environment, Event};
 use crate::daemon::identity::Machine;
 use crate::daemon::workers::replicator::{Parties, Replicator};
-use crate::daemon::workers::slurm_poller::{Answer, Question, Search};
-use crate::model::{Ack, Batch, Listing, Millis, Sighting, Site, UnixMs};
-use crate::query::service::Health;
-use crate::slurm::conf::Conf;
-use crate::store::{Place, Store};
+use crate::daemon::workers::slurm_poller::{PollRequest, PollResult, Search};
+use crate::model::{Ack, Batch, Millis, NodeSlurmState, SlurmJobReport, SlurmSettings, UnixMs};
+use crate::query::service::DaemonState;
+use crate::slurm::conf::SlurmConf;
+use crate::store::{DbLocation, Store};
 use crate::sys::clock::Clock;
 
-const SITE: Site =
-    Site { private: Some(false), has_archive: false, prolog_at_start: true, release: None };
+const SITE: SlurmSettings = SlurmSettings {
+    private: Some(false),
+    has_archive: false,
+    prolog_at_start: true,
+    release: None,
+};
 
 struct Daemon {
     engine: Engine,
     replicator: Replicator,
-    health: watch::Receiver<Health>,
-    questions: Receiver<Question>,
+    health: watch::Receiver<DaemonState>,
+    questions: Receiver<PollRequest>,
     clock_requests: Receiver<()>,
     next_turn: UnixMs,
     next_push: UnixMs,
@@ -58,7 +62,7 @@ impl Node {
         std::fs::create_dir(folder.path().join("spool")).unwrap();
         Self {
             world: Arc::new(Mutex::new(world)),
-            collector: Store::open(&Place::of_collector(&config).unwrap(), config.timezone)
+            collector: Store::open(&DbLocation::of_collector(&config).unwrap(), config.timezone)
                 .unwrap(),
             config,
             daemon: None,
@@ -73,7 +77,7 @@ impl Node {
     }
 
     pub fn own_store(&self) -> Store {
-        Store::open_read_only(&Place::of_node(&self.config)).unwrap()
+        Store::open_read_only(&DbLocation::of_node(&self.config)).unwrap()
     }
 
     pub fn is_running(&self) -> bool {
@@ -81,16 +85,17 @@ impl Node {
     }
 
     pub fn start_daemon(&mut self) {
-        let mut store = Store::open(&Place::of_node(&self.config), self.config.timezone).unwrap();
+        let mut store =
+            Store::open(&DbLocation::of_node(&self.config), self.config.timezone).unwrap();
         store.begin_life().unwrap();
         let (ask, questions) = mpsc::channel();
         let (ask_clock, clock_requests) = mpsc::channel();
-        let (publish, health) = watch::channel(Health::default());
-        let surroundings = Surroundings {
+        let (publish, health) = watch::channel(DaemonState::default());
+        let environment = Environment {
             clock: Box::new(self.world.clone()),
             gpus: Box::new(Gpus { world: self.world.clone(), last_read: self.world.boot() }),
             machine: Machine::default(),
-            conf: Conf::default(),
+            conf: SlurmConf::default(),
             slurm_version: None,
             questions: ask,
             slurm_clock: ask_clock,
@@ -98,8 +103,8 @@ impl Node {
             container_scanner: mpsc::channel().0,
             health: publish,
         };
-        let mut engine = Engine::new(self.config.clone(), store, surroundings).unwrap();
-        engine.take_signal(Signal::Site(SITE));
+        let mut engine = Engine::new(self.config.clone(), store, environment).unwrap();
+        engine.take_signal(Event::Site(SITE));
         let replicator =
             Replicator::new(self.own_store(), Box::new(self.world.clone()), Millis::seconds(30));
         let now = self.now();
@@ -143,7 +148,7 @@ impl Node {
         if let Some(daemon) = &mut self.daemon
             && !due.is_empty()
         {
-            daemon.take(Signal::Bell);
+            daemon.take(Event::Bell);
         }
     }
 
@@ -158,7 +163,7 @@ impl Node {
         }
         if let Ok(question) = daemon.questions.try_recv() {
             let answer = answer(&self.world.lock().unwrap(), question);
-            daemon.take(Signal::Answer(Box::new(answer)));
+            daemon.take(Event::Answer(Box::new(answer)));
         } else if daemon.clock_requests.try_recv().is_ok() {
             let world = self.world.lock().unwrap();
             let read_at = world.clocks().boot;
@@ -166,7 +171,7 @@ impl Node {
                 ClockReading { witness: Witness::Slurm, time: now, read_at, is_another_host: true };
             let reading = world.has_witnesses.then_some(reading);
             drop(world);
-            daemon.take(Signal::SlurmClock(reading));
+            daemon.take(Event::SlurmClock(reading));
         }
         if now >= daemon.next_push {
             daemon.next_push = now + seconds(random, 2..30);
@@ -186,7 +191,7 @@ impl Node {
             signals: Vec::new(),
         };
         let outcome = daemon.replicator.send_all(&mut network);
-        let failure = outcome.err().map(|error| Signal::Pushed(Err(format!("{error:#}"))));
+        let failure = outcome.err().map(|error| Event::Pushed(Err(format!("{error:#}"))));
         for signal in network.signals.into_iter().chain(failure) {
             daemon.take(signal);
         }
@@ -194,33 +199,37 @@ impl Node {
 
     /// Books everything up to now, and sends it.
     pub fn catch_up(&mut self, random: &mut Rng) {
-        self.daemon.as_mut().unwrap().take(Signal::Freshen(mpsc::channel().0, true));
+        self.daemon.as_mut().unwrap().take(Event::Freshen(mpsc::channel().0, true));
         self.push(random, false);
         self.kill_daemon();
     }
 }
 
 impl Daemon {
-    fn take(&mut self, signal: Signal) {
+    fn take(&mut self, signal: Event) {
         self.engine.take_signal(signal);
         self.next_turn = UnixMs::EPOCH;
     }
 }
 
 /// In half of the stories Slurm answers whatever the node's clock says, and in half it refuses.
-fn answer(world: &World, question: Question) -> Answer {
-    let mut sightings = world.sightings();
+fn answer(world: &World, question: PollRequest) -> PollResult {
+    let mut job_reports = world.job_reports();
     if question.search != Search::AllJobs {
-        sightings.retain(|sighting| question.followed.contains(&sighting.job.raw_id));
+        job_reports.retain(|job_report| question.followed.contains(&job_report.job.raw_id));
     }
     let answers = world.has_witnesses || world.is_let_in();
-    Answer {
+    PollResult {
         question,
         postponed: Default::default(),
         asked: world.clocks(),
         answered: world.clocks().boot,
         call_time: Millis::ZERO,
-        sightings: if answers { Ok(sightings) } else { Err(anyhow::anyhow!("expired credential")) },
+        job_reports: if answers {
+            Ok(job_reports)
+        } else {
+            Err(anyhow::anyhow!("expired credential"))
+        },
         node: None,
         archived: None,
     }
@@ -229,16 +238,16 @@ fn answer(world: &World, question: Question) -> Answer {
 struct Network<'a> {
     world: &'a Arc<Mutex<World>>,
     collector: &'a Store,
-    health: &'a watch::Receiver<Health>,
+    health: &'a watch::Receiver<DaemonState>,
     sent: &'a mut Vec<Batch>,
     random: &'a mut Rng,
     /// It loses answers, and delivers old batches again.
     is_bad: bool,
-    signals: Vec<Signal>,
+    signals: Vec<Event>,
 }
 
 impl Parties for Network<'_> {
-    fn health(&self) -> Health {
+    fn health(&self) -> DaemonState {
         self.health.borrow().clone()
     }
 
@@ -256,12 +265,14 @@ impl Parties for Network<'_> {
         }
         ensure!(!self.is_bad || self.random.u8(..5) > 0, "the answer was lost");
 
-        let listed = |sighting: &Sighting| {
-            (sighting.job.raw_id, sighting.job.slurm_start, sighting.job.state)
+        let listed = |job_report: &SlurmJobReport| {
+            (job_report.job.raw_id, job_report.job.slurm_start, job_report.job.state)
         };
-        let (ended, running): (Vec<_>, Vec<_>) =
-            world.sightings().into_iter().partition(|sighting| sighting.job.slurm_end.is_some());
-        let listing = Listing {
+        let (ended, running): (Vec<_>, Vec<_>) = world
+            .job_reports()
+            .into_iter()
+            .partition(|job_report| job_report.job.slurm_end.is_some());
+        let listing = NodeSlurmState {
             available: true,
             reason_since: None,
             runs: running.iter().map(listed).collect(),
@@ -272,7 +283,7 @@ impl Parties for Network<'_> {
         Ok(Ack { listing: Some(listing), boot_id, ..ack })
     }
 
-    fn tell_engine(&mut self, signal: Signal) {
+    fn tell_engine(&mut self, signal: Event) {
         self.signals.push(signal);
     }
 }

@@ -98,17 +98,17 @@ impl World {
     }
 
     /// What Slurm says of every job so far.
-    pub fn sightings(&self) -> Vec<Sighting> {
-        let sighting = |job: &TrueJob| {
+    pub fn job_reports(&self) -> Vec<SlurmJobReport> {
+        let job_report = |job: &TrueJob| {
             let has_ended = job.held.end <= self.now;
-            Sighting {
+            SlurmJobReport {
                 job: Job {
                     raw_id: job.id,
                     restart: Some(0),
                     name: Some("train".to_owned()),
                     uid: Some(Uid(1000)),
                     user: Some("alice".to_owned()),
-                    state: Some(if has_ended { State::Completed } else { State::Running }),
+                    state: Some(if has_ended { JobState::Completed } else { JobState::Running }),
                     slurm_start: Some(job.held.start.floor(Millis::SECOND)),
                     slurm_end: has_ended.then(|| job.held.end.floor(Millis::SECOND)),
                     gpus: Some(1),
@@ -120,7 +120,7 @@ impl World {
                 sluid: None,
             }
         };
-        self.jobs.iter().map(sighting).collect()
+        self.jobs.iter().map(job_report).collect()
     }
 }
 
@@ -150,14 +150,14 @@ impl GpuSource for Gpus {
             index: GpuIndex(index),
             minor: Some(Minor(index)),
             card: DeviceReading {
-                identity: Identity {
+                identity: DeviceIdentity {
                     uuid: GpuUuid(format!("GPU-{index}")),
                     model: Some("H100".to_owned()),
                     memory: None,
                     instance: None,
                     share: Share::WHOLE,
                 },
-                levels: vec![Level {
+                levels: vec![IntervalMean {
                     metric: Metric::Utilization,
                     from: since,
                     to: at,
@@ -172,7 +172,7 @@ impl GpuSource for Gpus {
                 process_use: None,
             },
             gauges: Gauges::default(),
-            details: Details::default(),
+            details: CardDetails::default(),
             has_gpm: false,
             instances: None,
             errors: Vec::new(),

@@ -1,7 +1,7 @@
 //! Rows are known by their shape, since widths and columns differ from driver to driver.
 
 use super::{amount, celsius, mib, name};
-use crate::model::{GpuIndex, GpuStatus, Instance, LiveProcess};
+use crate::model::{GpuIndex, GpuStatus, LiveProcess, MigInstance};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Part {
@@ -104,7 +104,7 @@ fn add_instance(gpus: &mut [GpuStatus], row: &str) -> Option<()> {
     let (mut ids, rest) = row.split_once('|')?;
     let [index, gpu, compute] = [(); 3].map(|()| word(&mut ids).parse::<u32>().ok());
     let card = gpus.iter_mut().find(|card| Some(card.index.0) == index)?;
-    let instance = Some(Instance { gpu: gpu?, compute: compute? });
+    let instance = Some(MigInstance { gpu: gpu?, compute: compute? });
     set_memory(
         card.instances.push_mut(GpuStatus { index: card.index, instance, ..GpuStatus::default() }),
         rest.split('|').next()?,
@@ -132,7 +132,7 @@ fn add_processes(gpus: &mut [GpuStatus], heading: &str, rows: &[&str]) {
             kind: name(kind),
             name: name(program),
             memory: mib(memory),
-            instance: place.zip(compute).map(|(gpu, compute)| Instance { gpu, compute }),
+            instance: place.zip(compute).map(|(gpu, compute)| MigInstance { gpu, compute }),
             ..LiveProcess::default()
         });
     }

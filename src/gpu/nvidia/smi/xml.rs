@@ -2,7 +2,7 @@ use anyhow::{Context, Result};
 use roxmltree::{Document, Node};
 
 use super::{amount, celsius, mib, name};
-use crate::model::{GpuIndex, GpuStatus, GpuUuid, Instance, LiveProcess};
+use crate::model::{GpuIndex, GpuStatus, GpuUuid, LiveProcess, MigInstance};
 
 /// By schema: 11, 12, and the two of 13. The module's and the memory's power are not the GPU's.
 const DRAW: [&str; 4] = [
@@ -23,8 +23,8 @@ fn text<'a>(node: Node<'a, '_>, path: &str) -> &'a str {
     find(node, path).and_then(|node| node.text()).unwrap_or_default().trim()
 }
 
-fn instance(node: Node) -> Option<Instance> {
-    Some(Instance {
+fn instance(node: Node) -> Option<MigInstance> {
+    Some(MigInstance {
         gpu: text(node, "gpu_instance_id").parse().ok()?,
         compute: text(node, "compute_instance_id").parse().ok()?,
     })

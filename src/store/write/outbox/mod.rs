@@ -3,7 +3,9 @@
 
 use anyhow::Result;
 
-use crate::model::{Act, ActId, ActKind, Letter, Millis, Run, Span, UnixMs, Visible};
+use crate::model::{
+    ActionId, ActionKind, Email, Millis, PolicyAction, Run, Span, UnixMs, Visibility,
+};
 use crate::store::Store;
 use crate::store::sql::row::{Where, columns, params};
 
@@ -15,11 +17,11 @@ const LEASE: Millis = Millis::seconds(180);
 const FIRST_RETRY: Millis = Millis::seconds(5);
 const GIVE_UP: Millis = Millis(7 * Millis::DAY.0);
 
-columns!(Letter { to: String, content: Vec<u8> });
+columns!(Email { to: String, content: Vec<u8> });
 
 /// A row of the outbox.
 #[derive(Clone, Copy, Debug)]
-pub struct LetterId(i64);
+pub struct EmailId(i64);
 
 impl Store {
     /// The last firing of the schedule that has had its report.
@@ -65,50 +67,46 @@ impl Store {
         &self,
         from: Option<UnixMs>,
         to: UnixMs,
-        letters: &[Letter],
+        emails: &[Email],
         now: UnixMs,
     ) -> Result<()> {
         self.write(|| {
             if self.reported_until()? != from {
                 return Ok(());
             }
-            letters.iter().try_for_each(|letter| self.post(letter, now).map(drop))?;
+            emails.iter().try_for_each(|email| self.post(email, now).map(drop))?;
             self.put_setting(REPORTED, &to.to_string())
         })
     }
 
-    fn post(&self, letter: &Letter, now: UnixMs) -> Result<i64> {
-        self.db.insert(
-            "outbox",
-            "recipient, content, posted_ms, due_ms",
-            &params![letter, now, now],
-        )
+    fn post(&self, email: &Email, now: UnixMs) -> Result<i64> {
+        self.db.insert("outbox", "recipient, content, posted_ms, due_ms", &params![email, now, now])
     }
 
     /// The next letter that is due, which nobody else is given for a while.
-    pub fn take_letter(&self, now: UnixMs) -> Result<Option<(LetterId, Letter)>> {
+    pub fn take_email(&self, now: UnixMs) -> Result<Option<(EmailId, Email)>> {
         let due = || {
-            self.db.one::<(i64, Letter)>("SELECT id, recipient, content FROM outbox WHERE due_ms <= ? ORDER BY due_ms LIMIT 1", &params![now])
+            self.db.one::<(i64, Email)>("SELECT id, recipient, content FROM outbox WHERE due_ms <= ? ORDER BY due_ms LIMIT 1", &params![now])
         };
         if due()?.is_none() {
             return Ok(None);
         }
         self.write(|| {
-            let Some((id, letter)) = due()? else { return Ok(None) };
+            let Some((id, email)) = due()? else { return Ok(None) };
             self.db.update("outbox", "due_ms", &params![now + LEASE, id])?;
-            Ok(Some((LetterId(id), letter)))
+            Ok(Some((EmailId(id), email)))
         })
     }
 
     /// A host's sendmail has accepted the letter, so it must not be sent again.
-    pub fn note_queued(&self, LetterId(id): LetterId, host: &str) -> Result<()> {
-        self.write(|| self.db.update("outbox", "content", &params![Letter::receipt(host), id]))
+    pub fn note_queued(&self, EmailId(id): EmailId, host: &str) -> Result<()> {
+        self.write(|| self.db.update("outbox", "content", &params![Email::receipt(host), id]))
     }
 
     /// A letter that failed waits as long again as it has waited, up to an hour.
-    pub fn finish_letter(
+    pub fn finish_email(
         &self,
-        LetterId(id): LetterId,
+        EmailId(id): EmailId,
         failure: Option<&str>,
         now: UnixMs,
     ) -> Result<()> {
@@ -135,7 +133,7 @@ impl Store {
     }
 
     /// Oldest first, each with when its letter was sent.
-    pub fn acts_of_run(&self, run: &Run) -> Result<Vec<(Act, Option<UnixMs>)>> {
+    pub fn actions_of_run(&self, run: &Run) -> Result<Vec<(PolicyAction, Option<UnixMs>)>> {
         let sql = "SELECT a.content, o.sent_ms FROM act a LEFT JOIN outbox o ON o.id = a.letter \
             WHERE a.raw_id = ? AND a.cluster = ? AND a.slurm_start_ms = ? ORDER BY a.id";
         let rows: Vec<(String, Option<UnixMs>)> =
@@ -146,11 +144,15 @@ impl Store {
     }
 
     /// The cancellations since a moment whose owners have not been told of them.
-    pub fn unconfirmed_cancellations(&self, since: UnixMs) -> Result<Vec<(ActId, Act)>> {
+    pub fn unconfirmed_cancellations(
+        &self,
+        since: UnixMs,
+    ) -> Result<Vec<(ActionId, PolicyAction)>> {
         let sql = "SELECT id, content FROM act WHERE at_ms > ? AND kind = ? AND letter IS NULL";
-        let rows: Vec<(i64, String)> = self.db.all(sql, &params![since, ActKind::Cancellation])?;
+        let rows: Vec<(i64, String)> =
+            self.db.all(sql, &params![since, ActionKind::Cancellation])?;
         rows.into_iter()
-            .map(|(id, content)| Ok((ActId(id), serde_json::from_str(&content)?)))
+            .map(|(id, content)| Ok((ActionId(id), serde_json::from_str(&content)?)))
             .collect()
     }
 
@@ -159,50 +161,50 @@ impl Store {
             .db
             .one(
                 "SELECT COUNT(*) FROM act WHERE at_ms > ? AND kind = ?",
-                &params![since, ActKind::Cancellation],
+                &params![since, ActionKind::Cancellation],
             )?
             .unwrap_or_default())
     }
 
     /// Within a write.
-    pub fn add_act(&self, act: &Act) -> Result<ActId> {
+    pub fn add_action(&self, action: &PolicyAction) -> Result<ActionId> {
         let row = params![
-            act.at,
-            act.kind,
-            act.cluster,
-            act.job.raw_id,
-            act.job.slurm_start,
-            act.job.uid,
-            act.job.account,
-            serde_json::to_string(act)?
+            action.at,
+            action.kind,
+            action.cluster,
+            action.job.raw_id,
+            action.job.slurm_start,
+            action.job.uid,
+            action.job.account,
+            serde_json::to_string(action)?
         ];
         let columns = "at_ms, kind, cluster, raw_id, slurm_start_ms, uid, account, content";
-        self.db.insert("act", columns, &row).map(ActId)
+        self.db.insert("act", columns, &row).map(ActionId)
     }
 
     /// Removes an act that was stored and then not done. Within a write.
-    pub fn withdraw_act(&self, ActId(id): ActId) -> Result<()> {
+    pub fn withdraw_action(&self, ActionId(id): ActionId) -> Result<()> {
         self.db.execute("DELETE FROM act WHERE id = ?", &params![id])
     }
 
     /// An act that has its letter already is left as it is. Within a write.
-    pub fn finish_act(
+    pub fn finish_action(
         &self,
-        ActId(id): ActId,
+        ActionId(id): ActionId,
         outcome: Option<&str>,
-        letter: Option<&Letter>,
+        email: Option<&Email>,
         now: UnixMs,
     ) -> Result<()> {
         let sql = "SELECT id FROM act WHERE id = ? AND letter IS NULL";
         if self.db.one::<i64>(sql, &params![id])?.is_none() {
             return Ok(());
         }
-        let letter = letter.map(|letter| self.post(letter, now)).transpose()?;
-        self.db.update("act", "outcome, letter", &params![outcome.map(str::to_owned), letter, id])
+        let email = email.map(|email| self.post(email, now)).transpose()?;
+        self.db.update("act", "outcome, letter", &params![outcome.map(str::to_owned), email, id])
     }
 
     /// Oldest first.
-    pub fn acts(&self, window: Span, visible: &Visible) -> Result<Vec<Act>> {
+    pub fn actions(&self, window: Span, visible: &Visibility) -> Result<Vec<PolicyAction>> {
         let mut filter = Where::default();
         filter.visible("a", visible).and("a.at_ms >= ? AND a.at_ms < ?", params![window]);
         let sql = format!(
@@ -223,7 +225,7 @@ impl Store {
                     failure.unwrap_or("it is in the outbox".to_owned())
                 ),
             });
-            Ok(Act {
+            Ok(PolicyAction {
                 outcome: outcome.into_iter().chain(mail).reduce(|a, b| format!("{a}; {b}")),
                 ..serde_json::from_str(&content)?
             })
