@@ -36,4 +36,4 @@ mod model;
 mod fuzz;
 
 #[doc(hidden)]
-pub use cli::main;
+pub use crate::cli::main;

@@ -11,7 +11,8 @@ use lettre::transport::smtp::client::{Tls, TlsParameters};
 use lettre::{Address, Message, SmtpTransport, Transport};
 
 use crate::config::{self, Mail};
-use crate::model::{Email, words};
+use crate::model::email::Email;
+use crate::model::words;
 use crate::sys::exec::{self, ExecError};
 
 const DEADLINE: Duration = Duration::from_secs(30);

@@ -1,6 +1,7 @@
 //! An imported run has only totals, which are spread evenly over its time.
 
-use crate::model::{ImportedGpus, Integral, Metric, Millis, Share, Span, UnixMs, Usage};
+use crate::model::import::ImportedGpus;
+use crate::model::{Integral, Metric, Millis, Share, Span, UnixMs, Usage};
 
 /// The part of some GPUs' time that falls in a window. Adjoining windows add up exactly.
 pub fn part(gpus: &ImportedGpus, run: Span, window: Span) -> Usage {

@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::UnixMs;
 
-/// Takes a [`crate::model::Batch`].
+/// Takes a [`crate::model::replication::Batch`].
 pub const PUSH: &str = "/v1/push";
-/// Takes a list of [`crate::model::Import`].
+/// Takes a list of [`crate::model::import::Import`].
 pub const IMPORT: &str = "/v1/import";
 /// Takes true to let go of the GPUs, and false to take them up again.
 pub const RELEASE: &str = "/v1/release";

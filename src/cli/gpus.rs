@@ -9,9 +9,10 @@ use super::warn;
 use crate::api::client::Source;
 use crate::config::{self, Config};
 use crate::gpu::nvidia::smi;
-use crate::model::{Coverage, GpuStatus, NodeReport, Scope};
+use crate::model::query::Scope;
+use crate::model::query::{GpusQuery, Reply};
+use crate::model::{Coverage, GpuStatus, NodeReport};
 use crate::query::local_gpus;
-use crate::query::{GpusQuery, Reply};
 use crate::render::views::gpus;
 use crate::slurm::hostlist;
 

@@ -12,10 +12,11 @@ use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use super::flags;
 use crate::api::client::Source;
 use crate::config::Config;
+use crate::model::query::{GpusQuery, TimelineQuery, TimelineSubject};
 use crate::query::local_gpus::{LocalGpuReader, from_daemon};
-use crate::query::{GpusQuery, TimelineQuery, TimelineSubject};
 
-use crate::model::{GpuStatus, Millis, NodeReport, NodeStatus, Scope, Span, Timeline, UnixMs};
+use crate::model::query::Scope;
+use crate::model::{GpuStatus, Millis, NodeReport, NodeStatus, Span, Timeline, UnixMs};
 use crate::render::tui::{self, Pane, Screen};
 use crate::sys::{clock, state_dir};
 

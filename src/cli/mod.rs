@@ -28,11 +28,11 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::config::BadArgument;
 use crate::config::{Config, PATH_VARIABLE};
 use crate::daemon::hook;
 use crate::gpu;
 use crate::host::container;
-use crate::model::BadArgument;
 use crate::render::escape_control;
 use crate::slurm::LIVE_COMMAND;
 use crate::sys::systemd;

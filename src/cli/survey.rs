@@ -8,8 +8,9 @@ use anyhow::{Result, anyhow};
 
 use crate::api::client::Source;
 use crate::config::{Cluster, Config};
-use crate::model::{Coverage, Scope};
-use crate::query::{Live, LiveQuery, LiveRun, Reply};
+use crate::model::Coverage;
+use crate::model::query::Scope;
+use crate::model::query::{Live, LiveQuery, LiveRun, Reply};
 use crate::slurm::conf::SlurmConf;
 use crate::slurm::{Overview, QueueJob, SlurmClient, SlurmNode};
 use crate::sys::exec::joined;

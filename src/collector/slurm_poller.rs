@@ -8,7 +8,8 @@ use anyhow::Result;
 use tokio::sync::watch;
 
 use crate::config::Config;
-use crate::model::{NodeSlurmState, SlurmSettings};
+use crate::model::SlurmSettings;
+use crate::model::replication::NodeSlurmState;
 use crate::query::service::OwnCluster;
 use crate::slurm::conf::SlurmConf;
 use crate::slurm::{QueueFilter, SlurmClient, off_nodes};

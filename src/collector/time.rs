@@ -11,7 +11,8 @@ use crate::accounting::timekeeper::{
     ClockReading, Confidence, SAME_TIME, ServiceTime, Timekeeper, Witness,
 };
 use crate::config::Config;
-use crate::model::{Batch, BootMs, Clocks, Millis, UnixMs};
+use crate::model::replication::Batch;
+use crate::model::{BootMs, Clocks, Millis, UnixMs};
 use crate::slurm::controller_clock;
 use crate::store::Store;
 use crate::sys::clock;

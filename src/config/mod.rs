@@ -1,5 +1,6 @@
 //! The settings file. Everyone can read it, so it holds no secret.
 
+mod bad_argument;
 mod policy;
 pub mod schedule;
 pub mod time_parse;
@@ -14,6 +15,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
+pub use bad_argument::BadArgument;
 pub use policy::{ByPartition, Idle, Mail, Report, Thresholds};
 
 use crate::model::{Millis, Zone};

@@ -2,7 +2,8 @@
 
 use chrono::{DateTime, Datelike, Days, NaiveDate, NaiveTime, Weekday};
 
-use crate::model::{BadArgument, Millis, Span, UnixMs, Zone};
+use crate::config::BadArgument;
+use crate::model::{Millis, Span, UnixMs, Zone};
 
 pub fn instant(text: &str, now: UnixMs, zone: Zone) -> Result<UnixMs, BadArgument> {
     let text = text.trim();

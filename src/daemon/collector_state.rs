@@ -1,6 +1,7 @@
 //! What the recording knows of the collector, and what follows from that for asking Slurm.
 
-use crate::model::{Ack, Millis, NodeSlurmState, UnixMs};
+use crate::model::replication::{Ack, NodeSlurmState};
+use crate::model::{Millis, UnixMs};
 
 /// Less is the time that a batch takes.
 const NOTABLE_SKEW: Millis = Millis::seconds(30);

@@ -1,38 +1,65 @@
-//! Ids, units and records. Knows nothing of Slurm's text, NVML, SQL or the terminal.
+//! Ids, units and records. This module knows nothing of Slurm's text, NVML, SQL or the terminal.
+//!
+//! The types that every layer uses are exported from here. Those of one feature, such as reports or
+//! replication, are in a public module of that name.
 
+pub mod action;
 mod agreement;
 mod container;
 mod device;
+pub mod email;
 mod ids;
+pub mod import;
 mod job;
-mod query;
+pub mod query;
 mod reading;
 mod rejected;
-mod replication;
-mod report;
+pub mod replication;
+pub mod report;
+mod run;
 mod sample;
 mod status;
 mod time;
+mod timeline;
 mod units;
 mod usage;
+mod visibility;
 mod zone;
 
-pub use agreement::*;
-pub use container::*;
-pub use device::*;
-pub use ids::*;
-pub use job::*;
-pub use query::*;
-pub use reading::*;
-pub use rejected::*;
-pub use replication::*;
-pub use report::*;
-pub use sample::*;
-pub use status::*;
-pub use time::*;
-pub use units::*;
-pub use usage::*;
-pub use zone::*;
+pub use agreement::{Agreement, ReadingSource};
+pub use container::{
+    Container, ContainerEngine, ContainerName, GpuName, OwnerEvidence, Person, ProcessOrigin,
+    images,
+};
+pub use device::{
+    DetectionOrder, Device, GresConf, GresPool, HardwareEvent, HardwareEventKind, MigInstance,
+    RecordedProcess, SlurmGpu, Uptime,
+};
+pub use ids::{
+    DeviceId, EpochId, GpuIndex, GpuUuid, JobId, Minor, OwnerId, Pid, RawJobId, RecordId, RunId,
+    SlurmIndex, Uid,
+};
+pub use job::{
+    Boundary, Grant, Hold, Hook, HookKind, HostUse, Job, JobState, KnownBy, ListedRun, MappedBy,
+    Portion, Record, SlurmJobReport,
+};
+pub use reading::{
+    CardDetails, CardReading, DeviceIdentity, DeviceReading, Gauges, GpuProcess, IntervalMean,
+    ProcessKind, Xid,
+};
+pub use rejected::{RejectedId, RejectedRow};
+pub use run::{Finding, HoldDetail, HostDetail, Run, RunDetail, StrayProcess};
+pub use sample::{Mean, Metric, Peaks, PerMetric, Sample, Series, SeriesKey};
+pub use status::{
+    Activity, Coverage, DaemonCounters, GpuStatus, Holder, LiveProcess, MissingNode, NodeReport,
+    NodeStatus, RecentUsage, SlurmSettings, devices,
+};
+pub use time::{BootMs, Clocks, Millis, Span, Stamp, UnixMs};
+pub use timeline::{Timeline, TimelineStep};
+pub use units::{Celsius, Mib, Share};
+pub use usage::{Capacity, Integral, Usage};
+pub use visibility::Visibility;
+pub use zone::Zone;
 
 /// A number with a type of its own, so that a swapped argument does not compile.
 macro_rules! number {

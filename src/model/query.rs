@@ -1,19 +1,11 @@
 //! Questions to the store, and its answers.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Boundary, Capacity, ContainerName, Device, HardwareEvent, HardwareEventKind, Hold, Job, JobId,
-    JobState, Mib, Millis, Peaks, RecordedProcess, RunId, Span, Timeline, Uid, UnixMs, Usage,
-    words,
+    Coverage, Finding, Job, JobId, JobState, Millis, NodeReport, RecentUsage, Run, RunDetail, Span,
+    UnixMs, Zone, words,
 };
-
-/// A mistake in what was typed, which shows only once it is looked into.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct BadArgument(pub String);
 
 /// Each list that is not empty must match.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -72,128 +64,6 @@ pub struct RunFilter {
     pub limit: Option<u32>,
 }
 
-/// Whose runs a caller may see.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Visibility {
-    All,
-    /// Their own, and those of the accounts that they coordinate.
-    Only(Uid, Vec<String>),
-}
-
-impl Visibility {
-    pub fn shows(&self, owner: Option<Uid>, account: Option<&str>) -> bool {
-        match self {
-            Self::All => true,
-            Self::Only(uid, accounts) => {
-                owner == Some(*uid) || accounts.iter().any(|own| Some(own.as_str()) == account)
-            }
-        }
-    }
-}
-
-/// One attempt of a job, over all the nodes that recorded it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Run {
-    pub id: RunId,
-    pub cluster: String,
-    pub job: Job,
-    pub start: Boundary,
-    pub end: Option<Boundary>,
-    pub elapsed: Millis,
-    /// Those whose records are here, and as new as the run.
-    pub recorded_nodes: Vec<String>,
-    pub usage: Usage,
-    pub peaks: Peaks,
-    pub cpu_time: Option<Millis>,
-    /// On its fullest node.
-    pub ram_peak: Option<Mib>,
-    #[serde(default)]
-    pub containers: Vec<ContainerName>,
-}
-
-/// A hold with what was booked to it, and what else happened on its device meanwhile.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct HoldDetail {
-    pub node: String,
-    pub hold: Hold,
-    pub device: Option<Device>,
-    pub usage: Usage,
-    pub peaks: Peaks,
-    pub events: Vec<HardwareEvent>,
-    /// The events of the kind `GpuLost`. They are apart, since an older client cannot read that kind.
-    #[serde(default)]
-    pub losses: Vec<HardwareEvent>,
-    pub processes: Vec<RecordedProcess>,
-}
-
-impl HoldDetail {
-    pub fn all_events(&self) -> impl Iterator<Item = &HardwareEvent> {
-        self.events.iter().chain(&self.losses)
-    }
-
-    /// Each XID's code, and how often it came.
-    pub fn xids(&self) -> BTreeMap<i64, u64> {
-        let mut counts = BTreeMap::new();
-        for event in self.events.iter().filter(|event| event.kind == HardwareEventKind::Xid) {
-            *counts.entry(event.value).or_default() += u64::from(event.count);
-        }
-        counts
-    }
-
-    pub fn errors(&self, kind: HardwareEventKind) -> i64 {
-        self.events
-            .iter()
-            .filter(|event| event.kind == kind)
-            .fold(0, |sum, event| sum.saturating_add(event.value))
-    }
-}
-
-/// What a run's processes used on one node.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct HostDetail {
-    pub node: String,
-    pub cpu_time: Option<Millis>,
-    pub ram_peak: Option<Mib>,
-}
-
-/// A process of the run on a device that the run does not hold.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct StrayProcess {
-    pub node: String,
-    pub device: Device,
-    pub process: RecordedProcess,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct RunDetail {
-    pub run: Run,
-    pub holds: Vec<HoldDetail>,
-    pub strays: Vec<StrayProcess>,
-    pub hosts: Vec<HostDetail>,
-    /// Of its identified devices. Empty where they were not asked for.
-    pub timelines: Vec<Timeline>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Finding {
-    pub code: String,
-    pub message: String,
-    pub advice: String,
-    /// The line to change, which also ends the advice.
-    pub sbatch: Option<String>,
-}
-
-impl Finding {
-    /// The message and the advice, without the line to change.
-    pub fn prose(&self) -> String {
-        format!(
-            "{} {}",
-            self.message,
-            self.advice.trim_end_matches(self.sbatch.as_deref().unwrap_or_default()).trim_end()
-        )
-    }
-}
-
 words! {
     GroupBy {
         User = "user",
@@ -212,34 +82,134 @@ pub struct TotalsQuery {
     pub scope: Scope,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum GroupKey {
-    Named(String),
-    /// Slurm did not say.
-    Unknown,
-    /// Everyone whom the caller may not see.
-    Others,
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Reply<T> {
+    pub answer: T,
+    /// What is missing from the answer, and why.
+    #[serde(default)]
+    pub warnings: Vec<String>,
+    #[serde(default)]
+    pub coverage: Coverage,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Group {
-    pub key: GroupKey,
-    pub usage: Usage,
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JobRun {
+    pub detail: RunDetail,
+    pub findings: Vec<Finding>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct UsageTotals {
-    /// What the figures cover: the window asked for, up to now, and wider where it was rounded.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JobQuery {
+    pub jobs: Vec<JobId>,
+    #[serde(default)]
+    pub clusters: Vec<String>,
+    /// The timelines have every metric.
+    #[serde(default)]
+    pub in_full: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LiveQuery {
+    /// Only its clusters and nodes count.
+    #[serde(default)]
+    pub scope: Scope,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Live {
+    pub nodes: Vec<NodeReport>,
+    pub runs: Vec<LiveRun>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LiveRun {
+    pub run: Run,
+    /// On each of its nodes that is in contact.
+    pub recent: Vec<RecentUsage>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GpusQuery {
+    /// None for the daemon's own node.
+    pub scope: Option<Scope>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ContainersQuery {
+    /// None for the daemon's own node.
+    pub scope: Option<Scope>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TimelineSubject {
+    /// The daemon's own node.
+    Here,
+    Nodes(Scope),
+    /// Its running runs or, if it has none, its newest.
+    Job(JobId),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TimelineQuery {
+    pub subject: TimelineSubject,
+    #[serde(default)]
+    pub clusters: Vec<String>,
     pub window: Span,
-    pub rounded: bool,
-    pub usage: Usage,
-    /// Unknown when only some users' runs were asked for.
-    pub capacity: Option<Capacity>,
-    pub groups: Vec<Group>,
-    /// Use outside Slurm, by user.
-    pub outside: Vec<Group>,
-    /// Those that have records here.
-    pub nodes: Vec<String>,
-    /// When the oldest record begins.
-    pub first_record: Option<UnixMs>,
+    pub steps: u32,
+    /// With every metric.
+    #[serde(default)]
+    pub in_full: bool,
+}
+
+impl TimelineQuery {
+    pub const MAX_LENGTH: Millis = Millis(2 * Millis::DAY.0);
+}
+
+/// What the idle policy has done.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ActionsQuery {
+    pub window: Span,
+    /// Also the jobs that it spared. An older client cannot read those.
+    #[serde(default)]
+    pub with_spared: bool,
+}
+
+/// What it would have done.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ReplayQuery {
+    pub scope: Scope,
+    pub window: Span,
+    /// In place of the configured times.
+    pub warn_after: Option<Millis>,
+    pub cancel_after: Option<Millis>,
+    #[serde(default)]
+    pub with_spared: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ReportQuery {
+    pub books: TotalsQuery,
+    /// The period to compare with.
+    pub before: Span,
+    /// False for only the books of the two periods.
+    pub in_full: bool,
+    pub with_chart: bool,
+}
+
+impl ReportQuery {
+    pub fn new(
+        books: TotalsQuery,
+        (in_full, with_chart): (bool, bool),
+        now: UnixMs,
+        zone: Zone,
+    ) -> Self {
+        let end = if books.window.end == UnixMs::NEVER { now } else { books.window.end };
+        Self {
+            before: zone.period_before(Span::new(books.window.start, end)),
+            books,
+            in_full,
+            with_chart,
+        }
+    }
 }

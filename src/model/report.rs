@@ -2,54 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Device, Group, GroupBy, Job, JobId, Mib, Millis, Minor, Run, Share, Span, UnixMs, Usage,
-    UsageTotals, words,
-};
-
-/// A run as `sacct` told of it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Import {
-    /// None for the one that the store already has.
-    pub cluster: Option<String>,
-    /// Its raw id is 0 where only an array task's own is known.
-    pub job: Job,
-    pub span: Span,
-    pub gpus: Vec<ImportedGpus>,
-    pub cpu_time: Option<Millis>,
-    pub ram_peak: Option<Mib>,
-}
-
-/// Some GPUs of an imported run that are alike in all that is known.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct ImportedGpus {
-    pub node: String,
-    pub model: String,
-    pub count: u32,
-    /// Of each.
-    pub share: Share,
-    pub held: Millis,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub minor: Option<Minor>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub utilization_percent: Option<f64>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub memory_peak: Option<Mib>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub memory_total: Option<Mib>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Imported {
-    pub new: u64,
-    /// They had been imported before, and have taken what this import adds.
-    pub again: u64,
-    /// A daemon has recorded them, and its figures stand.
-    pub recorded: u64,
-    /// Of those imported again, the ones that had been read in another time zone.
-    #[serde(default)]
-    pub retimed: u64,
-}
+use super::query::GroupBy;
+use super::{Capacity, Device, JobId, Mib, Millis, Run, Span, UnixMs, Usage};
 
 /// The sums by quarter-hour have expired for part of a window.
 #[derive(Debug, thiserror::Error)]
@@ -131,58 +85,34 @@ impl std::ops::AddAssign for Load {
     }
 }
 
-/// A whole mail, to one address.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Email {
-    pub to: String,
-    pub content: Vec<u8>,
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum GroupKey {
+    Named(String),
+    /// Slurm did not say.
+    Unknown,
+    /// Everyone whom the caller may not see.
+    Others,
 }
 
-impl Email {
-    /// No mail begins like this, since a header's name has no spaces.
-    const QUEUED_ON: &str = "queued on ";
-
-    /// What the outbox keeps in place of a mail that a host's sendmail has accepted.
-    pub fn receipt(host: &str) -> Vec<u8> {
-        format!("{}{host}", Self::QUEUED_ON).into_bytes()
-    }
-
-    /// The host, if the content is such a receipt.
-    pub fn queued_on(&self) -> Option<String> {
-        let host = self.content.strip_prefix(Self::QUEUED_ON.as_bytes())?;
-        Some(String::from_utf8_lossy(host).into_owned())
-    }
-}
-
-words! {
-    ActionKind {
-        Warning = "warning",
-        Cancellation = "cancellation",
-        /// A warning or a cancellation was due, but there was doubt.
-        Spared = "spared",
-    }
-}
-
-/// A stored [`PolicyAction`].
-#[derive(Clone, Copy, Debug)]
-pub struct ActionId(pub i64);
-
-/// What the idle policy did, or in a replay would have done.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct PolicyAction {
-    pub at: UnixMs,
-    pub kind: ActionKind,
-    pub cluster: String,
-    pub job: Job,
-    /// All its GPUs had been at 0% since then.
-    pub since: UnixMs,
-    /// The readings and the rule that it rested on.
-    pub evidence: String,
-    /// The time that the rule leaves between a warning and the cancellation.
-    #[serde(default)]
-    pub grace: Option<Millis>,
-    /// The code of the doubt for which the job was spared. The outcome has it in words.
-    #[serde(default)]
-    pub reason: Option<String>,
-    pub outcome: Option<String>,
+pub struct Group {
+    pub key: GroupKey,
+    pub usage: Usage,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct UsageTotals {
+    /// What the figures cover: the window asked for, up to now, and wider where it was rounded.
+    pub window: Span,
+    pub rounded: bool,
+    pub usage: Usage,
+    /// Unknown when only some users' runs were asked for.
+    pub capacity: Option<Capacity>,
+    pub groups: Vec<Group>,
+    /// Use outside Slurm, by user.
+    pub outside: Vec<Group>,
+    /// Those that have records here.
+    pub nodes: Vec<String>,
+    /// When the oldest record begins.
+    pub first_record: Option<UnixMs>,
 }

@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::{Context as _, Result};
-use serde::{Deserialize, Serialize};
 
 use super::runs::{Query, QueryContext};
 use crate::config::{Config, Idle};
+use crate::model::action::{ActionKind, PolicyAction};
+use crate::model::query::{ActionsQuery, ReplayQuery};
+use crate::model::query::{RunFilter, Scope};
 use crate::model::{
-    ActionKind, GpuUuid, Mean, Metric, Millis, NodeStatus, PolicyAction, Run, RunFilter, Sample,
-    Scope, Span, UnixMs, Visibility,
+    GpuUuid, Mean, Metric, Millis, NodeStatus, Run, Sample, Span, UnixMs, Visibility,
 };
 use crate::policy::idle::{self, GpuHistory, Rules};
 use crate::slurm::hostlist;
@@ -85,15 +86,6 @@ fn warn_of_exemptions(context: &QueryContext, warnings: &mut Vec<String>) -> Res
     Ok(())
 }
 
-/// What the idle policy has done.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ActionsQuery {
-    pub window: Span,
-    /// Also the jobs that it spared. An older client cannot read those.
-    #[serde(default)]
-    pub with_spared: bool,
-}
-
 impl Query for ActionsQuery {
     const ROUTE: &'static str = "/v1/acts";
     type Answer = Vec<PolicyAction>;
@@ -112,18 +104,6 @@ impl Query for ActionsQuery {
     fn reach(&self, _: &Vec<PolicyAction>) -> (Scope, UnixMs) {
         (Scope::default(), UnixMs::EPOCH)
     }
-}
-
-/// What it would have done.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ReplayQuery {
-    pub scope: Scope,
-    pub window: Span,
-    /// In place of the configured times.
-    pub warn_after: Option<Millis>,
-    pub cancel_after: Option<Millis>,
-    #[serde(default)]
-    pub with_spared: bool,
 }
 
 impl ReplayQuery {

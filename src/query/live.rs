@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use serde::{Deserialize, Serialize};
 
 use super::runs::{Query, QueryContext};
+use crate::model::query::{
+    ContainersQuery, GpusQuery, Live, LiveQuery, LiveRun, TimelineQuery, TimelineSubject,
+};
+use crate::model::query::{RunFilter, Scope};
 use crate::model::{
-    Container, JobId, Millis, NodeReport, NodeStatus, RecentUsage, Run, RunFilter, Scope, Span,
-    Timeline, UnixMs,
+    Container, Millis, NodeReport, NodeStatus, RecentUsage, Span, Timeline, UnixMs,
 };
 use crate::slurm::hostlist;
 
@@ -66,26 +68,6 @@ fn problems(nodes: &[NodeReport], which: fn(&NodeStatus) -> &Vec<String>) -> Vec
         .collect()
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct LiveQuery {
-    /// Only its clusters and nodes count.
-    #[serde(default)]
-    pub scope: Scope,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Live {
-    pub nodes: Vec<NodeReport>,
-    pub runs: Vec<LiveRun>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct LiveRun {
-    pub run: Run,
-    /// On each of its nodes that is in contact.
-    pub recent: Vec<RecentUsage>,
-}
-
 impl Query for LiveQuery {
     const ROUTE: &'static str = "/v1/live";
     const TIMEOUT: Duration = AT_ONCE;
@@ -128,12 +110,6 @@ impl Query for LiveQuery {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct GpusQuery {
-    /// None for the daemon's own node.
-    pub scope: Option<Scope>,
-}
-
 impl Query for GpusQuery {
     const ROUTE: &'static str = "/v1/gpus";
     const TIMEOUT: Duration = AT_ONCE;
@@ -160,12 +136,6 @@ impl Query for GpusQuery {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ContainersQuery {
-    /// None for the daemon's own node.
-    pub scope: Option<Scope>,
-}
-
 impl Query for ContainersQuery {
     const ROUTE: &'static str = "/v1/containers";
     const TIMEOUT: Duration = Duration::from_secs(4);
@@ -189,32 +159,6 @@ impl Query for ContainersQuery {
     fn is_local(&self) -> bool {
         self.scope.is_none()
     }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum TimelineSubject {
-    /// The daemon's own node.
-    Here,
-    Nodes(Scope),
-    /// Its running runs or, if it has none, its newest.
-    Job(JobId),
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct TimelineQuery {
-    pub subject: TimelineSubject,
-    #[serde(default)]
-    pub clusters: Vec<String>,
-    pub window: Span,
-    pub steps: u32,
-    /// With every metric.
-    #[serde(default)]
-    pub in_full: bool,
-}
-
-impl TimelineQuery {
-    pub const MAX_LENGTH: Millis = Millis(2 * Millis::DAY.0);
 }
 
 impl Query for TimelineQuery {

@@ -9,9 +9,4 @@ pub mod runs;
 pub mod service;
 pub mod test_mail;
 
-pub use idle::{ActionsQuery, ReplayQuery};
-pub use live::{
-    ContainersQuery, GpusQuery, Live, LiveQuery, LiveRun, TimelineQuery, TimelineSubject,
-};
-pub use report::ReportQuery;
-pub use runs::{JobQuery, JobRun, Query, Reply};
+pub use runs::Query;

@@ -1,41 +1,14 @@
 //! The question behind the report.
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
 
 use super::runs::{Query, QueryContext};
-use crate::model::{
-    DetailExpired, GroupBy, Millis, ReportData, Scope, Span, TotalsQuery, UnixMs, Zone,
-};
+use crate::model::query::ReportQuery;
+use crate::model::query::{GroupBy, Scope, TotalsQuery};
+use crate::model::report::{DetailExpired, ReportData};
+use crate::model::{Millis, Span, UnixMs};
 
 const MAX_SCAN: Millis = Millis(100 * Millis::DAY.0);
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ReportQuery {
-    pub books: TotalsQuery,
-    /// The period to compare with.
-    pub before: Span,
-    /// False for only the books of the two periods.
-    pub in_full: bool,
-    pub with_chart: bool,
-}
-
-impl ReportQuery {
-    pub fn new(
-        books: TotalsQuery,
-        (in_full, with_chart): (bool, bool),
-        now: UnixMs,
-        zone: Zone,
-    ) -> Self {
-        let end = if books.window.end == UnixMs::NEVER { now } else { books.window.end };
-        Self {
-            before: zone.period_before(Span::new(books.window.start, end)),
-            books,
-            in_full,
-            with_chart,
-        }
-    }
-}
 
 /// A part of the report whose records have expired is left out. Any other error is passed on.
 fn unless_expired<T>(part: Result<T>) -> Result<Option<T>> {

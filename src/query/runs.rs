@@ -4,14 +4,14 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
 use crate::config::Config;
-use crate::model::{
-    Coverage, Finding, JobId, Millis, NodeStatus, Run, RunDetail, RunFilter, Scope, Span,
-    TotalsQuery, UnixMs, UsageTotals, Visibility,
-};
+use crate::model::query::{JobQuery, JobRun, Reply};
+use crate::model::query::{RunFilter, Scope, TotalsQuery};
+use crate::model::report::UsageTotals;
+use crate::model::{Millis, NodeStatus, Run, RunDetail, Span, UnixMs, Visibility};
 use crate::policy::findings;
 use crate::slurm::hostlist;
 use crate::store::Store;
@@ -22,16 +22,6 @@ const MAX_RUNS: u32 = 100_000;
 const MAX_DRAWN: usize = 32;
 const STEPS: usize = 120;
 const MAX_DETAILS: u32 = 2000;
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Reply<T> {
-    pub answer: T,
-    /// What is missing from the answer, and why.
-    #[serde(default)]
-    pub warnings: Vec<String>,
-    #[serde(default)]
-    pub coverage: Coverage,
-}
 
 pub struct QueryContext<'a> {
     pub store: &'a Store,
@@ -119,22 +109,6 @@ impl Query for TotalsQuery {
     fn reach(&self, _: &UsageTotals) -> (Scope, UnixMs) {
         (self.scope.clone(), self.window.end)
     }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct JobQuery {
-    pub jobs: Vec<JobId>,
-    #[serde(default)]
-    pub clusters: Vec<String>,
-    /// The timelines have every metric.
-    #[serde(default)]
-    pub in_full: bool,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct JobRun {
-    pub detail: RunDetail,
-    pub findings: Vec<Finding>,
 }
 
 impl Query for JobQuery {

@@ -5,7 +5,7 @@ use anyhow::Result;
 
 use super::Duties;
 use crate::mail::Queue;
-use crate::model::Email;
+use crate::model::email::Email;
 use crate::store::EmailId;
 
 impl Duties<'_> {

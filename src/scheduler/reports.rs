@@ -12,8 +12,10 @@ use lettre::message::Mailbox;
 
 use super::Duties;
 use crate::accounting::timekeeper::MAX_SKEW;
-use crate::model::{Coverage, Email, GroupBy, Millis, Scope, Span, TotalsQuery, UnixMs};
-use crate::query::ReportQuery;
+use crate::model::email::Email;
+use crate::model::query::ReportQuery;
+use crate::model::query::{GroupBy, Scope, TotalsQuery};
+use crate::model::{Coverage, Millis, Span, UnixMs};
 use crate::render::report::{self, Report};
 use crate::render::{Format, Printer};
 use crate::slurm::conf::SlurmConf;

@@ -17,7 +17,8 @@ pub use write::node::NodeEpoch;
 pub use write::outbox::EmailId;
 
 use crate::config::Config;
-use crate::model::{Owner, OwnerId, Span, UnixMs, Zone};
+use crate::model::replication::Owner;
+use crate::model::{OwnerId, Span, UnixMs, Zone};
 use sql::db::Db;
 use sql::postgres::Postgres;
 use sql::row::params;

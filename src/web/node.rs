@@ -3,9 +3,11 @@
 use anyhow::Result;
 
 use super::PageRequest;
+use crate::config::BadArgument;
 use crate::config::time_parse;
-use crate::model::{BadArgument, GroupBy, Metric, Millis, Scope, Span, Timeline, TotalsQuery};
-use crate::query::{GpusQuery, ReportQuery, TimelineQuery, TimelineSubject};
+use crate::model::query::{GpusQuery, ReportQuery, TimelineQuery, TimelineSubject};
+use crate::model::query::{GroupBy, Scope, TotalsQuery};
+use crate::model::{Metric, Millis, Span, Timeline};
 use crate::render::report::page::{Page, Part};
 use crate::render::report::{self, charts};
 use crate::render::views::gpus;

@@ -3,11 +3,11 @@
 use anyhow::Result;
 
 use super::{PageRequest, node};
+use crate::config::BadArgument;
 use crate::config::time_parse;
-use crate::model::{
-    BadArgument, GroupBy, JobId, Millis, RunFilter, Scope, Span, TotalsQuery, UnixMs, Usage,
-};
-use crate::query::{JobQuery, JobRun, ReportQuery};
+use crate::model::query::{GroupBy, RunFilter, Scope, TotalsQuery};
+use crate::model::query::{JobQuery, JobRun, ReportQuery};
+use crate::model::{JobId, Millis, Span, UnixMs, Usage};
 use crate::render::report::page::Part;
 use crate::render::report::{self, Report, charts};
 use crate::render::views::history::{self, HistoryLine};

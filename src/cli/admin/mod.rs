@@ -14,7 +14,7 @@ use crate::api::client::{self, CollectorClient};
 use crate::api::{RETIRE, Retirement};
 use crate::config::Config;
 use crate::config::time_parse;
-use crate::query::GpusQuery;
+use crate::model::query::GpusQuery;
 use crate::render::escape_control;
 use crate::sys::clock;
 use crate::sys::exec;

@@ -8,8 +8,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::cli::flags::Output;
+use crate::config::BadArgument;
 use crate::config::Config;
-use crate::model::{BadArgument, Coverage, RejectedId, RejectedRow};
+use crate::model::{Coverage, RejectedId, RejectedRow};
 use crate::render::{self, Format, escape_control};
 use crate::store::{COLLECTOR_FILE, DbLocation, Retried, Store};
 

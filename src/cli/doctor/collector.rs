@@ -5,9 +5,10 @@ use anyhow::Context;
 use super::{DEADLINE, Doctor, Outcome};
 use crate::api::auth::identity::Authenticator;
 use crate::api::client::CollectorClient;
-use crate::model::Scope;
+use crate::model::query::Scope;
+use crate::model::query::{LiveQuery, Reply};
+use crate::query::Query;
 use crate::query::service::REJECTED_ADVICE;
-use crate::query::{LiveQuery, Query, Reply};
 use crate::sys::{exec, listen};
 
 impl Doctor<'_> {

@@ -10,8 +10,8 @@ use crate::cli::setup::unit;
 use crate::config::Config;
 use crate::gpu;
 use crate::host::container;
+use crate::model::query::GpusQuery;
 use crate::model::{Agreement, NodeReport};
-use crate::query::GpusQuery;
 use crate::query::local_gpus::LocalGpuReader;
 
 const LEAST_FREE_MIB: u64 = 256;

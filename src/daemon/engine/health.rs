@@ -3,9 +3,9 @@
 use super::Engine;
 use crate::accounting::timekeeper::ServiceTime;
 use crate::daemon::collector_state::CollectorState;
+use crate::model::DaemonCounters;
 use crate::model::NodeStatus;
 use crate::query::service::DaemonState;
-use crate::render::metrics::DaemonCounters;
 
 impl Engine {
     /// Each part of the chain that is in use, with its faults.

@@ -7,7 +7,8 @@ use crate::accounting::run_evidence::{Follow, RunEvidence};
 use crate::accounting::timekeeper::{ClockReading, Witness};
 use crate::daemon::collector_state::CollectorState;
 use crate::daemon::workers::slurm_poller::{PollRequest, PollResult, Search};
-use crate::model::{Ack, BootMs, NodeSlurmState, RawJobId, SlurmSettings, Stamp, UnixMs};
+use crate::model::replication::{Ack, NodeSlurmState};
+use crate::model::{BootMs, RawJobId, SlurmSettings, Stamp, UnixMs};
 
 impl Engine {
     pub(super) fn load_gres(&mut self) {

@@ -23,11 +23,11 @@ use crate::accounting::timebase::Timebase;
 use crate::config::Config;
 use crate::gpu::Round;
 use crate::host::container::{self, ContainerRegistry, ContainerScan, JobHere};
+use crate::model::DaemonCounters;
 use crate::model::{
     Clocks, Device, GpuStatus, GresConf, HardwareEvent, Millis, NodeStatus, RawJobId, RecordId,
     Share, Span, UnixMs, Uptime,
 };
-use crate::render::metrics::DaemonCounters;
 use crate::slurm::slurmd_gres::Recorded;
 use crate::store::{DbLocation, NodeEpoch, Store};
 use dating::{Dating, StartingTime};

@@ -8,7 +8,8 @@ use anyhow::{Context, Result, ensure};
 
 use crate::accounting::timekeeper::MAX_SKEW;
 use crate::daemon::engine::Event;
-use crate::model::{Ack, Batch, Cursor, Millis, NodeStatus, UnixMs};
+use crate::model::replication::{Ack, Batch, Cursor};
+use crate::model::{Millis, NodeStatus, UnixMs};
 use crate::query::service::DaemonState;
 use crate::store::{NameTaken, NodeEpoch, Store};
 use crate::sys::clock::Clock;

@@ -5,7 +5,8 @@ use super::{
     Decision, Doubt, GpuHistory, IdleEvidence, NodeEvidence, OtherWork, Rules, SlurmView, Verdict,
     Warning, decide,
 };
-use crate::model::{ActionKind, Job, JobState, Millis, Span, UnixMs};
+use crate::model::action::ActionKind;
+use crate::model::{Job, JobState, Millis, Span, UnixMs};
 
 /// A very long stretch is judged less often than once a round.
 const MAX_ROUNDS: i64 = 1000;

@@ -4,7 +4,8 @@
 use super::readings::{self, Objection};
 use super::{Doubt, IdleEvidence, Rules, SlurmView, Warning};
 use crate::config::Idle;
-use crate::model::{ActionKind, Job, JobId, JobState, Millis, Span};
+use crate::model::action::ActionKind;
+use crate::model::{Job, JobId, JobState, Millis, Span};
 
 /// A warning is not repeated within this, though the job has worked in between.
 const WARNING_LASTS: Millis = Millis::DAY;

@@ -3,6 +3,7 @@ use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
 use crate::config::Idle;
+use crate::model::action::ActionKind;
 use crate::model::*;
 
 const STEP: Millis = Millis::seconds(10);

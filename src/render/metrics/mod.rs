@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value, json};
 
 pub use fields::{FIELDS, Field};
-pub use prometheus::{DaemonCounters, exposition};
+pub use prometheus::exposition;
 
 use crate::model::{GpuStatus, Holder};
 

@@ -1,21 +1,12 @@
 //! Prometheus's text format. The client libraries add `_total` to a counter, which DCGM's names lack.
 
+use std::fmt::Write;
+
 use std::collections::BTreeMap;
-use std::fmt::{Display, Write};
+use std::fmt::Display;
 
 use super::{Entity, FIELDS, entities};
-use crate::model::{Holder, NodeStatus, ReadingSource, Share};
-
-/// What a daemon knows of itself and its node, whether or not its GPUs can be read.
-#[derive(Clone, Debug, Default)]
-pub struct DaemonCounters {
-    pub node: String,
-    pub cards: u32,
-    /// Each running job, with its part of the node's cards.
-    pub holdings: Vec<(Holder, Share)>,
-    /// Whether each part of the chain works.
-    pub parts: Vec<(&'static str, bool)>,
-}
+use crate::model::{DaemonCounters, Holder, NodeStatus, ReadingSource, Share};
 
 type Label = (&'static str, Option<String>);
 

@@ -4,7 +4,8 @@ use std::fmt::Write;
 
 use chrono::Timelike;
 
-use crate::model::{Chart, Load, Millis, Span, Timeline, UnixMs, Zone};
+use crate::model::report::{Chart, Load};
+use crate::model::{Millis, Span, Timeline, UnixMs, Zone};
 
 const LEFT: f64 = 70.0;
 const WIDTH: f64 = 900.0;

@@ -11,9 +11,9 @@ use serde_json::{Map, Value, json};
 pub use sections::{Sink, Table, faulty_gpus};
 
 use crate::config::{self, Config};
-use crate::model::{
-    Coverage, GroupBy, Millis, ReportData, Scope, TotalsQuery, UnixMs, UsageTotals, Zone,
-};
+use crate::model::query::{GroupBy, Scope, TotalsQuery};
+use crate::model::report::{ReportData, UsageTotals};
+use crate::model::{Coverage, Millis, UnixMs, Zone};
 use crate::render::{self, Cell, Column, Format, Layout, Printer};
 use page::{Page, Part};
 

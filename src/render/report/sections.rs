@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 use std::io;
 
 use super::Report;
-use crate::model::{
-    Capacity, FaultyGpu, Group, GroupBy, GroupKey, MemoryBand, Metric, Millis, Usage, UsageTotals,
-    Waits,
-};
+use crate::model::query::GroupBy;
+use crate::model::report::{FaultyGpu, Group, GroupKey, MemoryBand, UsageTotals, Waits};
+use crate::model::{Capacity, Metric, Millis, Usage};
 use crate::render::views::history::{self, HistoryLine};
 use crate::render::views::usage::{self, HasUsage};
 use crate::render::{Cell, Column, column, those_needed};

@@ -4,7 +4,8 @@ use std::io::{self, Write};
 
 use serde_json::json;
 
-use crate::model::{Millis, PolicyAction, Run, UnixMs};
+use crate::model::action::PolicyAction;
+use crate::model::{Millis, Run, UnixMs};
 use crate::render::{Cell, Column, Format, Layout, Printer, column, escape_control};
 
 pub struct IdleLine {

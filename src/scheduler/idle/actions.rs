@@ -5,10 +5,10 @@ use anyhow::Result;
 use super::Suspect;
 use super::gather::Readings;
 use crate::config::Idle;
-use crate::model::{
-    ActionId, ActionKind, Email, JobId, JobState, Millis, PolicyAction, Run, RunFilter, UnixMs,
-    Visibility,
-};
+use crate::model::action::{ActionId, ActionKind, PolicyAction};
+use crate::model::email::Email;
+use crate::model::query::RunFilter;
+use crate::model::{JobId, JobState, Millis, Run, UnixMs, Visibility};
 use crate::policy::idle::{Doubt, Warning};
 use crate::render::escape_control;
 use crate::scheduler::Duties;

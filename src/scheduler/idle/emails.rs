@@ -4,7 +4,8 @@ use anyhow::{Context, Result};
 use lettre::message::Mailbox;
 
 use crate::config::Idle;
-use crate::model::{Email, PolicyAction};
+use crate::model::action::PolicyAction;
+use crate::model::email::Email;
 use crate::render::{Cell, escape_control};
 use crate::scheduler::Duties;
 

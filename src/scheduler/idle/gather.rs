@@ -6,13 +6,12 @@ use anyhow::Result;
 
 use super::Suspect;
 use crate::api::client::Source;
-use crate::model::{
-    GpuStatus, Job, Millis, NodeStatus, RawJobId, Run, RunFilter, Scope, Span, UnixMs,
-};
+use crate::model::query::{Live, LiveQuery};
+use crate::model::query::{RunFilter, Scope};
+use crate::model::{GpuStatus, Job, Millis, NodeStatus, RawJobId, Run, Span, UnixMs};
 use crate::policy::idle::{GpuHistory, IdleEvidence, NodeEvidence, OtherWork};
 use crate::query::idle::PowerLimits;
 use crate::query::runs::reply;
-use crate::query::{Live, LiveQuery};
 use crate::scheduler::Duties;
 
 /// The driver's samples of the last moments may not have reached a node's newest poll.

@@ -12,9 +12,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::Duties;
-use crate::model::{ActionKind, BootMs, Millis, Portion, Run, RunId, Scope, UnixMs};
+use crate::model::action::ActionKind;
+use crate::model::query::LiveQuery;
+use crate::model::query::Scope;
+use crate::model::{BootMs, Millis, Portion, Run, RunId, UnixMs};
 use crate::policy::idle::{Decision, Doubt, Rules, SlurmView, Verdict, decide, next_step};
-use crate::query::LiveQuery;
 use crate::query::idle;
 use crate::slurm::{QueueFilter, SlurmClient};
 use crate::sys::clock;

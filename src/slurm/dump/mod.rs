@@ -12,7 +12,8 @@ use anyhow::Result;
 use super::SlurmClient;
 use super::client::{SlurmCommand, new_token};
 use super::conf::SlurmConf;
-use crate::model::{Import, Share, UnixMs, Zone};
+use crate::model::import::Import;
+use crate::model::{Share, UnixMs, Zone};
 use table::Table;
 
 const FIELDS: &str = "JobID,JobIDRaw,Cluster,UID,User,Account,Partition,QOS,State,ExitCode,Submit,Eligible,Start,End,\

@@ -7,9 +7,8 @@ use chrono::{DateTime, Datelike, NaiveDateTime};
 
 use super::Row;
 use super::table::Fields;
-use crate::model::{
-    Import, ImportedGpus, Job, JobId, JobState, Millis, RawJobId, Share, Span, UnixMs, Zone,
-};
+use crate::model::import::{Import, ImportedGpus};
+use crate::model::{Job, JobId, JobState, Millis, RawJobId, Share, Span, UnixMs, Zone};
 use crate::slurm::gres::{self, Gres};
 use crate::slurm::{hostlist, js1, text};
 

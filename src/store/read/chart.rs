@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 
 use crate::accounting::spread;
-use crate::model::{Chart, EpochId, GpuIndex, Load, Millis, Scope, Span, UnixMs, Visibility};
+use crate::model::query::Scope;
+use crate::model::report::{Chart, Load};
+use crate::model::{EpochId, GpuIndex, Millis, Span, UnixMs, Visibility};
 use crate::store::Store;
 use crate::store::sql::row::{Where, columns, params, summed};
 

@@ -6,9 +6,11 @@ use std::collections::{BTreeMap, BinaryHeap};
 use anyhow::Result;
 
 use crate::accounting::spread;
+use crate::model::query::{RunFilter, Scope};
+use crate::model::report::{FaultyGpu, MemoryBand, Waits};
 use crate::model::{
-    DeviceId, EpochId, FaultyGpu, HardwareEventKind, Job, MemoryBand, Mib, Millis, RecordId, Run,
-    RunFilter, RunId, Scope, Span, UnixMs, Usage, Visibility, Waits,
+    DeviceId, EpochId, HardwareEventKind, Job, Mib, Millis, RecordId, Run, RunId, Span, UnixMs,
+    Usage, Visibility,
 };
 use crate::store::Store;
 use crate::store::sql::row::{Where, params};

@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 
+use crate::model::query::RunFilter;
 use crate::model::{
     Boundary, ContainerName, Device, DeviceId, EpochId, HardwareEvent, HardwareEventKind,
     HoldDetail, HostDetail, Job, JobId, KnownBy, Mib, Millis, Peaks, RawJobId, RecordId,
-    RecordedProcess, Run, RunDetail, RunFilter, RunId, Span, StrayProcess, UnixMs, Usage,
-    Visibility,
+    RecordedProcess, Run, RunDetail, RunId, Span, StrayProcess, UnixMs, Usage, Visibility,
 };
 use crate::store::Store;
 use crate::store::sql::row::{JOB, PEAKS, SUMS, Where, columns, params};

@@ -3,8 +3,9 @@
 use anyhow::Result;
 
 use crate::accounting::timeline::Steps;
+use crate::model::query::Scope;
 use crate::model::{
-    Device, EpochId, Millis, Peaks, RecordId, Run, Scope, SeriesKey, Span, Timeline, UnixMs, Usage,
+    Device, EpochId, Millis, Peaks, RecordId, Run, SeriesKey, Span, Timeline, UnixMs, Usage,
 };
 use crate::store::Store;
 use crate::store::sql::row::{PEAKS, SUMS, params};

@@ -8,9 +8,11 @@ use anyhow::Result;
 use crate::accounting::spread;
 use crate::accounting::timekeeper::MAX_SKEW;
 use crate::accounting::totals::{self, ModelName, NodeTotals};
+use crate::model::query::{GroupBy, Scope, TotalsQuery};
+use crate::model::replication::Owner;
+use crate::model::report::{Group, GroupKey, UsageTotals};
 use crate::model::{
-    Capacity, EpochId, Group, GroupBy, GroupKey, Millis, Owner, OwnerId, RecordId, Scope, Span,
-    TotalsQuery, Uid, UnixMs, Usage, UsageTotals, Visibility,
+    Capacity, EpochId, Millis, OwnerId, RecordId, Span, Uid, UnixMs, Usage, Visibility,
 };
 use crate::store::sql::row::{CAPACITY, OWNER, SUMS, Where, params, summed};
 use crate::store::{NodeEpoch, Store};
@@ -285,7 +287,7 @@ impl Tally<'_> {
             (true, false) => "node_day",
             (true, true) => {
                 let whole = days.is_empty() || days.start >= self.store.quarters_from()?;
-                anyhow::ensure!(whole, crate::model::DetailExpired);
+                anyhow::ensure!(whole, crate::model::report::DetailExpired);
                 "usage"
             }
         };

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail, ensure};
 
+use crate::model::query::Scope;
+use crate::model::replication::{Batch, Cursor};
 use crate::model::{
-    Batch, Coverage, Cursor, EpochId, KnownBy, Millis, MissingNode, NodeReport, RunId, Scope, Span,
-    UnixMs,
+    Coverage, EpochId, KnownBy, Millis, MissingNode, NodeReport, RunId, Span, UnixMs,
 };
 use crate::store::sql::row::{Where, columns, each, params};
 use crate::store::write::node::STREAM;

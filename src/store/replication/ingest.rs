@@ -6,9 +6,8 @@ use serde_json::value::RawValue;
 
 use super::contacts::Contact;
 use crate::accounting::timekeeper::MAX_SKEW;
-use crate::model::{
-    Ack, Batch, Changes, GpuUuid, Millis, QuarterHour, ReplicatedRow, Span, UnixMs, Usage,
-};
+use crate::model::replication::{Ack, Batch, Changes, QuarterHour, ReplicatedRow};
+use crate::model::{GpuUuid, Millis, Span, UnixMs, Usage};
 use crate::store::sql::db::BadValue;
 use crate::store::sql::row::params;
 use crate::store::{NodeEpoch, Store};

@@ -5,10 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 
 use crate::accounting::totals;
-use crate::model::{
-    Changes, Cursor, DeviceId, EpochId, Millis, Peaks, QuarterHour, RecordId, ReplicatedRow, Span,
-    UnixMs, Usage, words,
-};
+use crate::model::replication::{Changes, Cursor, QuarterHour, ReplicatedRow};
+use crate::model::{DeviceId, EpochId, Millis, Peaks, RecordId, Span, UnixMs, Usage, words};
 use crate::store::sql::row::{ToRow, params};
 use crate::store::{NodeEpoch, Store};
 

@@ -10,7 +10,8 @@ use serde_json::value::RawValue;
 
 use super::ingest;
 use super::retry_rules::{Subject, Verdict};
-use crate::model::{RejectedId, RejectedRow, ReplicatedRow, UnixMs};
+use crate::model::replication::ReplicatedRow;
+use crate::model::{RejectedId, RejectedRow, UnixMs};
 use crate::store::Store;
 use crate::store::sql::db::BadValue;
 use crate::store::sql::row::params;

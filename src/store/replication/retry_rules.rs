@@ -8,9 +8,10 @@ use anyhow::Result;
 
 use super::contacts::Contact;
 use crate::accounting::timekeeper::MAX_SKEW;
+use crate::model::replication::{Chunk, QuarterHour, ReplicatedRow};
 use crate::model::{
-    Chunk, Device, DeviceId, JobState, KnownBy, Millis, Peaks, QuarterHour, Record, RecordId,
-    RecordedProcess, ReplicatedRow, Span, UnixMs, Uptime, Usage,
+    Device, DeviceId, JobState, KnownBy, Millis, Peaks, Record, RecordId, RecordedProcess, Span,
+    UnixMs, Uptime, Usage,
 };
 use crate::store::sql::row::{params, summed};
 use crate::store::write::chunk;

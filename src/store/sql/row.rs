@@ -2,11 +2,14 @@
 
 use anyhow::{Context, Result, bail};
 
+use crate::model::action::ActionKind;
+use crate::model::query::Scope;
+use crate::model::replication::Owner;
 use crate::model::{
-    ActionKind, Boundary, Capacity, Celsius, ContainerName, Device, DeviceId, EpochId, GpuIndex,
-    GpuUuid, Grant, HardwareEvent, HardwareEventKind, Hold, Job, JobId, JobState, KnownBy,
-    MappedBy, Mib, MigInstance, Millis, Minor, Owner, OwnerId, Peaks, Pid, RawJobId, RecordId,
-    RecordedProcess, RunId, Scope, Share, SlurmIndex, Span, Uid, UnixMs, Uptime, Usage, Visibility,
+    Boundary, Capacity, Celsius, ContainerName, Device, DeviceId, EpochId, GpuIndex, GpuUuid,
+    Grant, HardwareEvent, HardwareEventKind, Hold, Job, JobId, JobState, KnownBy, MappedBy, Mib,
+    MigInstance, Millis, Minor, OwnerId, Peaks, Pid, RawJobId, RecordId, RecordedProcess, RunId,
+    Share, SlurmIndex, Span, Uid, UnixMs, Uptime, Usage, Visibility,
 };
 
 #[derive(Clone, Debug, PartialEq)]

@@ -8,6 +8,9 @@ use std::process::Command;
 
 use super::*;
 
+use crate::model::query::*;
+use crate::model::replication::*;
+use crate::model::report::*;
 use crate::model::*;
 
 /// Midnight in Kolkata, which is half past the hour in UTC.

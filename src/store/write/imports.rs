@@ -5,9 +5,11 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use anyhow::{Result, ensure};
 
 use crate::accounting::spread;
+use crate::model::import::{Import, Imported, ImportedGpus};
+use crate::model::replication::Owner;
 use crate::model::{
-    Device, DeviceId, Hold, HoldDetail, Import, Imported, ImportedGpus, Job, JobId, KnownBy, Mib,
-    Millis, Owner, OwnerId, Peaks, RawJobId, RunId, Span, UnixMs, Usage,
+    Device, DeviceId, Hold, HoldDetail, Job, JobId, KnownBy, Mib, Millis, OwnerId, Peaks, RawJobId,
+    RunId, Span, UnixMs, Usage,
 };
 use crate::store::Store;
 use crate::store::sql::row::{JOB, PEAKS, SUMS, Value, Where, params};

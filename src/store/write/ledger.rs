@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 
 use crate::accounting::totals::{self, HoldKey, HoldSpan, ModelName, NodeFacts, NodeTotals};
+use crate::model::replication::{LedgerEntry, Owner, QuarterHour};
 use crate::model::{
-    Capacity, EpochId, Hold, LedgerEntry, Millis, Owner, OwnerId, Peaks, QuarterHour, RawJobId,
-    RecentUsage, RecordId, Series, Span, UnixMs, Usage,
+    Capacity, EpochId, Hold, Millis, OwnerId, Peaks, RawJobId, RecentUsage, RecordId, Series, Span,
+    UnixMs, Usage,
 };
 use crate::store::replication::journal::Change;
 use crate::store::sql::row::{

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 
 use crate::accounting::run_evidence::{Follow, RunEvidence};
+use crate::model::replication::Owner;
 use crate::model::{
-    Boundary, ContainerName, EpochId, Hold, Job, JobState, KnownBy, Mib, Millis, Owner, OwnerId,
-    Peaks, RawJobId, Record, RecordId, RunId, Span, Stamp, UnixMs, Usage,
+    Boundary, ContainerName, EpochId, Hold, Job, JobState, KnownBy, Mib, Millis, OwnerId, Peaks,
+    RawJobId, Record, RecordId, RunId, Span, Stamp, UnixMs, Usage,
 };
 use crate::store::replication::journal::Change;
 use crate::store::sql::row::{HOLD, JOB, PEAKS, SUMS, columns, each, params, summed};

@@ -7,9 +7,9 @@ use anyhow::Result;
 use super::chunk;
 use crate::accounting::redating::{self, Redating};
 use crate::accounting::run_evidence::{self, RunEvidence};
+use crate::model::replication::QuarterHour;
 use crate::model::{
-    Device, EpochId, HardwareEvent, Millis, QuarterHour, RecordedProcess, Sample, Series, Span,
-    UnixMs, Uptime,
+    Device, EpochId, HardwareEvent, Millis, RecordedProcess, Sample, Series, Span, UnixMs, Uptime,
 };
 use crate::store::replication::journal::Change;
 use crate::store::sql::row::params;

@@ -5,9 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 
 use super::chunk;
-use crate::model::{
-    Chunk, DeviceId, EpochId, Millis, RawJobId, Sample, Series, SeriesKey, Span, UnixMs,
-};
+use crate::model::replication::Chunk;
+use crate::model::{DeviceId, EpochId, Millis, RawJobId, Sample, Series, SeriesKey, Span, UnixMs};
 use crate::store::Store;
 use crate::store::replication::journal::Change;
 use crate::store::sql::row::{Value, params};

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::model::{
-    GroupBy, JobState, Millis, RunFilter, Scope, Span, TotalsQuery, UnixMs, UsageTotals, Visibility,
-};
+use crate::model::query::{GroupBy, RunFilter, Scope, TotalsQuery};
+use crate::model::report::UsageTotals;
+use crate::model::{JobState, Millis, Span, UnixMs, Visibility};
 use crate::store::Store;
 use node::Node;
 use world::{GPUS, World};

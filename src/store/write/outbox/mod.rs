@@ -3,9 +3,9 @@
 
 use anyhow::Result;
 
-use crate::model::{
-    ActionId, ActionKind, Email, Millis, PolicyAction, Run, Span, UnixMs, Visibility,
-};
+use crate::model::action::{ActionId, ActionKind, PolicyAction};
+use crate::model::email::Email;
+use crate::model::{Millis, Run, Span, UnixMs, Visibility};
 use crate::store::Store;
 use crate::store::sql::row::{Where, columns, params};
 
