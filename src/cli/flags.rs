@@ -9,8 +9,7 @@ use anyhow::Result;
 
 use super::{BadArgument, warn};
 use crate::api::client::Source;
-use crate::config::Config;
-use crate::config::time_parse;
+use crate::config::{Config, time_parse};
 use crate::host::process::user_name;
 use crate::model::query::{RunFilter, Scope};
 use crate::model::{Coverage, JobId, JobState, Uid, UnixMs, Zone};

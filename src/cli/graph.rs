@@ -14,11 +14,12 @@ use crate::api::client::Source;
 use crate::config::Config;
 use crate::model::query::{GpusQuery, TimelineQuery, TimelineSubject};
 use crate::query::local_gpus::{LocalGpuReader, from_daemon};
+use crate::sys::signals;
 
 use crate::model::query::Scope;
 use crate::model::{GpuStatus, Millis, NodeReport, NodeStatus, Span, Timeline, UnixMs};
 use crate::render::tui::{self, Pane, Screen};
-use crate::sys::{clock, state_dir};
+use crate::sys::clock;
 
 /// The window is this many intervals long.
 const STEPS: u32 = 300;
@@ -81,7 +82,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         Message::Screen(last.clone())
     }));
     let quit = messages.clone();
-    state_dir::on_stop_signal(move || quit.send(Message::Quit).unwrap_or_default());
+    signals::on_stop_signal(move || quit.send(Message::Quit).unwrap_or_default());
 
     let shown = ratatui::try_init().and_then(|terminal| {
         forward(Box::new(|| event::read().map_or(Message::Quit, Message::Input)));

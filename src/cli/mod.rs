@@ -28,8 +28,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::config::BadArgument;
-use crate::config::{Config, PATH_VARIABLE};
+use crate::config::{BadArgument, Config, PATH_VARIABLE};
 use crate::daemon::hook;
 use crate::gpu;
 use crate::host::container;

@@ -8,10 +8,8 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use super::flags::{Database, Filters, Output, Window};
 use super::warn;
-use crate::config::Config;
-use crate::config::time_parse;
-use crate::model::query::ReportQuery;
-use crate::model::query::{GroupBy, TotalsQuery};
+use crate::config::{Config, time_parse};
+use crate::model::query::{GroupBy, ReportQuery, TotalsQuery};
 use crate::model::{Millis, UnixMs};
 use crate::render::report::{self, Report};
 use crate::render::{Cell, Format};

@@ -9,12 +9,13 @@ use anyhow::{Context, Result, ensure};
 
 use super::{flags, warn};
 use crate::query::local_gpus::{LocalGpuReader, from_daemon};
+use crate::sys::signals;
 
 use crate::config::Config;
 use crate::model::{GpuStatus, NodeStatus};
 use crate::render::Cell;
 use crate::render::metrics::{self, FIELDS, Field};
-use crate::sys::{clock, state_dir};
+use crate::sys::clock;
 
 const TELEGRAF_PORT: u16 = 8094;
 
@@ -77,7 +78,7 @@ fn read(
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     let (stop, stopped) = mpsc::channel();
-    state_dir::on_stop_signal(move || stop.send(()).unwrap_or_default());
+    signals::on_stop_signal(move || stop.send(()).unwrap_or_default());
     let fields: Vec<&Field> =
         if args.field_ids.is_empty() { FIELDS.iter().collect() } else { args.field_ids.clone() };
     let (host, port) = (

@@ -10,7 +10,7 @@ use super::flags::{self, Database};
 use super::queue;
 use crate::api::server;
 use crate::config::Config;
-use crate::sys::{exec, state_dir};
+use crate::sys::{exec, signals};
 use crate::web::{self, WebApp};
 
 #[derive(clap::Args)]
@@ -24,7 +24,7 @@ pub struct Args {
 
 pub fn run(args: &Args, config: Config) -> Result<()> {
     exec::wait(async {
-        let (stop, wanted) = (state_dir::stop_signal()?, args.port.unwrap_or_default());
+        let (stop, wanted) = (signals::stop_signal()?, args.port.unwrap_or_default());
         let listener =
             TcpListener::bind((Ipv4Addr::LOCALHOST, wanted)).await.with_context(|| {
                 format!("cannot listen on port {wanted}: give another --port, or none")

@@ -25,9 +25,9 @@ use crate::model::replication::{Ack, Batch};
 use crate::query::service::{self, Host};
 use crate::scheduler;
 use crate::store::{DbLocation, NameTaken};
-use crate::sys::state_dir::{self, StateDir};
+use crate::sys::state_dir::StateDir;
 use crate::sys::systemd::{self, notify};
-use crate::sys::{listen, tls};
+use crate::sys::{listen, signals, tls};
 use slurm_poller::ClusterPoller;
 use writer::Writer;
 
@@ -73,7 +73,7 @@ impl Endpoint {
 
 pub async fn serve(config: Config) -> Result<()> {
     crate::sys::panics::exit_when_a_thread_dies();
-    let stop = state_dir::stop_signal()?;
+    let stop = signals::stop_signal()?;
     let endpoint = Endpoint::new(&config.collector).map_err(systemd::needs_admin)?;
     let place = DbLocation::of_collector(&config).map_err(systemd::needs_admin)?;
     let _home = matches!(place, DbLocation::File(_))

@@ -14,7 +14,6 @@ use crate::model::replication::{Ack, Batch};
 use crate::model::{BootMs, Clocks, Millis, UnixMs};
 use crate::store::{DbLocation, NodeEpoch, OpenFiles, Store};
 use crate::sys::clock;
-use crate::sys::state_dir;
 use crate::sys::systemd::notify;
 
 const MAX_AT_ONCE: usize = 64;
@@ -193,7 +192,7 @@ impl WriterThread {
         self.next_rescue = clock::boot() + RESCUE_EVERY;
         match files.rescue(&self.store, self.time.now()) {
             Ok(()) => {
-                tracing::error!("cannot start again: {:#}", state_dir::start_again());
+                tracing::error!("cannot start again: {:#}", crate::sys::exec::start_again());
                 std::process::exit(1);
             }
             Err(error) => tracing::error!("{error:#}"),

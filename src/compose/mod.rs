@@ -7,6 +7,8 @@
 mod devices;
 mod dotenv;
 mod files;
+#[cfg(test)]
+mod fuzz_tests;
 mod host;
 mod load;
 mod placement;

@@ -1,6 +1,8 @@
 //! The settings file. Everyone can read it, so it holds no secret.
 
 mod bad_argument;
+#[cfg(test)]
+mod fuzz_tests;
 mod policy;
 pub mod schedule;
 pub mod time_parse;

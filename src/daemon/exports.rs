@@ -17,6 +17,7 @@ use crate::api::server;
 use crate::config::Metrics;
 use crate::query::service::DaemonState;
 use crate::render::metrics;
+use crate::sys::atomic_write::{self, Durability};
 use crate::sys::listen;
 
 const RETRY: Duration = Duration::from_secs(5);
@@ -105,11 +106,8 @@ fn write_job_map(folder: &Path, files: &BTreeMap<String, String>) -> io::Result<
         fs::create_dir_all(folder)?;
         fs::set_permissions(folder, Permissions::from_mode(0o755))?;
     }
-    let draft = folder.join(".draft");
     for (name, jobs) in files {
-        fs::write(&draft, jobs)?;
-        fs::set_permissions(&draft, Permissions::from_mode(0o644))?;
-        fs::rename(&draft, folder.join(name))?;
+        atomic_write::write(&folder.join(name), jobs.as_bytes(), 0o644, Durability::Unsynced)?;
     }
     let is_stale = |name: &str| {
         name.splitn(2, '.').all(|part| part.parse::<u8>().is_ok()) && !files.contains_key(name)

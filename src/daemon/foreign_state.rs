@@ -12,8 +12,9 @@ use crate::model::GpuUuid;
 use crate::slurm::conf::SlurmConf;
 use crate::slurm::spool::Spool;
 use crate::store::admin::damage::{self, Reason};
-use crate::store::{DbLocation, NODE_FILE, Store};
+use crate::store::{DbLocation, Store};
 use crate::sys::clock;
+use crate::sys::state_dir::NODE_FILE;
 
 /// Renames another machine's database and hooks, so that this node begins its own. Nothing is deleted.
 pub fn set_aside(

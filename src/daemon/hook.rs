@@ -13,8 +13,8 @@ use nix::sys::statvfs::statvfs;
 use crate::config::{Config, PATH_VARIABLE};
 use crate::model::HookKind;
 use crate::slurm::spool::{Spool, SpoolFile};
-use crate::store::NODE_FILE;
 use crate::sys::clock;
+use crate::sys::state_dir::NODE_FILE;
 
 const DEADLINE: Duration = Duration::from_millis(500);
 /// With no daemon, hooks of jobs without GPUs are kept only while the spool is shorter than this.

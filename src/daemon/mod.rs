@@ -28,9 +28,10 @@ use crate::scheduler;
 use crate::slurm::conf::SlurmConf;
 use crate::slurm::{SlurmClient, controller_clock};
 use crate::store::admin::damage::{self, Reason};
-use crate::store::{DbLocation, NODE_FILE, Store};
+use crate::store::{DbLocation, Store};
 use crate::sys::clock::{self, SystemClock};
-use crate::sys::state_dir::{self, StateDir};
+use crate::sys::signals;
+use crate::sys::state_dir::{NODE_FILE, StateDir};
 use crate::sys::systemd::{needs_admin, notify};
 use engine::{Ending, Engine, Environment, Event};
 use identity::Machine;
@@ -43,7 +44,7 @@ const PUSH_FOR_EXIT: Duration = Duration::from_secs(2);
 
 pub async fn serve(config: Config) -> Result<()> {
     crate::sys::panics::exit_when_a_thread_dies();
-    let stop = state_dir::stop_signal()?;
+    let stop = signals::stop_signal()?;
     let collector = CollectorClient::new(&config.collector).map_err(needs_admin)?.map(Arc::new);
     let mut home = StateDir::claim(&config, "daemon")?;
     let place = DbLocation::of_node(&config);
@@ -147,7 +148,7 @@ pub async fn serve(config: Config) -> Result<()> {
     }
     if ending != Ending::Stopped {
         drop(home);
-        return Err(state_dir::start_again());
+        return Err(crate::sys::exec::start_again());
     }
     notify::stopping();
     push(Nudge::Last, PUSH_FOR_EXIT);

@@ -7,8 +7,7 @@ use anyhow::{Context as _, Result};
 use super::runs::{Query, QueryContext};
 use crate::config::{Config, Idle};
 use crate::model::action::{ActionKind, PolicyAction};
-use crate::model::query::{ActionsQuery, ReplayQuery};
-use crate::model::query::{RunFilter, Scope};
+use crate::model::query::{ActionsQuery, ReplayQuery, RunFilter, Scope};
 use crate::model::{
     GpuUuid, Mean, Metric, Millis, NodeStatus, Run, Sample, Span, UnixMs, Visibility,
 };

@@ -7,9 +7,9 @@ use anyhow::{Result, ensure};
 
 use super::runs::{Query, QueryContext};
 use crate::model::query::{
-    ContainersQuery, GpusQuery, Live, LiveQuery, LiveRun, TimelineQuery, TimelineSubject,
+    ContainersQuery, GpusQuery, Live, LiveQuery, LiveRun, RunFilter, Scope, TimelineQuery,
+    TimelineSubject,
 };
-use crate::model::query::{RunFilter, Scope};
 use crate::model::{
     Container, Millis, NodeReport, NodeStatus, RecentUsage, Span, Timeline, UnixMs,
 };

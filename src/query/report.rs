@@ -3,8 +3,7 @@
 use anyhow::Result;
 
 use super::runs::{Query, QueryContext};
-use crate::model::query::ReportQuery;
-use crate::model::query::{GroupBy, Scope, TotalsQuery};
+use crate::model::query::{GroupBy, ReportQuery, Scope, TotalsQuery};
 use crate::model::report::{DetailExpired, ReportData};
 use crate::model::{Millis, Span, UnixMs};
 

@@ -8,8 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::config::Config;
-use crate::model::query::{JobQuery, JobRun, Reply};
-use crate::model::query::{RunFilter, Scope, TotalsQuery};
+use crate::model::query::{JobQuery, JobRun, Reply, RunFilter, Scope, TotalsQuery};
 use crate::model::report::UsageTotals;
 use crate::model::{Millis, NodeStatus, Run, RunDetail, Span, UnixMs, Visibility};
 use crate::policy::findings;

@@ -21,14 +21,12 @@ use crate::api::threads::{FairThreadLimit, SharedRefresh, ThreadLimit};
 use crate::api::{ApiError, IMPORT, RELEASE};
 use crate::config::Config;
 use crate::host::process::Users;
-use crate::model::DaemonCounters;
 use crate::model::import::{Import, Imported};
 use crate::model::query::{
     ActionsQuery, ContainersQuery, GpusQuery, JobQuery, LiveQuery, ReplayQuery, Reply, ReportQuery,
-    TimelineQuery,
+    RunFilter, TimelineQuery, TotalsQuery,
 };
-use crate::model::query::{RunFilter, TotalsQuery};
-use crate::model::{BootMs, Millis, NodeStatus, Uid, Visibility};
+use crate::model::{BootMs, DaemonCounters, Millis, NodeStatus, Uid, Visibility};
 use crate::query::Query;
 use crate::slurm::hostlist;
 use crate::store::admin::damage;

@@ -3,7 +3,6 @@
 
 use std::fs;
 use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -13,17 +12,19 @@ use lettre::message::Mailbox;
 use super::Duties;
 use crate::accounting::timekeeper::MAX_SKEW;
 use crate::model::email::Email;
-use crate::model::query::ReportQuery;
-use crate::model::query::{GroupBy, Scope, TotalsQuery};
+use crate::model::query::{GroupBy, ReportQuery, Scope, TotalsQuery};
 use crate::model::{Coverage, Millis, Span, UnixMs};
 use crate::render::report::{self, Report};
 use crate::render::{Format, Printer};
 use crate::slurm::conf::SlurmConf;
 use crate::slurm::{SlurmClient, off_nodes};
+use crate::sys::atomic_write::{self, Draft, Durability};
 use crate::sys::clock;
 use crate::sys::systemd::sandbox;
 
 /// How long a report waits for the records of nodes that lag.
+/// The folder's own mode decides who can read the reports.
+const REPORT_MODE: u32 = 0o644;
 const TIMEOUT: Millis = Millis::seconds(600);
 /// Skipping stops this long before the first record, so that no report on it is passed over.
 const MAX_PERIOD: Millis = Millis(32 * Millis::DAY.0);
@@ -97,7 +98,11 @@ impl Duties<'_> {
                 return self.store.set_unsaved_reports_after(None);
             };
             // Making a report is slow, so the folder is tried first.
-            self.with_draft("a test of this folder", |draft| fs::remove_file(draft))?;
+            self.in_report_folder(|folder| {
+                Draft::new(&folder.join("test"), REPORT_MODE)?
+                    .file
+                    .write_all(b"a test of this folder")
+            })?;
             for (account, _) in self.audiences() {
                 self.save(&self.render(window, account)?)?;
             }
@@ -190,32 +195,25 @@ impl Duties<'_> {
             [("html", &report.html), ("csv", &report.csv), ("txt", &report.text)]
         {
             let name = format!("{}.{extension}", report.stem);
-            self.with_draft(content, |draft| fs::rename(draft, draft.with_file_name(name)))?;
+            self.in_report_folder(|folder| {
+                atomic_write::write(
+                    &folder.join(name),
+                    content.as_bytes(),
+                    REPORT_MODE,
+                    Durability::Synced,
+                )
+            })?;
         }
         Ok(())
     }
 
-    /// Writes a hidden file in the reports' folder, and lets `finish` rename or remove it.
-    fn with_draft(
-        &self,
-        content: &str,
-        finish: impl FnOnce(&Path) -> std::io::Result<()>,
-    ) -> Result<()> {
+    /// Creates the reports' folder if it is missing, and lets `write` use it.
+    fn in_report_folder(&self, write: impl FnOnce(&Path) -> std::io::Result<()>) -> Result<()> {
         let folder =
             self.config.report.folder.clone().unwrap_or(self.config.state_dir.join("reports"));
         let unit = if self.health.is_some() { "sgpu" } else { "sgpu-collector" };
         sandbox::check_writable(&folder, "`folder` under [report]", unit)?;
-        let draft = folder.join(format!(".draft.{}", uuid::Uuid::new_v4().simple()));
-        let write = || {
-            fs::create_dir_all(&folder)?;
-            // The folder may be a user's, who could put a link in the draft's place.
-            let mut file = fs::File::create_new(&draft)?;
-            file.write_all(content.as_bytes())?;
-            // The folder's own mode decides who can read the reports.
-            file.set_permissions(fs::Permissions::from_mode(0o644))?;
-            finish(&draft)
-        };
-        write().inspect_err(|_| drop(fs::remove_file(&draft))).with_context(|| {
+        fs::create_dir_all(&folder).and_then(|()| write(&folder)).with_context(|| {
             format!("cannot write in {}, the `folder` under [report]", folder.display())
         })
     }

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::hostlist;
 use crate::model::GresConf;
 use crate::sys::exec;
+use crate::sys::state_dir::GPU_MAP_FILE;
 
-pub const FILE: &str = "gpu-map.json";
 /// The last line of the output of a `slurmd -G` that failed.
 const FAILED: &str = "sgpu-slurmd-failed";
 const MAX_LINES_QUOTED: usize = 8;
@@ -45,7 +45,7 @@ impl Recorded {
     /// None unless there is a record, and it still holds.
     pub fn current(state_dir: &Path, conf: &GresConf) -> Option<Self> {
         let recorded: Self =
-            serde_json::from_slice(&std::fs::read(state_dir.join(FILE)).ok()?).ok()?;
+            serde_json::from_slice(&std::fs::read(state_dir.join(GPU_MAP_FILE)).ok()?).ok()?;
         (recorded.conf == fingerprint(conf)).then_some(recorded)
     }
 

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::text;
 use crate::config;
 use crate::model::{Clocks, Grant, Hook, HookKind, Job, Portion};
+use crate::sys::atomic_write::{self, Durability};
 
 /// Only these are kept: the rest of an environment may hold secrets.
 const VARIABLES: [&str; 14] = [
@@ -152,12 +153,7 @@ impl Spool {
         let folder = self.folder();
         DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
         let path = folder.join(format!("{}-{}.json", note.clocks.wall, std::process::id()));
-        let draft = path.with_extension("part");
-        fs::write(&draft, serde_json::to_vec(note)?)
-            .and_then(|()| fs::rename(&draft, &path))
-            .inspect_err(|_| {
-                let _ = fs::remove_file(&draft);
-            })?;
+        atomic_write::write(&path, &serde_json::to_vec(note)?, 0o600, Durability::Unsynced)?;
         // With no daemon, the file waits for one.
         let _ = UnixDatagram::unbound().and_then(|wake_socket| {
             wake_socket.set_nonblocking(true)?;

@@ -19,13 +19,11 @@ pub use write::outbox::EmailId;
 use crate::config::Config;
 use crate::model::replication::Owner;
 use crate::model::{OwnerId, Span, UnixMs, Zone};
+use crate::sys::state_dir::{COLLECTOR_FILE, NODE_FILE};
 use sql::db::Db;
 use sql::postgres::Postgres;
 use sql::row::params;
 use sql::sqlite::Sqlite;
-
-pub const NODE_FILE: &str = "sgpu.db";
-pub const COLLECTOR_FILE: &str = "collector.db";
 
 #[derive(Clone)]
 pub enum DbLocation {

@@ -187,3 +187,11 @@ mod tests {
         assert!(matches!(hung, Err(ExecError::Hung { .. })));
     }
 }
+
+/// Runs this program again in the same process, which is the one way to be rid of every connection
+/// to a database. It returns only if that fails.
+pub fn start_again() -> anyhow::Error {
+    let mut arguments = std::env::args_os();
+    let name = arguments.next().unwrap_or_default();
+    Command::new("/proc/self/exe").arg0(name).args(arguments).exec().into()
+}

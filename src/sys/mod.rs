@@ -1,9 +1,11 @@
 //! What sgpu needs from the operating system: clocks, files, signals, subprocesses and sockets.
 
+pub mod atomic_write;
 pub mod clock;
 pub mod exec;
 pub mod listen;
 pub mod panics;
+pub mod signals;
 pub mod state_dir;
 pub mod systemd;
 pub mod tls;

@@ -1,59 +1,28 @@
-//! What a service has to itself: its place in the state folder, its socket and its signals.
+//! The state folder: the names of its files, and the lock and socket that a service holds.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::sys::stat::{Mode, umask};
 use tokio::net::UnixListener;
-use tokio::signal::unix::{SignalKind, signal};
 
 use crate::config::Config;
-use crate::store;
 use crate::sys::systemd::needs_admin;
 
+pub const NODE_FILE: &str = "sgpu.db";
+pub const COLLECTOR_FILE: &str = "collector.db";
+/// Holds slurmd's own list of GPUs, as `sgpu setup` recorded it.
+pub const GPU_MAP_FILE: &str = "gpu-map.json";
 /// Holds the boot's id while an admin has the GPUs released.
 pub const RELEASED_FILE: &str = "released";
 
 /// NFS, SMB, CIFS, SMB2, Lustre, GPFS, BeeGFS and Ceph, whose locks have corrupted databases.
 const NETWORK_FILE_SYSTEMS: [u32; 8] =
     [0x6969, 0x517b, 0xff53_4d42, 0xfe53_4d42, 0x0bd0_0bd0, 0x4750_4653, 0x1983_0326, 0x00c3_6400];
-
-/// Ends at SIGINT, SIGTERM or SIGHUP, which from now on do nothing else.
-pub fn stop_signal() -> Result<impl Future<Output = ()>> {
-    let [mut interrupt, mut terminate, mut hangup] = [
-        signal(SignalKind::interrupt())?,
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::hangup())?,
-    ];
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-            _ = hangup.recv() => {}
-        }
-    })
-}
-
-/// For a command that has no runtime. It returns once the signals are caught.
-pub fn on_stop_signal(stop: impl FnOnce() + Send + 'static) {
-    let (armed, is_armed) = std::sync::mpsc::channel::<()>();
-    std::thread::spawn(move || {
-        crate::sys::exec::wait(async {
-            let signal = stop_signal()?;
-            drop(armed);
-            signal.await;
-            stop();
-            Ok(())
-        })
-    });
-    let _ = is_armed.recv();
-}
 
 /// A child that a killed service had just forked shares its lock, until the child's program starts.
 fn lock_patiently(file: &File) -> Result<(), TryLockError> {
@@ -71,7 +40,7 @@ fn lock_patiently(file: &File) -> Result<(), TryLockError> {
 /// Holds the daemon's lock, if a database is the one in a state folder.
 pub fn keep_daemon_out(database: &Path) -> Result<Option<File>> {
     let lock = database.with_file_name("daemon.lock");
-    if !database.ends_with(store::NODE_FILE) || !lock.exists() {
+    if !database.ends_with(NODE_FILE) || !lock.exists() {
         return Ok(None);
     }
     let file = File::open(&lock).with_context(|| format!("cannot open {}", lock.display()))?;
@@ -81,14 +50,6 @@ pub fn keep_daemon_out(database: &Path) -> Result<Option<File>> {
         database.display()
     );
     Ok(Some(file))
-}
-
-/// Runs this program again in the same process, which is the one way to be rid of every connection
-/// to a database. It returns only if that fails.
-pub fn start_again() -> anyhow::Error {
-    let mut arguments = std::env::args_os();
-    let name = arguments.next().unwrap_or_default();
-    Command::new("/proc/self/exe").arg0(name).args(arguments).exec().into()
 }
 
 pub struct StateDir {
@@ -128,11 +89,11 @@ impl StateDir {
                 "bell",
                 "reports",
                 RELEASED_FILE,
-                crate::slurm::slurmd_gres::FILE,
+                GPU_MAP_FILE,
                 "daemon.lock",
                 "collector.lock",
-                store::NODE_FILE,
-                store::COLLECTOR_FILE,
+                NODE_FILE,
+                COLLECTOR_FILE,
             ]
             .iter()
             .any(|own| name.starts_with(own))

@@ -18,8 +18,7 @@ use axum::routing::get;
 
 use crate::api::client::Source;
 use crate::api::{ApiError, blocking};
-use crate::config::BadArgument;
-use crate::config::Config;
+use crate::config::{BadArgument, Config};
 use crate::model::Coverage;
 use crate::query::Query;
 use crate::render::report::page::{Input, Page, Part};

@@ -3,10 +3,10 @@
 use anyhow::Result;
 
 use super::PageRequest;
-use crate::config::BadArgument;
-use crate::config::time_parse;
-use crate::model::query::{GpusQuery, ReportQuery, TimelineQuery, TimelineSubject};
-use crate::model::query::{GroupBy, Scope, TotalsQuery};
+use crate::config::{BadArgument, time_parse};
+use crate::model::query::{
+    GpusQuery, GroupBy, ReportQuery, Scope, TimelineQuery, TimelineSubject, TotalsQuery,
+};
 use crate::model::{Metric, Millis, Span, Timeline};
 use crate::render::report::page::{Page, Part};
 use crate::render::report::{self, charts};

@@ -3,10 +3,8 @@
 use anyhow::Result;
 
 use super::{PageRequest, node};
-use crate::config::BadArgument;
-use crate::config::time_parse;
-use crate::model::query::{GroupBy, RunFilter, Scope, TotalsQuery};
-use crate::model::query::{JobQuery, JobRun, ReportQuery};
+use crate::config::{BadArgument, time_parse};
+use crate::model::query::{GroupBy, JobQuery, JobRun, ReportQuery, RunFilter, Scope, TotalsQuery};
 use crate::model::{JobId, Millis, Span, UnixMs, Usage};
 use crate::render::report::page::Part;
 use crate::render::report::{self, Report, charts};

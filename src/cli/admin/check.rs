@@ -10,8 +10,7 @@ use crate::config::Config;
 use crate::render::escape_control;
 use crate::slurm::SlurmClient;
 use crate::store::{ClockDamage, DbLocation, Store};
-use crate::sys::clock;
-use crate::sys::state_dir;
+use crate::sys::{clock, state_dir};
 
 const READ_DEADLINE: Duration = Duration::from_secs(86_400);
 const SLURM_DEADLINE: Duration = Duration::from_secs(5);

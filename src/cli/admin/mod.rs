@@ -12,14 +12,13 @@ use anyhow::{Context, Result, ensure};
 use super::flags;
 use crate::api::client::{self, CollectorClient};
 use crate::api::{RETIRE, Retirement};
-use crate::config::Config;
-use crate::config::time_parse;
+use crate::config::{Config, time_parse};
 use crate::model::query::GpusQuery;
 use crate::render::escape_control;
-use crate::sys::clock;
-use crate::sys::exec;
+use crate::sys::{clock, exec};
 
-use crate::store::{COLLECTOR_FILE, DbLocation, Store};
+use crate::store::{DbLocation, Store};
+use crate::sys::state_dir::COLLECTOR_FILE;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -8,11 +8,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::cli::flags::Output;
-use crate::config::BadArgument;
-use crate::config::Config;
+use crate::config::{BadArgument, Config};
 use crate::model::{Coverage, RejectedId, RejectedRow};
 use crate::render::{self, Format, escape_control};
-use crate::store::{COLLECTOR_FILE, DbLocation, Retried, Store};
+use crate::store::{DbLocation, Retried, Store};
+use crate::sys::state_dir::COLLECTOR_FILE;
 
 const READ_DEADLINE: Duration = Duration::from_secs(3600);
 

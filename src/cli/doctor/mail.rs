@@ -24,7 +24,7 @@ impl Doctor<'_> {
             || config.idle.all().any(|rules| rules.warn_after.is_some());
         let is_sender = config.collector.urls().is_empty()
             || (config.collector.listen.is_some() && !self.is_node)
-            || config.state_dir.join(crate::store::COLLECTOR_FILE).exists();
+            || config.state_dir.join(crate::sys::state_dir::COLLECTOR_FILE).exists();
         if !has_mail || !is_sender {
             return Ok(None);
         }

@@ -14,6 +14,7 @@ use crate::model::{SlurmIndex, Uid, UnixMs};
 use crate::slurm::conf::SlurmConf;
 use crate::slurm::hook_config::Wanted;
 use crate::slurm::slurmd_gres;
+use crate::sys::state_dir::GPU_MAP_FILE;
 
 /// None on a host with no GPU, and where they go by UUID.
 pub fn plan(path: &Path, config: &Config) -> Result<Option<Wanted>> {
@@ -64,5 +65,5 @@ pub fn plan(path: &Path, config: &Config) -> Result<Option<Wanted>> {
         files.join(" ").replace("/dev/", "")
     ))?;
     let text = serde_json::to_string(&slurmd_gres::Recorded::new(&gres, files, differs))? + "\n";
-    Ok(Some(Wanted { path: config.state_dir.join(slurmd_gres::FILE), text, is_program: false }))
+    Ok(Some(Wanted { path: config.state_dir.join(GPU_MAP_FILE), text, is_program: false }))
 }

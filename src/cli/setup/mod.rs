@@ -3,9 +3,9 @@
 mod gpu_map;
 pub(super) mod unit;
 
-use std::fs::{self, Permissions};
+use std::fs;
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -18,6 +18,7 @@ use crate::model::Uid;
 use crate::render::escape_control;
 use crate::slurm::hook_config::{self, Wanted};
 use crate::slurm::{Shipping, SlurmClient, conf};
+use crate::sys::atomic_write::{Draft, Durability};
 use crate::sys::exec::ExecError;
 
 const DEADLINE: Duration = Duration::from_secs(10);
@@ -228,16 +229,12 @@ fn show(file: &Wanted) -> io::Result<()> {
 /// By rename, since Slurm may read it at any moment. A link, its owner and its mode are kept.
 fn write(file: &Wanted) -> io::Result<()> {
     let path = file.path.canonicalize().unwrap_or(file.path.clone());
-    let (draft, old) = (path.with_added_extension("sgpu-draft"), path.metadata().ok());
-    let mut handle = fs::File::create(&draft)?;
-    handle.write_all(file.text.as_bytes())?;
-    old.iter()
-        .try_for_each(|old| std::os::unix::fs::fchown(&handle, Some(old.uid()), Some(old.gid())))?;
-    handle.set_permissions(Permissions::from_mode(if file.is_program {
-        0o755
-    } else {
-        old.map_or(0o644, |old| old.mode())
-    }))?;
-    handle.sync_all()?;
-    fs::rename(draft, path)
+    let old = path.metadata().ok();
+    let mode = if file.is_program { 0o755 } else { old.as_ref().map_or(0o644, |old| old.mode()) };
+    let mut draft = Draft::new(&path, mode)?;
+    if let Some(old) = old {
+        std::os::unix::fs::fchown(&draft.file, Some(old.uid()), Some(old.gid()))?;
+    }
+    draft.file.write_all(file.text.as_bytes())?;
+    draft.publish(Durability::Synced)
 }

@@ -3,8 +3,7 @@
 use super::Engine;
 use crate::accounting::timekeeper::ServiceTime;
 use crate::daemon::collector_state::CollectorState;
-use crate::model::DaemonCounters;
-use crate::model::NodeStatus;
+use crate::model::{DaemonCounters, NodeStatus};
 use crate::query::service::DaemonState;
 
 impl Engine {

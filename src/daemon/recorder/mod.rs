@@ -23,10 +23,9 @@ use crate::accounting::timebase::Timebase;
 use crate::config::Config;
 use crate::gpu::Round;
 use crate::host::container::{self, ContainerRegistry, ContainerScan, JobHere};
-use crate::model::DaemonCounters;
 use crate::model::{
-    Clocks, Device, GpuStatus, GresConf, HardwareEvent, Millis, NodeStatus, RawJobId, RecordId,
-    Share, Span, UnixMs, Uptime,
+    Clocks, DaemonCounters, Device, GpuStatus, GresConf, HardwareEvent, Millis, NodeStatus,
+    RawJobId, RecordId, Share, Span, UnixMs, Uptime,
 };
 use crate::slurm::slurmd_gres::Recorded;
 use crate::store::{DbLocation, NodeEpoch, Store};

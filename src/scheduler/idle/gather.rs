@@ -6,8 +6,7 @@ use anyhow::Result;
 
 use super::Suspect;
 use crate::api::client::Source;
-use crate::model::query::{Live, LiveQuery};
-use crate::model::query::{RunFilter, Scope};
+use crate::model::query::{Live, LiveQuery, RunFilter, Scope};
 use crate::model::{GpuStatus, Job, Millis, NodeStatus, RawJobId, Run, Span, UnixMs};
 use crate::policy::idle::{GpuHistory, IdleEvidence, NodeEvidence, OtherWork};
 use crate::query::idle::PowerLimits;

@@ -13,8 +13,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::Duties;
 use crate::model::action::ActionKind;
-use crate::model::query::LiveQuery;
-use crate::model::query::Scope;
+use crate::model::query::{LiveQuery, Scope};
 use crate::model::{BootMs, Millis, Portion, Run, RunId, UnixMs};
 use crate::policy::idle::{Decision, Doubt, Rules, SlurmView, Verdict, decide, next_step};
 use crate::query::idle;

@@ -1,7 +1,5 @@
 //! Whole stores: a backup, which is always a SQLite file, and a move into PostgreSQL.
 
-use std::fs;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -9,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::store::sql::db::Db;
 use crate::store::{DbLocation, Store};
+use crate::sys::atomic_write::{Draft, Durability};
 
 const NO_DEADLINE: Duration = Duration::from_secs(7 * 86_400);
 const NODES_TABLES: &str = "'change', 'head', 'life', 'track', 'sqlite_sequence'";
@@ -21,22 +20,18 @@ impl Store {
     pub fn backup(&self, file: &Path) -> Result<()> {
         ensure!(!file.exists(), "{} exists already: name a new file", file.display());
         // A backup that is cut off must not pass for a whole one.
-        let draft = file.with_added_extension(format!("{}.part", std::process::id()));
         let write = || {
-            let handle =
-                fs::File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
+            let draft = Draft::new(file, 0o600)?;
             if let Db::Sqlite(sqlite) = &self.db {
-                sqlite.copy_to(&draft)?;
+                sqlite.copy_to(draft.path())?;
             } else {
-                let copy = Self::open(&DbLocation::File(draft.clone()), self.zone)?;
+                let copy = Self::open(&DbLocation::File(draft.path().to_owned()), self.zone)?;
                 copy.fill_from(self)?;
                 copy.db.script("PRAGMA journal_mode = DELETE")?;
             }
-            handle.sync_all()?;
-            anyhow::Ok(fs::rename(&draft, file)?)
+            anyhow::Ok(draft.publish(Durability::Synced)?)
         };
-        let written = write().inspect_err(|_| drop(fs::remove_file(&draft)));
-        written.with_context(|| format!("cannot write {}", file.display()))
+        write().with_context(|| format!("cannot write {}", file.display()))
     }
 
     /// Copies a collector's store into this empty one, all or nothing. One of the two is SQLite.

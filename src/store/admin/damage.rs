@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 use rusqlite::ErrorCode;
 
 use crate::model::UnixMs;
-use crate::store::{DbLocation, NODE_FILE, Store};
+use crate::store::{DbLocation, Store};
+use crate::sys::state_dir::NODE_FILE;
 
 pub fn is_damage(error: &anyhow::Error) -> bool {
     let mut codes = error

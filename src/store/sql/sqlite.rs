@@ -133,8 +133,11 @@ impl Sqlite {
         recognise(path)?;
         let mut db = Self::connect(path, OpenFlags::default())?;
         let prepare = |connection: &mut Connection| -> Result<()> {
-            let page =
-                if path.ends_with(crate::store::NODE_FILE) { NODE_PAGE_BYTES } else { PAGE_BYTES };
+            let page = if path.ends_with(crate::sys::state_dir::NODE_FILE) {
+                NODE_PAGE_BYTES
+            } else {
+                PAGE_BYTES
+            };
             connection.pragma_update(None, "page_size", page)?;
             connection.pragma_update(None, "wal_autocheckpoint", (LOG_BYTES / page).max(1000))?;
             // The mark comes with the first tables and before WAL mode, so it is always in the header.

@@ -1,6 +1,8 @@
 //! Saved output of nvidia-smi: its table, of any generation, or its `-q -x` XML. A cell that is
 //! no number is unknown, and spoils no other.
 
+#[cfg(test)]
+mod fuzz_tests;
 mod table;
 mod xml;
 

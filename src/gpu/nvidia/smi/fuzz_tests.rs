@@ -1,0 +1,9 @@
+//! Saved output of nvidia-smi, mutated.
+
+use crate::fuzz::{cases, mutate_text};
+use crate::gpu;
+
+#[test]
+fn saved_nvidia_smi_output() {
+    mutate_text(&cases("smi/*.[tx][xm][tl]"), |text| drop(gpu::nvidia::smi::read(text)));
+}
