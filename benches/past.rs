@@ -25,11 +25,6 @@ use rusqlite::{Connection, params, params_from_iter};
 
 use model::{Celsius, Integral, Mean, Metric, Mib, Millis, Sample, Span, UnixMs, Usage};
 
-const SUMS: &str = "allocated_ms, zero_ms, gauge_ms, estimated_ms, imported_ms, measured_ms, busy_ms, \
-    energy_known_ms, energy_dj, memory_activity_known_ms, memory_activity_ms, graphics_known_ms, \
-    graphics_ms, sm_known_ms, sm_ms, tensor_known_ms, tensor_ms, power_throttle_known_ms, \
-    power_throttle_ms, thermal_throttle_known_ms, thermal_throttle_ms, \
-    energy_gauge_ms, hardware_slowdown_known_ms, hardware_slowdown_ms";
 const MODELS: [&str; 3] = ["A100", "H100", "H200"];
 const TICK: Millis = Millis::seconds(10);
 /// Older quarter-hours count as expired.
@@ -124,8 +119,9 @@ fn insert(
     numbers: &[i64],
     usage: Usage,
 ) -> Result<()> {
+    let sums = Usage::sum_names().collect::<Vec<&str>>().join(", ");
     let sql = format!(
-        "INSERT INTO {table} ({columns}, {SUMS}) VALUES ({values}{})",
+        "INSERT INTO {table} ({columns}, {sums}) VALUES ({values}{})",
         ", ?".repeat(Usage::FIELDS)
     );
     db.prepare_cached(&sql)?

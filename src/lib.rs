@@ -30,6 +30,8 @@ mod sys;
 
 mod config;
 
+mod wire;
+
 mod model;
 
 #[cfg(test)]

@@ -69,12 +69,9 @@ impl Sum {
         let mut usage = Usage { allocated, estimated: self.estimated.millis(), ..Usage::default() };
         for metric in Metric::ALL.iter().copied() {
             let over = at_most(self.over[metric], allocated);
-            let most = if metric == Metric::Power && over > Millis::ZERO {
-                Millis(i64::MAX)
-            } else {
-                over
-            };
-            usage.metrics[metric] = Integral { over, amount: at_most(self.amount[metric], most).0 };
+            let max_sum = metric.spec().unit.max_sum(over);
+            let amount = (self.amount[metric].round() as i64).clamp(0, max_sum);
+            usage.metrics[metric] = Integral { over, amount };
         }
         usage.zero = at_most(self.zero, usage.idle());
         usage.gauge = at_most(self.gauge, usage.measured());

@@ -27,11 +27,7 @@ impl Steps {
     }
 
     pub fn add_usage(&mut self, span: Span, usage: &Usage, peaks: Peaks) {
-        self.add(
-            span,
-            |metric| if metric == Metric::Power { usage.watts() } else { usage.percent(metric) },
-            peaks,
-        );
+        self.add(span, |metric| usage.mean(metric), peaks);
     }
 
     fn add(&mut self, span: Span, value: impl Fn(Metric) -> Option<f64>, peaks: Peaks) {
@@ -57,7 +53,13 @@ impl Steps {
     pub fn timeline(self, node: &str, device: Device) -> Timeline {
         let mean =
             |(time, sum): (f64, f64)| (time > 0.0).then(|| (10.0 * sum / time).round() / 10.0);
-        let more = self.sums.iter().filter(|_| self.metrics.len() > 1);
+        let mut steps = Vec::new();
+        if self.metrics == Metric::ALL {
+            for (sums, peaks) in &self.sums {
+                let means = PerMetric(sums.0.map(mean));
+                steps.push(TimelineStep { means, temperature: peaks.temperature });
+            }
+        }
         Timeline {
             node: node.to_owned(),
             device,
@@ -68,13 +70,7 @@ impl Steps {
                 .map(|(sums, _)| mean(sums[Metric::Utilization]))
                 .collect(),
             memory: self.sums.iter().map(|(_, peaks)| peaks.memory).collect(),
-            more: more
-                .clone()
-                .map(|(sums, peaks)| {
-                    TimelineStep(std::array::from_fn(|nth| mean(sums.0[nth])), peaks.temperature)
-                })
-                .collect(),
-            hardware_slowdown: more.map(|(sums, _)| mean(sums[Metric::HardwareSlowdown])).collect(),
+            steps,
         }
     }
 }

@@ -21,7 +21,7 @@ use crate::api::server::{self, Authenticated};
 use crate::api::{ApiError, PUSH, RETIRE, Retirement};
 use crate::config::{self, Config};
 use crate::model::Uid;
-use crate::model::replication::{Ack, Batch};
+use crate::model::replication::{Ack, Batch, BatchVersion};
 use crate::query::service::{self, Host};
 use crate::scheduler;
 use crate::store::{DbLocation, NameTaken};
@@ -134,6 +134,15 @@ async fn push(
             StatusCode::BAD_REQUEST,
             format!("a node's and a cluster's name must have 1 to {MAX_NAME_BYTES} bytes"),
         ));
+    }
+    if batch.version > BatchVersion::CURRENT {
+        let message = format!(
+            "this node runs a newer sgpu than the collector: it sends batches of version {}, and \
+             the collector reads up to version {}. Upgrade sgpu on the collector's host",
+            batch.version,
+            BatchVersion::CURRENT
+        );
+        return Err(ApiError(StatusCode::UNPROCESSABLE_ENTITY, message));
     }
     let (listing, node) =
         (state.slurm_poller.listing(&batch.cluster, &batch.node), batch.node.clone());

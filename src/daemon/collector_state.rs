@@ -1,6 +1,6 @@
 //! What the recording knows of the collector, and what follows from that for asking Slurm.
 
-use crate::model::replication::{Ack, NodeSlurmState};
+use crate::model::replication::{Ack, BatchVersion, NodeSlurmState};
 use crate::model::{Millis, UnixMs};
 
 /// Less is the time that a batch takes.
@@ -22,6 +22,12 @@ impl CollectorState {
     }
 
     pub fn answered(&mut self, ack: &Ack, now: UnixMs) {
+        if self.listing.is_none() && ack.version < BatchVersion::CURRENT {
+            tracing::warn!(
+                "the collector runs an older sgpu, and cannot store this node's newest metrics. \
+                 Upgrade the collector, and this node will send them again"
+            );
+        }
         self.listing = Some(ack.listing.clone());
         (self.failure, self.skew) = (None, now - ack.collector_time);
     }

@@ -1,7 +1,5 @@
 //! The record of what the idle policy did.
 
-use serde::{Deserialize, Serialize};
-
 use super::{Job, Millis, UnixMs, words};
 
 words! {
@@ -18,7 +16,7 @@ words! {
 pub struct ActionId(pub i64);
 
 /// What the idle policy did, or in a replay would have done.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct PolicyAction {
     pub at: UnixMs,
     pub kind: ActionKind,
@@ -29,10 +27,8 @@ pub struct PolicyAction {
     /// The readings and the rule that it rested on.
     pub evidence: String,
     /// The time that the rule leaves between a warning and the cancellation.
-    #[serde(default)]
     pub grace: Option<Millis>,
     /// The code of the doubt for which the job was spared. The outcome has it in words.
-    #[serde(default)]
     pub reason: Option<String>,
     pub outcome: Option<String>,
 }

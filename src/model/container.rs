@@ -1,7 +1,5 @@
 //! Containers, and whose they are.
 
-use serde::{Deserialize, Serialize};
-
 use super::{GpuIndex, JobId, Mib, Pid, RawJobId, Uid, UnixMs, words};
 
 words! {
@@ -28,7 +26,7 @@ words! {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Person {
     pub uid: Option<Uid>,
     pub name: Option<String>,
@@ -45,13 +43,12 @@ impl Person {
 }
 
 /// What a run's record keeps of a container.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct ContainerName {
     pub id: String,
     pub engine: ContainerEngine,
     pub name: Option<String>,
     pub image: Option<String>,
-    #[serde(default)]
     pub outlived_job: bool,
 }
 
@@ -62,7 +59,7 @@ pub fn images(containers: &[ContainerName]) -> Vec<String> {
 }
 
 /// A GPU, or one of its MIG instances.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct GpuName {
     /// Unknown if the host does not have it, or cannot be asked.
     pub index: Option<GpuIndex>,
@@ -71,7 +68,7 @@ pub struct GpuName {
 }
 
 /// A running container.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Container {
     pub called: ContainerName,
     pub started: UnixMs,

@@ -14,7 +14,7 @@ pub struct MigInstance {
 }
 
 /// A card or a MIG instance, for as long as it is in one node.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Device {
     pub id: DeviceId,
     /// Unknown for a card that Slurm lists and the driver has never shown.
@@ -49,14 +49,14 @@ impl Device {
 }
 
 /// A time in which a node's daemon ran, and whether Slurm could give the node to jobs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Uptime {
     pub span: Span,
     pub available: bool,
 }
 
 /// A process on a device, from the first poll that listed it to the last.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RecordedProcess {
     pub device: DeviceId,
     pub pid: Pid,
@@ -81,7 +81,7 @@ words! {
 
 /// A fault of a card or of one MIG instance, at some moment of a span. It belongs to whoever held
 /// the device as that span began, since a job's hooks end one span and begin the next.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct HardwareEvent {
     pub device: DeviceId,
     pub between: Span,
@@ -89,12 +89,7 @@ pub struct HardwareEvent {
     /// The XID's code, or the number of errors.
     pub value: i64,
     /// How often that XID came.
-    #[serde(default = "once")]
     pub count: u32,
-}
-
-fn once() -> u32 {
-    1
 }
 
 /// What slurm.conf and gres.conf say of one node's GPUs.

@@ -54,7 +54,7 @@ impl Uid {
 pub struct GpuUuid(pub String);
 
 /// A job as users name it: `123`, `123_4` or `123+1`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum JobId {
     Plain(RawJobId),
     Task(RawJobId, u32),

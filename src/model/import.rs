@@ -1,11 +1,9 @@
 //! Runs that are imported from `sacct`.
 
-use serde::{Deserialize, Serialize};
-
 use super::{Job, Mib, Millis, Minor, Share, Span};
 
 /// A run as `sacct` told of it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Import {
     /// None for the one that the store already has.
     pub cluster: Option<String>,
@@ -18,7 +16,7 @@ pub struct Import {
 }
 
 /// Some GPUs of an imported run that are alike in all that is known.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct ImportedGpus {
     pub node: String,
     pub model: String,
@@ -26,17 +24,13 @@ pub struct ImportedGpus {
     /// Of each.
     pub share: Share,
     pub held: Millis,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub minor: Option<Minor>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub utilization_percent: Option<f64>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub memory_peak: Option<Mib>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub memory_total: Option<Mib>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Imported {
     pub new: u64,
     /// They had been imported before, and have taken what this import adds.
@@ -44,6 +38,5 @@ pub struct Imported {
     /// A daemon has recorded them, and its figures stand.
     pub recorded: u64,
     /// Of those imported again, the ones that had been read in another time zone.
-    #[serde(default)]
     pub retimed: u64,
 }

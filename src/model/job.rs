@@ -1,5 +1,3 @@
-use serde::{Deserialize, Serialize};
-
 use super::{
     ContainerName, DeviceId, JobId, Mib, Millis, RawJobId, RecordId, Share, SlurmIndex, Span, Uid,
     UnixMs, words,
@@ -56,8 +54,7 @@ impl JobState {
 }
 
 /// What is known of a run as a whole, from its hooks or from Slurm.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Job {
     pub raw_id: RawJobId,
     pub id: Option<JobId>,
@@ -136,7 +133,7 @@ impl Job {
 }
 
 /// How much of each of its GPUs a job was given.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Portion {
     Whole,
     Shards(u64),
@@ -145,7 +142,7 @@ pub enum Portion {
 }
 
 /// One GPU of a job on one node, as Slurm names it.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Grant {
     pub index: Option<SlurmIndex>,
     /// Its entry in the hook's `CUDA_VISIBLE_DEVICES`: a UUID, or the index again.
@@ -203,7 +200,7 @@ words! {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Boundary {
     pub at: UnixMs,
     pub by: KnownBy,
@@ -220,7 +217,7 @@ words! {
 }
 
 /// A run's claim on a device.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Hold {
     pub grant: Grant,
     pub device: Option<DeviceId>,
@@ -230,7 +227,7 @@ pub struct Hold {
 }
 
 /// One node's record of one run.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Record {
     pub id: RecordId,
     pub job: Job,
@@ -243,7 +240,6 @@ pub struct Record {
     pub gpus: u32,
     pub cpu_time: Option<Millis>,
     pub ram_peak: Option<Mib>,
-    #[serde(default)]
     pub containers: Vec<ContainerName>,
 }
 

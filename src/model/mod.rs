@@ -11,6 +11,7 @@ pub mod email;
 mod ids;
 pub mod import;
 mod job;
+mod metric;
 pub mod query;
 mod reading;
 mod rejected;
@@ -43,13 +44,14 @@ pub use job::{
     Boundary, Grant, Hold, Hook, HookKind, HostUse, Job, JobState, KnownBy, ListedRun, MappedBy,
     Portion, Record, SlurmJobReport,
 };
+pub use metric::{Metric, MetricUnit, PerMetric};
 pub use reading::{
     CardDetails, CardReading, DeviceIdentity, DeviceReading, Gauges, GpuProcess, IntervalMean,
     ProcessKind, Xid,
 };
 pub use rejected::{RejectedId, RejectedRow};
 pub use run::{Finding, HoldDetail, HostDetail, Run, RunDetail, StrayProcess};
-pub use sample::{Mean, Metric, Peaks, PerMetric, Sample, Series, SeriesKey};
+pub use sample::{Mean, Peaks, Sample, Series, SeriesKey};
 pub use status::{
     Activity, Coverage, DaemonCounters, GpuStatus, Holder, LiveProcess, MissingNode, NodeReport,
     NodeStatus, RecentUsage, SlurmSettings, devices,

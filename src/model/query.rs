@@ -1,15 +1,12 @@
 //! Questions to the store, and its answers.
 
-use serde::{Deserialize, Serialize};
-
 use super::{
     Coverage, Finding, Job, JobId, JobState, Millis, NodeReport, RecentUsage, Run, RunDetail, Span,
     UnixMs, Zone, words,
 };
 
 /// Each list that is not empty must match.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Scope {
     /// Names or uids.
     pub users: Vec<String>,
@@ -47,8 +44,7 @@ impl Scope {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct RunFilter {
     pub scope: Scope,
     pub jobs: Vec<JobId>,
@@ -74,74 +70,67 @@ words! {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct TotalsQuery {
     pub window: Span,
     pub by: GroupBy,
-    #[serde(default)]
     pub scope: Scope,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Reply<T> {
     pub answer: T,
     /// What is missing from the answer, and why.
-    #[serde(default)]
     pub warnings: Vec<String>,
-    #[serde(default)]
     pub coverage: Coverage,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct JobRun {
     pub detail: RunDetail,
     pub findings: Vec<Finding>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct JobQuery {
     pub jobs: Vec<JobId>,
-    #[serde(default)]
     pub clusters: Vec<String>,
     /// The timelines have every metric.
-    #[serde(default)]
     pub in_full: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct LiveQuery {
     /// Only its clusters and nodes count.
-    #[serde(default)]
     pub scope: Scope,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub struct Live {
     pub nodes: Vec<NodeReport>,
     pub runs: Vec<LiveRun>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct LiveRun {
     pub run: Run,
     /// On each of its nodes that is in contact.
     pub recent: Vec<RecentUsage>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct GpusQuery {
     /// None for the daemon's own node.
     pub scope: Option<Scope>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct ContainersQuery {
     /// None for the daemon's own node.
     pub scope: Option<Scope>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Debug)]
 pub enum TimelineSubject {
     /// The daemon's own node.
     Here,
@@ -150,15 +139,13 @@ pub enum TimelineSubject {
     Job(JobId),
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct TimelineQuery {
     pub subject: TimelineSubject,
-    #[serde(default)]
     pub clusters: Vec<String>,
     pub window: Span,
     pub steps: u32,
     /// With every metric.
-    #[serde(default)]
     pub in_full: bool,
 }
 
@@ -167,27 +154,25 @@ impl TimelineQuery {
 }
 
 /// What the idle policy has done.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct ActionsQuery {
     pub window: Span,
     /// Also the jobs that it spared. An older client cannot read those.
-    #[serde(default)]
     pub with_spared: bool,
 }
 
 /// What it would have done.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct ReplayQuery {
     pub scope: Scope,
     pub window: Span,
     /// In place of the configured times.
     pub warn_after: Option<Millis>,
     pub cancel_after: Option<Millis>,
-    #[serde(default)]
     pub with_spared: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct ReportQuery {
     pub books: TotalsQuery,
     /// The period to compare with.

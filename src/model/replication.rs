@@ -1,17 +1,27 @@
 //! What a node sends to the collector, and what it hears back. Each row is a whole state, never an
 //! increment, so that sending it again does no harm. Readers ignore fields that they do not know.
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
 use super::{
     Capacity, Device, GpuUuid, HardwareEvent, Job, ListedRun, Millis, Peaks, Record, RecordId,
-    RecordedProcess, SeriesKey, SlurmSettings, Span, Uid, UnixMs, Uptime, Usage,
+    RecordedProcess, SeriesKey, SlurmSettings, Span, Uid, UnixMs, Uptime, Usage, number,
 };
 
+number! {
+    /// Says which sums and kinds of row a batch may hold.
+    BatchVersion(u32)
+}
+
+impl BatchVersion {
+    pub const FIRST: Self = Self(1);
+    /// Raise this in each release that adds a sum, a field or a kind of row or event. A collector
+    /// refuses a higher version, so the node keeps those records until the collector is upgraded.
+    pub const CURRENT: Self = Self(2);
+}
+
 /// How far the collector has a node's numbered changes.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Cursor {
     /// The start of the daemon that sent it. A node restored from a backup uses numbers again,
     /// but not this.
@@ -19,14 +29,14 @@ pub struct Cursor {
     pub seq: i64,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Batch {
+    pub version: BatchVersion,
     pub token: String,
     pub cluster: String,
     pub node: String,
     pub boot_id: Option<String>,
     /// Its cards, by which a node that was wiped is told from another machine of its name.
-    #[serde(default)]
     pub cards: Vec<GpuUuid>,
     /// The node's first record, and its oldest sample.
     pub start: UnixMs,
@@ -40,11 +50,10 @@ pub struct Batch {
     /// A [`super::NodeStatus`].
     pub status: Box<RawValue>,
     /// The node has been renamed, and this is what it recorded before. The stream ends with it.
-    #[serde(default)]
     pub is_former_name: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Changes {
     pub from: Cursor,
     pub to: Cursor,
@@ -54,8 +63,7 @@ pub struct Changes {
     pub rows: Vec<Box<RawValue>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Debug, PartialEq)]
 pub enum ReplicatedRow {
     Device(Device),
     Uptime(Uptime),
@@ -79,7 +87,7 @@ pub enum ReplicatedRow {
 }
 
 /// Whom time is booked to. An empty name is unknown.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Owner {
     pub uid: Option<Uid>,
     pub user: String,
@@ -96,7 +104,7 @@ impl From<&Job> for Owner {
 }
 
 /// One node's page of the ledger. The sums are by model.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct QuarterHour {
     /// The quarter-hour, as far as it is booked.
     pub span: Span,
@@ -105,7 +113,7 @@ pub struct QuarterHour {
     pub outside: Vec<(String, Owner, Usage)>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct LedgerEntry {
     pub record: RecordId,
     pub slot: u32,
@@ -115,24 +123,17 @@ pub struct LedgerEntry {
     pub usage: Usage,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Chunk {
     pub series: SeriesKey,
     pub start: UnixMs,
-    #[serde(serialize_with = "to_base64", deserialize_with = "from_base64")]
     pub samples: Vec<u8>,
 }
 
-fn to_base64<S: Serializer>(bytes: &[u8], out: S) -> Result<S::Ok, S::Error> {
-    out.serialize_str(&BASE64_STANDARD.encode(bytes))
-}
-
-fn from_base64<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<u8>, D::Error> {
-    BASE64_STANDARD.decode(String::deserialize(input)?).map_err(serde::de::Error::custom)
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ack {
+    /// The highest version that the collector can store in full.
+    pub version: BatchVersion,
     /// Where the next batch must begin. None if the node must start a new stream.
     pub cursor: Option<Cursor>,
     /// Earlier time is in an earlier stream of this node, and must not be sent.
@@ -141,17 +142,15 @@ pub struct Ack {
     pub rejected: Vec<String>,
     pub collector_time: UnixMs,
     /// Of the collector's host, by which a node knows whether they share a clock.
-    #[serde(default)]
     pub boot_id: Option<String>,
     /// None if the collector cannot ask this node's Slurm.
     pub listing: Option<NodeSlurmState>,
     /// The idle policy waits for fresh readings from this node.
-    #[serde(default)]
     pub report_again_soon: bool,
 }
 
 /// What Slurm says of one node, as the collector asks it once for all of them.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct NodeSlurmState {
     pub available: bool,
     /// When it was drained or set down.
@@ -159,7 +158,6 @@ pub struct NodeSlurmState {
     /// The runs that may hold its GPUs, with their StartTime, in order.
     pub runs: Vec<ListedRun>,
     /// Those that have ended and that Slurm still lists. An older collector does not send them.
-    #[serde(default)]
     pub ended: Option<Vec<ListedRun>>,
     pub site: Option<SlurmSettings>,
 }

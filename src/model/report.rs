@@ -1,7 +1,5 @@
 //! Imported runs, what a report adds to the books, and the record of the idle policy.
 
-use serde::{Deserialize, Serialize};
-
 use super::query::GroupBy;
 use super::{Capacity, Device, JobId, Mib, Millis, Run, Span, UnixMs, Usage};
 
@@ -10,7 +8,7 @@ use super::{Capacity, Device, JobId, Mib, Millis, Run, Span, UnixMs, Usage};
 #[error("that far back, nodes and users are no longer recorded together: ask for one or the other")]
 pub struct DetailExpired;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct ReportData {
     pub books: UsageTotals,
     /// None if the records do not reach that far back.
@@ -26,7 +24,7 @@ pub struct ReportData {
 }
 
 /// Of the runs that started in a window, in one partition.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Waits {
     pub partition: Option<String>,
     pub runs: u32,
@@ -36,35 +34,34 @@ pub struct Waits {
 }
 
 /// The runs whose fullest GPU peaked above the band before, and at most here.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct MemoryBand {
     pub up_to: Option<Mib>,
     pub runs: u32,
     pub of: u32,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct FaultyGpu {
     pub node: String,
     pub device: Device,
     pub xids: Vec<u32>,
     pub ecc_corrected: i64,
     pub ecc_uncorrected: i64,
-    #[serde(default)]
     pub was_lost: bool,
     /// Some of the jobs that held it then.
     pub jobs: Vec<JobId>,
 }
 
 /// A window in steps.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Chart {
     pub steps: Vec<(Span, Load)>,
     /// A row for each GPU or, on a large cluster, each node. Empty for a long window.
     pub map: Vec<(String, Vec<Load>)>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Load {
     pub allocated: Millis,
     pub measured: Millis,
@@ -85,7 +82,7 @@ impl std::ops::AddAssign for Load {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum GroupKey {
     Named(String),
     /// Slurm did not say.
@@ -94,13 +91,13 @@ pub enum GroupKey {
     Others,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Group {
     pub key: GroupKey,
     pub usage: Usage,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct UsageTotals {
     /// What the figures cover: the window asked for, up to now, and wider where it was rounded.
     pub window: Span,

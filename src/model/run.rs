@@ -2,15 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
 use super::{
     Boundary, ContainerName, Device, HardwareEvent, HardwareEventKind, Hold, Job, Mib, Millis,
     Peaks, RecordedProcess, RunId, Timeline, Usage,
 };
 
 /// One attempt of a job, over all the nodes that recorded it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Run {
     pub id: RunId,
     pub cluster: String,
@@ -25,12 +23,11 @@ pub struct Run {
     pub cpu_time: Option<Millis>,
     /// On its fullest node.
     pub ram_peak: Option<Mib>,
-    #[serde(default)]
     pub containers: Vec<ContainerName>,
 }
 
 /// A hold with what was booked to it, and what else happened on its device meanwhile.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct HoldDetail {
     pub node: String,
     pub hold: Hold,
@@ -39,7 +36,6 @@ pub struct HoldDetail {
     pub peaks: Peaks,
     pub events: Vec<HardwareEvent>,
     /// The events of the kind `GpuLost`. They are apart, since an older client cannot read that kind.
-    #[serde(default)]
     pub losses: Vec<HardwareEvent>,
     pub processes: Vec<RecordedProcess>,
 }
@@ -67,7 +63,7 @@ impl HoldDetail {
 }
 
 /// What a run's processes used on one node.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct HostDetail {
     pub node: String,
     pub cpu_time: Option<Millis>,
@@ -75,14 +71,14 @@ pub struct HostDetail {
 }
 
 /// A process of the run on a device that the run does not hold.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct StrayProcess {
     pub node: String,
     pub device: Device,
     pub process: RecordedProcess,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct RunDetail {
     pub run: Run,
     pub holds: Vec<HoldDetail>,
@@ -92,7 +88,7 @@ pub struct RunDetail {
     pub timelines: Vec<Timeline>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Finding {
     pub code: String,
     pub message: String,

@@ -1,7 +1,5 @@
 //! How things stand now, as against what is booked.
 
-use serde::{Deserialize, Serialize};
-
 use super::{
     CardDetails, Celsius, Container, Device, GpuIndex, GpuName, GpuUuid, JobId, Metric, Mib,
     MigInstance, Millis, Minor, Peaks, Pid, ProcessOrigin, RawJobId, Share, SlurmIndex, Span, Uid,
@@ -9,7 +7,7 @@ use super::{
 };
 
 /// The settings of the running controller and slurmdbd that bear on sgpu.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SlurmSettings {
     /// Whether users may not see each other's jobs. Unknown while slurmdbd does not answer.
     pub private: Option<bool>,
@@ -17,13 +15,11 @@ pub struct SlurmSettings {
     /// The Prolog runs on every node as a job starts.
     pub prolog_at_start: bool,
     /// The year and month of the controller's release. No node's is newer.
-    #[serde(default)]
     pub release: Option<(u32, u32)>,
 }
 
 /// What a node's daemon saw last.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeStatus {
     pub gpus: Vec<GpuStatus>,
     pub runs: Vec<RecentUsage>,
@@ -80,8 +76,7 @@ impl NodeStatus {
 }
 
 /// A card or a MIG instance, as last read.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct GpuStatus {
     pub index: GpuIndex,
     pub instance: Option<MigInstance>,
@@ -97,15 +92,11 @@ pub struct GpuStatus {
     pub memory_total: Option<Mib>,
     pub memory_free: Option<Mib>,
     /// What the compute instances of one GPU instance use together.
-    #[serde(skip_serializing_if = "is_default")]
     pub shared_memory_used: Option<Mib>,
     pub share: Option<Share>,
     /// The driver can no longer reach it, so it has no readings.
-    #[serde(skip_serializing_if = "is_default")]
     pub is_lost: bool,
-    #[serde(skip_serializing_if = "is_default")]
     pub activity: Activity,
-    #[serde(skip_serializing_if = "is_default")]
     pub details: CardDetails,
     /// A card has those of its instances too.
     pub processes: Option<Vec<LiveProcess>>,
@@ -123,13 +114,8 @@ pub struct GpuStatus {
     pub processes_listed: Option<Span>,
 }
 
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
-}
-
 /// In percent.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Activity {
     pub memory: Option<f64>,
     pub graphics: Option<f64>,
@@ -223,7 +209,7 @@ impl From<&Device> for GpuStatus {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Holder {
     pub id: JobId,
     pub raw_id: RawJobId,
@@ -234,10 +220,8 @@ pub struct Holder {
     /// How many it holds on this node.
     pub devices: u32,
     /// Since it began, or was last suspended.
-    #[serde(default)]
     pub running_for: Millis,
     /// It may be at work on other GPUs than those that sgpu takes for its own.
-    #[serde(default)]
     pub is_in_doubt: bool,
 }
 
@@ -247,8 +231,7 @@ impl Holder {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct LiveProcess {
     pub pid: Pid,
     /// As nvidia-smi has it: `C`, `G`, `C+G` or `M+C`.
@@ -264,7 +247,6 @@ pub struct LiveProcess {
     pub container_name: Option<String>,
     pub image: Option<String>,
     pub utilization_percent: Option<f64>,
-    #[serde(skip)]
     pub origin: ProcessOrigin,
 }
 
@@ -280,7 +262,7 @@ impl LiveProcess {
 }
 
 /// How a run did on one node in the last few seconds.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct RecentUsage {
     pub raw_id: RawJobId,
     pub gpus: Vec<GpuIndex>,
@@ -291,7 +273,7 @@ pub struct RecentUsage {
 }
 
 /// A node's last word.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct NodeReport {
     pub cluster: String,
     pub node: String,
@@ -301,8 +283,7 @@ pub struct NodeReport {
 }
 
 /// How fresh and how whole an answer is.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Coverage {
     /// Of the oldest readings, among the nodes that are in contact.
     pub age: Option<Millis>,
@@ -310,7 +291,7 @@ pub struct Coverage {
     pub lacking: Vec<MissingNode>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct MissingNode {
     pub cluster: String,
     pub node: String,

@@ -1,11 +1,9 @@
 //! A device's readings over time.
 
-use serde::{Deserialize, Serialize};
-
-use super::{Celsius, Device, Metric, Mib, Millis, Span, UnixMs};
+use super::{Celsius, Device, Mib, Millis, PerMetric, Span, UnixMs};
 
 /// A device's readings over the equal steps of a window.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Timeline {
     pub node: String,
     pub device: Device,
@@ -13,17 +11,17 @@ pub struct Timeline {
     /// In percent.
     pub utilization: Vec<Option<f64>>,
     pub memory: Vec<Option<Mib>>,
-    /// Only where it was asked for.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub more: Vec<TimelineStep>,
-    /// In percent, with `more`. An older client could not read a longer [`TimelineStep`].
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub hardware_slowdown: Vec<Option<f64>>,
+    /// The other readings. This is empty unless the query asked for every metric.
+    pub steps: Vec<TimelineStep>,
 }
 
-/// Each metric's mean, in percent or watts, and the peak temperature.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct TimelineStep(pub [Option<f64>; Metric::FIRST_RELEASED], pub Option<Celsius>);
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct TimelineStep {
+    /// In percent, or in watts for power.
+    pub means: PerMetric<Option<f64>>,
+    /// The highest in the step.
+    pub temperature: Option<Celsius>,
+}
 
 impl Timeline {
     /// The utilization at the middle of each step.

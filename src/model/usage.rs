@@ -1,8 +1,6 @@
 use std::ops::{AddAssign, Neg};
 
-use serde::{Deserialize, Serialize};
-
-use super::{Metric, Millis, PerMetric};
+use super::{Metric, MetricUnit, Millis, PerMetric};
 
 /// A metric summed over the GPU time for which it is known.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -13,8 +11,7 @@ pub struct Integral {
 }
 
 /// Sums of GPU time, already weighted by share. They merge by addition, never by averaging.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(from = "Vec<i64>", into = "Vec<i64>")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     pub allocated: Millis,
     /// The measured time at 0%.
@@ -69,11 +66,33 @@ impl Usage {
 
     /// The mean draw of a whole card.
     pub fn watts(&self) -> Option<f64> {
-        Some(self.joules()? / self.metrics[Metric::Power].over.as_seconds())
+        self.mean(Metric::Power)
     }
 
-    /// Every sum, in the order of the store's columns. New ones go at the end.
-    pub fn fields_mut(&mut self) -> impl Iterator<Item = &mut i64> {
+    /// A metric's mean over the time for which it is known, in percent or in watts.
+    pub fn mean(&self, metric: Metric) -> Option<f64> {
+        match metric.spec().unit {
+            MetricUnit::Activity => self.percent(metric),
+            MetricUnit::Power => {
+                self.known(metric).map(|sum| sum.amount as f64 / 10.0 / sum.over.as_seconds())
+            }
+        }
+    }
+
+    /// The stored name of every sum, in the order of [`Self::sums_mut`].
+    pub fn sum_names() -> impl Iterator<Item = &'static str> {
+        let names =
+            |metrics: &'static [Metric]| metrics.iter().flat_map(|metric| metric.spec().columns);
+        let (first_metrics, later_metrics) = Metric::ALL.split_at(Metric::FIRST_RELEASED);
+        ["allocated_ms", "zero_ms", "gauge_ms", "estimated_ms", "imported_ms"]
+            .into_iter()
+            .chain(names(first_metrics))
+            .chain(["energy_gauge_ms"])
+            .chain(names(later_metrics))
+    }
+
+    /// Every sum, in the order that messages have them in. New ones go at the end.
+    pub fn sums_mut(&mut self) -> impl Iterator<Item = &mut i64> {
         fn sums(metrics: &mut [Integral]) -> impl Iterator<Item = &mut i64> {
             metrics.iter_mut().flat_map(|sum| [&mut sum.over.0, &mut sum.amount])
         }
@@ -97,14 +116,14 @@ impl Usage {
 impl From<Vec<i64>> for Usage {
     fn from(sums: Vec<i64>) -> Self {
         let mut usage = Self::default();
-        usage.fields_mut().zip(sums).for_each(|(field, sum)| *field = sum);
+        usage.sums_mut().zip(sums).for_each(|(field, sum)| *field = sum);
         usage
     }
 }
 
 impl From<Usage> for Vec<i64> {
     fn from(mut usage: Usage) -> Self {
-        usage.fields_mut().map(|sum| *sum).collect()
+        usage.sums_mut().map(|sum| *sum).collect()
     }
 }
 
@@ -112,8 +131,8 @@ impl AddAssign for Usage {
     fn add_assign(&mut self, mut other: Self) {
         // Unlike a zip, these unroll, and a year's report adds millions.
         let mut more = [0; Self::FIELDS];
-        other.fields_mut().enumerate().for_each(|(at, sum)| more[at] = *sum);
-        self.fields_mut().enumerate().for_each(|(at, sum)| *sum = sum.saturating_add(more[at]));
+        other.sums_mut().enumerate().for_each(|(at, sum)| more[at] = *sum);
+        self.sums_mut().enumerate().for_each(|(at, sum)| *sum = sum.saturating_add(more[at]));
     }
 }
 
@@ -121,7 +140,7 @@ impl Neg for Usage {
     type Output = Self;
 
     fn neg(mut self) -> Self {
-        self.fields_mut().for_each(|sum| *sum = sum.saturating_neg());
+        self.sums_mut().for_each(|sum| *sum = sum.saturating_neg());
         self
     }
 }
@@ -135,7 +154,7 @@ impl std::iter::Sum for Usage {
 }
 
 /// GPU time that existed, and the parts of it that no run held.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Capacity {
     pub total: Millis,
     pub unavailable: Millis,
@@ -165,6 +184,32 @@ impl Neg for Capacity {
             total: Millis::ZERO - self.total,
             unavailable: Millis::ZERO - self.unavailable,
             outside: Millis::ZERO - self.outside,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_sum_has_its_own_name() {
+        let usage = Usage::from((0..Usage::FIELDS as i64).collect::<Vec<i64>>());
+        let names: Vec<&str> = Usage::sum_names().collect();
+        assert_eq!(names.len(), Usage::FIELDS);
+        for (sum, name) in [
+            (usage.allocated, "allocated_ms"),
+            (usage.zero, "zero_ms"),
+            (usage.gauge, "gauge_ms"),
+            (usage.estimated, "estimated_ms"),
+            (usage.imported, "imported_ms"),
+            (usage.energy_gauge, "energy_gauge_ms"),
+        ] {
+            assert_eq!(names[sum.0 as usize], name);
+        }
+        for metric in Metric::ALL {
+            let Integral { over, amount } = usage.metrics[*metric];
+            assert_eq!([names[over.0 as usize], names[amount as usize]], metric.spec().columns);
         }
     }
 }

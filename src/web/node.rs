@@ -28,14 +28,14 @@ const PANELS: [(&str, &str, Reading); 12] = [
         Some((line.device.memory?.0 - line.memory.get(step).copied()??.0) as f64 / 1024.0)
     }),
     ("Power", "W", |line, step| mean(line, step, Metric::Power)),
-    ("Temperature", "C", |line, step| Some(line.more.get(step)?.1?.0 as f64)),
+    ("Temperature", "C", |line, step| Some(line.steps.get(step)?.temperature?.0 as f64)),
     ("Slowed by the power cap", "%", |line, step| mean(line, step, Metric::PowerThrottle)),
     ("Slowed by heat", "%", |line, step| mean(line, step, Metric::ThermalThrottle)),
-    ("Hardware slowdown", "%", |line, step| *line.hardware_slowdown.get(step)?),
+    ("Hardware slowdown", "%", |line, step| mean(line, step, Metric::HardwareSlowdown)),
 ];
 
 fn mean(line: &Timeline, step: usize, metric: Metric) -> Option<f64> {
-    *line.more.get(step)?.0.get(metric as usize)?
+    line.steps.get(step)?.means[metric]
 }
 
 pub fn panels(page: &mut Page, lines: &[Timeline]) {

@@ -93,6 +93,13 @@ impl Engine {
             .iter()
             .for_each(|reason| tracing::warn!("the collector has set a row aside: {reason:?}"));
         self.recorder.acked = ack.cursor.as_ref().map_or(0, |cursor| cursor.seq);
+        match self.store.note_collector_version(ack.version, self.recorder.acked) {
+            Ok(true) => tracing::info!(
+                "the collector has been upgraded, so this node sends its recent records again in full"
+            ),
+            Ok(false) => {}
+            Err(error) => tracing::warn!("cannot store the collector's version: {error:#}"),
+        }
         let now = self.clock.both();
         self.link.get_or_insert_default().answered(&ack, heard);
         if self.recorder.acked > 0 {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::accounting::timekeeper::MAX_SKEW;
 use crate::daemon::engine::Event;
-use crate::model::replication::{Ack, Batch, Cursor};
+use crate::model::replication::{Ack, Batch, BatchVersion, Cursor};
 use crate::model::{Millis, NodeStatus, UnixMs};
 use crate::query::service::DaemonState;
 use crate::store::{NameTaken, NodeEpoch, Store};
@@ -74,7 +74,7 @@ impl Replicator {
                 self.store.read(READ_DEADLINE, None, || self.current_batch(&parties.health()))?;
             let ack = parties.send_to_collector(&batch)?;
             self.position = self.position_in(&ack)?;
-            self.collector_knows_former_names = ack.boot_id.is_some();
+            self.collector_knows_former_names = ack.version > BatchVersion::FIRST;
             let Some(Position { cursor, .. }) = &self.position else {
                 parties.tell_engine(Event::NewStream(batch.token));
                 return Ok(());
@@ -154,6 +154,7 @@ impl Replicator {
     ) -> Result<Batch> {
         let changes = from.map(|from| self.store.changes(epoch, from.cursor.clone(), from.floor));
         Ok(Batch {
+            version: BatchVersion::CURRENT,
             changes: changes.transpose()?,
             status: serde_json::value::to_raw_value(status)?,
             boot_id: self.clock.boot_id(),

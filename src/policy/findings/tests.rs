@@ -38,8 +38,7 @@ fn healthy() -> RunDetail {
         processes: vec![],
     };
     let line = |index| Timeline {
-        more: vec![],
-        hardware_slowdown: Vec::new(),
+        steps: vec![],
         node: "n".into(),
         device: device(index),
         window: span,

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::model::{Millis, UnixMs};
 use crate::store::Store;
-use crate::store::sql::row::{CAPACITY, FromRow, SUMS, each, params};
+use crate::store::sql::row::{CAPACITY, FromRow, each, params, sum_columns};
 use crate::store::write::chunk;
 
 const DAY: &str =
@@ -36,31 +36,31 @@ impl Store {
         for (what, sums, cache, source) in [
             (
                 "holds",
-                SUMS,
+                sum_columns(),
                 ("u.stream, u.record, u.slot", format!("hold u {RECORD} WHERE {settled}")),
                 ("u.stream, u.record, u.slot", format!("usage u {RECORD} WHERE {settled}")),
             ),
             (
                 "runs",
-                SUMS,
+                sum_columns(),
                 ("u.id", "run u WHERE u.imported IS NULL".to_owned()),
                 ("r.run", format!("hold u {RECORD}")),
             ),
             (
                 "imports",
-                SUMS,
+                sum_columns(),
                 ("u.cluster", "run u WHERE u.imported IS NOT NULL".to_owned()),
                 ("o.cluster", "import_day u JOIN owner o ON o.id = u.owner".to_owned()),
             ),
             (
                 "owners' days",
-                SUMS,
+                sum_columns(),
                 ("u.start_ms, u.owner, u.model", format!("owner_day u WHERE {recent}")),
                 ("d.start_ms, u.owner, u.model", format!("usage u {DAY} WHERE {recent}")),
             ),
             (
                 "nodes' days",
-                SUMS,
+                sum_columns(),
                 ("u.start_ms, u.stream, u.model", format!("node_day u WHERE {recent}")),
                 ("d.start_ms, u.stream, u.model", format!("usage u {DAY} WHERE {recent}")),
             ),

@@ -9,7 +9,7 @@ use crate::accounting::run_evidence::Follow;
 use crate::accounting::timekeeper::MAX_SKEW;
 use crate::accounting::totals::{self, NodeFacts};
 use crate::model::{Capacity, Millis, RawJobId, RecordId, Span, UnixMs, Usage};
-use crate::store::sql::row::{CAPACITY, SUMS, each, params, summed};
+use crate::store::sql::row::{CAPACITY, each, params, sum_columns, summed};
 use crate::store::write::redate::REDATED_UNTIL;
 use crate::store::{NodeEpoch, Store};
 
@@ -194,7 +194,7 @@ impl Store {
 
     /// By how much the sums by day exceed the sums of the runs, for each stream or each owner.
     fn excess_usage(&self, table: &str, key: &str) -> Result<BTreeMap<i64, Usage>> {
-        let sums = summed(&each(SUMS, "u.{}"));
+        let sums = summed(&each(sum_columns(), "u.{}"));
         let settled = if key == "stream" {
             format!("WHERE u.stream NOT IN ({CATCHING_UP})")
         } else {
@@ -251,7 +251,7 @@ impl Store {
                 };
                 let sql = format!(
                     "UPDATE {table} SET {} WHERE start_ms = ? AND {key} = ? AND model = ?",
-                    each(SUMS, "{} = {} - ?")
+                    each(sum_columns(), "{} = {} - ?")
                 );
                 self.db.execute(&sql, &params![excess, day.start, id, model])?;
             }

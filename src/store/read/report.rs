@@ -148,7 +148,7 @@ impl Store {
         {
             for (start, _, _, mut page) in self.pages(epoch, record, held.within(window))? {
                 let whole = Span::new(start, start + Millis::QUARTER).within(held);
-                page.fields_mut().for_each(|sum| {
+                page.sums_mut().for_each(|sum| {
                     *sum = *sum * whole.within(window).len().0 / whole.len().0.max(1)
                 });
                 usage += page;

@@ -122,9 +122,9 @@ fn merge(timelines: &mut Vec<Timeline>, later: Timeline) {
         .zip(later.utilization)
         .for_each(|(own, other)| *own = other.or(*own));
     first
-        .more
+        .steps
         .iter_mut()
-        .zip(later.more)
+        .zip(later.steps)
         .filter(|(_, other)| *other != Default::default())
         .for_each(|(own, other)| *own = other);
     first.memory.iter_mut().zip(later.memory).for_each(|(own, other)| *own = other.max(*own));

@@ -14,7 +14,7 @@ use crate::model::report::{Group, GroupKey, UsageTotals};
 use crate::model::{
     Capacity, EpochId, Millis, OwnerId, RecordId, Span, Uid, UnixMs, Usage, Visibility,
 };
-use crate::store::sql::row::{CAPACITY, OWNER, SUMS, Where, params, summed};
+use crate::store::sql::row::{CAPACITY, OWNER, Where, params, sum_columns, summed};
 use crate::store::{NodeEpoch, Store};
 
 /// The same time, in one other grouping.
@@ -211,9 +211,9 @@ impl Tally<'_> {
         );
         // SQLite groups by sorting, which takes longer than reading the rows.
         let (sums, ending) = if self.store.db.is_sqlite() {
-            (SUMS.to_owned(), "")
+            (sum_columns().to_owned(), "")
         } else {
-            (summed(SUMS), " GROUP BY 1, 2, 3")
+            (summed(sum_columns()), " GROUP BY 1, 2, 3")
         };
         let sql = format!("SELECT {key}, {sums} FROM {table} WHERE {}{ending}", conditions.sql());
         self.store.db.each(&sql, &conditions.params, |(key, usage): (_, Usage)| {
@@ -316,7 +316,7 @@ impl Tally<'_> {
         }
         let sql = format!(
             "SELECT NULLIF(o.uid, -1), o.user_name, {} FROM outside u JOIN owner o ON o.id = u.owner WHERE {} GROUP BY 1, 2",
-            summed(SUMS),
+            summed(sum_columns()),
             whole.sql()
         );
         for (uid, name, usage) in db.all::<(Option<Uid>, String, Usage)>(&sql, &whole.params)? {

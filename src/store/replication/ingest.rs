@@ -6,7 +6,7 @@ use serde_json::value::RawValue;
 
 use super::contacts::Contact;
 use crate::accounting::timekeeper::MAX_SKEW;
-use crate::model::replication::{Ack, Batch, Changes, QuarterHour, ReplicatedRow};
+use crate::model::replication::{Ack, Batch, BatchVersion, Changes, QuarterHour, ReplicatedRow};
 use crate::model::{GpuUuid, Millis, Span, UnixMs, Usage};
 use crate::store::sql::db::BadValue;
 use crate::store::sql::row::params;
@@ -56,7 +56,12 @@ impl Store {
             Some(known) => known,
             None => self.register(batch, now)?,
         };
-        let mut ack = Ack { floor: contact.floor, collector_time: now, ..Ack::default() };
+        let mut ack = Ack {
+            version: BatchVersion::CURRENT,
+            floor: contact.floor,
+            collector_time: now,
+            ..Ack::default()
+        };
         if contact.replaced {
             return Ok(ack);
         }

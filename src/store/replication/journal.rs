@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 
 use crate::accounting::totals;
-use crate::model::replication::{Changes, Cursor, QuarterHour, ReplicatedRow};
+use crate::model::replication::{BatchVersion, Changes, Cursor, QuarterHour, ReplicatedRow};
 use crate::model::{DeviceId, EpochId, Millis, Peaks, RecordId, Span, UnixMs, Usage, words};
 use crate::store::sql::row::{ToRow, params};
 use crate::store::{NodeEpoch, Store};
@@ -13,6 +13,9 @@ use crate::store::{NodeEpoch, Store};
 /// A batch ends with the change that takes it past either.
 const BATCH_BYTES: usize = 256 << 10;
 const BATCH_CHANGES: i64 = 500;
+
+/// The setting that holds the number of the last change before an older collector took any.
+const OLDER_COLLECTOR_AFTER: &str = "older_collector_after_seq";
 
 words! {
     /// Devices and records go by their id, and the rest by a time.
@@ -47,6 +50,29 @@ impl Store {
         }
         let sql = "INSERT OR REPLACE INTO change (kind, which) VALUES (?, ?)";
         self.db.execute(sql, &params![kind.word(), which])
+    }
+
+    /// An older collector acknowledges rows and drops the sums that it does not know. So the node
+    /// remembers where that began, and sends those rows again once the collector is upgraded.
+    /// Returns true when it has just queued them.
+    pub fn note_collector_version(&self, version: BatchVersion, acknowledged: i64) -> Result<bool> {
+        let remembered = self.number(OLDER_COLLECTOR_AFTER)?;
+        if version < BatchVersion::CURRENT {
+            if remembered.is_none_or(|after| acknowledged < after) {
+                self.write(|| self.put_setting(OLDER_COLLECTOR_AFTER, &acknowledged.to_string()))?;
+            }
+            return Ok(false);
+        }
+        let Some(after) = remembered else { return Ok(false) };
+        self.write(|| {
+            // A withdrawal must not be repeated, since it deletes rows. A kind with `@` belongs to
+            // an earlier name of the node, and such changes never go to an older collector.
+            let sql = "INSERT OR REPLACE INTO change (kind, which) SELECT kind, which FROM change \
+                WHERE seq > ? AND kind <> ? AND kind NOT LIKE '%@%' ORDER BY seq";
+            self.db.execute(sql, &params![after, Change::Withdrawal.word()])?;
+            self.db.execute("DELETE FROM setting WHERE name = ?", &params![OLDER_COLLECTOR_AFTER])
+        })?;
+        Ok(true)
     }
 
     /// Marks all the changes so far as those of a stream that has ended.

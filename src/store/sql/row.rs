@@ -1,5 +1,8 @@
 //! How the model's types are laid out in columns.
 
+use std::fmt;
+use std::sync::LazyLock;
+
 use anyhow::{Context, Result, bail};
 
 use crate::model::action::ActionKind;
@@ -43,11 +46,24 @@ macro_rules! params {
 }
 pub(in crate::store) use params;
 
-pub const SUMS: &str = "allocated_ms, zero_ms, gauge_ms, estimated_ms, imported_ms, measured_ms, busy_ms, \
-    energy_known_ms, energy_dj, memory_activity_known_ms, memory_activity_ms, graphics_known_ms, \
-    graphics_ms, sm_known_ms, sm_ms, tensor_known_ms, tensor_ms, power_throttle_known_ms, \
-    power_throttle_ms, thermal_throttle_known_ms, thermal_throttle_ms, \
-    energy_gauge_ms, hardware_slowdown_known_ms, hardware_slowdown_ms";
+/// The columns of a [`Usage`].
+pub fn sum_columns() -> &'static str {
+    static COLUMNS: LazyLock<String> =
+        LazyLock::new(|| Usage::sum_names().collect::<Vec<&str>>().join(", "));
+    &COLUMNS
+}
+
+/// Writes [`sum_columns`] into a format string.
+pub const SUMS: SumColumns = SumColumns;
+
+pub struct SumColumns;
+
+impl fmt::Display for SumColumns {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(sum_columns())
+    }
+}
+
 pub const PEAKS: &str = "memory_peak_mib, temperature_peak_c";
 pub const CAPACITY: &str = "capacity_ms, unavailable_ms, outside_ms";
 pub const OWNER: &str = "NULLIF(o.uid, -1), o.user_name, o.account, o.partition_name";
@@ -306,7 +322,7 @@ columns!(Job {
 
 impl ToRow for Usage {
     fn put(&self, out: &mut Vec<Value>) {
-        out.extend({ *self }.fields_mut().map(|sum| Value::Integer(*sum)));
+        out.extend({ *self }.sums_mut().map(|sum| Value::Integer(*sum)));
     }
 }
 
@@ -315,7 +331,7 @@ impl FromRow for Usage {
 
     fn take(row: &mut Row) -> Result<Self> {
         let mut usage = Self::default();
-        usage.fields_mut().try_for_each(|sum| FromRow::take(row).map(|taken| *sum = taken))?;
+        usage.sums_mut().try_for_each(|sum| FromRow::take(row).map(|taken| *sum = taken))?;
         Ok(usage)
     }
 }

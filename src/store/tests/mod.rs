@@ -184,6 +184,7 @@ impl Lab {
 
     fn batch(&self, place: Option<(Cursor, UnixMs)>) -> Batch {
         Batch {
+            version: BatchVersion::CURRENT,
             token: self.epoch.token.clone(),
             cluster: self.epoch.cluster.clone(),
             node: self.epoch.node.clone(),

@@ -7,6 +7,7 @@ on_both!(
     a_jobs_nodes_are_one_run_and_clusters_stay_apart,
     batches_repeated_and_out_of_order_change_nothing,
     a_bad_row_is_set_aside_and_blocks_nothing,
+    what_an_older_collector_took_is_sent_again_after_its_upgrade,
     a_new_epoch_counts_from_the_end_of_the_last,
     a_silent_node_is_unavailable_until_it_is_retired,
 );
@@ -235,4 +236,29 @@ fn a_silent_node_is_unavailable_until_it_is_retired(kind: Kind) {
     retire("n1", later(60)).unwrap();
     assert_eq!(seen(later(600)), (120, 120, 0));
     assert_eq!(runs(&central)[0].end, Some(Boundary { at: END, by: KnownBy::LastSeen }));
+}
+
+fn what_an_older_collector_took_is_sent_again_after_its_upgrade(kind: Kind) {
+    let server = Server::new(kind);
+    let central = server.open();
+    let node = lab("n1");
+    let records_in = |batches: Vec<Batch>| {
+        let rows = batches.into_iter().filter_map(|batch| batch.changes).flat_map(|each| each.rows);
+        rows.filter(|row| row.get().starts_with(r#"{"record":"#)).count()
+    };
+    node.put_as(1, 5, 0, minutes(0, 10), |_| {});
+    let before_downgrade = node.push(&central).pop().unwrap().changes.unwrap().to.seq;
+
+    assert!(!node.store.note_collector_version(BatchVersion::FIRST, before_downgrade).unwrap());
+    node.put_as(2, 5, 0, minutes(40, 50), |_| {});
+    assert_eq!(records_in(node.push(&central)), 1);
+    assert!(!node.store.note_collector_version(BatchVersion::FIRST, i64::MAX).unwrap());
+    let totals = books(&central, minutes(0, MINUTES), GroupBy::User);
+
+    assert!(node.store.note_collector_version(BatchVersion::CURRENT, i64::MAX).unwrap());
+    assert_eq!(records_in(node.push(&central)), 1);
+    assert!(!node.store.note_collector_version(BatchVersion::CURRENT, i64::MAX).unwrap());
+    assert_eq!(records_in(node.push(&central)), 0);
+    assert_eq!(books(&central, minutes(0, MINUTES), GroupBy::User), totals);
+    assert_sound(&central);
 }

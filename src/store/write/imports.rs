@@ -12,7 +12,7 @@ use crate::model::{
     RunId, Span, UnixMs, Usage,
 };
 use crate::store::Store;
-use crate::store::sql::row::{JOB, PEAKS, SUMS, Value, Where, params};
+use crate::store::sql::row::{JOB, PEAKS, SUMS, Value, Where, params, sum_columns};
 
 const MAX_LENGTH: &str = "longest_import_ms";
 const FROM: &str = "imports_from_ms";
@@ -346,7 +346,7 @@ impl Store {
         let rows: Vec<Value> = changed
             .flat_map(|((day, owner, model), usage)| params![day, owner, model, usage])
             .collect();
-        self.db.add("import_day", "start_ms, owner, model", SUMS, &rows)
+        self.db.add("import_day", "start_ms, owner, model", sum_columns(), &rows)
     }
 
     /// Takes out the imported run that a record turns out to be.

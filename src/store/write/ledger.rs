@@ -12,7 +12,7 @@ use crate::model::{
 };
 use crate::store::replication::journal::Change;
 use crate::store::sql::row::{
-    CAPACITY, HOLD, OWNER, PEAKS, SUMS, Value, columns, each, params, summed,
+    CAPACITY, HOLD, OWNER, PEAKS, SUMS, Value, columns, each, params, sum_columns, summed,
 };
 use crate::store::{NodeEpoch, Store};
 use crate::sys::systemd::notify;
@@ -232,7 +232,7 @@ impl Store {
     ) -> Result<BTreeMap<u32, Usage>> {
         let sql = format!(
             "SELECT slot, {} FROM usage WHERE start_ms > ? AND stream = ? AND record = ? GROUP BY slot",
-            summed(SUMS)
+            summed(sum_columns())
         );
         Ok(self.db.all(&sql, &params![page, epoch, record])?.into_iter().collect())
     }
@@ -288,7 +288,7 @@ impl Store {
         self.db.execute(&format!("DELETE FROM outside WHERE {PAGE}"), &place)?;
         for (model, owner, usage) in &quarter.outside {
             let row = params![start, epoch.id, model, self.owner(&epoch.cluster, owner)?, usage];
-            self.db.add("outside", "start_ms, stream, model, owner", SUMS, &row)?;
+            self.db.add("outside", "start_ms, stream, model, owner", sum_columns(), &row)?;
         }
 
         for (model, (capacity, usage)) in
@@ -305,7 +305,7 @@ impl Store {
         let changed = owner_day.into_iter().filter(|(_, change)| *change != Usage::default());
         let rows: Vec<Value> =
             changed.flat_map(|((owner, model), usage)| params![day, owner, model, usage]).collect();
-        self.db.add("owner_day", "start_ms, owner, model", SUMS, &rows)?;
+        self.db.add("owner_day", "start_ms, owner, model", sum_columns(), &rows)?;
         self.note(Change::Quarter, start)?;
         Ok(moves)
     }

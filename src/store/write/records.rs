@@ -11,7 +11,7 @@ use crate::model::{
     RawJobId, Record, RecordId, RunId, Span, Stamp, UnixMs, Usage,
 };
 use crate::store::replication::journal::Change;
-use crate::store::sql::row::{HOLD, JOB, PEAKS, SUMS, columns, each, params, summed};
+use crate::store::sql::row::{HOLD, JOB, PEAKS, SUMS, columns, each, params, sum_columns, summed};
 use crate::store::{NodeEpoch, Store};
 
 const PART: &str =
@@ -318,7 +318,7 @@ impl Store {
  LEFT JOIN hold h ON h.stream = r.stream AND h.record = r.id WHERE r.run = ? GROUP BY r.stream, r.id, 1, 2 ORDER BY r.stream",
             each(PART, "r.{}"),
             each(PEAKS, "MAX(h.{})"),
-            summed(&each(SUMS, "h.{}"))
+            summed(&each(sum_columns(), "h.{}"))
         );
         self.cache_run(run, &self.db.all(&sql, &params![run])?)
     }

@@ -79,3 +79,14 @@ fn the_first_releases_spool_files_become_a_run() {
     assert_eq!([&run["user"], &run["account"]], ["alice", "vision"]);
     near(&run["gpu_seconds"], 0.072, 0.002);
 }
+
+#[test]
+fn a_batch_of_a_later_version_is_refused_so_that_its_node_keeps_it() {
+    let (head, _collector) = Head::start(KEEP_FOREVER);
+    let mut batch = exchanges("records.jsonl.gz").remove(0)["request"].take();
+    batch["version"] = json!(999);
+    let body = batch.to_string();
+    let credential = keyed(KEY, &claim("/v1/push", body.as_bytes()));
+    let response = send(&head.address, &request("/v1/push", &credential, body.len(), &body));
+    says(&response, &["HTTP/1.1 422", "version 999", "Upgrade sgpu on the collector's host"]);
+}

@@ -1,0 +1,104 @@
+//! The metrics that are integrated over time, with all that differs between them in one table.
+
+use std::ops::{Index, IndexMut};
+
+use serde::{Deserialize, Serialize};
+
+use super::Millis;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MetricUnit {
+    /// A part of the time. A sample has it in thousandths, and a sum in GPU-milliseconds.
+    Activity,
+    /// A sample has it in tenths of a watt, and a sum in tenths of a joule.
+    Power,
+}
+
+impl MetricUnit {
+    /// The largest sum that is possible in so much measured time.
+    pub fn max_sum(self, measured: Millis) -> i64 {
+        match self {
+            Self::Power if measured > Millis::ZERO => i64::MAX,
+            Self::Power | Self::Activity => measured.0,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MetricScope {
+    /// Each MIG instance has a figure of its own.
+    Device,
+    /// Only the whole card has a figure, which is split among its holders by their shares.
+    Card,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct MetricSpec {
+    pub unit: MetricUnit,
+    pub scope: MetricScope,
+    /// The store's columns for the time in which the metric is known, and for its sum.
+    pub columns: [&'static str; 2],
+}
+
+macro_rules! metrics {
+    ($($(#[$doc:meta])* $name:ident: $unit:ident, $scope:ident, $columns:expr;)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub enum Metric {
+            $($(#[$doc])* $name,)*
+        }
+
+        impl Metric {
+            pub const ALL: &[Self] = &[$(Self::$name),*];
+
+            pub fn spec(self) -> MetricSpec {
+                match self {
+                    $(Self::$name => MetricSpec {
+                        unit: MetricUnit::$unit,
+                        scope: MetricScope::$scope,
+                        columns: $columns,
+                    },)*
+                }
+            }
+        }
+    };
+}
+
+// A metric's position is its id in stored samples and in messages, so add new ones at the end.
+metrics! {
+    Utilization: Activity, Device, ["measured_ms", "busy_ms"];
+    Power: Power, Card, ["energy_known_ms", "energy_dj"];
+    MemoryActivity: Activity, Device, ["memory_activity_known_ms", "memory_activity_ms"];
+    Graphics: Activity, Device, ["graphics_known_ms", "graphics_ms"];
+    Sm: Activity, Device, ["sm_known_ms", "sm_ms"];
+    Tensor: Activity, Device, ["tensor_known_ms", "tensor_ms"];
+    PowerThrottle: Activity, Card, ["power_throttle_known_ms", "power_throttle_ms"];
+    ThermalThrottle: Activity, Card, ["thermal_throttle_known_ms", "thermal_throttle_ms"];
+    /// The hardware protected itself from heat, or a power brake was applied.
+    HardwareSlowdown: Activity, Card, ["hardware_slowdown_known_ms", "hardware_slowdown_ms"];
+}
+
+impl Metric {
+    /// The first release had this many metrics, and its messages have lists of that length.
+    pub const FIRST_RELEASED: usize = 8;
+
+    pub fn is_of_card(self) -> bool {
+        self.spec().scope == MetricScope::Card
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PerMetric<T>(pub [T; Metric::ALL.len()]);
+
+impl<T> Index<Metric> for PerMetric<T> {
+    type Output = T;
+
+    fn index(&self, metric: Metric) -> &T {
+        &self.0[metric as usize]
+    }
+}
+
+impl<T> IndexMut<Metric> for PerMetric<T> {
+    fn index_mut(&mut self, metric: Metric) -> &mut T {
+        &mut self.0[metric as usize]
+    }
+}

@@ -1,0 +1,49 @@
+//! The messages of the `/v1/` routes. `tests/released/messages-1` has examples from the first release.
+//!
+//! The model's records derive no JSON form. Each has a type here, named with `V1`, that alone says
+//! how it is written. So a change to the model does not compile until it is decided here what older
+//! releases get: give a new field `#[serde(default)]`, and a renamed one `#[serde(rename)]`.
+//! Only ids, units, fixed words and pairs such as `Span` are written as the model has them.
+//!
+//! The store keeps jobs, policy actions and a node's last status in the same form.
+
+mod devices;
+mod jobs;
+mod queries;
+mod replication;
+mod report;
+pub mod routes;
+#[cfg(test)]
+mod tests;
+mod timeline;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::UnixMs;
+
+/// The request of [`routes::RETIRE`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Retirement {
+    pub node: String,
+    pub cluster: Option<String>,
+    pub at: UnixMs,
+}
+
+/// Makes serde write and read a type of the model in the form of its wire type.
+/// <https://serde.rs/remote-derive.html> explains the `remote` attribute that most of those have.
+macro_rules! encode {
+    ($model:ty as $wire:ty) => {
+        impl serde::Serialize for $model {
+            fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+                <$wire>::serialize(self, out)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $model {
+            fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+                <$wire>::deserialize(input)
+            }
+        }
+    };
+}
+use encode;

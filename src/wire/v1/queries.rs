@@ -1,0 +1,242 @@
+//! The requests of the query routes, and the answers that have no file of their own.
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::encode;
+use crate::model::action::{ActionKind, PolicyAction};
+use crate::model::import::{Import, Imported, ImportedGpus};
+use crate::model::query::{
+    ActionsQuery, ContainersQuery, GpusQuery, GroupBy, JobQuery, JobRun, Live, LiveQuery, LiveRun,
+    ReplayQuery, Reply, ReportQuery, RunFilter, Scope, TimelineQuery, TimelineSubject, TotalsQuery,
+};
+use crate::model::{
+    Coverage, Finding, Job, JobId, JobState, Mib, Millis, Minor, NodeReport, RecentUsage, Run,
+    RunDetail, Share, Span, UnixMs,
+};
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Scope", default = "Scope::default")]
+struct ScopeV1 {
+    users: Vec<String>,
+    accounts: Vec<String>,
+    partitions: Vec<String>,
+    clusters: Vec<String>,
+    nodes: Vec<String>,
+}
+encode!(Scope as ScopeV1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "RunFilter", default = "RunFilter::default")]
+struct RunFilterV1 {
+    scope: Scope,
+    jobs: Vec<JobId>,
+    names: Vec<String>,
+    qos: Vec<String>,
+    states: Vec<JobState>,
+    window: Option<Span>,
+    open_only: bool,
+    with_zero: bool,
+    limit: Option<u32>,
+}
+encode!(RunFilter as RunFilterV1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "TotalsQuery")]
+struct TotalsQueryV1 {
+    window: Span,
+    by: GroupBy,
+    #[serde(default)]
+    scope: Scope,
+}
+encode!(TotalsQuery as TotalsQueryV1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "JobRun")]
+struct JobRunV1 {
+    detail: RunDetail,
+    findings: Vec<Finding>,
+}
+encode!(JobRun as JobRunV1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "JobQuery")]
+struct JobQueryV1 {
+    jobs: Vec<JobId>,
+    #[serde(default)]
+    clusters: Vec<String>,
+    #[serde(default)]
+    in_full: bool,
+}
+encode!(JobQuery as JobQueryV1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "LiveQuery")]
+struct LiveQueryV1 {
+    #[serde(default)]
+    scope: Scope,
+}
+encode!(LiveQuery as LiveQueryV1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Live")]
+struct LiveV1 {
+    nodes: Vec<NodeReport>,
+    runs: Vec<LiveRun>,
+}
+encode!(Live as LiveV1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "LiveRun")]
+struct LiveRunV1 {
+    run: Run,
+    recent: Vec<RecentUsage>,
+}
+encode!(LiveRun as LiveRunV1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "GpusQuery")]
+struct GpusQueryV1 {
+    scope: Option<Scope>,
+}
+encode!(GpusQuery as GpusQueryV1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "ContainersQuery")]
+struct ContainersQueryV1 {
+    scope: Option<Scope>,
+}
+encode!(ContainersQuery as ContainersQueryV1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "TimelineSubject", rename_all = "snake_case")]
+enum TimelineSubjectV1 {
+    Here,
+    Nodes(Scope),
+    Job(JobId),
+}
+encode!(TimelineSubject as TimelineSubjectV1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "TimelineQuery")]
+struct TimelineQueryV1 {
+    subject: TimelineSubject,
+    #[serde(default)]
+    clusters: Vec<String>,
+    window: Span,
+    steps: u32,
+    #[serde(default)]
+    in_full: bool,
+}
+encode!(TimelineQuery as TimelineQueryV1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "ActionsQuery")]
+struct ActionsQueryV1 {
+    window: Span,
+    #[serde(default)]
+    with_spared: bool,
+}
+encode!(ActionsQuery as ActionsQueryV1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "ReplayQuery")]
+struct ReplayQueryV1 {
+    scope: Scope,
+    window: Span,
+    warn_after: Option<Millis>,
+    cancel_after: Option<Millis>,
+    #[serde(default)]
+    with_spared: bool,
+}
+encode!(ReplayQuery as ReplayQueryV1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "ReportQuery")]
+struct ReportQueryV1 {
+    books: TotalsQuery,
+    before: Span,
+    in_full: bool,
+    with_chart: bool,
+}
+encode!(ReportQuery as ReportQueryV1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Import")]
+struct ImportV1 {
+    cluster: Option<String>,
+    job: Job,
+    span: Span,
+    gpus: Vec<ImportedGpus>,
+    cpu_time: Option<Millis>,
+    ram_peak: Option<Mib>,
+}
+encode!(Import as ImportV1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "ImportedGpus")]
+struct ImportedGpusV1 {
+    node: String,
+    model: String,
+    count: u32,
+    share: Share,
+    held: Millis,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    minor: Option<Minor>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    utilization_percent: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    memory_peak: Option<Mib>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    memory_total: Option<Mib>,
+}
+encode!(ImportedGpus as ImportedGpusV1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Imported")]
+struct ImportedV1 {
+    new: u64,
+    again: u64,
+    recorded: u64,
+    #[serde(default)]
+    retimed: u64,
+}
+encode!(Imported as ImportedV1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "PolicyAction")]
+struct PolicyActionV1 {
+    at: UnixMs,
+    kind: ActionKind,
+    cluster: String,
+    job: Job,
+    since: UnixMs,
+    evidence: String,
+    #[serde(default)]
+    grace: Option<Millis>,
+    #[serde(default)]
+    reason: Option<String>,
+    outcome: Option<String>,
+}
+encode!(PolicyAction as PolicyActionV1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Reply")]
+struct ReplyV1<T> {
+    answer: T,
+    #[serde(default)]
+    warnings: Vec<String>,
+    #[serde(default)]
+    coverage: Coverage,
+}
+
+impl<T: Serialize> Serialize for Reply<T> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        ReplyV1::serialize(self, out)
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Reply<T> {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        ReplyV1::deserialize(input)
+    }
+}

@@ -1,0 +1,23 @@
+//! The paths of the routes. Each takes a POST with a JSON body.
+
+pub const RUNS: &str = "/v1/runs";
+pub const JOB: &str = "/v1/job";
+pub const TOTALS: &str = "/v1/books";
+pub const REPORT: &str = "/v1/review";
+pub const LIVE: &str = "/v1/live";
+pub const GPUS: &str = "/v1/gpus";
+pub const CONTAINERS: &str = "/v1/containers";
+pub const TIMELINES: &str = "/v1/timelines";
+pub const ACTIONS: &str = "/v1/acts";
+pub const REPLAY: &str = "/v1/replay";
+
+/// Takes a node's batch of changes.
+pub const PUSH: &str = "/v1/push";
+/// Takes a list of runs from `sacct`.
+pub const IMPORT: &str = "/v1/import";
+/// Takes true to let go of the GPUs, and false to read them again.
+pub const RELEASE: &str = "/v1/release";
+/// Takes a node that is no longer to count as capacity.
+pub const RETIRE: &str = "/v1/retire";
+/// Takes an address to which the service is to send a test mail.
+pub const TEST_MAIL: &str = "/v1/test-mail";
