@@ -1,12 +1,12 @@
-//! Asks the daemon or the collector, or answers from a database file.
+//! Sends requests to the daemon and to the collector.
 
 use std::io::{self, ErrorKind};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use anyhow::{Context as _, Result, anyhow, bail};
 use bytes::Bytes;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use reqwest::{Client, RequestBuilder, StatusCode};
@@ -16,61 +16,24 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::auth::identity::Authenticator;
 use super::threads::ThreadLimit;
-use super::{IMPORT, RELEASE};
+use super::{TestMail, TestMailOutcome};
 use crate::config::{self, Config};
+use crate::model::Uid;
 use crate::model::import::{Import, Imported};
-use crate::model::query::Reply;
-use crate::model::{Uid, Visibility};
-use crate::query::Query;
-use crate::query::runs::{QueryContext, reply};
-use crate::query::test_mail::{self, TestMail, TestMailOutcome};
-use crate::store::{DbLocation, Store};
 use crate::sys::exec::wait;
 use crate::sys::tls;
+use crate::wire::v1::routes;
+use crate::wire::v1::routes::{IMPORT, RELEASE};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(2);
-/// Beyond what a question may take, for a daemon to fall back on its own records.
-const FALLBACK: Duration = Duration::from_millis(700);
 /// A munged that hangs must leave a daemon the threads to answer from its own records.
 const SIGNING_THREADS: usize = 4;
 
-pub enum Source<'a> {
-    /// This host's daemon or, if there is none, the collector.
-    Service(&'a Config),
-    /// Whoever can read the file may see all of it.
-    File(PathBuf, &'a Config),
-}
-
-impl Source<'_> {
-    pub fn ask<Q: Query>(&self, question: &Q) -> Result<Reply<Q::Answer>> {
-        match self {
-            Self::File(path, config) => {
-                let store = Store::open_read_only(&DbLocation::File(path.clone()))?;
-                let context =
-                    QueryContext { store: &store, visible: &Visibility::All, own: None, config };
-                let answer =
-                    store.read(Duration::from_secs(3600), None, || reply(question, &context));
-                answer.with_context(|| format!("cannot read {}", path.display()))
-            }
-            Self::Service(config) => ask_within(config, question, Q::TIMEOUT),
-        }
-    }
-}
-
-/// As [`Source::Service`], for a caller that waits longer than a user of that question would.
-pub fn ask_within<Q: Query>(
-    config: &Config,
-    question: &Q,
-    patience: Duration,
-) -> Result<Reply<Q::Answer>> {
-    wait(ask_service(config, question, patience))
-}
-
-fn no_daemon(socket: &Path) -> String {
+pub fn no_daemon_message(socket: &Path) -> String {
     format!("no daemon is listening at {}: start one with `sgpu daemon`, as root", socket.display())
 }
 
-async fn to_daemon<A: DeserializeOwned>(
+pub async fn post_to_daemon<A: DeserializeOwned>(
     socket: &Path,
     route: &str,
     message: &impl Serialize,
@@ -90,9 +53,9 @@ pub fn import(config: &Config, runs: &[Import]) -> Result<Imported> {
     let deadline = super::server::CONNECTION_DEADLINE;
     match CollectorClient::new(&config.collector)? {
         Some(collector) => wait(collector.post(IMPORT, &runs, None, deadline)),
-        None => wait(to_daemon(&config.socket, IMPORT, &runs, deadline)).map_err(|error| {
+        None => wait(post_to_daemon(&config.socket, IMPORT, &runs, deadline)).map_err(|error| {
             if error.is::<NotRunning>() {
-                anyhow!("{}, or import into a file with --db", no_daemon(&config.socket))
+                anyhow!("{}, or import into a file with --db", no_daemon_message(&config.socket))
             } else {
                 error
             }
@@ -101,54 +64,35 @@ pub fn import(config: &Config, runs: &[Import]) -> Result<Imported> {
 }
 
 pub fn release(config: &Config, is_released: bool) -> Result<()> {
-    let done =
-        wait(to_daemon(&config.socket, RELEASE, &is_released, super::server::CONNECTION_DEADLINE));
-    done.map_err(
-        |error| if error.is::<NotRunning>() { anyhow!(no_daemon(&config.socket)) } else { error },
-    )
+    let done = wait(post_to_daemon(
+        &config.socket,
+        RELEASE,
+        &is_released,
+        super::server::CONNECTION_DEADLINE,
+    ));
+    done.map_err(|error| {
+        if error.is::<NotRunning>() { anyhow!(no_daemon_message(&config.socket)) } else { error }
+    })
 }
 
 /// Asks the service that sends the mail: the collector if there is one, else the daemon.
 pub fn test_mail(config: &Config, request: &TestMail) -> Result<TestMailOutcome> {
     let deadline = super::server::CONNECTION_DEADLINE;
     let outcome = match CollectorClient::new(&config.collector)? {
-        Some(collector) => wait(collector.post(test_mail::ROUTE, request, None, deadline)),
-        None => wait(to_daemon(&config.socket, test_mail::ROUTE, request, deadline)),
+        Some(collector) => wait(collector.post(routes::TEST_MAIL, request, None, deadline)),
+        None => wait(post_to_daemon(&config.socket, routes::TEST_MAIL, request, deadline)),
     };
     match outcome {
         Err(error) if error.is::<NotRunning>() && config.collector.urls().is_empty() => {
-            bail!(no_daemon(&config.socket))
+            bail!(no_daemon_message(&config.socket))
         }
         outcome => outcome,
     }
 }
 
-async fn ask_service<Q: Query>(
-    config: &Config,
-    question: &Q,
-    patience: Duration,
-) -> Result<Reply<Q::Answer>> {
-    let forwards = !question.is_local() && !config.collector.urls().is_empty();
-    let absent =
-        match to_daemon(&config.socket, Q::ROUTE, question, patience + FALLBACK * forwards.into())
-            .await
-        {
-            Err(error) if error.is::<NotRunning>() => no_daemon(&config.socket),
-            answer => return answer,
-        };
-    ensure!(!question.is_local(), absent);
-    if config.collector.key_file.is_some() && !nix::unistd::geteuid().is_root() {
-        bail!("{absent} on this host, to vouch for its users to the collector");
-    }
-    let collector = CollectorClient::new(&config.collector)?;
-    let collector = collector
-        .with_context(|| format!("{absent} on a GPU node, or set the collector's `url`"))?;
-    collector.post(Q::ROUTE, question, None, patience).await
-}
-
 #[derive(Debug, thiserror::Error)]
 #[error("{0} is not running")]
-struct NotRunning(String);
+pub struct NotRunning(String);
 
 async fn exchange<A: DeserializeOwned>(
     request: RequestBuilder,

@@ -1,5 +1,5 @@
-//! The queries that users may ask: the messages, who asks and what they may see, the server and
-//! its client.
+//! The transport between sgpu's programs: an HTTP server, its client, and the proof of who sends
+//! a request. It knows nothing of what a query means.
 
 pub mod auth;
 pub mod client;
@@ -10,23 +10,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 
-use crate::model::UnixMs;
-
-/// Takes a [`crate::model::replication::Batch`].
-pub const PUSH: &str = "/v1/push";
-/// Takes a list of [`crate::model::import::Import`].
-pub const IMPORT: &str = "/v1/import";
-/// Takes true to let go of the GPUs, and false to take them up again.
-pub const RELEASE: &str = "/v1/release";
-/// Takes a [`Retirement`].
-pub const RETIRE: &str = "/v1/retire";
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Retirement {
-    pub node: String,
-    pub cluster: Option<String>,
-    pub at: UnixMs,
-}
+use crate::mail::Queue;
 
 /// Why a request is not answered, in words for whoever sent it.
 #[derive(Debug, thiserror::Error)]
@@ -51,4 +35,18 @@ pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
 ) -> anyhow::Result<T> {
     tokio::task::spawn_blocking(work).await?
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TestMail {
+    pub address: String,
+    /// False to send nothing, and only look in the mail queue again.
+    pub send: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TestMailOutcome {
+    /// The host on which the service runs.
+    pub host: String,
+    pub queue: Queue,
 }

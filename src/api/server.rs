@@ -22,10 +22,11 @@ use tokio::task::AbortHandle;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
+use super::ApiError;
 use super::auth::identity::Authenticator;
 use super::threads::ThreadLimit;
-use super::{ApiError, IMPORT, PUSH};
 use crate::model::Uid;
+use crate::wire::v1::routes::{IMPORT, PUSH};
 
 const MAX_HEADER_BYTES: usize = 16 << 10;
 const MAX_QUESTION_BYTES: usize = 1 << 20;

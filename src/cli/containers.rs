@@ -6,16 +6,16 @@ use anyhow::{Context, Result, bail};
 
 use super::flags::{self, Output};
 use super::warn;
-use crate::api::client::Source;
 use crate::config::Config;
 use crate::host::container::{self, ContainerRegistry, JobHere};
 use crate::host::process::origin;
 use crate::model::query::{ContainersQuery, Reply, Scope};
 use crate::model::{Coverage, GpuStatus, Span, UnixMs, devices};
-use crate::query::local_gpus;
+use crate::query::{Source, local_gpus};
 use crate::render::views::containers::{self, ContainerLine};
 use crate::sys::clock;
 use crate::sys::exec::joined;
+use crate::sys::whoami::short_host_name;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -104,7 +104,7 @@ fn alone(config: &Config) -> Result<Reply<Vec<ContainerLine>>> {
         };
         jobs.entry(holder.raw_id).or_insert_with(new).gpus.push(gpu.name());
     }
-    let (mut registry, node) = (ContainerRegistry::default(), flags::host()?);
+    let (mut registry, node) = (ContainerRegistry::default(), short_host_name()?);
     registry.update(survey, now, &gpus, &Vec::from_iter(jobs.into_values()));
     let lines = registry
         .measure(&gpus)

@@ -8,14 +8,14 @@ use anstream::AutoStream;
 use anyhow::Result;
 
 use super::{BadArgument, warn};
-use crate::api::client::Source;
 use crate::config::{Config, time_parse};
 use crate::host::process::user_name;
 use crate::model::query::{RunFilter, Scope};
-use crate::model::{Coverage, JobId, JobState, Uid, UnixMs, Zone};
+use crate::model::{Coverage, JobId, JobState, UnixMs, Zone};
+use crate::query::Source;
 use crate::render::{self, Format, Printer};
-use crate::slurm::conf::SlurmConf;
 use crate::slurm::{Sluid, SlurmClient, hostlist, state_from_flag};
+use crate::sys::whoami::current_uid;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Output")]
@@ -159,28 +159,9 @@ pub fn interval(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("give seconds, from 0.1 up")
 }
 
-/// This host's name, without its domain.
-pub fn host() -> Result<String> {
-    Ok(nix::unistd::gethostname()?
-        .to_string_lossy()
-        .split('.')
-        .next()
-        .unwrap_or_default()
-        .to_owned())
-}
-
-/// This host's name in Slurm, if it is a node.
-pub fn slurm_node(config: &Config, conf: &SlurmConf) -> Result<Option<String>> {
-    Ok(config.node.clone().or(conf.node_of_host(&nix::unistd::gethostname()?.to_string_lossy())))
-}
-
-pub fn caller() -> Uid {
-    Uid(nix::unistd::geteuid().as_raw())
-}
-
 /// The caller's name, or their uid if they have none.
 pub fn me() -> String {
-    user_name(caller()).unwrap_or_else(|| caller().to_string())
+    user_name(current_uid()).unwrap_or_else(|| current_uid().to_string())
 }
 
 impl Filters {
@@ -231,7 +212,7 @@ pub struct Database {
 
 impl Database {
     pub fn source<'a>(&self, config: &'a Config) -> Source<'a> {
-        self.db.clone().map_or(Source::Service(config), |file| Source::File(file, config))
+        Source::new(self.db.clone(), config)
     }
 }
 

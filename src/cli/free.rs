@@ -3,14 +3,12 @@
 use anyhow::Result;
 
 use super::flags::{self, Output};
-use super::survey::{ClusterSelection, survey};
 use super::warn;
 use crate::config::Config;
 use crate::model::{Coverage, Mib, Millis};
-use crate::render::views::free::{self, Offer};
-use crate::slurm::fit::{self, ResourceRequest};
-use crate::slurm::{memory_from_flag, node_warnings, time_from_flag};
-use crate::sys::clock;
+use crate::query::cluster::free::{ExtraResources, FreeQuery, offers};
+use crate::render::views::free;
+use crate::slurm::{memory_from_flag, time_from_flag};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -43,77 +41,19 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
-    let survey = survey(
-        config,
-        &ClusterSelection { all: args.all, clusters: &args.clusters, to_submit: true },
-    )?;
-    anyhow::ensure!(
-        survey.clusters.iter().any(|cluster| cluster.has_slurm),
-        "{}",
-        survey.warnings.join("\n")
-    );
-    let (now, cpus, mut offers, mut waiting, mut models) =
-        (clock::wall(), args.cpus.unwrap_or(1), Vec::new(), 0, Vec::new());
-    for mut cluster in survey.clusters {
-        let default = survey.conf.default_memory(cpus, args.gpus).filter(|_| cluster.is_here);
-        let memory = args.mem.or(default).unwrap_or(Mib(1));
-        let want = ResourceRequest {
-            gpus: args.gpus,
-            model: args.model.clone(),
-            cpus,
-            memory,
-            time: args.time,
-            user: flags::me(),
-        };
-        for node in &mut cluster.slurm.nodes {
-            node.open_partitions
-                .retain(|name| args.partition.is_empty() || args.partition.contains(name));
-            models.extend(node.models.iter().flatten().filter_map(|model| model.name.clone()));
-        }
-        let open_nodes = cluster.slurm.nodes.iter().filter(|node| !node.open_partitions.is_empty());
-        warn(node_warnings(open_nodes));
-        let ahead = cluster.slurm.jobs.iter().filter(|job| job.waits_for_gpus());
-        waiting += ahead.map(|job| job.tasks).sum::<u32>();
-
-        let is_remote = config
-            .clusters
-            .iter()
-            .any(|each| Some(&each.name) == cluster.name.as_ref() && each.ssh.is_some());
-        for place in fit::places(&cluster.slurm, &want, now) {
-            let statuses = cluster
-                .live
-                .nodes
-                .iter()
-                .filter(|report| place.nodes.contains(&report.node))
-                .filter_map(|report| report.status.as_ref());
-            let gpus = statuses.flat_map(|status| status.devices());
-            offers.push(Offer {
-                in_other_use: gpus.clone().filter(|gpu| gpu.in_other_use).count() as u32,
-                lost: gpus.filter(|gpu| gpu.is_lost).count() as u32,
-                by_flag: cluster.name.clone().filter(|_| !cluster.is_here && !is_remote),
-                cluster: cluster.name.clone(),
-                is_elsewhere: !cluster.is_here,
-                asked: (args.cpus, args.mem, args.time),
-                now,
-                place,
-            });
-        }
-    }
-    offers.sort_by_key(|offer| {
-        (offer.place.start_by, offer.lost > 0, offer.place.needs_boot, offer.in_other_use)
-    });
-    if offers.first().is_some_and(|offer| offer.place.start_by.is_none()) {
-        offers.retain(|offer| offer.place.start_by.is_none());
-    }
-    warn(offers.iter().filter(|offer| offer.lost > 0).take(3).map(|offer| {
-        let nodes = offer.place.nodes.join(",");
-        format!("{nodes} has a lost GPU, which Slurm may still give to a job. To be safe, add --exclude={nodes}")
-    }));
-    models.sort_unstable();
-    models.dedup();
-    // What is free is Slurm's word, so a missing daemon is no news here.
-    warn(survey.warnings.into_iter().filter(|warning| warning.contains("does not answer")));
+    let query = FreeQuery {
+        gpus: args.gpus,
+        model: args.model.clone(),
+        extras: ExtraResources { cpus: args.cpus, memory: args.mem, time: args.time },
+        user: flags::me(),
+        partitions: &args.partition,
+        all_clusters: args.all,
+        clusters: &args.clusters,
+    };
+    let answer = offers(config, &query)?;
+    warn(answer.warnings);
+    let models = Vec::from_iter(answer.models);
     args.output.print(config.timezone, &Coverage::default(), |printer| {
-        free::print(printer, &offers, waiting, &models)
+        free::print(printer, &answer.offers, answer.waiting_jobs, &models)
     })
 }

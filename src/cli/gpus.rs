@@ -6,14 +6,14 @@ use anyhow::{Context, Result, bail};
 
 use super::flags::{self, Output};
 use super::warn;
-use crate::api::client::Source;
 use crate::config::{self, Config};
 use crate::gpu::nvidia::smi;
 use crate::model::query::{GpusQuery, Reply, Scope};
 use crate::model::{Coverage, GpuStatus, NodeReport};
-use crate::query::local_gpus;
+use crate::query::{Source, local_gpus};
 use crate::render::views::gpus;
 use crate::slurm::hostlist;
+use crate::sys::whoami::short_host_name;
 
 /// `-q -x` takes about 100 KiB a GPU.
 const MAX_FILE_BYTES: u64 = 32 << 20;
@@ -51,7 +51,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     };
     warn(warnings);
     args.output.print(config.timezone, &coverage, |printer| {
-        gpus::print(printer, &answer, flags::host().ok().as_deref())
+        gpus::print(printer, &answer, short_host_name().ok().as_deref())
     })
 }
 
@@ -80,7 +80,10 @@ fn here(config: &Config) -> Result<Reply<Nodes>> {
     let (gpus, warnings) = local_gpus::this_machine(config);
     if !gpus.is_empty() {
         return Ok(Reply {
-            answer: vec![(Some(config.node.clone().map_or_else(flags::host, Ok)?), gpus)],
+            answer: vec![(
+                Some(config.node.clone().map_or_else(crate::sys::whoami::short_host_name, Ok)?),
+                gpus,
+            )],
             warnings,
             coverage: Coverage::default(),
         });

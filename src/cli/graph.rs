@@ -10,9 +10,9 @@ use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 
 use super::flags;
-use crate::api::client::Source;
 use crate::config::Config;
 use crate::model::query::{GpusQuery, TimelineQuery, TimelineSubject};
+use crate::query::Source;
 use crate::query::local_gpus::{LocalGpuReader, from_daemon};
 use crate::sys::signals;
 

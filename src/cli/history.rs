@@ -14,6 +14,7 @@ use crate::render::views::history::{self, HistoryLine};
 use crate::render::{self, Cell, Column, Format, Layout};
 use crate::slurm::hostlist;
 use crate::sys::clock;
+use crate::sys::whoami::current_uid;
 
 const DEFAULT_WINDOW: Millis = Millis(7 * Millis::DAY.0);
 /// sacct's names for columns that have another here.
@@ -137,7 +138,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
 fn filter(args: &Args, config: &Config) -> Result<RunFilter> {
     let mut scope = args.filters.scope()?;
     let everyone = args.allusers
-        || flags::caller() == Uid::ROOT
+        || current_uid() == Uid::ROOT
         || args.database.db.is_some()
         || args.job_filters.names_jobs();
     if scope.users.is_empty() && scope.accounts.is_empty() && !everyone {

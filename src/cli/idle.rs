@@ -3,21 +3,15 @@
 use anyhow::Result;
 
 use super::flags::{Database, Filters, Output, Window};
-use super::queue::could_land;
-use super::survey::{ClusterSelection, survey};
 use super::{BadArgument, warn};
-use crate::api::client::Source;
 use crate::config::Config;
-use crate::model::action::ActionKind;
 use crate::model::query::{ActionsQuery, ReplayQuery, Scope};
-use crate::model::{Millis, NodeStatus, Span, UnixMs};
-use crate::query::idle::rules;
-use crate::render::views::idle::{self, IdleLine};
-use crate::slurm::SlurmNode;
+use crate::model::{Millis, Span, UnixMs};
+use crate::query::cluster::idle::idle_runs;
+use crate::query::cluster::snapshot::ClusterSelection;
+use crate::render::views::idle;
 use crate::sys::clock;
 
-/// Less is a pause between two kernels.
-const LEAST: Millis = Millis::seconds(10);
 const DEFAULT_WINDOW: Millis = Millis(7 * Millis::DAY.0);
 
 #[derive(clap::Args)]
@@ -90,92 +84,13 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
 }
 
 fn held_now(args: &Args, scope: &Scope, config: &Config) -> Result<()> {
-    let survey = survey(
-        config,
-        &ClusterSelection {
-            all: args.filters.every_cluster(),
-            clusters: &scope.clusters,
-            to_submit: false,
-        },
-    )?;
-    anyhow::ensure!(
-        survey.clusters.iter().any(|cluster| !cluster.live.nodes.is_empty()),
-        "no daemon reports, so nothing is known to be idle\n{}",
-        survey.warnings.join("\n")
-    );
-    let (mut lines, now) = (Vec::new(), clock::wall());
-    for cluster in &survey.clusters {
-        for run in
-            cluster.live.runs.iter().map(|each| &each.run).filter(|run| scope.has_job(&run.job))
-        {
-            let reports = cluster.live.nodes.iter().filter(|report| {
-                run.recorded_nodes.contains(&report.node)
-                    && scope.has_node(&report.cluster, &report.node)
-            });
-            let zero = reports
-                .filter_map(|report| report.status.as_ref())
-                .flat_map(NodeStatus::devices)
-                .filter_map(|gpu| {
-                    Some(
-                        gpu.zero_for?.min(
-                            gpu.holders
-                                .iter()
-                                .find(|holder| holder.raw_id == run.job.raw_id)?
-                                .running_for,
-                        ),
-                    )
-                });
-            let zero: Vec<Millis> = zero.filter(|time| *time >= LEAST).collect();
-            if zero.is_empty() {
-                continue;
-            }
-            let nodes: Vec<&SlurmNode> = cluster
-                .slurm
-                .nodes
-                .iter()
-                .filter(|node| run.recorded_nodes.contains(&node.name))
-                .collect();
-            let waiting = cluster.slurm.jobs.iter().filter(|job| {
-                job.waits_for_gpus() && nodes.iter().any(|node| could_land(job, node))
-            });
-            let waiting = (!nodes.is_empty()).then(|| waiting.map(|job| job.tasks).sum());
-            let rules = rules(config.idle.of(run.job.partition.as_deref()))?;
-            lines.push(IdleLine {
-                is_exempt: rules.exempts(&run.job, run.recorded_nodes.iter()),
-                spared: None,
-                run: run.clone(),
-                zero,
-                waiting,
-                now,
-            });
-        }
-    }
-    lines.sort_by_key(|line| std::cmp::Reverse(line.gpu_time()));
-    let mut warnings = survey.warnings;
-    for warning in add_reasons_for_sparing(&mut lines, config) {
-        if !warnings.contains(&warning) {
-            warnings.push(warning);
-        }
-    }
-    warn(warnings);
-    args.output.print(config.timezone, &survey.coverage, |printer| idle::print_now(printer, &lines))
-}
-
-/// Gives the warnings that came with the policy's record.
-fn add_reasons_for_sparing(lines: &mut [IdleLine], config: &Config) -> Vec<String> {
-    let since = lines.iter().map(IdleLine::zero_since).min().unwrap_or(UnixMs::NEVER);
-    let question = ActionsQuery { window: Span::new(since, UnixMs::NEVER), with_spared: true };
-    let reply = match Source::Service(config).ask(&question) {
-        Ok(reply) => reply,
-        Err(error) => return vec![format!("cannot tell which jobs are spared: {error:#}")],
+    let selection = ClusterSelection {
+        all: args.filters.every_cluster(),
+        clusters: &scope.clusters,
+        to_submit: false,
     };
-    for line in lines {
-        let run = &line.run;
-        let mut newest_first = reply.answer.iter().rev();
-        let last = newest_first.find(|act| act.cluster == run.cluster && act.job.may_be(&run.job));
-        line.spared = last
-            .filter(|act| act.kind == ActionKind::Spared && act.at >= line.zero_since())
-            .cloned();
-    }
-    reply.warnings
+    let reply = idle_runs(config, scope, &selection)?;
+    warn(reply.warnings);
+    args.output
+        .print(config.timezone, &reply.coverage, |printer| idle::print_now(printer, &reply.answer))
 }

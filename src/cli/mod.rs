@@ -17,7 +17,6 @@ mod report;
 mod serve;
 mod setup;
 mod stream;
-mod survey;
 mod web;
 
 use std::ffi::OsString;
@@ -32,6 +31,7 @@ use crate::config::{BadArgument, Config, PATH_VARIABLE};
 use crate::daemon::hook;
 use crate::gpu;
 use crate::host::container;
+use crate::query::cluster::snapshot;
 use crate::render::escape_control;
 use crate::slurm::LIVE_COMMAND;
 use crate::sys::systemd;
@@ -150,7 +150,9 @@ fn run(cli: Cli, first_word: Option<&str>) -> Result<()> {
         Some(Command::Gpus(args)) => gpus::run(&args, &config),
         Some(Command::Graph(args)) => graph::run(&args, &config),
         Some(Command::Containers(args)) => containers::run(&args, &config),
-        Some(Command::LiveReadings) => survey::print_live(&config),
+        Some(Command::LiveReadings) => {
+            Ok(serde_json::to_writer(io::stdout().lock(), &snapshot::local_live(&config)?)?)
+        }
         Some(Command::Compose(args)) => compose::run(&args, &config),
         Some(Command::History(args)) => history::run(&args, &config),
         Some(Command::Job(args)) => job::run(&args, &config),

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use super::{flags, warn};
 use crate::query::local_gpus::{LocalGpuReader, from_daemon};
 use crate::sys::signals;
+use crate::sys::whoami::short_host_name;
 
 use crate::config::Config;
 use crate::model::{GpuStatus, NodeStatus};
@@ -73,7 +74,7 @@ fn read(
         card.guess_holders(&node);
         card.instances.iter_mut().for_each(|instance| instance.guess_holders(&node));
     }
-    Ok((flags::host()?, gpus, problems))
+    Ok((short_host_name()?, gpus, problems))
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {

@@ -7,7 +7,6 @@ use anyhow::{Context, Result};
 use tokio::net::TcpListener;
 
 use super::flags::{self, Database};
-use super::queue;
 use crate::api::server;
 use crate::config::Config;
 use crate::sys::{exec, signals};
@@ -38,8 +37,7 @@ pub fn run(args: &Args, config: Config) -> Result<()> {
              From another machine, first run there:\n\n    ssh -N -L {port}:127.0.0.1:{port} {me}@{}\n\nCtrl-C stops it.",
             host.display()
         )?;
-        let site =
-            WebApp { config, db: args.database.db.clone(), token, port, survey: queue::everything };
+        let site = WebApp { config, db: args.database.db.clone(), token, port };
         tokio::select! {
             () = server::serve_anyone(listener, web::routes(site)) => {}
             () = stop => {}

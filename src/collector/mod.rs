@@ -16,9 +16,9 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio_rustls::TlsAcceptor;
 
+use crate::api::ApiError;
 use crate::api::auth::identity::Authenticator;
 use crate::api::server::{self, Authenticated};
-use crate::api::{ApiError, PUSH, RETIRE, Retirement};
 use crate::config::{self, Config};
 use crate::model::Uid;
 use crate::model::replication::{Ack, Batch, BatchVersion};
@@ -28,6 +28,8 @@ use crate::store::{DbLocation, NameTaken};
 use crate::sys::state_dir::StateDir;
 use crate::sys::systemd::{self, notify};
 use crate::sys::{listen, signals, tls};
+use crate::wire::v1::Retirement;
+use crate::wire::v1::routes::{PUSH, RETIRE};
 use slurm_poller::ClusterPoller;
 use writer::Writer;
 

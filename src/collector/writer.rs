@@ -8,13 +8,14 @@ use tokio::sync::{oneshot, watch};
 
 use super::time::CollectorTime;
 use crate::accounting::timekeeper::ServiceTime;
-use crate::api::{Retirement, blocking};
+use crate::api::blocking;
 use crate::config::Config;
 use crate::model::replication::{Ack, Batch};
 use crate::model::{BootMs, Clocks, Millis, UnixMs};
 use crate::store::{DbLocation, NodeEpoch, OpenFiles, Store};
 use crate::sys::clock;
 use crate::sys::systemd::notify;
+use crate::wire::v1::Retirement;
 
 const MAX_AT_ONCE: usize = 64;
 /// Old samples are dropped a few nodes at a time, so that no batch waits for all of it.

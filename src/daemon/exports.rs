@@ -15,6 +15,7 @@ use tokio::sync::watch;
 
 use crate::api::server;
 use crate::config::Metrics;
+use crate::query::access::exports_may_name_jobs;
 use crate::query::service::DaemonState;
 use crate::render::metrics;
 use crate::sys::atomic_write::{self, Durability};
@@ -23,16 +24,15 @@ use crate::sys::listen;
 const RETRY: Duration = Duration::from_secs(5);
 
 pub fn start(settings: &Metrics, health: &watch::Receiver<DaemonState>) {
-    let names_jobs = settings.name_private_jobs;
     if let Some(address) = settings.listen.clone() {
-        tokio::spawn(serve(address, health.clone(), names_jobs));
+        tokio::spawn(serve(address, health.clone(), settings.clone()));
     }
     if let Some(folder) = settings.job_map_dir.clone() {
-        tokio::spawn(keep_job_map(folder, health.clone(), names_jobs));
+        tokio::spawn(keep_job_map(folder, health.clone(), settings.clone()));
     }
 }
 
-async fn serve(address: String, health: watch::Receiver<DaemonState>, names_jobs: bool) {
+async fn serve(address: String, health: watch::Receiver<DaemonState>, settings: Metrics) {
     let scrape = move || {
         let health = health.borrow();
         let mut vitals = health.vitals.clone();
@@ -40,7 +40,7 @@ async fn serve(address: String, health: watch::Receiver<DaemonState>, names_jobs
         let text = metrics::exposition(
             &health.status(),
             &vitals,
-            names_jobs || health.private == Some(false),
+            exports_may_name_jobs(&settings, health.private),
         );
         ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
     };
@@ -72,12 +72,16 @@ async fn bind(setting: &str) -> anyhow::Result<TcpListener> {
     Ok(listener)
 }
 
-async fn keep_job_map(folder: PathBuf, mut health: watch::Receiver<DaemonState>, names_jobs: bool) {
+async fn keep_job_map(
+    folder: PathBuf,
+    mut health: watch::Receiver<DaemonState>,
+    settings: Metrics,
+) {
     let (mut written, mut has_warned) = (None, false);
     while health.changed().await.is_ok() {
         let files = {
             let health = health.borrow();
-            metrics::job_map(if names_jobs || health.private == Some(false) {
+            metrics::job_map(if exports_may_name_jobs(&settings, health.private) {
                 &health.status.gpus
             } else {
                 &[]

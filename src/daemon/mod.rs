@@ -2,6 +2,7 @@
 //! collector (`pusher`), one for the container engines, and the main one serves queries and waits for a signal.
 
 mod collector_state;
+mod control;
 mod engine;
 mod exports;
 mod foreign_state;
@@ -33,14 +34,11 @@ use crate::sys::clock::{self, SystemClock};
 use crate::sys::signals;
 use crate::sys::state_dir::{NODE_FILE, StateDir};
 use crate::sys::systemd::{needs_admin, notify};
+use control::Control;
 use engine::{Ending, Engine, Environment, Event};
 use identity::Machine;
-use workers::pusher::{Nudge, Pusher};
+use workers::pusher::Pusher;
 use workers::{container_scanner, slurm_poller};
-
-/// How long a query, and the exit, wait for the collector to catch up.
-const PUSH_FOR_QUERY: Duration = Duration::from_millis(300);
-const PUSH_FOR_EXIT: Duration = Duration::from_secs(2);
 
 pub async fn serve(config: Config) -> Result<()> {
     crate::sys::panics::exit_when_a_thread_dies();
@@ -105,33 +103,10 @@ pub async fn serve(config: Config) -> Result<()> {
     std::thread::Builder::new()
         .name("push".to_owned())
         .spawn(move || pusher.map(|pusher| pusher.run(&nudged)))?;
-    let push = move |nudge: fn(mpsc::Sender<()>) -> Nudge, patience: Duration| {
-        let (done, pushed) = mpsc::channel();
-        let _ = nudges.send(nudge(done));
-        let _ = pushed.recv_timeout(patience);
-    };
-
-    let (to_engine, push_first) = (signals.clone(), push.clone());
-    let freshen = Box::new(move |is_local: bool| {
-        engine::freshen(&to_engine, !is_local);
-        if !is_local {
-            push_first(Nudge::Freshen, PUSH_FOR_QUERY);
-        }
-    });
-    let survey = Box::new(move || container_scanner::freshen(&surveys));
-    let to_engine = signals.clone();
-    let release = Box::new(move |is_released: bool| {
-        let (done, outcome) = mpsc::channel();
-        let _ = to_engine.send(Event::Release(is_released, done));
-        outcome.recv()?
-    });
-    let to_engine = signals.clone();
-    let damaged = Box::new(move || to_engine.send(Event::Damaged).unwrap_or_default());
-    let routes = service::routes(
-        place,
-        &config,
-        Host::Daemon { health: health_seen, freshen, survey, release, damaged, collector },
-    );
+    let control =
+        Arc::new(Control { engine: signals.clone(), pusher: nudges, container_scanner: surveys });
+    let host = Host::Daemon { state: health_seen, control: control.clone(), collector };
+    let routes = service::routes(place, &config, host);
     notify::ready();
     tokio::select! {
         () = server::serve_local(listener, routes) => {}
@@ -151,7 +126,7 @@ pub async fn serve(config: Config) -> Result<()> {
         return Err(crate::sys::exec::start_again());
     }
     notify::stopping();
-    push(Nudge::Last, PUSH_FOR_EXIT);
+    control.push_before_exit();
     tracing::info!("stopped");
     Ok(())
 }

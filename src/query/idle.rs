@@ -1,23 +1,19 @@
-//! The questions about the idle policy: what it has done, and what it would have done.
+//! The queries about the idle policy: what it has done, and what it would have done.
+//! The rules themselves are in `policy::idle`.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context, Result};
 
-use super::runs::{Query, QueryContext};
-use crate::config::{Config, Idle};
+use super::access::{VisibleRecords, VisibleRun};
+use super::{Basis, Query, QueryContext};
+use crate::config::Idle;
 use crate::model::action::{ActionKind, PolicyAction};
 use crate::model::query::{ActionsQuery, ReplayQuery, RunFilter, Scope};
-use crate::model::{
-    GpuUuid, Mean, Metric, Millis, NodeStatus, Run, Sample, Span, UnixMs, Visibility,
-};
-use crate::policy::idle::{self, GpuHistory, Rules};
+use crate::model::{Millis, Run, Span, UnixMs};
+use crate::policy::idle::{self, PowerLimits, RecordedRun, Rules};
 use crate::slurm::hostlist;
-use crate::store::Store;
-
-/// What a replay tries where no rule is set.
-const USUAL_WARN_AFTER: Millis = Millis::HOUR;
-const USUAL_CANCEL_AFTER: Millis = Millis::seconds(7200);
+use crate::wire::v1::routes;
 
 pub fn rules(settings: &Idle) -> Result<Rules> {
     let exempt_nodes = hostlist::expand(&settings.exempt_nodes.join(","))
@@ -34,131 +30,53 @@ pub fn nodes_of(run: &Run) -> Vec<String> {
     }
 }
 
-/// The power limit of each card, as its node last reported it.
-#[derive(Default)]
-pub struct PowerLimits(HashMap<GpuUuid, f64>);
-
-impl PowerLimits {
-    pub fn of<'a>(statuses: impl Iterator<Item = &'a NodeStatus>) -> Self {
-        let cards = statuses.flat_map(|status| &status.gpus);
-        Self(cards.filter_map(|card| card.uuid.clone().zip(card.power_limit_watts)).collect())
-    }
-
-    pub fn fill_in(&self, gpus: &mut [GpuHistory]) {
-        for gpu in gpus {
-            let uuid = gpu.device.as_ref().and_then(|device| device.uuid.as_ref());
-            gpu.power_limit_watts = uuid.and_then(|uuid| self.0.get(uuid)).copied();
-        }
-    }
-}
-
-/// A sentence for each setting that names something of which there is no record.
-pub fn unmatched_exemptions(store: &Store, config: &Config) -> Result<Vec<String>> {
-    let qos: BTreeSet<&String> = config.idle.all().flat_map(|each| &each.exempt_qos).collect();
-    let known = store.known_names(&qos.into_iter().cloned().collect::<Vec<String>>())?;
-    let mut unmatched: BTreeMap<&str, BTreeSet<String>> = BTreeMap::new();
-    for settings in config.idle.all() {
-        for (setting, entries) in rules(settings)?.unmatched(&known) {
-            unmatched.entry(setting).or_default().extend(entries);
-        }
-    }
-    let partitions = config.idle.partitions.keys();
-    let unknown = partitions.filter(|name| !known.partitions.contains(*name));
-    unmatched.insert("partitions", unknown.cloned().collect());
-    let sentences = unmatched.into_iter().filter(|(_, entries)| !entries.is_empty()).map(
-        |(setting, entries)| {
-            let entries = Vec::from_iter(entries).join(", ");
-            format!(
-                "`{setting}` under [idle] names {entries}, which matches nothing that sgpu has \
-                 recorded. Check the spelling"
-            )
-        },
-    );
-    Ok(sentences.collect())
-}
-
-/// That a name is in nobody's records says something of others' jobs.
-fn warn_of_exemptions(context: &QueryContext, warnings: &mut Vec<String>) -> Result<()> {
-    if *context.visible == Visibility::All {
-        warnings.extend(unmatched_exemptions(context.store, context.config)?);
-    }
-    Ok(())
+/// Gives a sentence for each exemption that matches nobody, if the caller may know that.
+pub fn unmatched_exemptions(context: &QueryContext) -> Result<Vec<String>> {
+    let settings = &context.config.idle;
+    let qos: BTreeSet<String> = settings.all().flat_map(|each| each.exempt_qos.clone()).collect();
+    let Some(known) = context.records.known_names(&Vec::from_iter(qos))? else {
+        return Ok(Vec::new());
+    };
+    let all_rules = settings.all().map(rules).collect::<Result<Vec<Rules>>>()?;
+    Ok(idle::unmatched_exemptions(&all_rules, settings.partitions.keys(), &known))
 }
 
 impl Query for ActionsQuery {
-    const ROUTE: &'static str = "/v1/acts";
+    const ROUTE: &'static str = routes::ACTIONS;
     type Answer = Vec<PolicyAction>;
 
-    fn answer(
-        &self,
-        context: &QueryContext,
-        warnings: &mut Vec<String>,
-    ) -> Result<Vec<PolicyAction>> {
-        warn_of_exemptions(context, warnings)?;
-        let mut actions = context.store.actions(self.window, context.visible)?;
+    fn answer(&self, context: &QueryContext, warnings: &mut Vec<String>) -> Result<Self::Answer> {
+        warnings.extend(unmatched_exemptions(context)?);
+        let mut actions = context.records.policy_actions(self.window)?;
         actions.retain(|action| self.with_spared || action.kind != ActionKind::Spared);
         Ok(actions)
     }
 
-    fn reach(&self, _: &Vec<PolicyAction>) -> (Scope, UnixMs) {
-        (Scope::default(), UnixMs::EPOCH)
-    }
-}
-
-impl ReplayQuery {
-    fn has_no_rule(&self, config: &Config) -> bool {
-        config.idle.all().all(|settings| settings.warn_after.is_none())
-            && self.warn_after.or(self.cancel_after).is_none()
-    }
-
-    /// A partition's settings, with the times that were asked for.
-    fn settings(&self, config: &Config, partition: Option<&str>) -> Idle {
-        let mut settings = config.idle.of(partition).clone();
-        if self.has_no_rule(config) {
-            settings.warn_after = Some(USUAL_WARN_AFTER);
-            settings.cancel_after = Some(USUAL_CANCEL_AFTER);
-        }
-        if let Some(cancel_after) = self.cancel_after {
-            settings.cancel_after = Some(cancel_after);
-            if settings.warn_after.is_none_or(|warn_after| warn_after >= cancel_after) {
-                settings.warn_after = Some(Millis(cancel_after.0 / 2));
-            }
-        }
-        settings.warn_after = self.warn_after.or(settings.warn_after);
-        if settings.cancel_after <= settings.warn_after {
-            settings.cancel_after = None;
-        }
-        settings
+    /// Actions are stored where they are taken, so no node's records can be missing.
+    fn basis(&self, _: &Self::Answer) -> Basis {
+        Basis { scope: Scope::default(), until: UnixMs::EPOCH }
     }
 }
 
 impl Query for ReplayQuery {
-    const ROUTE: &'static str = "/v1/replay";
+    const ROUTE: &'static str = routes::REPLAY;
     type Answer = Vec<PolicyAction>;
 
-    fn answer(
-        &self,
-        context: &QueryContext,
-        warnings: &mut Vec<String>,
-    ) -> Result<Vec<PolicyAction>> {
-        let QueryContext { store, visible, config, own } = context;
-        if self.has_no_rule(config) {
-            warnings.push(
-                "no idle rule is set, so this tries a warning after 1h and a cancellation after 2h"
-                    .to_owned(),
-            );
+    fn answer(&self, context: &QueryContext, warnings: &mut Vec<String>) -> Result<Self::Answer> {
+        let QueryContext { records, config } = context;
+        if idle::has_no_rule(self, config) {
+            let warning =
+                "no idle rule is set, so this tries a warning after 1h and a cancellation after 2h";
+            warnings.push(warning.to_owned());
         }
-        if store.imports_span()?.is_some_and(|span| !span.within(self.window).is_empty()) {
-            warnings.push(
-                "imported runs have no timeline, so they count only if they were at 0% throughout"
-                    .to_owned(),
-            );
+        if records.imports_span()?.is_some_and(|span| !span.within(self.window).is_empty()) {
+            let warning =
+                "imported runs have no timeline, so they count only if they were at 0% throughout";
+            warnings.push(warning.to_owned());
         }
-        warn_of_exemptions(context, warnings)?;
+        warnings.extend(unmatched_exemptions(context)?);
 
-        let reports = store.node_reports(&Scope::default())?;
-        let statuses = reports.iter().filter_map(|report| report.status.as_ref());
-        let limits = PowerLimits::of(statuses.chain(own));
+        let power_limits = records.power_limits()?;
         let filter = RunFilter {
             scope: self.scope.clone(),
             window: Some(self.window),
@@ -166,9 +84,9 @@ impl Query for ReplayQuery {
             ..RunFilter::default()
         };
         let mut actions = Vec::new();
-        for run in store.runs(&filter, visible)? {
-            let rules = rules(&self.settings(config, run.job.partition.as_deref()))?;
-            actions.extend(replay_run(store, &rules, &run, &limits)?);
+        for run in records.runs(&filter)? {
+            let rules = rules(&idle::replay_settings(self, config, run.job.partition.as_deref()))?;
+            actions.extend(replay_run(records, &rules, &run, &power_limits)?);
         }
         actions.retain(|action| self.window.contains(action.at));
         actions.retain(|action| self.with_spared || action.kind != ActionKind::Spared);
@@ -176,81 +94,30 @@ impl Query for ReplayQuery {
         Ok(actions)
     }
 
-    fn reach(&self, _: &Vec<PolicyAction>) -> (Scope, UnixMs) {
-        (self.scope.clone(), self.window.end)
+    fn basis(&self, _: &Self::Answer) -> Basis {
+        Basis { scope: self.scope.clone(), until: self.window.end }
     }
 }
 
 fn replay_run(
-    store: &Store,
+    records: &VisibleRecords,
     rules: &Rules,
-    run: &Run,
-    limits: &PowerLimits,
+    run: &VisibleRun,
+    power_limits: &PowerLimits,
 ) -> Result<Vec<PolicyAction>> {
-    let Some(warn_after) = rules.settings.warn_after.filter(|after| run.elapsed >= *after) else {
-        return Ok(Vec::new());
-    };
-    let span = Span::new(run.start.at, run.start.at + run.elapsed);
-    let mut nodes = nodes_of(run);
-    let mut gpus = if run.usage.imported > Millis::ZERO {
-        let gpus = imported_histories(store, run, span)?;
-        nodes = gpus.iter().map(|gpu| gpu.node.clone()).collect();
-        nodes.sort();
-        nodes.dedup();
-        gpus
-    } else {
-        store.gpu_histories(run, span)?
-    };
-    limits.fill_in(&mut gpus);
-    let mut stretches = idle::zero_stretches(&gpus);
-    stretches.retain(|stretch| stretch.len() >= warn_after);
-    let Some((first, last)) = stretches.first().zip(stretches.last()) else {
-        return Ok(Vec::new());
-    };
-    let other_work = store.other_work(run, Span::new(first.start, last.end))?;
-
-    let busy = gpus.iter().flat_map(|gpu| &gpu.samples).filter(|sample| {
-        sample.means[Metric::Utilization].is_some_and(|mean| sample.zero < mean.over)
-    });
-    let last_work = busy.map(|sample| sample.span.end).max();
-    let actions =
-        idle::replay(rules, &run.job, &nodes, &gpus, &other_work).into_iter().map(|action| {
-            let afterwards = format!(
-                "it held its GPUs for {} more, and {}",
-                (span.end - action.at).words(),
-                if last_work > Some(action.at) { "worked again" } else { "stayed idle" }
-            );
-            PolicyAction {
-                at: action.at,
-                kind: action.kind,
-                cluster: run.cluster.clone(),
-                job: run.job.clone(),
-                since: action.zero_since,
-                evidence: format!(
-                    "all its GPUs at 0% for {}",
-                    (action.at - action.zero_since).words()
-                ),
-                grace: rules.settings.grace(),
-                reason: action.doubt.as_ref().map(|doubt| doubt.code().to_owned()),
-                outcome: Some(action.doubt.map_or(afterwards, |doubt| doubt.to_string())),
-            }
-        });
-    Ok(actions.collect())
-}
-
-/// An import has one mean for the whole run, so only a mean of 0% says anything of each moment.
-fn imported_histories(store: &Store, run: &Run, span: Span) -> Result<Vec<GpuHistory>> {
-    if run.usage.zero != run.usage.imported {
+    let Some(warn_after) = rules.settings.warn_after else { return Ok(Vec::new()) };
+    if run.elapsed < warn_after {
         return Ok(Vec::new());
     }
-    let mut sample = Sample { span, zero: span.len(), ..Sample::default() };
-    sample.means[Metric::Utilization] = Some(Mean { over: span.len(), value: 0 });
-    let holds = store.detail(run.clone())?.holds.into_iter();
-    let histories = holds.map(|hold| GpuHistory {
-        node: hold.node,
-        device: hold.device,
-        power_limit_watts: None,
-        samples: vec![sample],
-    });
-    Ok(histories.collect())
+    let mut recorded = if run.usage.imported > Millis::ZERO {
+        let gpus = idle::imported_histories(run, records.holds(run)?);
+        let nodes: BTreeSet<String> = gpus.iter().map(|gpu| gpu.node.clone()).collect();
+        RecordedRun { run, nodes: nodes.into_iter().collect(), gpus }
+    } else {
+        let span = Span::new(run.start.at, run.start.at + run.elapsed);
+        RecordedRun { run, nodes: nodes_of(run), gpus: records.gpu_histories(run, span)? }
+    };
+    power_limits.fill_in(&mut recorded.gpus);
+    let Some(idle_span) = recorded.idle_span(warn_after) else { return Ok(Vec::new()) };
+    Ok(recorded.actions(rules, &records.other_work(run, idle_span)?))
 }

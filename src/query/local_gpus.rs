@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use crate::api::client::Source;
 use crate::config::Config;
 use crate::gpu::{self, GpuReader};
 use crate::host::process::{ProcessTable, Users, origin};
 use crate::model::query::GpusQuery;
 use crate::model::{GpuStatus, JobId, NodeReport};
+use crate::query::Source;
 
 /// GPM, which alone measures a MIG instance, needs two readings this far apart.
 const GPM_GAP: Duration = Duration::from_millis(160);

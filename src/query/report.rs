@@ -1,48 +1,71 @@
-//! The question behind the report.
+//! The queries behind `sgpu report`.
 
 use anyhow::Result;
 
-use super::runs::{Query, QueryContext};
-use crate::model::query::{GroupBy, ReportQuery, Scope, TotalsQuery};
-use crate::model::report::{DetailExpired, ReportData};
-use crate::model::{Millis, Span, UnixMs};
+use super::access::VisibleRecords;
+use super::{Basis, Query, QueryContext};
+use crate::model::query::{GroupBy, ReportQuery, TotalsQuery};
+use crate::model::report::{DetailExpired, Group, ReportData, UsageTotals};
+use crate::model::{Millis, Span};
+use crate::wire::v1::routes;
 
-const MAX_SCAN: Millis = Millis(100 * Millis::DAY.0);
+/// A report of a longer window leaves out the groupings that need every row of the ledger.
+const MAX_LEDGER_SCAN: Millis = Millis(100 * Millis::DAY.0);
 
-/// A part of the report whose records have expired is left out. Any other error is passed on.
-fn unless_expired<T>(part: Result<T>) -> Result<Option<T>> {
-    match part {
-        Err(error) if error.is::<DetailExpired>() => Ok(None),
-        part => part.map(Some),
+impl Query for TotalsQuery {
+    const ROUTE: &'static str = routes::TOTALS;
+    type Answer = UsageTotals;
+
+    fn answer(&self, context: &QueryContext, _: &mut Vec<String>) -> Result<UsageTotals> {
+        context.records.totals(self)
+    }
+
+    fn basis(&self, _: &UsageTotals) -> Basis {
+        Basis { scope: self.scope.clone(), until: self.window.end }
     }
 }
 
 impl Query for ReportQuery {
-    const ROUTE: &'static str = "/v1/review";
+    const ROUTE: &'static str = routes::REPORT;
     type Answer = ReportData;
 
-    fn answer(
-        &self,
-        QueryContext { store, visible, .. }: &QueryContext,
-        _: &mut Vec<String>,
-    ) -> Result<ReportData> {
-        let (scope, by) = (&self.books.scope, self.books.by);
-        // Nodes have sums by day of their own, and every other grouping shares the owners'.
-        let mut others: Vec<GroupBy> = GroupBy::ALL.to_vec();
-        others.retain(|each| self.in_full && *each != by);
-        let (along, apart): (Vec<GroupBy>, Vec<GroupBy>) =
-            others.into_iter().partition(|each| *each != GroupBy::Node && by != GroupBy::Node);
-        let (books, splits) = store.split_books(&self.books, &along, visible)?;
-        let has_past = books.first_record.is_some_and(|first| first < self.before.end);
-        let before = if has_past {
-            let earlier = TotalsQuery { window: self.before, ..self.books.clone() };
-            unless_expired(store.books(&earlier, visible))?
-        } else {
-            None
-        };
-        let window = books.window;
-        let mut review = ReportData {
-            books,
+    fn answer(&self, context: &QueryContext, _: &mut Vec<String>) -> Result<ReportData> {
+        let records = &context.records;
+        let query = &self.books;
+        let scope = &query.scope;
+
+        // Nodes have a day cache of their own. All other groupings share one, and so one pass.
+        let mut same_pass = Vec::new();
+        let mut second_pass = Vec::new();
+        for &grouping in GroupBy::ALL {
+            if !self.in_full || grouping == query.by {
+                continue;
+            }
+            if grouping == GroupBy::Node || query.by == GroupBy::Node {
+                second_pass.push(grouping);
+            } else {
+                same_pass.push(grouping);
+            }
+        }
+        let (totals, mut splits) = records.split_totals(query, &same_pass)?;
+        let window = totals.window;
+        let first_record = totals.first_record;
+
+        let mut before = None;
+        if first_record.is_some_and(|first| first < self.before.end) {
+            let earlier = TotalsQuery { window: self.before, ..query.clone() };
+            before = unless_expired(records.totals(&earlier))?;
+        }
+
+        // Only the ledger has nodes and owners together.
+        let needs_ledger =
+            scope.picks_runs() || (!scope.nodes.is_empty() && query.by == GroupBy::Node);
+        if !needs_ledger || window.len() <= MAX_LEDGER_SCAN {
+            splits.extend(grouped(records, query, &second_pass)?);
+        }
+
+        let mut report = ReportData {
+            books: totals,
             before,
             splits,
             waste: Vec::new(),
@@ -51,34 +74,43 @@ impl Query for ReportQuery {
             sick: Vec::new(),
             chart: None,
         };
-        // Nodes and owners together take a reading of the whole ledger.
-        let is_quick = window.len() <= MAX_SCAN
-            || (!scope.picks_runs() && (scope.nodes.is_empty() || by != GroupBy::Node));
-        if let Some((first, rest)) = apart.split_first().filter(|_| is_quick)
-            && let query = (TotalsQuery { by: *first, ..self.books.clone() })
-            && let Some((books, more)) = unless_expired(store.split_books(&query, rest, visible))?
-        {
-            review.splits.extend([(*first, books.groups)].into_iter().chain(more));
-        }
         if self.in_full {
-            (review.waste, review.waits, review.memory) =
-                store.run_statistics(scope, window, visible)?;
-            review.sick = if scope.picks_runs() {
-                Vec::new()
-            } else {
-                store.faulty_gpus(scope, window, visible)?
-            };
+            (report.waste, report.waits, report.memory) = records.run_statistics(scope, window)?;
+            if !scope.picks_runs() {
+                report.sick = records.faulty_gpus(scope, window)?;
+            }
         }
-        let recorded = Span::new(
-            review.books.first_record.unwrap_or(window.start).max(window.start),
-            window.end,
-        );
-        review.chart =
-            self.with_chart.then(|| store.chart(scope, recorded, visible)).transpose()?;
-        Ok(review)
+        if self.with_chart {
+            let start = first_record.unwrap_or(window.start).max(window.start);
+            report.chart = Some(records.chart(scope, Span::new(start, window.end))?);
+        }
+        Ok(report)
     }
 
-    fn reach(&self, _: &ReportData) -> (Scope, UnixMs) {
-        (self.books.scope.clone(), self.books.window.end)
+    fn basis(&self, _: &ReportData) -> Basis {
+        Basis { scope: self.books.scope.clone(), until: self.books.window.end }
+    }
+}
+
+/// The time of a query grouped in other ways, or nothing if the records for that have expired.
+fn grouped(
+    records: &VisibleRecords,
+    query: &TotalsQuery,
+    groupings: &[GroupBy],
+) -> Result<Vec<(GroupBy, Vec<Group>)>> {
+    let Some((&first, others)) = groupings.split_first() else { return Ok(Vec::new()) };
+    let query = TotalsQuery { by: first, ..query.clone() };
+    let Some((totals, mut splits)) = unless_expired(records.split_totals(&query, others))? else {
+        return Ok(Vec::new());
+    };
+    splits.insert(0, (first, totals.groups));
+    Ok(splits)
+}
+
+/// A part of the report whose records have expired is left out. Any other error is passed on.
+fn unless_expired<T>(part: Result<T>) -> Result<Option<T>> {
+    match part {
+        Err(error) if error.is::<DetailExpired>() => Ok(None),
+        part => part.map(Some),
     }
 }

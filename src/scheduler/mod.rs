@@ -16,10 +16,10 @@ use crate::config::Config;
 use crate::mail::Mailer;
 use crate::model::query::Reply;
 use crate::model::{BootMs, Clocks, Millis, UnixMs, Visibility};
-use crate::query::Query;
+use crate::query::access::VisibleRecords;
 use crate::query::idle::unmatched_exemptions;
-use crate::query::runs::{QueryContext, reply};
 use crate::query::service::DaemonState;
+use crate::query::{Query, QueryContext, reply};
 use crate::slurm::conf::SlurmConf;
 use crate::store::{DbLocation, Store};
 use crate::sys::clock;
@@ -146,7 +146,7 @@ impl Scheduler {
         self.faults.note("save the scheduled report", duties.save_unsaved_reports());
         if duties.has_idle_policy() && clock::boot() >= self.next_exemption_check {
             self.next_exemption_check = clock::boot() + Millis::HOUR;
-            let unmatched = duties.in_one_snapshot(|_| unmatched_exemptions(store, &self.config));
+            let unmatched = duties.in_one_snapshot(unmatched_exemptions);
             if let Some(unmatched) = self.faults.note("check the idle exemptions", unmatched)
                 && unmatched != self.unmatched_exemptions
             {
@@ -184,8 +184,10 @@ impl Duties<'_> {
     fn in_one_snapshot<T>(&self, queries: impl FnOnce(&QueryContext) -> Result<T>) -> Result<T> {
         let own = self.health.map(|health| health.borrow().status());
         let clock = self.health.is_none().then(|| self.now());
-        let context =
-            QueryContext { store: self.store, visible: &Visibility::All, own, config: self.config };
+        let context = QueryContext {
+            records: VisibleRecords::new(self.store, Visibility::All, own),
+            config: self.config,
+        };
         self.store.read(QUERY_DEADLINE, clock, || queries(&context))
     }
 }

@@ -9,3 +9,4 @@ pub mod signals;
 pub mod state_dir;
 pub mod systemd;
 pub mod tls;
+pub mod whoami;

@@ -4,9 +4,11 @@ use anyhow::Result;
 
 use super::PageRequest;
 use crate::model::GpuStatus;
+use crate::model::query::{Reply, RunFilter};
+use crate::query::cluster::queue::{ClusterQueue, NodeLine, QueueQuery, queues};
 use crate::render::report::page::{Part, Tile};
-use crate::render::views::nodes::{self, LEGEND, NodeLine};
-use crate::render::views::queue::{self, ClusterQueue};
+use crate::render::views::nodes::{self, LEGEND};
+use crate::render::views::queue;
 use crate::render::{self, Cell};
 
 /// In the order of [`LEGEND`].
@@ -21,8 +23,10 @@ const FIGURES: [(&str, &str); 4] = [
 
 pub fn fill(request: &mut PageRequest) -> Result<()> {
     request.page.title = "The cluster now".to_owned();
-    let (blocks, warnings) = (request.site.survey)(&request.site.config)?;
+    let query = QueueQuery { filter: &RunFilter::default(), everywhere: true };
+    let Reply { answer: blocks, warnings, coverage } = queues(&request.site.config, &query)?;
     request.warn(warnings);
+    request.warn(render::lacking(&coverage, request.page.zone));
     for block in &blocks {
         let name = block.cluster.clone().filter(|_| blocks.len() > 1);
         request.page.parts.extend(name.map(|name| Part::Heading(format!("Cluster {name}"))));

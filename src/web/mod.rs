@@ -16,28 +16,22 @@ use axum::http::{HeaderMap, HeaderName, StatusCode, Uri, header};
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::get;
 
-use crate::api::client::Source;
 use crate::api::{ApiError, blocking};
 use crate::config::{BadArgument, Config};
 use crate::model::Coverage;
-use crate::query::Query;
+use crate::query::{Query, Source};
 use crate::render::report::page::{Input, Page, Part};
 use crate::render::report::{Sink, Table};
-use crate::render::views::queue::ClusterQueue;
 use crate::render::{self, Column, escape_control};
 
 const POLICY: &str =
     "default-src 'none'; style-src 'unsafe-inline'; form-action 'self'; frame-ancestors 'none'";
-
-/// Every cluster now, with warnings.
-pub type Survey = fn(&Config) -> Result<(Vec<ClusterQueue>, Vec<String>)>;
 
 pub struct WebApp {
     pub config: Config,
     pub db: Option<PathBuf>,
     pub token: String,
     pub port: u16,
-    pub survey: Survey,
 }
 
 /// One request, and the page that answers it.
@@ -88,12 +82,7 @@ impl PageRequest<'_> {
 
     fn ask<Q: Query>(&mut self, question: &Q) -> Result<(Q::Answer, Coverage)> {
         let config = &self.site.config;
-        let reply = self
-            .site
-            .db
-            .clone()
-            .map_or(Source::Service(config), |file| Source::File(file, config))
-            .ask(question)?;
+        let reply = Source::new(self.site.db.clone(), config).ask(question)?;
         self.warn(
             reply.warnings.into_iter().chain(render::lacking(&reply.coverage, config.timezone)),
         );

@@ -11,11 +11,13 @@ use anyhow::{Context, Result, ensure};
 
 use super::flags;
 use crate::api::client::{self, CollectorClient};
-use crate::api::{RETIRE, Retirement};
 use crate::config::{Config, time_parse};
 use crate::model::query::GpusQuery;
+use crate::query::Source;
 use crate::render::escape_control;
 use crate::sys::{clock, exec};
+use crate::wire::v1::Retirement;
+use crate::wire::v1::routes::RETIRE;
 
 use crate::store::{DbLocation, Store};
 use crate::sys::state_dir::COLLECTOR_FILE;
@@ -94,8 +96,7 @@ pub fn run(command: &Command, config: &Config) -> Result<()> {
         }
         Command::Resume => {
             client::release(config, false)?;
-            let problems =
-                client::Source::Service(config).ask(&GpusQuery { scope: None })?.warnings;
+            let problems = Source::Service(config).ask(&GpusQuery { scope: None })?.warnings;
             super::warn(problems);
             say("The daemon asks the driver for readings again.")
         }

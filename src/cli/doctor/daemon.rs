@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{DAEMON_DEADLINE, Doctor, Outcome};
-use crate::api::client::ask_within;
 use crate::cli::setup::unit;
 use crate::config::Config;
 use crate::gpu;
 use crate::host::container;
 use crate::model::query::GpusQuery;
 use crate::model::{Agreement, NodeReport};
+use crate::query::ask_within;
 use crate::query::local_gpus::LocalGpuReader;
 
 const LEAST_FREE_MIB: u64 = 256;

@@ -6,9 +6,8 @@ use anyhow::{bail, ensure};
 use lettre::Address;
 
 use super::{Doctor, Outcome};
-use crate::api::client;
+use crate::api::{TestMail, client};
 use crate::mail::{Mailer, Queue};
-use crate::query::test_mail::TestMail;
 
 /// How long a local mail agent is given to pass the test mail on.
 const QUEUE_PATIENCE: Duration = Duration::from_secs(30);

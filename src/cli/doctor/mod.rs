@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::flags::{self, Output};
+use super::flags::Output;
 use crate::config::Config;
 use crate::model::{Coverage, GresConf, NodeReport, NodeStatus};
 use crate::render::views::doctor::{self, Check, Verdict};
@@ -48,7 +48,7 @@ struct Doctor<'a> {
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     let conf = SlurmConf::of(&config.slurm).unwrap_or_default();
-    let name = flags::slurm_node(config, &conf)?;
+    let name = crate::query::cluster::snapshot::slurm_node(config, &conf)?;
     let gres = name.map(|node| conf.gres(&node, None));
     let expected_gpus = gres.as_ref().map_or(0, |gres| gres.gpus.len());
     let daemon = daemon::ask(config, expected_gpus);

@@ -6,14 +6,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{Doctor, Outcome};
-use crate::api::client::Source;
-use crate::cli::{flags, setup};
+use crate::cli::setup;
 use crate::model::query::{RunFilter, Scope};
 use crate::model::{KnownBy, Millis, Span, Uid, UnixMs};
+use crate::query::Source;
 use crate::slurm::conf::{self, SlurmConf};
 use crate::slurm::hook_config;
 use crate::slurm::slurmd_gres::Recorded;
 use crate::sys::clock;
+use crate::sys::whoami::current_uid;
 
 /// Hooks may come late for one run, but not for this many in a row.
 const RUNS_JUDGED: u32 = 3;
@@ -24,7 +25,7 @@ impl Doctor<'_> {
             bail!("{error:#}. Check that slurmctld runs, and `bin_dir` under [slurm]");
         }
         // The daemon reads these files as root. Other users need not be able to.
-        if flags::caller() == Uid::ROOT {
+        if current_uid() == Uid::ROOT {
             SlurmConf::of(&self.config.slurm)?;
         }
         self.told("slurm", "")
@@ -165,7 +166,7 @@ impl Doctor<'_> {
             status.devices().flat_map(|gpu| &gpu.holders).find(|holder| holder.is_in_doubt)
         {
             // Only root can see whether setup has checked the map already.
-            let is_unchecked = flags::caller() == Uid::ROOT
+            let is_unchecked = current_uid() == Uid::ROOT
                 && self.gres.as_ref().is_some_and(|gres| {
                     !gres.gpus.is_empty()
                         && Recorded::current(&self.config.state_dir, gres).is_none()

@@ -7,7 +7,6 @@ use anyhow::{Context, Result, ensure};
 use super::say;
 use crate::accounting::inventory::Inventory;
 use crate::accounting::mapping::GpuMap;
-use crate::cli::flags;
 use crate::config::Config;
 use crate::gpu::GpuReader;
 use crate::model::{SlurmIndex, Uid, UnixMs};
@@ -15,16 +14,17 @@ use crate::slurm::conf::SlurmConf;
 use crate::slurm::hook_config::Wanted;
 use crate::slurm::slurmd_gres;
 use crate::sys::state_dir::GPU_MAP_FILE;
+use crate::sys::whoami::current_uid;
 
 /// None on a host with no GPU, and where they go by UUID.
 pub fn plan(path: &Path, config: &Config) -> Result<Option<Wanted>> {
     let conf = SlurmConf::of(&config.slurm)?;
-    let node = flags::slurm_node(config, &conf)?;
+    let node = crate::query::cluster::snapshot::slurm_node(config, &conf)?;
     let Some(gres) = node.map(|node| conf.gres(&node, None)).filter(|gres| !gres.gpus.is_empty())
     else {
         return Ok(None);
     };
-    ensure!(flags::caller() == Uid::ROOT, "that needs root");
+    ensure!(current_uid() == Uid::ROOT, "that needs root");
     let Some(files) = slurmd_gres::of_slurmd(config.slurm.bin_dir.as_deref(), path)? else {
         return Ok(None);
     };

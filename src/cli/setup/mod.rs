@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use similar::{ChangeTag, TextDiff};
 
-use super::{flags, warn};
+use super::warn;
 use crate::config::Config;
 use crate::model::Uid;
 use crate::render::escape_control;
@@ -20,6 +20,7 @@ use crate::slurm::hook_config::{self, Wanted};
 use crate::slurm::{Shipping, SlurmClient, conf};
 use crate::sys::atomic_write::{Draft, Durability};
 use crate::sys::exec::ExecError;
+use crate::sys::whoami::current_uid;
 
 const DEADLINE: Duration = Duration::from_secs(10);
 const START: &str = "systemctl daemon-reload && systemctl enable --now sgpu";
@@ -50,7 +51,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         "this node gets slurm.conf from the controller: undo it there"
     );
     ensure!(
-        !args.apply || flags::caller() == Uid::ROOT,
+        !args.apply || current_uid() == Uid::ROOT,
         "only root can change Slurm's config: use sudo"
     );
     let plan = if args.undo { plan_undo(&path)? } else { plan(&path, config)? };

@@ -8,7 +8,6 @@ use anyhow::Result;
 use tokio::sync::watch;
 
 use super::replicator::{Parties, Replicator};
-use crate::api::PUSH;
 use crate::api::client::CollectorClient;
 use crate::config::Config;
 use crate::daemon::engine::{self, Event};
@@ -18,6 +17,7 @@ use crate::query::service::DaemonState;
 use crate::store::{DbLocation, Store};
 use crate::sys::clock::SystemClock;
 use crate::sys::exec;
+use crate::wire::v1::routes::PUSH;
 
 const DEADLINE: Duration = Duration::from_secs(15);
 /// A burst of hooks, or of users' questions, is one batch.

@@ -1,7 +1,7 @@
 //! Who is exempt. Names are compared as Slurm compares them: users, accounts and QOS in any case,
 //! partitions and nodes exactly.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::config::Idle;
 use crate::model::Job;
@@ -69,4 +69,30 @@ impl Rules {
             ("exempt_nodes", unknown_nodes.cloned().collect()),
         ]
     }
+}
+
+/// Gives a sentence for each setting that names something of which there is no record.
+pub fn unmatched_exemptions<'a>(
+    all_rules: &[Rules],
+    partitions_with_rules: impl Iterator<Item = &'a String>,
+    known: &KnownNames,
+) -> Vec<String> {
+    let mut unmatched: BTreeMap<&str, BTreeSet<String>> = BTreeMap::new();
+    for rules in all_rules {
+        for (setting, entries) in rules.unmatched(known) {
+            unmatched.entry(setting).or_default().extend(entries);
+        }
+    }
+    let unknown_partitions = partitions_with_rules.filter(|name| !known.partitions.contains(*name));
+    unmatched.insert("partitions", unknown_partitions.cloned().collect());
+    unmatched.retain(|_, entries| !entries.is_empty());
+
+    let sentence = |(setting, entries): (&str, BTreeSet<String>)| {
+        let entries = Vec::from_iter(entries).join(", ");
+        format!(
+            "`{setting}` under [idle] names {entries}, which matches nothing that sgpu has \
+             recorded. Check the spelling"
+        )
+    };
+    unmatched.into_iter().map(sentence).collect()
 }

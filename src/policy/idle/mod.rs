@@ -4,17 +4,25 @@
 mod doubt;
 mod evidence;
 mod exemptions;
+mod power_limits;
 mod readings;
 mod replay;
+mod replay_run;
+mod replay_settings;
 mod rule;
+mod suspects;
 #[cfg(test)]
 mod tests;
 
 pub use doubt::Doubt;
 pub use evidence::*;
+pub use exemptions::unmatched_exemptions;
 pub use exemptions::{KnownNames, Rules};
-pub use replay::{replay, zero_stretches};
+pub use power_limits::PowerLimits;
+pub use replay_run::{RecordedRun, imported_histories};
+pub use replay_settings::{has_no_rule, replay_settings};
 pub use rule::{Verdict, decide, next_step};
+pub use suspects::{measured_gpus, suspects};
 
 use crate::model::{Millis, Span, Timeline};
 

@@ -1,6 +1,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
+use super::replay::replay;
 use super::*;
 use crate::config::Idle;
 use crate::model::action::ActionKind;

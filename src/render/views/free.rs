@@ -4,31 +4,17 @@ use std::io::{self, Write};
 
 use serde_json::json;
 
-use crate::model::{Mib, Millis, UnixMs};
+use crate::model::Millis;
+use crate::query::cluster::free::{ExtraResources, Offer};
 use crate::render::{Cell, Column, Format, Layout, Printer, column, escape_control};
-use crate::slurm::fit::Placement;
 
 /// A table shows this many; JSON and CSV have them all.
 const MAX_COUNT: usize = 10;
 
-pub struct Offer {
-    pub place: Placement,
-    pub cluster: Option<String>,
-    pub is_elsewhere: bool,
-    /// The cluster, if sbatch reaches it with `-M`.
-    pub by_flag: Option<String>,
-    /// CPUs, memory and time, where the user gave them.
-    pub asked: (Option<u32>, Option<Mib>, Option<Millis>),
-    /// GPUs there that Slurm thinks free, and something else is using.
-    pub in_other_use: u32,
-    /// GPUs there that are lost, and that Slurm may still give out.
-    pub lost: u32,
-    pub now: UnixMs,
-}
-
 impl Offer {
     fn flags(&self) -> String {
-        let (place, (cpus, memory, time)) = (&self.place, self.asked);
+        let place = &self.place;
+        let ExtraResources { cpus, memory, time } = self.asked;
         let kind = place.model.as_ref().map(|model| format!("{model}:")).unwrap_or_default();
         // A minute less than the gap, which shrinks while the user types.
         let gap = place

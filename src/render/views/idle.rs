@@ -5,38 +5,8 @@ use std::io::{self, Write};
 use serde_json::json;
 
 use crate::model::action::PolicyAction;
-use crate::model::{Millis, Run, UnixMs};
+use crate::query::cluster::idle::IdleLine;
 use crate::render::{Cell, Column, Format, Layout, Printer, column, escape_control};
-
-pub struct IdleLine {
-    pub run: Run,
-    /// For how long each of its GPUs that is at 0% has been.
-    pub zero: Vec<Millis>,
-    /// The jobs that wait for GPUs and could land on its nodes.
-    pub waiting: Option<u32>,
-    pub is_exempt: bool,
-    /// The policy's last act on it, if that was to spare it.
-    pub spared: Option<PolicyAction>,
-    pub now: UnixMs,
-}
-
-impl IdleLine {
-    pub fn zero_since(&self) -> UnixMs {
-        self.now - self.zero.iter().min().copied().unwrap_or_default()
-    }
-
-    pub fn gpu_time(&self) -> Millis {
-        let (usage, held) =
-            (&self.run.usage, self.run.job.gpus.filter(|count| *count > 0).unwrap_or(1));
-        let share = (usage.allocated.as_seconds()
-            / (f64::from(held) * self.run.elapsed.as_seconds()))
-        .min(1.0);
-        Millis(
-            (self.zero.iter().map(|time| time.0).sum::<i64>() as f64
-                * if usage.estimated > Millis::ZERO { share } else { 1.0 }) as i64,
-        )
-    }
-}
 
 const IDLE: [Column<IdleLine>; 16] = [
     column("job_id", "JOBID", |line| Cell::id(&line.run.job.shown_id().to_string())),

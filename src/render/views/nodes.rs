@@ -6,8 +6,9 @@ use std::io::{self, Write};
 use serde_json::{Map, Value};
 
 use crate::model::{GpuStatus, Mib, NodeStatus, SlurmIndex};
+use crate::query::cluster::queue::NodeLine;
 use crate::render::{Cell, Column, Layout, Printer, column};
-use crate::slurm::{Model, SlurmNode};
+use crate::slurm::Model;
 
 const LAYOUT: &str =
     "name state?2 model gpus_total gpus_allocated?3 gpus_free cpus_free memory_free_mib map?1";
@@ -22,12 +23,6 @@ pub const LEGEND: [(char, &str); 7] = [
     ('x', "unavailable"),
     ('L', "lost"),
 ];
-
-pub struct NodeLine {
-    pub cluster: Option<String>,
-    pub node: SlurmNode,
-    pub status: Option<NodeStatus>,
-}
 
 impl NodeLine {
     /// Whether a job could have the GPUs that none holds.

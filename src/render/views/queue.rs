@@ -3,42 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
-use std::sync::Arc;
-
 use serde_json::{Value, json};
 
-use super::nodes::{self, NodeLine};
-use crate::model::{JobState, Metric, Millis, Portion, RecentUsage, UnixMs, Usage};
+use super::nodes;
+use crate::model::{JobState, Metric, Millis, Portion, Usage};
+use crate::query::cluster::queue::{ClusterQueue, QueueLine};
 use crate::render::{Cell, Column, Format, Layout, Printer, column, those_needed};
-use crate::slurm::QueueJob;
 
 pub const PENDING: &str =
     "job_id name user partition?2 cpus?3 memory_mib?4 asks reason expected_start?1";
 /// A table shows this many of the waiting jobs; JSON and CSV have them all.
 const MAX_PENDING: usize = 15;
-
-/// One cluster.
-pub struct ClusterQueue {
-    pub cluster: Option<String>,
-    pub jobs: Vec<QueueLine>,
-    pub nodes: Vec<NodeLine>,
-    pub hides_jobs: bool,
-    /// False if its jobs are only those that sgpu knows, so that none is known to wait.
-    pub has_slurm: bool,
-}
-
-pub struct QueueLine {
-    pub cluster: Option<String>,
-    pub queued: Arc<QueueJob>,
-    /// For an array that waits, of each task.
-    pub gpus: Option<u32>,
-    pub models: Vec<String>,
-    pub usage: Option<Box<Usage>>,
-    pub images: Vec<String>,
-    /// On each of its nodes that is in contact.
-    pub recent: Vec<RecentUsage>,
-    pub now: UnixMs,
-}
 
 impl QueueLine {
     fn all_gpus(&self) -> Option<u32> {

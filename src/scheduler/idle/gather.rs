@@ -1,16 +1,14 @@
 //! Collects what the nodes have reported of a run.
 
-use std::collections::BTreeMap;
-
 use anyhow::Result;
 
 use super::Suspect;
-use crate::api::client::Source;
 use crate::model::query::{Live, LiveQuery, RunFilter, Scope};
-use crate::model::{GpuStatus, Job, Millis, NodeStatus, RawJobId, Run, Span, UnixMs};
-use crate::policy::idle::{GpuHistory, IdleEvidence, NodeEvidence, OtherWork};
-use crate::query::idle::PowerLimits;
-use crate::query::runs::reply;
+use crate::model::{Job, Millis, NodeStatus, Span, UnixMs};
+use crate::policy::idle::{
+    GpuHistory, IdleEvidence, NodeEvidence, OtherWork, PowerLimits, measured_gpus,
+};
+use crate::query::{Source, reply};
 use crate::scheduler::Duties;
 
 /// The driver's samples of the last moments may not have reached a node's newest poll.
@@ -45,30 +43,6 @@ impl Readings {
             decision: None,
         }
     }
-}
-
-/// The job's GPUs on one node that are being measured, each with its time at 0% under this job.
-fn measured_gpus(status: &NodeStatus, job: RawJobId) -> impl Iterator<Item = (&GpuStatus, Millis)> {
-    status.devices().filter_map(move |gpu| {
-        let holder = gpu.holders.iter().find(|holder| holder.raw_id == job)?;
-        Some((gpu, gpu.zero_for?.min(holder.running_for)))
-    })
-}
-
-/// Each run that has a measured GPU, with the time for which all such have been at 0%.
-pub(super) fn suspects(live: &Live) -> Vec<(Millis, &Run)> {
-    let mut statuses = BTreeMap::new();
-    for report in &live.nodes {
-        statuses
-            .extend(report.status.iter().map(|status| ((&report.cluster, &report.node), status)));
-    }
-    let mut suspects = Vec::new();
-    for run in live.runs.iter().map(|each| &each.run) {
-        let own = run.recorded_nodes.iter().filter_map(|node| statuses.get(&(&run.cluster, node)));
-        let gpus = own.flat_map(|status| measured_gpus(status, run.job.raw_id));
-        suspects.extend(gpus.map(|(_, zero_for)| (zero_for, run)).min_by_key(|each| each.0));
-    }
-    suspects
 }
 
 /// The time in which the processes of every GPU of a node were listed.

@@ -75,7 +75,7 @@ impl Duties<'_> {
         let mut outcome = self.confirm_cancellations();
         let scope = Scope { clusters: cluster.into_iter().collect(), ..Scope::default() };
         let live = self.ask(&LiveQuery { scope })?.answer;
-        let mut suspects = gather::suspects(&live);
+        let mut suspects = crate::policy::idle::suspects(&live);
         suspects.sort_by_key(|(zero_for, _)| std::cmp::Reverse(*zero_for));
         for (zero_for, run) in suspects {
             match self

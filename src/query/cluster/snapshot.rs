@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 
-use crate::api::client::Source;
 use crate::config::{Cluster, Config};
 use crate::model::Coverage;
 use crate::model::query::{Live, LiveQuery, LiveRun, Reply, Scope};
+use crate::query::Source;
 use crate::slurm::conf::SlurmConf;
 use crate::slurm::{Overview, QueueJob, SlurmClient, SlurmNode};
 use crate::sys::exec::joined;
+use crate::sys::whoami::{host_name, short_host_name};
 
 const DEADLINE: Duration = Duration::from_secs(4);
 const SSH_DEADLINE: Duration = Duration::from_secs(6);
@@ -47,11 +48,11 @@ pub struct ClusterSelection<'a> {
     pub to_submit: bool,
 }
 
-pub fn survey(config: &Config, wanted: &ClusterSelection) -> Result<ClusterSnapshot> {
+pub fn take(config: &Config, wanted: &ClusterSelection) -> Result<ClusterSnapshot> {
     let conf = SlurmConf::of(&config.slurm).unwrap_or_default();
     let own = config.cluster.clone().or(conf.cluster());
-    let host = super::flags::host()?;
-    let host = super::flags::slurm_node(config, &conf)?.unwrap_or(host);
+    let host = short_host_name()?;
+    let host = slurm_node(config, &conf)?.unwrap_or(host);
 
     let named = |name: &String| {
         config.clusters.iter().find(|each| each.name == *name).cloned().unwrap_or(Cluster {
@@ -176,11 +177,14 @@ fn recorded(LiveRun { run, .. }: &LiveRun) -> QueueJob {
     }
 }
 
-/// For another host's `sgpu -a`, over ssh.
-pub fn print_live(config: &Config) -> Result<()> {
-    let own = config.cluster.clone().or(SlurmConf::of(&config.slurm).unwrap_or_default().cluster());
-    let reply = Source::Service(config).ask(&LiveQuery {
-        scope: Scope { clusters: own.into_iter().collect(), ..Scope::default() },
-    })?;
-    Ok(serde_json::to_writer(std::io::stdout().lock(), &reply)?)
+/// What the daemons of this host's own cluster report. Another host's `sgpu -a` gets it over ssh.
+pub fn local_live(config: &Config) -> Result<Reply<Live>> {
+    let conf = SlurmConf::of(&config.slurm).unwrap_or_default();
+    let clusters = config.cluster.clone().or(conf.cluster()).into_iter().collect();
+    Source::Service(config).ask(&LiveQuery { scope: Scope { clusters, ..Scope::default() } })
+}
+
+/// This host's name in Slurm, if it is a node.
+pub fn slurm_node(config: &Config, conf: &SlurmConf) -> Result<Option<String>> {
+    Ok(config.node.clone().or(conf.node_of_host(&host_name()?)))
 }

@@ -8,42 +8,26 @@ use axum::http::StatusCode;
 use axum::routing::post;
 use axum::{Json, Router};
 use lettre::message::Mailbox;
-use serde::{Deserialize, Serialize};
 
-use crate::api::ApiError;
 use crate::api::server::Authenticated;
 use crate::api::threads::ThreadLimit;
+use crate::api::{ApiError, TestMail, TestMailOutcome};
 use crate::config;
 use crate::mail::{Mailer, Queue};
-use crate::model::Uid;
-
-pub const ROUTE: &str = "/v1/test-mail";
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct TestMail {
-    pub address: String,
-    /// False to send nothing, and only look in the mail queue again.
-    pub send: bool,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct TestMailOutcome {
-    /// The host on which the service runs.
-    pub host: String,
-    pub queue: Queue,
-}
+use crate::query::access::is_administrator;
+use crate::wire::v1::routes::TEST_MAIL;
 
 pub fn routes(settings: &config::Mail) -> Router {
     let settings = settings.clone();
     let threads = Arc::new(ThreadLimit::new(1));
     let handle = move |Authenticated(caller, request): Authenticated<TestMail>| async move {
-        if caller != Uid::ROOT && caller.0 != nix::unistd::geteuid().as_raw() {
+        if !is_administrator(caller) {
             let why = "only root may send a test mail: use sudo";
             return Err(ApiError(StatusCode::FORBIDDEN, why.to_owned()));
         }
         Ok(Json(threads.run(move || send(&settings, &request)).await?))
     };
-    Router::new().route(ROUTE, post(handle))
+    Router::new().route(TEST_MAIL, post(handle))
 }
 
 fn send(settings: &config::Mail, request: &TestMail) -> Result<TestMailOutcome> {

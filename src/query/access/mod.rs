@@ -1,11 +1,27 @@
-//! Who may see what. The rule of privacy is applied here and nowhere else.
+//! The privacy rule. [`Access`] decides whose jobs a caller may see, and [`VisibleRecords`] applies
+//! that to everything that a query reads.
+
+mod visible_records;
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 
+pub use visible_records::{VisibleRecords, VisibleRun};
+
 use crate::config;
 use crate::host::process::{UserIds, user_id};
 use crate::model::{Uid, Visibility};
+use crate::sys::whoami::current_uid;
+
+/// Anyone can read `/metrics` and the job map, so they name jobs only where those are not private.
+pub fn exports_may_name_jobs(settings: &config::Metrics, private: Option<bool>) -> bool {
+    settings.name_private_jobs || private == Some(false)
+}
+
+/// Root and the user that the service runs as may administer it.
+pub fn is_administrator(caller: Uid) -> bool {
+    caller == Uid::ROOT || caller == current_uid()
+}
 
 /// A user whom the config names.
 enum Named {
@@ -35,8 +51,7 @@ pub struct Access {
 
 impl Access {
     pub fn new(settings: &config::Access) -> Self {
-        let own = Uid(nix::unistd::geteuid().as_raw());
-        let always = [Named::Known(Uid::ROOT), Named::Known(own)];
+        let always = [Named::Known(Uid::ROOT), Named::Known(current_uid())];
         let coordinators = settings
             .coordinators
             .iter()
@@ -59,7 +74,7 @@ impl Access {
     }
 
     /// Records are private until Slurm has said otherwise.
-    pub fn visible(&self, caller: Uid, private: Option<bool>) -> Visibility {
+    pub fn visibility(&self, caller: Uid, private: Option<bool>) -> Visibility {
         if private == Some(false) || self.is_among(caller, &self.admins) {
             return Visibility::All;
         }

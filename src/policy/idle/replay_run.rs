@@ -1,0 +1,81 @@
+//! Turns the replay of one recorded run into the actions that `sgpu idle --replay` lists.
+
+use super::replay::{replay, zero_stretches};
+use super::{GpuHistory, OtherWork, Rules};
+use crate::model::action::PolicyAction;
+use crate::model::{HoldDetail, Mean, Metric, Millis, Run, Sample, Span, UnixMs};
+
+/// A run with the readings of its GPUs.
+pub struct RecordedRun<'a> {
+    pub run: &'a Run,
+    pub nodes: Vec<String>,
+    pub gpus: Vec<GpuHistory>,
+}
+
+impl RecordedRun<'_> {
+    /// The span from the first to the last time in which all the GPUs were at 0% for so long.
+    pub fn idle_span(&self, min_length: Millis) -> Option<Span> {
+        let mut stretches = zero_stretches(&self.gpus);
+        stretches.retain(|stretch| stretch.len() >= min_length);
+        Some(Span::new(stretches.first()?.start, stretches.last()?.end))
+    }
+
+    /// What the policy would have done, each action with what the job did afterwards.
+    pub fn actions(&self, rules: &Rules, other_work: &[OtherWork]) -> Vec<PolicyAction> {
+        let run = self.run;
+        let end = run.start.at + run.elapsed;
+        let last_work = self.last_work();
+        let mut actions = Vec::new();
+        for action in replay(rules, &run.job, &self.nodes, &self.gpus, other_work) {
+            let outcome = match &action.doubt {
+                Some(doubt) => doubt.to_string(),
+                None => format!(
+                    "it held its GPUs for {} more, and {}",
+                    (end - action.at).words(),
+                    if last_work > Some(action.at) { "worked again" } else { "stayed idle" }
+                ),
+            };
+            actions.push(PolicyAction {
+                at: action.at,
+                kind: action.kind,
+                cluster: run.cluster.clone(),
+                job: run.job.clone(),
+                since: action.zero_since,
+                evidence: format!(
+                    "all its GPUs at 0% for {}",
+                    (action.at - action.zero_since).words()
+                ),
+                grace: rules.settings.grace(),
+                reason: action.doubt.map(|doubt| doubt.code().to_owned()),
+                outcome: Some(outcome),
+            });
+        }
+        actions
+    }
+
+    /// The end of the last sample in which any of the GPUs was above 0%.
+    fn last_work(&self) -> Option<UnixMs> {
+        let has_work = |sample: &&Sample| {
+            sample.means[Metric::Utilization].is_some_and(|mean| sample.zero < mean.over)
+        };
+        let samples = self.gpus.iter().flat_map(|gpu| &gpu.samples);
+        samples.filter(has_work).map(|sample| sample.span.end).max()
+    }
+}
+
+/// An import has one mean for the whole run, so only a mean of 0% says anything of each moment.
+pub fn imported_histories(run: &Run, holds: Vec<HoldDetail>) -> Vec<GpuHistory> {
+    if run.usage.zero != run.usage.imported {
+        return Vec::new();
+    }
+    let span = Span::new(run.start.at, run.start.at + run.elapsed);
+    let mut sample = Sample { span, zero: span.len(), ..Sample::default() };
+    sample.means[Metric::Utilization] = Some(Mean { over: span.len(), value: 0 });
+    let history = |hold: HoldDetail| GpuHistory {
+        node: hold.node,
+        device: hold.device,
+        power_limit_watts: None,
+        samples: vec![sample],
+    };
+    holds.into_iter().map(history).collect()
+}

@@ -1,0 +1,140 @@
+//! The running jobs that hold GPUs at 0% now.
+
+use std::cmp::Reverse;
+
+use anyhow::{Result, ensure};
+
+use super::queue::could_land;
+use super::snapshot::{self, ClusterSelection, ClusterState};
+use crate::config::Config;
+use crate::model::action::{ActionKind, PolicyAction};
+use crate::model::query::{ActionsQuery, Reply, Scope};
+use crate::model::{Millis, Run, Span, UnixMs};
+use crate::policy::idle::measured_gpus;
+use crate::query::Source;
+use crate::query::idle::rules;
+use crate::slurm::SlurmNode;
+use crate::sys::clock;
+
+/// A shorter time at 0% is only a pause between two kernels.
+const MIN_ZERO_TIME: Millis = Millis::seconds(10);
+
+pub struct IdleLine {
+    pub run: Run,
+    /// For how long each of its GPUs that is at 0% has been.
+    pub zero: Vec<Millis>,
+    /// The jobs that wait for GPUs and could land on its nodes.
+    pub waiting: Option<u32>,
+    pub is_exempt: bool,
+    /// The policy's last act on it, if that was to spare it.
+    pub spared: Option<PolicyAction>,
+    pub now: UnixMs,
+}
+
+impl IdleLine {
+    pub fn zero_since(&self) -> UnixMs {
+        self.now - self.zero.iter().min().copied().unwrap_or_default()
+    }
+
+    pub fn gpu_time(&self) -> Millis {
+        let (usage, held) =
+            (&self.run.usage, self.run.job.gpus.filter(|count| *count > 0).unwrap_or(1));
+        let share = (usage.allocated.as_seconds()
+            / (f64::from(held) * self.run.elapsed.as_seconds()))
+        .min(1.0);
+        Millis(
+            (self.zero.iter().map(|time| time.0).sum::<i64>() as f64
+                * if usage.estimated > Millis::ZERO { share } else { 1.0 }) as i64,
+        )
+    }
+}
+
+/// The job that has wasted most GPU time comes first.
+pub fn idle_runs(
+    config: &Config,
+    scope: &Scope,
+    selection: &ClusterSelection,
+) -> Result<Reply<Vec<IdleLine>>> {
+    let snapshot = snapshot::take(config, selection)?;
+    ensure!(
+        snapshot.clusters.iter().any(|cluster| !cluster.live.nodes.is_empty()),
+        "no daemon reports, so nothing is known to be idle\n{}",
+        snapshot.warnings.join("\n")
+    );
+    let now = clock::wall();
+    let mut lines = Vec::new();
+    for cluster in &snapshot.clusters {
+        let runs = cluster.live.runs.iter().map(|live_run| &live_run.run);
+        for run in runs.filter(|run| scope.has_job(&run.job)) {
+            let zero = zero_times(cluster, scope, run);
+            if zero.is_empty() {
+                continue;
+            }
+            let rules = rules(config.idle.of(run.job.partition.as_deref()))?;
+            lines.push(IdleLine {
+                is_exempt: rules.exempts(&run.job, run.recorded_nodes.iter()),
+                spared: None,
+                waiting: jobs_waiting_for(cluster, run),
+                run: run.clone(),
+                zero,
+                now,
+            });
+        }
+    }
+    lines.sort_by_key(|line| Reverse(line.gpu_time()));
+
+    let mut warnings = snapshot.warnings;
+    for warning in add_reasons_for_sparing(&mut lines, config) {
+        if !warnings.contains(&warning) {
+            warnings.push(warning);
+        }
+    }
+    Ok(Reply { answer: lines, warnings, coverage: snapshot.coverage })
+}
+
+/// For each of the run's GPUs that is at 0%, gives the time for which it has been.
+fn zero_times(cluster: &ClusterState, scope: &Scope, run: &Run) -> Vec<Millis> {
+    let reports = cluster.live.nodes.iter().filter(|report| {
+        run.recorded_nodes.contains(&report.node) && scope.has_node(&report.cluster, &report.node)
+    });
+    reports
+        .filter_map(|report| report.status.as_ref())
+        .flat_map(|status| measured_gpus(status, run.job.raw_id))
+        .map(|(_, zero_time)| zero_time)
+        .filter(|zero_time| *zero_time >= MIN_ZERO_TIME)
+        .collect()
+}
+
+/// Counts the jobs that wait for GPUs and could start on the run's nodes, if Slurm lists those.
+fn jobs_waiting_for(cluster: &ClusterState, run: &Run) -> Option<u32> {
+    let nodes: Vec<&SlurmNode> =
+        cluster.slurm.nodes.iter().filter(|node| run.recorded_nodes.contains(&node.name)).collect();
+    if nodes.is_empty() {
+        return None;
+    }
+    let waiting = cluster
+        .slurm
+        .jobs
+        .iter()
+        .filter(|job| job.waits_for_gpus() && nodes.iter().any(|node| could_land(job, node)));
+    Some(waiting.map(|job| job.tasks).sum())
+}
+
+/// Gives the warnings that came with the policy's record.
+fn add_reasons_for_sparing(lines: &mut [IdleLine], config: &Config) -> Vec<String> {
+    let since = lines.iter().map(IdleLine::zero_since).min().unwrap_or(UnixMs::NEVER);
+    let question = ActionsQuery { window: Span::new(since, UnixMs::NEVER), with_spared: true };
+    let reply = match Source::Service(config).ask(&question) {
+        Ok(reply) => reply,
+        Err(error) => return vec![format!("cannot tell which jobs are spared: {error:#}")],
+    };
+    for line in lines {
+        let run = &line.run;
+        let mut newest_first = reply.answer.iter().rev();
+        let last = newest_first.find(|act| act.cluster == run.cluster && act.job.may_be(&run.job));
+        line.spared = last
+            .filter(|act| act.kind == ActionKind::Spared && act.at >= line.zero_since())
+            .cloned();
+    }
+    reply.warnings
+}

@@ -1,0 +1,8 @@
+//! Joins Slurm's queue and nodes with what the daemons measure, for the views of how things stand now.
+//!
+//! Slurm is asked as the user who runs this process, and applies its own privacy rule.
+
+pub mod free;
+pub mod idle;
+pub mod queue;
+pub mod snapshot;
