@@ -6,25 +6,26 @@ use anyhow::{Result, ensure};
 
 use super::flags::Output;
 use super::{tell, warn};
-use crate::query::local_gpus;
-
 use crate::compose::{self, FitStatus, MAX_GPUS, PlanRequest, Remarks, TargetHost};
 use crate::config::Config;
 use crate::model::Coverage;
+use crate::query::local_gpus;
 use crate::render;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Read like `docker compose -f FILE`; - is standard input [default: found as Compose finds it]
+    /// Files to read, like `docker compose -f`; - is standard input [default: as Compose finds
+    /// them]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// Plan for a host with this many GPUs, and not for this one
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=i64::from(MAX_GPUS)))]
+    /// Plan for another host, which has this many GPUs
+    #[arg(long, value_name = "N")]
+    #[arg(value_parser = clap::value_parser!(u32).range(..=i64::from(MAX_GPUS)))]
     host_gpus: Option<u32>,
-    /// Exit 1 if a GPU is over, or there is a warning
+    /// Exit with 1 if a GPU is over-allocated or there is a warning
     #[arg(long)]
     check: bool,
-    /// Also run the services of this profile [default: COMPOSE_PROFILES]
+    /// Include the services of this profile [default: COMPOSE_PROFILES]
     #[arg(long, value_name = "NAME")]
     profile: Vec<String>,
     /// Take variables from this file instead of .env
@@ -47,13 +48,15 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         environment: environment.collect(),
     };
     let plan = compose::plan(request, &host, &mut remarks);
-    remarks.notes.iter().for_each(|note| tell(&format!("note: {note}")));
+    for note in &remarks.notes {
+        tell(&format!("note: {note}"));
+    }
     warn(remarks.warnings.clone());
     let plan = plan?;
     let printed = args.output.print(config.timezone, &Coverage::default(), |printer| {
         render::views::compose::print(printer, &plan, &remarks)
     });
-    // A closed pipe must not hide the verdict.
+    // The check comes before a printing error, so that a closed pipe does not hide its result.
     if args.check {
         let over: Vec<String> =
             plan.with_status(FitStatus::Over).map(|gpu| gpu.id.to_string()).collect();
@@ -63,7 +66,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     printed
 }
 
-/// To have no GPU is no fault here.
+/// A machine without GPUs is normal for this command, so its NVML errors are not shown.
 fn this_host(config: &Config, remarks: &mut Remarks) -> TargetHost {
     let (cards, problems) = local_gpus::this_machine(config);
     if !cards.is_empty() || Path::new("/dev/nvidia0").exists() {

@@ -3,19 +3,19 @@
 use anyhow::{Result, bail, ensure};
 
 use super::host::{GpuId, MAX_GPUS, TargetHost};
-use super::yaml::{Position, YamlNode};
+use super::yaml::{YamlNode, YamlPosition};
 use super::{Remarks, quoted};
 
 const CDI_PREFIX: &str = "nvidia.com/gpu=";
 
 #[derive(Clone, PartialEq)]
-pub enum Given {
+pub enum GivenGpus {
     All,
-    /// In the host's order.
+    /// The ids are in the host's order.
     These(Vec<GpuId>),
 }
 
-impl Given {
+impl GivenGpus {
     pub const NONE: Self = Self::These(Vec::new());
 
     fn of(mut ids: Vec<GpuId>) -> Self {
@@ -25,16 +25,17 @@ impl Given {
     }
 
     pub fn union(all: impl IntoIterator<Item = Self>) -> Self {
-        let lists = all.into_iter().map(|given| match given {
-            Self::All => None,
-            Self::These(ids) => Some(ids),
-        });
-        lists
-            .collect::<Option<Vec<Vec<GpuId>>>>()
-            .map_or(Self::All, |lists| Self::of(lists.concat()))
+        let mut union = Vec::new();
+        for given in all {
+            match given {
+                Self::All => return Self::All,
+                Self::These(ids) => union.extend(ids),
+            }
+        }
+        Self::of(union)
     }
 
-    /// A host of unknown size is taken to have enough.
+    /// A host with an unknown number of GPUs is assumed to have enough.
     pub fn ids(&self, host: &TargetHost) -> Vec<GpuId> {
         match self {
             Self::All => (0..host.count.unwrap_or(MAX_GPUS)).map(GpuId::card).collect(),
@@ -46,142 +47,170 @@ impl Given {
 /// Reads lists such as `0,1`, `all` and `GPU-…`.
 pub fn listed(
     list: &str,
-    place: &Position,
+    position: &YamlPosition,
     host: &TargetHost,
     remarks: &mut Remarks,
-) -> Result<Given> {
+) -> Result<GivenGpus> {
     let mut ids = Vec::new();
     for name in list.split(',').map(str::trim) {
         if name == "all" {
-            return Ok(Given::All);
+            return Ok(GivenGpus::All);
         }
         let id = GpuId::parse(name).map(|id| host.resolve(id)).ok_or_else(|| {
             let name = quoted(name);
-            place.fault(format!(
+            position.error(format!(
                 "the id {name} names no GPU: give an index or a UUID from `nvidia-smi -L`"
             ))
         })?;
         if let (GpuId::Index(index, _), Some(count)) = (&id, host.count) {
-            let lacking = format!(
-                "it asks for GPU {id}, and the host has {}: change the id, or plan for another host with --host-gpus N",
-                numbered(count as usize)
+            let message = format!(
+                "it asks for GPU {id}, and the host has {}: \
+                 change the id, or plan for another host with --host-gpus N",
+                describe_count(count as usize)
             );
-            ensure!(index.0 < count, place.say(lacking));
+            ensure!(index.0 < count, position.locate(message));
         }
         if host.is_measured() && host.device(&id).is_none() {
             remarks.warnings.push(
-                place.say(format!("{id} is not among this host's GPUs: see `nvidia-smi -L`")),
+                position.locate(format!("{id} is not among this host's GPUs: see `nvidia-smi -L`")),
             );
         }
         ids.push(id);
     }
-    Ok(Given::of(ids))
+    Ok(GivenGpus::of(ids))
 }
 
-/// The service's different requests for NVIDIA GPUs. Its CDI names add up, and count as one.
+/// The key of a service under which a request for devices is written.
+#[derive(Clone, Copy, PartialEq)]
+enum RequestSection {
+    Reservations,
+    Gpus,
+}
+
+fn is_for_nvidia(request: &YamlNode, section: RequestSection, remarks: &mut Remarks) -> bool {
+    let capabilities = request.items("capabilities");
+    let is_for_gpu =
+        |node: &YamlNode| matches!(node.as_text(), Some("gpu" | "nvidia" | "compute" | "utility"));
+    match request.text_at("driver").unwrap_or_default() {
+        "" => {
+            section == RequestSection::Gpus
+                || capabilities.is_empty()
+                || capabilities.iter().any(is_for_gpu)
+        }
+        "nvidia" => true,
+        "cdi" => false,
+        _ => {
+            let message = "a device request is ignored, as its `driver` is neither nvidia nor cdi";
+            remarks.warnings.push(request.position.locate(message));
+            false
+        }
+    }
+}
+
+/// Reports the forms of a request that Compose refuses.
+fn check_request(request: &YamlNode, section: RequestSection, remarks: &mut Remarks) -> Result<()> {
+    let position = &request.position;
+    if section == RequestSection::Reservations && request.get("capabilities").is_none() {
+        let message = "Compose refuses a device without `capabilities: [gpu]`: add that";
+        remarks.warnings.push(position.locate(message));
+    }
+    ensure!(
+        request.get("count").is_none() || request.items("device_ids").is_empty(),
+        position.locate("give `count` or `device_ids`, not both")
+    );
+    ensure!(
+        request.as_text().is_none_or(|text| text == "all" && section == RequestSection::Gpus),
+        position.locate("give `gpus: all`, or a list of requests with `count` or `device_ids`")
+    );
+    Ok(())
+}
+
+/// Gives the service's distinct requests for NVIDIA GPUs. All its CDI names count as one request.
 pub fn requests(
     service: &YamlNode,
     host: &TargetHost,
     remarks: &mut Remarks,
-) -> Result<Vec<Given>> {
-    let (mut requests, mut by_cdi) = (Vec::new(), Vec::new());
+) -> Result<Vec<GivenGpus>> {
+    let mut requests = Vec::new();
+    let mut by_cdi = Vec::new();
     let reserved = service.items("deploy.resources.reservations.devices").iter();
     let all = reserved
-        .map(|node| (node, true))
-        .chain(service.items("gpus").iter().map(|node| (node, false)));
-    for (request, is_reservation) in all {
-        let (place, ids) = (&request.place, request.items("device_ids"));
-        let capabilities = request.items("capabilities");
-        let is_for_gpu = |node: &YamlNode| {
-            matches!(node.as_text(), Some("gpu" | "nvidia" | "compute" | "utility"))
-        };
-        let is_nvidia = match request.text_at("driver").unwrap_or_default() {
-            "" => !is_reservation || capabilities.is_empty() || capabilities.iter().any(is_for_gpu),
-            "nvidia" => true,
-            "cdi" => false,
-            _ => {
-                remarks
-                    .warnings
-                    .push(place.say(
-                        "a request is passed over, as its `driver` is neither nvidia nor cdi",
-                    ));
-                false
-            }
-        };
-        if is_reservation && request.get("capabilities").is_none() {
-            remarks.warnings.push(
-                place.say("Compose refuses a device without `capabilities: [gpu]`: add that"),
-            );
-        }
+        .map(|node| (node, RequestSection::Reservations))
+        .chain(service.items("gpus").iter().map(|node| (node, RequestSection::Gpus)));
+    for (request, section) in all {
+        let position = &request.position;
+        let ids = request.items("device_ids");
         let count = request.get("count");
-        ensure!(
-            count.is_none() || ids.is_empty(),
-            place.say("give `count` or `device_ids`, not both")
-        );
-        ensure!(
-            request.as_text().is_none_or(|text| text == "all" && !is_reservation),
-            place.say("give `gpus: all`, or a list of requests with `count` or `device_ids`")
-        );
-        let mut own = Vec::new();
+        let is_nvidia = is_for_nvidia(request, section, remarks);
+        check_request(request, section, remarks)?;
+        let mut in_request = Vec::new();
         for id in ids {
             match id.string()?.strip_prefix(CDI_PREFIX) {
-                Some(name) => by_cdi.push(listed(name, &id.place, host, remarks)?),
-                None if is_nvidia => own.push(listed(id.string()?, &id.place, host, remarks)?),
+                Some(name) => by_cdi.push(listed(name, &id.position, host, remarks)?),
+                None if is_nvidia => {
+                    in_request.push(listed(id.string()?, &id.position, host, remarks)?)
+                }
                 None => {}
             }
         }
         if is_nvidia && ids.is_empty() {
-            own.push(count.map_or(Ok(Given::All), |count| counted(count, host))?);
+            in_request.push(count.map_or(Ok(GivenGpus::All), |count| parse_count(count, host))?);
         }
-        if !own.is_empty() {
-            let given = Given::union(own);
+        if !in_request.is_empty() {
+            let given = GivenGpus::union(in_request);
             requests.retain(|earlier| *earlier != given);
             requests.push(given);
             ensure!(
                 requests.len() <= MAX_GPUS as usize,
-                place.say("it has too many requests for GPUs")
+                position.locate("it has too many requests for GPUs")
             );
         }
     }
-    for (source, place) in sources(service) {
+    for (source, position) in sources(service) {
         if let Some(name) = source.strip_prefix(CDI_PREFIX) {
-            by_cdi.push(listed(name, place, host, remarks)?);
+            by_cdi.push(listed(name, position, host, remarks)?);
         }
     }
-    let by_cdi = (!by_cdi.is_empty()).then(|| Given::union(by_cdi));
-    requests.extend(by_cdi.filter(|given| !requests.contains(given)));
+    if !by_cdi.is_empty() {
+        let given = GivenGpus::union(by_cdi);
+        if !requests.contains(&given) {
+            requests.push(given);
+        }
+    }
     Ok(requests)
 }
 
 /// What the service lists under `devices`.
-pub fn sources(service: &YamlNode) -> impl Iterator<Item = (&str, &Position)> {
+pub fn sources(service: &YamlNode) -> impl Iterator<Item = (&str, &YamlPosition)> {
     let all = service.items("devices").iter();
     all.filter_map(|device| {
-        Some((device.get("source").unwrap_or(device).as_text()?, &device.place))
+        Some((device.get("source").unwrap_or(device).as_text()?, &device.position))
     })
 }
 
-fn counted(count: &YamlNode, host: &TargetHost) -> Result<Given> {
+fn parse_count(count: &YamlNode, host: &TargetHost) -> Result<GivenGpus> {
     let text = count.as_text().unwrap_or_default();
     if text == "-1" || text.eq_ignore_ascii_case("all") {
-        return Ok(Given::All);
+        return Ok(GivenGpus::All);
     }
     let Some(wanted) = text.parse::<u32>().ok().filter(|wanted| *wanted <= MAX_GPUS) else {
         bail!(
-            count
-                .place
-                .say(format!("the count {} is neither `all` nor a number of GPUs", quoted(text)))
+            count.position.locate(format!(
+                "the count {} is neither `all` nor a number of GPUs",
+                quoted(text)
+            ))
         );
     };
-    if let Some(has) = host.count.filter(|has| *has < wanted) {
-        bail!(count.place.say(format!(
-            "it asks for {wanted} GPUs, and the host has {has}: lower the count, or plan for another host with --host-gpus N"
+    if let Some(available) = host.count.filter(|available| *available < wanted) {
+        bail!(count.position.locate(format!(
+            "it asks for {wanted} GPUs, and the host has {available}: \
+             lower the count, or plan for another host with --host-gpus N"
         )));
     }
-    Ok(Given::These((0..wanted).map(GpuId::card).collect()))
+    Ok(GivenGpus::These((0..wanted).map(GpuId::card).collect()))
 }
 
-fn numbered(count: usize) -> String {
+fn describe_count(count: usize) -> String {
     match count {
         0 => "no GPU".to_owned(),
         1 => "one GPU, numbered 0".to_owned(),
@@ -189,53 +218,60 @@ fn numbered(count: usize) -> String {
     }
 }
 
-/// The first `needed` GPUs that CUDA shows. `visible` is `CUDA_VISIBLE_DEVICES`.
+/// Gives the first `needed` GPUs that CUDA shows. `visible` is the value of `CUDA_VISIBLE_DEVICES`.
 pub fn used(
-    given: &Given,
+    given: &GivenGpus,
     visible: Option<&str>,
     needed: usize,
     host: &TargetHost,
 ) -> Result<Vec<GpuId>> {
-    let inside = given.ids(host);
-    let mut shown = visible.map_or(inside.clone(), |list| picked(list, &inside, host));
+    let in_container = given.ids(host);
+    let mut shown =
+        visible.map_or(in_container.clone(), |list| visible_gpus(list, &in_container, host));
     if shown.len() >= needed {
         shown.truncate(needed);
         return Ok(shown);
     }
-    let has = match (given, host.count) {
-        (Given::All, None) => "the host's GPUs".to_owned(),
-        _ => numbered(inside.len()),
+    let available = match (given, host.count) {
+        (GivenGpus::All, None) => "the host's GPUs".to_owned(),
+        _ => describe_count(in_container.len()),
     };
-    match visible.filter(|_| !inside.is_empty()).map(quoted) {
+    ensure!(
+        !in_container.is_empty(),
+        "it is given no GPU: add `gpus`, a device under deploy.resources.reservations, \
+         or `runtime: nvidia`"
+    );
+    match visible.map(quoted) {
         Some(list) if shown.is_empty() => bail!(
-            "CUDA_VISIBLE_DEVICES={list} selects no GPU, as the container has {has}: use the container's numbers, or remove the variable"
+            "CUDA_VISIBLE_DEVICES={list} selects no GPU, as the container has {available}: \
+             use the container's numbers, or remove the variable"
         ),
         Some(list) => bail!(
-            "it needs {needed} GPUs, and CUDA_VISIBLE_DEVICES={list} selects {} of the container's {has}: select more, or lower its parallel sizes",
+            "it needs {needed} GPUs, and CUDA_VISIBLE_DEVICES={list} selects {} of the \
+             container's {available}: select more, or lower its parallel sizes",
             shown.len()
         ),
-        None if inside.is_empty() => bail!(
-            "it is given no GPU: add `gpus`, a device under deploy.resources.reservations, or `runtime: nvidia`"
-        ),
         None => bail!(
-            "it needs {needed} GPUs, and the container has {has}: give it more, or lower its parallel sizes"
+            "it needs {needed} GPUs, and the container has {available}: \
+             give it more, or lower its parallel sizes"
         ),
     }
 }
 
 /// CUDA stops at the first entry that names no GPU, and shows none if one is named twice.
-fn picked(list: &str, inside: &[GpuId], host: &TargetHost) -> Vec<GpuId> {
+fn visible_gpus(list: &str, in_container: &[GpuId], host: &TargetHost) -> Vec<GpuId> {
     let pick = |entry: &str| match GpuId::parse(entry.trim())? {
-        GpuId::Index(position, None) => inside.get(position.0 as usize).cloned(),
+        GpuId::Index(position, None) => in_container.get(position.0 as usize).cloned(),
         GpuId::Index(..) => None,
         uuid => {
             let id = host.resolve(uuid);
-            let start = id.to_string();
-            let is_it =
-                |own: &&GpuId| **own == id || id.is_uuid() && own.to_string().starts_with(&start);
-            // With no host to ask, any index may be that card.
-            let may_be_inside = !host.is_measured() && !inside.iter().all(GpuId::is_uuid);
-            inside.iter().find(is_it).cloned().or(may_be_inside.then_some(id))
+            let prefix = id.to_string();
+            let is_match = |gpu: &&GpuId| {
+                **gpu == id || (id.is_uuid() && gpu.to_string().starts_with(&prefix))
+            };
+            // If the host is unknown, any index may be the card with this UUID.
+            let may_be_inside = !host.is_measured() && !in_container.iter().all(GpuId::is_uuid);
+            in_container.iter().find(is_match).cloned().or(may_be_inside.then_some(id))
         }
     };
     let picks: Vec<GpuId> = list.split(',').take(MAX_GPUS as usize).map_while(pick).collect();

@@ -1,26 +1,29 @@
-//! `.env` and `env_file` files, as Compose reads them.
+//! Reads `.env` and `env_file` files as Compose does.
 
 use anyhow::{Result, anyhow};
 
-use super::files::{Location, Reader};
+use super::files::{ProjectPath, ProjectReader};
 use super::variables::{Environment, Variables};
 
-/// Adds the file's variables to `found`. Within its values, those of `outer` win.
+/// Adds the file's variables to `found`. When a value refers to a variable, `outer` wins.
 pub fn read(
     text: &str,
-    file: &Location,
+    file: &ProjectPath,
     outer: &Variables,
     found: &mut Environment,
-    reader: &mut Reader,
+    reader: &mut ProjectReader,
 ) -> Result<()> {
     let text = text.replace("\r\n", "\n");
-    let (mut rest, mut counted, mut number) = (text.as_str(), 0, 1);
+    let mut rest = text.as_str();
+    let mut line_number = 1;
+    // The line ends before this offset are already counted in `line_number`.
+    let mut counted = 0;
     while !rest.trim_start().is_empty() {
         let statement = rest.trim_start();
         let start = text.len() - statement.len();
-        number += text[counted..start].matches('\n').count();
+        line_number += text[counted..start].matches('\n').count();
         counted = start;
-        let say = |message: &str| format!("{file}, line {number}: {message}");
+        let locate = |message: &str| format!("{file}, line {line_number}: {message}");
         let line;
         (line, rest) = statement.split_at(statement.find('\n').unwrap_or(statement.len()));
         if line.starts_with('#') {
@@ -28,28 +31,34 @@ pub fn read(
         }
         let exported = line.strip_prefix("export").filter(|rest| rest.starts_with([' ', '\t']));
         let line = exported.unwrap_or(line);
-        let (name, value) = line.split_once(['=', ':']).map_or((line, None), |(a, b)| (a, Some(b)));
+        let (name, value) =
+            line.split_once(['=', ':']).map_or((line, None), |(name, value)| (name, Some(value)));
         let name = name.trim();
         if !name.chars().all(|c| c.is_alphanumeric() || "_.-[]".contains(c)) {
-            return Err(anyhow!(say("write NAME=VALUE, or begin a comment with #")));
+            return Err(anyhow!(locate(
+                "this is not a variable: write NAME=VALUE, or begin a comment with #"
+            )));
         }
         let Some(value) = value.map(str::trim_start) else {
-            found.extend(outer.get(name).map(|value| (name.to_owned(), value)));
+            if let Some(value) = outer.get(name) {
+                found.insert(name.to_owned(), value);
+            }
             continue;
         };
         let template = match value.chars().next() {
-            // It may go on for lines, and another variable may follow it.
+            // A quoted value may span several lines, and another variable may follow it.
             Some(quote @ ('"' | '\'')) => {
-                let mut chars = text[text.len() - rest.len() - value.len() + 1..].chars();
+                let opening_quote = text.len() - rest.len() - value.len();
+                let mut chars = text[opening_quote + 1..].chars();
                 let inside = unquote(&mut chars, quote);
                 rest = chars.as_str();
-                inside.ok_or_else(|| anyhow!(say("a quote is never closed")))?
+                inside.ok_or_else(|| anyhow!(locate("a quote is never closed")))?
             }
             _ => value.split(" #").next().unwrap_or_default().trim_end().to_owned(),
         };
         let lookup = |name: &str| outer.get(name).or_else(|| found.get(name).cloned());
-        let value = reader.interpolate(&template, &lookup, &say)?;
-        reader.spend(value.len()).map_err(|error| anyhow!(say(&error.to_string())))?;
+        let value = reader.interpolate(&template, &lookup, &locate)?;
+        reader.count_bytes(value.len()).map_err(|error| anyhow!(locate(&error.to_string())))?;
         found.insert(name.to_owned(), value);
     }
     Ok(())
@@ -82,9 +91,9 @@ mod tests {
     use super::*;
 
     fn value(text: &str) -> Result<Option<String>> {
-        let outer = Variables { outer: None, own: [("O".into(), "outer".into())].into() };
+        let outer = Variables { outer: None, values: [("O".into(), "outer".into())].into() };
         let mut found = Environment::new();
-        read(text, &Location::at(".env"), &outer, &mut found, &mut Reader::default())?;
+        read(text, &ProjectPath::at(".env"), &outer, &mut found, &mut ProjectReader::default())?;
         Ok(found.remove("X"))
     }
 

@@ -12,13 +12,15 @@ use super::{PlanRequest, dotenv};
 use crate::config;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
-/// For the whole project, since a few small files can include or extend each other without end.
+/// This limit is for the whole project, since a few small files can include or extend each other
+/// without end.
 const MAX_BYTES: usize = 32 << 20;
+/// Opening a file counts as this many bytes, so that even empty files reach the limit.
 const BYTES_TO_OPEN: usize = 8 << 10;
 
-const NAMES: [&str; 4] =
+const FILE_NAMES: [&str; 4] =
     ["compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml"];
-const OVERRIDES: [&str; 4] = [
+const OVERRIDE_NAMES: [&str; 4] = [
     "compose.override.yml",
     "compose.override.yaml",
     "docker-compose.override.yml",
@@ -27,12 +29,12 @@ const OVERRIDES: [&str; 4] = [
 
 /// A path, which is displayed as it was written: with `${NAME}`, and not its value.
 #[derive(Clone)]
-pub struct Location {
+pub struct ProjectPath {
     pub path: PathBuf,
     shown: PathBuf,
 }
 
-impl Location {
+impl ProjectPath {
     pub fn at(path: impl Into<PathBuf>) -> Self {
         let path = path.into();
         Self { shown: path.clone(), path }
@@ -47,7 +49,7 @@ impl Location {
         Self { path: parent(&self.path), shown: parent(&self.shown) }
     }
 
-    /// The same for every spelling of one file.
+    /// Gives a path that is the same for every spelling of one file.
     pub fn identity(&self) -> PathBuf {
         self.path.canonicalize().unwrap_or_else(|_| self.path.clone())
     }
@@ -58,53 +60,55 @@ impl Location {
     }
 }
 
-impl fmt::Display for Location {
+impl fmt::Display for ProjectPath {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.shown.display().fmt(f)
     }
 }
 
 #[derive(Default)]
-pub struct Reader {
-    spent_bytes: usize,
+pub struct ProjectReader {
+    counted_bytes: usize,
     /// A note for each variable that was used and not set.
     unset: BTreeMap<String, String>,
 }
 
-impl Reader {
-    pub fn spend(&mut self, bytes: usize) -> Result<()> {
-        self.spent_bytes += bytes;
+impl ProjectReader {
+    /// Counts bytes against the limit for the whole project.
+    pub fn count_bytes(&mut self, bytes: usize) -> Result<()> {
+        self.counted_bytes += bytes;
         ensure!(
-            self.spent_bytes <= MAX_BYTES,
-            "with all that it includes, extends and expands, the project is past the limit of {} MiB",
+            self.counted_bytes <= MAX_BYTES,
+            "with all that it includes, extends and expands, \
+             the project is past the limit of {} MiB",
             MAX_BYTES >> 20
         );
         Ok(())
     }
 
-    pub fn text(&mut self, file: &Location) -> Result<String> {
-        self.spend(BYTES_TO_OPEN)?;
+    pub fn text(&mut self, file: &ProjectPath) -> Result<String> {
+        self.count_bytes(BYTES_TO_OPEN)?;
         let text = config::read_input(&file.path, MAX_FILE_BYTES)
             .map_err(|error| anyhow!("cannot read {file}: {error}"))?;
-        self.spend(text.len())?;
+        self.count_bytes(text.len())?;
         Ok(text)
     }
 
-    /// `say` puts the place before a message.
+    /// `locate` puts the file and line before a message.
     pub fn interpolate(
         &mut self,
         text: &str,
         lookup: Lookup,
-        say: &dyn Fn(&str) -> String,
+        locate: &dyn Fn(&str) -> String,
     ) -> Result<String> {
         let mut unset = Vec::new();
         let filled = variables::interpolate(text, lookup, &mut unset);
         // Compose sets this one itself.
         for name in unset.into_iter().filter(|name| name != "COMPOSE_PROJECT_NAME") {
-            let note = |name: &String| say(&format!("{name} is not set, and is read as empty"));
+            let note = |name: &String| locate(&format!("{name} is not set, and is read as empty"));
             self.unset.entry(name).or_insert_with_key(note);
         }
-        filled.map_err(|error| anyhow!(say(&error.to_string())))
+        filled.map_err(|error| anyhow!(locate(&error.to_string())))
     }
 
     pub fn unset_notes(self) -> impl Iterator<Item = String> {
@@ -112,64 +116,74 @@ impl Reader {
     }
 
     /// Puts the files' variables under `outer`. Among the files, the later wins.
-    pub fn layer(&mut self, outer: Rc<Variables>, files: &[Location]) -> Result<Rc<Variables>> {
-        let mut own = Environment::new();
+    pub fn layer(&mut self, outer: Rc<Variables>, files: &[ProjectPath]) -> Result<Rc<Variables>> {
+        let mut values = Environment::new();
         for file in files {
-            dotenv::read(&self.text(file)?, file, &outer, &mut own, self)?;
+            dotenv::read(&self.text(file)?, file, &outer, &mut values, self)?;
         }
-        Ok(Rc::new(Variables { outer: Some(outer), own }))
+        Ok(Rc::new(Variables { outer: Some(outer), values }))
     }
 }
 
 pub struct Project {
-    pub files: Vec<Location>,
-    pub folder: Location,
+    pub files: Vec<ProjectPath>,
+    pub folder: ProjectPath,
     pub variables: Rc<Variables>,
 }
 
-pub fn find(request: PlanRequest, reader: &mut Reader) -> Result<Project> {
-    let mut variables = Rc::new(Variables { outer: None, own: request.environment });
-    let env_files = named(request.env_files, variables.get("COMPOSE_ENV_FILES"), ",");
+pub fn find(request: PlanRequest, reader: &mut ProjectReader) -> Result<Project> {
+    let mut variables = Rc::new(Variables { outer: None, values: request.environment });
+    let env_files = named_files(request.env_files, variables.get("COMPOSE_ENV_FILES"), ",");
     let is_disabled = variables
         .get("COMPOSE_DISABLE_ENV_FILE")
         .is_some_and(|value| matches!(value.to_ascii_lowercase().as_str(), "1" | "t" | "true"));
-    let dotenv =
-        |folder: &Location| folder.dotenv().filter(|_| env_files.is_empty() && !is_disabled);
+    let dotenv = |folder: &ProjectPath| {
+        if env_files.is_empty() && !is_disabled { folder.dotenv() } else { None }
+    };
     variables = reader.layer(variables, &env_files)?;
-    // This folder's `.env` may name the files, and then the project's own gives way to it.
+    // The current folder's `.env` may name the Compose files. It then wins over the project's
+    // `.env`.
     if request.files.is_empty() {
-        variables = reader.layer(variables, dotenv(&Location::at("")).as_slice())?;
+        variables = reader.layer(variables, dotenv(&ProjectPath::at("")).as_slice())?;
     }
     let separator = variables.get("COMPOSE_PATH_SEPARATOR").filter(|text| !text.is_empty());
-    let mut files =
-        named(request.files, variables.get("COMPOSE_FILE"), separator.as_deref().unwrap_or(":"));
+    let mut files = named_files(
+        request.files,
+        variables.get("COMPOSE_FILE"),
+        separator.as_deref().unwrap_or(":"),
+    );
     if files.is_empty() {
-        files = nearest()?;
+        files = nearest_files()?;
     }
     let folder = files[0].folder();
     variables = reader.layer(variables, dotenv(&folder).as_slice())?;
     Ok(Project { files, folder, variables })
 }
 
-/// Those on the command line, or else those in a variable.
-fn named(arguments: &[PathBuf], variable: Option<String>, separator: &str) -> Vec<Location> {
-    match variable.filter(|_| arguments.is_empty()) {
-        Some(list) => {
-            list.split(separator).filter(|name| !name.is_empty()).map(Location::at).collect()
+/// Gives the files on the command line, or else the files that a variable lists.
+fn named_files(
+    arguments: &[PathBuf],
+    variable: Option<String>,
+    separator: &str,
+) -> Vec<ProjectPath> {
+    match variable {
+        Some(list) if arguments.is_empty() => {
+            list.split(separator).filter(|name| !name.is_empty()).map(ProjectPath::at).collect()
         }
-        None => arguments.iter().map(Location::at).collect(),
+        _ => arguments.iter().map(ProjectPath::at).collect(),
     }
 }
 
-fn nearest() -> Result<Vec<Location>> {
-    let here = std::env::current_dir().context("cannot tell the current folder")?;
+/// Finds the Compose file, with its override file, in the current folder or the nearest above it.
+fn nearest_files() -> Result<Vec<ProjectPath>> {
+    let here = std::env::current_dir().context("cannot find the current folder")?;
     for levels in 0..here.ancestors().count() {
-        let folder = Location::at("../".repeat(levels));
+        let folder = ProjectPath::at("../".repeat(levels));
         let first = |names: [&str; 4]| {
             names.map(|name| folder.join(name, name)).into_iter().find(|file| file.path.is_file())
         };
-        if let Some(file) = first(NAMES) {
-            return Ok([file].into_iter().chain(first(OVERRIDES)).collect());
+        if let Some(file) = first(FILE_NAMES) {
+            return Ok([file].into_iter().chain(first(OVERRIDE_NAMES)).collect());
         }
     }
     bail!(

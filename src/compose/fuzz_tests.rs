@@ -1,4 +1,4 @@
-//! Compose files, mutated.
+//! Checks that mutated Compose files never cause a panic.
 
 use crate::compose;
 use crate::fuzz::{cases, mutate};
@@ -14,16 +14,17 @@ fn compose_files() {
             profiles: &[],
             environment: Default::default(),
         };
-        drop(compose::plan(request, &compose::TargetHost::with_count(8), &mut Default::default()));
+        let _ =
+            compose::plan(request, &compose::TargetHost::with_count(8), &mut Default::default());
     };
-    let all = || {
+    let fuzz = || {
         mutate(&cases("compose/*/compose.yaml"), |bytes| plan("compose.yaml", bytes));
         mutate(&["export A='b c' # d\nE=\"${A:-${F:?g}}\\n\"\nH: $$I\n"], |bytes| {
             plan(".env", bytes)
         });
     };
-    // A program's main thread has this much, and a test's only a quarter.
+    // A program's main thread has 8 MiB of stack, but a test's thread has only a quarter of that.
     std::thread::scope(|threads| {
-        drop(std::thread::Builder::new().stack_size(8 << 20).spawn_scoped(threads, all).unwrap())
+        std::thread::Builder::new().stack_size(8 << 20).spawn_scoped(threads, fuzz).unwrap();
     });
 }

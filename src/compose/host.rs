@@ -4,10 +4,10 @@ use std::fmt;
 
 use crate::model::{GpuIndex, GpuStatus, Mib};
 
-/// More than any machine has.
+/// No machine has this many GPUs.
 pub const MAX_GPUS: u32 = 256;
 
-/// Sorts in the host's order, as far as that is known.
+/// Ids sort in the host's order, as far as that order is known.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum GpuId {
     /// A card, or the MIG instance at that position on it.
@@ -28,14 +28,16 @@ impl GpuId {
         }
         let number = |text: &str| text.parse().ok().filter(|number| *number < MAX_GPUS);
         match text.split_once(':') {
-            Some((card, slice)) => Some(Self::Index(GpuIndex(number(card)?), Some(number(slice)?))),
+            Some((card, instance)) => {
+                Some(Self::Index(GpuIndex(number(card)?), Some(number(instance)?)))
+            }
             None => number(text).map(Self::card),
         }
     }
 
-    pub fn is_slice(&self) -> bool {
+    pub fn is_mig_instance(&self) -> bool {
         match self {
-            Self::Index(_, slice) => slice.is_some(),
+            Self::Index(_, instance) => instance.is_some(),
             Self::Uuid(uuid) => uuid.starts_with("MIG-"),
         }
     }
@@ -49,7 +51,7 @@ impl fmt::Display for GpuId {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Index(index, None) => index.fmt(f),
-            Self::Index(index, Some(slice)) => write!(f, "{index}:{slice}"),
+            Self::Index(index, Some(instance)) => write!(f, "{index}:{instance}"),
             Self::Uuid(uuid) => uuid.fmt(f),
         }
     }
@@ -61,20 +63,23 @@ pub struct TargetHost {
 }
 
 impl TargetHost {
-    /// Another machine, of which only this is known.
+    /// Describes another machine, of which only the number of GPUs is known.
     pub fn with_count(count: u32) -> Self {
         Self { count: Some(count), devices: Vec::new() }
     }
 
-    /// This machine. With no cards, it is taken not to be the one that runs the project.
+    /// Describes this machine. If it has no cards, the project is assumed to run on another
+    /// machine.
     pub fn with_cards(cards: &[GpuStatus]) -> Self {
-        let devices = cards.iter().flat_map(|card| {
-            let slices = card.instances.iter().zip((0..).map(Some));
-            let all = [(card, None)].into_iter().chain(slices);
-            all.map(|(device, slice)| (GpuId::Index(card.index, slice), device.clone()))
-        });
-        // A card that does not answer still has its number.
-        Self { count: cards.iter().map(|card| card.index.0 + 1).max(), devices: devices.collect() }
+        let mut devices = Vec::new();
+        for card in cards {
+            devices.push((GpuId::Index(card.index, None), card.clone()));
+            for (instance, position) in card.instances.iter().zip(0..) {
+                devices.push((GpuId::Index(card.index, Some(position)), instance.clone()));
+            }
+        }
+        // A card that does not answer still has an index, so the highest index gives the count.
+        Self { count: cards.iter().map(|card| card.index.0 + 1).max(), devices }
     }
 
     pub fn is_measured(&self) -> bool {
@@ -82,19 +87,22 @@ impl TargetHost {
     }
 
     pub fn device(&self, id: &GpuId) -> Option<&GpuStatus> {
-        self.devices.iter().find(|(own, _)| own == id).map(|(_, device)| device)
+        self.devices.iter().find(|(known, _)| known == id).map(|(_, device)| device)
     }
 
     pub fn memory(&self, id: &GpuId) -> Option<Mib> {
         self.device(id)?.memory_total
     }
 
-    /// Turns a UUID, or a start of it that only one device has, into an index.
+    /// Turns a UUID, or a prefix that matches only one device, into an index.
     pub fn resolve(&self, id: GpuId) -> GpuId {
-        let GpuId::Uuid(start) = &id else { return id };
-        let start = start.to_ascii_lowercase();
+        let GpuId::Uuid(prefix) = &id else { return id };
+        let prefix = prefix.to_ascii_lowercase();
         let mut matches = self.devices.iter().filter(|(_, device)| {
-            device.uuid.as_ref().is_some_and(|uuid| uuid.0.to_ascii_lowercase().starts_with(&start))
+            device
+                .uuid
+                .as_ref()
+                .is_some_and(|uuid| uuid.0.to_ascii_lowercase().starts_with(&prefix))
         });
         match (matches.next(), matches.next()) {
             (Some((index, _)), None) => index.clone(),

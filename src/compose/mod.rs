@@ -1,5 +1,5 @@
-//! The GPU memory that a Compose project promises to its model servers. Knows nothing of Docker's
-//! engine or of NVML: the host's GPUs are passed in.
+//! Works out the GPU memory that a Compose project promises to its model servers. This module uses
+//! neither Docker's engine nor NVML: the caller passes in the host's GPUs.
 //!
 //! Variables hold secrets, so a message quotes a value only as it is written in the YAML, or
 //! through [`quoted`].
@@ -26,9 +26,9 @@ use anyhow::{Result, ensure};
 
 pub use host::{GpuId, MAX_GPUS, TargetHost};
 pub use placement::{Move, Proposal};
-pub use plan::{FitStatus, Fraction, GpuPlan, MemoryReservation, Plan};
+pub use plan::{ComposePlan, FitStatus, Fraction, GpuPlan, MemoryReservation};
 
-/// What `docker compose` would be started with.
+/// The arguments and the environment that `docker compose` would be started with.
 pub struct PlanRequest<'a> {
     pub files: &'a [PathBuf],
     pub env_files: &'a [PathBuf],
@@ -38,36 +38,38 @@ pub struct PlanRequest<'a> {
 
 #[derive(Default)]
 pub struct Remarks {
-    /// The plan may be wrong, or a server may refuse its settings.
+    /// A warning means that the plan may be wrong, or that a server may refuse its settings.
     pub warnings: Vec<String>,
-    /// Worth knowing, and no fault.
+    /// A note is for information, and does not fail `--check`.
     pub notes: Vec<String>,
 }
 
-/// Fails with every service that cannot start. The remarks may explain why.
-pub fn plan(request: PlanRequest, host: &TargetHost, remarks: &mut Remarks) -> Result<Plan> {
-    let mut reader = files::Reader::default();
+/// The error lists the services that cannot start. The remarks may explain why.
+pub fn plan(request: PlanRequest, host: &TargetHost, remarks: &mut Remarks) -> Result<ComposePlan> {
+    let mut reader = files::ProjectReader::default();
     let services = load::running_services(request, &mut reader).map(|services| {
         let read = |(name, node)| service::read(name, &node, host, &mut reader, remarks);
-        services.into_iter().map(read).collect::<Vec<Result<Option<plan::PlacedService>>>>()
+        services.into_iter().map(read).collect::<Vec<_>>()
     });
+    // An unset variable may be why loading failed, so these notes are kept before the `?`.
     remarks.notes.extend(reader.unset_notes());
-    let (mut tenants, mut faults) = (Vec::new(), Vec::new());
+    let mut placed = Vec::new();
+    let mut errors = Vec::new();
     for service in services? {
         match service {
-            Ok(tenant) => tenants.extend(tenant),
-            Err(fault) => faults.push(format!("{fault:#}")),
+            Ok(service) => placed.extend(service),
+            Err(error) => errors.push(format!("{error:#}")),
         }
     }
-    faults.truncate(MAX_FAULTS);
-    ensure!(faults.is_empty(), "{}", faults.join("\n"));
-    Ok(Plan::of(tenants, host, remarks))
+    errors.truncate(MAX_ERRORS);
+    ensure!(errors.is_empty(), "{}", errors.join("\n"));
+    Ok(ComposePlan::of(placed, host, remarks))
 }
 
-const MAX_FAULTS: usize = 20;
+const MAX_ERRORS: usize = 20;
 
-/// A GPU setting, for a message. What does not look like one may be a secret that slipped into
-/// its place.
+/// Quotes a GPU setting for a message. A value that does not look like a GPU setting is hidden,
+/// because it may be a secret that was put there by mistake.
 fn quoted(value: &str) -> String {
     let is_plain = |part: &str| {
         let is_number = part.len() < 8 && part.chars().all(|c| "0123456789.-% ".contains(c));

@@ -1,4 +1,4 @@
-//! Adds up what the services promise on each GPU. Pure.
+//! Adds up what the services promise on each GPU. This module does no I/O.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -10,7 +10,7 @@ use rust_decimal::Decimal;
 use rust_decimal::prelude::ToPrimitive;
 
 use super::Remarks;
-use super::devices::Given;
+use super::devices::GivenGpus;
 use super::host::{GpuId, TargetHost};
 use super::placement::{self, Proposal};
 use crate::model::{GpuStatus, Mib};
@@ -89,9 +89,15 @@ impl FitStatus {
     pub const ALL: [Self; 4] = [Self::Over, Self::High, Self::Ok, Self::Low];
 
     fn of(total: Fraction) -> Self {
-        let floors = [(100, Self::Over), (90, Self::High), (50, Self::Ok)];
-        let above = floors.into_iter().find(|(floor, _)| total > Fraction::percent(*floor));
-        above.map_or(Self::Low, |(_, status)| status)
+        if total > Fraction::WHOLE {
+            Self::Over
+        } else if total > Fraction::percent(90) {
+            Self::High
+        } else if total > Fraction::percent(50) {
+            Self::Ok
+        } else {
+            Self::Low
+        }
     }
 
     pub fn word(self) -> &'static str {
@@ -107,49 +113,49 @@ impl FitStatus {
 /// A service that has GPUs.
 pub enum PlacedService {
     Planned(MemoryReservation),
-    /// Its name and what it is given. What it does with them cannot be told.
-    LeftOut(String, Given),
+    /// The name and the GPUs of a service whose use of those GPUs is unknown.
+    LeftOut(String, GivenGpus),
 }
 
 pub struct MemoryReservation {
     pub name: String,
     pub server: &'static str,
     pub copies: u32,
-    /// Of each of its GPUs, for all copies together.
+    /// The share of each of its GPUs, for all copies together.
     pub fraction: Option<Fraction>,
     pub gpus: Vec<GpuId>,
-    /// All that it is given.
-    pub(super) reach: Given,
+    /// Every GPU that the container is given, whether or not the server uses it.
+    pub(super) given: GivenGpus,
     pub(super) can_move: bool,
-    /// A warning that holds only if it is not alone on its GPUs.
-    pub(super) if_shared: Option<String>,
+    /// A warning that applies only if the service shares a GPU.
+    pub(super) warning_if_shared: Option<String>,
 }
 
 pub struct GpuPlan {
     pub id: GpuId,
-    pub claims: Vec<Rc<MemoryReservation>>,
-    /// As measured now, if this is the host.
+    pub reservations: Vec<Rc<MemoryReservation>>,
+    /// The current reading of the GPU, if the plan is for this host.
     pub device: Option<GpuStatus>,
 }
 
 impl GpuPlan {
     /// The sum of the shares that are known.
     pub fn known(&self) -> Fraction {
-        self.claims.iter().filter_map(|claim| claim.fraction).sum()
+        self.reservations.iter().filter_map(|reservation| reservation.fraction).sum()
     }
 
     pub fn total(&self) -> Option<Fraction> {
-        self.claims.iter().map(|claim| claim.fraction).sum()
+        self.reservations.iter().map(|reservation| reservation.fraction).sum()
     }
 
     pub fn remaining(&self) -> Option<Fraction> {
         Some(Fraction::WHOLE - self.total()?)
     }
 
-    /// An unknown share cannot mend a GPU that is over already.
+    /// The status is unknown if a share is unknown, unless the known shares are already over.
     pub fn status(&self) -> Option<FitStatus> {
-        Some(FitStatus::of(self.known()))
-            .filter(|status| *status == FitStatus::Over || self.total().is_some())
+        let status = FitStatus::of(self.known());
+        if status == FitStatus::Over || self.total().is_some() { Some(status) } else { None }
     }
 
     pub fn memory(&self, fraction: Option<Fraction>) -> Option<Mib> {
@@ -157,27 +163,29 @@ impl GpuPlan {
     }
 }
 
-pub struct Plan {
+pub struct ComposePlan {
     pub gpus: Vec<GpuPlan>,
-    /// How many are planned, each counted once.
+    /// The number of planned services. A service on several GPUs counts once.
     pub services: usize,
-    /// The services whose GPUs or memory cannot be told.
+    /// The services whose GPUs or memory are unknown.
     pub left_out: Vec<String>,
     pub host_gpus: Option<u32>,
-    /// Only if a GPU is over.
+    /// A placement is proposed only if a GPU is over-allocated.
     pub proposal: Option<Proposal>,
 }
 
-impl Plan {
+impl ComposePlan {
     pub(super) fn of(
-        tenants: Vec<PlacedService>,
+        services: Vec<PlacedService>,
         host: &TargetHost,
         remarks: &mut Remarks,
     ) -> Self {
-        let (mut claims, mut left_out, mut unplanned) = (Vec::new(), Vec::new(), Vec::new());
-        for tenant in tenants {
-            match tenant {
-                PlacedService::Planned(claim) => claims.push(Rc::new(claim)),
+        let mut reservations = Vec::new();
+        let mut left_out = Vec::new();
+        let mut unplanned = Vec::new();
+        for service in services {
+            match service {
+                PlacedService::Planned(reservation) => reservations.push(Rc::new(reservation)),
                 PlacedService::LeftOut(name, given) => {
                     left_out.push(name);
                     unplanned.push(given);
@@ -185,31 +193,37 @@ impl Plan {
             }
         }
         let mut by_gpu: BTreeMap<&GpuId, Vec<Rc<MemoryReservation>>> = BTreeMap::new();
-        for claim in &claims {
-            claim.gpus.iter().for_each(|id| by_gpu.entry(id).or_default().push(claim.clone()));
+        for reservation in &reservations {
+            for id in &reservation.gpus {
+                by_gpu.entry(id).or_default().push(reservation.clone());
+            }
         }
-        let is_sharing = |claim: &&Rc<MemoryReservation>| {
-            claim.copies > 1 || claim.gpus.iter().any(|id| by_gpu[id].len() > 1)
+        let is_sharing = |reservation: &&Rc<MemoryReservation>| {
+            reservation.copies > 1 || reservation.gpus.iter().any(|id| by_gpu[id].len() > 1)
         };
-        remarks
-            .warnings
-            .extend(claims.iter().filter(is_sharing).filter_map(|claim| claim.if_shared.clone()));
-        let gpu = |(id, claims): (&GpuId, _)| GpuPlan {
+        remarks.warnings.extend(
+            reservations
+                .iter()
+                .filter(is_sharing)
+                .filter_map(|reservation| reservation.warning_if_shared.clone()),
+        );
+        let gpu = |(id, reservations): (&GpuId, _)| GpuPlan {
             id: id.clone(),
-            claims,
+            reservations,
             device: host.device(id).cloned(),
         };
         let gpus: Vec<GpuPlan> = by_gpu.into_iter().map(gpu).collect();
         let is_over = gpus.iter().any(|gpu| gpu.status() == Some(FitStatus::Over));
-        let proposal = is_over.then(|| placement::propose(&claims, &Given::union(unplanned), host));
-        Self { gpus, services: claims.len(), left_out, host_gpus: host.count, proposal }
+        let proposal =
+            is_over.then(|| placement::propose(&reservations, &GivenGpus::union(unplanned), host));
+        Self { gpus, services: reservations.len(), left_out, host_gpus: host.count, proposal }
     }
 
     pub fn with_status(&self, status: FitStatus) -> impl Iterator<Item = &GpuPlan> {
         self.gpus.iter().filter(move |gpu| gpu.status() == Some(status))
     }
 
-    /// Over the GPUs listed. Unknown if any of them is.
+    /// The mean of the listed GPUs' totals. It is unknown if any total is unknown.
     pub fn mean(&self) -> Option<f64> {
         let sum = self.gpus.iter().map(GpuPlan::total).sum::<Option<Fraction>>()?;
         sum.0.checked_div(self.gpus.len().into())?.to_f64()

@@ -1,24 +1,24 @@
-//! The model servers: how each is known, and what its flags promise.
+//! Recognises the model servers, and reads their memory share and GPU count from their flags.
 
 use anyhow::{Result, bail};
 
 use super::host::MAX_GPUS;
 use super::plan::Fraction;
 use super::shell::{Program, UNKNOWN, base_name};
-use super::yaml::Position;
+use super::yaml::YamlPosition;
 use super::{Remarks, quoted};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Server {
+pub enum ModelServer {
     Vllm,
     Sglang,
     Tgi,
 }
 
 /// The spellings of one setting: flags, and perhaps a variable that stands in for them.
-type Setting = &'static [&'static str];
+type Spellings = &'static [&'static str];
 
-impl Server {
+impl ModelServer {
     pub fn name(self) -> &'static str {
         match self {
             Self::Vllm => "vLLM",
@@ -43,7 +43,7 @@ impl Server {
         })
     }
 
-    fn fraction(self) -> Setting {
+    fn fraction(self) -> Spellings {
         match self {
             Self::Vllm => &["--gpu-memory-utilization", "--device-memory-utilization"],
             Self::Sglang => &["--mem-fraction-static"],
@@ -51,7 +51,7 @@ impl Server {
         }
     }
 
-    fn parallel_sizes(self) -> &'static [Setting] {
+    fn parallel_sizes(self) -> &'static [Spellings] {
         match self {
             Self::Vllm => &[
                 &["--tensor-parallel-size", "-tp"],
@@ -68,18 +68,20 @@ impl Server {
     }
 }
 
-/// How the flags that take no value begin.
+/// Flags that begin like this take no value.
 const SWITCHES: [&str; 5] = ["--enable", "--disable", "--enforce", "--no-", "--trust"];
-const NODES: Setting = &["--nnodes"];
-const LOCAL_COPIES: Setting = &["--data-parallel-size-local", "-dpl"];
-pub const SHARDS: Setting = &["--num-shard", "NUM_SHARD"];
+/// The index of the data parallel size in `Server::parallel_sizes`, for vLLM and SGLang.
+const DATA_PARALLEL: usize = 2;
+const NODES: Spellings = &["--nnodes"];
+const LOCAL_COPIES: Spellings = &["--data-parallel-size-local", "-dpl"];
+pub const SHARDS: Spellings = &["--num-shard", "NUM_SHARD"];
 
 pub struct Image {
-    pub server: Option<Server>,
-    /// The makers' own, perhaps through a mirror.
+    pub server: Option<ModelServer>,
+    /// True for the server project's own image, even if it comes from a mirror.
     pub is_official: bool,
-    /// Built for processors or for other makers' GPUs.
-    pub is_foreign: bool,
+    /// True if the image is built for CPUs, or for another vendor's accelerators.
+    pub is_not_for_nvidia: bool,
     /// The N of vLLM 0.N.
     pub vllm_release: Option<u32>,
 }
@@ -89,17 +91,20 @@ impl Image {
         let reference = base_name(reference.split('@').next().unwrap_or_default());
         let (name, tag) = reference.split_once(':').unwrap_or((reference, ""));
         let known = [
-            ("vllm", "vllm-openai", Server::Vllm),
-            ("sglang", "sglang", Server::Sglang),
-            ("text-generation-inference", "text-generation-inference", Server::Tgi),
+            ("vllm", "vllm-openai", ModelServer::Vllm),
+            ("sglang", "sglang", ModelServer::Sglang),
+            ("text-generation-inference", "text-generation-inference", ModelServer::Tgi),
         ];
         let known = known.into_iter().find(|(part, ..)| name.contains(part));
-        let release =
-            tag.trim_start_matches('v').strip_prefix("0.").filter(|_| name.contains("vllm"));
+        let release = if name.contains("vllm") {
+            tag.trim_start_matches('v').strip_prefix("0.")
+        } else {
+            None
+        };
         Self {
             server: known.map(|(.., server)| server),
             is_official: known.is_some_and(|(_, official, _)| name == official),
-            is_foreign: reference.split(['-', ':', '_']).any(|part| {
+            is_not_for_nvidia: reference.split(['-', ':', '_']).any(|part| {
                 ["cpu", "rocm", "xpu", "tpu", "gaudi", "neuron"]
                     .iter()
                     .any(|kind| part.starts_with(kind))
@@ -112,15 +117,15 @@ impl Image {
 
 /// A server as a service starts it.
 pub struct Launch<'a> {
-    pub server: Server,
+    pub server: ModelServer,
     pub program: Program,
     /// Finds the line that has a flag or a variable.
-    pub place_of: &'a dyn Fn(&str) -> &'a Position,
+    pub position_of: &'a dyn Fn(&str) -> &'a YamlPosition,
 }
 
 impl Launch<'_> {
-    /// The last spelling used, with its value.
-    pub fn setting(&self, spellings: Setting) -> Option<(&'static str, &str)> {
+    /// Gives the last spelling of the setting that was used, with its value.
+    pub fn setting(&self, spellings: Spellings) -> Option<(&'static str, &str)> {
         let words = &self.program.words;
         let flag = words.iter().enumerate().rev().find_map(|(at, word)| {
             let next =
@@ -128,12 +133,15 @@ impl Launch<'_> {
             let (flag, value) =
                 word.trim().split_once('=').unwrap_or((word.trim(), next.unwrap_or_default()));
             let flag = flag.replace('_', "-");
-            // Python's argparse takes a flag that is cut short. A single word may be another flag.
-            let may_be_cut = self.server != Server::Tgi
+            // Python's argparse accepts an abbreviated flag. A one-word flag may be a different
+            // flag, so it must match exactly.
+            let may_be_abbreviated = self.server != ModelServer::Tgi
                 && flag.trim_matches('-').contains('-')
                 && !flag.ends_with("-size");
-            let is_it = |own: &&&str| **own == flag || (may_be_cut && own.starts_with(&flag));
-            Some((*spellings.iter().find(is_it)?, value))
+            let matches_flag = |spelling: &&&str| {
+                **spelling == flag || (may_be_abbreviated && spelling.starts_with(&flag))
+            };
+            Some((*spellings.iter().find(matches_flag)?, value))
         });
         let variable =
             |name: &&'static str| Some((*name, self.program.environment.get(*name)?.as_str()));
@@ -144,116 +152,151 @@ impl Launch<'_> {
         self.setting(self.server.fraction()).is_some()
     }
 
-    fn warn<T>(&self, near: &str, message: String, remarks: &mut Remarks) -> Option<T> {
-        remarks.warnings.push((self.place_of)(near).say(message));
-        None
+    fn warn(&self, near: &str, message: String, remarks: &mut Remarks) {
+        remarks.warnings.push((self.position_of)(near).locate(message));
     }
 
-    /// What one copy takes of each of its GPUs. None, with a warning, if that cannot be told.
+    /// Gives the share that one copy takes of each of its GPUs. If that is unknown, this warns and
+    /// gives None.
     pub fn fraction(&self, image: &Image, remarks: &mut Remarks) -> Result<Option<Fraction>> {
-        let (server, usual) = (self.server.name(), self.server.fraction()[0]);
-        let has_config = self.server != Server::Tgi && self.setting(&["--config"]).is_some();
+        let share_flag = self.server.fraction()[0];
+        let has_config = self.server != ModelServer::Tgi && self.setting(&["--config"]).is_some();
         if has_config {
-            let message = "the file of --config is not read, and may set its share or parallel sizes: give them as flags";
-            self.warn::<()>("--config", message.to_owned(), remarks);
+            let message = "sgpu does not read the --config file, which may set the share or \
+                the parallel sizes: give them as flags";
+            self.warn("--config", message.to_owned(), remarks);
         }
         let given = self
             .setting(self.server.fraction())
-            .map(|given| self.read_fraction(given, remarks))
+            .map(|(flag, value)| self.read_fraction(flag, value, remarks))
             .transpose()?;
         if let Some((flag, _)) = self.setting(&["--kv-cache-memory-bytes", "--kv-cache-memory"]) {
-            let message = format!("with {flag} vLLM ignores {usual}, so its share is unknown");
-            return Ok(self.warn(flag, message, remarks));
+            let message = format!("with {flag} vLLM ignores {share_flag}, so its share is unknown");
+            self.warn(flag, message, remarks);
+            return Ok(None);
         }
         if given.is_some() || has_config {
             return Ok(given.flatten());
         }
-        let may_hide_flags = self.program.words.windows(2).any(|pair| {
+        Ok(self.default_fraction(image, remarks))
+    }
+
+    /// True if a word that only the container knows, such as `$(cat flags)`, could be a flag.
+    fn may_hide_flags(&self) -> bool {
+        self.program.words.windows(2).any(|pair| {
             let is_switch = SWITCHES.iter().any(|start| pair[0].starts_with(start));
             let takes_value = (pair[0].starts_with('-') && !is_switch) || pair[0] == "serve";
             pair[1] == UNKNOWN.to_string() && !takes_value
-        });
-        Ok(match (self.server, image.vllm_release) {
-            _ if may_hide_flags => self.warn(usual, format!("some of its flags are known only in the container, so its share is unknown: give {usual}"), remarks),
-            (Server::Sglang, _) => self.warn(usual, format!("{server} picks its share as it starts, so it is unknown: give {usual}"), remarks),
-            (Server::Vllm, Some(..20)) => Some(Fraction::percent(90)),
-            (Server::Vllm, Some(20..34)) => Some(Fraction::percent(92)),
-            (Server::Vllm, Some(_)) | (Server::Tgi, _) => Some(Fraction::WHOLE),
-            (Server::Vllm, None) => {
-                let message = format!("its image's tag names no vLLM release, so the newest default, 1.0, is taken: give {usual}");
-                self.warn(usual, message, remarks).or(Some(Fraction::WHOLE))
-            }
         })
+    }
+
+    /// Gives the share that the server takes when no flag sets it.
+    fn default_fraction(&self, image: &Image, remarks: &mut Remarks) -> Option<Fraction> {
+        let flag = self.server.fraction()[0];
+        let mut warn = |cause: &str| self.warn(flag, format!("{cause}: give {flag}"), remarks);
+        if self.may_hide_flags() {
+            warn("some of its flags are known only in the container, so its share is unknown");
+            return None;
+        }
+        match (self.server, image.vllm_release) {
+            (ModelServer::Sglang, _) => {
+                warn("SGLang chooses its share when it starts, so the share is unknown");
+                None
+            }
+            (ModelServer::Vllm, Some(..20)) => Some(Fraction::percent(90)),
+            (ModelServer::Vllm, Some(20..34)) => Some(Fraction::percent(92)),
+            (ModelServer::Vllm, Some(_)) | (ModelServer::Tgi, _) => Some(Fraction::WHOLE),
+            (ModelServer::Vllm, None) => {
+                warn(
+                    "its image tag names no vLLM release, so sgpu assumes the newest default, 1.0",
+                );
+                Some(Fraction::WHOLE)
+            }
+        }
     }
 
     fn read_fraction(
         &self,
-        (flag, value): (&str, &str),
+        flag: &str,
+        value: &str,
         remarks: &mut Remarks,
     ) -> Result<Option<Fraction>> {
         if value.contains(UNKNOWN) {
             let message = format!("{flag} is known only in the container, so its share is unknown");
-            return Ok(self.warn(flag, message, remarks));
+            self.warn(flag, message, remarks);
+            return Ok(None);
         }
         match Fraction::parse(value).filter(|number| *number > Fraction::NONE) {
             Some(number) if number <= Fraction::WHOLE => Ok(Some(number)),
             Some(number) if number <= Fraction::WHOLE.times(100) => {
-                let (share, server) = (number.hundredth(), self.server.name());
+                let share = number.hundredth();
+                let server = self.server.name();
                 let message = format!(
-                    "{number} is read as {number}%, but {server} refuses values above 1; write {share}"
+                    "{number} is read as {number}%, but {server} refuses values above 1; \
+                     write {share}"
                 );
-                Ok(self.warn(flag, message, remarks).or(Some(share)))
+                self.warn(flag, message, remarks);
+                Ok(Some(share))
             }
-            _ => bail!(self.refusal(flag, value, "a fraction above 0 and up to 1, such as 0.45")),
+            _ => bail!(self.bad_value_message(
+                flag,
+                value,
+                "a fraction above 0 and up to 1, such as 0.45"
+            )),
         }
     }
 
-    fn refusal(&self, flag: &str, value: &str, wanted: &str) -> String {
+    fn bad_value_message(&self, flag: &str, value: &str, wanted: &str) -> String {
         let given = if value.is_empty() {
             "has no value".to_owned()
         } else {
             format!("cannot be {}", quoted(value))
         };
-        (self.place_of)(flag).say(format!("{flag} {given}: give {wanted}"))
+        (self.position_of)(flag).locate(format!("{flag} {given}: give {wanted}"))
     }
 
-    /// How many GPUs it takes. None, with a warning, if it cannot be told which.
-    pub fn width(&self, remarks: &mut Remarks) -> Result<Option<usize>> {
+    /// Gives the number of GPUs that the server takes. If it is unknown which GPUs those are, this
+    /// warns and gives None.
+    pub fn gpu_count(&self, remarks: &mut Remarks) -> Result<Option<usize>> {
         if let Some((flag, _)) = self.setting(&["--device-ids", "--base-gpu-id", "--gpu-id-step"]) {
-            let message =
-                format!("it picks its GPUs with {flag}, which is not followed, so it is left out");
-            return Ok(self.warn(flag, message, remarks));
+            let message = format!(
+                "it picks its GPUs with {flag}, which sgpu does not read, so it is left out"
+            );
+            self.warn(flag, message, remarks);
+            return Ok(None);
         }
         let mut sizes = self.server.parallel_sizes().to_vec();
-        // Then SGLang's data parallel ranks lie within the tensor parallel ones.
-        if self.server == Server::Sglang && self.setting(&["--enable-dp-attention"]).is_some() {
-            sizes.truncate(2);
+        // With this flag, SGLang's data parallel ranks lie within its tensor parallel ranks.
+        if self.server == ModelServer::Sglang && self.setting(&["--enable-dp-attention"]).is_some()
+        {
+            sizes.truncate(DATA_PARALLEL);
         }
         // Only this host's part of a server that spans several is planned.
-        if self.server == Server::Vllm && self.setting(LOCAL_COPIES).is_some() {
-            sizes[2] = LOCAL_COPIES;
+        if self.server == ModelServer::Vllm && self.setting(LOCAL_COPIES).is_some() {
+            sizes[DATA_PARALLEL] = LOCAL_COPIES;
         } else {
             sizes.push(NODES);
         }
-        let mut width: usize = 1;
+        let mut gpu_count: usize = 1;
         for (flag, value) in sizes.iter().filter_map(|size| self.setting(size)) {
             if value.contains(UNKNOWN) {
-                return Ok(self.warn(
-                    flag,
-                    format!("{flag} is known only in the container, so it is left out"),
-                    remarks,
-                ));
+                let message = format!("{flag} is known only in the container, so it is left out");
+                self.warn(flag, message, remarks);
+                return Ok(None);
             }
             match value.trim().parse::<u32>() {
-                Ok(nodes @ 1..) if NODES.contains(&flag) => width = width.div_ceil(nodes as usize),
+                Ok(nodes @ 1..) if NODES.contains(&flag) => {
+                    gpu_count = gpu_count.div_ceil(nodes as usize)
+                }
                 Ok(0) if LOCAL_COPIES.contains(&flag) => {
                     let message = format!("with {flag} 0 it runs no model here, so it is left out");
-                    return Ok(self.warn(flag, message, remarks));
+                    self.warn(flag, message, remarks);
+                    return Ok(None);
                 }
-                Ok(size @ 1..=MAX_GPUS) => width *= size as usize,
-                _ => bail!(self.refusal(flag, value, "a number of GPUs, from 1 up")),
+                Ok(size @ 1..=MAX_GPUS) => gpu_count *= size as usize,
+                _ => bail!(self.bad_value_message(flag, value, "a number of GPUs, 1 or more")),
             }
         }
-        Ok(Some(width))
+        Ok(Some(gpu_count))
     }
 }

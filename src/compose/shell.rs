@@ -1,41 +1,52 @@
 //! Turns a container's command into the programs that it runs. Nothing is run.
 
-use std::collections::VecDeque;
-
 use anyhow::{Result, bail, ensure};
 
 use super::variables::{self, Environment, MAX_VALUE_BYTES, split_closed, split_name};
 
-/// Stands for text that only the running container knows, such as that of `$(nproc)`.
+/// This character stands for text that only the running container knows, such as `$(nproc)`.
 pub const UNKNOWN: char = '\u{ffff}';
 const MAX_SHELLS: usize = 8;
-/// Words that only lead up to a program.
-const LEADERS: [&str; 16] = [
+/// These words may come before a program's name, and are skipped.
+const PREFIX_WORDS: [&str; 16] = [
     "exec", "env", "nohup", "time", "command", "if", "then", "elif", "else", "while", "until",
     "do", "{", "!", "tini", "--",
 ];
 
-/// Splits a `command` string as Compose does. Unlike a shell it knows no comments, keeps an escaped
-/// line end, and stops at an operator such as `&&`; then the flag is true.
-pub fn split(text: &str) -> Result<(Vec<String>, bool)> {
-    let (mut words, mut word, mut quote) = (Vec::new(), None::<String>, None);
+pub struct SplitCommand {
+    pub words: Vec<String>,
+    /// True if an operator such as `&&` was found. Compose drops it and all that follows.
+    pub is_cut: bool,
+}
+
+/// Splits a `command` string as Compose does. Unlike a shell, Compose has no comments, keeps an
+/// escaped line end, and stops at the first operator.
+pub fn split(text: &str) -> Result<SplitCommand> {
+    let mut words = Vec::new();
+    let mut word: Option<String> = None;
+    let mut quote = None;
     let mut chars = text.chars();
     while let Some(c) = chars.next() {
         match (c, quote) {
             ('\\', None | Some('"')) => word.get_or_insert_default().extend(chars.next()),
             (_, Some(open)) if c == open => quote = None,
-            ('"' | '\'', None) => (quote, _) = (Some(c), word.get_or_insert_default()),
+            ('"' | '\'', None) => {
+                quote = Some(c);
+                // Even empty quotes make a word.
+                word.get_or_insert_default();
+            }
             (' ' | '\t' | '\r' | '\n', None) => words.extend(word.take()),
             (';' | '&' | '|' | '<' | '>', None) => {
+                // The 2 in `2>log` is a file descriptor, and not a word.
                 words.extend(word.filter(|word| c != '>' || word.parse::<u8>().is_err()));
-                return Ok((words, true));
+                return Ok(SplitCommand { words, is_cut: true });
             }
             _ => word.get_or_insert_default().push(c),
         }
     }
     ensure!(quote.is_none(), "a quote in its command is never closed");
     words.extend(word);
-    Ok((words, false))
+    Ok(SplitCommand { words, is_cut: false })
 }
 
 pub struct Program {
@@ -51,15 +62,22 @@ pub fn is_shell(word: &str) -> bool {
     matches!(base_name(word), "sh" | "bash" | "dash" | "ash" | "zsh")
 }
 
-/// The programs that `is_wanted` picks, from within `sh -c` too. With `is_open`, a variable that
-/// is not in the environment is unknown, since the image may set it.
+/// How a script reads a variable that is not in the known environment.
+#[derive(Clone, Copy, PartialEq)]
+pub enum UnsetVariable {
+    Empty,
+    /// The image or a sourced file may set it.
+    Unknown,
+}
+
+/// Gives the programs that `is_wanted` accepts, including those inside `sh -c`.
 pub fn programs(
     words: &[String],
     environment: &Environment,
-    is_open: bool,
+    unset_variable: UnsetVariable,
     is_wanted: fn(&[String]) -> bool,
 ) -> Result<Vec<Program>> {
-    let mut shell = Shell { is_open, is_wanted, ..Shell::with(environment.clone()) };
+    let mut shell = Shell { unset_variable, is_wanted, ..Shell::with(environment.clone()) };
     shell.run(words.to_vec())?;
     Ok(shell.found)
 }
@@ -67,10 +85,10 @@ pub fn programs(
 struct Shell {
     exported: Environment,
     local: Environment,
-    /// `$0` and on.
+    /// The positional parameters, starting with `$0`.
     arguments: Vec<String>,
     exports_all: bool,
-    is_open: bool,
+    unset_variable: UnsetVariable,
     is_wanted: fn(&[String]) -> bool,
     depth: usize,
     expanded_bytes: usize,
@@ -82,14 +100,17 @@ fn assignment(word: &str) -> Option<(String, String)> {
     Some((name.to_owned(), rest.strip_prefix('=')?.to_owned()))
 }
 
-/// The words from the script on, if this is `sh -c SCRIPT`, perhaps behind a wrapper.
+/// Gives the script and its arguments, if the words are `sh -c SCRIPT`, perhaps behind a wrapper.
 fn script_of(words: &[String]) -> Option<&[String]> {
-    let (mut rest, mut has_script) =
-        (&words[words.iter().position(|word| is_shell(word))? + 1..], false);
+    let shell = words.iter().position(|word| is_shell(word))?;
+    let mut rest = &words[shell + 1..];
+    let mut has_script = false;
     while let Some(option) = rest.first().filter(|word| word.starts_with(['-', '+'])) {
         let is_short = !option.starts_with("--");
         has_script |= is_short && option.contains('c');
-        rest = rest.get(1 + usize::from(is_short && option.contains('o'))..)?;
+        // An option such as `-o pipefail` takes the next word as its value.
+        let has_value = is_short && option.contains('o');
+        rest = rest.get(if has_value { 2 } else { 1 }..)?;
     }
     (has_script && !rest.is_empty()).then_some(rest)
 }
@@ -101,7 +122,7 @@ impl Shell {
             local: Environment::new(),
             arguments: Vec::new(),
             exports_all: false,
-            is_open: false,
+            unset_variable: UnsetVariable::Empty,
             is_wanted: |_| false,
             depth: 0,
             expanded_bytes: 0,
@@ -113,7 +134,7 @@ impl Shell {
         self.exported.get(name).or(self.local.get(name)).cloned()
     }
 
-    fn spend(&mut self, bytes: usize) -> Result<()> {
+    fn count_expansion(&mut self, bytes: usize) -> Result<()> {
         self.expanded_bytes += bytes;
         ensure!(
             self.expanded_bytes <= MAX_VALUE_BYTES,
@@ -122,25 +143,31 @@ impl Shell {
         Ok(())
     }
 
-    /// Takes one simple command, whose words are expanded.
+    /// Interprets one simple command, whose words are already expanded.
     fn run(&mut self, mut words: Vec<String>) -> Result<()> {
-        let leads =
-            |word: &&String| LEADERS.contains(&base_name(word)) || assignment(word).is_some();
-        let start = words.iter().take_while(leads).count();
+        let is_prefix =
+            |word: &&String| PREFIX_WORDS.contains(&base_name(word)) || assignment(word).is_some();
+        let start = words.iter().take_while(is_prefix).count();
         let assigned: Environment =
             words.drain(..start).filter_map(|word| assignment(&word)).collect();
         match words.first().map(|word| base_name(word)) {
             None => {
                 for (name, value) in assigned {
                     let is_exported = self.exports_all || self.exported.contains_key(&name);
-                    if is_exported { &mut self.exported } else { &mut self.local }
-                        .insert(name, value);
+                    if is_exported {
+                        self.exported.insert(name, value);
+                    } else {
+                        self.local.insert(name, value);
+                    }
                 }
             }
             Some("export") => {
                 for word in &words[1..] {
-                    self.exported
-                        .extend(assignment(word).or_else(|| Some((word.clone(), self.get(word)?))));
+                    if let Some((name, value)) = assignment(word) {
+                        self.exported.insert(name, value);
+                    } else if let Some(value) = self.get(word) {
+                        self.exported.insert(word.clone(), value);
+                    }
                 }
             }
             Some("unset") => {
@@ -154,36 +181,44 @@ impl Shell {
                     word.starts_with('-') && word.contains('a') && !word.starts_with("--")
                 });
             }
-            Some("." | "source") => self.is_open = true,
+            Some("." | "source") => self.unset_variable = UnsetVariable::Unknown,
+            // These commands may name a server without starting it.
             Some("echo" | "printf" | "pgrep" | "pkill" | "grep" | "which") => {}
             _ if script_of(&words).is_none() && !(self.is_wanted)(&words) => {}
-            _ => {
-                let mut environment = self.exported.clone();
-                environment.extend(assigned);
-                self.spend(environment.iter().map(|(name, value)| name.len() + value.len()).sum())?;
-                let Some([script, arguments @ ..]) = script_of(&words) else {
-                    self.found.push(Program { words, environment });
-                    return Ok(());
-                };
-                ensure!(self.depth < MAX_SHELLS, "its shells nest more than {MAX_SHELLS} deep");
-                let mut inner = Self {
-                    arguments: arguments.to_vec(),
-                    is_open: self.is_open,
-                    is_wanted: self.is_wanted,
-                    depth: self.depth + 1,
-                    expanded_bytes: self.expanded_bytes,
-                    ..Self::with(environment)
-                };
-                inner.script(script)?;
-                self.expanded_bytes = inner.expanded_bytes;
-                self.found.append(&mut inner.found);
-            }
+            _ => self.start_program(words, assigned)?,
         }
         Ok(())
     }
 
+    /// Records a wanted program, or reads the script of an inner shell.
+    fn start_program(&mut self, words: Vec<String>, assigned: Environment) -> Result<()> {
+        let mut environment = self.exported.clone();
+        environment.extend(assigned);
+        self.count_expansion(
+            environment.iter().map(|(name, value)| name.len() + value.len()).sum(),
+        )?;
+        let Some([script, arguments @ ..]) = script_of(&words) else {
+            self.found.push(Program { words, environment });
+            return Ok(());
+        };
+        ensure!(self.depth < MAX_SHELLS, "its shells nest more than {MAX_SHELLS} deep");
+        let mut inner = Self {
+            arguments: arguments.to_vec(),
+            unset_variable: self.unset_variable,
+            is_wanted: self.is_wanted,
+            depth: self.depth + 1,
+            expanded_bytes: self.expanded_bytes,
+            ..Self::with(environment)
+        };
+        inner.script(script)?;
+        self.expanded_bytes = inner.expanded_bytes;
+        self.found.append(&mut inner.found);
+        Ok(())
+    }
+
     fn script(&mut self, mut rest: &str) -> Result<()> {
-        let (mut line, mut is_quoted) = (Line::default(), false);
+        let mut line = SimpleCommand::default();
+        let mut is_quoted = false;
         while let Some(c) = take(&mut rest) {
             match (c, is_quoted) {
                 ('\\', _) => match take(&mut rest) {
@@ -191,7 +226,11 @@ impl Shell {
                     Some(c) if is_quoted && !"$`\"\\".contains(c) => line.word().extend(['\\', c]),
                     Some(c) => line.word().push(c),
                 },
-                ('"', _) => (is_quoted, _) = (!is_quoted, line.word()),
+                ('"', _) => {
+                    is_quoted = !is_quoted;
+                    // Even empty quotes make a word.
+                    line.word();
+                }
                 ('\'', false) | ('`', _) => {
                     let Some((inside, after)) = rest.split_once(c) else { bail!(UNCLOSED) };
                     if c == '`' {
@@ -203,15 +242,15 @@ impl Shell {
                 }
                 ('$', _) if rest.starts_with('@') || rest.starts_with("{@}") => {
                     rest = &rest[if rest.starts_with('@') { 1 } else { 3 }..];
-                    self.spend(self.arguments.iter().map(|word| word.len() + 1).sum())?;
+                    self.count_expansion(self.arguments.iter().map(|word| word.len() + 1).sum())?;
                     line.words.extend(self.arguments.iter().skip(1).cloned());
                 }
                 ('$', _) => {
                     let value = self.expand(&mut rest)?;
-                    self.spend(value.len())?;
-                    let is_whole = is_quoted || line.is_assigning();
+                    self.count_expansion(value.len())?;
+                    let is_one_word = is_quoted || line.is_assigning();
                     for c in value.chars() {
-                        if c.is_whitespace() && !is_whole {
+                        if c.is_whitespace() && !is_one_word {
                             line.end_word()
                         } else {
                             line.word().push(c)
@@ -225,23 +264,21 @@ impl Shell {
                 (' ' | '\t' | '\r', _) => line.end_word(),
                 ('&', _) if rest.starts_with('>') => line.end_word(),
                 ('<' | '>', _) => {
+                    // The 2 in `2>log` is a file descriptor, and not a word.
                     line.word.take_if(|word| word.parse::<u8>().is_ok());
                     line.end_word();
-                    let after = rest.trim_start_matches(['<', '>', '&', '|', '-']);
                     let is_document = c == '<' && rest.starts_with('<') && !rest.starts_with("<<");
-                    (line.redirect, rest) = (Some(is_document), after);
+                    line.redirect =
+                        Some(if is_document { Redirect::HereDocument } else { Redirect::File });
+                    rest = rest.trim_start_matches(['<', '>', '&', '|', '-']);
                 }
                 ('\n' | ';' | '&' | '|' | '(' | ')', _) => {
                     line.end_word();
                     self.run(std::mem::take(&mut line.words))?;
-                    while let Some(end) = line.documents.pop_front_if(|_| c == '\n') {
-                        let mut lines = rest.split_inclusive('\n');
-                        let body: usize = lines
-                            .by_ref()
-                            .take_while(|text| text.trim() != end)
-                            .map(str::len)
-                            .sum();
-                        rest = rest[body..].split_once('\n').map_or("", |(_, after)| after);
+                    if c == '\n' {
+                        for end_marker in line.here_documents.drain(..) {
+                            rest = skip_here_document(rest, &end_marker);
+                        }
                     }
                 }
                 _ => line.word().push(c),
@@ -252,7 +289,7 @@ impl Shell {
         self.run(line.words)
     }
 
-    /// Takes what follows a `$`, and gives its value.
+    /// Consumes the reference that follows a `$`, and gives its value.
     fn expand(&self, rest: &mut &str) -> Result<String> {
         let unknown = || UNKNOWN.to_string();
         let (reference, after) = match rest.split_at_checked(1) {
@@ -265,7 +302,7 @@ impl Shell {
                 let Some(parts) = split_closed(inside, ['{', '}']) else { bail!(UNCLOSED) };
                 parts
             }
-            Some(parts) if "0123456789!?#$*".contains(parts.0) => parts,
+            Some((special, after)) if "0123456789!?#$*".contains(special) => (special, after),
             _ => match split_name(rest) {
                 Some(parts) => parts,
                 None => return Ok("$".to_owned()),
@@ -281,7 +318,11 @@ impl Shell {
             &|name| self.get(name),
             &mut unset,
         );
-        Ok(value.ok().filter(|_| unset.is_empty() || !self.is_open).unwrap_or_else(unknown))
+        if !unset.is_empty() && self.unset_variable == UnsetVariable::Unknown {
+            return Ok(unknown());
+        }
+        // Forms that only a shell knows, such as `${NAME%.txt}`, are unknown too.
+        Ok(value.unwrap_or_else(|_| unknown()))
     }
 }
 
@@ -293,17 +334,31 @@ fn take(rest: &mut &str) -> Option<char> {
     Some(c)
 }
 
-/// The simple command that is being read.
-#[derive(Default)]
-struct Line {
-    words: Vec<String>,
-    word: Option<String>,
-    /// The next word is where input or output goes; if true, it ends a here-document.
-    redirect: Option<bool>,
-    documents: VecDeque<String>,
+/// What the word after a `<` or `>` is.
+enum Redirect {
+    File,
+    /// The word is the end marker of a here-document.
+    HereDocument,
 }
 
-impl Line {
+/// Gives the text after the line that ends a here-document.
+fn skip_here_document<'a>(text: &'a str, end_marker: &str) -> &'a str {
+    let body = text.split_inclusive('\n').take_while(|line| line.trim() != end_marker);
+    let body_bytes: usize = body.map(str::len).sum();
+    text[body_bytes..].split_once('\n').map_or("", |(_, after)| after)
+}
+
+/// The simple command that is being read.
+#[derive(Default)]
+struct SimpleCommand {
+    words: Vec<String>,
+    word: Option<String>,
+    redirect: Option<Redirect>,
+    /// The end markers of the here-documents that begin on the next line.
+    here_documents: Vec<String>,
+}
+
+impl SimpleCommand {
     fn word(&mut self) -> &mut String {
         self.word.get_or_insert_default()
     }
@@ -315,8 +370,8 @@ impl Line {
     fn end_word(&mut self) {
         let Some(word) = self.word.take() else { return };
         match self.redirect.take() {
-            Some(true) => self.documents.push_back(word),
-            Some(false) => {}
+            Some(Redirect::HereDocument) => self.here_documents.push(word),
+            Some(Redirect::File) => {}
             None => self.words.push(word),
         }
     }
@@ -336,7 +391,7 @@ mod tests {
         ] {
             let split = split(text).unwrap();
             assert_eq!(
-                (split.0, split.1),
+                (split.words, split.is_cut),
                 (words.iter().map(|word| word.to_string()).collect(), is_cut)
             );
         }
@@ -360,7 +415,9 @@ mod tests {
         ] {
             let command = ["/bin/sh", "-ec", script].map(str::to_owned);
             let environment = [("TWO".to_owned(), "1 2".to_owned())].into();
-            let found = programs(&command, &environment, false, |words| words[0] == "run").unwrap();
+            let found =
+                programs(&command, &environment, UnsetVariable::Empty, |words| words[0] == "run")
+                    .unwrap();
             let found: Vec<(String, Option<&str>)> = found
                 .iter()
                 .map(|program| {

@@ -11,26 +11,26 @@ const MAX_NESTING: usize = 32;
 pub type Environment = BTreeMap<String, String>;
 pub type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
 
-/// Layers of variables, in which the outer wins: the process, its `.env`, an include's `.env`.
+/// Variables come in layers: the process, its `.env`, an include's `.env`. An outer layer wins.
 pub struct Variables {
     pub outer: Option<Rc<Variables>>,
-    pub own: Environment,
+    pub values: Environment,
 }
 
 impl Variables {
     pub fn get(&self, name: &str) -> Option<String> {
         let outer = self.outer.as_ref().and_then(|outer| outer.get(name));
-        outer.or_else(|| self.own.get(name).cloned())
+        outer.or_else(|| self.values.get(name).cloned())
     }
 }
 
-/// The variable's name with which the text begins, and the rest.
+/// Splits the text into the variable name at its start, and the rest.
 pub fn split_name(text: &str) -> Option<(&str, &str)> {
     let end = text.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(text.len());
     (end > 0 && !text.starts_with(|c: char| c.is_ascii_digit())).then(|| text.split_at(end))
 }
 
-/// Splits at the bracket that closes one already open.
+/// Splits at the bracket that closes a bracket which was opened just before the text.
 pub fn split_closed(text: &str, [open, close]: [char; 2]) -> Option<(&str, &str)> {
     let mut depth = 1;
     let (at, _) = text.char_indices().find(|(_, c)| {
@@ -40,17 +40,18 @@ pub fn split_closed(text: &str, [open, close]: [char; 2]) -> Option<(&str, &str)
     Some((&text[..at], &text[at + 1..]))
 }
 
-/// Adds to `unset` the variables that had neither a value nor a default.
+/// Expands the variables in `text`. Those with neither a value nor a default are added to `unset`.
 pub fn interpolate(text: &str, lookup: Lookup, unset: &mut Vec<String>) -> Result<String> {
-    fill(text, lookup, unset, 0)
+    expand(text, lookup, unset, 0)
 }
 
-fn fill(mut rest: &str, lookup: Lookup, unset: &mut Vec<String>, depth: usize) -> Result<String> {
-    const MALFORMED: &str = "a `${` is not of the form ${NAME} or ${NAME:-default}: write $$ for a $ that Compose should leave";
+fn expand(mut rest: &str, lookup: Lookup, unset: &mut Vec<String>, depth: usize) -> Result<String> {
+    const MALFORMED: &str = "a `${` is not of the form ${NAME} or ${NAME:-default}: \
+        write $$ for a literal $";
     ensure!(depth <= MAX_NESTING, "defaults nest more than {MAX_NESTING} deep");
-    let mut filled = String::new();
+    let mut expanded = String::new();
     while let Some((before, after)) = rest.split_once('$') {
-        filled += before;
+        expanded += before;
         let (name, operation);
         if let Some(inside) = after.strip_prefix('{') {
             let parts = split_closed(inside, ['{', '}'])
@@ -58,41 +59,46 @@ fn fill(mut rest: &str, lookup: Lookup, unset: &mut Vec<String>, depth: usize) -
             let Some(parts) = parts else { bail!(MALFORMED) };
             ((name, operation), rest) = parts;
         } else if let Some(parts) = split_name(after) {
-            ((name, rest), operation) = (parts, "");
+            (name, rest) = parts;
+            operation = "";
         } else {
-            filled.push('$');
+            expanded.push('$');
             rest = after.strip_prefix('$').unwrap_or(after);
             continue;
         }
+        // With a colon, as in `${NAME:-default}`, an empty value counts as unset.
         let value = lookup(name).filter(|value| !(value.is_empty() && operation.starts_with(':')));
-        match (operation.strip_prefix(':').unwrap_or(operation).split_at_checked(1), value) {
+        let operator_and_text =
+            operation.strip_prefix(':').unwrap_or(operation).split_at_checked(1);
+        match (operator_and_text, value) {
             (None, None) if operation.is_empty() => unset.push(name.to_owned()),
-            (None, Some(value)) if operation.is_empty() => filled += &value,
-            (Some(("-" | "?", _)), Some(value)) => filled += &value,
-            (Some(("-", other)), None) | (Some(("+", other)), Some(_)) => {
-                filled += &fill(other, lookup, unset, depth + 1)?;
+            (None, Some(value)) if operation.is_empty() => expanded += &value,
+            (Some(("-" | "?", _)), Some(value)) => expanded += &value,
+            (Some(("-", alternative)), None) | (Some(("+", alternative)), Some(_)) => {
+                expanded += &expand(alternative, lookup, unset, depth + 1)?;
             }
             (Some(("+", _)), None) => {}
-            (Some(("?", why)), None) => {
-                let why = if why.is_empty() { String::new() } else { format!(" ({why})") };
+            (Some(("?", reason)), None) => {
+                let reason = if reason.is_empty() { String::new() } else { format!(" ({reason})") };
                 bail!(
-                    "the variable {name} needs a value{why}: set it in the environment or in .env"
+                    "the variable {name} needs a value{reason}: \
+                     set it in the environment or in .env"
                 )
             }
             _ => bail!(MALFORMED),
         }
-        ensure!(filled.len() <= MAX_VALUE_BYTES, "its variables make a value larger than 1 MiB");
+        ensure!(expanded.len() <= MAX_VALUE_BYTES, "its variables make a value larger than 1 MiB");
     }
-    Ok(filled + rest)
+    Ok(expanded + rest)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn filled(text: &str) -> Result<String> {
-        let set = |name: &str| [("A", "a"), ("E", "")].into_iter().find(|(own, _)| *own == name);
-        interpolate(text, &|name| Some(set(name)?.1.to_owned()), &mut Vec::new())
+    fn expanded(text: &str) -> Result<String> {
+        let set = Environment::from([("A".into(), "a".into()), ("E".into(), String::new())]);
+        interpolate(text, &|name| set.get(name).cloned(), &mut Vec::new())
     }
 
     #[test]
@@ -107,7 +113,7 @@ mod tests {
             ("${U:-${E:-${A}}}} ${U:-{é}}", "a} {é}"),
             ("$$A $${A} $ $1 $", "$A ${A} $ $1 $"),
         ] {
-            assert_eq!(filled(text).unwrap(), expected, "{text}");
+            assert_eq!(expanded(text).unwrap(), expected, "{text}");
         }
     }
 
@@ -124,7 +130,7 @@ mod tests {
             ("${A/x/y}", "write $$"),
             (&deep, "32 deep"),
         ] {
-            assert!(filled(text).unwrap_err().to_string().contains(cause), "{text}");
+            assert!(expanded(text).unwrap_err().to_string().contains(cause), "{text}");
         }
     }
 }

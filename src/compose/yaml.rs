@@ -1,4 +1,5 @@
-//! A Compose file as a tree, with its variables filled in, whose every node knows where it stands.
+//! Parses a Compose file into a tree, with its variables expanded. Each node knows its file and
+//! line.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -9,28 +10,29 @@ use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::granit_parser::{Event, Parser};
 use serde_saphyr::{NonFiniteFloatPolicy, Spanned, Tagged, UserMessageFormatter};
 
-use super::files::{Location, Reader};
+use super::files::{ProjectPath, ProjectReader};
 use super::variables::Variables;
 
 const MAX_NODES: usize = 50_000;
 const MAX_TEXT_BYTES: usize = 4 << 20;
 
 /// A file, and what its paths and variables refer to.
-pub struct Origin {
-    pub file: Location,
-    pub folder: Location,
+pub struct SourceFile {
+    pub file: ProjectPath,
+    pub folder: ProjectPath,
     pub variables: Rc<Variables>,
 }
 
 #[derive(Clone)]
-pub struct Position {
-    pub origin: Rc<Origin>,
+pub struct YamlPosition {
+    pub origin: Rc<SourceFile>,
     pub line: u64,
     pub service: Option<Rc<str>>,
 }
 
-impl Position {
-    pub fn say(&self, message: impl fmt::Display) -> String {
+impl YamlPosition {
+    /// Puts the file, the line and the service before a message.
+    pub fn locate(&self, message: impl fmt::Display) -> String {
         let service = self.service.as_ref().map(|name| format!(", service {name}"));
         format!(
             "{}, line {}{}: {message}",
@@ -40,29 +42,29 @@ impl Position {
         )
     }
 
-    pub fn fault(&self, message: impl fmt::Display) -> Error {
-        anyhow!(self.say(message))
+    pub fn error(&self, message: impl fmt::Display) -> Error {
+        anyhow!(self.locate(message))
     }
 }
 
 #[derive(Clone)]
 pub struct YamlNode {
-    pub value: Value,
-    /// Tagged `!override` or `!reset`.
+    pub value: YamlValue,
+    /// True if the node is tagged `!override` or `!reset`.
     pub replaces: bool,
-    /// A variable written as `- NAME=VALUE`, which Compose's `!reset` does not reach.
+    /// True for a variable written as `- NAME=VALUE`. Compose's `!reset` does not remove those.
     pub is_listed: bool,
-    pub place: Position,
+    pub position: YamlPosition,
 }
 
 #[derive(Clone)]
-pub enum Value {
+pub enum YamlValue {
     Null,
-    /// Tagged `!reset`: as if the key were absent.
+    /// The node is tagged `!reset`, so its key counts as absent.
     Removed,
     Text {
         text: String,
-        /// Before interpolation. None for a number or a boolean.
+        /// The text before interpolation. It is None for a number or a boolean.
         written: Option<String>,
     },
     List(Vec<YamlNode>),
@@ -70,26 +72,26 @@ pub enum Value {
 }
 
 impl YamlNode {
-    /// Follows keys that have dots between them. A null is as good as absent.
+    /// Follows a path such as `deploy.replicas`. A null counts as absent.
     pub fn get(&self, path: &str) -> Option<&Self> {
         path.split('.').try_fold(self, |node, key| match &node.value {
-            Value::Map(map) => {
-                map.get(key).filter(|node| !matches!(node.value, Value::Null | Value::Removed))
-            }
+            YamlValue::Map(map) => map
+                .get(key)
+                .filter(|node| !matches!(node.value, YamlValue::Null | YamlValue::Removed)),
             _ => None,
         })
     }
 
-    /// A list's items. Anything else is a list of one.
+    /// Gives the items of a list. Any other value counts as a list of one item.
     pub fn items(&self, path: &str) -> &[Self] {
         match self.get(path) {
-            Some(Self { value: Value::List(items), .. }) => items,
+            Some(Self { value: YamlValue::List(items), .. }) => items,
             other => other.map_or(&[], std::slice::from_ref),
         }
     }
 
     pub fn as_text(&self) -> Option<&str> {
-        if let Value::Text { text, .. } = &self.value { Some(text) } else { None }
+        if let YamlValue::Text { text, .. } = &self.value { Some(text) } else { None }
     }
 
     pub fn text_at(&self, path: &str) -> Option<&str> {
@@ -101,39 +103,40 @@ impl YamlNode {
         Some(matches!(text.as_str(), "true" | "yes" | "y" | "on"))
     }
 
-    /// Where Compose insists on a string.
+    /// Gives the text, or an error for a number or a boolean. Use it where Compose requires a
+    /// string.
     pub fn string(&self) -> Result<&str> {
         match &self.value {
-            Value::Text { text, written: Some(_) } => Ok(text),
-            _ => Err(self.place.fault("Compose takes only text here: put the value in quotes")),
+            YamlValue::Text { text, written: Some(_) } => Ok(text),
+            _ => Err(self.position.error("Compose takes only text here: put the value in quotes")),
         }
     }
 
     /// The text with its `${NAME}`s, which is safe to print.
     pub fn written(&self) -> &str {
         match &self.value {
-            Value::Text { text, written } => written.as_ref().unwrap_or(text),
+            YamlValue::Text { text, written } => written.as_ref().unwrap_or(text),
             _ => "",
         }
     }
 
     /// The file or folder that this names.
-    pub fn location(&self) -> Result<Location> {
-        Ok(self.place.origin.folder.join(self.string()?, self.written()))
+    pub fn location(&self) -> Result<ProjectPath> {
+        Ok(self.position.origin.folder.join(self.string()?, self.written()))
     }
 
-    /// Roughly the memory that it takes, without its children.
+    /// Estimates the memory that this node takes, without its children.
     pub fn own_bytes(&self) -> usize {
         64 + match &self.value {
-            Value::Map(map) => map.keys().map(String::len).sum(),
+            YamlValue::Map(map) => map.keys().map(String::len).sum(),
             _ => self.written().len() + self.as_text().map_or(0, str::len),
         }
     }
 }
 
 /// Gives each of the file's documents.
-pub fn parse(text: &str, origin: Origin, reader: &mut Reader) -> Result<Vec<YamlNode>> {
-    let top = Position { origin: Rc::new(origin), line: 1, service: None };
+pub fn parse(text: &str, origin: SourceFile, reader: &mut ProjectReader) -> Result<Vec<YamlNode>> {
+    let top = YamlPosition { origin: Rc::new(origin), line: 1, service: None };
     let options = serde_saphyr::options! {
         strict_booleans: true,
         leading_zero_numbers_as_strings: true,
@@ -145,33 +148,50 @@ pub fn parse(text: &str, origin: Origin, reader: &mut Reader) -> Result<Vec<Yaml
             enforce_alias_anchor_ratio: false,
         },
     };
-    let documents: Vec<Raw> =
-        serde_saphyr::from_str_multiple_with_options(text, options).map_err(|error| {
-            let line = error.location().map_or(1, |location| location.line());
-            let place = Position { line, service: service_at(text, line), ..top.clone() };
-            if error.budget_breach().is_some() {
-                return place.fault(format!(
-                    "with its aliases expanded, the file is past the limit of {MAX_NODES} values, {} MiB or 64 levels",
-                    MAX_TEXT_BYTES >> 20
-                ));
-            }
-            let cause = error.render_with_formatter(&UserMessageFormatter).replace("unknown value", "an anchor that is not defined above");
-            place.fault(format!("not valid YAML: {}", cause.split(" at line ").next().unwrap_or_default()))
-        })?;
+    let documents: Vec<Raw> = serde_saphyr::from_str_multiple_with_options(text, options)
+        .map_err(|error| describe_parse_error(&error, text, &top))?;
     documents.into_iter().map(|raw| build(raw, top.clone(), NestingLevel::Top, reader)).collect()
 }
 
-/// The service that the parser was in, for an error that left no tree.
+fn describe_parse_error(error: &serde_saphyr::Error, text: &str, top: &YamlPosition) -> Error {
+    let line = error.location().map_or(1, |location| location.line());
+    let position = YamlPosition { line, service: service_at(text, line), ..top.clone() };
+    if error.budget_breach().is_some() {
+        return position.error(format!(
+            "with its aliases expanded, the file is past the limit of {MAX_NODES} values, \
+             {} MiB or 64 levels",
+            MAX_TEXT_BYTES >> 20
+        ));
+    }
+    let cause = error
+        .render_with_formatter(&UserMessageFormatter)
+        .replace("unknown value", "an anchor that is not defined above");
+    let cause = cause.split(" at line ").next().unwrap_or_default();
+    position.error(format!("not valid YAML: {cause}"))
+}
+
+/// A mapping or a list that the parser has entered and not yet left.
+#[derive(Default)]
+struct OpenCollection {
+    last_key: String,
+    nodes: usize,
+}
+
+/// Finds the service that contains a line. A syntax error leaves no tree in which to look it up.
 fn service_at(text: &str, line: u64) -> Option<Rc<str>> {
-    // For each open collection: its last key, and how many nodes it has had.
-    let mut open: Vec<(String, usize)> = Vec::new();
+    let mut open: Vec<OpenCollection> = Vec::new();
     let events = Parser::new_from_str(text).map_while(Result::ok);
     for (event, _) in events.take_while(|(_, span)| span.start.line() as u64 <= line) {
-        if let Some((key, count)) = open.last_mut().filter(|_| event.is_node()) {
-            if let Some((scalar, _)) = event.scalar().filter(|_| *count % 2 == 0) {
-                scalar.clone_into(key);
+        if event.is_node()
+            && let Some(collection) = open.last_mut()
+        {
+            // In a mapping, keys and values alternate.
+            if collection.nodes % 2 == 0
+                && let Some((scalar, _)) = event.scalar()
+            {
+                scalar.clone_into(&mut collection.last_key);
             }
-            *count += 1;
+            collection.nodes += 1;
         }
         match event {
             Event::MappingStart { .. } | Event::SequenceStart { .. } => {
@@ -179,12 +199,16 @@ fn service_at(text: &str, line: u64) -> Option<Rc<str>> {
             }
             // A collection ends at the next line's start, which may be the faulty one.
             Event::MappingEnd { .. } | Event::SequenceEnd { .. } if open.len() == 1 => break,
-            Event::MappingEnd { .. } | Event::SequenceEnd { .. } => drop(open.pop()),
+            Event::MappingEnd { .. } | Event::SequenceEnd { .. } => {
+                open.pop();
+            }
             _ => {}
         }
     }
     match open.as_slice() {
-        [(top, _), (name, 1..), ..] if top == "services" => Some(name.as_str().into()),
+        [top, services, ..] if top.last_key == "services" && services.nodes > 0 => {
+            Some(services.last_key.as_str().into())
+        }
         _ => None,
     }
 }
@@ -199,80 +223,81 @@ enum NestingLevel {
 
 fn build(
     raw: Raw,
-    mut place: Position,
+    mut position: YamlPosition,
     level: NestingLevel,
-    reader: &mut Reader,
+    reader: &mut ProjectReader,
 ) -> Result<YamlNode> {
     let Tagged(value, tag) = raw.value;
     if matches!(value, RawValue::Text(_) | RawValue::Bare(_)) {
-        place.line = raw.defined.line();
+        position.line = raw.defined.line();
     }
     let value = match value {
-        _ if tag.as_deref() == Some("!reset") => Value::Removed,
-        RawValue::Null => Value::Null,
-        RawValue::Bare(text) => Value::Text { text, written: None },
+        _ if tag.as_deref() == Some("!reset") => YamlValue::Removed,
+        RawValue::Null => YamlValue::Null,
+        RawValue::Bare(text) => YamlValue::Text { text, written: None },
         RawValue::Text(written) => {
-            let lookup = |name: &str| place.origin.variables.get(name);
-            let text = reader.interpolate(&written, &lookup, &|message| place.say(message))?;
-            Value::Text { text, written: Some(written) }
+            let lookup = |name: &str| position.origin.variables.get(name);
+            let text =
+                reader.interpolate(&written, &lookup, &|message| position.locate(message))?;
+            YamlValue::Text { text, written: Some(written) }
         }
         RawValue::List(items) => {
             let item = |raw: Raw| {
-                let place = Position { line: raw.defined.line(), ..place.clone() };
-                build(raw, place, NestingLevel::Other, reader)
+                let position = YamlPosition { line: raw.defined.line(), ..position.clone() };
+                build(raw, position, NestingLevel::Other, reader)
             };
-            Value::List(items.into_iter().map(item).collect::<Result<Vec<YamlNode>>>()?)
+            YamlValue::List(items.into_iter().map(item).collect::<Result<Vec<YamlNode>>>()?)
         }
         RawValue::Map(mut entries) => {
-            // Services before `x-` blocks, so that a fault in an anchor names a service.
+            // Services are built before `x-` blocks, so that an error in an anchor names a service.
             entries.sort_by_key(|(key, _)| key.value.starts_with("x-"));
             let mut map = BTreeMap::new();
             for (Spanned { value: key, defined, .. }, raw) in entries {
-                let mut place = Position { line: defined.line(), ..place.clone() };
+                let mut position = YamlPosition { line: defined.line(), ..position.clone() };
                 let inner = match level {
                     NestingLevel::Top if key == "services" => NestingLevel::Services,
                     NestingLevel::Services => {
-                        place.service = Some(key.as_str().into());
+                        position.service = Some(key.as_str().into());
                         NestingLevel::Service
                     }
                     _ => NestingLevel::Other,
                 };
-                let mut node = build(raw, place, inner, reader)?;
+                let mut node = build(raw, position, inner, reader)?;
                 if level == NestingLevel::Service {
-                    node.value = in_one_form(&key, node.value, &node.place)?;
+                    node.value = normalize(&key, node.value, &node.position)?;
                 }
                 map.insert(key, node);
             }
-            Value::Map(map)
+            YamlValue::Map(map)
         }
     };
     let replaces = matches!(tag.as_deref(), Some("!reset" | "!override"));
-    let node = YamlNode { value, replaces, is_listed: false, place };
-    reader.spend(node.own_bytes()).map_err(|error| node.place.fault(error))?;
+    let node = YamlNode { value, replaces, is_listed: false, position };
+    reader.count_bytes(node.own_bytes()).map_err(|error| node.position.error(error))?;
     Ok(node)
 }
 
-/// So that a service's key merges alike however it is written.
-fn in_one_form(key: &str, value: Value, place: &Position) -> Result<Value> {
+/// Converts a service's key to one form, so that it merges the same way however it is written.
+fn normalize(key: &str, value: YamlValue, position: &YamlPosition) -> Result<YamlValue> {
     let entry = |item: YamlNode| {
         let text = item.string()?;
-        let (name, value) = text.split_once('=').map_or((text, Value::Null), |(name, text)| {
-            (name, Value::Text { text: text.to_owned(), written: Some(String::new()) })
+        let (name, value) = text.split_once('=').map_or((text, YamlValue::Null), |(name, text)| {
+            (name, YamlValue::Text { text: text.to_owned(), written: Some(String::new()) })
         });
         Ok((name.to_owned(), YamlNode { value, is_listed: true, ..item.clone() }))
     };
     Ok(match (key, value) {
-        ("environment", Value::List(items)) => {
-            Value::Map(items.into_iter().map(entry).collect::<Result<_>>()?)
+        ("environment", YamlValue::List(items)) => {
+            YamlValue::Map(items.into_iter().map(entry).collect::<Result<_>>()?)
         }
-        ("environment", Value::Text { .. }) => {
-            return Err(place.fault("give `environment` as a list of NAME=VALUE, or a mapping"));
+        ("environment", YamlValue::Text { .. }) => {
+            return Err(position.error("give `environment` as a list of NAME=VALUE, or a mapping"));
         }
-        ("env_file", value @ Value::Text { .. }) => Value::List(vec![YamlNode {
+        ("env_file", value @ YamlValue::Text { .. }) => YamlValue::List(vec![YamlNode {
             value,
             replaces: false,
             is_listed: false,
-            place: place.clone(),
+            position: position.clone(),
         }]),
         (_, value) => value,
     })

@@ -5,28 +5,28 @@ use std::io::{self, Write};
 use serde_json::{Value, json};
 
 use crate::compose::{
-    FitStatus, Fraction, GpuId, GpuPlan, MemoryReservation, Move, Plan, Proposal, Remarks,
+    ComposePlan, FitStatus, Fraction, GpuId, GpuPlan, MemoryReservation, Move, Proposal, Remarks,
 };
 use crate::render::{Cell, Column, Format, Layout, Printer, column, those_needed};
 
 const BAR_CELLS: usize = 20;
 const BAR_OVERFLOW: usize = 4;
-/// `GPU-` and the first group of digits.
+/// A shortened UUID has `GPU-` and the first group of digits.
 const SHORT_UUID: usize = 12;
 
 /// A GPU, and in the rows that have one, a service on it.
 #[derive(Clone, Copy)]
 struct ReservationLine<'a> {
-    plan: &'a Plan,
+    plan: &'a ComposePlan,
     gpu: &'a GpuPlan,
-    claim: Option<&'a MemoryReservation>,
+    reservation: Option<&'a MemoryReservation>,
 }
 
 fn number(fraction: Option<Fraction>) -> Option<Cell> {
     fraction?.to_f64().map(Cell::Fraction)
 }
 
-/// With all its digits, since 100.4% is over and 100% is not.
+/// Keeps all digits, because 100.4% is over-allocated and 100% is not.
 fn percent(fraction: Fraction) -> String {
     format!("{}%", fraction.times(100))
 }
@@ -37,11 +37,15 @@ fn aligned(text: Option<String>, width: usize) -> Option<Cell> {
 
 fn short_id(line: &ReservationLine) -> Option<Cell> {
     let id = line.gpu.id.to_string();
-    let is_clear = |start: &&str| {
-        line.plan.gpus.iter().filter(|gpu| gpu.id.to_string().starts_with(*start)).count() == 1
+    let is_unique = |prefix: &&str| {
+        line.plan.gpus.iter().filter(|gpu| gpu.id.to_string().starts_with(*prefix)).count() == 1
     };
-    let start = id.get(..SHORT_UUID).filter(|_| id.len() > SHORT_UUID + 1).filter(is_clear);
-    Some(Cell::Text(start.map_or(id.clone(), |start| format!("{start}…"))))
+    if id.len() > SHORT_UUID + 1
+        && let Some(prefix) = id.get(..SHORT_UUID).filter(is_unique)
+    {
+        return Some(Cell::Text(format!("{prefix}…")));
+    }
+    Some(Cell::Text(id))
 }
 
 fn bar(gpu: &GpuPlan) -> Option<Cell> {
@@ -83,18 +87,18 @@ fn gpu_columns<'a>() -> [Column<ReservationLine<'a>>; 11] {
 
 fn service_columns<'a>() -> [Column<ReservationLine<'a>>; 5] {
     [
-        column("name", "NAME", |line| Cell::word(Some(&line.claim?.name))),
-        column("server", "SERVER", |line| Cell::word(Some(line.claim?.server))),
-        column("copies", "COPIES", |line| Cell::count(Some(line.claim?.copies))),
-        column("fraction", "SHARE", |line| number(line.claim?.fraction)),
+        column("name", "NAME", |line| Cell::word(Some(&line.reservation?.name))),
+        column("server", "SERVER", |line| Cell::word(Some(line.reservation?.server))),
+        column("copies", "COPIES", |line| Cell::count(Some(line.reservation?.copies))),
+        column("fraction", "SHARE", |line| number(line.reservation?.fraction)),
         column("memory_mib", "PROMISED", |line| {
-            line.gpu.memory(line.claim?.fraction).map(Cell::Memory)
+            line.gpu.memory(line.reservation?.fraction).map(Cell::Memory)
         }),
     ]
 }
 
-/// The same facts, as a table shows them.
-fn shown_columns<'a>() -> [Column<ReservationLine<'a>>; 6] {
+/// These columns show the same facts in the form that the table uses.
+fn table_columns<'a>() -> [Column<ReservationLine<'a>>; 6] {
     [
         column("gpu", "GPU", short_id),
         column("total", " TOTAL", |line| {
@@ -109,15 +113,15 @@ fn shown_columns<'a>() -> [Column<ReservationLine<'a>>; 6] {
             Cell::word(Some(&line.gpu.status()?.word().to_uppercase()))
         }),
         column("bar", "", |line| bar(line.gpu)),
-        column("share", "SHARE", |line| aligned(line.claim?.fraction.map(percent), 5)),
+        column("share", "SHARE", |line| aligned(line.reservation?.fraction.map(percent), 5)),
     ]
 }
 
-fn count(plan: &Plan, status: FitStatus) -> Option<Cell> {
+fn count(plan: &ComposePlan, status: FitStatus) -> Option<Cell> {
     Some(Cell::Count(plan.with_status(status).count() as i64))
 }
 
-const TOTAL: [Column<Plan>; 7] = [
+const TOTAL: [Column<ComposePlan>; 7] = [
     column("gpus", "GPUS", |plan| Some(Cell::Count(plan.gpus.len() as i64))),
     column("services", "SERVICES", |plan| Some(Cell::Count(plan.services as i64))),
     column("mean_fraction", "MEAN", |plan| plan.mean().map(Cell::Fraction)),
@@ -132,14 +136,22 @@ fn ids(ids: &[GpuId]) -> Vec<String> {
 }
 
 fn services(line: ReservationLine<'_>) -> impl Iterator<Item = ReservationLine<'_>> {
-    line.gpu.claims.iter().map(move |claim| ReservationLine { claim: Some(claim), ..line })
+    line.gpu
+        .reservations
+        .iter()
+        .map(move |reservation| ReservationLine { reservation: Some(reservation), ..line })
 }
 
-pub fn print(printer: &mut Printer<impl Write>, plan: &Plan, remarks: &Remarks) -> io::Result<()> {
+pub fn print(
+    printer: &mut Printer<impl Write>,
+    plan: &ComposePlan,
+    remarks: &Remarks,
+) -> io::Result<()> {
     let gpus: Vec<ReservationLine> =
-        plan.gpus.iter().map(|gpu| ReservationLine { plan, gpu, claim: None }).collect();
+        plan.gpus.iter().map(|gpu| ReservationLine { plan, gpu, reservation: None }).collect();
     let all: Vec<ReservationLine> = gpus.iter().copied().flat_map(services).collect();
-    let (of_gpu, of_service) = (gpu_columns(), service_columns());
+    let of_gpu = gpu_columns();
+    let of_service = service_columns();
     match printer.format {
         Format::Json => {
             let gpu = |line: &ReservationLine| {
@@ -161,7 +173,9 @@ pub fn print(printer: &mut Printer<impl Write>, plan: &Plan, remarks: &Remarks) 
             printer.json(document)
         }
         Format::Csv | Format::Parsable(_) => {
-            printer.separated(&[&of_gpu[..1], &of_service, &of_gpu[1..]].concat(), &all)
+            let [gpu_id, gpu_details @ ..] = &of_gpu;
+            printer
+                .separated(&[std::slice::from_ref(gpu_id), &of_service, gpu_details].concat(), &all)
         }
         Format::Table if gpus.is_empty() => {
             if printer.header {
@@ -171,7 +185,7 @@ pub fn print(printer: &mut Printer<impl Write>, plan: &Plan, remarks: &Remarks) 
             }
         }
         Format::Table => {
-            let columns = [&shown_columns()[..], &of_gpu, &of_service].concat();
+            let columns = [&table_columns()[..], &of_gpu, &of_service].concat();
             let is_measured = plan.gpus.iter().any(|gpu| gpu.device.is_some());
             let memory =
                 those_needed(&[("promised_mib memory_used_mib memory_total_mib", is_measured)]);
@@ -182,7 +196,10 @@ pub fn print(printer: &mut Printer<impl Write>, plan: &Plan, remarks: &Remarks) 
             if !printer.header {
                 return Ok(());
             }
-            let has_copies = all.iter().filter_map(|line| line.claim).any(|claim| claim.copies > 1);
+            let has_copies = all
+                .iter()
+                .filter_map(|line| line.reservation)
+                .any(|reservation| reservation.copies > 1);
             let rest = those_needed(&[
                 ("copies", has_copies),
                 ("share", true),
@@ -190,7 +207,7 @@ pub fn print(printer: &mut Printer<impl Write>, plan: &Plan, remarks: &Remarks) 
             ]);
             printer.section("Services:")?;
             printer.table(&Layout::of(&columns, &format!("gpu name server {rest}")), &all)?;
-            summary(printer, plan)?;
+            print_summary(printer, plan)?;
             printer.age()
         }
     }
@@ -202,20 +219,25 @@ fn proposal_json(proposal: &Proposal) -> Value {
         Proposal::Impossible { .. } => (Some(false), &[]),
         Proposal::Undecided => (None, &[]),
     };
-    let step = |step: &Move| json!({"service": step.service, "from": ids(&step.from), "to": ids(&step.to)});
-    json!({"fits": fits, "moves": moves.iter().map(step).collect::<Value>()})
+    let move_json = |Move { service, from, to }: &Move| {
+        let from = ids(from);
+        let to = ids(to);
+        json!({"service": service, "from": from, "to": to})
+    };
+    json!({"fits": fits, "moves": moves.iter().map(move_json).collect::<Value>()})
 }
 
 fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-fn summary(printer: &mut Printer<impl Write>, plan: &Plan) -> io::Result<()> {
+fn print_summary(printer: &mut Printer<impl Write>, plan: &ComposePlan) -> io::Result<()> {
     let statuses = FitStatus::ALL.map(|status| {
         format!("{} {}", plan.with_status(status).count(), status.word().to_uppercase())
     });
     let mean = printer.show(plan.mean().map(|mean| Cell::Percent(mean * 100.0)));
-    let (services, gpus) = (counted(plan.services, "service"), counted(plan.gpus.len(), "GPU"));
+    let services = counted(plan.services, "service");
+    let gpus = counted(plan.gpus.len(), "GPU");
     writeln!(printer.out)?;
     printer
         .text(&format!("{services} on {gpus}: {}. Mean promised: {mean}", statuses.join(", ")))?;
@@ -224,6 +246,11 @@ fn summary(printer: &mut Printer<impl Write>, plan: &Plan) -> io::Result<()> {
     }
     let Some(proposal) = &plan.proposal else { return Ok(()) };
     writeln!(printer.out)?;
+    print_alerts(printer, plan)?;
+    print_proposal(printer, plan, proposal)
+}
+
+fn print_alerts(printer: &mut Printer<impl Write>, plan: &ComposePlan) -> io::Result<()> {
     for gpu in plan.with_status(FitStatus::Over) {
         let excess = gpu.known() - Fraction::WHOLE;
         let memory = gpu
@@ -233,6 +260,14 @@ fn summary(printer: &mut Printer<impl Write>, plan: &Plan) -> io::Result<()> {
         let excess = percent(excess) + &memory.unwrap_or_default();
         printer.text(&format!("ALERT: GPU {} is over-allocated by {at_least}{excess}.", gpu.id))?;
     }
+    Ok(())
+}
+
+fn print_proposal(
+    printer: &mut Printer<impl Write>,
+    plan: &ComposePlan,
+    proposal: &Proposal,
+) -> io::Result<()> {
     match proposal {
         Proposal::Fits(moves) => {
             printer
@@ -250,15 +285,21 @@ fn summary(printer: &mut Printer<impl Write>, plan: &Plan) -> io::Result<()> {
             let gpus = counted(*gpus, "GPU");
             printer.text(&match plan.host_gpus {
                 Some(_) => format!("No placement fits on the host's {gpus}: lower a share."),
-                None => format!("No placement fits on the file's {gpus}: lower a share, or give --host-gpus N if the host has more."),
-})?;
+                None => format!(
+                    "No placement fits on the file's {gpus}: lower a share, \
+                     or give --host-gpus N if the host has more."
+                ),
+            })?;
             if *is_restricted {
-                printer.text("Moves to a MIG instance, a smaller card, an unresolved UUID or a GPU in unknown use were not tried.")?;
+                printer.text(
+                    "sgpu did not try moves to a MIG instance, a smaller card, an unresolved \
+                     UUID, or a GPU whose use is unknown.",
+                )?;
             }
             Ok(())
         }
         Proposal::Undecided => {
-            printer.text("No placement was found before the search ended; there may be one.")
+            printer.text("The search reached its limit without a placement. One may still exist.")
         }
     }
 }
