@@ -1,4 +1,5 @@
-//! What the host's files and accounts add to an engine's word.
+//! Adds what the host's files and accounts show to what an engine reports: hints at a container's
+//! owner, and GPU device files under other names.
 
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
@@ -8,49 +9,58 @@ use std::time::{Duration, Instant};
 use nix::sys::stat::{major, minor};
 
 use super::gpus::{FIRST_CONTROL_MINOR, GpuRequest};
-use super::{FoundContainer, short};
+use super::{FoundContainer, sanitize};
 use crate::host::process::{ProcessTable, user_id, user_name};
 use crate::model::{Minor, OwnerEvidence, Person, Uid};
 
-/// A mount or a directory service that hangs costs only the hints of the containers that need it.
-const DEADLINE: Duration = Duration::from_secs(1);
+/// If a mount or a directory service hangs, only the containers that need it lose their hints.
+const HINT_TIMEOUT: Duration = Duration::from_secs(1);
 const NVIDIA_MAJOR: u64 = 195;
 
+#[derive(Debug)]
+pub struct BindMount {
+    pub source: String,
+    pub is_writable: bool,
+}
+
+/// The parts of an engine's description that must be looked up on the host.
 #[derive(Debug, Default)]
-pub struct Clues {
+pub struct HostLookups {
     pub compose_folder: Option<String>,
-    /// Each source, and whether it is writable.
-    pub binds: Vec<(String, bool)>,
+    pub binds: Vec<BindMount>,
     pub user: Option<Uid>,
     pub devices: Vec<String>,
 }
 
 pub fn complete(
-    described: Vec<(FoundContainer, Clues)>,
+    described: Vec<(FoundContainer, HostLookups)>,
     workspaces: Vec<String>,
 ) -> Vec<FoundContainer> {
-    let (deadline, mut table) = (Instant::now() + DEADLINE, ProcessTable::new());
-    let start = |(found, clues): (FoundContainer, Clues)| {
-        let ((done, answer), workspaces) = (mpsc::channel(), workspaces.clone());
-        std::thread::spawn(move || done.send((clues.hints(&workspaces), clues.renamed_gpus())));
-        (found, answer)
-    };
-    let started: Vec<_> = described.into_iter().map(start).collect();
-    let finish = |(mut found, answer): (FoundContainer, mpsc::Receiver<(_, Vec<GpuRequest>)>)| {
-        let (hints, grants) = answer
+    let deadline = Instant::now() + HINT_TIMEOUT;
+    let mut table = ProcessTable::new();
+    let mut lookups = Vec::new();
+    for (found, host_lookups) in described {
+        let (sender, receiver) = mpsc::channel();
+        let workspaces = workspaces.clone();
+        std::thread::spawn(move || {
+            sender.send((host_lookups.hints(&workspaces), host_lookups.renamed_gpus()))
+        });
+        lookups.push((found, receiver));
+    }
+    let mut containers = Vec::new();
+    for (mut found, receiver) in lookups {
+        let (hints, gpu_requests) = receiver
             .recv_timeout(deadline.saturating_duration_since(Instant::now()))
             .unwrap_or_default();
-        found.grants.get_or_insert_default().extend(grants);
-        FoundContainer {
-            hints,
-            job: table.owner(found.pid, |_| None).and_then(|owner| owner.job),
-            ..found
-        }
-    };
-    started.into_iter().map(finish).collect()
+        found.gpu_requests.get_or_insert_default().extend(gpu_requests);
+        found.hints = hints;
+        found.job = table.owner(found.pid, |_| None).and_then(|owner| owner.job);
+        containers.push(found);
+    }
+    containers
 }
 
-fn person(uid: Uid) -> Option<Person> {
+fn human_user(uid: Uid) -> Option<Person> {
     uid.is_human().then(|| Person { uid: Some(uid), name: user_name(uid) })
 }
 
@@ -63,45 +73,46 @@ fn name_in<'a>(path: &'a str, pattern: &str) -> Option<&'a str> {
     Some(name).filter(|name| is_under && !["", ".", ".."].contains(name))
 }
 
-/// Gives false with a name that is no account's.
-fn owner_of(path: &str, workspaces: &[String]) -> Option<(Person, bool)> {
+/// Gives the user that a workspace pattern names, or else the owner of the path. The last choice is
+/// a name from a pattern that matches no account, and only that has no uid.
+fn owner_of(path: &str, workspaces: &[String]) -> Option<Person> {
     let named = workspaces
         .iter()
         .find_map(|pattern| name_in(path, pattern))
-        .map(|name| Person { uid: user_id(name), name: Some(short(name)) });
-    let known = named
-        .clone()
-        .filter(|person| person.uid.is_some())
-        .or_else(|| person(Uid(std::fs::metadata(path).ok()?.uid())));
-    known.map(|person| (person, true)).or(named.map(|person| (person, false)))
+        .map(|name| Person { uid: user_id(name), name: Some(sanitize(name)) });
+    if named.as_ref().is_some_and(|person| person.uid.is_some()) {
+        return named;
+    }
+    std::fs::metadata(path).ok().and_then(|file| human_user(Uid(file.uid()))).or(named)
 }
 
-impl Clues {
-    /// A read-only mount is often someone else's data, so it counts only for want of anything better.
+impl HostLookups {
+    /// Gives the possible owners. A read-only mount is often someone else's data, so it counts only
+    /// if there is no stronger hint.
     pub fn hints(&self, workspaces: &[String]) -> Vec<(OwnerEvidence, Person)> {
-        let folder =
-            self.compose_folder.iter().map(|path| (OwnerEvidence::ComposeFolder, path, true));
-        let paths = folder.chain(
-            self.binds.iter().map(|(path, is_writable)| (OwnerEvidence::Mount, path, *is_writable)),
-        );
-        let owners = paths.filter_map(|(evidence, path, is_writable)| {
-            let (person, is_known) = owner_of(path, workspaces)?;
-            Some((is_known && is_writable, (evidence, person)))
-        });
-        let user =
-            self.user.and_then(person).map(|person| (true, (OwnerEvidence::ContainerUser, person)));
-        let all: Vec<(bool, (OwnerEvidence, Person))> = owners.chain(user).collect();
-        let has_strong = all.iter().any(|(is_strong, _)| *is_strong);
-        let mut hints: Vec<(OwnerEvidence, Person)> = all
-            .into_iter()
-            .filter(|(is_strong, _)| *is_strong == has_strong)
-            .map(|(_, hint)| hint)
-            .collect();
+        let mut strong = Vec::new();
+        let mut weak = Vec::new();
+        if let Some(folder) = &self.compose_folder
+            && let Some(owner) = owner_of(folder, workspaces)
+        {
+            let list = if owner.uid.is_some() { &mut strong } else { &mut weak };
+            list.push((OwnerEvidence::ComposeFolder, owner));
+        }
+        for bind in &self.binds {
+            let Some(owner) = owner_of(&bind.source, workspaces) else { continue };
+            let list =
+                if owner.uid.is_some() && bind.is_writable { &mut strong } else { &mut weak };
+            list.push((OwnerEvidence::Mount, owner));
+        }
+        if let Some(user) = self.user.and_then(human_user) {
+            strong.push((OwnerEvidence::ContainerUser, user));
+        }
+        let mut hints = if strong.is_empty() { weak } else { strong };
         hints.dedup();
         hints
     }
 
-    /// NVIDIA's device files under other names.
+    /// Finds NVIDIA's device files that were passed under other names.
     fn renamed_gpus(&self) -> Vec<GpuRequest> {
         let files = self
             .devices

@@ -1,4 +1,5 @@
-//! What `docker inspect` says. Of the variables, only those on GPUs and the job are looked at.
+//! Reads what `docker inspect` reports. Of a container's variables, only `NVIDIA_VISIBLE_DEVICES`
+//! and `SLURM_JOB_ID` are used.
 
 use std::collections::HashMap;
 
@@ -6,34 +7,36 @@ use chrono::DateTime;
 use serde::Deserialize;
 
 use super::gpus::GpuRequest;
-use super::hints::Clues;
-use super::{FoundContainer, short};
+use super::hints::{BindMount, HostLookups};
+use super::{FoundContainer, sanitize};
 use crate::model::{ContainerEngine, ContainerName, Pid, UnixMs};
 
-const COMPOSE_FOLDER: &str = "com.docker.compose.project.working_dir";
+/// The kernel's default period for a CPU quota.
+const DEFAULT_CPU_PERIOD_MICROS: f64 = 100_000.0;
+const COMPOSE_FOLDER_LABEL: &str = "com.docker.compose.project.working_dir";
 
-/// Engines write null for any list, and states as they please.
+/// Engines may write null for any list, and have their own names for states, so little is required.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct Inspect {
     id: String,
     name: String,
-    state: State,
-    config: Config,
+    state: InspectState,
+    config: InspectConfig,
     host_config: HostConfig,
-    mounts: Option<Vec<Mount>>,
+    mounts: Option<Vec<InspectMount>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
-struct State {
+struct InspectState {
     pid: u32,
     started_at: String,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
-struct Config {
+struct InspectConfig {
     image: String,
     user: String,
     env: Option<Vec<String>>,
@@ -51,13 +54,13 @@ struct HostConfig {
     nano_cpus: f64,
     cpu_quota: f64,
     cpu_period: f64,
-    devices: Option<Vec<Device>>,
+    devices: Option<Vec<InspectDevice>>,
     device_requests: Option<Vec<DeviceRequest>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
-struct Device {
+struct InspectDevice {
     path_on_host: String,
 }
 
@@ -72,7 +75,7 @@ struct DeviceRequest {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
-struct Mount {
+struct InspectMount {
     r#type: String,
     source: String,
     #[serde(rename = "RW")]
@@ -83,20 +86,42 @@ struct Mount {
 pub fn count_cpus(set: &str) -> Option<f64> {
     let size = |range: &str| {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
-        Some(
-            f64::from(last.trim().parse::<u32>().ok()?.checked_sub(first.trim().parse().ok()?)?)
-                + 1.0,
-        )
+        let first: u32 = first.trim().parse().ok()?;
+        let last: u32 = last.trim().parse().ok()?;
+        Some(f64::from(last.checked_sub(first)?) + 1.0)
     };
     set.split(',').map(size).sum()
 }
 
+impl DeviceRequest {
+    /// Gives None if the request is not for NVIDIA GPUs.
+    fn gpus(&self) -> Option<Vec<GpuRequest>> {
+        let ids = self.ids.as_deref().unwrap_or_default();
+        match (self.driver.as_str(), self.count) {
+            ("cdi", _) => {
+                let gpus: Vec<_> =
+                    ids.iter().filter_map(|name| GpuRequest::of_device(name)).collect();
+                if gpus.is_empty() { None } else { Some(gpus) }
+            }
+            ("" | "nvidia", _) if !ids.is_empty() => {
+                Some(ids.iter().flat_map(|list| GpuRequest::of_list(list)).collect())
+            }
+            ("" | "nvidia", ..0) => Some(vec![GpuRequest::All]),
+            ("" | "nvidia", count) => {
+                Some(vec![GpuRequest::First(count.try_into().unwrap_or(u32::MAX))])
+            }
+            _ => None,
+        }
+    }
+}
+
 impl Inspect {
-    /// None if it has stopped.
-    pub fn read(self, engine: ContainerEngine) -> Option<(FoundContainer, Clues)> {
-        let (host, text) =
-            (&self.host_config, |text: &str| (!text.is_empty()).then(|| short(text)));
-        let period = if host.cpu_period > 0.0 { host.cpu_period } else { 100_000.0 };
+    /// Gives None if the container has stopped.
+    pub fn read(self, engine: ContainerEngine) -> Option<(FoundContainer, HostLookups)> {
+        let host = &self.host_config;
+        let text = |text: &str| (!text.is_empty()).then(|| sanitize(text));
+        let period =
+            if host.cpu_period > 0.0 { host.cpu_period } else { DEFAULT_CPU_PERIOD_MICROS };
         let limits = [host.nano_cpus / 1e9, host.cpu_quota / period]
             .into_iter()
             .chain(count_cpus(&host.cpuset_cpus));
@@ -115,16 +140,21 @@ impl Inspect {
             mount_namespace: None,
             cpuset: text(&host.cpuset_cpus),
             cpus: limits.filter(|limit| *limit > 0.0).min_by(f64::total_cmp),
-            grants: Some(self.grants()),
+            gpu_requests: Some(self.gpu_requests()),
             owner: None,
             job: None,
             hints: Vec::new(),
             named_job: self.variable("SLURM_JOB_ID").and_then(|id| id.parse().ok()),
         };
         let binds = self.mounts.into_iter().flatten().filter(|mount| mount.r#type == "bind");
-        let clues = Clues {
-            compose_folder: self.config.labels.and_then(|mut labels| labels.remove(COMPOSE_FOLDER)),
-            binds: binds.map(|mount| (mount.source, mount.is_writable)).collect(),
+        let host_lookups = HostLookups {
+            compose_folder: self
+                .config
+                .labels
+                .and_then(|mut labels| labels.remove(COMPOSE_FOLDER_LABEL)),
+            binds: binds
+                .map(|mount| BindMount { source: mount.source, is_writable: mount.is_writable })
+                .collect(),
             user: self.config.user.split(':').next().and_then(|uid| uid.parse().ok()),
             devices: self
                 .host_config
@@ -134,7 +164,7 @@ impl Inspect {
                 .map(|device| device.path_on_host)
                 .collect(),
         };
-        Some((found, clues))
+        Some((found, host_lookups))
     }
 
     fn variable(&self, name: &str) -> Option<&str> {
@@ -146,60 +176,42 @@ impl Inspect {
             .find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
     }
 
-    fn grants(&self) -> Vec<GpuRequest> {
+    fn gpu_requests(&self) -> Vec<GpuRequest> {
         let host = &self.host_config;
-        let requested = host.device_requests.iter().flatten().filter_map(|request| {
-            let ids = || request.ids.iter().flatten();
-            match (request.driver.as_str(), request.count) {
-                ("cdi", _) => Some(
-                    ids()
-                        .filter_map(|name| GpuRequest::of_device(name))
-                        .collect::<Vec<GpuRequest>>(),
-                )
-                .filter(|grants| !grants.is_empty()),
-                ("" | "nvidia", _) if ids().next().is_some() => {
-                    Some(ids().flat_map(|list| GpuRequest::of_list(list)).collect())
-                }
-                ("" | "nvidia", ..0) => Some(vec![GpuRequest::All]),
-                ("" | "nvidia", count) => {
-                    Some(vec![GpuRequest::First(count.try_into().unwrap_or(u32::MAX))])
-                }
-                _ => None,
-            }
-        });
-        // CUDA's images set the variable, which only NVIDIA's runtime obeys.
-        let by_variable = || {
-            Some(GpuRequest::of_list(
-                self.variable("NVIDIA_VISIBLE_DEVICES").filter(|_| host.runtime == "nvidia")?,
-            ))
-        };
-        let mut grants =
-            requested.reduce(|a, b| [a, b].concat()).or_else(by_variable).unwrap_or_default();
-        grants.extend(
-            host.devices
-                .iter()
-                .flatten()
-                .filter_map(|device| GpuRequest::of_device(&device.path_on_host)),
-        );
-        grants.extend(
-            self.created_with().into_iter().chain(host.privileged.then_some(GpuRequest::All)),
-        );
-        grants
+        let requested: Vec<Vec<GpuRequest>> =
+            host.device_requests.iter().flatten().filter_map(DeviceRequest::gpus).collect();
+        let mut gpu_requests = requested.concat();
+        // CUDA's images set this variable, but only NVIDIA's runtime obeys it.
+        if requested.is_empty()
+            && host.runtime == "nvidia"
+            && let Some(list) = self.variable("NVIDIA_VISIBLE_DEVICES")
+        {
+            gpu_requests = GpuRequest::of_list(list);
+        }
+        let devices = host.devices.iter().flatten();
+        gpu_requests
+            .extend(devices.filter_map(|device| GpuRequest::of_device(&device.path_on_host)));
+        gpu_requests.extend(self.podman_flag_gpus());
+        if host.privileged {
+            gpu_requests.push(GpuRequest::All);
+        }
+        gpu_requests
     }
 
-    /// What Podman's own flags gave it.
-    fn created_with(&self) -> Vec<GpuRequest> {
-        let [words, own] = [&self.config.create_command, &self.config.cmd]
-            .map(|list| list.as_deref().unwrap_or_default());
-        let words = words.strip_suffix(own).unwrap_or(words);
+    /// Gives the GPUs from the flags of the command that created a Podman container.
+    fn podman_flag_gpus(&self) -> Vec<GpuRequest> {
+        let words = self.config.create_command.as_deref().unwrap_or_default();
+        // The container's own command comes last, and its flags are not Podman's.
+        let container_command = self.config.cmd.as_deref().unwrap_or_default();
+        let words = words.strip_suffix(container_command).unwrap_or(words);
         let given = words.iter().enumerate().filter_map(|(at, word)| {
             word.split_once('=').or(words.get(at + 1).map(|next| (word.as_str(), next.as_str())))
         });
-        let grants = given.flat_map(|(flag, value)| match flag {
+        let gpu_requests = given.flat_map(|(flag, value)| match flag {
             "--device" => Vec::from_iter(GpuRequest::of_device(value)),
             "--gpus" => GpuRequest::of_list(value.trim_matches('"').trim_start_matches("device=")),
             _ => Vec::new(),
         });
-        grants.collect()
+        gpu_requests.collect()
     }
 }

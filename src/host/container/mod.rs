@@ -1,5 +1,5 @@
-//! Finds this host's containers. Engines can hang, and users control rootless ones and the paths
-//! in labels and mounts, so each is asked by a child process with a deadline.
+//! Finds this host's containers. A child process with a timeout queries each engine, because an
+//! engine can hang, and because users control rootless engines and the paths in labels and mounts.
 
 mod daemonless;
 mod engine;
@@ -32,12 +32,13 @@ use gpus::GpuRequest;
 
 /// The hidden subcommand that runs [`serve`].
 pub const CHILD_COMMAND: &str = "container-reader";
-const DEADLINE: Duration = Duration::from_secs(5);
+const ENGINE_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_CONTAINERS: usize = 1000;
-/// Of a rootless engine, whose owner may be making them up.
-const MAX_ROOTLESS: usize = 100;
-const MAX_ANSWER_MIB: u64 = 2;
-/// Of the containers that one engine cannot describe, so many are named.
+/// A rootless engine has a lower limit, since its owner can make it report anything.
+const MAX_ROOTLESS_CONTAINERS: usize = 100;
+const MAX_TEXT_CHARS: usize = 200;
+const MAX_REPLY_MIB: u64 = 2;
+/// At most this many of the containers that one engine cannot describe are named in warnings.
 const MAX_PROBLEMS: usize = 5;
 const DOCKER_SOCKET: &str = "/run/docker.sock";
 const SYSTEM_SOCKETS: [&str; 2] = [DOCKER_SOCKET, "/run/podman/podman.sock"];
@@ -49,20 +50,21 @@ const HOST_VARIABLES: [&str; 2] = ["DOCKER_HOST", "CONTAINER_HOST"];
 pub struct FoundContainer {
     called: ContainerName,
     started: UnixMs,
-    /// Its first process.
+    /// The container's first process.
     pid: Pid,
-    /// For one that has no other boundary.
+    /// This is set for an Enroot container, whose processes are recognised only by their namespace.
     mount_namespace: Option<u64>,
     cpuset: Option<String>,
     cpus: Option<f64>,
-    /// None where it has whatever its job has.
-    grants: Option<Vec<GpuRequest>>,
-    /// An owner who is beyond doubt.
+    /// This is None if the container has the GPUs of its job.
+    gpu_requests: Option<Vec<GpuRequest>>,
+    /// The owner, if that is certain.
     owner: Option<(OwnerEvidence, Person)>,
-    /// The job in which its first process is.
+    /// The job that the container's first process is in.
     job: Option<RawJobId>,
-    /// Anyone who starts a container can forge these.
+    /// Possible owners. Anyone who starts a container can forge these.
     hints: Vec<(OwnerEvidence, Person)>,
+    /// The job in its `SLURM_JOB_ID`, which can also be forged.
     named_job: Option<RawJobId>,
 }
 
@@ -75,13 +77,13 @@ pub struct ContainerScan {
 }
 
 impl ContainerScan {
-    fn add(&mut self, source: &EngineSocket, answer: ScanReply) {
-        let listing = match answer {
+    fn add(&mut self, source: &ContainerSource, reply: ScanReply) {
+        let listing = match reply {
             Ok(Some(listing)) => listing,
             Ok(None) => return,
             Err(problem) => return self.problems.push(problem),
         };
-        self.has_engine |= matches!(source, EngineSocket::Engine { .. });
+        self.has_engine |= matches!(source, ContainerSource::Engine { .. });
         self.problems.extend(listing.problems);
         for found in listing.found {
             // Podman may answer at Docker's socket too. The system's engines come first.
@@ -100,160 +102,200 @@ struct EngineListing {
     problems: Vec<String>,
 }
 
+/// Says whether it is an error if no engine listens at a socket.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+enum SocketOrigin {
+    /// The settings or the environment name the socket, so an engine must be there.
+    Configured,
+    Default,
+}
+
+/// The user who runs a rootless engine.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct EngineUser {
+    uid: Uid,
+    gid: u32,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
-enum EngineSocket {
+enum ContainerSource {
+    /// Enroot and Apptainer have no engine, and are found among the processes.
     Processes,
-    Engine { socket: PathBuf, is_named: bool, rootless: Option<(Uid, u32)> },
+    Engine {
+        socket: PathBuf,
+        origin: SocketOrigin,
+        rootless: Option<EngineUser>,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
 struct ScanRequest {
-    source: EngineSocket,
+    source: ContainerSource,
     workspaces: Vec<String>,
 }
 
-/// None if there is no engine at a socket that nobody named.
+/// The listing is None if no engine listens at a default socket.
 type ScanReply = Result<Option<EngineListing>, String>;
 
-/// The engine that the environment names.
+/// Gives the name and the value of the variable that selects an engine, if one is set.
 pub fn named_host() -> Option<(&'static str, String)> {
     HOST_VARIABLES
         .into_iter()
         .find_map(|name| Some((name, std::env::var(name).ok().filter(|host| !host.is_empty())?)))
 }
 
-/// Whoever owns a socket or its folder can put any server there.
-fn engine_at(socket: PathBuf, is_named: bool) -> EngineSocket {
+/// Whoever owns a socket or its folder can put any server there, so the engine counts as that
+/// user's rootless engine.
+fn engine_at(socket: PathBuf, origin: SocketOrigin) -> ContainerSource {
     let runtime = socket.ancestors().find(|path| path.parent() == Some(Path::new(RUNTIME_FOLDERS)));
     let owner =
         fs::symlink_metadata(runtime.unwrap_or(&socket)).ok().filter(|file| file.uid() != 0);
-    EngineSocket::Engine {
-        rootless: owner.map(|file| (Uid(file.uid()), file.gid())),
+    ContainerSource::Engine {
+        rootless: owner.map(|file| EngineUser { uid: Uid(file.uid()), gid: file.gid() }),
         socket,
-        is_named,
+        origin,
     }
 }
 
-fn sources(settings: &Containers, problems: &mut Vec<String>) -> Vec<EngineSocket> {
-    let mut sources = vec![EngineSocket::Processes];
+fn sources(settings: &Containers, problems: &mut Vec<String>) -> Vec<ContainerSource> {
+    let mut sources = vec![ContainerSource::Processes];
     match (named_host(), &settings.sockets) {
         (Some((name, host)), _) => match host.strip_prefix("unix://") {
-            Some(path) => sources.push(engine_at(path.into(), true)),
+            Some(path) => sources.push(engine_at(path.into(), SocketOrigin::Configured)),
             None => problems.push(format!(
-                "{name} names no unix:// socket: unset it, or run sgpu on that host"
+                "{name} is not a unix:// socket, and sgpu reads no other kind: \
+                 unset it, or run sgpu on that host"
             )),
         },
-        (None, Some(sockets)) => {
-            sources.extend(sockets.iter().map(|path| engine_at(path.clone(), true)))
-        }
+        (None, Some(sockets)) => sources
+            .extend(sockets.iter().map(|path| engine_at(path.clone(), SocketOrigin::Configured))),
         (None, None) => {
             let present = SYSTEM_SOCKETS
                 .into_iter()
                 .filter(|path| !matches!(Path::new(path).try_exists(), Ok(false)));
-            sources.extend(present.map(|path| engine_at(path.into(), false)));
+            sources.extend(present.map(|path| engine_at(path.into(), SocketOrigin::Default)));
         }
     }
-    let list = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
-    // Only names are read there, since a link may lead anywhere.
-    let entries = list(RUNTIME_FOLDERS.as_ref())
-        .filter(|_| settings.rootless && named_host().is_none())
-        .flat_map(|folder| list(&folder.path()));
-    sources.extend(entries.filter_map(|entry| match entry.file_name().to_str()? {
-        "docker.sock" => Some(engine_at(entry.path(), false)),
-        "podman" => Some(engine_at(entry.path().join("podman.sock"), false)),
-        _ => None,
-    }));
+    if settings.rootless && named_host().is_none() {
+        sources.extend(rootless_engines());
+    }
     sources
+}
+
+fn rootless_engines() -> impl Iterator<Item = ContainerSource> {
+    let list = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten();
+    // Only the names in these folders are read, since a link there may lead anywhere.
+    let entries = list(RUNTIME_FOLDERS.into()).flat_map(move |folder| list(folder.path()));
+    entries.filter_map(|entry| match entry.file_name().to_str()? {
+        "docker.sock" => Some(engine_at(entry.path(), SocketOrigin::Default)),
+        "podman" => Some(engine_at(entry.path().join("podman.sock"), SocketOrigin::Default)),
+        _ => None,
+    })
 }
 
 /// Asks every engine once.
 pub fn survey(settings: &Containers) -> ContainerScan {
-    let mut survey = ContainerScan::default();
-    let sources = sources(settings, &mut survey.problems);
-    let answers = ask_all(sources.iter().map(|source| (source, None)), settings);
-    sources.iter().zip(answers).for_each(|(source, answer)| survey.add(source, answer));
-    survey
+    let mut scan = ContainerScan::default();
+    let sources = sources(settings, &mut scan.problems);
+    let replies = query_all(sources.iter().map(|source| (source, None)), settings);
+    for (source, reply) in sources.iter().zip(replies) {
+        scan.add(source, reply);
+    }
+    scan
 }
 
-/// Asks, side by side, each source whose answer is not known already.
-fn ask_all<'a>(
-    sources: impl Iterator<Item = (&'a EngineSocket, Option<ScanReply>)>,
+/// Queries, in parallel, each source whose reply is not known already.
+fn query_all<'a>(
+    sources: impl Iterator<Item = (&'a ContainerSource, Option<ScanReply>)>,
     settings: &Containers,
 ) -> Vec<ScanReply> {
     std::thread::scope(|threads| {
-        let start = |(source, known): (&EngineSocket, Option<ScanReply>)| {
+        let start = |(source, known): (&ContainerSource, Option<ScanReply>)| {
             let request =
                 ScanRequest { source: source.clone(), workspaces: settings.workspaces.clone() };
-            threads.spawn(move || known.unwrap_or_else(|| ask(&request)))
+            threads.spawn(move || known.unwrap_or_else(|| query_source(&request)))
         };
         sources.map(start).collect::<Vec<_>>().into_iter().map(exec::joined).collect()
     })
 }
 
-fn ask(request: &ScanRequest) -> ScanReply {
-    let (whom, rootless) = match &request.source {
-        EngineSocket::Processes => ("the list of processes".to_owned(), None),
-        EngineSocket::Engine { socket, rootless, .. } => {
+fn query_source(request: &ScanRequest) -> ScanReply {
+    let (source_name, rootless) = match &request.source {
+        ContainerSource::Processes => ("the list of processes".to_owned(), None),
+        ContainerSource::Engine { socket, rootless, .. } => {
             (format!("the engine at {}", socket.display()), *rootless)
         }
     };
     let mut command = Command::new("/proc/self/exe");
     command.arg0("sgpu").arg(CHILD_COMMAND).env_clear().current_dir("/");
-    if let Some((uid, gid)) = rootless.filter(|_| nix::unistd::geteuid().is_root()) {
+    if let Some(EngineUser { uid, gid }) = rootless
+        && nix::unistd::geteuid().is_root()
+    {
         command.uid(uid.0).gid(gid);
     }
     let run = || -> Result<ScanReply> {
         command.arg(serde_json::to_string(request)?);
-        let output = exec::OutputStream::start(command, DEADLINE)?
-            .collect(MAX_ANSWER_MIB)
+        let output = exec::OutputStream::start(command, ENGINE_TIMEOUT)?
+            .collect(MAX_REPLY_MIB)
             .map_err(|error| match error {
                 ExecError::Hung { .. } => anyhow!(
                     "it gave no answer within {} s; look at its log, or restart it",
-                    DEADLINE.as_secs()
+                    ENGINE_TIMEOUT.as_secs()
                 ),
                 other => other.into(),
             })?;
         Ok(serde_json::from_str(&output)?)
     };
-    let answer = run().unwrap_or_else(|error| Err(format!("{error:#}")));
-    let answer = answer.map_err(|why| format!("cannot read {whom}: {}", short(&why)))?;
-    let Some(mut listing) = answer else { return Ok(None) };
+    let reply = run().unwrap_or_else(|error| Err(format!("{error:#}")));
+    let reply =
+        reply.map_err(|cause| format!("cannot read {source_name}: {}", sanitize(&cause)))?;
+    let Some(mut listing) = reply else { return Ok(None) };
     listing.problems.truncate(MAX_PROBLEMS);
     for problem in &mut listing.problems {
-        *problem = format!("{whom} {}", short(problem));
+        *problem = format!("{source_name} {}", sanitize(problem));
     }
-    if let Some((uid, _)) = rootless {
-        listing.found.truncate(MAX_ROOTLESS);
-        let owner = Person { uid: Some(uid), name: crate::host::process::user_name(uid) };
-        for found in &mut listing.found {
-            (found.owner, found.mount_namespace) =
-                (Some((OwnerEvidence::Rootless, owner.clone())), None);
-            found.hints.clear();
-            let called = &mut found.called;
-            let texts =
-                [&mut called.name, &mut called.image, &mut found.cpuset].into_iter().flatten();
-            texts.chain([&mut called.id]).for_each(|text| *text = short(text));
-        }
+    if let Some(user) = rootless {
+        listing.restrict_to_user(user.uid);
     }
     Ok(Some(listing))
 }
 
-fn short(text: &str) -> String {
-    text.replace('\0', "").chars().take(200).collect()
+impl EngineListing {
+    /// A user controls what their rootless engine reports. All its containers therefore count as
+    /// that user's, and their number and their texts are limited.
+    fn restrict_to_user(&mut self, uid: Uid) {
+        self.found.truncate(MAX_ROOTLESS_CONTAINERS);
+        let owner = Person { uid: Some(uid), name: crate::host::process::user_name(uid) };
+        for found in &mut self.found {
+            found.owner = Some((OwnerEvidence::Rootless, owner.clone()));
+            found.mount_namespace = None;
+            found.hints.clear();
+            found.called.id = sanitize(&found.called.id);
+            let texts = [&mut found.called.name, &mut found.called.image, &mut found.cpuset];
+            for text in texts.into_iter().flatten() {
+                *text = sanitize(text);
+            }
+        }
+    }
 }
 
-/// The child: prints one source's containers.
+/// Makes untrusted text safe to store: it removes NUL characters and limits the length.
+fn sanitize(text: &str) -> String {
+    text.replace('\0', "").chars().take(MAX_TEXT_CHARS).collect()
+}
+
+/// Runs in the child process, and prints one source's containers.
 pub fn serve(request: &str) {
     let read = || match serde_json::from_str(request)? {
-        ScanRequest { source: EngineSocket::Processes, .. } => {
+        ScanRequest { source: ContainerSource::Processes, .. } => {
             daemonless::scan().map(|found| Some(EngineListing { found, problems: Vec::new() }))
         }
-        ScanRequest { source: EngineSocket::Engine { socket, is_named, .. }, workspaces } => {
-            engine::list(&socket, is_named, workspaces)
+        ScanRequest { source: ContainerSource::Engine { socket, origin, .. }, workspaces } => {
+            engine::list(&socket, origin, workspaces)
         }
     };
-    let answer: ScanReply = read().map_err(|error| format!("{error:#}"));
-    // A parent that has stopped reading has said why.
-    let _ = serde_json::to_vec(&answer)
+    let reply: ScanReply = read().map_err(|error| format!("{error:#}"));
+    // If this write fails, the parent has stopped reading and has reported why.
+    let _ = serde_json::to_vec(&reply)
         .map(|bytes| io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush()));
 }

@@ -1,5 +1,5 @@
-//! Engines that systemd starts whenever someone connects to their socket. The daemon must not
-//! keep waking those, so it learns from the list of processes whether there is anything to ask.
+//! Handles engines that systemd starts whenever someone connects to their socket. The daemon must
+//! not keep starting those, so it first checks the list of processes for signs of containers.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs;
@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::{
-    ContainerScan, DOCKER_SOCKET, EngineListing, EngineSocket, ScanReply, ask_all, named_host,
-    sources,
+    ContainerScan, ContainerSource, DOCKER_SOCKET, EngineListing, ScanReply, SocketOrigin,
+    named_host, query_all, sources,
 };
 use crate::config::Containers;
 use crate::host::process::from_ticks;
@@ -17,15 +17,16 @@ use crate::sys::clock;
 
 /// A container's monitor starts a moment before Podman lists the container as running.
 const STARTING_TIME: Millis = Millis::seconds(10);
-/// A container can be renamed or get other CPUs, and its monitor stays the same.
-const MAX_REUSE: Duration = Duration::from_secs(600);
+/// A reply is not reused for longer, because a container can be renamed or get other CPUs while its
+/// monitor stays the same.
+const MAX_CACHE_AGE: Duration = Duration::from_secs(600);
 const SYSTEMD_FOLDER: &str = "/run/systemd/system";
 
 /// A `conmon` process. Podman has one for each container that runs.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Monitor {
     pid: Pid,
-    /// Since the boot.
+    /// The start time, counted from the boot.
     started: Millis,
 }
 
@@ -54,94 +55,98 @@ impl EngineProcesses {
     }
 }
 
-enum OnDemand {
-    /// With the user whose containers it has.
+enum OnDemandEngine {
+    /// The uid is that of the user who runs this Podman.
     Podman(Uid),
     Docker,
 }
 
-fn on_demand(source: &EngineSocket) -> Option<(&Path, OnDemand)> {
-    let EngineSocket::Engine { socket, is_named, rootless } = source else { return None };
-    // Whoever sets DOCKER_HOST wants that asked, and a missing socket that is named is a fault.
-    if named_host().is_some() || (*is_named && !socket.exists()) {
+fn on_demand(source: &ContainerSource) -> Option<(&Path, OnDemandEngine)> {
+    let ContainerSource::Engine { socket, origin, rootless } = source else { return None };
+    // A user who sets DOCKER_HOST wants that engine queried. A configured socket that is missing is
+    // an error, which only a query reports.
+    if named_host().is_some() || (*origin == SocketOrigin::Configured && !socket.exists()) {
         return None;
     }
     // The package podman-docker makes Docker's socket a link to Podman's.
     let is_podman = socket.ends_with("podman.sock")
         || fs::read_link(socket).is_ok_and(|target| target.ends_with("podman.sock"));
     if is_podman {
-        Some((socket, OnDemand::Podman(rootless.map_or(Uid::ROOT, |(uid, _)| uid))))
+        Some((socket, OnDemandEngine::Podman(rootless.map_or(Uid::ROOT, |user| user.uid))))
     } else if socket == Path::new(DOCKER_SOCKET) && Path::new(SYSTEMD_FOLDER).exists() {
-        Some((socket, OnDemand::Docker))
+        Some((socket, OnDemandEngine::Docker))
     } else {
         None
     }
 }
 
-/// Podman's answer, which stands while the same containers run.
-struct Remembered {
+/// Podman's reply, which is valid while the same containers run.
+struct CachedListing {
     monitors: BTreeSet<Monitor>,
-    asked: Instant,
+    queried_at: Instant,
     listing: EngineListing,
 }
 
-/// Surveys again and again, and asks an engine that starts on demand only when it must.
+/// Scans repeatedly, and queries an engine that starts on demand only when it must.
 #[derive(Default)]
 pub struct ContainerScanner {
-    remembered: HashMap<PathBuf, Remembered>,
+    cache: HashMap<PathBuf, CachedListing>,
 }
 
 impl ContainerScanner {
     pub fn survey(&mut self, settings: &Containers) -> ContainerScan {
-        let mut survey = ContainerScan::default();
-        let sources = sources(settings, &mut survey.problems);
+        let mut scan = ContainerScan::default();
+        let sources = sources(settings, &mut scan.problems);
         let mut processes = None;
-        let mut earlier = std::mem::take(&mut self.remembered);
-        // Each has the place of its source, and is None where the source must be asked.
+        let mut earlier = std::mem::take(&mut self.cache);
+        // This has one entry for each source. The entry is None if the source must be queried.
         let mut known: Vec<Option<ScanReply>> = Vec::new();
-        let mut to_remember = Vec::new();
-        for (place, source) in sources.iter().enumerate() {
+        let mut to_cache = Vec::new();
+        for (index, source) in sources.iter().enumerate() {
             let Some((socket, engine)) = on_demand(source) else {
                 known.push(None);
                 continue;
             };
             let processes = processes.get_or_insert_with(EngineProcesses::scan);
             let monitors = match engine {
-                OnDemand::Podman(owner) => processes.monitors.get(&owner),
-                OnDemand::Docker if processes.has_dockerd => {
+                OnDemandEngine::Podman(owner) => processes.monitors.get(&owner),
+                OnDemandEngine::Docker if processes.has_dockerd => {
                     known.push(None);
                     continue;
                 }
-                OnDemand::Docker => None,
+                OnDemandEngine::Docker => None,
             };
             let Some(monitors) = monitors else {
                 known.push(Some(Ok(None)));
                 continue;
             };
-            let stands =
-                |last: &Remembered| last.monitors == *monitors && last.asked.elapsed() < MAX_REUSE;
-            if let Some(last) = earlier.remove(socket).filter(stands) {
+            let is_valid = |last: &CachedListing| {
+                last.monitors == *monitors && last.queried_at.elapsed() < MAX_CACHE_AGE
+            };
+            if let Some(last) = earlier.remove(socket).filter(is_valid) {
                 known.push(Some(Ok(Some(last.listing.clone()))));
-                self.remembered.insert(socket.to_owned(), last);
+                self.cache.insert(socket.to_owned(), last);
             } else {
                 known.push(None);
-                to_remember.push((place, socket, monitors.clone()));
+                to_cache.push((index, socket, monitors.clone()));
             }
         }
 
-        let asked = Instant::now();
-        let settled_by = Millis(clock::boot().0) - STARTING_TIME;
-        let answers = ask_all(sources.iter().zip(known), settings);
-        for (place, socket, monitors) in to_remember {
-            let Ok(Some(listing)) = &answers[place] else { continue };
-            let is_whole = listing.found.len() >= monitors.len()
-                || monitors.iter().all(|monitor| monitor.started <= settled_by);
-            if is_whole && listing.problems.is_empty() {
-                let last = Remembered { monitors, asked, listing: listing.clone() };
-                self.remembered.insert(socket.to_owned(), last);
+        let queried_at = Instant::now();
+        let listed_if_started_by = Millis(clock::boot().0) - STARTING_TIME;
+        let replies = query_all(sources.iter().zip(known), settings);
+        for (index, socket, monitors) in to_cache {
+            let Ok(Some(listing)) = &replies[index] else { continue };
+            let is_complete = listing.found.len() >= monitors.len()
+                || monitors.iter().all(|monitor| monitor.started <= listed_if_started_by);
+            if is_complete && listing.problems.is_empty() {
+                let last = CachedListing { monitors, queried_at, listing: listing.clone() };
+                self.cache.insert(socket.to_owned(), last);
             }
         }
-        sources.iter().zip(answers).for_each(|(source, answer)| survey.add(source, answer));
-        survey
+        for (source, reply) in sources.iter().zip(replies) {
+            scan.add(source, reply);
+        }
+        scan
     }
 }

@@ -1,4 +1,5 @@
-//! Joins containers with the GPUs' processes and holders. Pure: no I/O and no clock.
+//! Matches containers to the processes on the GPUs and to the jobs that hold them. This module does
+//! no I/O and reads no clock.
 
 use std::collections::BTreeMap;
 
@@ -11,12 +12,12 @@ use crate::model::{
 };
 
 /// Slurm gives a job's start only to the second, and its hook may come later than that.
-const SLACK: Millis = Millis::seconds(1);
+const START_TOLERANCE: Millis = Millis::seconds(1);
 
 /// How long a job's containers get to stop.
 pub const GRACE: Millis = Millis::seconds(5);
 
-/// A run that is on this node, or lately was.
+/// A run that is on this node, or recently was.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct JobHere {
     pub holder: Holder,
@@ -24,7 +25,8 @@ pub struct JobHere {
     pub gpus: Vec<GpuName>,
 }
 
-/// A container's job, which is remembered, since it cannot be told long after the job has ended.
+/// A container's job. It is remembered, because it cannot be worked out long after the job has
+/// ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct JobBinding {
     pub job: JobHere,
@@ -36,8 +38,27 @@ pub struct JobBinding {
 #[derive(Debug, Default)]
 pub struct ContainerRegistry {
     found: Vec<FoundContainer>,
-    /// By the container's id.
+    /// The key is the container's id.
     pub belongings: BTreeMap<String, JobBinding>,
+}
+
+/// A container's processes on one device.
+struct DeviceUse<'a> {
+    gpu: &'a GpuStatus,
+    processes: Vec<&'a LiveProcess>,
+    /// True if no process from outside the container is on the device.
+    is_alone: bool,
+}
+
+impl DeviceUse<'_> {
+    fn utilization_percent(&self) -> Option<f64> {
+        if self.is_alone {
+            return self.gpu.utilization_percent;
+        }
+        let sum: Option<f64> =
+            self.processes.iter().map(|process| process.utilization_percent).sum();
+        sum.map(|sum| sum.min(100.0))
+    }
 }
 
 impl JobHere {
@@ -45,51 +66,53 @@ impl JobHere {
         Person { uid: self.holder.uid, name: self.holder.user.clone() }
     }
 
+    /// True if the job was running at this time.
     pub fn saw_start(&self, at: UnixMs) -> bool {
-        self.span.start <= at + SLACK && at <= self.span.end
+        self.span.start <= at + START_TOLERANCE && at <= self.span.end
     }
 }
 
 impl FoundContainer {
-    fn has(&self, process: &ProcessOrigin) -> bool {
-        let is_below = process.lineage.iter().any(|(pid, _)| *pid == self.pid);
+    fn contains_process(&self, process: &ProcessOrigin) -> bool {
+        let is_descendant = process.lineage.iter().any(|(pid, _)| *pid == self.pid);
         let is_in_cgroup = process.cgroup_id.as_ref() == Some(&self.called.id);
         match &self.owner {
-            // Its owner's engine can say anything, but only of its owner's processes.
+            // A rootless engine can report anything, so it is believed only about its owner's
+            // processes.
             Some((OwnerEvidence::Rootless, person)) => {
                 let is_theirs = process.slice_of == person.uid
                     || process.lineage.iter().any(|(_, uid)| Some(*uid) == person.uid);
-                is_theirs && (is_below || is_in_cgroup)
+                is_theirs && (is_descendant || is_in_cgroup)
             }
-            Some(_) => {
-                self.mount_namespace.map_or(is_below, |own| process.mount_namespace == Some(own))
-            }
-            None => is_below || (is_in_cgroup && process.slice_of.is_none()),
+            Some(_) => self
+                .mount_namespace
+                .map_or(is_descendant, |namespace| process.mount_namespace == Some(namespace)),
+            None => is_descendant || (is_in_cgroup && process.slice_of.is_none()),
         }
     }
 
-    /// Each device on which it has a process, with all the device's processes and its own.
-    fn uses<'a>(
-        &self,
-        cards: &'a [GpuStatus],
-    ) -> Vec<(&'a GpuStatus, usize, Vec<&'a LiveProcess>)> {
-        let on = |card: &'a GpuStatus, gpu: &'a GpuStatus| {
-            let all =
-                card.processes.iter().flatten().filter(|process| process.instance == gpu.instance);
-            let own: Vec<&LiveProcess> =
-                all.clone().filter(|process| self.has(&process.origin)).collect();
-            (!own.is_empty()).then(|| (gpu, all.count(), own))
-        };
-        cards
-            .iter()
-            .flat_map(|card| {
-                devices(std::slice::from_ref(card)).filter_map(move |gpu| on(card, gpu))
-            })
-            .collect()
+    /// Lists the devices on which the container has a process.
+    fn device_uses<'a>(&self, cards: &'a [GpuStatus]) -> Vec<DeviceUse<'a>> {
+        let mut device_uses = Vec::new();
+        for card in cards {
+            for gpu in devices(std::slice::from_ref(card)) {
+                let on_device = card
+                    .processes
+                    .iter()
+                    .flatten()
+                    .filter(|process| process.instance == gpu.instance);
+                let (processes, others): (Vec<_>, Vec<_>) =
+                    on_device.partition(|process| self.contains_process(&process.origin));
+                if !processes.is_empty() {
+                    device_uses.push(DeviceUse { gpu, processes, is_alone: others.is_empty() });
+                }
+            }
+        }
+        device_uses
     }
 
-    /// Whoever owns it for certain, or is named by all its hints.
-    fn person(&self) -> Option<(OwnerEvidence, Person)> {
+    /// Gives the certain owner, or else the person whom all the hints name.
+    fn likely_owner(&self) -> Option<(OwnerEvidence, Person)> {
         let (evidence, first) = self.owner.as_ref().or(self.hints.first())?;
         let agrees = self.hints.iter().all(|(_, other)| other.is(first));
         Some(if agrees {
@@ -104,61 +127,70 @@ impl FoundContainer {
         cards: &[GpuStatus],
         jobs: &'a [JobHere],
     ) -> Option<(OwnerEvidence, &'a JobHere)> {
-        let could_be = |job: &&JobHere| {
+        let is_candidate = |job: &&JobHere| {
             job.saw_start(self.started)
                 && self.owner.as_ref().is_none_or(|(_, person)| person.is(&job.owner()))
         };
-        let jobs = || jobs.iter().filter(could_be);
+        let jobs = || jobs.iter().filter(is_candidate);
         if let Some(job) = jobs().find(|job| Some(job.holder.raw_id) == self.job) {
             return Some((OwnerEvidence::Process, job));
         }
-        // What has no engine stays in the job that started it.
-        let given = gpus::resolve(self.grants.as_ref()?, cards).unwrap_or_default();
-        let used: Vec<GpuName> = self.uses(cards).into_iter().map(|(gpu, ..)| gpu.name()).collect();
-        let is_unopposed =
-            |job: &&JobHere| self.hints.iter().all(|(_, person)| person.is(&job.owner()));
-        let only = |test: &dyn Fn(&JobHere) -> bool| {
-            let mut all: Vec<&JobHere> = jobs().filter(|job| test(job)).collect();
-            // Jobs that share a GPU are told apart by the hints.
-            if all.len() > 1 {
-                all.retain(is_unopposed);
+        // A container without an engine never leaves the job that started it.
+        let gpu_requests = self.gpu_requests.as_ref()?;
+        let given = gpus::resolve(gpu_requests, cards).unwrap_or_default();
+        let used: Vec<GpuName> =
+            self.device_uses(cards).iter().map(|used| used.gpu.name()).collect();
+        let hints_agree =
+            |job: &JobHere| self.hints.iter().all(|(_, person)| person.is(&job.owner()));
+        let only_job = |test: &dyn Fn(&JobHere) -> bool| {
+            let mut matches: Vec<&JobHere> = jobs().filter(|job| test(job)).collect();
+            // The hints decide between jobs that share a GPU.
+            if matches.len() > 1 {
+                matches.retain(|job| hints_agree(job));
             }
-            all.pop().filter(|_| all.is_empty())
+            if let [job] = matches[..] { Some(job) } else { None }
         };
         let named =
-            jobs().filter(is_unopposed).find(|job| Some(job.holder.raw_id) == self.named_job);
-        // `--gpus 1` is GPU 0, whoever holds that: then its variable and its hints all name another.
-        let is_denied = |job: &&JobHere| named.is_some() && !is_unopposed(job);
-        only(&|job| !given.is_empty() && given.iter().all(|gpu| job.gpus.contains(gpu)))
-            .filter(|job| !is_denied(job))
-            .map(|job| (OwnerEvidence::Job, job))
-            .or(named.map(|job| (OwnerEvidence::Variable, job)))
-            .or_else(|| {
-                only(&|job| used.iter().any(|gpu| job.gpus.contains(gpu)) && is_unopposed(&job))
-                    .map(|job| (OwnerEvidence::Use, job))
-            })
+            jobs().find(|job| hints_agree(job) && Some(job.holder.raw_id) == self.named_job);
+        let holds_all_given =
+            |job: &JobHere| !given.is_empty() && given.iter().all(|gpu| job.gpus.contains(gpu));
+        // `--gpus 1` always means GPU 0, whichever job holds that. So the holder loses if the
+        // container's SLURM_JOB_ID and all its hints name another job.
+        if let Some(holder) = only_job(&holds_all_given)
+            && (named.is_none() || hints_agree(holder))
+        {
+            return Some((OwnerEvidence::Job, holder));
+        }
+        if let Some(job) = named {
+            return Some((OwnerEvidence::Variable, job));
+        }
+        let holds_a_used_gpu = |job: &JobHere| used.iter().any(|gpu| job.gpus.contains(gpu));
+        let job = only_job(&|job| holds_a_used_gpu(job) && hints_agree(job))?;
+        Some((OwnerEvidence::Use, job))
     }
 }
 
 impl ContainerRegistry {
     pub fn update(
         &mut self,
-        survey: ContainerScan,
-        began: UnixMs,
+        scan: ContainerScan,
+        scan_started: UnixMs,
         cards: &[GpuStatus],
         jobs: &[JobHere],
     ) {
-        self.found = survey.found;
-        // An engine that did not answer may still run them.
-        let is_whole = survey.problems.is_empty();
-        self.belongings.retain(|id, known| {
-            // A start that is counted from the boot moves a little from one survey to the next.
+        self.found = scan.found;
+        // If an engine did not answer, its containers may still be running.
+        let is_complete = scan.problems.is_empty();
+        self.belongings.retain(|id, binding| {
+            // Enroot and Apptainer containers have no `gpu_requests`. Their start is counted from
+            // the boot and moves a little between scans, so it is not compared.
             let found = self.found.iter().find(|found| found.called.id == *id);
-            found
-                .map_or(!is_whole, |found| found.grants.is_none() || found.started == known.started)
+            found.map_or(!is_complete, |found| {
+                found.gpu_requests.is_none() || found.started == binding.started
+            })
         });
         for found in &self.found {
-            let new = || {
+            let new_binding = || {
                 let (evidence, job) = found.find_job(cards, jobs)?;
                 Some(JobBinding {
                     job: job.clone(),
@@ -167,47 +199,44 @@ impl ContainerRegistry {
                     evidence,
                 })
             };
-            let Some(mut known) = self.belongings.remove(&found.called.id).or_else(new) else {
+            let Some(mut binding) = self.belongings.remove(&found.called.id).or_else(new_binding)
+            else {
                 continue;
             };
             let job = jobs.iter().find(|job| {
-                job.holder.raw_id == known.job.holder.raw_id && job.saw_start(known.started)
+                job.holder.raw_id == binding.job.holder.raw_id && job.saw_start(binding.started)
             });
-            known.called.outlived_job = job.is_none_or(|job| job.span.end + GRACE <= began);
-            // How long it has been held is no news.
-            job.into_iter().for_each(|job| {
-                known.job = JobHere {
-                    holder: Holder {
-                        held_for: Millis::ZERO,
-                        running_for: Millis::ZERO,
-                        ..job.holder.clone()
-                    },
-                    ..job.clone()
-                }
-            });
-            self.belongings.insert(found.called.id.clone(), known);
+            binding.called.outlived_job =
+                job.is_none_or(|job| job.span.end + GRACE <= scan_started);
+            if let Some(job) = job {
+                binding.job = job.clone();
+                // These durations grow at every scan, and must not make the binding look changed.
+                binding.job.holder.held_for = Millis::ZERO;
+                binding.job.holder.running_for = Millis::ZERO;
+            }
+            self.belongings.insert(found.called.id.clone(), binding);
         }
     }
 
     fn identify(&self, found: &FoundContainer) -> Container {
-        let known = self.belongings.get(&found.called.id);
-        // A rootless engine could name anyone's job.
-        let inside =
-            found.job.filter(|_| !matches!(found.owner, Some((OwnerEvidence::Rootless, _))));
+        let binding = self.belongings.get(&found.called.id);
+        // A rootless engine could name a process in anyone's job, so that job is ignored.
+        let is_rootless = matches!(found.owner, Some((OwnerEvidence::Rootless, _)));
+        let process_job = if is_rootless { None } else { found.job };
         let (evidence, owner) = found
             .owner
             .clone()
-            .or(known.map(|known| (known.evidence, known.job.owner())))
-            .or_else(|| found.person())
+            .or(binding.map(|binding| (binding.evidence, binding.job.owner())))
+            .or_else(|| found.likely_owner())
             .unzip();
         Container {
-            called: known.map_or(&found.called, |known| &known.called).clone(),
+            called: binding.map_or(&found.called, |binding| &binding.called).clone(),
             started: found.started,
             owner: owner.unwrap_or_default(),
             evidence,
-            job: known.map(|known| known.job.holder.id).or(inside.map(JobId::Plain)),
-            raw_id: known.map(|known| known.job.holder.raw_id).or(inside),
-            account: known.and_then(|known| known.job.holder.account.clone()),
+            job: binding.map(|binding| binding.job.holder.id).or(process_job.map(JobId::Plain)),
+            raw_id: binding.map(|binding| binding.job.holder.raw_id).or(process_job),
+            account: binding.and_then(|binding| binding.job.holder.account.clone()),
             cpuset: found.cpuset.clone(),
             cpus: found.cpus,
             given: None,
@@ -220,10 +249,13 @@ impl ContainerRegistry {
 
     /// The container that a process is in, without its GPUs.
     pub fn around(&self, process: &ProcessOrigin) -> Option<Container> {
-        self.found.iter().find(|found| found.has(process)).map(|found| self.identify(found))
+        self.found
+            .iter()
+            .find(|found| found.contains_process(process))
+            .map(|found| self.identify(found))
     }
 
-    /// Each container with its GPUs as they are now.
+    /// Gives each container with its GPUs as they are now.
     pub fn measure(&self, cards: &[GpuStatus]) -> Vec<Container> {
         self.found.iter().map(|found| self.measured(found, cards)).collect()
     }
@@ -232,48 +264,40 @@ impl ContainerRegistry {
         let job = self
             .belongings
             .get(&found.called.id)
-            .filter(|known| !known.called.outlived_job)
-            .map(|known| &known.job);
-        let given = found
-            .grants
-            .as_ref()
-            .map_or_else(|| job.map(|job| job.gpus.clone()), |grants| gpus::resolve(grants, cards));
-        let uses = found.uses(cards);
-        let is_listed = |name: &GpuName| {
+            .filter(|binding| !binding.called.outlived_job)
+            .map(|binding| &binding.job);
+        let given = found.gpu_requests.as_ref().map_or_else(
+            || job.map(|job| job.gpus.clone()),
+            |gpu_requests| gpus::resolve(gpu_requests, cards),
+        );
+        let device_uses = found.device_uses(cards);
+        let has_process_list = |name: &GpuName| {
             cards.iter().any(|card| Some(card.index) == name.index && card.processes.is_some())
         };
-        let is_seen = !cards.is_empty() && given.iter().flatten().all(is_listed);
-        let has_gpus = !uses.is_empty() || given.as_ref().is_some_and(|given| !given.is_empty());
+        let are_processes_known = !cards.is_empty() && given.iter().flatten().all(has_process_list);
+        let has_gpus =
+            !device_uses.is_empty() || given.as_ref().is_some_and(|given| !given.is_empty());
 
-        let processes = || uses.iter().flat_map(|(.., own)| own);
-        let memory: Option<i64> = processes().map(|process| process.memory.map(|mib| mib.0)).sum();
-        let busy = uses.iter().map(|(gpu, all, own)| {
-            if own.len() == *all {
-                gpu.utilization_percent
-            } else {
-                own.iter()
-                    .map(|process| process.utilization_percent)
-                    .sum::<Option<f64>>()
-                    .map(|sum| sum.min(100.0))
-            }
-        });
-        let names = |wanted: &dyn Fn(&GpuStatus) -> bool| {
-            uses.iter()
-                .map(|(gpu, ..)| *gpu)
-                .filter(|gpu| wanted(gpu))
-                .map(GpuStatus::name)
-                .collect()
-        };
-        Container {
-            used: (is_seen || !uses.is_empty()).then(|| names(&|_| true)),
-            not_held: names(&|gpu| job.is_some_and(|job| !job.gpus.contains(&gpu.name()))),
-            memory: memory.map(Mib).filter(|_| is_seen && has_gpus),
-            utilization_percent: busy
-                .sum::<Option<f64>>()
-                .map(|sum| sum.max(0.0) / uses.len().max(1) as f64)
-                .filter(|_| is_seen && has_gpus),
-            given,
-            ..self.identify(found)
+        let mut container = self.identify(found);
+        container.given = given;
+        let used: Vec<GpuName> = device_uses.iter().map(|used| used.gpu.name()).collect();
+        if let Some(job) = job {
+            container.not_held =
+                used.iter().filter(|gpu| !job.gpus.contains(gpu)).cloned().collect();
         }
+        if are_processes_known || !used.is_empty() {
+            container.used = Some(used);
+        }
+        if are_processes_known && has_gpus {
+            let processes = device_uses.iter().flat_map(|used| &used.processes);
+            let memory: Option<i64> =
+                processes.map(|process| process.memory.map(|mib| mib.0)).sum();
+            container.memory = memory.map(Mib);
+            let sum: Option<f64> = device_uses.iter().map(DeviceUse::utilization_percent).sum();
+            // The sum of no floats is -0.0, which `max` replaces with 0.
+            container.utilization_percent =
+                sum.map(|sum| sum.max(0.0) / device_uses.len().max(1) as f64);
+        }
+        container
     }
 }

@@ -1,13 +1,13 @@
 use serde_json::{Value, json};
 
-use super::hints::Clues;
+use super::hints::{BindMount, HostLookups};
 use super::inspect::Inspect;
 use super::*;
 use crate::model::*;
 
 const START: UnixMs = UnixMs(1_000_000);
 
-/// Minors run against the indexes, and the last card is split.
+/// The minor numbers are in the reverse order of the indexes, and the last card has MIG instances.
 fn cards() -> Vec<GpuStatus> {
     let card = |index: u32| GpuStatus {
         index: GpuIndex(index),
@@ -16,12 +16,17 @@ fn cards() -> Vec<GpuStatus> {
         processes: Some(vec![]),
         ..GpuStatus::default()
     };
-    let slice = |gpu: u32| GpuStatus {
+    let instance = |gpu: u32| GpuStatus {
         instance: Some(MigInstance { gpu, compute: 0 }),
         uuid: Some(GpuUuid(format!("MIG-{gpu}"))),
         ..card(3)
     };
-    vec![card(0), card(1), card(2), GpuStatus { instances: vec![slice(5), slice(9)], ..card(3) }]
+    vec![
+        card(0),
+        card(1),
+        card(2),
+        GpuStatus { instances: vec![instance(5), instance(9)], ..card(3) },
+    ]
 }
 
 fn found(host: Value, config: Value) -> FoundContainer {
@@ -53,8 +58,15 @@ fn labels(names: Option<Vec<GpuName>>) -> Option<String> {
 fn every_way_to_be_given_a_gpu() {
     let request = |request: Value| json!({"DeviceRequests": [request]});
     let visible = |list: &str| json!({"Env": [format!("NVIDIA_VISIBLE_DEVICES={list}")]});
-    let (nothing, runtime) = (json!({}), json!({"Runtime": "nvidia"}));
-    let podman = json!({"Cmd": ["train", "--gpus", "3"], "CreateCommand": ["podman", "run", "--device", "nvidia.com/gpu=1", "--device=/dev/nvidia3:/dev/x", "image", "train", "--gpus", "3"]});
+    let nothing = json!({});
+    let runtime = json!({"Runtime": "nvidia"});
+    let podman = json!({
+        "Cmd": ["train", "--gpus", "3"],
+        "CreateCommand": [
+            "podman", "run", "--device", "nvidia.com/gpu=1", "--device=/dev/nvidia3:/dev/x",
+            "image", "train", "--gpus", "3",
+        ],
+    });
     for (host, config, expected) in [
         (json!({"DeviceRequests": null}), visible("all"), ""),
         (request(json!({"Count": -1})), nothing.clone(), "0 1 2 3"),
@@ -84,7 +96,11 @@ fn every_way_to_be_given_a_gpu() {
             "1",
         ),
         (
-            json!({"Devices": [{"PathOnHost": "/dev/nvidia1"}, {"PathOnHost": "/dev/nvidiactl"}, {"PathOnHost": "/dev/nvidia-uvm"}]}),
+            json!({"Devices": [
+                {"PathOnHost": "/dev/nvidia1"},
+                {"PathOnHost": "/dev/nvidiactl"},
+                {"PathOnHost": "/dev/nvidia-uvm"},
+            ]}),
             nothing.clone(),
             "2",
         ),
@@ -102,7 +118,7 @@ fn every_way_to_be_given_a_gpu() {
 }
 
 #[test]
-fn the_least_cpu_limit_holds_and_none_is_not_zero() {
+fn the_lowest_cpu_limit_applies_and_no_limit_is_not_zero() {
     for (host, expected) in [
         (json!({"CpusetCpus": "", "NanoCpus": 0, "CpuQuota": -1}), None),
         (json!({"CpusetCpus": "0-3,8"}), Some(5.0)),
@@ -114,7 +130,7 @@ fn the_least_cpu_limit_holds_and_none_is_not_zero() {
 }
 
 #[test]
-fn a_container_is_a_jobs_only_on_evidence() {
+fn a_container_belongs_to_a_job_only_with_evidence() {
     let person = |uid: u32| Person { uid: Some(Uid(uid)), name: None };
     let job = |id: u32, gpu: usize, start: i64, end: UnixMs| JobHere {
         holder: Holder {
@@ -151,7 +167,7 @@ fn a_container_is_a_jobs_only_on_evidence() {
         (
             "it outlived 3, and is older than 2",
             "1",
-            vec![1],
+            vec![1_usize],
             vec![],
             None,
             (Some(3), Some(3), Some(Job), true, 0),
@@ -203,10 +219,10 @@ fn a_container_is_a_jobs_only_on_evidence() {
             lineage: vec![(Pid(51), Uid::ROOT), (Pid(50), Uid::ROOT)],
             ..ProcessOrigin::default()
         };
-        used.into_iter().for_each(|gpu: usize| {
+        for gpu in used {
             cards[gpu].processes =
-                Some(vec![LiveProcess { origin: origin.clone(), ..LiveProcess::default() }])
-        });
+                Some(vec![LiveProcess { origin: origin.clone(), ..LiveProcess::default() }]);
+        }
         let found = FoundContainer {
             named_job: case.starts_with("job 4").then_some(RawJobId(4)),
             hints,
@@ -236,12 +252,12 @@ fn nobody_can_claim_anothers_process_or_hide_in_anothers_container() {
         mount_namespace: None,
         lineage: vec![(Pid(60), Uid(uid))],
     };
-    let own = Some((OwnerEvidence::Rootless, Person { uid: Some(Uid(7)), name: None }));
+    let rootless_owner = Some((OwnerEvidence::Rootless, Person { uid: Some(Uid(7)), name: None }));
     for (owner, process, expected) in [
         (None, process(0, None), true),
         (None, process(7, Some(Uid(7))), false),
-        (own.clone(), process(100_007, Some(Uid(7))), true),
-        (own, process(8, None), false),
+        (rootless_owner.clone(), process(100_007, Some(Uid(7))), true),
+        (rootless_owner, process(8, None), false),
     ] {
         let mut registry = ContainerRegistry::default();
         registry.update(
@@ -268,7 +284,11 @@ fn a_workspace_names_its_user() {
         ("/scratch/u-bo/work/x", Some("bo")),
         ("/scratch/u-bo/workshop", None),
     ] {
-        let hints = Clues { binds: vec![(path.into(), true)], ..Clues::default() }.hints(&patterns);
+        let hints = HostLookups {
+            binds: vec![BindMount { source: path.into(), is_writable: true }],
+            ..HostLookups::default()
+        }
+        .hints(&patterns);
         assert_eq!(
             hints.first().and_then(|(_, person)| person.name.as_deref()),
             expected,

@@ -2,36 +2,41 @@
 
 use crate::model::{RawJobId, Uid};
 
+const SLUID_LENGTH: usize = 14;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum JobName {
+pub enum CgroupJob {
     Id(RawJobId),
-    /// From Slurm 26.05.
+    /// Slurm 26.05 and later name a job's cgroup by its SLUID.
     Sluid(String),
 }
 
-/// The job in a cgroup path, and the path up to the job's own folder. Sites rename the slice
-/// and containers add a prefix, so components are matched and not the whole.
-pub fn job_in(path: &str) -> Option<(JobName, String)> {
+/// Gives the job in a cgroup path, and the path up to the job's own folder. Sites rename the slice
+/// and containers add a prefix, so this matches single components and not the whole path.
+pub fn job_in(path: &str) -> Option<(CgroupJob, String)> {
     let parts: Vec<&str> = path.split('/').collect();
     // Users can make folders of any name under their own slice.
     if parts.contains(&"user.slice") {
         return None;
     }
-    let slurm = parts.iter().position(|part| {
-        part.starts_with("slurm") && !part.ends_with(".slice") || part.ends_with("slurmstepd.scope")
+    let slurm_part = parts.iter().position(|part| {
+        (part.starts_with("slurm") && !part.ends_with(".slice"))
+            || part.ends_with("slurmstepd.scope")
     })?;
-    let at = (slurm + 1..parts.len()).find(|at| !parts[*at].starts_with("uid_"))?;
-    let name = match parts[at].strip_prefix("job_") {
-        Some(id) => JobName::Id(id.parse().ok()?),
-        None if parts[at].len() == 14 && parts[at].starts_with('s') => {
-            JobName::Sluid(parts[at].to_owned())
+    let job_part =
+        (slurm_part + 1..parts.len()).find(|job_part| !parts[*job_part].starts_with("uid_"))?;
+    let name = match parts[job_part].strip_prefix("job_") {
+        Some(id) => CgroupJob::Id(id.parse().ok()?),
+        None if parts[job_part].len() == SLUID_LENGTH && parts[job_part].starts_with('s') => {
+            CgroupJob::Sluid(parts[job_part].to_owned())
         }
         None => return None,
     };
-    Some((name, parts[..=at].join("/").trim_start_matches('/').to_owned()))
+    Some((name, parts[..=job_part].join("/").trim_start_matches('/').to_owned()))
 }
 
-/// The short id of the container in a cgroup path: `docker/ID`, `docker-ID.scope`, `libpod-ID.scope`.
+/// Gives the short id of the container in a cgroup path. The path may have `docker/ID`,
+/// `docker-ID.scope` or `libpod-ID.scope`.
 pub fn container_in(path: &str) -> Option<String> {
     let is_id = |word: &&str| word.len() == 64 && word.bytes().all(|byte| byte.is_ascii_hexdigit());
     path.split(['/', '-', '.']).find(is_id).map(|id| id[..12].to_owned())
@@ -62,7 +67,7 @@ mod tests {
 
     #[test]
     fn the_job_is_found_in_every_layout() {
-        let id = |id| Some(JobName::Id(RawJobId(id)));
+        let id = |id| Some(CgroupJob::Id(RawJobId(id)));
         for (path, job) in [
             ("/slurm/uid_61001/job_4/step_batch/task_0", id(4)),
             ("/slurm_dgx1/uid_61001/job_1/step_0", id(1)),
@@ -73,7 +78,7 @@ mod tests {
             ),
             (
                 "/system.slice/slurmstepd.scope/sEKNKTV3WPV500/step_0/user/task_0",
-                Some(JobName::Sluid("sEKNKTV3WPV500".into())),
+                Some(CgroupJob::Sluid("sEKNKTV3WPV500".into())),
             ),
             ("/system.slice/slurmstepd.scope/system", None),
             ("/system.slice/slurmd.service", None),

@@ -11,13 +11,14 @@ const HUGE_PAGE_BYTES: u64 = 2 << 20;
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Counters {
     pub cpu: Option<Millis>,
-    pub memory: Option<Memory>,
+    pub memory: Option<CgroupMemory>,
 }
 
-/// All in bytes.
+/// A cgroup's memory counters, all in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Memory {
-    /// Anonymous and shared memory. The page cache is left out: it fills whatever the job was given.
+pub struct CgroupMemory {
+    /// Anonymous and shared memory. The page cache is left out, because it grows to fill whatever
+    /// the job was given.
     used: u64,
     /// The rest of what is charged to the cgroup, which is mostly page cache.
     cache: u64,
@@ -27,7 +28,7 @@ pub struct Memory {
     faulted: u64,
 }
 
-impl Memory {
+impl CgroupMemory {
     pub fn used(&self) -> Mib {
         Mib::from_bytes(self.used)
     }
@@ -50,12 +51,12 @@ impl Memory {
     }
 }
 
-fn number(path: &Path) -> Option<u64> {
+fn read_number(path: &Path) -> Option<u64> {
     fs::read_to_string(path).ok()?.trim().parse().ok()
 }
 
 /// Reads lines of `NAME NUMBER`. A missing file has none.
-fn numbers(path: &Path) -> HashMap<String, u64> {
+fn read_named_numbers(path: &Path) -> HashMap<String, u64> {
     let text = fs::read_to_string(path).unwrap_or_default();
     let pairs = text.lines().filter_map(|line| line.split_once(' '));
     pairs.filter_map(|(name, value)| Some((name.to_owned(), value.parse().ok()?))).collect()
@@ -85,38 +86,40 @@ const V1: MemoryNames = MemoryNames {
     peak_file: "memory.max_usage_in_bytes",
 };
 
-fn memory(folder: &Path, names: &MemoryNames) -> Option<Memory> {
-    // The mark is read first, so that it cannot hold cache that the other figures lack.
-    let peak = number(&folder.join(names.peak_file));
-    let stat = numbers(&folder.join("memory.stat"));
-    let current = number(&folder.join(names.current_file));
+fn memory(cgroup_folder: &Path, names: &MemoryNames) -> Option<CgroupMemory> {
+    // The peak is read first, so that it cannot include cache that the other figures lack.
+    let peak = read_number(&cgroup_folder.join(names.peak_file));
+    let stat = read_named_numbers(&cgroup_folder.join("memory.stat"));
+    let current = read_number(&cgroup_folder.join(names.current_file));
     let count = |name: &str| stat.get(name).copied().unwrap_or_default();
     let used = stat.get(names.anonymous)?.saturating_add(count(names.shared));
     let faulted_small = count(names.faults).saturating_mul(procfs::page_size());
     let faulted_huge = count("thp_fault_alloc").saturating_mul(HUGE_PAGE_BYTES);
-    Some(Memory {
+    Some(CgroupMemory {
         used,
         cache: current.unwrap_or_default().saturating_sub(used),
-        // Without the current total, the cache cannot be taken out of the mark.
+        // Without the current total, the cache cannot be subtracted from the peak.
         peak: current.and(peak),
         faulted: faulted_small.saturating_add(faulted_huge),
     })
 }
 
 impl Counters {
-    /// `root` is where cgroups are mounted, and `folder` is the job's.
-    pub fn read(root: &Path, folder: &str) -> Self {
-        let v2_micros = numbers(&root.join(folder).join("cpu.stat")).remove("usage_usec");
-        let v1_nanos = || number(&root.join("cpuacct").join(folder).join("cpuacct.usage"));
+    /// `root` is where cgroups are mounted, and `cgroup_folder` is the job's.
+    pub fn read(root: &Path, cgroup_folder: &str) -> Self {
+        let v2_micros =
+            read_named_numbers(&root.join(cgroup_folder).join("cpu.stat")).remove("usage_usec");
+        let v1_nanos =
+            || read_number(&root.join("cpuacct").join(cgroup_folder).join("cpuacct.usage"));
         let micros = v2_micros.or_else(|| Some(v1_nanos()? / 1000));
         Self {
             cpu: micros.map(|micros| Millis((micros / 1000).cast_signed())),
-            memory: memory(&root.join(folder), &V2)
-                .or_else(|| memory(&root.join("memory").join(folder), &V1)),
+            memory: memory(&root.join(cgroup_folder), &V2)
+                .or_else(|| memory(&root.join("memory").join(cgroup_folder), &V1)),
         }
     }
 
-    /// Keeps the earlier figures where the cgroup has been removed meanwhile.
+    /// Keeps the earlier figure for each counter that is missing because the cgroup was removed.
     pub fn or(self, earlier: Self) -> Self {
         Self { cpu: self.cpu.or(earlier.cpu), memory: self.memory.or(earlier.memory) }
     }
@@ -157,13 +160,13 @@ mod tests {
             let memory = counters.memory.unwrap();
             assert_eq!(counters.cpu, Some(Millis(2500)));
             assert_eq!(memory.used(), Mib(4));
-            assert_eq!(memory.highest_since(&Memory::default()), Mib(10));
+            assert_eq!(memory.highest_since(&CgroupMemory::default()), Mib(10));
         }
     }
 
     #[test]
-    fn only_a_rise_of_the_mark_that_was_not_cache_is_a_spike() {
-        let in_mib = |[used, cache, peak, faulted]: [u64; 4]| Memory {
+    fn only_a_rise_of_the_peak_that_was_not_cache_is_a_spike() {
+        let in_mib = |[used, cache, peak, faulted]: [u64; 4]| CgroupMemory {
             used: used << 20,
             cache: cache << 20,
             peak: Some(peak << 20),

@@ -2,7 +2,7 @@
 //!
 //! Slurm removes a job's cgroup before it runs the Epilog, so the next poll would find nothing, and
 //! the job's last seconds would be missed. The slurmstepd outlives its task by some milliseconds,
-//! which is usually enough. Where it is not, or the kernel has no pidfd, the last poll stands.
+//! which is usually enough. If it is not, or the kernel has no pidfd, the last poll is used.
 
 use std::collections::HashMap;
 use std::io;
@@ -18,20 +18,20 @@ use tokio::runtime::{Builder, Handle};
 use tokio::task::JoinHandle;
 
 use super::counters::Counters;
-use super::table::{CGROUPS, Step, children_time, open, own_time};
+use super::table::{CGROUP_ROOT, JobStep, children_time, open, own_time};
 use crate::model::{Millis, Pid};
 
-/// Each takes a file descriptor.
+/// Each watched step takes a file descriptor.
 const MAX_WATCHED: usize = 256;
 /// A step's other tasks usually end soon after its first, so it is read again after these pauses.
 const PAUSES_MS: [u64; 11] = [0, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2000];
 
-/// A step to watch, by one of its slurmstepd's children.
-pub struct Task {
-    pub step: Step,
+/// A step to watch. `pid` is the child of its slurmstepd whose exit is awaited.
+pub struct WatchedTask {
+    pub step: JobStep,
     pub pid: Pid,
     /// The job's cgroup.
-    pub folder: Option<String>,
+    pub cgroup_folder: Option<String>,
 }
 
 pub struct ExitReading {
@@ -40,13 +40,13 @@ pub struct ExitReading {
     pub counters: Counters,
 }
 
-type Readings = Arc<Mutex<HashMap<Step, ExitReading>>>;
+type Readings = Arc<Mutex<HashMap<JobStep, ExitReading>>>;
 
 #[derive(Default)]
-pub struct Exits {
-    /// Its thread starts with the first task.
+pub struct ExitWatcher {
+    /// The runtime's thread starts when the first task is watched.
     runtime: Option<Handle>,
-    watched: HashMap<Step, JoinHandle<()>>,
+    watched: HashMap<JobStep, JoinHandle<()>>,
     readings: Readings,
 }
 
@@ -70,16 +70,19 @@ fn start_runtime() -> io::Result<Handle> {
     Ok(handle)
 }
 
-impl Exits {
+impl ExitWatcher {
     /// Does nothing if the step is watched already.
-    pub fn watch(&mut self, task: Task) {
+    pub fn watch(&mut self, task: WatchedTask) {
         self.watched.retain(|_, watcher| !watcher.is_finished());
         if self.watched.contains_key(&task.step) || self.watched.len() >= MAX_WATCHED {
             return;
         }
+        // This fails at every scan if the kernel has no pidfd, so it is not logged.
         let Ok(pidfd) = pidfd_open(task.pid) else { return };
         if self.runtime.is_none() {
-            self.runtime = start_runtime().ok();
+            self.runtime = start_runtime()
+                .inspect_err(|error| tracing::debug!("cannot start the exit watcher: {error}"))
+                .ok();
         }
         if let Some(runtime) = &self.runtime {
             let step = task.step;
@@ -89,7 +92,7 @@ impl Exits {
     }
 
     /// Once a step is gone from `/proc`, this gives its last reading, and no later one can come.
-    pub fn take_readings(&self) -> HashMap<Step, ExitReading> {
+    pub fn take_readings(&self) -> HashMap<JobStep, ExitReading> {
         std::mem::take(&mut *self.readings.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }
@@ -101,15 +104,17 @@ async fn wait_for_exit(pidfd: OwnedFd) -> io::Result<()> {
     pidfd.readable().await.map(drop)
 }
 
-async fn read_after_exit(pidfd: OwnedFd, task: Task, readings: Readings) {
-    if wait_for_exit(pidfd).await.is_err() {
+async fn read_after_exit(pidfd: OwnedFd, task: WatchedTask, readings: Readings) {
+    if let Err(error) = wait_for_exit(pidfd).await {
+        tracing::debug!("cannot wait for process {} to exit: {error}", task.pid);
         return;
     }
     for pause in PAUSES_MS {
         if pause > 0 {
             tokio::time::sleep(Duration::from_millis(pause)).await;
         }
-        // Locked while reading, or a step that was already counted as ended could appear again.
+        // The lock is held during the reading. Otherwise a step that was already counted as ended
+        // could appear again.
         let mut readings = readings.lock().unwrap_or_else(PoisonError::into_inner);
         let Some(mut reading) = read(&task) else { return };
         if let Some(earlier) = readings.get(&task.step) {
@@ -120,9 +125,12 @@ async fn read_after_exit(pidfd: OwnedFd, task: Task, readings: Readings) {
     }
 }
 
-/// None once the step's slurmstepd has exited.
-fn read(task: &Task) -> Option<ExitReading> {
-    let counters = task.folder.as_ref().map(|folder| Counters::read(Path::new(CGROUPS), folder));
+/// Gives None once the step's slurmstepd has exited.
+fn read(task: &WatchedTask) -> Option<ExitReading> {
+    let counters = task
+        .cgroup_folder
+        .as_ref()
+        .map(|cgroup_folder| Counters::read(Path::new(CGROUP_ROOT), cgroup_folder));
     let (_, stepd) = open(task.step.pid)?;
     if stepd.starttime != task.step.started || stepd.state == 'Z' {
         return None;
