@@ -1,4 +1,4 @@
-//! `sgpu compose`: the cases, the views, and a host with GPUs.
+//! Tests `sgpu compose`: the example cases, the output formats, and a host with GPUs.
 
 mod faults;
 mod loading;
@@ -37,17 +37,18 @@ fn compose(node: &Node, arguments: &str) -> Ran {
     compose_in(node, &node.path(""), arguments)
 }
 
-/// vLLM services, each with its name, its GPUs, its share and more of its command.
+/// Writes a file of vLLM services. Each has a name, its GPUs, and its share with any further flags.
 fn servers(services: &[(&str, &str, &str)]) -> String {
     let service = |(name, gpus, share): &(&str, &str, &str)| {
         format!(
-            "  {name}: {{{VLLM}, gpus: [device_ids: ['{gpus}']], command: --gpu-memory-utilization {share}}}\n"
+            "  {name}: {{{VLLM}, gpus: [device_ids: ['{gpus}']], \
+             command: --gpu-memory-utilization {share}}}\n"
         )
     };
     format!("services:\n{}", services.iter().map(service).collect::<String>())
 }
 
-/// A plan in one line, such as `0: a 0.5, b 0.2; 1: b 0.2`.
+/// Summarises a plan in one line, such as `0: a 0.5, b 0.2; 1: b 0.2`.
 fn shares(plan: &Value) -> String {
     let gpu = |gpu: &Value| {
         let share = |service: &Value| {
@@ -76,7 +77,7 @@ fn cases() -> Vec<(PathBuf, String, Value)> {
 }
 
 #[test]
-fn every_case_is_right() {
+fn every_example_case_gives_its_expected_plan() {
     let node = project(&[]);
     for (folder, flags, expected) in cases() {
         let ran = compose_in(&node, &folder, &format!("--json {flags}"));
@@ -108,7 +109,7 @@ fn every_case_is_right() {
 }
 
 #[test]
-fn the_table_has_bars_totals_an_alert_and_a_way_out() {
+fn the_table_has_bars_totals_an_alert_and_a_proposal() {
     let file = servers(&[("chat", "0", "0.7"), ("embed", "0", "0.305"), ("guard", "1", "0.5")]);
     let expected = "\
 GPU   TOTAL    LEFT  STATUS
@@ -136,7 +137,10 @@ fn a_placement_is_proposed_only_where_it_is_known_to_fit() {
     let with_trainer = format!("{over}  trainer: {{image: x, gpus: [device_ids: ['2']]}}");
     let pair = servers(&[("a", "0,1", "0.6 -tp 2"), ("b", "1", "0.5"), ("c", "1", "0.5")]);
     let none = json!({"fits": false, "moves": []});
-    let moving = |service: &str, from: &[&str], to: &[&str]| json!({"fits": true, "moves": [{"service": service, "from": from, "to": to}]});
+    let moving = |service: &str, from: &[&str], to: &[&str]| {
+        let one_move = json!({"service": service, "from": from, "to": to});
+        json!({"fits": true, "moves": [one_move]})
+    };
     for (file, flags, expected) in [
         (&over, "", none.clone()),
         (&over, "--host-gpus 3", moving("b", &["0"], &["2"])),
@@ -157,7 +161,8 @@ fn a_placement_is_proposed_only_where_it_is_known_to_fit() {
 #[test]
 fn a_gpu_host_resolves_ids_and_shows_what_is_measured() {
     let node = Node::new(
-        "gpu 0 mem_total=40960 mem=1000\ngpu 1 uuid=GPU-aaaa1111 mem_total=81920 mem=30000\ngpu 2\nmig 2 0 gi=5 uuid=MIG-bbbb2222 mem_total=10240",
+        "gpu 0 mem_total=40960 mem=1000\ngpu 1 uuid=GPU-aaaa1111 mem_total=81920 mem=30000\n\
+         gpu 2\nmig 2 0 gi=5 uuid=MIG-bbbb2222 mem_total=10240",
         "",
     );
     let file =
@@ -171,7 +176,7 @@ fn a_gpu_host_resolves_ids_and_shows_what_is_measured() {
         assert_eq!(shares(&plan), "1: a 0.75, b 0.5; 2:0: c 0.5");
         assert_eq!(each(&plan["gpus"], "promised_mib"), json!([102_400, 5120]));
         assert_eq!(plan["gpus"][0]["memory_used_mib"], 30000);
-        // GPU 0 is too small for either, and GPU 2 is cut up.
+        // GPU 0 is too small for either service, and GPU 2 is split into MIG instances.
         assert_eq!((&plan["host_gpus"], &plan["proposal"]["fits"]), (&json!(3), &json!(false)));
     };
     check(compose(&node, "--json").json());
@@ -195,7 +200,7 @@ fn a_gpu_host_resolves_ids_and_shows_what_is_measured() {
     assert_eq!(each(&elsewhere["gpus"], "memory_used_mib"), json!([null]));
 
     let _daemon = node.start();
-    // With no NVML of its own, only the daemon can tell it.
+    // This command has no NVML, so its readings can only come from the daemon.
     let plan = wait_for("the daemon's reading", || {
         let mut command = node.command(&["compose", "--json"]);
         command.env_remove("NVML_STANDIN_STATE").env_remove("LD_LIBRARY_PATH");
@@ -206,7 +211,7 @@ fn a_gpu_host_resolves_ids_and_shows_what_is_measured() {
 }
 
 #[test]
-fn an_unknown_share_is_no_zero() {
+fn an_unknown_share_is_not_shown_as_zero() {
     let unknown =
         "  s: {image: lmsysorg/sglang, gpus: all, command: python -m sglang.launch_server}";
     let node = project(&[("compose.yaml", &(servers(&[("a", "0", "0.4")]) + unknown))]);
@@ -218,7 +223,7 @@ fn an_unknown_share_is_no_zero() {
 }
 
 #[test]
-fn a_name_stays_text() {
+fn a_service_name_is_escaped_in_every_format() {
     let node = project(&[("compose.yaml", &servers(&[(r#""=1|\e[2J""#, "0", "50")]))]);
     for (flag, shown) in [
         ("", r"=1|\u{1b}[2J"),

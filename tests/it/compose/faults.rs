@@ -1,10 +1,11 @@
-//! Files that are wrong, endless or full of secrets.
+//! Tests files that are invalid, that expand without limit, or that hold secrets.
 
 use super::*;
 
 #[test]
 fn an_error_names_its_file_line_and_service() {
-    let base = "services:\n  b:\n    image: vllm/vllm-openai\n    gpus: all\n    command:\n      - m\n      - -tp=x\n";
+    let base = "services:\n  b:\n    image: vllm/vllm-openai\n    gpus: all\n    \
+        command:\n      - m\n      - -tp=x\n";
     for (text, words) in [
         (
             "services:\n  a:\n    image: x\n  b:\n    image: x\n   ports: []\n",
@@ -47,7 +48,7 @@ fn an_error_names_its_file_line_and_service() {
 }
 
 #[test]
-fn what_grows_without_end_is_refused() {
+fn input_that_expands_without_limit_is_refused() {
     let steps =
         |line: fn(usize, usize) -> String| (1..40).map(|n| line(n, n - 1)).collect::<String>();
     let aliases =

@@ -1,4 +1,4 @@
-//! Finding and joining files. With the feature `rig`, the real Compose has to agree.
+//! Tests how files are found and merged. With the feature `rig`, the real Compose must agree.
 
 use super::*;
 
@@ -35,7 +35,8 @@ const PROJECTS: &[(&str, Files, &str)] = &[
             ("compose.yaml", BASE),
             (
                 ".env",
-                "SHARE=0.2 # note\n\n  export ONE = '1'\nKEY=\"two\nGPU=lines\"\nGPU: \"${NONE:-$ONE}\"\n",
+                "SHARE=0.2 # note\n\n  export ONE = '1'\nKEY=\"two\nGPU=lines\"\n\
+                 GPU: \"${NONE:-$ONE}\"\n",
             ),
         ],
         "1: a 0.2",
@@ -59,7 +60,8 @@ const PROJECTS: &[(&str, Files, &str)] = &[
             ("x/share.env", "SHARE=0.3\nNVIDIA_VISIBLE_DEVICES=5\n"),
             (
                 "two.yaml",
-                "services:\n  a:\n    profiles: [q]\n    env_file: share.env\n    environment: !override\n      NVIDIA_VISIBLE_DEVICES: $GPU\n",
+                "services:\n  a:\n    profiles: [q]\n    env_file: share.env\n    \
+                 environment: !override\n      NVIDIA_VISIBLE_DEVICES: $GPU\n",
             ),
             ("compose.override.yaml", "broken"),
         ],
@@ -71,13 +73,17 @@ const PROJECTS: &[(&str, Files, &str)] = &[
             ("lib/base.yaml", BASE),
             (
                 "lib/mid.yaml",
-                "services:\n  m:\n    extends: {file: base.yaml, service: a}\n    env_file: [m.env, {path: absent, required: false}]\n    environment: !override\n      NVIDIA_VISIBLE_DEVICES: 0\n",
+                "services:\n  m:\n    extends: {file: base.yaml, service: a}\n    \
+                 env_file: [m.env, {path: absent, required: false}]\n    \
+                 environment: !override\n      NVIDIA_VISIBLE_DEVICES: 0\n",
             ),
             ("lib/m.env", "SHARE=0.25\n"),
             (".env", "SHARE=0.35\n"),
             (
                 "compose.yaml",
-                "services:\n  b:\n    extends: {file: lib/mid.yaml, service: m}\n  c:\n    extends: b\n    environment: [SHARE, NVIDIA_VISIBLE_DEVICES=1]\n  d:\n    extends: c\n    profiles: [later]\n",
+                "services:\n  b:\n    extends: {file: lib/mid.yaml, service: m}\n  c:\n    \
+                 extends: b\n    environment: [SHARE, NVIDIA_VISIBLE_DEVICES=1]\n  d:\n    \
+                 extends: c\n    profiles: [later]\n",
             ),
         ],
         "0: b 0.25; 1: c 0.35",
@@ -141,7 +147,7 @@ fn powershell(text: &str) -> Vec<u8> {
 }
 
 #[test]
-fn projects_load_alike_however_they_were_saved() {
+fn projects_load_the_same_however_they_were_saved() {
     for (folder, files, expected) in PROJECTS {
         let node = project(&[]);
         for save in [|text: &str| text.into(), notepad, powershell] {
@@ -177,10 +183,10 @@ fn flags_and_the_environment_beat_the_files() {
     }
 }
 
-/// `docker compose config` leaves one flat file, with nothing more to load or to split.
+/// `docker compose config` prints one flat file, in which sgpu has nothing left to load or split.
 #[cfg(feature = "rig")]
 #[test]
-fn the_real_compose_loads_them_alike() {
+fn the_real_compose_loads_the_same_projects() {
     use std::process::Command;
 
     let program = succeed(&mut Command::new(repo("tests/rig/compose")));
@@ -190,11 +196,11 @@ fn the_real_compose_loads_them_alike() {
         let node = project(&[("compose.yaml", &flat)]);
         shares(&compose(&node, &format!("--json --profile * {flags}")).json())
     };
-    // Debian 13's prefers the project's `.env` to that of the folder that it is run in.
+    // Debian 13's Compose prefers the project's `.env` to the one in the current folder.
     let is_old =
         succeed(Command::new(program.trim()).args(["version", "--short"])).starts_with("2.2");
     for (folder, files, expected) in
-        PROJECTS.iter().filter(|project| !is_old || project.0.is_empty())
+        PROJECTS.iter().filter(|(folder, ..)| !is_old || folder.is_empty())
     {
         let node = project(&[]);
         for save in [|text: &str| text.into(), notepad] {
@@ -207,8 +213,10 @@ fn the_real_compose_loads_them_alike() {
         write(&node, &yaml, powershell);
         assert_eq!(flattened(&node.path(folder), ""), *expected);
     }
-    for (folder, flags, expected) in cases().iter().filter(|case| case.2["error"].is_null()) {
-        // Before 2.30 it knows no `gpus`.
+    for (folder, flags, expected) in
+        cases().iter().filter(|(.., expected)| expected["error"].is_null())
+    {
+        // Compose before 2.30 does not know the `gpus` key.
         if !fs::read_to_string(folder.join("compose.yaml")).unwrap().contains(" gpus:") {
             assert_eq!(flattened(folder, flags), shares(expected), "{folder:?}");
         }

@@ -1,4 +1,4 @@
-//! From a service's keys to its GPUs and its share.
+//! Tests how a service's keys decide its GPUs and its share.
 
 use super::*;
 
@@ -58,7 +58,8 @@ fn a_server_takes_its_share_of_the_first_gpus_that_it_sees() {
         ),
         ("image: text-generation-inference, gpus: [count: 1]", "0: s 1"),
         (
-            "image: text-generation-inference, gpus: all, environment: [NUM_SHARD=2, CUDA_MEMORY_FRACTION=0.1], command: --cuda-memory-fraction 0.2",
+            "image: text-generation-inference, gpus: all, environment: [NUM_SHARD=2, \
+             CUDA_MEMORY_FRACTION=0.1], command: --cuda-memory-fraction 0.2",
             "0: s 0.2; 1: s 0.2",
         ),
         ("VLLM, entrypoint: hf download m", ""),
@@ -73,7 +74,7 @@ fn a_server_takes_its_share_of_the_first_gpus_that_it_sees() {
 }
 
 #[test]
-fn what_cannot_be_told_is_a_warning_and_no_number() {
+fn what_is_unknown_gives_a_warning_and_no_number() {
     for (keys, expected, warning) in [
         ("image: trainer, gpus: all", "", "none of vLLM, SGLang and TGI"),
         ("VLLM, gpus: all, command: --config c.yaml", "0: s ?", "--config"),
