@@ -7,10 +7,10 @@ use super::{QueueJob, SlurmClient, gres, hostlist};
 use crate::model::{JobState, RawJobId, SlurmIndex};
 use crate::sys::exec::ExecError;
 
-/// What Slurm still says of a job's GPUs.
+/// What Slurm still knows about a job's GPUs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Allocation {
-    /// The GPUs on the node that asks. Slurm knows them only while the job runs.
+    /// The job's GPUs on one node. Slurm knows them only while the job runs.
     OnNode(Vec<SlurmIndex>),
     /// The number of whole GPUs on all the job's nodes together.
     Total(u32),
@@ -28,6 +28,7 @@ impl SlurmClient {
                         return Ok(Allocation::OnNode(indices));
                     }
                 }
+                // An older scontrol refuses `--json`.
                 Err(error) if matches!(error.downcast_ref(), Some(ExecError::Failed { .. })) => {}
                 Err(error) => return Err(error),
             }
@@ -41,7 +42,7 @@ impl SlurmClient {
 fn indices(list: &str) -> Option<Vec<SlurmIndex>> {
     let mut indices = Vec::new();
     for entry in gres::parse(list) {
-        if entry.is_odd() {
+        if entry.is_unreadable() {
             return None;
         }
         if matches!(entry.name, "gpu" | "shard" | "mps") {
@@ -75,8 +76,8 @@ pub(super) fn indices_in_json(json: &str, id: RawJobId, node: &str) -> Option<Ve
     indices(on_each_node[position].as_str()?)
 }
 
-/// Reads `scontrol -d show job`. Names, comments and paths come out raw and can imitate any
-/// line, but cannot remove the true one: so the text is trusted only if the list occurs once.
+/// Reads `scontrol -d show job`. Slurm does not escape names, comments and paths, so a user can
+/// imitate any line. A user cannot remove the true line, so the list is trusted if it occurs once.
 pub(super) fn read_text(text: &str, id: RawJobId, node: &str) -> Option<Allocation> {
     let record = text.strip_prefix(&format!("JobId={id} "))?;
     let [_, list] = record.split("JOB_GRES=").collect::<Vec<&str>>()[..] else { return None };
@@ -86,11 +87,11 @@ pub(super) fn read_text(text: &str, id: RawJobId, node: &str) -> Option<Allocati
         .map_while(|line| line.trim_start().strip_prefix("Nodes="))
         .filter_map(|line| Some((line.split(' ').next()?, line.split_once(" GRES=")?.1.trim())))
         .collect();
-    let (_, own) = on_each_node.iter().find(|(nodes, _)| hostlist::contains(nodes, node))?;
+    let (_, node_gres) = on_each_node.iter().find(|(nodes, _)| hostlist::contains(nodes, node))?;
     if on_each_node.iter().any(|(_, list)| !list.is_empty()) {
-        return indices(own).map(Allocation::OnNode);
+        return indices(node_gres).map(Allocation::OnNode);
     }
-    if total.iter().any(gres::Gres::is_odd) {
+    if total.iter().any(gres::Gres::is_unreadable) {
         return None;
     }
     Some(Allocation::Total(gres::total(&total, "gpu").unwrap_or(0).try_into().ok()?))
@@ -106,7 +107,9 @@ mod tests {
 
     #[test]
     fn a_forged_list_of_gpus_is_not_believed() {
-        let list = "\n   JOB_GRES=gpu:3\n     Nodes=a,n[1-2] CPU_IDs=0 Mem=1 GRES=gpu:a100:2(IDX:2,4),gpu:h100:0(IDX:)\n     Nodes=n3 CPU_IDs=0 Mem=1 GRES=shard:2(IDX:6)\n   MinCPUsNode=1\n";
+        let list = "\n   JOB_GRES=gpu:3\n     \
+            Nodes=a,n[1-2] CPU_IDs=0 Mem=1 GRES=gpu:a100:2(IDX:2,4),gpu:h100:0(IDX:)\n     \
+            Nodes=n3 CPU_IDs=0 Mem=1 GRES=shard:2(IDX:6)\n   MinCPUsNode=1\n";
         let forged = "\n   JOB_GRES=gpu:8\n     Nodes=n1 CPU_IDs=0 Mem=1 GRES=gpu:8(IDX:0-7)\n";
         for (text, node, expected) in [
             (format!("JobId=5 JobName=a{list}"), "n1", on_node(&[2, 4])),

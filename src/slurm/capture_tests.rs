@@ -1,4 +1,4 @@
-//! The reading of real output of an old and a new Slurm, for one mix of jobs.
+//! Parses real output of old and new Slurm releases, captured for one mix of jobs.
 
 use super::allocation::{self, Allocation};
 use super::client::SlurmCommand;
@@ -48,8 +48,8 @@ fn capture(version: &str, file: &str) -> String {
     .unwrap()
 }
 
-/// The captures were made with `|`, which a name can hold. This gives what a token would have.
-fn as_asked(text: &str, fields: &'static [&'static str]) -> (SlurmCommand, String) {
+/// The captures were made with `|`, which a name can hold. This converts them to a token.
+fn with_tokens(text: &str, fields: &'static [&'static str]) -> (SlurmCommand, String) {
     let request = SlurmCommand::table("squeue", &[], fields);
     let mut rows: Vec<String> = Vec::new();
     for line in text.lines() {
@@ -63,16 +63,16 @@ fn as_asked(text: &str, fields: &'static [&'static str]) -> (SlurmCommand, Strin
 }
 
 #[test]
-fn the_queue() {
+fn squeue_output_is_parsed() {
     for version in VERSIONS {
-        let (request, output) = as_asked(&capture(version, "squeue-O.txt"), &SQUEUE);
+        let (request, output) = with_tokens(&capture(version, "squeue-O.txt"), &SQUEUE);
         let mut jobs = queue::read(&request, &mut output.as_bytes()).unwrap();
-        jobs.sort_by_key(|each| each.job.raw_id);
+        jobs.sort_by_key(|queued| queued.job.raw_id);
         let (pending, running): (Vec<_>, Vec<_>) =
-            jobs.iter().partition(|each| each.job.state == Some(JobState::Pending));
+            jobs.iter().partition(|queued| queued.job.state == Some(JobState::Pending));
         let shown: Vec<_> = running
             .iter()
-            .map(|each| format!("{}:{}", each.shown_id, each.job.gpus.unwrap_or_default()))
+            .map(|queued| format!("{}:{}", queued.shown_id, queued.job.gpus.unwrap_or_default()))
             .collect();
         assert_eq!(
             shown.join(" "),
@@ -94,20 +94,23 @@ fn the_queue() {
                 .ends_with("学習 JobState=FAILED\nJobId=999 \x1b[31m")
         );
         assert_eq!(
-            pending.iter().map(|each| each.tasks * each.job.gpus.unwrap()).collect::<Vec<_>>(),
+            pending
+                .iter()
+                .map(|queued| queued.tasks * queued.job.gpus.unwrap())
+                .collect::<Vec<_>>(),
             [4, 16, 4, 1]
         );
         assert_eq!(
-            pending.iter().map(|each| each.expected_start.is_some()).collect::<Vec<_>>(),
+            pending.iter().map(|queued| queued.expected_start.is_some()).collect::<Vec<_>>(),
             [false, true, false, false]
         );
     }
 }
 
 #[test]
-fn the_nodes() {
+fn sinfo_output_is_parsed() {
     for version in VERSIONS {
-        let (request, output) = as_asked(&capture(version, "sinfo-O.txt"), &SINFO);
+        let (request, output) = with_tokens(&capture(version, "sinfo-O.txt"), &SINFO);
         let free = |node: nodes::SlurmNode| {
             let model = &node.models.as_ref().unwrap()[0];
             let is_free = |index: &u32| {
@@ -160,8 +163,12 @@ fn the_gpus_of_a_job_by_scontrol_and_by_its_prolog() {
             let variables: serde_json::Value = lines
                 .map_while(|line| line.split_once('=').filter(|pair| !pair.0.is_empty()))
                 .collect();
-            let note = serde_json::json!({"kind": HookKind::Prolog, "clocks": {"wall": 0, "boot": 0}, "variables": variables});
-            let grants = serde_json::from_value::<SpoolFile>(note).unwrap().hook().unwrap().grants;
+            let file = serde_json::json!({
+                "kind": HookKind::Prolog,
+                "clocks": {"wall": 0, "boot": 0},
+                "variables": variables,
+            });
+            let grants = serde_json::from_value::<SpoolFile>(file).unwrap().hook().unwrap().grants;
             assert_eq!(
                 grants.iter().filter_map(|grant| grant.index).collect::<Vec<_>>(),
                 expected,
@@ -174,7 +181,7 @@ fn the_gpus_of_a_job_by_scontrol_and_by_its_prolog() {
 /// Job 1 was exclusive on both nodes and has ended. Job 2 is exclusive, job 3 has only a CPU, and
 /// job 4 has two GPUs. There was no slurmdbd, so no TRES counts them.
 #[test]
-fn exclusive_jobs_are_told_from_ordinary_ones_in_every_version() {
+fn exclusive_jobs_are_distinguished_from_ordinary_ones_in_every_version() {
     const FIELDS: [&str; 10] = [
         "JobID",
         "State",
@@ -188,7 +195,7 @@ fn exclusive_jobs_are_told_from_ordinary_ones_in_every_version() {
         "Name",
     ];
     for version in ["22.05.8", "24.11.5", "26.05.4"] {
-        let (request, output) = as_asked(&capture(version, "squeue-exclusive.txt"), &FIELDS);
+        let (request, output) = with_tokens(&capture(version, "squeue-exclusive.txt"), &FIELDS);
         let jobs = queue::read(&request, &mut output.as_bytes()).unwrap();
         let counts: Vec<_> = jobs.iter().map(|job| (job.exclusive, job.job.gpus)).collect();
         assert_eq!(

@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 
+use super::conf_file::{ConfFile, ConfLine, get};
+use super::gres::Gres;
 use super::{SlurmNode, gres, hostlist, site, text};
 use crate::config;
 use crate::model::{DetectionOrder, GresConf, GresPool, Mib, MigInstance, Minor, SlurmGpu};
 
 /// Where builds of Slurm keep it, then where a configless slurmd caches it.
-const PLACES: [&str; 5] = [
+const USUAL_PATHS: [&str; 5] = [
     "/etc/slurm/slurm.conf",
     "/etc/slurm-llnl/slurm.conf",
     "/usr/local/etc/slurm.conf",
@@ -18,25 +20,20 @@ const PLACES: [&str; 5] = [
     "/run/slurm/conf/slurm.conf",
 ];
 const MIG_MINORS: &str = "/proc/driver/nvidia-caps/mig-minors";
-const MAX_BYTES: u64 = 64 << 20;
-const MAX_INCLUDE_DEPTH: u32 = 8;
 const MAX_GPUS: u64 = 4096;
-
-/// The pairs of one line, with keys in lower case.
-type Line = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SlurmConf {
-    slurm: Vec<Line>,
-    gres: Vec<Line>,
-    /// slurm.conf, and what it includes.
+    slurm: Vec<ConfLine>,
+    gres: Vec<ConfLine>,
+    /// The paths of slurm.conf and of the files that it includes.
     files: Vec<PathBuf>,
 }
 
 /// The slurm.conf in force, if this machine has one.
 pub fn find(settings: &config::Slurm) -> Option<PathBuf> {
     let named = settings.conf.clone().or_else(|| std::env::var_os("SLURM_CONF").map(PathBuf::from));
-    named.or_else(|| PLACES.iter().map(PathBuf::from).find(|path| path.exists()))
+    named.or_else(|| USUAL_PATHS.iter().map(PathBuf::from).find(|path| path.exists()))
 }
 
 /// True for the copy that a configless slurmd keeps, or sackd on a login host.
@@ -46,41 +43,28 @@ pub fn is_cache(path: &Path) -> bool {
     })
 }
 
-/// True for a line that sets one key and no other.
-pub(super) fn sets_only(line: &str, key: &str) -> bool {
-    let text = line.split('#').next().unwrap_or_default().trim();
-    !text.ends_with('\\') && pairs(text).into_keys().eq([key.to_lowercase()])
-}
-
-fn get<'a>(line: &'a Line, key: &str) -> Option<&'a str> {
-    line.get(key).map(String::as_str)
-}
-
 impl SlurmConf {
-    /// That of this machine; an empty one if it has none.
+    /// Loads this machine's config. It is empty if the machine has no slurm.conf.
     pub fn of(settings: &config::Slurm) -> Result<Self> {
-        find(settings).map_or_else(|| Ok(Self::default()), |path| Self::load(&path))
+        match find(settings) {
+            Some(path) => Self::load(&path),
+            None => Ok(Self::default()),
+        }
     }
 
-    fn load(path: &Path) -> Result<Self> {
+    pub(super) fn load(path: &Path) -> Result<Self> {
         Self::load_with(path, str::to_owned)
     }
 
-    /// As it would be if each file's text were first altered.
+    /// Passes each file's text through `alter` before it is parsed.
     pub(super) fn load_with(path: &Path, alter: fn(&str) -> String) -> Result<Self> {
-        let mut reading = Reading { alter, cluster: None, lines: Vec::new(), files: Vec::new() };
-        reading.read(path, 0)?;
-        let conf = Self {
-            slurm: std::mem::take(&mut reading.lines),
-            files: std::mem::take(&mut reading.files),
-            gres: Vec::new(),
-        };
-        let gres = path.with_file_name("gres.conf");
-        if gres.exists() {
-            reading.cluster = conf.cluster();
-            reading.read(&gres, 0)?;
+        let main = ConfFile::load(path, alter, None)?;
+        let mut conf = Self { slurm: main.lines, gres: Vec::new(), files: main.paths };
+        let gres_path = path.with_file_name("gres.conf");
+        if gres_path.exists() {
+            conf.gres = ConfFile::load(&gres_path, alter, conf.cluster())?.lines;
         }
-        Ok(Self { gres: reading.lines, ..conf })
+        Ok(conf)
     }
 
     pub(super) fn files(&self) -> &[PathBuf] {
@@ -126,7 +110,8 @@ impl SlurmConf {
         nodes
     }
 
-    /// What a job that names no memory gets on a node, unless its partition says otherwise.
+    /// Returns the memory that a job without `--mem` gets on a node. A partition's own default is
+    /// not considered.
     pub fn default_memory(&self, cpus: u32, gpus: u32) -> Option<Mib> {
         let global = |key: &str| {
             self.slurm
@@ -144,12 +129,12 @@ impl SlurmConf {
     pub fn node_of_host(&self, host: &str) -> Option<String> {
         let is_host = |name: &String| name == host || host.split('.').next() == Some(name);
         self.slurm.iter().find_map(|line| {
-            let mut names = hostlist::expand(get(line, "nodename")?).ok()?;
+            let names = hostlist::expand(get(line, "nodename")?).ok()?;
             let hosts = get(line, "nodehostname")
                 .and_then(|hosts| hostlist::expand(hosts).ok())
                 .unwrap_or_default();
-            let at = hosts.iter().position(is_host).or(names.iter().position(is_host))?;
-            (at < names.len()).then(|| names.swap_remove(at))
+            let position = hosts.iter().position(is_host).or(names.iter().position(is_host))?;
+            names.get(position).cloned()
         })
     }
 
@@ -169,73 +154,91 @@ impl SlurmConf {
         None
     }
 
-    /// slurmd's view of a node's GPUs. `listed` supplies a node that slurm.conf lacks.
+    /// Returns a node's GPUs as slurmd sees them. `listed` is what sinfo says about the node, and
+    /// is used if slurm.conf gives it no GRES.
     pub fn gres(&self, node: &str, listed: Option<&SlurmNode>) -> GresConf {
+        // The file is missing on a machine without NVIDIA's driver.
         let mig_minors = std::fs::read_to_string(MIG_MINORS).unwrap_or_default();
         self.gres_with(node, listed.map(|node| node.gres.as_str()), &mig_minors)
     }
 
     fn gres_with(&self, node: &str, listed: Option<&str>, mig_minors: &str) -> GresConf {
-        let is_ours = |line: &&Line| {
+        let applies = |line: &&ConfLine| {
             get(line, "nodename").is_none_or(|names| hostlist::contains(names, node))
         };
-        let lines: Vec<&Line> = self.gres.iter().filter(is_ours).collect();
-        let named = |name: &'static str| {
-            lines.iter().copied().filter(move |line| {
-                get(line, "name").is_some_and(|own| own.eq_ignore_ascii_case(name))
-            })
-        };
+        let lines: Vec<&ConfLine> = self.gres.iter().filter(applies).collect();
         let declared = gres::parse(self.node_gres(node).or(listed).unwrap_or_default());
-
-        // slurm.conf's types come in its order, and each takes gres.conf's lines in theirs.
-        let mut left: Vec<SlurmGpu> =
-            named("gpu").flat_map(|line| gpus_of(line, mig_minors)).collect();
-        let mut gpus = Vec::new();
-        for entry in declared.iter().filter(|entry| entry.name == "gpu") {
-            let fits = |gpu: &SlurmGpu| {
-                entry.kind.is_none_or(|kind| {
-                    gpu.kind.as_deref().is_some_and(|own| own.eq_ignore_ascii_case(kind))
-                })
-            };
-            for _ in 0..entry.count.min(MAX_GPUS) {
-                let bare =
-                    || SlurmGpu { kind: entry.kind.map(str::to_owned), ..SlurmGpu::default() };
-                gpus.push(left.iter().position(fits).map_or_else(bare, |at| left.remove(at)));
-            }
+        let in_gres_conf = lines_named(&lines, "gpu").flat_map(|line| gpus_of(line, mig_minors));
+        GresConf {
+            gpus: in_slurmd_order(in_gres_conf.collect(), &declared),
+            detect: detection_order(&lines),
+            shards: pool("shard", &lines, &declared, mig_minors),
+            mps: pool("mps", &lines, &declared, mig_minors),
         }
-        if declared.is_empty() {
-            gpus = left;
-        }
-
-        let pool = |name: &'static str| {
-            let mut counts: BTreeMap<Minor, u64> = BTreeMap::new();
-            for line in named(name) {
-                let minors: Vec<Minor> =
-                    gpus_of(line, mig_minors).iter().filter_map(|gpu| gpu.minor).collect();
-                let count = get(line, "count").and_then(text::count).unwrap_or(minors.len() as u64);
-                counts.extend(minors.iter().map(|minor| (*minor, count / minors.len() as u64)));
-            }
-            match gres::total(&declared, name) {
-                _ if !counts.is_empty() => GresPool::ByMinor(counts),
-                total => total.map_or(GresPool::Empty, GresPool::Spread),
-            }
-        };
-        // A node's own AutoDetect beats the global one.
-        let detects = lines.iter().filter(|line| line.contains_key("autodetect"));
-        let detect = detects
-            .max_by_key(|line| line.contains_key("nodename"))
-            .and_then(|line| get(line, "autodetect"));
-        let detect = match detect.map(str::to_ascii_lowercase).as_deref() {
-            Some("nvidia") => Some(DetectionOrder::ByMinor),
-            Some("off") | None => None,
-            Some(_) => Some(DetectionOrder::ByIndex),
-        };
-        GresConf { gpus, detect, shards: pool("shard"), mps: pool("mps") }
     }
 }
 
-/// One GPU for each of a line's `File`s, or one MIG instance for its `MultipleFiles`.
-fn gpus_of(line: &Line, mig_minors: &str) -> Vec<SlurmGpu> {
+fn lines_named<'a>(lines: &[&'a ConfLine], name: &str) -> impl Iterator<Item = &'a ConfLine> {
+    lines
+        .iter()
+        .copied()
+        .filter(move |line| get(line, "name").is_some_and(|value| value.eq_ignore_ascii_case(name)))
+}
+
+/// slurmd takes the GPU types in the order of slurm.conf (`declared`), and the GPUs of each type
+/// in the order of gres.conf.
+fn in_slurmd_order(mut in_gres_conf: Vec<SlurmGpu>, declared: &[Gres]) -> Vec<SlurmGpu> {
+    if declared.is_empty() {
+        return in_gres_conf;
+    }
+    let mut gpus = Vec::new();
+    for entry in declared.iter().filter(|entry| entry.name == "gpu") {
+        let has_type = |gpu: &SlurmGpu| {
+            entry.kind.is_none_or(|wanted| {
+                gpu.kind.as_deref().is_some_and(|kind| kind.eq_ignore_ascii_case(wanted))
+            })
+        };
+        for _ in 0..entry.count.min(MAX_GPUS) {
+            gpus.push(match in_gres_conf.iter().position(has_type) {
+                Some(position) => in_gres_conf.remove(position),
+                None => SlurmGpu { kind: entry.kind.map(str::to_owned), ..SlurmGpu::default() },
+            });
+        }
+    }
+    gpus
+}
+
+/// Works out how a node's shards or MPS units are divided among its GPUs.
+fn pool(name: &str, lines: &[&ConfLine], declared: &[Gres], mig_minors: &str) -> GresPool {
+    let mut counts: BTreeMap<Minor, u64> = BTreeMap::new();
+    for line in lines_named(lines, name) {
+        let minors: Vec<Minor> =
+            gpus_of(line, mig_minors).iter().filter_map(|gpu| gpu.minor).collect();
+        let count = get(line, "count").and_then(text::count).unwrap_or(minors.len() as u64);
+        counts.extend(minors.iter().map(|minor| (*minor, count / minors.len() as u64)));
+    }
+    if counts.is_empty() {
+        gres::total(declared, name).map_or(GresPool::Empty, GresPool::Spread)
+    } else {
+        GresPool::ByMinor(counts)
+    }
+}
+
+fn detection_order(lines: &[&ConfLine]) -> Option<DetectionOrder> {
+    // A node's own AutoDetect overrides the global one.
+    let line = lines
+        .iter()
+        .filter(|line| line.contains_key("autodetect"))
+        .max_by_key(|line| line.contains_key("nodename"))?;
+    match get(line, "autodetect")?.to_ascii_lowercase().as_str() {
+        "off" => None,
+        "nvidia" => Some(DetectionOrder::ByMinor),
+        _ => Some(DetectionOrder::ByIndex),
+    }
+}
+
+/// Returns one GPU for each of a line's `File`s, or one MIG instance for its `MultipleFiles`.
+fn gpus_of(line: &ConfLine, mig_minors: &str) -> Vec<SlurmGpu> {
     let files =
         |key: &str| get(line, key).and_then(|list| hostlist::expand(list).ok()).unwrap_or_default();
     let minor = |file: &String| file.strip_prefix("/dev/nvidia")?.parse().ok();
@@ -244,82 +247,26 @@ fn gpus_of(line: &Line, mig_minors: &str) -> Vec<SlurmGpu> {
         minor,
         instance,
     };
-    let several = files("multiplefiles");
-    if several.is_empty() {
+    let multiple_files = files("multiplefiles");
+    if multiple_files.is_empty() {
         return files("file").iter().map(|file| gpu(minor(file), None)).collect();
     }
-    let caps: Vec<&str> = several
+    let caps: Vec<&str> = multiple_files
         .iter()
         .filter_map(|file| file.strip_prefix("/dev/nvidia-caps/nvidia-cap"))
         .collect();
-    // Lines read `gpu0/gi2/ci0/access 22`.
+    // The lines of mig-minors look like `gpu0/gi2/ci0/access 22`.
     let instance = mig_minors.lines().find_map(|entry| {
         let (path, _) = entry.split_once(' ').filter(|(_, cap)| caps.contains(&cap.trim()))?;
         let mut parts = path.split('/').skip(1);
         let gpu = parts.next()?.strip_prefix("gi")?.parse().ok()?;
         Some(MigInstance { gpu, compute: parts.next()?.strip_prefix("ci")?.parse().ok()? })
     });
-    // An instance that cannot be placed must not pass for its whole card.
-    vec![gpu(
-        several.iter().find_map(minor).filter(|_| caps.is_empty() || instance.is_some()),
-        instance,
-    )]
-}
-
-struct Reading {
-    alter: fn(&str) -> String,
-    cluster: Option<String>,
-    lines: Vec<Line>,
-    files: Vec<PathBuf>,
-}
-
-impl Reading {
-    fn read(&mut self, path: &Path, depth: u32) -> Result<()> {
-        ensure!(depth <= MAX_INCLUDE_DEPTH, "{} includes itself", path.display());
-        let text = config::read_text(path, MAX_BYTES)
-            .with_context(|| format!("cannot read {}", path.display()))?;
-        self.files.push(path.to_owned());
-        let mut pending = String::new();
-        for line in (self.alter)(&text).lines() {
-            let comment =
-                line.match_indices('#').map(|(at, _)| at).find(|at| !line[..*at].ends_with('\\'));
-            let line = line[..comment.unwrap_or(line.len())].trim_end();
-            pending.push_str(line.strip_suffix('\\').unwrap_or(line));
-            if line.ends_with('\\') {
-                continue;
-            }
-            let whole = std::mem::take(&mut pending);
-            match whole.split_whitespace().collect::<Vec<&str>>()[..] {
-                [word, file] if word.eq_ignore_ascii_case("include") => {
-                    let own = self
-                        .lines
-                        .iter()
-                        .find_map(|line| get(line, "clustername"))
-                        .map(str::to_lowercase);
-                    let file =
-                        file.replace("%c", &own.or(self.cluster.clone()).unwrap_or_default());
-                    self.read(&path.with_file_name("").join(file), depth + 1)?;
-                }
-                _ => self.lines.push(pairs(&whole)),
-            }
-        }
-        Ok(())
+    // An instance that cannot be identified must not be mistaken for its whole card.
+    if !caps.is_empty() && instance.is_none() {
+        return vec![gpu(None, None)];
     }
-}
-
-/// `Key=value Key = "two words"`.
-fn pairs(mut rest: &str) -> Line {
-    let mut line = Line::new();
-    while let Some((key, after)) = rest.split_once('=') {
-        let after = after.trim_start();
-        let split = after
-            .strip_prefix('"')
-            .map_or(after.split_once(char::is_whitespace), |quoted| quoted.split_once('"'));
-        let (value, after) = split.unwrap_or((after, ""));
-        line.insert(key.trim().to_ascii_lowercase(), value.to_owned());
-        rest = after;
-    }
-    line
+    vec![gpu(multiple_files.iter().find_map(minor), instance)]
 }
 
 #[cfg(test)]
@@ -341,24 +288,28 @@ mod tests {
             ("gpu:4", "Name=gpu File=/dev/nvidia[1,3,6-7]", "1367"),
             (
                 "gpu:8",
-                "Name=gpu File=/dev/nvidia[0-1,4-7]\r\nname = GPU \\\r\n file=/dev/nvidia[2-3]\r\n",
+                "Name=gpu File=/dev/nvidia[0-1,4-7]\r\n\
+                 name = GPU \\\r\n file=/dev/nvidia[2-3]\r\n",
                 "01456723",
             ),
             (
                 "gpu:a100:2,gpu:h100:2",
-                "Name=gpu Type=h100 File=/dev/nvidia[0,2]\nName=gpu Type=A100 File=/dev/nvidia[1,3]",
+                "Name=gpu Type=h100 File=/dev/nvidia[0,2]\n\
+                 Name=gpu Type=A100 File=/dev/nvidia[1,3]",
                 "1302",
             ),
             (
                 "gpu:2",
-                "NodeName=n1 Name=gpu File=/dev/nvidia[0-3]\nNodeName=n[2-3] Name=gpu File=/dev/nvidia[4-7]",
+                "NodeName=n1 Name=gpu File=/dev/nvidia[0-3]\n\
+                 NodeName=n[2-3] Name=gpu File=/dev/nvidia[4-7]",
                 "45",
             ),
             ("gpu:2", "AutoDetect=nvml", "??"),
         ] {
             let conf = conf(
                 &format!(
-                    "NodeName=DEFAULT Gres={declared}\nNodeName=n1 Gres=gpu:1\nNodeName=n[2-3] CPUs=4"
+                    "NodeName=DEFAULT Gres={declared}\nNodeName=n1 Gres=gpu:1\n\
+                     NodeName=n[2-3] CPUs=4"
                 ),
                 gres,
             );
@@ -375,9 +326,11 @@ mod tests {
     fn detection_shards_and_host_names_are_read() {
         let conf = conf(
             "NodeName=n[1-2] NodeHostname=dgx[7-8] Gres=gpu:2,shard:8,mps:200 Reason=\"a b\"",
-            "NodeName=n2 AutoDetect=off\nAutoDetect=nvml\nNodeName=n2 Name=shard Count=8 File=/dev/nvidia[0-1]",
+            "NodeName=n2 AutoDetect=off\nAutoDetect=nvml\n\
+             NodeName=n2 Name=shard Count=8 File=/dev/nvidia[0-1]",
         );
-        let (first, second) = (conf.gres("n1", None), conf.gres("n2", None));
+        let first = conf.gres("n1", None);
+        let second = conf.gres("n2", None);
         assert_eq!(
             (first.detect, first.shards, first.mps),
             (Some(DetectionOrder::ByIndex), GresPool::Spread(8), GresPool::Spread(200))

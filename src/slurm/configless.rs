@@ -12,13 +12,14 @@ use super::client::{SlurmClient, SlurmCommand};
 use super::conf::SlurmConf;
 use super::{hook_config, hostlist, site};
 
-const FIRST_TO_SHIP: (u32, u32) = (23, 11);
-/// From this release on, a controller accepts no slurmd older than [`FIRST_TO_SHIP`].
+const FIRST_RELEASE_THAT_SHIPS: (u32, u32) = (23, 11);
+/// From this release on, a controller accepts no slurmd older than [`FIRST_RELEASE_THAT_SHIPS`].
 const FIRST_WITHOUT_OLD_NODES: (u32, u32) = (25, 5);
 
 pub enum Shipping {
     /// The site is not configless, so every host has its own slurm.conf or shares one.
     NotNeeded,
+    /// The controller sends the scripts to its configless nodes.
     Ships,
     /// The site is configless, but its admin must copy the scripts, for this reason.
     Impossible(String),
@@ -26,11 +27,11 @@ pub enum Shipping {
 
 impl SlurmClient {
     pub fn shipping(&self, conf_path: &Path, version: (u32, u32)) -> Result<Shipping> {
-        let conf = SlurmConf::load_with(conf_path, str::to_owned)?;
+        let conf = SlurmConf::load(conf_path)?;
         let has_short_name =
             |kind: &&str| conf.values(kind).any(|value| value == hook_config::script_name(kind));
-        // To go back to whole paths would drain every node that has only the shipped scripts.
-        if version >= FIRST_TO_SHIP && hook_config::HOOKS.iter().any(has_short_name) {
+        // Going back to absolute paths would drain every node that has only the shipped scripts.
+        if version >= FIRST_RELEASE_THAT_SHIPS && hook_config::HOOKS.iter().any(has_short_name) {
             return Ok(Shipping::Ships);
         }
         let parameters = conf.values("SlurmctldParameters").last().unwrap_or_default();
@@ -44,7 +45,10 @@ impl SlurmClient {
     }
 
     fn check_shipping(&self, conf_path: &Path, version: (u32, u32)) -> Result<()> {
-        ensure!(version >= FIRST_TO_SHIP, "Slurm sends scripts to its nodes only from 23.11 on");
+        ensure!(
+            version >= FIRST_RELEASE_THAT_SHIPS,
+            "Slurm sends scripts to its nodes only from 23.11 on"
+        );
         let config =
             self.run("scontrol", &["show", "config"]).context("the controller does not answer")?;
         let setting = |key: &'static str| site::values(&config, key).next().unwrap_or_default();
@@ -53,7 +57,7 @@ impl SlurmClient {
         let folder = |conf: &Path| conf.parent()?.canonicalize().ok();
         let running = setting("SLURM_CONF");
         ensure!(
-            folder(conf_path).is_some_and(|own| folder(running.as_ref()) == Some(own)),
+            folder(conf_path).is_some_and(|local| folder(running.as_ref()) == Some(local)),
             "the controller reads {running}, which is in another folder"
         );
 
@@ -61,18 +65,19 @@ impl SlurmClient {
             return Ok(());
         }
         let request = SlurmCommand::table("sinfo", &["--all", "--Node"], &["NodeList", "Version"]);
-        let mut doubtful = self.send(&request, |request, output| {
+        let mut old_nodes = self.send(&request, |request, output| {
             request.rows(output, |row| {
-                let is_new_enough = site::release(row.get("Version")) >= Some(FIRST_TO_SHIP);
+                let is_new_enough =
+                    site::release(row.get("Version")) >= Some(FIRST_RELEASE_THAT_SHIPS);
                 (!is_new_enough).then(|| row.get("NodeList").to_owned())
             })
         })?;
-        doubtful.sort_unstable();
-        doubtful.dedup();
+        old_nodes.sort_unstable();
+        old_nodes.dedup();
         ensure!(
-            doubtful.is_empty(),
+            old_nodes.is_empty(),
             "the slurmd of {} is older than 23.11, or has never registered",
-            hostlist::compress(&doubtful)
+            hostlist::compress(&old_nodes)
         );
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Nodes that are kept for one user or one MCS label while their jobs run. Only `scontrol` tells
+//! Nodes that are kept for one user or one MCS label while their jobs run. Only `scontrol` shows
 //! this, and it does so even where `PrivateData` hides those jobs.
 
 use std::collections::BTreeMap;
@@ -11,9 +11,9 @@ use super::text;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum KeptFor {
-    /// By `--exclusive=user`, or a partition's `ExclusiveUser`.
+    /// A job has `--exclusive=user`, or its partition has `ExclusiveUser`.
     User(String),
-    /// By `--exclusive=mcs`.
+    /// A job has `--exclusive=mcs`.
     McsLabel,
 }
 
@@ -21,7 +21,7 @@ pub(super) fn request() -> SlurmCommand {
     SlurmCommand::plain("scontrol", &["--oneliner", "show", "node"])
 }
 
-/// By node name.
+/// Returns what each kept node is kept for, by the node's name.
 pub(super) fn read(_: &SlurmCommand, output: &mut dyn Read) -> Result<BTreeMap<String, KeptFor>> {
     let mut bytes = Vec::new();
     output.read_to_end(&mut bytes)?;
@@ -29,7 +29,7 @@ pub(super) fn read(_: &SlurmCommand, output: &mut dyn Read) -> Result<BTreeMap<S
         // The first match counts, since free text such as `Reason` comes later in the line.
         let get = |key: &str| text::word(line.split(' ').find_map(|pair| pair.strip_prefix(key))?);
         let kept_for = match get("Owner=") {
-            // It reads `alice(1001)`.
+            // The value looks like `alice(1001)`.
             Some(owner) => KeptFor::User(owner.split('(').next()?.to_owned()),
             None => get("MCS_label=").map(|_| KeptFor::McsLabel)?,
         };

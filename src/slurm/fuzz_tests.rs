@@ -1,7 +1,7 @@
-//! Slurm's text, mutated.
+//! Feeds mutated Slurm text to the parsers, which must not panic.
 
 use super::conf::SlurmConf;
-use super::dump::{Dump, Row};
+use super::dump::{Dump, DumpRow};
 use super::{gres, hook_config, hostlist, text};
 use crate::accounting::spread;
 use crate::fuzz::{mutate, mutate_text};
@@ -41,14 +41,15 @@ fn values() {
 }
 
 #[test]
-fn a_size_past_all_use_is_unknown() {
+fn a_size_that_is_absurdly_large_is_unknown() {
     assert_eq!(["9223372036854775807", "1e308G", "NaN"].map(text::memory), [None; 3]);
 }
 
 #[test]
 fn dumps() {
     let rows = "JobID|JobName|State|Start|End|ElapsedRaw|Timelimit|NodeList|AllocTRES\n\
-        4_1|a|FAILED|2026-03-02T10:00:00|2026-03-02T11:00:00|3600|1-00:00:00|n[1,3]|cpu=2,mem=4G,gres/gpu=3,gres/gpu:a40=2\n\
+        4_1|a|FAILED|2026-03-02T10:00:00|2026-03-02T11:00:00|3600|1-00:00:00|n[1,3]|\
+        cpu=2,mem=4G,gres/gpu=3,gres/gpu:a40=2\n\
         5|\"b\"|RUNNING|1798000000|Unknown|60|10|n1|gres/mps=30\n";
     mutate(&[rows.to_owned(), rows.replace('|', ",")], |bytes| {
         let Ok(mut dump) =
@@ -57,7 +58,7 @@ fn dumps() {
             return;
         };
         while let Ok(Some((_, row))) = dump.read() {
-            if let Row::Run(run, _) = row {
+            if let DumpRow::Run { run, .. } = row {
                 assert!(
                     run.gpus
                         .iter()
@@ -71,12 +72,14 @@ fn dumps() {
 #[test]
 fn config_files() {
     let folder = tempfile::tempdir().unwrap();
-    let seed = "ClusterName=a\nProlog=/p\nDefMemPerCPU=9\nNodeName=n[1-2] Gres=gpu:h:2,shard:8 \\\n Reason=\"a b\"\nName=gpu Type=h File=/dev/nvidia[0-1]\nName=shard Count=8 File=/dev/nvidia0\n";
+    let seed = "ClusterName=a\nProlog=/p\nDefMemPerCPU=9\n\
+        NodeName=n[1-2] Gres=gpu:h:2,shard:8 \\\n Reason=\"a b\"\n\
+        Name=gpu Type=h File=/dev/nvidia[0-1]\nName=shard Count=8 File=/dev/nvidia0\n";
     mutate(&[seed], |bytes| {
-        let [path, _] = ["slurm.conf", "gres.conf"]
-            .map(|name| folder.path().join(name))
-            .map(|path| (std::fs::write(&path, bytes).unwrap(), path).1);
-        let _ = SlurmConf::load_with(&path, str::to_owned).map(|conf| {
+        let path = folder.path().join("slurm.conf");
+        std::fs::write(&path, bytes).unwrap();
+        std::fs::write(path.with_file_name("gres.conf"), bytes).unwrap();
+        let _ = SlurmConf::load(&path).map(|conf| {
             (conf.gres("n1", None).units(), conf.node_of_host("n2"), conf.default_memory(64, 8))
         });
         for version in [(22, 5), (24, 11)] {

@@ -9,9 +9,10 @@ pub struct Gres<'a> {
     pub name: &'a str,
     pub kind: Option<&'a str>,
     pub count: u64,
-    /// What stands in the parentheses.
+    /// The text in the parentheses.
     detail: &'a str,
-    is_plain: bool,
+    /// False if the entry is in a form that sgpu does not know.
+    is_well_formed: bool,
 }
 
 pub fn parse(list: &str) -> Vec<Gres<'_>> {
@@ -22,20 +23,28 @@ fn entry(entry: &str) -> Option<Gres<'_>> {
     let entry = entry.strip_prefix("gres/").or(entry.strip_prefix("gres:")).unwrap_or(entry);
     let open =
         entry.rfind('(').filter(|at| entry.ends_with(')') && !entry[*at..].starts_with("(null)"));
-    let (head, detail) =
-        open.map_or((entry, ""), |at| (&entry[..at], &entry[at + 1..entry.len() - 1]));
+    let (head, detail) = match open {
+        Some(open) => (&entry[..open], &entry[open + 1..entry.len() - 1]),
+        None => (entry, ""),
+    };
     let mut words: Vec<&str> =
         head.split([':', '=']).filter(|word| *word != "no_consume").collect();
-    let stated = words.last().filter(|_| words.len() > 1).and_then(|last| text::count(last));
-    words.truncate(words.len() - usize::from(stated.is_some()));
-    let count = stated.or(detail.strip_prefix("CNT:").and_then(text::count)).unwrap_or(1);
+    let stated_count = match words[..] {
+        [_, .., last] => text::count(last),
+        _ => None,
+    };
+    if stated_count.is_some() {
+        words.pop();
+    }
+    let count = stated_count.or(detail.strip_prefix("CNT:").and_then(text::count)).unwrap_or(1);
     let is_name = |word: &&str| {
         word.chars().all(|c| c.is_alphanumeric() || "._-+ ".contains(c)) || *word == "(null)"
     };
-    let is_plain =
-        words.len() <= 2 && words.iter().all(is_name) && (stated.is_some() || !head.contains('='));
+    let is_well_formed = words.len() <= 2
+        && words.iter().all(is_name)
+        && (stated_count.is_some() || !head.contains('='));
     Some(Gres {
-        is_plain,
+        is_well_formed,
         name: words.first()?,
         kind: words.get(1).copied().filter(|kind| *kind != "(null)"),
         count,
@@ -44,12 +53,12 @@ fn entry(entry: &str) -> Option<Gres<'_>> {
 }
 
 impl Gres<'_> {
-    /// True for a GPU's entry in a form that is not known, whose count means nothing.
-    pub fn is_odd(&self) -> bool {
-        !self.is_plain && matches!(self.name, "gpu" | "shard" | "mps")
+    /// True for a GPU entry in a form that sgpu does not know. Its count must not be used.
+    pub fn is_unreadable(&self) -> bool {
+        !self.is_well_formed && matches!(self.name, "gpu" | "shard" | "mps")
     }
 
-    /// The GPUs that it is on, where Slurm says.
+    /// Returns the GPUs that the entry is on, if Slurm lists them.
     pub fn indices(&self) -> Option<Vec<SlurmIndex>> {
         if let Some(list) = self.detail.strip_prefix("IDX:") {
             let numbers = if matches!(list, "" | "N/A") {
@@ -60,30 +69,27 @@ impl Gres<'_> {
             return numbers.iter().map(|number| number.parse().ok()).collect();
         }
         // From 23.11, shards and MPS read `used/total` for each GPU.
-        let used = self
-            .detail
-            .split(',')
-            .map(|each| Some(each.split_once('/')?.0))
-            .collect::<Option<Vec<&str>>>()?;
-        Some(
-            used.into_iter()
-                .zip(0..)
-                .filter(|(used, _)| !matches!(*used, "0" | "-"))
-                .map(|(_, at)| SlurmIndex(at))
-                .collect(),
-        )
+        let mut indices = Vec::new();
+        for (usage, index) in self.detail.split(',').zip(0..) {
+            let (used, _total) = usage.split_once('/')?;
+            if !matches!(used, "0" | "-") {
+                indices.push(SlurmIndex(index));
+            }
+        }
+        Some(indices)
     }
 }
 
-/// The sum over a node's or a request's entries; `None` if it has none of that name.
+/// Sums a node's or a request's entries of this name. Returns `None` if there are none.
 pub fn total(list: &[Gres], name: &str) -> Option<u64> {
     list.iter().filter(|gres| gres.name == name).map(|gres| gres.count).reduce(u64::saturating_add)
 }
 
-/// In an allocation, typed entries repeat the plain one, and count only where that is missing.
+/// Counts an allocation's GRES of this name. Typed entries (`gpu:a40=2`) repeat the untyped one
+/// (`gpu=2`), so they count only if that is missing.
 pub fn allocated(list: &[Gres], name: &str) -> Option<u64> {
-    let plain = list.iter().find(|gres| gres.name == name && gres.kind.is_none());
-    plain.map(|gres| gres.count).or_else(|| total(list, name))
+    let untyped = list.iter().find(|gres| gres.name == name && gres.kind.is_none());
+    untyped.map(|gres| gres.count).or_else(|| total(list, name))
 }
 
 #[cfg(test)]

@@ -1,8 +1,8 @@
-//! How many GPUs each running job holds, at a site whose TRES do not count GPUs. Pure.
+//! Works out how many GPUs each running job holds, at a site whose TRES do not count GPUs.
 //!
-//! There squeue shows only requests. That of an `--exclusive` or a `--gpus-per-socket` job is a
-//! lower bound, and an `--ntasks-per-gpu` job looks just like one without GPUs. The nodes' own
-//! count of the GPUs in use is the witness that settles such jobs, or leaves them unknown.
+//! At such a site squeue shows only requests. The request of an `--exclusive` or a
+//! `--gpus-per-socket` job is a lower bound, and an `--ntasks-per-gpu` job looks like one without
+//! GPUs. Each node's count of GPUs in use can settle such a job. Otherwise it stays unknown.
 
 use std::collections::{HashMap, HashSet};
 
@@ -11,12 +11,13 @@ use crate::model::{JobState, Portion, RawJobId};
 
 /// Jobs that are linked by the nodes that they share, with all of their nodes.
 #[derive(Default)]
-struct Group<'a> {
+struct JobGroup<'a> {
     jobs: Vec<&'a QueueJob>,
     nodes: HashSet<&'a str>,
 }
 
-/// An entry for each running job whose request does not say what it holds. None is unknown.
+/// Returns an entry for each running job whose request does not say what it holds.
+/// The entry is None if the count is unknown.
 pub fn gpus_held(cluster: &Overview) -> HashMap<RawJobId, Option<u32>> {
     let mut counts = HashMap::new();
     if cluster.jobs.iter().any(|job| job.gpus_are_from_tres) {
@@ -24,23 +25,24 @@ pub fn gpus_held(cluster: &Overview) -> HashMap<RawJobId, Option<u32>> {
     }
     let nodes: HashMap<&str, &SlurmNode> =
         cluster.nodes.iter().map(|node| (node.name.as_str(), node)).collect();
-    let sum_over = |names: &mut dyn Iterator<Item = &str>, of: fn(&SlurmNode) -> Option<u32>| {
-        names.map(|name| of(nodes.get(name)?).map(u64::from)).sum::<Option<u64>>()
+    let sum_over = |names: &mut dyn Iterator<Item = &str>,
+                    count_of: fn(&SlurmNode) -> Option<u32>| {
+        names.map(|name| count_of(nodes.get(name)?).map(u64::from)).sum::<Option<u64>>()
     };
-    let asked = |job: &QueueJob| job.job.gpus.unwrap_or(0);
+    let requested = |job: &QueueJob| job.job.gpus.unwrap_or(0);
 
-    for group in groups(cluster) {
-        let mut doubtful = Vec::new();
-        for job in group.jobs.iter().filter(|job| is_in_doubt(job)) {
+    for group in job_groups(cluster) {
+        let mut uncertain = Vec::new();
+        for job in group.jobs.iter().filter(|job| has_uncertain_count(job)) {
             let names = &mut job.nodes.iter().map(String::as_str);
-            if asked(job) == 0 && sum_over(names, |node| node.whole_gpus_used) == Some(0) {
+            if requested(job) == 0 && sum_over(names, |node| node.whole_gpus_used) == Some(0) {
                 counts.insert(job.job.raw_id, Some(0));
             } else {
-                doubtful.push(job);
+                uncertain.push(job);
             }
         }
         let in_use = sum_over(&mut group.nodes.iter().copied(), |node| node.whole_gpus_used);
-        let explained: u64 = group.jobs.iter().map(|job| u64::from(asked(job))).sum();
+        let explained: u64 = group.jobs.iter().map(|job| u64::from(requested(job))).sum();
         let unexplained = in_use.and_then(|count| count.checked_sub(explained));
 
         // CPUs that no listed job explains belong to a job that PrivateData hides.
@@ -49,11 +51,11 @@ pub fn gpus_held(cluster: &Overview) -> HashMap<RawJobId, Option<u32>> {
             group.jobs.iter().map(|job| job.job.cpus.map(u64::from)).sum();
         let sees_every_job = cpus_in_use.is_some() && cpus_in_use == cpus_explained;
 
-        for job in &doubtful {
+        for job in &uncertain {
             let count = match unexplained {
-                Some(0) => Some(asked(job)),
-                Some(more) if doubtful.len() == 1 && sees_every_job => {
-                    u32::try_from(u64::from(asked(job)) + more).ok()
+                Some(0) => Some(requested(job)),
+                Some(extra) if uncertain.len() == 1 && sees_every_job => {
+                    u32::try_from(u64::from(requested(job)) + extra).ok()
                 }
                 _ => None,
             };
@@ -63,11 +65,11 @@ pub fn gpus_held(cluster: &Overview) -> HashMap<RawJobId, Option<u32>> {
     counts
 }
 
-fn is_in_doubt(job: &QueueJob) -> bool {
+fn has_uncertain_count(job: &QueueJob) -> bool {
     job.may_hold_uncounted_gpus() || (job.job.gpus.is_none() && job.portion == Portion::Whole)
 }
 
-fn groups(cluster: &Overview) -> Vec<Group<'_>> {
+fn job_groups(cluster: &Overview) -> Vec<JobGroup<'_>> {
     let mut jobs_by_node: HashMap<&str, Vec<&QueueJob>> = HashMap::new();
     // The GPUs of a job that is completing already read as unused.
     let holders = cluster
@@ -75,13 +77,15 @@ fn groups(cluster: &Overview) -> Vec<Group<'_>> {
         .iter()
         .filter(|job| !job.waits() && job.job.state != Some(JobState::Completing));
     for job in holders {
-        job.nodes.iter().for_each(|node| jobs_by_node.entry(node).or_default().push(job));
+        for node in &job.nodes {
+            jobs_by_node.entry(node).or_default().push(job);
+        }
     }
-    let mut groups = Vec::new();
+    let mut job_groups = Vec::new();
     let mut grouped = HashSet::new();
     let names: Vec<&str> = jobs_by_node.keys().copied().collect();
     for first in names {
-        let mut group = Group::default();
+        let mut group = JobGroup::default();
         let mut to_visit = vec![first];
         while let Some(node) = to_visit.pop() {
             let Some(jobs) = jobs_by_node.remove(node) else { continue };
@@ -91,9 +95,9 @@ fn groups(cluster: &Overview) -> Vec<Group<'_>> {
                 group.jobs.push(job);
             }
         }
-        groups.push(group);
+        job_groups.push(group);
     }
-    groups
+    job_groups
 }
 
 #[cfg(test)]

@@ -1,12 +1,13 @@
-//! The lines that put sgpu's hook into slurm.conf, and the scripts that they name. A line of the
-//! site's is only ever commented out under a mark, so that all of it can be undone.
+//! The lines that put sgpu's hook into slurm.conf, and the scripts that they name. Setup never
+//! deletes one of the site's lines. It comments the line out with a mark, so that it can be undone.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::conf::{self, SlurmConf};
+use super::conf::SlurmConf;
+use super::conf_file;
 
 const BEGIN: &str = "# Begin of `sgpu setup`. Undo it with `sgpu setup --undo --apply`.\n";
 const END: &str = "# End of `sgpu setup`.\n";
@@ -15,7 +16,7 @@ pub const HOOKS: [&str; 2] = ["Prolog", "Epilog"];
 /// From this release on, every Prolog line runs. Before it, only the last does.
 const ALL_LINES_RUN: (u32, u32) = (24, 5);
 
-/// A file as it is to be.
+/// A file with the text that setup wants it to have.
 pub struct Wanted {
     pub path: PathBuf,
     pub text: String,
@@ -26,19 +27,21 @@ pub struct Wanted {
 pub struct Target<'a> {
     /// Slurm's release, as year and month.
     pub version: (u32, u32),
-    /// The scripts are named without a path, so that a configless controller sends them to its nodes.
+    /// The scripts are named without a path, so that a configless controller sends them to its
+    /// nodes.
     pub ships_scripts: bool,
-    /// Where `sgpu` is.
+    /// The folder that holds the `sgpu` program.
     pub program_folder: &'a Path,
 }
 
-/// The comment repeats the value, so that one which the site has changed since can be told.
+/// The line's comment repeats the value, so that setup can see if the site has changed it since.
 fn flags_line(flags: &str) -> String {
     format!("PrologFlags={flags} {MARK}{flags}")
 }
 
-/// By line, since a site may have edited or re-saved the rest of the block.
-fn is_ours(line: &str) -> bool {
+/// True for a line that setup wrote. Each line is judged alone, since the site may have edited or
+/// re-saved the rest of the block.
+fn is_from_setup(line: &str) -> bool {
     let line = line.trim();
     let names_script = |kind: &&str| {
         line.strip_prefix(&format!("{kind}=")).is_some_and(|value| is_script(kind, value))
@@ -61,9 +64,9 @@ pub(super) fn script_name(kind: &str) -> String {
     format!("sgpu-{}", kind.to_lowercase())
 }
 
-/// A config file's text without what setup did to it.
-pub fn unwired(text: &str) -> String {
-    let others = text.split_inclusive('\n').filter(|line| !is_ours(line));
+/// Returns a config file's text as it was before setup changed it.
+fn without_setup_changes(text: &str) -> String {
+    let others = text.split_inclusive('\n').filter(|line| !is_from_setup(line));
     others.map(|line| line.strip_prefix(MARK).unwrap_or(line)).collect()
 }
 
@@ -83,68 +86,111 @@ pub fn programs(pattern: &Path) -> Vec<PathBuf> {
     glob::glob(&pattern.to_string_lossy()).into_iter().flatten().flatten().collect()
 }
 
-/// `own` is the site's, which runs as Slurm would run it: a pattern in reverse order, up to the first failure.
-fn script(kind: &str, folder: &Path, own: Option<&Path>) -> String {
+/// Returns the text of a hook script. If `site_hook` is given, the script then runs it as Slurm
+/// would: the matches of a pattern run in reverse order, up to the first failure.
+fn script(kind: &str, folder: &Path, site_hook: Option<&Path>) -> String {
     let word = kind.to_lowercase();
     let quoted = |text: &str| shell_words::quote(text).into_owned();
-    let ending = own.map(Path::to_string_lossy).map_or("exit 0".to_owned(), |own| {
-        if !own.contains(['*', '?', '[']) {
-            return format!("exec {}", quoted(&own));
-        }
-        format!("IFS='' pattern={}\nset --\nfor program in $pattern; do set -- \"$program\" \"$@\"; done\nfor program; do \"$program\" || exit; done", quoted(&own))
-    });
+    let ending = match site_hook.map(Path::to_string_lossy) {
+        None => "exit 0".to_owned(),
+        Some(pattern) if pattern.contains(['*', '?', '[']) => format!(
+            "IFS='' pattern={}\n\
+             set --\n\
+             for program in $pattern; do set -- \"$program\" \"$@\"; done\n\
+             for program; do \"$program\" || exit; done",
+            quoted(&pattern)
+        ),
+        Some(program) => format!("exec {}", quoted(&program)),
+    };
     format!(
         "#!/bin/sh\n\
-         # Slurm's {kind}, which `sgpu setup` overwrites. Slurm drains the node if this file is missing.\n\
+         # Slurm's {kind}, which `sgpu setup` overwrites. \
+         Slurm drains the node if this file is missing.\n\
          # Whatever becomes of sgpu, its line ends within a second and fails nothing.\n\
-         (PATH=/usr/bin:/bin; export PATH; timeout --signal=KILL 0.8 env PATH={}:/usr/local/bin:$PATH sgpu hook {word}) </dev/null >/dev/null 2>&1\n\
+         (PATH=/usr/bin:/bin; export PATH; timeout --signal=KILL 0.8 \
+         env PATH={}:/usr/local/bin:$PATH sgpu hook {word}) </dev/null >/dev/null 2>&1\n\
          {ending}\n",
         quoted(&folder.to_string_lossy())
     )
 }
 
-/// The scripts, then the config files.
+/// What setup changes in the config files.
+#[derive(Default)]
+struct ConfEdits {
+    /// The lines to add at the top of slurm.conf.
+    first_lines: String,
+    /// The lines to add at the end of slurm.conf.
+    last_lines: String,
+    /// The site's lines that set one of these keys are commented out.
+    replaced_keys: Vec<&'static str>,
+}
+
+impl ConfEdits {
+    fn comment_out_replaced(&self, text: &str) -> String {
+        let mut edited = String::new();
+        for line in text.split_inclusive('\n') {
+            if self.replaced_keys.iter().any(|key| conf_file::sets_only(line, key)) {
+                edited.push_str(MARK);
+            }
+            edited.push_str(line);
+        }
+        edited
+    }
+
+    fn add_blocks(&self, mut text: String) -> String {
+        let Self { first_lines, last_lines, .. } = self;
+        if !first_lines.is_empty() {
+            text = format!("{BEGIN}{first_lines}{END}{text}");
+        }
+        if !last_lines.is_empty() {
+            let newline = if text.ends_with('\n') { "" } else { "\n" };
+            text = format!("{text}{newline}{BEGIN}{last_lines}{END}");
+        }
+        text
+    }
+}
+
+/// Returns the files that setup wants: first the scripts, and then the config files.
 pub fn plan(path: &Path, target: &Target) -> Result<Vec<Wanted>> {
-    let conf = SlurmConf::load_with(path, unwired)?;
-    let as_written = SlurmConf::load_with(path, str::to_owned)?;
+    let conf = SlurmConf::load_with(path, without_setup_changes)?;
+    let as_written = SlurmConf::load(path)?;
     let mut wanted = Vec::new();
-    let mut replaced = Vec::new();
-    // The lines for the top of slurm.conf, and those for its end.
-    let mut first_lines = String::new();
-    let mut last_lines = String::new();
+    let mut edits = ConfEdits::default();
     for kind in HOOKS {
-        let own: Vec<PathBuf> =
+        let site_hooks: Vec<PathBuf> =
             conf.values(kind).map(|value| path.with_file_name("").join(value)).collect();
-        // A script that calls the site's goes on doing so after Slurm is upgraded. Otherwise
-        // nothing would call the site's between this setup and the next `scontrol reconfigure`.
-        let is_chained = !own.is_empty() && as_written.values(kind).all(|v| is_script(kind, v));
+        // A script that calls the site's hook keeps doing so after Slurm is upgraded. Otherwise
+        // nothing would call that hook between this setup and the next `scontrol reconfigure`.
+        let is_chained =
+            !site_hooks.is_empty() && as_written.values(kind).all(|value| is_script(kind, value));
         let is_only_line = target.version < ALL_LINES_RUN || is_chained;
-        let chained = if is_only_line { own.last().cloned() } else { None };
-        let running = if is_only_line { chained.as_slice() } else { &own };
+        let chained = if is_only_line { site_hooks.last().cloned() } else { None };
+        let running = if is_only_line { chained.as_slice() } else { &site_hooks };
         if running.iter().any(|pattern| calls_sgpu(pattern)) {
             continue;
         }
-        // Configless nodes have such a script in a folder of their own.
-        ensure!(
-            chained.is_none() || conf.values(kind).last().is_some_and(|own| own.starts_with('/')),
-            "the {kind} has a relative path, so sgpu's script cannot call it, and before Slurm 24.05 only one {kind} line runs: give its whole path, or add the hook by hand"
-        );
+        if chained.is_some() {
+            // A configless node keeps a script with a relative path in a different folder.
+            ensure!(
+                conf.values(kind).last().is_some_and(|value| value.starts_with('/')),
+                "the {kind} has a relative path, so sgpu's script cannot call it, and before \
+                 Slurm 24.05 only one {kind} line runs: give its whole path, \
+                 or add the hook by hand"
+            );
+            edits.replaced_keys.push(kind);
+        }
         let file = path.with_file_name(script_name(kind));
-        let is_caught = |pattern: &PathBuf| {
-            glob::Pattern::new(&pattern.to_string_lossy())
-                .is_ok_and(|pattern| pattern.matches_path(&file))
-        };
         ensure!(
-            !running.iter().any(is_caught),
+            !running.iter().any(|pattern| pattern_matches(pattern, &file)),
             "the {kind} pattern would match {} too: add the hook by hand",
             file.display()
         );
         let name =
             if target.ships_scripts { script_name(kind) } else { file.display().to_string() };
-        // Where all lines run, they run in order and up to the first failure. Elsewhere the last wins.
-        let lines = if is_only_line { &mut last_lines } else { &mut first_lines };
+        // Where all lines run, they stop at the first failure, so sgpu's line must come first.
+        // Where only one line runs, it is the last one.
+        let lines = if is_only_line { &mut edits.last_lines } else { &mut edits.first_lines };
         *lines += &format!("{kind}={name}\n");
-        replaced.extend(chained.is_some().then_some(kind));
         wanted.push(Wanted {
             text: script(kind, target.program_folder, chained.as_deref()),
             path: file,
@@ -152,39 +198,35 @@ pub fn plan(path: &Path, target: &Target) -> Result<Vec<Wanted>> {
         });
     }
     let flags = conf.values("PrologFlags").last();
-    let starts_early = |flags: &str| {
-        flags
-            .to_lowercase()
-            .split(',')
-            .any(|flag| ["alloc", "contain", "runinjob", "x11"].contains(&flag))
-    };
-    if !flags.is_some_and(starts_early) {
+    if !flags.is_some_and(implies_alloc) {
         let flags = flags.map_or("Alloc".to_owned(), |flags| format!("{flags},Alloc"));
-        last_lines += &(flags_line(&flags) + "\n");
-        replaced.push("PrologFlags");
+        edits.last_lines += &(flags_line(&flags) + "\n");
+        edits.replaced_keys.push("PrologFlags");
     }
 
     for file in conf.files() {
-        let is_replaced = |line: &str| replaced.iter().any(|key| conf::sets_only(line, key));
-        let mut text: String = unwired(&read(file)?)
-            .split_inclusive('\n')
-            .map(|line| format!("{}{line}", if is_replaced(line) { MARK } else { "" }))
-            .collect();
-        if file == path && !first_lines.is_empty() {
-            text = format!("{BEGIN}{first_lines}{END}{text}");
-        }
-        if file == path && !last_lines.is_empty() {
-            let newline = if text.ends_with('\n') { "" } else { "\n" };
-            text = format!("{text}{newline}{BEGIN}{last_lines}{END}");
+        let mut text = edits.comment_out_replaced(&without_setup_changes(&read(file)?));
+        if file == path {
+            text = edits.add_blocks(text);
         }
         wanted.push(Wanted { path: file.clone(), text, is_program: false });
     }
     Ok(wanted)
 }
 
-/// What an admin must still do for a node whose slurm.conf, at `path`, comes from the controller.
+fn pattern_matches(pattern: &Path, file: &Path) -> bool {
+    glob::Pattern::new(&pattern.to_string_lossy()).is_ok_and(|pattern| pattern.matches_path(file))
+}
+
+/// True if these `PrologFlags` make the Prolog run as soon as a job is allocated.
+fn implies_alloc(flags: &str) -> bool {
+    let flags = flags.to_lowercase();
+    flags.split(',').any(|flag| ["alloc", "contain", "runinjob", "x11"].contains(&flag))
+}
+
+/// Says what an admin must still do for a configless node, whose cached slurm.conf is at `path`.
 pub fn what_a_configless_node_lacks(path: &Path) -> Result<Option<String>> {
-    let conf = SlurmConf::load_with(path, str::to_owned)?;
+    let conf = SlurmConf::load(path)?;
     let in_force = |value: &str| path.with_file_name("").join(value);
     for kind in HOOKS {
         if conf.values(kind).any(|value| calls_sgpu(&in_force(value))) {
@@ -195,14 +237,15 @@ pub fn what_a_configless_node_lacks(path: &Path) -> Result<Option<String>> {
                 format!("the next job will drain this node: {}", how_to_get_script(script))
             }
             None => format!(
-                "this node gets slurm.conf from the controller, and its {kind} does not call sgpu yet: run `sgpu setup` on the controller"
+                "this node gets slurm.conf from the controller, and its {kind} does not call sgpu \
+                 yet: run `sgpu setup` on the controller"
             ),
         }));
     }
     Ok(None)
 }
 
-/// For a configless node that lacks one of setup's scripts, named as in slurm.conf.
+/// Returns advice for a configless node that lacks a script. `name` is as in slurm.conf.
 pub fn how_to_get_script(name: &str) -> String {
     if name.starts_with('/') {
         format!("copy {name} from the controller, and keep it executable")
@@ -211,15 +254,20 @@ pub fn how_to_get_script(name: &str) -> String {
     }
 }
 
+/// Returns the config files without setup's changes.
 /// The scripts stay, since Slurm goes on calling them until it is reconfigured.
 pub fn undo(path: &Path) -> Result<Vec<Wanted>> {
     let restored = |file: &PathBuf| {
-        Ok(Wanted { path: file.clone(), text: unwired(&read(file)?), is_program: false })
+        Ok(Wanted {
+            path: file.clone(),
+            text: without_setup_changes(&read(file)?),
+            is_program: false,
+        })
     };
-    SlurmConf::load_with(path, unwired)?.files().iter().map(restored).collect()
+    SlurmConf::load_with(path, without_setup_changes)?.files().iter().map(restored).collect()
 }
 
-/// Strictly, since it is to be written back.
+/// Invalid UTF-8 is an error here, since the text will be written back.
 fn read(path: &Path) -> Result<String> {
     std::fs::read_to_string(path)
         .with_context(|| format!("cannot read {} as UTF-8: add the hook by hand", path.display()))
@@ -233,14 +281,16 @@ mod tests {
         Target { version, ships_scripts: false, program_folder: "/opt/my bin".as_ref() }
     }
 
-    /// Writes the files, and gives their texts.
+    /// Writes the files, and returns their texts.
     fn apply(wanted: Vec<Wanted>) -> Vec<String> {
-        wanted.iter().for_each(|file| std::fs::write(&file.path, &file.text).unwrap());
+        for file in &wanted {
+            std::fs::write(&file.path, &file.text).unwrap();
+        }
         wanted.into_iter().map(|file| file.text).collect()
     }
 
     fn prologs(path: &Path) -> Vec<String> {
-        let conf = SlurmConf::load_with(path, str::to_owned).unwrap();
+        let conf = SlurmConf::load(path).unwrap();
         conf.values("Prolog").map(|value| value.rsplit('/').next().unwrap().to_owned()).collect()
     }
 
@@ -302,8 +352,11 @@ mod tests {
     #[test]
     fn what_the_site_has_changed_in_the_block_stays_and_the_rest_goes() {
         let block = format!("{BEGIN}Prolog=/etc/sgpu-prolog\n{}\n{END}", flags_line("Alloc"));
-        assert_eq!(unwired(&block.replace('\n', "\r\n")), "");
+        assert_eq!(without_setup_changes(&block.replace('\n', "\r\n")), "");
         let edited = block.replace("=Alloc", "=X11").replace("Prolog=", "KillWait=5\nProlog=");
-        assert_eq!(unwired(&edited), format!("KillWait=5\nPrologFlags=X11 {MARK}Alloc\n"));
+        assert_eq!(
+            without_setup_changes(&edited),
+            format!("KillWait=5\nPrologFlags=X11 {MARK}Alloc\n")
+        );
     }
 }

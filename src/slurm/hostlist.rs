@@ -8,10 +8,10 @@ use super::text::split_outside_brackets;
 
 const MAX_NAMES: usize = 200_000;
 
-/// Keeps the order and the zero padding.
+/// Returns every name in the list. The order and the zero padding are kept.
 pub fn expand(list: &str) -> Result<Vec<String>> {
     let malformed =
-        || anyhow!("{list:?} is no list of names: write one such as gpu[01-04,07],dgx1");
+        || anyhow!("{list:?} is not a list of names: write one such as gpu[01-04,07],dgx1");
     let mut all = Vec::new();
     for mut rest in split_outside_brackets(list) {
         let mut names = vec![String::new()];
@@ -26,11 +26,12 @@ pub fn expand(list: &str) -> Result<Vec<String>> {
                         from.zip(to).filter(|(from, to)| from <= to).ok_or_else(malformed)?;
                     let count = all.len() + longer.len() + (to - from) as usize;
                     ensure!(count < MAX_NAMES, "{list:?} has more than {MAX_NAMES} names");
-                    longer
-                        .extend((from..=to).map(|n| format!("{name}{prefix}{n:00$}", first.len())));
+                    let width = first.len();
+                    longer.extend((from..=to).map(|n| format!("{name}{prefix}{n:0width$}")));
                 }
             }
-            (names, rest) = (longer, after);
+            names = longer;
+            rest = after;
         }
         if rest.contains(']') {
             return Err(malformed());
@@ -41,25 +42,26 @@ pub fn expand(list: &str) -> Result<Vec<String>> {
 }
 
 pub fn contains(list: &str, name: &str) -> bool {
-    expand(list).is_ok_and(|names| names.iter().any(|each| each == name))
+    expand(list).is_ok_and(|names| names.iter().any(|listed| listed == name))
 }
 
+/// Sorts the names, and writes them as a list with ranges.
 pub fn compress(names: &[String]) -> String {
     let mut groups: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
     for name in names {
         let (prefix, digits) =
             name.split_at(name.trim_end_matches(|c: char| c.is_ascii_digit()).len());
-        let numbered = digits.parse::<u32>().is_ok();
-        groups.entry(if numbered { prefix } else { name }).or_default().push(if numbered {
-            digits
+        if digits.parse::<u32>().is_ok() {
+            groups.entry(prefix).or_default().push(digits);
         } else {
-            ""
-        });
+            groups.entry(name).or_default().push("");
+        }
     }
     let mut parts = Vec::new();
     for (prefix, mut numbers) in groups {
         numbers.sort_by_key(|digits| (digits.len(), *digits));
         numbers.dedup();
+        // A name without a number, such as `n` beside `n1`, cannot go into the brackets.
         if numbers.len() > 1 && numbers[0].is_empty() {
             parts.push(prefix.to_owned() + numbers.remove(0));
         }
@@ -71,7 +73,7 @@ pub fn compress(names: &[String]) -> String {
     parts.join(",")
 }
 
-/// `0-2,5` for sorted numbers.
+/// Writes sorted numbers as ranges, such as `0-2,5`.
 pub fn ranges(numbers: &[impl AsRef<str>]) -> String {
     let follows =
         |a: &str, b: &str| a.parse::<u64>().is_ok_and(|n| format!("{:01$}", n + 1, a.len()) == b);

@@ -1,6 +1,6 @@
-//! What Slurm says of the jobs on one node.
+//! Asks Slurm about the jobs on one node.
 //!
-//! Jobs are asked about one at a time, by id, which the controller answers from a hash table.
+//! Each job is queried by its id, which the controller answers from a hash table.
 //! `squeue --nodelist` would make it list every node and every job under its locks.
 
 use std::collections::{BTreeSet, HashMap};
@@ -16,27 +16,36 @@ use crate::model::{
 
 /// A round starts no more calls of squeue once it has made this many, or has taken this long.
 const MAX_CALLS_IN_A_ROUND: usize = 100;
-const MAX_ROUND: Duration = Duration::from_secs(3);
+const MAX_ROUND_TIME: Duration = Duration::from_secs(3);
 const MAX_ALLOCATIONS_IN_A_ROUND: usize = 32;
 /// The Prolog of a younger job is probably on its way, and will say which GPUs it has.
 const PROLOG_DELAY: Millis = Millis::seconds(2);
 /// An allocation is forgotten when its job has not come up for this long.
-const ALLOCATION_KEPT: Duration = Duration::from_secs(3600);
-/// The most ids on one command line of sacct.
+const ALLOCATION_LIFETIME: Duration = Duration::from_secs(3600);
+/// The maximum number of ids on one command line of sacct.
 const MAX_IDS: usize = 5000;
 
-/// The GPUs of jobs that no hook told of, kept so that each is asked for once.
+/// The allocations of jobs that no hook reported, kept so that Slurm is asked only once for each.
 #[derive(Debug, Default)]
-pub struct Grants(HashMap<(RawJobId, Option<UnixMs>), (Allocation, Instant)>);
+pub struct Grants {
+    /// The key is the job's id and the start of its run.
+    by_run: HashMap<(RawJobId, Option<UnixMs>), CachedAllocation>,
+}
 
-/// One round of questions from a node.
+#[derive(Debug)]
+struct CachedAllocation {
+    allocation: Allocation,
+    last_used: Instant,
+}
+
+/// What a node asks Slurm in one round.
 pub struct Inquiry<'a> {
     pub node: &'a str,
     /// The jobs to ask about, wherever they now are. The most urgent come first.
     pub jobs: &'a [RawJobId],
-    /// Has the controller list all its jobs instead, which also finds the node's other jobs.
+    /// If true, the controller lists all its jobs instead, which also finds the node's other jobs.
     pub lists_all_jobs: bool,
-    /// The runs whose GPUs need not be asked for.
+    /// The runs whose GPUs are already known.
     pub known: &'a [Job],
 }
 
@@ -49,55 +58,57 @@ pub struct JobReports {
 }
 
 /// What squeue said in one round.
-struct Round {
+struct SqueueRound {
     jobs: Vec<QueueJob>,
     postponed: BTreeSet<RawJobId>,
     calls: usize,
 }
 
 impl SlurmClient {
-    pub fn job_reports(&self, inquiry: &Inquiry, grants: &mut Grants) -> Result<JobReports> {
-        let began = Instant::now();
-        let Round { jobs, mut postponed, calls } = if inquiry.lists_all_jobs {
+    pub fn job_reports(&self, inquiry: &Inquiry, cache: &mut Grants) -> Result<JobReports> {
+        let started = Instant::now();
+        let SqueueRound { jobs, mut postponed, calls } = if inquiry.lists_all_jobs {
             self.jobs_from_listing(inquiry)?
         } else {
             self.jobs_by_id(inquiry.jobs)?
         };
-        let call_time = began.elapsed() / calls.max(1) as u32;
+        let call_time = started.elapsed() / calls.max(1) as u32;
 
-        grants.0.retain(|_, (_, last_used)| last_used.elapsed() < ALLOCATION_KEPT);
+        cache.by_run.retain(|_, cached| cached.last_used.elapsed() < ALLOCATION_LIFETIME);
         let mut seen = Vec::new();
-        let mut allocations_asked = 0;
+        let mut scontrol_calls = 0;
         let mut scontrol_works = true;
         for job in jobs {
             let key = (job.job.raw_id, job.job.slurm_start);
-            if scontrol_works && !grants.0.contains_key(&key) && needs_allocation(&job, inquiry) {
+            if scontrol_works && !cache.by_run.contains_key(&key) && needs_allocation(&job, inquiry)
+            {
                 let is_running = job.job.state.is_some_and(JobState::is_active);
                 let is_young =
                     is_running && job.elapsed.is_some_and(|elapsed| elapsed < PROLOG_DELAY);
-                if is_young || allocations_asked == MAX_ALLOCATIONS_IN_A_ROUND {
+                if is_young || scontrol_calls == MAX_ALLOCATIONS_IN_A_ROUND {
                     postponed.insert(job.job.raw_id);
                     continue;
                 }
-                allocations_asked += 1;
+                scontrol_calls += 1;
                 match self.allocation(&job, inquiry.node) {
                     Ok(allocation) => {
-                        grants.0.insert(key, (allocation, Instant::now()));
+                        let cached = CachedAllocation { allocation, last_used: Instant::now() };
+                        cache.by_run.insert(key, cached);
                     }
-                    // The count from squeue stands in until a later round.
+                    // The failure is logged. squeue's count is used until a later round.
                     Err(_) => scontrol_works = false,
                 }
             }
-            // No count can stand in here, and the job would be taken to have no GPU.
-            let is_unanswered = !grants.0.contains_key(&key) && needs_allocation(&job, inquiry);
+            // squeue has no reliable count for such a job, so it might be recorded with no GPU.
+            let is_unanswered = !cache.by_run.contains_key(&key) && needs_allocation(&job, inquiry);
             if is_unanswered && job.may_hold_uncounted_gpus() {
                 postponed.insert(job.job.raw_id);
                 continue;
             }
-            let allocation = match grants.0.get_mut(&key) {
-                Some((allocation, last_used)) => {
-                    *last_used = Instant::now();
-                    &*allocation
+            let allocation = match cache.by_run.get_mut(&key) {
+                Some(cached) => {
+                    cached.last_used = Instant::now();
+                    &cached.allocation
                 }
                 None => &Allocation::Unknown,
             };
@@ -106,47 +117,51 @@ impl SlurmClient {
         Ok(JobReports { seen, postponed, call_time })
     }
 
-    fn jobs_from_listing(&self, inquiry: &Inquiry) -> Result<Round> {
+    fn jobs_from_listing(&self, inquiry: &Inquiry) -> Result<SqueueRound> {
         let named: BTreeSet<&RawJobId> = inquiry.jobs.iter().collect();
         let mut jobs = self.queue(&QueueFilter { jobs: Vec::new(), states: Some("all") })?;
         jobs.retain(|job| is_on(job, inquiry.node) || named.contains(&job.job.raw_id));
-        Ok(Round { jobs, postponed: BTreeSet::new(), calls: 1 })
+        Ok(SqueueRound { jobs, postponed: BTreeSet::new(), calls: 1 })
     }
 
-    fn jobs_by_id(&self, ids: &[RawJobId]) -> Result<Round> {
-        let began = Instant::now();
+    fn jobs_by_id(&self, ids: &[RawJobId]) -> Result<SqueueRound> {
+        let started = Instant::now();
         let is_behind = ids.len() > MAX_CALLS_IN_A_ROUND;
         let mut round =
-            Round { jobs: Vec::new(), postponed: ids.iter().copied().collect(), calls: 0 };
-        let mut arrays_asked = BTreeSet::new();
+            SqueueRound { jobs: Vec::new(), postponed: ids.iter().copied().collect(), calls: 0 };
+        let mut arrays_queried = BTreeSet::new();
         for id in ids {
-            if round.calls >= MAX_CALLS_IN_A_ROUND || began.elapsed() > MAX_ROUND {
+            if round.calls >= MAX_CALLS_IN_A_ROUND || started.elapsed() > MAX_ROUND_TIME {
                 break;
             }
             if !round.postponed.contains(id) {
                 continue;
             }
-            let shown_as = self.ask_by_id(*id, &mut round)?;
+            let shown_as = self.query_by_id(*id, &mut round)?;
             // An array's id brings all its tasks in one call. That is a large answer for the
-            // controller, and so is only for a node that cannot keep up otherwise.
+            // controller, so it is used only when the node cannot keep up otherwise.
             if is_behind
                 && let Some(JobId::Task(array, _)) = shown_as
                 && array != *id
-                && arrays_asked.insert(array)
+                && arrays_queried.insert(array)
             {
-                self.ask_by_id(array, &mut round)?;
+                self.query_by_id(array, &mut round)?;
             }
         }
         Ok(round)
     }
 
     /// Moves the jobs that the answer covers out of `postponed`. Returns the id that users see.
-    fn ask_by_id(&self, id: RawJobId, round: &mut Round) -> Result<Option<JobId>> {
+    fn query_by_id(&self, id: RawJobId, round: &mut SqueueRound) -> Result<Option<JobId>> {
         let found = self.queue(&QueueFilter { jobs: vec![id], states: Some("all") })?;
         let shown_as = found.iter().find(|job| job.job.raw_id == id).and_then(|job| job.job.id);
         round.calls += 1;
-        round.jobs.extend(found.into_iter().filter(|job| round.postponed.remove(&job.job.raw_id)));
-        // If it was not in the answer, the controller has forgotten it.
+        for job in found {
+            if round.postponed.remove(&job.job.raw_id) {
+                round.jobs.push(job);
+            }
+        }
+        // If the job was not in the answer, the controller has forgotten it.
         round.postponed.remove(&id);
         Ok(shown_as)
     }
@@ -156,7 +171,7 @@ impl SlurmClient {
         let mut runs = Vec::new();
         for ids in ids.chunks(MAX_IDS) {
             runs.extend(
-                self.archive(ids)?
+                self.jobs_from_sacct(ids)?
                     .into_iter()
                     .map(|job| job_report(job, node, &Allocation::Unknown))
                     .filter(|run| run.here),
@@ -167,17 +182,18 @@ impl SlurmClient {
 }
 
 fn is_on(job: &QueueJob, node: &str) -> bool {
-    job.nodes.iter().any(|each| each == node)
+    job.nodes.iter().any(|name| name == node)
 }
 
-/// Slurm says which GPUs a running job has, and how many an ended one had.
+/// True if scontrol must be asked. It says which GPUs a running job has, and how many an ended
+/// job had.
 fn needs_allocation(job: &QueueJob, inquiry: &Inquiry) -> bool {
-    let can_tell_more = match job.job.state {
+    let scontrol_knows_more = match job.job.state {
         Some(state) if state.is_active() => job.may_hold_gpus(),
         Some(state) if state.is_final() => job.may_hold_uncounted_gpus(),
         _ => false,
     };
-    can_tell_more
+    scontrol_knows_more
         && is_on(job, inquiry.node)
         && !inquiry.known.iter().any(|known| known.may_be(&job.job))
 }
@@ -187,12 +203,13 @@ fn job_report(mut queued: QueueJob, node: &str, allocation: &Allocation) -> Slur
         queued.job.gpus = Some(*total);
     }
     let count = match queued.portion {
-        // Slurm no longer says how an ended job was spread, so only the sum over its nodes is right.
+        // Slurm no longer says how an ended job was spread, so only the sum over its nodes is
+        // right.
         Portion::Whole => {
-            let (total, nodes) =
-                (queued.job.gpus.unwrap_or_default() as usize, queued.nodes.len().max(1));
-            total / nodes
-                + usize::from(queued.nodes.iter().take(total % nodes).any(|each| each == node))
+            let total = queued.job.gpus.unwrap_or_default() as usize;
+            let nodes = queued.nodes.len().max(1);
+            let gets_remainder = queued.nodes.iter().take(total % nodes).any(|name| name == node);
+            total / nodes + usize::from(gets_remainder)
         }
         _ => 1,
     };

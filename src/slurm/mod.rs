@@ -1,8 +1,11 @@
-//! Slurm's commands, config files and hook variables. Its text goes no further than here.
+//! Runs Slurm's commands, and reads its config files and hook variables.
+//! Only this module parses Slurm's text. The rest of sgpu gets typed values.
 
 mod allocation;
+mod call_log;
 mod client;
 pub mod conf;
+mod conf_file;
 mod configless;
 pub mod controller_clock;
 pub mod dump;

@@ -3,7 +3,7 @@
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Meaning {
-    /// It does not keep a job from starting.
+    /// The word does not keep a job from starting.
     Usable,
     Reserved,
     Unavailable,
@@ -39,7 +39,7 @@ pub(super) struct NodeState {
     pub unknown_words: Vec<String>,
 }
 
-/// `state` is in lower case.
+/// `state` must be in lower case.
 pub(super) fn read(state: &str) -> NodeState {
     let mut meanings = Vec::new();
     let mut unknown_words = Vec::new();

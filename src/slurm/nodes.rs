@@ -1,7 +1,6 @@
 //! Nodes, as `sinfo` lists them.
 
 use std::collections::{BTreeMap, BTreeSet};
-
 use std::io::Read;
 
 use anyhow::Result;
@@ -32,13 +31,14 @@ const MAX_GRES_WARNINGS: usize = 3;
 pub struct SlurmNode {
     pub name: String,
     pub partitions: Vec<String>,
-    /// Those of them that start jobs, the default one first.
+    /// The partitions that are up, and so start jobs. The default partition comes first.
     pub open_partitions: Vec<String>,
     /// The time limit of each of its partitions that has one.
     pub limits: Vec<(String, Millis)>,
     pub state: String,
+    /// Its state allows Slurm to start a job on it.
     pub available: bool,
-    /// Nothing but a reservation makes it unavailable.
+    /// The node is unavailable only because of a reservation.
     pub only_reserved: bool,
     /// A job that gets it must wait for Slurm to power it up.
     pub needs_boot: bool,
@@ -55,20 +55,23 @@ pub struct SlurmNode {
     pub models: Option<Vec<Model>>,
     /// How many GPUs jobs hold whole. None if Slurm does not say.
     pub whole_gpus_used: Option<u32>,
-    /// The GPUs that jobs hold whole, where Slurm says which, and those that they share.
+    /// The GPUs that jobs hold whole. None if Slurm does not say which they are.
     pub held: Option<BTreeSet<SlurmIndex>>,
+    /// The GPUs that have shard or MPS jobs on them.
     pub shared: BTreeSet<SlurmIndex>,
     pub gres: String,
 }
 
+/// A node's GPUs of one model.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Model {
     pub name: Option<String>,
     pub total: u32,
-    /// A GPU with a shard or an MPS job on it is one of them. None if Slurm does not say.
+    /// This includes each GPU with a shard or an MPS job on it. None if Slurm does not say.
     pub allocated: Option<u32>,
-    /// Those that the node's daemon has found lost, which Slurm does not know, and the unallocated ones among them.
+    /// How many the node's daemon has found to be lost. Slurm does not know about these.
     pub lost: u32,
+    /// How many of the lost GPUs are not allocated.
     pub lost_unallocated: u32,
 }
 
@@ -92,7 +95,7 @@ impl SlurmNode {
         self.models.as_ref()?.iter().map(|model| model.allocated).sum()
     }
 
-    /// Takes a GPU that the node's daemon has found lost out of what can be offered.
+    /// Records that the node's daemon has lost this GPU, so that it is not offered as free.
     pub fn note_lost(&mut self, gpu: &GpuStatus) {
         let is_held = match (&self.held, gpu.slurm_index) {
             (Some(held), Some(index)) => held.contains(&index) || self.shared.contains(&index),
@@ -100,7 +103,7 @@ impl SlurmNode {
         };
         let name = gpu.name.as_deref().unwrap_or_default().to_lowercase().replace(' ', "_");
         let is_named = |model: &Model| {
-            model.name.as_ref().is_some_and(|own| name.contains(&own.to_lowercase()))
+            model.name.as_ref().is_some_and(|model_name| name.contains(&model_name.to_lowercase()))
         };
         let models = self.models.iter_mut().flatten().filter(|model| model.lost < model.total);
         let Some(model) = models.max_by_key(|model| (is_named(model), model.free() > Some(0)))
@@ -108,18 +111,24 @@ impl SlurmNode {
             return;
         };
         model.lost += 1;
-        model.lost_unallocated += u32::from(!is_held && model.free() > Some(0));
+        if !is_held && model.free() > Some(0) {
+            model.lost_unallocated += 1;
+        }
     }
 
     pub fn cpus_idle(&self) -> Option<u32> {
         Some(self.cpus?.saturating_sub(self.cpus_allocated?))
     }
 
-    /// What has run out, so that no job can have the GPUs that are left.
+    /// Names the resource that is used up, so that no job can get the node's remaining GPUs.
     pub fn lacks(&self) -> Option<&'static str> {
-        (self.cpus_idle() == Some(0))
-            .then_some("CPUs")
-            .or((self.memory_idle == Some(Mib(0))).then_some("RAM"))
+        if self.cpus_idle() == Some(0) {
+            Some("CPUs")
+        } else if self.memory_idle == Some(Mib(0)) {
+            Some("RAM")
+        } else {
+            None
+        }
     }
 }
 
@@ -137,11 +146,11 @@ pub fn off_nodes(listed: &[SlurmNode], conf: &SlurmConf) -> BTreeSet<String> {
     off
 }
 
-/// A warning for each reason why some of these nodes' GPUs cannot be called free.
+/// Returns a warning for each reason why some of these nodes' GPUs cannot be called free.
 pub fn node_warnings<'a>(nodes: impl IntoIterator<Item = &'a SlurmNode>) -> Vec<String> {
     let mut by_state: BTreeMap<&str, Vec<String>> = BTreeMap::new();
     let mut by_gres: BTreeMap<&str, Vec<String>> = BTreeMap::new();
-    let mut without_use = Vec::new();
+    let mut with_unknown_use = Vec::new();
     for node in nodes {
         for word in &node.unknown_states {
             by_state.entry(word).or_default().push(node.name.clone());
@@ -149,7 +158,7 @@ pub fn node_warnings<'a>(nodes: impl IntoIterator<Item = &'a SlurmNode>) -> Vec<
         if node.models.is_none() {
             by_gres.entry(&node.gres).or_default().push(node.name.clone());
         } else if node.gpus_allocated().is_none() {
-            without_use.push(node.name.clone());
+            with_unknown_use.push(node.name.clone());
         }
     }
     let mut warnings = Vec::new();
@@ -165,8 +174,8 @@ pub fn node_warnings<'a>(nodes: impl IntoIterator<Item = &'a SlurmNode>) -> Vec<
             "the GPUs of {names} are left out, since sgpu cannot read its GRES: {gres}"
         ));
     }
-    if !without_use.is_empty() {
-        let names = hostlist::compress(&without_use);
+    if !with_unknown_use.is_empty() {
+        let names = hostlist::compress(&with_unknown_use);
         warnings.push(format!(
             "Slurm does not say which GPUs of {names} are in use, so none of them counts as free"
         ));
@@ -178,13 +187,15 @@ pub(super) fn request(arguments: &[&str]) -> SlurmCommand {
     SlurmCommand::table("sinfo", &[arguments, &["--Node"]].concat(), &FIELDS)
 }
 
-/// Each node once, however many partitions it is in.
+/// sinfo prints a row for each partition of a node. This merges them into one entry for the node.
 pub(super) fn read(request: &SlurmCommand, output: &mut dyn Read) -> Result<Vec<SlurmNode>> {
     let mut nodes: BTreeMap<(String, usize, String), SlurmNode> = BTreeMap::new();
-    for (row, is_default) in
-        request.rows(output, |row| Some((node(row)?, row.get("Partition").ends_with('*'))))?
-    {
-        // So that n9 comes before n10.
+    let rows = request.rows(output, |row| {
+        let is_default_partition = row.get("Partition").ends_with('*');
+        Some((parse_row(row)?, is_default_partition))
+    })?;
+    for (row, is_default_partition) in rows {
+        // This key sorts n9 before n10.
         let order = (
             row.name.trim_end_matches(|c: char| c.is_ascii_digit()).to_owned(),
             row.name.len(),
@@ -198,16 +209,18 @@ pub(super) fn read(request: &SlurmCommand, output: &mut dyn Read) -> Result<Vec<
         });
         node.partitions.extend(row.partitions);
         node.limits.extend(row.limits);
-        let at = if is_default { 0 } else { node.open_partitions.len() };
-        node.open_partitions.splice(at..at, row.open_partitions);
+        let position = if is_default_partition { 0 } else { node.open_partitions.len() };
+        node.open_partitions.splice(position..position, row.open_partitions);
     }
     Ok(nodes.into_values().collect())
 }
 
 impl SlurmClient {
     pub fn nodes(&self, only: Option<&str>) -> Result<Vec<SlurmNode>> {
-        let only = only.map(|node| format!("--nodes={node}"));
-        let request = request(&["--all"].into_iter().chain(only.as_deref()).collect::<Vec<&str>>());
+        let request = match only {
+            Some(node) => request(&["--all", &format!("--nodes={node}")]),
+            None => request(&["--all"]),
+        };
         let nodes = self.send(&request, read)?;
         for word in nodes.iter().flat_map(|node| &node.unknown_states) {
             unknown::log_once("node state", word);
@@ -216,33 +229,41 @@ impl SlurmClient {
     }
 }
 
-fn node(row: &OutputRow) -> Option<SlurmNode> {
+fn parse_row(row: &OutputRow) -> Option<SlurmNode> {
     let state = row.get("StateComplete").to_ascii_lowercase();
     let meaning = node_state::read(&state);
-    // Allocated, idle, other and total.
-    let cpus = |at: usize| row.get("CPUsState").split('/').nth(at)?.parse().ok();
-    let [memory, allocated] = ["Memory", "AllocMem"].map(|field| text::memory(row.get(field)));
+    // `CPUsState` reads `allocated/idle/other/total`.
+    let mut cpu_counts = row.get("CPUsState").split('/').map(|count| count.parse::<u32>().ok());
+    let cpus_allocated = cpu_counts.next().flatten();
+    let cpus = cpu_counts.nth(2).flatten();
+    let memory = text::memory(row.get("Memory"));
+    let memory_allocated = text::memory(row.get("AllocMem"));
     let partitions: Vec<String> =
         text::word(row.get("Partition").trim_end_matches('*')).into_iter().collect();
 
-    let (all, used) = (gres::parse(row.get("Gres")), gres::parse(row.get("GresUsed")));
-    let readable = !all.iter().chain(&used).any(Gres::is_odd);
+    let all = gres::parse(row.get("Gres"));
+    let used = gres::parse(row.get("GresUsed"));
+    let is_readable = !all.iter().chain(&used).any(Gres::is_unreadable);
     // Slurm prints `gpu:0` where none is in use, and `(null)` where it was not asked for details,
     // as in a federation. A node that is powered down runs nothing.
-    let knows_use =
-        text::word(row.get("GresUsed")).is_some() || (meaning.needs_boot && cpus(0) == Some(0));
+    let knows_use = text::word(row.get("GresUsed")).is_some()
+        || (meaning.needs_boot && cpus_allocated == Some(0));
     let indices = |names: &[&str]| -> Option<BTreeSet<SlurmIndex>> {
         let entries = used.iter().filter(|gres| names.contains(&gres.name) && gres.count > 0);
-        Some(
-            entries.map(Gres::indices).collect::<Option<Vec<_>>>()?.into_iter().flatten().collect(),
-        )
+        let mut indices = BTreeSet::new();
+        for entry in entries {
+            indices.extend(entry.indices()?);
+        }
+        Some(indices)
     };
     let has_gpus = all.iter().any(|gres| gres.name == "gpu");
-    let whole_gpus_used = if readable && (knows_use || !has_gpus) {
+    let whole_gpus_used = if is_readable && (knows_use || !has_gpus) {
         gres::total(&used, "gpu").unwrap_or(0).try_into().ok()
     } else {
         None
     };
+    let known_used = if knows_use { Some(used.as_slice()) } else { None };
+    let models = if is_readable { Some(count_by_model(&all, known_used)) } else { None };
     Some(SlurmNode {
         name: text::word(row.get("NodeList"))?,
         open_partitions: if matches!(row.get("Available"), "up" | "") {
@@ -258,10 +279,10 @@ fn node(row: &OutputRow) -> Option<SlurmNode> {
         is_off: meaning.is_off,
         unknown_states: meaning.unknown_words,
         reason_since: text::instant(row.get("TimeStamp")),
-        cpus: cpus(3),
-        cpus_allocated: cpus(0),
-        memory_idle: memory.zip(allocated).map(|(all, used)| Mib((all.0 - used.0).max(0))),
-        models: readable.then(|| models(&all, knows_use.then_some(&used))),
+        cpus,
+        cpus_allocated,
+        memory_idle: memory.zip(memory_allocated).map(|(all, used)| Mib((all.0 - used.0).max(0))),
+        models,
         whole_gpus_used,
         held: if knows_use { indices(&["gpu"]) } else { None },
         shared: indices(&["shard", "mps"]).unwrap_or_default(),
@@ -270,15 +291,16 @@ fn node(row: &OutputRow) -> Option<SlurmNode> {
     })
 }
 
-fn models(all: &[Gres], used: Option<&[Gres]>) -> Vec<Model> {
-    let small = |count: u64| count.min(u16::MAX.into()) as u32;
+/// `used` is None if Slurm does not say what is in use.
+fn count_by_model(all: &[Gres], used: Option<&[Gres]>) -> Vec<Model> {
+    let clamp = |count: u64| count.min(u16::MAX.into()) as u32;
     let mut models: Vec<Model> = Vec::new();
     for gres in all.iter().filter(|gres| gres.name == "gpu") {
         match models.iter_mut().find(|model| model.name.as_deref() == gres.kind) {
-            Some(model) => model.total += small(gres.count),
+            Some(model) => model.total += clamp(gres.count),
             None => models.push(Model {
                 name: gres.kind.map(str::to_owned),
-                total: small(gres.count),
+                total: clamp(gres.count),
                 allocated: used.map(|_| 0),
                 lost: 0,
                 lost_unallocated: 0,
@@ -288,14 +310,14 @@ fn models(all: &[Gres], used: Option<&[Gres]>) -> Vec<Model> {
     let gpus = gres::total(all, "gpu").unwrap_or_default();
     for gres in used.unwrap_or_default() {
         // Slurm leaves the GPUs that shards or MPS are using out of its count of used GPUs.
-        let mut left = match (gres.name, gres.indices()) {
-            ("gpu", _) => small(gres.count),
-            ("shard" | "mps", Some(indices)) => small(indices.len() as u64),
-            ("shard" | "mps", None) => small(
-                gres.count
-                    .saturating_mul(gpus)
-                    .div_ceil(gres::total(all, gres.name).unwrap_or(1).max(1)),
-            ),
+        let mut remaining = match (gres.name, gres.indices()) {
+            ("gpu", _) => clamp(gres.count),
+            ("shard" | "mps", Some(indices)) => clamp(indices.len() as u64),
+            // Without indices, assume that the shares are packed onto as few GPUs as possible.
+            ("shard" | "mps", None) => {
+                let shares_on_node = gres::total(all, gres.name).unwrap_or(1).max(1);
+                clamp(gres.count.saturating_mul(gpus).div_ceil(shares_on_node))
+            }
             _ => 0,
         };
         let is_named = models.iter().any(|model| model.name.as_deref() == gres.kind);
@@ -303,9 +325,9 @@ fn models(all: &[Gres], used: Option<&[Gres]>) -> Vec<Model> {
             models.iter_mut().filter(|model| !is_named || model.name.as_deref() == gres.kind)
         {
             if let Some(allocated) = &mut model.allocated {
-                let taken = left.min(model.total - *allocated);
+                let taken = remaining.min(model.total - *allocated);
                 *allocated += taken;
-                left -= taken;
+                remaining -= taken;
             }
         }
     }
@@ -338,7 +360,7 @@ mod tests {
         let path = folder.path().join("slurm.conf");
         let text = "NodeName=gone\nNodeName=DEFAULT State=CLOUD\nNodeName=n,hidden\n";
         std::fs::write(&path, text).unwrap();
-        let conf = SlurmConf::load_with(&path, str::to_owned).unwrap();
+        let conf = SlurmConf::load(&path).unwrap();
         let off = |state| Vec::from_iter(off_nodes(&[read_one(state, "", "")], &conf));
         assert_eq!(off("idle+cloud"), ["hidden"]);
         assert_eq!(off("idle+cloud+powered_down"), ["hidden", "n"]);

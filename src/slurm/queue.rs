@@ -94,13 +94,13 @@ pub struct QueueJob {
     pub gpus_are_per_socket: bool,
     /// The run's unique id, from Slurm 25.11.
     pub sluid: Option<String>,
-    /// On each node.
+    /// The part of a GPU that it has on each node.
     pub portion: Portion,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct QueueFilter {
-    /// Each of these is one small call. With none, the controller lists all its jobs.
+    /// Each id costs one small call. If the list is empty, the controller lists all its jobs.
     pub jobs: Vec<RawJobId>,
     /// `all` adds the jobs that ended in the last few minutes.
     pub states: Option<&'static str>,
@@ -111,7 +111,7 @@ impl QueueJob {
         self.job.state == Some(JobState::Pending)
     }
 
-    /// Nothing but room keeps it from starting.
+    /// True if the job is waiting only for resources to become free.
     pub fn waits_for_gpus(&self) -> bool {
         self.waits()
             && self.may_hold_gpus()
@@ -120,12 +120,9 @@ impl QueueJob {
 
     /// True if the row stands for this waiting task of an array, among others.
     pub fn has_task(&self, id: JobId) -> bool {
-        let is_among = |task: u32| {
-            tasks(&self.shown_id).any(|(first, last, step)| {
-                (first..=last).contains(&task) && (task - first).is_multiple_of(step)
-            })
-        };
-        matches!(id, JobId::Task(array, task) if self.shown_id.starts_with(&format!("{array}_[")) && is_among(task))
+        let JobId::Task(array, task) = id else { return false };
+        self.shown_id.starts_with(&format!("{array}_["))
+            && task_ranges(&self.shown_id).any(|range| range.contains(task))
     }
 
     pub fn may_hold_gpus(&self) -> bool {
@@ -140,7 +137,7 @@ impl QueueJob {
 }
 
 impl From<Job> for QueueJob {
-    /// A job that is known only from our own records.
+    /// Makes a row for a job that is known only from sgpu's own records.
     fn from(job: Job) -> Self {
         Self {
             shown_id: job.shown_id().to_string(),
@@ -164,8 +161,25 @@ impl From<Job> for QueueJob {
     }
 }
 
-/// The first, the last and the step of each range in `120_[1,5-9:2%4]`.
-fn tasks(shown_id: &str) -> impl Iterator<Item = (u32, u32, u32)> {
+/// A range of an array's tasks, such as `5-9:2`.
+struct TaskRange {
+    first: u32,
+    last: u32,
+    step: u32,
+}
+
+impl TaskRange {
+    fn contains(&self, task: u32) -> bool {
+        (self.first..=self.last).contains(&task) && (task - self.first).is_multiple_of(self.step)
+    }
+
+    fn count(&self) -> u32 {
+        self.last.saturating_sub(self.first) / self.step + 1
+    }
+}
+
+/// Returns the ranges in an id such as `120_[1,5-9:2%4]`.
+fn task_ranges(shown_id: &str) -> impl Iterator<Item = TaskRange> {
     let list = shown_id
         .split_once("_[")
         .and_then(|(_, list)| list.split([']', '%']).next())
@@ -173,7 +187,11 @@ fn tasks(shown_id: &str) -> impl Iterator<Item = (u32, u32, u32)> {
     list.split(',').filter_map(|range| {
         let (range, step) = range.split_once(':').unwrap_or((range, "1"));
         let (first, last) = range.split_once('-').unwrap_or((range, range));
-        Some((first.parse().ok()?, last.parse().ok()?, step.parse().ok().filter(|step| *step > 0)?))
+        Some(TaskRange {
+            first: first.parse().ok()?,
+            last: last.parse().ok()?,
+            step: step.parse().ok().filter(|step| *step > 0)?,
+        })
     })
 }
 
@@ -182,7 +200,7 @@ pub(super) fn request(arguments: &[&str]) -> SlurmCommand {
 }
 
 pub(super) fn read(request: &SlurmCommand, output: &mut dyn Read) -> Result<Vec<Arc<QueueJob>>> {
-    request.rows(output, |row| queue_job(row).map(Arc::new))
+    request.rows(output, |row| parse_squeue_row(row).map(Arc::new))
 }
 
 fn is_unknown_job(error: &anyhow::Error) -> bool {
@@ -198,7 +216,9 @@ impl SlurmClient {
         let states = filter.states.map(|states| format!("--states={states}"));
         let squeue = |which: &str| {
             let arguments: Vec<&str> = [which].into_iter().chain(states.as_deref()).collect();
-            self.send(&request(&arguments), |request, output| request.rows(output, queue_job))
+            self.send(&request(&arguments), |request, output| {
+                request.rows(output, parse_squeue_row)
+            })
         };
         if filter.jobs.is_empty() {
             return squeue("--all");
@@ -215,13 +235,13 @@ impl SlurmClient {
         Ok(jobs)
     }
 
-    /// Every run that slurmdbd has of these ids.
-    pub(super) fn archive(&self, ids: &[RawJobId]) -> Result<Vec<QueueJob>> {
+    /// Returns every run that slurmdbd has of these ids.
+    pub(super) fn jobs_from_sacct(&self, ids: &[RawJobId]) -> Result<Vec<QueueJob>> {
         let ids: Vec<String> = ids.iter().map(RawJobId::to_string).collect();
         let jobs = format!("--jobs={}", ids.join(","));
         let arguments = ["--allusers", "--allocations", "--duplicates", &jobs];
         let request = SlurmCommand::table("sacct", &arguments, &SACCT_FIELDS);
-        self.send(&request, |request, output| request.rows(output, archived_job))
+        self.send(&request, |request, output| request.rows(output, parse_sacct_row))
     }
 }
 
@@ -231,7 +251,7 @@ fn is_exclusive(row: &OutputRow) -> bool {
     match (row.get("Exclusive"), row.get("OverSubscribe")) {
         ("NODE" | "TOPO", _) | ("", "NO" | "EXCLUSIVE") => true,
         ("NO" | "USER" | "MCS", _) | ("", "" | "OK" | "YES" | "USER" | "MCS" | "TOPO") => false,
-        // What it means is not known, so the job's allocation must be looked at.
+        // sgpu does not know this value, so the job's allocation must be checked.
         ("", other) => {
             unknown::log_once("OverSubscribe value", other);
             true
@@ -243,21 +263,22 @@ fn is_exclusive(row: &OutputRow) -> bool {
     }
 }
 
-fn queue_job(row: &OutputRow) -> Option<QueueJob> {
+fn parse_squeue_row(row: &OutputRow) -> Option<QueueJob> {
     // In a federation, this row stands for a job that a sibling cluster has started.
     if row.get("State") == "REVOKED" {
         return None;
     }
-    let [nodes, count, sockets] = ["NumNodes", "NumTasks", "Sockets"]
-        .map(|field| row.get(field).split('-').next()?.parse::<u64>().ok());
-    let times = [
-        ("tres-per-job", Some(1)),
-        ("tres-per-node", nodes),
-        ("tres-per-task", count),
-        ("tres-per-socket", nodes.zip(sockets).map(|(a, b)| a * b)),
+    // A waiting job can give a range, such as `2-4`.
+    let minimum = |field: &str| row.get(field).split('-').next()?.parse::<u64>().ok();
+    let nodes = minimum("NumNodes");
+    let sockets = nodes.zip(minimum("Sockets")).map(|(nodes, per_node)| nodes * per_node);
+    let requests = [
+        GresList::new(row.get("tres-per-job"), Some(1)),
+        GresList::new(row.get("tres-per-node"), nodes),
+        GresList::new(row.get("tres-per-task"), minimum("NumTasks")),
+        GresList::new(row.get("tres-per-socket"), sockets),
     ];
-    let requests = times.map(|(field, times)| (row.get(field), times));
-    let named = text::word(row.get("ReqNodes"))
+    let required_nodes = text::word(row.get("ReqNodes"))
         .and_then(|list| hostlist::expand(&list).ok())
         .unwrap_or_default();
     let job = Job {
@@ -283,16 +304,17 @@ fn queue_job(row: &OutputRow) -> Option<QueueJob> {
         exclusive: is_exclusive(row),
         gpus_are_per_socket: gres::total(&gres::parse(row.get("tres-per-socket")), "gpu").is_some(),
         sluid: text::word(row.get("Sluid")),
-        tasks: tasks(row.get("JobArrayID"))
-            .map(|(first, last, step)| last.saturating_sub(first) / step + 1)
-            .sum::<u32>()
-            .max(1),
-        only_on: if Some(named.len() as u64) >= nodes { named } else { Vec::new() },
-        ..complete(job, row, row.get("JobArrayID"), row.get("tres-alloc"), &requests)
+        tasks: task_ranges(row.get("JobArrayID")).map(|range| range.count()).sum::<u32>().max(1),
+        only_on: if Some(required_nodes.len() as u64) >= nodes {
+            required_nodes
+        } else {
+            Vec::new()
+        },
+        ..with_common_fields(job, row, row.get("JobArrayID"), row.get("tres-alloc"), &requests)
     })
 }
 
-fn archived_job(row: &OutputRow) -> Option<QueueJob> {
+fn parse_sacct_row(row: &OutputRow) -> Option<QueueJob> {
     let job = Job {
         raw_id: row.get("JobIDRaw").parse().ok()?,
         name: Some(row.get("JobName").to_owned()),
@@ -307,58 +329,71 @@ fn archived_job(row: &OutputRow) -> Option<QueueJob> {
         time_limit: text::duration(row.get("Timelimit")),
         ..Job::default()
     };
-    Some(complete(job, row, row.get("JobID"), row.get("AllocTRES"), &[]))
+    Some(with_common_fields(job, row, row.get("JobID"), row.get("AllocTRES"), &[]))
 }
 
-/// Adds what both commands spell alike. Without slurmdbd no allocation names a GPU, and the
-/// count comes from the `requests`, each with how many times it counts.
-fn complete(
+/// One of a job's GRES fields: its allocation, or one of its requests.
+struct GresList<'a> {
+    text: &'a str,
+    entries: Vec<Gres<'a>>,
+    /// How many times the list applies, such as once for each node. None if that is unknown.
+    multiplier: Option<u64>,
+}
+
+impl<'a> GresList<'a> {
+    fn new(text: &'a str, multiplier: Option<u64>) -> Self {
+        let entries = if text == "N/A" { Vec::new() } else { gres::parse(text) };
+        Self { text, entries, multiplier }
+    }
+
+    fn is_unreadable(&self) -> bool {
+        self.entries.iter().any(Gres::is_unreadable)
+    }
+
+    fn total(&self, name: &str) -> Option<u64> {
+        gres::total(&self.entries, name)?.checked_mul(self.multiplier?)
+    }
+
+    fn gpu_models(&self) -> Vec<String> {
+        let gpus = self.entries.iter().filter(|gres| gres.name == "gpu" && !gres.is_unreadable());
+        gpus.filter_map(|gres| gres.kind.map(str::to_owned)).collect()
+    }
+}
+
+/// Adds the fields that squeue and sacct print alike. Without slurmdbd no allocation names a GPU,
+/// so the count then comes from `requests`.
+fn with_common_fields(
     mut job: Job,
     row: &OutputRow,
     shown_id: &str,
     tres: &str,
-    requests: &[(&str, Option<u64>)],
+    requests: &[GresList],
 ) -> QueueJob {
     let value =
         |name: &str| tres.split(',').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='));
-    let allocated = gres::parse(tres);
-    let asked: Vec<(&str, Vec<Gres>, Option<u64>)> = requests
-        .iter()
-        .filter(|(text, _)| *text != "N/A")
-        .map(|(text, times)| (*text, gres::parse(text), *times))
-        .collect();
-    let lists = || {
-        [(tres, &allocated)].into_iter().chain(asked.iter().map(|(text, list, _)| (*text, list)))
-    };
+    let allocated = GresList::new(tres, Some(1));
+    let lists = || std::iter::once(&allocated).chain(requests);
     let is_counted =
-        gres::allocated(&allocated, "gpu").is_some() && !allocated.iter().any(Gres::is_odd);
-    let odd_gres = lists()
-        .find(|(_, list)| !is_counted && list.iter().any(Gres::is_odd))
-        .map(|(text, _)| text.to_owned());
-    if let Some(text) = &odd_gres {
-        unknown::log_once("GRES", text);
+        gres::allocated(&allocated.entries, "gpu").is_some() && !allocated.is_unreadable();
+    let mut odd_gres = None;
+    if !is_counted && let Some(list) = lists().find(|list| list.is_unreadable()) {
+        unknown::log_once("GRES", list.text);
+        odd_gres = Some(list.text.to_owned());
     }
     let count = |name: &str| {
-        let requested = || {
-            asked
-                .iter()
-                .find_map(|(_, list, times)| gres::total(list, name)?.checked_mul((*times)?))
-        };
-        gres::allocated(&allocated, name).or_else(requested).filter(|_| odd_gres.is_none())
+        if odd_gres.is_some() {
+            return None;
+        }
+        gres::allocated(&allocated.entries, name)
+            .or_else(|| requests.iter().find_map(|request| request.total(name)))
     };
-    let kinds = |list: &Vec<Gres>| {
-        list.iter()
-            .filter(|gres| gres.name == "gpu" && !gres.is_odd())
-            .filter_map(|gres| gres.kind.map(str::to_owned))
-            .collect()
-    };
-    let models = lists()
-        .map(|(_, list)| kinds(list))
-        .find(|kinds: &Vec<String>| !kinds.is_empty())
-        .unwrap_or_default();
+    let models =
+        lists().map(GresList::gpu_models).find(|models| !models.is_empty()).unwrap_or_default();
     job.id = JobId::parse(shown_id);
-    [job.account, job.partition, job.qos, job.nodes] =
-        ["Account", "Partition", "QOS", "NodeList"].map(|field| text::word(row.get(field)));
+    job.account = text::word(row.get("Account"));
+    job.partition = text::word(row.get("Partition"));
+    job.qos = text::word(row.get("QOS"));
+    job.nodes = text::word(row.get("NodeList"));
     job.cpus = value("cpu").and_then(|cpus| cpus.parse().ok());
     job.memory = value("mem").and_then(text::memory);
     job.gpus = count("gpu").and_then(|gpus| gpus.try_into().ok());
@@ -366,22 +401,28 @@ fn complete(
     let mut nodes =
         job.nodes.as_deref().and_then(|list| hostlist::expand(list).ok()).unwrap_or_default();
     nodes.sort_unstable();
-    let waits = job.state == Some(JobState::Pending);
-    let expected_start = job.slurm_start.filter(|_| waits);
-    let expected_end = job.slurm_end.filter(|_| !waits);
-    // A job that never ran has a StartTime all the same, and a running one's EndTime is its limit.
-    job.slurm_start = job.slurm_start.filter(|_| !waits && !nodes.is_empty());
-    job.slurm_end = job.slurm_end.filter(|_| {
-        job.state.is_some_and(|state| state.is_final() || state == JobState::Completing)
-    });
-    job.exit_code = job.exit_code.filter(|_| job.state.is_some_and(JobState::is_final));
+    let is_pending = job.state == Some(JobState::Pending);
+    let has_ended = job.state.is_some_and(JobState::is_final);
+    let expected_start = if is_pending { job.slurm_start } else { None };
+    let expected_end = if is_pending { None } else { job.slurm_end };
+    // Slurm gives a StartTime even for a job that never ran.
+    if is_pending || nodes.is_empty() {
+        job.slurm_start = None;
+    }
+    // The EndTime of a running job is when it will reach its limit.
+    if !has_ended && job.state != Some(JobState::Completing) {
+        job.slurm_end = None;
+    }
+    if !has_ended {
+        job.exit_code = None;
+    }
 
-    let on_each = |name: &str| {
+    let per_node = |name: &str| {
         count(name)
             .filter(|count| *count > 0)
             .map(|count| count.div_ceil(nodes.len().max(1) as u64))
     };
-    let portion = on_each("shard").map(Portion::Shards).or(on_each("mps").map(Portion::MpsUnits));
+    let portion = per_node("shard").map(Portion::Shards).or(per_node("mps").map(Portion::MpsUnits));
     QueueJob {
         shown_id: shown_id.to_owned(),
         shown_state: row.get("State").to_owned(),
@@ -398,7 +439,6 @@ fn complete(
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
 
     #[test]
@@ -424,7 +464,7 @@ mod tests {
     }
 
     #[test]
-    fn no_flag_is_a_count_of_gpus() {
+    fn an_exclusive_flag_never_counts_as_gpus() {
         const FIELDS: [&str; 4] = ["JobID", "OverSubscribe", "Exclusive", "tres-alloc"];
         for (case, line, gpus, may_hold_more) in [
             ("ordinary, until 25.11", "1|OK||cpu=1|", None, false),

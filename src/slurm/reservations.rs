@@ -14,13 +14,13 @@ pub struct Reservation {
     pub name: String,
     pub span: Span,
     pub nodes: Vec<String>,
-    /// Those whom it names. It may admit others too, by account or group.
+    /// The users that the reservation names. It may admit others too, by account or group.
     pub users: Vec<String>,
-    /// Over all its nodes.
+    /// The total over all its nodes.
     pub cpus: Option<u32>,
-    /// Over all its nodes. Slurm can reserve single GPUs from 23.11.
+    /// The total over all its nodes. Slurm can reserve single GPUs from 23.11.
     pub gpus: u32,
-    /// For a reservation of cores, where Slurm says which.
+    /// The reserved CPUs on each node. It is empty unless Slurm lists the reserved cores.
     pub cpus_by_node: BTreeMap<String, u32>,
 }
 
@@ -32,7 +32,8 @@ pub struct Part {
 }
 
 impl Reservation {
-    /// None if it takes the whole node. Where Slurm gives only a total, all of that may be on this node.
+    /// Returns None if the reservation takes the whole node. Where Slurm gives only a total, all
+    /// of it may be on this node.
     pub fn part_of(&self, node: &SlurmNode) -> Option<Part> {
         let cpus = self.cpus_by_node.get(&node.name).copied().or(self.cpus)?;
         (cpus < node.cpus?).then_some(Part { cpus, gpus: self.gpus })
@@ -40,17 +41,21 @@ impl Reservation {
 }
 
 impl SlurmNode {
-    /// The node as those outside its reservations find it. Slurm calls a node reserved even if only
-    /// some of its cores are, and its other cores and its GPUs are then still free.
+    /// Returns the node as a user without a reservation sees it. Slurm calls a node reserved even
+    /// if only some of its cores are. Its other cores and its GPUs are then still free.
     pub fn outside_of(&self, reservations: &[Reservation], now: UnixMs) -> Self {
         let mut node = self.clone();
         if !self.only_reserved {
             return node;
         }
-        let is_active =
-            |each: &&Reservation| each.span.contains(now) && each.nodes.contains(&self.name);
-        let parts: Option<Vec<Part>> =
-            reservations.iter().filter(is_active).map(|each| each.part_of(self)).collect();
+        let is_active = |reservation: &&Reservation| {
+            reservation.span.contains(now) && reservation.nodes.contains(&self.name)
+        };
+        let parts: Option<Vec<Part>> = reservations
+            .iter()
+            .filter(is_active)
+            .map(|reservation| reservation.part_of(self))
+            .collect();
         if let Some(parts) = parts
             && !parts.is_empty()
             && parts.iter().all(|part| part.gpus == 0)
@@ -71,10 +76,10 @@ pub(super) fn request() -> SlurmCommand {
 pub(super) fn read(_: &SlurmCommand, output: &mut dyn Read) -> Result<Vec<Reservation>> {
     let mut bytes = Vec::new();
     output.read_to_end(&mut bytes)?;
-    Ok(String::from_utf8_lossy(&bytes).lines().filter_map(reservation).collect())
+    Ok(String::from_utf8_lossy(&bytes).lines().filter_map(parse_line).collect())
 }
 
-fn reservation(line: &str) -> Option<Reservation> {
+fn parse_line(line: &str) -> Option<Reservation> {
     let values = |key: &'static str| line.split(' ').filter_map(move |pair| pair.strip_prefix(key));
     let get = |key: &'static str| text::word(values(key).next()?);
     let tres = get("TRES=").unwrap_or_default();
@@ -93,11 +98,15 @@ fn reservation(line: &str) -> Option<Reservation> {
         }
     }
     let gpus = gres::allocated(&gres::parse(&tres), "gpu").unwrap_or(0);
+    let users = match get("Users=") {
+        Some(list) => list.split(',').map(str::to_owned).collect(),
+        None => Vec::new(),
+    };
     Some(Reservation {
         name: get("ReservationName=")?,
         span: Span::new(text::instant(&get("StartTime=")?)?, text::instant(&get("EndTime=")?)?),
         nodes: hostlist::expand(&get("Nodes=")?).ok()?,
-        users: get("Users=").iter().flat_map(|list| list.split(',')).map(str::to_owned).collect(),
+        users,
         cpus,
         gpus: gpus.try_into().unwrap_or(u32::MAX),
         cpus_by_node,
@@ -118,12 +127,13 @@ mod tests {
             ("Nodes=a CoreCnt=2 TRES=cpu=2", Some((2, 0))),
             ("Nodes=a CoreCnt=2 TRES=cpu=2,gres/gpu=3,gres/gpu:h100=3", Some((2, 3))),
             (
-                "Nodes=a,b CoreCnt=35  NodeName=a CoreIDs=0-1,5  NodeName=b CoreIDs=0-31 TRES=cpu=70",
+                "Nodes=a,b CoreCnt=35  NodeName=a CoreIDs=0-1,5  \
+                 NodeName=b CoreIDs=0-31 TRES=cpu=70",
                 Some((6, 0)),
             ),
         ] {
             let line = format!("ReservationName=r StartTime=10 EndTime=20 {fields} Users=bob");
-            let part = reservation(&line).unwrap().part_of(&node);
+            let part = parse_line(&line).unwrap().part_of(&node);
             assert_eq!(part.map(|part| (part.cpus, part.gpus)), expected, "{fields}");
         }
     }

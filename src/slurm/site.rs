@@ -1,10 +1,11 @@
-//! The settings of the running controller and slurmdbd that bear on sgpu.
+//! The settings of the running controller and slurmdbd that matter to sgpu.
 
 use anyhow::{Context, Result};
 
 use super::SlurmClient;
 use crate::model::SlurmSettings;
 
+/// Returns the values of one key in the output of `show config`.
 pub(super) fn values<'a>(text: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
     let pairs = text.lines().filter_map(|line| line.split_once('='));
     // From 24.05 a list reads `Prolog[0]`.
@@ -26,9 +27,9 @@ pub(super) fn hides_jobs(private_data: &str) -> bool {
         .any(|flag| ["job", "usage", "all"].iter().any(|word| flag.trim().starts_with(word)))
 }
 
-/// What the running controller has nodes run.
+/// The Prolog and Epilog settings of the running controller.
 pub struct Hooks {
-    /// The Prolog's, and the Epilog's.
+    /// The Prolog programs, and then the Epilog programs.
     pub programs: [Vec<String>; 2],
     pub prolog_at_start: bool,
 }
@@ -55,10 +56,14 @@ impl SlurmClient {
             values(&config, "AccountingStorageType").any(|plugin| plugin.ends_with("slurmdbd"));
         let mut private = values(&config, "PrivateData").map(hides_jobs).max();
         if has_archive && private == Some(false) {
-            // It prints our own slurm.conf's setting first, even if slurmdbd is down.
-            let archive = self.run("sacctmgr", &["show", "config"]).ok();
-            let own = archive.as_deref().and_then(|text| text.split_once("SlurmDBD configuration"));
-            private = own.and_then(|(_, text)| values(text, "PrivateData").map(hides_jobs).max());
+            // sacctmgr prints the local slurm.conf's setting first, even if slurmdbd is down.
+            // If the call fails, which is logged, the setting is unknown.
+            let sacctmgr_output = self.run("sacctmgr", &["show", "config"]).ok();
+            let sections = sacctmgr_output
+                .as_deref()
+                .and_then(|text| text.split_once("SlurmDBD configuration"));
+            private =
+                sections.and_then(|(_, text)| values(text, "PrivateData").map(hides_jobs).max());
         }
         let release = values(&config, "SLURM_VERSION").find_map(release);
         Ok(SlurmSettings {
@@ -69,12 +74,12 @@ impl SlurmClient {
         })
     }
 
-    /// The year and month of the release.
+    /// Returns the year and month of Slurm's release.
     pub fn version(&self) -> Option<(u32, u32)> {
         self.try_version().ok()
     }
 
-    /// As [`Self::version`], with what squeue said if it fails.
+    /// Like [`Self::version`], but an error includes what squeue printed.
     pub fn try_version(&self) -> Result<(u32, u32)> {
         let text = self.run("squeue", &["--version"])?;
         let version = text.split_whitespace().nth(1).and_then(release);

@@ -11,7 +11,7 @@ use crate::model::JobId;
 pub struct Sluid(String);
 
 impl Sluid {
-    /// A step (`sEKNKTV3WPV500.0`) names its job. Case does not matter, as in Slurm.
+    /// A step's id (`sEKNKTV3WPV500.0`) is read as its job. Case does not matter, as in Slurm.
     pub fn parse(text: &str) -> Option<Self> {
         let digits = text.trim().split('.').next()?.strip_prefix(['s', 'S'])?;
         let is_valid =
@@ -30,12 +30,12 @@ impl SlurmClient {
     /// Asks the controller, and then slurmdbd, which job has this SLUID.
     pub fn job_of_sluid(&self, sluid: &Sluid) -> Result<JobId> {
         let jobs = format!("--jobs={sluid}");
-        let ask = |program, arguments: &[&str], fields: &'static [&'static str; 2]| {
+        let query = |program, arguments: &[&str], fields: &'static [&'static str; 2]| {
             let request = SlurmCommand::table(program, arguments, fields);
             let ids = self.send(&request, |request, output| {
                 request.rows(output, |row| {
-                    let [id, its_sluid] = fields.map(|field| row.get(field));
-                    if its_sluid != sluid.0 {
+                    let [id, row_sluid] = fields.map(|field| row.get(field));
+                    if row_sluid != sluid.0 {
                         return None;
                     }
                     JobId::parse(id.split("_[").next()?)
@@ -43,12 +43,13 @@ impl SlurmClient {
             })?;
             ids.first().copied().ok_or_else(|| anyhow!("{program} does not list it"))
         };
-        let from_controller = ask("squeue", &["--states=all", &jobs], &["JobArrayID", "Sluid"]);
+        let from_controller = query("squeue", &["--states=all", &jobs], &["JobArrayID", "Sluid"]);
         from_controller.or_else(|cause| {
             let arguments = ["--allusers", "--allocations", "--duplicates", &jobs];
-            ask("sacct", &arguments, &["JobID", "SLUID"]).map_err(|_| {
+            query("sacct", &arguments, &["JobID", "SLUID"]).map_err(|_| {
                 anyhow!(
-                    "Slurm did not say which job has the SLUID {sluid}, so give the job's id instead ({cause:#})"
+                    "Slurm did not say which job has the SLUID {sluid}, so give the job's id \
+                     instead ({cause:#})"
                 )
             })
         })

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::hostlist;
+use super::{call_log, hostlist};
 use crate::model::GresConf;
 use crate::sys::exec;
 use crate::sys::state_dir::GPU_MAP_FILE;
@@ -16,25 +16,28 @@ use crate::sys::state_dir::GPU_MAP_FILE;
 const FAILED: &str = "sgpu-slurmd-failed";
 const MAX_LINES_QUOTED: usize = 8;
 
+/// What `slurmd -G` listed when `sgpu setup` ran. It is stored in the state folder.
 #[derive(Serialize, Deserialize)]
 pub struct Recorded {
-    /// What the config said then. The record lapses when that changes.
+    /// A fingerprint of the GRES config at that time. The record is ignored once that changes.
     conf: String,
     /// The device file of each index.
     files: Vec<String>,
-    /// sgpu worked out another list from that config.
+    /// True if sgpu worked out a different list from that config, so that `files` must be used.
     overrides: bool,
 }
 
 fn fingerprint(conf: &GresConf) -> String {
-    let gpus = conf.gpus.iter().map(|gpu| {
-        format!(
-            "{}:{}",
-            gpu.kind.as_deref().unwrap_or_default(),
-            gpu.minor.map(|minor| minor.to_string()).unwrap_or_default()
-        )
-    });
-    gpus.chain(conf.detect.map(|_| "detected".to_owned())).collect::<Vec<String>>().join(",")
+    let mut parts = Vec::new();
+    for gpu in &conf.gpus {
+        let kind = gpu.kind.as_deref().unwrap_or_default();
+        let minor = gpu.minor.map(|minor| minor.to_string()).unwrap_or_default();
+        parts.push(format!("{kind}:{minor}"));
+    }
+    if conf.detect.is_some() {
+        parts.push("detected".to_owned());
+    }
+    parts.join(",")
 }
 
 impl Recorded {
@@ -42,39 +45,63 @@ impl Recorded {
         Self { conf: fingerprint(conf), files, overrides }
     }
 
-    /// None unless there is a record, and it still holds.
+    /// Returns the record, if there is one and the config has not changed since it was made.
     pub fn current(state_dir: &Path, conf: &GresConf) -> Option<Self> {
-        let recorded: Self =
-            serde_json::from_slice(&std::fs::read(state_dir.join(GPU_MAP_FILE)).ok()?).ok()?;
-        (recorded.conf == fingerprint(conf)).then_some(recorded)
+        let path = state_dir.join(GPU_MAP_FILE);
+        if !path.exists() {
+            return None;
+        }
+        let read = || anyhow::Ok(serde_json::from_slice::<Self>(&std::fs::read(&path)?)?);
+        match read() {
+            Ok(recorded) => (recorded.conf == fingerprint(conf)).then_some(recorded),
+            Err(error) => {
+                tracing::debug!("cannot read {}: {error:#}", path.display());
+                None
+            }
+        }
     }
 
-    /// Empty unless the record still holds, and is needed.
+    /// Returns slurmd's device files if they must replace sgpu's own order, or else an empty list.
     pub fn overriding(state_dir: &Path, conf: &GresConf) -> Vec<String> {
-        let recorded = Self::current(state_dir, conf).filter(|own| own.overrides);
-        recorded.map(|own| own.files).unwrap_or_default()
+        match Self::current(state_dir, conf) {
+            Some(recorded) if recorded.overrides => recorded.files,
+            _ => Vec::new(),
+        }
     }
 }
 
-/// None where there are MIG instances, which go by UUID. Not for the daemon: `slurmd -G` starts
-/// Slurm's cgroup plugin, which may lift the caller's limits.
-pub fn of_slurmd(bin_dir: Option<&Path>, conf: &Path) -> Result<Option<Vec<String>>> {
-    let beside = bin_dir.map(|folder| folder.join("../sbin/slurmd")).filter(|path| path.exists());
-    let mut command = Command::new("/bin/sh");
-    // slurmd prints both its list and its errors to stderr, so its words are needed either way.
-    command
-        .args(["-c", &format!("\"$0\" -G 2>&1 || echo {FAILED}")])
-        .arg(beside.unwrap_or("slurmd".into()))
-        .env("SLURM_CONF", conf);
-    let output = exec::run(command, Duration::from_secs(60))?;
-    let lines = output.lines().filter(|line| line.contains("Gres Name=gpu "));
-    let lists: Vec<&str> = lines
+/// Asks `slurmd -G` for the device file of each GPU, in Slurm's order. Returns None if the node
+/// has MIG instances, which are identified by UUID.
+///
+/// The daemon must not call this: `slurmd -G` starts Slurm's cgroup plugin, which may lift the
+/// caller's limits.
+pub fn device_files(bin_dir: Option<&Path>, conf: &Path) -> Result<Option<Vec<String>>> {
+    let output = call_log::timed("slurmd -G", || run_slurmd(bin_dir, conf))?;
+    let lists: Vec<&str> = output
+        .lines()
+        .filter(|line| line.contains("Gres Name=gpu "))
         .filter_map(|line| line.split(' ').find_map(|pair| pair.strip_prefix("File=")))
         .collect();
-    let words: Vec<&str> = output.lines().filter(|line| *line != FAILED).collect();
-    let last_words = words[words.len().saturating_sub(MAX_LINES_QUOTED)..].join("; ");
-    ensure!(!output.trim_end().ends_with(FAILED), "it failed, and said: {last_words}");
-    ensure!(!lists.is_empty(), "it listed no GPU's device file, and said: {last_words}");
+    ensure!(!lists.is_empty(), "it listed no GPU's device file, and said: {}", last_lines(&output));
     let files = hostlist::expand(&lists.join(","))?;
-    Ok(Some(files).filter(|files| files.iter().all(|file| !file.contains("nvidia-caps"))))
+    let has_mig = files.iter().any(|file| file.contains("nvidia-caps"));
+    Ok(if has_mig { None } else { Some(files) })
+}
+
+fn run_slurmd(bin_dir: Option<&Path>, conf: &Path) -> Result<String> {
+    let in_sbin = bin_dir.map(|folder| folder.join("../sbin/slurmd")).filter(|path| path.exists());
+    let mut command = Command::new("/bin/sh");
+    // slurmd prints both its list and its errors to stderr, so that is needed in either case.
+    command
+        .args(["-c", &format!("\"$0\" -G 2>&1 || echo {FAILED}")])
+        .arg(in_sbin.unwrap_or("slurmd".into()))
+        .env("SLURM_CONF", conf);
+    let output = exec::run(command, Duration::from_secs(60))?;
+    ensure!(!output.trim_end().ends_with(FAILED), "it failed, and said: {}", last_lines(&output));
+    Ok(output)
+}
+
+fn last_lines(output: &str) -> String {
+    let lines: Vec<&str> = output.lines().filter(|line| *line != FAILED).collect();
+    lines[lines.len().saturating_sub(MAX_LINES_QUOTED)..].join("; ")
 }

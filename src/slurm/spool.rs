@@ -1,4 +1,5 @@
-//! The files by which hooks tell the daemon of jobs. A file stays until it is in the database.
+//! The files through which the hooks report jobs to the daemon.
+//! A file is kept until its event is in the database.
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder};
@@ -15,7 +16,7 @@ use crate::config;
 use crate::model::{Clocks, Grant, Hook, HookKind, Job, Portion};
 use crate::sys::atomic_write::{self, Durability};
 
-/// Only these are kept: the rest of an environment may hold secrets.
+/// Only these variables are stored: the rest of an environment may hold secrets.
 const VARIABLES: [&str; 14] = [
     "SLURM_JOB_ID",
     "SLURM_JOB_UID",
@@ -35,7 +36,8 @@ const VARIABLES: [&str; 14] = [
 const MAX_VALUE_BYTES: usize = 8192;
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
-/// An older hook's file must be read by a newer daemon: only add, with defaults.
+/// One hook event, as it is written to disk. A newer daemon must be able to read an older hook's
+/// file, so never rename a field, and give each new field a default.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SpoolFile {
     pub kind: HookKind,
@@ -58,6 +60,7 @@ impl SpoolFile {
         self.variables.get(name).map_or("", String::as_str)
     }
 
+    /// True if the hook's environment lists any GPU.
     pub fn names_gpus(&self) -> bool {
         ["SLURM_JOB_GPUS", "CUDA_VISIBLE_DEVICES"].iter().any(|name| !self.get(name).is_empty())
     }
@@ -71,39 +74,30 @@ impl SpoolFile {
     }
 
     pub fn hook(&self) -> Result<Hook> {
-        let is_prolog = self.kind == HookKind::Prolog;
+        // After a requeue, an Epilog already has the next run's count.
+        let restart = if self.kind == HookKind::Prolog {
+            self.get("SLURM_JOB_RESTART_COUNT").parse().ok()
+        } else {
+            None
+        };
         let job = Job {
             raw_id: self
                 .get("SLURM_JOB_ID")
                 .parse()
                 .ok()
-                .context("SLURM_JOB_ID is not a job's number")?,
+                .context("SLURM_JOB_ID is not a job id")?,
             uid: self.get("SLURM_JOB_UID").parse().ok(),
             user: text::word(self.get("SLURM_JOB_USER")),
             account: text::word(self.get("SLURM_JOB_ACCOUNT")),
             partition: text::word(self.get("SLURM_JOB_PARTITION")),
-            // After a requeue, an Epilog already has the next run's count.
-            restart: self.get("SLURM_JOB_RESTART_COUNT").parse().ok().filter(|_| is_prolog),
+            restart,
             slurm_start: text::instant(self.get("SLURM_JOB_START_TIME")),
-            // It is also 0:0 for a job that was cancelled or timed out.
+            // Slurm also gives 0:0 for a job that was cancelled or timed out.
             exit_code: text::exit_code(self.get("SLURM_JOB_EXIT_CODE2"))
                 .filter(|code| code != "0:0"),
             ..Job::default()
         };
-        let list = |name: &str| text::split_outside_brackets(self.get(name)).collect::<Vec<&str>>();
-        let (indices, names) = (list("SLURM_JOB_GPUS"), list("CUDA_VISIBLE_DEVICES"));
-        let mut grants: Vec<Grant> = Vec::new();
-        for (at, index) in indices.iter().enumerate() {
-            let index =
-                Some(index.parse().ok().context("SLURM_JOB_GPUS is not a list of numbers")?);
-            let visible_as = names
-                .get(at)
-                .filter(|_| names.len() == indices.len())
-                .map(|name| (*name).to_owned());
-            if grants.iter().all(|grant| grant.index != index) {
-                grants.push(Grant { index, visible_as });
-            }
-        }
+        let grants = self.grants()?;
         let percent = self
             .get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")
             .parse()
@@ -116,6 +110,24 @@ impl SpoolFile {
             portion: percent.map(Portion::MpsPercent),
             sluid: text::word(self.get("SLURM_JOB_SLUID")),
         })
+    }
+
+    fn grants(&self) -> Result<Vec<Grant>> {
+        let list = |name: &str| text::split_outside_brackets(self.get(name)).collect::<Vec<&str>>();
+        let indices = list("SLURM_JOB_GPUS");
+        let names = list("CUDA_VISIBLE_DEVICES");
+        // The two lists can be paired only if they are equally long.
+        let is_paired = names.len() == indices.len();
+        let mut grants: Vec<Grant> = Vec::new();
+        for (position, index) in indices.iter().enumerate() {
+            let index =
+                Some(index.parse().ok().context("SLURM_JOB_GPUS is not a list of numbers")?);
+            let visible_as = if is_paired { Some(names[position].to_owned()) } else { None };
+            if grants.iter().all(|grant| grant.index != index) {
+                grants.push(Grant { index, visible_as });
+            }
+        }
+        Ok(grants)
     }
 }
 
@@ -132,7 +144,7 @@ impl Spool {
         self.state_dir.join("spool")
     }
 
-    /// Where the daemon listens for word of a new file.
+    /// Where the daemon listens to be told that there is a new file.
     pub fn wake_socket(&self) -> PathBuf {
         self.state_dir.join("bell")
     }
@@ -143,18 +155,19 @@ impl Spool {
             .is_ok()
     }
 
-    /// Reads no more of the folder than it must.
+    /// Stops reading the folder once it has counted that many files.
     pub fn has_at_least(&self, files: usize) -> bool {
         fs::read_dir(self.folder()).is_ok_and(|entries| entries.take(files).count() == files)
     }
 
-    /// There is no fsync: a busy disk must not hold up a job, and the daemon commits within a second.
-    pub fn write(&self, note: &SpoolFile) -> io::Result<()> {
+    /// There is no fsync: a busy disk must not delay a job, and the daemon commits the event
+    /// within a second.
+    pub fn write(&self, file: &SpoolFile) -> io::Result<()> {
         let folder = self.folder();
         DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
-        let path = folder.join(format!("{}-{}.json", note.clocks.wall, std::process::id()));
-        atomic_write::write(&path, &serde_json::to_vec(note)?, 0o600, Durability::Unsynced)?;
-        // With no daemon, the file waits for one.
+        let path = folder.join(format!("{}-{}.json", file.clocks.wall, std::process::id()));
+        atomic_write::write(&path, &serde_json::to_vec(file)?, 0o600, Durability::Unsynced)?;
+        // The error is ignored: if no daemon is running, the next one will find the file.
         let _ = UnixDatagram::unbound().and_then(|wake_socket| {
             wake_socket.set_nonblocking(true)?;
             wake_socket.send_to(&[0], self.wake_socket())
@@ -172,7 +185,7 @@ impl Spool {
             .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_file()));
         Ok(files
             .map(|entry| entry.path())
-            .filter(|path| path.extension().is_some_and(|end| end == "json"))
+            .filter(|path| path.extension().is_some_and(|extension| extension == "json"))
             .collect())
     }
 
@@ -180,7 +193,7 @@ impl Spool {
         Ok(serde_json::from_str(&config::read_text(path, MAX_FILE_BYTES)?)?)
     }
 
-    /// Keeps a file that cannot be used, out of the way. Gives its new name.
+    /// Renames a file that cannot be used, so that it is not read again. Returns its new path.
     pub fn set_aside(path: &Path) -> io::Result<PathBuf> {
         let aside = path.with_extension("bad");
         fs::rename(path, &aside).map(|()| aside)
@@ -216,7 +229,7 @@ mod tests {
     }
 
     #[test]
-    fn nonsense_is_no_hook() {
+    fn malformed_variables_are_refused() {
         assert!(hook(HookKind::Prolog, &[("SLURM_JOB_ID", "../x")]).is_err());
         assert!(hook(HookKind::Prolog, &[("SLURM_JOB_GPUS", "0,-1")]).is_err());
     }

@@ -1,4 +1,4 @@
-//! Slurm's spellings of single values. What is no value (`N/A`, `UNLIMITED`) is `None`.
+//! Parses single values as Slurm prints them. A word such as `N/A` or `UNLIMITED` gives `None`.
 
 use super::unknown;
 use crate::model::{JobState, Mib, Millis, UnixMs};
@@ -7,7 +7,7 @@ pub fn word(text: &str) -> Option<String> {
     (!matches!(text, "" | "(null)" | "N/A" | "None assigned")).then(|| text.to_owned())
 }
 
-/// Under `SLURM_TIME_FORMAT=%s`.
+/// Parses seconds since 1970, which Slurm prints under `SLURM_TIME_FORMAT=%s`.
 pub fn instant(text: &str) -> Option<UnixMs> {
     text.parse()
         .ok()
@@ -15,7 +15,7 @@ pub fn instant(text: &str) -> Option<UnixMs> {
         .filter(|at| UnixMs::EPOCH < *at && *at < UnixMs::NEVER)
 }
 
-/// `[D-][HH:]MM:SS[.fff]`.
+/// Parses `[D-][HH:]MM:SS[.fff]`.
 pub fn duration(text: &str) -> Option<Millis> {
     let (days, clock) = text.split_once('-').unwrap_or(("0", text));
     let parts: Vec<f64> = clock.split(':').map(|part| part.parse().ok()).collect::<Option<_>>()?;
@@ -24,33 +24,36 @@ pub fn duration(text: &str) -> Option<Millis> {
     matches!(parts.len(), 2 | 3).then(|| Millis((total * 1000.0).round() as i64))
 }
 
-/// Far above any real size or count, and low enough that sums of them cannot overflow.
-const LARGEST: f64 = 1e13;
+/// This is far above any real size or count, and low enough that sums cannot overflow.
+const MAX_NUMBER: f64 = 1e13;
 
-/// A number with one of Slurm's suffixes, each 1024 times the last, in units of `bare`.
-fn scaled(text: &str, bare: usize) -> Option<f64> {
-    // Before 21.08 a request ends in whether it is for each CPU or each node.
+/// Each of these suffixes stands for 1024 times the one before it.
+const SUFFIXES: [&str; 6] = ["", "K", "M", "G", "T", "P"];
+
+/// Parses a number with an optional suffix. `unit` is the suffix of the result's unit, which is
+/// also that of a number without a suffix.
+fn scaled(text: &str, unit: &str) -> Option<f64> {
+    // Before 21.08 a request ends in `c` (for each CPU) or `n` (for each node).
     let text = text.strip_suffix(['c', 'n']).unwrap_or(text);
     let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let suffix = text[number.len()..].to_ascii_uppercase();
-    let power = if suffix.is_empty() {
-        bare
-    } else {
-        ["", "K", "M", "G", "T", "P"].iter().position(|s| *s == suffix)?
-    };
-    Some(number.parse::<f64>().ok()? * 1024_f64.powi(power as i32 - bare as i32))
-        .filter(|size| (0.0..LARGEST).contains(size))
+    let power_of = |suffix: &str| SUFFIXES.iter().position(|known| *known == suffix);
+    let power =
+        if suffix.is_empty() { 0 } else { power_of(&suffix)? as i32 - power_of(unit)? as i32 };
+    Some(number.parse::<f64>().ok()? * 1024_f64.powi(power))
+        .filter(|size| (0.0..MAX_NUMBER).contains(size))
 }
 
 pub fn memory(text: &str) -> Option<Mib> {
-    scaled(text, 2).map(|mib| Mib(mib.round() as i64))
+    scaled(text, "M").map(|mib| Mib(mib.round() as i64))
 }
 
 pub fn count(text: &str) -> Option<u64> {
-    scaled(text, 0).map(|count| count as u64)
+    scaled(text, "").map(|count| count as u64)
 }
 
-/// squeue's and sacct's states. A requeue is `Requeued` to sacct, but waiting to squeue.
+/// Parses a job state from squeue or sacct. `Requeued` is returned as it is: in sacct it ends a
+/// run, but in squeue it means that the job is waiting.
 pub fn state(text: &str) -> Option<JobState> {
     let word = text.split(' ').next().filter(|word| !word.is_empty())?;
     let Some(shown) = JobState::from_word(word) else {
@@ -99,7 +102,7 @@ fn state_code(state: JobState) -> Option<&'static str> {
     })
 }
 
-/// A state as users type it: its name or its code, in any case.
+/// Parses a state as users type it: its name or its code, in any case.
 pub fn state_from_flag(text: &str) -> Result<JobState, String> {
     let text = text.trim().to_ascii_uppercase();
     let by_code = JobState::ALL.iter().copied().find(|state| state_code(*state) == Some(&text));
@@ -113,25 +116,25 @@ pub fn state_from_flag(text: &str) -> Result<JobState, String> {
     })
 }
 
-/// As sbatch takes it: MiB unless it has a unit.
+/// Parses a size as sbatch does: it is in MiB unless it has a unit.
 pub fn memory_from_flag(text: &str) -> Result<Mib, &'static str> {
     memory(text.trim().trim_end_matches(['b', 'B']).trim_end_matches('i'))
         .filter(|size| size.0 > 0)
         .ok_or("give a size such as 64G or 500M")
 }
 
-/// As sbatch takes it: `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` or `D-H:M:S`.
+/// Parses a time limit as sbatch does: `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` or `D-H:M:S`.
 pub fn time_from_flag(text: &str) -> Result<Millis, &'static str> {
-    let zeros = match (text.contains('-'), text.matches(':').count()) {
-        (true, colons) => 2_usize.saturating_sub(colons),
-        (false, colons) => usize::from(colons == 0),
-    };
-    duration(&format!("{text}{}", ":00".repeat(zeros)))
+    // `duration` needs the seconds, and after a day count it needs the minutes too.
+    let colons = text.matches(':').count();
+    let colons_needed: usize = if text.contains('-') { 2 } else { 1 };
+    let missing_parts = colons_needed.saturating_sub(colons);
+    duration(&format!("{text}{}", ":00".repeat(missing_parts)))
         .filter(|time| *time > Millis::ZERO)
         .ok_or("give minutes, or a time such as 4:00:00 or 2-12")
 }
 
-/// `STATUS:SIGNAL`, which squeue 22.05 gives as a wait status.
+/// Returns `STATUS:SIGNAL`. squeue 22.05 prints a raw wait status in place of that.
 pub fn exit_code(text: &str) -> Option<String> {
     match text.split_once(':') {
         Some((status, signal)) => {
@@ -145,7 +148,11 @@ pub fn exit_code(text: &str) -> Option<String> {
 pub fn split_outside_brackets(text: &str) -> impl Iterator<Item = &str> {
     let mut depth = 0;
     let at_comma = move |c: char| {
-        depth += i32::from(matches!(c, '[' | '(')) - i32::from(matches!(c, ']' | ')'));
+        match c {
+            '[' | '(' => depth += 1,
+            ']' | ')' => depth -= 1,
+            _ => {}
+        }
         c == ',' && depth == 0
     };
     text.split(at_comma).map(str::trim).filter(|part| !part.is_empty())

@@ -1,4 +1,4 @@
-//! Logs the words of Slurm's that sgpu does not know, each once.
+//! Logs each word in Slurm's output that sgpu does not know, once.
 
 use std::collections::BTreeSet;
 use std::sync::{Mutex, PoisonError};
@@ -14,7 +14,8 @@ pub fn log_once(kind: &'static str, word: &str) -> bool {
     let is_new = logged.len() < MAX_WORDS && logged.insert((kind, word.to_owned()));
     if is_new {
         tracing::warn!(
-            "Slurm reports the {kind} {word:?}, which this version of sgpu does not know. No GPU time is booked because of it"
+            "Slurm reports the {kind} {word:?}, which this version of sgpu does not know. \
+             It is never counted as GPU time"
         );
     }
     is_new

@@ -14,18 +14,24 @@ fn js1(summary: Value) -> String {
     format!("JS1:{}", BASE64_STANDARD.encode(packer.finish().unwrap()))
 }
 
-/// 14.5 GPU-hours: steps, typed entries and jobs that never ran add none, and 3 is a MIG seventh.
+/// These rows hold 14.5 GPU-hours. Steps, typed entries and jobs that never ran add none, and job 3
+/// has a MIG instance that is a seventh of a GPU.
 fn dump() -> String {
-    let half = js1(
-        json!({"nodes": {"a.example.org": {"gpu_utilization": {"0": 80}, "gpu_used_memory": {"0": 1 << 30, "1": 0}}}}),
-    );
+    let half = js1(json!({"nodes": {"a.example.org": {
+        "gpu_utilization": {"0": 80},
+        "gpu_used_memory": {"0": 1 << 30, "1": 0},
+    }}}));
     let idle = js1(json!({"nodes": {"b": {"gpu_utilization": {"2": 0}}}}));
     format!(
         "JobID|JobName|User|Account|State|Start|End|ElapsedRaw|NodeList|AllocTRES|AdminComment
-1|<script>|ann|=1+1|COMPLETED|2026-03-01T23:00:00|2026-03-02T01:00:00|7200|a|cpu=4,gres/gpu:a100=2,gres/gpu=2|{half}
-1.batch|batch||=1+1|COMPLETED|2026-03-01T23:00:00|2026-03-02T01:00:00|7200|a|cpu=4,gres/gpu:a100=2,gres/gpu=2|
-2|again|bo|lab|REQUEUED|2026-03-02T02:00:00|2026-03-02T03:00:00|3600|b|gres/gpu=1,gres/gpumem=9G|{idle}
-2|again|bo|lab|CANCELLED by 0|2026-03-02T04:00:00|2026-03-02T06:00:00|7200|n[1,3]|gres/gpu=3,gres/gpu:a40=2|JS1:Short
+1|<script>|ann|=1+1|COMPLETED|2026-03-01T23:00:00|2026-03-02T01:00:00|7200|a|\
+    cpu=4,gres/gpu:a100=2,gres/gpu=2|{half}
+1.batch|batch||=1+1|COMPLETED|2026-03-01T23:00:00|2026-03-02T01:00:00|7200|a|\
+    cpu=4,gres/gpu:a100=2,gres/gpu=2|
+2|again|bo|lab|REQUEUED|2026-03-02T02:00:00|2026-03-02T03:00:00|3600|b|\
+    gres/gpu=1,gres/gpumem=9G|{idle}
+2|again|bo|lab|CANCELLED by 0|2026-03-02T04:00:00|2026-03-02T06:00:00|7200|n[1,3]|\
+    gres/gpu=3,gres/gpu:a40=2|JS1:Short
 3|slice|bo|lab|FAILED|2026-03-02T00:00:00|2026-03-02T03:30:00|12600|b|gres/gpu:1g.10gb=1,gres/gpu=1|
 4_1|task|ann|lab|COMPLETED|2026-03-02T10:00:00|2026-03-02T11:00:00|3600|a|gres/gpu=1|
 4_2|task|ann|lab|COMPLETED|2026-03-02T10:00:00|2026-03-02T12:00:00|7200|a|gres/gpu=1|
@@ -85,10 +91,8 @@ fn gpu_time_is_counted_once_and_clipped_and_missing_is_not_zero() {
         ])),
         json!([45_000, 7200, 720])
     );
-    assert_eq!(
-        node.read("report -S 2026-03-01T23:07:01 -E 2026-03-01T23:08 --json").json()["total"]["gpu_seconds"],
-        118
-    );
+    let minute = node.read("report -S 2026-03-01T23:07:01 -E 2026-03-01T23:08 --json").json();
+    assert_eq!(minute["total"]["gpu_seconds"], 118);
     let job = node.read("job 1 --json").json();
     assert_eq!(each(&job["runs"][0]["devices"], "utilization_percent"), json!([80, null]));
     assert_eq!(job["runs"][0]["imported"], true);
@@ -99,7 +103,7 @@ fn gpu_time_is_counted_once_and_clipped_and_missing_is_not_zero() {
 }
 
 #[test]
-fn a_later_import_that_is_poorer_older_or_otherwise_labelled_loses_and_doubles_nothing() {
+fn a_second_import_with_less_detail_or_other_labels_loses_and_doubles_nothing() {
     let node = Node::new("", "");
     let history = || {
         node.read("history -S 2026-01-01 -o jobid,user,state,gpu_seconds,utilization --csv")
@@ -109,7 +113,8 @@ fn a_later_import_that_is_poorer_older_or_otherwise_labelled_loses_and_doubles_n
     node.import(dump()).ok();
     let expected = history();
     for text in [
-        "JobID|Start|ElapsedRaw|End|AllocTRES\n1|2026-03-01T23:00:00|7200|2026-03-02T01:00:00|gres/gpu=2\n",
+        "JobID|Start|ElapsedRaw|End|AllocTRES\n\
+         1|2026-03-01T23:00:00|7200|2026-03-02T01:00:00|gres/gpu=2\n",
         "JobID|Start|ElapsedRaw|State|AllocTRES\n1|2026-03-01T23:00:00|60|RUNNING|gres/gpu=2\n",
     ] {
         says(&node.import(text).ok().out, &["0 new runs"]);
@@ -125,7 +130,7 @@ fn a_later_import_that_is_poorer_older_or_otherwise_labelled_loses_and_doubles_n
 }
 
 #[test]
-fn a_row_that_is_cut_or_contradicts_itself_is_a_fault() {
+fn a_row_that_is_cut_or_contradicts_itself_is_an_error() {
     for (rows, cause) in [
         ("7|a\n8|b|2026-03-01T10:00:00|2026-03-01T11:00:00|3600", "line 3: it has 5 fields"),
         ("7|a|2026-03-01T10:00:00|2026-03-01T11:00:00|3600|cpu=4,gres/gp", "cut short"),
@@ -162,7 +167,7 @@ fn the_part_of_a_job_before_a_resize_is_not_running() {
 }
 
 #[test]
-fn names_stay_text() {
+fn names_are_escaped_in_csv_and_html() {
     let node = Node::new("", "");
     node.import(dump()).ok();
     says(&node.read("report -S 2026-03-01 --by account --csv").ok().out, &["\n'=1+1,"]);
@@ -179,7 +184,8 @@ fn dumps_as_people_save_them_import_the_same() {
         node.import(bytes).ok();
         node.read("history -S 2026-01-01 --csv").ok().out
     };
-    let (clean, expected) = (dump(), runs(dump().into()));
+    let clean = dump();
+    let expected = runs(dump().into());
     let by_field = |separator: &str, change: &dyn Fn(Vec<String>) -> Vec<String>| {
         clean
             .lines()
@@ -226,7 +232,8 @@ fn dumps_as_people_save_them_import_the_same() {
 
 #[test]
 fn a_bad_row_is_named_and_the_import_can_be_run_again() {
-    let (node, clean) = (Node::new("", ""), dump());
+    let node = Node::new("", "");
+    let clean = dump();
     node.import("JobID|User|Start|End\n").fails(1, &["line 1", "AllocTRES", "sacct -a"]);
     assert!(!node.path("db").exists());
     let broken =
@@ -246,14 +253,10 @@ fn weeks_add_up_to_their_days_in_a_half_hour_zone_and_across_both_clock_changes(
         ("Australia/Adelaide", "2026-09-21"),
         ("Asia/Kolkata", "2026-03-23"),
     ] {
-        let (node, first) = (
-            Node::new("", &format!("timezone = {zone:?}")),
-            first.parse::<chrono::NaiveDate>().unwrap(),
-        );
-        let (origin, summary) = (
-            first.and_hms_opt(0, 0, 0).unwrap().and_utc().timestamp() - 86_400,
-            js1(json!({"nodes": {"a": {"gpu_utilization": {"0": 33.3}}}})),
-        );
+        let node = Node::new("", &format!("timezone = {zone:?}"));
+        let first = first.parse::<chrono::NaiveDate>().unwrap();
+        let origin = first.and_hms_opt(0, 0, 0).unwrap().and_utc().timestamp() - 86_400;
+        let summary = js1(json!({"nodes": {"a": {"gpu_utilization": {"0": 33.3}}}}));
         let row = |id: i64| {
             format!(
                 "{id}|u|{}|{}|a|gres/gpu={}|{summary}\n",

@@ -55,7 +55,7 @@ END
 
 peak_ram_includes_a_spike_between_polls() {
     local job
-    job=$(submit bob "perl -e 'vec(\$memory, 300 << 20, 8) = 1; undef \$memory; sleep 1 until -e q(/run/seen)'" --gres=gpu:1 --mem=1G)
+    job=$(submit bob "perl -e 'vec(\$memory, 350 << 20, 8) = 1; undef \$memory; sleep 1 until -e q(/run/seen)'" --gres=gpu:1 --mem=1G)
     wait_until run_is "$job" '.ram_peak_mib >= 300 and .ram_peak_mib < 400'
     touch /run/seen
     wait_until run_is "$job" '.state == "COMPLETED"'

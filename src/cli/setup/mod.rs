@@ -1,4 +1,4 @@
-//! `sgpu setup`.
+//! `sgpu setup` adds the hooks to slurm.conf, installs the daemon's unit and checks the GPU map.
 
 mod gpu_map;
 pub(super) mod unit;
@@ -22,22 +22,23 @@ use crate::sys::atomic_write::{Draft, Durability};
 use crate::sys::exec::ExecError;
 use crate::sys::whoami::current_uid;
 
-const DEADLINE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const START: &str = "systemctl daemon-reload && systemctl enable --now sgpu";
 const RESTART: &str =
     "systemctl daemon-reload && systemctl reenable sgpu && systemctl restart sgpu";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Make the changes. Without it they are only shown
+    /// Make the changes. Without this flag they are only shown
     #[arg(long, visible_short_alias = 'y', alias = "yes")]
     apply: bool,
-    /// Take sgpu out of slurm.conf again. The records stay
+    /// Remove sgpu's lines from slurm.conf. The recorded data is kept
     #[arg(long)]
     undo: bool,
 }
 
-fn say(text: &str) -> io::Result<()> {
+/// Prints each line with its control characters escaped.
+fn print_lines(text: &str) -> io::Result<()> {
     text.split('\n').try_for_each(|line| writeln!(io::stdout(), "{}", escape_control(line)))
 }
 
@@ -57,14 +58,14 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     let plan = if args.undo { plan_undo(&path)? } else { plan(&path, config)? };
     plan.show()?;
     if plan.files.is_empty() && plan.old_unit.is_none() {
-        return Ok(say(if args.undo {
+        return Ok(print_lines(if args.undo {
             "There is nothing to undo."
         } else {
             "There is nothing to change. `sgpu doctor` checks the rest."
         })?);
     }
     if !args.apply {
-        return Ok(say("Nothing was changed. To make these changes, add --apply.")?);
+        return Ok(print_lines("Nothing was changed. To make these changes, add --apply.")?);
     }
     if !args.undo {
         fs::DirBuilder::new()
@@ -74,16 +75,16 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
             .with_context(|| format!("cannot make {}", config.state_dir.display()))?;
     }
     plan.apply()?;
-    say("Done. Next:")?;
+    print_lines("Done. Next:")?;
     for (step, number) in plan.next_steps.iter().zip(1..) {
-        say(&format!("  {number}. {}", step.replace('\n', "\n     ")))?;
+        print_lines(&format!("  {number}. {}", step.replace('\n', "\n     ")))?;
     }
     Ok(())
 }
 
 #[derive(Default)]
-struct Plan {
-    /// Only those that differ from what is there.
+struct SetupPlan {
+    /// The files that differ from what is on disk.
     files: Vec<Wanted>,
     /// A unit from an earlier setup, which is to be renamed.
     old_unit: Option<PathBuf>,
@@ -91,16 +92,17 @@ struct Plan {
     next_steps: Vec<String>,
 }
 
-impl Plan {
+impl SetupPlan {
     fn show(&self) -> io::Result<()> {
         if let Some(old) = &self.old_unit {
-            say(&format!(
-                "Rename {}, which an earlier setup wrote, to {}.\nsystemd would run it in place of this version's unit.\n",
+            print_lines(&format!(
+                "Rename {}, which an earlier setup wrote, to {}.\n\
+                 systemd would run it in place of this version's unit.\n",
                 old.display(),
                 unit::backup_of(old).display()
             ))?;
         }
-        self.files.iter().try_for_each(show)
+        self.files.iter().try_for_each(show_diff)
     }
 
     fn apply(&self) -> Result<()> {
@@ -114,7 +116,7 @@ impl Plan {
     }
 }
 
-fn changed(mut files: Vec<Wanted>) -> Vec<Wanted> {
+fn only_changed(mut files: Vec<Wanted>) -> Vec<Wanted> {
     files.retain(|file| {
         let has_text = fs::read_to_string(&file.path).is_ok_and(|text| text == file.text);
         !has_text || (file.is_program && !hook_config::can_run(&file.path))
@@ -122,7 +124,7 @@ fn changed(mut files: Vec<Wanted>) -> Vec<Wanted> {
     files
 }
 
-fn plan_undo(path: &Path) -> Result<Plan> {
+fn plan_undo(path: &Path) -> Result<SetupPlan> {
     let next_steps = vec![
         "scontrol reconfigure".to_owned(),
         format!(
@@ -130,13 +132,13 @@ fn plan_undo(path: &Path) -> Result<Plan> {
             path.with_file_name("").display()
         ),
     ];
-    Ok(Plan { files: changed(hook_config::undo(path)?), old_unit: None, next_steps })
+    Ok(SetupPlan { files: only_changed(hook_config::undo(path)?), old_unit: None, next_steps })
 }
 
-fn plan(path: &Path, config: &Config) -> Result<Plan> {
+fn plan(path: &Path, config: &Config) -> Result<SetupPlan> {
     let program = std::env::current_exe()?;
     ensure_only_root_can_change(&program)?;
-    let mut plan = Plan::default();
+    let mut plan = SetupPlan::default();
     if conf::is_cache(path) {
         warn(hook_config::what_a_configless_node_lacks(path)?);
     } else {
@@ -144,7 +146,8 @@ fn plan(path: &Path, config: &Config) -> Result<Plan> {
         if !files.is_empty() {
             if let Shipping::Impossible(reason) = &shipping {
                 warn([format!(
-                    "the controller will not send the scripts to its configless nodes, since {reason}. You must copy them there"
+                    "the controller will not send the scripts to its configless nodes, \
+                     since {reason}. You must copy them there"
                 )]);
             }
             plan.next_steps = reconfigure_steps(path, &shipping);
@@ -152,23 +155,24 @@ fn plan(path: &Path, config: &Config) -> Result<Plan> {
         plan.files = files;
     }
     let unit = unit::plan("/".as_ref(), &program);
-    let start = if unit.set_aside.is_some() { RESTART } else { START };
+    let start = if unit.to_rename.is_some() { RESTART } else { START };
     plan.next_steps.extend([format!("{start}    (on GPU nodes)"), "sgpu doctor".to_owned()]);
-    plan.old_unit = unit.set_aside;
+    plan.old_unit = unit.to_rename;
     plan.files.extend(unit.write);
     match gpu_map::plan(path, config) {
-        Ok(record) => plan.files.extend(changed(record.into_iter().collect())),
+        Ok(Some(record)) => plan.files.extend(only_changed(vec![record])),
+        Ok(None) => {}
         Err(error) => warn([format!("the GPU map was not checked against `slurmd -G`: {error:#}")]),
     }
     Ok(plan)
 }
 
-/// What setup would change in slurm.conf and the two scripts, and how those reach the nodes.
+/// Returns the changes to slurm.conf and the two scripts, and how the scripts reach the nodes.
 pub(super) fn hook_changes(path: &Path, config: &Config) -> Result<(Vec<Wanted>, Shipping)> {
-    let client = SlurmClient::new(&config.slurm, DEADLINE);
+    let client = SlurmClient::new(&config.slurm, TIMEOUT);
     let version = client.try_version().map_err(|error| match error.downcast_ref() {
         Some(ExecError::Start { .. }) => anyhow!("{error}: set `bin_dir` under [slurm]"),
-        _ => error.context("cannot learn Slurm's version"),
+        _ => error.context("cannot find out Slurm's version"),
     })?;
     let shipping = client.shipping(path, version)?;
     let program = std::env::current_exe()?;
@@ -177,57 +181,72 @@ pub(super) fn hook_changes(path: &Path, config: &Config) -> Result<(Vec<Wanted>,
         ships_scripts: matches!(shipping, Shipping::Ships),
         program_folder: program.parent().unwrap_or(&program),
     };
-    Ok((changed(hook_config::plan(path, &target)?), shipping))
+    Ok((only_changed(hook_config::plan(path, &target)?), shipping))
 }
 
 fn reconfigure_steps(path: &Path, shipping: &Shipping) -> Vec<String> {
     let folder = path.with_file_name("");
     let folder = folder.display();
-    let spread = match shipping {
+    let distribute = match shipping {
         Shipping::NotNeeded => format!(
-            "Unless {folder} is shared, do the same on the controller and on EVERY node,\nwith GPUs or not: Slurm drains a node that lacks the scripts."
+            "Unless {folder} is shared, do the same on the controller and on EVERY node,\n\
+             with GPUs or not: Slurm drains a node that lacks the scripts."
         ),
         Shipping::Ships => format!(
-            "The controller sends the scripts to its configless nodes. Each backup controller, and each node\nthat is NOT configless, needs them beside its own slurm.conf: unless that is in a shared {folder},\ndo the same there. Slurm drains a node that lacks the scripts."
+            "The controller sends the scripts to its configless nodes. \
+             Each backup controller, and each node\n\
+             that is NOT configless, needs them beside its own slurm.conf: \
+             unless that is in a shared {folder},\n\
+             do the same there. Slurm drains a node that lacks the scripts."
         ),
         Shipping::Impossible(_) => format!(
-            "Copy sgpu-prolog and sgpu-epilog from {folder} to the same folder on EVERY node,\nwith GPUs or not: Slurm drains a node that lacks the scripts."
+            "Copy sgpu-prolog and sgpu-epilog from {folder} to the same folder on EVERY node,\n\
+             with GPUs or not: Slurm drains a node that lacks the scripts."
         ),
     };
-    let reconfigure = "scontrol reconfigure\nRestart no slurmd before that: if its PrologFlags is not the controller's, it drains.";
-    vec![spread, reconfigure.to_owned()]
+    let reconfigure = "scontrol reconfigure\n\
+        Do not restart any slurmd before that: Slurm drains a node whose PrologFlags\n\
+        differs from the controller's.";
+    vec![distribute, reconfigure.to_owned()]
 }
 
 fn ensure_only_root_can_change(program: &Path) -> Result<()> {
     for path in program.ancestors() {
         let Ok(file) = path.metadata() else { continue };
-        // A sticky folder, such as /tmp, lets nobody replace another's file. But the scripts search
-        // the program's own folder, and on a node where the program is missing anyone could add it.
+        // In a sticky folder, such as /tmp, nobody can replace another user's file. That does not
+        // protect the program's own folder: the scripts search it, and on a node where the
+        // program is missing, anyone could add one.
         let is_protected = file.mode() & 0o1000 != 0 && Some(path) != program.parent();
-        let is_open = file.mode() & 0o002 != 0 && !is_protected;
+        let is_world_writable = file.mode() & 0o002 != 0 && !is_protected;
         ensure!(
-            file.uid() == 0 && !is_open,
-            "root will run this program for every job, and others can change {}: install it in /usr/local/bin, and run that one",
+            file.uid() == 0 && !is_world_writable,
+            "root will run this program for every job, and others can change {}: \
+             install it in /usr/local/bin, and run that one",
             path.display()
         );
     }
     Ok(())
 }
 
-fn show(file: &Wanted) -> io::Result<()> {
+fn show_diff(file: &Wanted) -> io::Result<()> {
     let old = fs::read_to_string(&file.path).ok();
     if old.as_ref() == Some(&file.text) {
-        return say(&format!("Make {} executable.\n", file.path.display()));
+        return print_lines(&format!("Make {} executable.\n", file.path.display()));
     }
-    say(&format!("{} {}:", if old.is_some() { "Change" } else { "Write" }, file.path.display()))?;
+    print_lines(&format!(
+        "{} {}:",
+        if old.is_some() { "Change" } else { "Write" },
+        file.path.display()
+    ))?;
     let diff = TextDiff::from_lines(old.as_deref().unwrap_or_default(), file.text.as_str());
     for change in diff.iter_all_changes().filter(|change| change.tag() != ChangeTag::Equal) {
-        say(&format!("  {} {}", change.tag(), change.value().trim_end()))?;
+        print_lines(&format!("  {} {}", change.tag(), change.value().trim_end()))?;
     }
-    say("")
+    print_lines("")
 }
 
-/// By rename, since Slurm may read it at any moment. A link, its owner and its mode are kept.
+/// Replaces the file by a rename, since Slurm may read it at any moment. A symbolic link is
+/// followed, and the file keeps its owner. A config file also keeps its mode.
 fn write(file: &Wanted) -> io::Result<()> {
     let path = file.path.canonicalize().unwrap_or(file.path.clone());
     let old = path.metadata().ok();

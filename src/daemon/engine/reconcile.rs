@@ -93,7 +93,7 @@ impl Engine {
             .iter()
             .for_each(|reason| tracing::warn!("the collector has set a row aside: {reason:?}"));
         self.recorder.acked = ack.cursor.as_ref().map_or(0, |cursor| cursor.seq);
-        match self.recorder.store.note_collector_version(ack.version, self.recorder.acked) {
+        match self.recorder.store().note_collector_version(ack.version, self.recorder.acked) {
             Ok(true) => tracing::info!(
                 "the collector has been upgraded, so this node sends its recent records again in full"
             ),

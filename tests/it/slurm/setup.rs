@@ -28,11 +28,12 @@ fn reconfigure(rig: &Rig, first_prolog: &str) {
     });
 }
 
+/// Returns the status and the advice of the doctor's `hooks_wired` check.
 fn wiring(rig: &Rig) -> (String, String) {
     check(&rig.sgpu("dgx1", "root", "doctor --json"), "hooks_wired")
 }
 
-/// A command on dgx1, which is not told where slurm.conf is.
+/// Makes a command on dgx1 that is not told where slurm.conf is.
 fn without_conf(rig: &Rig, line: &str) -> Command {
     let mut command = rig.command("dgx1", "root", &line.split(' ').collect::<Vec<_>>());
     command.env_remove("SLURM_CONF");
@@ -54,7 +55,7 @@ fn make_configless(rig: &Rig) -> Service {
 }
 
 #[test]
-fn where_every_prolog_line_runs_sgpus_comes_first() {
+fn where_every_prolog_line_runs_the_line_of_sgpu_comes_first() {
     let rig = Rig::up_recent(&SITES_HOOKS);
     let before = conf(&rig);
     says(&wiring(&rig).1, &["does not call sgpu", "`sgpu setup --apply`"]);
@@ -116,7 +117,7 @@ fn a_configless_controller_ships_the_scripts_once_every_slurmd_can_take_them() {
     assert_eq!([&job["start_known_by"], &job["end_known_by"]], ["hook"; 2]);
     assert!(!rig.slurm("sinfo -h -o %T").contains("drain"));
 
-    // Whole paths would now drain dgx1, so they do not come back while the controller is away.
+    // Absolute paths would now drain dgx1, so setup must not write them while slurmctld is down.
     rig.control("stop", "slurmctld");
     says(&rig.sgpu("head", "root", "setup").ok().out, &["nothing to change"]);
 }
@@ -124,7 +125,7 @@ fn a_configless_controller_ships_the_scripts_once_every_slurmd_can_take_them() {
 #[test]
 fn scripts_keep_their_whole_path_while_a_slurmd_may_be_too_old() {
     let rig = Rig::up_recent(&[CONFIGLESS, SITES_HOOKS[0], SITES_HOOKS[1]]);
-    // From 25.05 a controller accepts no such slurmd, so an older one is played here.
+    // From 25.05 a controller accepts no such slurmd, so the test fakes an older controller.
     for (client, edit) in [
         ("sinfo", "/^dgx2/s/[0-9]+[.][0-9]+[.]/23.02./"),
         ("scontrol", "/^SLURM_VERSION/s/=.*/= 24.11.5/"),
@@ -155,7 +156,7 @@ fn a_configless_node_of_an_old_slurm_is_told_to_copy_a_script_that_it_lacks() {
     says(&check(&run(&mut without_conf(&rig, "sgpu doctor --json")), "hooks_wired").1, &words);
 }
 
-/// Runs setup with a slurm.conf and no cluster. Gives the text that the file then has.
+/// Runs setup with a slurm.conf and no cluster. Returns the text that the file then has.
 fn set_up_with(text: &str, path: &str) -> (Ran, String) {
     let node = Node::new("gpu 0-1", "");
     fs::write(node.path("slurm.conf"), text).unwrap();
