@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use super::flags::{self, Output};
 use super::warn;
 use crate::config::Config;
-use crate::host::container::{self, ContainerRegistry, JobHere};
+use crate::host::container::{self, ContainerRegistry, LocalJob};
 use crate::host::process::origin;
 use crate::model::query::{ContainersQuery, Reply, Scope};
 use crate::model::{Coverage, GpuStatus, Span, UnixMs, devices};
@@ -82,7 +82,7 @@ fn gpus(config: &Config) -> (Vec<GpuStatus>, Vec<String>) {
 fn alone(config: &Config) -> Result<Reply<Vec<ContainerLine>>> {
     let (survey, (gpus, mut warnings)) = std::thread::scope(|threads| {
         let reading = threads.spawn(|| gpus(config));
-        (container::survey(&config.containers), joined(reading))
+        (container::scan(&config.containers), joined(reading))
     });
     if !survey.has_engine && survey.found.is_empty() {
         match &survey.problems[..] {
@@ -97,7 +97,7 @@ fn alone(config: &Config) -> Result<Reply<Vec<ContainerLine>>> {
     for (gpu, holder) in
         devices(&gpus).flat_map(|gpu| gpu.holders.iter().map(move |holder| (gpu, holder)))
     {
-        let new = || JobHere {
+        let new = || LocalJob {
             holder: holder.clone(),
             span: Span::new(now - holder.held_for, UnixMs::NEVER),
             gpus: Vec::new(),

@@ -131,7 +131,7 @@ impl GpuProcesses {
     pub fn adopt(&mut self, registry: &ContainerRegistry) -> UnixMs {
         let mut since = UnixMs::NEVER;
         for Listed { process, origin, is_adopted, .. } in self.live.values_mut() {
-            let Some(Container { owner, raw_id, .. }) = registry.around(origin) else {
+            let Some(Container { owner, raw_id, .. }) = registry.container_of(origin) else {
                 continue;
             };
             if (process.uid, process.job) != (owner.uid, raw_id.or(process.job)) || !*is_adopted {

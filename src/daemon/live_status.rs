@@ -47,7 +47,10 @@ impl LiveStatus<'_> {
                 (process.name, process.uid, process.user) =
                     (known.name.clone(), known.uid, known.user.clone());
                 (process.container, process.origin) = (origin.cgroup_id.clone(), origin.clone());
-                self.registry.around(origin).iter().for_each(|container| process.enter(container));
+                self.registry
+                    .container_of(origin)
+                    .iter()
+                    .for_each(|container| process.enter(container));
             }
         }
         if card.instances.is_empty() {

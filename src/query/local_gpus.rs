@@ -58,7 +58,7 @@ impl LocalGpuReader {
         for process in gpus.iter_mut().flat_map(|gpu| gpu.processes.iter_mut().flatten()) {
             if let Some(owner) = self.table.owner(process.pid, |_| None) {
                 (process.uid, process.user) =
-                    (Some(owner.uid), self.users.name_by(owner.uid, deadline));
+                    (Some(owner.uid), self.users.name_with_deadline(owner.uid, deadline));
                 (process.name, process.job) = (Some(owner.name), owner.job.map(JobId::Plain));
                 process.origin = origin(process.pid);
                 process.container.clone_from(&process.origin.cgroup_id);

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::exclusive::KeptFor;
-use super::reservations::{Part, Reservation};
-use super::{Model, Overview, QueueJob, SlurmNode};
+use super::reservations::{Reservation, ReservedPart};
+use super::{GpuModelCount, Overview, QueueJob, SlurmNode};
 use crate::model::{Mib, Millis, Portion, Span, UnixMs};
 
 /// CPUs and memory are for each node.
@@ -45,7 +45,7 @@ const LEAST_TIME: Millis = Millis::seconds(60);
 /// One node's GPUs of one model, and what is asked of them.
 struct Pool<'a> {
     node: &'a SlurmNode,
-    model: &'a Model,
+    model: &'a GpuModelCount,
     /// The jobs that run on the node.
     jobs: &'a [&'a QueueJob],
     gpus_needed: u32,
@@ -139,7 +139,7 @@ fn join(first: Placement, next: Placement) -> Placement {
 impl Pool<'_> {
     fn place(&self, cluster: &Overview) -> Option<Placement> {
         let node = self.node;
-        let mut start = self.room_beside(Part::default())?;
+        let mut start = self.room_beside(ReservedPart::default())?;
         if cluster.kept_nodes.get(&node.name).is_some_and(|kept| self.is_shut_out(kept)) {
             start = start.max(self.last_end()?);
         }
@@ -216,7 +216,7 @@ impl Pool<'_> {
 
     /// True if it names the caller, and is large enough.
     fn may_use(&self, reservation: &Reservation) -> bool {
-        let is_enough = |part: Part| {
+        let is_enough = |part: ReservedPart| {
             self.want.cpus <= part.cpus && (part.gpus == 0 || self.gpus_needed <= part.gpus)
         };
         reservation.users.contains(&self.want.user)
@@ -224,8 +224,8 @@ impl Pool<'_> {
     }
 
     /// The sum of the parts of the node that are reserved at some time in a span.
-    fn reserved(&self, reservations: &[&Reservation], span: Span) -> Part {
-        let mut sum = Part::default();
+    fn reserved(&self, reservations: &[&Reservation], span: Span) -> ReservedPart {
+        let mut sum = ReservedPart::default();
         let overlapping = reservations.iter().filter(|each| !each.span.within(span).is_empty());
         for part in overlapping.filter_map(|each| each.part_of(self.node)) {
             sum.cpus = sum.cpus.saturating_add(part.cpus);
@@ -236,7 +236,7 @@ impl Pool<'_> {
 
     /// When the node has room for the request and for `reserved`, if its jobs run to their limits.
     /// None if that never says.
-    fn room_beside(&self, reserved: Part) -> Option<UnixMs> {
+    fn room_beside(&self, reserved: ReservedPart) -> Option<UnixMs> {
         let node = self.node;
         let gpus_needed = self.gpus_needed.saturating_add(reserved.gpus);
         let cpus_needed = self.want.cpus.saturating_add(reserved.cpus);
@@ -289,7 +289,7 @@ mod tests {
             cpus: Some(64),
             cpus_allocated: Some(cpus),
             memory_idle: Some(Mib(1000)),
-            models: Some(vec![Model {
+            models: Some(vec![GpuModelCount {
                 lost: 0,
                 lost_unallocated: 0,
                 name: Some(model.into()),

@@ -83,7 +83,7 @@ fn config_files() {
             (conf.gres("n1", None).units(), conf.node_of_host("n2"), conf.default_memory(64, 8))
         });
         for version in [(22, 5), (24, 11)] {
-            let target = hook_config::Target {
+            let target = hook_config::SetupTarget {
                 version,
                 ships_scripts: false,
                 program_folder: folder.path(),

@@ -75,7 +75,7 @@ fn job_groups(cluster: &Overview) -> Vec<JobGroup<'_>> {
     let holders = cluster
         .jobs
         .iter()
-        .filter(|job| !job.waits() && job.job.state != Some(JobState::Completing));
+        .filter(|job| !job.is_pending() && job.job.state != Some(JobState::Completing));
     for job in holders {
         for node in &job.nodes {
             jobs_by_node.entry(node).or_default().push(job);

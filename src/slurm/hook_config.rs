@@ -17,14 +17,14 @@ pub const HOOKS: [&str; 2] = ["Prolog", "Epilog"];
 const ALL_LINES_RUN: (u32, u32) = (24, 5);
 
 /// A file with the text that setup wants it to have.
-pub struct Wanted {
+pub struct PlannedFile {
     pub path: PathBuf,
     pub text: String,
     pub is_program: bool,
 }
 
 /// The site that a plan is made for.
-pub struct Target<'a> {
+pub struct SetupTarget<'a> {
     /// Slurm's release, as year and month.
     pub version: (u32, u32),
     /// The scripts are named without a path, so that a configless controller sends them to its
@@ -151,7 +151,7 @@ impl ConfEdits {
 }
 
 /// Returns the files that setup wants: first the scripts, and then the config files.
-pub fn plan(path: &Path, target: &Target) -> Result<Vec<Wanted>> {
+pub fn plan(path: &Path, target: &SetupTarget) -> Result<Vec<PlannedFile>> {
     let conf = SlurmConf::load_with(path, without_setup_changes)?;
     let as_written = SlurmConf::load(path)?;
     let mut wanted = Vec::new();
@@ -191,7 +191,7 @@ pub fn plan(path: &Path, target: &Target) -> Result<Vec<Wanted>> {
         // Where only one line runs, it is the last one.
         let lines = if is_only_line { &mut edits.last_lines } else { &mut edits.first_lines };
         *lines += &format!("{kind}={name}\n");
-        wanted.push(Wanted {
+        wanted.push(PlannedFile {
             text: script(kind, target.program_folder, chained.as_deref()),
             path: file,
             is_program: true,
@@ -209,7 +209,7 @@ pub fn plan(path: &Path, target: &Target) -> Result<Vec<Wanted>> {
         if file == path {
             text = edits.add_blocks(text);
         }
-        wanted.push(Wanted { path: file.clone(), text, is_program: false });
+        wanted.push(PlannedFile { path: file.clone(), text, is_program: false });
     }
     Ok(wanted)
 }
@@ -256,9 +256,9 @@ pub fn how_to_get_script(name: &str) -> String {
 
 /// Returns the config files without setup's changes.
 /// The scripts stay, since Slurm goes on calling them until it is reconfigured.
-pub fn undo(path: &Path) -> Result<Vec<Wanted>> {
+pub fn undo(path: &Path) -> Result<Vec<PlannedFile>> {
     let restored = |file: &PathBuf| {
-        Ok(Wanted {
+        Ok(PlannedFile {
             path: file.clone(),
             text: without_setup_changes(&read(file)?),
             is_program: false,
@@ -277,12 +277,12 @@ fn read(path: &Path) -> Result<String> {
 mod tests {
     use super::*;
 
-    fn target(version: (u32, u32)) -> Target<'static> {
-        Target { version, ships_scripts: false, program_folder: "/opt/my bin".as_ref() }
+    fn target(version: (u32, u32)) -> SetupTarget<'static> {
+        SetupTarget { version, ships_scripts: false, program_folder: "/opt/my bin".as_ref() }
     }
 
     /// Writes the files, and returns their texts.
-    fn apply(wanted: Vec<Wanted>) -> Vec<String> {
+    fn apply(wanted: Vec<PlannedFile>) -> Vec<String> {
         for file in &wanted {
             std::fs::write(&file.path, &file.text).unwrap();
         }
@@ -303,7 +303,7 @@ mod tests {
             for ships_scripts in [false, true] {
                 std::fs::write(&path, format!("{site}{earlier}")).unwrap();
                 let texts =
-                    apply(plan(&path, &Target { ships_scripts, ..target((24, 5)) }).unwrap());
+                    apply(plan(&path, &SetupTarget { ships_scripts, ..target((24, 5)) }).unwrap());
                 assert_eq!(prologs(&path), ["sgpu-prolog", "site"]);
                 assert_eq!(texts[2].contains("\nProlog=sgpu-prolog\n"), ships_scripts);
                 assert_eq!(apply(undo(&path).unwrap()), [site]);

@@ -27,7 +27,7 @@ const MAX_IDS: usize = 5000;
 
 /// The allocations of jobs that no hook reported, kept so that Slurm is asked only once for each.
 #[derive(Debug, Default)]
-pub struct Grants {
+pub struct AllocationCache {
     /// The key is the job's id and the start of its run.
     by_run: HashMap<(RawJobId, Option<UnixMs>), CachedAllocation>,
 }
@@ -39,7 +39,7 @@ struct CachedAllocation {
 }
 
 /// What a node asks Slurm in one round.
-pub struct Inquiry<'a> {
+pub struct NodeJobsQuery<'a> {
     pub node: &'a str,
     /// The jobs to ask about, wherever they now are. The most urgent come first.
     pub jobs: &'a [RawJobId],
@@ -65,12 +65,16 @@ struct SqueueRound {
 }
 
 impl SlurmClient {
-    pub fn job_reports(&self, inquiry: &Inquiry, cache: &mut Grants) -> Result<JobReports> {
+    pub fn job_reports(
+        &self,
+        query: &NodeJobsQuery,
+        cache: &mut AllocationCache,
+    ) -> Result<JobReports> {
         let started = Instant::now();
-        let SqueueRound { jobs, mut postponed, calls } = if inquiry.lists_all_jobs {
-            self.jobs_from_listing(inquiry)?
+        let SqueueRound { jobs, mut postponed, calls } = if query.lists_all_jobs {
+            self.jobs_from_listing(query)?
         } else {
-            self.jobs_by_id(inquiry.jobs)?
+            self.jobs_by_id(query.jobs)?
         };
         let call_time = started.elapsed() / calls.max(1) as u32;
 
@@ -80,8 +84,7 @@ impl SlurmClient {
         let mut scontrol_works = true;
         for job in jobs {
             let key = (job.job.raw_id, job.job.slurm_start);
-            if scontrol_works && !cache.by_run.contains_key(&key) && needs_allocation(&job, inquiry)
-            {
+            if scontrol_works && !cache.by_run.contains_key(&key) && needs_allocation(&job, query) {
                 let is_running = job.job.state.is_some_and(JobState::is_active);
                 let is_young =
                     is_running && job.elapsed.is_some_and(|elapsed| elapsed < PROLOG_DELAY);
@@ -90,7 +93,7 @@ impl SlurmClient {
                     continue;
                 }
                 scontrol_calls += 1;
-                match self.allocation(&job, inquiry.node) {
+                match self.allocation(&job, query.node) {
                     Ok(allocation) => {
                         let cached = CachedAllocation { allocation, last_used: Instant::now() };
                         cache.by_run.insert(key, cached);
@@ -100,7 +103,7 @@ impl SlurmClient {
                 }
             }
             // squeue has no reliable count for such a job, so it might be recorded with no GPU.
-            let is_unanswered = !cache.by_run.contains_key(&key) && needs_allocation(&job, inquiry);
+            let is_unanswered = !cache.by_run.contains_key(&key) && needs_allocation(&job, query);
             if is_unanswered && job.may_hold_uncounted_gpus() {
                 postponed.insert(job.job.raw_id);
                 continue;
@@ -112,15 +115,15 @@ impl SlurmClient {
                 }
                 None => &Allocation::Unknown,
             };
-            seen.push(job_report(job, inquiry.node, allocation));
+            seen.push(job_report(job, query.node, allocation));
         }
         Ok(JobReports { seen, postponed, call_time })
     }
 
-    fn jobs_from_listing(&self, inquiry: &Inquiry) -> Result<SqueueRound> {
-        let named: BTreeSet<&RawJobId> = inquiry.jobs.iter().collect();
+    fn jobs_from_listing(&self, query: &NodeJobsQuery) -> Result<SqueueRound> {
+        let named: BTreeSet<&RawJobId> = query.jobs.iter().collect();
         let mut jobs = self.queue(&QueueFilter { jobs: Vec::new(), states: Some("all") })?;
-        jobs.retain(|job| is_on(job, inquiry.node) || named.contains(&job.job.raw_id));
+        jobs.retain(|job| is_on(job, query.node) || named.contains(&job.job.raw_id));
         Ok(SqueueRound { jobs, postponed: BTreeSet::new(), calls: 1 })
     }
 
@@ -187,15 +190,15 @@ fn is_on(job: &QueueJob, node: &str) -> bool {
 
 /// True if scontrol must be asked. It says which GPUs a running job has, and how many an ended
 /// job had.
-fn needs_allocation(job: &QueueJob, inquiry: &Inquiry) -> bool {
+fn needs_allocation(job: &QueueJob, query: &NodeJobsQuery) -> bool {
     let scontrol_knows_more = match job.job.state {
         Some(state) if state.is_active() => job.may_hold_gpus(),
         Some(state) if state.is_final() => job.may_hold_uncounted_gpus(),
         _ => false,
     };
     scontrol_knows_more
-        && is_on(job, inquiry.node)
-        && !inquiry.known.iter().any(|known| known.may_be(&job.job))
+        && is_on(job, query.node)
+        && !query.known.iter().any(|known| known.may_be(&job.job))
 }
 
 fn job_report(mut queued: QueueJob, node: &str, allocation: &Allocation) -> SlurmJobReport {

@@ -31,11 +31,11 @@ mod unknown;
 
 pub use client::SlurmClient;
 pub use configless::Shipping;
-pub use job_reports::{Grants, Inquiry};
-pub use nodes::{Model, SlurmNode, node_warnings, off_nodes};
+pub use job_reports::{AllocationCache, NodeJobsQuery};
+pub use nodes::{GpuModelCount, SlurmNode, node_warnings, off_nodes};
 pub use overview::{LIVE_COMMAND, Overview};
 pub use queue::{QueueFilter, QueueJob};
-pub use site::Hooks;
+pub use site::HookSettings;
 pub use sluid::Sluid;
 pub use text::{memory_from_flag, state_from_flag, time_from_flag};
 

@@ -52,7 +52,7 @@ pub struct SlurmNode {
     pub cpus_allocated: Option<u32>,
     pub memory_idle: Option<Mib>,
     /// Its GPUs of each model. None if its GRES cannot be read.
-    pub models: Option<Vec<Model>>,
+    pub models: Option<Vec<GpuModelCount>>,
     /// How many GPUs jobs hold whole. None if Slurm does not say.
     pub whole_gpus_used: Option<u32>,
     /// The GPUs that jobs hold whole. None if Slurm does not say which they are.
@@ -64,7 +64,7 @@ pub struct SlurmNode {
 
 /// A node's GPUs of one model.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Model {
+pub struct GpuModelCount {
     pub name: Option<String>,
     pub total: u32,
     /// This includes each GPU with a shard or an MPS job on it. None if Slurm does not say.
@@ -75,7 +75,7 @@ pub struct Model {
     pub lost_unallocated: u32,
 }
 
-impl Model {
+impl GpuModelCount {
     pub fn unallocated(&self) -> Option<u32> {
         Some(self.total - self.allocated?)
     }
@@ -96,13 +96,13 @@ impl SlurmNode {
     }
 
     /// Records that the node's daemon has lost this GPU, so that it is not offered as free.
-    pub fn note_lost(&mut self, gpu: &GpuStatus) {
+    pub fn mark_lost(&mut self, gpu: &GpuStatus) {
         let is_held = match (&self.held, gpu.slurm_index) {
             (Some(held), Some(index)) => held.contains(&index) || self.shared.contains(&index),
             _ => gpu.is_held,
         };
         let name = gpu.name.as_deref().unwrap_or_default().to_lowercase().replace(' ', "_");
-        let is_named = |model: &Model| {
+        let is_named = |model: &GpuModelCount| {
             model.name.as_ref().is_some_and(|model_name| name.contains(&model_name.to_lowercase()))
         };
         let models = self.models.iter_mut().flatten().filter(|model| model.lost < model.total);
@@ -121,7 +121,7 @@ impl SlurmNode {
     }
 
     /// Names the resource that is used up, so that no job can get the node's remaining GPUs.
-    pub fn lacks(&self) -> Option<&'static str> {
+    pub fn exhausted_resource(&self) -> Option<&'static str> {
         if self.cpus_idle() == Some(0) {
             Some("CPUs")
         } else if self.memory_idle == Some(Mib(0)) {
@@ -292,13 +292,13 @@ fn parse_row(row: &OutputRow) -> Option<SlurmNode> {
 }
 
 /// `used` is None if Slurm does not say what is in use.
-fn count_by_model(all: &[Gres], used: Option<&[Gres]>) -> Vec<Model> {
+fn count_by_model(all: &[Gres], used: Option<&[Gres]>) -> Vec<GpuModelCount> {
     let clamp = |count: u64| count.min(u16::MAX.into()) as u32;
-    let mut models: Vec<Model> = Vec::new();
+    let mut models: Vec<GpuModelCount> = Vec::new();
     for gres in all.iter().filter(|gres| gres.name == "gpu") {
         match models.iter_mut().find(|model| model.name.as_deref() == gres.kind) {
             Some(model) => model.total += clamp(gres.count),
-            None => models.push(Model {
+            None => models.push(GpuModelCount {
                 name: gres.kind.map(str::to_owned),
                 total: clamp(gres.count),
                 allocated: used.map(|_| 0),

@@ -81,7 +81,7 @@ pub struct QueueJob {
     /// The types of its GPUs, where Slurm says.
     pub models: Vec<String>,
     /// A GRES that could not be read.
-    pub odd_gres: Option<String>,
+    pub unreadable_gres: Option<String>,
     /// The nodes that a waiting job has named, if it can have no others.
     pub only_on: Vec<String>,
     pub nodes: Vec<String>,
@@ -107,13 +107,13 @@ pub struct QueueFilter {
 }
 
 impl QueueJob {
-    pub fn waits(&self) -> bool {
+    pub fn is_pending(&self) -> bool {
         self.job.state == Some(JobState::Pending)
     }
 
     /// True if the job is waiting only for resources to become free.
     pub fn waits_for_gpus(&self) -> bool {
-        self.waits()
+        self.is_pending()
             && self.may_hold_gpus()
             && matches!(self.reason.as_deref(), Some("Resources" | "Priority"))
     }
@@ -132,7 +132,7 @@ impl QueueJob {
     /// True if `job.gpus` is at best a lower bound on what Slurm allocated.
     pub fn may_hold_uncounted_gpus(&self) -> bool {
         let is_open_ended = self.exclusive || self.gpus_are_per_socket;
-        self.odd_gres.is_some() || (is_open_ended && !self.gpus_are_from_tres)
+        self.unreadable_gres.is_some() || (is_open_ended && !self.gpus_are_from_tres)
     }
 }
 
@@ -148,7 +148,7 @@ impl From<Job> for QueueJob {
             expected_end: None,
             tasks: 1,
             models: Vec::new(),
-            odd_gres: None,
+            unreadable_gres: None,
             only_on: Vec::new(),
             nodes: Vec::new(),
             exclusive: false,
@@ -375,13 +375,13 @@ fn with_common_fields(
     let lists = || std::iter::once(&allocated).chain(requests);
     let is_counted =
         gres::allocated(&allocated.entries, "gpu").is_some() && !allocated.is_unreadable();
-    let mut odd_gres = None;
+    let mut unreadable_gres = None;
     if !is_counted && let Some(list) = lists().find(|list| list.is_unreadable()) {
         unknown::log_once("GRES", list.text);
-        odd_gres = Some(list.text.to_owned());
+        unreadable_gres = Some(list.text.to_owned());
     }
     let count = |name: &str| {
-        if odd_gres.is_some() {
+        if unreadable_gres.is_some() {
             return None;
         }
         gres::allocated(&allocated.entries, name)
@@ -431,7 +431,7 @@ fn with_common_fields(
         models,
         nodes,
         portion: portion.unwrap_or(Portion::Whole),
-        odd_gres,
+        unreadable_gres,
         gpus_are_from_tres: is_counted,
         ..job.into()
     }

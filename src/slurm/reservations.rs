@@ -26,7 +26,7 @@ pub struct Reservation {
 
 /// What a reservation takes of one node.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Part {
+pub struct ReservedPart {
     pub cpus: u32,
     pub gpus: u32,
 }
@@ -34,16 +34,16 @@ pub struct Part {
 impl Reservation {
     /// Returns None if the reservation takes the whole node. Where Slurm gives only a total, all
     /// of it may be on this node.
-    pub fn part_of(&self, node: &SlurmNode) -> Option<Part> {
+    pub fn part_of(&self, node: &SlurmNode) -> Option<ReservedPart> {
         let cpus = self.cpus_by_node.get(&node.name).copied().or(self.cpus)?;
-        (cpus < node.cpus?).then_some(Part { cpus, gpus: self.gpus })
+        (cpus < node.cpus?).then_some(ReservedPart { cpus, gpus: self.gpus })
     }
 }
 
 impl SlurmNode {
     /// Returns the node as a user without a reservation sees it. Slurm calls a node reserved even
     /// if only some of its cores are. Its other cores and its GPUs are then still free.
-    pub fn outside_of(&self, reservations: &[Reservation], now: UnixMs) -> Self {
+    pub fn outside_reservations(&self, reservations: &[Reservation], now: UnixMs) -> Self {
         let mut node = self.clone();
         if !self.only_reserved {
             return node;
@@ -51,7 +51,7 @@ impl SlurmNode {
         let is_active = |reservation: &&Reservation| {
             reservation.span.contains(now) && reservation.nodes.contains(&self.name)
         };
-        let parts: Option<Vec<Part>> = reservations
+        let parts: Option<Vec<ReservedPart>> = reservations
             .iter()
             .filter(is_active)
             .map(|reservation| reservation.part_of(self))

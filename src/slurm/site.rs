@@ -28,7 +28,7 @@ pub(super) fn hides_jobs(private_data: &str) -> bool {
 }
 
 /// The Prolog and Epilog settings of the running controller.
-pub struct Hooks {
+pub struct HookSettings {
     /// The Prolog programs, and then the Epilog programs.
     pub programs: [Vec<String>; 2],
     pub prolog_at_start: bool,
@@ -39,12 +39,12 @@ fn prolog_at_start(config: &str) -> bool {
 }
 
 impl SlurmClient {
-    pub fn hooks(&self) -> Result<Hooks> {
+    pub fn hooks(&self) -> Result<HookSettings> {
         let config = self.run("scontrol", &["show", "config"])?;
         let programs = |kind: &str| {
             values(&config, kind).filter(|value| *value != "(null)").map(str::to_owned).collect()
         };
-        Ok(Hooks {
+        Ok(HookSettings {
             programs: super::hook_config::HOOKS.map(programs),
             prolog_at_start: prolog_at_start(&config),
         })

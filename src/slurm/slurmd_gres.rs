@@ -18,7 +18,7 @@ const MAX_LINES_QUOTED: usize = 8;
 
 /// What `slurmd -G` listed when `sgpu setup` ran. It is stored in the state folder.
 #[derive(Serialize, Deserialize)]
-pub struct Recorded {
+pub struct RecordedGpuMap {
     /// A fingerprint of the GRES config at that time. The record is ignored once that changes.
     conf: String,
     /// The device file of each index.
@@ -40,7 +40,7 @@ fn fingerprint(conf: &GresConf) -> String {
     parts.join(",")
 }
 
-impl Recorded {
+impl RecordedGpuMap {
     pub fn new(conf: &GresConf, files: Vec<String>, overrides: bool) -> Self {
         Self { conf: fingerprint(conf), files, overrides }
     }

@@ -84,7 +84,7 @@ fn cluster(request: &mut PageRequest, block: &ClusterQueue) -> Result<()> {
     )?;
 
     let (running, pending) =
-        block.jobs.split_at(block.jobs.partition_point(|line| !line.queued.waits()));
+        block.jobs.split_at(block.jobs.partition_point(|line| !line.queued.is_pending()));
     request.table("Running", &queue::columns(), RUNNING, running, 2000)?;
     request.table("Waiting", &queue::columns(), queue::PENDING, pending, 100)?;
     let notes = [

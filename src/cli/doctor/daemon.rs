@@ -146,7 +146,7 @@ impl Doctor<'_> {
         let (count, problems) = match self.status() {
             Some(status) => (status.containers.len(), status.engine_problems.clone()),
             None => {
-                let survey = container::survey(&self.config.containers);
+                let survey = container::scan(&self.config.containers);
                 (survey.found.len(), survey.problems)
             }
         };

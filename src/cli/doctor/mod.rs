@@ -15,7 +15,7 @@ use crate::config::Config;
 use crate::model::{Coverage, GresConf, NodeReport, NodeStatus};
 use crate::render::views::doctor::{self, Check, Verdict};
 use crate::slurm::conf::SlurmConf;
-use crate::slurm::{Hooks, SlurmClient};
+use crate::slurm::{HookSettings, SlurmClient};
 use crate::sys::exec;
 
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -39,7 +39,7 @@ struct Doctor<'a> {
     test_mail: Option<&'a lettre::Address>,
     /// None for a daemon that has recorded nothing, as on a login host.
     daemon: Result<Option<NodeReport>>,
-    hooks: Result<Hooks>,
+    hooks: Result<HookSettings>,
     /// It has GPUs, by Slurm or by its devices, or nothing shows that it is another kind of host.
     is_node: bool,
     /// Of a host that runs jobs, with GPUs or not.

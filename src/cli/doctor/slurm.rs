@@ -12,7 +12,7 @@ use crate::model::{KnownBy, Millis, Span, Uid, UnixMs};
 use crate::query::Source;
 use crate::slurm::conf::{self, SlurmConf};
 use crate::slurm::hook_config;
-use crate::slurm::slurmd_gres::Recorded;
+use crate::slurm::slurmd_gres::RecordedGpuMap;
 use crate::sys::clock;
 use crate::sys::whoami::current_uid;
 
@@ -169,7 +169,7 @@ impl Doctor<'_> {
             let is_unchecked = current_uid() == Uid::ROOT
                 && self.gres.as_ref().is_some_and(|gres| {
                     !gres.gpus.is_empty()
-                        && Recorded::current(&self.config.state_dir, gres).is_none()
+                        && RecordedGpuMap::current(&self.config.state_dir, gres).is_none()
                 });
             let check = if is_unchecked {
                 "run `sgpu setup --apply`, or"

@@ -12,14 +12,14 @@ use crate::gpu::GpuReader;
 use crate::model::{GresConf, SlurmIndex, Uid, UnixMs};
 use crate::query::cluster::snapshot::slurm_node;
 use crate::slurm::conf::SlurmConf;
-use crate::slurm::hook_config::Wanted;
+use crate::slurm::hook_config::PlannedFile;
 use crate::slurm::slurmd_gres;
 use crate::sys::state_dir::GPU_MAP_FILE;
 use crate::sys::whoami::current_uid;
 
 /// Returns the record to write. There is none on a host without GPUs, or on one with MIG instances,
 /// which are identified by UUID.
-pub fn plan(path: &Path, config: &Config) -> Result<Option<Wanted>> {
+pub fn plan(path: &Path, config: &Config) -> Result<Option<PlannedFile>> {
     let conf = SlurmConf::of(&config.slurm)?;
     let node = slurm_node(config, &conf)?;
     let Some(gres) = node.map(|node| conf.gres(&node, None)).filter(|gres| !gres.gpus.is_empty())
@@ -46,8 +46,9 @@ pub fn plan(path: &Path, config: &Config) -> Result<Option<Wanted>> {
         "slurmd numbers this node's GPUs, from 0, as {}; {verdict}.\n",
         files.join(" ").replace("/dev/", "")
     ))?;
-    let text = serde_json::to_string(&slurmd_gres::Recorded::new(&gres, files, differs))? + "\n";
-    Ok(Some(Wanted { path: config.state_dir.join(GPU_MAP_FILE), text, is_program: false }))
+    let text =
+        serde_json::to_string(&slurmd_gres::RecordedGpuMap::new(&gres, files, differs))? + "\n";
+    Ok(Some(PlannedFile { path: config.state_dir.join(GPU_MAP_FILE), text, is_program: false }))
 }
 
 /// Says whether sgpu numbers the GPUs in the order of `files`. Returns None if it cannot tell.

@@ -16,7 +16,7 @@ use super::warn;
 use crate::config::Config;
 use crate::model::Uid;
 use crate::render::escape_control;
-use crate::slurm::hook_config::{self, Wanted};
+use crate::slurm::hook_config::{self, PlannedFile};
 use crate::slurm::{Shipping, SlurmClient, conf};
 use crate::sys::atomic_write::{Draft, Durability};
 use crate::sys::exec::ExecError;
@@ -85,7 +85,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
 #[derive(Default)]
 struct SetupPlan {
     /// The files that differ from what is on disk.
-    files: Vec<Wanted>,
+    files: Vec<PlannedFile>,
     /// A unit from an earlier setup, which is to be renamed.
     old_unit: Option<PathBuf>,
     /// What is left for the admin to do afterwards.
@@ -116,7 +116,7 @@ impl SetupPlan {
     }
 }
 
-fn only_changed(mut files: Vec<Wanted>) -> Vec<Wanted> {
+fn only_changed(mut files: Vec<PlannedFile>) -> Vec<PlannedFile> {
     files.retain(|file| {
         let has_text = fs::read_to_string(&file.path).is_ok_and(|text| text == file.text);
         !has_text || (file.is_program && !hook_config::can_run(&file.path))
@@ -168,7 +168,7 @@ fn plan(path: &Path, config: &Config) -> Result<SetupPlan> {
 }
 
 /// Returns the changes to slurm.conf and the two scripts, and how the scripts reach the nodes.
-pub(super) fn hook_changes(path: &Path, config: &Config) -> Result<(Vec<Wanted>, Shipping)> {
+pub(super) fn hook_changes(path: &Path, config: &Config) -> Result<(Vec<PlannedFile>, Shipping)> {
     let client = SlurmClient::new(&config.slurm, TIMEOUT);
     let version = client.try_version().map_err(|error| match error.downcast_ref() {
         Some(ExecError::Start { .. }) => anyhow!("{error}: set `bin_dir` under [slurm]"),
@@ -176,7 +176,7 @@ pub(super) fn hook_changes(path: &Path, config: &Config) -> Result<(Vec<Wanted>,
     })?;
     let shipping = client.shipping(path, version)?;
     let program = std::env::current_exe()?;
-    let target = hook_config::Target {
+    let target = hook_config::SetupTarget {
         version,
         ships_scripts: matches!(shipping, Shipping::Ships),
         program_folder: program.parent().unwrap_or(&program),
@@ -228,7 +228,7 @@ fn ensure_only_root_can_change(program: &Path) -> Result<()> {
     Ok(())
 }
 
-fn show_diff(file: &Wanted) -> io::Result<()> {
+fn show_diff(file: &PlannedFile) -> io::Result<()> {
     let old = fs::read_to_string(&file.path).ok();
     if old.as_ref() == Some(&file.text) {
         return print_lines(&format!("Make {} executable.\n", file.path.display()));
@@ -247,7 +247,7 @@ fn show_diff(file: &Wanted) -> io::Result<()> {
 
 /// Replaces the file by a rename, since Slurm may read it at any moment. A symbolic link is
 /// followed, and the file keeps its owner. A config file also keeps its mode.
-fn write(file: &Wanted) -> io::Result<()> {
+fn write(file: &PlannedFile) -> io::Result<()> {
     let path = file.path.canonicalize().unwrap_or(file.path.clone());
     let old = path.metadata().ok();
     let mode = if file.is_program { 0o755 } else { old.as_ref().map_or(0o644, |old| old.mode()) };

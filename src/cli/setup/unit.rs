@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::slurm::hook_config::Wanted;
+use crate::slurm::hook_config::PlannedFile;
 
 const TEMPLATE: &str = include_str!("../../../deploy/systemd/sgpu.service");
 const LOCAL: &str = "etc/systemd/system/sgpu.service";
@@ -14,7 +14,7 @@ const PACKAGED: &str = "usr/lib/systemd/system/sgpu.service";
 #[derive(Default)]
 pub struct UnitPlan {
     pub to_rename: Option<PathBuf>,
-    pub write: Option<Wanted>,
+    pub write: Option<PlannedFile>,
 }
 
 pub fn backup_of(unit: &Path) -> PathBuf {
@@ -50,7 +50,7 @@ pub fn plan(root: &Path, program: &Path) -> UnitPlan {
         _ if local.symlink_metadata().is_ok() => return UnitPlan::default(),
         _ => None,
     };
-    UnitPlan { to_rename, write: Some(Wanted { path: local, text, is_program: false }) }
+    UnitPlan { to_rename, write: Some(PlannedFile { path: local, text, is_program: false }) }
 }
 
 #[cfg(test)]

@@ -82,7 +82,7 @@ impl Recorder {
             spans = redating::outside_gaps(spans, &dating.gaps);
         }
         let (store, mut backlog_problem) = (&self.store, None);
-        let registry = serde_json::to_string(&self.registry.belongings)?;
+        let registry = serde_json::to_string(&self.registry.bindings)?;
         let written = store.write(|| {
             store.put_samples(recut.start, &series)?;
             if !book {

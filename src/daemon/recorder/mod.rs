@@ -22,12 +22,12 @@ use crate::accounting::tenancy::Tenancy;
 use crate::accounting::timebase::Timebase;
 use crate::config::Config;
 use crate::gpu::Round;
-use crate::host::container::{self, ContainerRegistry, ContainerScan, JobHere};
+use crate::host::container::{self, ContainerRegistry, ContainerScan, LocalJob};
 use crate::model::{
     Clocks, DaemonCounters, Device, GpuStatus, GresConf, HardwareEvent, Millis, NodeStatus,
     RawJobId, RecordId, Share, Span, UnixMs, Uptime,
 };
-use crate::slurm::slurmd_gres::Recorded;
+use crate::slurm::slurmd_gres::RecordedGpuMap;
 use crate::store::{DbLocation, NodeEpoch, Store};
 use dating::{Dating, StartingTime};
 
@@ -115,7 +115,7 @@ impl Recorder {
         let devices = store.devices(epoch.id)?;
         let (mut registry, stored_registry) =
             (ContainerRegistry::default(), store.setting("containers")?.unwrap_or_default());
-        registry.belongings = serde_json::from_str(&stored_registry).unwrap_or_default();
+        registry.bindings = serde_json::from_str(&stored_registry).unwrap_or_default();
         let mut recorder = Self {
             reconciler: RunReconciler::new(store.last_record_id()?, epoch.created),
             inventory: Inventory { devices: devices.clone(), missing: Vec::new() },
@@ -247,28 +247,28 @@ impl Recorder {
     /// True if a new process is on a GPU, or if a job's containers should have stopped in a span.
     pub fn wants_survey(&mut self, span: Span) -> bool {
         let is_due = |track: &RunEvidence| {
-            track.end().is_some_and(|end| span.contains(end.at + container::GRACE))
+            track.end().is_some_and(|end| span.contains(end.at + container::STOP_GRACE_PERIOD))
         };
         self.watch.has_met_new() || self.reconciler.tracks().any(is_due)
     }
 
     /// Gives each container to its job, and each process to its container's owner.
     pub fn take_survey(&mut self, survey: ContainerScan, began: UnixMs) {
-        let awaited = self.registry.belongings.values().filter(|known| !known.called.outlived_job);
+        let awaited = self.registry.bindings.values().filter(|known| !known.called.outlived_job);
         Vec::from_iter(awaited.map(|known| known.job.holder.raw_id))
             .into_iter()
             .for_each(|job| self.recall(job));
         let here = |track: &RunEvidence| {
             let devices = track.holds.iter().filter_map(|hold| self.inventory.get(hold.device?));
-            Some(JobHere {
+            Some(LocalJob {
                 span: track.record()?.span(),
                 holder: track.holder(began),
                 gpus: devices.map(|device| GpuStatus::from(device).name()).collect(),
             })
         };
-        let jobs: Vec<JobHere> = self.reconciler.tracks().filter_map(here).collect();
+        let jobs: Vec<LocalJob> = self.reconciler.tracks().filter_map(here).collect();
         self.registry.update(survey, began, &self.live_status(false).gpus, &jobs);
-        for known in self.registry.belongings.values() {
+        for known in self.registry.bindings.values() {
             let is_its = |track: &&mut RunEvidence| {
                 track.job.raw_id == known.job.holder.raw_id
                     && track.start().at == known.job.span.start
@@ -307,7 +307,8 @@ impl Recorder {
         self.inventory.expect(&gres, self.horizon);
         self.inventory.mark_managed(&gres);
         let own = Some(self.config.slurm.gpu_map.clone()).filter(|list| !list.is_empty());
-        self.gpu_map = own.unwrap_or_else(|| Recorded::overriding(&self.config.state_dir, &gres));
+        self.gpu_map =
+            own.unwrap_or_else(|| RecordedGpuMap::overriding(&self.config.state_dir, &gres));
         self.gres = gres;
     }
 

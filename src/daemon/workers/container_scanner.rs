@@ -33,7 +33,7 @@ pub fn start(settings: Containers, signals: Sender<Event>) -> Sender<Nudge> {
                 clock::boot(),
                 Instant::now(),
             );
-            let surveyed = Surveyed { survey: surveyor.survey(&settings), began, waiting };
+            let surveyed = Surveyed { survey: surveyor.scan(&settings), began, waiting };
             first = match signals
                 .send(Event::Containers(Box::new(surveyed)))
                 .map(|()| incoming.recv_timeout(INTERVAL))

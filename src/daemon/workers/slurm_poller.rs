@@ -11,7 +11,7 @@ use crate::daemon::engine::Event;
 use crate::host::process::ProcessTable;
 use crate::model::{BootMs, Clocks, Job, Millis, RawJobId, SlurmJobReport};
 use crate::slurm::conf::SlurmConf;
-use crate::slurm::{Grants, Inquiry, SlurmClient, SlurmNode};
+use crate::slurm::{AllocationCache, NodeJobsQuery, SlurmClient, SlurmNode};
 use crate::sys::clock;
 
 /// squeue itself gives up on a dead controller after about ten seconds.
@@ -64,7 +64,7 @@ pub fn start(settings: &config::Slurm, signals: Sender<Event>) -> Sender<PollReq
     let mut slurm_poller = SlurmPoller {
         controller: SlurmClient::new(settings, DEADLINE),
         archive: SlurmClient::new(settings, ARCHIVE_DEADLINE),
-        grants: Grants::default(),
+        grants: AllocationCache::default(),
         node_asked: None,
         processes: ProcessTable::new(),
         checked_jobs: BTreeSet::new(),
@@ -83,7 +83,7 @@ pub fn start(settings: &config::Slurm, signals: Sender<Event>) -> Sender<PollReq
 struct SlurmPoller {
     controller: SlurmClient,
     archive: SlurmClient,
-    grants: Grants,
+    grants: AllocationCache,
     node_asked: Option<Instant>,
     processes: ProcessTable,
     /// The jobs with a step here that a search has already asked about.
@@ -96,7 +96,7 @@ impl SlurmPoller {
         let mut jobs = question.followed.clone();
         let found = self.search_processes(&question);
         jobs.extend(&found);
-        let inquiry = Inquiry {
+        let inquiry = NodeJobsQuery {
             node: &question.node,
             jobs: &jobs,
             lists_all_jobs: question.search == Search::AllJobs,

@@ -23,7 +23,7 @@ use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 
 pub use on_demand::ContainerScanner;
-pub use registry::{ContainerRegistry, GRACE, JobHere};
+pub use registry::{ContainerRegistry, LocalJob, STOP_GRACE_PERIOD};
 
 use crate::config::Containers;
 use crate::model::{ContainerName, OwnerEvidence, Person, Pid, RawJobId, Uid, UnixMs};
@@ -194,7 +194,7 @@ fn rootless_engines() -> impl Iterator<Item = ContainerSource> {
 }
 
 /// Asks every engine once.
-pub fn survey(settings: &Containers) -> ContainerScan {
+pub fn scan(settings: &Containers) -> ContainerScan {
     let mut scan = ContainerScan::default();
     let sources = sources(settings, &mut scan.problems);
     let replies = query_all(sources.iter().map(|source| (source, None)), settings);

@@ -94,7 +94,7 @@ pub struct ContainerScanner {
 }
 
 impl ContainerScanner {
-    pub fn survey(&mut self, settings: &Containers) -> ContainerScan {
+    pub fn scan(&mut self, settings: &Containers) -> ContainerScan {
         let mut scan = ContainerScan::default();
         let sources = sources(settings, &mut scan.problems);
         let mut processes = None;

@@ -15,11 +15,11 @@ use crate::model::{
 const START_TOLERANCE: Millis = Millis::seconds(1);
 
 /// How long a job's containers get to stop.
-pub const GRACE: Millis = Millis::seconds(5);
+pub const STOP_GRACE_PERIOD: Millis = Millis::seconds(5);
 
 /// A run that is on this node, or recently was.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct JobHere {
+pub struct LocalJob {
     pub holder: Holder,
     pub span: Span,
     pub gpus: Vec<GpuName>,
@@ -29,7 +29,7 @@ pub struct JobHere {
 /// ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct JobBinding {
-    pub job: JobHere,
+    pub job: LocalJob,
     pub called: ContainerName,
     started: UnixMs,
     evidence: OwnerEvidence,
@@ -39,7 +39,7 @@ pub struct JobBinding {
 pub struct ContainerRegistry {
     found: Vec<FoundContainer>,
     /// The key is the container's id.
-    pub belongings: BTreeMap<String, JobBinding>,
+    pub bindings: BTreeMap<String, JobBinding>,
 }
 
 /// A container's processes on one device.
@@ -61,13 +61,13 @@ impl DeviceUse<'_> {
     }
 }
 
-impl JobHere {
+impl LocalJob {
     fn owner(&self) -> Person {
         Person { uid: self.holder.uid, name: self.holder.user.clone() }
     }
 
     /// True if the job was running at this time.
-    pub fn saw_start(&self, at: UnixMs) -> bool {
+    pub fn was_running_at(&self, at: UnixMs) -> bool {
         self.span.start <= at + START_TOLERANCE && at <= self.span.end
     }
 }
@@ -125,10 +125,10 @@ impl FoundContainer {
     fn find_job<'a>(
         &self,
         cards: &[GpuStatus],
-        jobs: &'a [JobHere],
-    ) -> Option<(OwnerEvidence, &'a JobHere)> {
-        let is_candidate = |job: &&JobHere| {
-            job.saw_start(self.started)
+        jobs: &'a [LocalJob],
+    ) -> Option<(OwnerEvidence, &'a LocalJob)> {
+        let is_candidate = |job: &&LocalJob| {
+            job.was_running_at(self.started)
                 && self.owner.as_ref().is_none_or(|(_, person)| person.is(&job.owner()))
         };
         let jobs = || jobs.iter().filter(is_candidate);
@@ -141,9 +141,9 @@ impl FoundContainer {
         let used: Vec<GpuName> =
             self.device_uses(cards).iter().map(|used| used.gpu.name()).collect();
         let hints_agree =
-            |job: &JobHere| self.hints.iter().all(|(_, person)| person.is(&job.owner()));
-        let only_job = |test: &dyn Fn(&JobHere) -> bool| {
-            let mut matches: Vec<&JobHere> = jobs().filter(|job| test(job)).collect();
+            |job: &LocalJob| self.hints.iter().all(|(_, person)| person.is(&job.owner()));
+        let only_job = |test: &dyn Fn(&LocalJob) -> bool| {
+            let mut matches: Vec<&LocalJob> = jobs().filter(|job| test(job)).collect();
             // The hints decide between jobs that share a GPU.
             if matches.len() > 1 {
                 matches.retain(|job| hints_agree(job));
@@ -153,7 +153,7 @@ impl FoundContainer {
         let named =
             jobs().find(|job| hints_agree(job) && Some(job.holder.raw_id) == self.named_job);
         let holds_all_given =
-            |job: &JobHere| !given.is_empty() && given.iter().all(|gpu| job.gpus.contains(gpu));
+            |job: &LocalJob| !given.is_empty() && given.iter().all(|gpu| job.gpus.contains(gpu));
         // `--gpus 1` always means GPU 0, whichever job holds that. So the holder loses if the
         // container's SLURM_JOB_ID and all its hints name another job.
         if let Some(holder) = only_job(&holds_all_given)
@@ -164,7 +164,7 @@ impl FoundContainer {
         if let Some(job) = named {
             return Some((OwnerEvidence::Variable, job));
         }
-        let holds_a_used_gpu = |job: &JobHere| used.iter().any(|gpu| job.gpus.contains(gpu));
+        let holds_a_used_gpu = |job: &LocalJob| used.iter().any(|gpu| job.gpus.contains(gpu));
         let job = only_job(&|job| holds_a_used_gpu(job) && hints_agree(job))?;
         Some((OwnerEvidence::Use, job))
     }
@@ -176,12 +176,12 @@ impl ContainerRegistry {
         scan: ContainerScan,
         scan_started: UnixMs,
         cards: &[GpuStatus],
-        jobs: &[JobHere],
+        jobs: &[LocalJob],
     ) {
         self.found = scan.found;
         // If an engine did not answer, its containers may still be running.
         let is_complete = scan.problems.is_empty();
-        self.belongings.retain(|id, binding| {
+        self.bindings.retain(|id, binding| {
             // Enroot and Apptainer containers have no `gpu_requests`. Their start is counted from
             // the boot and moves a little between scans, so it is not compared.
             let found = self.found.iter().find(|found| found.called.id == *id);
@@ -199,27 +199,28 @@ impl ContainerRegistry {
                     evidence,
                 })
             };
-            let Some(mut binding) = self.belongings.remove(&found.called.id).or_else(new_binding)
+            let Some(mut binding) = self.bindings.remove(&found.called.id).or_else(new_binding)
             else {
                 continue;
             };
             let job = jobs.iter().find(|job| {
-                job.holder.raw_id == binding.job.holder.raw_id && job.saw_start(binding.started)
+                job.holder.raw_id == binding.job.holder.raw_id
+                    && job.was_running_at(binding.started)
             });
             binding.called.outlived_job =
-                job.is_none_or(|job| job.span.end + GRACE <= scan_started);
+                job.is_none_or(|job| job.span.end + STOP_GRACE_PERIOD <= scan_started);
             if let Some(job) = job {
                 binding.job = job.clone();
                 // These durations grow at every scan, and must not make the binding look changed.
                 binding.job.holder.held_for = Millis::ZERO;
                 binding.job.holder.running_for = Millis::ZERO;
             }
-            self.belongings.insert(found.called.id.clone(), binding);
+            self.bindings.insert(found.called.id.clone(), binding);
         }
     }
 
     fn identify(&self, found: &FoundContainer) -> Container {
-        let binding = self.belongings.get(&found.called.id);
+        let binding = self.bindings.get(&found.called.id);
         // A rootless engine could name a process in anyone's job, so that job is ignored.
         let is_rootless = matches!(found.owner, Some((OwnerEvidence::Rootless, _)));
         let process_job = if is_rootless { None } else { found.job };
@@ -248,7 +249,7 @@ impl ContainerRegistry {
     }
 
     /// The container that a process is in, without its GPUs.
-    pub fn around(&self, process: &ProcessOrigin) -> Option<Container> {
+    pub fn container_of(&self, process: &ProcessOrigin) -> Option<Container> {
         self.found
             .iter()
             .find(|found| found.contains_process(process))
@@ -262,7 +263,7 @@ impl ContainerRegistry {
 
     fn measured(&self, found: &FoundContainer, cards: &[GpuStatus]) -> Container {
         let job = self
-            .belongings
+            .bindings
             .get(&found.called.id)
             .filter(|binding| !binding.called.outlived_job)
             .map(|binding| &binding.job);

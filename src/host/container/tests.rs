@@ -39,7 +39,7 @@ fn found(host: Value, config: Value) -> FoundContainer {
     inspect.read(ContainerEngine::Docker).unwrap().0
 }
 
-fn list(found: FoundContainer, cards: &[GpuStatus], jobs: &[JobHere]) -> Container {
+fn list(found: FoundContainer, cards: &[GpuStatus], jobs: &[LocalJob]) -> Container {
     let mut registry = ContainerRegistry::default();
     registry.update(
         ContainerScan { found: vec![found], ..ContainerScan::default() },
@@ -132,7 +132,7 @@ fn the_lowest_cpu_limit_applies_and_no_limit_is_not_zero() {
 #[test]
 fn a_container_belongs_to_a_job_only_with_evidence() {
     let person = |uid: u32| Person { uid: Some(Uid(uid)), name: None };
-    let job = |id: u32, gpu: usize, start: i64, end: UnixMs| JobHere {
+    let job = |id: u32, gpu: usize, start: i64, end: UnixMs| LocalJob {
         holder: Holder {
             id: JobId::Plain(RawJobId(id)),
             raw_id: RawJobId(id),
@@ -269,7 +269,7 @@ fn nobody_can_claim_anothers_process_or_hide_in_anothers_container() {
             &[],
             &[],
         );
-        assert_eq!(registry.around(&process).is_some(), expected, "{process:?}");
+        assert_eq!(registry.container_of(&process).is_some(), expected, "{process:?}");
     }
 }
 

@@ -113,7 +113,7 @@ impl Users {
     }
 
     /// Waits for the look-up, up to a deadline.
-    pub fn name_by(&mut self, uid: Uid, deadline: Instant) -> Option<String> {
+    pub fn name_with_deadline(&mut self, uid: Uid, deadline: Instant) -> Option<String> {
         self.0.get_or_wait(&uid, Instant::now(), deadline)
     }
 

@@ -108,11 +108,11 @@ fn block(
         jobs.map(|job| line(job, &by_name, &runs, held.as_ref(), name.clone(), now)).collect();
     // Waiting jobs stay in Slurm's order, which is that of their priority.
     jobs.sort_by_cached_key(|line| {
-        let id = Some(line.queued.job.shown_id()).filter(|_| !line.queued.waits());
+        let id = Some(line.queued.job.shown_id()).filter(|_| !line.queued.is_pending());
         (id.is_none(), id.map(JobId::leader), id)
     });
     let odd_jobs = jobs.iter().filter_map(|line| {
-        Some((format!("job {}", line.queued.shown_id), line.queued.odd_gres.as_ref()?))
+        Some((format!("job {}", line.queued.shown_id), line.queued.unreadable_gres.as_ref()?))
     });
     warnings.extend(node_warnings(shown.iter().copied()));
     warnings.extend(odd_jobs.take(3).map(|(whose, gres)| {
@@ -124,7 +124,7 @@ fn block(
     let nodes = shown.into_iter().map(|node| NodeLine {
         cluster: name.clone(),
         status: reports.remove(&node.name).flatten(),
-        node: node.outside_of(&slurm.reservations, now),
+        node: node.outside_reservations(&slurm.reservations, now),
     });
     ClusterQueue { nodes: nodes.collect(), cluster: name, jobs, hides_jobs, has_slurm }
 }
@@ -139,7 +139,7 @@ fn line(
 ) -> QueueLine {
     let measured = runs
         .get(&queued.job.raw_id)
-        .filter(|each| !queued.waits() && each.run.job.may_be(&queued.job));
+        .filter(|each| !queued.is_pending() && each.run.job.may_be(&queued.job));
     let own_nodes = || queued.nodes.iter().filter_map(|name| nodes.get(name.as_str()));
     let gpus = gpu_count(&queued, measured.copied(), held);
     // A job that named no model has that of its nodes, if they have only one.
@@ -174,14 +174,14 @@ fn gpu_count(
     measured: Option<&LiveRun>,
     held: Option<&HashMap<RawJobId, Option<u32>>>,
 ) -> Option<u32> {
-    if queued.waits() {
-        let is_unknown =
-            queued.odd_gres.is_some() || (queued.gpus_are_per_socket && !queued.gpus_are_from_tres);
+    if queued.is_pending() {
+        let is_unknown = queued.unreadable_gres.is_some()
+            || (queued.gpus_are_per_socket && !queued.gpus_are_from_tres);
         return (!is_unknown).then_some(queued.job.gpus.unwrap_or(0));
     }
     let recorded = measured.and_then(|each| each.run.job.gpus);
     let by_nodes = held.and_then(|held| held.get(&queued.job.raw_id));
-    let is_counted = held.is_none() && queued.odd_gres.is_none();
+    let is_counted = held.is_none() && queued.unreadable_gres.is_none();
     if is_counted || (by_nodes.is_none() && !queued.may_hold_uncounted_gpus()) {
         return Some(queued.job.gpus.max(recorded).unwrap_or(0));
     }
@@ -209,7 +209,7 @@ pub fn could_land(queued: &QueueJob, node: &SlurmNode) -> bool {
 fn matches(queued: &QueueJob, filter: &RunFilter, nodes: &[&SlurmNode]) -> bool {
     let (job, scope) = (&queued.job, &filter.scope);
     let is_placed = || {
-        if queued.waits() {
+        if queued.is_pending() {
             nodes.iter().any(|node| could_land(queued, node))
         } else {
             queued.nodes.iter().any(|name| scope.nodes.contains(name))

@@ -163,7 +163,7 @@ fn note_lost_gpus(slurm: &mut Overview, live: &Live) {
         for gpu in gpus.clone().filter(|gpu| gpu.is_lost) {
             let node = slurm.nodes.iter_mut().find(|node| node.name == report.node);
             if let Some(node) = node.filter(|node| gpu.slurm_index.is_some() || !all_placed(node)) {
-                node.note_lost(gpu);
+                node.mark_lost(gpu);
             }
         }
     }

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use crate::model::{GpuStatus, Mib, NodeStatus, SlurmIndex};
 use crate::query::cluster::queue::NodeLine;
 use crate::render::{Cell, Column, Layout, Printer, column};
-use crate::slurm::Model;
+use crate::slurm::GpuModelCount;
 
 const LAYOUT: &str =
     "name state?2 model gpus_total gpus_allocated?3 gpus_free cpus_free memory_free_mib map?1";
@@ -27,7 +27,9 @@ pub const LEGEND: [(char, &str); 7] = [
 impl NodeLine {
     /// Whether a job could have the GPUs that none holds.
     fn is_open(&self) -> bool {
-        self.node.available && self.node.lacks().is_none() && !self.node.open_partitions.is_empty()
+        self.node.available
+            && self.node.exhausted_resource().is_none()
+            && !self.node.open_partitions.is_empty()
     }
 
     /// A letter for each GPU, in nvidia-smi's order where a daemon knows it, and else in Slurm's.
@@ -121,7 +123,7 @@ impl<'a> Left<'a> {
         self.nodes.iter().filter_map(|line| of(line)).reduce(|sum, more| sum + more)
     }
 
-    fn gpus(&self, of: fn(&NodeLine, &Model) -> Option<u32>) -> Option<Cell> {
+    fn gpus(&self, of: fn(&NodeLine, &GpuModelCount) -> Option<u32>) -> Option<Cell> {
         let count = |line: &NodeLine| {
             let models = line
                 .node
@@ -144,7 +146,7 @@ fn state(line: &NodeLine) -> String {
     let is_short = line.node.available
         && line.node.models.iter().flatten().any(|model| model.unallocated() > Some(0));
     line.node
-        .lacks()
+        .exhausted_resource()
         .filter(|_| is_short)
         .map_or(line.node.state.clone(), |what| format!("no {what} left"))
 }
@@ -237,7 +239,7 @@ pub fn table(printer: &mut Printer<impl Write>, nodes: &[NodeLine]) -> io::Resul
                 .iter()
                 .flatten()
                 .filter(|_| line.is_open())
-                .filter_map(Model::free)
+                .filter_map(GpuModelCount::free)
                 .sum::<u32>()
         };
         shown.sort_by_key(|line| std::cmp::Reverse(free(line)));

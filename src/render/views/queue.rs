@@ -183,7 +183,7 @@ fn by_user(blocks: &[ClusterQueue]) -> Vec<Tally> {
             knows_pending,
             ..Tally::default()
         });
-        let counts = if line.queued.waits() { &mut tally.pending } else { &mut tally.running };
+        let counts = if line.queued.is_pending() { &mut tally.pending } else { &mut tally.running };
         counts.add(line);
         tally.usage += line.usage.as_deref().copied().unwrap_or_default();
         line.recent.iter().for_each(|node| tally.recent += node.usage);
@@ -252,7 +252,7 @@ pub fn print(
 
 fn job_tables(printer: &mut Printer<impl Write>, block: &ClusterQueue) -> io::Result<()> {
     let (running, pending) =
-        block.jobs.split_at(block.jobs.partition_point(|line| !line.queued.waits()));
+        block.jobs.split_at(block.jobs.partition_point(|line| !line.queued.is_pending()));
     let columns = columns();
     let optional = [
         ("state", running.iter().any(|line| line.queued.job.state != Some(JobState::Running))),
