@@ -12,6 +12,7 @@ mod flood;
 mod gpus;
 mod hook;
 mod import;
+mod layers;
 mod metrics;
 #[cfg(feature = "rig")]
 mod slurm;
