@@ -58,7 +58,10 @@ pub fn read(
             reading.memory_free = Some(Mib::from_bytes(memory.free));
         }
         // With unified memory there is no total, and the processes' sum is all that is known.
-        Err(NvmlError::NotSupported) => reading.instant.memory = sum(reading.processes.as_deref()),
+        // A call that is turned off gives the same error, and says nothing about the memory.
+        Err(NvmlError::NotSupported) if calls.is_on(Call::Memory) => {
+            reading.instant.memory = sum(reading.processes.as_deref());
+        }
         Err(_) => {}
     }
     reading
