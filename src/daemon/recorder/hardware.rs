@@ -85,9 +85,18 @@ impl Recorder {
         let names: Vec<String> = cards
             .filter_map(|card| Some(format!("GPU {} ({})", card.label(), card.uuid.as_ref()?.0)))
             .collect();
-        (!names.is_empty()).then(|| {
-            format!("{} is lost: the driver no longer shows it. Look for an XID in `dmesg`, and drain the node", names.join(", "))
-        })
+        let verb = match names.len() {
+            0 => return None,
+            1 => "is",
+            _ => "are",
+        };
+        let listed = self.inventory.cards().count();
+        let shown = listed.saturating_sub(self.inventory.missing.len());
+        Some(format!(
+            "{} {verb} lost: gres.conf lists {listed} GPUs, and the driver shows {shown}. \
+             Look for an XID in `dmesg` and drain the node, or correct gres.conf",
+            names.join(" and ")
+        ))
     }
 
     /// Each source of readings that is plainly wrong, with the cards on which it is.

@@ -66,7 +66,7 @@ fn the_doctor_names_each_fault_of_a_node() {
     daemon.stop(Signal::SIGTERM);
     rig.set_gpus("dgx1", "gpu 0-5");
     let daemon = rig.daemon("dgx1");
-    finds(&rig, "dgx1", "driver", "lists 8 GPUs, and the driver shows 6");
+    finds(&rig, "dgx1", "driver", "are lost: gres.conf lists 8 GPUs, and the driver shows 6");
 
     daemon.stop(Signal::SIGTERM);
     let _engine = UnixListener::bind(rig.run_file("dgx1", "docker.sock")).unwrap();
