@@ -89,7 +89,8 @@ fn every_query_of_the_dashboard_and_the_rules_gives_the_scripted_values() {
             "Power" | "Power of each GPU" => 2.0 * 420.0 + 14.0 * 70.0,
             "GPU utilization" => 192.0,
             "Tensor activity" => 0.6,
-            "Graphics engine activity" => 1.4,
+            // The stand-in gives the GPU of dgx2 as much graphics activity as utilization.
+            "Graphics engine activity" => 2.0 * 0.70 + 0.32,
             "Memory copy utilization" => 40.0,
             "Memory used" => 40_000.0,
             "Memory free" => 16.0 * (81_559.0 - 480.0) - 40_000.0,

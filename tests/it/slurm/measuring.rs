@@ -131,7 +131,9 @@ fn use_outside_slurm_is_booked_once_and_a_stranger_is_flagged() {
     let _daemon = rig.daemon("dgx1");
     let job = rig.submit("alice", "-w dgx1 --gres=gpu:1", "GPUS=6 gpu-work 600 50");
     rig.running("dgx1", &job, 1.0);
-    succeed(rig.command("dgx1", "bob", &["gpu-work", "6", "80"]).env("GPUS", "0,5"));
+    // A stored sample is the mean of a second, so the first or the last one can mix this work
+    // with idle time. That costs up to a third of a second of work, which must stay below 3 points.
+    succeed(rig.command("dgx1", "bob", &["gpu-work", "12", "80"]).env("GPUS", "0,5"));
     rig.slurm(&format!("scancel {job}"));
 
     let run = rig.ended("dgx1", &job);
@@ -143,7 +145,7 @@ fn use_outside_slurm_is_booked_once_and_a_stranger_is_flagged() {
         .iter()
         .find(|group| group["key"] == "bob")
         .unwrap();
-    near(&bobs["gpu_seconds"], 5.0, 1.5);
+    near(&bobs["gpu_seconds"], 11.0, 1.5);
     near(&bobs["utilization_percent"], 80.0, 3.0);
     assert_eq!(each(&report["groups"], "key"), json!(["alice"]));
 }
