@@ -2,7 +2,7 @@
 //! only its own figures, and the reason is known.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -91,9 +91,12 @@ pub struct Calls<'a> {
     off: Vec<Call>,
     /// Why each kind of call last failed, until it next works.
     faults: RefCell<BTreeMap<Call, String>>,
-    /// In this poll: the card whose turn did not end, and whether a call said that ours is lost.
+    /// The other card whose turn did not end in this poll.
     blocked_by: Cell<Option<(GpuIndex, Instant)>>,
+    /// A call has said that the card has fallen off the bus, or needs a reset.
     is_lost: Cell<bool>,
+    /// The calls that gave an unknown error in this poll.
+    unknown_errors: RefCell<BTreeSet<Call>>,
 }
 
 impl<'a> Calls<'a> {
@@ -105,6 +108,7 @@ impl<'a> Calls<'a> {
             faults: RefCell::default(),
             blocked_by: Cell::default(),
             is_lost: Cell::default(),
+            unknown_errors: RefCell::default(),
         }
     }
 
@@ -114,6 +118,7 @@ impl<'a> Calls<'a> {
 
     pub fn begin_poll(&self) {
         self.blocked_by.set(None);
+        self.unknown_errors.borrow_mut().clear();
     }
 
     /// A call that is turned off, or does not get its turn, is not supported.
@@ -134,8 +139,11 @@ impl<'a> Calls<'a> {
         } else {
             watched()
         };
+        if matches!(result, Err(NvmlError::Unknown)) {
+            self.unknown_errors.borrow_mut().insert(kind);
+        }
         match result.as_ref().err().filter(|error| kind.is_fault(error)) {
-            Some(NvmlError::GpuLost) => self.is_lost.set(true),
+            Some(NvmlError::GpuLost | NvmlError::ResetRequired) => self.is_lost.set(true),
             Some(NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound) => {
                 self.note_fault(kind, "this driver lacks the call; upgrade the driver");
             }
@@ -168,8 +176,17 @@ impl<'a> Calls<'a> {
         self.faults.borrow_mut().insert(kind, format!("no {}: {reason}", kind.word()));
     }
 
-    pub fn is_lost(&self) -> bool {
-        self.is_lost.get()
+    /// Fails if the calls of this poll show that the card cannot be reached. The driver may still
+    /// give such a card's UUID from a cache.
+    pub fn ensure_card_is_reachable(&self) -> Result<(), NvmlError> {
+        if self.is_lost.get() {
+            return Err(NvmlError::GpuLost);
+        }
+        let unknown_errors = self.unknown_errors.borrow();
+        if unknown_errors.contains(&Call::Gauge) && unknown_errors.contains(&Call::Memory) {
+            return Err(NvmlError::Unknown);
+        }
+        Ok(())
     }
 
     /// The card that has hung in its turn.

@@ -210,9 +210,7 @@ impl<'a> Card<'a> {
         self.read_details();
         let errors =
             self.ecc.new_errors(&self.identity.uuid, self.details.ecc_errors, instance_errors);
-        if self.calls.is_lost() {
-            return Err(NvmlError::GpuLost);
-        }
+        self.calls.ensure_card_is_reachable()?;
         self.since = at;
         Ok(CardReading {
             since,

@@ -137,3 +137,18 @@ fn heat_hardware_slowdown_and_the_power_cap_are_told_apart() {
         says(&findings, &Vec::from_iter(cause));
     }
 }
+
+#[test]
+fn a_gpu_is_lost_when_only_its_readings_say_so() {
+    let node = Node::new("gpu 0-2 util=50", FAST);
+    let _daemon = node.start();
+    node.script(
+        "fault 0 call=UtilizationRates error=reset_required\n\
+         fault 1 call=UtilizationRates error=unknown\n\
+         fault 1 call=GetMemoryInfo error=unknown\n\
+         fault 2 call=UtilizationRates error=unknown",
+    );
+    wait_until("two lost GPUs", || {
+        each(&node.sgpu(&["gpus", "--json"]).json()["gpus"], "lost") == json!([true, true, false])
+    });
+}
