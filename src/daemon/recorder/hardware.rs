@@ -1,7 +1,9 @@
 //! Records what goes wrong with the cards, and keeps lost ones in the live views.
 
+use std::collections::BTreeMap;
+
 use super::Recorder;
-use crate::accounting::hardware_events::{self, RollCall};
+use crate::accounting::hardware_events::{self, CardPresence};
 use crate::gpu::{self, Round};
 use crate::model::{
     Device, GpuStatus, HardwareEvent, HardwareEventKind, ReadingSource, Span, UnixMs,
@@ -22,10 +24,11 @@ impl Recorder {
                 });
             }
         }
-        let mut read = Vec::new();
+        let mut read_at = BTreeMap::new();
         for card in &round.cards {
-            read.extend(inventory.find(&card.card.identity.uuid.0).map(|device| device.id));
+            let Some(device) = inventory.find(&card.card.identity.uuid.0) else { continue };
             let between = Span::new(timebase.at(card.since), timebase.at(card.at));
+            read_at.insert(device.id, between.end);
             for (uuid, kind, value) in &card.errors {
                 let Some(device) = inventory.find(&uuid.0) else { continue };
                 self.events.push(HardwareEvent {
@@ -37,14 +40,14 @@ impl Recorder {
                 });
             }
         }
-        let roll_call = RollCall {
-            read,
+        let presence = CardPresence {
+            read_at,
             lost_indexes: round.lost.iter().map(|card| card.index).collect(),
             is_complete: round.complete || round.driver_has_no_cards,
         };
         let between = Span::new(std::mem::replace(&mut self.last_round, now).min(now), now);
         self.events.extend(self.lost.observe(
-            &roll_call,
+            &presence,
             inventory,
             self.reconciler.tracks(),
             between,
