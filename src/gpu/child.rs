@@ -11,12 +11,15 @@ use nvml_wrapper::error::NvmlError;
 
 use super::nvidia::calls::{Call, Calls, Turns};
 use super::nvidia::card::Card;
-use super::nvidia::xids;
+use super::nvidia::xids::{self, CardsByHandle, XidRequest};
 use super::{CardAnswer, ChildMessage, ChildRequest, crash};
 use crate::model::GpuIndex;
 
 /// How long NVML gets to shut down once the parent has gone.
 const FAREWELL: Duration = Duration::from_secs(2);
+
+/// How long the XID threads get to report what they have before the child gives up.
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Answers requests on standard input until it closes.
 pub fn serve() {
@@ -69,6 +72,7 @@ fn read_cards(incoming: &Receiver<ChildRequest>) -> Result<(), NvmlError> {
     let cards = nvml.device_count()?;
     say(&ChildMessage::Opened { cards });
     let turns = &Turns::default();
+    let handles = &CardsByHandle::default();
     thread::scope(|scope| {
         let start = |index: u32| {
             // One waiting request is enough for a card that is hung.
@@ -77,22 +81,31 @@ fn read_cards(incoming: &Receiver<ChildRequest>) -> Result<(), NvmlError> {
             let thread = CardThread {
                 nvml,
                 turns,
+                handles,
                 index: GpuIndex(index),
                 xid_orders: xid_orders.clone(),
                 card: None,
             };
             scope.spawn(move || thread.run(&incoming));
-            scope
-                .spawn(move || xids::watch(nvml, &orders, |found| say(&ChildMessage::Xids(found))));
+            scope.spawn(move || {
+                xids::watch(nvml, handles, &orders, |found| say(&ChildMessage::Xids(found)))
+            });
             (requests, xid_orders)
         };
         let threads: Vec<_> = (0..cards).map(start).collect();
         for request in incoming {
             for (requests, xid_orders) in &threads {
-                let _ = xid_orders.send(xids::Order::Report);
+                let _ = xid_orders.send(XidRequest::Report);
                 let _ = requests.try_send(request.clone());
             }
             if nvml.device_count().is_ok_and(|count| count != cards) {
+                // The XID that says why a card has gone must reach the parent before this message.
+                let (done, all_done) = mpsc::channel();
+                for (_, xid_orders) in &threads {
+                    let _ = xid_orders.send(XidRequest::Flush(done.clone()));
+                }
+                drop(done);
+                let _ = all_done.recv_timeout(FLUSH_TIMEOUT);
                 say(&ChildMessage::Failed("the number of GPUs changed".to_owned()));
                 break;
             }
@@ -104,8 +117,9 @@ fn read_cards(incoming: &Receiver<ChildRequest>) -> Result<(), NvmlError> {
 struct CardThread<'a> {
     nvml: &'a Nvml,
     turns: &'a Turns,
+    handles: &'a CardsByHandle,
     index: GpuIndex,
-    xid_orders: Sender<xids::Order<'a>>,
+    xid_orders: Sender<XidRequest<'a>>,
     card: Option<Card<'a>>,
 }
 
@@ -156,10 +170,14 @@ impl<'a> CardThread<'a> {
         if request.without_turns.contains(&self.index) {
             off.extend(Call::ALL.iter().filter(|call| call.takes_turns()));
         }
-        let (card, registration) =
-            Card::open(self.nvml, self.index, Calls::new(self.turns, self.index, off))?;
-        if let Some(registration) = registration {
-            let _ = self.xid_orders.send(xids::Order::Watch(registration));
+        let (card, event_set) = Card::open(
+            self.nvml,
+            self.index,
+            Calls::new(self.turns, self.index, off),
+            self.handles,
+        )?;
+        if let Some(event_set) = event_set {
+            let _ = self.xid_orders.send(XidRequest::Watch(event_set));
         }
         Ok(card)
     }

@@ -10,7 +10,7 @@ use nvml_wrapper::enums::device::SampleValue;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::structs::device::FieldId;
 use nvml_wrapper::sys_exports::field_id;
-use nvml_wrapper::{Device, Nvml};
+use nvml_wrapper::{Device, EventSet, Nvml};
 
 use super::calls::{Call, Calls};
 use super::ecc::EccCounters;
@@ -19,7 +19,7 @@ use super::gpm::GpmMeter;
 use super::ring::RingReading;
 use super::throttle::{ThrottleMeter, Totals};
 use super::utilization::{GpmWitness, Sources, UtilizationMeter};
-use super::xids::Registration;
+use super::xids::CardsByHandle;
 use super::{device, ffi};
 use crate::gpu::crash;
 use crate::model::{
@@ -111,12 +111,13 @@ fn power_limit(device: &Device, calls: &Calls) -> Option<f64> {
 }
 
 impl<'a> Card<'a> {
-    /// Also gives the card's registration for XIDs, if it has those.
+    /// Also gives the set in which the card's XIDs arrive, if the driver reports them.
     pub fn open(
         nvml: &'a Nvml,
         index: GpuIndex,
         calls: Calls<'a>,
-    ) -> Result<(Self, Option<Registration<'a>>), NvmlError> {
+        handles: &CardsByHandle,
+    ) -> Result<(Self, Option<EventSet<'a>>), NvmlError> {
         let device = nvml.device_by_index(index.0)?;
         let identity = device::identify(nvml, &device, &calls, None, Share::WHOLE)?;
         // A set for each card: a failed registration frees the whole set.
@@ -126,11 +127,8 @@ impl<'a> Card<'a> {
                 .register_events(EventTypes::CRITICAL_XID_ERROR, set)
                 .map_err(|failed| failed.error)
         };
-        let registration = calls.make(Call::Xids, register).ok().map(|set| Registration {
-            set,
-            card: identity.uuid.clone(),
-            handle: ffi::handle_address(&device),
-        });
+        handles.insert(ffi::handle_address(&device), identity.uuid.clone());
+        let event_set = calls.make(Call::Xids, register).ok();
         // Drivers from before GPM lack even this question, which is no fault.
         let has_gpm = calls.is_on(Call::Gpm)
             && crash::during(Call::Gpm, || device.gpm_support().unwrap_or(false));
@@ -145,7 +143,7 @@ impl<'a> Card<'a> {
             details: CardDetails {
                 pci_bus_id: device.pci_info().ok().map(|pci| pci.bus_id),
                 driver: nvml.sys_driver_version().ok(),
-                last_xid: registration.as_ref().map(|_| 0),
+                last_xid: event_set.as_ref().map(|_| 0),
                 ..CardDetails::default()
             },
             since,
@@ -165,7 +163,7 @@ impl<'a> Card<'a> {
             calls,
             device,
         };
-        Ok((card, registration))
+        Ok((card, event_set))
     }
 
     /// How soon [`Self::between_polls`] is wanted.

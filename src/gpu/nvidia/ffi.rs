@@ -2,12 +2,11 @@
 #![allow(unsafe_code)]
 
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
-use nvml_wrapper::{Device, Nvml};
+use nvml_wrapper::{Device, EventSet, Nvml};
 use nvml_wrapper_sys::bindings::{nvmlEventData_t, nvmlMemory_t, nvmlProcessInfo_v2_t};
 
-use super::xids::Registration;
-use crate::model::{GpuProcess, GpuUuid, Mib, MigInstance, Pid, ProcessKind, Xid};
-use crate::sys::clock;
+use super::xids::XidEvent;
+use crate::model::{GpuProcess, Mib, MigInstance, Pid, ProcessKind};
 
 /// What NVML gives for an instance id that does not apply.
 const NO_INSTANCE: u32 = u32::MAX;
@@ -33,8 +32,8 @@ pub fn handle_address(device: &Device) -> usize {
     unsafe { device.handle() }.addr()
 }
 
-/// One waiting XID, dated now. The wrapper's own call drops the ids of the MIG instance.
-pub fn next_xid(nvml: &Nvml, registration: &Registration) -> Result<Xid, NvmlError> {
+/// Takes one waiting XID. The wrapper's own call drops the ids of the MIG instance.
+pub fn next_xid(nvml: &Nvml, set: &EventSet) -> Result<XidEvent, NvmlError> {
     let wait = nvml_sym(nvml.lib().nvmlEventSetWait_v2.as_ref())?;
     let mut event = nvmlEventData_t {
         device: std::ptr::null_mut(),
@@ -43,21 +42,13 @@ pub fn next_xid(nvml: &Nvml, registration: &Registration) -> Result<Xid, NvmlErr
         gpuInstanceId: NO_INSTANCE,
         computeInstanceId: NO_INSTANCE,
     };
-    // SAFETY: the set lives as long as `registration`, and the call writes one such struct.
-    nvml_try(unsafe { wait(registration.set.handle(), &raw mut event, 0) })?;
-    // NVIDIA's own mock gives any card's event to whichever set asks first.
-    let is_another = !event.device.is_null() && event.device.addr() != registration.handle;
-    // SAFETY: NVML has just given this handle, and it is valid until NVML is shut down.
-    let other = is_another.then(|| unsafe { Device::new(event.device, nvml) }.uuid().ok());
-    let now = clock::boot();
-    Ok(Xid {
-        card: other.flatten().map_or(registration.card.clone(), GpuUuid),
+    // SAFETY: the handle lives as long as `set`, and the call writes one such struct.
+    nvml_try(unsafe { wait(set.handle(), &raw mut event, 0) })?;
+    Ok(XidEvent {
+        handle: event.device.addr(),
         gpu_instance: Some(event.gpuInstanceId).filter(|id| *id != NO_INSTANCE),
         compute_instance: Some(event.computeInstanceId).filter(|id| *id != NO_INSTANCE),
         code: u32::try_from(event.eventData).map_or(UNKNOWN_XID, i64::from),
-        count: 1,
-        after: now,
-        before: now,
     })
 }
 
