@@ -25,9 +25,17 @@ pub struct Stretch {
 }
 
 impl Stretch {
+    pub fn millis(&self) -> f64 {
+        (self.to - self.from).0 as f64
+    }
+
+    pub fn is_impossible(&self) -> bool {
+        self.percent.is_some_and(|percent| !(0.0..=100.0).contains(&percent))
+    }
+
     /// The busy time, in milliseconds.
     pub fn work(&self) -> f64 {
-        self.percent.map_or(0.0, |percent| (self.to - self.from).0 as f64 * percent / 100.0)
+        self.percent.map_or(0.0, |percent| self.millis() * percent / 100.0)
     }
 }
 

@@ -10,6 +10,22 @@ const STOPPED_AFTER: Millis = Millis::seconds(10);
 /// One poll counts for no more than this towards that, so a single odd reading raises no alarm.
 const MAX_POLL: Millis = Millis::seconds(5);
 
+/// The ring rounds to whole percentages, so it may rightly show nothing of less work than this.
+const NO_WORK_PERCENT: f64 = 0.5;
+
+/// A time without samples in which GPM saw a little work. That work may have begun just before the
+/// poll, so only the next poll shows whether the ring has missed it.
+#[derive(Clone, Copy, Debug)]
+struct UndecidedGap {
+    gap: Stretch,
+    gpm: IntervalMean,
+}
+
+/// The busy time of a GPM mean, in milliseconds.
+fn work_of(mean: IntervalMean) -> f64 {
+    (mean.to - mean.from).0 as f64 * mean.value / 1000.0
+}
+
 /// What GPM says of the time since it was last read.
 #[derive(Clone, Copy, Debug)]
 pub enum GpmWitness {
@@ -17,6 +33,20 @@ pub enum GpmWitness {
     /// It was read a moment ago, and will tell of this time at the next poll.
     Later,
     Graphics(IntervalMean),
+}
+
+/// Whether GPM saw more work since the last poll than the ring did.
+#[derive(Clone, Copy, Debug)]
+enum GpmVerdict {
+    Unavailable,
+    /// The ring has all the work, so the GPU was idle where the ring has no samples.
+    Confirmed,
+    /// The ring shows no work, and GPM a little. See [`UndecidedGap`].
+    Undecided(IntervalMean),
+    /// The ring lacks this many milliseconds of work.
+    Missed {
+        work: f64,
+    },
 }
 
 pub struct Sources {
@@ -40,6 +70,9 @@ pub struct UtilizationMeter {
     sleeps: bool,
     /// For how much of the GPU's working time the ring has given nothing usable, since it last did.
     failing_for: Millis,
+    /// When the newest sample that showed work ended.
+    last_work: Option<BootMs>,
+    undecided: Option<UndecidedGap>,
 }
 
 impl UtilizationMeter {
@@ -52,6 +85,8 @@ impl UtilizationMeter {
             last_gauge: (now, None),
             sleeps: false,
             failing_for: Millis::ZERO,
+            last_work: None,
+            undecided: None,
         }
     }
 
@@ -59,46 +94,58 @@ impl UtilizationMeter {
         let Sources { now, gauge, gpm, .. } = *sources;
         let (last_poll, last_gauge) = std::mem::replace(&mut self.last_gauge, (now, gauge));
         let since_last_poll = (now - last_poll).min(MAX_POLL);
-        let Some(reading) = &sources.ring else { return self.without_ring(sources) };
-        let mut stretches = self.ring.take(reading);
-        let mut percents = stretches.iter().filter_map(|stretch| stretch.percent);
-        if percents.any(|percent| !(0.0..=100.0).contains(&percent)) {
+        let mut stretches = sources.ring.as_ref().map(|reading| self.ring.take(reading));
+        if stretches.iter().flatten().any(Stretch::is_impossible) {
             self.failing_for += since_last_poll;
-            return self.without_ring(sources);
+            stretches = None;
         }
+        let mut levels = Vec::new();
+        let idle_gap = self.decide_gap(stretches.as_deref().unwrap_or_default(), &mut levels);
+        let Some(mut stretches) = stretches else {
+            levels.extend(self.without_ring(sources));
+            return levels;
+        };
 
         let ring_work: f64 = stretches.iter().map(Stretch::work).sum();
-        if ring_work > 0.0 {
+        if let Some(newest) = stretches.iter().rfind(|stretch| stretch.work() > 0.0) {
             self.failing_for = Millis::ZERO;
+            self.last_work = Some(newest.to);
         }
-        // The two differ by the work at the ends of their times.
-        let missed_work = self.trusted_graphics(gpm).map(|level| {
-            (level.to - level.from).0 as f64 * level.value / 1000.0 - ring_work
-                > 2.0 * self.ring.spacing.0 as f64
-        });
-        let silence = self.ring.silence_until(now).filter(|_| !matches!(gpm, GpmWitness::Later));
-        let is_idle = gauge == Some(0.0) && (missed_work != Some(true) || ring_work > 0.0);
-        // A ring that is just waking may be a sample behind the gauge.
-        let is_waking = self.sleeps && last_gauge == Some(0.0) && missed_work != Some(true);
-        let is_idle = is_idle || (is_waking && missed_work == Some(false));
-        let has_stopped = silence.is_some() && !is_idle && !is_waking;
-        if let Some(silence) = silence.filter(|_| is_idle) {
-            self.sleeps = true;
-            self.ring.skip_to(silence.to);
-            stretches.push(silence);
+        let verdict = self.ask_gpm(gpm, ring_work);
+        let silence = match gpm {
+            GpmWitness::Later => None,
+            _ => self.ring.silence_until(now),
+        };
+        let mut has_stopped = false;
+        if let Some(gap) = silence {
+            let has_missed_work = matches!(verdict, GpmVerdict::Missed { .. });
+            let gpm_agrees = !has_missed_work && !matches!(verdict, GpmVerdict::Unavailable);
+            // A ring that is just waking may be a sample behind the gauge.
+            let may_be_waking = self.sleeps && last_gauge == Some(0.0) && !has_missed_work;
+            let gauge_shows_idle = gauge == Some(0.0) && (!has_missed_work || ring_work > 0.0);
+            if gauge_shows_idle || (may_be_waking && gpm_agrees) {
+                self.sleeps = true;
+                self.ring.skip_to(gap.to);
+                match verdict {
+                    GpmVerdict::Undecided(gpm) => self.undecided = Some(UndecidedGap { gap, gpm }),
+                    _ => stretches.push(gap),
+                }
+            } else {
+                has_stopped = !may_be_waking;
+            }
         }
 
-        let is_confirmed = missed_work == Some(false);
-        let mut levels = Vec::new();
-        let is_wrong = self.agreement().wrong.contains(&ReadingSource::Ring);
-        for stretch in &mut stretches {
-            let is_marked = stretch.percent.is_none() && !is_confirmed;
-            if self.sleeps || is_confirmed {
+        let is_ring_wrong = self.is_ring_wrong();
+        if !is_ring_wrong {
+            self.push_stretches(&mut levels, &stretches, verdict);
+        }
+        if self.sleeps || matches!(verdict, GpmVerdict::Confirmed) {
+            for stretch in &mut stretches {
                 stretch.percent.get_or_insert(0.0);
             }
-            if let Some(percent) = stretch.percent.filter(|_| !is_wrong) {
-                self.push(&mut levels, (stretch.from, stretch.to), percent, is_marked);
-            }
+        }
+        if let Some(gap) = idle_gap {
+            stretches.insert(0, gap);
         }
         let graphics = if let GpmWitness::Graphics(level) = gpm { Some(level) } else { None };
         let gauge_level =
@@ -109,10 +156,75 @@ impl UtilizationMeter {
             self.failing_for += since_last_poll;
             self.ring.skip_to(now);
         }
-        if has_stopped || is_wrong {
+        if has_stopped || is_ring_wrong {
             levels.extend(self.without_ring(sources));
         }
         levels
+    }
+
+    fn is_ring_wrong(&self) -> bool {
+        self.agreement().wrong.contains(&ReadingSource::Ring)
+    }
+
+    /// GPM and the ring can differ by this much work, because their times do not end together.
+    fn timing_error(&self) -> Millis {
+        self.ring.spacing + self.ring.spacing
+    }
+
+    fn ask_gpm(&self, gpm: GpmWitness, ring_work: f64) -> GpmVerdict {
+        let Some(mean) = self.trusted_graphics(gpm) else { return GpmVerdict::Unavailable };
+        let work = work_of(mean) - ring_work;
+        if work > self.timing_error().0 as f64 {
+            return GpmVerdict::Missed { work };
+        }
+        let ring_saw_work = self.last_work.is_some_and(|at| at + self.timing_error() >= mean.from);
+        if ring_saw_work || mean.value / 10.0 < NO_WORK_PERCENT {
+            GpmVerdict::Confirmed
+        } else {
+            GpmVerdict::Undecided(mean)
+        }
+    }
+
+    /// Records the gap that the last poll left undecided. Gives it back, as 0%, if it was idle.
+    fn decide_gap(
+        &mut self,
+        stretches: &[Stretch],
+        levels: &mut Vec<IntervalMean>,
+    ) -> Option<Stretch> {
+        let UndecidedGap { gap, gpm } = self.undecided.take()?;
+        let ring_has_the_work = stretches
+            .iter()
+            .any(|stretch| stretch.work() > 0.0 && stretch.from <= gpm.to + self.timing_error());
+        if ring_has_the_work {
+            self.push(levels, (gap.from, gap.to), 0.0, self.is_ring_wrong());
+            return Some(Stretch { percent: Some(0.0), ..gap });
+        }
+        let percent = 100.0 * work_of(gpm) / gap.millis();
+        self.push(levels, (gap.from, gap.to), percent.min(100.0), true);
+        None
+    }
+
+    /// Records the ring's samples, and the gaps between them as far as those are known.
+    fn push_stretches(
+        &mut self,
+        levels: &mut Vec<IntervalMean>,
+        stretches: &[Stretch],
+        verdict: GpmVerdict,
+    ) {
+        let gaps = stretches.iter().filter(|stretch| stretch.percent.is_none());
+        let gap_millis: f64 = gaps.map(Stretch::millis).sum();
+        for stretch in stretches {
+            let span = (stretch.from, stretch.to);
+            match (stretch.percent, verdict) {
+                (Some(percent), _) => self.push(levels, span, percent, false),
+                (None, GpmVerdict::Confirmed) => self.push(levels, span, 0.0, false),
+                (None, GpmVerdict::Missed { work }) => {
+                    self.push(levels, span, (100.0 * work / gap_millis).min(100.0), true);
+                }
+                (None, _) if self.sleeps => self.push(levels, span, 0.0, true),
+                (None, _) => {}
+            }
+        }
     }
 
     /// The cross-check's, and that the ring is wrong if it has stopped or is out of range.

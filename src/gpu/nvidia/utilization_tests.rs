@@ -16,7 +16,8 @@ struct Driver {
     gauge_scale: f64,
     gpm_scale: Option<f64>,
     sleeps: bool,
-    freezes_at: i64,
+    /// The ring takes no samples between these two moments.
+    frozen: (i64, i64),
 }
 
 const AWKWARD: Driver = Driver {
@@ -26,7 +27,7 @@ const AWKWARD: Driver = Driver {
     gauge_scale: 1.0,
     gpm_scale: Some(1.0),
     sleeps: true,
-    freezes_at: i64::MAX,
+    frozen: (0, 0),
 };
 
 impl Driver {
@@ -39,7 +40,9 @@ impl Driver {
         let ticks: Vec<i64> = (0..600).map(|nth| nth * 200 + nth * 7919 % 61).collect();
         let samples: Vec<(i64, f64)> = (ticks.windows(2))
             .map(|pair| (pair[1], self.mean(pair[0], pair[1])))
-            .filter(|(at, percent)| *at < self.freezes_at && (*percent > 0.0 || !self.sleeps))
+            .filter(|(at, percent)| {
+                !(self.frozen.0..self.frozen.1).contains(at) && (*percent > 0.0 || !self.sleeps)
+            })
             .collect();
         let mut polls: Vec<i64> = (2..23).map(|nth| nth * 5000 + 500).collect();
         polls.extend([JOB.0 + 10, JOB.0 + 500, JOB.1 + 10, JOB.1 + 500]);
@@ -147,8 +150,12 @@ fn a_source_that_is_plainly_wrong_is_named_and_not_used() {
             ReadingSource::Ring,
         ),
         ("out of range", Driver { ring_scale: 2.0, ..steady }, ReadingSource::Ring),
-        ("frozen", Driver { freezes_at: 20_000, gpm_scale: None, ..steady }, ReadingSource::Ring),
-        ("frozen, in bursts", Driver { freezes_at: 12_000, ..bursty }, ReadingSource::Ring),
+        (
+            "frozen",
+            Driver { frozen: (20_000, i64::MAX), gpm_scale: None, ..steady },
+            ReadingSource::Ring,
+        ),
+        ("frozen, in bursts", Driver { frozen: (12_000, i64::MAX), ..bursty }, ReadingSource::Ring),
         ("GPM from 0 to 1", Driver { gpm_scale: Some(0.01), ..steady }, ReadingSource::Gpm),
         ("the gauge", Driver { gauge_scale: 0.5, ..steady }, ReadingSource::Gauge),
     ] {
@@ -171,4 +178,23 @@ fn with_no_ring_the_gauge_stands_for_at_most_ten_seconds() {
     };
     assert_eq!(poll(5000), (0, 5000, 400.0, true));
     assert_eq!(poll(65_000), (55_000, 65_000, 400.0, true));
+}
+
+#[test]
+fn short_bursts_that_only_gpm_sees_are_not_recorded_as_idle() {
+    let load = |at| if (2000..2300).contains(&(at % 5000)) { 100.0 } else { 0.0 };
+    let (levels, _) = Driver { load, frozen: (0, i64::MAX), ..AWKWARD }.run();
+    let (percent, measured, marked) = of_job(&levels);
+    assert!((percent - 6.0).abs() <= 0.2, "{percent}");
+    assert_eq!(measured, JOB.1 - JOB.0);
+    assert!(marked > 19_000, "{marked}");
+}
+
+#[test]
+fn a_gap_in_a_sleeping_ring_gets_the_work_that_gpm_saw() {
+    let load = |at| if (76_000..80_000).contains(&at) { 100.0 } else { 0.0 };
+    let (levels, _) = Driver { load, frozen: (77_000, 79_000), ..AWKWARD }.run();
+    let (percent, _, marked) = of_job(&levels);
+    assert!((percent - 20.0).abs() <= 0.5, "{percent}");
+    assert!(marked >= 2000, "{marked}");
 }
