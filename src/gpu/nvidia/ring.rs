@@ -8,6 +8,9 @@ pub const REACH: Millis = Millis::seconds(10);
 /// No card is known to sample more slowly.
 const WIDEST_SPACING: Millis = Millis(1000);
 
+/// One long gap may be idle time, so the spacing is learned only from this many similar gaps.
+const MIN_GAPS: usize = 3;
+
 /// What one call for the whole ring gave.
 pub struct RingReading {
     /// Each sample's timestamp in microseconds, and its percentage.
@@ -103,11 +106,14 @@ impl Ring {
         let mut gaps: Vec<i64> = stamps.windows(2).map(|pair| (pair[1] - pair[0]) / 1000).collect();
         gaps.sort_unstable();
         // A ring that stops while the GPU is idle has long gaps too, and at first nothing else.
-        let Some(&short) = gaps.get(gaps.len() / 3).filter(|gap| **gap <= 2 * WIDEST_SPACING.0)
+        let Some(&short) = gaps.get(gaps.len() / 3).filter(|gap| **gap <= WIDEST_SPACING.0 * 5 / 4)
         else {
             return;
         };
         gaps.retain(|gap| *gap < 2 * short.max(1));
+        if gaps.len() < MIN_GAPS {
+            return;
+        }
         let mean = gaps.iter().sum::<i64>() / gaps.len() as i64;
         self.spacing = Millis(mean).clamp(Millis(1), WIDEST_SPACING);
     }
@@ -121,5 +127,24 @@ impl Ring {
         }
         self.covered = to;
         Some(Stretch { from, to, percent })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn idle_time_between_samples_is_not_taken_for_the_spacing() {
+        for (millis, spacing) in [
+            (&[0, 900][..], 200),
+            (&[0, 1500, 3000, 4500], 200),
+            (&[0, 1500, 1600, 1700, 1800], 100),
+            (&[0, 1000, 2000, 3000], 1000),
+        ] {
+            let mut ring = Ring::new(BootMs(0));
+            ring.learn_spacing(&millis.iter().map(|at| at * 1000).collect::<Vec<i64>>());
+            assert_eq!(ring.spacing, Millis(spacing), "{millis:?}");
+        }
     }
 }
