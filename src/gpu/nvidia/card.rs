@@ -47,7 +47,6 @@ pub struct Card<'a> {
     index: GpuIndex,
     minor: Option<Minor>,
     identity: DeviceIdentity,
-    limit_milliwatts: Option<f64>,
     has_gpm: bool,
     details: CardDetails,
     since: BootMs,
@@ -138,7 +137,6 @@ impl<'a> Card<'a> {
             nvml,
             index,
             minor: device.minor_number().ok().map(Minor),
-            limit_milliwatts,
             has_gpm,
             details: CardDetails {
                 pci_bus_id: device.pci_info().ok().map(|pci| pci.bus_id),
@@ -172,12 +170,12 @@ impl<'a> Card<'a> {
     }
 
     pub fn between_polls(&mut self) {
-        let Self { device, calls, limit_milliwatts, .. } = self;
-        self.energy.between_polls(&PowerSensors {
-            device,
-            calls,
-            limit_milliwatts: *limit_milliwatts,
-        });
+        let sensors = PowerSensors {
+            device: &self.device,
+            calls: &self.calls,
+            limit_milliwatts: self.energy.limit_milliwatts,
+        };
+        self.energy.between_polls(&sensors);
     }
 
     /// An error means that the card is gone, or that another has its place.
@@ -190,12 +188,19 @@ impl<'a> Card<'a> {
             Err(NvmlError::NotSupported) => Ok(false),
             mode => mode.map(|mode| mode.current == 1),
         };
+        let limit_milliwatts = power_limit(&self.device, &self.calls);
+        if let Some(limit) = limit_milliwatts {
+            self.energy.set_limit(limit);
+        }
         let (since, at) = (self.since, clock::boot());
         // The counter goes first, since at an edge its timing matters most.
-        let Self { device, calls, limit_milliwatts, .. } = self;
-        let sensors = PowerSensors { device, calls, limit_milliwatts: *limit_milliwatts };
+        let sensors = PowerSensors {
+            device: &self.device,
+            calls: &self.calls,
+            limit_milliwatts: self.energy.limit_milliwatts,
+        };
         let power = self.energy.levels(&sensors, edge);
-        let mut gauges = self.power_and_fan();
+        let mut gauges = self.power_and_fan(limit_milliwatts);
         let mut instance_errors = Vec::new();
         let (mut card, instances) = if matches!(is_split, Ok(true)) {
             (DeviceReading::empty(self.identity.clone()), self.instances(&mut instance_errors).ok())
@@ -224,14 +229,14 @@ impl<'a> Card<'a> {
         })
     }
 
-    fn power_and_fan(&self) -> Gauges {
+    fn power_and_fan(&self, limit_milliwatts: Option<f64>) -> Gauges {
         let fan = self.calls.make(Call::Details, || ffi::fan_percent(self.nvml, &self.device));
         Gauges {
             utilization_percent: None,
             // A fan can be told to run above its nominal speed.
             fan_percent: fan.ok().filter(|percent| *percent <= 200).map(f64::from),
             power_watts: self.energy.milliwatts().map(|power| power / 1000.0),
-            power_limit_watts: power_limit(&self.device, &self.calls).map(|limit| limit / 1000.0),
+            power_limit_watts: limit_milliwatts.map(|limit| limit / 1000.0),
         }
     }
 

@@ -37,7 +37,9 @@ struct PowerSum {
 
 #[derive(Debug)]
 pub struct EnergyMeter {
-    limit_milliwatts: Option<f64>,
+    /// The higher of the power limits at the last two polls. Either may have applied between them.
+    pub limit_milliwatts: Option<f64>,
+    newest_limit_milliwatts: Option<f64>,
     /// On GH200 the counter includes the CPU and its memory.
     counts_cpu: bool,
     counter: Counter,
@@ -60,6 +62,7 @@ impl EnergyMeter {
     pub fn new(model: &str, limit_milliwatts: Option<f64>, now: BootMs) -> Self {
         Self {
             limit_milliwatts,
+            newest_limit_milliwatts: limit_milliwatts,
             counts_cpu: model.contains("GH200"),
             counter: Counter::default(),
             total: None,
@@ -73,6 +76,12 @@ impl EnergyMeter {
             failed_audits: 0,
             ratio: None,
         }
+    }
+
+    /// An admin can change the power limit at any time, so this is called before each poll.
+    pub fn set_limit(&mut self, milliwatts: f64) {
+        let previous = self.newest_limit_milliwatts.replace(milliwatts);
+        self.limit_milliwatts = Some(previous.map_or(milliwatts, |limit| limit.max(milliwatts)));
     }
 
     pub fn is_counter_wrong(&self) -> bool {

@@ -147,3 +147,16 @@ fn an_old_driver_has_memory_figures_and_a_missing_call_is_named() {
         [900, 81559, 50]
     );
 }
+
+#[test]
+fn power_is_still_measured_after_the_limit_is_raised() {
+    let node = Node::new("gpu 0 util=50 power=100 power_limit=150", FAST);
+    let _daemon = node.start();
+    node.script("gpu 0 power=650 power_limit=700");
+    wait_until("the new power", || {
+        node.sgpu(&["gpus", "--json"]).json()["gpus"][0]["power_watts"] == 650
+    });
+    node.hook("prolog", 1, "0");
+    await_measured(&node, 1, &[4.0]);
+    near(&node.finish(1, "0")["devices"][0]["power_watts"], 650.0, 30.0);
+}
