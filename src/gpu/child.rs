@@ -153,12 +153,10 @@ impl<'a> CardThread<'a> {
         let reading = Box::new(card.read(request.edge)?);
         let mut problems = card.calls.faults();
         let is_split = reading.instances.as_ref().is_some_and(|instances| !instances.is_empty());
-        if is_split && !reading.has_gpm {
-            problems.push(if card.calls.is_on(Call::Gpm) {
-                "NVML has no utilization for MIG instances before Hopper".to_owned()
-            } else {
-                "MIG instances have no utilization while GPM is off".to_owned()
-            });
+        if is_split && !card.calls.is_on(Call::Gpm) {
+            problems.push("MIG instances have no utilization while GPM is off".to_owned());
+        } else if is_split && card.has_gpm == Some(false) {
+            problems.push("NVML has no utilization for MIG instances before Hopper".to_owned());
         }
         let blocked_by = card.calls.hung_card();
         self.card = Some(card);

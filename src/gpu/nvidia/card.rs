@@ -21,7 +21,7 @@ use super::throttle::{ThrottleMeter, Totals};
 use super::utilization::{GpmWitness, Sources, UtilizationMeter};
 use super::xids::CardsByHandle;
 use super::{device, ffi};
-use crate::gpu::crash;
+
 use crate::model::{
     BootMs, CardDetails, CardReading, Celsius, DeviceIdentity, DeviceReading, Gauges, GpuIndex,
     GpuUuid, IntervalMean, Metric, Millis, Minor, Peaks, Pid, ReadingSource, Share,
@@ -47,7 +47,8 @@ pub struct Card<'a> {
     index: GpuIndex,
     minor: Option<Minor>,
     identity: DeviceIdentity,
-    has_gpm: bool,
+    /// None until the driver has answered whether the card has GPM.
+    pub has_gpm: Option<bool>,
     details: CardDetails,
     since: BootMs,
     utilization: UtilizationMeter,
@@ -128,16 +129,14 @@ impl<'a> Card<'a> {
         };
         handles.insert(ffi::handle_address(&device), identity.uuid.clone());
         let event_set = calls.make(Call::Xids, register).ok();
-        // Drivers from before GPM lack even this question, which is no fault.
-        let has_gpm = calls.is_on(Call::Gpm)
-            && crash::during(Call::Gpm, || device.gpm_support().unwrap_or(false));
+
         let limit_milliwatts = power_limit(&device, &calls);
         let since = clock::boot();
         let card = Self {
             nvml,
             index,
             minor: device.minor_number().ok().map(Minor),
-            has_gpm,
+            has_gpm: None,
             details: CardDetails {
                 pci_bus_id: device.pci_info().ok().map(|pci| pci.bus_id),
                 driver: nvml.sys_driver_version().ok(),
@@ -200,6 +199,9 @@ impl<'a> Card<'a> {
             limit_milliwatts: self.energy.limit_milliwatts,
         };
         let power = self.energy.levels(&sensors, edge);
+        if self.has_gpm.is_none() {
+            self.has_gpm = self.ask_for_gpm();
+        }
         let mut gauges = self.power_and_fan(limit_milliwatts);
         let mut instance_errors = Vec::new();
         let (mut card, instances) = if matches!(is_split, Ok(true)) {
@@ -223,10 +225,23 @@ impl<'a> Card<'a> {
             card,
             gauges,
             details: self.details.clone(),
-            has_gpm: self.has_gpm,
+            has_gpm: self.has_gpm == Some(true),
             instances,
             errors,
         })
+    }
+
+    fn ask_for_gpm(&self) -> Option<bool> {
+        let call = || match self.device.gpm_support() {
+            // Drivers from before GPM lack even this call, which is no fault.
+            Err(
+                NvmlError::FailedToLoadSymbol(_)
+                | NvmlError::FunctionNotFound
+                | NvmlError::NotSupported,
+            ) => Ok(false),
+            answer => answer,
+        };
+        self.calls.make(Call::Gpm, call).ok()
     }
 
     fn power_and_fan(&self, limit_milliwatts: Option<f64>) -> Gauges {
@@ -273,7 +288,7 @@ impl<'a> Card<'a> {
         let mut gpm = GpmWitness::Absent;
         if self.gpm.is_too_soon(&self.identity) {
             gpm = GpmWitness::Later;
-        } else if self.has_gpm {
+        } else if self.has_gpm == Some(true) {
             reading.levels = self.gpm.levels(self.nvml, &self.device, &self.identity, &self.calls);
         }
         if let Some(level) = reading.levels.iter().find(|level| level.metric == Metric::Graphics) {
@@ -365,7 +380,7 @@ impl<'a> Card<'a> {
                 slices.compute_instance_slice_count < slices.gpu_instance_slice_count;
             if reading.is_part_of_instance {
                 device::keep_own_memory(&mut reading);
-            } else if self.has_gpm && !self.gpm.is_too_soon(&reading.identity) {
+            } else if self.has_gpm == Some(true) && !self.gpm.is_too_soon(&reading.identity) {
                 reading.levels =
                     self.gpm.levels(self.nvml, &self.device, &reading.identity, &self.calls);
             }

@@ -160,3 +160,15 @@ fn power_is_still_measured_after_the_limit_is_raised() {
     await_measured(&node, 1, &[4.0]);
     near(&node.finish(1, "0")["devices"][0]["power_watts"], 650.0, 30.0);
 }
+
+#[test]
+fn gpm_is_used_once_the_driver_says_that_the_card_has_it() {
+    let node = Node::new("gpu 0 util=50 sm=40\nfault 0 call=GpmQuery error=unknown", FAST);
+    let _daemon = node.start();
+    says(&doctor(&node, "driver"), &["fault", "GPU 0: no GPM activity"]);
+    node.script("end fault 0");
+    node.hook("prolog", 1, "0");
+    node.run_when(1, "its SM activity", |run| {
+        run["sm_percent"].as_f64().is_some_and(|percent| percent.round() == 40.0)
+    });
+}

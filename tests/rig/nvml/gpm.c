@@ -23,7 +23,7 @@ static int take_sample(const struct call *c, const struct record *r, struct gpm_
 
 API nvmlGpmQueryDeviceSupport(device d, struct gpm_support *out)
 {
-    ENTER(d, ANY_DEVICE, out);
+    ENTER_ALONE(d, ANY_DEVICE, out);
     if (out->version != 1) return STRUCT_VERSION_MISMATCH;
     out->supported = has_gpm(c.gpu);
     return OK;
