@@ -158,9 +158,10 @@ impl<'a> CardThread<'a> {
         } else if is_split && card.has_gpm == Some(false) {
             problems.push("NVML has no utilization for MIG instances before Hopper".to_owned());
         }
+        let instance_ecc_totals = std::mem::take(&mut card.instance_ecc_totals);
         let blocked_by = card.calls.hung_card();
         self.card = Some(card);
-        Ok(CardAnswer::Read { reading, problems, blocked_by })
+        Ok(CardAnswer::Read { reading, instance_ecc_totals, problems, blocked_by })
     }
 
     fn open(&self, request: &ChildRequest) -> Result<Card<'a>, NvmlError> {

@@ -7,6 +7,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use super::history::CardHistory;
 use super::nvidia::calls::Call;
 use super::{
     CHILD_COMMAND, CardAnswer, ChildMessage, ChildRequest, LostCard, Round, STILL_STARTING,
@@ -112,7 +113,12 @@ impl ChildProcess {
             .collect()
     }
 
-    pub fn poll(&mut self, request: &ChildRequest, round: &mut Round) -> Result<(), Failure> {
+    pub fn poll(
+        &mut self,
+        request: &ChildRequest,
+        round: &mut Round,
+        history: &mut CardHistory,
+    ) -> Result<(), Failure> {
         if let (Some(input), Ok(line)) = (&mut self.child.stdin, serde_json::to_string(request)) {
             // A child that has ended says why in its output.
             let _ = input.write_all((line + "\n").as_bytes());
@@ -142,7 +148,7 @@ impl ChildProcess {
                         answered.insert(index);
                         read += u32::from(matches!(answer, CardAnswer::Read { .. }));
                     }
-                    blocker = blocker.or(self.take_answer(index, answer, round));
+                    blocker = blocker.or(self.take_answer(index, answer, round, history));
                 }
                 Err(RecvTimeoutError::Disconnected) => {
                     return Err(Failure::Other("the NVML reader ended unexpectedly".to_owned()));
@@ -175,15 +181,20 @@ impl ChildProcess {
         index: GpuIndex,
         answer: CardAnswer,
         round: &mut Round,
+        history: &mut CardHistory,
     ) -> Option<GpuIndex> {
         self.late.remove(&index);
         self.heard_from.insert(index);
         let was_suspect = self.suspect.remove(&index);
         let problem = match answer {
-            CardAnswer::Read { reading, problems, blocked_by } => {
+            CardAnswer::Read { mut reading, instance_ecc_totals, problems, blocked_by } => {
+                history.add_ecc_errors(&mut reading, &instance_ecc_totals);
                 let is_split = reading.instances.as_ref().is_some_and(|all| !all.is_empty());
                 self.lost.remove(&index);
-                self.last_known.insert(index, LostCard::as_last_read(&reading));
+                self.last_known.insert(
+                    index,
+                    LostCard { index, uuid: Some(reading.card.identity.uuid.clone()) },
+                );
                 self.problems.insert(index, problems);
                 round.cards.push(*reading);
                 return blocked_by.filter(|_| is_split);
@@ -194,7 +205,7 @@ impl ChildProcess {
             }
             CardAnswer::Lost | CardAnswer::UnknownError => {
                 self.lost.insert(index);
-                self.last_known.entry(index).or_insert(LostCard { index, ..LostCard::default() });
+                self.last_known.entry(index).or_insert(LostCard { index, uuid: None });
                 LOST.to_owned()
             }
             CardAnswer::Failed(reason) => reason,

@@ -5,6 +5,7 @@ mod child;
 mod child_process;
 mod counter;
 mod crash;
+mod history;
 pub mod nvidia;
 mod reader;
 mod status;
@@ -16,7 +17,7 @@ pub use nvidia::dcgm::Dcgm;
 pub use reader::{GpuReader, LostCard, Round, STILL_STARTING};
 pub use status::statuses;
 
-use crate::model::{CardReading, GpuIndex, Xid};
+use crate::model::{CardReading, GpuIndex, GpuUuid, Xid};
 use nvidia::calls::Call;
 
 /// The hidden subcommand that runs [`serve`].
@@ -55,6 +56,8 @@ enum ChildMessage {
 enum CardAnswer {
     Read {
         reading: Box<CardReading>,
+        /// Each MIG instance's total of uncorrected ECC errors.
+        instance_ecc_totals: Vec<(GpuUuid, Option<u64>)>,
         /// Why some figures are missing.
         problems: Vec<String>,
         /// The card that has hung in its turn.

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use super::ChildRequest;
 use super::child_process::{ChildProcess, DEADLINE, Failure};
+use super::history::CardHistory;
 use super::nvidia::calls::Call;
 use crate::config;
 use crate::model::{CardDetails, CardReading, GpuIndex, GpuUuid, Xid};
-use crate::sys::clock;
 
 /// How long a command waits for the driver to start. The daemon never waits.
 const MAX_WAIT: Duration = Duration::from_secs(15);
@@ -34,23 +34,16 @@ pub struct Round {
     pub driver_has_no_cards: bool,
     pub lost: Vec<LostCard>,
     pub xids: Vec<Xid>,
+    /// The address, driver and XIDs of each card that was ever read, even if it is lost now.
+    pub known_details: HashMap<GpuUuid, CardDetails>,
 }
 
 /// A card that the driver counts, and can no longer reach.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct LostCard {
     pub index: GpuIndex,
     /// Unknown if it was lost before this child started.
     pub uuid: Option<GpuUuid>,
-    pub details: CardDetails,
-}
-
-impl LostCard {
-    pub(super) fn as_last_read(card: &CardReading) -> Self {
-        let CardDetails { pci_bus_id, driver, last_xid, .. } = card.details.clone();
-        let details = CardDetails { pci_bus_id, driver, last_xid, ..CardDetails::default() };
-        Self { index: card.index, uuid: Some(card.card.identity.uuid.clone()), details }
-    }
 }
 
 #[derive(Default)]
@@ -66,8 +59,7 @@ pub struct GpuReader {
     off_after_crashes: Vec<Call>,
     crashes: BTreeMap<Call, Vec<Instant>>,
     without_turns: Vec<GpuIndex>,
-    /// Each card's XIDs so far, which outlast a child.
-    xids: HashMap<GpuUuid, CardDetails>,
+    history: CardHistory,
 }
 
 impl GpuReader {
@@ -104,7 +96,11 @@ impl GpuReader {
             off: [&self.off_by_setting[..], &self.off_after_crashes].concat(),
             without_turns: self.without_turns.clone(),
         };
-        match self.running.as_mut().map(|running| running.poll(&request, &mut round)) {
+        match self
+            .running
+            .as_mut()
+            .map(|running| running.poll(&request, &mut round, &mut self.history))
+        {
             Some(Err(Failure::Crashed(call))) => self.note_crash(call),
             Some(Err(Failure::BlocksOthers(index))) => {
                 self.without_turns.push(index);
@@ -114,7 +110,7 @@ impl GpuReader {
             _ if !round.cards.is_empty() => (self.failure, self.failures) = (None, 0),
             _ => {}
         }
-        self.add_xids_to_details(&mut round);
+        self.history.add_xids(&mut round);
         round
     }
 
@@ -191,25 +187,6 @@ impl GpuReader {
         }
     }
 
-    fn add_xids_to_details(&mut self, round: &mut Round) {
-        round.xids.sort_by_key(|xid| xid.before);
-        for xid in &round.xids {
-            let history = self.xids.entry(xid.card.clone()).or_default();
-            history.last_xid = Some(xid.code);
-            history.xids.insert(xid.code, clock::wall());
-            *history.xid_counts.entry(xid.code).or_default() += u64::from(xid.count);
-        }
-        let read =
-            round.cards.iter_mut().map(|card| (Some(&card.card.identity.uuid), &mut card.details));
-        let lost = round.lost.iter_mut().map(|card| (card.uuid.as_ref(), &mut card.details));
-        for (uuid, details) in read.chain(lost) {
-            let Some(history) = uuid.and_then(|uuid| self.xids.get(uuid)) else { continue };
-            details.last_xid = history.last_xid;
-            details.xids.clone_from(&history.xids);
-            details.xid_counts.clone_from(&history.xid_counts);
-        }
-    }
-
     fn fail(&mut self, reason: String) {
         self.failure = Some(reason);
         self.retry_at =
@@ -227,6 +204,7 @@ impl GpuReader {
 
     /// Lets go of the GPUs, and gives false if the child does not leave in a moment.
     pub fn stop(&mut self) -> bool {
+        self.history.forget_ecc_totals();
         self.dismiss();
         let deadline = Instant::now() + 2 * DEADLINE;
         for (child, _) in &mut self.dismissed {

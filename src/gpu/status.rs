@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Round;
+use super::{LostCard, Round};
 use crate::model::{
     Activity, CardReading, DeviceReading, GpuIndex, GpuStatus, LiveProcess, Metric,
 };
@@ -11,7 +11,9 @@ use crate::model::{
 pub fn statuses(round: &Round) -> Vec<GpuStatus> {
     let read = round.cards.iter().map(|card| (card.index, status(card)));
     let lost = round.lost.iter().map(|card| {
-        let (index, uuid, details) = (card.index, card.uuid.clone(), card.details.clone());
+        let LostCard { index, uuid } = card.clone();
+        let known = uuid.as_ref().and_then(|uuid| round.known_details.get(uuid));
+        let details = known.cloned().unwrap_or_default();
         (index, GpuStatus { index, uuid, details, is_lost: true, ..GpuStatus::default() })
     });
     let newest: BTreeMap<GpuIndex, GpuStatus> = read.chain(lost).collect();

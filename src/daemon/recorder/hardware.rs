@@ -27,7 +27,10 @@ impl Recorder {
         let mut read_at = BTreeMap::new();
         for card in &round.cards {
             let Some(device) = inventory.find(&card.card.identity.uuid.0) else { continue };
-            let between = Span::new(timebase.at(card.since), timebase.at(card.at));
+            let end = timebase.at(card.at);
+            // The errors are those since the last good reading, which may be from an earlier child.
+            let start = self.lost.last_read(device.id).unwrap_or(timebase.at(card.since));
+            let between = Span::new(start.min(end), end);
             read_at.insert(device.id, between.end);
             for (uuid, kind, value) in &card.errors {
                 let Some(device) = inventory.find(&uuid.0) else { continue };
@@ -65,15 +68,15 @@ impl Recorder {
             ..device.into()
         };
         for card in self.lost.ids().filter_map(|id| self.inventory.get(id)) {
-            let bare = statuses
-                .extract_if(.., |gpu| {
-                    gpu.is_lost && gpu.name.is_none() && Some(gpu.index) == card.index
-                })
-                .next();
+            // The driver's own entry for the card has no more than an index.
+            statuses.retain(|gpu| {
+                !(gpu.is_lost && gpu.name.is_none() && Some(gpu.index) == card.index)
+            });
+            let details = card.uuid.as_ref().and_then(|uuid| round.known_details.get(uuid));
             let instances =
                 self.inventory.present().filter(|device| device.parent == Some(card.id));
             statuses.push(GpuStatus {
-                details: bare.map(|gpu| gpu.details).unwrap_or_default(),
+                details: details.cloned().unwrap_or_default(),
                 instances: instances.map(as_lost).collect(),
                 ..as_lost(card)
             });

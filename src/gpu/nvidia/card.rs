@@ -13,7 +13,7 @@ use nvml_wrapper::sys_exports::field_id;
 use nvml_wrapper::{Device, EventSet, Nvml};
 
 use super::calls::{Call, Calls};
-use super::ecc::EccCounters;
+
 use super::energy::{EnergyMeter, Sensors};
 use super::gpm::GpmMeter;
 use super::ring::RingReading;
@@ -57,7 +57,8 @@ pub struct Card<'a> {
     energy: EnergyMeter,
     throttling: ThrottleMeter,
     last_watts: Option<f64>,
-    ecc: EccCounters,
+    /// Each MIG instance's total of uncorrected ECC errors at the last poll.
+    pub instance_ecc_totals: Vec<(GpuUuid, Option<u64>)>,
     /// The newest timestamp of any process's utilization.
     last_process_sample: u64,
 }
@@ -154,7 +155,7 @@ impl<'a> Card<'a> {
             ),
             throttling: ThrottleMeter::default(),
             last_watts: None,
-            ecc: EccCounters::default(),
+            instance_ecc_totals: Vec::new(),
             last_process_sample: 0,
             identity,
             calls,
@@ -203,9 +204,9 @@ impl<'a> Card<'a> {
             self.has_gpm = self.ask_for_gpm();
         }
         let mut gauges = self.power_and_fan(limit_milliwatts);
-        let mut instance_errors = Vec::new();
+        self.instance_ecc_totals.clear();
         let (mut card, instances) = if matches!(is_split, Ok(true)) {
-            (DeviceReading::empty(self.identity.clone()), self.instances(&mut instance_errors).ok())
+            (DeviceReading::empty(self.identity.clone()), self.instances().ok())
         } else {
             (self.whole(&mut gauges), is_split.ok().map(|_| Vec::new()))
         };
@@ -213,8 +214,7 @@ impl<'a> Card<'a> {
         card.levels.extend(self.throttling(&power, &gauges));
         card.levels.extend(power);
         self.read_details();
-        let errors =
-            self.ecc.new_errors(&self.identity.uuid, self.details.ecc_errors, instance_errors);
+
         self.calls.ensure_card_is_reachable()?;
         self.since = at;
         Ok(CardReading {
@@ -227,7 +227,8 @@ impl<'a> Card<'a> {
             details: self.details.clone(),
             has_gpm: self.has_gpm == Some(true),
             instances,
-            errors,
+            // The parent finds the new errors, since it outlives a failed reading or child.
+            errors: Vec::new(),
         })
     }
 
@@ -356,11 +357,7 @@ impl<'a> Card<'a> {
         Some(means.filter(|(_, part)| *part > 0.0).collect())
     }
 
-    /// Also fills in each instance's count of uncorrected errors.
-    fn instances(
-        &mut self,
-        errors: &mut Vec<(GpuUuid, Option<u64>)>,
-    ) -> Result<Vec<DeviceReading>, NvmlError> {
+    fn instances(&mut self) -> Result<Vec<DeviceReading>, NvmlError> {
         let slots = self.device.mig_device_count()?;
         let mut readings = Vec::new();
         for slot in 0..slots {
@@ -394,7 +391,7 @@ impl<'a> Card<'a> {
                     )
                     .ok())
             };
-            errors.push((
+            self.instance_ecc_totals.push((
                 reading.identity.uuid.clone(),
                 self.calls.make(Call::Ecc, count).ok().flatten(),
             ));

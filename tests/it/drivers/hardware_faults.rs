@@ -152,3 +152,24 @@ fn a_gpu_is_lost_when_only_its_readings_say_so() {
         each(&node.sgpu(&["gpus", "--json"]).json()["gpus"], "lost") == json!([true, true, false])
     });
 }
+
+#[test]
+fn ecc_errors_and_xids_outlast_the_process_that_reads_the_driver() {
+    let node = Node::new(
+        "gpu 0-1 util=50",
+        &format!("node = 'n1'\n{FAST}\n[metrics]\nlisten = '127.0.0.1:0'"),
+    );
+    std::fs::write(node.path("gres.conf"), "Name=gpu File=/dev/nvidia[0-1]\n").unwrap();
+    let daemon = node.start();
+    node.hook("prolog", 1, "0,1");
+    await_measured(&node, 1, &[1.0; 2]);
+    // GPU 0 cannot be read until the child has been replaced, because GPU 1 is gone.
+    node.script("fault 0 error=timeout\ngpu 0 ecc_uncorrected=2\nxid 1 79\nend gpu 1");
+    node.run_when(1, "the XID", |run| fault_finding(run).contains("XID 79"));
+    node.script("end fault 0");
+    node.run_when(1, "both faults", |run| {
+        let finding = fault_finding(run);
+        finding.contains("2 uncorrected ECC errors") && finding.contains("XID 79, and was lost")
+    });
+    assert_eq!(values(&scrape(&daemon), "DCGM_FI_DEV_XID_ERRORS", ""), [0.0, 79.0]);
+}
