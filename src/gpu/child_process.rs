@@ -215,7 +215,9 @@ impl ChildProcess {
     }
 
     fn check_silence(&self) -> Result<(), Failure> {
-        let is_starting = self.cards.is_none_or(|cards| cards > 0 && self.heard_from.is_empty());
+        let has_read_a_card = self.last_known.values().any(|card| card.uuid.is_some());
+        let is_starting = !has_read_a_card
+            && self.cards.is_none_or(|cards| self.heard_from.len() < cards as usize);
         if self.last_reading.elapsed() < if is_starting { MAX_START } else { SILENCE } {
             return Ok(());
         }

@@ -172,3 +172,16 @@ fn gpm_is_used_once_the_driver_says_that_the_card_has_it() {
         run["sm_percent"].as_f64().is_some_and(|percent| percent.round() == 40.0)
     });
 }
+
+#[test]
+fn a_card_that_is_slow_to_open_is_waited_for_although_another_fails_at_once() {
+    let gpus = "gpu 0-1 util=50\nfault 0 error=no_permission\n\
+        fault 1 call=GetMinorNumber delay_ms=35000";
+    let node = Node::new(gpus, FAST);
+    let _daemon = node.start();
+    wait_until("the slow card", || {
+        let ran = node.sgpu(&["gpus", "--json"]);
+        let answer: Value = serde_json::from_str(&ran.out).unwrap_or_default();
+        answer["gpus"][0]["utilization_percent"] == 50
+    });
+}
