@@ -246,13 +246,15 @@ impl Pool<'_> {
         let mut jobs = self.jobs.to_vec();
         jobs.sort_by_key(|job| std::cmp::Reverse(job.expected_end.unwrap_or(UnixMs::NEVER)));
         let has_one_model = node.models.as_ref().is_some_and(|models| models.len() == 1);
+        // Any job may be the one that holds a lost GPU, so the first GPUs to be released do not count.
+        let mut lost_and_held = self.model.lost - self.model.lost_unallocated;
         let mut at = self.now;
         while gpus < gpus_needed || cpus < cpus_needed || memory < self.want.memory.0 {
             let job = jobs.pop()?;
             at = self.end_of(job)?;
             let nodes = job.nodes.len().max(1) as u32;
             let is_ours = has_one_model || job.models.iter().eq(&self.model.name);
-            gpus += match job.portion {
+            let released = match job.portion {
                 Portion::Whole if is_ours => job.job.gpus.map_or(0, |count| count / nodes),
                 // A shared GPU is sure to be free only when the last job with a share has gone.
                 _ if is_ours && jobs.iter().all(|other| other.portion == Portion::Whole) => {
@@ -260,12 +262,14 @@ impl Pool<'_> {
                 }
                 _ => 0,
             };
+            gpus += released.saturating_sub(lost_and_held);
+            lost_and_held = lost_and_held.saturating_sub(released);
             cpus = cpus.saturating_add(job.job.cpus.map_or(0, |count| count / nodes));
             let job_memory = job.job.memory.map_or(0, |mib| mib.0 / i64::from(nodes));
             memory = memory.saturating_add(job_memory);
             // Once all its CPUs are idle no job is left, whatever each was known to hold.
             if jobs.is_empty() && node.cpus.is_some_and(|all| cpus >= all) {
-                gpus = self.model.total;
+                gpus = self.model.total - self.model.lost;
             }
         }
         Some(at)
@@ -352,6 +356,15 @@ mod tests {
             format!("{} {}", place.nodes.join("+"), place.start_by.map_or(0, |at| at.0 / HOUR))
         };
         places(cluster, want, UnixMs(0)).iter().map(shown).collect::<Vec<_>>().join(", ")
+    }
+
+    #[test]
+    fn a_lost_gpu_does_not_become_free_when_its_job_ends() {
+        let mut cluster = cluster();
+        cluster.nodes[1].models.as_mut().unwrap()[0].lost = 1;
+        assert_eq!(offered(&cluster, &want(2, 1)), "a 0, c 0, b 1");
+        // The third sound GPU of b may be held by the job that has no limit.
+        assert_eq!(offered(&cluster, &want(3, 1)), "c 0, a 5");
     }
 
     #[test]
