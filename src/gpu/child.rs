@@ -1,7 +1,7 @@
 //! The child process: two threads for each card, so that a hung card costs only its own readings.
 
 use std::io::{self, BufRead, Write};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
 use std::thread;
 use std::time::Duration;
 
@@ -9,49 +9,53 @@ use nix::sys::signal::{SigSet, Signal};
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 
+use super::crash;
 use super::nvidia::calls::{Call, Calls, Turns};
 use super::nvidia::card::Card;
 use super::nvidia::xids::{self, CardsByHandle, XidRequest};
-use super::{CardAnswer, ChildMessage, ChildRequest, crash};
+use super::protocol::{CardAnswer, ChildMessage, ChildRequest};
 use crate::model::GpuIndex;
 
 /// How long NVML gets to shut down once the parent has gone.
-const FAREWELL: Duration = Duration::from_secs(2);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How long the XID threads get to report what they have before the child gives up.
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Answers requests on standard input until it closes.
 pub fn serve() {
+    // The name is only for `ps`, so a failure does not matter.
     let _ = nix::sys::prctl::set_name(c"sgpu-nvml");
-    // systemd sends these to every process of the service when it stops, crashes or hangs. This one
-    // must not die inside the driver, so it leaves when its input closes, and systemd waits for that.
+    // systemd sends these to every process of the service when it stops, crashes or hangs. This
+    // one must not die inside the driver, so it leaves when its input closes. systemd waits for it.
     let _ = SigSet::from_iter([Signal::SIGTERM, Signal::SIGABRT]).thread_block();
     crash::report_crashes();
     let (requests, incoming) = mpsc::channel();
-    // Not the thread that calls NVML, which may never return to see that the parent is gone.
+    // Input has its own thread, because one that calls NVML may never return to see it close.
     thread::spawn(move || {
-        let lines = io::stdin().lock().lines().map_while(Result::ok);
-        let _ = lines
-            .filter_map(|line| serde_json::from_str(&line).ok())
-            .try_for_each(|request| requests.send(request));
+        for line in io::stdin().lock().lines().map_while(Result::ok) {
+            let Ok(request) = serde_json::from_str(&line) else { continue };
+            if requests.send(request).is_err() {
+                break;
+            }
+        }
         drop(requests);
-        thread::sleep(FAREWELL);
+        thread::sleep(SHUTDOWN_TIMEOUT);
         std::process::exit(0);
     });
     if let Err(error) = read_cards(&incoming) {
-        say(&ChildMessage::Failed(explain(&error)));
+        send(&ChildMessage::Failed(explain_failed_start(&error)));
     }
 }
 
-fn say(message: &ChildMessage) {
+fn send(message: &ChildMessage) {
     if let Ok(line) = serde_json::to_string(message) {
         // A parent that is gone has closed standard input too, which ends this process.
         let _ = writeln!(io::stdout().lock(), "{line}");
     }
 }
 
-fn explain(error: &NvmlError) -> String {
+fn explain_failed_start(error: &NvmlError) -> String {
     match error {
         NvmlError::LibloadingError(_) => {
             "libnvidia-ml.so.1 cannot be loaded; install the NVIDIA driver".to_owned()
@@ -70,43 +74,37 @@ fn explain(error: &NvmlError) -> String {
 fn read_cards(incoming: &Receiver<ChildRequest>) -> Result<(), NvmlError> {
     let nvml = &Nvml::init()?;
     let cards = nvml.device_count()?;
-    say(&ChildMessage::Opened { cards });
+    send(&ChildMessage::Opened { cards });
     let turns = &Turns::default();
     let handles = &CardsByHandle::default();
     thread::scope(|scope| {
-        let start = |index: u32| {
+        let mut channels = Vec::new();
+        for index in (0..cards).map(GpuIndex) {
             // One waiting request is enough for a card that is hung.
-            let (requests, incoming) = mpsc::sync_channel::<ChildRequest>(1);
-            let (xid_orders, orders) = mpsc::channel();
+            let (requests, card_inbox) = mpsc::sync_channel(1);
+            let (xid_requests, xid_inbox) = mpsc::channel();
             let thread = CardThread {
                 nvml,
                 turns,
                 handles,
-                index: GpuIndex(index),
-                xid_orders: xid_orders.clone(),
+                index,
+                xid_requests: xid_requests.clone(),
                 card: None,
             };
-            scope.spawn(move || thread.run(&incoming));
-            scope.spawn(move || {
-                xids::watch(nvml, handles, &orders, |found| say(&ChildMessage::Xids(found)))
-            });
-            (requests, xid_orders)
-        };
-        let threads: Vec<_> = (0..cards).map(start).collect();
+            let report = |xids| send(&ChildMessage::Xids(xids));
+            scope.spawn(move || thread.run(&card_inbox));
+            scope.spawn(move || xids::watch(nvml, handles, &xid_inbox, report));
+            channels.push(CardChannels { requests, xid_requests });
+        }
         for request in incoming {
-            for (requests, xid_orders) in &threads {
-                let _ = xid_orders.send(XidRequest::Report);
-                let _ = requests.try_send(request.clone());
+            for card in &channels {
+                // A card that is hung misses this request, and the parent sees that.
+                let _ = card.xid_requests.send(XidRequest::Report);
+                let _ = card.requests.try_send(request.clone());
             }
             if nvml.device_count().is_ok_and(|count| count != cards) {
-                // The XID that says why a card has gone must reach the parent before this message.
-                let (done, all_done) = mpsc::channel();
-                for (_, xid_orders) in &threads {
-                    let _ = xid_orders.send(XidRequest::Flush(done.clone()));
-                }
-                drop(done);
-                let _ = all_done.recv_timeout(FLUSH_TIMEOUT);
-                say(&ChildMessage::Failed("the number of GPUs changed".to_owned()));
+                flush_xids(&channels);
+                send(&ChildMessage::Failed("the number of GPUs changed".to_owned()));
                 break;
             }
         }
@@ -114,12 +112,29 @@ fn read_cards(incoming: &Receiver<ChildRequest>) -> Result<(), NvmlError> {
     Ok(())
 }
 
+/// The XID that says why a card has gone must reach the parent before it replaces this child.
+fn flush_xids(channels: &[CardChannels]) {
+    let (done, all_done) = mpsc::channel();
+    for card in channels {
+        let _ = card.xid_requests.send(XidRequest::Flush(done.clone()));
+    }
+    drop(done);
+    // Nothing is ever sent, so this returns when the last sender is dropped.
+    let _ = all_done.recv_timeout(FLUSH_TIMEOUT);
+}
+
+/// The ways to reach one card's two threads.
+struct CardChannels<'a> {
+    requests: SyncSender<ChildRequest>,
+    xid_requests: Sender<XidRequest<'a>>,
+}
+
 struct CardThread<'a> {
     nvml: &'a Nvml,
     turns: &'a Turns,
     handles: &'a CardsByHandle,
     index: GpuIndex,
-    xid_orders: Sender<XidRequest<'a>>,
+    xid_requests: Sender<XidRequest<'a>>,
     card: Option<Card<'a>>,
 }
 
@@ -134,10 +149,12 @@ impl<'a> CardThread<'a> {
                         NvmlError::Unknown => CardAnswer::UnknownError,
                         error => CardAnswer::Failed(error.to_string()),
                     });
-                    say(&ChildMessage::Card { round: request.round, index: self.index, answer });
+                    send(&ChildMessage::Card { round: request.round, index: self.index, answer });
                 }
                 Err(RecvTimeoutError::Timeout) => {
-                    self.card.iter_mut().for_each(Card::between_polls)
+                    if let Some(card) = &mut self.card {
+                        card.between_polls();
+                    }
                 }
                 Err(RecvTimeoutError::Disconnected) => return,
             }
@@ -150,12 +167,13 @@ impl<'a> CardThread<'a> {
             Some(card) => card,
             None => self.open(request)?,
         };
-        let reading = Box::new(card.read(request.edge)?);
+        let reading = Box::new(card.read(request.reason)?);
         let mut problems = card.calls.faults();
-        let is_split = reading.instances.as_ref().is_some_and(|instances| !instances.is_empty());
-        if is_split && !card.calls.is_on(Call::Gpm) {
+        let has_instances =
+            reading.instances.as_ref().is_some_and(|instances| !instances.is_empty());
+        if has_instances && !card.calls.is_enabled(Call::Gpm) {
             problems.push("MIG instances have no utilization while GPM is off".to_owned());
-        } else if is_split && card.has_gpm == Some(false) {
+        } else if has_instances && card.has_gpm == Some(false) {
             problems.push("NVML has no utilization for MIG instances before Hopper".to_owned());
         }
         let instance_ecc_totals = std::mem::take(&mut card.instance_ecc_totals);
@@ -165,18 +183,14 @@ impl<'a> CardThread<'a> {
     }
 
     fn open(&self, request: &ChildRequest) -> Result<Card<'a>, NvmlError> {
-        let mut off = request.off.clone();
-        if request.without_turns.contains(&self.index) {
-            off.extend(Call::ALL.iter().filter(|call| call.takes_turns()));
+        let mut disabled_calls = request.disabled_calls.clone();
+        if request.hung_cards.contains(&self.index) {
+            disabled_calls.extend(Call::ALL.iter().filter(|call| call.takes_turns()));
         }
-        let (card, event_set) = Card::open(
-            self.nvml,
-            self.index,
-            Calls::new(self.turns, self.index, off),
-            self.handles,
-        )?;
+        let calls = Calls::new(self.turns, self.index, disabled_calls);
+        let (card, event_set) = Card::open(self.nvml, self.index, calls, self.handles)?;
         if let Some(event_set) = event_set {
-            let _ = self.xid_orders.send(XidRequest::Watch(event_set));
+            let _ = self.xid_requests.send(XidRequest::Watch(event_set));
         }
         Ok(card)
     }

@@ -1,31 +1,41 @@
 //! One child process: sends it a request, and waits for its answers no longer than a deadline.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
+use super::card_states::CardStates;
 use super::history::CardHistory;
 use super::nvidia::calls::Call;
-use super::{
-    CHILD_COMMAND, CardAnswer, ChildMessage, ChildRequest, LostCard, Round, STILL_STARTING,
-};
+use super::protocol::{CardAnswer, ChildMessage, ChildRequest};
+use super::{CHILD_COMMAND, Round, STILL_STARTING};
 use crate::model::GpuIndex;
 
 pub const DEADLINE: Duration = Duration::from_millis(1500);
 /// A child that gives no reading for this long is replaced.
-const SILENCE: Duration = Duration::from_secs(30);
+const MAX_SILENCE: Duration = Duration::from_secs(30);
 /// Without persistence mode a start can take many seconds for each card, and a new child would only
 /// begin it again.
 const MAX_START: Duration = Duration::from_secs(900);
 /// A card that is late for this long is hung. On a busy machine any card is late now and then.
 const HUNG_AFTER: Duration = Duration::from_secs(5);
-const LOST: &str = "it is lost: it has fallen off the bus, or needs a reset. Look for an XID in `dmesg`, and drain the node";
+const NO_GPU: &str = "the driver shows no GPU";
+
+/// Who the readings are for.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum ReaderMode {
+    #[default]
+    Daemon,
+    /// A command polls only once. So it cannot wait to see whether a late card is hung, or whether
+    /// a crash happens again.
+    Command,
+}
 
 /// Why a child must be replaced.
-pub enum Failure {
+pub enum ChildFailure {
     Crashed(Call),
     /// This card has hung in its turn, and MIG instances of another have no utilization meanwhile.
     BlocksOthers(GpuIndex),
@@ -36,146 +46,135 @@ pub struct ChildProcess {
     pub child: Child,
     messages: Receiver<ChildMessage>,
     started: Instant,
-    /// A command polls only once, and must explain each card that it lacks.
-    is_for_a_command: bool,
-    /// How many the driver has. None while NVML is starting.
-    pub cards: Option<u32>,
-    /// It was still starting at the last deadline.
-    slow_start: bool,
-    /// Cards that missed a deadline are not waited for until they answer again.
-    late: BTreeMap<GpuIndex, Instant>,
-    /// The cards that have answered at all.
-    heard_from: BTreeSet<GpuIndex>,
-    /// Each card as it was last read, or was found lost.
-    last_known: BTreeMap<GpuIndex, LostCard>,
-    /// The cards whose last answer was an unknown error. A second one means that the card is lost.
-    suspect: BTreeSet<GpuIndex>,
-    lost: BTreeSet<GpuIndex>,
-    problems: BTreeMap<GpuIndex, Vec<String>>,
+    mode: ReaderMode,
+    /// None while NVML is starting.
+    pub card_count: Option<u32>,
+    /// NVML was still starting at the last deadline, so polls do not wait for it.
+    is_slow_to_start: bool,
+    pub cards: CardStates,
     last_reading: Instant,
 }
 
 impl ChildProcess {
-    pub fn start(is_for_a_command: bool) -> io::Result<Self> {
-        // This very binary, even after an upgrade; and out of reach of a terminal's Ctrl-C.
+    pub fn start(mode: ReaderMode) -> io::Result<Self> {
+        // This path is the running binary, even after an upgrade has replaced its file.
         let mut command = Command::new("/proc/self/exe");
+        // A process group of its own keeps a terminal's Ctrl-C from reaching the child.
         command.arg0("sgpu").arg(CHILD_COMMAND).process_group(0);
-        command.stderr(if is_for_a_command { Stdio::null() } else { Stdio::inherit() });
+        command.stderr(match mode {
+            ReaderMode::Daemon => Stdio::inherit(),
+            // A hung child would hold a pipe open, and whoever reads that would wait for ever.
+            ReaderMode::Command => Stdio::null(),
+        });
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let (sender, messages) = mpsc::channel();
         let output = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
-        std::thread::spawn(move || {
-            let lines = BufReader::new(output).lines().map_while(Result::ok);
-            lines
-                .filter_map(|line| serde_json::from_str(&line).ok())
-                .try_for_each(|message| sender.send(message).ok())
-        });
+        std::thread::spawn(move || forward_messages(output, &sender));
+        tracing::debug!("started the NVML reader as process {}", child.id());
         Ok(Self {
             child,
             messages,
             started: Instant::now(),
-            is_for_a_command,
-            cards: None,
-            slow_start: false,
-            late: BTreeMap::new(),
-            heard_from: BTreeSet::new(),
-            last_known: BTreeMap::new(),
-            suspect: BTreeSet::new(),
-            lost: BTreeSet::new(),
-            problems: BTreeMap::new(),
+            mode,
+            card_count: None,
+            is_slow_to_start: false,
+            cards: CardStates::default(),
             last_reading: Instant::now(),
         })
     }
 
-    /// Why it has no cards yet. None once it has.
+    /// Says why the child has no cards yet. None once it has some.
     pub fn start_problem(&self) -> Option<String> {
-        match self.cards {
-            Some(0) => Some("the driver shows no GPU".to_owned()),
+        match self.card_count {
+            Some(0) => Some(NO_GPU.to_owned()),
             Some(_) => None,
-            None if self.started.elapsed() < SILENCE => Some(STILL_STARTING.to_owned()),
+            None if self.started.elapsed() < MAX_SILENCE => Some(STILL_STARTING.to_owned()),
             None => Some(format!(
-                "{STILL_STARTING}, and does not answer yet. Persistence mode makes its start quick; if it hangs, look for an XID in `dmesg`"
+                "{STILL_STARTING}, and does not answer yet. Persistence mode makes its start \
+                 quick; if it hangs, look for an XID in `dmesg`"
             )),
         }
     }
 
-    /// Each problem once, with the cards that have it.
-    pub fn card_problems(&self) -> Vec<String> {
-        let mut cards: BTreeMap<&str, Vec<String>> = BTreeMap::new();
-        for (index, problems) in &self.problems {
-            problems
-                .iter()
-                .for_each(|problem| cards.entry(problem).or_default().push(index.to_string()));
-        }
-        cards
-            .into_iter()
-            .map(|(problem, indexes)| format!("GPU {}: {problem}", indexes.join(",")))
-            .collect()
-    }
-
+    /// Whatever arrived before a failure is still added to `round`.
     pub fn poll(
         &mut self,
         request: &ChildRequest,
         round: &mut Round,
         history: &mut CardHistory,
-    ) -> Result<(), Failure> {
-        if let (Some(input), Ok(line)) = (&mut self.child.stdin, serde_json::to_string(request)) {
-            // A child that has ended says why in its output.
-            let _ = input.write_all((line + "\n").as_bytes());
-        }
+    ) -> Result<(), ChildFailure> {
+        self.send(request);
         let deadline = Instant::now() + DEADLINE;
-        let (mut answered, mut read, mut blocker) = (BTreeSet::new(), 0, None);
-        loop {
-            let awaited = |index: u32| {
-                !answered.contains(&GpuIndex(index)) && !self.late.contains_key(&GpuIndex(index))
-            };
-            let waits = self.cards.map_or(!self.slow_start, |cards| (0..cards).any(awaited));
-            let patience = if waits {
-                deadline.saturating_duration_since(Instant::now())
-            } else {
-                Duration::ZERO
-            };
-            match self.messages.recv_timeout(patience) {
-                Ok(ChildMessage::Opened { cards }) => {
-                    self.cards = Some(cards);
+        let mut answered = BTreeSet::new();
+        let mut cards_read = 0;
+        let mut blocker = None;
+        while let Some(message) = self.receive(&answered, deadline)? {
+            match message {
+                ChildMessage::Opened { cards } => {
+                    self.card_count = Some(cards);
                     self.last_reading = Instant::now();
                 }
-                Ok(ChildMessage::Failed(reason)) => return Err(Failure::Other(reason)),
-                Ok(ChildMessage::Crashed(call)) => return Err(Failure::Crashed(call)),
-                Ok(ChildMessage::Xids(xids)) => round.xids.extend(xids),
-                Ok(ChildMessage::Card { round: number, index, answer }) => {
+                ChildMessage::Failed(reason) => return Err(ChildFailure::Other(reason)),
+                ChildMessage::Crashed(call) => return Err(ChildFailure::Crashed(call)),
+                ChildMessage::Xids(xids) => round.xids.extend(xids),
+                ChildMessage::Card { round: number, index, answer } => {
                     if number == request.round {
                         answered.insert(index);
-                        read += u32::from(matches!(answer, CardAnswer::Read { .. }));
+                        cards_read += u32::from(matches!(answer, CardAnswer::Read { .. }));
                     }
                     blocker = blocker.or(self.take_answer(index, answer, round, history));
                 }
-                Err(RecvTimeoutError::Disconnected) => {
-                    return Err(Failure::Other("the NVML reader ended unexpectedly".to_owned()));
-                }
-                Err(RecvTimeoutError::Timeout) => break,
             }
         }
-        self.slow_start = self.cards.is_none();
-        let indexes = (0..self.cards.unwrap_or_default()).map(GpuIndex);
-        for index in indexes.filter(|index| !answered.contains(index)) {
-            let since = *self.late.entry(index).or_insert_with(Instant::now);
-            if self.is_for_a_command || since.elapsed() >= HUNG_AFTER {
-                let problem = "its driver calls do not return; look for an XID in `dmesg`";
-                self.problems.insert(index, vec![problem.to_owned()]);
-            }
-        }
-        round.complete = read > 0 && self.cards == Some(read);
-        round.driver_has_no_cards = self.cards == Some(0);
-        round.lost =
-            self.lost.iter().filter_map(|index| self.last_known.get(index)).cloned().collect();
+        self.note_missed_deadlines(&answered);
+        round.complete = cards_read > 0 && self.card_count == Some(cards_read);
+        round.driver_has_no_cards = self.card_count == Some(0);
+        round.lost = self.cards.lost();
         if !round.cards.is_empty() {
             self.last_reading = Instant::now();
         }
-        blocker.map_or_else(|| self.check_silence(), |index| Err(Failure::BlocksOthers(index)))
+        match blocker {
+            Some(index) => Err(ChildFailure::BlocksOthers(index)),
+            None => self.check_silence(),
+        }
     }
 
-    /// Gives the card that keeps this one's MIG instances from being measured.
+    fn send(&mut self, request: &ChildRequest) {
+        if let Some(input) = &mut self.child.stdin
+            && let Ok(line) = serde_json::to_string(request)
+            && let Err(error) = input.write_all((line + "\n").as_bytes())
+        {
+            // A child that has ended says why in its output.
+            tracing::debug!("cannot write to the NVML reader: {error}");
+        }
+    }
+
+    /// Gives None at the deadline, or at once if no message is waiting and none is expected.
+    fn receive(
+        &self,
+        answered: &BTreeSet<GpuIndex>,
+        deadline: Instant,
+    ) -> Result<Option<ChildMessage>, ChildFailure> {
+        let is_awaited = |index| !answered.contains(&index) && !self.cards.is_late(index);
+        let expects_more = match self.card_count {
+            Some(count) => (0..count).map(GpuIndex).any(is_awaited),
+            None => !self.is_slow_to_start,
+        };
+        let timeout = if expects_more {
+            deadline.saturating_duration_since(Instant::now())
+        } else {
+            Duration::ZERO
+        };
+        match self.messages.recv_timeout(timeout) {
+            Ok(message) => Ok(Some(message)),
+            Err(RecvTimeoutError::Timeout) => Ok(None),
+            Err(RecvTimeoutError::Disconnected) => {
+                Err(ChildFailure::Other("the NVML reader ended unexpectedly".to_owned()))
+            }
+        }
+    }
+
+    /// Gives the hung card that keeps this card's MIG instances from being measured, if any.
     fn take_answer(
         &mut self,
         index: GpuIndex,
@@ -183,47 +182,58 @@ impl ChildProcess {
         round: &mut Round,
         history: &mut CardHistory,
     ) -> Option<GpuIndex> {
-        self.late.remove(&index);
-        self.heard_from.insert(index);
-        let was_suspect = self.suspect.remove(&index);
-        let problem = match answer {
+        let card = self.cards.of(index);
+        match answer {
             CardAnswer::Read { mut reading, instance_ecc_totals, problems, blocked_by } => {
+                card.note_reading(reading.card.identity.uuid.clone(), problems);
                 history.add_ecc_errors(&mut reading, &instance_ecc_totals);
-                let is_split = reading.instances.as_ref().is_some_and(|all| !all.is_empty());
-                self.lost.remove(&index);
-                self.last_known.insert(
-                    index,
-                    LostCard { index, uuid: Some(reading.card.identity.uuid.clone()) },
-                );
-                self.problems.insert(index, problems);
+                let has_instances = reading.instances.as_ref().is_some_and(|all| !all.is_empty());
                 round.cards.push(*reading);
-                return blocked_by.filter(|_| is_split);
+                if has_instances {
+                    return blocked_by;
+                }
             }
-            CardAnswer::UnknownError if !was_suspect && !self.lost.contains(&index) => {
-                self.suspect.insert(index);
-                "the driver gives an unknown error".to_owned()
-            }
-            CardAnswer::Lost | CardAnswer::UnknownError => {
-                self.lost.insert(index);
-                self.last_known.entry(index).or_insert(LostCard { index, uuid: None });
-                LOST.to_owned()
-            }
-            CardAnswer::Failed(reason) => reason,
-        };
-        self.problems.insert(index, vec![problem]);
+            CardAnswer::Lost => card.note_loss(),
+            CardAnswer::UnknownError => card.note_unknown_error(),
+            CardAnswer::Failed(reason) => card.note_failure(&reason),
+        }
         None
     }
 
-    fn check_silence(&self) -> Result<(), Failure> {
-        let has_read_a_card = self.last_known.values().any(|card| card.uuid.is_some());
-        let is_starting = !has_read_a_card
-            && self.cards.is_none_or(|cards| self.heard_from.len() < cards as usize);
-        if self.last_reading.elapsed() < if is_starting { MAX_START } else { SILENCE } {
+    fn note_missed_deadlines(&mut self, answered: &BTreeSet<GpuIndex>) {
+        self.is_slow_to_start = self.card_count.is_none();
+        let hung_after = match self.mode {
+            ReaderMode::Daemon => HUNG_AFTER,
+            ReaderMode::Command => Duration::ZERO,
+        };
+        for index in (0..self.card_count.unwrap_or(0)).map(GpuIndex) {
+            if !answered.contains(&index) {
+                self.cards.of(index).note_missed_deadline(hung_after);
+            }
+        }
+    }
+
+    fn check_silence(&self) -> Result<(), ChildFailure> {
+        let is_starting = self.card_count.is_none_or(|count| self.cards.are_starting(count));
+        let timeout = if is_starting { MAX_START } else { MAX_SILENCE };
+        if self.last_reading.elapsed() < timeout {
             return Ok(());
         }
-        let first_problem = self.problems.values().flatten().next().cloned();
-        let reason =
-            if self.cards == Some(0) { "the driver shows no GPU" } else { "NVML does not answer" };
-        Err(Failure::Other(first_problem.unwrap_or(reason.to_owned())))
+        let reason = match self.cards.first_problem() {
+            Some(problem) => problem,
+            None if self.card_count == Some(0) => NO_GPU,
+            None => "NVML does not answer",
+        };
+        Err(ChildFailure::Other(reason.to_owned()))
+    }
+}
+
+fn forward_messages(output: ChildStdout, sender: &Sender<ChildMessage>) {
+    for line in BufReader::new(output).lines().map_while(Result::ok) {
+        // A crash can cut a line short, and the driver's library may print lines of its own.
+        let Ok(message) = serde_json::from_str(&line) else { continue };
+        if sender.send(message).is_err() {
+            return;
+        }
     }
 }

@@ -3,7 +3,10 @@
 use crate::model::{BootMs, Millis};
 
 /// A difference over a longer time would be spread across holds that had no part in it.
-pub const MAX_LENGTH: Millis = Millis::seconds(30);
+pub const MAX_INTERVAL: Millis = Millis::seconds(30);
+
+/// The driver moves its counters in steps, so a shorter time gives no useful rate.
+const MIN_RATE_INTERVAL: Millis = Millis(400);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counter {
@@ -19,23 +22,27 @@ impl Counter {
         self.last.map(|(at, _)| at)
     }
 
-    /// Its growth in a second since it was last read, unless that was too recent to tell.
+    /// The counter's growth per second since it was last read. None if that was too recent.
     pub fn rate_until(&self, at: BootMs, total: u64) -> Option<f64> {
-        let (since, before) = self.last.filter(|(since, _)| at - *since >= Millis(400))?;
+        let (since, before) = self.last.filter(|(since, _)| at - *since >= MIN_RATE_INTERVAL)?;
         Some(total.checked_sub(before)? as f64 / (at - since).as_seconds())
     }
 
-    /// When it would have reached a total, at so much a second since it was last read.
+    /// When the counter would have reached `total`, had it grown by `rate` per second.
     pub fn time_of(&self, total: u64, rate: f64) -> Option<BootMs> {
         let (since, before) = self.last?;
         let millis = 1000.0 * total.checked_sub(before)? as f64 / rate;
-        (millis <= MAX_LENGTH.0 as f64).then(|| since + Millis(millis.round() as i64))
+        (millis <= MAX_INTERVAL.0 as f64).then(|| since + Millis(millis.round() as i64))
     }
 
-    /// When it was last read, and its growth since. A total that fell was reset, and gives none.
+    /// Stores a total. Gives when the counter was last read, and its growth since then. A total
+    /// that fell was reset, and gives None.
     pub fn advance(&mut self, now: BootMs, total: u64) -> Option<(BootMs, u64)> {
         let (since, before) = self.last.replace((now, total))?;
-        (since < now && now - since <= MAX_LENGTH).then_some((since, total.checked_sub(before)?))
+        if now <= since || now - since > MAX_INTERVAL {
+            return None;
+        }
+        Some((since, total.checked_sub(before)?))
     }
 }
 

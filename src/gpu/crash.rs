@@ -13,6 +13,7 @@ thread_local! {
     static CURRENT_CALL: Cell<Option<Call>> = const { Cell::new(None) };
 }
 
+/// Makes a call, and lets the signal handler know its kind meanwhile.
 pub fn during<T>(kind: Call, call: impl FnOnce() -> T) -> T {
     CURRENT_CALL.set(Some(kind));
     let result = call();
@@ -30,14 +31,15 @@ pub fn report_crashes() {
     }
 }
 
-/// It runs on the thread that crashed, and writes `Message::Crashed` by hand. The first newline
-/// ends any line that another thread was writing.
+/// This handler runs on the thread that crashed, and must not allocate. So it writes the JSON of
+/// `ChildMessage::Crashed` by hand. The first newline ends any line of another thread.
 extern "C" fn report(signal: c_int) {
     if let Some(call) = CURRENT_CALL.get() {
-        let (mut line, mut length) = ([0; 64], 0);
+        let mut line = [0; 64];
+        let mut length = 0;
         let bytes = ["\n{\"Crashed\":\"", call.word(), "\"}\n"].into_iter().flat_map(str::bytes);
-        for (place, byte) in line.iter_mut().zip(bytes) {
-            *place = byte;
+        for (slot, byte) in line.iter_mut().zip(bytes) {
+            *slot = byte;
             length += 1;
         }
         // SAFETY: standard output stays open for as long as the process lives.

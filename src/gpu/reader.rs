@@ -5,27 +5,28 @@ use std::collections::{BTreeMap, HashMap};
 use std::process::Child;
 use std::time::{Duration, Instant};
 
-use super::ChildRequest;
-use super::child_process::{ChildProcess, DEADLINE, Failure};
+use super::child_process::{ChildFailure, ChildProcess, DEADLINE, ReaderMode};
 use super::history::CardHistory;
 use super::nvidia::calls::Call;
+use super::protocol::{ChildRequest, PollReason};
 use crate::config;
 use crate::model::{CardDetails, CardReading, GpuIndex, GpuUuid, Xid};
 
 /// How long a command waits for the driver to start. The daemon never waits.
 const MAX_WAIT: Duration = Duration::from_secs(15);
-const MAX_RETRY: Duration = Duration::from_secs(30);
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
 /// A child is asked to leave first: killing one inside the driver has frozen GPUs.
 const KILL_AFTER: Duration = Duration::from_secs(20);
 /// A child stuck in the kernel outlives SIGKILL, and so would its replacements.
-const MAX_STUCK: usize = 3;
-/// So many crashes in one kind of call, within this time, turn it off.
+const MAX_STUCK_CHILDREN: usize = 3;
+/// A kind of call is disabled when it crashes the child this often within [`CRASH_WINDOW`].
 const MAX_CRASHES: usize = 3;
-const CRASHES_COUNT_FOR: Duration = Duration::from_secs(3600);
+const CRASH_WINDOW: Duration = Duration::from_secs(3600);
 
-/// The one reason for missing readings that needs nobody's help.
+/// Of all reasons for missing readings, only this one passes without help from an admin.
 pub const STILL_STARTING: &str = "NVML is still starting";
 
+/// All that one poll found.
 #[derive(Debug, Default)]
 pub struct Round {
     pub cards: Vec<CardReading>,
@@ -42,73 +43,66 @@ pub struct Round {
 #[derive(Clone, Debug)]
 pub struct LostCard {
     pub index: GpuIndex,
-    /// Unknown if it was lost before this child started.
+    /// None if the card was lost before this child started.
     pub uuid: Option<GpuUuid>,
 }
 
 #[derive(Default)]
 pub struct GpuReader {
     running: Option<ChildProcess>,
+    /// The children that were asked to leave and are still there, and when they were asked.
     dismissed: Vec<(Child, Instant)>,
     round: u64,
     failure: Option<String>,
-    failures: u32,
+    failures_in_a_row: u32,
     retry_at: Option<Instant>,
-    is_for_a_command: bool,
-    off_by_setting: Vec<Call>,
-    off_after_crashes: Vec<Call>,
+    mode: ReaderMode,
+    disabled_by_setting: Vec<Call>,
+    disabled_after_crashes: Vec<Call>,
     crashes: BTreeMap<Call, Vec<Instant>>,
-    without_turns: Vec<GpuIndex>,
+    hung_cards: Vec<GpuIndex>,
     history: CardHistory,
 }
 
 impl GpuReader {
     pub fn new(settings: &config::Gpu) -> Self {
-        Self {
-            off_by_setting: Vec::from_iter((!settings.gpm).then_some(Call::Gpm)),
-            ..Self::default()
-        }
+        let disabled_by_setting = if settings.gpm { Vec::new() } else { vec![Call::Gpm] };
+        Self { disabled_by_setting, ..Self::default() }
     }
 
-    /// A command cannot wait for a second crash. Its child does not share standard error, which a
-    /// hung one would hold open for a pipe's reader.
+    /// A reader for a command that runs without the daemon.
     pub fn for_command(settings: &config::Gpu) -> Self {
-        Self { is_for_a_command: true, ..Self::new(settings) }
+        Self { mode: ReaderMode::Command, ..Self::new(settings) }
     }
 
-    pub fn poll(&mut self, edge: bool) -> Round {
-        self.dismissed.retain_mut(|(child, since)| {
-            if since.elapsed() > KILL_AFTER {
-                let _ = child.kill();
-            }
-            matches!(child.try_wait(), Ok(None))
-        });
-        let may_start =
-            self.retry_at.is_none_or(|at| at <= Instant::now()) && self.dismissed.len() < MAX_STUCK;
-        if self.running.is_none() && may_start {
+    /// `at_boundary` says that a hold has just started or ended.
+    pub fn poll(&mut self, at_boundary: bool) -> Round {
+        self.reap_dismissed();
+        if self.running.is_none() && self.retry_at.is_none_or(|at| at <= Instant::now()) {
             self.start();
         }
-        let mut round = Round::default();
         self.round += 1;
         let request = ChildRequest {
             round: self.round,
-            edge,
-            off: [&self.off_by_setting[..], &self.off_after_crashes].concat(),
-            without_turns: self.without_turns.clone(),
+            reason: if at_boundary { PollReason::HoldBoundary } else { PollReason::Routine },
+            disabled_calls: [&self.disabled_by_setting[..], &self.disabled_after_crashes].concat(),
+            hung_cards: self.hung_cards.clone(),
         };
-        match self
-            .running
-            .as_mut()
-            .map(|running| running.poll(&request, &mut round, &mut self.history))
-        {
-            Some(Err(Failure::Crashed(call))) => self.note_crash(call),
-            Some(Err(Failure::BlocksOthers(index))) => {
-                self.without_turns.push(index);
-                self.restart();
+        let mut round = Round::default();
+        if let Some(running) = &mut self.running {
+            match running.poll(&request, &mut round, &mut self.history) {
+                Err(ChildFailure::Crashed(call)) => self.note_crash(call),
+                Err(ChildFailure::BlocksOthers(index)) => {
+                    self.hung_cards.push(index);
+                    self.restart();
+                }
+                Err(ChildFailure::Other(reason)) => self.fail(reason),
+                Ok(()) if round.cards.is_empty() => {}
+                Ok(()) => {
+                    self.failure = None;
+                    self.failures_in_a_row = 0;
+                }
             }
-            Some(Err(Failure::Other(reason))) => self.fail(reason),
-            _ if !round.cards.is_empty() => (self.failure, self.failures) = (None, 0),
-            _ => {}
         }
         self.history.add_xids(&mut round);
         round
@@ -116,7 +110,8 @@ impl GpuReader {
 
     /// Waits for the driver to start.
     pub fn first_round(&mut self) -> Round {
-        let (started, mut round) = (Instant::now(), self.poll(false));
+        let started = Instant::now();
+        let mut round = self.poll(false);
         while !self.has_tried() && started.elapsed() < MAX_WAIT {
             std::thread::sleep(Duration::from_millis(100));
             round = self.poll(false);
@@ -127,57 +122,77 @@ impl GpuReader {
     /// False until the driver has had its chance to say which cards there are.
     pub fn has_tried(&self) -> bool {
         self.failure.is_some()
-            || self.running.as_ref().is_none_or(|running| running.cards.is_some())
+            || self.running.as_ref().is_none_or(|running| running.card_count.is_some())
     }
 
     /// Why readings are missing now.
     pub fn problems(&self) -> Vec<String> {
-        let whole = match &self.running {
-            Some(running) if running.cards.is_some() || self.failure.is_none() => {
+        let driver_problem = match &self.running {
+            Some(running) if running.card_count.is_some() || self.failure.is_none() => {
                 running.start_problem()
             }
             _ => self.failure.clone().or(Some(STILL_STARTING.to_owned())),
         };
-        let mut problems = Vec::from_iter(whole.map(|reason| format!("no GPU readings: {reason}")));
-        problems.extend(self.running.iter().flat_map(ChildProcess::card_problems));
-        for call in &self.off_after_crashes {
-            let way_out =
+        let mut problems = Vec::new();
+        if let Some(reason) = driver_problem {
+            problems.push(format!("no GPU readings: {reason}"));
+        }
+        if let Some(running) = &self.running {
+            problems.extend(running.cards.problems());
+        }
+        for call in &self.disabled_after_crashes {
+            let alternative =
                 if *call == Call::Gpm { ", or set `gpm = false` under [gpu]" } else { "" };
             problems.push(format!(
-                "no {}: the driver kept crashing in those calls, so sgpu has turned them off until it is restarted. Upgrade the driver{way_out}",
+                "no {}: the driver kept crashing in those calls, so sgpu has turned them off \
+                 until it is restarted. Upgrade the driver{alternative}",
                 call.word()
             ));
         }
-        for index in &self.without_turns {
+        for index in &self.hung_cards {
             problems.push(format!(
-                "GPU {index}: no GPM activity or throttling counters: such a call hung, so sgpu makes no more until it is restarted"
+                "GPU {index}: no GPM activity or throttling counters: such a call hung, so sgpu \
+                 makes no more until it is restarted"
             ));
         }
         problems
     }
 
+    fn reap_dismissed(&mut self) {
+        self.dismissed.retain_mut(|(child, since)| {
+            if since.elapsed() > KILL_AFTER
+                && let Err(error) = child.kill()
+            {
+                tracing::debug!("cannot kill the NVML reader {}: {error}", child.id());
+            }
+            is_alive(child)
+        });
+    }
+
     fn start(&mut self) {
-        match ChildProcess::start(self.is_for_a_command) {
+        if self.dismissed.len() >= MAX_STUCK_CHILDREN {
+            return;
+        }
+        match ChildProcess::start(self.mode) {
             Ok(running) => self.running = Some(running),
             Err(error) => self.fail(format!("cannot start the NVML reader: {error}")),
         }
     }
 
-    /// The cause has been taken away, so there is no reason to wait.
+    /// Replaces the child at once. It is for failures whose cause has been taken away.
     fn restart(&mut self) {
         self.dismiss();
-        (self.failure, self.retry_at) = (None, None);
-        if self.dismissed.len() < MAX_STUCK {
-            self.start();
-        }
+        self.failure = None;
+        self.retry_at = None;
+        self.start();
     }
 
     fn note_crash(&mut self, call: Call) {
         let crashes = self.crashes.entry(call).or_default();
-        crashes.retain(|at| at.elapsed() < CRASHES_COUNT_FOR);
+        crashes.retain(|at| at.elapsed() < CRASH_WINDOW);
         crashes.push(Instant::now());
-        if crashes.len() >= MAX_CRASHES || self.is_for_a_command {
-            self.off_after_crashes.push(call);
+        if crashes.len() >= MAX_CRASHES || self.mode == ReaderMode::Command {
+            self.disabled_after_crashes.push(call);
             self.restart();
         } else {
             self.fail(format!(
@@ -188,13 +203,15 @@ impl GpuReader {
     }
 
     fn fail(&mut self, reason: String) {
+        tracing::debug!("replacing the NVML reader: {reason}");
         self.failure = Some(reason);
-        self.retry_at =
-            Some(Instant::now() + MAX_RETRY.min(Duration::from_secs(1 << self.failures.min(8))));
-        self.failures += 1;
+        let backoff = Duration::from_secs(1 << self.failures_in_a_row.min(8));
+        self.retry_at = Some(Instant::now() + backoff.min(MAX_BACKOFF));
+        self.failures_in_a_row += 1;
         self.dismiss();
     }
 
+    /// The child leaves when its standard input closes.
     fn dismiss(&mut self) {
         if let Some(mut child) = self.running.take().map(|running| running.child) {
             drop(child.stdin.take());
@@ -208,10 +225,14 @@ impl GpuReader {
         self.dismiss();
         let deadline = Instant::now() + 2 * DEADLINE;
         for (child, _) in &mut self.dismissed {
-            while matches!(child.try_wait(), Ok(None)) && Instant::now() < deadline {
+            while is_alive(child) && Instant::now() < deadline {
                 std::thread::sleep(Duration::from_millis(5));
             }
         }
-        self.dismissed.iter_mut().all(|(child, _)| !matches!(child.try_wait(), Ok(None)))
+        self.dismissed.iter_mut().all(|(child, _)| !is_alive(child))
     }
+}
+
+fn is_alive(child: &mut Child) -> bool {
+    matches!(child.try_wait(), Ok(None))
 }

@@ -9,7 +9,7 @@ use crate::model::{
 
 /// Each card's newest reading, by index. The processes do not have their owners yet.
 pub fn statuses(round: &Round) -> Vec<GpuStatus> {
-    let read = round.cards.iter().map(|card| (card.index, status(card)));
+    let read = round.cards.iter().map(|card| (card.index, card_status(card)));
     let lost = round.lost.iter().map(|card| {
         let LostCard { index, uuid } = card.clone();
         let known = uuid.as_ref().and_then(|uuid| round.known_details.get(uuid));
@@ -20,25 +20,26 @@ pub fn statuses(round: &Round) -> Vec<GpuStatus> {
     newest.into_values().collect()
 }
 
-fn status(card: &CardReading) -> GpuStatus {
-    let readings = || [&card.card].into_iter().chain(card.instances.iter().flatten());
+fn card_status(card: &CardReading) -> GpuStatus {
+    let instances = card.instances.as_deref().unwrap_or_default();
     // A card in MIG mode lists its processes only by instance.
-    let lists: Vec<Vec<LiveProcess>> = readings().filter_map(processes).collect();
-    let own = device(card, &card.card);
+    let lists: Vec<Vec<LiveProcess>> =
+        [&card.card].into_iter().chain(instances).filter_map(processes).collect();
+    let whole_card = device_status(card, &card.card);
     GpuStatus {
         minor: card.minor,
         details: card.details.clone(),
-        utilization_percent: card.gauges.utilization_percent.or(own.utilization_percent),
+        utilization_percent: card.gauges.utilization_percent.or(whole_card.utilization_percent),
         fan_percent: card.gauges.fan_percent,
         power_watts: card.gauges.power_watts,
         power_limit_watts: card.gauges.power_limit_watts,
-        processes: (!lists.is_empty()).then(|| lists.concat()),
-        instances: readings().skip(1).map(|instance| device(card, instance)).collect(),
-        ..own
+        processes: if lists.is_empty() { None } else { Some(lists.concat()) },
+        instances: instances.iter().map(|instance| device_status(card, instance)).collect(),
+        ..whole_card
     }
 }
 
-fn device(card: &CardReading, reading: &DeviceReading) -> GpuStatus {
+fn device_status(card: &CardReading, reading: &DeviceReading) -> GpuStatus {
     let percent = |metric: Metric| {
         let newest = reading
             .levels
@@ -65,15 +66,18 @@ fn device(card: &CardReading, reading: &DeviceReading) -> GpuStatus {
 }
 
 fn processes(reading: &DeviceReading) -> Option<Vec<LiveProcess>> {
-    let all = reading.processes.as_ref()?.iter().map(|process| LiveProcess {
+    let live = reading.processes.as_ref()?.iter().map(|process| LiveProcess {
         pid: process.pid,
         kind: Some(process.kind.letters().to_owned()),
         memory: process.memory,
         instance: reading.identity.instance,
         utilization_percent: reading.process_use.as_ref().map(|active| {
-            active.iter().find(|(pid, _)| *pid == process.pid).map_or(0.0, |(_, part)| part / 10.0)
+            active
+                .iter()
+                .find(|(pid, _)| *pid == process.pid)
+                .map_or(0.0, |(_, thousandths)| thousandths / 10.0)
         }),
         ..LiveProcess::default()
     });
-    Some(all.collect())
+    Some(live.collect())
 }

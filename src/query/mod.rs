@@ -23,7 +23,7 @@ use anyhow::Result;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use source::{Source, ask_within};
+pub use source::Source;
 
 use crate::config::Config;
 use crate::model::UnixMs;

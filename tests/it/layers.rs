@@ -77,8 +77,10 @@ fn imports_that_do_not_point_down(path: &str, code: &str) -> Vec<String> {
 fn every_import_points_down_a_layer() {
     let sources = sources();
     assert!(sources.len() > 100);
-    let wrong: Vec<String> =
-        sources.iter().flat_map(|(path, code)| imports_that_do_not_point_down(path, code)).collect();
+    let wrong: Vec<String> = sources
+        .iter()
+        .flat_map(|(path, code)| imports_that_do_not_point_down(path, code))
+        .collect();
     assert!(wrong.is_empty(), "src/lib.rs lists the layers from the top: {wrong:#?}");
 }
 

@@ -67,11 +67,12 @@ a_gpu_can_be_reset_as_the_page_says() {
 }
 
 a_weekly_report_can_be_asked_for() {
-    configure '[report]' 'mail_to = "alice@localhost"' 'folder = "/home/alice/reports"'
+    configure '[report]' 'mail_to = "alice@localhost"' 'folder = "/home/alice/reports"' 'schedule = "20 0 * * mon"'
     systemctl restart sgpu
 }
 
-# The machine was off from Sunday until after 07:00 on Monday, when the report is due by default.
+# The machine was off from late on Sunday until after the report was due on Monday. That is less than
+# an hour: after a longer time, sgpu would doubt the clock and hold the report back for 10 minutes.
 the_weekly_report_arrives_through_exim() {
     # The jobs that the power cut will meet.
     no_node_has_drained

@@ -10,13 +10,13 @@ use crate::config::Config;
 use crate::gpu;
 use crate::host::container;
 use crate::model::query::GpusQuery;
-use crate::model::{Agreement, NodeReport};
+use crate::model::{Agreement, NodeReport, ReadingSource};
 use crate::query::ask_within;
 use crate::query::local_gpus::LocalGpuReader;
 
-const LEAST_FREE_MIB: u64 = 256;
+const MIN_FREE_MIB: u64 = 256;
 const MAX_DRIVER_START: Duration = Duration::from_secs(30);
-/// By then, the daemon has either read a card that was late or said that it hangs.
+/// Within this time, the daemon has either read a card that was late or said that it hangs.
 const MAX_LATE_CARD: Duration = Duration::from_secs(10);
 
 /// Admins run the doctor straight after starting the daemon, and the driver can take many seconds
@@ -27,9 +27,9 @@ pub(super) fn ask(config: &Config, expected_gpus: usize) -> Result<Option<NodeRe
         let report = ask_within(config, &GpusQuery { scope: None }, DAEMON_DEADLINE)?.answer.pop();
         let should_wait = expected_gpus > 0 && is_starting(report.as_ref(), expected_gpus);
         let status = report.as_ref().and_then(|report| report.status.as_ref());
-        let has_some = status.is_some_and(|status| !status.gpus.is_empty());
-        let patience = if has_some { MAX_LATE_CARD } else { MAX_DRIVER_START };
-        if !should_wait || started.elapsed() >= patience {
+        let has_some_gpus = status.is_some_and(|status| !status.gpus.is_empty());
+        let timeout = if has_some_gpus { MAX_LATE_CARD } else { MAX_DRIVER_START };
+        if !should_wait || started.elapsed() >= timeout {
             return Ok(report);
         }
         std::thread::sleep(Duration::from_millis(500));
@@ -44,24 +44,52 @@ fn is_starting(report: Option<&NodeReport>, expected: usize) -> bool {
         && driver_faults.all(|(_, fault)| fault.contains(gpu::STILL_STARTING))
 }
 
+/// Gives the worst figure of any card for each pair of sources, unless one of the two is wrong.
+fn describe_agreement(cards: &[&Agreement]) -> String {
+    use ReadingSource::{EnergyCounter, Gauge, Gpm, Ring};
+
+    let worst = |sources: &[ReadingSource], difference: fn(&Agreement) -> Option<f64>| {
+        let trusted =
+            cards.iter().filter(|card| !card.wrong.iter().any(|wrong| sources.contains(wrong)));
+        trusted.filter_map(|card| difference(card)).map(f64::abs).reduce(f64::max)
+    };
+    let mut sentences = Vec::new();
+    if let Some(points) = worst(&[Ring, Gpm], |card| card.ring_minus_gpm_points) {
+        sentences.push(format!("utilization samples are within {points:.1} points of GPM"));
+    }
+    if let Some(points) = worst(&[Ring, Gauge], |card| card.ring_minus_gauge_points) {
+        sentences
+            .push(format!("utilization samples are within {points:.1} points of instant readings"));
+    }
+    if let Some(error) = worst(&[EnergyCounter], |card| Some(card.counter_to_power_ratio? - 1.0)) {
+        sentences.push(format!(
+            "energy counters are within {:.1}% of power readings, after allowing for bursts",
+            100.0 * error
+        ));
+    }
+    sentences.join("; ")
+}
+
 impl Doctor<'_> {
     pub(super) fn daemon(&self) -> Outcome {
         if let Some(old) = unit::shadowing("/".as_ref()) {
             bail!(
-                "systemd runs {}, which an earlier setup wrote, in place of the package's unit: run `sgpu setup --apply`",
+                "systemd runs {}, which an earlier `sgpu setup` wrote, instead of the package's \
+                 unit. Run `sgpu setup --apply`",
                 old.display()
             );
         }
         let is_login_host = self.gres.is_none() && !self.is_node;
-        let must_vouch = is_login_host && self.config.collector.key_file.is_some();
+        // With a shared key, only the daemon can tell the collector who a user is.
+        let needs_daemon = is_login_host && self.config.collector.key_file.is_some();
         match &self.daemon {
-            Ok(Some(report)) => Ok(Some(format!("it answers, as node {}", report.node))),
+            Ok(Some(report)) => Ok(Some(format!("the daemon answers, as node {}", report.node))),
             Ok(None) if self.is_node => {
                 bail!("the daemon has recorded nothing yet: look at its log")
             }
-            Ok(None) => Ok(Some("it answers, and has no GPUs to record here".to_owned())),
-            Err(error) if self.is_node || must_vouch => {
-                bail!("{error:#}; as a service: `systemctl enable --now sgpu`")
+            Ok(None) => Ok(Some("the daemon answers, and has no GPUs to record here".to_owned())),
+            Err(error) if self.is_node || needs_daemon => {
+                bail!("{error:#}. To run the daemon as a service: `systemctl enable --now sgpu`")
             }
             Err(_) => Ok(None),
         }
@@ -74,46 +102,30 @@ impl Doctor<'_> {
         if let Some(status) = self.status() {
             self.told("dcgm", "")?;
             self.told("gpus", "")?;
-            let seen = status.devices().count();
-            if let Some(listed) = self.slurm_gpus().filter(|listed| *listed > seen) {
+            let shown = status.devices().count();
+            if let Some(listed) = self.slurm_gpus().filter(|listed| *listed > shown) {
                 bail!(
-                    "gres.conf lists {listed} GPUs, and the driver shows {seen}: look for an XID in `dmesg`, or correct gres.conf"
+                    "gres.conf lists {listed} GPUs, and the driver shows {shown}: look for an XID \
+                     in `dmesg`, or correct gres.conf"
                 );
             }
-            return Ok(Some(format!("{} GPUs are read", status.gpus.len())));
+            return Ok(Some(format!("the daemon reads {} GPUs", status.gpus.len())));
         }
         let (gpus, problems) = LocalGpuReader::new(self.config).read();
         ensure!(problems.is_empty(), "{}", problems.join(". "));
         Ok(Some(format!("{} GPUs can be read", gpus.len())))
     }
 
-    /// Gives the worst figure of any card, for each pair of sources.
+    /// Says how well the sources of readings agree, and which of them are wrong.
     pub(super) fn agreement(&self) -> Outcome {
         let Some(status) = self.status().filter(|status| !status.gpus.is_empty()) else {
             return Ok(None);
         };
-        let worst = |figure: fn(&Agreement) -> Option<f64>| {
-            status
-                .gpus
-                .iter()
-                .filter_map(|gpu| figure(&gpu.details.agreement))
-                .map(f64::abs)
-                .reduce(f64::max)
-        };
-        let figures = [
-            worst(|each| each.ring_minus_gpm_points)
-                .map(|points| format!("utilization samples are within {points:.1} points of GPM")),
-            worst(|each| each.ring_minus_gauge_points).map(|points| {
-                format!("utilization samples are within {points:.1} points of instant readings")
-            }),
-            worst(|each| Some(100.0 * (each.counter_to_power_ratio? - 1.0))).map(|percent| {
-                format!("energy counters are within {percent:.1}% of power readings")
-            }),
-        ];
-        let figures = figures.into_iter().flatten().collect::<Vec<String>>().join("; ");
-        match self.told("agreement", &figures) {
-            Err(fault) if !figures.is_empty() => bail!("{fault}. On all cards, {figures}"),
-            Ok(_) if figures.is_empty() => Ok(None),
+        let cards: Vec<&Agreement> = status.gpus.iter().map(|gpu| &gpu.details.agreement).collect();
+        let summary = describe_agreement(&cards);
+        match self.told("agreement", &summary) {
+            Err(fault) if !summary.is_empty() => bail!("{fault}. Apart from that, {summary}"),
+            Ok(_) if summary.is_empty() => Ok(None),
             outcome => outcome,
         }
     }
@@ -123,11 +135,11 @@ impl Doctor<'_> {
         let folder = &self.config.state_dir;
         let disk = folder
             .ancestors()
-            .find_map(|each| nix::sys::statvfs::statvfs(each).ok())
-            .context("the state folder's disk cannot be found")?;
+            .find_map(|path| nix::sys::statvfs::statvfs(path).ok())
+            .context("cannot find the disk that holds `state_dir`")?;
         let free_mib = (disk.blocks_available() * disk.fragment_size()) >> 20;
         ensure!(
-            free_mib >= LEAST_FREE_MIB,
+            free_mib >= MIN_FREE_MIB,
             "only {free_mib} MiB are free for {}: make room, or set another `state_dir`",
             folder.display()
         );
@@ -135,26 +147,45 @@ impl Doctor<'_> {
     }
 
     pub(super) fn clock(&self) -> Outcome {
-        let own = self.told("clock", "the records keep the wall clock's time")?;
+        let outcome = self.told("clock", "the times in the records agree with the system clock")?;
         let faults = self.collectors_clock_faults();
         ensure!(faults.is_empty(), "{}", faults.join(". "));
-        Ok(own)
+        Ok(outcome)
     }
 
     pub(super) fn containers(&self) -> Outcome {
-        // The daemon's view is the one that is recorded.
+        // The daemon's view comes first, because that is what gets recorded.
         let (count, problems) = match self.status() {
             Some(status) => (status.containers.len(), status.engine_problems.clone()),
             None => {
-                let survey = container::scan(&self.config.containers);
-                (survey.found.len(), survey.problems)
+                let scan = container::scan(&self.config.containers);
+                (scan.found.len(), scan.problems)
             }
         };
         ensure!(
             problems.is_empty(),
-            "{}. To do without it, set `sockets = []` under [containers]",
+            "{}. To ignore containers, set `sockets = []` under [containers]",
             problems.join(". ")
         );
-        Ok(Some(format!("every engine that is here answers, with {count} containers")))
+        Ok(Some(format!(
+            "every container engine on this host answers. They have {count} containers"
+        )))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stuck_energy_counter_is_not_said_to_agree() {
+        let trusted = Agreement { counter_to_power_ratio: Some(1.02), ..Agreement::default() };
+        let stuck = Agreement {
+            counter_to_power_ratio: Some(0.0),
+            wrong: vec![ReadingSource::EnergyCounter],
+            ..Agreement::default()
+        };
+        assert_eq!(describe_agreement(&[&stuck]), "");
+        assert!(describe_agreement(&[&stuck, &trusted]).contains("within 2.0%"));
     }
 }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::{Doctor, Outcome};
 use crate::cli::setup;
 use crate::model::query::{RunFilter, Scope};
-use crate::model::{KnownBy, Millis, Span, Uid, UnixMs};
+use crate::model::{GpuStatus, JobId, KnownBy, Millis, Span, Uid, UnixMs};
 use crate::query::Source;
 use crate::slurm::conf::{self, SlurmConf};
 use crate::slurm::hook_config;
@@ -16,8 +16,16 @@ use crate::slurm::slurmd_gres::RecordedGpuMap;
 use crate::sys::clock;
 use crate::sys::whoami::current_uid;
 
-/// Hooks may come late for one run, but not for this many in a row.
-const RUNS_JUDGED: u32 = 3;
+/// A hook may come late for one run, but not for this many in a row.
+const RUNS_CHECKED: u32 = 3;
+
+fn has_process_on_unheld_device(card: &GpuStatus, job: JobId) -> bool {
+    let mut processes = card.processes.iter().flatten().filter(|process| process.job == Some(job));
+    processes.any(|process| {
+        let instance = card.instances.iter().find(|device| device.instance == process.instance);
+        instance.unwrap_or(card).holders.iter().all(|holder| holder.id != job)
+    })
+}
 
 impl Doctor<'_> {
     pub(super) fn slurm(&self) -> Outcome {
@@ -29,7 +37,7 @@ impl Doctor<'_> {
             SlurmConf::of(&self.config.slurm)?;
         }
         self.told("slurm", "")
-            .context("the daemon may lack your PATH; see `bin_dir` under [slurm]")?;
+            .context("the daemon's PATH may differ from yours; see `bin_dir` under [slurm]")?;
         Ok(Some("the controller answers".to_owned()))
     }
 
@@ -41,21 +49,25 @@ impl Doctor<'_> {
         let mut detail = "the Prolog and the Epilog call sgpu".to_owned();
         for (kind, names) in hook_config::HOOKS.iter().zip(&hooks.programs) {
             names.iter().try_for_each(|name| self.ensure_can_run(kind, name))?;
-            let Some(at) =
+            let Some(position) =
                 names.iter().position(|name| hook_config::calls_sgpu(&self.resolve(name)))
             else {
-                bail!("the {kind} in force does not call sgpu: {}", self.wiring_fix());
+                bail!("the {kind} that Slurm uses does not call sgpu: {}", self.setup_advice());
             };
-            if at == 0 {
+            if position == 0 {
                 continue;
             }
-            let late = format!(
+            let order_problem = format!(
                 "sgpu's {kind} runs after {}, which can delay or skip it",
-                names[..at].join(", ")
+                names[..position].join(", ")
             );
-            ensure!(!hook_config::is_script(kind, &names[at]), "{late}: {}", self.wiring_fix());
+            ensure!(
+                !hook_config::is_script(kind, &names[position]),
+                "{order_problem}: {}",
+                self.setup_advice()
+            );
             // The site has wired it by hand, and may have its reasons for that order.
-            detail += &format!(", but {late}");
+            detail += &format!(", but {order_problem}");
         }
         Ok(Some(detail))
     }
@@ -76,10 +88,11 @@ impl Doctor<'_> {
         } else if self.is_configless() {
             hook_config::how_to_get_script(name)
         } else {
-            self.wiring_fix()
+            self.setup_advice()
         };
         bail!(
-            "the {kind} {} is missing or cannot be run, and the next job will drain this node: {fix}",
+            "the {kind} {} is missing or cannot be run, and the next job will drain this node: \
+             {fix}",
             pattern.display()
         )
     }
@@ -88,8 +101,8 @@ impl Doctor<'_> {
         conf::find(&self.config.slurm).is_some_and(|path| conf::is_cache(&path))
     }
 
-    /// This host's slurm.conf, unless that is only a copy that the controller sends.
-    fn own_conf(&self) -> Option<PathBuf> {
+    /// The path of this host's slurm.conf. None if that is only a copy that the controller sends.
+    fn local_conf(&self) -> Option<PathBuf> {
         let path = std::path::absolute(conf::find(&self.config.slurm)?).ok()?;
         (!conf::is_cache(&path)).then_some(path)
     }
@@ -99,15 +112,19 @@ impl Doctor<'_> {
         Ok(!files.is_empty())
     }
 
-    /// How to bring the running controller's settings to what setup writes.
-    fn wiring_fix(&self) -> String {
-        let Some(conf) = self.own_conf() else {
-            return "this host gets slurm.conf from the controller. There, run `scontrol reconfigure` if slurm.conf has changed, and otherwise `sgpu setup` first".to_owned();
+    /// Says how to give the running controller the settings that `sgpu setup` writes.
+    fn setup_advice(&self) -> String {
+        let Some(conf) = self.local_conf() else {
+            return "this host gets slurm.conf from the controller. There, run `scontrol \
+                reconfigure` if slurm.conf has changed, and otherwise `sgpu setup` \
+                first"
+                .to_owned();
         };
         match self.setup_would_change(&conf) {
             Ok(true) => "run `sgpu setup --apply`, then `scontrol reconfigure`".to_owned(),
             Ok(false) => format!(
-                "{} is right, but the controller runs with other settings. See that its own copy is the same, and run `scontrol reconfigure`",
+                "{} is right, but the controller runs with other settings. See that its own copy \
+                 is the same, and run `scontrol reconfigure`",
                 conf.display()
             ),
             Err(error) => format!("{error:#}"),
@@ -118,13 +135,14 @@ impl Doctor<'_> {
         let Ok(hooks) = &self.hooks else { return Ok(None) };
         ensure!(
             hooks.prolog_at_start,
-            "the controller's PrologFlags lacks Alloc, so jobs are noticed late, and a slurmd that has it drains: {}",
-            self.wiring_fix()
+            "the controller's PrologFlags lacks Alloc, so sgpu notices jobs late, and a node \
+             whose own slurm.conf has Alloc is drained: {}",
+            self.setup_advice()
         );
         Ok(Some("the Prolog runs as a job starts".to_owned()))
     }
 
-    /// By the newest runs since slurm.conf last changed.
+    /// Checks that the hooks reported the newest runs since slurm.conf last changed.
     pub(super) fn firing(&self) -> Outcome {
         let Some(report) = self.report() else { return Ok(None) };
         let changed = conf::find(&self.config.slurm)
@@ -134,29 +152,30 @@ impl Doctor<'_> {
         let filter = RunFilter {
             scope: Scope { nodes: vec![report.node.clone()], ..Scope::default() },
             window: Some(Span::new(since, UnixMs::NEVER)),
-            limit: Some(RUNS_JUDGED),
+            limit: Some(RUNS_CHECKED),
             ..RunFilter::default()
         };
         let mut runs = Source::Service(self.config).ask(&filter)?.answer;
         runs.retain(|run| run.start.at >= since && run.usage.imported == Millis::ZERO);
         let Some(newest) = runs.first() else { return Ok(None) };
         let ends: Vec<KnownBy> = runs.iter().filter_map(|run| Some(run.end?.by)).collect();
-        let fired = [
-            runs.iter().any(|run| run.start.by == KnownBy::Hook),
-            ends.is_empty() || ends.contains(&KnownBy::Hook),
-        ];
+        let prolog_fired = runs.iter().any(|run| run.start.by == KnownBy::Hook);
+        let epilog_fired = ends.is_empty() || ends.contains(&KnownBy::Hook);
+        let fired = [prolog_fired, epilog_fired];
         if let Some((kind, _)) =
             hook_config::HOOKS.iter().zip(fired).find(|(_, has_fired)| !has_fired)
         {
-            let is_outdated =
-                self.own_conf().is_some_and(|conf| self.setup_would_change(&conf).unwrap_or(false));
+            let is_outdated = self
+                .local_conf()
+                .is_some_and(|conf| self.setup_would_change(&conf).unwrap_or(false));
             let advice = if is_outdated { "; run `sgpu setup`" } else { "" };
             bail!(
-                "no {kind} told of job {} in time. The hook must find `sgpu`, come first in its script, and read this `state_dir` from /etc/sgpu/sgpu.toml{advice}",
+                "the {kind} did not report job {} in time. The hook must find `sgpu`, come first \
+                 in its script, and read this `state_dir` from /etc/sgpu/sgpu.toml{advice}",
                 newest.job.shown_id()
             );
         }
-        Ok(Some("they told of the newest jobs".to_owned()))
+        Ok(Some("the Prolog and the Epilog reported the newest jobs".to_owned()))
     }
 
     pub(super) fn gpu_map(&self) -> Outcome {
@@ -176,18 +195,29 @@ impl Doctor<'_> {
             } else {
                 "compare `slurmd -G` with `nvidia-smi`, and"
             };
+            let id = job.id;
+            ensure!(
+                !status.gpus.iter().any(|card| has_process_on_unheld_device(card, id)),
+                "job {id} has a process on a GPU that it does not seem to hold. Unless the job \
+                 does that on purpose, {check} set `gpu_map` under [slurm]"
+            );
             bail!(
-                "job {} has a process on a GPU that it does not seem to hold, or gres.conf cannot be read. Unless the job strays on purpose, {check} set `gpu_map` under [slurm]",
-                job.id
+                "sgpu had to guess which GPUs job {id} holds, because it found no gres.conf that \
+                 has AutoDetect or a File for each GPU. Correct gres.conf, or {check} set \
+                 `gpu_map` under [slurm]"
             );
         }
-        let proofs = status
+        let job_processes = status
             .gpus
             .iter()
             .flat_map(|card| card.processes.iter().flatten())
             .filter(|process| process.job.is_some())
             .count();
-        Ok((proofs > 0)
-            .then(|| format!("all {proofs} of jobs' processes are on those jobs' own GPUs")))
+        if job_processes == 0 {
+            return Ok(None);
+        }
+        Ok(Some(format!(
+            "all {job_processes} GPU processes of jobs are on GPUs that their jobs hold"
+        )))
     }
 }

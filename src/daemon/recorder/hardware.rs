@@ -1,7 +1,5 @@
 //! Records what goes wrong with the cards, and keeps lost ones in the live views.
 
-use std::collections::BTreeMap;
-
 use super::Recorder;
 use crate::accounting::hardware_events::{self, CardPresence};
 use crate::gpu::{self, Round};
@@ -11,10 +9,16 @@ use crate::model::{
 
 impl Recorder {
     pub(super) fn take_events(&mut self, round: &Round, now: UnixMs) {
-        let (timebase, inventory) = (self.timebase, &self.inventory);
+        self.record_xids(round);
+        // This comes before the losses, which also note when each card was last read.
+        self.record_ecc_errors(round);
+        self.record_losses(round, now);
+    }
+
+    fn record_xids(&mut self, round: &Round) {
         for xid in &round.xids {
-            let between = Span::new(timebase.at(xid.after), timebase.at(xid.before));
-            for device in hardware_events::devices_of(xid, inventory) {
+            let between = Span::new(self.timebase.at(xid.after), self.timebase.at(xid.before));
+            for device in hardware_events::devices_of(xid, &self.inventory) {
                 self.events.push(HardwareEvent {
                     device,
                     between,
@@ -24,40 +28,44 @@ impl Recorder {
                 });
             }
         }
-        let mut read_at = BTreeMap::new();
-        for card in &round.cards {
-            let Some(device) = inventory.find(&card.card.identity.uuid.0) else { continue };
-            let end = timebase.at(card.at);
+    }
+
+    fn record_ecc_errors(&mut self, round: &Round) {
+        for reading in &round.cards {
+            let Some(card) = self.inventory.find(&reading.card.identity.uuid.0) else { continue };
             // The errors are those since the last good reading, which may be from an earlier child.
-            let start = self.lost.last_read(device.id).unwrap_or(timebase.at(card.since));
-            let between = Span::new(start.min(end), end);
-            read_at.insert(device.id, between.end);
-            for (uuid, kind, value) in &card.errors {
-                let Some(device) = inventory.find(&uuid.0) else { continue };
+            let start = self.lost.last_read(card.id).unwrap_or(self.timebase.at(reading.since));
+            let end = self.timebase.at(reading.at);
+            for (uuid, kind, value) in &reading.errors {
+                let Some(device) = self.inventory.find(&uuid.0) else { continue };
                 self.events.push(HardwareEvent {
                     device: device.id,
-                    between,
+                    between: Span::new(start.min(end), end),
                     kind: *kind,
                     value: *value,
                     count: 1,
                 });
             }
         }
+    }
+
+    fn record_losses(&mut self, round: &Round, now: UnixMs) {
+        let read_at = round.cards.iter().filter_map(|reading| {
+            let card = self.inventory.find(&reading.card.identity.uuid.0)?;
+            Some((card.id, self.timebase.at(reading.at)))
+        });
         let presence = CardPresence {
-            read_at,
+            read_at: read_at.collect(),
             lost_indexes: round.lost.iter().map(|card| card.index).collect(),
             is_complete: round.complete || round.driver_has_no_cards,
         };
-        let between = Span::new(std::mem::replace(&mut self.last_round, now).min(now), now);
-        self.events.extend(self.lost.observe(
-            &presence,
-            inventory,
-            self.reconciler.tracks(),
-            between,
-        ));
+        let since_last_poll = Span::new(self.last_round.min(now), now);
+        self.last_round = now;
+        let runs = self.reconciler.tracks();
+        self.events.extend(self.lost.observe(&presence, &self.inventory, runs, since_last_poll));
     }
 
-    /// A lost card can no longer say what it is, so that comes from the inventory.
+    /// The driver can no longer describe a lost card, so its description comes from the inventory.
     pub(super) fn statuses(&self, round: &Round) -> Vec<GpuStatus> {
         let mut statuses = gpu::statuses(round);
         let as_lost = |device: &Device| GpuStatus {
@@ -85,7 +93,7 @@ impl Recorder {
         statuses
     }
 
-    /// The lost cards that the driver no longer counts, and so cannot tell of.
+    /// Describes the lost cards that the driver no longer even counts.
     pub fn missing_cards(&self) -> Option<String> {
         let cards = self.inventory.missing.iter().filter_map(|id| self.inventory.get(*id));
         let names: Vec<String> = cards
@@ -105,12 +113,15 @@ impl Recorder {
         ))
     }
 
-    /// Each source of readings that is plainly wrong, with the cards on which it is.
+    /// Describes each source of readings that was found wrong, and names the cards.
     pub fn wrong_sources(&self) -> Vec<String> {
         let fault = |source: &ReadingSource| {
             let cards = self.gpus.iter().filter(|gpu| gpu.details.agreement.wrong.contains(source));
             let indexes: Vec<String> = cards.map(GpuStatus::label).collect();
-            (!indexes.is_empty()).then(|| format!("GPU {}: {}", indexes.join(","), source.fault()))
+            if indexes.is_empty() {
+                return None;
+            }
+            Some(format!("GPU {}: {}", indexes.join(","), source.fault()))
         };
         ReadingSource::ALL.iter().filter_map(fault).collect()
     }

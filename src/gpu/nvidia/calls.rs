@@ -11,13 +11,13 @@ use nvml_wrapper::error::NvmlError;
 use crate::gpu::crash;
 use crate::model::{GpuIndex, words};
 
-/// A card waits this long for its turn, and then does without those figures.
-const TIMEOUT: Duration = Duration::from_millis(500);
+/// A card waits this long for its turn, and then leaves that call's figures unknown.
+const TURN_TIMEOUT: Duration = Duration::from_millis(500);
 /// A turn that lasts this long has hung.
 const HUNG_AFTER: Duration = Duration::from_secs(3);
 
 words! {
-    /// A kind of NVML call, named as messages name what it reads.
+    /// A kind of NVML call. Its text is what it reads, as in the message "no temperature".
     Call {
         Gauge = "utilization",
         Ring = "utilization samples",
@@ -41,7 +41,7 @@ impl Call {
         matches!(self, Self::Gpm | Self::Fields)
     }
 
-    /// False for what is normal on some cards, or for an ordinary user.
+    /// False for an error that is normal on some cards, or for an ordinary user.
     fn is_fault(self, error: &NvmlError) -> bool {
         match error {
             NvmlError::NotSupported | NvmlError::NoPermission => {
@@ -55,30 +55,38 @@ impl Call {
     }
 }
 
+#[derive(Clone, Copy)]
+struct Turn {
+    card: GpuIndex,
+    started: Instant,
+}
+
 /// Lets one card at a time make the calls that [take turns](Call::takes_turns).
 #[derive(Default)]
 pub struct Turns {
-    holder: Mutex<Option<(GpuIndex, Instant)>>,
+    current: Mutex<Option<Turn>>,
     ended: Condvar,
 }
 
 impl Turns {
-    fn holder(&self) -> MutexGuard<'_, Option<(GpuIndex, Instant)>> {
-        self.holder.lock().unwrap_or_else(PoisonError::into_inner)
+    fn current(&self) -> MutexGuard<'_, Option<Turn>> {
+        self.current.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// An error names the card whose turn did not end, and since when it has lasted.
-    fn take<T>(&self, index: GpuIndex, call: impl FnOnce() -> T) -> Result<T, (GpuIndex, Instant)> {
-        let (asked, mut holder) = (Instant::now(), self.holder());
-        while let Some((other, since)) = *holder {
-            let left = TIMEOUT.checked_sub(asked.min(since).elapsed()).ok_or((other, since))?;
-            holder =
-                self.ended.wait_timeout(holder, left).unwrap_or_else(PoisonError::into_inner).0;
+    /// Makes a call in this card's turn. The error is another card's turn that did not end in time.
+    fn take<T>(&self, card: GpuIndex, call: impl FnOnce() -> T) -> Result<T, Turn> {
+        let asked = Instant::now();
+        let mut current = self.current();
+        while let Some(other) = *current {
+            // A turn that has already lasted too long is not waited for at all.
+            let left = TURN_TIMEOUT.checked_sub(asked.min(other.started).elapsed()).ok_or(other)?;
+            (current, _) =
+                self.ended.wait_timeout(current, left).unwrap_or_else(PoisonError::into_inner);
         }
-        *holder = Some((index, Instant::now()));
-        drop(holder);
+        *current = Some(Turn { card, started: Instant::now() });
+        drop(current);
         let result = call();
-        *self.holder() = None;
+        *self.current() = None;
         self.ended.notify_all();
         Ok(result)
     }
@@ -88,11 +96,11 @@ impl Turns {
 pub struct Calls<'a> {
     turns: &'a Turns,
     index: GpuIndex,
-    off: Vec<Call>,
+    disabled_calls: Vec<Call>,
     /// Why each kind of call last failed, until it next works.
     faults: RefCell<BTreeMap<Call, String>>,
-    /// The other card whose turn did not end in this poll.
-    blocked_by: Cell<Option<(GpuIndex, Instant)>>,
+    /// Another card's turn that did not end in this poll.
+    blocked_by: Cell<Option<Turn>>,
     /// A call has said that the card has fallen off the bus, or needs a reset.
     is_lost: Cell<bool>,
     /// The calls that gave an unknown error in this poll.
@@ -100,11 +108,11 @@ pub struct Calls<'a> {
 }
 
 impl<'a> Calls<'a> {
-    pub fn new(turns: &'a Turns, index: GpuIndex, off: Vec<Call>) -> Self {
+    pub fn new(turns: &'a Turns, index: GpuIndex, disabled_calls: Vec<Call>) -> Self {
         Self {
             turns,
             index,
-            off,
+            disabled_calls,
             faults: RefCell::default(),
             blocked_by: Cell::default(),
             is_lost: Cell::default(),
@@ -112,8 +120,8 @@ impl<'a> Calls<'a> {
         }
     }
 
-    pub fn is_on(&self, kind: Call) -> bool {
-        !self.off.contains(&kind)
+    pub fn is_enabled(&self, kind: Call) -> bool {
+        !self.disabled_calls.contains(&kind)
     }
 
     pub fn begin_poll(&self) {
@@ -121,19 +129,20 @@ impl<'a> Calls<'a> {
         self.unknown_errors.borrow_mut().clear();
     }
 
-    /// A call that is turned off, or does not get its turn, is not supported.
+    /// Makes a call, and notes why it failed. A call that is disabled, or does not get its turn,
+    /// gives `NotSupported`.
     pub fn make<T>(
         &self,
         kind: Call,
         call: impl FnOnce() -> Result<T, NvmlError>,
     ) -> Result<T, NvmlError> {
-        if !self.is_on(kind) || (kind.takes_turns() && self.blocked_by.get().is_some()) {
+        if !self.is_enabled(kind) || (kind.takes_turns() && self.blocked_by.get().is_some()) {
             return Err(NvmlError::NotSupported);
         }
         let watched = || crash::during(kind, call);
         let result = if kind.takes_turns() {
-            self.turns.take(self.index, watched).map_err(|holder| {
-                self.blocked_by.set(Some(holder));
+            self.turns.take(self.index, watched).map_err(|turn| {
+                self.blocked_by.set(Some(turn));
                 NvmlError::NotSupported
             })?
         } else {
@@ -148,12 +157,14 @@ impl<'a> Calls<'a> {
                 self.note_fault(kind, "this driver lacks the call; upgrade the driver");
             }
             Some(error) => self.note_fault(kind, &error.to_string()),
-            None => drop(self.faults.borrow_mut().remove(&kind)),
+            None => {
+                self.faults.borrow_mut().remove(&kind);
+            }
         }
         result
     }
 
-    /// Gives a value only if it is possible.
+    /// Makes a call, and gives its value only if a real card could have that value.
     pub fn read<T>(
         &self,
         kind: Call,
@@ -189,18 +200,22 @@ impl<'a> Calls<'a> {
         Ok(())
     }
 
-    /// The card that has hung in its turn.
+    /// Another card that has hung in its turn, and so blocked this one in this poll.
     pub fn hung_card(&self) -> Option<GpuIndex> {
         self.blocked_by
             .get()
-            .filter(|(_, since)| since.elapsed() >= HUNG_AFTER)
-            .map(|(index, _)| index)
+            .filter(|turn| turn.started.elapsed() >= HUNG_AFTER)
+            .map(|turn| turn.card)
     }
 
     pub fn faults(&self) -> Vec<String> {
-        let hung = self.hung_card().map(|index| {
-            format!("no GPM activity or throttling counters, because such a call for GPU {index} does not return")
-        });
-        self.faults.borrow().values().cloned().chain(hung).collect()
+        let mut faults: Vec<String> = self.faults.borrow().values().cloned().collect();
+        if let Some(index) = self.hung_card() {
+            faults.push(format!(
+                "no GPM activity or throttling counters, because such a call for GPU {index} \
+                 does not return"
+            ));
+        }
+        faults
     }
 }

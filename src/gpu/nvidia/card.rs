@@ -17,21 +17,27 @@ use super::calls::{Call, Calls};
 use super::energy::{EnergyMeter, Sensors};
 use super::gpm::GpmMeter;
 use super::ring::RingReading;
-use super::throttle::{ThrottleMeter, Totals};
-use super::utilization::{GpmWitness, Sources, UtilizationMeter};
+use super::throttle::{ThrottleMeter, ThrottleTotals};
+use super::utilization::{GpmReading, UtilizationMeter, UtilizationSources};
 use super::xids::CardsByHandle;
 use super::{device, ffi};
 
+use crate::gpu::protocol::PollReason;
 use crate::model::{
     BootMs, CardDetails, CardReading, Celsius, DeviceIdentity, DeviceReading, Gauges, GpuIndex,
-    GpuUuid, IntervalMean, Metric, Millis, Minor, Peaks, Pid, ReadingSource, Share,
+    GpuUuid, IntervalMean, Metric, Millis, Minor, Pid, ReadingSource, Share,
 };
 use crate::sys::clock;
 
 const MAX_MILLIWATTS: u32 = 5_000_000;
 const MAX_DEGREES: u32 = 200;
+/// A fan can be told to run above its nominal speed.
+const MAX_FAN_PERCENT: u32 = 200;
+/// A driver that has no value for a counter can give one with all bits set.
+const MAX_COUNTER: u64 = u64::MAX / 2;
 /// Older drivers use the numbers of the slowdown counters for other fields.
 const FIRST_DRIVER_WITH_SLOWDOWNS: u32 = 575;
+/// Every driver has the first two.
 const THROTTLE_FIELDS: [u32; 5] = [
     field_id::NVML_FI_DEV_PERF_POLICY_POWER,
     field_id::NVML_FI_DEV_PERF_POLICY_THERMAL,
@@ -50,7 +56,7 @@ pub struct Card<'a> {
     /// None until the driver has answered whether the card has GPM.
     pub has_gpm: Option<bool>,
     details: CardDetails,
-    since: BootMs,
+    last_read: BootMs,
     utilization: UtilizationMeter,
     memory_activity: UtilizationMeter,
     gpm: GpmMeter<'a>,
@@ -74,17 +80,17 @@ impl Sensors for PowerSensors<'_> {
         self.calls.read(
             Call::Energy,
             || self.device.total_energy_consumption(),
-            |total| *total < u64::MAX / 2,
+            |total| *total < MAX_COUNTER,
         )
     }
 
     fn milliwatts(&self) -> Option<f64> {
         // A card can draw more than its limit for a moment, and an admin can lower the limit.
-        let most = self.limit_milliwatts.map_or(MAX_MILLIWATTS.into(), |limit| 3.0 * limit);
+        let max = self.limit_milliwatts.map_or(MAX_MILLIWATTS.into(), |limit| 3.0 * limit);
         self.calls.read(
             Call::Power,
             || self.device.power_usage().map(f64::from),
-            |power| *power <= most,
+            |power| *power <= max,
         )
     }
 
@@ -121,7 +127,7 @@ impl<'a> Card<'a> {
     ) -> Result<(Self, Option<EventSet<'a>>), NvmlError> {
         let device = nvml.device_by_index(index.0)?;
         let identity = device::identify(nvml, &device, &calls, None, Share::WHOLE)?;
-        // A set for each card: a failed registration frees the whole set.
+        // Each card has its own set, because a failed registration frees the whole set.
         let register = || {
             let set = nvml.create_event_set()?;
             device
@@ -144,7 +150,7 @@ impl<'a> Card<'a> {
                 last_xid: event_set.as_ref().map(|_| 0),
                 ..CardDetails::default()
             },
-            since,
+            last_read: since,
             utilization: UtilizationMeter::new(Metric::Utilization, since),
             memory_activity: UtilizationMeter::new(Metric::MemoryActivity, since),
             gpm: GpmMeter::default(),
@@ -164,7 +170,7 @@ impl<'a> Card<'a> {
         Ok((card, event_set))
     }
 
-    /// How soon [`Self::between_polls`] is wanted.
+    /// How long to wait before calling [`Self::between_polls`]. None if it is not needed.
     pub fn pause(&self) -> Option<Millis> {
         self.energy.pause()
     }
@@ -178,13 +184,13 @@ impl<'a> Card<'a> {
         self.energy.between_polls(&sensors);
     }
 
-    /// An error means that the card is gone, or that another has its place.
-    pub fn read(&mut self, edge: bool) -> Result<CardReading, NvmlError> {
+    /// An error means that the card cannot be reached, or that another card now has its index.
+    pub fn read(&mut self, reason: PollReason) -> Result<CardReading, NvmlError> {
         if self.device.uuid()? != self.identity.uuid.0 {
             return Err(NvmlError::NotFound);
         }
         self.calls.begin_poll();
-        let is_split = match self.device.mig_mode() {
+        let is_in_mig_mode = match self.device.mig_mode() {
             Err(NvmlError::NotSupported) => Ok(false),
             mode => mode.map(|mode| mode.current == 1),
         };
@@ -192,33 +198,32 @@ impl<'a> Card<'a> {
         if let Some(limit) = limit_milliwatts {
             self.energy.set_limit(limit);
         }
-        let (since, at) = (self.since, clock::boot());
-        // The counter goes first, since at an edge its timing matters most.
+        let at = clock::boot();
+        // Energy is read first, since its timing matters most at a hold's boundary.
         let sensors = PowerSensors {
             device: &self.device,
             calls: &self.calls,
             limit_milliwatts: self.energy.limit_milliwatts,
         };
-        let power = self.energy.levels(&sensors, edge);
+        let power = self.energy.levels(&sensors, reason);
         if self.has_gpm.is_none() {
             self.has_gpm = self.ask_for_gpm();
         }
         let mut gauges = self.power_and_fan(limit_milliwatts);
         self.instance_ecc_totals.clear();
-        let (mut card, instances) = if matches!(is_split, Ok(true)) {
-            (DeviceReading::empty(self.identity.clone()), self.instances().ok())
-        } else {
-            (self.whole(&mut gauges), is_split.ok().map(|_| Vec::new()))
+        let (mut card, instances) = match is_in_mig_mode {
+            Ok(true) => (DeviceReading::empty(self.identity.clone()), self.read_instances().ok()),
+            Ok(false) => (self.read_whole_card(&mut gauges), Some(Vec::new())),
+            Err(_) => (self.read_whole_card(&mut gauges), None),
         };
-        card.instant = Peaks { temperature: self.temperature(), ..card.instant };
+        card.instant.temperature = self.temperature();
         card.levels.extend(self.throttling(&power, &gauges));
         card.levels.extend(power);
         self.read_details();
 
         self.calls.ensure_card_is_reachable()?;
-        self.since = at;
         Ok(CardReading {
-            since,
+            since: std::mem::replace(&mut self.last_read, at),
             at,
             index: self.index,
             minor: self.minor,
@@ -249,8 +254,7 @@ impl<'a> Card<'a> {
         let fan = self.calls.make(Call::Details, || ffi::fan_percent(self.nvml, &self.device));
         Gauges {
             utilization_percent: None,
-            // A fan can be told to run above its nominal speed.
-            fan_percent: fan.ok().filter(|percent| *percent <= 200).map(f64::from),
+            fan_percent: fan.ok().filter(|percent| *percent <= MAX_FAN_PERCENT).map(f64::from),
             power_watts: self.energy.milliwatts().map(|power| power / 1000.0),
             power_limit_watts: limit_milliwatts.map(|limit| limit / 1000.0),
         }
@@ -265,43 +269,47 @@ impl<'a> Card<'a> {
 
     fn read_details(&mut self) {
         let Self { device, calls, details, .. } = self;
-        [details.sm_clock_mhz, details.memory_clock_mhz] = [Clock::SM, Clock::Memory]
-            .map(|clock| calls.make(Call::Details, || device.clock_info(clock)).ok());
+        let mhz = |clock| calls.make(Call::Details, || device.clock_info(clock)).ok();
+        details.sm_clock_mhz = mhz(Clock::SM);
+        details.memory_clock_mhz = mhz(Clock::Memory);
         details.ecc_errors = [MemoryError::Corrected, MemoryError::Uncorrected].map(|kind| {
             calls.read(
                 Call::Ecc,
                 || device.total_ecc_errors(kind, EccCounter::Volatile),
-                |total| *total < u64::MAX / 2,
+                |total| *total < MAX_COUNTER,
             )
         });
-        details.energy_millijoules = self.energy.total.map(|(total, _)| total);
+        details.energy_millijoules = self.energy.total.map(|total| total.millijoules);
         details.agreement = self.utilization.agreement();
         details.agreement.counter_to_power_ratio = self.energy.ratio;
-        details
-            .agreement
-            .wrong
-            .extend(self.energy.is_counter_wrong().then_some(ReadingSource::EnergyCounter));
+        if self.energy.is_counter_wrong() {
+            details.agreement.wrong.push(ReadingSource::EnergyCounter);
+        }
     }
 
-    fn whole(&mut self, gauges: &mut Gauges) -> DeviceReading {
+    fn read_whole_card(&mut self, gauges: &mut Gauges) -> DeviceReading {
         let mut reading = device::read(self.nvml, &self.device, &self.calls, self.identity.clone());
         self.gpm.keep_only(|uuid| *uuid == self.identity.uuid);
-        let mut gpm = GpmWitness::Absent;
+        let mut gpm = GpmReading::Absent;
         if self.gpm.is_too_soon(&self.identity) {
-            gpm = GpmWitness::Later;
+            gpm = GpmReading::Later;
         } else if self.has_gpm == Some(true) {
             reading.levels = self.gpm.levels(self.nvml, &self.device, &self.identity, &self.calls);
         }
         if let Some(level) = reading.levels.iter().find(|level| level.metric == Metric::Graphics) {
-            gpm = GpmWitness::Graphics(*level);
+            gpm = GpmReading::Graphics(*level);
         }
 
-        let is_possible = |rates: &(u32, u32)| rates.0.max(rates.1) <= 100;
-        let call = || self.device.utilization_rates().map(|rates| (rates.gpu, rates.memory));
-        let (busy, memory_busy) = self.calls.read(Call::Gauge, call, is_possible).unzip();
+        let rates = self.calls.read(
+            Call::Gauge,
+            || self.device.utilization_rates(),
+            |rates| rates.gpu.max(rates.memory) <= 100,
+        );
+        let busy = rates.as_ref().map(|rates| rates.gpu);
+        let memory_busy = rates.map(|rates| rates.memory);
         let sources = self.sources(Sampling::GpuUtilization, busy, gpm);
         let utilization = self.utilization.levels(&sources);
-        let sources = self.sources(Sampling::MemoryUtilization, memory_busy, GpmWitness::Absent);
+        let sources = self.sources(Sampling::MemoryUtilization, memory_busy, GpmReading::Absent);
         let memory_activity = self.memory_activity.levels(&sources);
 
         let wrong = self.utilization.cross_check.wrong_source();
@@ -312,30 +320,43 @@ impl<'a> Card<'a> {
         });
         reading.levels.extend(utilization);
         reading.levels.extend(memory_activity);
-        gauges.utilization_percent =
-            busy.filter(|_| wrong != Some(ReadingSource::Gauge)).map(f64::from);
+        if wrong != Some(ReadingSource::Gauge) {
+            gauges.utilization_percent = busy.map(f64::from);
+        }
         reading.process_use = self.process_use();
         reading
     }
 
-    fn sources(&self, sampling: Sampling, gauge: Option<u32>, gpm: GpmWitness) -> Sources {
+    fn sources(
+        &self,
+        sampling: Sampling,
+        gauge: Option<u32>,
+        gpm: GpmReading,
+    ) -> UtilizationSources {
         let asked = clock::boot();
-        // The whole ring: a timestamp to start from would be wrong after a step of its clock.
+        // This asks for the whole ring, since a time to start from would be wrong after a step of
+        // the ring's clock.
         let samples = match self.calls.make(Call::Ring, || self.device.samples(sampling, None)) {
+            Ok(samples) => Some(
+                samples.iter().map(|sample| (sample.timestamp, number(&sample.value))).collect(),
+            ),
             Err(NvmlError::NotFound) => Some(Vec::new()),
-            samples => samples
-                .ok()
-                .map(|all| all.iter().map(|each| (each.timestamp, number(&each.value))).collect()),
+            Err(_) => None,
         };
         let answered = clock::both();
         let ring = samples.map(|samples| RingReading { samples, asked, answered });
-        Sources { now: answered.boot, ring, gauge: gauge.map(f64::from), gpm }
+        UtilizationSources { now: answered.boot, ring, gauge: gauge.map(f64::from), gpm }
     }
 
-    /// These samples are dated by the ring's clock.
+    /// Each active process's mean utilization since the last poll, in thousandths. The driver dates
+    /// these samples by the ring's clock.
     fn process_use(&mut self) -> Option<Vec<(Pid, f64)>> {
-        let after =
-            self.utilization.ring.clock.ring_time(self.since).unwrap_or(self.last_process_sample);
+        let after = self
+            .utilization
+            .ring
+            .clock
+            .ring_time(self.last_read)
+            .unwrap_or(self.last_process_sample);
         let samples = match self
             .calls
             .make(Call::ProcessUse, || self.device.process_utilization_stats(after))
@@ -353,11 +374,11 @@ impl<'a> Card<'a> {
             samples.iter().map(|sample| sample.timestamp).max().unwrap_or(after);
         let means = by_pid
             .into_iter()
-            .map(|(pid, parts)| (pid, parts.iter().sum::<f64>() / parts.len() as f64));
-        Some(means.filter(|(_, part)| *part > 0.0).collect())
+            .map(|(pid, values)| (pid, values.iter().sum::<f64>() / values.len() as f64));
+        Some(means.filter(|(_, mean)| *mean > 0.0).collect())
     }
 
-    fn instances(&mut self) -> Result<Vec<DeviceReading>, NvmlError> {
+    fn read_instances(&mut self) -> Result<Vec<DeviceReading>, NvmlError> {
         let slots = self.device.mig_device_count()?;
         let mut readings = Vec::new();
         for slot in 0..slots {
@@ -365,73 +386,83 @@ impl<'a> Card<'a> {
                 Err(NvmlError::NotFound) => continue,
                 instance => instance?,
             };
-            let slices = instance.attributes()?;
-            let share = Share::WHOLE
-                .part(slices.compute_instance_slice_count.into(), slots.into())
-                .ok_or(NvmlError::Unknown)?;
-            let place = ffi::instance(self.nvml, &instance)?;
-            let identity = device::identify(self.nvml, &instance, &self.calls, Some(place), share)?;
-            let mut reading = device::read(self.nvml, &instance, &self.calls, identity);
-            // GPM sees a whole GPU instance, not the compute instances that it is split into.
-            reading.is_part_of_instance =
-                slices.compute_instance_slice_count < slices.gpu_instance_slice_count;
-            if reading.is_part_of_instance {
-                device::keep_own_memory(&mut reading);
-            } else if self.has_gpm == Some(true) && !self.gpm.is_too_soon(&reading.identity) {
-                reading.levels =
-                    self.gpm.levels(self.nvml, &self.device, &reading.identity, &self.calls);
-            }
-            // Only some drivers count errors by instance, so a failure is no fault.
-            let count = || {
-                Ok(instance
-                    .memory_error_counter(
-                        MemoryError::Uncorrected,
-                        EccCounter::Volatile,
-                        MemoryLocation::SRAM,
-                    )
-                    .ok())
-            };
-            self.instance_ecc_totals.push((
-                reading.identity.uuid.clone(),
-                self.calls.make(Call::Ecc, count).ok().flatten(),
-            ));
-            readings.push(reading);
+            readings.push(self.read_instance(&instance, slots)?);
         }
         self.gpm.keep_only(|uuid| readings.iter().any(|reading| reading.identity.uuid == *uuid));
         Ok(readings)
     }
 
-    fn throttling(&mut self, power: &[IntervalMean], gauges: &Gauges) -> Vec<IntervalMean> {
-        let major = self
+    /// `slots` is the number of slices that the whole card has.
+    fn read_instance(&mut self, instance: &Device, slots: u32) -> Result<DeviceReading, NvmlError> {
+        let slices = instance.attributes()?;
+        let share = Share::WHOLE
+            .part(slices.compute_instance_slice_count.into(), slots.into())
+            .ok_or(NvmlError::Unknown)?;
+        let ids = ffi::instance(self.nvml, instance)?;
+        let identity = device::identify(self.nvml, instance, &self.calls, Some(ids), share)?;
+        let mut reading = device::read(self.nvml, instance, &self.calls, identity);
+        // GPM sees a whole GPU instance, not the compute instances that it is split into.
+        reading.is_part_of_instance =
+            slices.compute_instance_slice_count < slices.gpu_instance_slice_count;
+        if reading.is_part_of_instance {
+            device::keep_own_memory(&mut reading);
+        } else if self.has_gpm == Some(true) && !self.gpm.is_too_soon(&reading.identity) {
+            reading.levels =
+                self.gpm.levels(self.nvml, &self.device, &reading.identity, &self.calls);
+        }
+        // Only some drivers count errors by instance, so a failure is no fault.
+        let call = || {
+            instance.memory_error_counter(
+                MemoryError::Uncorrected,
+                EccCounter::Volatile,
+                MemoryLocation::SRAM,
+            )
+        };
+        let total = self.calls.make(Call::Ecc, || Ok(call().ok())).ok().flatten();
+        self.instance_ecc_totals.push((reading.identity.uuid.clone(), total));
+        Ok(reading)
+    }
+
+    fn throttle_totals(&self) -> ThrottleTotals {
+        let driver_major = self
             .details
             .driver
             .as_deref()
             .and_then(|version| version.split('.').next()?.parse::<u32>().ok());
-        let count =
-            if major >= Some(FIRST_DRIVER_WITH_SLOWDOWNS) { THROTTLE_FIELDS.len() } else { 2 };
+        let count = if driver_major >= Some(FIRST_DRIVER_WITH_SLOWDOWNS) {
+            THROTTLE_FIELDS.len()
+        } else {
+            2
+        };
         let fields = THROTTLE_FIELDS.map(FieldId);
         let values = self
             .calls
             .make(Call::Fields, || self.device.field_values_for(&fields[..count]))
             .unwrap_or_default();
-        let total = |nth: usize| {
-            let nanoseconds = number(values.get(nth)?.as_ref().ok()?.value.as_ref().ok()?) as u64;
-            (nanoseconds < u64::MAX / 2).then_some(nanoseconds)
+        let total = |position: usize| {
+            let nanoseconds =
+                number(values.get(position)?.as_ref().ok()?.value.as_ref().ok()?) as u64;
+            (nanoseconds < MAX_COUNTER).then_some(nanoseconds)
         };
         let [power_cap, heat, software_heat, hardware_heat, power_brake] =
             [0, 1, 2, 3, 4].map(total);
-        self.details.throttled_nanoseconds = [power_cap, heat];
+        ThrottleTotals { power_cap, heat, software_heat, hardware_heat, power_brake }
+    }
 
-        // A short level of a coarse counter can show any power.
+    fn throttling(&mut self, power: &[IntervalMean], gauges: &Gauges) -> Vec<IntervalMean> {
+        let totals = self.throttle_totals();
+        self.details.throttled_nanoseconds = [totals.power_cap, totals.heat];
+
+        // The energy counter moves in steps, so a mean over a short time can show any power.
         let means = power
             .iter()
             .filter(|level| level.to - level.from >= Millis::SECOND)
             .map(|level| level.value / 10.0);
         let last_watts = std::mem::replace(&mut self.last_watts, gauges.power_watts);
         let highest = means.chain(last_watts).chain(gauges.power_watts).reduce(f64::max);
-        let part_of_limit =
+        let fraction_of_limit =
             highest.zip(gauges.power_limit_watts).map(|(watts, limit)| watts / limit);
-        let totals = Totals { power_cap, heat, software_heat, hardware_heat, power_brake };
-        self.throttling.levels(totals, part_of_limit, clock::boot())
+
+        self.throttling.levels(totals, fraction_of_limit, clock::boot())
     }
 }

@@ -1,4 +1,5 @@
-//! Compares the sample ring with its two witnesses: GPM's graphics activity, and the gauge.
+//! Compares the sample ring with two references: GPM's graphics activity, and the gauge, which is
+//! the instant utilization that nvidia-smi shows.
 //!
 //! Only times at which something was busy are compared, so a verdict stands through idle time.
 
@@ -7,12 +8,13 @@ use std::collections::VecDeque;
 use super::ring::Stretch;
 use crate::model::{Agreement, BootMs, IntervalMean, Millis, ReadingSource};
 
-/// A verdict rests on the last comparisons that add up to this, and needs at least the next two.
+/// A verdict rests on the newest comparisons that add up to this time.
 const WINDOW: Millis = Millis::seconds(30);
-const LEAST_TIME: Millis = Millis::seconds(10);
-const LEAST_COMPARISONS: usize = 4;
+/// There is no verdict with less time than this, or with too few comparisons.
+const MIN_TIME: Millis = Millis::seconds(10);
+const MIN_COMPARISONS: usize = 4;
 /// Sources that differ by more percentage points than this cannot both be right.
-const PLAINLY_WRONG: f64 = 15.0;
+const MAX_DIFFERENCE_POINTS: f64 = 15.0;
 const BUSY_PERCENT: f64 = 2.0;
 /// The gauge is the mean of up to a second, and the ring's place in time is not exact.
 const BEFORE_GAUGE: Millis = Millis(1500);
@@ -23,34 +25,39 @@ const HISTORY: Millis = Millis::seconds(40);
 struct Comparison {
     weight: Millis,
     ring: f64,
-    witness: f64,
+    reference: f64,
 }
 
 #[derive(Debug, Default)]
-struct Window(VecDeque<Comparison>);
+struct ComparisonWindow(VecDeque<Comparison>);
 
-impl Window {
+impl ComparisonWindow {
     fn time(&self) -> Millis {
-        self.0.iter().fold(Millis::ZERO, |sum, each| sum + each.weight)
+        self.0.iter().fold(Millis::ZERO, |sum, comparison| sum + comparison.weight)
     }
 
     fn add(&mut self, comparison: Comparison) {
         self.0.push_back(comparison);
-        while self.time() > WINDOW && self.0.len() > LEAST_COMPARISONS {
+        while self.time() > WINDOW && self.0.len() > MIN_COMPARISONS {
             self.0.pop_front();
         }
     }
 
-    /// The ring's mean minus the witness's. Errors of timing cancel out in it.
+    /// The ring's mean minus the reference's. Errors of timing cancel out in it.
     fn difference(&self) -> Option<f64> {
-        let sum: f64 =
-            self.0.iter().map(|each| (each.ring - each.witness) * each.weight.0 as f64).sum();
-        let is_enough = self.time() >= LEAST_TIME && self.0.len() >= LEAST_COMPARISONS;
-        is_enough.then(|| sum / self.time().0 as f64)
+        let sum: f64 = self
+            .0
+            .iter()
+            .map(|comparison| (comparison.ring - comparison.reference) * comparison.weight.0 as f64)
+            .sum();
+        if self.time() < MIN_TIME || self.0.len() < MIN_COMPARISONS {
+            return None;
+        }
+        Some(sum / self.time().0 as f64)
     }
 
     fn agrees(&self) -> Option<bool> {
-        Some(self.difference()?.abs() <= PLAINLY_WRONG)
+        Some(self.difference()?.abs() <= MAX_DIFFERENCE_POINTS)
     }
 }
 
@@ -58,11 +65,11 @@ impl Window {
 pub struct CrossCheck {
     /// What the ring said, with the times at which it was rightly silent as 0%.
     history: VecDeque<Stretch>,
-    /// These wait until the ring has reached their end.
+    /// The references wait here until the ring has samples up to their end.
     graphics: VecDeque<IntervalMean>,
     gauges: VecDeque<IntervalMean>,
-    against_gpm: Window,
-    against_gauge: Window,
+    against_gpm: ComparisonWindow,
+    against_gauge: ComparisonWindow,
 }
 
 impl CrossCheck {
@@ -90,13 +97,17 @@ impl CrossCheck {
         }
     }
 
-    /// None if the ring has missed much of that time.
+    /// None if the ring has missed more than a tenth of that time.
     fn ring_between(&self, from: BootMs, to: BootMs) -> Option<Vec<Stretch>> {
         let inside: Vec<Stretch> = (self.history.iter())
-            .map(|each| Stretch { from: each.from.max(from), to: each.to.min(to), ..*each })
-            .filter(|each| each.from < each.to)
+            .map(|stretch| Stretch {
+                from: stretch.from.max(from),
+                to: stretch.to.min(to),
+                ..*stretch
+            })
+            .filter(|stretch| stretch.from < stretch.to)
             .collect();
-        let covered: i64 = inside.iter().map(|each| (each.to - each.from).0).sum();
+        let covered: i64 = inside.iter().map(|stretch| (stretch.to - stretch.from).0).sum();
         (10 * covered >= 9 * (to - from).0 && covered > 0).then_some(inside)
     }
 
@@ -104,41 +115,45 @@ impl CrossCheck {
         let Some(stretches) = self.ring_between(level.from, level.to) else { return };
         let weight = level.to - level.from;
         let ring = 100.0 * stretches.iter().map(Stretch::work).sum::<f64>() / weight.0 as f64;
-        let witness = level.value / 10.0;
-        if ring.max(witness) >= BUSY_PERCENT {
-            self.against_gpm.add(Comparison { weight, ring, witness });
+        let reference = level.value / 10.0;
+        if ring.max(reference) >= BUSY_PERCENT {
+            self.against_gpm.add(Comparison { weight, ring, reference });
         }
     }
 
     /// Bursts make a gauge read anything, so it disagrees only by as much as it lies outside all
     /// the samples near it.
     fn compare_with_gauge(&mut self, level: IntervalMean) {
-        let near = self.ring_between(level.to - BEFORE_GAUGE, level.to + AFTER_GAUGE);
-        let percents = || near.iter().flatten().filter_map(|stretch| stretch.percent);
-        let Some((least, most)) = percents().reduce(f64::min).zip(percents().reduce(f64::max))
-        else {
+        let nearby = self.ring_between(level.to - BEFORE_GAUGE, level.to + AFTER_GAUGE);
+        let percents = || nearby.iter().flatten().filter_map(|stretch| stretch.percent);
+        let Some((min, max)) = percents().reduce(f64::min).zip(percents().reduce(f64::max)) else {
             return;
         };
-        let witness = level.value / 10.0;
-        if most.max(witness) >= BUSY_PERCENT {
+        let reference = level.value / 10.0;
+        if max.max(reference) >= BUSY_PERCENT {
             let weight = level.to - level.from;
             self.against_gauge.add(Comparison {
                 weight,
-                ring: witness.clamp(least, most),
-                witness,
+                ring: reference.clamp(min, max),
+                reference,
             });
         }
     }
 
-    /// GPM reads exactly 0 while the ring shows work, as a metric does that the card lacks.
+    /// True if GPM reads exactly 0 while the ring shows work. It does so on a card that lacks the
+    /// metric.
     pub fn lacks_graphics(&self) -> bool {
         self.against_gpm.difference().is_some()
-            && self.against_gpm.0.iter().all(|each| each.witness == 0.0)
+            && self.against_gpm.0.iter().all(|comparison| comparison.reference == 0.0)
     }
 
-    /// With only the gauge against it, the ring gives way: the gauge is what nvidia-smi shows.
+    fn gpm_window(&self) -> Option<&ComparisonWindow> {
+        if self.lacks_graphics() { None } else { Some(&self.against_gpm) }
+    }
+
+    /// If only the ring and the gauge disagree, the gauge wins, since nvidia-smi shows it.
     pub fn wrong_source(&self) -> Option<ReadingSource> {
-        let gpm_agrees = self.against_gpm.agrees().filter(|_| !self.lacks_graphics());
+        let gpm_agrees = self.gpm_window().and_then(ComparisonWindow::agrees);
         match (self.against_gauge.agrees()?, gpm_agrees) {
             (false, Some(true)) => Some(ReadingSource::Gauge),
             (false, _) => Some(ReadingSource::Ring),
@@ -149,7 +164,7 @@ impl CrossCheck {
 
     pub fn agreement(&self) -> Agreement {
         Agreement {
-            ring_minus_gpm_points: self.against_gpm.difference().filter(|_| !self.lacks_graphics()),
+            ring_minus_gpm_points: self.gpm_window().and_then(ComparisonWindow::difference),
             ring_minus_gauge_points: self.against_gauge.difference(),
             wrong: self.wrong_source().into_iter().collect(),
             ..Agreement::default()

@@ -1,4 +1,4 @@
-//! What a card and a MIG instance have alike: an identity, memory and processes.
+//! Reads what cards and MIG instances have in common: an identity, memory and processes.
 
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
@@ -35,7 +35,7 @@ pub fn identify(
     })
 }
 
-/// Everything but its levels.
+/// Reads a device's processes and memory. The caller adds the means over time.
 pub fn read(
     nvml: &Nvml,
     device: &Device,
@@ -59,20 +59,21 @@ pub fn read(
         }
         // With unified memory there is no total, and the processes' sum is all that is known.
         // A call that is turned off gives the same error, and says nothing about the memory.
-        Err(NvmlError::NotSupported) if calls.is_on(Call::Memory) => {
-            reading.instant.memory = sum(reading.processes.as_deref());
+        Err(NvmlError::NotSupported) if calls.is_enabled(Call::Memory) => {
+            reading.instant.memory = process_memory(reading.processes.as_deref());
         }
         Err(_) => {}
     }
     reading
 }
 
-/// The compute instances of one GPU instance each report what all of them use.
+/// The compute instances of one GPU instance each report the memory that all of them use. This
+/// keeps that figure apart, and takes the sum of the instance's own processes in its place.
 pub fn keep_own_memory(reading: &mut DeviceReading) {
     reading.shared_memory_used = reading.instant.memory;
-    reading.instant.memory = sum(reading.processes.as_deref());
+    reading.instant.memory = process_memory(reading.processes.as_deref());
 }
 
-fn sum(processes: Option<&[GpuProcess]>) -> Option<Mib> {
+fn process_memory(processes: Option<&[GpuProcess]>) -> Option<Mib> {
     processes?.iter().map(|process| Some(process.memory?.0)).sum::<Option<i64>>().map(Mib)
 }

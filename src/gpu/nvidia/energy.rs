@@ -1,22 +1,24 @@
 //! A card's energy: from its counter, and where that is missing, stuck or wrong, from its power.
 
-use super::energy_audit::Audit;
-use crate::gpu::counter::{Counter, MAX_LENGTH};
+use super::energy_audit::EnergyAudit;
+use crate::gpu::counter::{Counter, MAX_INTERVAL};
+use crate::gpu::protocol::PollReason;
 use crate::model::{BootMs, IntervalMean, Metric, Millis};
 
 /// Until it has been measured, the counter is taken to move this often.
-const USUAL_STEP: Millis = Millis(100);
+const DEFAULT_STEP: Millis = Millis(100);
 /// A poll does not wait for a counter that moves less often.
 const MAX_STEP: Millis = Millis(300);
 /// The counter is watched this closely while it is waited for, or its step is measured.
-const GLANCE: Millis = Millis(10);
+const WATCH_EVERY: Millis = Millis(10);
 const STEP_SEARCH: Millis = Millis(1500);
 const STUCK_AFTER: Millis = Millis::seconds(3);
 const AUDIT_EVERY: Millis = Millis::seconds(300);
-/// The pause instead, when the counter looks wrong beside the power at two polls. Bursts do that too.
+/// Audits come this often while the counter looks wrong beside the power that was read at the
+/// polls. Bursts can make it look so too.
 const AUDIT_EVERY_IF_SUSPECT: Millis = Millis::seconds(60);
 /// Power readings can miss rare bursts, so one failed audit is not enough.
-const AUDITS_TO_CONDEMN: u8 = 2;
+const MAX_FAILED_AUDITS: u8 = 2;
 
 /// The driver's two readings, and the clock.
 pub trait Sensors {
@@ -26,7 +28,20 @@ pub trait Sensors {
     fn sleep(&self, time: Millis);
 }
 
-/// The energy that follows from power readings, since the last level.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct CounterTotal {
+    pub millijoules: u64,
+    first_seen: BootMs,
+}
+
+/// A measurement of how often the counter moves.
+#[derive(Debug)]
+struct StepSearch {
+    until: BootMs,
+    moved_at: Vec<BootMs>,
+}
+
+/// The integral of the power readings since the last mean that was given out.
 #[derive(Clone, Copy, Debug)]
 struct PowerSum {
     since: BootMs,
@@ -43,14 +58,13 @@ pub struct EnergyMeter {
     /// On GH200 the counter includes the CPU and its memory.
     counts_cpu: bool,
     counter: Counter,
-    /// The counter's last total, and when it was first seen at that.
-    pub total: Option<(u64, BootMs)>,
+    pub total: Option<CounterTotal>,
+    /// How often the counter moves.
     step: Millis,
-    /// Until when the step is measured, and the moments at which the counter has moved meanwhile.
-    step_search: Option<(BootMs, Vec<BootMs>)>,
+    step_search: Option<StepSearch>,
     is_stuck: bool,
     power: Option<PowerSum>,
-    audit: Option<Audit>,
+    audit: Option<EnergyAudit>,
     last_audit: Option<BootMs>,
     is_suspect: bool,
     failed_audits: u8,
@@ -66,8 +80,8 @@ impl EnergyMeter {
             counts_cpu: model.contains("GH200"),
             counter: Counter::default(),
             total: None,
-            step: USUAL_STEP,
-            step_search: Some((now + STEP_SEARCH, Vec::new())),
+            step: DEFAULT_STEP,
+            step_search: Some(StepSearch { until: now + STEP_SEARCH, moved_at: Vec::new() }),
             is_stuck: false,
             power: None,
             audit: None,
@@ -85,10 +99,10 @@ impl EnergyMeter {
     }
 
     pub fn is_counter_wrong(&self) -> bool {
-        !self.counts_cpu && (self.is_stuck || self.failed_audits >= AUDITS_TO_CONDEMN)
+        !self.counts_cpu && (self.is_stuck || self.failed_audits >= MAX_FAILED_AUDITS)
     }
 
-    /// The newest reading.
+    /// The newest power reading.
     pub fn milliwatts(&self) -> Option<f64> {
         self.power.map(|sum| sum.last_milliwatts)
     }
@@ -97,11 +111,11 @@ impl EnergyMeter {
         self.total.is_none() || self.counts_cpu || self.is_counter_wrong()
     }
 
-    /// How soon [`Self::between_polls`] is wanted. The pause varies, so that no rhythm of the work
-    /// can hide from it.
+    /// How long to wait before calling [`Self::between_polls`]. The pause is random, so that work
+    /// with a regular rhythm cannot fall between the readings.
     pub fn pause(&self) -> Option<Millis> {
         if self.step_search.is_some() && self.total.is_some() {
-            return Some(GLANCE);
+            return Some(WATCH_EVERY);
         }
         let wants_power = self.power.is_some() && (self.uses_power() || self.audit.is_some());
         wants_power.then(|| Millis(fastrand::i64(50..150)))
@@ -110,54 +124,72 @@ impl EnergyMeter {
     pub fn between_polls(&mut self, sensors: &impl Sensors) {
         if self.step_search.is_some() && self.total.is_some() {
             self.search_step(sensors);
-            if self.power.is_some_and(|sum| sensors.now() - sum.until < USUAL_STEP) {
+            if self.power.is_some_and(|sum| sensors.now() - sum.until < DEFAULT_STEP) {
                 return;
             }
         }
         self.read_power(sensors);
     }
 
-    /// `edge` says that a hold has just begun or ended.
-    pub fn levels(&mut self, sensors: &impl Sensors, edge: bool) -> Vec<IntervalMean> {
+    /// Gives the means of power since the last poll.
+    pub fn levels(&mut self, sensors: &impl Sensors, reason: PollReason) -> Vec<IntervalMean> {
+        let at_boundary = reason == PollReason::HoldBoundary;
         let last_milliwatts = self.milliwatts();
         let milliwatts = self.read_power(sensors);
-        let used_power = self.is_stuck;
+        let was_stuck = self.is_stuck;
         let total = self.read_total(sensors);
         let now = sensors.now();
-        let is_still = self.total.is_some_and(|(_, since)| now - since >= STUCK_AFTER);
+        let is_still = self.total.is_some_and(|total| now - total.first_seen >= STUCK_AFTER);
         self.is_stuck = is_still && milliwatts > Some(0.0);
-        self.review_audit(total, now);
+        self.update_audit(total, now);
 
-        let levels = match total.filter(|_| !used_power && !self.uses_power()) {
-            Some(total) if edge => self.levels_at_edge(sensors, total, milliwatts),
-            Some(total) if self.counter.is_at(total) => return Vec::new(),
-            Some(total) => Vec::from_iter(self.advance(self.last_move(total, now), total)),
-            None => {
+        let uses_counter = !was_stuck && !self.uses_power();
+        let levels = match total {
+            Some(total) if uses_counter && at_boundary => {
+                self.levels_at_boundary(sensors, total, milliwatts)
+            }
+            Some(total) if uses_counter && self.counter.is_at(total) => return Vec::new(),
+            Some(total) if uses_counter => {
+                Vec::from_iter(self.advance(self.last_move(total, now), total))
+            }
+            _ => {
+                // If the counter is used again, it must not count this time too.
                 self.counter = Counter::default();
-                total.and_then(|total| self.counter.advance(now, total));
+                if let Some(total) = total {
+                    self.counter.advance(now, total);
+                }
                 Vec::from_iter(self.level_from_power())
             }
         };
-        if let ([level], Some((before, after))) = (&levels[..], last_milliwatts.zip(milliwatts)) {
+        if let [level] = &levels[..]
+            && let Some(before) = last_milliwatts
+            && let Some(after) = milliwatts
+        {
             let likely = 0.7 * before.min(after)..=1.4 * before.max(after);
             self.is_suspect |= !likely.contains(&(level.value * 100.0));
         }
-        if let Some(sum) = self.power.as_mut().filter(|_| !edge || !levels.is_empty()) {
-            (sum.since, sum.millijoules) = (sum.until, 0.0);
+        if (!at_boundary || !levels.is_empty())
+            && let Some(sum) = &mut self.power
+        {
+            sum.since = sum.until;
+            sum.millijoules = 0.0;
         }
         levels
     }
 
     fn read_total(&mut self, sensors: &impl Sensors) -> Option<u64> {
         let total = sensors.millijoules();
-        let unchanged = self.total.filter(|(last, _)| Some(*last) == total);
-        self.total = unchanged.or(total.map(|total| (total, sensors.now())));
+        if total != self.total.map(|last| last.millijoules) {
+            self.total =
+                total.map(|millijoules| CounterTotal { millijoules, first_seen: sensors.now() });
+        }
         total
     }
 
     fn read_power(&mut self, sensors: &impl Sensors) -> Option<f64> {
-        let (milliwatts, now) = (sensors.milliwatts(), sensors.now());
-        let before = self.power.take().filter(|sum| now - sum.until <= MAX_LENGTH);
+        let milliwatts = sensors.milliwatts();
+        let now = sensors.now();
+        let before = self.power.take().filter(|sum| now - sum.until <= MAX_INTERVAL);
         let milliwatts = milliwatts?;
         let mut sum =
             PowerSum { since: now, until: now, last_milliwatts: milliwatts, millijoules: 0.0 };
@@ -177,16 +209,18 @@ impl EnergyMeter {
         let before = self.total;
         self.read_total(sensors);
         let now = sensors.now();
-        let Some((until, moves)) = &mut self.step_search else { return };
-        moves.extend((self.total != before).then_some(now));
-        if now < *until && moves.len() < 5 {
+        let Some(StepSearch { until, moved_at }) = &mut self.step_search else { return };
+        if self.total != before {
+            moved_at.push(now);
+        }
+        if now < *until && moved_at.len() < 5 {
             return;
         }
         // The first move may have been long before it was seen.
         let mut steps: Vec<Millis> =
-            moves.windows(2).skip(1).map(|pair| pair[1] - pair[0]).collect();
+            moved_at.windows(2).skip(1).map(|pair| pair[1] - pair[0]).collect();
         steps.sort_unstable();
-        self.step = steps.get(steps.len() / 2).map_or(USUAL_STEP, |step| (*step).min(MAX_STEP));
+        self.step = steps.get(steps.len() / 2).map_or(DEFAULT_STEP, |step| (*step).min(MAX_STEP));
         self.step_search = None;
     }
 
@@ -199,19 +233,20 @@ impl EnergyMeter {
     }
 
     /// One step can be several percent of a short job. So this waits for the counter to move, and
-    /// divides that step's energy between the two sides of the edge.
-    fn levels_at_edge(
+    /// divides that step's energy between the two sides of a hold's boundary.
+    fn levels_at_boundary(
         &mut self,
         sensors: &impl Sensors,
         total: u64,
         milliwatts: Option<f64>,
     ) -> Vec<IntervalMean> {
-        let edge = sensors.now();
+        let boundary = sensors.now();
         let step = self.step;
-        let patience = if self.step_search.is_some() { MAX_STEP } else { step + GLANCE + GLANCE };
+        let timeout =
+            if self.step_search.is_some() { MAX_STEP } else { step + WATCH_EVERY + WATCH_EVERY };
         let mut next = Some(total);
-        while next == Some(total) && sensors.now() - edge < patience {
-            sensors.sleep(GLANCE);
+        while next == Some(total) && sensors.now() - boundary < timeout {
+            sensors.sleep(WATCH_EVERY);
             next = self.read_total(sensors);
         }
         let moved = sensors.now();
@@ -219,63 +254,80 @@ impl EnergyMeter {
             return if self.counter.is_at(total) {
                 Vec::new()
             } else {
-                Vec::from_iter(self.advance(edge, total))
+                Vec::from_iter(self.advance(boundary, total))
             };
         };
-        let (rise, uncounted) = ((next - total) as f64, (step - (moved - edge)).max(Millis::ZERO));
+        let rise = (next - total) as f64;
+        // This much of the step lies before the boundary.
+        let uncounted = (step - (moved - boundary)).max(Millis::ZERO);
         let mean_of_step = rise / step.as_seconds();
         let is_steady =
             milliwatts.is_some_and(|now| (now - mean_of_step).abs() <= 0.1 * mean_of_step);
-        let earlier_mean = self.counter.rate_until(edge - uncounted, total).filter(|_| !is_steady);
-        let before_edge = (earlier_mean.unwrap_or(mean_of_step) * uncounted.as_seconds()).min(rise);
-        let levels = [self.advance(edge, total + before_edge as u64), self.advance(moved, next)];
+        // If the power changed at the boundary, the earlier rate is the better guess for that time.
+        let rate_before = match self.counter.rate_until(boundary - uncounted, total) {
+            Some(earlier_rate) if !is_steady => earlier_rate,
+            _ => mean_of_step,
+        };
+        let before_boundary = (rate_before * uncounted.as_seconds()).min(rise);
+        let levels =
+            [self.advance(boundary, total + before_boundary as u64), self.advance(moved, next)];
         levels.into_iter().flatten().collect()
     }
 
     fn advance(&mut self, to: BootMs, total: u64) -> Option<IntervalMean> {
         let to = self.counter.read_at().map_or(to, |last| to.max(last + Millis(1)));
         let (from, millijoules) = self.counter.advance(to, total)?;
-        let most = self
+        let max = self
             .limit_milliwatts
             .map_or(f64::MAX, |limit| 2.0 * limit * (to - from + MAX_STEP).as_seconds());
-        self.is_suspect |= millijoules as f64 > most;
-        (millijoules as f64 <= most).then(|| level(from, to, millijoules as f64, false))
+        if millijoules as f64 > max {
+            self.is_suspect = true;
+            return None;
+        }
+        Some(mean_power(from, to, millijoules as f64))
     }
 
     fn level_from_power(&self) -> Option<IntervalMean> {
         let sum = self.power.filter(|sum| sum.since < sum.until)?;
-        Some(level(sum.since, sum.until, sum.millijoules, true))
+        Some(IntervalMean { gauge: true, ..mean_power(sum.since, sum.until, sum.millijoules) })
     }
 
-    fn review_audit(&mut self, total: Option<u64>, now: BootMs) {
-        let Some(total) = total.filter(|_| !self.counts_cpu) else {
+    /// Finishes the audit that is running, and starts the next one when it is due.
+    fn update_audit(&mut self, total: Option<u64>, now: BootMs) {
+        if self.counts_cpu {
+            return;
+        }
+        let Some(total) = total else {
             self.audit = None;
             return;
         };
         if let Some(audit) = self.audit.take_if(|audit| audit.is_complete(now))
-            && let Some(outcome) = audit.finish(total, now)
+            && let Some(result) = audit.finish(total, now)
         {
-            self.ratio = Some(outcome.ratio);
+            self.ratio = Some(result.ratio);
             self.last_audit = Some(now);
             self.is_suspect = false;
-            if outcome.disagrees {
+            if result.disagrees {
                 self.failed_audits = self.failed_audits.saturating_add(1);
-            } else if outcome.agrees_closely || self.failed_audits < AUDITS_TO_CONDEMN {
+            } else if result.agrees_closely || self.failed_audits < MAX_FAILED_AUDITS {
                 self.failed_audits = 0;
             }
         }
         let pause = if self.is_suspect { AUDIT_EVERY_IF_SUSPECT } else { AUDIT_EVERY };
         let is_due =
             self.failed_audits > 0 || self.last_audit.is_none_or(|last| now - last >= pause);
-        if let Some(sum) = self.power.filter(|_| is_due && self.audit.is_none()) {
-            self.audit = Some(Audit::begin(total, now, sum.last_milliwatts));
+        if is_due
+            && self.audit.is_none()
+            && let Some(sum) = self.power
+        {
+            self.audit = Some(EnergyAudit::begin(total, now, sum.last_milliwatts));
         }
     }
 }
 
-fn level(from: BootMs, to: BootMs, millijoules: f64, gauge: bool) -> IntervalMean {
+fn mean_power(from: BootMs, to: BootMs, millijoules: f64) -> IntervalMean {
     let milliwatts = millijoules / (to - from).as_seconds();
-    IntervalMean { metric: Metric::Power, from, to, value: milliwatts / 100.0, gauge }
+    IntervalMean { metric: Metric::Power, from, to, value: milliwatts / 100.0, gauge: false }
 }
 
 #[cfg(test)]

@@ -50,21 +50,26 @@ fn measure(
 ) -> Measured {
     fastrand::seed(start as u64);
     let mut energy = vec![0.0];
-    (0..END + 2000).for_each(|at| energy.push(energy[at as usize] + watts(at)));
+    for at in 0..END + 2000 {
+        energy.push(energy[at as usize] + watts(at));
+    }
     let driver = Driver { energy, counter, now: Cell::new(0) };
     let end = start + 20_000;
     let mut polls: Vec<i64> = (0..END).step_by(5000).chain([start, end]).collect();
     polls.sort_unstable();
 
     let mut meter = EnergyMeter::new(model, Some(700_000.0), BootMs(0));
-    let (mut levels, mut is_counter_wrong) = (Vec::new(), false);
+    let mut levels = Vec::new();
+    let mut is_counter_wrong = false;
     for at in polls {
         while let Some(pause) = meter.pause().filter(|pause| driver.now.get() + pause.0 < at) {
             driver.sleep(pause);
             meter.between_polls(&driver);
         }
         driver.now.set(driver.now.get().max(at));
-        levels.extend(meter.levels(&driver, at == start || at == end));
+        let is_boundary = at == start || at == end;
+        let reason = if is_boundary { PollReason::HoldBoundary } else { PollReason::Routine };
+        levels.extend(meter.levels(&driver, reason));
         is_counter_wrong |= meter.is_counter_wrong();
     }
     let time = |level: &IntervalMean| (level.to.0.min(end) - level.from.0.max(start)).max(0);

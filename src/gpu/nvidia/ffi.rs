@@ -12,7 +12,7 @@ use crate::model::{GpuProcess, Mib, MigInstance, Pid, ProcessKind};
 const NO_INSTANCE: u32 = u32::MAX;
 const UNKNOWN_XID: i64 = 999;
 
-/// In bytes.
+/// A device's memory, in bytes.
 pub struct Memory {
     pub total: u64,
     pub free: u64,
@@ -55,18 +55,19 @@ pub fn next_xid(nvml: &Nvml, set: &EventSet) -> Result<XidEvent, NvmlError> {
 pub fn instance(nvml: &Nvml, device: &Device) -> Result<MigInstance, NvmlError> {
     let gpu_id = nvml_sym(nvml.lib().nvmlDeviceGetGpuInstanceId.as_ref())?;
     let compute_id = nvml_sym(nvml.lib().nvmlDeviceGetComputeInstanceId.as_ref())?;
-    let mut place = MigInstance { gpu: 0, compute: 0 };
+    let mut ids = MigInstance { gpu: 0, compute: 0 };
     // SAFETY: the handle lives as long as `device`, and each call writes one u32.
     unsafe {
-        nvml_try(gpu_id(device.handle(), &raw mut place.gpu))?;
-        nvml_try(compute_id(device.handle(), &raw mut place.compute))?;
+        nvml_try(gpu_id(device.handle(), &raw mut ids.gpu))?;
+        nvml_try(compute_id(device.handle(), &raw mut ids.compute))?;
     }
-    Ok(place)
+    Ok(ids)
 }
 
-/// The card's, as nvidia-smi shows it. The wrapper has only each fan's.
+/// The card's fan speed, as nvidia-smi shows it. The wrapper has only the call for one fan.
 pub fn fan_percent(nvml: &Nvml, device: &Device) -> Result<u32, NvmlError> {
-    let (call, mut percent) = (nvml_sym(nvml.lib().nvmlDeviceGetFanSpeed.as_ref())?, 0);
+    let call = nvml_sym(nvml.lib().nvmlDeviceGetFanSpeed.as_ref())?;
+    let mut percent = 0;
     // SAFETY: the handle lives as long as `device`, and the call writes one u32.
     nvml_try(unsafe { call(device.handle(), &raw mut percent) })?;
     Ok(percent)
@@ -87,11 +88,12 @@ pub fn processes(
     ];
     let empty =
         nvmlProcessInfo_v2_t { pid: 0, usedGpuMemory: 0, gpuInstanceId: 0, computeInstanceId: 0 };
-    let mut all: Vec<GpuProcess> = Vec::new();
-    for (nth, (call, kind)) in lists.into_iter().enumerate() {
-        let read = |room: u32| {
-            let (call, mut entries, mut count) =
-                (nvml_sym(call.as_ref())?, vec![empty; room as usize], room);
+    let mut processes: Vec<GpuProcess> = Vec::new();
+    for (call, kind) in lists {
+        let read = |capacity: u32| {
+            let call = nvml_sym(call.as_ref())?;
+            let mut entries = vec![empty; capacity as usize];
+            let mut count = capacity;
             // SAFETY: the handle lives as long as `device`, and `entries` has room for `count`.
             nvml_try(unsafe { call(device.handle(), &raw mut count, entries.as_mut_ptr()) })?;
             entries.truncate(count as usize);
@@ -101,22 +103,28 @@ pub fn processes(
             Err(NvmlError::InsufficientSize(_)) => read(8192),
             entries => entries,
         };
-        // Not every card has the other two lists.
-        for entry in if nth == 0 { entries? } else { entries.unwrap_or_default() } {
-            let is_neighbours = instance.is_some_and(|own| {
-                entry.computeInstanceId != NO_INSTANCE && entry.computeInstanceId != own.compute
+        let entries = match entries {
+            Ok(entries) => entries,
+            Err(error) if kind == ProcessKind::Compute => return Err(error),
+            // Not every card has the other two lists.
+            Err(_) => continue,
+        };
+        for entry in entries {
+            let is_in_other_instance = instance.is_some_and(|ids| {
+                entry.computeInstanceId != NO_INSTANCE && entry.computeInstanceId != ids.compute
             });
-            if is_neighbours {
+            if is_in_other_instance {
                 continue;
             }
-            if let Some(known) = all.iter_mut().find(|process| process.pid == Pid(entry.pid)) {
+            if let Some(known) = processes.iter_mut().find(|process| process.pid == Pid(entry.pid))
+            {
                 known.kind = if kind == ProcessKind::Graphics { ProcessKind::Both } else { kind };
             } else {
                 let memory =
                     (entry.usedGpuMemory != u64::MAX).then(|| Mib::from_bytes(entry.usedGpuMemory));
-                all.push(GpuProcess { pid: Pid(entry.pid), memory, kind });
+                processes.push(GpuProcess { pid: Pid(entry.pid), memory, kind });
             }
         }
     }
-    Ok(all)
+    Ok(processes)
 }

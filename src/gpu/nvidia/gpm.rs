@@ -1,4 +1,5 @@
-//! A device's activity from GPM, on Hopper and later. For a MIG instance it is the only utilization.
+//! A device's activity from GPU Performance Monitoring (GPM), which Hopper and later cards have.
+//! For a MIG instance it is the only source of utilization.
 
 use std::collections::HashMap;
 
@@ -6,17 +7,19 @@ use nvml_wrapper::enums::gpm::GpmMetricId;
 use nvml_wrapper::{Device, GpmSample, Nvml, gpm};
 
 use super::calls::{Call, Calls};
-use crate::gpu::counter::MAX_LENGTH;
+use crate::gpu::counter::MAX_INTERVAL;
 use crate::model::{BootMs, DeviceIdentity, GpuUuid, IntervalMean, Metric, Millis};
 use crate::sys::clock;
 
 /// The counters move about every 100 ms, and two samples of one step give no figure.
-const LEAST_GAP: Millis = Millis(150);
-/// A whole card has the last two from its rings.
-const METRICS: [(GpmMetricId, Metric); 5] = [
+const MIN_GAP: Millis = Millis(150);
+const CARD_METRICS: [(GpmMetricId, Metric); 3] = [
     (GpmMetricId::GraphicsUtil, Metric::Graphics),
     (GpmMetricId::SmUtil, Metric::Sm),
     (GpmMetricId::AnyTensorUtil, Metric::Tensor),
+];
+/// A MIG instance also needs these, which a whole card has from its sample rings.
+const INSTANCE_METRICS: [(GpmMetricId, Metric); 2] = [
     (GpmMetricId::GraphicsUtil, Metric::Utilization),
     (GpmMetricId::DramBwUtil, Metric::MemoryActivity),
 ];
@@ -26,8 +29,8 @@ const METRICS: [(GpmMetricId, Metric); 5] = [
 pub struct GpmMeter<'a>(HashMap<GpuUuid, (BootMs, GpmSample<'a>)>);
 
 impl<'a> GpmMeter<'a> {
-    pub fn is_too_soon(&self, of: &DeviceIdentity) -> bool {
-        self.0.get(&of.uuid).is_some_and(|(at, _)| clock::boot() - *at < LEAST_GAP)
+    pub fn is_too_soon(&self, device: &DeviceIdentity) -> bool {
+        self.0.get(&device.uuid).is_some_and(|(at, _)| clock::boot() - *at < MIN_GAP)
     }
 
     pub fn keep_only(&mut self, is_present: impl Fn(&GpuUuid) -> bool) {
@@ -39,22 +42,26 @@ impl<'a> GpmMeter<'a> {
         &mut self,
         nvml: &'a Nvml,
         card: &Device<'a>,
-        of: &DeviceIdentity,
+        device: &DeviceIdentity,
         calls: &Calls,
     ) -> Vec<IntervalMean> {
-        let wanted = &METRICS[..if of.instance.is_some() { 5 } else { 3 }];
+        let mut wanted = CARD_METRICS.to_vec();
+        if device.instance.is_some() {
+            wanted.extend(INSTANCE_METRICS);
+        }
         let ids: Vec<GpmMetricId> = wanted.iter().map(|(id, _)| *id).collect();
         let read = || {
-            let sample = match of.instance {
-                Some(place) => card.gpm_mig_sample(place.gpu)?,
+            let sample = match device.instance {
+                Some(instance) => card.gpm_mig_sample(instance.gpu)?,
                 None => card.gpm_sample()?,
             };
             let to = clock::boot();
-            let before = self.0.remove(&of.uuid).filter(|(from, _)| to - *from <= MAX_LENGTH);
-            let means = before.map(|(from, before)| {
-                Ok((from, to, gpm::gpm_metrics_get(nvml, &before, &sample, &ids)?))
+            let previous =
+                self.0.remove(&device.uuid).filter(|(from, _)| to - *from <= MAX_INTERVAL);
+            let means = previous.map(|(from, previous)| {
+                Ok((from, to, gpm::gpm_metrics_get(nvml, &previous, &sample, &ids)?))
             });
-            self.0.insert(of.uuid.clone(), (to, sample));
+            self.0.insert(device.uuid.clone(), (to, sample));
             means.transpose()
         };
         let Ok(Some((from, to, results))) = calls.make(Call::Gpm, read) else { return Vec::new() };
@@ -67,7 +74,7 @@ impl<'a> GpmMeter<'a> {
             };
             if (-0.01..=101.0).contains(&percent) {
                 levels.push(IntervalMean {
-                    metric: *metric,
+                    metric,
                     from,
                     to,
                     value: percent.clamp(0.0, 100.0) * 10.0,

@@ -3,10 +3,10 @@
 use super::ring_clock::RingClock;
 use crate::model::{BootMs, Clocks, Millis};
 
-/// The driver promises this much of the past, and an instant reading stands for no more.
-pub const REACH: Millis = Millis::seconds(10);
+/// The ring is sure to hold this much of the past. An instant reading is used for no longer.
+pub const MAX_LOOKBACK: Millis = Millis::seconds(10);
 /// No card is known to sample more slowly.
-const WIDEST_SPACING: Millis = Millis(1000);
+const MAX_SPACING: Millis = Millis(1000);
 
 /// One long gap may be idle time, so the spacing is learned only from this many similar gaps.
 const MIN_GAPS: usize = 3;
@@ -19,6 +19,7 @@ pub struct RingReading {
     pub answered: Clocks,
 }
 
+/// The time that one sample stands for, or a gap between samples.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Stretch {
     pub from: BootMs,
@@ -46,7 +47,7 @@ impl Stretch {
 pub struct Ring {
     pub clock: RingClock,
     pub spacing: Millis,
-    /// The end of what has been given out.
+    /// Stretches have been given out up to this moment.
     covered: BootMs,
     newest: Option<BootMs>,
 }
@@ -56,40 +57,43 @@ impl Ring {
         Self { clock: RingClock::default(), spacing: Millis(200), covered: now, newest: None }
     }
 
-    /// What is new, up to the newest sample. Each sample is the mean since the one before.
+    /// Gives the stretches that are new, up to the newest sample. Each sample is the mean since
+    /// the one before it.
     pub fn take(&mut self, reading: &RingReading) -> Vec<Stretch> {
-        // A slot that was never filled has no time, and half of the range keeps the sums from overflowing.
-        let is_a_time = |stamp: u64| (1..u64::MAX / 4).contains(&stamp);
+        // A slot that was never filled has the time 0. The upper limit prevents overflows.
+        let is_valid = |timestamp: u64| (1..u64::MAX / 4).contains(&timestamp);
         let mut samples: Vec<(i64, f64)> = (reading.samples.iter())
-            .filter(|(stamp, _)| is_a_time(*stamp))
-            .map(|(stamp, percent)| (stamp.cast_signed(), *percent))
+            .filter(|(timestamp, _)| is_valid(*timestamp))
+            .map(|(timestamp, percent)| (timestamp.cast_signed(), *percent))
             .collect();
-        samples.sort_by_key(|(stamp, _)| *stamp);
-        let stamps: Vec<i64> = samples.iter().map(|(stamp, _)| *stamp).collect();
-        self.learn_spacing(&stamps);
-        self.clock.observe(&stamps, reading.asked, reading.answered, self.spacing);
+        samples.sort_by_key(|(timestamp, _)| *timestamp);
+        let timestamps: Vec<i64> = samples.iter().map(|(timestamp, _)| *timestamp).collect();
+        self.learn_spacing(&timestamps);
+        self.clock.observe(&timestamps, reading.asked, reading.answered, self.spacing);
 
         let now = reading.answered.boot;
         let mut stretches = Vec::new();
         self.newest = None;
-        for (stamp, percent) in samples {
+        for (timestamp, percent) in samples {
             // After a step back of its clock, a ring still has samples with later timestamps.
-            let Some(at) = self.clock.our_time(stamp).filter(|at| *at <= now + Millis(2)) else {
+            let Some(at) = self.clock.our_time(timestamp).filter(|at| *at <= now + Millis(2))
+            else {
                 continue;
             };
-            let before = self.newest.replace(at).filter(|before| self.adjoins(at - *before));
+            let before = self.newest.replace(at).filter(|before| self.is_normal_gap(at - *before));
             let from = before.unwrap_or(at - self.spacing);
-            stretches.extend(self.cover(now - REACH, from, None));
+            stretches.extend(self.cover(now - MAX_LOOKBACK, from, None));
             stretches.extend(self.cover(from, at, Some(percent)));
         }
         stretches
     }
 
-    /// The time since the newest sample, once that is too long for a ring that is running.
-    /// Work in its last moments may not have made a sample yet, so they are left for the next poll.
+    /// Gives the time since the newest sample, once that is too long for a ring that is running.
+    /// Work in the last moments may not have made a sample yet, so those are left for later.
     pub fn silence_until(&self, now: BootMs) -> Option<Stretch> {
-        let is_running = self.newest.is_some_and(|newest| (now - newest).0 <= 2 * self.spacing.0);
-        let (from, to) = (self.covered.max(now - REACH), now - self.spacing);
+        let is_running = self.newest.is_some_and(|newest| self.is_normal_gap(now - newest));
+        let from = self.covered.max(now - MAX_LOOKBACK);
+        let to = now - self.spacing;
         (!is_running && from < to).then_some(Stretch { from, to, percent: None })
     }
 
@@ -98,15 +102,16 @@ impl Ring {
         self.covered = self.covered.max(at);
     }
 
-    fn adjoins(&self, gap: Millis) -> bool {
+    fn is_normal_gap(&self, gap: Millis) -> bool {
         gap.0 <= 2 * self.spacing.0
     }
 
-    fn learn_spacing(&mut self, stamps: &[i64]) {
-        let mut gaps: Vec<i64> = stamps.windows(2).map(|pair| (pair[1] - pair[0]) / 1000).collect();
+    fn learn_spacing(&mut self, timestamps: &[i64]) {
+        let mut gaps: Vec<i64> =
+            timestamps.windows(2).map(|pair| (pair[1] - pair[0]) / 1000).collect();
         gaps.sort_unstable();
         // A ring that stops while the GPU is idle has long gaps too, and at first nothing else.
-        let Some(&short) = gaps.get(gaps.len() / 3).filter(|gap| **gap <= WIDEST_SPACING.0 * 5 / 4)
+        let Some(&short) = gaps.get(gaps.len() / 3).filter(|gap| **gap <= MAX_SPACING.0 * 5 / 4)
         else {
             return;
         };
@@ -115,14 +120,15 @@ impl Ring {
             return;
         }
         let mean = gaps.iter().sum::<i64>() / gaps.len() as i64;
-        self.spacing = Millis(mean).clamp(Millis(1), WIDEST_SPACING);
+        self.spacing = Millis(mean).clamp(Millis(1), MAX_SPACING);
     }
 
+    /// Gives a stretch, without any part of it that has been given out before.
     fn cover(&mut self, from: BootMs, to: BootMs, percent: Option<f64>) -> Option<Stretch> {
         // Two polls can place one sample a millisecond apart, which is no gap.
         let from = if (from - self.covered).0 <= 2 { self.covered } else { from };
-        let least = if percent.is_some() { Millis(1) } else { Millis(3) };
-        if to - from < least {
+        let min = if percent.is_some() { Millis(1) } else { Millis(3) };
+        if to - from < min {
             return None;
         }
         self.covered = to;

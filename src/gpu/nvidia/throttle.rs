@@ -3,7 +3,7 @@
 use crate::gpu::counter::Counter;
 use crate::model::{BootMs, IntervalMean, Metric};
 
-/// A card that never drew this part of its limit was not held back by it, whatever the counter says.
+/// A card that never drew this fraction of its limit was not capped, whatever the counter says.
 /// On a real L40S the counter grew by a quarter of the time at 110 of 350 W.
 const NEAR_THE_CAP: f64 = 0.85;
 /// The counters can move in steps of a second, so one poll may see more than the time that passed.
@@ -11,7 +11,7 @@ const STEP_MILLIS: f64 = 1000.0;
 
 /// The running totals, in nanoseconds.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Totals {
+pub struct ThrottleTotals {
     pub power_cap: Option<u64>,
     pub heat: Option<u64>,
     /// Drivers from 575 on have these three.
@@ -21,17 +21,18 @@ pub struct Totals {
 }
 
 #[derive(Debug, Default)]
-struct Cause {
+struct ThrottleCounter {
     counter: Counter,
     /// Milliseconds that did not fit into the last interval.
     carried: f64,
 }
 
-impl Cause {
+impl ThrottleCounter {
     fn level(&mut self, metric: Metric, total: Option<u64>, to: BootMs) -> Option<IntervalMean> {
         let carried = std::mem::take(&mut self.carried);
         let (from, nanoseconds) = self.counter.advance(to, total?)?;
-        let (growth, passed) = (nanoseconds as f64 / 1e6, (to - from).0 as f64);
+        let growth = nanoseconds as f64 / 1e6;
+        let passed = (to - from).0 as f64;
         if growth > passed + STEP_MILLIS {
             return None;
         }
@@ -42,20 +43,26 @@ impl Cause {
 }
 
 #[derive(Debug, Default)]
-pub struct ThrottleMeter([Cause; 5]);
+pub struct ThrottleMeter {
+    power_cap: ThrottleCounter,
+    heat: ThrottleCounter,
+    software_heat: ThrottleCounter,
+    hardware_heat: ThrottleCounter,
+    power_brake: ThrottleCounter,
+}
 
 impl ThrottleMeter {
-    /// `part_of_limit` is the highest power seen since the last call, over the limit.
+    /// `fraction_of_limit` is the highest power since the last call, divided by the limit.
     pub fn levels(
         &mut self,
-        totals: Totals,
-        part_of_limit: Option<f64>,
+        totals: ThrottleTotals,
+        fraction_of_limit: Option<f64>,
         now: BootMs,
     ) -> Vec<IntervalMean> {
-        let [power_cap, heat, software_heat, hardware_heat, power_brake] = &mut self.0;
+        let Self { power_cap, heat, software_heat, hardware_heat, power_brake } = self;
         let mut capped = power_cap.level(Metric::PowerThrottle, totals.power_cap, now);
-        capped = capped.zip(part_of_limit).map(|(level, part)| {
-            if part >= NEAR_THE_CAP { level } else { IntervalMean { value: 0.0, ..level } }
+        capped = capped.zip(fraction_of_limit).map(|(level, fraction)| {
+            if fraction >= NEAR_THE_CAP { level } else { IntervalMean { value: 0.0, ..level } }
         });
         // The two counters of each pair can run at the same time, so they are not added.
         let larger = |pair: [Option<IntervalMean>; 2]| {
@@ -80,9 +87,15 @@ mod tests {
     #[test]
     fn the_cap_counts_only_near_the_limit_and_a_coarse_step_is_not_lost() {
         let mut meter = ThrottleMeter::default();
-        let mut poll = |at: i64, total_millis: u64, part_of_limit: f64| {
-            let totals = Totals { power_cap: Some(total_millis * 1_000_000), ..Totals::default() };
-            meter.levels(totals, Some(part_of_limit), BootMs(at)).first().map(|level| level.value)
+        let mut poll = |at: i64, total_millis: u64, fraction_of_limit: f64| {
+            let totals = ThrottleTotals {
+                power_cap: Some(total_millis * 1_000_000),
+                ..ThrottleTotals::default()
+            };
+            meter
+                .levels(totals, Some(fraction_of_limit), BootMs(at))
+                .first()
+                .map(|level| level.value)
         };
         assert_eq!(poll(0, 0, 1.0), None);
         assert_eq!(poll(15_000, 3900, 110.0 / 350.0), Some(0.0));

@@ -2,12 +2,12 @@
 //! or wrong, GPM or the gauge. A level that the ring did not give or GPM confirm is marked.
 
 use super::cross_check::CrossCheck;
-use super::ring::{REACH, Ring, RingReading, Stretch};
+use super::ring::{MAX_LOOKBACK, Ring, RingReading, Stretch};
 use crate::model::{Agreement, BootMs, IntervalMean, Metric, Millis, ReadingSource};
 
 /// A ring that is silent for this long while the gauge shows work has stopped.
 const STOPPED_AFTER: Millis = Millis::seconds(10);
-/// One poll counts for no more than this towards that, so a single odd reading raises no alarm.
+/// One poll adds at most this to that time, so that a single odd reading raises no alarm.
 const MAX_POLL: Millis = Millis::seconds(5);
 
 /// The ring rounds to whole percentages, so it may rightly show nothing of less work than this.
@@ -28,9 +28,9 @@ fn work_of(mean: IntervalMean) -> f64 {
 
 /// What GPM says of the time since it was last read.
 #[derive(Clone, Copy, Debug)]
-pub enum GpmWitness {
+pub enum GpmReading {
     Absent,
-    /// It was read a moment ago, and will tell of this time at the next poll.
+    /// GPM was read only a moment ago, so the next poll will cover this time.
     Later,
     Graphics(IntervalMean),
 }
@@ -49,26 +49,37 @@ enum GpmVerdict {
     },
 }
 
-pub struct Sources {
+/// Why the ring has no recent sample.
+enum Silence {
+    Idle,
+    /// Work has just begun, and the ring may be one sample behind the gauge.
+    Waking,
+    /// The GPU is working, and the ring does not show it.
+    Stopped,
+}
+
+pub struct UtilizationSources {
     pub now: BootMs,
     /// None if the card has no ring, or the call failed.
     pub ring: Option<RingReading>,
-    /// In percent. It must be read before the ring, so that work which it shows has its sample.
+    /// The instant utilization, in percent. It must be read before the ring, so that any work
+    /// which it shows already has a sample.
     pub gauge: Option<f64>,
-    pub gpm: GpmWitness,
+    pub gpm: GpmReading,
 }
 
-/// It serves for memory activity too, which has a ring and a gauge of its own.
+/// Measures utilization, or memory activity, which has a ring and a gauge of its own.
 #[derive(Debug)]
 pub struct UtilizationMeter {
     metric: Metric,
     pub ring: Ring,
     pub cross_check: CrossCheck,
     covered: BootMs,
-    last_gauge: (BootMs, Option<f64>),
+    last_poll: BootMs,
+    last_gauge: Option<f64>,
     /// The ring has been seen to take no samples while the GPU idles, as on GB10.
     sleeps: bool,
-    /// For how much of the GPU's working time the ring has given nothing usable, since it last did.
+    /// How long the GPU has worked since the ring last gave a usable sample of work.
     failing_for: Millis,
     /// When the newest sample that showed work ended.
     last_work: Option<BootMs>,
@@ -82,7 +93,8 @@ impl UtilizationMeter {
             ring: Ring::new(now),
             cross_check: CrossCheck::default(),
             covered: now,
-            last_gauge: (now, None),
+            last_poll: now,
+            last_gauge: None,
             sleeps: false,
             failing_for: Millis::ZERO,
             last_work: None,
@@ -90,9 +102,11 @@ impl UtilizationMeter {
         }
     }
 
-    pub fn levels(&mut self, sources: &Sources) -> Vec<IntervalMean> {
-        let Sources { now, gauge, gpm, .. } = *sources;
-        let (last_poll, last_gauge) = std::mem::replace(&mut self.last_gauge, (now, gauge));
+    /// Gives the means that are new at this poll, in order of time.
+    pub fn levels(&mut self, sources: &UtilizationSources) -> Vec<IntervalMean> {
+        let UtilizationSources { now, gauge, gpm, .. } = *sources;
+        let last_poll = std::mem::replace(&mut self.last_poll, now);
+        let last_gauge = std::mem::replace(&mut self.last_gauge, gauge);
         let since_last_poll = (now - last_poll).min(MAX_POLL);
         let mut stretches = sources.ring.as_ref().map(|reading| self.ring.take(reading));
         if stretches.iter().flatten().any(Stretch::is_impossible) {
@@ -102,7 +116,9 @@ impl UtilizationMeter {
         let mut levels = Vec::new();
         let idle_gap = self.decide_gap(stretches.as_deref().unwrap_or_default(), &mut levels);
         let Some(mut stretches) = stretches else {
-            levels.extend(self.without_ring(sources));
+            if let Some(mean) = self.without_ring(sources) {
+                self.push(&mut levels, mean);
+            }
             return levels;
         };
 
@@ -113,25 +129,24 @@ impl UtilizationMeter {
         }
         let verdict = self.ask_gpm(gpm, ring_work);
         let silence = match gpm {
-            GpmWitness::Later => None,
+            GpmReading::Later => None,
             _ => self.ring.silence_until(now),
         };
         let mut has_stopped = false;
         if let Some(gap) = silence {
-            let has_missed_work = matches!(verdict, GpmVerdict::Missed { .. });
-            let gpm_agrees = !has_missed_work && !matches!(verdict, GpmVerdict::Unavailable);
-            // A ring that is just waking may be a sample behind the gauge.
-            let may_be_waking = self.sleeps && last_gauge == Some(0.0) && !has_missed_work;
-            let gauge_shows_idle = gauge == Some(0.0) && (!has_missed_work || ring_work > 0.0);
-            if gauge_shows_idle || (may_be_waking && gpm_agrees) {
-                self.sleeps = true;
-                self.ring.skip_to(gap.to);
-                match verdict {
-                    GpmVerdict::Undecided(gpm) => self.undecided = Some(UndecidedGap { gap, gpm }),
-                    _ => stretches.push(gap),
+            match self.explain_silence(verdict, gauge, last_gauge, ring_work) {
+                Silence::Idle => {
+                    self.sleeps = true;
+                    self.ring.skip_to(gap.to);
+                    match verdict {
+                        GpmVerdict::Undecided(gpm) => {
+                            self.undecided = Some(UndecidedGap { gap, gpm })
+                        }
+                        _ => stretches.push(gap),
+                    }
                 }
-            } else {
-                has_stopped = !may_be_waking;
+                Silence::Waking => {}
+                Silence::Stopped => has_stopped = true,
             }
         }
 
@@ -147,19 +162,39 @@ impl UtilizationMeter {
         if let Some(gap) = idle_gap {
             stretches.insert(0, gap);
         }
-        let graphics = if let GpmWitness::Graphics(level) = gpm { Some(level) } else { None };
+        let graphics = if let GpmReading::Graphics(level) = gpm { Some(level) } else { None };
         let gauge_level =
-            gauge.map(|percent| self.level((last_poll.max(now - REACH), now), percent, true));
+            gauge.map(|percent| self.marked(last_poll.max(now - MAX_LOOKBACK), now, percent));
         self.cross_check.observe(&stretches, graphics, gauge_level, now);
 
         if has_stopped {
             self.failing_for += since_last_poll;
             self.ring.skip_to(now);
         }
-        if has_stopped || is_ring_wrong {
-            levels.extend(self.without_ring(sources));
+        if (has_stopped || is_ring_wrong)
+            && let Some(mean) = self.without_ring(sources)
+        {
+            self.push(&mut levels, mean);
         }
         levels
+    }
+
+    fn explain_silence(
+        &self,
+        verdict: GpmVerdict,
+        gauge: Option<f64>,
+        last_gauge: Option<f64>,
+        ring_work: f64,
+    ) -> Silence {
+        let has_missed_work = matches!(verdict, GpmVerdict::Missed { .. });
+        let gauge_shows_idle = gauge == Some(0.0) && (!has_missed_work || ring_work > 0.0);
+        let may_be_waking = self.sleeps && last_gauge == Some(0.0) && !has_missed_work;
+        match verdict {
+            _ if gauge_shows_idle => Silence::Idle,
+            GpmVerdict::Unavailable if may_be_waking => Silence::Waking,
+            _ if may_be_waking => Silence::Idle,
+            _ => Silence::Stopped,
+        }
     }
 
     fn is_ring_wrong(&self) -> bool {
@@ -171,7 +206,7 @@ impl UtilizationMeter {
         self.ring.spacing + self.ring.spacing
     }
 
-    fn ask_gpm(&self, gpm: GpmWitness, ring_work: f64) -> GpmVerdict {
+    fn ask_gpm(&self, gpm: GpmReading, ring_work: f64) -> GpmVerdict {
         let Some(mean) = self.trusted_graphics(gpm) else { return GpmVerdict::Unavailable };
         let work = work_of(mean) - ring_work;
         if work > self.timing_error().0 as f64 {
@@ -196,11 +231,12 @@ impl UtilizationMeter {
             .iter()
             .any(|stretch| stretch.work() > 0.0 && stretch.from <= gpm.to + self.timing_error());
         if ring_has_the_work {
-            self.push(levels, (gap.from, gap.to), 0.0, self.is_ring_wrong());
+            let idle = self.exact(gap.from, gap.to, 0.0);
+            self.push(levels, IntervalMean { gauge: self.is_ring_wrong(), ..idle });
             return Some(Stretch { percent: Some(0.0), ..gap });
         }
         let percent = 100.0 * work_of(gpm) / gap.millis();
-        self.push(levels, (gap.from, gap.to), percent.min(100.0), true);
+        self.push(levels, self.marked(gap.from, gap.to, percent.min(100.0)));
         None
     }
 
@@ -213,21 +249,21 @@ impl UtilizationMeter {
     ) {
         let gaps = stretches.iter().filter(|stretch| stretch.percent.is_none());
         let gap_millis: f64 = gaps.map(Stretch::millis).sum();
-        for stretch in stretches {
-            let span = (stretch.from, stretch.to);
-            match (stretch.percent, verdict) {
-                (Some(percent), _) => self.push(levels, span, percent, false),
-                (None, GpmVerdict::Confirmed) => self.push(levels, span, 0.0, false),
+        for &Stretch { from, to, percent } in stretches {
+            let mean = match (percent, verdict) {
+                (Some(percent), _) => self.exact(from, to, percent),
+                (None, GpmVerdict::Confirmed) => self.exact(from, to, 0.0),
                 (None, GpmVerdict::Missed { work }) => {
-                    self.push(levels, span, (100.0 * work / gap_millis).min(100.0), true);
+                    self.marked(from, to, (100.0 * work / gap_millis).min(100.0))
                 }
-                (None, _) if self.sleeps => self.push(levels, span, 0.0, true),
-                (None, _) => {}
-            }
+                (None, _) if self.sleeps => self.marked(from, to, 0.0),
+                (None, _) => continue,
+            };
+            self.push(levels, mean);
         }
     }
 
-    /// The cross-check's, and that the ring is wrong if it has stopped or is out of range.
+    /// The ring is wrong if the cross-check says so, or if it has stopped or is out of range.
     pub fn agreement(&self) -> Agreement {
         let mut agreement = self.cross_check.agreement();
         if self.failing_for >= STOPPED_AFTER && !agreement.wrong.contains(&ReadingSource::Ring) {
@@ -236,51 +272,52 @@ impl UtilizationMeter {
         agreement
     }
 
-    fn trusted_graphics(&self, gpm: GpmWitness) -> Option<IntervalMean> {
-        let GpmWitness::Graphics(level) = gpm else { return None };
+    fn trusted_graphics(&self, gpm: GpmReading) -> Option<IntervalMean> {
+        let GpmReading::Graphics(level) = gpm else { return None };
         let is_wrong = self.cross_check.wrong_source() == Some(ReadingSource::Gpm);
         (!is_wrong && !self.cross_check.lacks_graphics()).then_some(level)
     }
 
-    fn without_ring(&mut self, sources: &Sources) -> Vec<IntervalMean> {
-        let mut levels = Vec::new();
-        let graphics = self.trusted_graphics(sources.gpm);
-        // A GPM that shows no work at all, against a gauge that does, may lack that metric.
-        let graphics = graphics.filter(|level| level.value > 0.0 || sources.gauge <= Some(0.0));
-        match (graphics, sources.gauge, sources.gpm) {
-            (_, _, GpmWitness::Later) | (None, None, _) => {}
-            (Some(level), ..) => {
-                self.push(&mut levels, (level.from, level.to), level.value / 10.0, true)
-            }
-            (None, Some(percent), _) => {
-                self.push(&mut levels, (sources.now - REACH, sources.now), percent, true)
-            }
+    /// Gives GPM's mean, or else the gauge, for the time that the ring does not cover.
+    fn without_ring(&self, sources: &UtilizationSources) -> Option<IntervalMean> {
+        let UtilizationSources { now, gauge, gpm, .. } = *sources;
+        if matches!(gpm, GpmReading::Later) {
+            return None;
         }
-        levels
+        // A GPM that shows no work at all, against a gauge that does, may lack that metric.
+        let gauge_shows_work = gauge.is_some_and(|percent| percent > 0.0);
+        match self.trusted_graphics(gpm) {
+            Some(mean) if mean.value > 0.0 || !gauge_shows_work => {
+                Some(self.marked(mean.from, mean.to, mean.value / 10.0))
+            }
+            _ => Some(self.marked(now - MAX_LOOKBACK, now, gauge?)),
+        }
     }
 
-    fn level(&self, (from, to): (BootMs, BootMs), percent: f64, is_marked: bool) -> IntervalMean {
-        IntervalMean { metric: self.metric, from, to, value: percent * 10.0, gauge: is_marked }
-    }
-
-    fn push(
-        &mut self,
-        levels: &mut Vec<IntervalMean>,
-        (from, to): (BootMs, BootMs),
-        percent: f64,
-        is_marked: bool,
-    ) {
-        let new = self.level((from.max(self.covered), to), percent, is_marked);
+    /// Appends a mean, without any time that has been given out before.
+    fn push(&mut self, levels: &mut Vec<IntervalMean>, mut new: IntervalMean) {
+        new.from = new.from.max(self.covered);
         if new.from >= new.to {
             return;
         }
-        self.covered = to;
+        self.covered = new.to;
         match levels.last_mut() {
-            Some(last) if (last.to, last.value, last.gauge) == (new.from, new.value, new.gauge) => {
-                last.to = to
+            Some(last)
+                if last.to == new.from && last.value == new.value && last.gauge == new.gauge =>
+            {
+                last.to = new.to
             }
             _ => levels.push(new),
         }
+    }
+
+    fn exact(&self, from: BootMs, to: BootMs, percent: f64) -> IntervalMean {
+        IntervalMean { metric: self.metric, from, to, value: percent * 10.0, gauge: false }
+    }
+
+    /// A marked mean is one that the ring did not give, and GPM did not confirm.
+    fn marked(&self, from: BootMs, to: BootMs, percent: f64) -> IntervalMean {
+        IntervalMean { gauge: true, ..self.exact(from, to, percent) }
     }
 }
 

@@ -11,7 +11,7 @@ struct Driver {
     /// The true percentage in each millisecond.
     load: fn(i64) -> f64,
     /// A sample's timestamp, in milliseconds.
-    stamp: fn(i64) -> i64,
+    timestamp: fn(i64) -> i64,
     ring_scale: f64,
     gauge_scale: f64,
     gpm_scale: Option<f64>,
@@ -22,7 +22,7 @@ struct Driver {
 
 const AWKWARD: Driver = Driver {
     load: |_| 0.0,
-    stamp: |at| WALL + at + 7000,
+    timestamp: |at| WALL + at + 7000,
     ring_scale: 1.0,
     gauge_scale: 1.0,
     gpm_scale: Some(1.0),
@@ -37,44 +37,47 @@ impl Driver {
 
     /// Polls as the daemon does: every 5 s, and just after the job's hooks.
     fn run(&self) -> (Vec<IntervalMean>, Vec<Agreement>) {
-        let ticks: Vec<i64> = (0..600).map(|nth| nth * 200 + nth * 7919 % 61).collect();
+        let ticks: Vec<i64> =
+            (0..600).map(|position| position * 200 + position * 7919 % 61).collect();
         let samples: Vec<(i64, f64)> = (ticks.windows(2))
             .map(|pair| (pair[1], self.mean(pair[0], pair[1])))
             .filter(|(at, percent)| {
                 !(self.frozen.0..self.frozen.1).contains(at) && (*percent > 0.0 || !self.sleeps)
             })
             .collect();
-        let mut polls: Vec<i64> = (2..23).map(|nth| nth * 5000 + 500).collect();
+        let mut polls: Vec<i64> = (2..23).map(|position| position * 5000 + 500).collect();
         polls.extend([JOB.0 + 10, JOB.0 + 500, JOB.1 + 10, JOB.1 + 500]);
         polls.sort_unstable();
 
         let mut meter = UtilizationMeter::new(Metric::Utilization, BootMs(polls[0]));
-        let (mut levels, mut agreements, mut gpm_read) = (Vec::new(), Vec::new(), None);
+        let mut levels = Vec::new();
+        let mut agreements = Vec::new();
+        let mut gpm_read = None;
         for now in polls {
             let taken = samples.iter().filter(|(at, _)| *at <= now).rev().take(72);
             let ring = RingReading {
                 samples: taken
                     .map(|(at, percent)| {
-                        ((self.stamp)(*at) as u64 * 1000, percent * self.ring_scale)
+                        ((self.timestamp)(*at) as u64 * 1000, percent * self.ring_scale)
                     })
                     .collect(),
                 asked: BootMs(now),
                 answered: Clocks { wall: UnixMs(WALL + now), boot: BootMs(now) },
             };
             let gpm = match (self.gpm_scale, gpm_read) {
-                (Some(_), Some(last)) if now - last < 150 => GpmWitness::Later,
-                (Some(scale), Some(last)) => GpmWitness::Graphics(meter.level(
-                    (BootMs(last), BootMs(now)),
+                (Some(_), Some(last)) if now - last < 150 => GpmReading::Later,
+                (Some(scale), Some(last)) => GpmReading::Graphics(meter.exact(
+                    BootMs(last),
+                    BootMs(now),
                     scale * self.mean(last, now),
-                    false,
                 )),
-                _ => GpmWitness::Absent,
+                _ => GpmReading::Absent,
             };
-            if !matches!(gpm, GpmWitness::Later) {
+            if !matches!(gpm, GpmReading::Later) {
                 gpm_read = Some(now);
             }
             let gauge = Some((self.gauge_scale * self.mean(now - 200, now)).round());
-            levels.extend(meter.levels(&Sources {
+            levels.extend(meter.levels(&UtilizationSources {
                 now: BootMs(now),
                 ring: Some(ring),
                 gauge,
@@ -86,17 +89,23 @@ impl Driver {
     }
 }
 
-/// The job's mean, its measured time, and how much of that is marked.
-fn of_job(levels: &[IntervalMean]) -> (f64, i64, i64) {
+struct JobFigures {
+    percent: f64,
+    measured: i64,
+    marked: i64,
+}
+
+fn job_figures(levels: &[IntervalMean]) -> JobFigures {
     assert!(levels.windows(2).all(|pair| pair[0].to <= pair[1].from), "{levels:?}");
     let time = |level: &IntervalMean| (level.to.0.min(JOB.1) - level.from.0.max(JOB.0)).max(0);
     let measured: i64 = levels.iter().map(time).sum();
     let sum: f64 = levels.iter().map(|level| time(level) as f64 * level.value / 10.0).sum();
-    (sum / measured as f64, measured, levels.iter().filter(|level| level.gauge).map(time).sum())
+    let marked = levels.iter().filter(|level| level.gauge).map(time).sum();
+    JobFigures { percent: sum / measured as f64, measured, marked }
 }
 
-fn between_busy_jobs(at: i64, own: f64) -> f64 {
-    if (JOB.0..JOB.1).contains(&at) { own } else { 100.0 }
+fn between_busy_jobs(at: i64, job_percent: f64) -> f64 {
+    if (JOB.0..JOB.1).contains(&at) { job_percent } else { 100.0 }
 }
 
 const LOADS: [fn(i64) -> f64; 6] = [
@@ -119,18 +128,18 @@ fn a_job_is_within_two_points_and_raises_no_alarm_whatever_the_rings_clock() {
         |at| WALL + at - at * 10 / 86_400,
         |at| WALL + at - if at < 30_000 { 0 } else { 3_600_000 },
     ];
-    for (nth_clock, stamp) in clocks.into_iter().enumerate() {
+    for (nth_clock, timestamp) in clocks.into_iter().enumerate() {
         for (nth_load, load) in LOADS.into_iter().enumerate() {
             for (sleeps, gpm_scale) in [(true, Some(1.0)), (true, None), (false, None)] {
-                let driver = Driver { load, stamp, sleeps, gpm_scale, ..AWKWARD };
+                let driver = Driver { load, timestamp, sleeps, gpm_scale, ..AWKWARD };
                 let (levels, agreements) = driver.run();
-                let (percent, measured, marked) = of_job(&levels);
+                let JobFigures { percent, measured, marked } = job_figures(&levels);
                 let case = format!("clock {nth_clock}, load {nth_load}, {sleeps}, {gpm_scale:?}");
                 assert!((percent - driver.mean(JOB.0, JOB.1)).abs() <= 2.0, "{case}: {percent}");
                 assert_eq!(measured, JOB.1 - JOB.0, "{case}");
                 assert!(marked == 0 || (sleeps && gpm_scale.is_none()), "{case}: {marked}");
                 assert!(
-                    agreements.iter().all(|each| each.wrong.is_empty()),
+                    agreements.iter().all(|agreement| agreement.wrong.is_empty()),
                     "{case}: {agreements:?}"
                 );
             }
@@ -160,7 +169,7 @@ fn a_source_that_is_plainly_wrong_is_named_and_not_used() {
         ("the gauge", Driver { gauge_scale: 0.5, ..steady }, ReadingSource::Gauge),
     ] {
         let (levels, agreements) = driver.run();
-        let (percent, measured, marked) = of_job(&levels);
+        let JobFigures { percent, measured, marked } = job_figures(&levels);
         assert!((percent - driver.mean(JOB.0, JOB.1)).abs() <= 2.0, "{case}: {percent}");
         assert_eq!(marked, if wrong == ReadingSource::Ring { measured } else { 0 }, "{case}");
         assert_eq!(agreements.last().unwrap().wrong, [wrong], "{case}");
@@ -171,8 +180,12 @@ fn a_source_that_is_plainly_wrong_is_named_and_not_used() {
 fn with_no_ring_the_gauge_stands_for_at_most_ten_seconds() {
     let mut meter = UtilizationMeter::new(Metric::Utilization, BootMs(0));
     let mut poll = |now: i64| {
-        let sources =
-            Sources { now: BootMs(now), ring: None, gauge: Some(40.0), gpm: GpmWitness::Absent };
+        let sources = UtilizationSources {
+            now: BootMs(now),
+            ring: None,
+            gauge: Some(40.0),
+            gpm: GpmReading::Absent,
+        };
         let [level] = meter.levels(&sources)[..] else { panic!() };
         (level.from.0, level.to.0, level.value, level.gauge)
     };
@@ -184,7 +197,7 @@ fn with_no_ring_the_gauge_stands_for_at_most_ten_seconds() {
 fn short_bursts_that_only_gpm_sees_are_not_recorded_as_idle() {
     let load = |at| if (2000..2300).contains(&(at % 5000)) { 100.0 } else { 0.0 };
     let (levels, _) = Driver { load, frozen: (0, i64::MAX), ..AWKWARD }.run();
-    let (percent, measured, marked) = of_job(&levels);
+    let JobFigures { percent, measured, marked } = job_figures(&levels);
     assert!((percent - 6.0).abs() <= 0.2, "{percent}");
     assert_eq!(measured, JOB.1 - JOB.0);
     assert!(marked > 19_000, "{marked}");
@@ -194,7 +207,7 @@ fn short_bursts_that_only_gpm_sees_are_not_recorded_as_idle() {
 fn a_gap_in_a_sleeping_ring_gets_the_work_that_gpm_saw() {
     let load = |at| if (76_000..80_000).contains(&at) { 100.0 } else { 0.0 };
     let (levels, _) = Driver { load, frozen: (77_000, 79_000), ..AWKWARD }.run();
-    let (percent, _, marked) = of_job(&levels);
+    let JobFigures { percent, marked, .. } = job_figures(&levels);
     assert!((percent - 20.0).abs() <= 0.5, "{percent}");
     assert!(marked >= 2000, "{marked}");
 }

@@ -1,6 +1,6 @@
 //! Collects a card's XIDs on a thread of their own, which goes on when the card hangs or is lost.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
@@ -89,7 +89,8 @@ struct XidCollector {
     /// When no event was waiting. An XID is dated from here, so that the tail of a storm is not
     /// blamed on a later job.
     last_empty: BootMs,
-    unreported: BTreeMap<XidEvent, Xid>,
+    /// The XID that came last is last, since several can come in one millisecond.
+    unreported: Vec<(XidEvent, Xid)>,
     reported_since_poll: BTreeSet<XidEvent>,
     /// The latest time of any XID that was reported.
     reported_until: BootMs,
@@ -99,7 +100,7 @@ impl XidCollector {
     fn new(now: BootMs) -> Self {
         Self {
             last_empty: now,
-            unreported: BTreeMap::new(),
+            unreported: Vec::new(),
             reported_since_poll: BTreeSet::new(),
             reported_until: now,
         }
@@ -116,18 +117,22 @@ impl XidCollector {
             now = clock::boot();
             // To guess the card would blame the job on a healthy one.
             let Some(card) = cards.get(event.handle) else { continue };
-            let xid = self.unreported.entry(event).or_insert(Xid {
-                card,
-                gpu_instance: event.gpu_instance,
-                compute_instance: event.compute_instance,
-                code: event.code,
-                count: 0,
-                after: self.last_empty,
-                before: now,
-            });
+            let mut xid = match self.unreported.iter().position(|(earlier, _)| *earlier == event) {
+                Some(position) => self.unreported.remove(position).1,
+                None => Xid {
+                    card,
+                    gpu_instance: event.gpu_instance,
+                    compute_instance: event.compute_instance,
+                    code: event.code,
+                    count: 0,
+                    after: self.last_empty,
+                    before: now,
+                },
+            };
             // The store takes two events of one code that end in the same millisecond for one.
             xid.before = now.max(self.reported_until + Millis(1));
             xid.count += 1;
+            self.unreported.push((event, xid));
         }
     }
 
@@ -135,14 +140,14 @@ impl XidCollector {
     /// the next one, because the fault that they report may also crash this process.
     fn take_new(&mut self) -> Vec<Xid> {
         let new =
-            self.unreported.extract_if(.., |event, _| self.reported_since_poll.insert(*event));
+            self.unreported.extract_if(.., |(event, _)| self.reported_since_poll.insert(*event));
         let xids = new.map(|(_, xid)| xid).collect();
         self.mark_reported(xids)
     }
 
     fn take_all(&mut self) -> Vec<Xid> {
         self.reported_since_poll.clear();
-        let xids = std::mem::take(&mut self.unreported).into_values().collect();
+        let xids = self.unreported.drain(..).map(|(_, xid)| xid).collect();
         self.mark_reported(xids)
     }
 
@@ -184,6 +189,13 @@ mod tests {
         scan(&mut collector, &[(1, 45), (1, 45), (1, 79)]);
         assert_eq!(shown(collector.take_new()), ["a 79 x1"]);
         assert_eq!(shown(collector.take_all()), ["a 45 x2"]);
+    }
+
+    #[test]
+    fn xids_keep_the_order_in_which_they_came() {
+        let mut collector = XidCollector::new(clock::boot());
+        scan(&mut collector, &[(1, 45), (1, 79), (1, 13), (1, 45)]);
+        assert_eq!(shown(collector.take_new()), ["a 79 x1", "a 13 x1", "a 45 x2"]);
     }
 
     #[test]

@@ -116,7 +116,7 @@ fn hardware(text: &mut Text, all: &[(String, Entity)]) {
         differences,
     );
     text.family(
-        "sgpu_gpu_energy_counter_ratio",
+        "sgpu_gpu_energy_agreement_ratio",
         false,
         "The energy counter's growth over the integrated power, when they were last compared",
         agreements()

@@ -35,7 +35,7 @@ fn mig_instances_are_measured_again_after_another_card_has_hung_in_gpm() {
     let node = Node::new("gpu 0-1 util=50\nmig 0 0 graphics=40", FAST);
     let _daemon = node.start();
     node.script("fault 1 call=GpmSampleGet hang=1");
-    wait_until("the way round", || {
+    wait_until("the workaround", || {
         doctor(&node, "driver")
             .contains("GPU 1: no GPM activity or throttling counters: such a call hung")
     });

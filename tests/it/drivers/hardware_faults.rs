@@ -1,4 +1,4 @@
-//! Lost GPUs, XIDs, ECC errors and slowdowns, and whose they are.
+//! Lost GPUs, XIDs, ECC errors and slowdowns, and which jobs they are given to.
 
 use nix::sys::signal::Signal;
 use serde_json::json;
@@ -8,7 +8,10 @@ use crate::metrics::{scrape, values};
 
 fn fault_finding(run: &Value) -> String {
     let mut findings = run["findings"].as_array().unwrap().iter();
-    findings.find(|each| each["code"] == "gpu_fault").map(Value::to_string).unwrap_or_default()
+    findings
+        .find(|finding| finding["code"] == "gpu_fault")
+        .map(Value::to_string)
+        .unwrap_or_default()
 }
 
 fn mig_hook(node: &Node, kind: &str, job: u32, slot: u32) {
@@ -17,7 +20,7 @@ fn mig_hook(node: &Node, kind: &str, job: u32, slot: u32) {
 }
 
 #[test]
-fn a_lost_gpu_is_shown_as_lost_and_its_job_is_told_the_xid() {
+fn a_lost_gpu_is_shown_as_lost_and_its_job_gets_the_xid() {
     let node = Node::new("gpu 0-2 util=50", &format!("{FAST}\n[metrics]\nlisten = '127.0.0.1:0'"));
     let daemon = node.start();
     node.hook("prolog", 1, "1,2");
@@ -42,10 +45,14 @@ fn a_lost_gpu_is_shown_as_lost_and_its_job_is_told_the_xid() {
     assert_eq!(values(&text, "sgpu_gpu_lost", ""), [0.0, 0.0, 1.0]);
     assert_eq!(values(&text, "DCGM_FI_DEV_XID_ERRORS", ""), [0.0, 45.0, 79.0]);
     let report = node.sgpu(&["report", "--since", "yesterday", "--json"]).json();
-    assert_eq!(each(&report["sick_gpus"], "lost"), json!([false, true]));
+    let mut faulty = report["sick_gpus"].as_array().unwrap().clone();
+    faulty.sort_by_key(|gpu| gpu["index"].to_string());
+    let faulty = json!(faulty);
+    assert_eq!(each(&faulty, "index"), json!([1, 2]));
+    assert_eq!(each(&faulty, "lost"), json!([false, true]));
 
     node.hook("prolog", 2, "2");
-    node.run_when(2, "the news", |run| fault_finding(run).contains("was lost"));
+    node.run_when(2, "the loss", |run| fault_finding(run).contains("was lost"));
     node.finish(2, "2");
     node.script("end fault 2");
     wait_until("its return", || !node.sgpu(&["gpus"]).out.contains("LOST"));
@@ -120,10 +127,12 @@ fn heat_hardware_slowdown_and_the_power_cap_are_told_apart() {
         gpu 2 power_brake=50\ngpu 3 power=110 power_limit=350 power_violation=26";
     let node = Node::new(gpus, &format!("{FAST}\n[findings]\nleast_time = '1s'"));
     let _daemon = node.start();
-    let jobs = [0, 1, 2, 3];
-    jobs.iter().for_each(|gpu| node.hook("prolog", gpu + 1, &gpu.to_string()));
+    let indexes = [0, 1, 2, 3];
+    for gpu in indexes {
+        node.hook("prolog", gpu + 1, &gpu.to_string());
+    }
     let causes = ["its power cap", "heat", "a hardware slowdown"];
-    for (gpu, cause) in jobs.into_iter().zip(causes.map(Some).into_iter().chain([None])) {
+    for (gpu, cause) in indexes.into_iter().zip(causes.map(Some).into_iter().chain([None])) {
         let run = await_measured(&node, gpu + 1, &[4.0]);
         let keys = [
             "power_throttled_gpu_seconds",
@@ -131,7 +140,7 @@ fn heat_hardware_slowdown_and_the_power_cap_are_told_apart() {
             "hardware_slowdown_gpu_seconds",
         ];
         let is_slowed = keys.map(|key| number(&run[key]) > 0.0);
-        assert_eq!(is_slowed, causes.map(|each| Some(each) == cause), "{run}");
+        assert_eq!(is_slowed, causes.map(|name| Some(name) == cause), "{run}");
         let findings = run["findings"].to_string();
         assert_eq!(findings.contains("was slowed by"), cause.is_some(), "{findings}");
         says(&findings, &Vec::from_iter(cause));

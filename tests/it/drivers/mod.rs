@@ -1,8 +1,8 @@
-//! What real drivers are reported to do, played by the stand-in.
+//! The NVML stand-in behaves as real drivers are reported to do.
 
+mod cross_checks;
 mod failing_calls;
 mod hardware_faults;
-mod witnesses;
 
 use serde_json::Value;
 
@@ -17,10 +17,13 @@ fn doctor(node: &Node, name: &str) -> String {
     checks.find(|check| check["check"] == name).unwrap().to_string()
 }
 
-/// Waits until each of a job's devices has so many measured seconds.
-fn await_measured(node: &Node, job: u32, least: &[f64]) -> Value {
+/// Waits until each of a job's devices has at least the given measured seconds.
+fn await_measured(node: &Node, job: u32, min_seconds: &[f64]) -> Value {
     node.run_when(job, "its readings", |run| {
-        let measured = |nth: usize| run["devices"][nth]["measured_gpu_seconds"].as_f64();
-        least.iter().enumerate().all(|(nth, least)| measured(nth) >= Some(*least))
+        let measured = |position: usize| run["devices"][position]["measured_gpu_seconds"].as_f64();
+        min_seconds
+            .iter()
+            .enumerate()
+            .all(|(position, min_seconds)| measured(position) >= Some(*min_seconds))
     })
 }

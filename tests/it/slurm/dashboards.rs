@@ -1,4 +1,4 @@
-//! A real Prometheus and a real browser.
+//! The dashboard and rules on a real Prometheus, and the web pages in a real browser.
 
 use std::fs;
 use std::process::Command;
@@ -23,12 +23,13 @@ fn every_query_of_the_dashboard_and_the_rules_gives_the_scripted_values() {
         );
         rig.daemon(node)
     });
-    let work = "gpu-work 600 80 20000 tensor=30 graphics=70 mem_util=20 power=420 temp=66 power_violation=50 thermal_violation=20";
+    let work = "gpu-work 600 80 20000 tensor=30 graphics=70 mem_util=20 power=420 temp=66 \
+        power_violation=50 thermal_violation=20";
     rig.submit("alice", "-w dgx1 -A vision --gres=gpu:2", work);
     rig.submit("bob", "-w dgx1 --gres=gpu:1", "sleep 600");
-    [(); 2]
-        .iter()
-        .for_each(|()| drop(rig.submit("alice", "-w dgx2 -A vision --gres=shard:1", "sleep 600")));
+    for _ in 0..2 {
+        rig.submit("alice", "-w dgx2 -A vision --gres=shard:1", "sleep 600");
+    }
     script_gpus(
         &rig.run_file("dgx2", "gpus/state"),
         "xid 0 79\nxid 0 45\ngpu 1 util=32 ecc_uncorrected=1",
@@ -37,8 +38,13 @@ fn every_query_of_the_dashboard_and_the_rules_gives_the_scripted_values() {
     let rules =
         ["sgpu-rules.yml", "sgpu-alerts.yml"].map(|name| repo("deploy/prometheus").join(name));
     succeed(Command::new("promtool").args(["check", "rules"]).args(&rules));
-    let config = json!({"global": {"scrape_interval": "1s", "evaluation_interval": "1s"}, "rule_files": rules,
-        "scrape_configs": [{"job_name": "sgpu", "static_configs": [{"targets": ["dgx1:9400", "dgx2:9400"]}]}]});
+    let config = json!({
+        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        "rule_files": rules,
+        "scrape_configs": [
+            {"job_name": "sgpu", "static_configs": [{"targets": ["dgx1:9400", "dgx2:9400"]}]},
+        ],
+    });
     fs::write(rig.path("prometheus.yml"), config.to_string()).unwrap();
     let _prometheus = Service::start(
         &mut rig.command(
@@ -53,8 +59,8 @@ fn every_query_of_the_dashboard_and_the_rules_gives_the_scripted_values() {
         ),
         rig.path("prometheus.log"),
     );
-    let awaits = |query: &str, least: f64, most: f64| {
-        wait_until(&format!("{query} from {least} to {most}"), || {
+    let await_range = |query: &str, min: f64, max: f64| {
+        wait_until(&format!("{query} from {min} to {max}"), || {
             let answer = curl(
                 &rig,
                 &[
@@ -66,10 +72,10 @@ fn every_query_of_the_dashboard_and_the_rules_gives_the_scripted_values() {
             let value = serde_json::from_str::<Value>(&answer).ok().and_then(|answer| {
                 answer["data"]["result"][0]["value"][1].as_str()?.parse::<f64>().ok()
             });
-            value.is_some_and(|value| (least..=most).contains(&value))
+            value.is_some_and(|value| (min..=max).contains(&value))
         });
     };
-    let is = |query: &str, sum: f64| awaits(query, sum * 0.98, sum * 1.02);
+    let await_sum = |query: &str, sum: f64| await_range(query, sum * 0.98, sum * 1.02);
 
     let dashboard: Value =
         serde_json::from_str(&fs::read_to_string(repo("deploy/grafana/sgpu.json")).unwrap())
@@ -100,12 +106,12 @@ fn every_query_of_the_dashboard_and_the_rules_gives_the_scripted_values() {
             "Time slowed by heat" => 0.4,
             "Idle GPUs among those held, by account" => 2.4,
             "Longest held at 0%" => {
-                awaits(&query, 2.0, 1000.0);
+                await_range(&query, 2.0, 1000.0);
                 continue;
             }
             other => panic!("no value for {other}"),
         };
-        is(&query, sum);
+        await_sum(&query, sum);
     }
     for (query, sum) in [
         ("cluster:gpu_count:total", 16.0),
@@ -120,9 +126,9 @@ fn every_query_of_the_dashboard_and_the_rules_gives_the_scripted_values() {
         ("sgpu_gpu_held{hpc_job='3,4'}", 1.0),
         ("ALERTS{alertname=~'GpuXid|GpuUncorrectedEcc|GpuUsedOutsideSlurm'}", 3.0),
         ("ALERTS{alertname='GpuXid', xid='79'}", 1.0),
-        ("sgpu_part_up", 12.0),
+        ("sgpu_part_up", 2.0 * 7.0),
     ] {
-        is(query, sum);
+        await_sum(query, sum);
     }
 
     fs::write(rig.path("scrape"), curl(&rig, &["http://dgx1:9400/metrics"])).unwrap();
@@ -160,36 +166,25 @@ fn a_browser_clicks_from_the_cluster_to_a_job_and_finds_its_numbers() {
         .ok()
         .map(|mut answer| answer["value"].take())
     };
-    let options = json!({"capabilities": {"alwaysMatch": {"goog:chromeOptions": {"args": ["--headless", "--no-sandbox", "--disable-gpu", format!("--user-data-dir={}", rig.path("browser").display())]}}}});
+    let profile = format!("--user-data-dir={}", rig.path("browser").display());
+    let flags = ["--headless", "--no-sandbox", "--disable-gpu", &profile];
+    let options = json!({"capabilities": {"alwaysMatch": {"goog:chromeOptions": {"args": flags}}}});
     let session = wait_for("the browser", || post("", options.clone()));
-    let order = |verb: &str, body: Value| {
-        post(
-            &format!(
-                "/{}/{verb}",
-                session["sessionId"].as_str().unwrap_or_else(|| panic!("{session}"))
-            ),
-            body,
-        )
-        .unwrap()
-    };
+    let session_id = session["sessionId"].as_str().unwrap_or_else(|| panic!("{session}"));
+    let webdriver = |verb: &str, body: Value| post(&format!("/{session_id}/{verb}"), body).unwrap();
     let text = || {
-        order("execute/sync", json!({"script": "return document.body.innerText", "args": []}))
+        webdriver("execute/sync", json!({"script": "return document.body.innerText", "args": []}))
             .as_str()
             .unwrap()
             .to_owned()
     };
     let click = |selector: &str| {
-        let element = order("element", json!({"using": "css selector", "value": selector}));
-        order(
-            &format!(
-                "element/{}/click",
-                element.as_object().unwrap().values().next().unwrap().as_str().unwrap()
-            ),
-            json!({}),
-        );
+        let element = webdriver("element", json!({"using": "css selector", "value": selector}));
+        let id = element.as_object().unwrap().values().next().unwrap().as_str().unwrap();
+        webdriver(&format!("element/{id}/click"), json!({}));
     };
 
-    order("url", json!({"url": format!("http://{address}/?token={token}")}));
+    webdriver("url", json!({"url": format!("http://{address}/?token={token}")}));
     says(&text(), &["14\nfree", "<i>x</i>"]);
     click(".nodes a.held");
     says(&text(), &["Job 1 <i>x</i> RUNNING", "10.0G", "Utilization while held"]);

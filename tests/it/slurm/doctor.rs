@@ -22,7 +22,7 @@ pub fn check(ran: &Ran, name: &str) -> (String, String) {
 
 /// Waits until the doctor finds a fault, whose text has these words.
 #[track_caller]
-fn finds(rig: &Rig, host: &str, name: &str, words: &str) {
+fn await_fault(rig: &Rig, host: &str, name: &str, words: &str) {
     wait_until(&format!("a fault in {name}"), || {
         let ran = rig.sgpu(host, "root", "doctor --json");
         let (status, detail) = check(&ran, name);
@@ -33,65 +33,69 @@ fn finds(rig: &Rig, host: &str, name: &str, words: &str) {
 #[test]
 fn the_doctor_names_each_fault_of_a_node() {
     let rig = Rig::up(&[]);
-    finds(&rig, "dgx1", "daemon", "systemctl enable");
+    await_fault(&rig, "dgx1", "daemon", "systemctl enable");
     rig.configure("dgx1", "[slurm]\ninterval = '2s'");
     let daemon = rig.daemon("dgx1");
-    let sound = rig.submit("alice", "-w dgx1 --gres=gpu:1", "gpu-work 600 50");
+    let correct_job = rig.submit("alice", "-w dgx1 --gres=gpu:1", "gpu-work 600 50");
     wait_until("proof of the map", || {
         rig.sgpu("dgx1", "alice", "doctor").ok().out.contains("ok    gpu map")
     });
     rig.submit("alice", "-w dgx1 --gres=gpu:1", "GPUS=7 gpu-work 600 50");
-    finds(&rig, "dgx1", "gpu_map", "job 2 has a process");
-    rig.slurm(&format!("scancel {sound} 2"));
-    rig.await_state(&format!("{sound},2"), "CANCELLED");
+    await_fault(&rig, "dgx1", "gpu_map", "job 2 has a process");
+    rig.slurm(&format!("scancel {correct_job} 2"));
+    rig.await_state(&format!("{correct_job},2"), "CANCELLED");
 
     script_gpus(&rig.run_file("dgx1", "gpus/state"), "fault 3 hang=1");
-    finds(&rig, "dgx1", "driver", "GPU 3");
+    await_fault(&rig, "dgx1", "driver", "GPU 3");
     program(&rig.path("sgpu-hook"), "exit 0\nsgpu hook prolog");
-    // They go on running, since with no hook the daemon may miss a short job altogether.
+    // These jobs keep running, since without a hook the daemon may miss a short job.
     let unannounced =
         [(); 3].map(|()| rig.submit("alice", "-w dgx1 --gres=gpu:1", "sleep 600")).join(",");
-    finds(&rig, "dgx1", "hooks_firing", "no Prolog told");
+    await_fault(&rig, "dgx1", "hooks_firing", "the Prolog did not report");
     rig.slurm(&format!("scancel {}", unannounced.replace(',', " ")));
     rig.await_state(&unannounced, "CANCELLED");
     program(&rig.path("sgpu-hook"), "true");
-    finds(&rig, "dgx1", "hooks_wired", "does not call sgpu");
+    await_fault(&rig, "dgx1", "hooks_wired", "does not call sgpu");
     fs::remove_file(rig.path("sgpu-hook")).unwrap();
-    finds(&rig, "dgx1", "hooks_wired", "will drain this node");
+    await_fault(&rig, "dgx1", "hooks_wired", "will drain this node");
     let conf = fs::read_to_string(rig.path("rig/slurm.conf")).unwrap();
     fs::write(rig.path("rig/slurm.conf"), conf.replace("PrologFlags=Alloc", "")).unwrap();
     rig.slurm("scontrol reconfigure");
-    finds(&rig, "dgx1", "prolog_flags", "lacks Alloc");
+    await_fault(&rig, "dgx1", "prolog_flags", "lacks Alloc");
 
     daemon.stop(Signal::SIGTERM);
     rig.set_gpus("dgx1", "gpu 0-5");
     let daemon = rig.daemon("dgx1");
-    finds(&rig, "dgx1", "driver", "are lost: gres.conf lists 8 GPUs, and the driver shows 6");
+    await_fault(&rig, "dgx1", "driver", "are lost: gres.conf lists 8 GPUs, and the driver shows 6");
 
     daemon.stop(Signal::SIGTERM);
     let _engine = UnixListener::bind(rig.run_file("dgx1", "docker.sock")).unwrap();
-    finds(&rig, "dgx1", "containers", "restart it");
+    await_fault(&rig, "dgx1", "containers", "restart it");
     fs::remove_file(rig.run_file("dgx1", "docker.sock")).unwrap();
     for (mail, words) in [
         ("smtp = 'smtp://127.0.0.1:2525'", "correct `smtp`"),
         ("sendmail = '/none'", "install a mail agent"),
     ] {
         rig.configure("dgx1", &format!("report.mail_to = 'a@lab.test'\n[mail]\n{mail}"));
-        finds(&rig, "dgx1", "mail", words);
+        await_fault(&rig, "dgx1", "mail", words);
     }
     rig.control("stop", "slurmctld");
-    finds(&rig, "dgx1", "slurm", "slurmctld runs");
+    await_fault(&rig, "dgx1", "slurm", "slurmctld runs");
 }
 
 #[test]
 fn the_doctor_names_each_fault_of_a_cluster() {
     let rig = Rig::up(&[]);
     let (collector, _daemons) = cluster(&rig, "");
-    ["head", "dgx1"].iter().for_each(|host| drop(rig.sgpu(host, "alice", "doctor").ok()));
+    for host in ["head", "dgx1"] {
+        rig.sgpu(host, "alice", "doctor").ok();
+    }
     collector.stop(Signal::SIGTERM);
-    ["head", "dgx1"].iter().for_each(|host| finds(&rig, host, "collector", "is not running"));
+    for host in ["head", "dgx1"] {
+        await_fault(&rig, host, "collector", "is not running");
+    }
     rig.configure("head", "[collector]\nurl = 'http://head:9410'\nmunge_socket = '/none'");
-    finds(&rig, "head", "munge", "start munged");
+    await_fault(&rig, "head", "munge", "start munged");
 }
 
 #[test]
@@ -121,17 +125,17 @@ fn a_node_without_gpus_needs_the_hooks_and_nothing_else() {
     fs::remove_file(rig.path("sgpu-hook")).unwrap();
     let ran = rig.sgpu("head", "root", "doctor --json");
     ran.fails(1, &["faults in: hooks_wired"]);
-    // It is the site's own script, which setup would not bring back.
+    // The script is the site's own, so `sgpu setup` would not bring it back.
     let (_, detail) = check(&ran, "hooks_wired");
     assert!(detail.contains("restore it") && !detail.contains("setup"), "{detail}");
 }
 
 #[test]
-fn a_login_hosts_daemon_records_nothing_and_is_sound() {
+fn a_login_hosts_daemon_records_nothing_and_has_no_fault() {
     let rig = Rig::up(&[]);
     write_secret(&rig.path("key"), &"k".repeat(32));
     let _services = cluster(&rig, &format!("key_file = {:?}", rig.path("key")));
-    finds(&rig, "head", "daemon", "systemctl enable");
+    await_fault(&rig, "head", "daemon", "systemctl enable");
     let mut daemon = rig.command("head", "root", &["sgpu", "daemon"]);
     let _login = Service::start(&mut daemon, rig.path("login.log"));
     wait_until("the login host's daemon", || rig.sgpu("head", "bob", "history").code == Some(0));

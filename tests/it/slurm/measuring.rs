@@ -1,4 +1,4 @@
-//! The right numbers.
+//! Jobs on a real Slurm get the utilization, energy and time that they truly had.
 
 use serde_json::{Value, json};
 
@@ -8,10 +8,12 @@ use crate::support::*;
 /// The exact mean, over a run, of the stand-in's wave `HIGH:ON,LOW:OFF`.
 fn wave_mean(run: &Value, (high, on): (f64, f64), (low, off): (f64, f64)) -> f64 {
     let integral = |t: f64| {
-        let (cycles, rest) = ((t / (on + off)).floor(), t % (on + off));
+        let cycles = (t / (on + off)).floor();
+        let rest = t % (on + off);
         cycles * (high * on + low * off) + high * rest.min(on) + low * (rest - on).max(0.0)
     };
-    let (start, end) = (seconds(&run["start"]), seconds(&run["end"]));
+    let start = seconds(&run["start"]);
+    let end = seconds(&run["end"]);
     (integral(end) - integral(start)) / (end - start)
 }
 
@@ -42,22 +44,22 @@ fn gpu_seconds_agree_with_sacct() {
     let _daemon = rig.daemon("dgx1");
     let plain = rig.submit("alice", "-w dgx1 --gpus=3", "sleep 6; exit 3");
     let array = rig.submit("bob", "-w dgx1 --gres=gpu:h100:1 --array=1-2", "sleep 3");
-    let again = rig.submit(
+    let requeued = rig.submit(
         "bob",
         "-w dgx1 --gres=gpu:2",
         "[ \"$SLURM_RESTART_COUNT\" ] || sleep 600; sleep 3",
     );
-    rig.running("dgx1", &again, 6.0);
-    rig.slurm(&format!("scontrol requeue {again}"));
-    rig.ended("dgx1", &again);
-    rig.slurm(&format!("scontrol update job {again} StartTime=now"));
+    rig.running("dgx1", &requeued, 6.0);
+    rig.slurm(&format!("scontrol requeue {requeued}"));
+    rig.ended("dgx1", &requeued);
+    rig.slurm(&format!("scontrol update job {requeued} StartTime=now"));
     let failed = rig.ended("dgx1", &plain);
     assert_eq!(
         [&failed["state"], &failed["exit_code"], &failed["account"]],
         ["FAILED", "3:0", "vision"]
     );
     rig.ended_runs("dgx1", &array, 2);
-    rig.ended_runs("dgx1", &again, 2);
+    rig.ended_runs("dgx1", &requeued, 2);
 
     let rows = wait_for("sacct", || {
         let rows = rig.slurm("sacct -a -X -D -Pn -o JobIDRaw,Start,ElapsedRaw,State,AllocTRES");
@@ -72,13 +74,13 @@ fn gpu_seconds_agree_with_sacct() {
         let [id, start, elapsed] = [id, start, elapsed].map(|text| text.parse::<f64>().unwrap());
         let gpus: f64 = tres
             .split(',')
-            .find_map(|each| each.strip_prefix("gres/gpu="))
+            .find_map(|item| item.strip_prefix("gres/gpu="))
             .unwrap()
             .parse()
             .unwrap();
-        let is_it =
+        let is_same_run =
             |run: &&Value| run["raw_id"] == id && (seconds(&run["start"]) - start).abs() <= 2.0;
-        let run = runs.as_array().unwrap().iter().find(is_it).expect(row);
+        let run = runs.as_array().unwrap().iter().find(is_same_run).expect(row);
         near(&run["gpu_seconds"], elapsed * gpus, 2.0 * gpus);
         assert_eq!(run["state"], state);
     }
@@ -110,9 +112,12 @@ fn processes_cpu_time_and_ram_are_the_jobs_own() {
     for cgroups in ["", if has_v1 { "1" } else { "" }] {
         let rig = Rig::up(&[("RIG_CGROUP", cgroups)]);
         let _daemon = rig.daemon("dgx1");
-        let burn = "perl -e '$x = 1 x 1e8; 1 while (times)[0] + (times)[1] < 1; sleep 600' &";
-        let job =
-            rig.submit("alice", "-w dgx1 --gres=gpu:1", &format!("{burn} gpu-work 600 70 9000"));
+        let cpu_load = "perl -e '$x = 1 x 1e8; 1 while (times)[0] + (times)[1] < 1; sleep 600' &";
+        let job = rig.submit(
+            "alice",
+            "-w dgx1 --gres=gpu:1",
+            &format!("{cpu_load} gpu-work 600 70 9000"),
+        );
         let used = |run: &Value| {
             run["cpu_seconds"].as_f64() >= Some(1.0) && run["memory_peak_mib"] == 9000
         };
@@ -125,7 +130,7 @@ fn processes_cpu_time_and_ram_are_the_jobs_own() {
 }
 
 #[test]
-fn use_outside_slurm_is_booked_once_and_a_stranger_is_flagged() {
+fn use_outside_slurm_is_counted_once_and_a_foreign_process_is_flagged() {
     let rig = Rig::up(&[]);
     rig.configure("dgx1", "[sampling]\ninterval = \"1s\"");
     let _daemon = rig.daemon("dgx1");
@@ -139,13 +144,13 @@ fn use_outside_slurm_is_booked_once_and_a_stranger_is_flagged() {
     let run = rig.ended("dgx1", &job);
     assert_eq!(each(&run["findings"], "code"), json!(["gpu_not_held", "stranger_on_gpu"]));
     let report = rig.report("dgx1");
-    let bobs = report["outside_slurm"]
+    let bobs_use = report["outside_slurm"]
         .as_array()
         .unwrap()
         .iter()
         .find(|group| group["key"] == "bob")
         .unwrap();
-    near(&bobs["gpu_seconds"], 11.0, 1.5);
-    near(&bobs["utilization_percent"], 80.0, 3.0);
+    near(&bobs_use["gpu_seconds"], 11.0, 1.5);
+    near(&bobs_use["utilization_percent"], 80.0, 3.0);
     assert_eq!(each(&report["groups"], "key"), json!(["alice"]));
 }

@@ -22,7 +22,7 @@ static bool advance(struct cursor *cursor, const struct record *xid)
     return true;
 }
 
-/* A lost GPU's XIDs come first, and only then the news that it is lost. */
+/* A lost GPU's XIDs come first, and only then the error that says it is lost. */
 static int next_event(struct event_set *set, const char *call, micros now, struct event *out)
 {
     EACH_EVER(r, XID) {

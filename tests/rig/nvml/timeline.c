@@ -40,7 +40,10 @@ static const struct record *live(const struct thing *thing, micros t)
 }
 
 const struct record *record_at(const struct record *r, micros t) { return live(thing_of(r), t); }
-const struct record *state_find(enum kind kind, int gpu, int id, micros t) { return live(find_thing(kind, gpu, id), t); }
+const struct record *state_find(enum kind kind, int gpu, int id, micros t)
+{
+    return live(find_thing(kind, gpu, id), t);
+}
 
 const struct record *state_next(const struct record *previous, enum kind kind, micros t)
 {

@@ -1,4 +1,4 @@
-//! Saved output of nvidia-smi, mutated.
+//! No mutation of saved nvidia-smi output may make the reader panic.
 
 use crate::fuzz::{cases, mutate_text};
 use crate::gpu;

@@ -1,5 +1,5 @@
-//! Saved output of nvidia-smi: its table, of any generation, or its `-q -x` XML. A cell that is
-//! no number is unknown, and spoils no other.
+//! Reads saved output of nvidia-smi: its table, of any generation, or its `-q -x` XML. A cell that
+//! holds no number is unknown, and the other cells are still read.
 
 #[cfg(test)]
 mod fuzz_tests;
@@ -52,6 +52,7 @@ fn celsius(text: &str) -> Option<Celsius> {
     amount(text, "C").map(|degrees| Celsius(degrees as i64))
 }
 
+/// None for the words that nvidia-smi prints in place of a value.
 fn name(text: &str) -> Option<String> {
     let text = text.trim();
     (!matches!(text, "" | "N/A" | "ERR!" | "Unknown Error" | "[Unknown Error]"))

@@ -1,17 +1,21 @@
+//! Reads the output of `nvidia-smi -q -x`.
+
 use anyhow::{Context, Result};
 use roxmltree::{Document, Node};
 
 use super::{amount, celsius, mib, name};
 use crate::model::{GpuIndex, GpuStatus, GpuUuid, LiveProcess, MigInstance};
 
-/// By schema: 11, 12, and the two of 13. The module's and the memory's power are not the GPU's.
-const DRAW: [&str; 4] = [
+/// Where the power is in schemas 11, 12 and 13, which has two readings. The power of the module
+/// and of the memory, which stand near it, are not the GPU's.
+const POWER_DRAW_PATHS: [&str; 4] = [
     "power_readings/power_draw",
     "gpu_power_readings/power_draw",
     "gpu_power_readings/average_power_draw",
     "gpu_power_readings/instant_power_draw",
 ];
-const LIMIT: [&str; 2] = ["power_readings/power_limit", "gpu_power_readings/current_power_limit"];
+const POWER_LIMIT_PATHS: [&str; 2] =
+    ["power_readings/power_limit", "gpu_power_readings/current_power_limit"];
 
 /// Only direct children are followed: the same names occur deeper down, with other meanings.
 fn find<'a, 'b>(node: Node<'a, 'b>, path: &str) -> Option<Node<'a, 'b>> {
@@ -59,7 +63,9 @@ fn card(node: Node, index: GpuIndex) -> GpuStatus {
         })
     };
     let watts = |paths: &[&str]| paths.iter().find_map(|path| amount(text(node, path), "W"));
-    let listed = find(node, "processes").filter(|_| matches!(text(node, "processes"), "" | "None"));
+    // Any other text, such as "N/A", means that the processes are unknown.
+    let has_list = matches!(text(node, "processes"), "" | "None");
+    let listed = if has_list { find(node, "processes") } else { None };
     let instances = find(node, "mig_devices")
         .into_iter()
         .flat_map(|list| list.children().filter(Node::is_element));
@@ -70,8 +76,8 @@ fn card(node: Node, index: GpuIndex) -> GpuStatus {
         utilization_percent: amount(text(node, "utilization/gpu_util"), "%"),
         fan_percent: amount(text(node, "fan_speed"), "%"),
         temperature: celsius(text(node, "temperature/gpu_temp")),
-        power_watts: watts(&DRAW),
-        power_limit_watts: watts(&LIMIT),
+        power_watts: watts(&POWER_DRAW_PATHS),
+        power_limit_watts: watts(&POWER_LIMIT_PATHS),
         processes: listed.map(|list| list.children().filter_map(process).collect()),
         instances: instances
             .map(|node| GpuStatus { instance: instance(node), ..device(node) })

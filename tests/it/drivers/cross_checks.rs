@@ -17,7 +17,7 @@ fn a_job_is_within_two_points_between_busy_ones_whatever_the_rings_clock() {
     node.hook("epilog", 1, gpus);
     node.script("gpu 0-3 util=25 power=200");
     node.hook("prolog", 2, gpus);
-    // This is the job's own length. A query meanwhile would make the daemon poll more than it does.
+    // The job lasts this long. A query meanwhile would make the daemon poll more than usual.
     std::thread::sleep(std::time::Duration::from_secs(20));
     node.hook("epilog", 2, gpus);
     node.script("gpu 0-3 util=100 power=650");
@@ -36,7 +36,8 @@ fn a_job_is_within_two_points_between_busy_ones_whatever_the_rings_clock() {
 fn a_wrong_source_is_replaced_and_marked_and_bursts_raise_no_alarm() {
     let gpus = "gpu 0-4 util=80 power=400 sm=60\ngpu 0 ring_scale=50\ngpu 1 gpm_scale=1\ngpu 2 energy_stuck=1\n\
         gpu 3 cpu_power=200\ngpu 4 name=\"NVIDIA GH200 480GB\" cpu_power=200\n\
-        gpu 5 util=100:3,0:7 power=600:3,100:7\ngpu 6 util=100:0.03,0:0.07 power=600:0.03,100:0.07\ngpu 7";
+        gpu 5 util=100:3,0:7 power=600:3,100:7\ngpu 6 util=100:0.03,0:0.07 \
+        power=600:0.03,100:0.07\ngpu 7";
     let node = Node::new(gpus, "[metrics]\nlisten = '127.0.0.1:0'");
     let daemon = node.start();
     let wrong = |text: &str, source: &str| {
@@ -54,7 +55,7 @@ fn a_wrong_source_is_replaced_and_marked_and_bursts_raise_no_alarm() {
     assert_eq!(wrong(&text, "gauge"), only(&[]));
     let of_gpu = |name: &str, gpu: u32| json!(values(&text, name, &format!("gpu=\"{gpu}\""))[0]);
     near(&of_gpu("sgpu_gpu_utilization_difference_percent", 0), -40.0, 4.0);
-    near(&of_gpu("sgpu_gpu_energy_counter_ratio", 3), 1.5, 0.05);
+    near(&of_gpu("sgpu_gpu_energy_agreement_ratio", 3), 1.5, 0.05);
     says(
         &doctor(&node, "agreement"),
         &[
@@ -64,18 +65,10 @@ fn a_wrong_source_is_replaced_and_marked_and_bursts_raise_no_alarm() {
             "GPU 2,3: the energy counter",
         ],
     );
-    for line in daemon.log().lines().filter(|line| line.contains("WARN GPU ")) {
-        assert!(
-            !line
-                .split_once("WARN GPU ")
-                .unwrap()
-                .1
-                .split(':')
-                .next()
-                .unwrap()
-                .contains(['4', '5', '6', '7']),
-            "{line}"
-        );
+    for line in daemon.log().lines() {
+        let Some((_, warning)) = line.split_once("WARN GPU ") else { continue };
+        let gpus = warning.split(':').next().unwrap();
+        assert!(!gpus.contains(['4', '5', '6', '7']), "{line}");
     }
 
     node.hook("prolog", 1, "0,1,2,3,4");
@@ -108,4 +101,12 @@ fn the_doctor_says_how_well_a_truthful_driver_agrees() {
             .filter(|text| text.contains("of GPM") && text.contains("energy counters"))
     });
     says(&found, &["\"ok\"", "within 0.0 points of instant readings"]);
+}
+
+#[test]
+fn the_doctor_says_that_gpus_are_guessed_without_gres_conf() {
+    let node = Node::new("gpu 0", FAST);
+    let _daemon = node.start();
+    node.hook("prolog", 1, "0");
+    wait_until("the cause", || doctor(&node, "gpu_map").contains("guess which GPUs job 1 holds"));
 }

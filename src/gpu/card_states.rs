@@ -1,0 +1,114 @@
+//! What the parent knows of each card from the answers of one child.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::LostCard;
+use crate::model::{GpuIndex, GpuUuid};
+
+const LOST: &str = "it is lost: it has fallen off the bus, or needs a reset. \
+    Look for an XID in `dmesg`, and drain the node";
+const HUNG: &str = "its driver calls do not return; look for an XID in `dmesg`";
+
+#[derive(Default)]
+pub struct CardState {
+    /// None until the card has been read.
+    uuid: Option<GpuUuid>,
+    has_answered: bool,
+    /// A card that has missed a deadline is not waited for until it answers again.
+    late_since: Option<Instant>,
+    /// The last answer was an unknown error. A second one means that the card is lost.
+    is_suspect: bool,
+    is_lost: bool,
+    problems: Vec<String>,
+}
+
+impl CardState {
+    pub fn note_reading(&mut self, uuid: GpuUuid, problems: Vec<String>) {
+        *self = Self { uuid: Some(uuid), has_answered: true, problems, ..Self::default() };
+    }
+
+    pub fn note_failure(&mut self, reason: &str) {
+        self.has_answered = true;
+        self.late_since = None;
+        self.is_suspect = false;
+        self.problems = vec![reason.to_owned()];
+    }
+
+    pub fn note_loss(&mut self) {
+        self.note_failure(LOST);
+        self.is_lost = true;
+    }
+
+    pub fn note_unknown_error(&mut self) {
+        if self.is_suspect || self.is_lost {
+            self.note_loss();
+        } else {
+            self.note_failure("the driver gives an unknown error");
+            self.is_suspect = true;
+        }
+    }
+
+    pub fn note_missed_deadline(&mut self, hung_after: Duration) {
+        if self.late_since.get_or_insert_with(Instant::now).elapsed() >= hung_after {
+            self.problems = vec![HUNG.to_owned()];
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct CardStates(BTreeMap<GpuIndex, CardState>);
+
+impl CardStates {
+    pub fn of(&mut self, index: GpuIndex) -> &mut CardState {
+        self.0.entry(index).or_default()
+    }
+
+    pub fn is_late(&self, index: GpuIndex) -> bool {
+        self.0.get(&index).is_some_and(|card| card.late_since.is_some())
+    }
+
+    /// True if no card has been read yet, and one of the `count` cards may still be opening.
+    pub fn are_starting(&self, count: u32) -> bool {
+        let answered = self.0.values().filter(|card| card.has_answered).count();
+        answered < count as usize && self.0.values().all(|card| card.uuid.is_none())
+    }
+
+    pub fn lost(&self) -> Vec<LostCard> {
+        let lost = self.0.iter().filter(|(_, card)| card.is_lost);
+        lost.map(|(index, card)| LostCard { index: *index, uuid: card.uuid.clone() }).collect()
+    }
+
+    pub fn first_problem(&self) -> Option<&str> {
+        self.0.values().flat_map(|card| &card.problems).next().map(String::as_str)
+    }
+
+    /// Gives each problem once, with the cards that have it.
+    pub fn problems(&self) -> Vec<String> {
+        let mut cards_by_problem: BTreeMap<&str, Vec<String>> = BTreeMap::new();
+        for (index, card) in &self.0 {
+            for problem in &card.problems {
+                cards_by_problem.entry(problem).or_default().push(index.to_string());
+            }
+        }
+        cards_by_problem
+            .into_iter()
+            .map(|(problem, indexes)| format!("GPU {}: {problem}", indexes.join(",")))
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_card_that_fails_at_once_does_not_end_the_start_of_the_others() {
+        let mut cards = CardStates::default();
+        cards.of(GpuIndex(0)).note_failure("no permission");
+        cards.of(GpuIndex(1)).note_missed_deadline(Duration::ZERO);
+        assert!(cards.are_starting(2));
+        cards.of(GpuIndex(1)).note_failure("no permission");
+        assert!(!cards.are_starting(2));
+    }
+}
