@@ -23,7 +23,7 @@ use anyhow::Result;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use source::Source;
+pub use source::{Source, ask_within};
 
 use crate::config::Config;
 use crate::model::UnixMs;

@@ -12,7 +12,7 @@ use crate::model::{Mib, Millis, Portion, Span, UnixMs};
 #[derive(Clone, Debug)]
 pub struct ResourceRequest {
     pub gpus: u32,
-    /// ReservedPart of a model's name, in upper or lower case.
+    /// Part of a model's name, in upper or lower case.
     pub model: Option<String>,
     pub cpus: u32,
     pub memory: Mib,
