@@ -1,7 +1,7 @@
-//! Hooks, answers and readings go in; the books must come out right.
+//! Checks that the totals are right for given hook events, answers from Slurm, and readings.
 
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed};
+use proptest::test_runner::{Config, RngSeed, TestCaseResult};
 
 use super::inventory::{Inventory, tests::cards};
 use super::mapping::GpuMap;
@@ -31,7 +31,7 @@ fn inventory() -> Inventory {
     inventory
 }
 
-fn claim(record: i64, device: Option<i64>, share: Option<f64>, span: Span) -> HoldSpan {
+fn hold_span(record: i64, device: Option<i64>, share: Option<f64>, span: Span) -> HoldSpan {
     let share = share.map(|share| Share((share * 1e6) as i64));
     let hold = Hold { device: device.map(DeviceId), share, ..Hold::default() };
     HoldSpan {
@@ -48,14 +48,18 @@ fn claim(record: i64, device: Option<i64>, share: Option<f64>, span: Span) -> Ho
 /// job N uses 10 N percent of device 0.
 fn node(claims: Vec<HoldSpan>, levels: &[(i64, Span, f64)]) -> NodeFacts {
     let inventory = inventory();
-    let mut trace = ReadingBuffer::new(UnixMs::EPOCH, Millis::seconds(10));
+    let mut buffer = ReadingBuffer::new(UnixMs::EPOCH, Millis::seconds(10));
     let mut reading = cards(&[("a", 0, 0)]).remove(0).card;
     reading.process_use = Some(vec![(Pid(1), 100.0), (Pid(2), 200.0)]);
     for &(device, span, percent) in levels {
         let (device, card) = (DeviceId(device), inventory.devices[device as usize].card());
-        trace.add(device, Metric::Utilization, Piece { span, value: percent * 10.0, gauge: false });
-        trace.add(card, Metric::Power, Piece { span, value: 1000.0, gauge: false });
-        trace.add_poll(
+        buffer.add(
+            device,
+            Metric::Utilization,
+            Piece { span, value: percent * 10.0, gauge: false },
+        );
+        buffer.add(card, Metric::Power, Piece { span, value: 1000.0, gauge: false });
+        buffer.add_poll(
             device,
             span,
             Peaks::default(),
@@ -64,7 +68,7 @@ fn node(claims: Vec<HoldSpan>, levels: &[(i64, Span, f64)]) -> NodeFacts {
     }
     NodeFacts {
         known: seconds(0, END),
-        series: trace.cut(seconds(0, END), &claims, &inventory),
+        series: buffer.cut(seconds(0, END), &claims, &inventory),
         devices: inventory.devices,
         claims,
         uptime: vec![Uptime { span: seconds(0, END), available: true }],
@@ -73,9 +77,9 @@ fn node(claims: Vec<HoldSpan>, levels: &[(i64, Span, f64)]) -> NodeFacts {
 }
 
 /// Allocated, measured and busy seconds, and joules.
-fn figures(page: &NodeTotals, record: i64) -> (f64, f64, f64, Option<f64>) {
+fn figures(totals: &NodeTotals, record: i64) -> (f64, f64, f64, Option<f64>) {
     let usage: Usage =
-        page.held.iter().filter(|(key, _)| key.record.0 == record).map(|(_, row)| row.0).sum();
+        totals.held.iter().filter(|(key, _)| key.record.0 == record).map(|(_, row)| row.0).sum();
     (
         usage.allocated.as_seconds(),
         usage.measured().as_seconds(),
@@ -84,54 +88,60 @@ fn figures(page: &NodeTotals, record: i64) -> (f64, f64, f64, Option<f64>) {
     )
 }
 
-fn totals(page: &NodeTotals) -> (Usage, Capacity) {
+fn overall(totals: &NodeTotals) -> (Usage, Capacity) {
     let mut capacity = Capacity::default();
-    page.capacity.values().for_each(|each| capacity += *each);
-    (page.held.values().map(|row| row.0).sum(), capacity)
+    totals.capacity.values().for_each(|model| capacity += *model);
+    (totals.held.values().map(|row| row.0).sum(), capacity)
 }
 
 #[test]
-fn readings_are_cut_at_the_edges_of_holds() {
+fn readings_are_cut_at_the_boundaries_of_holds() {
     let claims = vec![
-        claim(1, Some(0), Some(1.0), seconds(1, 4)),
-        claim(2, Some(0), Some(1.0), seconds(4, 8)),
+        hold_span(1, Some(0), Some(1.0), seconds(1, 4)),
+        hold_span(2, Some(0), Some(1.0), seconds(4, 8)),
     ];
-    let page =
+    let totals =
         book(&node(claims, &[(0, seconds(0, 4), 100.0), (0, seconds(4, 6), 0.0)]), seconds(0, 900));
-    assert_eq!(figures(&page, 1), (3.0, 3.0, 3.0, Some(300.0)));
-    assert_eq!(figures(&page, 2), (4.0, 2.0, 0.0, Some(200.0)));
+    assert_eq!(figures(&totals, 1), (3.0, 3.0, 3.0, Some(300.0)));
+    assert_eq!(figures(&totals, 2), (4.0, 2.0, 0.0, Some(200.0)));
 }
 
 #[test]
 fn a_shared_card_is_split_by_share_and_by_process() {
     let claims = [(1, 0.5), (2, 0.125), (3, 0.25)]
-        .map(|(job, share)| claim(job, Some(0), Some(share), seconds(0, 100)));
-    let page = book(&node(claims.to_vec(), &[(0, seconds(0, 100), 30.0)]), seconds(0, 900));
-    assert_eq!(figures(&page, 1), (50.0, 50.0, 10.0, Some(5000.0)));
-    assert_eq!(figures(&page, 2), (12.5, 12.5, 12.5, Some(1250.0)), "never busier than its share");
-    assert_eq!(figures(&page, 3), (25.0, 25.0, 0.0, Some(2500.0)));
+        .map(|(job, share)| hold_span(job, Some(0), Some(share), seconds(0, 100)));
+    let totals = book(&node(claims.to_vec(), &[(0, seconds(0, 100), 30.0)]), seconds(0, 900));
+    assert_eq!(figures(&totals, 1), (50.0, 50.0, 10.0, Some(5000.0)));
+    assert_eq!(
+        figures(&totals, 2),
+        (12.5, 12.5, 12.5, Some(1250.0)),
+        "never busier than its share"
+    );
+    assert_eq!(figures(&totals, 3), (25.0, 25.0, 0.0, Some(2500.0)));
 }
 
 #[test]
 fn overlapping_holds_never_count_a_second_twice() {
-    let old = claim(1, Some(0), Some(1.0), seconds(0, 60));
-    let new = claim(2, Some(0), Some(1.0), seconds(50, 100));
+    let old = hold_span(1, Some(0), Some(1.0), seconds(0, 60));
+    let new = hold_span(2, Some(0), Some(1.0), seconds(50, 100));
     let waited = HoldSpan { confirmed: UnixMs::from_seconds(60), ..new.clone() };
-    let unknown = |job| claim(job, Some(0), None, seconds(0, 100));
+    let unknown = |job| hold_span(job, Some(0), None, seconds(0, 100));
     for (case, claims, expected) in [
         ("a late Epilog", vec![old.clone(), new], (50.0, 50.0)),
         ("a Prolog that waited for the Epilog", vec![old, waited], (60.0, 40.0)),
         ("shares not known yet", vec![unknown(1), unknown(2)], (50.0, 50.0)),
     ] {
-        let page = book(&node(claims, &[]), seconds(0, 900));
-        assert_eq!((figures(&page, 1).0, figures(&page, 2).0), expected, "{case}");
+        let totals = book(&node(claims, &[]), seconds(0, 900));
+        assert_eq!((figures(&totals, 1).0, figures(&totals, 2).0), expected, "{case}");
     }
 }
 
 #[test]
 fn unheld_time_is_unavailable_unallocated_or_used_outside_slurm() {
-    let mut node =
-        node(vec![claim(1, Some(0), Some(1.0), seconds(0, 300))], &[(1, seconds(200, 210), 50.0)]);
+    let mut node = node(
+        vec![hold_span(1, Some(0), Some(1.0), seconds(0, 300))],
+        &[(1, seconds(200, 210), 50.0)],
+    );
     // Up, then drained, then silent.
     node.uptime = vec![
         Uptime { span: seconds(0, 100), available: true },
@@ -147,13 +157,16 @@ fn unheld_time_is_unavailable_unallocated_or_used_outside_slurm() {
         job: None,
         memory_peak: None,
     }];
-    let page = book(&node, seconds(0, 300));
-    let (usage, capacity) = totals(&page);
+    let totals = book(&node, seconds(0, 300));
+    let (usage, capacity) = overall(&totals);
     let all = [capacity.total, usage.allocated, capacity.unavailable, capacity.outside]
         .map(Millis::as_seconds);
     assert_eq!(all, [900.0, 300.0, 2.0 * 200.0 - 20.0 - 10.0, 30.0 + 10.0]);
-    let users: Vec<_> =
-        page.outside.iter().map(|(who, usage)| (who.uid, usage.allocated.as_seconds())).collect();
+    let users: Vec<_> = totals
+        .outside
+        .iter()
+        .map(|(user, usage)| (user.uid, usage.allocated.as_seconds()))
+        .collect();
     assert_eq!(users, [(None, 10.0), (Some(Uid(5)), 30.0)]);
 }
 
@@ -162,8 +175,15 @@ fn span() -> impl Strategy<Value = Span> {
         .prop_map(|(start, length)| Span::new(UnixMs(start), UnixMs(start + length)))
 }
 
-/// One job's true life, and which of the facts about it arrive, and how often.
-fn job() -> impl Strategy<Value = (Vec<u32>, Option<Portion>, Vec<Fact>)> {
+#[derive(Clone, Debug)]
+struct TestJob {
+    gpus: Vec<u32>,
+    portion: Option<Portion>,
+    facts: Vec<Fact>,
+}
+
+/// Generates a job with the facts about it, each of which may be lost or repeated.
+fn job() -> impl Strategy<Value = TestJob> {
     let portion = prop::sample::select(vec![
         None,
         None,
@@ -180,83 +200,151 @@ fn job() -> impl Strategy<Value = (Vec<u32>, Option<Portion>, Vec<Fact>)> {
                 Fact::Epilog(end as f64 + late),
                 Fact::Ended(end as f64 + 5.0, 0, start, JobState::Completed, end),
             ];
-            let mut told: Vec<Fact> =
+            let mut delivered: Vec<Fact> =
                 facts.iter().zip(times).flat_map(|(fact, times)| vec![*fact; times]).collect();
-            told.push(facts[3]);
-            (gpus, portion, told)
+            delivered.push(facts[3]);
+            TestJob { gpus, portion, facts: delivered }
         },
     )
 }
 
+/// Generates jobs, and all their facts in any order, each with the number of its job.
+fn jobs_and_fact_order() -> impl Strategy<Value = (Vec<TestJob>, Vec<(usize, Fact)>)> {
+    prop::collection::vec(job(), 0..8).prop_flat_map(|jobs| {
+        let order: Vec<_> = jobs
+            .iter()
+            .enumerate()
+            .flat_map(|(n, job)| job.facts.iter().map(move |fact| (n, *fact)))
+            .collect();
+        (Just(jobs), Just(order).prop_shuffle())
+    })
+}
+
+fn level() -> impl Strategy<Value = (i64, Span, f64)> {
+    (0..5i64, span(), prop::sample::select(vec![0.0, 37.0, 100.0]))
+}
+
 proptest! {
-    #![proptest_config(Config { cases: 300, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config {
+        cases: 300,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    })]
 
     #[test]
-    fn the_books_balance_for_any_order_of_events_and_any_window(
-        (jobs, order) in prop::collection::vec(job(), 0..8).prop_flat_map(|jobs| {
-            let order: Vec<_> = jobs.iter().enumerate().flat_map(|(n, job)| job.2.iter().map(move |fact| (n, *fact))).collect();
-            (Just(jobs), Just(order).prop_shuffle())
-        }),
-        mut levels in prop::collection::vec((0..5i64, span(), prop::sample::select(vec![0.0, 37.0, 100.0])), 0..12),
+    fn the_totals_balance_for_any_order_of_events_and_any_window(
+        (jobs, order) in jobs_and_fact_order(),
+        levels in prop::collection::vec(level(), 0..12),
         uptime in prop::collection::vec((span(), any::<bool>()), 0..4),
         foreign_processes in prop::collection::vec((0..5i64, span(), 0..3u32), 0..4),
         window in span(),
         cut in 0..END * 1000,
     ) {
-        let mut reconciler = RunReconciler::new(RecordId(0), UnixMs::EPOCH);
-        for (n, fact) in order {
-            tell(&mut reconciler, RawJobId(n as u32), &jobs[n].0, fact);
-        }
-        // The daemon asks again after the last hook.
-        for (n, job) in jobs.iter().enumerate() {
-            tell(&mut reconciler, RawJobId(n as u32), &job.0, *job.2.last().unwrap());
-        }
-        let inventory = inventory();
-        let setting = ["GPU-a", "GPU-b", "MIG-c0", "MIG-c1"].map(String::from);
-        let conf = GresConf { gpus: vec![SlurmGpu::default(); 4], shards: GresPool::Spread(28), ..GresConf::default() };
-        let map = GpuMap { inventory: &inventory, conf: &conf, setting: &setting, mig_interleaved: false };
-        for track in reconciler.tracks_mut() {
-            track.portion = jobs[track.job.raw_id.0 as usize].1;
-            map.resolve(track);
-        }
-        let records: Vec<Record> = reconciler.tracks().filter_map(RunEvidence::record).collect();
-        prop_assert_eq!(records.len(), jobs.len(), "each run once");
-        for (record, job) in records.iter().zip(&jobs) {
-            let Some(Fact::Ended(_, _, start, _, end)) = job.2.last() else { unreachable!() };
-            prop_assert!((record.span().len() - Millis::seconds(end - start)).0.abs() <= 2000, "{record:?}");
-        }
-
-        levels.sort_by_key(|level| level.1.start);
-        let mut node = node(records.iter().flat_map(HoldSpan::all_of).collect(), &levels);
-        node.uptime = uptime.into_iter().map(|(span, available)| Uptime { span, available }).collect();
-        node.processes = foreign_processes.into_iter().map(|(device, seen, uid)| RecordedProcess {
-            device: DeviceId(device), pid: Pid(1), seen, uid: Some(Uid(uid)), user: None, name: None, job: None, memory_peak: None,
-        }).collect();
-
-        let page = book(&node, window);
-        let (usage, capacity) = totals(&page);
-        let passed = window.within(node.known).len();
-        prop_assert_eq!(capacity.total.0, 3 * passed.0);
-        prop_assert!(capacity.unavailable >= Millis::ZERO && capacity.outside >= Millis::ZERO);
-        prop_assert!(capacity.unallocated(usage.allocated) >= capacity.outside);
-        for usage in page.held.values().map(|row| &row.0).chain(page.outside.values()) {
-            prop_assert!([usage.busy(), usage.idle(), usage.unmeasured(), usage.zero].iter().all(|part| part.0 >= 0));
-            prop_assert!(usage.zero <= usage.idle());
-        }
-        for device in 0..2 {
-            let on_it = |key: &&super::totals::HoldKey| node.claims.iter().any(|claim| {
-                (claim.record, claim.slot, claim.hold.device) == (key.record, key.slot, Some(DeviceId(device)))
-            });
-            let held: i64 = page.held.keys().filter(on_it).map(|key| page.held[key].0.allocated.0).sum();
-            prop_assert!(held <= passed.0, "more than the time that passed");
-        }
-
-        // Two windows add up to their union, but for a millisecond of rounding in each row.
-        let cut = UnixMs(cut).clamp(window.start, window.end);
-        let parts = [Span::new(window.start, cut), Span::new(cut, window.end)].map(|part| totals(&book(&node, part)).0);
-        let rounding = 2 * page.held.len() as i64;
-        for figure in [|usage: &Usage| usage.allocated, Usage::measured, Usage::busy] {
-            prop_assert!((figure(&parts[0]) + figure(&parts[1]) - figure(&usage)).0.abs() <= rounding);
-        }
+        let jobs: Vec<TestJob> = jobs;
+        let records = reconcile(&jobs, order);
+        check_each_run_is_recorded_once(&records, &jobs)?;
+        let node = node_with(&records, levels, uptime, foreign_processes);
+        check_totals_balance(&node, window, cut)?;
     }
+}
+
+fn reconcile(jobs: &[TestJob], order: Vec<(usize, Fact)>) -> Vec<Record> {
+    let mut reconciler = RunReconciler::new(RecordId(0), UnixMs::EPOCH);
+    for (n, fact) in order {
+        tell(&mut reconciler, RawJobId(n as u32), &jobs[n].gpus, fact);
+    }
+    // The daemon asks again after the last hook.
+    for (n, job) in jobs.iter().enumerate() {
+        tell(&mut reconciler, RawJobId(n as u32), &job.gpus, *job.facts.last().unwrap());
+    }
+    let inventory = inventory();
+    let setting = ["GPU-a", "GPU-b", "MIG-c0", "MIG-c1"].map(String::from);
+    let conf = GresConf {
+        gpus: vec![SlurmGpu::default(); 4],
+        shards: GresPool::Spread(28),
+        ..GresConf::default()
+    };
+    let map =
+        GpuMap { inventory: &inventory, conf: &conf, setting: &setting, mig_interleaved: false };
+    for run in reconciler.tracks_mut() {
+        run.portion = jobs[run.job.raw_id.0 as usize].portion;
+        map.resolve(run);
+    }
+    reconciler.tracks().filter_map(RunEvidence::record).collect()
+}
+
+fn check_each_run_is_recorded_once(records: &[Record], jobs: &[TestJob]) -> TestCaseResult {
+    prop_assert_eq!(records.len(), jobs.len(), "each run once");
+    for (record, job) in records.iter().zip(jobs) {
+        let Some(Fact::Ended(_, _, start, _, end)) = job.facts.last() else { unreachable!() };
+        prop_assert!(
+            (record.span().len() - Millis::seconds(end - start)).0.abs() <= 2000,
+            "{record:?}"
+        );
+    }
+    Ok(())
+}
+
+fn node_with(
+    records: &[Record],
+    mut levels: Vec<(i64, Span, f64)>,
+    uptime: Vec<(Span, bool)>,
+    foreign_processes: Vec<(i64, Span, u32)>,
+) -> NodeFacts {
+    levels.sort_by_key(|(_, span, _)| span.start);
+    let mut node = node(records.iter().flat_map(HoldSpan::all_of).collect(), &levels);
+    node.uptime = uptime.into_iter().map(|(span, available)| Uptime { span, available }).collect();
+    node.processes = foreign_processes
+        .into_iter()
+        .map(|(device, seen, uid)| RecordedProcess {
+            device: DeviceId(device),
+            pid: Pid(1),
+            seen,
+            uid: Some(Uid(uid)),
+            user: None,
+            name: None,
+            job: None,
+            memory_peak: None,
+        })
+        .collect();
+    node
+}
+
+fn check_totals_balance(node: &NodeFacts, window: Span, cut: i64) -> TestCaseResult {
+    let totals = book(node, window);
+    let (usage, capacity) = overall(&totals);
+    let passed = window.within(node.known).len();
+    prop_assert_eq!(capacity.total.0, 3 * passed.0);
+    prop_assert!(capacity.unavailable >= Millis::ZERO && capacity.outside >= Millis::ZERO);
+    prop_assert!(capacity.unallocated(usage.allocated) >= capacity.outside);
+    for usage in totals.held.values().map(|row| &row.0).chain(totals.outside.values()) {
+        prop_assert!(
+            [usage.busy(), usage.idle(), usage.unmeasured(), usage.zero]
+                .iter()
+                .all(|part| part.0 >= 0)
+        );
+        prop_assert!(usage.zero <= usage.idle());
+    }
+    for device in 0..2 {
+        let on_it = |key: &&super::totals::HoldKey| {
+            node.claims.iter().any(|hold_span| {
+                (hold_span.record, hold_span.slot, hold_span.hold.device)
+                    == (key.record, key.slot, Some(DeviceId(device)))
+            })
+        };
+        let held: i64 =
+            totals.held.keys().filter(on_it).map(|key| totals.held[key].0.allocated.0).sum();
+        prop_assert!(held <= passed.0, "more than the time that passed");
+    }
+
+    // Two windows add up to their union, but for a millisecond of rounding in each row.
+    let cut = UnixMs(cut).clamp(window.start, window.end);
+    let parts = [Span::new(window.start, cut), Span::new(cut, window.end)]
+        .map(|part| overall(&book(node, part)).0);
+    let rounding = 2 * totals.held.len() as i64;
+    for figure in [|usage: &Usage| usage.allocated, Usage::measured, Usage::busy] {
+        prop_assert!((figure(&parts[0]) + figure(&parts[1]) - figure(&usage)).0.abs() <= rounding);
+    }
+    Ok(())
 }

@@ -8,7 +8,7 @@ use crate::model::{
 
 #[derive(Clone, Debug, Default)]
 pub struct Inventory {
-    /// Every device that the node has had. A device's id is its place here.
+    /// Every device that the node has had. A device's id is its position in this list.
     pub devices: Vec<Device>,
     /// The cards that the driver has stopped counting. Another may have taken their index.
     pub missing: Vec<DeviceId>,
@@ -23,7 +23,7 @@ impl Inventory {
         self.present().filter(|device| device.parent.is_none())
     }
 
-    /// False if the driver's order cannot be told, because a card has never been read or is missing.
+    /// False if the driver's order is unknown, because a card is missing or has never been read.
     pub fn has_all_indexes(&self) -> bool {
         let indexes: BTreeSet<_> = self.cards().filter_map(|card| card.index).collect();
         self.missing.is_empty() && indexes.len() == self.cards().count()
@@ -34,7 +34,8 @@ impl Inventory {
     }
 
     pub fn find(&self, uuid: &str) -> Option<&Device> {
-        self.present().find(|device| device.uuid.as_ref().is_some_and(|own| own.0 == uuid))
+        self.present()
+            .find(|device| device.uuid.as_ref().is_some_and(|device_uuid| device_uuid.0 == uuid))
     }
 
     fn add(&mut self, parent: Option<DeviceId>, since: UnixMs) -> &mut Device {
@@ -53,20 +54,22 @@ impl Inventory {
         })
     }
 
-    /// The cards found first count from the node's first record, even one adopted from earlier.
-    fn arrival(&self, now: UnixMs) -> UnixMs {
+    /// Returns since when a new card counts as present. The first cards that are found count from
+    /// the node's first record, even if that is of a job that began before sgpu was installed.
+    fn arrival_time(&self, now: UnixMs) -> UnixMs {
         if self.devices.iter().all(|device| device.uuid.is_none()) { UnixMs::EPOCH } else { now }
     }
 
-    /// Stands in for the cards that Slurm lists and the driver has not shown: they are capacity too.
+    /// Adds placeholders for the cards that Slurm lists and the driver has not shown, since they are
+    /// capacity too.
     pub fn expect(&mut self, conf: &GresConf, now: UnixMs) {
-        let since = self.arrival(now);
+        let since = self.arrival_time(now);
         for card in listed_cards(conf).into_iter().skip(self.cards().count()) {
             self.add(None, since).model.clone_from(&card.kind);
         }
     }
 
-    /// Takes one round of readings. `complete` means that every card answered.
+    /// Applies one round of readings. `complete` means that every card answered.
     pub fn observe(
         &mut self,
         readings: &[CardReading],
@@ -74,60 +77,78 @@ impl Inventory {
         conf: &GresConf,
         now: UnixMs,
     ) {
-        let since = self.arrival(now);
+        let since = self.arrival_time(now);
         let mut seen = Vec::new();
         for reading in readings {
-            let card = self.place(&reading.card.identity, None, since, reading);
+            let card = self.add_or_update(&reading.card.identity, None, since, reading);
             seen.push(card);
             let Some(instances) = &reading.instances else { continue };
             let ids: Vec<DeviceId> = instances
                 .iter()
-                .map(|each| self.place(&each.identity, Some(card), now, reading))
+                .map(|instance| self.add_or_update(&instance.identity, Some(card), now, reading))
                 .collect();
-            self.remove(now, |device| device.parent == Some(card) && !ids.contains(&device.id));
+            self.mark_removed(now, |device| {
+                device.parent == Some(card) && !ids.contains(&device.id)
+            });
         }
         self.missing.retain(|id| !seen.contains(id));
-        if !complete {
-            return;
+        if complete {
+            self.update_missing(&seen, readings, conf, now);
         }
+    }
+
+    /// Handles the cards that a complete round of readings did not show.
+    fn update_missing(
+        &mut self,
+        seen: &[DeviceId],
+        readings: &[CardReading],
+        conf: &GresConf,
+        now: UnixMs,
+    ) {
         // A card that fell off the bus is still capacity for as long as Slurm lists it.
         let missing: Vec<DeviceId> =
             self.cards().map(|card| card.id).filter(|id| !seen.contains(id)).collect();
-        let room = listed_cards(conf).len().saturating_sub(seen.len());
-        self.remove(now, |device| missing.iter().skip(room).any(|id| device.card() == *id));
+        let spare_slots = listed_cards(conf).len().saturating_sub(seen.len());
+        self.mark_removed(now, |device| {
+            missing.iter().skip(spare_slots).any(|id| device.card() == *id)
+        });
         for device in self
             .devices
             .iter_mut()
             .filter(|device| device.is_present() && missing.contains(&device.card()))
         {
-            device.minor =
-                device.minor.filter(|minor| readings.iter().all(|each| each.minor != Some(*minor)));
+            // Another card may now have the missing card's device file.
+            if readings.iter().any(|reading| reading.minor == device.minor) {
+                device.minor = None;
+            }
         }
-        self.missing = missing.into_iter().take(room).collect();
+        self.missing = missing.into_iter().take(spare_slots).collect();
     }
 
-    fn place(
+    fn add_or_update(
         &mut self,
         identity: &DeviceIdentity,
         parent: Option<DeviceId>,
         since: UnixMs,
         card: &CardReading,
     ) -> DeviceId {
-        let stand_in = self.cards().find(|device| parent.is_none() && device.uuid.is_none());
-        let known = self.find(&identity.uuid.0).or(stand_in).map(|device| device.id);
+        let placeholder = self.cards().find(|device| parent.is_none() && device.uuid.is_none());
+        let known = self.find(&identity.uuid.0).or(placeholder).map(|device| device.id);
         let device = match self.devices.iter().position(|device| Some(device.id) == known) {
-            Some(at) => &mut self.devices[at],
+            Some(position) => &mut self.devices[position],
             None => self.add(parent, since),
         };
         device.uuid = Some(identity.uuid.clone());
         device.model = identity.model.clone().or(device.model.take());
         device.memory = identity.memory.or(device.memory);
-        (device.instance, device.share) = (identity.instance, identity.share);
-        (device.index, device.minor) = (Some(card.index), card.minor);
+        device.instance = identity.instance;
+        device.share = identity.share;
+        device.index = Some(card.index);
+        device.minor = card.minor;
         device.id
     }
 
-    fn remove(&mut self, now: UnixMs, is_gone: impl Fn(&Device) -> bool) {
+    fn mark_removed(&mut self, now: UnixMs, is_gone: impl Fn(&Device) -> bool) {
         for device in
             self.devices.iter_mut().filter(|device| device.is_present() && is_gone(device))
         {
@@ -137,16 +158,18 @@ impl Inventory {
 
     /// Marks the cards that gres.conf leaves out.
     pub fn mark_managed(&mut self, conf: &GresConf) {
-        let by_file = !conf.gpus.is_empty() && conf.gpus.iter().all(|gpu| gpu.minor.is_some());
+        let is_listed_by_file =
+            !conf.gpus.is_empty() && conf.gpus.iter().all(|gpu| gpu.minor.is_some());
         for device in self.devices.iter_mut().filter(|device| device.is_present()) {
-            device.managed = !by_file
+            device.managed = !is_listed_by_file
                 || device.minor.is_none()
                 || conf.gpus.iter().any(|gpu| gpu.minor == device.minor);
         }
     }
 }
 
-/// One entry for each card. MIG instances with no file do not say how many cards they are on.
+/// Returns one entry of gres.conf for each card. MIG instances with no file are left out, since
+/// they do not say how many cards they are on.
 fn listed_cards(conf: &GresConf) -> Vec<&SlurmGpu> {
     let mut cards: Vec<&SlurmGpu> = Vec::new();
     for gpu in &conf.gpus {
@@ -191,10 +214,10 @@ pub(super) mod tests {
             instances: Some(
                 (0..*instances)
                     .map(|n| {
-                        let place = MigInstance { gpu: n + 1, compute: 0 };
+                        let instance = MigInstance { gpu: n + 1, compute: 0 };
                         device(
                             format!("MIG-{name}{n}"),
-                            Some(place),
+                            Some(instance),
                             Share::WHOLE.part(3, 7).unwrap(),
                         )
                     })
@@ -220,7 +243,7 @@ pub(super) mod tests {
         ] {
             inventory.observe(&cards(&seen), true, &conf, UnixMs(2));
             let present: Vec<_> =
-                inventory.present().map(|each| each.uuid.clone().unwrap().0).collect();
+                inventory.present().map(|device| device.uuid.clone().unwrap().0).collect();
             assert_eq!(present.join(" "), expected, "{case}");
         }
     }

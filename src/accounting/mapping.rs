@@ -1,10 +1,10 @@
-//! From Slurm's number for a GPU to the device, and to the share of it that a job holds.
+//! Maps Slurm's number for a GPU to the device, and works out the share of it that a job holds.
 
 use super::inventory::Inventory;
 use super::run_evidence::RunEvidence;
 use crate::model::{
     DetectionOrder, Device, DeviceId, Grant, GresConf, GresPool, MappedBy, MigInstance, Minor,
-    Portion, Share, SlurmIndex,
+    Portion, Share, SlurmGpu, SlurmIndex,
 };
 
 pub struct GpuMap<'a> {
@@ -16,27 +16,34 @@ pub struct GpuMap<'a> {
     pub mig_interleaved: bool,
 }
 
+/// Where slurmd puts detected MIG instances in its list.
+#[derive(Clone, Copy, PartialEq)]
+enum MigOrder {
+    Interleaved,
+    CardsFirst,
+}
+
 impl<'a> GpuMap<'a> {
-    /// Fills in a track's devices and shares. A device, once found, is kept.
-    pub fn resolve(&self, track: &mut RunEvidence) {
-        let count = track.holds.len() as u64;
-        for hold in &mut track.holds {
+    /// Fills in a run's devices and shares. A device, once found, is kept.
+    pub fn resolve(&self, run: &mut RunEvidence) {
+        let hold_count = run.holds.len() as u64;
+        for hold in &mut run.holds {
             if hold.device.is_none() {
                 (hold.device, hold.mapped_by) =
                     self.device(&hold.grant).map(|(device, by)| (device.id, by)).unzip();
             }
             let device = hold.device.and_then(|id| self.inventory.get(id));
-            hold.share = self.share(&hold.grant, device, track.portion, count).or(hold.share);
+            hold.share = self.share(&hold.grant, device, run.portion, hold_count).or(hold.share);
         }
     }
 
-    /// Slurm's number for a device, where that can be told without a hook.
+    /// Returns Slurm's number for a device, if that can be known without a hook.
     pub fn index_of(&self, id: DeviceId) -> Option<SlurmIndex> {
-        let is_it = |index: &SlurmIndex| {
+        let maps_to_device = |index: &SlurmIndex| {
             self.device(&Grant { index: Some(*index), visible_as: None })
                 .is_some_and(|(device, _)| device.id == id)
         };
-        (0..self.inventory.present().count() as u32).map(SlurmIndex).find(is_it)
+        (0..self.inventory.present().count() as u32).map(SlurmIndex).find(maps_to_device)
     }
 
     fn device(&self, grant: &Grant) -> Option<(&'a Device, MappedBy)> {
@@ -47,12 +54,12 @@ impl<'a> GpuMap<'a> {
         if !self.setting.is_empty() {
             return Some((self.named(self.setting.get(index)?)?, MappedBy::Setting));
         }
-        let by_file =
+        let is_listed_by_file =
             !self.conf.gpus.is_empty() && self.conf.gpus.iter().all(|gpu| gpu.minor.is_some());
         match self.conf.detect {
-            None if by_file => {
+            None if is_listed_by_file => {
                 let gpu = self.conf.gpus.get(index)?;
-                Some((self.at(gpu.minor?, gpu.instance)?, MappedBy::GresConf))
+                Some((self.find_by_file(gpu.minor?, gpu.instance)?, MappedBy::GresConf))
             }
             None => {
                 Some((self.detected(grant, index, DetectionOrder::ByIndex)?, MappedBy::Assumed))
@@ -61,46 +68,55 @@ impl<'a> GpuMap<'a> {
         }
     }
 
-    fn at(&self, minor: Minor, instance: Option<MigInstance>) -> Option<&'a Device> {
+    fn find_by_file(&self, minor: Minor, instance: Option<MigInstance>) -> Option<&'a Device> {
         self.inventory
             .present()
             .find(|device| device.minor == Some(minor) && device.instance == instance)
     }
 
+    /// Finds a device by its UUID, or by a device file such as `/dev/nvidia2`.
     pub fn named(&self, name: &str) -> Option<&'a Device> {
         if let Some(minor) = name.strip_prefix("/dev/nvidia") {
-            return self.at(minor.parse().ok()?, None);
+            return self.find_by_file(minor.parse().ok()?, None);
         }
         // Drivers before 470 name an instance `MIG-GPU-<card>/<gi>/<ci>`.
         if let [card, gpu, compute] = name.split('/').collect::<Vec<&str>>()[..] {
             let instance = MigInstance { gpu: gpu.parse().ok()?, compute: compute.parse().ok()? };
-            return self
-                .at(self.inventory.find(card.strip_prefix("MIG-")?)?.minor?, Some(instance));
+            return self.find_by_file(
+                self.inventory.find(card.strip_prefix("MIG-")?)?.minor?,
+                Some(instance),
+            );
         }
         self.inventory.find(name)
     }
 
-    /// A MIG instance is never told by its position: that differs between Slurm's versions.
+    /// Finds a whole card by its position. A MIG instance is never found this way, because its
+    /// position differs between Slurm's versions.
     fn detected(&self, grant: &Grant, index: usize, order: DetectionOrder) -> Option<&'a Device> {
-        // With a card unread, every later position would be off by one.
+        // If a card has not been read, every later position would be off by one.
         if !self.inventory.has_all_indexes() {
             return None;
         }
-        let [likely, other] = [self.mig_interleaved, !self.mig_interleaved].map(|interleaved| {
-            self.detected_list(order, interleaved)
+        let whole_card = |mig_order| {
+            self.detected_list(order, mig_order)
                 .get(index)
                 .copied()
                 .filter(|device| device.parent.is_none())
-        });
-        // A hook that gives no UUID thereby says that the GPU is a whole card.
-        if grant.visible_as.is_some() {
-            likely.or(other)
+        };
+        let interleaved = whole_card(MigOrder::Interleaved);
+        let cards_first = whole_card(MigOrder::CardsFirst);
+        // A hook that gives no UUID shows that the GPU is a whole card. Without a hook, both
+        // orders must agree.
+        if grant.visible_as.is_none() {
+            if interleaved == cards_first { interleaved } else { None }
+        } else if self.mig_interleaved {
+            interleaved.or(cards_first)
         } else {
-            likely.filter(|_| likely == other)
+            cards_first.or(interleaved)
         }
     }
 
-    fn detected_list(&self, order: DetectionOrder, interleaved: bool) -> Vec<&'a Device> {
+    fn detected_list(&self, order: DetectionOrder, mig_order: MigOrder) -> Vec<&'a Device> {
         let is_split =
             |card: &Device| self.inventory.present().any(|device| device.parent == Some(card.id));
         let mut found: Vec<&Device> =
@@ -109,15 +125,15 @@ impl<'a> GpuMap<'a> {
         let mut list = self.configured(&found);
         list.sort_by_key(|device| {
             let siblings = found.iter().filter(|other| other.parent == device.parent);
-            let place = match (order, device.parent) {
+            let rank = match (order, device.parent) {
                 (DetectionOrder::ByMinor, _) => None,
                 (DetectionOrder::ByIndex, None) => device.index.map(|index| index.0 as usize),
-                (DetectionOrder::ByIndex, Some(_)) if interleaved => {
+                (DetectionOrder::ByIndex, Some(_)) if mig_order == MigOrder::Interleaved => {
                     siblings.into_iter().position(|other| other.id == device.id)
                 }
                 (DetectionOrder::ByIndex, Some(_)) => Some(usize::MAX),
             };
-            (place, device.minor, device.id)
+            (rank, device.minor, device.id)
         });
         list
     }
@@ -127,23 +143,19 @@ impl<'a> GpuMap<'a> {
         if self.conf.gpus.is_empty() || self.conf.gpus.len() >= found.len() {
             return found.to_vec();
         }
-        let mut left = found.to_vec();
+        let mut unmatched = found.to_vec();
         let mut entries: Vec<_> = self.conf.gpus.iter().collect();
         entries.sort_by_key(|gpu| {
             std::cmp::Reverse((gpu.minor.is_some(), gpu.kind.as_ref().map(String::len)))
         });
-        let taken = entries.into_iter().filter_map(|gpu| {
-            let at =
-                left.iter().position(|device| match (gpu.minor, &gpu.kind, &device.model) {
-                    (Some(_), ..) => device.minor == gpu.minor && device.instance == gpu.instance,
-                    (None, Some(kind), Some(model)) => {
-                        model.to_lowercase().replace(' ', "_").contains(&kind.to_lowercase())
-                    }
-                    _ => true,
-                })?;
-            Some(left.remove(at))
-        });
-        taken.collect()
+        let mut matched = Vec::new();
+        for entry in entries {
+            if let Some(position) = unmatched.iter().position(|device| matches_entry(device, entry))
+            {
+                matched.push(unmatched.remove(position));
+            }
+        }
+        matched
     }
 
     fn share(
@@ -151,28 +163,33 @@ impl<'a> GpuMap<'a> {
         grant: &Grant,
         device: Option<&Device>,
         portion: Option<Portion>,
-        holds: u64,
+        hold_count: u64,
     ) -> Option<Share> {
         let listed = grant.index.and_then(|index| self.conf.gpus.get(index.0 as usize));
-        let by_type = listed.and_then(|gpu| Share::of_mig_type(gpu.kind.as_deref()?));
-        let whole = match device {
+        let share_by_type = listed.and_then(|gpu| Share::of_mig_type(gpu.kind.as_deref()?));
+        let device_share = match device {
             Some(device) => device.share,
-            None if grant.uuid().is_some_and(|uuid| uuid.starts_with("MIG-")) => by_type?,
-            None => by_type.unwrap_or(Share::WHOLE),
+            None if grant.uuid().is_some_and(|uuid| uuid.starts_with("MIG-")) => share_by_type?,
+            None => share_by_type.unwrap_or(Share::WHOLE),
         };
         let minor = device.and_then(|device| device.minor).or(listed.and_then(|gpu| gpu.minor));
         let units = |pool: &GresPool| self.units(pool, grant.index, minor);
         match portion {
-            Some(Portion::Whole) => Some(whole),
-            Some(Portion::MpsPercent(percent)) => whole.part(percent, 100),
-            Some(Portion::MpsUnits(count)) => whole.part(count, units(&self.conf.mps)? * holds),
-            Some(Portion::Shards(count)) => whole.part(count, units(&self.conf.shards)? * holds),
+            Some(Portion::Whole) => Some(device_share),
+            Some(Portion::MpsPercent(percent)) => device_share.part(percent, 100),
+            Some(Portion::MpsUnits(count)) => {
+                device_share.part(count, units(&self.conf.mps)? * hold_count)
+            }
+            Some(Portion::Shards(count)) => {
+                device_share.part(count, units(&self.conf.shards)? * hold_count)
+            }
             // Nothing in a hook marks a job that asked for shards.
-            None if holds == 1 && units(&self.conf.shards).is_some() => None,
-            None => Some(whole),
+            None if hold_count == 1 && units(&self.conf.shards).is_some() => None,
+            None => Some(device_share),
         }
     }
 
+    /// Returns how many shards or MPS units one GPU has.
     fn units(
         &self,
         pool: &GresPool,
@@ -183,17 +200,30 @@ impl<'a> GpuMap<'a> {
             (GresPool::Empty, _) => None,
             (GresPool::ByMinor(counts), Some(minor)) => counts.get(&minor).copied(),
             (GresPool::ByMinor(counts), None) => {
-                counts.values().min().copied().filter(|least| counts.values().all(|n| n == least))
+                counts.values().min().copied().filter(|min| counts.values().all(|n| n == min))
             }
             (GresPool::Spread(total), _) => {
                 // slurmd gives the remainder to the last GPUs.
                 let gpus = self.conf.gpus.len() as u64;
-                let extra =
+                let gets_remainder =
                     index.is_some_and(|index| u64::from(index.0) + total % gpus.max(1) >= gpus);
-                total.checked_div(gpus).map(|each| each + u64::from(extra))
+                total.checked_div(gpus).map(|per_gpu| per_gpu + u64::from(gets_remainder))
             }
         };
         units.filter(|units| *units > 0)
+    }
+}
+
+/// An entry of gres.conf matches a device by its file, or else by its type.
+fn matches_entry(device: &Device, entry: &SlurmGpu) -> bool {
+    if entry.minor.is_some() {
+        return device.minor == entry.minor && device.instance == entry.instance;
+    }
+    match (&entry.kind, &device.model) {
+        (Some(kind), Some(model)) => {
+            model.to_lowercase().replace(' ', "_").contains(&kind.to_lowercase())
+        }
+        _ => true,
     }
 }
 
@@ -201,7 +231,7 @@ impl<'a> GpuMap<'a> {
 mod tests {
     use super::*;
     use crate::accounting::inventory::tests::cards;
-    use crate::model::{SlurmGpu, UnixMs};
+    use crate::model::UnixMs;
 
     fn files(minors: &[u32]) -> Vec<SlurmGpu> {
         minors

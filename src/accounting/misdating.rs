@@ -1,19 +1,20 @@
-//! Finds the marks that a wrong clock has left in a node's records.
+//! Finds the records of a node that a wrong clock has given the wrong date.
 
 use super::redating::{self, Redating, Shift};
 use super::timekeeper::{MAX_SKEW, SAME_TIME};
 use crate::model::{Millis, Span, UnixMs};
 
-/// A hook and Slurm's StartTime differ by up to two seconds anyway.
-const SCATTER: Millis = Millis::seconds(5);
-/// NTP corrects a clock that is far behind within minutes, and no node is down for so long in its
-/// first day.
+/// A hook and Slurm's StartTime differ by up to two seconds even when the clocks are right.
+const START_TIME_TOLERANCE: Millis = Millis::seconds(5);
+/// A first start with a clock that is far behind lasts at most this long, since NTP corrects such a
+/// clock within minutes.
 const MAX_FALSE_START: Millis = Millis::DAY;
-const SHORTEST_FALSE_GAP: Millis = Millis(30 * Millis::DAY.0);
+/// A node is rarely down for this long right after its first day.
+const MIN_FALSE_GAP: Millis = Millis(30 * Millis::DAY.0);
 /// The start of December 2026. No sgpu ran before that.
 const FIRST_RELEASE: UnixMs = UnixMs(1_796_083_200_000);
 
-/// A run whose Prolog came on time, so that Slurm's StartTime tells what the time really was.
+/// A run whose Prolog came on time, so that Slurm's StartTime shows what the time really was.
 #[derive(Clone, Copy, Debug)]
 pub struct Landmark {
     pub recorded: UnixMs,
@@ -21,6 +22,7 @@ pub struct Landmark {
 }
 
 impl Landmark {
+    /// Returns how far the recorded time is ahead of Slurm's.
     fn lead(&self) -> Millis {
         self.recorded - self.slurm
     }
@@ -48,11 +50,14 @@ impl History<'_> {
     pub fn dated_ahead(&self) -> Option<DatedAhead> {
         let end = self.uptime.iter().map(|span| span.end).max()?;
         let first = self.landmarks.iter().position(|landmark| landmark.lead() > MAX_SKEW);
-        let by_slurm = first.and_then(|first| self.by_landmarks(&self.landmarks[first..]));
-        by_slurm.filter(|found| found.redating.instant(end) <= self.now + MAX_SKEW).or_else(|| {
-            let lead = end - self.now;
-            if lead > MAX_SKEW { self.moved_back(end, lead) } else { None }
-        })
+        if let Some(first) = first
+            && let Some(found) = self.by_landmarks(&self.landmarks[first..])
+            && found.redating.instant(end) <= self.now + MAX_SKEW
+        {
+            return Some(found);
+        }
+        let lead = end - self.now;
+        if lead > MAX_SKEW { self.moved_back(end, lead) } else { None }
     }
 
     fn moved_back(&self, latest: UnixMs, lead: Millis) -> Option<DatedAhead> {
@@ -68,8 +73,8 @@ impl History<'_> {
     fn by_landmarks(&self, landmarks: &[Landmark]) -> Option<DatedAhead> {
         let first = landmarks.first()?;
         let mut found = self.moved_back(first.recorded, first.lead())?;
-        let mut earlier_runs = self.landmarks.iter().filter(|each| each.recorded < first.recorded);
-        if earlier_runs.any(|each| each.recorded >= found.gap.end) {
+        let mut earlier_runs = self.landmarks.iter().filter(|run| run.recorded < first.recorded);
+        if earlier_runs.any(|run| run.recorded >= found.gap.end) {
             return None;
         }
         let mut lead = found.lead;
@@ -78,8 +83,12 @@ impl History<'_> {
                 // A later jump has a gap of its own, and is found once this one is repaired.
                 break;
             }
-            if lead > Millis::ZERO && landmark.lead() < lead - SCATTER {
-                lead = if landmark.lead() > SCATTER { landmark.lead() } else { Millis::ZERO };
+            if lead > Millis::ZERO && landmark.lead() < lead - START_TIME_TOLERANCE {
+                lead = if landmark.lead() > START_TIME_TOLERANCE {
+                    landmark.lead()
+                } else {
+                    Millis::ZERO
+                };
                 let since = landmark.recorded - Millis::SECOND;
                 found.redating.0.push(Shift { since, by: Millis::ZERO - lead });
             }
@@ -87,13 +96,14 @@ impl History<'_> {
         Some(found)
     }
 
-    /// The time between a first start with a clock far behind, and the correction of that clock.
-    /// The node did not exist then.
+    /// Returns the time between a first start with a clock that was far behind, and the correction
+    /// of that clock. The node did not exist then.
     pub fn false_gap(&self) -> Option<Span> {
         let start = self.uptime.first()?.start;
         let next = self.uptime.iter().find(|span| span.start > start + MAX_FALSE_START)?;
         let gap = redating::gap_before(self.uptime, next.start, self.floor);
-        // A spare node can really be off for a month after its first day, so a gap alone is no proof.
+        // A spare node can really be off for a month after its first day, so a gap alone
+        // is no proof.
         let first_run = self.landmarks.first().filter(|run| run.recorded <= gap.start);
         let was_behind = match first_run {
             Some(run) => run.lead() < Millis::ZERO - MAX_SKEW,
@@ -101,9 +111,9 @@ impl History<'_> {
         };
         let is_false = self.floor == UnixMs::EPOCH
             && gap.start <= start + MAX_FALSE_START
-            && gap.len() >= SHORTEST_FALSE_GAP
+            && gap.len() >= MIN_FALSE_GAP
             && was_behind;
-        is_false.then_some(gap)
+        if is_false { Some(gap) } else { None }
     }
 }
 
@@ -117,7 +127,8 @@ mod tests {
         UnixMs(1_800_000_000_000 + minutes * 60_000)
     }
 
-    /// All in minutes. Gives where the end of the records moves to, and whether a gap is false.
+    /// All times are in minutes. Returns where the end of the records moves to, and whether a gap
+    /// is false.
     fn judge(uptime: &[(i64, i64)], runs: &[(i64, i64)], now: i64) -> (Option<UnixMs>, bool) {
         let uptime: Vec<_> =
             uptime.iter().map(|(start, end)| Span::new(minute(*start), minute(*end))).collect();
@@ -148,7 +159,7 @@ mod tests {
         assert_eq!(judge(&jumped, &idle_between, 2200), (Some(minute(2140)), false));
         assert_eq!(judge(&jumped, &[], 2150), (Some(minute(2150)), false));
         assert_eq!(judge(&jumped, &[(2010 + MONTH, 2010 + MONTH)], 3 * MONTH), (None, false));
-        // Ahead from the start, and caught up since.
+        // The clock was ahead from the start, and real time has caught up since.
         assert_eq!(judge(&[(120, 900)], &[(130, 10)], 900), (Some(minute(780)), false));
         // Slurm's own clock was briefly behind.
         assert_eq!(judge(&[(0, 900)], &[(10, 10), (500, 200), (600, 600)], 900), (None, false));

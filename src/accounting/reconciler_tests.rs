@@ -6,20 +6,20 @@ const JOB: RawJobId = RawJobId(7);
 /// Times are in seconds. Slurm's are whole.
 #[derive(Clone, Copy, Debug)]
 pub enum Fact {
-    /// When, and the restart count.
+    /// The Prolog's time, and the restart count.
     Prolog(f64, u32),
     Epilog(f64),
     /// When asked, the restart count, and StartTime.
     Running(f64, u32, i64),
-    /// The same, with the state and EndTime.
+    /// The fields of `Running`, and then the state and EndTime.
     Ended(f64, u32, i64, JobState, i64),
     /// When asked, the restart count, and when it was requeued.
     Pending(f64, u32, i64),
-    /// Running, but no longer on this node.
+    /// When asked, and StartTime. The job is running, but no longer on this node.
     Shrunk(f64, i64),
     /// When asked, the restart count and StartTime, in a state that we do not know.
     Unknown(f64, u32, i64),
-    /// The same, while its nodes boot.
+    /// When asked, the restart count and StartTime, while the job's nodes boot.
     Configuring(f64, u32, i64),
     Forgotten(f64),
     /// slurmdbd's row: StartTime, state and EndTime.
@@ -43,7 +43,7 @@ pub fn tell(reconciler: &mut RunReconciler, raw_id: RawJobId, gpus: &[u32], fact
         portion: None,
         sluid: None,
     };
-    let seen = |state, restart, start: Option<i64>, end: Option<i64>| SlurmJobReport {
+    let report = |state, restart, start: Option<i64>, end: Option<i64>| SlurmJobReport {
         job: Job {
             state: Some(state),
             restart,
@@ -56,35 +56,34 @@ pub fn tell(reconciler: &mut RunReconciler, raw_id: RawJobId, gpus: &[u32], fact
         portion: Portion::Whole,
         sluid: None,
     };
-    let mut answer = |at, job_reports: &[SlurmJobReport]| {
-        reconciler.controller(&[raw_id], job_reports, stamp(at))
-    };
+    let mut answer =
+        |at, reports: &[SlurmJobReport]| reconciler.controller(&[raw_id], reports, stamp(at));
     match fact {
         Running(at, restart, start) => {
-            answer(at, &[seen(JobState::Running, Some(restart), Some(start), None)])
+            answer(at, &[report(JobState::Running, Some(restart), Some(start), None)])
         }
         Ended(at, restart, start, state, end) => {
-            answer(at, &[seen(state, Some(restart), Some(start), Some(end))])
+            answer(at, &[report(state, Some(restart), Some(start), Some(end))])
         }
         Pending(at, restart, submit) => {
-            let mut seen = seen(JobState::Pending, Some(restart), None, None);
-            seen.job.submit = Some(UnixMs::from_seconds(submit));
-            answer(at, &[seen]);
+            let mut report = report(JobState::Pending, Some(restart), None, None);
+            report.job.submit = Some(UnixMs::from_seconds(submit));
+            answer(at, &[report]);
         }
         Shrunk(at, start) => answer(
             at,
             &[SlurmJobReport {
                 here: false,
-                ..seen(JobState::Running, Some(0), Some(start), None)
+                ..report(JobState::Running, Some(0), Some(start), None)
             }],
         ),
         Unknown(at, restart, start) => {
-            let mut seen = seen(JobState::Running, Some(restart), Some(start), None);
-            seen.job.state = None;
-            answer(at, &[seen]);
+            let mut report = report(JobState::Running, Some(restart), Some(start), None);
+            report.job.state = None;
+            answer(at, &[report]);
         }
         Configuring(at, restart, start) => {
-            answer(at, &[seen(JobState::Configuring, Some(restart), Some(start), None)])
+            answer(at, &[report(JobState::Configuring, Some(restart), Some(start), None)])
         }
         Forgotten(at) => answer(at, &[]),
         Prolog(at, restart) => {
@@ -94,7 +93,7 @@ pub fn tell(reconciler: &mut RunReconciler, raw_id: RawJobId, gpus: &[u32], fact
         Archived(start, state, end) => {
             reconciler.archive(
                 &[raw_id],
-                Some(&[seen(state, None, Some(start), Some(end))]),
+                Some(&[report(state, None, Some(start), Some(end))]),
                 stamp(9999.0),
             );
         }
@@ -103,28 +102,34 @@ pub fn tell(reconciler: &mut RunReconciler, raw_id: RawJobId, gpus: &[u32], fact
 
 fn runs(facts: &[Fact]) -> Vec<String> {
     let mut reconciler = RunReconciler::new(RecordId(0), UnixMs::from_seconds(50));
-    facts.iter().for_each(|fact| tell(&mut reconciler, JOB, &[2], *fact));
+    for fact in facts {
+        tell(&mut reconciler, JOB, &[2], *fact);
+    }
     reconciler.archive(&[JOB], None, Stamp { at: UnixMs::NEVER, wall: UnixMs::NEVER });
-    let edge = |edge: crate::model::Boundary| {
-        let mark = match edge.by {
+    let boundary = |boundary: crate::model::Boundary| {
+        let mark = match boundary.by {
             KnownBy::Hook => "",
             KnownBy::Slurm => "s",
             KnownBy::LastSeen => "?",
         };
-        format!("{}{mark}", edge.at.0 as f64 / 1000.0)
+        format!("{}{mark}", boundary.at.0 as f64 / 1000.0)
     };
     let records = reconciler.tracks().filter_map(RunEvidence::record);
     records
         .map(|run| {
             let state = run.job.state.map_or("unknown", JobState::word);
-            format!("{}..{} {state}", edge(run.start), run.end.map(edge).unwrap_or_default())
+            format!(
+                "{}..{} {state}",
+                boundary(run.start),
+                run.end.map(boundary).unwrap_or_default()
+            )
         })
         .collect()
 }
 
-/// An edge is marked `s` if it is Slurm's time, and `?` if it is the last sighting.
+/// A start or end is marked `s` if it is Slurm's time, and `?` if it is when the run was last seen.
 #[test]
-fn each_run_is_recorded_once_with_its_best_known_edges() {
+fn each_run_is_recorded_once_with_its_best_known_start_and_end() {
     use JobState::{Cancelled, Completed, NodeFail, Preempted};
     let done = Ended(125.0, 0, 100, Completed, 120);
     let cases: &[(&str, &[Fact], &[&str])] = &[
@@ -313,9 +318,8 @@ fn cpu_time_adds_up_over_steps_that_come_and_go() {
 #[test]
 fn slurm_gets_its_chance_however_long_ago_a_run_ended() {
     let mut reconciler = RunReconciler::new(RecordId(0), UnixMs::EPOCH);
-    [Prolog(1.0, 0), Epilog(2.0)]
-        .into_iter()
-        .for_each(|fact| tell(&mut reconciler, JOB, &[0], fact));
+    tell(&mut reconciler, JOB, &[0], Prolog(1.0, 0));
+    tell(&mut reconciler, JOB, &[0], Epilog(2.0));
     let week = UnixMs(7 * Millis::DAY.0);
     for (now, awaited) in [(week, true), (week + Millis::DAY, false)] {
         reconciler.expire(now, |_| false);

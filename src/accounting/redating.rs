@@ -11,12 +11,12 @@ pub struct Shift {
     pub by: Millis,
 }
 
-/// Shifts in the order of time. None moves anything past what a later one moves.
+/// Shifts in time order. They never change the order of the times that they move.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Redating(pub Vec<Shift>);
 
 impl Redating {
-    /// The earliest moment that something moves from or to.
+    /// Returns the earliest moment that something moves from or to.
     pub fn earliest(&self) -> UnixMs {
         let earliest = |shift: &Shift| shift.since.min(shift.since + shift.by);
         self.0.iter().map(earliest).min().unwrap_or(UnixMs::NEVER)
@@ -36,7 +36,7 @@ impl Redating {
         Span::new(start, self.instant(span.end).max(start))
     }
 
-    /// A time in which the daemon ran. It did not run in the time that a shift skips.
+    /// Moves a span in which the daemon ran. The daemon did not run in the time that a shift skips.
     pub fn uptime(&self, span: Span) -> Vec<Span> {
         match self.0[..] {
             [Shift { since, by }]
@@ -48,14 +48,16 @@ impl Redating {
         }
     }
 
-    /// The moved sample, in pieces if it now crosses a quarter-hour.
+    /// Moves a sample, and cuts it into pieces if it now crosses a quarter-hour.
     pub fn sample(&self, sample: &Sample) -> Vec<Sample> {
         let start = self.instant(sample.span.start);
         let moved = Span::new(start, start + sample.span.len());
         let piece = |span: Span| {
-            // Differences of running totals, so that the pieces add up to the whole.
-            let until = |time: Millis, at: UnixMs| time.0 * (at - start).0 / moved.len().0;
-            let part = |time: Millis| Millis(until(time, span.end) - until(time, span.start));
+            // Each piece is a difference of running totals, so the pieces add up to the whole.
+            let running_total = |time: Millis, at: UnixMs| time.0 * (at - start).0 / moved.len().0;
+            let part = |time: Millis| {
+                Millis(running_total(time, span.end) - running_total(time, span.start))
+            };
             let mut piece = Sample {
                 span,
                 zero: part(sample.zero),
@@ -72,30 +74,32 @@ impl Redating {
         moved.cut_at(moved.ticks(Millis::QUARTER)).into_iter().map(piece).collect()
     }
 
-    /// What the wall clock read stays, since Slurm may have shared that clock.
-    pub fn track(&self, track: &RunEvidence) -> RunEvidence {
+    /// Moves a run's times. The readings of the wall clock stay as they are, since Slurm may have
+    /// used the same clock.
+    pub fn track(&self, run: &RunEvidence) -> RunEvidence {
         let stamp = |stamp: Stamp| Stamp { at: self.instant(stamp.at), ..stamp };
         RunEvidence {
-            first_seen: stamp(track.first_seen),
-            prolog: track.prolog.map(stamp),
-            epilog: track.epilog.map(stamp),
-            gone: track.gone.map(stamp),
-            last_listed: self.instant(track.last_listed),
-            last_active: self.instant(track.last_active),
-            resumed: self.instant(track.resumed),
-            ..track.clone()
+            first_seen: stamp(run.first_seen),
+            prolog: run.prolog.map(stamp),
+            epilog: run.epilog.map(stamp),
+            gone: run.gone.map(stamp),
+            last_listed: self.instant(run.last_listed),
+            last_active: self.instant(run.last_active),
+            resumed: self.instant(run.resumed),
+            ..run.clone()
         }
     }
 }
 
-/// The time before a moment in which the daemon did not run. `floor` is where the records begin.
+/// Returns the time just before `at` in which the daemon did not run. `floor` is where the records
+/// begin.
 pub fn gap_before(uptime: &[Span], at: UnixMs, floor: UnixMs) -> Span {
     let earlier = uptime.iter().filter(|span| span.start < at);
     Span::new(earlier.map(|span| span.end.min(at)).max().unwrap_or(floor), at)
 }
 
-/// The last gap up to `latest` into which the later records can move back by `distance`. A clock
-/// that jumps ahead leaves such a gap.
+/// Finds the last gap up to `latest` into which the later records can move back by `distance`. A
+/// clock that jumps ahead leaves such a gap.
 pub fn room_to_move_back(
     uptime: &[Span],
     latest: UnixMs,
@@ -108,15 +112,17 @@ pub fn room_to_move_back(
         .find(|gap| gap.len() + SAME_TIME >= distance)
 }
 
-/// The parts of `spans` outside the whole quarter-hours of `gaps`.
+/// Returns the parts of `spans` outside the whole quarter-hours of `gaps`.
 pub fn outside_gaps(mut spans: Vec<Span>, gaps: &[Span]) -> Vec<Span> {
     for gap in gaps {
         let inner = Span::new(gap.start.ceil(Millis::QUARTER), gap.end.floor(Millis::QUARTER));
         if inner.is_empty() {
             continue;
         }
-        let sides = [Span::new(UnixMs::EPOCH, inner.start), Span::new(inner.end, UnixMs::NEVER)];
-        spans = spans.iter().flat_map(|span| sides.map(|side| span.within(side))).collect();
+        let before_and_after =
+            [Span::new(UnixMs::EPOCH, inner.start), Span::new(inner.end, UnixMs::NEVER)];
+        spans =
+            spans.iter().flat_map(|span| before_and_after.map(|side| span.within(side))).collect();
         spans.retain(|span| !span.is_empty());
     }
     spans

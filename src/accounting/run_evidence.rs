@@ -14,21 +14,22 @@ pub const HOOK_SLACK: Millis = Millis::seconds(2);
 /// How long a killed job may keep its GPUs after Slurm's EndTime; KillWait is 30 s by default.
 pub const KILL_GRACE: Millis = Millis::seconds(300);
 
-/// A job that starts more containers on one node has only these on record.
+/// A job that starts more containers on one node has only this many on record.
 const MAX_CONTAINERS: usize = 32;
 
-/// Whom to ask next about a run.
+/// Which part of Slurm to ask next about a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Follow {
     Controller,
-    /// The controller no longer tells of it, but slurmdbd may, after a short lag.
+    /// The controller no longer lists the run. slurmdbd may list it after a short delay.
     Archive {
         tries: u8,
     },
     Done,
 }
 
-/// Stored as JSON while the run is followed: a new field needs a default.
+/// This is stored as JSON while the run is followed. So a new field needs a default, and a renamed
+/// field must keep its old name for serde.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RunEvidence {
     pub id: RecordId,
@@ -39,28 +40,29 @@ pub struct RunEvidence {
     pub first_seen: Stamp,
     pub prolog: Option<Stamp>,
     pub epilog: Option<Stamp>,
-    /// The last time that Slurm showed it running here.
+    /// The last time that Slurm showed the run as running here.
     pub last_listed: UnixMs,
-    /// The last time that it had a step here.
+    /// The last time that the run had a step here.
     pub last_active: UnixMs,
-    /// When it was found to be over, other than by its Epilog.
+    /// When the run was found to be over, other than by its Epilog.
     pub gone: Option<Stamp>,
     pub follow: Follow,
-    /// It may be the echo of a hook that came twice, and is not shown until that is settled.
-    pub doubtful: bool,
-    /// It was such an echo.
+    /// The run may only be the result of a hook that ran twice. It is not shown until that is known.
+    #[serde(rename = "doubtful")]
+    pub may_be_duplicate: bool,
+    /// The run turned out to be only the result of a hook that ran twice.
     pub void: bool,
     pub host: HostTotals,
     #[serde(default)]
     pub containers: Vec<ContainerName>,
-    /// When it was first seen running again after Slurm had suspended it.
+    /// When the run was first seen running again after Slurm had suspended it.
     #[serde(default)]
     pub resumed: UnixMs,
-    /// It is `gone` only because Slurm showed a state that we do not know, and may have run on.
+    /// The run is `gone` only because Slurm showed an unknown state, so it may still be running.
     #[serde(default)]
     pub is_presumed_gone: bool,
-    /// Set if the node was renamed meanwhile. The record under the old name has the count of GPUs,
-    /// and this much CPU time.
+    /// This is set if the node was renamed during the run. The record under the old name has the
+    /// count of GPUs, and this much CPU time.
     #[serde(default)]
     pub cpu_before_rename: Option<Millis>,
 }
@@ -80,7 +82,7 @@ impl RunEvidence {
             last_active: UnixMs::EPOCH,
             gone: None,
             follow: Follow::Controller,
-            doubtful: false,
+            may_be_duplicate: false,
             void: false,
             host: HostTotals::default(),
             containers: Vec::new(),
@@ -96,18 +98,22 @@ impl RunEvidence {
 
     /// False if all that has happened since `earlier` is that the run went on.
     pub fn has_news_since(&self, earlier: &Self) -> bool {
-        let (last_listed, last_active, host) =
-            (self.last_listed, self.last_active, self.host.clone());
-        *self != Self { last_listed, last_active, host, ..earlier.clone() }
+        *self
+            != Self {
+                last_listed: self.last_listed,
+                last_active: self.last_active,
+                host: self.host.clone(),
+                ..earlier.clone()
+            }
     }
 
-    /// True while its name, or its final state, should soon be known.
+    /// True while Slurm should soon report the run's name or its final state.
     pub fn is_awaited(&self) -> bool {
-        let shrunk = self.gone.is_some() && self.job.state.is_some_and(JobState::is_active);
-        self.follow != Follow::Done && (self.job.name.is_none() || !(self.is_open() || shrunk))
+        let has_shrunk = self.gone.is_some() && self.job.state.is_some_and(JobState::is_active);
+        self.follow != Follow::Done && (self.job.name.is_none() || !(self.is_open() || has_shrunk))
     }
 
-    /// The same run, to be recorded under the node's new name.
+    /// Returns the same run, to be recorded under the node's new name.
     pub fn after_rename(self) -> Self {
         Self { cpu_before_rename: Some(self.host.cpu_time().unwrap_or_default()), ..self }
     }
@@ -120,10 +126,12 @@ impl RunEvidence {
         self.holds.iter().map(|hold| hold.grant.index).eq(grants.iter().map(|grant| grant.index))
     }
 
-    /// Takes a list of GPUs only where it says more: after a shrink, an Epilog names others'.
+    /// Uses a list of GPUs only where it adds to what is known. After a shrink, an Epilog names
+    /// the GPUs of another node.
     pub fn learn_grants(&mut self, grants: &[Grant]) {
-        let better = !self.knows_indices() && grants.iter().any(|grant| grant.index.is_some());
-        if better || self.holds.is_empty() {
+        let adds_indices =
+            !self.knows_indices() && grants.iter().any(|grant| grant.index.is_some());
+        if adds_indices || self.holds.is_empty() {
             self.holds = vec![Hold::default(); grants.len()];
         } else if !self.has_indices_of(grants) {
             return;
@@ -133,17 +141,18 @@ impl RunEvidence {
                 let by_uuid = grant.uuid().is_some();
                 hold.grant = grant.clone();
                 if by_uuid {
-                    (hold.device, hold.mapped_by) = (None, None);
+                    hold.device = None;
+                    hold.mapped_by = None;
                 }
             }
         }
     }
 
-    pub fn learn_container(&mut self, called: &ContainerName) {
+    pub fn learn_container(&mut self, container: &ContainerName) {
         let has_room = self.containers.len() < MAX_CONTAINERS;
-        match self.containers.iter_mut().find(|known| known.id == called.id) {
-            Some(known) => known.clone_from(called),
-            None if has_room || called.outlived_job => self.containers.push(called.clone()),
+        match self.containers.iter_mut().find(|known| known.id == container.id) {
+            Some(known) => known.clone_from(container),
+            None if has_room || container.outlived_job => self.containers.push(container.clone()),
             None => {}
         }
     }
@@ -181,41 +190,42 @@ impl RunEvidence {
 
     pub fn end(&self) -> Option<Boundary> {
         let noticed = self.epilog.into_iter().chain(self.gone).min_by_key(|stamp| stamp.at)?;
-        let (at, by) =
-            match (self.epilog.filter(|epilog| self.is_timely(*epilog)), self.job.slurm_end) {
-                (Some(epilog), _) => (epilog.at, KnownBy::Hook),
-                (None, Some(end)) => {
-                    let second = noticed.at - noticed.after(end);
-                    let within = self.last_active.clamp(second, second + Millis::SECOND);
-                    (within.max(self.last_listed), KnownBy::Slurm)
-                }
-                (None, None) => (
-                    self.last_active.max(self.last_listed).max(self.first_seen.at),
-                    KnownBy::LastSeen,
-                ),
-            };
-        Some(Boundary { at: at.max(self.start().at), by })
+        let end = if let Some(epilog) = self.epilog
+            && self.is_timely(epilog)
+        {
+            Boundary { at: epilog.at, by: KnownBy::Hook }
+        } else if let Some(slurm_end) = self.job.slurm_end {
+            // Slurm gives only the second. The run's last activity may place the end within it.
+            let second = noticed.at - noticed.after(slurm_end);
+            let within_second = self.last_active.clamp(second, second + Millis::SECOND);
+            Boundary { at: within_second.max(self.last_listed), by: KnownBy::Slurm }
+        } else {
+            let last_seen = self.last_active.max(self.last_listed).max(self.first_seen.at);
+            Boundary { at: last_seen, by: KnownBy::LastSeen }
+        };
+        Some(Boundary { at: end.at.max(self.start().at), ..end })
     }
 
     fn is_timely(&self, epilog: Stamp) -> bool {
-        let overdue = self.gone.is_some_and(|gone| gone.at + HOOK_SLACK < epilog.at);
-        let killed = self.job.state.is_some_and(JobState::is_killed);
-        let slack = if killed { KILL_GRACE } else { HOOK_SLACK };
-        !overdue && self.job.slurm_end.is_none_or(|end| epilog.after(end) < slack)
+        let is_overdue = self.gone.is_some_and(|gone| gone.at + HOOK_SLACK < epilog.at);
+        let was_killed = self.job.state.is_some_and(JobState::is_killed);
+        let slack = if was_killed { KILL_GRACE } else { HOOK_SLACK };
+        !is_overdue && self.job.slurm_end.is_none_or(|end| epilog.after(end) < slack)
     }
 
     pub fn record(&self) -> Option<Record> {
-        let proven =
+        let is_proven =
             self.job.slurm_start.is_some() || (self.prolog.is_some() && self.epilog.is_some());
-        if self.void || (self.doubtful && !proven) {
+        if self.void || (self.may_be_duplicate && !is_proven) {
             return None;
         }
-        let (end, mut job) = (self.end(), self.job.clone());
+        let end = self.end();
+        let mut job = self.job.clone();
         job.state = match end {
             None => job.state.filter(|state| state.is_active()).or(Some(JobState::Running)),
             Some(_) => job.state.filter(|state| state.is_final()),
         };
-        let counts =
+        let counts_gpus =
             matches!(self.portion, None | Some(Portion::Whole)) && self.cpu_before_rename.is_none();
         let cpu_before = self.cpu_before_rename.unwrap_or_default();
         Some(Record {
@@ -225,7 +235,8 @@ impl RunEvidence {
             end,
             confirmed: self.prolog.unwrap_or(self.first_seen).at,
             holds: self.holds.clone(),
-            gpus: self.holds.iter().filter(|hold| counts && hold.share.is_some()).count() as u32,
+            gpus: self.holds.iter().filter(|hold| counts_gpus && hold.share.is_some()).count()
+                as u32,
             cpu_time: self.host.cpu_time().map(|time| time - cpu_before),
             ram_peak: self.host.ram_peak,
             containers: self.containers.clone(),
@@ -233,20 +244,21 @@ impl RunEvidence {
     }
 }
 
-/// The time whose booking a change to a record may alter.
+/// Returns the spans whose totals may change when a record changes from `old` to `new`.
 pub fn affected(old: Option<&Record>, new: Option<&Record>) -> Vec<Span> {
     let (Some(old), Some(new)) = (old, new) else {
         return old.into_iter().chain(new).map(Record::span).collect();
     };
-    let (was, is) = (old.span(), new.span());
+    let old_span = old.span();
+    let new_span = new.span();
     let owner = |job: &Job| (job.uid, job.user.clone(), job.account.clone(), job.partition.clone());
     if old.holds != new.holds || owner(&old.job) != owner(&new.job) {
-        return vec![was, is];
+        return vec![old_span, new_span];
     }
     let between = |a: UnixMs, b: UnixMs| Span::new(a.min(b), a.max(b));
     let spans = [
-        between(was.start, is.start),
-        between(was.end, is.end),
+        between(old_span.start, new_span.start),
+        between(old_span.end, new_span.end),
         between(old.confirmed, new.confirmed),
     ];
     spans.into_iter().filter(|span| !span.is_empty()).collect()
@@ -266,7 +278,7 @@ impl HostTotals {
         let mut live = now.steps.clone();
         for (step, before) in std::mem::take(&mut self.live_steps) {
             match live.get_mut(&step) {
-                // An orphan that exits takes its time with it.
+                // A step's CPU time drops when an orphaned process exits, so the maximum is kept.
                 Some(time) => *time = before.max(*time),
                 None => self.ended_steps += before,
             }
@@ -278,6 +290,8 @@ impl HostTotals {
 
     fn cpu_time(&self) -> Option<Millis> {
         let steps = self.live_steps.values().fold(self.ended_steps, |sum, time| sum + *time);
-        self.ram_peak.map(|_| steps).max(self.cgroup_cpu)
+        // The time of the steps is unknown, and not 0, until the first poll.
+        let was_polled = self.ram_peak.is_some();
+        if was_polled { Some(steps).max(self.cgroup_cpu) } else { self.cgroup_cpu }
     }
 }

@@ -3,21 +3,23 @@
 use crate::model::import::ImportedGpus;
 use crate::model::{Integral, Metric, Millis, Share, Span, UnixMs, Usage};
 
-/// The part of some GPUs' time that falls in a window. Adjoining windows add up exactly.
+/// Returns the part of some GPUs' time that is in a window. Adjoining windows add up exactly.
 pub fn part(gpus: &ImportedGpus, run: Span, window: Span) -> Usage {
     let whole = i128::from(gpus.held.0) * i128::from(gpus.count) * i128::from(gpus.share.0)
         / i128::from(Share::WHOLE.0);
     let busy =
         gpus.utilization_percent.map(|percent| (whole as f64 * percent / 100.0).round() as i128);
-    let inside = |total: i128| {
-        let until = |at: UnixMs| {
+    let part_in_window = |total: i128| {
+        let running_total = |at: UnixMs| {
             total * i128::from(Span::new(run.start, at.min(run.end)).len().0)
                 / i128::from(run.len().0.max(1))
         };
-        Millis((until(window.end) - until(window.start)).max(0) as i64)
+        Millis((running_total(window.end) - running_total(window.start)).max(0) as i64)
     };
-    // Spread apart, so that no rounding can make a part larger than its whole.
-    let (busy, rest) = (busy.map(inside), inside(whole - busy.unwrap_or_default()));
+    // Busy time and the rest are spread separately, so that rounding cannot make the busy time
+    // larger than the allocated time.
+    let rest = part_in_window(whole - busy.unwrap_or_default());
+    let busy = busy.map(part_in_window);
     let allocated = busy.unwrap_or_default() + rest;
     let mut usage = Usage { allocated, imported: allocated, ..Usage::default() };
     if let Some(busy) = busy {

@@ -4,9 +4,9 @@ use crate::model::{Integral, Metric, Millis, Peaks, PerMetric, Sample, Share, Sp
 
 /// GPU time in millisecond-millionths, so that shares add up without rounding.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Exact(i128);
+pub struct ExactGpuTime(i128);
 
-impl Exact {
+impl ExactGpuTime {
     pub fn add(&mut self, time: Millis, share: Share) {
         self.0 += i128::from(time.0) * i128::from(share.0);
     }
@@ -15,16 +15,16 @@ impl Exact {
         self.0 += other.0;
     }
 
-    /// Rounded down, so that the parts never exceed the whole.
+    /// The result is rounded down, so that the parts never exceed the whole.
     pub fn millis(self) -> Millis {
         Millis(i64::try_from(self.0 / i128::from(Share::WHOLE.0)).unwrap_or(i64::MAX))
     }
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Sum {
-    pub allocated: Exact,
-    pub estimated: Exact,
+pub struct UsageSum {
+    pub allocated: ExactGpuTime,
+    pub estimated: ExactGpuTime,
     pub peaks: Peaks,
     zero: f64,
     gauge: f64,
@@ -33,14 +33,14 @@ pub struct Sum {
     amount: PerMetric<f64>,
 }
 
-/// The samples that overlap a span.
+/// Returns the samples that overlap a span.
 pub fn overlapping(samples: &[Sample], span: Span) -> impl Iterator<Item = &Sample> {
     let from = samples.partition_point(|sample| sample.span.end <= span.start);
     samples[from..].iter().take_while(move |sample| sample.span.start < span.end)
 }
 
-impl Sum {
-    /// Adds the part of one metric that lies in `span`, as `scale` alters its value.
+impl UsageSum {
+    /// Adds the part of one metric that lies in `span`. `scale` is applied to the metric's value.
     pub fn add(
         &mut self,
         sample: &Sample,
@@ -50,8 +50,8 @@ impl Sum {
         scale: impl Fn(f64) -> f64,
     ) {
         let Some(mean) = sample.means[metric] else { return };
-        let part = sample.span.within(span).len().0 as f64 / sample.span.len().0.max(1) as f64;
-        let weight = part * share.fraction();
+        let overlap = sample.span.within(span).len().0 as f64 / sample.span.len().0.max(1) as f64;
+        let weight = overlap * share.fraction();
         self.over[metric] += mean.over.0 as f64 * weight;
         self.amount[metric] += mean.over.0 as f64 * weight * scale(mean.value as f64) / 1000.0;
         if metric == Metric::Utilization {
@@ -63,19 +63,19 @@ impl Sum {
     }
 
     pub fn usage(&self) -> Usage {
-        let at_most =
-            |value: f64, most: Millis| Millis(value.round() as i64).clamp(Millis::ZERO, most);
+        let round_within =
+            |value: f64, max: Millis| Millis(value.round() as i64).clamp(Millis::ZERO, max);
         let allocated = self.allocated.millis();
         let mut usage = Usage { allocated, estimated: self.estimated.millis(), ..Usage::default() };
         for metric in Metric::ALL.iter().copied() {
-            let over = at_most(self.over[metric], allocated);
+            let over = round_within(self.over[metric], allocated);
             let max_sum = metric.spec().unit.max_sum(over);
             let amount = (self.amount[metric].round() as i64).clamp(0, max_sum);
             usage.metrics[metric] = Integral { over, amount };
         }
-        usage.zero = at_most(self.zero, usage.idle());
-        usage.gauge = at_most(self.gauge, usage.measured());
-        usage.energy_gauge = at_most(self.energy_gauge, usage.metrics[Metric::Power].over);
+        usage.zero = round_within(self.zero, usage.idle());
+        usage.gauge = round_within(self.gauge, usage.measured());
+        usage.energy_gauge = round_within(self.energy_gauge, usage.metrics[Metric::Power].over);
         usage
     }
 }

@@ -4,20 +4,21 @@ use std::collections::BTreeMap;
 
 use crate::model::{DeviceReading, Metric, Mib, Pid, RawJobId};
 
+/// Who a GPU process belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tenant {
     Job(RawJobId),
-    /// It belongs to no job.
+    /// The process belongs to no job.
     Foreign,
-    /// It is gone, or works for others, as the MPS server does.
+    /// The process has exited, or it works for other processes, as the MPS server does.
     Unknown,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tenancy {
-    used: BTreeMap<RawJobId, f64>,
+    utilization_by_job: BTreeMap<RawJobId, f64>,
     /// All the work on the device is accounted for, so any other job did none.
-    explained: bool,
+    is_explained: bool,
     memory: Option<BTreeMap<RawJobId, Option<Mib>>>,
 }
 
@@ -26,7 +27,7 @@ impl Tenancy {
         let levels = reading.levels.iter().filter(|level| level.metric == Metric::Utilization);
         let busy = levels.map(|level| level.value > 0.0).max();
         let mut tenancy = Self {
-            explained: match &reading.process_use {
+            is_explained: match &reading.process_use {
                 Some(active) => !active.is_empty() || busy != Some(true),
                 None => busy == Some(false),
             },
@@ -34,9 +35,9 @@ impl Tenancy {
         };
         for (pid, part) in reading.process_use.iter().flatten() {
             match tenant(*pid) {
-                Tenant::Job(job) => *tenancy.used.entry(job).or_default() += part,
+                Tenant::Job(job) => *tenancy.utilization_by_job.entry(job).or_default() += part,
                 Tenant::Foreign => {}
-                Tenant::Unknown => tenancy.explained = false,
+                Tenant::Unknown => tenancy.is_explained = false,
             }
         }
         tenancy.memory = reading.processes.as_ref().map(|processes| {
@@ -52,9 +53,13 @@ impl Tenancy {
         tenancy
     }
 
-    /// In thousandths of the device.
+    /// Returns a job's utilization, in thousandths of the device.
     pub fn utilization(&self, job: RawJobId) -> Option<f64> {
-        self.used.get(&job).map(|part| part.min(1000.0)).or(self.explained.then_some(0.0))
+        match self.utilization_by_job.get(&job) {
+            Some(part) => Some(part.min(1000.0)),
+            None if self.is_explained => Some(0.0),
+            None => None,
+        }
     }
 
     pub fn memory(&self, job: RawJobId) -> Option<Mib> {
@@ -74,11 +79,11 @@ mod tests {
             |pid: Pid| [Tenant::Job(RawJobId(1)), Tenant::Foreign, Tenant::Unknown][pid.0 as usize];
         for (case, card, active, expected) in [
             ("one job works", 400.0, Some(vec![(0, 400.0)]), [Some(400.0), Some(0.0)]),
-            ("a stranger works", 400.0, Some(vec![(1, 400.0)]), [Some(0.0), Some(0.0)]),
+            ("a foreign process works", 400.0, Some(vec![(1, 400.0)]), [Some(0.0), Some(0.0)]),
             ("the MPS server works", 400.0, Some(vec![(2, 400.0)]), [None, None]),
             ("busy, and nobody named", 400.0, Some(vec![]), [None, None]),
             ("no figures by process", 400.0, None, [None, None]),
-            ("the same on an idle card", 0.0, None, [Some(0.0), Some(0.0)]),
+            ("no figures by process, on an idle card", 0.0, None, [Some(0.0), Some(0.0)]),
         ] {
             let mut reading = cards(&[("a", 0, 0)]).remove(0).card;
             reading.levels = vec![IntervalMean {

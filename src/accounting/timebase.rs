@@ -1,21 +1,21 @@
-//! The books' time: the boot clock plus an offset, so that a step of the wall clock neither
-//! makes nor loses GPU time.
+//! The time that accounting uses. It is the boot clock plus an offset, so that a step of the wall
+//! clock neither adds nor loses GPU time.
 
 use crate::model::{BootMs, Clocks, Millis, Stamp, UnixMs};
 
-/// Less than this is the scatter of reading two clocks in turn.
-const STEP: Millis = Millis(500);
+/// A smaller difference can come from reading two clocks one after the other, so it is not a step.
+const MIN_STEP: Millis = Millis(500);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Timebase {
-    /// The books' time when the machine booted.
+    /// The accounting time when the machine booted.
     pub origin: UnixMs,
 }
 
 impl Timebase {
-    /// Starts at the wall clock, but never before what is already booked.
-    pub fn start(now: Clocks, booked_until: UnixMs) -> Self {
-        Self { origin: now.wall.max(booked_until) - Millis(now.boot.0) }
+    /// Starts at the wall clock, but never before the end of what is already recorded.
+    pub fn start(now: Clocks, recorded_until: UnixMs) -> Self {
+        Self { origin: now.wall.max(recorded_until) - Millis(now.boot.0) }
     }
 
     pub fn at(self, boot: BootMs) -> UnixMs {
@@ -28,16 +28,18 @@ impl Timebase {
 
     pub fn stamp(self, clocks: Clocks) -> Stamp {
         let at = self.at(clocks.boot);
-        Stamp { at, wall: self.lead(clocks).map_or(at, |_| clocks.wall) }
+        let has_stepped = self.lead(clocks).is_some();
+        Stamp { at, wall: if has_stepped { clocks.wall } else { at } }
     }
 
-    /// How far the books are ahead of a wall clock that has stepped; negative if behind.
+    /// Returns how far accounting time is ahead of a wall clock that has stepped. The result is
+    /// negative if it is behind.
     pub fn lead(self, now: Clocks) -> Option<Millis> {
-        Some(self.at(now.boot) - now.wall).filter(|lead| lead.0.abs() > STEP.0)
+        Some(self.at(now.boot) - now.wall).filter(|lead| lead.0.abs() > MIN_STEP.0)
     }
 
-    /// Rejoins the wall clock; only for use while nothing is held. Booked time cannot be booked
-    /// again, so after a step back the books run at half speed until the clock has caught up.
+    /// Moves towards the wall clock. Call this only while no GPU is held. No time may be recorded
+    /// twice, so after a step back, accounting time runs at half speed until the clock catches up.
     pub fn rejoin(&mut self, now: Clocks, since_last: Millis) {
         if let Some(lead) = self.lead(now) {
             self.origin = self.origin - lead.min(Millis(since_last.0 / 2));
@@ -62,7 +64,7 @@ mod tests {
     }
 
     #[test]
-    fn idle_books_rejoin_the_wall_clock_without_going_back() {
+    fn an_idle_node_rejoins_the_wall_clock_without_going_back() {
         for (wall, expected) in [(13_620, 13_620), (6_420, 10_015), (10_018, 10_018)] {
             let mut base = Timebase::start(clocks(10_000, 50), UnixMs::EPOCH);
             base.rejoin(clocks(wall, 70), Millis::seconds(10));
@@ -71,7 +73,7 @@ mod tests {
     }
 
     #[test]
-    fn a_reboot_into_the_past_books_nothing_twice() {
+    fn a_reboot_into_the_past_records_nothing_twice() {
         let base = Timebase::start(clocks(100, 5), UnixMs::from_seconds(10_000));
         assert_eq!(base.at(BootMs(5000)), UnixMs::from_seconds(10_000));
     }

@@ -13,22 +13,22 @@ use crate::model::{BootMs, Clocks, Millis, UnixMs};
 pub const SAME_TIME: Millis = Millis::seconds(30);
 /// MUNGE refuses hosts whose clocks are further apart, so no working cluster has them.
 pub const MAX_SKEW: Millis = Millis::seconds(300);
-/// How long a step must last to be followed with no witness.
+/// How long a step must last to be followed when no other clock confirms it.
 const STEP_MUST_LAST: Millis = Millis::seconds(20);
-/// The same, where another host has confirmed the time from before the step.
+/// How long such a step must last if another host has confirmed the time from before it.
 const STEP_MUST_LAST_IF_CONFIRMED: Millis = Millis::seconds(600);
-/// A smaller jump is an ordinary reboot.
-const DOUBTED_JUMP: Millis = Millis::HOUR;
+/// A jump of up to this size is not doubted, since an ordinary reboot can take that long.
+const MAX_TRUSTED_JUMP: Millis = Millis::HOUR;
 /// The doubt lasts a hundredth of the jump, within these limits.
-const SHORTEST_DOUBT: Millis = Millis::seconds(600);
+const MIN_DOUBT: Millis = Millis::seconds(600);
 const MAX_DOUBT: Millis = Millis::DAY;
 
 /// Whose clock was read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Witness {
-    /// The collector for a node, and a node for the collector.
+    /// A node's peer is the collector, and the collector's peers are the nodes.
     Peer,
-    /// The controller. It outranks a peer, since every job's times come from it.
+    /// Slurm's controller outranks a peer, since every job's times come from it.
     Slurm,
 }
 
@@ -38,7 +38,8 @@ pub struct ClockReading {
     pub witness: Witness,
     pub time: UnixMs,
     pub read_at: BootMs,
-    /// A service on this host shares our wall clock. It can contradict a step, but confirms nothing.
+    /// A service on this host shares our wall clock. So it can contradict a step, but it cannot
+    /// confirm one.
     pub is_another_host: bool,
 }
 
@@ -48,23 +49,24 @@ pub struct ClockReading {
 pub struct Confidence {
     /// Another host's clock has shown the same time.
     pub is_confirmed: bool,
-    /// How far the time has moved on one clock's word. Moves that cancel out leave nothing.
+    /// How far the time has moved without confirmation. Moves in opposite directions cancel out.
     pub jump: Millis,
     pub jumped_at: BootMs,
 }
 
 impl Confidence {
-    /// After the time has moved, by a correction or while the machine was off.
+    /// Returns the confidence after the time has moved, by a correction or while the machine was off.
     pub fn after_jump(self, by: Millis, now: BootMs) -> Self {
         Self { is_confirmed: false, jump: self.jump + by, jumped_at: now }
     }
 
-    /// How much longer nothing that cannot be undone may rest on this time.
+    /// Returns how much longer the time is in doubt. Until then, nothing that cannot be undone may
+    /// depend on it.
     pub fn doubt_left(self, now: BootMs) -> Option<Millis> {
         let size = self.jump.abs();
-        let doubt = Millis(size.0 / 100).clamp(SHORTEST_DOUBT, MAX_DOUBT);
+        let doubt = Millis(size.0 / 100).clamp(MIN_DOUBT, MAX_DOUBT);
         let left = self.jumped_at + doubt - now;
-        (size > DOUBTED_JUMP && left > Millis::ZERO).then_some(left)
+        if size > MAX_TRUSTED_JUMP && left > Millis::ZERO { Some(left) } else { None }
     }
 }
 
@@ -78,7 +80,7 @@ pub struct Correction {
     pub is_witnessed: bool,
 }
 
-/// What a service's other threads are told of its time.
+/// What a service's other threads know about its time.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ServiceTime {
     pub timebase: Timebase,
@@ -89,7 +91,7 @@ pub struct ServiceTime {
 }
 
 impl ServiceTime {
-    /// The time, or why it cannot be relied on.
+    /// Returns the time, or why it cannot be relied on.
     pub fn trusted(&self, now: BootMs) -> Result<UnixMs, String> {
         self.doubt.clone().map_or(Ok(self.timebase.at(now)), Err)
     }
@@ -101,7 +103,7 @@ pub struct Timekeeper {
     /// The wall clock as it has run since `wall_since`.
     wall: Timebase,
     wall_since: BootMs,
-    /// The newest of each witness, since the wall clock last stepped.
+    /// The newest reading of each witness since the wall clock last stepped.
     readings: Vec<ClockReading>,
 }
 
@@ -122,34 +124,34 @@ impl Timekeeper {
         }
     }
 
-    /// Compares the clocks. It gives the same correction again until the time has moved.
-    pub fn review(&mut self, own: Timebase, now: Clocks) -> Option<Correction> {
+    /// Compares the clocks. This returns the same correction again until the time has moved.
+    pub fn review(&mut self, timebase: Timebase, now: Clocks) -> Option<Correction> {
         if (now.wall - self.wall.at(now.boot)).abs() > SAME_TIME {
             *self = Self::new(self.confidence, now);
         }
         if self.confidence.doubt_left(now.boot).is_none() {
             self.confidence.jump = Millis::ZERO;
         }
-        let wall_lead = now.wall - own.at(now.boot);
+        let wall_lead = now.wall - timebase.at(now.boot);
         let has_stepped = wall_lead.abs() > SAME_TIME;
         let stepped_at = self.wall_since;
-        let correction = |by, is_witnessed| Some(Correction { by, stepped_at, is_witnessed });
 
-        let best = self.readings.iter().max_by_key(|each| (each.is_another_host, each.witness));
+        let best =
+            self.readings.iter().max_by_key(|reading| (reading.is_another_host, reading.witness));
         if let Some(reading) = best {
-            let lead = reading.time - own.at(reading.read_at);
+            let lead = reading.time - timebase.at(reading.read_at);
             let from_wall = (lead - wall_lead).abs();
             let shows_wall = has_stepped && from_wall < lead.abs() && from_wall <= MAX_SKEW;
             if reading.is_another_host && shows_wall {
-                return correction(wall_lead, true);
+                return Some(Correction { by: wall_lead, stepped_at, is_witnessed: true });
             }
-            // While our own wall clock backs our time, Slurm's may differ as much as MUNGE allows.
-            let tolerated = if has_stepped { SAME_TIME } else { MAX_SKEW };
+            // While our wall clock agrees with our time, Slurm's may differ as much as MUNGE allows.
+            let tolerance = if has_stepped { SAME_TIME } else { MAX_SKEW };
             let outranks_us = reading.is_another_host
                 && reading.witness == Witness::Slurm
                 && !self.confidence.is_confirmed;
-            if outranks_us && lead.abs() > tolerated {
-                return correction(lead, true);
+            if outranks_us && lead.abs() > tolerance {
+                return Some(Correction { by: lead, stepped_at, is_witnessed: true });
             }
             if reading.is_another_host && lead.abs() <= MAX_SKEW {
                 self.confidence.is_confirmed |= lead.abs() <= SAME_TIME;
@@ -162,67 +164,72 @@ impl Timekeeper {
         let must_last =
             if self.confidence.is_confirmed { STEP_MUST_LAST_IF_CONFIRMED } else { STEP_MUST_LAST };
         if has_stepped && now.boot - stepped_at >= must_last {
-            return correction(wall_lead, false);
+            return Some(Correction { by: wall_lead, stepped_at, is_witnessed: false });
         }
         None
     }
 
-    /// True while Slurm's clock could tell something new. In a healthy cluster that is only at the start.
-    pub fn needs_slurm(&self, own: Timebase, now: Clocks) -> bool {
-        let is_wall_off = (now.wall - own.at(now.boot)).abs() > SAME_TIME;
-        match self.slurm_lead(own) {
+    /// True while Slurm's clock could show something new. In a healthy cluster that is only so
+    /// just after the service starts.
+    pub fn needs_slurm(&self, timebase: Timebase, now: Clocks) -> bool {
+        let is_wall_off = (now.wall - timebase.at(now.boot)).abs() > SAME_TIME;
+        match self.slurm_lead(timebase) {
             Some(lead) => is_wall_off || lead.abs() > SAME_TIME,
             None => is_wall_off || !self.confidence.is_confirmed,
         }
     }
 
     /// True in the first moments of a step that may yet move all the records.
-    pub fn may_follow_step(&self, own: Timebase, now: Clocks) -> bool {
-        let has_stepped = (now.wall - own.at(now.boot)).abs() > SAME_TIME;
-        let is_young = now.boot - self.wall_since <= STEP_MUST_LAST + SAME_TIME;
-        has_stepped && is_young && !self.confidence.is_confirmed
+    pub fn may_follow_step(&self, timebase: Timebase, now: Clocks) -> bool {
+        let has_stepped = (now.wall - timebase.at(now.boot)).abs() > SAME_TIME;
+        let is_recent = now.boot - self.wall_since <= STEP_MUST_LAST + SAME_TIME;
+        has_stepped && is_recent && !self.confidence.is_confirmed
     }
 
     pub fn has_read_slurm(&self) -> bool {
         self.readings.iter().any(|reading| reading.witness == Witness::Slurm)
     }
 
-    fn slurm_lead(&self, own: Timebase) -> Option<Millis> {
+    fn slurm_lead(&self, timebase: Timebase) -> Option<Millis> {
         let slurm = self.readings.iter().find(|reading| reading.witness == Witness::Slurm)?;
-        Some(slurm.time - own.at(slurm.read_at))
+        Some(slurm.time - timebase.at(slurm.read_at))
     }
 
     /// `host` names the machine in a sentence, such as "this node".
-    pub fn describe(&self, own: Timebase, now: Clocks, host: &str) -> ServiceTime {
-        let wall_lead = now.wall - own.at(now.boot);
-        let slurm_lead = self.slurm_lead(own);
+    pub fn describe(&self, timebase: Timebase, now: Clocks, host: &str) -> ServiceTime {
+        let wall_lead = now.wall - timebase.at(now.boot);
+        let slurm_lead = self.slurm_lead(timebase);
         let mut faults = Vec::new();
         if wall_lead.abs() > SAME_TIME {
             let reason = if slurm_lead.is_some_and(|lead| lead.abs() <= SAME_TIME) {
                 "sgpu keeps Slurm's time"
             } else {
-                "sgpu keeps its own time until another clock agrees, or the step has lasted"
+                "sgpu keeps its own time until another clock agrees, \
+                 or the change has lasted for some time"
             };
             faults.push(format!(
-                "the clock of {host} has stepped or is wrong: it is {} the time in sgpu's records. {reason}. Check NTP",
+                "the clock of {host} has stepped or is wrong: \
+                 it is {} the time in sgpu's records. {reason}. Check NTP",
                 ahead_or_behind(wall_lead)
             ));
         }
         if let Some(lead) = slurm_lead.filter(|lead| lead.abs() > SAME_TIME) {
             faults.push(format!(
-                "the clock of Slurm's controller is {} the time in the records of {host}. Check NTP on both",
+                "the clock of Slurm's controller is {} the time in the records of {host}. \
+                 Check NTP on both",
                 ahead_or_behind(lead)
             ));
         }
         let doubt = self.confidence.doubt_left(now.boot).map(|left| {
             format!(
-                "the time on {host} has jumped by {}, and no other host has confirmed it. For at most {} more, \
-                 the skipped time is not counted as capacity, and reports and the idle policy wait",
+                "the time on {host} has jumped by {}, and no other host has confirmed it. \
+                 For at most {} more, the skipped time is not counted as capacity, \
+                 and reports and the idle policy wait",
                 self.confidence.jump.abs().long_words(),
                 left.long_words()
             )
         });
-        ServiceTime { timebase: own, doubt, faults }
+        ServiceTime { timebase, doubt, faults }
     }
 }
 
@@ -267,11 +274,15 @@ mod tests {
             assert_eq!(keeper.review(OWN, clocks(100, step)), None, "{case}");
             if let Some((witness, is_another_host, lead)) = witness {
                 let then = clocks(101, lead);
-                let (time, read_at) = (then.wall, then.boot);
-                keeper.hear(ClockReading { witness, time, read_at, is_another_host });
+                keeper.hear(ClockReading {
+                    witness,
+                    time: then.wall,
+                    read_at: then.boot,
+                    is_another_host,
+                });
             }
             let correction = keeper.review(OWN, clocks(100 + lasted, step));
-            let found = correction.map(|each| (each.by.0 / 1000, each.is_witnessed));
+            let found = correction.map(|found| (found.by.0 / 1000, found.is_witnessed));
             assert_eq!(found, expected, "{case}");
         }
     }

@@ -7,14 +7,38 @@ use crate::model::{
 pub struct Steps {
     window: Span,
     metrics: &'static [Metric],
-    /// For each step, each metric's measured time and its value times that, and the peaks.
-    sums: Vec<(PerMetric<(f64, f64)>, Peaks)>,
+    sums: Vec<StepSums>,
+}
+
+#[derive(Clone, Default)]
+struct StepSums {
+    metrics: PerMetric<WeightedSum>,
+    peaks: Peaks,
+}
+
+#[derive(Clone, Copy, Default)]
+struct WeightedSum {
+    /// The time that was measured, in milliseconds.
+    time: f64,
+    value_times_time: f64,
+}
+
+impl WeightedSum {
+    /// Returns the mean, rounded to one decimal place.
+    fn mean(self) -> Option<f64> {
+        if self.time > 0.0 {
+            Some((10.0 * self.value_times_time / self.time).round() / 10.0)
+        } else {
+            None
+        }
+    }
 }
 
 impl Steps {
+    /// With `in_full` the timeline has every metric, and otherwise only utilization.
     pub fn new(window: Span, count: usize, in_full: bool) -> Self {
         let metrics = if in_full { Metric::ALL } else { &[Metric::Utilization] };
-        Self { window, metrics, sums: vec![Default::default(); count] }
+        Self { window, metrics, sums: vec![StepSums::default(); count] }
     }
 
     /// Adds the part of a sample that lies in `held`, with its utilization times `scale`.
@@ -31,33 +55,36 @@ impl Steps {
     }
 
     fn add(&mut self, span: Span, value: impl Fn(Metric) -> Option<f64>, peaks: Peaks) {
-        let (window, count) = (self.window, self.sums.len() as i64);
+        let window = self.window;
+        let count = self.sums.len() as i64;
         let span = span.within(window);
         if span.is_empty() || count == 0 {
             return;
         }
-        let edge = |step: i64| window.start + Millis(window.len().0 * step / count);
+        let step_start = |step: i64| window.start + Millis(window.len().0 * step / count);
         let first = (span.start - window.start).0 * count / window.len().0;
-        for step in (first..count).take_while(|step| edge(*step) < span.end) {
-            let time = span.within(Span::new(edge(step), edge(step + 1))).len().0 as f64;
-            let (sums, highest) = &mut self.sums[step as usize];
-            for (metric, value) in
-                self.metrics.iter().filter_map(|metric| Some((*metric, value(*metric)?)))
-            {
-                sums[metric] = (sums[metric].0 + time, sums[metric].1 + time * value);
+        for step in (first..count).take_while(|step| step_start(*step) < span.end) {
+            let time =
+                span.within(Span::new(step_start(step), step_start(step + 1))).len().0 as f64;
+            let sums = &mut self.sums[step as usize];
+            for &metric in self.metrics {
+                if let Some(value) = value(metric) {
+                    sums.metrics[metric].time += time;
+                    sums.metrics[metric].value_times_time += time * value;
+                }
             }
-            *highest = highest.max(if time > 0.0 { peaks } else { Peaks::default() });
+            if time > 0.0 {
+                sums.peaks = sums.peaks.max(peaks);
+            }
         }
     }
 
     pub fn timeline(self, node: &str, device: Device) -> Timeline {
-        let mean =
-            |(time, sum): (f64, f64)| (time > 0.0).then(|| (10.0 * sum / time).round() / 10.0);
         let mut steps = Vec::new();
         if self.metrics == Metric::ALL {
-            for (sums, peaks) in &self.sums {
-                let means = PerMetric(sums.0.map(mean));
-                steps.push(TimelineStep { means, temperature: peaks.temperature });
+            for sums in &self.sums {
+                let means = PerMetric(sums.metrics.0.map(WeightedSum::mean));
+                steps.push(TimelineStep { means, temperature: sums.peaks.temperature });
             }
         }
         Timeline {
@@ -67,9 +94,9 @@ impl Steps {
             utilization: self
                 .sums
                 .iter()
-                .map(|(sums, _)| mean(sums[Metric::Utilization]))
+                .map(|sums| sums.metrics[Metric::Utilization].mean())
                 .collect(),
-            memory: self.sums.iter().map(|(_, peaks)| peaks.memory).collect(),
+            memory: self.sums.iter().map(|sums| sums.peaks.memory).collect(),
             steps,
         }
     }
@@ -95,7 +122,10 @@ mod tests {
             steps
                 .sums
                 .iter()
-                .map(|(sums, peaks)| (sums[Metric::Utilization], peaks.memory))
+                .map(|sums| {
+                    let utilization = sums.metrics[Metric::Utilization];
+                    ((utilization.time, utilization.value_times_time), sums.peaks.memory)
+                })
                 .collect::<Vec<_>>(),
             [
                 ((10.0, 1000.0), None),

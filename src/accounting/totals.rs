@@ -1,4 +1,4 @@
-//! The figures of one node for one span, from who held what and what was measured.
+//! Computes one node's totals for one span, from who held what and what was measured.
 //!
 //! ```text
 //! capacity  = unavailable + unallocated + allocated
@@ -8,7 +8,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::sum::{Exact, Sum, overlapping};
+use super::sum::{ExactGpuTime, UsageSum, overlapping};
 use crate::model::{
     Capacity, Device, DeviceId, Hold, Mean, Metric, Millis, Peaks, RawJobId, Record, RecordId,
     RecordedProcess, Sample, Series, SeriesKey, Share, SlurmIndex, Span, Uid, UnixMs, Uptime,
@@ -39,10 +39,10 @@ impl HoldSpan {
     }
 }
 
-/// All that is known of a node around some span.
+/// Everything that is known about a node around some span.
 #[derive(Clone, Debug, Default)]
 pub struct NodeFacts {
-    /// From its first record to its last.
+    /// The time from the node's first record to its last.
     pub known: Span,
     pub devices: Vec<Device>,
     pub claims: Vec<HoldSpan>,
@@ -51,7 +51,7 @@ pub struct NodeFacts {
     pub series: Series,
 }
 
-/// A card's model; empty if unknown.
+/// A card's model. It is empty if the model is unknown.
 pub type ModelName = String;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -75,51 +75,97 @@ pub struct NodeTotals {
     pub outside: BTreeMap<OutsideUser, Usage>,
 }
 
-/// A ring sample that straddles a hold's edge shows a little of the job's work outside it.
-const EDGE_SPILL: Millis = Millis::SECOND;
+/// A driver sample that crosses the start or end of a hold shows a little of the job's work outside
+/// the hold.
+const BOUNDARY_SPILL: Millis = Millis::SECOND;
 
+/// Computes a node's totals for a span. The span is cut into segments in which nothing begins or
+/// ends, and the segments are added up.
 pub fn book(node: &NodeFacts, span: Span) -> NodeTotals {
     let span = span.within(node.known);
-    let claims =
-        node.claims.iter().flat_map(|claim| [claim.span.start, claim.span.end, claim.confirmed]);
-    let others = (node.devices.iter().map(|device| device.present))
+    let hold_boundaries =
+        node.claims.iter().flat_map(|hold| [hold.span.start, hold.span.end, hold.confirmed]);
+    let other_boundaries = (node.devices.iter().map(|device| device.present))
         .chain(node.uptime.iter().map(|uptime| uptime.span))
         .chain(node.processes.iter().map(|process| process.seen))
         .flat_map(|span| [span.start, span.end]);
-    let mut sheet = RunningTotals {
+    let mut totals = RunningTotals {
         node,
         held: BTreeMap::new(),
-        cards: BTreeMap::new(),
+        capacity: BTreeMap::new(),
         outside: BTreeMap::new(),
     };
-    // A sweep, since a quarter-hour can have thousands of short jobs.
-    let mut later: Vec<&HoldSpan> = node.claims.iter().collect();
-    later.sort_by_key(|claim| claim.span.start);
-    let (mut later, mut held) = (later.into_iter().peekable(), Vec::new());
-    for segment in span.cut_at(claims.chain(others)) {
-        held.extend(std::iter::from_fn(|| {
-            later.next_if(|claim| claim.span.start <= segment.start)
-        }));
-        held.retain(|claim| claim.span.contains(segment.start));
-        sheet.enter(segment, &held);
+    // The holds are swept in time order, since a quarter-hour can have thousands of short jobs.
+    let mut by_start: Vec<&HoldSpan> = node.claims.iter().collect();
+    by_start.sort_by_key(|hold| hold.span.start);
+    let mut upcoming = by_start.into_iter().peekable();
+    let mut active = Vec::new();
+    for segment in span.cut_at(hold_boundaries.chain(other_boundaries)) {
+        while let Some(hold) = upcoming.next_if(|hold| hold.span.start <= segment.start) {
+            active.push(hold);
+        }
+        active.retain(|hold| hold.span.contains(segment.start));
+        totals.add_segment(segment, &active);
     }
-    sheet.close()
+    totals.finish()
 }
 
-/// What holds compete for: a device, or Slurm's number for one that is not identified.
+/// What holds compete for: a device, or Slurm's number for a device that is not identified.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum DeviceHolder {
+enum HeldResource {
     Device(DeviceId),
     Index(SlurmIndex),
+    /// Not even Slurm's number is known, so the hold with this record and slot competes with none.
     Unnamed(RecordId, u32),
+}
+
+/// The holds on one resource.
+struct CompetingHolds<'a> {
+    device: Option<&'a Device>,
+    holds: Vec<&'a HoldSpan>,
+}
+
+/// A card, with the share of it that no hold has taken yet.
+struct FreeCard<'a> {
+    card: &'a Device,
+    left: Share,
+}
+
+type FreeCards<'a> = BTreeMap<DeviceId, FreeCard<'a>>;
+
+/// A GPU or a MIG instance, with the card that it is on. For a whole GPU the two are the same.
+#[derive(Clone, Copy)]
+struct DeviceOnCard<'a> {
+    device: &'a Device,
+    card: &'a Device,
+}
+
+/// Whether a hold has its device to itself.
+#[derive(Clone, Copy, PartialEq)]
+enum DeviceAccess {
+    Exclusive,
+    Shared,
+}
+
+/// Where the holds of one segment are.
+#[derive(Default)]
+struct HeldDevices {
+    identified: BTreeSet<DeviceId>,
+    /// Some hold is on a device that is not identified.
+    has_unidentified: bool,
+}
+
+#[derive(Default)]
+struct CapacitySum {
+    total: ExactGpuTime,
+    unavailable: ExactGpuTime,
 }
 
 struct RunningTotals<'a> {
     node: &'a NodeFacts,
-    held: BTreeMap<HoldKey, Sum>,
-    /// Each model's total and unavailable time.
-    cards: BTreeMap<ModelName, (Exact, Exact)>,
-    outside: BTreeMap<OutsideUser, Sum>,
+    held: BTreeMap<HoldKey, UsageSum>,
+    capacity: BTreeMap<ModelName, CapacitySum>,
+    outside: BTreeMap<OutsideUser, UsageSum>,
 }
 
 fn model(card: &Device) -> ModelName {
@@ -131,119 +177,157 @@ impl<'a> RunningTotals<'a> {
         overlapping(self.node.series.get(&key).map_or(&[], Vec::as_slice), span)
     }
 
-    /// Books a span in which nothing begins or ends.
-    fn enter(&mut self, span: Span, claims: &[&HoldSpan]) {
-        let (node, at) = (self.node, span.start);
-        let cards = node
+    /// Adds a span in which nothing begins or ends.
+    fn add_segment(&mut self, span: Span, holds: &[&'a HoldSpan]) {
+        let cards = self
+            .node
             .devices
             .iter()
-            .filter(|device| device.parent.is_none() && device.present.contains(at));
-        let mut free: BTreeMap<DeviceId, (&Device, Share)> =
-            cards.map(|card| (card.id, (card, Share::WHOLE))).collect();
+            .filter(|device| device.parent.is_none() && device.present.contains(span.start));
+        let mut free: FreeCards =
+            cards.map(|card| (card.id, FreeCard { card, left: Share::WHOLE })).collect();
+        let held = self.add_holds(span, holds, &mut free);
+        for card in free.into_values() {
+            self.add_capacity(span, card, &held);
+        }
+    }
 
-        let mut seats: BTreeMap<DeviceHolder, (Option<&Device>, Vec<&HoldSpan>)> = BTreeMap::new();
-        for &claim in claims {
-            let device = node.devices.iter().find(|device| Some(device.id) == claim.hold.device);
+    fn group_by_resource(
+        &self,
+        holds: &[&'a HoldSpan],
+        free: &FreeCards,
+    ) -> BTreeMap<HeldResource, CompetingHolds<'a>> {
+        let mut groups = BTreeMap::new();
+        for &hold_span in holds {
+            let device =
+                self.node.devices.iter().find(|device| Some(device.id) == hold_span.hold.device);
             let device = device.filter(|device| free.contains_key(&device.card()));
-            let seat = match (device, claim.hold.grant.index) {
-                (Some(device), _) => DeviceHolder::Device(device.id),
-                (None, Some(index)) => DeviceHolder::Index(index),
-                (None, None) => DeviceHolder::Unnamed(claim.record, claim.slot),
+            let resource = match (device, hold_span.hold.grant.index) {
+                (Some(device), _) => HeldResource::Device(device.id),
+                (None, Some(index)) => HeldResource::Index(index),
+                (None, None) => HeldResource::Unnamed(hold_span.record, hold_span.slot),
             };
-            seats.entry(seat).or_insert((device, Vec::new())).1.push(claim);
+            let group =
+                groups.entry(resource).or_insert(CompetingHolds { device, holds: Vec::new() });
+            group.holds.push(hold_span);
         }
+        groups
+    }
 
-        let mut taken: BTreeSet<DeviceId> = BTreeSet::new();
-        let mut unplaced = false;
-        for (device, claims) in seats.into_values() {
-            let card = device.and_then(|device| free.get_mut(&device.card()));
-            let room = device
-                .zip(card.as_ref())
-                .map_or(Share::WHOLE, |(device, card)| device.share.min(card.1));
-            let grants = divide(room, claims, at);
-            let (Some(device), Some((card, left))) = (device, card) else {
-                unplaced = true;
-                grants
-                    .into_iter()
-                    .for_each(|(claim, share)| self.hold_somewhere(span, claim, share, &mut free));
-                continue;
-            };
-            taken.insert(device.id);
-            for &(claim, share) in &grants {
-                left.0 -= share.0;
-                let alone = claim.hold.share.map_or(grants.len() == 1, |own| own == device.share);
-                self.hold(span, claim, share, (device, card), alone);
-            }
-        }
-
-        let available =
-            node.uptime.iter().any(|uptime| uptime.available && uptime.span.contains(at));
-        for (card, left) in free.into_values() {
-            let mut unused = Exact::default();
-            unused.add(span.len(), left);
-            let mut room = left;
-            let parts = node
-                .devices
-                .iter()
-                .filter(|device| device.card() == card.id && device.present.contains(at));
-            // A card's own figures stand for it only while it is not split.
-            let split = parts.clone().count() > 1;
-            for device in parts
-                .filter(|device| !taken.contains(&device.id) && device.parent.is_some() == split)
+    /// Adds the holds of a segment, and takes their shares out of `free`.
+    fn add_holds(
+        &mut self,
+        span: Span,
+        holds: &[&'a HoldSpan],
+        free: &mut FreeCards,
+    ) -> HeldDevices {
+        let mut held = HeldDevices::default();
+        for group in self.group_by_resource(holds, free).into_values() {
+            if let Some(device) = group.device
+                && let Some(FreeCard { card, left }) = free.get_mut(&device.card())
             {
-                let share = device.share.min(room);
-                room.0 -= share.0;
-                unused.add(Millis::ZERO - self.outside(span, device, card, share, unplaced), share);
+                held.identified.insert(device.id);
+                let shares = divide(device.share.min(*left), group.holds, span.start);
+                for &(hold_span, share) in &shares {
+                    left.0 -= share.0;
+                    let is_exclusive = match hold_span.hold.share {
+                        Some(known_share) => known_share == device.share,
+                        None => shares.len() == 1,
+                    };
+                    let access =
+                        if is_exclusive { DeviceAccess::Exclusive } else { DeviceAccess::Shared };
+                    self.add_hold(span, hold_span, share, DeviceOnCard { device, card }, access);
+                }
+            } else {
+                held.has_unidentified = true;
+                for (hold_span, share) in divide(Share::WHOLE, group.holds, span.start) {
+                    self.add_unidentified_hold(span, hold_span, share, free);
+                }
             }
-            let (total, unavailable) = self.cards.entry(model(card)).or_default();
-            total.add(span.len(), Share::WHOLE);
-            if !(available && card.managed) {
-                unavailable.merge(unused);
+        }
+        held
+    }
+
+    /// Adds a card's capacity, and any use outside Slurm of the part that is not held.
+    fn add_capacity(&mut self, span: Span, free: FreeCard, held: &HeldDevices) {
+        let node = self.node;
+        let FreeCard { card, mut left } = free;
+        let mut unused = ExactGpuTime::default();
+        unused.add(span.len(), left);
+        let on_card = node
+            .devices
+            .iter()
+            .filter(|device| device.card() == card.id && device.present.contains(span.start));
+        // While a card is split, the readings of its MIG instances are used in place of its own.
+        let is_split = on_card.clone().count() > 1;
+        for device in on_card {
+            if held.identified.contains(&device.id) || device.parent.is_some() != is_split {
+                continue;
             }
+            let share = device.share.min(left);
+            left.0 -= share.0;
+            let used = self.add_outside_use(span, DeviceOnCard { device, card }, share, held);
+            unused.add(Millis::ZERO - used, share);
+        }
+        let is_node_available =
+            node.uptime.iter().any(|uptime| uptime.available && uptime.span.contains(span.start));
+        let capacity = self.capacity.entry(model(card)).or_default();
+        capacity.total.add(span.len(), Share::WHOLE);
+        if !(is_node_available && card.managed) {
+            capacity.unavailable.merge(unused);
         }
     }
 
     fn allocate(
         &mut self,
         span: Span,
-        claim: &HoldSpan,
+        hold_span: &HoldSpan,
         share: Share,
         model: ModelName,
-    ) -> &mut Sum {
-        let sum =
-            self.held.entry(HoldKey { record: claim.record, slot: claim.slot, model }).or_default();
+    ) -> &mut UsageSum {
+        let sum = self
+            .held
+            .entry(HoldKey { record: hold_span.record, slot: hold_span.slot, model })
+            .or_default();
         sum.allocated.add(span.len(), share);
-        if claim.hold.share != Some(Share::WHOLE) {
+        if hold_span.hold.share != Some(Share::WHOLE) {
             sum.estimated.add(span.len(), share);
         }
         sum
     }
 
-    fn hold(
+    fn add_hold(
         &mut self,
         span: Span,
-        claim: &HoldSpan,
+        hold_span: &HoldSpan,
         share: Share,
-        (device, card): (&Device, &Device),
-        alone: bool,
+        gpu: DeviceOnCard,
+        access: DeviceAccess,
     ) {
-        let own =
-            self.samples(SeriesKey { device: device.id, job: (!alone).then_some(claim.job) }, span);
-        let of_card = self.samples(card.id.into(), span);
-        let sum = self.allocate(span, claim, share, model(card));
+        let DeviceOnCard { device, card } = gpu;
+        // On a shared device, only the job's own processes count.
+        let job = if access == DeviceAccess::Shared { Some(hold_span.job) } else { None };
+        let device_samples = self.samples(SeriesKey { device: device.id, job }, span);
+        let card_samples = self.samples(card.id.into(), span);
+        let sum = self.allocate(span, hold_span, share, model(card));
         // A hold is never busier than its share.
-        let scale = if alone { 1.0 } else { device.share.fraction() / share.fraction() };
-        // A peak in a sample that is partly another's may be the other's.
-        let peaks = |sample: &Sample| {
-            Some(sample.peaks).filter(|_| sample.span.within(claim.span) == sample.span)
+        let scale = if access == DeviceAccess::Exclusive {
+            1.0
+        } else {
+            device.share.fraction() / share.fraction()
         };
-        for sample in own {
+        // If a sample reaches outside the hold, its peak may belong to another job.
+        let peaks = |sample: &Sample| {
+            let is_inside_hold = sample.span.within(hold_span.span) == sample.span;
+            if is_inside_hold { Some(sample.peaks) } else { None }
+        };
+        for sample in device_samples {
             for metric in Metric::ALL.iter().filter(|metric| !metric.is_of_card()) {
                 sum.add(sample, span, share, *metric, |value| (value * scale).min(1000.0));
             }
             sum.peaks.memory = sum.peaks.memory.max(peaks(sample).and_then(|peaks| peaks.memory));
         }
-        for sample in of_card {
+        for sample in card_samples {
             for metric in Metric::ALL.iter().filter(|metric| metric.is_of_card()) {
                 sum.add(sample, span, share, *metric, |value| value);
             }
@@ -252,50 +336,50 @@ impl<'a> RunningTotals<'a> {
         }
     }
 
-    /// Books a hold on an unidentified device against whatever is free, as unmeasured.
-    fn hold_somewhere(
+    /// Adds a hold on an unidentified device as unmeasured time on whichever cards are free.
+    fn add_unidentified_hold(
         &mut self,
         span: Span,
-        claim: &HoldSpan,
+        hold_span: &HoldSpan,
         mut share: Share,
-        free: &mut BTreeMap<DeviceId, (&Device, Share)>,
+        free: &mut FreeCards,
     ) {
         if free.is_empty() {
             // The hold is the only proof that the node has a GPU.
-            self.cards.entry(ModelName::new()).or_default().0.add(span.len(), share);
-            self.allocate(span, claim, share, ModelName::new());
+            self.capacity.entry(ModelName::new()).or_default().total.add(span.len(), share);
+            self.allocate(span, hold_span, share, ModelName::new());
         }
-        let mut cards: Vec<&mut (&Device, Share)> = free.values_mut().collect();
-        cards.sort_by_key(|(card, _)| !card.managed);
-        for (card, left) in cards {
+        let mut cards: Vec<&mut FreeCard> = free.values_mut().collect();
+        cards.sort_by_key(|free| !free.card.managed);
+        for FreeCard { card, left } in cards {
             let part = share.min(*left);
             if part > Share::NONE {
-                (left.0, share.0) = (left.0 - part.0, share.0 - part.0);
-                self.allocate(span, claim, part, model(card));
+                left.0 -= part.0;
+                share.0 -= part.0;
+                self.allocate(span, hold_span, part, model(card));
             }
         }
     }
 
-    /// Books the use of a device that no run holds, and gives how long it lasted. While some
-    /// hold is `unplaced`, a job's work here is probably that hold's.
-    fn outside(
+    /// Adds the use of a device that no run holds, and returns how long it lasted. While some hold
+    /// is on an unidentified device, a job's work here probably belongs to that hold.
+    fn add_outside_use(
         &mut self,
         span: Span,
-        device: &Device,
-        card: &Device,
+        gpu: DeviceOnCard,
         share: Share,
-        unplaced: bool,
+        held: &HeldDevices,
     ) -> Millis {
-        let node = self.node;
-        let here = node
+        let DeviceOnCard { device, card } = gpu;
+        let is_known_foreign = |process: &RecordedProcess| {
+            process.job.is_none() && (process.uid.is_some() || process.name.is_some())
+        };
+        let users: BTreeSet<OutsideUser> = self
+            .node
             .processes
             .iter()
-            .filter(|each| each.device == device.id && each.seen.contains(span.start));
-        let users: BTreeSet<OutsideUser> = here
-            .filter(|process| {
-                !unplaced
-                    || (process.job.is_none() && (process.uid.is_some() || process.name.is_some()))
-            })
+            .filter(|process| process.device == device.id && process.seen.contains(span.start))
+            .filter(|process| !held.has_unidentified || is_known_foreign(process))
             .map(|process| OutsideUser {
                 uid: process.uid,
                 user: process.user.clone(),
@@ -303,47 +387,48 @@ impl<'a> RunningTotals<'a> {
             })
             .collect();
         let samples: Vec<&Sample> = self.samples(device.id.into(), span).collect();
-        let Some(each) = share.part(1, users.len() as u64) else {
+        let Some(share_per_user) = share.part(1, users.len() as u64) else {
+            if held.has_unidentified {
+                return Millis::ZERO;
+            }
             let anonymous = OutsideUser { uid: None, user: None, model: model(card) };
-            return if unplaced {
-                Millis::ZERO
-            } else {
-                self.unseen_use(span, device, &samples, share, anonymous)
-            };
+            return self.add_unexplained_use(span, device, &samples, share, anonymous);
         };
         for user in users {
             let sum = self.outside.entry(user).or_default();
-            sum.allocated.add(span.len(), each);
-            for (sample, metric) in
-                samples.iter().flat_map(|sample| Metric::ALL.iter().map(move |m| (sample, m)))
-            {
-                sum.add(sample, span, each, *metric, |value| value);
+            sum.allocated.add(span.len(), share_per_user);
+            for sample in &samples {
+                for metric in Metric::ALL {
+                    sum.add(sample, span, share_per_user, *metric, |value| value);
+                }
             }
         }
         span.len()
     }
 
-    /// Books work that no listed process explains: one too brief for a poll, or hidden from us.
-    fn unseen_use(
+    /// Adds work that no listed process explains, and returns how long it lasted. Its process was
+    /// too brief for a poll, or is hidden from sgpu.
+    fn add_unexplained_use(
         &mut self,
         span: Span,
         device: &Device,
         samples: &[&Sample],
         share: Share,
-        who: OutsideUser,
+        user: OutsideUser,
     ) -> Millis {
         let mut total = Millis::ZERO;
         for sample in samples {
             let Some(mean) = sample.means[Metric::Utilization] else { continue };
             let working = mean.over - sample.zero;
-            let touches = |claim: &HoldSpan| {
-                claim.hold.device == Some(device.id)
-                    && claim.span.start <= sample.span.end
-                    && sample.span.start <= claim.span.end
+            let touches_sample = |hold_span: &HoldSpan| {
+                hold_span.hold.device == Some(device.id)
+                    && hold_span.span.start <= sample.span.end
+                    && sample.span.start <= hold_span.span.end
             };
-            let inside = sample.span.within(span) == sample.span;
+            let is_inside_span = sample.span.within(span) == sample.span;
             if working <= Millis::ZERO
-                || ((working <= EDGE_SPILL || !inside) && self.node.claims.iter().any(touches))
+                || ((working <= BOUNDARY_SPILL || !is_inside_span)
+                    && self.node.claims.iter().any(touches_sample))
             {
                 continue;
             }
@@ -352,7 +437,7 @@ impl<'a> RunningTotals<'a> {
             let mut worked = Sample { span: sample.span, ..Sample::default() };
             worked.means[Metric::Utilization] =
                 Some(Mean { over: working, value: mean.value * mean.over.0 / working.0 });
-            let sum = self.outside.entry(who.clone()).or_default();
+            let sum = self.outside.entry(user.clone()).or_default();
             sum.allocated.add(time, share);
             sum.add(&worked, span, share, Metric::Utilization, |value| value);
             total += time;
@@ -360,40 +445,55 @@ impl<'a> RunningTotals<'a> {
         total.min(span.len())
     }
 
-    fn close(self) -> NodeTotals {
-        let mut page = NodeTotals::default();
-        for (model, (total, unavailable)) in self.cards {
+    fn finish(self) -> NodeTotals {
+        let mut totals = NodeTotals::default();
+        for (model, sum) in self.capacity {
             let capacity = Capacity {
-                total: total.millis(),
-                unavailable: unavailable.millis(),
+                total: sum.total.millis(),
+                unavailable: sum.unavailable.millis(),
                 outside: Millis::ZERO,
             };
-            page.capacity.insert(model, capacity);
+            totals.capacity.insert(model, capacity);
         }
-        for (who, sum) in
+        for (user, sum) in
             self.outside.into_iter().filter(|(_, sum)| sum.allocated.millis() > Millis::ZERO)
         {
-            page.capacity.entry(who.model.clone()).or_default().outside += sum.allocated.millis();
-            page.outside.insert(who, sum.usage());
+            totals.capacity.entry(user.model.clone()).or_default().outside +=
+                sum.allocated.millis();
+            totals.outside.insert(user, sum.usage());
         }
-        page.held =
+        totals.held =
             self.held.into_iter().map(|(key, sum)| (key, (sum.usage(), sum.peaks))).collect();
-        page
+        totals
     }
 }
 
-/// Divides one seat among holds that overlap, so that no time is counted twice. A run that the
-/// node has evidence of comes before one that only Slurm's StartTime puts there, and a newer
-/// run before an older, whose end was evidently missed. Unknown shares split what is left.
-fn divide(mut room: Share, mut claims: Vec<&HoldSpan>, at: UnixMs) -> Vec<(&HoldSpan, Share)> {
-    claims.sort_by_key(|claim| {
-        Reverse((claim.hold.share.is_some(), claim.confirmed <= at, claim.span.start, claim.record))
+/// Divides one resource among holds that overlap, so that no time is counted twice. A run that the
+/// node has evidence of comes before one that only Slurm's StartTime puts there. A newer run comes
+/// before an older one, whose end must have been missed. Holds of unknown share split the rest.
+fn divide(
+    mut free_share: Share,
+    mut claims: Vec<&HoldSpan>,
+    at: UnixMs,
+) -> Vec<(&HoldSpan, Share)> {
+    claims.sort_by_key(|hold_span| {
+        Reverse((
+            hold_span.hold.share.is_some(),
+            hold_span.confirmed <= at,
+            hold_span.span.start,
+            hold_span.record,
+        ))
     });
     let count = claims.len();
-    let grants = claims.into_iter().enumerate().filter_map(|(before, claim)| {
-        let share = claim.hold.share.or(room.part(1, (count - before) as u64))?.min(room);
-        room.0 -= share.0;
-        (share > Share::NONE).then_some((claim, share))
-    });
-    grants.collect()
+    let mut shares = Vec::new();
+    for (position, hold_span) in claims.into_iter().enumerate() {
+        let even_share = free_share.part(1, (count - position) as u64);
+        let Some(wanted) = hold_span.hold.share.or(even_share) else { continue };
+        let share = wanted.min(free_share);
+        free_share.0 -= share.0;
+        if share > Share::NONE {
+            shares.push((hold_span, share));
+        }
+    }
+    shares
 }
