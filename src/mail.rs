@@ -1,4 +1,4 @@
-//! Writes mail, and sends it by SMTP or sendmail. A password is only ever sent over TLS.
+//! Writes emails, and sends them by SMTP or sendmail. A password is only ever sent over TLS.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use crate::model::email::Email;
 use crate::model::words;
 use crate::sys::exec::{self, ExecError};
 
-const DEADLINE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 words! {
     /// What the local mail agent's queue shows of the mail to one address.
@@ -27,6 +27,13 @@ words! {
         /// Agents that have no queue, such as msmtp, refuse to list one.
         CannotBeListed = "cannot_be_listed",
     }
+}
+
+pub struct EmailAttachment<'a> {
+    pub name: String,
+    /// A MIME type of text, such as `text/csv`.
+    pub content_type: &'a str,
+    pub content: &'a str,
 }
 
 pub struct Mailer {
@@ -42,9 +49,11 @@ impl Mailer {
         let from = settings.from.clone().unwrap_or(format!("sgpu@{domain}"));
         Ok(Self {
             from: from.parse().with_context(|| {
-                format!("{from:?} is no address: correct `from` or `domain` under [mail]")
+                format!(
+                    "{from:?} is not a valid email address: correct `from` or `domain` under [mail]"
+                )
             })?,
-            smtp: settings.smtp.as_deref().map(|url| smtp(url, settings)).transpose()?,
+            smtp: settings.smtp.as_deref().map(|url| smtp_transport(url, settings)).transpose()?,
             sendmail: settings.sendmail.clone().unwrap_or("/usr/sbin/sendmail".into()),
             domain,
         })
@@ -54,38 +63,43 @@ impl Mailer {
         // Some sites' user names are addresses.
         let address =
             if user.contains('@') { user.parse() } else { Address::new(user, &self.domain) };
-        Ok(address.with_context(|| format!("{user:?} makes no mail address"))?.into())
+        Ok(address
+            .with_context(|| format!("cannot make an email address from the user name {user:?}"))?
+            .into())
     }
 
-    /// `files` are each a name, a type and a text. Each recipient gets a letter of their own, so
-    /// that a bad address holds up no other.
+    /// Writes an email to one recipient. Each recipient gets a separate email, so that one bad
+    /// address does not delay the others.
     pub fn write(
         &self,
         to: &Mailbox,
         subject: &str,
         text: &str,
-        files: &[(&str, &str, &str)],
+        attachments: &[EmailAttachment],
     ) -> Result<Email> {
-        let head = Message::builder()
+        let headers = Message::builder()
             .from(self.from.clone())
             .to(to.clone())
+            // A subject can hold a job's name, and a line break in it must not start a new header.
             .subject(subject.replace(char::is_control, " "))
             .message_id(None);
         let mut parts = MultiPart::mixed().singlepart(SinglePart::plain(text.to_owned()));
-        for (name, kind, content) in files {
-            let kind = ContentType::parse(&format!("{kind}; charset=utf-8"))?;
-            parts = parts
-                .singlepart(Attachment::new((*name).to_owned()).body((*content).to_owned(), kind));
+        for attachment in attachments {
+            let content_type =
+                ContentType::parse(&format!("{}; charset=utf-8", attachment.content_type))?;
+            let part = Attachment::new(attachment.name.clone())
+                .body(attachment.content.to_owned(), content_type);
+            parts = parts.singlepart(part);
         }
-        let message = if files.is_empty() {
-            head.singlepart(SinglePart::plain(text.to_owned()))
+        let message = if attachments.is_empty() {
+            headers.singlepart(SinglePart::plain(text.to_owned()))
         } else {
-            head.multipart(parts)
+            headers.multipart(parts)
         };
         Ok(Email { to: to.email.to_string(), content: message?.formatted() })
     }
 
-    /// Says how mail would go, without sending any.
+    /// Says how emails would be sent, without sending any.
     pub fn check(&self) -> Result<String> {
         let Some(smtp) = &self.smtp else {
             ensure!(
@@ -93,33 +107,36 @@ impl Mailer {
                 "there is no {}: install a mail agent, or set `smtp` under [mail]",
                 self.sendmail.display()
             );
-            return Ok(format!("it goes to {}", self.sendmail.display()));
+            return Ok(format!("emails are handed to {}", self.sendmail.display()));
         };
-        let fix = "the mail server cannot be used: correct `smtp`, `user` or `password_file` under [mail]";
-        ensure!(smtp.test_connection().map_err(explain_smtp).context(fix)?, fix);
+        let fix = "the mail server cannot be used: \
+                   correct `smtp`, `user` or `password_file` under [mail]";
+        ensure!(smtp.test_connection().map_err(explain_smtp_error).context(fix)?, fix);
         Ok("the mail server answers".to_owned())
     }
 
     pub fn send(&self, email: &Email) -> Result<()> {
         if let Some(smtp) = &self.smtp {
             let envelope = Envelope::new(Some(self.from.email.clone()), vec![email.to.parse()?])?;
-            smtp.send_raw(&envelope, &email.content).map_err(explain_smtp)?;
+            smtp.send_raw(&envelope, &email.content).map_err(explain_smtp_error)?;
             return Ok(());
         }
         let mut command = std::process::Command::new(&self.sendmail);
         command.args(["-i", "-f", self.from.email.as_ref(), "--", &email.to]);
-        Ok(exec::feed(command, email.content.clone(), DEADLINE).map(drop)?)
+        exec::feed(command, email.content.clone(), TIMEOUT)?;
+        Ok(())
     }
 
     pub fn uses_smtp(&self) -> bool {
         self.smtp.is_some()
     }
 
-    /// sendmail exits with 0 as soon as a mail is in its queue, even if it can never deliver it.
+    /// Checks sendmail's queue for a recipient. This is needed because sendmail exits with 0 as
+    /// soon as an email is in its queue, even if it can never deliver it.
     pub fn look_in_queue(&self, recipient: &str) -> Result<Queue> {
         let mut command = std::process::Command::new(&self.sendmail);
         command.arg("-bp");
-        match exec::run(command, DEADLINE) {
+        match exec::run(command, TIMEOUT) {
             Ok(listing) if lists_address(&listing, recipient) => Ok(Queue::HoldsMail),
             Ok(_) => Ok(Queue::Clear),
             Err(ExecError::Failed { message, .. }) if !has_hidden_queue(&message) => {
@@ -130,7 +147,8 @@ impl Mailer {
     }
 }
 
-/// True of Exim's refusal to show its queue to an ordinary user, and of a Postfix that is stopped.
+/// True if the error means that a queue exists but cannot be seen. Exim refuses to show its queue
+/// to an ordinary user, and Postfix cannot show it while it is stopped.
 fn has_hidden_queue(error: &str) -> bool {
     let error = error.to_lowercase();
     ["permission denied", "mail system is down"].iter().any(|words| error.contains(words))
@@ -143,7 +161,7 @@ fn lists_address(listing: &str, address: &str) -> bool {
         .any(|word| word.eq_ignore_ascii_case(address))
 }
 
-fn explain_smtp(error: lettre::transport::smtp::Error) -> anyhow::Error {
+fn explain_smtp_error(error: lettre::transport::smtp::Error) -> anyhow::Error {
     // The library has no error kind for this.
     if error.to_string().contains("STARTTLS is not supported") {
         return anyhow::anyhow!(
@@ -154,20 +172,22 @@ fn explain_smtp(error: lettre::transport::smtp::Error) -> anyhow::Error {
     error.into()
 }
 
-fn smtp(url: &str, settings: &Mail) -> Result<SmtpTransport> {
+fn smtp_transport(url: &str, settings: &Mail) -> Result<SmtpTransport> {
     ensure!(
         !url.contains('@'),
-        "everyone can read the config: give the mail server's login as `user` and `password_file`"
+        "`smtp` under [mail] contains a login, but everyone can read the config: \
+         give the mail server's login as `user` and `password_file`"
     );
-    let forms = "`smtp` must read smtp://HOST:25, smtp://HOST:587?tls=required or smtps://HOST";
-    let mut server = SmtpTransport::from_url(url).context(forms)?.timeout(Some(DEADLINE));
+    let usage = "`smtp` must have the form \
+                 smtp://HOST:25, smtp://HOST:587?tls=required or smtps://HOST";
+    let mut server = SmtpTransport::from_url(url).context(usage)?.timeout(Some(TIMEOUT));
     if let Some((user, file)) = settings.user.clone().zip(settings.password_file.as_deref()) {
         server = server
             .credentials(Credentials::new(user, String::from_utf8(config::read_secret(file)?)?));
         // This also overrides `tls=opportunistic`, which falls back to clear text.
-        let url = reqwest::Url::parse(url).context(forms)?;
+        let url = reqwest::Url::parse(url).context(usage)?;
         if url.scheme() == "smtp" {
-            let host = url.host_str().context(forms)?;
+            let host = url.host_str().context(usage)?;
             server = server.tls(Tls::Required(TlsParameters::new(host.to_owned())?));
         }
     }

@@ -1,15 +1,15 @@
-//! Sends the mail that waits in the store. A mail counts as sent once an SMTP server has accepted
-//! it, or once sendmail has accepted it and no longer lists it in its queue.
+//! Sends the emails that wait in the store. An email counts as sent once an SMTP server has
+//! accepted it, or once sendmail has accepted it and no longer lists it in its queue.
 
 use anyhow::Result;
 
-use super::Duties;
+use super::Tasks;
 use crate::mail::Queue;
 use crate::model::email::Email;
 use crate::store::EmailId;
 
-impl Duties<'_> {
-    pub(super) fn send_mail(&self) -> Result<()> {
+impl Tasks<'_> {
+    pub(super) fn send_emails(&self) -> Result<()> {
         while let Some((id, email)) = self.store.take_email(self.now())? {
             let failure = self.send_one(id, &email)?;
             self.store.finish_email(id, failure.as_deref(), self.now())?;
@@ -17,14 +17,14 @@ impl Duties<'_> {
         Ok(())
     }
 
-    /// Gives the reason if the mail does not count as sent yet.
+    /// Returns the reason if the email does not count as sent yet.
     fn send_one(&self, id: EmailId, email: &Email) -> Result<Option<String>> {
         let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
         let queued_on = email.queued_on();
         match &queued_on {
             // Collectors that share a database can each see only their own host's queue.
-            Some(other) if *other != host => {
-                return Ok(Some(format!("it may still be in the mail queue on {other}")));
+            Some(other_host) if *other_host != host => {
+                return Ok(Some(format!("it may still be in the mail queue on {other_host}")));
             }
             Some(_) => {}
             None => {
@@ -46,7 +46,7 @@ impl Duties<'_> {
             Ok(_) => return Ok(None),
             Err(error) => format!("{error:#}"),
         };
-        // Every mail is in the queue for a moment, so the first look is not logged.
+        // Every email is in the queue for a moment, so the first check is not logged.
         if queued_on.is_some() {
             tracing::warn!("the mail to {} does not count as sent: {failure}", email.to);
         }

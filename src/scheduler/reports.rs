@@ -9,29 +9,30 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use lettre::message::Mailbox;
 
-use super::Duties;
+use super::Tasks;
 use crate::accounting::timekeeper::MAX_SKEW;
+use crate::mail::EmailAttachment;
 use crate::model::email::Email;
 use crate::model::query::{GroupBy, ReportQuery, Scope, TotalsQuery};
 use crate::model::{Coverage, Millis, Span, UnixMs};
 use crate::render::report::{self, Report};
 use crate::render::{Format, Printer};
-use crate::slurm::conf::SlurmConf;
 use crate::slurm::{SlurmClient, off_nodes};
 use crate::sys::atomic_write::{self, Draft, Durability};
 use crate::sys::clock;
 use crate::sys::systemd::sandbox;
 
-/// How long a report waits for the records of nodes that lag.
 /// The folder's own mode decides who can read the reports.
 const REPORT_MODE: u32 = 0o644;
-const TIMEOUT: Millis = Millis::seconds(600);
-/// Skipping stops this long before the first record, so that no report on it is passed over.
+/// How long a report waits for the records of nodes that lag.
+const LAGGING_NODE_TIMEOUT: Millis = Millis::seconds(600);
+/// The longest period that a report covers. Skipping empty reports stops this long before the
+/// first record, so that no report that covers that record is skipped.
 const MAX_PERIOD: Millis = Millis(32 * Millis::DAY.0);
-const SLURM_DEADLINE: Duration = Duration::from_secs(5);
+const SLURM_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// One report in each of its formats.
-struct Rendered {
+struct RenderedReport {
     title: String,
     /// The name of its files, without the extension.
     stem: String,
@@ -40,53 +41,68 @@ struct Rendered {
     html: String,
 }
 
-impl Duties<'_> {
-    /// Makes the reports that are due, those that were missed too.
+/// The people who get one report.
+struct Audience<'a> {
+    /// This is None for the report on the whole site.
+    account: Option<&'a String>,
+    recipients: &'a [Mailbox],
+}
+
+impl Tasks<'_> {
+    /// Makes the reports that are due, including those that were missed.
     pub(super) fn make_reports(&self) -> Result<()> {
         let schedule = &self.config.report.schedule;
         self.store.follow_schedule(&schedule.key(), self.now())?;
         loop {
             let now = self.now();
-            let last = self.store.reported_until()?;
-            // A clock that was ahead leaves such a mark, and no report would come until then. If the
-            // records reach that far too, it is today's clock that is behind.
-            if last > Some(now + MAX_SKEW)
-                && last > self.end_of_records()?.map(|end| end + MAX_SKEW)
+            let reported_until = self.store.reported_until()?;
+            // A clock that was ahead leaves `reported_until` in the future, and no report would be
+            // made until then. If the records reach that far too, the present clock is behind.
+            if reported_until > Some(now + MAX_SKEW)
+                && reported_until > self.end_of_records()?.map(|end| end + MAX_SKEW)
             {
-                self.store.finish_report(last, now, &[], now)?;
+                self.store.finish_report(reported_until, now, &[], now)?;
                 continue;
             }
             let due_after =
                 |at: UnixMs| schedule.next(at, self.config.timezone).filter(|(at, _)| *at <= now);
-            let Some((at, window)) = due_after(last.unwrap_or(now)) else { return Ok(()) };
-            // After a clock that was behind, years of reports would be due for a time with no records.
+            let Some((at, window)) = due_after(reported_until.unwrap_or(now)) else {
+                return Ok(());
+            };
+            // If the clock was once behind, years of reports are due for a time with no records.
             let first_record = self.store.first_record()?.unwrap_or(now).min(now);
             if window.end <= first_record && due_after(at).is_some() {
                 let skipped_until = at.max(first_record - MAX_PERIOD);
-                self.store.finish_report(last, skipped_until, &[], now)?;
+                self.store.finish_report(reported_until, skipped_until, &[], now)?;
                 continue;
             }
-            let has_waited = (now - at).min(clock::boot() - self.started) >= TIMEOUT;
+            let has_waited = (now - at).min(clock::boot() - self.started) >= LAGGING_NODE_TIMEOUT;
             if !has_waited && !self.store.has_booked(window.end)? {
                 return Ok(());
             }
-            let mut emails = Vec::new();
-            for (account, recipients) in self.audiences() {
-                let report = self.render(window, account)?;
-                let mut text = report.text.clone();
-                if let Err(error) = self.save(&report) {
-                    self.store.note_unsaved_report(last.unwrap_or(now))?;
-                    // An account's readers cannot correct the settings.
-                    if account.is_none() {
-                        text = format!("This report is not saved yet: {error:#}\n\n{text}");
-                    }
-                }
-                for to in recipients {
-                    emails.push(self.report_mail(&report, to, &text)?);
+            let emails = self.save_and_write_emails(window, reported_until.unwrap_or(now))?;
+            self.store.finish_report(reported_until, at, &emails, now)?;
+        }
+    }
+
+    /// Makes each audience's report on `window`. A report that cannot be saved is still emailed.
+    fn save_and_write_emails(&self, window: Span, reported_until: UnixMs) -> Result<Vec<Email>> {
+        let mut emails = Vec::new();
+        for audience in self.audiences() {
+            let report = self.render(window, audience.account)?;
+            let mut text = report.text.clone();
+            if let Err(error) = self.save(&report) {
+                self.store.note_unsaved_report(reported_until)?;
+                // Only the admins see the error, since an account's readers cannot fix it.
+                if audience.account.is_none() {
+                    text = format!("This report is not saved yet: {error:#}\n\n{text}");
                 }
             }
-            self.store.finish_report(last, at, &emails, now)?;
+            for to in audience.recipients {
+                emails.push(self.report_email(&report, to, &text)?);
+            }
         }
+        Ok(emails)
     }
 
     /// Saves the reports that could only be mailed when they were due.
@@ -103,51 +119,55 @@ impl Duties<'_> {
                     .file
                     .write_all(b"a test of this folder")
             })?;
-            for (account, _) in self.audiences() {
-                self.save(&self.render(window, account)?)?;
+            for audience in self.audiences() {
+                self.save(&self.render(window, audience.account)?)?;
             }
             self.store.set_unsaved_reports_after(Some(at))?;
         }
         Ok(())
     }
 
-    /// The whole site and each account that has its own report, with who gets the mail.
     fn end_of_records(&self) -> Result<Option<UnixMs>> {
         Ok(self.store.epochs()?.iter().map(|epoch| epoch.known.end).max())
     }
 
-    fn audiences(&self) -> Vec<(Option<&String>, &[Mailbox])> {
+    /// Lists the whole site, and then each account that has its own report.
+    fn audiences(&self) -> Vec<Audience<'_>> {
         let settings = &self.config.report;
-        let mut audiences = vec![(None, settings.mail_to.as_slice())];
+        let mut audiences = vec![Audience { account: None, recipients: &settings.mail_to }];
         for (account, recipients) in &settings.accounts {
-            audiences.push((Some(account), recipients.0.as_slice()));
+            audiences.push(Audience { account: Some(account), recipients: &recipients.0 });
         }
         audiences
     }
 
     /// Keeps a report from being called incomplete for nodes that Slurm has powered down.
     fn excuse_powered_down(&self, coverage: &mut Coverage) -> Result<()> {
-        if !coverage.lacking.is_empty()
-            && let Some(cluster) = self.collectors_cluster()
-            && let Ok(listed) = SlurmClient::new(&self.config.slurm, SLURM_DEADLINE).nodes(None)
-        {
-            let off = off_nodes(&listed, &SlurmConf::of(&self.config.slurm).unwrap_or_default());
-            self.store.excuse_powered_down(&cluster, &off, coverage)?;
+        if coverage.lacking.is_empty() {
+            return Ok(());
+        }
+        let Some(cluster) = self.collector_cluster() else { return Ok(()) };
+        match SlurmClient::new(&self.config.slurm, SLURM_TIMEOUT).nodes(None) {
+            Ok(listed) => {
+                let off = off_nodes(&listed, &self.slurm_conf().unwrap_or_default());
+                self.store.excuse_powered_down(&cluster, &off, coverage)?;
+            }
+            Err(error) => tracing::debug!("cannot ask Slurm for powered-down nodes: {error:#}"),
         }
         Ok(())
     }
 
-    fn render(&self, window: Span, account: Option<&String>) -> Result<Rendered> {
+    fn render(&self, window: Span, account: Option<&String>) -> Result<RenderedReport> {
         let zone = self.config.timezone;
         let books = TotalsQuery {
             window,
             by: GroupBy::User,
             scope: Scope { accounts: account.cloned().into_iter().collect(), ..Scope::default() },
         };
-        let question = ReportQuery::new(books, (true, true), window.end, zone);
-        let mut reply = self.ask(&question)?;
+        let query = ReportQuery::new(books, (true, true), window.end, zone);
+        let mut reply = self.query(&query)?;
         self.excuse_powered_down(&mut reply.coverage)?;
-        let report = Report::new(&question.books, reply.answer, &reply.coverage, self.config);
+        let report = Report::new(&query.books, reply.answer, &reply.coverage, self.config);
         let render = |format: Format| {
             let mut printer = Printer {
                 out: Vec::new(),
@@ -162,16 +182,20 @@ impl Duties<'_> {
             })
         };
 
-        let is_days = zone.days(zone.date(window.start), 1).start == window.start;
-        let safe = |name: &String| {
+        let starts_at_midnight = zone.days(zone.date(window.start), 1).start == window.start;
+        let file_suffix = |name: &String| {
             format!("-{}", name.replace(|c: char| !c.is_alphanumeric() && !"-_".contains(c), "_"))
         };
         let stem = format!(
             "gpu-{}{}",
-            zone.local(window.start).format(if is_days { "%Y-%m-%d" } else { "%Y-%m-%dT%H%M" }),
-            account.map(safe).unwrap_or_default()
+            zone.local(window.start).format(if starts_at_midnight {
+                "%Y-%m-%d"
+            } else {
+                "%Y-%m-%dT%H%M"
+            }),
+            account.map(file_suffix).unwrap_or_default()
         );
-        Ok(Rendered {
+        Ok(RenderedReport {
             title: report.title(),
             stem,
             text: render(Format::Table)?,
@@ -180,17 +204,18 @@ impl Duties<'_> {
         })
     }
 
-    fn report_mail(&self, report: &Rendered, to: &Mailbox, text: &str) -> Result<Email> {
-        let html_name = format!("{}.html", report.stem);
-        let csv_name = format!("{}.csv", report.stem);
-        let files = [
-            (html_name.as_str(), "text/html", report.html.as_str()),
-            (csv_name.as_str(), "text/csv", report.csv.as_str()),
-        ];
-        self.mailer.write(to, &report.title, text, &files)
+    fn report_email(&self, report: &RenderedReport, to: &Mailbox, text: &str) -> Result<Email> {
+        let attach = |extension: &str, content_type, content| EmailAttachment {
+            name: format!("{}.{extension}", report.stem),
+            content_type,
+            content,
+        };
+        let attachments =
+            [attach("html", "text/html", &report.html), attach("csv", "text/csv", &report.csv)];
+        self.mailer.write(to, &report.title, text, &attachments)
     }
 
-    fn save(&self, report: &Rendered) -> Result<()> {
+    fn save(&self, report: &RenderedReport) -> Result<()> {
         for (extension, content) in
             [("html", &report.html), ("csv", &report.csv), ("txt", &report.text)]
         {
@@ -211,7 +236,7 @@ impl Duties<'_> {
     fn in_report_folder(&self, write: impl FnOnce(&Path) -> std::io::Result<()>) -> Result<()> {
         let folder =
             self.config.report.folder.clone().unwrap_or(self.config.state_dir.join("reports"));
-        let unit = if self.health.is_some() { "sgpu" } else { "sgpu-collector" };
+        let unit = if self.is_daemon() { "sgpu" } else { "sgpu-collector" };
         sandbox::check_writable(&folder, "`folder` under [report]", unit)?;
         fs::create_dir_all(&folder).and_then(|()| write(&folder)).with_context(|| {
             format!("cannot write in {}, the `folder` under [report]", folder.display())

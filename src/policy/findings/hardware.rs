@@ -1,14 +1,13 @@
-//! The findings on what a run's GPUs did to it: slowed it down, or failed.
+//! The findings on GPUs that were slowed down or that failed during a run.
 
-use super::usage::names;
-use super::{finding, place};
+use super::{finding_with_flag, gpu_name};
 use crate::config::Thresholds;
 use crate::model::{Finding, HardwareEventKind, HoldDetail, Metric, RunDetail};
 
 /// A finding describes this many GPUs, and counts the rest.
 const MAX_DESCRIBED: usize = 3;
 /// The XIDs that a program causes itself, or that clean up after it.
-const OWN_XIDS: [i64; 4] = [13, 31, 43, 45];
+const PROGRAM_XIDS: [i64; 4] = [13, 31, 43, 45];
 
 /// Each cause of slowness, the most serious first, as a sentence names it.
 pub const SLOWDOWNS: [(Metric, &str); 3] = [
@@ -17,51 +16,62 @@ pub const SLOWDOWNS: [(Metric, &str); 3] = [
     (Metric::PowerThrottle, "its power cap"),
 ];
 
-/// It goes by the time that was seen throttled, over all the time held.
+/// Reports the most serious cause that slowed any GPU for long enough. The percentage is the time
+/// that the GPU was seen throttled, out of all the time that it was held.
 pub(super) fn throttled(detail: &RunDetail, limits: &Thresholds) -> Option<Finding> {
     if detail.run.elapsed < limits.least_time {
         return None;
     }
-    let worst = |(metric, cause): (Metric, &'static str)| {
-        let percent = |hold: &HoldDetail| {
-            Some(100.0 * hold.usage.time(metric)?.as_seconds() / hold.usage.allocated.as_seconds())
-        };
-        let slowed = detail.holds.iter().filter_map(|hold| Some((percent(hold)?, hold)));
-        let (percent, hold) = slowed
-            .filter(|each| each.0 >= limits.throttled_percent)
-            .max_by(|a, b| a.0.total_cmp(&b.0))?;
-        Some((metric, cause, percent, hold))
-    };
-    let (metric, cause, percent, hold) = SLOWDOWNS.into_iter().find_map(worst)?;
-    let message =
-        format!("{} was slowed by {cause} for {percent:.0}% of the time.", names([hold])?);
-    let advice = match metric {
+    for (metric, cause) in SLOWDOWNS {
+        let slowest = detail
+            .holds
+            .iter()
+            .filter_map(|hold| Some((throttled_percent(hold, metric)?, hold)))
+            .filter(|(percent, _)| *percent >= limits.throttled_percent)
+            .max_by(|(a, _), (b, _)| a.total_cmp(b));
+        if let Some((percent, hold)) = slowest {
+            let gpu = gpu_name(&hold.node, hold.device.as_ref());
+            let message = format!("{gpu} was slowed by {cause} for {percent:.0}% of the time.");
+            let flag = format!("--exclude={}", hold.node);
+            return Some(finding_with_flag("throttled", message, slowdown_advice(metric), &flag));
+        }
+    }
+    None
+}
+
+fn throttled_percent(hold: &HoldDetail, metric: Metric) -> Option<f64> {
+    Some(100.0 * hold.usage.time(metric)?.as_seconds() / hold.usage.allocated.as_seconds())
+}
+
+fn slowdown_advice(metric: Metric) -> &'static str {
+    match metric {
         Metric::HardwareSlowdown => {
-            "The GPU protected itself from heat or a power fault. Please tell your cluster's admins, and avoid that node:"
+            "The GPU slowed down to protect itself from heat or a power fault. \
+             Please tell your cluster's admins, and avoid that node:"
         }
         Metric::ThermalThrottle => {
             "The GPU is overheating. Please tell your cluster's admins, and avoid that node:"
         }
         _ => {
-            "That is normal for heavy work. If the job was slower than on other nodes, avoid that one:"
+            "That is normal for heavy work. \
+             If the job was slower than on other nodes, avoid that node:"
         }
-    };
-    Some(finding("throttled", message, advice, Some(format!("--exclude={}", hold.node))))
+    }
 }
 
-/// Such as `XID 79`, or `XID 45 (1200 times)`.
+/// Returns a text such as `XID 79`, or `XID 45 (1200 times)`.
 pub fn xid_in_words((code, count): (i64, u64)) -> String {
     if count > 1 { format!("XID {code} ({count} times)") } else { format!("XID {code}") }
 }
 
-fn describe(hold: &HoldDetail) -> Option<String> {
+fn describe_faults(hold: &HoldDetail) -> Option<String> {
     let mut reported: Vec<String> = hold.xids().into_iter().map(xid_in_words).collect();
     match hold.errors(HardwareEventKind::EccUncorrected) {
         0 => {}
         1 => reported.push("an uncorrected ECC error".to_owned()),
         count => reported.push(format!("{count} uncorrected ECC errors")),
     }
-    let gpu = place(&hold.node, hold.device.as_ref());
+    let gpu = gpu_name(&hold.node, hold.device.as_ref());
     match (reported.join(" and ").as_str(), hold.losses.is_empty()) {
         ("", true) => None,
         ("", false) => Some(format!("{gpu} was lost: the driver could no longer reach it.")),
@@ -73,29 +83,27 @@ fn describe(hold: &HoldDetail) -> Option<String> {
 fn is_hardware_fault(hold: &HoldDetail) -> bool {
     !hold.losses.is_empty()
         || hold.errors(HardwareEventKind::EccUncorrected) > 0
-        || hold.xids().keys().any(|code| !OWN_XIDS.contains(code))
+        || hold.xids().keys().any(|code| !PROGRAM_XIDS.contains(code))
 }
 
-pub(super) fn fault(detail: &RunDetail) -> Option<Finding> {
-    let mut hit: Vec<(&HoldDetail, String)> =
-        detail.holds.iter().filter_map(|hold| Some((hold, describe(hold)?))).collect();
-    // When one GPU fails, the job's others report the clean-up.
-    hit.sort_by_key(|(hold, _)| (hold.losses.is_empty(), !is_hardware_fault(hold)));
-    let (first, _) = hit.first()?;
+pub(super) fn gpu_fault(detail: &RunDetail) -> Option<Finding> {
+    let mut faulty: Vec<(&HoldDetail, String)> =
+        detail.holds.iter().filter_map(|hold| Some((hold, describe_faults(hold)?))).collect();
+    // When one GPU fails, the job's other GPUs report XIDs for the clean-up. So the GPU that
+    // failed is described first.
+    faulty.sort_by_key(|(hold, _)| (hold.losses.is_empty(), !is_hardware_fault(hold)));
+    let (first, _) = faulty.first()?;
     let mut sentences: Vec<String> =
-        hit.iter().take(MAX_DESCRIBED).map(|(_, text)| text.clone()).collect();
-    if hit.len() > MAX_DESCRIBED {
-        sentences.push(format!("{} GPUs reported faults in all.", hit.len()));
+        faulty.iter().take(MAX_DESCRIBED).map(|(_, text)| text.clone()).collect();
+    if faulty.len() > MAX_DESCRIBED {
+        sentences.push(format!("In total, {} GPUs reported faults.", faulty.len()));
     }
     let advice = if is_hardware_fault(first) {
         "Please tell your cluster's admins, and avoid that node:"
     } else {
-        "XID 13, 31, 43 and 45 usually come from the program. If it runs well on other nodes, avoid that one:"
+        "XID 13, 31, 43 and 45 usually come from the program, not from the GPU. \
+         If the program runs well on other nodes, avoid that node:"
     };
-    Some(finding(
-        "gpu_fault",
-        sentences.join(" "),
-        advice,
-        Some(format!("--exclude={}", first.node)),
-    ))
+    let flag = format!("--exclude={}", first.node);
+    Some(finding_with_flag("gpu_fault", sentences.join(" "), advice, &flag))
 }

@@ -2,52 +2,73 @@
 
 use std::collections::BTreeSet;
 
-use super::{finding, place};
+use super::{finding, gpu_name};
 use crate::model::{
-    ContainerEngine, Finding, HoldDetail, Millis, RecordedProcess, Run, RunDetail, Span, UnixMs,
+    ContainerEngine, ContainerName, Finding, HoldDetail, Millis, RecordedProcess, Run, RunDetail,
+    Span, UnixMs,
 };
 
-/// Less may be a neighbour's last moment, since Slurm's times are whole seconds.
-const LEAST_OVERLAP: Millis = Millis::seconds(2);
+/// A shorter overlap may be the end of the previous job, since Slurm's times are whole seconds.
+const MIN_OVERLAP: Millis = Millis::seconds(2);
 
 pub fn of(detail: &RunDetail) -> Vec<Finding> {
-    let strays: BTreeSet<String> =
-        detail.strays.iter().map(|stray| place(&stray.node, Some(&stray.device))).collect();
-    let strays = strays.into_iter().map(|gpu| {
-let message = format!("The job ran a process on {gpu}, which it does not hold. That work is not in its figures.");
-let advice = "Leave CUDA_VISIBLE_DEVICES as Slurm sets it, and give a container only those GPUs. If the job does, sgpu's map of this node's GPUs is wrong, and an admin should set `gpu_map`.";
-finding("gpu_not_held", message, advice, None)
-});
-    let outlived = detail.run.containers.iter().filter(|called| called.outlived_job).map(|called| {
- let message = format!("Container {} went on running after the job had ended.", called.name.as_ref().unwrap_or(&called.id));
- let advice = format!("Stop it with `{} stop {}`. In a job, run a container in the foreground, or stop it on exit with `trap`.", called.engine.word(), called.id);
- finding("container_outlived_job", message, if called.engine <= ContainerEngine::Podman { &advice } else { "End its processes." }, None)
- });
-    strays
-        .chain(outlived)
-        .chain(detail.holds.iter().filter_map(|hold| foreign_process(&detail.run, hold)))
-        .collect()
+    let gpus_not_held: BTreeSet<String> =
+        detail.strays.iter().map(|stray| gpu_name(&stray.node, Some(&stray.device))).collect();
+    let mut findings: Vec<Finding> = gpus_not_held.iter().map(|gpu| gpu_not_held(gpu)).collect();
+    for container in &detail.run.containers {
+        if container.outlived_job {
+            findings.push(container_outlived_job(container));
+        }
+    }
+    findings.extend(detail.holds.iter().filter_map(|hold| foreign_process(&detail.run, hold)));
+    findings
+}
+
+fn gpu_not_held(gpu: &str) -> Finding {
+    let message = format!(
+        "The job ran a process on {gpu}, which it does not hold. That work is not counted in the \
+         job's figures."
+    );
+    let advice = "Leave CUDA_VISIBLE_DEVICES as Slurm sets it, and give a container only those \
+                  GPUs. If the job already does this, sgpu has this node's GPUs in the wrong \
+                  order. Please ask your cluster's admins to set `gpu_map`.";
+    finding("gpu_not_held", message, advice)
+}
+
+fn container_outlived_job(container: &ContainerName) -> Finding {
+    let name = container.name.as_ref().unwrap_or(&container.id);
+    let message = format!("Container {name} went on running after the job had ended.");
+    let has_stop_command = container.engine <= ContainerEngine::Podman;
+    let advice = if has_stop_command {
+        format!(
+            "Stop it with `{} stop {}`. In a job, run a container in the foreground, or use \
+             `trap` to stop it when the job's script exits.",
+            container.engine.word(),
+            container.id
+        )
+    } else {
+        "End the container's processes.".to_owned()
+    };
+    finding("container_outlived_job", message, &advice)
 }
 
 fn foreign_process(run: &Run, held: &HoldDetail) -> Option<Finding> {
-    let shared = held.hold.share != held.device.as_ref().map(|device| device.share);
+    let is_shared = held.hold.share != held.device.as_ref().map(|device| device.share);
     let span = Span::new(run.start.at, run.end.map_or(UnixMs::NEVER, |end| end.at));
     let is_foreign = |process: &&RecordedProcess| match process.job {
-        Some(job) => job != run.job.raw_id && !shared,
+        Some(job) => job != run.job.raw_id && !is_shared,
         None => process.name.is_some() && process.uid != run.job.uid,
     };
-    let times =
+    let overlaps =
         held.processes.iter().filter(is_foreign).map(|process| process.seen.within(span).len());
-    let longest = times.max().filter(|time| *time >= LEAST_OVERLAP)?;
+    let max_overlap = overlaps.max().filter(|time| *time >= MIN_OVERLAP)?;
     let message = format!(
-        "A process from outside this job was on {} for {}. It may have slowed the job, and raised its figures.",
-        place(&held.node, held.device.as_ref()),
-        longest.words()
+        "A process from outside this job was on {} for {}. It may have slowed the job, and \
+         its work may be counted in the job's figures.",
+        gpu_name(&held.node, held.device.as_ref()),
+        max_overlap.words()
     );
-    Some(finding(
-        "stranger_on_gpu",
-        message,
-        "Tell an admin. ConstrainDevices=yes in cgroup.conf keeps other jobs off a GPU.",
-        None,
-    ))
+    let advice = "Please tell your cluster's admins. They can keep other jobs off a GPU with \
+                  ConstrainDevices=yes in cgroup.conf.";
+    Some(finding("stranger_on_gpu", message, advice))
 }

@@ -9,7 +9,7 @@ pub enum Doubt {
     Gap { gpu: String },
     InstantReadings { gpu: String },
     Activity { gpu: String, signal: &'static str, percent: f64 },
-    Power { gpu: String, watts: f64, most_watts: f64 },
+    Power { gpu: String, watts: f64, max_watts: f64 },
     OwnProcess { gpu: String },
     UnexplainedWork { gpu: String },
     ProcessesNotListed { node: String },
@@ -25,7 +25,7 @@ pub enum Doubt {
 impl Doubt {
     pub const NOT_RUNNING: &'static str = "not_running";
 
-    /// The `reason` in JSON and CSV.
+    /// Returns the code that JSON and CSV show as `reason`.
     pub fn code(&self) -> &'static str {
         match self {
             Self::SilentNode { .. } => "silent_node",
@@ -48,6 +48,7 @@ impl Doubt {
     }
 }
 
+/// Each text completes the sentence "The job is spared, because ...".
 impl fmt::Display for Doubt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -57,37 +58,46 @@ impl fmt::Display for Doubt {
             ),
             Self::Gap { gpu } => write!(f, "the readings of {gpu} have a gap"),
             Self::InstantReadings { gpu } => {
-                write!(f, "{gpu} gave only instant readings, which can miss work between them")
+                write!(
+                    f,
+                    "{gpu} gave only instant readings, so work between two readings could be missed"
+                )
             }
             Self::Activity { gpu, signal, percent } => {
                 write!(f, "{gpu} showed {signal} of {percent:.1}%")
             }
-            Self::Power { gpu, watts, most_watts } => {
-                write!(f, "{gpu} drew {watts:.0} W, and counts as idle only up to {most_watts:.0} W")
+            Self::Power { gpu, watts, max_watts } => {
+                write!(f, "{gpu} drew {watts:.0} W, and counts as idle only up to {max_watts:.0} W")
             }
             Self::OwnProcess { gpu } => {
-                write!(f, "the job had a process on {gpu}, which it does not hold")
+                write!(f, "the job had a process on {gpu}, which Slurm did not give it")
             }
             Self::UnexplainedWork { gpu } => write!(
                 f,
-                "{gpu} worked while no job held it and no process was seen, so that may be this job"
+                "{gpu} was in use while no job held it, and sgpu could not see which process \
+                 used it. It may have been this job"
             ),
             Self::ProcessesNotListed { node } => write!(
                 f,
-                "{node} did not list the processes on its GPUs all that time, or runs an older sgpu"
+                "{node} could not list its GPU processes for the whole idle time, \
+                 or runs an older version of sgpu"
             ),
             Self::NoGpuInSlurm => f.write_str("Slurm does not list a GPU for the job"),
             Self::NotRunning { state } => write!(f, "Slurm shows the job as {state}"),
-            Self::SlurmSilent => f.write_str("Slurm could not be asked about the job"),
-            Self::Heterogeneous => {
-                f.write_str("the other components of this heterogeneous job would end with it")
-            }
+            Self::SlurmSilent => f.write_str("Slurm did not answer when sgpu asked about the job"),
+            Self::Heterogeneous => f.write_str(
+                "it is part of a heterogeneous job, and cancelling it would also end the other \
+                 components",
+            ),
             Self::WarningNotSent => {
-                f.write_str("its warning has not been sent: see `sgpu idle --acts`")
+                f.write_str("its warning email has not been sent: see `sgpu idle --acts`")
             }
-            Self::NoAddress => f.write_str("its owner has no user name that makes a mail address"),
+            Self::NoAddress => {
+                f.write_str("sgpu cannot make an email address from its owner's user name")
+            }
             Self::NoFreshReading => f.write_str(
-                "no fresh reading came from its nodes in time: check their daemons and their clocks",
+                "its nodes did not send a fresh reading in time: \
+                 check their sgpu daemons and their clocks",
             ),
         }
     }

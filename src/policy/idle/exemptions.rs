@@ -1,5 +1,5 @@
-//! Who is exempt. Names are compared as Slurm compares them: users, accounts and QOS in any case,
-//! partitions and nodes exactly.
+//! Decides which jobs are exempt from the idle policy. Names are compared as Slurm compares them:
+//! users, accounts and QOS in any letter case, and partitions and nodes exactly.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,7 +17,7 @@ pub struct Rules {
 /// The names that occur in the records.
 #[derive(Clone, Debug, Default)]
 pub struct KnownNames {
-    /// Names and uids.
+    /// This has both user names and uids.
     pub users: BTreeSet<String>,
     pub accounts: BTreeSet<String>,
     pub qos: BTreeSet<String>,
@@ -27,11 +27,11 @@ pub struct KnownNames {
 
 type Comparison = fn(&str, &str) -> bool;
 
-fn any_case(a: &str, b: &str) -> bool {
+fn equal_ignoring_case(a: &str, b: &str) -> bool {
     a.to_lowercase() == b.to_lowercase()
 }
 
-fn exactly(a: &str, b: &str) -> bool {
+fn equal_exactly(a: &str, b: &str) -> bool {
     a == b
 }
 
@@ -40,38 +40,47 @@ impl Rules {
         // Until Slurm has described a job, a missing account may be any account. After that, the
         // job has none.
         let is_described = job.name.is_some();
-        let lists = |list: &[String], name: &Option<String>, is_same: Comparison| match name {
+        let is_listed = |list: &[String], name: &Option<String>, is_same: Comparison| match name {
             Some(name) => list.iter().any(|entry| is_same(entry, name)),
             None => !is_described && !list.is_empty(),
         };
         let settings = &self.settings;
-        lists(&settings.exempt_users, &job.user, any_case)
+        is_listed(&settings.exempt_users, &job.user, equal_ignoring_case)
             || job.uid.is_some_and(|uid| settings.exempt_users.contains(&uid.to_string()))
-            || lists(&settings.exempt_accounts, &job.account, any_case)
-            || lists(&settings.exempt_qos, &job.qos, any_case)
-            || lists(&settings.exempt_partitions, &job.partition, exactly)
+            || is_listed(&settings.exempt_accounts, &job.account, equal_ignoring_case)
+            || is_listed(&settings.exempt_qos, &job.qos, equal_ignoring_case)
+            || is_listed(&settings.exempt_partitions, &job.partition, equal_exactly)
             || nodes.any(|node| self.exempt_nodes.contains(node))
     }
 
-    /// Each setting with its entries that match none of the known names.
+    /// Returns each setting, with those of its entries that match none of the known names.
     pub fn unmatched(&self, known: &KnownNames) -> Vec<(&'static str, Vec<String>)> {
-        let among = |list: &[String], names: &BTreeSet<String>, is_same: Comparison| {
+        let unknown_entries = |list: &[String], names: &BTreeSet<String>, is_same: Comparison| {
             let is_unknown = |entry: &&String| !names.iter().any(|name| is_same(entry, name));
             list.iter().filter(is_unknown).cloned().collect()
         };
         let settings = &self.settings;
         let unknown_nodes = self.exempt_nodes.iter().filter(|node| !known.nodes.contains(*node));
         vec![
-            ("exempt_users", among(&settings.exempt_users, &known.users, any_case)),
-            ("exempt_accounts", among(&settings.exempt_accounts, &known.accounts, any_case)),
-            ("exempt_qos", among(&settings.exempt_qos, &known.qos, any_case)),
-            ("exempt_partitions", among(&settings.exempt_partitions, &known.partitions, exactly)),
+            (
+                "exempt_users",
+                unknown_entries(&settings.exempt_users, &known.users, equal_ignoring_case),
+            ),
+            (
+                "exempt_accounts",
+                unknown_entries(&settings.exempt_accounts, &known.accounts, equal_ignoring_case),
+            ),
+            ("exempt_qos", unknown_entries(&settings.exempt_qos, &known.qos, equal_ignoring_case)),
+            (
+                "exempt_partitions",
+                unknown_entries(&settings.exempt_partitions, &known.partitions, equal_exactly),
+            ),
             ("exempt_nodes", unknown_nodes.cloned().collect()),
         ]
     }
 }
 
-/// Gives a sentence for each setting that names something of which there is no record.
+/// Returns a warning for each setting that names something of which there is no record.
 pub fn unmatched_exemptions<'a>(
     all_rules: &[Rules],
     partitions_with_rules: impl Iterator<Item = &'a String>,

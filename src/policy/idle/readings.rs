@@ -1,4 +1,4 @@
-//! Looks through one GPU's samples for anything other than an unbroken record of no work.
+//! Checks that one GPU's samples cover the idle time without a gap, and show no work.
 
 use super::{Doubt, GpuHistory, gpu_name};
 use crate::config::Idle;
@@ -6,10 +6,10 @@ use crate::model::{Metric, Millis, Sample, Span, UnixMs};
 
 /// Converting between clocks can leave this much of a sample unmeasured. The driver takes a
 /// reading about every 200 ms, so no reading is missing.
-pub(super) const ROUNDING: Millis = Millis(50);
-/// The most that a GPU with no known power limit draws while it counts as idle.
+pub(super) const ROUNDING_TOLERANCE: Millis = Millis(50);
+/// A GPU whose power limit is unknown counts as idle only up to this power draw.
 const MAX_IDLE_WATTS: f64 = 200.0;
-/// The signals besides utilization, each with the least mean that shows work, in thousandths.
+/// The signals besides utilization, each with the lowest mean that shows work, in thousandths.
 const SIGNALS: [(Metric, &str, i64); 4] = [
     (Metric::Sm, "SM activity", 1),
     (Metric::Tensor, "tensor activity", 1),
@@ -17,10 +17,12 @@ const SIGNALS: [(Metric, &str, i64); 4] = [
     (Metric::MemoryActivity, "memory activity", 10),
 ];
 
-/// A GPU that reports these must keep doing so. A signal that has dropped out is no agreement.
-const WITNESSES: [Metric; 2] = [Metric::Sm, Metric::Power];
-/// They come from counters, which are missing for a poll after a start and before the next poll.
-const MAX_UNWITNESSED: Millis = Millis::seconds(15);
+/// A GPU that reports these metrics must keep doing so, since a metric that has stopped does not
+/// confirm that the GPU is idle.
+const CORROBORATING_METRICS: [Metric; 2] = [Metric::Sm, Metric::Power];
+/// Those metrics may be missing for this long. They come from counters, so they are missing for
+/// one poll after a start, and from the last poll until the next.
+const MAX_UNCORROBORATED: Millis = Millis::seconds(15);
 
 /// A doubt, and the last moment at which its cause is known to have begun or lasted.
 pub(super) struct Objection {
@@ -32,7 +34,8 @@ pub(super) fn measured(sample: &Sample) -> Millis {
     sample.means[Metric::Utilization].map_or(Millis::ZERO, |mean| mean.over)
 }
 
-/// The newest objection. The samples must cover `window`, and those after it count up to `until`.
+/// Returns the newest objection. The samples must cover `window`. Later samples are also checked
+/// for work, up to `until`.
 pub(super) fn last_objection(
     gpu: &GpuHistory,
     window: Span,
@@ -44,42 +47,44 @@ pub(super) fn last_objection(
     };
     let name = || gpu_name(&gpu.node, device);
     let gap = |at: UnixMs| Some(Objection { doubt: Doubt::Gap { gpu: name() }, at });
-    let most_watts = gpu
+    let max_watts = gpu
         .power_limit_watts
         .map_or(MAX_IDLE_WATTS, |limit| limit * settings.max_idle_power_percent / 100.0);
 
     let first = gpu.samples.partition_point(|sample| sample.span.end <= window.start);
     let end = gpu.samples.partition_point(|sample| sample.span.start < until);
     let samples = gpu.samples.get(first..end).unwrap_or_default();
-    let is_reported = |metric: &Metric| samples.iter().any(|each| each.means[*metric].is_some());
-    let witnesses: Vec<Metric> = WITNESSES.into_iter().filter(is_reported).collect();
-    let mut unwitnessed = Millis::ZERO;
+    let is_reported =
+        |metric: &Metric| samples.iter().any(|sample| sample.means[*metric].is_some());
+    let corroborating: Vec<Metric> =
+        CORROBORATING_METRICS.into_iter().filter(is_reported).collect();
+    let mut uncorroborated = Millis::ZERO;
     let mut covered_from = window.end;
     for sample in samples.iter().rev() {
-        if witnesses.iter().any(|metric| sample.means[*metric].is_none()) {
-            unwitnessed += sample.span.len();
+        if corroborating.iter().any(|metric| sample.means[*metric].is_none()) {
+            uncorroborated += sample.span.len();
         }
-        if unwitnessed > MAX_UNWITNESSED {
+        if uncorroborated > MAX_UNCORROBORATED {
             return gap(sample.span.start);
         }
-        if covered_from - sample.span.end > ROUNDING {
+        if covered_from - sample.span.end > ROUNDING_TOLERANCE {
             return gap(covered_from);
         }
-        if let Some(doubt) = sign_of_work(sample, most_watts, name) {
+        if let Some(doubt) = sign_of_work(sample, max_watts, name) {
             return Some(Objection { doubt, at: sample.span.start });
         }
         // The end of the newest sample may not have been read yet.
         let must_be_measured = Span::new(sample.span.start, sample.span.end.min(window.end)).len();
-        if must_be_measured - measured(sample) > ROUNDING {
+        if must_be_measured - measured(sample) > ROUNDING_TOLERANCE {
             return gap(sample.span.start);
         }
         covered_from = covered_from.min(sample.span.start);
     }
-    if covered_from - window.start > ROUNDING { gap(covered_from) } else { None }
+    if covered_from - window.start > ROUNDING_TOLERANCE { gap(covered_from) } else { None }
 }
 
-/// An instant reading counts as such a sign, because it says nothing of the time before it.
-fn sign_of_work(sample: &Sample, most_watts: f64, name: impl Fn() -> String) -> Option<Doubt> {
+/// An instant reading counts as a sign of work, because it says nothing of the time before it.
+fn sign_of_work(sample: &Sample, max_watts: f64, name: impl Fn() -> String) -> Option<Doubt> {
     let mean = |metric: Metric| sample.means[metric].map(|mean| mean.value);
     let activity = |signal: &'static str, thousandths: i64| {
         Some(Doubt::Activity { gpu: name(), signal, percent: thousandths as f64 / 10.0 })
@@ -90,11 +95,11 @@ fn sign_of_work(sample: &Sample, most_watts: f64, name: impl Fn() -> String) -> 
     if sample.zero < measured(sample) {
         return activity("utilization", mean(Metric::Utilization)?);
     }
-    for (metric, signal, least) in SIGNALS {
-        if let Some(value) = mean(metric).filter(|value| *value >= least) {
+    for (metric, signal, min_value) in SIGNALS {
+        if let Some(value) = mean(metric).filter(|value| *value >= min_value) {
             return activity(signal, value);
         }
     }
     let watts = mean(Metric::Power)? as f64 / 10.0;
-    (watts > most_watts).then(|| Doubt::Power { gpu: name(), watts, most_watts })
+    if watts > max_watts { Some(Doubt::Power { gpu: name(), watts, max_watts }) } else { None }
 }

@@ -1,6 +1,6 @@
 //! Applies [`decide`] to a recorded run, at the moments when the live policy would have.
 
-use super::readings::{ROUNDING, measured};
+use super::readings::{ROUNDING_TOLERANCE, measured};
 use super::{
     Decision, Doubt, GpuHistory, IdleEvidence, NodeEvidence, OtherWork, Rules, SlurmView, Verdict,
     Warning, decide,
@@ -8,38 +8,40 @@ use super::{
 use crate::model::action::ActionKind;
 use crate::model::{Job, JobState, Millis, Span, UnixMs};
 
-/// A very long stretch is judged less often than once a round.
+/// One idle stretch is judged about this many times at most, so a very long one is judged less
+/// often than once a round.
 const MAX_ROUNDS: i64 = 1000;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Replayed {
+pub struct ReplayedAction {
     pub kind: ActionKind,
     pub at: UnixMs,
     pub zero_since: UnixMs,
-    /// Why it would have been spared.
+    /// The reason for which the job would have been spared.
     pub doubt: Option<Doubt>,
 }
 
-/// The spans in which no sample of any of the GPUs has a utilization above 0%, or is missing.
+/// Returns the spans in which every GPU was measured at 0%, with no sample missing.
 pub fn zero_stretches(gpus: &[GpuHistory]) -> Vec<Span> {
-    let of_one = |gpu: &GpuHistory| {
+    let zero_spans_of = |gpu: &GpuHistory| {
         let mut spans: Vec<Span> = Vec::new();
         for sample in &gpu.samples {
             if sample.zero == Millis::ZERO || sample.zero < measured(sample) {
                 continue;
             }
-            match spans.last_mut().filter(|last| sample.span.start - last.end <= ROUNDING) {
+            match spans.last_mut().filter(|last| sample.span.start - last.end <= ROUNDING_TOLERANCE)
+            {
                 Some(last) => last.end = sample.span.end,
                 None => spans.push(sample.span),
             }
         }
         spans
     };
-    gpus.iter().map(of_one).reduce(|a, b| common_parts(&a, &b)).unwrap_or_default()
+    gpus.iter().map(zero_spans_of).reduce(|a, b| intersect(&a, &b)).unwrap_or_default()
 }
 
-/// Both lists are in time order.
-fn common_parts(a: &[Span], b: &[Span]) -> Vec<Span> {
+/// Returns the time that is in both lists. Each list must be in time order.
+fn intersect(a: &[Span], b: &[Span]) -> Vec<Span> {
     let mut parts = Vec::new();
     for span in a {
         let later = &b[b.partition_point(|other| other.end <= span.start)..];
@@ -49,20 +51,21 @@ fn common_parts(a: &[Span], b: &[Span]) -> Vec<Span> {
     parts
 }
 
-/// The records cannot show what Slurm would have answered or whether mail would have gone. So the
-/// job is taken to be running on the recorded GPUs, and each warning to be sent at once.
+/// The records cannot show what Slurm would have answered or whether an email would have been
+/// sent. So a replay assumes that the job is running on the recorded GPUs, and that each warning is
+/// sent at once.
 pub fn replay(
     rules: &Rules,
     job: &Job,
     nodes: &[String],
     gpus: &[GpuHistory],
     other_work: &[OtherWork],
-) -> Vec<Replayed> {
+) -> Vec<ReplayedAction> {
     let running = Job { state: Some(JobState::Running), ..job.clone() };
-    let mut actions: Vec<Replayed> = Vec::new();
+    let mut actions: Vec<ReplayedAction> = Vec::new();
     let mut warned: Option<UnixMs> = None;
     for stretch in zero_stretches(gpus) {
-        for at in moments(rules, stretch) {
+        for at in decision_times(rules, stretch) {
             let node = |name: &String| NodeEvidence {
                 name: name.clone(),
                 read_until: Some(at),
@@ -86,7 +89,8 @@ pub fn replay(
                 }),
                 decision: Some(Decision { at, now: at }),
             };
-            let action = |kind, doubt| Replayed { kind, at, zero_since: stretch.start, doubt };
+            let action =
+                |kind, doubt| ReplayedAction { kind, at, zero_since: stretch.start, doubt };
             match decide(rules, &evidence) {
                 Verdict::Warn => {
                     actions.push(action(ActionKind::Warning, None));
@@ -112,18 +116,22 @@ pub fn replay(
     actions
 }
 
-/// When each limit is reached, and once a round after the first.
-fn moments(rules: &Rules, stretch: Span) -> Vec<UnixMs> {
+/// Returns the times when `warn_after` and `cancel_after` are reached, and one time for each round
+/// after `warn_after`.
+fn decision_times(rules: &Rules, stretch: Span) -> Vec<UnixMs> {
     let settings = &rules.settings;
     let Some(warn_after) = settings.warn_after else { return Vec::new() };
     let round = settings.interval.max(Millis(stretch.len().0 / MAX_ROUNDS));
-    let mut moments: Vec<UnixMs> =
+    let mut decision_times: Vec<UnixMs> =
         std::iter::successors(Some(stretch.start + warn_after), |at| Some(*at + round))
             .take_while(|at| *at <= stretch.end)
             .collect();
-    let limit = settings.cancel_after.map(|after| stretch.start + after);
-    moments.extend(limit.filter(|at| *at <= stretch.end));
-    moments.sort_unstable();
-    moments.dedup();
-    moments
+    if let Some(cancel_after) = settings.cancel_after
+        && stretch.start + cancel_after <= stretch.end
+    {
+        decision_times.push(stretch.start + cancel_after);
+    }
+    decision_times.sort_unstable();
+    decision_times.dedup();
+    decision_times
 }

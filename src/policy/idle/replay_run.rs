@@ -13,14 +13,15 @@ pub struct RecordedRun<'a> {
 }
 
 impl RecordedRun<'_> {
-    /// The span from the first to the last time in which all the GPUs were at 0% for so long.
+    /// Returns the span from the first to the last stretch in which all the GPUs were at 0% for at
+    /// least `min_length`.
     pub fn idle_span(&self, min_length: Millis) -> Option<Span> {
         let mut stretches = zero_stretches(&self.gpus);
         stretches.retain(|stretch| stretch.len() >= min_length);
         Some(Span::new(stretches.first()?.start, stretches.last()?.end))
     }
 
-    /// What the policy would have done, each action with what the job did afterwards.
+    /// Returns what the policy would have done. Each action's outcome says what the job did next.
     pub fn actions(&self, rules: &Rules, other_work: &[OtherWork]) -> Vec<PolicyAction> {
         let run = self.run;
         let end = run.start.at + run.elapsed;
@@ -63,7 +64,7 @@ impl RecordedRun<'_> {
     }
 }
 
-/// An import has one mean for the whole run, so only a mean of 0% says anything of each moment.
+/// An import has one mean for the whole run, so it has a history only if that mean is 0%.
 pub fn imported_histories(run: &Run, holds: Vec<HoldDetail>) -> Vec<GpuHistory> {
     if run.usage.zero != run.usage.imported {
         return Vec::new();

@@ -1,4 +1,4 @@
-//! Which times a replay tries: those that were asked for, those that are configured, or defaults.
+//! Chooses the times that a replay tries: those of the query, else of the config, else defaults.
 
 use crate::config::{Config, Idle};
 use crate::model::Millis;
@@ -13,7 +13,7 @@ pub fn has_no_rule(query: &ReplayQuery, config: &Config) -> bool {
     !is_configured && query.warn_after.is_none() && query.cancel_after.is_none()
 }
 
-/// Gives a partition's settings, with the times that were asked for in place of its own.
+/// Returns a partition's settings, with the times that were asked for in place of its own.
 pub fn replay_settings(query: &ReplayQuery, config: &Config, partition: Option<&str>) -> Idle {
     let mut settings = config.idle.of(partition).clone();
     if has_no_rule(query, config) {

@@ -1,5 +1,5 @@
-//! The one decision. Cancelling cannot be undone, so every signal must agree, and whatever is
-//! missing counts in the job's favour.
+//! Decides whether a job is warned or cancelled. Cancelling cannot be undone, so every signal must
+//! agree, and any missing evidence counts in the job's favour.
 
 use super::readings::{self, Objection};
 use super::{Doubt, IdleEvidence, Rules, SlurmView, Warning};
@@ -7,12 +7,13 @@ use crate::config::Idle;
 use crate::model::action::ActionKind;
 use crate::model::{Job, JobId, JobState, Millis, Span};
 
-/// A warning is not repeated within this, though the job has worked in between.
+/// A warning is not repeated within this time, even if the job has worked in between.
 const WARNING_LASTS: Millis = Millis::DAY;
 /// At a cancellation, neither the nodes' readings nor Slurm's answer is older than this.
-const FRESH: Millis = Millis::seconds(5);
-/// `zero_since` is only this exact. An objection so close to it belongs to the time before.
-const EDGE: Millis = Millis::seconds(3);
+const MAX_READING_AGE: Millis = Millis::seconds(5);
+/// `zero_since` can be wrong by this much. An objection this close to it belongs to the time
+/// before the job went idle.
+const ZERO_SINCE_TOLERANCE: Millis = Millis::seconds(3);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Verdict {
@@ -28,7 +29,7 @@ pub enum Verdict {
     Cancel,
 }
 
-/// What is due by time alone, and how long the job must have been idle for it.
+/// Returns the action that is due by time alone, and how long the job must have been idle for it.
 pub fn next_step(
     settings: &Idle,
     zero_for: Millis,
@@ -40,7 +41,10 @@ pub fn next_step(
     };
     let cancel_after = settings.cancel_after.filter(|after| zero_for >= *after)?;
     let waited = warning.sent_age.unwrap_or(warning.age);
-    (waited >= cancel_after - warn_after).then_some((ActionKind::Cancellation, cancel_after))
+    if waited < cancel_after - warn_after {
+        return None;
+    }
+    Some((ActionKind::Cancellation, cancel_after))
 }
 
 pub fn decide(rules: &Rules, evidence: &IdleEvidence) -> Verdict {
@@ -57,7 +61,7 @@ pub fn decide(rules: &Rules, evidence: &IdleEvidence) -> Verdict {
     let window = Span::new(evidence.at - idle_time, evidence.at);
     let objections = objections(&rules.settings, evidence, step, window);
     if let Some(objection) = objections.into_iter().max_by_key(|objection| objection.at) {
-        let is_from_before = objection.at <= evidence.zero_since + EDGE;
+        let is_from_before = objection.at <= evidence.zero_since + ZERO_SINCE_TOLERANCE;
         return if is_from_before { Verdict::Leave } else { Verdict::Spare(objection.doubt) };
     }
     if step == ActionKind::Cancellation {
@@ -76,23 +80,23 @@ pub fn decide(rules: &Rules, evidence: &IdleEvidence) -> Verdict {
         Verdict::Warn
     } else if !is_confirmed(evidence) {
         Verdict::ReadAgain
-    } else if slurm.age > FRESH {
+    } else if slurm.age > MAX_READING_AGE {
         Verdict::AskSlurm
     } else {
         Verdict::Cancel
     }
 }
 
-/// The evidence must be of every node and every GPU of the job.
+/// The evidence must cover every node and every GPU of the job.
 fn missing_evidence(evidence: &IdleEvidence) -> Option<Doubt> {
     if let Some(node) = evidence.nodes.iter().find(|node| node.read_until.is_none()) {
         return Some(Doubt::SilentNode { node: node.name.clone() });
     }
     let has_gpu = |name: &String| evidence.gpus.iter().any(|gpu| gpu.node == *name);
-    let is_whole = !evidence.nodes.is_empty()
+    let is_complete = !evidence.nodes.is_empty()
         && evidence.nodes.iter().all(|node| has_gpu(&node.name))
         && covers_all_gpus(evidence, evidence.job);
-    (!is_whole).then_some(Doubt::UnknownGpus)
+    if is_complete { None } else { Some(Doubt::UnknownGpus) }
 }
 
 fn covers_all_gpus(evidence: &IdleEvidence, job: &Job) -> bool {
@@ -107,13 +111,15 @@ fn objections(
 ) -> Vec<Objection> {
     let mut objections = Vec::new();
     for gpu in evidence.gpus {
-        objections.extend(readings::last_objection(gpu, window, evidence.until, settings));
+        if let Some(objection) = readings::last_objection(gpu, window, evidence.until, settings) {
+            objections.push(objection);
+        }
     }
     let in_window = evidence
         .other_work
         .iter()
         .filter(|work| work.span.end >= window.start && work.span.start < evidence.until);
-    // The job's own process is the better explanation, where there are both.
+    // If there is both unexplained work and a process of the job, the process is the better reason.
     if let Some(work) = in_window.max_by_key(|work| (work.is_own_process, work.span.end)) {
         let gpu = work.gpu.clone();
         let doubt = if work.is_own_process {
@@ -123,7 +129,7 @@ fn objections(
         };
         objections.push(Objection { doubt, at: work.span.end });
     }
-    // A warning does no harm, so the jobs of an older node still get one.
+    // A warning does no harm, so a job on a node with an older sgpu still gets one.
     if step == ActionKind::Cancellation {
         for node in &evidence.nodes {
             let unlisted_until = match node.processes_listed {
@@ -159,7 +165,7 @@ fn slurm_disagrees(evidence: &IdleEvidence, slurm: &SlurmView) -> Option<Verdict
     Some(Verdict::Spare(doubt))
 }
 
-/// This compares everything on which an exemption can rest.
+/// Also compares every field that an exemption can depend on.
 fn is_same_run(listed: &Job, recorded: &Job) -> bool {
     listed.raw_id == recorded.raw_id
         && listed.slurm_start == recorded.slurm_start
@@ -174,8 +180,8 @@ fn is_same_run(listed: &Job, recorded: &Job) -> bool {
 /// clock is off cannot show that.
 fn is_confirmed(evidence: &IdleEvidence) -> bool {
     let Some(decision) = evidence.decision else { return false };
-    let earliest = decision.at.max(decision.now - FRESH);
-    let latest = decision.now + FRESH;
+    let earliest = decision.at.max(decision.now - MAX_READING_AGE);
+    let latest = decision.now + MAX_READING_AGE;
     let mut ends = evidence.nodes.iter().map(|node| node.read_until);
     ends.all(|end| end.is_some_and(|end| (earliest..=latest).contains(&end)))
 }

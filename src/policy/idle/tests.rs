@@ -1,4 +1,5 @@
 use proptest::prelude::*;
+use proptest::sample::Index;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::replay::replay;
@@ -167,7 +168,7 @@ impl Flaw {
         ]
     }
 
-    fn put(self, case: &mut Case, gpu: usize, step: usize) {
+    fn apply(self, case: &mut Case, gpu: usize, step: usize) {
         let samples = &mut case.gpus[gpu].samples;
         let sample = &mut samples[step];
         match self {
@@ -179,7 +180,9 @@ impl Flaw {
                 sample.zero = STEP - Millis(time);
                 sample.means[Metric::Utilization] = Some(Mean { over: sample.zero, value: 0 });
             }
-            Self::NoSample => drop(samples.remove(step)),
+            Self::NoSample => {
+                samples.remove(step);
+            }
             Self::OtherGpu { is_own_process } => {
                 let span = sample.span;
                 case.other_work.push(OtherWork { gpu: "n0 GPU 7".into(), span, is_own_process });
@@ -224,12 +227,12 @@ proptest! {
     #[test]
     fn no_history_with_a_sign_of_work_or_a_gap_is_cancelled(
         mut case in idle_cases(),
-        flaws in prop::collection::vec((Flaw::any(), any::<prop::sample::Index>(), any::<prop::sample::Index>()), 1..4),
+        flaws in prop::collection::vec((Flaw::any(), any::<Index>(), any::<Index>()), 1..4),
     ) {
         for (flaw, gpu, step) in flaws {
             let gpu = gpu.index(case.gpus.len());
             let step = step.index(case.gpus[gpu].samples.len());
-            flaw.put(&mut case, gpu, step);
+            flaw.apply(&mut case, gpu, step);
             let verdict = case.verdict();
             prop_assert!(matches!(verdict, Verdict::Spare(_) | Verdict::Leave), "{verdict:?}");
             prop_assert!(case.replayed().iter().all(|(kind, _)| *kind != ActionKind::Cancellation));
@@ -237,13 +240,16 @@ proptest! {
     }
 
     #[test]
-    fn work_before_the_idle_time_does_not_protect_a_job(mut case in idle_cases(), flaw in Flaw::any()) {
+    fn work_before_the_idle_time_does_not_protect_a_job(
+        mut case in idle_cases(),
+        flaw in Flaw::any(),
+    ) {
         for gpu in &mut case.gpus {
             let idle = gpu.samples[0];
             let at = |start| Sample { span: Span::new(UnixMs(start), UnixMs(start) + STEP), ..idle };
             gpu.samples.splice(..0, [-20_000, -10_000].map(at));
         }
-        flaw.put(&mut case, 0, 0);
+        flaw.apply(&mut case, 0, 0);
         prop_assert_eq!(case.verdict(), Verdict::Cancel);
     }
 }
@@ -252,11 +258,11 @@ proptest! {
 fn each_doubt_spares_a_job_and_is_named() {
     type Change = fn(&mut Case);
     let cases: [(&str, Change); 17] = [
-        ("process_on_other_gpu", |case| Flaw::OtherGpu { is_own_process: true }.put(case, 0, 9)),
-        ("unexplained_work", |case| Flaw::OtherGpu { is_own_process: false }.put(case, 0, 9)),
-        ("instant_readings", |case| Flaw::Instant(5000).put(case, 1, 9)),
-        ("activity", |case| Flaw::Signal(Metric::Sm, 850).put(case, 1, 9)),
-        ("power", |case| Flaw::Signal(Metric::Power, 6510).put(case, 1, 9)),
+        ("process_on_other_gpu", |case| Flaw::OtherGpu { is_own_process: true }.apply(case, 0, 9)),
+        ("unexplained_work", |case| Flaw::OtherGpu { is_own_process: false }.apply(case, 0, 9)),
+        ("instant_readings", |case| Flaw::Instant(5000).apply(case, 1, 9)),
+        ("activity", |case| Flaw::Signal(Metric::Sm, 850).apply(case, 1, 9)),
+        ("power", |case| Flaw::Signal(Metric::Power, 6510).apply(case, 1, 9)),
         ("gap", |case| case.gpus[1].samples.clear()),
         ("silent_node", |case| case.nodes[1].read_until = None),
         ("unknown_gpus", |case| case.gpus[1].device = None),
@@ -323,7 +329,7 @@ fn a_cancellation_waits_for_its_warning_for_slurm_and_for_a_fresh_reading() {
         }),
         ("the last sample is still being read", Verdict::Cancel, |case| {
             case.gpus[0].samples.push(idle_sample(case.now));
-            Flaw::Unmeasured(900).put(case, 0, 120);
+            Flaw::Unmeasured(900).apply(case, 0, 120);
         }),
     ];
     for (name, expected, change) in cases {
@@ -352,11 +358,11 @@ fn exemptions_compare_names_as_slurm_does() {
 }
 
 #[test]
-fn a_replay_keeps_a_warning_across_a_spell_of_work() {
+fn a_replay_keeps_a_warning_when_the_job_works_in_between() {
     let mut case = Case::idle(2, minutes(60), minutes(120));
     case.gpus = ["n0", "n1"].map(|node| idle_gpu(node, minute(300))).into();
-    Flaw::Busy(1).put(&mut case, 0, 40 * 6 - 1);
-    Flaw::Busy(1).put(&mut case, 1, 120 * 6 - 1);
+    Flaw::Busy(1).apply(&mut case, 0, 40 * 6 - 1);
+    Flaw::Busy(1).apply(&mut case, 1, 120 * 6 - 1);
     let actions = [(ActionKind::Warning, minute(100)), (ActionKind::Cancellation, minute(240))];
     assert_eq!(case.replayed(), actions);
 }

@@ -1,4 +1,4 @@
-//! What the idle policy writes to a job's owner.
+//! The emails that the idle policy sends to a job's owner.
 
 use anyhow::{Context, Result};
 use lettre::message::Mailbox;
@@ -7,54 +7,58 @@ use crate::config::Idle;
 use crate::model::action::PolicyAction;
 use crate::model::email::Email;
 use crate::render::{Cell, escape_control};
-use crate::scheduler::Duties;
+use crate::scheduler::Tasks;
 
-impl Duties<'_> {
+impl Tasks<'_> {
     pub(super) fn owner_address(&self, action: &PolicyAction) -> Result<Mailbox> {
-        self.mailer.address_of(action.job.user.as_deref().context("its user has no name")?)
+        self.mailer.address_of(
+            action.job.user.as_deref().context("the name of the job's owner is unknown")?,
+        )
     }
 
-    pub(super) fn warning_mail(
+    pub(super) fn warning_email(
         &self,
         action: &PolicyAction,
         settings: &Idle,
         to: &Mailbox,
     ) -> Result<Email> {
-        let mut what = String::new();
+        let mut body = String::new();
         if let Some((grace, cancel_after)) = settings.grace().zip(settings.cancel_after) {
-            what = format!(
-                "If the GPUs stay idle, the job will be cancelled in {}. You will not be warned again \
-                 for a day: if the job works and is then idle for {}, it will be cancelled.\n\n",
+            body = format!(
+                "If the GPUs stay idle, the job will be cancelled in {}, at about {}.\n\n\
+                 You will not be warned again for a day. If the job uses its GPUs again and then \
+                 leaves them idle for {}, it will be cancelled.\n\n",
                 grace.words(),
+                Cell::Instant(action.at + grace).human(self.config.timezone),
                 cancel_after.words()
             );
         }
-        what += &format!("If you no longer need the GPUs, run: scancel {}", action.job.shown_id());
-        self.mail_about(action, to, "is not using its GPUs", &what)
+        body += &format!("If you no longer need the GPUs, run: scancel {}", action.job.shown_id());
+        self.email_about(action, to, "is not using its GPUs", &body)
     }
 
-    pub(super) fn cancellation_mail(&self, action: &PolicyAction) -> Result<Email> {
-        let what = "It has been cancelled, so that others can use them.";
-        self.mail_about(
+    pub(super) fn cancellation_email(&self, action: &PolicyAction) -> Result<Email> {
+        let body = "The job has been cancelled, so that other jobs can use the GPUs.";
+        self.email_about(
             action,
             &self.owner_address(action)?,
             "was cancelled: its GPUs were idle",
-            what,
+            body,
         )
     }
 
-    fn mail_about(
+    fn email_about(
         &self,
         action: &PolicyAction,
         to: &Mailbox,
         subject: &str,
-        what: &str,
+        body: &str,
     ) -> Result<Email> {
         let id = action.job.shown_id();
         let name = escape_control(action.job.name.as_deref().unwrap_or_default());
         let text = format!(
-            "Your job {id} ({name}) on {} has had all its GPUs at 0% since {}.\n\n{what}\n\n{}\n\n\
-             For more: sgpu job {id}\n",
+            "Your job {id} ({name}) on {} has had all its GPUs at 0% since {}.\n\n{body}\n\n{}\n\n\
+             For details, run: sgpu job {id}\n",
             action.cluster,
             Cell::Instant(action.since).human(self.config.timezone),
             action.evidence.replace("; ", "\n").replace(". The rule", "\nThe rule"),

@@ -1,5 +1,5 @@
-//! The live idle policy. It gathers the evidence that `findings::idle::decide` asks for, and does
-//! what that says. Each act is stored with its evidence before it is done.
+//! The live idle policy. It gathers the evidence that `policy::idle::decide` asks for, and acts
+//! on the verdict. Each action is stored with its evidence before it is carried out.
 
 mod actions;
 mod emails;
@@ -11,29 +11,31 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::Duties;
+use super::Tasks;
 use crate::model::action::ActionKind;
 use crate::model::query::{LiveQuery, Scope};
 use crate::model::{BootMs, Millis, Portion, Run, RunId, UnixMs};
-use crate::policy::idle::{Decision, Doubt, Rules, SlurmView, Verdict, decide, next_step};
+use crate::policy::idle::{
+    Decision, Doubt, PastActions, Rules, SlurmView, Verdict, decide, may_be_due, next_step,
+    suspects,
+};
 use crate::query::idle;
 use crate::slurm::{QueueFilter, SlurmClient};
 use crate::sys::clock;
-use actions::PastActs;
-use gather::Readings;
+use gather::RunReadings;
 
-const SLURM_DEADLINE: Duration = Duration::from_secs(15);
+const SLURM_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long a cancellation waits for a fresh reading, beyond the nodes' next regular report.
-const TIMEOUT: Millis = Millis::seconds(30);
-const BETWEEN_LOOKS: Duration = Duration::from_millis(500);
+const FRESH_READING_TIMEOUT: Millis = Millis::seconds(30);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const POSTPONE_BY: Millis = Millis::seconds(600);
 
 /// The runs for which no fresh reading came. Waiting for them in every round would hold up the
-/// other duties.
+/// other tasks.
 #[derive(Default)]
-pub(super) struct Postponed(RefCell<BTreeMap<RunId, BootMs>>);
+pub(super) struct PostponedRuns(RefCell<BTreeMap<RunId, BootMs>>);
 
-impl Postponed {
+impl PostponedRuns {
     fn add(&self, run: RunId) {
         self.0.borrow_mut().insert(run, clock::boot() + POSTPONE_BY);
     }
@@ -50,51 +52,54 @@ struct Suspect<'a> {
     run: &'a Run,
     rules: Rules,
     nodes: Vec<String>,
-    past: PastActs,
+    past: PastActions,
 }
 
-/// Ends a round, since each further job would wait for Slurm as long.
+/// This error ends a round, because every further job would wait just as long for Slurm.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot ask Slurm")]
 struct SlurmSilent;
 
-impl Duties<'_> {
+impl Tasks<'_> {
     pub(super) fn has_idle_policy(&self) -> bool {
         self.config.idle.all().any(|settings| settings.warn_after.is_some())
     }
 
-    pub(super) fn idle_round(&self) -> Result<()> {
+    pub(super) fn run_idle_round(&self) -> Result<()> {
         if !self.has_idle_policy() {
             return Ok(());
         }
-        let cluster = self.collectors_cluster();
+        let cluster = self.collector_cluster();
         ensure!(
-            cluster.is_some() || self.health.is_some(),
-            "this host has no slurm.conf, so it cannot tell which cluster is its own"
+            cluster.is_some() || self.is_daemon(),
+            "this host has no slurm.conf, so it cannot tell which cluster is its own: \
+             give it the cluster's slurm.conf, or set `cluster` in sgpu's config"
         );
         let mut outcome = self.confirm_cancellations();
         let scope = Scope { clusters: cluster.into_iter().collect(), ..Scope::default() };
-        let live = self.ask(&LiveQuery { scope })?.answer;
-        let mut suspects = crate::policy::idle::suspects(&live);
-        suspects.sort_by_key(|(zero_for, _)| std::cmp::Reverse(*zero_for));
-        for (zero_for, run) in suspects {
+        let live = self.query(&LiveQuery { scope })?.answer;
+        for (zero_for, run) in suspects(&live) {
             match self
                 .consider(run, zero_for)
                 .with_context(|| format!("job {}", run.job.shown_id()))
             {
                 Err(error) if error.is::<SlurmSilent>() => return Err(error),
-                considered => outcome = outcome.and(considered),
+                result => outcome = outcome.and(result),
             }
         }
         outcome
     }
 
-    /// Passes over the runs for which nothing can be due, without reading their samples.
+    /// Skips a run for which no action can be due, without reading its samples. Any other run
+    /// gets a full decision.
     fn consider(&self, run: &Run, zero_for: Millis) -> Result<()> {
         let settings = self.config.idle.of(run.job.partition.as_deref());
-        // Without Slurm's StartTime a run has no key, under which an act could be stored.
-        if settings.warn_after.is_none_or(|after| zero_for < after) || run.job.slurm_start.is_none()
-        {
+        let log_skip = |reason: &str| {
+            let job = run.job.shown_id();
+            tracing::debug!("job {job}: {reason} (at 0% for {})", zero_for.words());
+        };
+        if !may_be_due(settings, &run.job, zero_for) {
+            log_skip("no action is due");
             return Ok(());
         }
         let suspect = Suspect {
@@ -104,47 +109,60 @@ impl Duties<'_> {
             past: self.past_actions(run)?,
         };
         let step = next_step(settings, zero_for, suspect.past.warning(settings, self.now()));
-        let Some((kind, _)) = step else { return Ok(()) };
-        if suspect.rules.exempts(&run.job, suspect.nodes.iter())
-            || self.postponed.contains(run.id)
-            || (kind == ActionKind::Cancellation && !self.may_cancel(&suspect.past)?)
-        {
-            return Ok(());
+        match step {
+            None => log_skip("already warned, but not due to be cancelled"),
+            Some(_) if suspect.rules.exempts(&run.job, suspect.nodes.iter()) => log_skip("exempt"),
+            Some(_) if self.postponed.contains(run.id) => {
+                log_skip("postponed, because no fresh reading came last time")
+            }
+            Some((ActionKind::Cancellation, _)) if !self.may_cancel(&suspect.past)? => {
+                log_skip("its cancellation must wait for a later round")
+            }
+            Some(_) => return self.decide_and_act(&suspect),
         }
-        self.judge(&suspect)
+        Ok(())
     }
 
-    fn judge(&self, suspect: &Suspect) -> Result<()> {
-        let patience = self.config.collector.interval + TIMEOUT;
-        let mut give_up = clock::boot() + patience;
+    /// Calls `decide` until it gives a final verdict, fetching whatever it asks for in between.
+    fn decide_and_act(&self, suspect: &Suspect) -> Result<()> {
+        let job = suspect.run.job.shown_id();
+        let timeout = self.config.collector.interval + FRESH_READING_TIMEOUT;
+        let mut deadline = clock::boot() + timeout;
         let mut slurm: Option<(SlurmView, BootMs)> = None;
         let mut decided: Option<UnixMs> = None;
         loop {
-            let Some(readings) = self.read(suspect)? else { return Ok(()) };
+            let Some(readings) = self.read(suspect)? else {
+                tracing::debug!(
+                    "job {job}: no action, because it has ended or changed, or is not measured"
+                );
+                return Ok(());
+            };
             let mut evidence = readings.evidence();
             evidence.warning = suspect.past.warning(&suspect.rules.settings, self.now());
             evidence.decision = decided.map(|at| Decision { at, now: self.now() });
             evidence.slurm = slurm
                 .clone()
                 .map(|(view, answered)| SlurmView { age: clock::boot() - answered, ..view });
-            match decide(&suspect.rules, &evidence) {
+            let verdict = decide(&suspect.rules, &evidence);
+            tracing::debug!("job {job}: the idle policy's verdict is {verdict:?}");
+            match verdict {
                 Verdict::Leave => return Ok(()),
                 Verdict::Spare(doubt) => return self.spare(suspect, &readings, &doubt),
                 Verdict::Warn => return self.warn(suspect, &readings),
                 Verdict::Cancel => return self.cancel(suspect, &readings),
-                Verdict::AskSlurm | Verdict::ReadAgain if clock::boot() > give_up => {
+                Verdict::AskSlurm | Verdict::ReadAgain if clock::boot() > deadline => {
                     self.postponed.add(suspect.run.id);
                     return self.spare(suspect, &readings, &Doubt::NoFreshReading);
                 }
                 Verdict::AskSlurm => {
                     slurm = Some((self.ask_slurm(suspect, &readings)?, clock::boot()));
                 }
-                Verdict::ReadAgain if decided.is_some() => std::thread::sleep(BETWEEN_LOOKS),
+                Verdict::ReadAgain if decided.is_some() => std::thread::sleep(POLL_INTERVAL),
                 Verdict::ReadAgain => {
-                    decided = Some(self.now().max(readings.latest_node_time));
-                    give_up = clock::boot() + patience;
-                    if self.health.is_none() {
-                        let until = self.now() + patience;
+                    decided = Some(self.now().max(readings.live.latest_node_time));
+                    deadline = clock::boot() + timeout;
+                    if !self.is_daemon() {
+                        let until = self.now() + timeout;
                         self.store.want_fresh_readings(
                             &suspect.run.cluster,
                             &suspect.nodes,
@@ -157,10 +175,10 @@ impl Duties<'_> {
     }
 
     fn slurm(&self) -> SlurmClient {
-        SlurmClient::new(&self.config.slurm, SLURM_DEADLINE)
+        SlurmClient::new(&self.config.slurm, SLURM_TIMEOUT)
     }
 
-    fn ask_slurm(&self, suspect: &Suspect, readings: &Readings) -> Result<SlurmView> {
+    fn ask_slurm(&self, suspect: &Suspect, readings: &RunReadings) -> Result<SlurmView> {
         let id = suspect.run.job.raw_id;
         let listed = self.slurm().queue(&QueueFilter { jobs: vec![id], ..QueueFilter::default() });
         let listed = match listed {

@@ -11,12 +11,12 @@ use rusqlite::Connection;
 
 use crate::support::*;
 
-/// A node whose sendmail appends each mail to `mails`, and lists the file `queue` as its queue.
+/// A node whose sendmail appends each mail to `emails`, and lists the file `queue` as its queue.
 fn node_with_sendmail(settings: &str) -> Node {
     let node = Node::new("gpu 0", "");
-    let [mails, queue, sendmail] = ["mails", "queue", "sendmail"].map(|name| node.path(name));
+    let [emails, queue, sendmail] = ["mails", "queue", "sendmail"].map(|name| node.path(name));
     let script = format!(
-        "#!/bin/sh\nif [ \"$1\" = -bp ]; then /bin/cat {queue:?}; else /bin/cat >>{mails:?}; fi\n"
+        "#!/bin/sh\nif [ \"$1\" = -bp ]; then /bin/cat {queue:?}; else /bin/cat >>{emails:?}; fi\n"
     );
     fs::write(node.path("draft"), script).unwrap();
     succeed(Command::new("install").arg(node.path("draft")).arg(&sendmail));
@@ -25,7 +25,7 @@ fn node_with_sendmail(settings: &str) -> Node {
     node
 }
 
-fn mails(node: &Node) -> String {
+fn emails(node: &Node) -> String {
     let text = fs::read_to_string(node.path("mails")).unwrap_or_default();
     text.replace("=\r\n", "")
 }
@@ -62,12 +62,12 @@ fn a_report_that_cannot_be_saved_is_mailed_at_once_and_saved_later() {
     miss_a_report(&node);
 
     let daemon = node.start();
-    wait_until("the mail", || mails(&node).contains("This report is not saved yet"));
+    wait_until("the mail", || emails(&node).contains("This report is not saved yet"));
     says(&daemon.log(), &["cannot save the scheduled report", "Not a directory"]);
     fs::remove_file(folder.path().join("blocked")).unwrap();
     let saved = || glob::glob(&format!("{}/gpu-*", reports.display())).unwrap().count();
     wait_until("its three files", || saved() == 3);
-    assert_eq!(mails(&node).matches("Subject: GPU time").count(), 1);
+    assert_eq!(emails(&node).matches("Subject: GPU time").count(), 1);
 }
 
 #[test]
@@ -82,11 +82,11 @@ fn a_mail_counts_as_sent_only_once_it_has_left_the_local_queue() {
     assert_eq!(count(&database, "outbox WHERE sent_ms > 0"), 0);
     fs::write(node.path("queue"), "").unwrap();
     wait_until("the sending", || count(&database, "outbox WHERE sent_ms > 0") == 1);
-    assert_eq!(mails(&node).matches("Subject: GPU time").count(), 1);
+    assert_eq!(emails(&node).matches("Subject: GPU time").count(), 1);
 }
 
 #[test]
-fn the_duties_outlive_a_failure_at_their_start() {
+fn the_scheduler_recovers_from_a_failure_at_its_start() {
     let node = node_with_sendmail(DAILY);
     node.start().stop(Signal::SIGTERM);
     let refuse = "DELETE FROM setting WHERE name = 'report_schedule';
@@ -119,7 +119,7 @@ fn the_service_sends_the_test_mail_and_the_doctor_says_what_is_known() {
     let _daemon = node.start();
     let known = ["\"ok\"", "has left the mail queue", "cannot see whether it arrives"];
     says(&mail_check(&node, &test_mail), &known);
-    says(&mails(&node), &["To: carol@lab.test", "Subject: sgpu test mail from"]);
+    says(&emails(&node), &["To: carol@lab.test", "Subject: sgpu test mail from"]);
     fs::remove_file(node.path("queue")).unwrap();
     says(&mail_check(&node, &test_mail), &["\"ok\"", "cannot list its queue"]);
     fs::remove_file(node.path("sendmail")).unwrap();
@@ -130,14 +130,14 @@ fn the_service_sends_the_test_mail_and_the_doctor_says_what_is_known() {
 fn a_password_is_not_sent_to_a_mail_server_that_has_no_tls() {
     let server = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = server.local_addr().unwrap();
-    let (note, heard) = mpsc::channel();
+    let (sender, received) = mpsc::channel();
     std::thread::spawn(move || {
         for mut client in server.incoming().flatten() {
             client.write_all(b"220 mail\r\n").unwrap();
             for line in BufReader::new(client.try_clone().unwrap()).lines().map_while(Result::ok) {
                 let answer =
                     if line.starts_with("EHLO") { "250-mail\r\n250 AUTH PLAIN" } else { "250 ok" };
-                note.send(line).unwrap();
+                sender.send(line).unwrap();
                 let _ = write!(client, "{answer}\r\n");
             }
         }
@@ -147,10 +147,11 @@ fn a_password_is_not_sent_to_a_mail_server_that_has_no_tls() {
     write_secret(&password, "a password that is long enough");
     for option in ["", "?tls=opportunistic"] {
         node.configure(&format!(
-            "{DAILY}\n[mail]\nsmtp = 'smtp://{address}{option}'\nuser = 'sgpu'\npassword_file = {password:?}"
+            "{DAILY}\n[mail]\nsmtp = 'smtp://{address}{option}'\n\
+             user = 'sgpu'\npassword_file = {password:?}"
         ));
         let check = mail_check(&node, &[]);
-        let lines: Vec<String> = heard.try_iter().collect();
+        let lines: Vec<String> = received.try_iter().collect();
         assert!(lines[0].starts_with("EHLO"), "{lines:?}");
         assert!(lines.iter().all(|line| !line.starts_with("AUTH")), "{lines:?}");
         says(&check, &["\"fault\"", "offers no STARTTLS"]);

@@ -10,9 +10,9 @@ use crate::support::*;
 fn cancelled_in_replay(node: &Node, database: &str) -> Value {
     let replay = ["idle", "--replay", "--warn-after", "1s", "--cancel-after", "2s", "--json"];
     let mut command = node.command(&replay);
-    let mut acts = run(command.arg("--db").arg(node.path(database))).json()["acts"].take();
-    acts.as_array_mut().unwrap().retain(|act| act["act"] == "cancellation");
-    each(&acts, "job_id")
+    let mut actions = run(command.arg("--db").arg(node.path(database))).json()["acts"].take();
+    actions.as_array_mut().unwrap().retain(|action| action["act"] == "cancellation");
+    each(&actions, "job_id")
 }
 
 #[test]
@@ -23,9 +23,13 @@ fn a_replay_falls_back_on_the_sums_of_expired_samples_and_of_imports() {
     // A first job keeps the others clear of the time before the first readings.
     node.hold(4, "2", 1.0);
     let jobs = [(1, "0"), (2, "1"), (3, "2")];
-    jobs.iter().for_each(|(job, gpu)| node.hook("prolog", *job, gpu));
+    for (job, gpu) in jobs {
+        node.hook("prolog", job, gpu);
+    }
     node.run_when(3, "its time", |run| number(&run["gpu_seconds"]) >= 3.0);
-    jobs.iter().for_each(|(job, gpu)| drop(node.finish(*job, gpu)));
+    for (job, gpu) in jobs {
+        node.finish(job, gpu);
+    }
     let summaries = ["1", "3"].map(|job| node.sgpu(&["job", job, "--js1"]).ok().out);
     daemon.stop(Signal::SIGTERM);
     assert_eq!(cancelled_in_replay(&node, "state/sgpu.db"), json!(["1"]));

@@ -15,7 +15,7 @@ use crate::support::*;
 const MAIL: &str = "[mail]\nsmtp = 'smtp://127.0.0.1:2525'\ndomain = 'lab.test'";
 
 /// A real SMTP server, on the rig's own loopback.
-fn smtp(rig: &Rig) -> Service {
+fn start_smtp_server(rig: &Rig) -> Service {
     let mut command = rig.command(
         "head",
         "root",
@@ -33,8 +33,8 @@ fn smtp(rig: &Rig) -> Service {
     Service::start(command.arg(rig.path("maildir")), rig.path("smtp.log"))
 }
 
-/// Each mail's recipient and subject.
-fn mails(rig: &Rig) -> Vec<String> {
+/// Returns each email's recipient and subject.
+fn emails(rig: &Rig) -> Vec<String> {
     let read = |entry: std::io::Result<fs::DirEntry>| {
         let text = fs::read_to_string(entry.unwrap().path())
             .unwrap()
@@ -71,7 +71,8 @@ fn each_finding_fires_on_a_scripted_job_and_none_on_a_healthy_one() {
         (
             "dgx1",
             "--gres=gpu:2",
-            "GPUS=${SLURM_JOB_GPUS%,*} gpu-work 14 95 40000 sm=70 & GPUS=${SLURM_JOB_GPUS#*,} gpu-work 14 40 40000 sm=30; wait",
+            "GPUS=${SLURM_JOB_GPUS%,*} gpu-work 14 95 40000 sm=70 & \
+             GPUS=${SLURM_JOB_GPUS#*,} gpu-work 14 40 40000 sm=30; wait",
             json!(["lagging_gpu"]),
         ),
         (
@@ -101,7 +102,8 @@ fn each_finding_fires_on_a_scripted_job_and_none_on_a_healthy_one() {
             json!(["time_limit_too_long"]),
         ),
     ];
-    let settings = "[sampling]\ninterval = '1s'\n[findings]\nleast_time = '5s'\nwent_idle = '5s'\nmeasured_percent = 85\nstarved_cpu_percent = 6\n\
+    let settings = "[sampling]\ninterval = '1s'\n[findings]\nleast_time = '5s'\nwent_idle = '5s'\n\
+        measured_percent = 85\nstarved_cpu_percent = 6\n\
         [findings.partitions.low]\nleast_time = '1h'";
     let _daemons = ["dgx1", "dgx2"].map(|node| {
         rig.configure(node, settings);
@@ -133,7 +135,7 @@ fn each_finding_fires_on_a_scripted_job_and_none_on_a_healthy_one() {
         [&json!([ids[9]]), &json!(spared)]
     );
 
-    // The mail at a job's end, with a `mail` that shows what it is given.
+    // The email at a job's end is sent through a `mail` script that prints what it is given.
     fs::write(rig.path("draft"), "#!/bin/sh\necho \"$*\"; cat\n").unwrap();
     succeed(Command::new("install").arg(rig.path("draft")).arg(rig.path("mail")));
     succeed(Command::new("install").arg(repo("slurm/sgpu-mail")).arg(rig.path("")));
@@ -151,7 +153,7 @@ fn each_finding_fires_on_a_scripted_job_and_none_on_a_healthy_one() {
 }
 
 #[test]
-fn an_import_from_sacct_and_the_daemons_records_double_nothing() {
+fn an_import_from_sacct_and_the_daemons_records_count_nothing_twice() {
     let rig =
         Rig::up(&[("RIG_DBD", "1"), ("RIG_PROLOG", "/bin/true"), ("RIG_EPILOG", "/bin/true")]);
     succeed(&mut rig.command(
@@ -166,8 +168,8 @@ fn an_import_from_sacct_and_the_daemons_records_double_nothing() {
             .any(|line| line.starts_with("RUNNING|") && !line.ends_with("|0"))
     });
     rig.sgpu("head", "alice", "import sacct --db mine.db").ok();
-    let mine = rig.sgpu("head", "alice", "history --db mine.db --json").json();
-    assert_eq!(each(&mine["jobs"], "name"), json!(["wrap", "a|b\nc"]));
+    let own_runs = rig.sgpu("head", "alice", "history --db mine.db --json").json();
+    assert_eq!(each(&own_runs["jobs"], "name"), json!(["wrap", "a|b\nc"]));
 
     // The running job is imported first, and then adopted.
     fs::create_dir(rig.run_file("dgx1", "sgpu-state")).unwrap();
@@ -188,14 +190,21 @@ fn an_import_from_sacct_and_the_daemons_records_double_nothing() {
     let report = rig.sgpu("dgx1", "root", "report -S yesterday --json").json();
     near(
         &report["total"]["gpu_seconds"],
-        number(&recorded["gpu_seconds"]) + number(&mine["jobs"][1]["gpu_seconds"]),
+        number(&recorded["gpu_seconds"]) + number(&own_runs["jobs"][1]["gpu_seconds"]),
         0.001,
     );
     rig.sgpu("dgx1", "root", "admin check").ok();
 
     // What --js1 writes, an import reads.
     let summary = rig.sgpu("dgx1", "bob", &format!("job {running} --js1")).ok().out;
-    fs::write(rig.path("dump"), format!("JobID|Start|ElapsedRaw|NodeList|AllocTRES|AdminComment\n9|1798000000|60|dgx1|gres/gpu=3|{summary}")).unwrap();
+    fs::write(
+        rig.path("dump"),
+        format!(
+            "JobID|Start|ElapsedRaw|NodeList|AllocTRES|AdminComment\n\
+             9|1798000000|60|dgx1|gres/gpu=3|{summary}"
+        ),
+    )
+    .unwrap();
     rig.sgpu("head", "root", "import sacct dump --db round.db").ok();
     let devices =
         rig.sgpu("head", "root", "job 9 --db round.db --json").json()["runs"][0]["devices"].take();
@@ -206,13 +215,18 @@ fn an_import_from_sacct_and_the_daemons_records_double_nothing() {
 }
 
 #[test]
-fn an_idle_job_is_warned_and_then_cancelled_while_the_others_live() {
+fn an_idle_job_is_warned_and_then_cancelled_while_the_others_keep_running() {
     let rig = Rig::up(&[]);
-    rig.set_gpus("dgx2", "gpu 0-7\nfault all call=Samples error=not_supported\nfault all call=Utilization error=not_supported");
-    let _smtp = smtp(&rig);
-    let rules = "[idle]\nwarn_after = '6s'\ncancel_after = '14s'\ninterval = '2s'\nmost_cancellations = 1\nexempt_users = ['bob']";
+    rig.set_gpus(
+        "dgx2",
+        "gpu 0-7\nfault all call=Samples error=not_supported\n\
+         fault all call=Utilization error=not_supported",
+    );
+    let _smtp = start_smtp_server(&rig);
+    let rules = "[idle]\nwarn_after = '6s'\ncancel_after = '14s'\ninterval = '2s'\n\
+        most_cancellations = 1\nexempt_users = ['bob']";
     let _services = cluster(&rig, &format!("{rules}\n{MAIL}"));
-    // The task whose raw id is the array's is the idle one, and its sibling must live.
+    // The task whose raw id is the array's is the idle one, and the other task must keep running.
     let array = rig.submit(
         "alice",
         "-w dgx1 --gres=gpu:1 --array=1-2 -J <b>",
@@ -221,17 +235,20 @@ fn an_idle_job_is_warned_and_then_cancelled_while_the_others_live() {
     let [idle, exempt, unmeasured, half_measured] =
         [("alice", "-w dgx1"), ("bob", "-w dgx1"), ("alice", "-w dgx2"), ("alice", "-N2")]
             .map(|(user, flags)| rig.submit(user, &format!("{flags} --gres=gpu:1"), "sleep 600"));
-    let astray = rig.submit("alice", "-w dgx1 --gres=gpu:1", "GPUS=7 gpu-work 600 95");
+    let on_other_gpu = rig.submit("alice", "-w dgx1 --gres=gpu:1", "GPUS=7 gpu-work 600 95");
     rig.submit("bob", "-w dgx1 --gres=gpu:8", "true");
 
-    let acts = wait_for("the acts", || {
+    let actions = wait_for("the actions", || {
         Some(rig.sgpu("head", "root", "idle --acts --json").json()["acts"].take())
-            .filter(|acts| acts[3]["outcome"] == "cancelled; mailed alice@lab.test")
+            .filter(|actions| actions[3]["outcome"] == "cancelled; mailed alice@lab.test")
     });
     let task = format!("{array}_2");
-    assert_eq!(each(&acts, "act"), json!(["warning", "warning", "cancellation", "cancellation"]));
-    assert!(seconds(&acts[3]["time"]) - seconds(&acts[2]["time"]) >= 2.0, "one a round");
-    says(acts[2]["evidence"].as_str().unwrap(), &["dgx1 GPU", "at 0% for", "cancel after 14 s"]);
+    assert_eq!(
+        each(&actions, "act"),
+        json!(["warning", "warning", "cancellation", "cancellation"])
+    );
+    assert!(seconds(&actions[3]["time"]) - seconds(&actions[2]["time"]) >= 2.0, "one a round");
+    says(actions[2]["evidence"].as_str().unwrap(), &["dgx1 GPU", "at 0% for", "cancel after 14 s"]);
     let subjects = [
         format!("{task} (<b>) is not using"),
         format!("{task} (<b>) was cancelled"),
@@ -239,20 +256,24 @@ fn an_idle_job_is_warned_and_then_cancelled_while_the_others_live() {
         format!("{idle} (wrap) was cancelled"),
     ];
     assert!(
-        mails(&rig).len() == 4
-            && mails(&rig)
+        emails(&rig).len() == 4
+            && emails(&rig)
                 .iter()
                 .zip(&subjects)
                 .all(|(mail, subject)| mail.starts_with(&format!("alice@lab.test Job {subject}"))),
         "{:?}",
-        mails(&rig)
+        emails(&rig)
     );
-    let mut living: Vec<String> =
+    let mut still_running: Vec<String> =
         rig.slurm("squeue -h -t R -o %i").lines().map(str::to_owned).collect();
-    living.sort();
-    assert_eq!(living, [format!("{array}_1"), exempt.clone(), unmeasured, half_measured, astray]);
+    still_running.sort();
+    assert_eq!(
+        still_running,
+        [format!("{array}_1"), exempt.clone(), unmeasured, half_measured, on_other_gpu]
+    );
 
-    [&idle, &task].iter().for_each(|job| drop(rig.ended("head", job)));
+    rig.ended("head", &idle);
+    rig.ended("head", &task);
     let now = rig.sgpu("head", "root", "idle --json -u bob").json()["jobs"].take();
     assert_eq!(
         json!([each(&now, "job_id"), each(&now, "exempt"), each(&now, "jobs_waiting")]),
@@ -266,8 +287,8 @@ fn an_idle_job_is_warned_and_then_cancelled_while_the_others_live() {
         .as_array()
         .unwrap()
         .iter()
-        .filter(|act| act["act"] == "cancellation")
-        .map(|act| &act["job_id"])
+        .filter(|action| action["act"] == "cancellation")
+        .map(|action| &action["job_id"])
         .collect();
     cancelled.sort_by_key(|id| id.to_string());
     assert_eq!(cancelled, [&json!(task), &json!(idle)]);
@@ -295,10 +316,18 @@ fn missed_reports_are_caught_up_once_by_two_collectors_and_failed_mail_is_retrie
     let (rig, server) = (Rig::up(&[]), Postgres::up(&[]));
     let start = |port: u16| {
         let report = format!(
-            "[report]\nschedule = '0 0 * * *'\nfolder = {:?}\nmail_to = 'admin@lab.test'\naccounts.vision = ['pi@lab.test']",
+            "[report]\nschedule = '0 0 * * *'\nfolder = {:?}\n\
+             mail_to = 'admin@lab.test'\naccounts.vision = ['pi@lab.test']",
             rig.path("reports")
         );
-        rig.configure("head", &format!("timezone = 'UTC'\n[collector]\nlisten = 'head:{port}'\ndatabase = {:?}\n{report}\n{MAIL}", server.url()));
+        rig.configure(
+            "head",
+            &format!(
+                "timezone = 'UTC'\n[collector]\nlisten = 'head:{port}'\n\
+                 database = {:?}\n{report}\n{MAIL}",
+                server.url()
+            ),
+        );
         let collector = Service::start(
             &mut rig.command("head", "root", &["sgpu", "collector"]),
             rig.path(&format!("{port}-{}.log", now())),
@@ -311,7 +340,15 @@ fn missed_reports_are_caught_up_once_by_two_collectors_and_failed_mail_is_retrie
     };
     let first = start(9410);
     let two_days_ago = now() as i64 / 86_400 * 86_400 - 2 * 86_400;
-    fs::write(rig.path("dump"), format!("JobID|User|Account|Start|ElapsedRaw|AllocTRES\n1|alice|vision|{two_days_ago}|3600|gres/gpu=2\n2|bob|speech|{two_days_ago}|60|gres/gpu=1\n")).unwrap();
+    fs::write(
+        rig.path("dump"),
+        format!(
+            "JobID|User|Account|Start|ElapsedRaw|AllocTRES\n\
+             1|alice|vision|{two_days_ago}|3600|gres/gpu=2\n\
+             2|bob|speech|{two_days_ago}|60|gres/gpu=1\n"
+        ),
+    )
+    .unwrap();
     rig.sgpu("head", "root", "import sacct dump").ok();
     wait_until("its first look at the schedule", || {
         sql("SELECT COUNT(*) FROM setting WHERE name = 'reported_until_ms'") == "1"
@@ -323,13 +360,13 @@ fn missed_reports_are_caught_up_once_by_two_collectors_and_failed_mail_is_retrie
 
     let collectors = [start(9410), start(9411)];
     wait_until("the failures", || sql("SELECT COUNT(failure) FROM outbox") == "4");
-    let _smtp = smtp(&rig);
+    let _smtp = start_smtp_server(&rig);
     wait_until("the mail", || sql("SELECT COUNT(sent_ms) FROM outbox") == "4");
     drop(collectors);
     let _again = start(9410);
     rig.sgpu("head", "root", "admin check").ok();
     let recipients: Vec<String> =
-        mails(&rig).iter().map(|mail| mail.split(" from ").next().unwrap().to_owned()).collect();
+        emails(&rig).iter().map(|mail| mail.split(" from ").next().unwrap().to_owned()).collect();
     assert_eq!(
         recipients,
         [
@@ -343,7 +380,7 @@ fn missed_reports_are_caught_up_once_by_two_collectors_and_failed_mail_is_retrie
     let day = chrono::DateTime::from_timestamp(two_days_ago, 0).unwrap().date_naive();
     let saved = |name: String| fs::read_to_string(rig.path("reports").join(name)).unwrap();
     says(&saved(format!("gpu-{day}.html")), &["alice", "bob"]);
-    let own = saved(format!("gpu-{day}-vision.csv"));
-    assert!(own.contains("alice,7200,") && !own.contains("bob"), "{own}");
+    let account_csv = saved(format!("gpu-{day}-vision.csv"));
+    assert!(account_csv.contains("alice,7200,") && !account_csv.contains("bob"), "{account_csv}");
     assert_eq!(fs::read_dir(rig.path("reports")).unwrap().count(), 12);
 }

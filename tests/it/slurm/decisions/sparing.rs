@@ -6,7 +6,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use super::{MAIL, Rig, cluster, mails, smtp};
+use super::{MAIL, Rig, cluster, emails, start_smtp_server};
 use crate::support::*;
 
 const RULES: &str =
@@ -21,12 +21,12 @@ fn install_script(rig: &Rig, name: &str, body: &str) {
 /// Runs the next program of this script's name in the PATH.
 const REAL: &str = r#"PATH=${PATH#*:} "${0##*/}" "$@""#;
 
-fn acts_of(rig: &Rig, host: &str, job: &str) -> Vec<Value> {
-    let acts = rig.sgpu(host, "root", "idle --acts --json").json()["acts"].take();
-    acts.as_array().unwrap().iter().filter(|act| act["job_id"] == job).cloned().collect()
+fn actions_of(rig: &Rig, host: &str, job: &str) -> Vec<Value> {
+    let actions = rig.sgpu(host, "root", "idle --acts --json").json()["acts"].take();
+    actions.as_array().unwrap().iter().filter(|action| action["job_id"] == job).cloned().collect()
 }
 
-/// Why `sgpu idle` says that each job is spared, or that it is exempt.
+/// Returns why `sgpu idle` says that each job is spared, or that it is exempt.
 fn reasons(rig: &Rig, host: &str) -> BTreeMap<String, String> {
     let jobs = rig.sgpu(host, "root", "idle --json").json()["jobs"].take();
     let pair = |job: &Value| {
@@ -55,10 +55,10 @@ fn assert_spared(rig: &Rig, host: &str, jobs: &[(&str, &String)]) {
 }
 
 #[test]
-fn a_job_is_spared_on_any_sign_of_work_and_the_admin_is_told_why() {
+fn a_job_is_spared_on_any_sign_of_work_and_the_admin_sees_why() {
     let rig = Rig::up(&[]);
     rig.set_gpus("dgx2", "gpu 0-7\nfault 0 call=Samples error=not_supported");
-    let _smtp = smtp(&rig);
+    let _smtp = start_smtp_server(&rig);
     // A cancellation takes effect, but its answer is lost.
     let timed_out = "echo 'scancel: error: Socket timed out on send/recv operation' >&2; exit 1";
     install_script(&rig, "scancel", &format!("{REAL}\n[ $# = 1 ] || exit 0\n{timed_out}"));
@@ -71,14 +71,14 @@ fn a_job_is_spared_on_any_sign_of_work_and_the_admin_is_told_why() {
     };
 
     let no_ring = submit("dgx2", "sleep 600");
-    let astray = submit("dgx2", "while :; do GPUS=5 gpu-work 3 95; sleep 2; done");
+    let on_other_gpu = submit("dgx2", "while :; do GPUS=5 gpu-work 3 95; sleep 2; done");
     let stopped = submit("dgx1", "sleep 600");
     rig.slurm(&format!("scancel --signal=STOP {stopped}"));
     rig.await_state(&stopped, "STOPPED");
     let sms = submit("dgx1", "gpu-work 600 0 2000 sm=85");
     let power = submit("dgx1", "gpu-work 600 0 2000 power=651");
     let exempt = rig.submit("alice", "-w dgx1 -A Vision --gres=gpu:1", "sleep 600");
-    // Its node takes it for the holder of a GPU, but Slurm gave it none.
+    // A hook makes the node believe that this job holds a GPU, but Slurm gave it none.
     let cpu_only = rig.submit("alice", "-w dgx1 -A speech", "sleep 600");
     rig.await_state(&cpu_only, "RUNNING");
     let mut prolog = rig.command("dgx1", "root", &["sgpu", "hook", "prolog"]);
@@ -89,7 +89,7 @@ fn a_job_is_spared_on_any_sign_of_work_and_the_admin_is_told_why() {
     rig.await_state(&idle, "CANCELLED");
     let spared = [
         ("instant_readings", &no_ring),
-        ("process_on_other_gpu", &astray),
+        ("process_on_other_gpu", &on_other_gpu),
         ("not_running", &stopped),
         ("activity", &sms),
         ("power", &power),
@@ -103,38 +103,42 @@ fn a_job_is_spared_on_any_sign_of_work_and_the_admin_is_told_why() {
     says(&view.out, &[&format!("Job {power} is spared: dgx1 GPU"), "only up to 280 W"]);
     says(&view.err, &["`exempt_accounts` under [idle] names visoin, which"]);
 
-    let acts = wait_for("the owner's mail", || {
-        let acts = acts_of(&rig, "head", &idle);
-        (acts.last()?["outcome"] == "cancelled; mailed alice@lab.test").then_some(acts)
+    let actions = wait_for("the owner's mail", || {
+        let actions = actions_of(&rig, "head", &idle);
+        (actions.last()?["outcome"] == "cancelled; mailed alice@lab.test").then_some(actions)
     });
     assert_eq!(
-        mails(&rig)
+        emails(&rig)
             .iter()
             .filter(|mail| mail.contains("was cancelled") && mail.starts_with("alice"))
             .count(),
         1
     );
     // The GPU was at 0% before this job had it.
-    let quoted = acts[0]["evidence"].as_str().unwrap().split("at 0% for ").nth(1).unwrap();
+    let quoted = actions[0]["evidence"].as_str().unwrap().split("at 0% for ").nth(1).unwrap();
     let quoted: f64 = quoted.split(' ').next().unwrap().parse().unwrap();
-    let age = seconds(&acts[0]["time"]) - seconds(&rig.ended("head", &idle)["start"]);
+    let age = seconds(&actions[0]["time"]) - seconds(&rig.ended("head", &idle)["start"]);
     assert!(quoted <= age + 1.5, "{quoted} s of a job {age} s old");
 
     let all = rig.sgpu("head", "root", "idle --acts --spared --json").json()["acts"].take();
-    let rows = all.as_array().unwrap().iter().filter(|act| act["job_id"] == power.as_str());
-    assert_eq!(rows.filter(|act| act["reason"] == "power").count(), 1, "not one in every round");
+    let rows = all.as_array().unwrap().iter().filter(|action| action["job_id"] == power.as_str());
+    assert_eq!(
+        rows.filter(|action| action["reason"] == "power").count(),
+        1,
+        "not one in every round"
+    );
     let replay = "idle --replay --warn-after 2s --cancel-after 4s --json";
     let replayed = each(&rig.sgpu("head", "root", replay).json()["acts"], "job_id");
-    for job in [&no_ring, &astray, &sms, &power, &exempt] {
+    for job in [&no_ring, &on_other_gpu, &sms, &power, &exempt] {
         assert!(!replayed.as_array().unwrap().contains(&json!(job)), "{job} in {replayed}");
     }
 }
 
 #[test]
-fn a_job_that_goes_back_to_work_as_it_is_about_to_be_cancelled_lives() {
+fn a_job_that_goes_back_to_work_as_it_is_about_to_be_cancelled_keeps_running() {
     let rig = Rig::up(&[]);
-    let _smtp = smtp(&rig);
-    // The other tests put the policy's queries to SQLite.
+    let _smtp = start_smtp_server(&rig);
+    // The other tests run the policy's queries on SQLite, so this one uses PostgreSQL.
     let server = Postgres::up(&[]);
     let settings = format!(
         "database = {:?}\n{RULES}\n[idle.partitions.low]\nexempt_qos = ['vip']\n{MAIL}",
@@ -158,8 +162,8 @@ fn a_job_that_goes_back_to_work_as_it_is_about_to_be_cancelled_lives() {
 
     // Rounds follow one another, so the first decision is over once a later job is warned.
     let later = rig.submit("bob", "-w dgx1 --gres=gpu:1", "sleep 600");
-    wait_until("a later warning", || !acts_of(&rig, "head", &later).is_empty());
-    assert_eq!(each(&json!(acts_of(&rig, "head", &job)), "act"), json!(["warning"]));
+    wait_until("a later warning", || !actions_of(&rig, "head", &later).is_empty());
+    assert_eq!(each(&json!(actions_of(&rig, "head", &job)), "act"), json!(["warning"]));
     assert!(!is_cancelled(&rig, &job));
 }
 
@@ -185,7 +189,7 @@ fn a_lone_daemon_cancels_only_once_its_warning_has_left_the_mail_queue() {
     let is_replayed = |job: &String| replayed.as_array().unwrap().contains(&json!(job));
     assert!(is_replayed(&warned) && !is_replayed(&idle_shard), "{replayed}");
     assert_spared(&rig, "dgx2", &[("warning_not_sent", &unwarned)]);
-    let outcome = acts_of(&rig, "dgx2", &unwarned)[0]["outcome"].to_string();
+    let outcome = actions_of(&rig, "dgx2", &unwarned)[0]["outcome"].to_string();
     says(&outcome, &["not yet mailed", "mail queue"]);
     assert!(!is_cancelled(&rig, &idle_shard));
 
@@ -197,7 +201,7 @@ fn a_lone_daemon_cancels_only_once_its_warning_has_left_the_mail_queue() {
 #[test]
 fn nodes_that_report_seldom_are_asked_for_fresh_readings() {
     let rig = Rig::up(&[]);
-    let _smtp = smtp(&rig);
+    let _smtp = start_smtp_server(&rig);
     let (_collector, daemons) = cluster(&rig, &format!("{RULES}\n{MAIL}"));
     drop(daemons);
     let _daemons = ["dgx1", "dgx2"].map(|node| {
@@ -206,8 +210,8 @@ fn nodes_that_report_seldom_are_asked_for_fresh_readings() {
     });
     let job = rig.submit("alice", "-N2 --gres=gpu:1", "sleep 600");
     rig.await_state(&job, "CANCELLED");
-    let acts = acts_of(&rig, "head", &job);
-    let evidence = acts.last().unwrap()["evidence"].as_str().unwrap();
+    let actions = actions_of(&rig, "head", &job);
+    let evidence = actions.last().unwrap()["evidence"].as_str().unwrap();
     let age = |text: &str| text.split(' ').next().unwrap().parse::<u32>().unwrap();
     let ages: Vec<u32> = evidence.split("as of ").skip(1).map(age).collect();
     assert!(ages.len() == 2 && ages.iter().all(|age| *age <= 5), "{evidence}");

@@ -1,0 +1,65 @@
+//! The rules that depend on what the policy has already done to a run.
+
+use super::{Doubt, Warning};
+use crate::config::Idle;
+use crate::model::action::{ActionKind, PolicyAction};
+use crate::model::{JobState, Millis, Run, UnixMs};
+
+/// A cancellation that failed is tried again after this long.
+const RETRY_CANCELLATION_AFTER: Millis = Millis::HOUR;
+/// Each round works out the start of the idle time again, and the results differ by less than this.
+const IDLE_START_TOLERANCE: Millis = Millis::seconds(60);
+/// A job that Slurm cancels later than this after our `scancel` was cancelled by someone else.
+const MAX_SCANCEL_DELAY: Millis = Millis::seconds(300);
+
+/// A run's actions, oldest first, each with the time when its email was sent.
+pub struct PastActions(pub Vec<(PolicyAction, Option<UnixMs>)>);
+
+impl PastActions {
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    fn newest_first(&self) -> impl Iterator<Item = &PolicyAction> {
+        self.0.iter().rev().map(|(action, _)| action)
+    }
+
+    /// Returns the last warning, if it is still valid.
+    pub fn warning(&self, settings: &Idle, now: UnixMs) -> Option<Warning> {
+        // A job that was found stopped could not react to its warning, so it gets another.
+        let was_stopped =
+            |action: &PolicyAction| action.reason.as_deref() == Some(Doubt::NOT_RUNNING);
+        let mut since_stop = self.0.iter().rev().take_while(|(action, _)| !was_stopped(action));
+        let (warning, sent) = since_stop.find(|(action, _)| action.kind == ActionKind::Warning)?;
+        // A warning under other settings promised a different time until the cancellation.
+        if warning.grace != settings.grace() {
+            return None;
+        }
+        Some(Warning { age: now - warning.at, sent_age: sent.map(|sent| now - sent) })
+    }
+
+    /// True if a cancellation was tried too recently to be tried again.
+    pub fn has_recent_cancellation(&self, now: UnixMs) -> bool {
+        self.newest_first().any(|action| {
+            action.kind == ActionKind::Cancellation && now - action.at < RETRY_CANCELLATION_AFTER
+        })
+    }
+
+    /// True if this doubt is already recorded for the idle time that began at `zero_since`. Each
+    /// reason is recorded once for each warning or cancellation that it delays.
+    pub fn has_recorded(&self, doubt: &Doubt, zero_since: UnixMs) -> bool {
+        self.newest_first().take_while(|action| action.kind == ActionKind::Spared).any(|action| {
+            let is_same_idle_time =
+                zero_since - action.since < IDLE_START_TOLERANCE || action.at >= zero_since;
+            action.reason.as_deref() == Some(doubt.code()) && is_same_idle_time
+        })
+    }
+}
+
+/// True if the run's recorded end shows that this cancellation ended it.
+pub fn was_cancelled_by(run: &Run, cancellation: &PolicyAction) -> bool {
+    run.cluster == cancellation.cluster
+        && run.job.may_be(&cancellation.job)
+        && run.job.state == Some(JobState::Cancelled)
+        && run.job.slurm_end.is_some_and(|end| end - cancellation.at <= MAX_SCANCEL_DELAY)
+}
