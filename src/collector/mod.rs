@@ -33,7 +33,8 @@ use crate::wire::v1::routes::{PUSH, RETIRE};
 use slurm_poller::ClusterPoller;
 use writer::Writer;
 
-/// The longest name of a node, a cluster or a stream.
+const MAX_OPEN_FILES: u64 = 65_536;
+/// The longest name of a node, a cluster or an epoch's token.
 const MAX_NAME_BYTES: usize = 255;
 
 struct AppState {
@@ -41,26 +42,27 @@ struct AppState {
     slurm_poller: ClusterPoller,
 }
 
-/// What the config says of how to listen, checked.
+/// The settings for listening, after they have been checked.
 struct Endpoint {
     listen: String,
-    identity: Authenticator,
+    authenticator: Authenticator,
     tls: Option<TlsAcceptor>,
 }
 
 impl Endpoint {
     fn new(settings: &config::Collector) -> Result<Self> {
         let listen = settings.listen.clone().context(
-            "nothing says where to listen: set `listen = \"0.0.0.0:9410\"` under [collector]",
+            "the config does not say where to listen: set `listen = \"0.0.0.0:9410\"` \
+             under [collector]",
         )?;
         listen::check_form(&listen)?;
-        let identity = Authenticator::new(settings)?;
+        let authenticator = Authenticator::new(settings)?;
         let tls = match (&settings.cert_file, &settings.cert_key_file) {
             (None, None) => None,
             (Some(chain), Some(key)) => Some(Arc::new(tls::server(chain, key)?).into()),
             _ => anyhow::bail!("TLS needs both `cert_file` and `cert_key_file`"),
         };
-        Ok(Self { listen, identity, tls })
+        Ok(Self { listen, authenticator, tls })
     }
 
     async fn bind(&self) -> Result<TcpListener> {
@@ -77,17 +79,17 @@ pub async fn serve(config: Config) -> Result<()> {
     crate::sys::panics::exit_when_a_thread_dies();
     let stop = signals::stop_signal()?;
     let endpoint = Endpoint::new(&config.collector).map_err(systemd::needs_admin)?;
-    let place = DbLocation::of_collector(&config).map_err(systemd::needs_admin)?;
-    let _home = matches!(place, DbLocation::File(_))
-        .then(|| StateDir::claim(&config, "collector"))
-        .transpose()?;
-    // Each node that waits its turn holds a connection.
-    if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
-        let _ = setrlimit(Resource::RLIMIT_NOFILE, most.min(65_536), most);
+    let location = DbLocation::of_collector(&config).map_err(systemd::needs_admin)?;
+    let _state_dir_lock = match location {
+        DbLocation::File(_) => Some(StateDir::claim(&config, "collector")?),
+        DbLocation::Postgres(_) => None,
+    };
+    if let Err(error) = raise_open_file_limit() {
+        tracing::debug!("cannot raise the limit on open files: {error}");
     }
 
     let state = Arc::new(AppState {
-        writer: Writer::start(place.clone(), &config).await?,
+        writer: Writer::start(location.clone(), &config).await?,
         slurm_poller: ClusterPoller::start(&config).await,
     });
     let listener = endpoint
@@ -95,16 +97,16 @@ pub async fn serve(config: Config) -> Result<()> {
         .await
         .with_context(|| format!("cannot listen at {}: set another `listen`", endpoint.listen))?;
     let time = state.writer.time.clone();
-    scheduler::start(&config, place.clone(), None, move || time.borrow().clone())
+    scheduler::start(&config, location.clone(), None, move || time.borrow().clone())
         .map_err(systemd::needs_admin)?;
-    tracing::info!("collecting into {place}, and answering at {}", listener.local_addr()?);
+    tracing::info!("collecting into {location}, and answering at {}", listener.local_addr()?);
 
-    let own = Arc::clone(&state);
-    let questions = service::routes(
-        place,
+    let query_state = Arc::clone(&state);
+    let queries = service::routes(
+        location,
         &config,
         Host::Collector {
-            own_cluster: Box::new(move || own.slurm_poller.own_cluster()),
+            own_cluster: Box::new(move || query_state.slurm_poller.own_cluster()),
             time: state.writer.time.clone(),
         },
     );
@@ -112,10 +114,10 @@ pub async fn serve(config: Config) -> Result<()> {
         .route(PUSH, post(push))
         .route(RETIRE, post(retire))
         .with_state(state)
-        .merge(questions);
+        .merge(queries);
     notify::ready();
     tokio::select! {
-        () = server::serve_remote(listener, endpoint.tls, endpoint.identity, routes) => {}
+        () = server::serve_remote(listener, endpoint.tls, endpoint.authenticator, routes) => {}
         () = stop => {}
     }
     notify::stopping();
@@ -124,18 +126,18 @@ pub async fn serve(config: Config) -> Result<()> {
     Ok(())
 }
 
-async fn push(
-    State(state): State<Arc<AppState>>,
-    Authenticated(_, batch): Authenticated<Batch>,
-) -> Result<Json<Ack>, ApiError> {
-    if ![&batch.token, &batch.cluster, &batch.node]
-        .iter()
-        .all(|name| (1..=MAX_NAME_BYTES).contains(&name.len()))
-    {
-        return Err(ApiError(
-            StatusCode::BAD_REQUEST,
-            format!("a node's and a cluster's name must have 1 to {MAX_NAME_BYTES} bytes"),
-        ));
+/// Each node that waits for its turn holds a connection.
+fn raise_open_file_limit() -> nix::Result<()> {
+    let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, hard_limit.min(MAX_OPEN_FILES), hard_limit)
+}
+
+fn check_batch(batch: &Batch) -> Result<(), ApiError> {
+    let names = [&batch.token, &batch.cluster, &batch.node];
+    if names.iter().any(|name| name.is_empty() || name.len() > MAX_NAME_BYTES) {
+        let message =
+            format!("a node's and a cluster's name must have 1 to {MAX_NAME_BYTES} bytes");
+        return Err(ApiError(StatusCode::BAD_REQUEST, message));
     }
     if batch.version > BatchVersion::CURRENT {
         let message = format!(
@@ -146,8 +148,16 @@ async fn push(
         );
         return Err(ApiError(StatusCode::UNPROCESSABLE_ENTITY, message));
     }
-    let (listing, node) =
-        (state.slurm_poller.listing(&batch.cluster, &batch.node), batch.node.clone());
+    Ok(())
+}
+
+async fn push(
+    State(state): State<Arc<AppState>>,
+    Authenticated(_, batch): Authenticated<Batch>,
+) -> Result<Json<Ack>, ApiError> {
+    check_batch(&batch)?;
+    let listing = state.slurm_poller.listing(&batch.cluster, &batch.node);
+    let node = batch.node.clone();
     let ack = state.writer.ingest(batch).await.map_err(|error| {
         let status = if error.is::<NameTaken>() {
             StatusCode::CONFLICT
@@ -156,18 +166,18 @@ async fn push(
         };
         ApiError(status, format!("{error:#}"))
     })?;
-    ack.rejected
-        .iter()
-        .for_each(|reason| tracing::warn!("a row from {node:?} is set aside: {reason:?}"));
+    for reason in &ack.rejected {
+        tracing::warn!("a row from {node:?} is set aside: {reason:?}");
+    }
     Ok(Json(Ack { listing, ..ack }))
 }
 
 async fn retire(
     State(state): State<Arc<AppState>>,
-    Authenticated(caller, order): Authenticated<Retirement>,
+    Authenticated(caller, retirement): Authenticated<Retirement>,
 ) -> Result<Json<()>, ApiError> {
     if caller != Uid::ROOT {
         return Err(ApiError(StatusCode::FORBIDDEN, "only root may retire a node".to_owned()));
     }
-    Ok(Json(state.writer.retire(order).await?))
+    Ok(Json(state.writer.retire(retirement).await?))
 }

@@ -1,4 +1,5 @@
-//! Asks Slurm once for the whole cluster, so that a node need ask only when something changes on it.
+//! Polls Slurm once for the whole cluster, so that a node has to poll only when something changes
+//! on it.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -14,15 +15,16 @@ use crate::query::service::OwnCluster;
 use crate::slurm::conf::SlurmConf;
 use crate::slurm::{QueueFilter, SlurmClient, off_nodes};
 
-const DEADLINE: Duration = Duration::from_secs(15);
-const FIRST_LOOK: Duration = Duration::from_secs(2);
-const SITE_EVERY: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(15);
+const FIRST_POLL_TIMEOUT: Duration = Duration::from_secs(2);
+const SETTINGS_INTERVAL: Duration = Duration::from_secs(60);
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
-/// A listing stands this long while Slurm does not answer, when the nodes should not ask either.
-/// After that the fault may be this host's alone, and Slurm soon forgets jobs that have ended.
-const LISTING_LASTS: Duration = Duration::from_secs(180);
+/// While Slurm does not answer, the last listing is kept this long, so that the nodes do not start
+/// to poll it too. After that they must: the fault may be this host's alone, and Slurm soon forgets
+/// jobs that have ended.
+const LISTING_LIFETIME: Duration = Duration::from_secs(180);
 
-/// The last good answer.
+/// What Slurm said in its last successful answer.
 #[derive(Default)]
 struct PolledCluster {
     cluster: Option<String>,
@@ -33,56 +35,65 @@ struct PolledCluster {
 }
 
 pub struct ClusterPoller {
-    view: watch::Receiver<PolledCluster>,
+    polled: watch::Receiver<PolledCluster>,
 }
 
 impl ClusterPoller {
     pub async fn start(config: &Config) -> Self {
-        let (publish, mut view) = watch::channel(PolledCluster::default());
+        let (publish, mut polled) = watch::channel(PolledCluster::default());
         let config = config.clone();
         std::thread::spawn(move || {
-            let conf = await_cluster(&config, &publish);
+            let conf = wait_for_cluster_name(&config, &publish);
             let interval = config.slurm.interval.to_duration();
-            watch(&SlurmClient::new(&config.slurm, DEADLINE), &conf, interval, &publish);
+            poll_forever(&SlurmClient::new(&config.slurm, TIMEOUT), &conf, interval, &publish);
         });
-        let _ = tokio::time::timeout(FIRST_LOOK, view.changed()).await;
-        Self { view }
+        // If Slurm is slow, the collector starts without its first answer.
+        let _ = tokio::time::timeout(FIRST_POLL_TIMEOUT, polled.changed()).await;
+        Self { polled }
     }
 
     pub fn listing(&self, cluster: &str, node: &str) -> Option<NodeSlurmState> {
-        let view = self.view.borrow();
-        view.nodes.get(node).filter(|_| view.cluster.as_deref() == Some(cluster)).cloned()
+        let polled = self.polled.borrow();
+        if polled.cluster.as_deref() != Some(cluster) {
+            return None;
+        }
+        polled.nodes.get(node).cloned()
     }
 
     pub fn own_cluster(&self) -> Option<OwnCluster> {
-        let view = self.view.borrow();
+        let polled = self.polled.borrow();
         Some(OwnCluster {
-            name: view.cluster.clone()?,
-            private: view.site.and_then(|site| site.private),
-            gpu_nodes: Arc::clone(&view.gpu_nodes),
-            off_nodes: Arc::clone(&view.off_nodes),
+            name: polled.cluster.clone()?,
+            private: polled.site.and_then(|site| site.private),
+            gpu_nodes: Arc::clone(&polled.gpu_nodes),
+            off_nodes: Arc::clone(&polled.off_nodes),
         })
     }
 }
 
 /// Returns once the cluster has a name. A configless host has no slurm.conf until slurmd or sackd
 /// has started.
-fn await_cluster(config: &Config, publish: &watch::Sender<PolledCluster>) -> SlurmConf {
+fn wait_for_cluster_name(config: &Config, publish: &watch::Sender<PolledCluster>) -> SlurmConf {
     let mut has_warned = false;
     loop {
-        let conf = SlurmConf::of(&config.slurm).unwrap_or_default();
+        let conf = SlurmConf::of(&config.slurm).unwrap_or_else(|error| {
+            tracing::debug!("cannot read slurm.conf: {error:#}");
+            SlurmConf::default()
+        });
         if let Some(cluster) = config.cluster.clone().or(conf.cluster()) {
-            // The service still waits for Slurm's first answer, so this is not yet news.
-            publish.send_if_modified(|view| {
-                view.cluster = Some(cluster);
+            // Returning false wakes nobody, so that `start` goes on waiting for Slurm's answer.
+            publish.send_if_modified(|polled| {
+                polled.cluster = Some(cluster);
                 false
             });
             return conf;
         }
         if !has_warned {
             tracing::warn!(
-                "this host has no slurm.conf and no `cluster`. Until it has, each node polls Slurm by itself"
+                "this host has no slurm.conf and no `cluster`. Until it has, each node polls \
+                 Slurm by itself"
             );
+            // This wakes `start`, which has no answer to wait for.
             publish.send_modify(|_| {});
             has_warned = true;
         }
@@ -90,29 +101,35 @@ fn await_cluster(config: &Config, publish: &watch::Sender<PolledCluster>) -> Slu
     }
 }
 
-fn watch(
+fn poll_forever(
     client: &SlurmClient,
     conf: &SlurmConf,
     interval: Duration,
     publish: &watch::Sender<PolledCluster>,
 ) {
-    let (mut site, mut site_due, mut failures): (Option<SlurmSettings>, Instant, u32) =
-        (None, Instant::now(), 0);
+    let mut site = None;
+    let mut next_settings_read = Instant::now();
+    let mut failures: u32 = 0;
     let mut last_answer = Instant::now();
     while !publish.is_closed() {
         let started = Instant::now();
-        if site_due <= started
-            && let Ok(now) = client.site()
-        {
-            site = Some(now);
-            site_due = started + if now.private.is_some() { SITE_EVERY } else { Duration::ZERO };
+        if next_settings_read <= started {
+            match client.site() {
+                Ok(settings) => {
+                    site = Some(settings);
+                    if settings.private.is_some() {
+                        next_settings_read = started + SETTINGS_INTERVAL;
+                    }
+                }
+                Err(error) => tracing::debug!("cannot read Slurm's settings: {error:#}"),
+            }
         }
-        match look(client, conf, site) {
-            Ok(view) => {
+        match poll_cluster(client, conf, site) {
+            Ok(polled) => {
                 failures = 0;
                 last_answer = started;
                 publish.send_modify(|old| {
-                    *old = PolledCluster { cluster: old.cluster.take(), ..view }
+                    *old = PolledCluster { cluster: old.cluster.take(), ..polled }
                 });
             }
             Err(error) => {
@@ -120,9 +137,9 @@ fn watch(
                     tracing::warn!("Slurm cannot be asked from here: {error:#}");
                 }
                 failures += 1;
-                publish.send_modify(|view| {
-                    if last_answer.elapsed() > LISTING_LASTS {
-                        view.nodes.clear();
+                publish.send_modify(|polled| {
+                    if last_answer.elapsed() > LISTING_LIFETIME {
+                        polled.nodes.clear();
                     }
                 });
             }
@@ -132,7 +149,7 @@ fn watch(
     }
 }
 
-fn look(
+fn poll_cluster(
     client: &SlurmClient,
     conf: &SlurmConf,
     site: Option<SlurmSettings>,
@@ -144,19 +161,17 @@ fn look(
         .filter(|node| node.gpus() > Some(0) && !node.is_off)
         .map(|node| node.name.clone())
         .collect();
-    let listings = listed.into_iter().map(|node| {
-        (
-            node.name,
-            NodeSlurmState {
-                available: node.available,
-                reason_since: node.reason_since,
-                runs: Vec::new(),
-                ended: Some(Vec::new()),
-                site,
-            },
-        )
-    });
-    let mut nodes: HashMap<String, NodeSlurmState> = listings.collect();
+    let mut nodes = HashMap::new();
+    for node in listed {
+        let state = NodeSlurmState {
+            available: node.available,
+            reason_since: node.reason_since,
+            runs: Vec::new(),
+            ended: Some(Vec::new()),
+            site,
+        };
+        nodes.insert(node.name, state);
+    }
     let mut jobs = client.queue(&QueueFilter { states: Some("all"), ..QueueFilter::default() })?;
     jobs.sort_by_key(|queued| queued.job.raw_id);
     for queued in jobs.iter().filter(|queued| queued.may_hold_gpus()) {

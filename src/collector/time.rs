@@ -18,20 +18,21 @@ use crate::store::Store;
 use crate::sys::clock;
 
 /// Slurm's clock is read this often while it is needed.
-const READ_SLURM_EVERY: Millis = Millis::seconds(15);
+const SLURM_CLOCK_INTERVAL: Millis = Millis::seconds(15);
 
 pub struct CollectorTime {
     timebase: Timebase,
-    keeper: Timekeeper,
+    timekeeper: Timekeeper,
     pub boot_id: Option<String>,
     slurm_requests: Sender<()>,
     slurm_readings: Receiver<ClockReading>,
-    slurm_due: BootMs,
+    next_slurm_read: BootMs,
     published: watch::Sender<ServiceTime>,
 }
 
 impl CollectorTime {
-    /// The store's newest record is the first witness: a clock far from it is in doubt.
+    /// The clock is first compared with the store's newest record. If they are far apart, the time
+    /// is in doubt.
     pub fn start(config: &Config, store: &Store) -> Result<Self> {
         let now = clock::both();
         let jump = store.last_sign_of_life()?.map_or(Millis::ZERO, |last| now.wall - last);
@@ -43,14 +44,14 @@ impl CollectorTime {
         };
         let mut time = Self {
             timebase: Timebase::start(now, UnixMs::EPOCH),
-            keeper: Timekeeper::new(Confidence::default().after_jump(jump, now.boot), now),
+            timekeeper: Timekeeper::new(Confidence::default().after_jump(jump, now.boot), now),
             boot_id: clock::boot_id(),
             slurm_requests: controller_clock::start_reader(&config.slurm, forward),
             slurm_readings,
-            slurm_due: now.boot,
+            next_slurm_read: now.boot,
             published: watch::Sender::default(),
         };
-        time.review();
+        time.check_clock();
         Ok(time)
     }
 
@@ -62,37 +63,44 @@ impl CollectorTime {
         self.timebase.at(clock::boot())
     }
 
-    /// A batch is let in only if its sender's wall clock is within five minutes of ours.
-    pub fn hear(&mut self, batch: &Batch, let_in: Clocks) {
+    /// A batch passes authentication only if its sender's wall clock is within five minutes of the
+    /// collector's. So a batch from another host confirms the collector's clock.
+    pub fn note_batch(&mut self, batch: &Batch, received_at: Clocks) {
         if batch.boot_id != self.boot_id {
-            self.keeper.hear(ClockReading {
+            self.timekeeper.hear(ClockReading {
                 witness: Witness::Peer,
-                time: let_in.wall,
-                read_at: let_in.boot,
+                time: received_at.wall,
+                read_at: received_at.boot,
                 is_another_host: true,
             });
         }
     }
 
-    pub fn review(&mut self) {
-        self.slurm_readings.try_iter().for_each(|reading| self.keeper.hear(reading));
+    /// Compares the clocks, corrects the time if necessary, and publishes it.
+    pub fn check_clock(&mut self) {
+        for reading in self.slurm_readings.try_iter() {
+            self.timekeeper.hear(reading);
+        }
         let now = clock::both();
         let wall_lead = now.wall - self.timebase.at(now.boot);
-        if let Some(correction) = self.keeper.review(self.timebase, now) {
+        if let Some(correction) = self.timekeeper.review(self.timebase, now) {
             tracing::warn!("the collector's time moves by {:+.0} s", correction.by.as_seconds());
             self.timebase.origin = self.timebase.origin + correction.by;
-            // If a witness has confirmed it, the next review clears the doubt.
-            self.keeper.confidence = self.keeper.confidence.after_jump(correction.by, now.boot);
+            // If another host has confirmed the step, the next check clears the doubt.
+            self.timekeeper.confidence =
+                self.timekeeper.confidence.after_jump(correction.by, now.boot);
         } else if wall_lead.abs() <= SAME_TIME {
             self.timebase = Timebase::start(now, UnixMs::EPOCH);
         }
-        if now.boot >= self.slurm_due && self.keeper.needs_slurm(self.timebase, now) {
-            self.slurm_due = now.boot + READ_SLURM_EVERY;
+        if now.boot >= self.next_slurm_read && self.timekeeper.needs_slurm(self.timebase, now) {
+            self.next_slurm_read = now.boot + SLURM_CLOCK_INTERVAL;
             let _ = self.slurm_requests.send(());
         }
-        let time = self.keeper.describe(self.timebase, now, "the collector");
+        let time = self.timekeeper.describe(self.timebase, now, "the collector");
         if time.faults.len() > self.published.borrow().faults.len() {
-            time.faults.iter().for_each(|fault| tracing::warn!("{fault}"));
+            for fault in &time.faults {
+                tracing::warn!("{fault}");
+            }
         }
         self.published.send_replace(time);
     }

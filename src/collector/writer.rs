@@ -1,7 +1,7 @@
-//! The one thread that writes. It commits all the batches that have come meanwhile together.
+//! The one thread that writes. It commits all the waiting batches in one transaction.
 
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::Duration;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use tokio::sync::{oneshot, watch};
@@ -17,180 +17,199 @@ use crate::sys::clock;
 use crate::sys::systemd::notify;
 use crate::wire::v1::Retirement;
 
-const MAX_AT_ONCE: usize = 64;
+const MAX_REQUESTS_PER_COMMIT: usize = 64;
 /// Old samples are dropped a few nodes at a time, so that no batch waits for all of it.
-const TIDY_AT_ONCE: usize = 8;
-const TIDY_PAUSE: Duration = Duration::from_millis(500);
-const RESCUE_EVERY: Millis = Millis::seconds(10);
+const EPOCHS_PER_EXPIRY_STEP: usize = 8;
+const EXPIRY_STEP_INTERVAL: Duration = Duration::from_millis(500);
+const RESCUE_INTERVAL: Millis = Millis::seconds(10);
 
 enum WriteRequest {
-    /// With our clocks at the moment when the batch was let in.
-    Ingest(Box<Batch>, Clocks, oneshot::Sender<Result<Ack>>),
-    Retire(Retirement, oneshot::Sender<Result<()>>),
+    Ingest { batch: Box<Batch>, received_at: Clocks, done: oneshot::Sender<Result<Ack>> },
+    Retire { retirement: Retirement, done: oneshot::Sender<Result<()>> },
 }
 
 pub struct Writer {
-    orders: Sender<WriteRequest>,
+    requests: Sender<WriteRequest>,
     pub time: watch::Receiver<ServiceTime>,
 }
 
 impl Writer {
-    pub async fn start(place: DbLocation, config: &Config) -> Result<Self> {
-        let own_place = place.clone();
-        let own_config = config.clone();
+    pub async fn start(location: DbLocation, config: &Config) -> Result<Self> {
+        let thread_location = location.clone();
+        let thread_config = config.clone();
         let open = move || {
-            let store = Store::open(&own_place, own_config.timezone)?;
-            let keeper = CollectorTime::start(&own_config, &store)?;
-            Ok((store, keeper))
+            let store = Store::open(&thread_location, thread_config.timezone)?;
+            let timekeeper = CollectorTime::start(&thread_config, &store)?;
+            Ok((store, timekeeper))
         };
-        let (store, keeper) = blocking(open).await?;
-        let time = keeper.subscribe();
-        let files = match &place {
+        let (store, timekeeper) = blocking(open).await?;
+        let time = timekeeper.subscribe();
+        let files = match &location {
             DbLocation::File(path) => Some(OpenFiles::at(path.clone())),
             DbLocation::Postgres(_) => None,
         };
-        let (orders, incoming) = mpsc::channel();
-        let pen = WriterThread {
+        let (requests, incoming) = mpsc::channel();
+        let writer_thread = WriterThread {
             store,
-            place,
+            location,
             config: config.clone(),
-            fault: None,
-            untidy: Vec::new(),
+            is_failing: false,
+            epochs_to_expire: Vec::new(),
             next_expiry: clock::boot(),
-            time: keeper,
+            time: timekeeper,
             files,
             next_rescue: clock::boot(),
         };
-        std::thread::Builder::new().name("write".to_owned()).spawn(move || pen.run(&incoming))?;
-        Ok(Self { orders, time })
+        std::thread::Builder::new()
+            .name("write".to_owned())
+            .spawn(move || writer_thread.run(&incoming))?;
+        Ok(Self { requests, time })
     }
 
-    async fn order<T>(
+    async fn submit<T>(
         &self,
-        order: impl FnOnce(oneshot::Sender<Result<T>>) -> WriteRequest,
+        request: impl FnOnce(oneshot::Sender<Result<T>>) -> WriteRequest,
     ) -> Result<T> {
-        let (done, outcome) = oneshot::channel();
-        let _ = self.orders.send(order(done));
-        outcome
+        let (done, result) = oneshot::channel();
+        // If the send fails, `done` is dropped, and the wait below fails too.
+        let _ = self.requests.send(request(done));
+        result
             .await
-            .context("the writing stopped on a fault in sgpu; start the collector again")?
+            .context("writing stopped because of a bug in sgpu; start the collector again")?
     }
 
     pub async fn ingest(&self, batch: Batch) -> Result<Ack> {
-        self.order(|done| WriteRequest::Ingest(Box::new(batch), clock::both(), done)).await
+        let batch = Box::new(batch);
+        self.submit(|done| WriteRequest::Ingest { batch, received_at: clock::both(), done }).await
     }
 
     pub async fn retire(&self, retirement: Retirement) -> Result<()> {
-        self.order(|done| WriteRequest::Retire(retirement, done)).await
+        self.submit(|done| WriteRequest::Retire { retirement, done }).await
     }
 }
 
 struct WriterThread {
     store: Store,
-    place: DbLocation,
+    location: DbLocation,
     config: Config,
-    /// Logged once for as long as it lasts.
-    fault: Option<String>,
-    /// The streams whose samples are yet to be dropped, and up to when.
-    untidy: Vec<(NodeEpoch, UnixMs)>,
+    /// The last write failed. A run of failures is logged only once.
+    is_failing: bool,
+    /// The epochs whose samples are yet to be dropped, and up to when.
+    epochs_to_expire: Vec<(NodeEpoch, UnixMs)>,
     next_expiry: BootMs,
     time: CollectorTime,
-    /// None for PostgreSQL.
+    /// This is `None` for PostgreSQL.
     files: Option<OpenFiles>,
     next_rescue: BootMs,
 }
 
 impl WriterThread {
     fn run(mut self, incoming: &Receiver<WriteRequest>) {
-        let mut next_tidy = std::time::Instant::now();
+        let mut next_expiry_step = Instant::now();
         loop {
             notify::alive();
-            let first = match incoming.recv_timeout(TIDY_PAUSE) {
-                Err(mpsc::RecvTimeoutError::Disconnected) => return,
-                first => first.ok(),
+            let first = match incoming.recv_timeout(EXPIRY_STEP_INTERVAL) {
+                Ok(request) => Some(request),
+                Err(RecvTimeoutError::Timeout) => None,
+                Err(RecvTimeoutError::Disconnected) => return,
             };
-            self.time.review();
+            self.time.check_clock();
             self.rescue_if_gone();
-            let (mut batches, mut waiting) = (Vec::new(), Vec::new());
-            for order in first.into_iter().chain(incoming.try_iter()).take(MAX_AT_ONCE) {
-                match order {
-                    // Its sender has given up, and will send the same again.
-                    WriteRequest::Ingest(_, _, done) if done.is_closed() => {}
-                    WriteRequest::Ingest(batch, let_in, done) => {
-                        self.time.hear(&batch, let_in);
-                        batches.push(*batch);
-                        waiting.push(done);
-                    }
-                    WriteRequest::Retire(Retirement { node, cluster, at }, done) => {
-                        let now = self.time.now();
-                        let retire = |store: &Store| {
-                            store.write(|| store.retire(&node, cluster.as_deref(), at, now))
-                        };
-                        let _ = done.send(self.store().and_then(retire));
-                    }
+            self.handle(first.into_iter().chain(incoming.try_iter()).take(MAX_REQUESTS_PER_COMMIT));
+            if next_expiry_step <= Instant::now() {
+                if let Err(error) = self.expire_step() {
+                    tracing::warn!("cannot drop expired records: {error:#}");
                 }
-            }
-            if !batches.is_empty() {
-                waiting
-                    .into_iter()
-                    .zip(self.ingest(&batches))
-                    .for_each(|(done, ack)| drop(done.send(ack)));
-            }
-            if next_tidy <= std::time::Instant::now() {
-                self.tidy().unwrap_or_else(|error| {
-                    tracing::warn!("cannot drop expired records: {error:#}")
-                });
-                next_tidy = std::time::Instant::now() + TIDY_PAUSE;
+                next_expiry_step = Instant::now() + EXPIRY_STEP_INTERVAL;
             }
         }
     }
 
+    /// A reply fails only if its client has gone, so the results of replies are ignored.
+    fn handle(&mut self, requests: impl Iterator<Item = WriteRequest>) {
+        let mut batches = Vec::new();
+        let mut replies = Vec::new();
+        for request in requests {
+            match request {
+                // The node has given up waiting, and will send the same batch again.
+                WriteRequest::Ingest { done, .. } if done.is_closed() => {}
+                WriteRequest::Ingest { batch, received_at, done } => {
+                    self.time.note_batch(&batch, received_at);
+                    batches.push(*batch);
+                    replies.push(done);
+                }
+                WriteRequest::Retire { retirement, done } => {
+                    let _ = done.send(self.retire(retirement));
+                }
+            }
+        }
+        if batches.is_empty() {
+            return;
+        }
+        for (done, ack) in replies.into_iter().zip(self.ingest(&batches)) {
+            let _ = done.send(ack);
+        }
+    }
+
+    /// Opens the store again if its connection has been lost.
     fn store(&mut self) -> Result<&Store> {
         if !self.store.is_usable() {
-            self.store = Store::open(&self.place, self.config.timezone)?;
+            self.store = Store::open(&self.location, self.config.timezone)?;
         }
         Ok(&self.store)
     }
 
-    fn ingest(&mut self, batches: &[Batch]) -> Vec<Result<Ack>> {
-        self.time.review();
+    fn retire(&mut self, retirement: Retirement) -> Result<()> {
+        let Retirement { node, cluster, at } = retirement;
         let now = self.time.now();
-        let boot_id = self.time.boot_id.clone();
-        let acks = self.store().and_then(|store| {
-            let mut acks = store.ingest(batches, now)?;
-            for (ack, batch) in acks.iter_mut().zip(batches) {
-                if let Ok(ack) = ack {
-                    ack.boot_id.clone_from(&boot_id);
-                    ack.report_again_soon =
-                        store.wants_fresh_readings(&batch.cluster, &batch.node, now)?;
-                }
-            }
-            Ok(acks)
-        });
-        let fault =
-            acks.as_ref().err().map(|error| format!("cannot write to {}: {error:#}", self.place));
-        match (&fault, &self.fault) {
-            (Some(fault), None) => {
-                tracing::warn!("{fault}; the nodes keep their records, and try again")
-            }
-            (None, Some(_)) => tracing::info!("writing again"),
-            _ => {}
-        }
-        self.fault.clone_from(&fault);
-        acks.unwrap_or_else(|_| {
-            batches
-                .iter()
-                .map(|_| Err(anyhow!("{}", fault.as_deref().unwrap_or_default())))
-                .collect()
-        })
+        let store = self.store()?;
+        store.write(|| store.retire(&node, cluster.as_deref(), at, now))
     }
 
+    /// Returns one result for each batch.
+    fn ingest(&mut self, batches: &[Batch]) -> Vec<Result<Ack>> {
+        self.time.check_clock();
+        match self.commit_batches(batches) {
+            Ok(acks) => {
+                if self.is_failing {
+                    tracing::info!("writing again");
+                }
+                self.is_failing = false;
+                acks
+            }
+            Err(error) => {
+                let fault = format!("cannot write to {}: {error:#}", self.location);
+                if !self.is_failing {
+                    tracing::warn!("{fault}; the nodes keep their records, and try again");
+                }
+                self.is_failing = true;
+                batches.iter().map(|_| Err(anyhow!("{fault}"))).collect()
+            }
+        }
+    }
+
+    fn commit_batches(&mut self, batches: &[Batch]) -> Result<Vec<Result<Ack>>> {
+        let now = self.time.now();
+        let boot_id = self.time.boot_id.clone();
+        let store = self.store()?;
+        let mut acks = store.ingest(batches, now)?;
+        for (ack, batch) in acks.iter_mut().zip(batches) {
+            if let Ok(ack) = ack {
+                ack.boot_id.clone_from(&boot_id);
+                ack.report_again_soon =
+                    store.wants_fresh_readings(&batch.cluster, &batch.node, now)?;
+            }
+        }
+        Ok(acks)
+    }
+
+    /// If the database has been deleted while open, writes it back and restarts the collector.
     fn rescue_if_gone(&mut self) {
         let Some(files) = &self.files else { return };
         if !files.have_gone() || clock::boot() < self.next_rescue {
             return;
         }
-        self.next_rescue = clock::boot() + RESCUE_EVERY;
+        self.next_rescue = clock::boot() + RESCUE_INTERVAL;
         match files.rescue(&self.store, self.time.now()) {
             Ok(()) => {
                 tracing::error!("cannot start again: {:#}", crate::sys::exec::start_again());
@@ -200,21 +219,21 @@ impl WriterThread {
         }
     }
 
-    fn tidy(&mut self) -> Result<()> {
-        if self.untidy.is_empty() && clock::boot() >= self.next_expiry {
+    fn expire_step(&mut self) -> Result<()> {
+        if self.epochs_to_expire.is_empty() && clock::boot() >= self.next_expiry {
             self.next_expiry = clock::boot() + Millis::HOUR;
             let now = self.time.now();
-            let keep = self.config.retention.clone();
+            let retention = self.config.retention.clone();
             let store = self.store()?;
-            self.untidy = store.write(|| {
-                store.expire_quarters(store.expiry_cutoff(now, keep.quarter_hours)?)?;
-                let before = store.expiry_cutoff(now, keep.samples.min(keep.quarter_hours))?;
+            self.epochs_to_expire = store.write(|| {
+                store.expire_quarters(store.expiry_cutoff(now, retention.quarter_hours)?)?;
+                let before =
+                    store.expiry_cutoff(now, retention.samples.min(retention.quarter_hours))?;
                 Ok(store.epochs()?.into_iter().map(|epoch| (epoch, before)).collect())
             })?;
         }
-        for (mut epoch, before) in
-            self.untidy.split_off(self.untidy.len().saturating_sub(TIDY_AT_ONCE))
-        {
+        let remaining = self.epochs_to_expire.len().saturating_sub(EPOCHS_PER_EXPIRY_STEP);
+        for (mut epoch, before) in self.epochs_to_expire.split_off(remaining) {
             let store = self.store()?;
             store.write(|| store.expire_samples(&mut epoch, before))?;
         }

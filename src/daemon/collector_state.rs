@@ -1,60 +1,82 @@
-//! What the recording knows of the collector, and what follows from that for asking Slurm.
+//! What the recording loop knows of the collector, and what that means for polling Slurm.
 
-use crate::model::replication::{Ack, BatchVersion, NodeSlurmState};
+use crate::model::replication::{Ack, BatchVersion};
 use crate::model::{Millis, UnixMs};
 
-/// Less is the time that a batch takes.
-const NOTABLE_SKEW: Millis = Millis::seconds(30);
+/// A smaller difference between the clocks may be only the time that a batch takes to arrive.
+const MIN_REPORTED_SKEW: Millis = Millis::seconds(30);
+
+/// Says what the collector's last answer held of Slurm's list of this node's runs.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum LastListing {
+    #[default]
+    NoAnswerYet,
+    /// The collector cannot poll this node's Slurm.
+    Absent,
+    /// An older collector lists only the jobs that are running.
+    RunningJobsOnly,
+    Full,
+}
 
 #[derive(Default)]
 pub struct CollectorState {
     /// Why the last batch failed.
     failure: Option<String>,
-    /// The last answer's listing. The outer `None` is for before the first answer.
-    listing: Option<Option<NodeSlurmState>>,
-    /// How far this node's clock is ahead.
+    listing: LastListing,
+    /// How far this node's clock is ahead of the collector's.
     skew: Millis,
 }
 
 impl CollectorState {
-    pub fn failed(&mut self, why: String) {
-        self.failure = Some(why);
+    pub fn record_failure(&mut self, reason: String) {
+        self.failure = Some(reason);
     }
 
-    pub fn answered(&mut self, ack: &Ack, now: UnixMs) {
-        if self.listing.is_none() && ack.version < BatchVersion::CURRENT {
+    pub fn record_ack(&mut self, ack: &Ack, now: UnixMs) {
+        if self.listing == LastListing::NoAnswerYet && ack.version < BatchVersion::CURRENT {
             tracing::warn!(
                 "the collector runs an older sgpu, and cannot store this node's newest metrics. \
                  Upgrade the collector, and this node will send them again"
             );
         }
-        self.listing = Some(ack.listing.clone());
-        (self.failure, self.skew) = (None, now - ack.collector_time);
+        self.listing = match &ack.listing {
+            None => LastListing::Absent,
+            Some(listing) if listing.ended.is_none() => LastListing::RunningJobsOnly,
+            Some(_) => LastListing::Full,
+        };
+        self.failure = None;
+        self.skew = now - ack.collector_time;
     }
 
-    /// True for an older collector, whose listing has only the jobs that are running.
     pub fn omits_ended_jobs(&self) -> bool {
-        matches!(&self.listing, Some(Some(listing)) if listing.ended.is_none())
+        self.listing == LastListing::RunningJobsOnly
     }
 
     pub fn has_listing(&self) -> bool {
-        self.failure.is_none() && matches!(self.listing, Some(Some(_)))
+        self.failure.is_none()
+            && matches!(self.listing, LastListing::RunningJobsOnly | LastListing::Full)
     }
 
-    /// An idle node stays quiet while the collector is down too, or all would start asking at once.
+    /// Returns true if this node needs no regular polls of Slurm. An idle node does not poll while
+    /// the collector is down either, because otherwise all nodes would start to poll at once.
     pub fn watches_slurm(&self, is_idle: bool) -> bool {
-        self.has_listing() || (is_idle && self.listing != Some(None))
+        self.has_listing() || (is_idle && self.listing != LastListing::Absent)
     }
 
-    pub fn unsent(&self) -> Option<String> {
-        self.failure
-            .as_ref()
-            .map(|why| format!("this node keeps its records until the collector takes them: {why}"))
+    pub fn push_problem(&self) -> Option<String> {
+        let reason = self.failure.as_ref()?;
+        Some(format!("this node keeps its records until the collector takes them: {reason}"))
     }
 
-    pub fn skew(&self) -> Option<String> {
-        (self.skew.0.abs() > NOTABLE_SKEW.0)
-            .then(|| format!("this node's clock is skewed: it is {:+.0} s off the collector's, and so are its records. Check NTP on both", self.skew.as_seconds()))
+    pub fn skew_problem(&self) -> Option<String> {
+        if self.skew.abs() <= MIN_REPORTED_SKEW {
+            return None;
+        }
+        Some(format!(
+            "this node's clock is skewed: it is {:+.0} s off the collector's, and so are its \
+             records. Check NTP on both",
+            self.skew.as_seconds()
+        ))
     }
 }
 
@@ -67,23 +89,25 @@ pub struct Backlog {
 
 impl Backlog {
     /// `days` are the start and the bytes of each day's unsent samples, oldest first.
-    pub fn new(unsent: UnixMs, days: &[(UnixMs, i64)], cap: i64) -> Self {
+    pub fn new(unsent_from: UnixMs, days: &[(UnixMs, i64)], max_bytes: i64) -> Self {
         let total: i64 = days.iter().map(|(_, bytes)| bytes).sum();
-        let sums = days.iter().rev().scan(0, |sum, (_, bytes)| {
-            *sum += bytes;
-            Some(*sum)
-        });
-        let dropped = sums.filter(|newer| *newer > cap).count();
-        let keep_from = if dropped == 0 {
-            unsent
-        } else {
-            days.get(dropped).map_or(UnixMs::NEVER, |day| day.0)
-        };
-        let problem = (total * 5 > cap * 4).then(|| {
+        // The oldest days are given up until the rest fit.
+        let mut keep_from = unsent_from;
+        let mut kept_bytes = total;
+        for (index, (_, bytes)) in days.iter().enumerate() {
+            if kept_bytes <= max_bytes {
+                break;
+            }
+            kept_bytes -= bytes;
+            keep_from = days.get(index + 1).map_or(UnixMs::NEVER, |(start, _)| *start);
+        }
+        let is_nearly_full = total * 5 > max_bytes * 4;
+        let problem = is_nearly_full.then(|| {
             format!(
-                "the collector lacks {} MiB of samples: past `backlog_mib` ({}) the oldest expire, though their sums are kept",
+                "the collector lacks {} MiB of samples: past `backlog_mib` ({}) the oldest expire, \
+                 though their sums are kept",
                 total >> 20,
-                cap >> 20
+                max_bytes >> 20
             )
         });
         Self { keep_from, problem }
@@ -95,7 +119,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_cap_is_reported_before_it_bites_and_then_takes_the_oldest_days() {
+    fn a_backlog_is_reported_near_its_limit_and_loses_its_oldest_days_past_it() {
         let days = [10, 20, 30].map(|start| (UnixMs(start), 100));
         for (cap, keep_from, reported) in
             [(400, 5, false), (360, 5, true), (300, 5, true), (299, 20, true), (150, 30, true)]

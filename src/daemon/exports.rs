@@ -1,4 +1,5 @@
-//! What the daemon offers to other monitoring, from its last readings. No fault here stops it.
+//! Offers the latest readings to other monitoring tools: /metrics, and a map of GPUs to jobs.
+//! A failure here never stops the daemon.
 
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
@@ -23,46 +24,45 @@ use crate::sys::listen;
 
 const RETRY: Duration = Duration::from_secs(5);
 
-pub fn start(settings: &Metrics, health: &watch::Receiver<DaemonState>) {
+pub fn start(settings: &Metrics, state: &watch::Receiver<DaemonState>) {
     if let Some(address) = settings.listen.clone() {
-        tokio::spawn(serve(address, health.clone(), settings.clone()));
+        tokio::spawn(serve(address, state.clone(), settings.clone()));
     }
     if let Some(folder) = settings.job_map_dir.clone() {
-        tokio::spawn(keep_job_map(folder, health.clone(), settings.clone()));
+        tokio::spawn(update_job_map(folder, state.clone(), settings.clone()));
     }
 }
 
-async fn serve(address: String, health: watch::Receiver<DaemonState>, settings: Metrics) {
+async fn serve(address: String, state: watch::Receiver<DaemonState>, settings: Metrics) {
     let scrape = move || {
-        let health = health.borrow();
-        let mut vitals = health.vitals.clone();
-        vitals.parts.push(("recording", health.is_fresh()));
-        let text = metrics::exposition(
-            &health.status(),
-            &vitals,
-            exports_may_name_jobs(&settings, health.private),
-        );
-        ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
+        let state = state.borrow();
+        let mut counters = state.vitals.clone();
+        counters.parts.push(("recording", state.is_fresh()));
+        let may_name_jobs = exports_may_name_jobs(&settings, state.private);
+        let text = metrics::exposition(&state.status(), &counters, may_name_jobs);
+        std::future::ready(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
     };
+    let listener = bind_with_retries(&address).await;
+    let bound = listener.local_addr().map_or(address, |bound| bound.to_string());
+    tracing::info!("serving metrics at http://{bound}/metrics");
+    server::serve_anyone(listener, Router::new().route("/metrics", get(scrape))).await;
+}
+
+async fn bind_with_retries(address: &str) -> TcpListener {
     let mut has_warned = false;
-    let listener = loop {
-        match bind(&address).await {
-            Ok(listener) => break listener,
-            Err(error) if !std::mem::replace(&mut has_warned, true) => tracing::warn!(
-                "cannot serve metrics at {address}, and will keep trying: {error}. Stop what listens there, such as dcgm-exporter, or set another `listen` under [metrics]"
-            ),
-            Err(_) => tokio::time::sleep(RETRY).await,
+    loop {
+        match bind(address).await {
+            Ok(listener) => return listener,
+            Err(_) if has_warned => tokio::time::sleep(RETRY).await,
+            Err(error) => {
+                has_warned = true;
+                tracing::warn!(
+                    "cannot serve metrics at {address}, and will keep trying: {error}. Stop what \
+                     listens there, such as dcgm-exporter, or set another `listen` under [metrics]"
+                );
+            }
         }
-    };
-    tracing::info!(
-        "serving metrics at http://{}/metrics",
-        listener.local_addr().map_or(address, |bound| bound.to_string())
-    );
-    server::serve_anyone(
-        listener,
-        Router::new().route("/metrics", get(move || std::future::ready(scrape()))),
-    )
-    .await;
+    }
 }
 
 async fn bind(setting: &str) -> anyhow::Result<TcpListener> {
@@ -72,27 +72,24 @@ async fn bind(setting: &str) -> anyhow::Result<TcpListener> {
     Ok(listener)
 }
 
-async fn keep_job_map(
+async fn update_job_map(
     folder: PathBuf,
-    mut health: watch::Receiver<DaemonState>,
+    mut state: watch::Receiver<DaemonState>,
     settings: Metrics,
 ) {
-    let (mut written, mut has_warned) = (None, false);
-    while health.changed().await.is_ok() {
-        let files = {
-            let health = health.borrow();
-            metrics::job_map(if exports_may_name_jobs(&settings, health.private) {
-                &health.status.gpus
-            } else {
-                &[]
-            })
-        };
+    let mut written = None;
+    let mut has_warned = false;
+    while state.changed().await.is_ok() {
+        let files = job_map_files(&state.borrow(), &settings);
         if written.as_ref() == Some(&files) {
             continue;
         }
-        let place = folder.clone();
-        let result =
-            crate::api::blocking(move || Ok(write_job_map(&place, &files).map(|()| files)?)).await;
+        let target = folder.clone();
+        let write = move || {
+            write_job_map(&target, &files)?;
+            Ok(files)
+        };
+        let result = crate::api::blocking(write).await;
         if let Err(error) = &result
             && !has_warned
         {
@@ -101,8 +98,15 @@ async fn keep_job_map(
                 folder.display()
             );
         }
-        (has_warned, written) = (result.is_err(), result.ok());
+        has_warned = result.is_err();
+        written = result.ok();
     }
+}
+
+/// Returns the name and the content of each file.
+fn job_map_files(state: &DaemonState, settings: &Metrics) -> BTreeMap<String, String> {
+    let may_name_jobs = exports_may_name_jobs(settings, state.private);
+    metrics::job_map(if may_name_jobs { &state.status.gpus } else { &[] })
 }
 
 fn write_job_map(folder: &Path, files: &BTreeMap<String, String>) -> io::Result<()> {
@@ -113,11 +117,14 @@ fn write_job_map(folder: &Path, files: &BTreeMap<String, String>) -> io::Result<
     for (name, jobs) in files {
         atomic_write::write(&folder.join(name), jobs.as_bytes(), 0o644, Durability::Unsynced)?;
     }
+    // Only files that are named like a GPU or an instance, such as `3` or `3.1`, are deleted.
     let is_stale = |name: &str| {
         name.splitn(2, '.').all(|part| part.parse::<u8>().is_ok()) && !files.contains_key(name)
     };
-    fs::read_dir(folder)?
-        .flatten()
-        .filter(|entry| entry.file_name().to_str().is_some_and(is_stale))
-        .try_for_each(|entry| fs::remove_file(entry.path()))
+    for entry in fs::read_dir(folder)?.flatten() {
+        if entry.file_name().to_str().is_some_and(is_stale) {
+            fs::remove_file(entry.path())?;
+        }
+    }
+    Ok(())
 }

@@ -16,12 +16,15 @@ use crate::slurm::spool::{Spool, SpoolFile};
 use crate::sys::clock;
 use crate::sys::state_dir::NODE_FILE;
 
-const DEADLINE: Duration = Duration::from_millis(500);
+/// A hook that has not written its file by now gives up. The daemon then gets the job's times
+/// from Slurm.
+const TIMEOUT: Duration = Duration::from_millis(500);
 /// With no daemon, hooks of jobs without GPUs are kept only while the spool is shorter than this.
 const SHORT_SPOOL_FILES: usize = 100;
-/// Past this, hooks of GPU jobs are kept only for a daemon that has run here, while there is room.
+/// In a spool that is longer than this, hooks of GPU jobs are kept only if a daemon has run on this
+/// node before and the disk has room.
 const LONG_SPOOL_FILES: usize = 10_000;
-/// What is left of a disk for the jobs: this percentage, or these amounts if they are smaller.
+/// The spool leaves this percentage of its disk to the jobs, or the amounts below if they are less.
 const RESERVE_PERCENT: u64 = 2;
 const RESERVE_BYTES: u64 = 256 << 20;
 const RESERVE_INODES: u64 = 50_000;
@@ -41,37 +44,42 @@ pub fn run(arguments: Vec<OsString>) {
     // A limit on file size must be an error, not a signal that ends us.
     let _ = nix::sys::signal::SigSet::from(nix::sys::signal::Signal::SIGXFSZ).thread_block();
     if std::thread::Builder::new().stack_size(512 << 10).spawn(work).is_ok() {
-        let _ = finished.recv_timeout(DEADLINE);
+        let _ = finished.recv_timeout(TIMEOUT);
     }
 }
 
 fn record(arguments: &[OsString]) -> Result<()> {
     let clocks = clock::both();
-    let words = || arguments.iter().filter_map(|argument| argument.to_str());
-    let kind = words().find_map(HookKind::from_word).context("say `prolog` or `epilog`")?;
-    let flag = words()
-        .skip_while(|word| *word != "--config")
-        .nth(1)
-        .or_else(|| words().find_map(|word| word.strip_prefix("--config=")));
-    let config = flag.map(PathBuf::from).or_else(|| {
-        std::env::var_os(PATH_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from)
-    });
+    let words: Vec<&str> = arguments.iter().filter_map(|argument| argument.to_str()).collect();
+    let kind = words.iter().find_map(|word| HookKind::from_word(word));
+    let kind = kind.context("the argument must be `prolog` or `epilog`")?;
+    let config = config_path(&words);
 
-    let note = SpoolFile::from_environment(kind, clocks, clock::boot_id());
-    note.hook()?;
+    let file = SpoolFile::from_environment(kind, clocks, clock::boot_id());
+    // A file that the daemon could not use is not written.
+    file.hook()?;
     let state_dir = Config::state_dir_despite_errors(config.as_deref());
     let spool = Spool::new(&state_dir);
-    if spool.has_listener() || should_wait_for_daemon(&note, &spool, &state_dir)? {
+    if spool.has_listener() || should_keep_without_daemon(&file, &spool, &state_dir)? {
         spool
-            .write(&note)
+            .write(&file)
             .with_context(|| format!("cannot write under {}", state_dir.display()))?;
     }
     Ok(())
 }
 
+/// The arguments are read by hand, because no mistake in them may make the hook fail.
+fn config_path(words: &[&str]) -> Option<PathBuf> {
+    let after_flag = words.iter().copied().skip_while(|word| *word != "--config").nth(1);
+    match after_flag.or_else(|| words.iter().find_map(|word| word.strip_prefix("--config="))) {
+        Some(path) => Some(PathBuf::from(path)),
+        None => std::env::var_os(PATH_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from),
+    }
+}
+
 /// Nothing empties the spool of a node without a daemon, and that is every node without GPUs.
-fn should_wait_for_daemon(note: &SpoolFile, spool: &Spool, state_dir: &Path) -> Result<bool> {
-    if !note.names_gpus() {
+fn should_keep_without_daemon(file: &SpoolFile, spool: &Spool, state_dir: &Path) -> Result<bool> {
+    if !file.names_gpus() {
         return Ok(!spool.has_at_least(SHORT_SPOOL_FILES));
     }
     let obstacle = if !state_dir.join(NODE_FILE).exists() {
@@ -83,7 +91,8 @@ fn should_wait_for_daemon(note: &SpoolFile, spool: &Spool, state_dir: &Path) -> 
     };
     if spool.has_at_least(LONG_SPOOL_FILES) {
         bail!(
-            "{LONG_SPOOL_FILES} hooks are waiting under {} and {obstacle}, so this one is not kept: start `sgpu daemon`",
+            "{LONG_SPOOL_FILES} hooks are waiting under {} and {obstacle}, so this \
+             one is not kept: start `sgpu daemon`",
             state_dir.display()
         );
     }

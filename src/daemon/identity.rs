@@ -3,6 +3,7 @@
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use super::recorder::parse_setting;
 use crate::config::Config;
 use crate::slurm::conf::SlurmConf;
 use crate::store::Store;
@@ -14,12 +15,12 @@ const UNKNOWN_CLUSTER: &str = "default";
 #[serde(default)]
 pub struct Machine {
     pub host_name: String,
-    /// From /etc/machine-id.
+    /// The id comes from /etc/machine-id.
     pub id: Option<String>,
 }
 
 impl Machine {
-    pub fn this_one() -> Result<Self> {
+    pub fn local() -> Result<Self> {
         let id = std::fs::read_to_string("/etc/machine-id").ok();
         Ok(Self {
             host_name: nix::unistd::gethostname()?.to_string_lossy().into_owned(),
@@ -39,13 +40,13 @@ impl Machine {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Name {
+pub struct ResolvedName {
     pub text: String,
-    /// Neither a setting nor Slurm has given it.
+    /// Neither a setting nor Slurm has given this name.
     is_guess: bool,
 }
 
-impl Name {
+impl ResolvedName {
     fn known(text: String) -> Self {
         Self { text, is_guess: false }
     }
@@ -58,9 +59,9 @@ impl Name {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct NodeIdentity {
-    pub cluster: Name,
-    pub node: Name,
-    /// Unknown in a store from before machines were recorded.
+    pub cluster: ResolvedName,
+    pub node: ResolvedName,
+    /// This is `None` in a store that an older sgpu wrote.
     pub machine: Option<Machine>,
     /// What slurm.conf calls this host. While that stays the same, a name from slurmd outranks it.
     node_in_conf: Option<String>,
@@ -74,24 +75,28 @@ pub struct NodeIdentity {
 #[derive(Debug, PartialEq)]
 pub enum NameChange {
     None,
-    /// The old name was never right, so the past takes the new one.
+    /// The old name was never right, so the earlier records take the new one.
     Correction,
-    /// The past keeps the old name.
+    /// The earlier records keep the old name.
     Rename,
 }
 
 impl NodeIdentity {
-    /// None in a new store.
+    /// Returns `None` for a new store.
     pub fn stored(store: &Store) -> Result<Option<Self>> {
         let Some(epoch) = store.epochs()?.pop() else { return Ok(None) };
         let stored: Option<Self> =
-            store.setting(SETTING)?.and_then(|json| serde_json::from_str(&json).ok());
+            store.setting(SETTING)?.and_then(|json| parse_setting(SETTING, &json));
         let is_current =
-            |own: &Self| own.cluster.text == epoch.cluster && own.node.text == epoch.node;
+            |stored: &Self| stored.cluster.text == epoch.cluster && stored.node.text == epoch.node;
         Ok(stored.filter(is_current).or_else(|| {
             let is_guess = epoch.cluster == UNKNOWN_CLUSTER;
-            let cluster = Name { text: epoch.cluster, is_guess };
-            Some(Self { cluster, node: Name { text: epoch.node, is_guess }, ..Self::default() })
+            let cluster = ResolvedName { text: epoch.cluster, is_guess };
+            Some(Self {
+                cluster,
+                node: ResolvedName { text: epoch.node, is_guess },
+                ..Self::default()
+            })
         }))
     }
 
@@ -107,11 +112,13 @@ impl NodeIdentity {
         conf: &SlurmConf,
         machine: &Machine,
     ) -> Self {
-        let cluster = config.cluster.clone().or(conf.cluster()).map(Name::known);
+        let cluster = config.cluster.clone().or(conf.cluster()).map(ResolvedName::known);
         let cluster = cluster.or(old.map(|old| old.cluster.clone()));
 
-        let known_machine = old.and_then(|old| old.machine.as_ref());
-        let machine = known_machine.filter(|_| !machine.is_named()).unwrap_or(machine);
+        let machine = match old.and_then(|old| old.machine.as_ref()) {
+            Some(stored) if !machine.is_named() => stored,
+            _ => machine,
+        };
         let on_this_host = old.filter(|old| !old.was_on_another_host(machine));
         let remembered = on_this_host.and_then(|old| old.node_in_conf.clone());
         let node_in_conf = conf.node_of_host(&machine.host_name).or(remembered);
@@ -119,11 +126,11 @@ impl NodeIdentity {
             .filter(|old| old.node_in_conf == node_in_conf)
             .and_then(|old| old.node_from_slurmd.clone());
         let node = config.node.clone().or(node_from_slurmd.clone()).or(node_in_conf.clone());
-        let node = node.map(Name::known).or(on_this_host.map(|old| old.node.clone()));
+        let node = node.map(ResolvedName::known).or(on_this_host.map(|old| old.node.clone()));
 
         Self {
-            cluster: cluster.unwrap_or(Name::guess(UNKNOWN_CLUSTER)),
-            node: node.unwrap_or(Name::guess(machine.short_name())),
+            cluster: cluster.unwrap_or(ResolvedName::guess(UNKNOWN_CLUSTER)),
+            node: node.unwrap_or(ResolvedName::guess(machine.short_name())),
             machine: Some(machine.clone()),
             node_in_conf,
             node_from_slurmd,
@@ -133,16 +140,16 @@ impl NodeIdentity {
     }
 
     /// Takes the names in a hook's environment. [`Self::resolve`] then decides whether they count.
-    pub fn told_by_slurmd(&self, cluster: Option<String>, node: Option<String>) -> Self {
+    pub fn with_names_from_slurmd(&self, cluster: Option<String>, node: Option<String>) -> Self {
         Self {
-            cluster: cluster.map_or(self.cluster.clone(), Name::known),
+            cluster: cluster.map_or(self.cluster.clone(), ResolvedName::known),
             node_from_slurmd: node.or(self.node_from_slurmd.clone()),
             ..self.clone()
         }
     }
 
-    /// These names, with what the collector has said of them to `old`.
-    pub fn as_sent_by(self, old: &Self) -> Self {
+    /// Keeps these names, and copies from `old` whether the collector has accepted or refused them.
+    pub fn with_collector_verdict_of(self, old: &Self) -> Self {
         Self { was_accepted: old.was_accepted, was_refused: old.was_refused, ..self }
     }
 
@@ -160,7 +167,8 @@ impl NodeIdentity {
         if self.has_names_of(new) {
             return NameChange::None;
         }
-        let was_guess = |old: &Name, new: &Name| old.is_guess || old.text == new.text;
+        let was_guess =
+            |old: &ResolvedName, new: &ResolvedName| old.is_guess || old.text == new.text;
         let has_moved =
             new.machine.as_ref().is_some_and(|machine| self.was_on_another_host(machine));
         let were_guesses =

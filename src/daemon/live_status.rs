@@ -1,4 +1,4 @@
-//! The last readings, with who holds each device and whose its processes are, for the live views.
+//! Adds to the latest readings who holds each device and who owns each process, for the live views.
 
 use super::gpu_processes::GpuProcesses;
 use crate::accounting::mapping::GpuMap;
@@ -6,90 +6,99 @@ use crate::accounting::reading_buffer::ReadingBuffer;
 use crate::accounting::reconciler::RunReconciler;
 use crate::accounting::run_evidence::RunEvidence;
 use crate::host::container::ContainerRegistry;
-use crate::model::{Activity, Device, GpuStatus, Holder, JobId, Metric, Millis, UnixMs};
+use crate::model::{
+    Activity, Device, DeviceId, GpuStatus, Holder, JobId, LiveProcess, Metric, Millis, UnixMs,
+};
 
 /// Work on a device this soon after a run has left it may still be that run's.
-const AFTERMATH: Millis = Millis::seconds(10);
-/// With no process to show for it, less is no sign of use.
-const NOTABLE_PERCENT: f64 = 5.0;
+const GRACE_AFTER_RUN: Millis = Millis::seconds(10);
+/// A device with no process counts as being in use from this utilization on.
+const MIN_USE_PERCENT: f64 = 5.0;
 
 pub struct LiveStatus<'a> {
     pub map: GpuMap<'a>,
     pub reconciler: &'a RunReconciler,
-    pub watch: &'a GpuProcesses,
+    pub processes: &'a GpuProcesses,
     pub registry: &'a ContainerRegistry,
-    pub trace: &'a ReadingBuffer,
+    pub readings: &'a ReadingBuffer,
     pub now: UnixMs,
 }
 
 impl LiveStatus<'_> {
     pub fn complete(&self, card: &mut GpuStatus) {
-        let device = |gpu: &GpuStatus| self.map.inventory.find(&gpu.uuid.as_ref()?.0);
-        let places: Vec<_> = [&*card]
-            .into_iter()
+        let devices_by_instance: Vec<_> = std::iter::once(&*card)
             .chain(&card.instances)
-            .map(|gpu| (gpu.instance, device(gpu)))
+            .map(|gpu| (gpu.instance, self.device_of(gpu)))
             .collect();
         for process in card.processes.iter_mut().flatten() {
-            let device = places
-                .iter()
-                .find(|(instance, _)| *instance == process.instance)
-                .and_then(|(_, device)| *device);
-            if let Some((known, origin)) =
-                device.and_then(|device| self.watch.process(device.id, process.pid))
-            {
-                let run = self
-                    .reconciler
-                    .tracks()
-                    .filter(|track| Some(track.job.raw_id) == known.job)
-                    .last();
-                process.job = run.map(|track| track.job.shown_id()).or(known.job.map(JobId::Plain));
-                (process.name, process.uid, process.user) =
-                    (known.name.clone(), known.uid, known.user.clone());
-                (process.container, process.origin) = (origin.cgroup_id.clone(), origin.clone());
-                self.registry
-                    .container_of(origin)
-                    .iter()
-                    .for_each(|container| process.enter(container));
+            let found =
+                devices_by_instance.iter().find(|(instance, _)| *instance == process.instance);
+            if let Some((_, Some(device))) = found {
+                self.add_owner(process, device.id);
             }
         }
         if card.instances.is_empty() {
-            device(card).into_iter().for_each(|device| self.place(card, device));
+            self.add_holders_and_use(card);
         }
         for instance in &mut card.instances {
-            device(instance).into_iter().for_each(|device| self.place(instance, device));
+            self.add_holders_and_use(instance);
         }
     }
 
-    fn place(&self, gpu: &mut GpuStatus, device: &Device) {
-        // A hold on an unidentified device may be here.
-        let claims = |track: &RunEvidence, unsure: bool| {
-            track.holds.iter().any(|hold| hold.device.map_or(unsure, |id| id == device.id))
-        };
-        let holders = self
-            .reconciler
-            .tracks()
-            .filter(|track| track.is_open() && claims(track, false))
-            .map(|track| {
-                let holder = track.holder(self.now);
-                Holder { is_in_doubt: holder.is_in_doubt || self.watch.has_stray(track), ..holder }
-            });
-        gpu.holders = holders.collect();
-        gpu.is_held = !gpu.holders.is_empty();
-        gpu.slurm_index = self.map.index_of(device.id);
-        gpu.zero_for = self.trace.zero_for(device.id, self.now);
-        gpu.processes_listed = self.watch.listed_during(device.id);
-        // A poll that follows another closely has no new means.
-        let latest = |metric: Metric| self.trace.latest(device.id, metric, self.now);
-        (gpu.activity, gpu.utilization_percent) =
-            (Activity::of(latest), gpu.utilization_percent.or(latest(Metric::Utilization)));
+    fn device_of(&self, gpu: &GpuStatus) -> Option<&Device> {
+        self.map.inventory.find(&gpu.uuid.as_ref()?.0)
+    }
 
-        let is_recent = |track: &RunEvidence| {
-            !track.void && track.end().is_none_or(|end| self.now - end.at < AFTERMATH)
+    fn add_owner(&self, process: &mut LiveProcess, device: DeviceId) {
+        let Some((known, origin)) = self.processes.process(device, process.pid) else { return };
+        let run = self.reconciler.tracks().filter(|run| Some(run.job.raw_id) == known.job).last();
+        process.job = run.map(|run| run.job.shown_id()).or(known.job.map(JobId::Plain));
+        process.name.clone_from(&known.name);
+        process.uid = known.uid;
+        process.user.clone_from(&known.user);
+        process.container.clone_from(&origin.cgroup_id);
+        process.origin = origin.clone();
+        if let Some(container) = self.registry.container_of(origin) {
+            process.enter(&container);
+        }
+    }
+
+    fn add_holders_and_use(&self, gpu: &mut GpuStatus) {
+        let Some(device) = self.device_of(gpu).map(|device| device.id) else { return };
+        gpu.holders = self.holders(device);
+        gpu.is_held = !gpu.holders.is_empty();
+        gpu.slurm_index = self.map.index_of(device);
+        gpu.zero_for = self.readings.zero_for(device, self.now);
+        gpu.processes_listed = self.processes.listed_during(device);
+        // A poll that closely follows another has no new means, so these come from the buffer.
+        let latest = |metric: Metric| self.readings.latest(device, metric, self.now);
+        gpu.activity = Activity::of(latest);
+        gpu.utilization_percent = gpu.utilization_percent.or(latest(Metric::Utilization));
+        let is_used =
+            self.processes.is_used(device) || gpu.utilization_percent >= Some(MIN_USE_PERCENT);
+        gpu.in_other_use = is_used && !self.may_be_used_by_run(device);
+    }
+
+    fn holders(&self, device: DeviceId) -> Vec<Holder> {
+        let mut holders = Vec::new();
+        for run in self.reconciler.tracks() {
+            if run.is_open() && run.holds.iter().any(|hold| hold.device == Some(device)) {
+                let mut holder = run.holder(self.now);
+                holder.is_in_doubt |= self.processes.has_process_on_unheld_device(run);
+                holders.push(holder);
+            }
+        }
+        holders
+    }
+
+    fn may_be_used_by_run(&self, device: DeviceId) -> bool {
+        let is_recent = |run: &RunEvidence| {
+            !run.void && run.end().is_none_or(|end| self.now - end.at < GRACE_AFTER_RUN)
         };
-        let is_claimed =
-            self.reconciler.tracks().any(|track| is_recent(track) && claims(track, true));
-        gpu.in_other_use = !is_claimed
-            && (self.watch.is_used(device.id) || gpu.utilization_percent >= Some(NOTABLE_PERCENT));
+        // A hold whose device is not identified may be on this one.
+        let may_hold = |run: &RunEvidence| {
+            run.holds.iter().any(|hold| hold.device.is_none_or(|id| id == device))
+        };
+        self.reconciler.tracks().any(|run| is_recent(run) && may_hold(run))
     }
 }

@@ -8,11 +8,12 @@ use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use super::engine::Event;
+use super::job_log;
 use crate::model::{Hook, Stamp, UnixMs};
 use crate::slurm::spool::{Spool, SpoolFile};
 
 pub struct HookEvent {
-    pub note: SpoolFile,
+    pub spool_file: SpoolFile,
     pub hook: Hook,
     pub stamp: Stamp,
     path: PathBuf,
@@ -20,21 +21,23 @@ pub struct HookEvent {
 
 pub struct PendingHooks {
     spool: Spool,
-    /// Oldest first.
+    /// The hooks that are not yet applied, oldest first.
     waiting: Vec<HookEvent>,
-    taken: Vec<PathBuf>,
-    read: HashSet<PathBuf>,
+    /// The files of the hooks that are applied and not yet committed.
+    applied: Vec<PathBuf>,
+    already_read: HashSet<PathBuf>,
 }
 
 /// Starts the thread through which a hook wakes the recording loop.
-pub fn listen_for_hooks(state_dir: &Path, signals: Sender<Event>) {
+pub fn listen_for_hooks(state_dir: &Path, events: Sender<Event>) {
     let path = Spool::new(state_dir).wake_socket();
+    // An earlier daemon may have left its socket. If that cannot be removed, `bind` reports it.
     let _ = fs::remove_file(&path);
     match UnixDatagram::bind(path) {
         Ok(wake_socket) => {
-            // Whatever a read gives, a look at the spool does no harm.
+            // The loop is woken even if the read fails, because reading the spool does no harm.
             std::thread::spawn(move || {
-                while signals.send(Event::Bell).is_ok() {
+                while events.send(Event::HookWritten).is_ok() {
                     if wake_socket.recv(&mut [0]).is_err() {
                         std::thread::sleep(Duration::from_secs(1));
                     }
@@ -42,7 +45,8 @@ pub fn listen_for_hooks(state_dir: &Path, signals: Sender<Event>) {
             });
         }
         Err(error) => tracing::warn!(
-            "hooks cannot wake the daemon ({error}), so the edges of jobs are less exact: set a shorter `state_dir`"
+            "hooks cannot wake the daemon ({error}), so the readings at each job's start and end \
+             are less exact: set a shorter `state_dir`"
         ),
     }
 }
@@ -50,42 +54,38 @@ pub fn listen_for_hooks(state_dir: &Path, signals: Sender<Event>) {
 impl PendingHooks {
     pub fn open(state_dir: &Path) -> Self {
         let spool = Spool::new(state_dir);
-        Self { spool, waiting: Vec::new(), taken: Vec::new(), read: HashSet::new() }
+        Self { spool, waiting: Vec::new(), applied: Vec::new(), already_read: HashSet::new() }
     }
 
-    /// Reads the new files. Gives true if one of them begins or ends a hold.
-    pub fn collect(&mut self, stamp: impl Fn(&SpoolFile) -> Stamp) -> bool {
-        let files = self
-            .spool
-            .files()
-            .inspect_err(|error| tracing::warn!("cannot list the spool: {error}"));
-        let mut edge = false;
-        for path in files.unwrap_or_default() {
-            if !self.read.insert(path.clone()) {
+    /// Returns true if one of the new hooks begins or ends a hold.
+    pub fn read_new_files(&mut self, date: impl Fn(&SpoolFile) -> Stamp) -> bool {
+        let paths = self.spool.files().unwrap_or_else(|error| {
+            tracing::warn!("cannot list the spool: {error}");
+            Vec::new()
+        });
+        let mut found_boundary = false;
+        for path in paths {
+            if !self.already_read.insert(path.clone()) {
                 continue;
             }
-            match Spool::read(&path).and_then(|note| Ok((note.hook()?, note))) {
-                Ok((hook, note)) => {
-                    edge |= !hook.grants.is_empty();
-                    self.waiting.push(HookEvent { stamp: stamp(&note), note, hook, path });
+            match Spool::read(&path).and_then(|file| Ok((file.hook()?, file))) {
+                Ok((hook, spool_file)) => {
+                    job_log::hook_read(&hook);
+                    found_boundary |= !hook.grants.is_empty();
+                    let stamp = date(&spool_file);
+                    self.waiting.push(HookEvent { spool_file, hook, stamp, path });
                 }
-                Err(error) => {
-                    let kept = Spool::set_aside(&path).unwrap_or(path);
-                    tracing::warn!(
-                        "{} is no hook's file ({error:#}), and is set aside",
-                        kept.display()
-                    );
-                }
+                Err(error) => set_aside(path, &error),
             }
         }
         self.waiting.sort_by_key(|hook_event| (hook_event.stamp.at, hook_event.hook.kind));
-        edge
+        found_boundary
     }
 
-    /// Has the next [`Self::collect`] read and date the waiting hooks again.
+    /// Makes the next [`Self::read_new_files`] read and date the waiting hooks again.
     pub fn forget_waiting(&mut self) {
         for hook_event in self.waiting.drain(..) {
-            self.read.remove(&hook_event.path);
+            self.already_read.remove(&hook_event.path);
         }
     }
 
@@ -98,21 +98,30 @@ impl PendingHooks {
     }
 
     pub fn take_until(&mut self, until: UnixMs) -> Vec<HookEvent> {
-        let hook_events: Vec<HookEvent> = self
-            .waiting
-            .drain(..self.waiting.partition_point(|hook_event| hook_event.stamp.at <= until))
-            .collect();
-        self.taken.extend(hook_events.iter().map(|hook_event| hook_event.path.clone()));
+        let count = self.waiting.partition_point(|hook_event| hook_event.stamp.at <= until);
+        let hook_events: Vec<HookEvent> = self.waiting.drain(..count).collect();
+        self.applied.extend(hook_events.iter().map(|hook_event| hook_event.path.clone()));
         hook_events
     }
 
-    /// To be called once all that was taken is in the database.
-    pub fn discard_taken(&mut self) {
-        for path in self.taken.drain(..) {
-            // One that stays is not read again by this daemon, and harms no later one.
-            if fs::remove_file(&path).is_ok() {
-                self.read.remove(&path);
+    /// Call this only when every hook from [`Self::take_until`] has been committed.
+    pub fn delete_applied_files(&mut self) {
+        for path in self.applied.drain(..) {
+            match fs::remove_file(&path) {
+                Ok(()) => {
+                    self.already_read.remove(&path);
+                }
+                // This daemon will not read the file again, and a later one can apply it again.
+                Err(error) => tracing::debug!("cannot delete {}: {error}", path.display()),
             }
         }
     }
+}
+
+fn set_aside(path: PathBuf, cause: &anyhow::Error) {
+    let kept = Spool::set_aside(&path).unwrap_or_else(|error| {
+        tracing::debug!("cannot rename {}: {error}", path.display());
+        path
+    });
+    tracing::warn!("{} is not a valid hook file ({cause:#}), and is set aside", kept.display());
 }

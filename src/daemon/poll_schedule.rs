@@ -1,34 +1,47 @@
-//! When to ask Slurm's controller, which the whole site shares: soon after a change, in one
-//! round, with jitter, and less often when it is slow or down.
+//! Decides when to poll Slurm's controller, which the whole site shares. A node polls soon after a
+//! change, once for a burst of changes, with jitter, and less often when the controller is slow or
+//! down.
 
 use crate::model::{BootMs, Millis};
 
-const LEAST_GAP: Millis = Millis::seconds(2);
-const NOT_SOON: Millis = Millis(3650 * Millis::DAY.0);
+const MIN_GAP: Millis = Millis::seconds(2);
 const MAX_BACKOFF: Millis = Millis::seconds(30);
+/// A delay so long that only a change will cause the next poll.
+const INDEFINITELY: Millis = Millis(3650 * Millis::DAY.0);
+/// The gap between two polls is at least this many times as long as one call took.
+const GAP_FACTOR: i64 = 10;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PollOutcome {
+    Complete,
+    /// Slurm has answered, but some run still lacks its name or its final state.
+    Incomplete,
+    Failed,
+}
 
 #[derive(Debug)]
 pub struct PollSchedule {
     interval: Millis,
-    relieved: bool,
-    /// `None` while a question is out.
+    /// The collector watches Slurm for changes, so this node needs no regular polls.
+    is_watched_elsewhere: bool,
+    /// This is `None` while a poll is in progress.
     next: Option<BootMs>,
-    /// Not before this, whatever happens.
+    /// No poll begins before this time, whatever happens.
     earliest: BootMs,
-    changed_meanwhile: bool,
-    /// Grows while answers fail, or do not bring what is awaited.
-    patience: Millis,
+    changed_during_poll: bool,
+    /// This delay doubles while polls fail or are incomplete.
+    backoff: Millis,
 }
 
 impl PollSchedule {
     pub fn new(interval: Millis, now: BootMs) -> Self {
         Self {
             interval,
-            relieved: false,
+            is_watched_elsewhere: false,
             next: Some(now),
             earliest: now,
-            changed_meanwhile: false,
-            patience: LEAST_GAP,
+            changed_during_poll: false,
+            backoff: MIN_GAP,
         }
     }
 
@@ -36,68 +49,78 @@ impl PollSchedule {
         self.next
     }
 
-    /// While `relieved`, someone else watches for changes, and only those are a reason to ask.
-    pub fn relieve(&mut self, relieved: bool, now: BootMs) {
-        if std::mem::replace(&mut self.relieved, relieved) && !relieved {
-            self.next = self.next.map(|next| next.min((now + self.interval).max(self.earliest)));
+    pub fn set_watched_elsewhere(&mut self, is_watched: bool, now: BootMs) {
+        if self.is_watched_elsewhere && !is_watched {
+            self.poll_no_later_than(now + self.interval);
         }
+        self.is_watched_elsewhere = is_watched;
     }
 
-    pub fn asked(&mut self) {
-        (self.next, self.changed_meanwhile) = (None, false);
+    /// Something has changed on the node.
+    pub fn poll_soon(&mut self, now: BootMs) {
+        self.poll_no_later_than(now + Millis(fastrand::i64(100..600)));
+        self.changed_during_poll = true;
     }
 
-    pub fn changed(&mut self, now: BootMs) {
-        let soon = (now + Millis(fastrand::i64(100..600))).max(self.earliest);
-        self.next = self.next.map(|next| next.min(soon));
-        self.changed_meanwhile = true;
+    fn poll_no_later_than(&mut self, at: BootMs) {
+        self.next = self.next.map(|next| next.min(at.max(self.earliest)));
     }
 
-    /// `took` is the time of one call. `awaited` means that some run still lacks its name or its final state.
-    pub fn answered(&mut self, now: BootMs, took: Millis, succeeded: bool, awaited: bool) {
-        let jitter = |time: Millis| Millis(time.0 * fastrand::i64(85..=115) / 100);
-        if succeeded && (self.changed_meanwhile || !awaited) {
-            self.patience = LEAST_GAP;
+    pub fn poll_started(&mut self) {
+        self.next = None;
+        self.changed_during_poll = false;
+    }
+
+    pub fn poll_finished(&mut self, now: BootMs, call_time: Millis, outcome: PollOutcome) {
+        let succeeded = outcome != PollOutcome::Failed;
+        let is_complete = outcome == PollOutcome::Complete;
+        if is_complete || (succeeded && self.changed_during_poll) {
+            self.backoff = MIN_GAP;
         }
         let gap = if succeeded {
-            Millis(10 * took.0).max(LEAST_GAP.min(self.interval))
+            Millis(GAP_FACTOR * call_time.0).max(MIN_GAP.min(self.interval))
         } else {
-            self.patience
+            self.backoff
         };
-        let wanted = if succeeded && !awaited && !self.changed_meanwhile {
-            if self.relieved { NOT_SOON } else { self.interval }
+        let delay = if !is_complete || self.changed_during_poll {
+            self.backoff.min(self.interval)
+        } else if self.is_watched_elsewhere {
+            INDEFINITELY
         } else {
-            self.patience.min(self.interval)
+            self.interval
         };
+        let with_jitter = Millis(delay.0 * fastrand::i64(85..=115) / 100);
         self.earliest = now + gap.min(MAX_BACKOFF);
-        self.next = Some(self.earliest.max(now + jitter(wanted)));
-        if awaited || !succeeded {
-            self.patience = Millis(2 * self.patience.0).min(MAX_BACKOFF);
+        self.next = Some(self.earliest.max(now + with_jitter));
+        if !is_complete {
+            self.backoff = Millis(2 * self.backoff.0).min(MAX_BACKOFF);
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::PollOutcome::{Complete, Failed, Incomplete};
     use super::*;
 
-    fn wait(poll_schedule: &mut PollSchedule, took: i64, succeeded: bool, awaited: bool) -> i64 {
-        poll_schedule.asked();
-        poll_schedule.answered(BootMs(0), Millis(took), succeeded, awaited);
-        poll_schedule.next().unwrap().0
+    /// Runs one poll at time 0, and returns the time of the next.
+    fn delay_after(schedule: &mut PollSchedule, call_ms: i64, outcome: PollOutcome) -> i64 {
+        schedule.poll_started();
+        schedule.poll_finished(BootMs(0), Millis(call_ms), outcome);
+        schedule.next().unwrap().0
     }
 
     #[test]
-    fn a_slow_or_failing_controller_is_asked_less_often() {
-        let mut poll_schedule = PollSchedule::new(Millis::seconds(10), BootMs(0));
-        assert!((8500..=11_500).contains(&wait(&mut poll_schedule, 20, true, false)));
-        poll_schedule.changed(BootMs(0));
-        assert_eq!(poll_schedule.next(), Some(BootMs(2000)), "a burst of hooks is one question");
-        assert!(wait(&mut poll_schedule, 20, true, true) <= 2300);
-        assert_eq!(wait(&mut poll_schedule, 2500, true, false), 25_000);
-        let waits = [(); 6].map(|()| wait(&mut poll_schedule, 20, false, false));
-        assert!(waits.is_sorted() && waits[0] <= 2300 && waits[5] == 30_000, "{waits:?}");
-        poll_schedule.changed(BootMs(0));
-        assert_eq!(poll_schedule.next(), Some(BootMs(30_000)));
+    fn a_slow_or_failing_controller_is_polled_less_often() {
+        let mut schedule = PollSchedule::new(Millis::seconds(10), BootMs(0));
+        assert!((8500..=11_500).contains(&delay_after(&mut schedule, 20, Complete)));
+        schedule.poll_soon(BootMs(0));
+        assert_eq!(schedule.next(), Some(BootMs(2000)), "a burst of hooks causes one poll");
+        assert!(delay_after(&mut schedule, 20, Incomplete) <= 2300);
+        assert_eq!(delay_after(&mut schedule, 2500, Complete), 25_000);
+        let delays = [(); 6].map(|()| delay_after(&mut schedule, 20, Failed));
+        assert!(delays.is_sorted() && delays[0] <= 2300 && delays[5] == 30_000, "{delays:?}");
+        schedule.poll_soon(BootMs(0));
+        assert_eq!(schedule.next(), Some(BootMs(30_000)));
     }
 }

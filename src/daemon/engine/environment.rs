@@ -1,13 +1,14 @@
-//! Everything outside the recording loop that the loop reads or asks. The daemon passes in the
-//! machine's own, and tests pass in theirs.
+//! Everything outside the recording loop that the loop depends on. The daemon passes in the
+//! real clock, GPUs and threads, and the simulation passes in its own.
 
 use std::sync::mpsc::Sender;
 
 use tokio::sync::watch;
 
 use crate::daemon::identity::Machine;
+use crate::daemon::workers::container_scanner::ScanRequest;
+use crate::daemon::workers::pusher::PushRequest;
 use crate::daemon::workers::slurm_poller::PollRequest;
-use crate::daemon::workers::{container_scanner, pusher};
 use crate::gpu::{GpuReader, Round};
 use crate::query::service::DaemonState;
 use crate::slurm::conf::SlurmConf;
@@ -20,25 +21,32 @@ pub struct Environment {
     pub conf: SlurmConf,
     /// The year and month of Slurm's release.
     pub slurm_version: Option<(u32, u32)>,
-    pub questions: Sender<PollRequest>,
-    /// Asks for a reading of the controller's clock.
+    pub slurm_polls: Sender<PollRequest>,
+    /// Each message asks for one reading of the controller's clock.
     pub slurm_clock: Sender<()>,
-    pub pusher: Sender<pusher::Nudge>,
-    pub container_scanner: Sender<container_scanner::Nudge>,
-    pub health: watch::Sender<DaemonState>,
+    pub pusher: Sender<PushRequest>,
+    pub container_scanner: Sender<ScanRequest>,
+    pub state_publisher: watch::Sender<DaemonState>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum PollKind {
+    Regular,
+    /// A hold has begun or ended since the last poll.
+    AtBoundary,
 }
 
 /// Where readings come from. [`GpuReader`] describes each method.
 pub trait GpuSource: Send {
-    fn poll(&mut self, edge: bool) -> Round;
+    fn poll(&mut self, kind: PollKind) -> Round;
     fn has_tried(&self) -> bool;
     fn problems(&self) -> Vec<String>;
     fn stop(&mut self) -> bool;
 }
 
 impl GpuSource for GpuReader {
-    fn poll(&mut self, edge: bool) -> Round {
-        Self::poll(self, edge)
+    fn poll(&mut self, kind: PollKind) -> Round {
+        Self::poll(self, kind == PollKind::AtBoundary)
     }
 
     fn has_tried(&self) -> bool {

@@ -1,4 +1,4 @@
-//! What the recording tells the rest of the daemon: its last readings, and what is wrong.
+//! Publishes the latest readings, and what is wrong, to the rest of the daemon.
 
 use super::Engine;
 use crate::accounting::timekeeper::ServiceTime;
@@ -6,102 +6,125 @@ use crate::daemon::collector_state::CollectorState;
 use crate::model::{DaemonCounters, NodeStatus};
 use crate::query::service::DaemonState;
 
-impl Engine {
-    /// Each part of the chain that is in use, with its faults.
-    fn parts(&self, is_node: bool, time: &ServiceTime) -> Vec<(&'static str, Vec<String>)> {
-        let some = |faults: &[Option<String>]| faults.iter().flatten().cloned().collect();
-        let gpus = if self.is_released {
-            vec![
-                "no GPU readings: an admin has released the GPUs; run `sgpu admin resume`"
-                    .to_owned(),
-            ]
-        } else {
-            self.reader.problems().into_iter().chain(self.recorder.missing_cards()).collect()
-        };
-        let mut clock_faults = time.faults.clone();
-        clock_faults.extend(self.link.as_ref().and_then(CollectorState::skew));
-        let unmapped = Some(self.recorder.unmapped().join(", ")).filter(|names| !names.is_empty());
-        let unmapped = unmapped.map(|names| {
-            format!("`gpu_map` names GPUs that this node lacks: {names}; see `nvidia-smi -L`")
-        });
-        let mut store_faults: Vec<String> = some(&[
-            self.store_problem.clone(),
-            self.rescue_problem.clone(),
-            self.recorder.backlog_problem.clone(),
-        ]);
-        for (file, reason) in self.set_aside_files.iter().filter(|(file, _)| file.exists()) {
-            store_faults.push(reason.warning(file, &self.recorder.epoch.node));
-        }
-        let dcgm = self
-            .dcgm
-            .problem
-            .as_ref()
-            .map(|why| format!("no activity from DCGM: {why}; check `host` under [dcgm]"));
-        let parts = [
-            (is_node || self.link.is_none()).then_some(("gpus", gpus)),
-            is_node.then(|| ("agreement", self.recorder.wrong_sources())),
-            Some(("slurm", Vec::from_iter(self.slurm_problem.clone()))),
-            Some(("map", Vec::from_iter(unmapped))),
-            Some(("store", store_faults)),
-            Some(("clock", clock_faults)),
-            self.link.as_ref().map(|link| ("collector", Vec::from_iter(link.unsent()))),
-            self.config.dcgm.host.as_ref().map(|_| ("dcgm", Vec::from_iter(dcgm))),
-        ];
-        parts.into_iter().flatten().collect()
-    }
+/// Something that recording depends on, and its faults. `sgpu doctor` and /metrics show the name.
+struct Component {
+    name: &'static str,
+    faults: Vec<String>,
+}
 
-    pub(super) fn publish_health(&self) {
-        let is_node = self.recorder.is_node();
+impl Engine {
+    pub(super) fn publish_state(&self) {
         let mut time = self.service_time();
-        let parts = self.parts(is_node, &time);
-        let faults: Vec<(String, String)> = parts
-            .iter()
-            .flat_map(|(part, faults)| {
-                faults.iter().map(|fault| ((*part).to_owned(), fault.clone()))
-            })
-            .collect();
-        let private = if self.conf.hides_jobs() {
-            Some(true)
-        } else {
-            self.site.and_then(|site| site.private)
-        };
+        let components = self.components(&time);
+        let mut faults = Vec::new();
+        let mut problems = Vec::new();
+        for Component { name, faults: texts } in &components {
+            faults.extend(texts.iter().map(|text| ((*name).to_owned(), text.clone())));
+            // `problems` goes to the collector. When it arrives, the collector is reachable again.
+            if *name != "collector" {
+                problems.extend_from_slice(texts);
+            }
+        }
+        problems.extend(time.doubt.clone());
         let status = NodeStatus {
-            // By the time that the collector hears of its own absence, that is over.
-            problems: faults
-                .iter()
-                .filter(|(part, _)| part != "collector")
-                .map(|(_, fault)| fault.clone())
-                .chain(time.doubt.clone())
-                .collect(),
+            problems,
             faults: faults.clone(),
-            engine_problems: self.engine_problems.clone(),
-            ..self.recorder.live_status(self.mig_interleaved)
+            engine_problems: self.container_problems.clone(),
+            ..self.recorder.live_status(self.mig_numbering)
         };
         if time.doubt.is_none() && self.recorder.dating.has_long_gap() {
             time.doubt =
-                Some("the time in which this node was off is still being booked".to_owned());
+                Some("the time in which this node was off is still being recorded".to_owned());
         }
-        let health = DaemonState {
+        let parts = components.iter().map(|part| (part.name, part.faults.is_empty())).collect();
+        let state = DaemonState {
             time,
-            private: self.config.private_data.or(private),
+            private: self.config.private_data.or(self.slurm_hides_jobs()),
             status,
             told: self.clock.boot(),
-            is_node,
-            unsent: self.link.as_ref().and_then(CollectorState::unsent),
-            vitals: DaemonCounters {
-                parts: parts.iter().map(|(part, faults)| (*part, faults.is_empty())).collect(),
-                ..self.recorder.vitals()
-            },
+            is_node: self.recorder.is_node(),
+            unsent: self.collector.as_ref().and_then(CollectorState::push_problem),
+            vitals: DaemonCounters { parts, ..self.recorder.counters() },
         };
-        let before = self.health.send_replace(health).status.faults;
-        // A fault whose figures change is still the same one.
-        let kind = |fault: &str| fault.replace(|c: char| c.is_ascii_digit(), "");
-        let new = faults
-            .iter()
-            .filter(|(_, fault)| before.iter().all(|(_, old)| kind(old) != kind(fault)));
-        new.for_each(|(_, fault)| tracing::warn!("{fault}"));
-        if faults.is_empty() && !before.is_empty() {
-            tracing::info!("everything is being recorded again");
+        let previous = self.state_publisher.send_replace(state);
+        log_changes(&previous.status.faults, &faults);
+    }
+
+    fn slurm_hides_jobs(&self) -> Option<bool> {
+        if self.conf.hides_jobs() { Some(true) } else { self.slurm_settings?.private }
+    }
+
+    /// Lists the components that this daemon uses.
+    fn components(&self, time: &ServiceTime) -> Vec<Component> {
+        let is_node = self.recorder.is_node();
+        let mut components = Vec::new();
+        let mut add = |name, faults| components.push(Component { name, faults });
+        if is_node || self.collector.is_none() {
+            add("gpus", self.gpu_faults());
         }
+        if is_node {
+            add("agreement", self.recorder.wrong_sources());
+        }
+        add("slurm", Vec::from_iter(self.slurm_problem.clone()));
+        add("map", Vec::from_iter(self.gpu_map_fault()));
+        add("store", self.store_faults());
+        let mut clock_faults = time.faults.clone();
+        clock_faults.extend(self.collector.as_ref().and_then(CollectorState::skew_problem));
+        add("clock", clock_faults);
+        if let Some(collector) = &self.collector {
+            add("collector", Vec::from_iter(collector.push_problem()));
+        }
+        if self.config.dcgm.host.is_some() {
+            add("dcgm", Vec::from_iter(self.dcgm_fault()));
+        }
+        components
+    }
+
+    fn gpu_faults(&self) -> Vec<String> {
+        if self.is_released {
+            let fault = "no GPU readings: an admin has released the GPUs; run `sgpu admin resume`";
+            return vec![fault.to_owned()];
+        }
+        let mut faults = self.gpus.problems();
+        faults.extend(self.recorder.missing_cards());
+        faults
+    }
+
+    fn gpu_map_fault(&self) -> Option<String> {
+        let names = self.recorder.unknown_gpu_map_entries().join(", ");
+        if names.is_empty() {
+            return None;
+        }
+        Some(format!("`gpu_map` names GPUs that this node lacks: {names}; see `nvidia-smi -L`"))
+    }
+
+    fn store_faults(&self) -> Vec<String> {
+        let problems = [&self.store_problem, &self.rescue_problem, &self.recorder.backlog_problem];
+        let mut faults: Vec<String> = problems.into_iter().flatten().cloned().collect();
+        for (file, reason) in &self.set_aside_files {
+            if file.exists() {
+                faults.push(reason.warning(file, &self.recorder.epoch.node));
+            }
+        }
+        faults
+    }
+
+    fn dcgm_fault(&self) -> Option<String> {
+        let cause = self.dcgm.problem.as_ref()?;
+        Some(format!("no activity from DCGM: {cause}; check `host` under [dcgm]"))
+    }
+}
+
+/// Logs each fault once, when it appears. Each entry is a component's name and a fault.
+fn log_changes(before: &[(String, String)], now: &[(String, String)]) {
+    // A fault whose numbers change is still the same fault.
+    let without_digits = |fault: &str| fault.replace(|c: char| c.is_ascii_digit(), "");
+    for (_, fault) in now {
+        if before.iter().all(|(_, old)| without_digits(old) != without_digits(fault)) {
+            tracing::warn!("{fault}");
+        }
+    }
+    if now.is_empty() && !before.is_empty() {
+        tracing::info!("everything is being recorded again");
     }
 }

@@ -1,6 +1,10 @@
-//! The recording loop: decides when to poll, to ask Slurm and to commit.
+//! The recording loop. It decides when to poll the GPUs, when to poll Slurm and when to commit.
+//!
+//! A send to another thread fails only if that thread has ended or is not needed on this node, so
+//! the results of sends are ignored.
 
 mod environment;
+mod event;
 mod health;
 mod jobs_to_poll;
 mod names;
@@ -12,8 +16,7 @@ mod time;
 
 use std::fs;
 use std::path::PathBuf;
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::Duration;
+use std::sync::mpsc::{Receiver, Sender};
 
 use anyhow::{Context, Result, ensure};
 use tokio::sync::watch;
@@ -22,409 +25,434 @@ use super::collector_state::CollectorState;
 use super::identity::{Machine, NodeIdentity};
 use super::pending_hooks::{HookEvent, PendingHooks};
 use super::poll_schedule::PollSchedule;
-use super::recorder::Recorder;
-use super::workers::container_scanner::{self, Surveyed};
-use super::workers::pusher::Nudge;
+use super::recorder::{CommitMode, MigNumbering, Recorder};
+use super::workers::container_scanner::{ScanRequest, ScanResult};
+use super::workers::pusher::PushRequest;
 use super::workers::slurm_poller::{PollRequest, PollResult};
 use crate::accounting::run_evidence::RunEvidence;
-use crate::accounting::timekeeper::{ClockReading, Timekeeper};
+use crate::accounting::timekeeper::Timekeeper;
 use crate::config::Config;
 use crate::gpu::{Dcgm, Round};
-use crate::model::replication::Ack;
 use crate::model::{BootMs, Millis, SlurmSettings, Span, Stamp, UnixMs};
 use crate::query::service::DaemonState;
 use crate::slurm::SlurmNode;
 use crate::slurm::conf::SlurmConf;
+use crate::slurm::spool::SpoolFile;
 use crate::store::admin::damage::{self, Reason};
-use crate::store::{NameTaken, NodeEpoch, OpenFiles, Store};
+use crate::store::{OpenFiles, Store};
 use crate::sys::clock::Clock;
 use crate::sys::state_dir::{NODE_FILE, RELEASED_FILE};
 use crate::sys::systemd::notify;
-pub use environment::{Environment, GpuSource};
+pub use environment::{Environment, GpuSource, PollKind};
+pub use event::{Event, RefreshScope, refresh};
 use jobs_to_poll::JobsToPoll;
-use time::Witnesses;
+use time::ClockChecks;
 
-/// The sample ring and the counters can be this far behind, so a moment is booked only once a poll
-/// is this far past it.
-const LAG: Millis = Millis(500);
-/// The driver promises ten seconds of ring.
-const MAX_POLL: Millis = Millis::seconds(5);
+/// The driver's sample ring and counters can be this far behind. So a moment is recorded only
+/// after a poll that is this much later.
+const DRIVER_LAG: Millis = Millis(500);
+/// The driver promises to keep only ten seconds of samples in its ring.
+const MAX_POLL_INTERVAL: Millis = Millis::seconds(5);
 /// NVML's calls take the driver's lock, and a burst of hooks must not stall the GPUs' users.
-const SHORTEST_POLL: Millis = Millis(120);
+const MIN_POLL_INTERVAL: Millis = Millis(120);
 /// A new run is polled each second for this long, so that a short one shows its processes.
-const YOUNG: Millis = Millis::seconds(10);
-/// After a commit, the pause in multiples of its time.
-const REST: i64 = 9;
-
-const FRESHEN_DEADLINE: Duration = Duration::from_millis(300);
-
-pub enum Event {
-    /// A hook has written a file.
-    Bell,
-    Answer(Box<PollResult>),
-    /// None if the controller's clock could not be read.
-    SlurmClock(Option<ClockReading>),
-    Site(SlurmSettings),
-    Conf(SlurmConf),
-    Containers(Box<Surveyed>),
-    /// A query waits for new readings and, if it says so, for the books to catch up.
-    Freshen(Sender<()>, bool),
-    /// What the collector said of a batch, and when.
-    Pushed(Result<(Box<Ack>, UnixMs), String>),
-    /// The collector cannot go on with the stream of this token.
-    NewStream(String),
-    /// Lets go of the GPUs, or takes them up again.
-    Release(bool, Sender<Result<()>>),
-    /// A query has found the database damaged.
-    Damaged,
-    Stop,
-}
+const NEW_RUN_PERIOD: Millis = Millis::seconds(10);
+/// After a commit, the next one waits this many times as long as the commit took.
+const COMMIT_PAUSE_FACTOR: i64 = 9;
 
 #[derive(PartialEq)]
-pub enum Ending {
+pub enum ExitReason {
     Stopped,
     Damaged,
     /// The database had gone from its folder, and has been written back.
     Rescued,
 }
 
-/// Returns when that is done, or takes too long.
-pub fn freshen(engine: &Sender<Event>, book: bool) {
-    let (done, freshened) = mpsc::channel();
-    let _ = engine.send(Event::Freshen(done, book));
-    let _ = freshened.recv_timeout(FRESHEN_DEADLINE);
-}
-
 pub struct Engine {
     config: Config,
+    machine: Machine,
     recorder: Recorder,
+    state_publisher: watch::Sender<DaemonState>,
+
     clock: Box<dyn Clock>,
-    reader: Box<dyn GpuSource>,
-    dcgm: Dcgm,
-    /// An admin has had it let go of the GPUs.
-    is_released: bool,
-    pending_hooks: PendingHooks,
     boot_id: Option<String>,
-    last_poll: UnixMs,
-    /// A hold has begun or ended since the last poll.
-    edge: bool,
-    questions: Sender<PollRequest>,
+    clock_checks: ClockChecks,
+
+    gpus: Box<dyn GpuSource>,
+    dcgm: Dcgm,
+    /// An admin has run `sgpu admin release`, so the daemon keeps the GPUs closed.
+    is_released: bool,
+    last_poll_at: UnixMs,
+    next_poll_kind: PollKind,
+    pending_hooks: PendingHooks,
+
+    slurm_polls: Sender<PollRequest>,
     poll_schedule: PollSchedule,
     jobs_to_poll: JobsToPoll,
-    /// It waits for the hooks that came before it.
-    answer: Option<Box<PollResult>>,
+    /// Slurm's latest answer. It waits here until the hooks that ran before it have been applied.
+    pending_poll_result: Option<Box<PollResult>>,
     conf: SlurmConf,
-    site: Option<SlurmSettings>,
-    listed: Option<SlurmNode>,
-    /// When the node was last known to be in the state that it is in.
-    last_look: UnixMs,
-    link: Option<CollectorState>,
-    nudges: Sender<Nudge>,
-    surveys: Sender<container_scanner::Nudge>,
-    engine_problems: Vec<String>,
-    mig_interleaved: bool,
+    slurm_settings: Option<SlurmSettings>,
+    /// This node, as Slurm's controller last described it.
+    slurm_node: Option<SlurmNode>,
+    /// The last time at which Slurm confirmed whether this node is available for jobs.
+    availability_checked_at: UnixMs,
+    mig_numbering: MigNumbering,
     slurm_problem: Option<String>,
+
+    /// This is `None` if no collector is configured.
+    collector: Option<CollectorState>,
+    pusher: Sender<PushRequest>,
+    container_scanner: Sender<ScanRequest>,
+    container_problems: Vec<String>,
+
     store_problem: Option<String>,
-    /// No commit before this, unless someone waits for it. Hooks stay in the spool meanwhile.
-    rests_until: BootMs,
+    /// Routine commits wait until this time. The hooks' files stay in the spool meanwhile.
+    commits_paused_until: BootMs,
     /// The database that is being written to has turned out to be damaged.
     is_damaged: bool,
     /// Databases that an earlier start renamed. They are reported until an admin moves them away.
     set_aside_files: Vec<(PathBuf, Reason)>,
-    files: OpenFiles,
+    database_files: OpenFiles,
     next_rescue: BootMs,
     rescue_problem: Option<String>,
-    witnesses: Witnesses,
-    machine: Machine,
-    health: watch::Sender<DaemonState>,
 }
 
 impl Engine {
     pub fn new(config: Config, store: Store, environment: Environment) -> Result<Self> {
         let Environment { clock, conf, machine, slurm_version, .. } = environment;
-        let link = (!config.collector.urls().is_empty()).then(CollectorState::default);
+        let has_collector = !config.collector.urls().is_empty();
         let boot_id = clock.boot_id();
         let now = clock.both();
         let names = NodeIdentity::resolve(None, &config, &conf, &machine);
         let recorder =
             Recorder::open(config.clone(), store, now, boot_id.clone().unwrap_or_default(), names)?;
-        let keeper = Timekeeper::new(recorder.dating.confidence, now);
+        let timekeeper = Timekeeper::new(recorder.dating.confidence, now);
+        let released_in_boot = fs::read_to_string(config.state_dir.join(RELEASED_FILE)).ok();
         let mut engine = Self {
-            witnesses: Witnesses::new(keeper, environment.slurm_clock),
-            files: OpenFiles::at(config.state_dir.join(NODE_FILE)),
+            clock_checks: ClockChecks::new(timekeeper, environment.slurm_clock),
+            database_files: OpenFiles::at(config.state_dir.join(NODE_FILE)),
             next_rescue: now.boot,
             rescue_problem: None,
             machine,
             recorder,
-            reader: environment.gpus,
+            gpus: environment.gpus,
             dcgm: Dcgm::new(&config.dcgm),
-            is_released: fs::read_to_string(config.state_dir.join(RELEASED_FILE))
-                .ok()
-                .is_some_and(|id| Some(id) == boot_id),
+            is_released: boot_id.is_some() && released_in_boot == boot_id,
             pending_hooks: PendingHooks::open(&config.state_dir),
             boot_id,
-            last_poll: UnixMs::EPOCH,
-            edge: false,
-            questions: environment.questions,
+            last_poll_at: UnixMs::EPOCH,
+            next_poll_kind: PollKind::Regular,
+            slurm_polls: environment.slurm_polls,
             poll_schedule: PollSchedule::new(config.slurm.interval, clock.boot()),
             jobs_to_poll: JobsToPoll::new(config.slurm.interval),
-            answer: None,
+            pending_poll_result: None,
             conf,
-            site: None,
-            listed: None,
-            last_look: UnixMs::EPOCH,
-            link,
-            nudges: environment.pusher,
-            surveys: environment.container_scanner,
-            engine_problems: Vec::new(),
-            mig_interleaved: slurm_version.is_some_and(|version| version < (23, 2)),
+            slurm_settings: None,
+            slurm_node: None,
+            availability_checked_at: UnixMs::EPOCH,
+            collector: has_collector.then(CollectorState::default),
+            pusher: environment.pusher,
+            container_scanner: environment.container_scanner,
+            container_problems: Vec::new(),
+            mig_numbering: MigNumbering::of_release(slurm_version),
             slurm_problem: None,
             store_problem: None,
-            rests_until: BootMs::default(),
+            commits_paused_until: BootMs::default(),
             is_damaged: false,
             set_aside_files: damage::set_aside_files(&config.state_dir),
-            health: environment.health,
+            state_publisher: environment.state_publisher,
             clock,
             config,
         };
         engine.load_gres();
-        engine.review_names();
+        engine.refresh_names();
         let epoch = &engine.recorder.epoch;
         tracing::info!("this is node {} of cluster {}", epoch.node, epoch.cluster);
-        engine.publish_health();
+        engine.publish_state();
         Ok(engine)
     }
 
-    pub fn run(mut self, signals: &Receiver<Event>) -> Result<Ending> {
+    pub fn run(mut self, events: &Receiver<Event>) -> Result<ExitReason> {
         loop {
-            if let Some(ending) = self.must_end()? {
-                self.reader.stop();
-                return Ok(ending);
+            if let Some(reason) = self.exit_reason()? {
+                self.gpus.stop();
+                return Ok(reason);
             }
             notify::alive();
             let pause = self.do_what_is_due();
-            // All that has come: in a burst of hooks a poll is always due, and one a turn would lag.
-            let first = signals.recv_timeout(pause.to_duration());
-            let mut all: Vec<Event> = first.into_iter().chain(signals.try_iter()).collect();
-            all.dedup_by(|a, b| matches!((a, b), (Event::Bell, Event::Bell)));
-            for signal in all {
-                if matches!(signal, Event::Stop) {
-                    return self.stop().map(|()| Ending::Stopped);
+            // Take every waiting event. In a burst of hooks a poll is always due, so with one
+            // event for each turn of the loop the queue would grow.
+            let first = events.recv_timeout(pause.to_duration());
+            let mut waiting: Vec<Event> = first.into_iter().chain(events.try_iter()).collect();
+            waiting.dedup_by(|a, b| matches!((a, b), (Event::HookWritten, Event::HookWritten)));
+            for event in waiting {
+                if matches!(event, Event::Stop) {
+                    self.stop()?;
+                    return Ok(ExitReason::Stopped);
                 }
-                self.take_signal(signal);
+                self.handle(event);
             }
         }
     }
 
-    /// Polls the GPUs and asks Slurm, if it is time. Gives how long nothing more is due.
+    /// Polls the GPUs and Slurm, if it is time. Returns how long the loop may sleep.
     fn do_what_is_due(&mut self) -> Millis {
-        if self.now() >= self.next_poll() {
-            self.poll();
+        if self.now() >= self.next_gpu_poll() {
+            self.poll_gpus();
         }
-        let is_idle = !self.recorder.reconciler.tracks().any(RunEvidence::is_open);
-        let is_relieved = self.link.as_ref().is_some_and(|link| link.watches_slurm(is_idle));
-        self.poll_schedule.relieve(is_relieved, self.clock.boot());
-        self.ask();
-        self.publish_health();
-        let next_question =
+        self.poll_slurm_if_due();
+        self.publish_state();
+        let next_slurm_poll =
             self.poll_schedule.next().map_or(UnixMs::NEVER, |at| self.recorder.timebase.at(at));
-        self.next_poll().min(next_question) - self.now()
+        self.next_gpu_poll().min(next_slurm_poll) - self.now()
     }
 
-    fn take_signal(&mut self, signal: Event) {
-        match signal {
-            Event::Bell => self.collect(),
-            Event::Answer(answer) => {
-                self.answer = Some(answer);
-                self.collect();
-                self.settle();
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::HookWritten => self.read_spool(),
+            Event::SlurmPolled { result } => {
+                self.pending_poll_result = Some(result);
+                self.read_spool();
+                self.apply_pending();
             }
-            Event::Containers(surveyed) => self.take_survey(*surveyed),
-            Event::SlurmClock(reading) => self.take_slurm_clock(reading),
-            Event::Site(site) => self.take_site(site),
-            Event::Pushed(Ok((ack, heard))) => self.take_ack(*ack, heard),
-            Event::Pushed(Err(why)) => {
-                self.recorder.identity.was_refused |= NameTaken::is_told_in(&why);
-                self.link.get_or_insert_default().failed(why);
-            }
-            Event::NewStream(old) if old == self.recorder.epoch.token => {
-                tracing::warn!(
-                    "the collector has another history of this node, as after a restore: going on from its end"
-                );
-                (self.recorder.epoch.token, self.recorder.acked) = (NodeEpoch::new_token(), 0);
-                self.commit(true);
-                let _ = self.nudges.send(Nudge::News);
-            }
-            Event::Conf(conf) => {
+            Event::SlurmClockRead { reading } => self.handle_slurm_clock(reading),
+            Event::SlurmSettingsRead { settings } => self.apply_slurm_settings(settings),
+            Event::SlurmConfChanged { conf } => {
                 self.conf = conf;
-                self.review_names();
+                self.refresh_names();
                 self.load_gres();
             }
-            Event::Freshen(done, book) => {
-                if self.now() - self.last_poll > Millis::SECOND {
-                    self.poll();
-                }
-                if book && !self.recorder.is_booked() && self.store_problem.is_none() {
-                    self.commit(true);
-                }
-                self.publish_health();
+            Event::ContainersScanned { result } => self.handle_container_scan(*result),
+            Event::Refresh { scope, done } => {
+                self.refresh(scope);
                 let _ = done.send(());
             }
-            Event::Release(is_released, done) => drop(done.send(self.release(is_released))),
-            Event::Damaged => self.is_damaged = true,
-            Event::NewStream(_) | Event::Stop => {}
+            Event::BatchAcknowledged { ack, received_at } => self.handle_ack(*ack, received_at),
+            Event::PushFailed { reason } => self.handle_push_failure(reason),
+            Event::EpochDiverged { token } => self.handle_diverged_epoch(&token),
+            Event::ReleaseGpus { done } => {
+                let _ = done.send(self.release_gpus());
+            }
+            Event::ResumeGpus { done } => {
+                let _ = done.send(self.resume_gpus());
+            }
+            Event::DatabaseDamaged => self.is_damaged = true,
+            // `run` handles this one, because stopping consumes the engine.
+            Event::Stop => {}
         }
+    }
+
+    fn refresh(&mut self, scope: RefreshScope) {
+        if self.now() - self.last_poll_at > Millis::SECOND {
+            self.poll_gpus();
+        }
+        if scope == RefreshScope::ReadingsAndLedger
+            && !self.recorder.is_ledger_current()
+            && self.store_problem.is_none()
+        {
+            self.commit(CommitMode::Everything);
+        }
+        self.publish_state();
     }
 
     fn stop(mut self) -> Result<()> {
-        self.poll();
-        self.reader.stop();
-        if self.files.have_gone() {
-            self.commit(true);
-            return self.files.rescue(self.recorder.store(), self.now());
+        self.poll_gpus();
+        self.gpus.stop();
+        if self.database_files.have_gone() {
+            self.commit(CommitMode::Everything);
+            return self.database_files.rescue(self.recorder.store(), self.now());
         }
         self.recorder.close()
     }
 
-    fn release(&mut self, is_released: bool) -> Result<()> {
-        self.poll();
-        self.is_released = is_released;
-        // A daemon that restarts in the middle of a reset must stay away, but not after a reboot.
-        let marked = fs::write(
-            self.config.state_dir.join(RELEASED_FILE),
-            self.boot_id.as_deref().filter(|_| is_released).unwrap_or_default(),
+    fn release_gpus(&mut self) -> Result<()> {
+        self.poll_gpus();
+        self.is_released = true;
+        let saved = self.save_release_marker();
+        self.dcgm.stop();
+        ensure!(
+            self.gpus.stop(),
+            "the NVML reader is stuck in the driver, and still has the GPUs open: look for an XID \
+             in `dmesg`"
         );
-        if is_released {
-            self.dcgm.stop();
-            ensure!(
-                self.reader.stop(),
-                "the NVML reader is stuck in the driver, and still has the GPUs open: look for an XID in `dmesg`"
-            );
-        }
-        self.poll();
-        self.publish_health();
-        marked.context("that is done, but will not outlast a restart of the daemon")
+        self.poll_gpus();
+        self.publish_state();
+        saved
     }
 
-    fn read(&mut self, edge: bool) -> Round {
-        let mut round = if self.is_released { Round::default() } else { self.reader.poll(edge) };
+    fn resume_gpus(&mut self) -> Result<()> {
+        self.poll_gpus();
+        self.is_released = false;
+        let saved = self.save_release_marker();
+        self.poll_gpus();
+        self.publish_state();
+        saved
+    }
+
+    /// A daemon that restarts during a GPU reset must keep the GPUs closed. The marker holds the
+    /// boot id, so that a reboot ends the release.
+    fn save_release_marker(&self) -> Result<()> {
+        let marker = match &self.boot_id {
+            Some(boot_id) if self.is_released => boot_id.as_str(),
+            _ => "",
+        };
+        fs::write(self.config.state_dir.join(RELEASED_FILE), marker)
+            .context("the change was made but not saved, so a restart of the daemon will undo it")
+    }
+
+    fn read_gpus(&mut self, kind: PollKind) -> Round {
+        let mut round = if self.is_released { Round::default() } else { self.gpus.poll(kind) };
         self.dcgm.complete(&mut round.cards, round.complete);
         round
     }
 
+    /// The daemon's own time, which follows the boot clock and so never steps.
     fn now(&self) -> UnixMs {
         self.recorder.timebase.at(self.clock.boot())
     }
 
-    fn has_young_run(&self) -> bool {
-        let mut tracks = self.recorder.reconciler.tracks();
-        tracks.any(|track| track.is_open() && self.last_poll - track.start().at < YOUNG)
+    fn has_open_run(&self) -> bool {
+        self.recorder.reconciler.tracks().any(RunEvidence::is_open)
     }
 
-    fn next_poll(&self) -> UnixMs {
-        let usual = self.config.sampling.interval.min(MAX_POLL);
-        let period = if self.has_young_run() { Millis::SECOND } else { usual };
-        let regular = (self.last_poll - LAG).floor(period) + period + LAG;
-        let for_hook = if self.edge {
-            Some(self.last_poll)
-        } else {
-            self.pending_hooks.oldest().map(|at| at + LAG)
+    fn has_new_run(&self) -> bool {
+        let mut runs = self.recorder.reconciler.tracks();
+        runs.any(|run| run.is_open() && self.last_poll_at - run.start().at < NEW_RUN_PERIOD)
+    }
+
+    fn next_gpu_poll(&self) -> UnixMs {
+        let usual = self.config.sampling.interval.min(MAX_POLL_INTERVAL);
+        let interval = if self.has_new_run() { Millis::SECOND } else { usual };
+        let regular = (self.last_poll_at - DRIVER_LAG).floor(interval) + interval + DRIVER_LAG;
+        // A hook causes two polls: one at once, and one when the driver has caught up with it.
+        let for_hook = match self.next_poll_kind {
+            PollKind::AtBoundary => Some(self.last_poll_at),
+            PollKind::Regular => self.pending_hooks.oldest().map(|at| at + DRIVER_LAG),
         };
-        for_hook.map_or(regular, |at| at.max(self.last_poll + SHORTEST_POLL).min(regular))
+        match for_hook {
+            Some(at) => at.max(self.last_poll_at + MIN_POLL_INTERVAL).min(regular),
+            None => regular,
+        }
     }
 
-    fn collect(&mut self) {
-        let now = self.now();
+    fn read_spool(&mut self) {
         let recorder = &self.recorder;
-        self.edge |= self.pending_hooks.collect(|note| {
-            let stamp = match (&note.boot_id, &recorder.previous_boot) {
-                (Some(_), _) if note.boot_id == self.boot_id => {
-                    recorder.timebase.stamp(note.clocks)
+        let date = |file: &SpoolFile| {
+            let stamp = match (&file.boot_id, &recorder.previous_boot) {
+                (Some(_), _) if file.boot_id == self.boot_id => {
+                    recorder.timebase.stamp(file.clocks)
                 }
-                (Some(id), Some((previous_id, timebase))) if id == previous_id => {
-                    timebase.stamp(note.clocks)
+                (Some(id), Some(previous)) if *id == previous.boot_id => {
+                    previous.timebase.stamp(file.clocks)
                 }
-                _ => Stamp { at: note.clocks.wall, wall: note.clocks.wall },
+                _ => Stamp { at: file.clocks.wall, wall: file.clocks.wall },
             };
+            // A hook cannot come from the future. The clock is read after the file, so that a
+            // daemon that stalls while it lists the spool does not date a new hook too early.
+            let now = recorder.timebase.at(self.clock.boot());
             Stamp { at: stamp.at.min(now + Millis::SECOND), ..stamp }
-        });
+        };
+        let found_boundary = self.pending_hooks.read_new_files(date);
+        if found_boundary {
+            self.next_poll_kind = PollKind::AtBoundary;
+        }
     }
 
-    fn poll(&mut self) {
-        self.collect();
-        self.take_names_of_hooks();
-        let (started, before) = (self.now(), self.last_poll);
-        let edge = std::mem::take(&mut self.edge);
-        let round = self.read(edge);
-        self.recorder.observe(&round, started, started - LAG);
+    fn poll_gpus(&mut self) {
+        self.read_spool();
+        self.apply_names_from_hooks();
+        let started = self.now();
+        let previous = self.last_poll_at;
+        let kind = std::mem::replace(&mut self.next_poll_kind, PollKind::Regular);
+        let round = self.read_gpus(kind);
+        self.recorder.observe(&round, started, started - DRIVER_LAG);
         // Reading /proc costs more than reading the GPUs, so a short interval does not speed it up.
-        if edge || self.has_young_run() || started.floor(MAX_POLL) != before.floor(MAX_POLL) {
+        let is_scan_due = started.floor(MAX_POLL_INTERVAL) != previous.floor(MAX_POLL_INTERVAL);
+        if kind == PollKind::AtBoundary || self.has_new_run() || is_scan_due {
             self.recorder.scan_host(started);
         }
-        self.last_poll = started;
-        self.settle();
-        if self.recorder.wants_survey(Span::new(before, started)) {
-            let _ = self.surveys.send(None);
+        self.last_poll_at = started;
+        self.apply_pending();
+        if self.recorder.needs_container_scan(Span::new(previous, started)) {
+            let _ = self.container_scanner.send(ScanRequest { done: None });
         }
-        self.review_time();
-        self.follow_small_step(started - before);
+        self.check_clock();
+        self.follow_small_step(started - previous);
     }
 
-    /// Applies the hooks that the readings have passed, then Slurm's answer, and commits.
-    fn settle(&mut self) {
-        for hook_event in self.pending_hooks.take_until(self.recorder.horizon()) {
-            self.take_hook(&hook_event);
+    /// Applies the hooks that the readings have caught up with, then Slurm's answer, and commits.
+    fn apply_pending(&mut self) {
+        for hook_event in self.pending_hooks.take_until(self.recorder.read_until()) {
+            self.apply_hook(&hook_event);
         }
-        let answered =
-            self.answer.as_ref().map(|answer| self.recorder.timebase.at(answer.answered));
-        if self.pending_hooks.oldest().is_none_or(|hook| Some(hook) > answered)
+        if !self.has_hook_before_poll_result()
             && !self.must_read_slurm_clock_first()
-            && let Some(answer) = self.answer.take()
+            && let Some(result) = self.pending_poll_result.take()
         {
-            self.take_answer(*answer);
+            self.apply_poll_result(*result);
         }
-        // Until the driver has spoken, the devices are those of before a reboot.
-        if self.reader.has_tried() {
-            self.recorder.resolve(self.mig_interleaved);
+        // Until the driver has answered, the known devices may be those from before a reboot.
+        if self.gpus.has_tried() {
+            self.recorder.map_holds_to_devices(self.mig_numbering);
         }
-        self.commit(false);
+        self.commit(CommitMode::WhatIsDue);
     }
 
-    fn commit(&mut self, book: bool) {
-        // A booking grows with the runs in its quarter-hour, and a burst must not take jobs' CPU.
-        let began = self.clock.boot();
-        if !book && began < self.rests_until {
+    fn has_hook_before_poll_result(&self) -> bool {
+        let Some(result) = &self.pending_poll_result else { return false };
+        let answered_at = self.recorder.timebase.at(result.answered);
+        self.pending_hooks.oldest().is_some_and(|hook_at| hook_at <= answered_at)
+    }
+
+    fn apply_hook(&mut self, hook_event: &HookEvent) {
+        self.recorder.load_stored_runs(hook_event.hook.job.raw_id);
+        let has_gpus_here = self.recorder.reconciler.hook(&hook_event.hook, hook_event.stamp);
+        if has_gpus_here {
+            self.poll_schedule.poll_soon(self.clock.boot());
+        }
+    }
+
+    fn commit(&mut self, mode: CommitMode) {
+        // A commit's cost grows with the runs in its quarter-hour. The pause keeps a burst of
+        // hooks from taking CPU time from the jobs.
+        let started = self.clock.boot();
+        if mode == CommitMode::WhatIsDue && started < self.commits_paused_until {
             return;
         }
-        let result = self.recorder.commit(book);
+        let result = self.recorder.commit(mode);
         let ended = self.clock.boot();
-        self.rests_until = ended + Millis(REST * (ended - began).0).min(MAX_POLL);
+        let pause = Millis(COMMIT_PAUSE_FACTOR * (ended - started).0);
+        self.commits_paused_until = ended + pause.min(MAX_POLL_INTERVAL);
         match result {
-            Ok(news) => {
+            Ok(had_changes) => {
                 self.store_problem = None;
-                self.pending_hooks.discard_taken();
-                if news {
-                    self.publish_health();
-                    let _ = self.nudges.send(Nudge::News);
+                self.pending_hooks.delete_applied_files();
+                if had_changes {
+                    self.publish_state();
+                    self.request_push();
                 }
             }
-            Err(error) => self.note_store_error(&error),
+            Err(error) => self.handle_store_error(&error),
         }
     }
 
-    fn take_hook(&mut self, hook_event: &HookEvent) {
-        self.recorder.recall(hook_event.hook.job.raw_id);
-        if self.recorder.reconciler.hook(&hook_event.hook, hook_event.stamp) {
-            self.poll_schedule.changed(self.clock.boot());
-        }
+    fn request_push(&self) {
+        let _ = self.pusher.send(PushRequest::Changed);
     }
 
-    fn take_survey(&mut self, Surveyed { survey, began, waiting }: Surveyed) {
-        let is_new = |problem: &&String| !self.engine_problems.contains(problem);
-        survey.problems.iter().filter(is_new).for_each(|problem| tracing::warn!("{problem:?}"));
-        self.engine_problems.clone_from(&survey.problems);
-        self.recorder.take_survey(survey, self.recorder.timebase.at(began));
-        self.commit(false);
-        drop(waiting);
+    fn handle_container_scan(&mut self, result: ScanResult) {
+        let ScanResult { scan, started, requests } = result;
+        for problem in &scan.problems {
+            if !self.container_problems.contains(problem) {
+                tracing::warn!("{problem:?}");
+            }
+        }
+        self.container_problems.clone_from(&scan.problems);
+        self.recorder.apply_container_scan(scan, self.recorder.timebase.at(started));
+        self.commit(CommitMode::WhatIsDue);
+        for done in requests.into_iter().filter_map(|request| request.done) {
+            let _ = done.send(());
+        }
     }
 }

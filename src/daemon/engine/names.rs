@@ -3,25 +3,25 @@
 use super::Engine;
 use crate::daemon::identity::{NameChange, NodeIdentity};
 use crate::daemon::pending_hooks::HookEvent;
-use crate::daemon::workers::pusher::Nudge;
 
 impl Engine {
-    /// slurmd knows its own name better than a host name does. This comes before the hooks are
-    /// recorded, so that their jobs have the right names from the start.
-    pub(super) fn take_names_of_hooks(&mut self) {
-        let Some(HookEvent { note, stamp, .. }) = self.pending_hooks.newest() else { return };
+    /// The name that slurmd gives a hook is more reliable than the host name. This runs before the
+    /// hooks are applied, so that their jobs have the right names from the start.
+    pub(super) fn apply_names_from_hooks(&mut self) {
+        let Some(HookEvent { spool_file, stamp, .. }) = self.pending_hooks.newest() else { return };
         // An older hook may be from before a rename.
-        if note.boot_id != self.boot_id || stamp.at <= self.recorder.floor() {
+        if spool_file.boot_id != self.boot_id || stamp.at <= self.recorder.former_names_end() {
             return;
         }
-        let node = note.node().filter(|_| self.listed.is_none());
-        let told = self.recorder.identity.told_by_slurmd(note.cluster(), node);
-        if told != self.recorder.identity {
-            self.resolve_names(&told);
+        // Once the controller has recognised the current node name, a hook does not change it.
+        let node = if self.slurm_node.is_none() { spool_file.node() } else { None };
+        let reported = self.recorder.identity.with_names_from_slurmd(spool_file.cluster(), node);
+        if reported != self.recorder.identity {
+            self.resolve_names(&reported);
         }
     }
 
-    pub(super) fn review_names(&mut self) {
+    pub(super) fn refresh_names(&mut self) {
         self.resolve_names(&self.recorder.identity.clone());
     }
 
@@ -30,23 +30,24 @@ impl Engine {
         let new = NodeIdentity::resolve(Some(known), &self.config, &self.conf, &self.machine);
         let change = old.change_to(&new);
         if change == NameChange::None {
-            self.recorder.identity = new.as_sent_by(old);
+            self.recorder.identity = new.with_collector_verdict_of(old);
             return;
         }
         let past =
             if change == NameChange::Rename { "keeps the old name" } else { "takes the new name" };
-        let news = format!(
-            "node {} of cluster {} is now node {} of cluster {}. What it has recorded so far {past}",
+        let message = format!(
+            "node {} of cluster {} is now node {} of cluster {}. What it has recorded so far \
+             {past}",
             old.node.text, old.cluster.text, new.node.text, new.cluster.text
         );
         match self.recorder.change_name(&new, &change) {
             Ok(()) => {
-                tracing::info!("{news}");
-                self.listed = None;
+                tracing::info!("{message}");
+                self.slurm_node = None;
                 self.reopen_recorder();
-                let _ = self.nudges.send(Nudge::News);
+                self.request_push();
             }
-            Err(error) => self.note_store_error(&error),
+            Err(error) => self.handle_store_error(&error),
         }
     }
 }

@@ -8,19 +8,19 @@
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::Recorder;
+use super::{CommitMode, Recorder, parse_setting};
 use crate::accounting::redating::{self, Redating, Shift};
 use crate::accounting::timebase::Timebase;
 use crate::accounting::timekeeper::{Confidence, Correction};
 use crate::model::{BootMs, Clocks, Millis, Span, UnixMs};
 use crate::store::Store;
 
-/// An origin that has stood for longer is not taken to have been too early.
-const YOUNG_ERA: Millis = Millis::DAY;
-/// Moving more than this would hold up the recording. `sgpu admin check --repair` can.
+/// An era that is older than this moves forward as a whole only if another host confirms that.
+const MAX_YOUNG_ERA: Millis = Millis::DAY;
+/// Moving more records than this would stall the recording. `sgpu admin check --repair` can.
 const MAX_MOVE: Millis = Millis(7 * Millis::DAY.0);
-/// So much of a gap is booked in one commit.
-const GAP_AT_ONCE: Millis = Millis(7 * Millis::DAY.0);
+/// One commit records the capacity of at most this much of a gap.
+const MAX_GAP_PER_COMMIT: Millis = Millis(7 * Millis::DAY.0);
 /// The start of 2025. A clock that reads less has been reset, and no record moves back to it.
 const EARLIEST_PLAUSIBLE: UnixMs = UnixMs(1_735_689_600_000);
 
@@ -31,7 +31,7 @@ pub struct Dating {
     era_start: UnixMs,
     /// Another host has confirmed the dates up to here.
     confirmed_until: UnixMs,
-    /// Skipped time whose capacity is not booked yet.
+    /// Skipped time whose capacity is not recorded yet.
     pub gaps: Vec<Span>,
     pushed_back: Option<PushedBack>,
 }
@@ -48,8 +48,19 @@ struct PushedBack {
 pub struct StartingTime {
     pub timebase: Timebase,
     pub dating: Dating,
-    /// The id and the timebase of the boot before, by which its last hooks are dated.
-    pub previous_boot: Option<(String, Timebase)>,
+    pub previous_boot: Option<BootTimebase>,
+}
+
+/// The timebase of one boot, as the store has it.
+pub struct BootTimebase {
+    pub boot_id: String,
+    pub timebase: Timebase,
+}
+
+/// Says that the records after `gap` move by `by`.
+struct MovePlan {
+    gap: Span,
+    by: Millis,
 }
 
 impl StartingTime {
@@ -57,11 +68,12 @@ impl StartingTime {
     pub fn load(store: &Store, now: Clocks, boot_id: &str, recorded: UnixMs) -> Result<Self> {
         let stored = store.setting("clock")?.and_then(|text| {
             let (boot_id, origin) = text.split_once(' ')?;
-            Some((boot_id.to_owned(), Timebase { origin: origin.parse().ok()? }))
+            let timebase = Timebase { origin: origin.parse().ok()? };
+            Some(BootTimebase { boot_id: boot_id.to_owned(), timebase })
         });
         let dating: Option<Dating> =
-            store.setting("dating")?.and_then(|json| serde_json::from_str(&json).ok());
-        if let Some((stored_boot, timebase)) = &stored
+            store.setting("dating")?.and_then(|json| parse_setting("dating", &json));
+        if let Some(BootTimebase { boot_id: stored_boot, timebase }) = &stored
             && stored_boot == boot_id
             && timebase.at(now.boot) >= recorded
         {
@@ -78,7 +90,7 @@ impl StartingTime {
         dating.confidence = dating.confidence.after_jump(gap.len(), now.boot);
         dating.era_start = gap.end;
         dating.add_gap(gap);
-        let previous_boot = stored.filter(|(stored_boot, _)| stored_boot != boot_id);
+        let previous_boot = stored.filter(|stored| stored.boot_id != boot_id);
         Ok(Self { timebase, dating, previous_boot })
     }
 }
@@ -95,38 +107,38 @@ impl Dating {
         self.gaps.retain(|gap| !gap.is_empty());
     }
 
-    /// True while a report would lack more than a reboot's capacity.
+    /// Returns true while a report would lack the capacity of more time than a reboot takes.
     pub fn has_long_gap(&self) -> bool {
         self.gaps.iter().any(|gap| gap.len() > Millis::HOUR)
     }
 
-    /// By the hour, so that it seldom needs writing.
-    pub(super) fn note_progress(&mut self, horizon: UnixMs) {
-        if self.confidence.is_confirmed || horizon - self.era_start >= YOUNG_ERA {
+    /// `confirmed_until` advances by whole hours, so that the stored value seldom changes.
+    pub(super) fn note_progress(&mut self, read_until: UnixMs) {
+        if self.confidence.is_confirmed || read_until - self.era_start >= MAX_YOUNG_ERA {
             // This era's clock was the right one, so the earlier eras stay where they are.
             self.pushed_back = None;
         }
         if self.confidence.is_confirmed {
-            self.confirmed_until = horizon.floor(Millis::HOUR).max(self.era_start + Millis(1));
+            self.confirmed_until = read_until.floor(Millis::HOUR).max(self.era_start + Millis(1));
         }
     }
 
-    /// Takes out the next part of a gap that may be booked now.
-    pub(super) fn take_bookable_gap(&mut self, now: BootMs) -> Option<Span> {
+    /// Removes and returns the next part of a gap, unless the time is in doubt.
+    pub(super) fn take_gap_to_record(&mut self, now: BootMs) -> Option<Span> {
         if self.confidence.doubt_left(now).is_some() {
             return None;
         }
         let gap = self.gaps.pop()?;
-        let cut = (gap.start + GAP_AT_ONCE).min(gap.end);
+        let cut = (gap.start + MAX_GAP_PER_COMMIT).min(gap.end);
         self.add_gap(Span::new(cut, gap.end));
         Some(Span::new(gap.start, cut))
     }
 }
 
 impl Recorder {
-    /// Gives how far the time has moved, which may be only a first part of the correction. This
-    /// recorder is then out of date, and must be opened again. Gives None, and changes nothing, if
-    /// the records cannot move back that far.
+    /// Returns how far the time has moved, which may be only a first part of the correction. This
+    /// recorder is then out of date, and must be opened again. Returns `None`, and changes nothing,
+    /// if the records cannot move back that far.
     pub fn redate(&mut self, correction: Correction, now: BootMs) -> Result<Option<Millis>> {
         let mut uptime = self.store.uptime_spans(self.epoch.id)?;
         uptime.extend(self.uptime.iter().map(|unstored| unstored.span));
@@ -135,8 +147,8 @@ impl Recorder {
         } else {
             Some(self.plan_move_forward(correction, &uptime)?)
         };
-        let Some((gap, by)) = plan else { return Ok(None) };
-        self.commit(true)?;
+        let Some(MovePlan { gap, by }) = plan else { return Ok(None) };
+        self.commit(CommitMode::Everything)?;
 
         // Hooks from before the daemon's start move too, as far back as the boot.
         let since = gap.end.min(self.timebase.origin).max(gap.start + Millis(1));
@@ -157,11 +169,11 @@ impl Recorder {
             dating.confidence.after_jump(by, now)
         };
         dating.gaps.retain(|old| old.within(gap).is_empty());
-        dating
-            .gaps
-            .iter_mut()
-            .filter(|old| old.start >= since)
-            .for_each(|old| *old = redating.span(*old));
+        for old in &mut dating.gaps {
+            if old.start >= since {
+                *old = redating.span(*old);
+            }
+        }
         if gap.start > UnixMs::EPOCH {
             dating.add_gap(Span::new(gap.start, gap.end + by));
         }
@@ -172,42 +184,48 @@ impl Recorder {
         Ok(Some(by))
     }
 
-    /// Gives the gap after which the records move, and how far.
-    fn plan_move_back(&self, correction: Correction, uptime: &[Span]) -> Option<(Span, Millis)> {
+    fn plan_move_back(&self, correction: Correction, uptime: &[Span]) -> Option<MovePlan> {
         let distance = Millis::ZERO - correction.by;
-        let gap = redating::room_to_move_back(uptime, self.dating.era_start, self.floor, distance)?;
+        let gap = redating::room_to_move_back(
+            uptime,
+            self.dating.era_start,
+            self.former_names_end,
+            distance,
+        )?;
         let is_allowed = self.can_move_from(gap.end)
-            && self.horizon + correction.by >= EARLIEST_PLAUSIBLE
+            && self.read_until + correction.by >= EARLIEST_PLAUSIBLE
             && (correction.is_witnessed || gap.end >= self.dating.confirmed_until);
-        is_allowed.then_some((gap, Millis::ZERO - distance.min(gap.len())))
+        is_allowed.then_some(MovePlan { gap, by: Millis::ZERO - distance.min(gap.len()) })
     }
 
-    fn plan_move_forward(&self, correction: Correction, uptime: &[Span]) -> Result<(Span, Millis)> {
+    fn plan_move_forward(&self, correction: Correction, uptime: &[Span]) -> Result<MovePlan> {
         let era_start = self.dating.era_start;
         let is_confirmed = self.dating.confidence.is_confirmed;
-        let is_young = self.horizon - era_start < YOUNG_ERA || correction.is_witnessed;
+        let is_young = self.read_until - era_start < MAX_YOUNG_ERA || correction.is_witnessed;
         if !is_confirmed && is_young && self.can_move_from(era_start) {
             if let Some(PushedBack { start, distance }) = self.dating.pushed_back
                 && self.can_move_from(start)
             {
-                return Ok((
-                    redating::gap_before(uptime, start, self.floor),
-                    distance.min(correction.by),
-                ));
+                let gap = redating::gap_before(uptime, start, self.former_names_end);
+                return Ok(MovePlan { gap, by: distance.min(correction.by) });
             }
-            return Ok((redating::gap_before(uptime, era_start, self.floor), correction.by));
+            let gap = redating::gap_before(uptime, era_start, self.former_names_end);
+            return Ok(MovePlan { gap, by: correction.by });
         }
-        let mut at =
-            self.timebase.at(correction.stepped_at).clamp(era_start, self.horizon.max(era_start));
-        // Only if another host saw the time pass did running jobs hold their GPUs through it.
+        let mut at = self
+            .timebase
+            .at(correction.stepped_at)
+            .clamp(era_start, self.read_until.max(era_start));
+        // Running jobs held their GPUs through the skipped time only if another host saw it pass.
+        // Otherwise the gap goes to the last moment at which the node was idle.
         if !(is_confirmed && correction.is_witnessed) {
-            let earliest = era_start.max(self.horizon - MAX_MOVE).max(self.epoch.samples_from);
+            let earliest = era_start.max(self.read_until - MAX_MOVE).max(self.epoch.samples_from);
             at = self.store.last_idle_moment(self.epoch.id, earliest, at)?.unwrap_or(at);
         }
-        Ok((Span::new(at - Millis(1), at), correction.by))
+        Ok(MovePlan { gap: Span::new(at - Millis(1), at), by: correction.by })
     }
 
     fn can_move_from(&self, at: UnixMs) -> bool {
-        at >= self.horizon - MAX_MOVE && at >= self.epoch.samples_from
+        at >= self.read_until - MAX_MOVE && at >= self.epoch.samples_from
     }
 }

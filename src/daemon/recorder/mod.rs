@@ -1,4 +1,55 @@
-//! All that the daemon knows of its node.
+//! Everything that the daemon knows of its node, and how much of it is in the store.
+//!
+//! Data moves in three steps. A poll adds *readings* to a buffer in memory. A commit averages them
+//! into *samples*, and stores those. A *full* commit also stores the runs, and sums the samples
+//! into the *ledger* of quarter-hours.
+//!
+//! # Watermarks
+//!
+//! These times say how far each step has come. A commit moves them forward only if it succeeds.
+//!
+//! | Watermark | Meaning | Who moves it |
+//! |---|---|---|
+//! | `read_until` | Every reading up to here is in, or will never come | `observe`, forward |
+//! | `samples_stored_until` | The stored samples end here | Each commit, to `read_until` |
+//! | `epoch.known.end` | The ledger ends here | A full commit, to `read_until` |
+//! | `last_expiry` | Old data was last deleted here | A full commit, hourly, to `read_until` |
+//!
+//! Two more say from where stored data must be computed again. They move *back* when news about
+//! the past arrives, and a commit returns them to `read_until`:
+//!
+//! - `samples_stale_from` is moved back by `observe`, for readings that come late. Each commit
+//!   resets it.
+//! - `ledger_stale_from` is moved back by a commit that rewrites samples, by a change of the node's
+//!   availability, and by a process that turns out to belong to a container. A full commit
+//!   resets it.
+//!
+//! Their order is:
+//!
+//! ```text
+//! last_expiry        <= epoch.known.end <= samples_stored_until <= read_until
+//! ledger_stale_from  <= epoch.known.end
+//! samples_stale_from <= read_until
+//! ```
+//!
+//! There is one exception. A recorder that has just been opened has `samples_stored_until` and
+//! `last_expiry` at 1970, so that its first commit is not skipped and its first full commit expires
+//! old data. It also puts `ledger_stale_from` a minute before the ledger's end.
+//!
+//! A hook is applied only when `read_until` has passed it. When the daemon follows a small forward
+//! step of the wall clock, `read_until` and `samples_stale_from` jump to the new time. After a
+//! larger correction, or a change of name, the recorder is opened again.
+//!
+//! The ledger's *start*, `epoch.known.start`, is moved back by a full commit, to cover an adopted
+//! run or to reach `backfill_from`. It is never moved to before `former_names_end`.
+//!
+//! - `backfill_from` is where the collector's records from an earlier database of this node end.
+//!   The collector's acknowledgements move it back.
+//! - `former_names_end` is where the records under this node's earlier names end. It is fixed while
+//!   the recorder is open.
+//!
+//! `acked_seq` is not a time but the number of the last change that the collector has. Each
+//! acknowledgement sets it, and expiry keeps what comes after it, up to `backlog_mib`.
 
 mod commit;
 mod dating;
@@ -8,6 +59,7 @@ mod naming;
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use serde::de::DeserializeOwned;
 
 use super::gpu_processes::GpuProcesses;
 use super::identity::NodeIdentity;
@@ -24,124 +76,150 @@ use crate::config::Config;
 use crate::gpu::Round;
 use crate::host::container::{self, ContainerRegistry, ContainerScan, LocalJob};
 use crate::model::{
-    Clocks, DaemonCounters, Device, GpuStatus, GresConf, HardwareEvent, Millis, NodeStatus,
-    RawJobId, RecordId, Share, Span, UnixMs, Uptime,
+    Clocks, DaemonCounters, Device, DeviceId, DeviceReading, GpuStatus, GresConf, HardwareEvent,
+    Millis, NodeStatus, RawJobId, RecordId, Share, Span, UnixMs, Uptime,
 };
 use crate::slurm::slurmd_gres::RecordedGpuMap;
 use crate::store::{DbLocation, NodeEpoch, Store};
-use dating::{Dating, StartingTime};
+pub use commit::CommitMode;
+use dating::{BootTimebase, Dating, StartingTime};
 
-/// Samples are committed each interval; the ledger follows this often, or when something happens.
-const BOOK_EVERY: Millis = Millis::seconds(60);
+/// The ledger is committed this often, and also whenever something changes.
+const LEDGER_INTERVAL: Millis = Millis::seconds(60);
+
+/// How Slurm numbers the MIG instances of a node. [`GpuMap`] applies the difference.
+#[derive(Clone, Copy, PartialEq)]
+pub enum MigNumbering {
+    /// Slurm numbered them this way before release 23.02.
+    Interleaved,
+    Current,
+}
+
+impl MigNumbering {
+    /// `release` is the year and month of Slurm's release, if they are known.
+    pub fn of_release(release: Option<(u32, u32)>) -> Self {
+        if release.is_some_and(|release| release < (23, 2)) {
+            Self::Interleaved
+        } else {
+            Self::Current
+        }
+    }
+}
 
 pub struct Recorder {
-    pub epoch: NodeEpoch,
-    pub timebase: Timebase,
-    pub reconciler: RunReconciler,
-    pub dating: Dating,
-    pub identity: NodeIdentity,
-    /// The id and the timebase of the boot before, by which its last hooks are dated.
-    pub previous_boot: Option<(String, Timebase)>,
-    /// Once stored evidence could not be read, nothing more may be written.
-    pub failed_read: Option<anyhow::Error>,
-    /// Earlier time is booked under an earlier name of this node.
-    floor: UnixMs,
     config: Config,
     store: Store,
-    /// The stored timebase holds for as long as this boot lasts.
+    pub epoch: NodeEpoch,
+    pub identity: NodeIdentity,
+    /// Once stored evidence could not be read, nothing more may be written.
+    pub failed_read: Option<anyhow::Error>,
+    pub backlog_problem: Option<String>,
+
+    pub timebase: Timebase,
+    pub dating: Dating,
+    /// The stored timebase is valid for as long as this boot lasts.
     boot_id: String,
+    /// Hooks that ran before the last reboot are dated by this.
+    pub previous_boot: Option<BootTimebase>,
+
+    // The module's documentation explains these watermarks.
+    read_until: UnixMs,
+    samples_stored_until: UnixMs,
+    samples_stale_from: UnixMs,
+    ledger_stale_from: UnixMs,
+    last_expiry: UnixMs,
+    backfill_from: UnixMs,
+    former_names_end: UnixMs,
+    pub acked_seq: i64,
+
+    pub reconciler: RunReconciler,
     inventory: Inventory,
     gres: GresConf,
     /// The admin's list of Slurm's GPUs, or slurmd's where that differs from gres.conf.
     gpu_map: Vec<String>,
-    trace: ReadingBuffer,
-    watch: GpuProcesses,
+    readings: ReadingBuffer,
+    processes: GpuProcesses,
     registry: ContainerRegistry,
-    stored_registry: String,
-    /// Every reading up to here is in, or will never come.
-    horizon: UnixMs,
-    /// The last is the current one.
+    /// The periods of availability since the last full commit. The last one is still going on.
     uptime: Vec<Uptime>,
+    /// The hardware events that are not yet stored.
     events: Vec<HardwareEvent>,
     lost: LostCards,
     last_round: UnixMs,
-    stored_tracks: BTreeMap<RecordId, RunEvidence>,
-    stored_devices: Vec<Device>,
-    /// From here on, the stored samples and the ledger lack something that the trace has.
-    uncut: UnixMs,
-    unbooked: UnixMs,
-    committed: UnixMs,
-    tidied: UnixMs,
-    /// The last change that the collector has.
-    pub acked: i64,
-    /// The books are to reach back to here.
-    reach: UnixMs,
-    pub backlog_problem: Option<String>,
-    /// As last read, with nothing yet of holders or owners.
+    /// The GPUs as they were last read, without their holders or their processes' owners.
     gpus: Vec<GpuStatus>,
+
+    // These copies of what the store has show a commit what has changed.
+    stored_runs: BTreeMap<RecordId, RunEvidence>,
+    stored_devices: Vec<Device>,
+    stored_bindings_json: String,
 }
 
 impl Recorder {
-    /// Reads the store, and writes nothing. A new store takes the names in `first`.
+    /// Reads the store, and writes nothing. `initial_identity` is used only for a new store.
     pub fn open(
         config: Config,
         store: Store,
         now: Clocks,
         boot_id: String,
-        first: NodeIdentity,
+        initial_identity: NodeIdentity,
     ) -> Result<Self> {
-        let mut identity = NodeIdentity::stored(&store)?.unwrap_or(first);
-        let new =
-            || NodeEpoch::new(identity.cluster.text.clone(), identity.node.text.clone(), now.wall);
-        let epoch = store.epochs()?.pop().unwrap_or_else(new);
-        let acked = store.setting("acked")?.and_then(|text| text.parse().ok()).unwrap_or_default();
-        identity.was_accepted |= acked > 0;
+        let mut identity = NodeIdentity::stored(&store)?.unwrap_or(initial_identity);
+        let epoch = store.epochs()?.pop().unwrap_or_else(|| {
+            NodeEpoch::new(identity.cluster.text.clone(), identity.node.text.clone(), now.wall)
+        });
+        let acked_seq = store.setting("acked")?.and_then(|text| text.parse().ok()).unwrap_or(0);
+        identity.was_accepted |= acked_seq > 0;
 
         // After a crash, the samples reach further than the ledger and the uptime do.
-        let recorded = store.samples_end()?.map_or(epoch.known.end, |end| end.max(epoch.known.end));
-        let mut uptime: Vec<Uptime> = store
-            .uptime(epoch.id, Span::new(epoch.known.end, UnixMs::NEVER))?
-            .pop()
-            .into_iter()
-            .collect();
-        uptime.iter_mut().for_each(|last| last.span.end = recorded);
+        let ledger_end = epoch.known.end;
+        let recorded_until = store.samples_end()?.map_or(ledger_end, |end| end.max(ledger_end));
+        let mut uptime = Vec::new();
+        if let Some(mut last) = store.uptime(epoch.id, Span::new(ledger_end, UnixMs::NEVER))?.pop()
+        {
+            last.span.end = recorded_until;
+            uptime.push(last);
+        }
         let available = uptime.last().is_none_or(|last| last.available);
 
         let StartingTime { timebase, dating, previous_boot } =
-            StartingTime::load(&store, now, &boot_id, recorded)?;
+            StartingTime::load(&store, now, &boot_id, recorded_until)?;
         let start = timebase.at(now.boot);
         uptime.push(Uptime { span: Span::new(start, start), available });
 
         let devices = store.devices(epoch.id)?;
-        let (mut registry, stored_registry) =
-            (ContainerRegistry::default(), store.setting("containers")?.unwrap_or_default());
-        registry.bindings = serde_json::from_str(&stored_registry).unwrap_or_default();
+        let stored_bindings_json = store.setting("containers")?.unwrap_or_default();
+        let mut registry = ContainerRegistry::default();
+        if !stored_bindings_json.is_empty() {
+            registry.bindings =
+                parse_setting("containers", &stored_bindings_json).unwrap_or_default();
+        }
         let mut recorder = Self {
             reconciler: RunReconciler::new(store.last_record_id()?, epoch.created),
             inventory: Inventory { devices: devices.clone(), missing: Vec::new() },
             gres: GresConf::default(),
             gpu_map: Vec::new(),
-            trace: ReadingBuffer::new(start, config.sampling.interval),
-            watch: GpuProcesses::new(),
+            readings: ReadingBuffer::new(start, config.sampling.interval),
+            processes: GpuProcesses::new(),
             registry,
-            stored_registry,
-            horizon: start,
             events: Vec::new(),
             lost: LostCards::default(),
             last_round: start,
-            stored_tracks: BTreeMap::new(),
+            stored_runs: BTreeMap::new(),
             stored_devices: devices,
-            uncut: start,
-            unbooked: epoch.known.end - BOOK_EVERY,
-            committed: UnixMs::EPOCH,
-            tidied: UnixMs::EPOCH,
-            floor: store.end_of_former_names(epoch.id)?,
+            stored_bindings_json,
+            read_until: start,
+            samples_stored_until: UnixMs::EPOCH,
+            samples_stale_from: start,
+            ledger_stale_from: ledger_end - LEDGER_INTERVAL,
+            last_expiry: UnixMs::EPOCH,
+            backfill_from: UnixMs::NEVER,
+            former_names_end: store.end_of_former_names(epoch.id)?,
+            acked_seq,
             failed_read: None,
-            acked,
             dating,
             identity,
             previous_boot,
-            reach: UnixMs::NEVER,
             backlog_problem: None,
             gpus: Vec::new(),
             epoch,
@@ -151,16 +229,16 @@ impl Recorder {
             boot_id,
             uptime,
         };
-        recorder.store.followed_jobs()?.into_iter().for_each(|job| recorder.recall(job));
+        for job in recorder.store.followed_jobs()? {
+            recorder.load_stored_runs(job);
+        }
         Ok(recorder)
     }
 
-    pub fn horizon(&self) -> UnixMs {
-        self.horizon
-    }
-
-    /// Starts over from what the store has now, after this recorder has rewritten that.
+    /// Reads the store again, after this recorder has rewritten its dates or names.
     pub fn reopen(&mut self, now: Clocks) -> Result<()> {
+        // The new recorder reads through a second connection, so that this one keeps its own if
+        // that fails. Then the new recorder takes over the connection that can write.
         let reader = Store::open_read_only(&DbLocation::of_node(&self.config))?;
         let mut new = Self::open(
             self.config.clone(),
@@ -180,230 +258,256 @@ impl Recorder {
         &self.store
     }
 
-    pub fn floor(&self) -> UnixMs {
-        self.floor
+    pub fn read_until(&self) -> UnixMs {
+        self.read_until
     }
 
-    /// Brings back what is stored of a job id, before the tracker is told of it.
-    pub fn recall(&mut self, job: RawJobId) {
+    pub fn former_names_end(&self) -> UnixMs {
+        self.former_names_end
+    }
+
+    /// Call this before the reconciler gets news of a job id, or a run may be recorded twice.
+    pub fn load_stored_runs(&mut self, job: RawJobId) {
         if self.reconciler.knows(job) {
             return;
         }
         match self.store.tracks(job) {
-            Ok(tracks) => {
-                self.stored_tracks.extend(tracks.iter().map(|track| (track.id, track.clone())));
-                self.reconciler.restore(job, tracks);
+            Ok(runs) => {
+                self.stored_runs.extend(runs.iter().map(|run| (run.id, run.clone())));
+                self.reconciler.restore(job, runs);
             }
             Err(error) => self.failed_read = Some(error),
         }
     }
 
-    /// False on a login host.
+    /// Returns false on a host that has never had a GPU or a GPU job, such as a login host.
     pub fn is_node(&self) -> bool {
         !self.inventory.devices.is_empty() || self.reconciler.has_tracked()
     }
 
-    fn map(&self, mig_interleaved: bool) -> GpuMap<'_> {
+    fn map(&self, numbering: MigNumbering) -> GpuMap<'_> {
         GpuMap {
             inventory: &self.inventory,
             conf: &self.gres,
             setting: &self.gpu_map,
-            mig_interleaved,
+            mig_interleaved: numbering == MigNumbering::Interleaved,
         }
     }
 
-    pub fn live_status(&self, mig_interleaved: bool) -> NodeStatus {
+    pub fn live_status(&self, numbering: MigNumbering) -> NodeStatus {
         let live_status = LiveStatus {
-            map: self.map(mig_interleaved),
+            map: self.map(numbering),
             reconciler: &self.reconciler,
-            watch: &self.watch,
+            processes: &self.processes,
             registry: &self.registry,
-            trace: &self.trace,
-            now: self.horizon,
+            readings: &self.readings,
+            now: self.read_until,
         };
         let mut gpus = self.gpus.clone();
-        gpus.iter_mut().for_each(|card| live_status.complete(card));
+        for card in &mut gpus {
+            live_status.complete(card);
+        }
         NodeStatus { containers: self.registry.measure(&gpus), gpus, ..NodeStatus::default() }
     }
 
-    pub fn vitals(&self) -> DaemonCounters {
-        let share = |track: &RunEvidence| {
-            Share(track.holds.iter().filter_map(|hold| hold.share).map(|share| share.0).sum())
+    pub fn counters(&self) -> DaemonCounters {
+        let total_share = |run: &RunEvidence| {
+            Share(run.holds.iter().filter_map(|hold| hold.share).map(|share| share.0).sum())
         };
-        let open = self.reconciler.tracks().filter(|track| track.is_open());
+        let is_card = |device: &&Device| device.is_present() && device.parent.is_none();
+        let open_runs = self.reconciler.tracks().filter(|run| run.is_open());
         DaemonCounters {
             node: self.epoch.node.clone(),
-            cards: self
-                .inventory
-                .devices
-                .iter()
-                .filter(|device| device.is_present() && device.parent.is_none())
-                .count() as u32,
-            holdings: open.map(|track| (track.holder(self.horizon), share(track))).collect(),
+            cards: self.inventory.devices.iter().filter(is_card).count() as u32,
+            holdings: open_runs
+                .map(|run| (run.holder(self.read_until), total_share(run)))
+                .collect(),
             parts: Vec::new(),
         }
     }
 
-    /// True if a new process is on a GPU, or if a job's containers should have stopped in a span.
-    pub fn wants_survey(&mut self, span: Span) -> bool {
-        let is_due = |track: &RunEvidence| {
-            track.end().is_some_and(|end| span.contains(end.at + container::STOP_GRACE_PERIOD))
+    /// Returns true if a new process is on a GPU, or if some job's containers should have stopped
+    /// during `since_last_poll`.
+    pub fn needs_container_scan(&mut self, since_last_poll: Span) -> bool {
+        let grace_has_ended = |run: &RunEvidence| {
+            run.end()
+                .is_some_and(|end| since_last_poll.contains(end.at + container::STOP_GRACE_PERIOD))
         };
-        self.watch.has_met_new() || self.reconciler.tracks().any(is_due)
+        self.processes.take_new_process_flag() || self.reconciler.tracks().any(grace_has_ended)
     }
 
-    /// Gives each container to its job, and each process to its container's owner.
-    pub fn take_survey(&mut self, survey: ContainerScan, began: UnixMs) {
-        let awaited = self.registry.bindings.values().filter(|known| !known.called.outlived_job);
-        Vec::from_iter(awaited.map(|known| known.job.holder.raw_id))
-            .into_iter()
-            .for_each(|job| self.recall(job));
-        let here = |track: &RunEvidence| {
-            let devices = track.holds.iter().filter_map(|hold| self.inventory.get(hold.device?));
+    /// Assigns each container to its job, and each process to its container's owner.
+    pub fn apply_container_scan(&mut self, scan: ContainerScan, started: UnixMs) {
+        let bindings = self.registry.bindings.values();
+        let bound_jobs: Vec<RawJobId> = bindings
+            .filter(|binding| !binding.called.outlived_job)
+            .map(|binding| binding.job.holder.raw_id)
+            .collect();
+        for job in bound_jobs {
+            self.load_stored_runs(job);
+        }
+        let local_job = |run: &RunEvidence| {
+            let devices = run.holds.iter().filter_map(|hold| self.inventory.get(hold.device?));
             Some(LocalJob {
-                span: track.record()?.span(),
-                holder: track.holder(began),
+                span: run.record()?.span(),
+                holder: run.holder(started),
                 gpus: devices.map(|device| GpuStatus::from(device).name()).collect(),
             })
         };
-        let jobs: Vec<LocalJob> = self.reconciler.tracks().filter_map(here).collect();
-        self.registry.update(survey, began, &self.live_status(false).gpus, &jobs);
-        for known in self.registry.bindings.values() {
-            let is_its = |track: &&mut RunEvidence| {
-                track.job.raw_id == known.job.holder.raw_id
-                    && track.start().at == known.job.span.start
-            };
-            self.reconciler
-                .tracks_mut()
-                .filter(is_its)
-                .for_each(|track| track.learn_container(&known.called));
+        let jobs: Vec<LocalJob> = self.reconciler.tracks().filter_map(local_job).collect();
+        let gpus = self.live_status(MigNumbering::Current).gpus;
+        self.registry.update(scan, started, &gpus, &jobs);
+        for binding in self.registry.bindings.values() {
+            for run in self.reconciler.tracks_mut() {
+                if run.job.raw_id == binding.job.holder.raw_id
+                    && run.start().at == binding.job.span.start
+                {
+                    run.learn_container(&binding.called);
+                }
+            }
         }
-        self.unbooked = self.unbooked.min(self.watch.adopt(&self.registry));
+        self.assign_container_processes();
     }
 
-    /// The entries of `gpu_map` that name no device of this node.
-    pub fn unmapped(&self) -> Vec<&str> {
-        let map = self.map(false);
-        self.config
-            .slurm
-            .gpu_map
-            .iter()
-            .map(String::as_str)
-            .filter(|name| !self.gpus.is_empty() && map.named(name).is_none())
-            .collect()
+    fn assign_container_processes(&mut self) {
+        let changed_from = self.processes.assign_to_containers(&self.registry);
+        self.ledger_stale_from = self.ledger_stale_from.min(changed_from);
     }
 
-    /// The collector has this node's earlier life up to a moment. Gives true if that is news.
-    pub fn continue_from(&mut self, floor: UnixMs) -> bool {
-        let is_news = floor > UnixMs::EPOCH && floor < self.reach;
-        if is_news {
-            self.reach = floor;
-            self.reconciler.adopt_since(floor);
+    /// Returns the entries of the `gpu_map` setting that name no device of this node.
+    pub fn unknown_gpu_map_entries(&self) -> Vec<&str> {
+        if self.gpus.is_empty() {
+            return Vec::new();
         }
-        is_news
+        let map = self.map(MigNumbering::Current);
+        let entries = self.config.slurm.gpu_map.iter().map(String::as_str);
+        entries.filter(|name| map.named(name).is_none()).collect()
+    }
+
+    /// The collector has records from an earlier database of this node, up to `end`. This one
+    /// should account for the time since then. Returns true if that was not yet known.
+    pub fn backfill_to(&mut self, end: UnixMs) -> bool {
+        let is_earlier = end > UnixMs::EPOCH && end < self.backfill_from;
+        if is_earlier {
+            self.backfill_from = end;
+            self.reconciler.adopt_since(end);
+        }
+        is_earlier
     }
 
     pub fn set_gres(&mut self, gres: GresConf) {
-        self.inventory.expect(&gres, self.horizon);
+        self.inventory.expect(&gres, self.read_until);
         self.inventory.mark_managed(&gres);
-        let own = Some(self.config.slurm.gpu_map.clone()).filter(|list| !list.is_empty());
-        self.gpu_map =
-            own.unwrap_or_else(|| RecordedGpuMap::overriding(&self.config.state_dir, &gres));
+        self.gpu_map = if self.config.slurm.gpu_map.is_empty() {
+            RecordedGpuMap::overriding(&self.config.state_dir, &gres)
+        } else {
+            self.config.slurm.gpu_map.clone()
+        };
         self.gres = gres;
     }
 
     /// `since` is when the change is thought to have happened.
     pub fn set_available(&mut self, available: bool, since: UnixMs) {
-        let Some(current) = self.uptime.last_mut().filter(|current| current.available != available)
-        else {
+        let Some(current) = self.uptime.last_mut() else { return };
+        if current.available == available {
             return;
-        };
-        let since = since.clamp(current.span.start, self.horizon.max(current.span.start));
+        }
+        let since = since.clamp(current.span.start, self.read_until.max(current.span.start));
         current.span.end = since;
         self.uptime.push(Uptime { span: Span::new(since, since), available });
-        self.unbooked = self.unbooked.min(since);
+        self.ledger_stale_from = self.ledger_stale_from.min(since);
     }
 
-    /// Takes one round of readings, after which everything up to `horizon` is known.
-    pub fn observe(&mut self, round: &Round, now: UnixMs, horizon: UnixMs) {
-        self.inventory.observe(&round.cards, round.complete, &self.gres, self.horizon);
+    /// Adds one round of readings, after which everything up to `read_until` is known.
+    pub fn observe(&mut self, round: &Round, now: UnixMs, read_until: UnixMs) {
+        self.inventory.observe(&round.cards, round.complete, &self.gres, self.read_until);
         self.inventory.mark_managed(&self.gres);
         self.take_events(round, now);
         self.gpus = self.statuses(round);
-        let (base, mut listed) = (self.timebase, BTreeMap::new());
+        let mut listed_at = BTreeMap::new();
         for card in &round.cards {
-            let between = Span::new(base.at(card.since), base.at(card.at));
-            for reading in [&card.card].into_iter().chain(card.instances.iter().flatten()) {
-                let Some(device) =
-                    self.inventory.find(&reading.identity.uuid.0).map(|device| device.id)
-                else {
-                    continue;
-                };
-                for level in &reading.levels {
-                    let piece = Piece {
-                        span: Span::new(base.at(level.from), base.at(level.to)),
-                        value: level.value,
-                        gauge: level.gauge,
-                    };
-                    self.uncut = self
-                        .uncut
-                        .min(self.trace.add(device, level.metric, piece).unwrap_or(UnixMs::NEVER));
+            let since_last_poll =
+                Span::new(self.timebase.at(card.since), self.timebase.at(card.at));
+            for reading in std::iter::once(&card.card).chain(card.instances.iter().flatten()) {
+                let Some(device) = self.inventory.find(&reading.identity.uuid.0) else { continue };
+                let device = device.id;
+                self.add_reading(device, reading, since_last_poll);
+                if reading.processes.is_some() {
+                    listed_at.insert(device, since_last_poll.end);
                 }
-                if let Some(processes) = &reading.processes {
-                    self.watch.note(device, processes, between.end, &self.reconciler);
-                    self.unbooked = self.unbooked.min(self.watch.adopt(&self.registry));
-                    listed.insert(device, between.end);
-                }
-
-                let tenancy = Tenancy::of(reading, |pid| self.watch.tenant(device, pid));
-                self.trace.add_poll(device, between, reading.instant, tenancy);
-                self.uncut = self.uncut.min(between.start);
             }
         }
-        self.watch.forget_unlisted(&listed, now);
-        self.horizon = self.horizon.max(horizon);
+        self.processes.end_unlisted(&listed_at, now);
+        self.read_until = self.read_until.max(read_until);
     }
 
-    /// Takes each run's CPU time and RAM.
+    fn add_reading(&mut self, device: DeviceId, reading: &DeviceReading, since_last_poll: Span) {
+        for mean in &reading.levels {
+            let piece = Piece {
+                span: Span::new(self.timebase.at(mean.from), self.timebase.at(mean.to)),
+                value: mean.value,
+                gauge: mean.gauge,
+            };
+            if let Some(changed_from) = self.readings.add(device, mean.metric, piece) {
+                self.samples_stale_from = self.samples_stale_from.min(changed_from);
+            }
+        }
+        if let Some(listed) = &reading.processes {
+            self.processes.observe(device, listed, since_last_poll.end, &self.reconciler);
+            self.assign_container_processes();
+        }
+        let tenancy = Tenancy::of(reading, |pid| self.processes.tenant(device, pid));
+        self.readings.add_poll(device, since_last_poll, reading.instant, tenancy);
+        self.samples_stale_from = self.samples_stale_from.min(since_last_poll.start);
+    }
+
+    /// Reads the CPU time and RAM of each open run.
     pub fn scan_host(&mut self, now: UnixMs) {
         if self.reconciler.tracks().any(RunEvidence::is_open) {
-            self.reconciler.host_use(&self.watch.host_use(), now);
+            self.reconciler.host_use(&self.processes.host_use(), now);
         }
     }
 
     /// Finds the devices and shares that holds still lack.
-    pub fn resolve(&mut self, mig_interleaved: bool) {
+    pub fn map_holds_to_devices(&mut self, numbering: MigNumbering) {
+        // `self.map` would borrow the reconciler too.
         let map = GpuMap {
             inventory: &self.inventory,
             conf: &self.gres,
             setting: &self.gpu_map,
-            mig_interleaved,
+            mig_interleaved: numbering == MigNumbering::Interleaved,
         };
-        let unsettled = |track: &RunEvidence| {
-            self.stored_tracks.get(&track.id) != Some(track)
-                || track.holds.iter().any(|hold| hold.device.is_none())
-        };
-        self.reconciler
-            .tracks_mut()
-            .filter(|track| unsettled(track))
-            .for_each(|track| map.resolve(track));
+        for run in self.reconciler.tracks_mut() {
+            let has_changed = self.stored_runs.get(&run.id) != Some(run);
+            if has_changed || run.holds.iter().any(|hold| hold.device.is_none()) {
+                map.resolve(run);
+            }
+        }
     }
 
-    /// Follows a wall clock that has stepped. Only for when nothing is held.
-    pub fn rejoin_wall_clock(&mut self, now: Clocks, since_last: Millis) -> Result<()> {
-        let leaps = self.timebase.lead(now).is_some_and(|lead| lead < Millis::ZERO);
-        if leaps {
-            self.commit(true)?;
+    /// Follows a step of the wall clock. Call this only while no GPU is held.
+    pub fn rejoin_wall_clock(&mut self, now: Clocks, since_last_poll: Millis) -> Result<()> {
+        let jumps_forward = self.timebase.lead(now).is_some_and(|lead| lead < Millis::ZERO);
+        if jumps_forward {
+            self.commit(CommitMode::Everything)?;
         }
-        self.timebase.rejoin(now, since_last);
-        if leaps {
-            // The node did not live through the time that is skipped.
+        self.timebase.rejoin(now, since_last_poll);
+        if jumps_forward {
+            // The skipped time never passed for this node, so it is not uptime.
             let start = self.timebase.at(now.boot);
             let available = self.uptime.last().is_none_or(|last| last.available);
             self.uptime = vec![Uptime { span: Span::new(start, start), available }];
-            self.trace = ReadingBuffer::new(start, self.config.sampling.interval);
-            (self.horizon, self.uncut) = (start, start);
+            self.readings = ReadingBuffer::new(start, self.config.sampling.interval);
+            self.read_until = start;
+            self.samples_stale_from = start;
         }
         Ok(())
     }
+}
+
+/// Parses a JSON value from the `setting` table. One that cannot be read counts as absent.
+pub fn parse_setting<T: DeserializeOwned>(key: &str, json: &str) -> Option<T> {
+    serde_json::from_str(json)
+        .inspect_err(|error| tracing::debug!("cannot read the stored setting `{key}`: {error}"))
+        .ok()
 }

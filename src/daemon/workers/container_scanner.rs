@@ -1,6 +1,6 @@
-//! The thread that waits for the container engines, so that the recording never does.
+//! The thread that waits for the container engines, so that the recording loop never does.
 
-use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use crate::config::Containers;
@@ -10,46 +10,51 @@ use crate::model::BootMs;
 use crate::sys::clock;
 
 const INTERVAL: Duration = Duration::from_secs(30);
-/// A burst of reasons, or of users' questions, is one survey.
-const LEAST_GAP: Duration = Duration::from_secs(1);
+/// Scans begin at least this far apart, so that a burst of requests causes only one.
+const MIN_GAP: Duration = Duration::from_secs(1);
 
-/// Asks for a survey. Whoever holds the other end learns when the daemon has taken it.
-pub type Nudge = Option<Sender<()>>;
-
-pub struct Surveyed {
-    pub survey: ContainerScan,
-    pub began: BootMs,
-    pub waiting: Vec<Nudge>,
+pub struct ScanRequest {
+    /// The recording loop replies here when it has applied the scan.
+    pub done: Option<Sender<()>>,
 }
 
-pub fn start(settings: Containers, signals: Sender<Event>) -> Sender<Nudge> {
-    let (nudges, incoming) = mpsc::channel();
-    std::thread::spawn(move || {
-        let mut surveyor = ContainerScanner::default();
-        let mut first: Nudge = None;
-        loop {
-            let (waiting, began, last) = (
-                [first].into_iter().chain(incoming.try_iter()).collect(),
-                clock::boot(),
-                Instant::now(),
-            );
-            let surveyed = Surveyed { survey: surveyor.scan(&settings), began, waiting };
-            first = match signals
-                .send(Event::Containers(Box::new(surveyed)))
-                .map(|()| incoming.recv_timeout(INTERVAL))
-            {
-                Err(_) | Ok(Err(RecvTimeoutError::Disconnected)) => return,
-                Ok(nudge) => nudge.ok().flatten(),
-            };
-            std::thread::sleep(LEAST_GAP.saturating_sub(last.elapsed()));
+pub struct ScanResult {
+    pub scan: ContainerScan,
+    pub started: BootMs,
+    /// The requests that this scan answers.
+    pub requests: Vec<ScanRequest>,
+}
+
+pub fn start(settings: Containers, events: Sender<Event>) -> Sender<ScanRequest> {
+    let (requests, incoming) = mpsc::channel();
+    std::thread::spawn(move || run(&settings, &incoming, &events));
+    requests
+}
+
+fn run(settings: &Containers, incoming: &Receiver<ScanRequest>, events: &Sender<Event>) {
+    let mut scanner = ContainerScanner::default();
+    let mut requests = Vec::new();
+    loop {
+        requests.extend(incoming.try_iter());
+        let started = clock::boot();
+        let timer = Instant::now();
+        let result = Box::new(ScanResult { scan: scanner.scan(settings), started, requests });
+        if events.send(Event::ContainersScanned { result }).is_err() {
+            return;
         }
-    });
-    nudges
+        requests = match incoming.recv_timeout(INTERVAL) {
+            Ok(request) => vec![request],
+            Err(RecvTimeoutError::Timeout) => Vec::new(),
+            Err(RecvTimeoutError::Disconnected) => return,
+        };
+        std::thread::sleep(MIN_GAP.saturating_sub(timer.elapsed()));
+    }
 }
 
-/// Returns when the daemon's list is new, or that takes too long.
-pub fn freshen(nudges: &Sender<Nudge>) {
-    let (done, taken) = mpsc::channel();
-    let _ = nudges.send(Some(done));
-    let _ = taken.recv_timeout(2 * LEAST_GAP);
+/// Asks for a scan, and returns when the daemon has applied it or after a short timeout.
+pub fn refresh(requests: &Sender<ScanRequest>) {
+    let (done, applied) = mpsc::channel();
+    // If the scan is slow, the caller goes on with the containers that are already known.
+    let _ = requests.send(ScanRequest { done: Some(done) });
+    let _ = applied.recv_timeout(2 * MIN_GAP);
 }

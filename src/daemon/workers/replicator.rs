@@ -8,26 +8,27 @@ use anyhow::{Context, Result, ensure};
 
 use crate::accounting::timekeeper::MAX_SKEW;
 use crate::daemon::engine::Event;
+use crate::daemon::job_log;
 use crate::model::replication::{Ack, Batch, BatchVersion, Cursor};
 use crate::model::{Millis, NodeStatus, UnixMs};
 use crate::query::service::DaemonState;
 use crate::store::{NameTaken, NodeEpoch, Store};
 use crate::sys::clock::Clock;
 
-const READ_DEADLINE: Duration = Duration::from_secs(15);
+const READ_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// The two parties between which the replicator stands.
-pub trait Parties {
-    fn health(&self) -> DaemonState;
+/// The replicator's connections to the rest of the daemon and to the collector.
+pub trait Peers {
+    fn state(&self) -> DaemonState;
     fn send_to_collector(&mut self, batch: &Batch) -> Result<Ack>;
-    fn tell_engine(&mut self, signal: Event);
+    fn send_to_engine(&mut self, event: Event);
 }
 
 /// Where the collector wants the next batch to begin.
 #[derive(Clone)]
-struct Position {
+struct ResumePoint {
     cursor: Cursor,
-    /// The collector has the time before this from an earlier stream.
+    /// The collector has the time before this from an earlier epoch.
     floor: UnixMs,
 }
 
@@ -35,11 +36,12 @@ pub struct Replicator {
     store: Store,
     clock: Box<dyn Clock>,
     interval: Millis,
-    /// Unknown at the start and after a failure. The next batch then only asks for it.
-    position: Option<Position>,
-    /// The tokens of the streams under earlier names that need no more sending.
+    /// This is `None` at the start and after a failure. The next batch then only asks for it.
+    resume_point: Option<ResumePoint>,
+    /// The tokens of the epochs under earlier names that need no more sending.
     finished: BTreeSet<String>,
-    /// An older collector would take a batch under an earlier name for a node that is back in service.
+    /// An older collector would take a batch under an earlier name to mean that a node of that
+    /// name is back in service.
     collector_knows_former_names: bool,
 }
 
@@ -49,61 +51,67 @@ impl Replicator {
             store,
             clock,
             interval,
-            position: None,
+            resume_point: None,
             finished: BTreeSet::new(),
             collector_knows_former_names: false,
         }
     }
 
-    pub fn send_all(&mut self, parties: &mut impl Parties) -> Result<()> {
-        let mut sent = self.send_current_epoch(parties);
+    pub fn send_all(&mut self, peers: &mut impl Peers) -> Result<()> {
+        let mut sent = self.send_current_epoch(peers);
         if sent.is_ok() && self.collector_knows_former_names {
-            sent = self.send_former_epochs(parties);
+            sent = self.send_former_epochs(peers);
         }
         if sent.is_err() {
-            self.position = None;
+            self.resume_point = None;
             // The collector may be restored from a backup before it answers again.
             self.finished.clear();
         }
         sent
     }
 
-    fn send_current_epoch(&mut self, parties: &mut impl Parties) -> Result<()> {
+    fn send_current_epoch(&mut self, peers: &mut impl Peers) -> Result<()> {
         loop {
             let batch =
-                self.store.read(READ_DEADLINE, None, || self.current_batch(&parties.health()))?;
-            let ack = parties.send_to_collector(&batch)?;
-            self.position = self.position_in(&ack)?;
+                self.store.read(READ_TIMEOUT, None, || self.current_batch(&peers.state()))?;
+            let ack = send(&batch, peers)?;
+            self.resume_point = self.resume_point_in(&ack)?;
             self.collector_knows_former_names = ack.version > BatchVersion::FIRST;
-            let Some(Position { cursor, .. }) = &self.position else {
-                parties.tell_engine(Event::NewStream(batch.token));
+            let Some(ResumePoint { cursor, .. }) = &self.resume_point else {
+                peers.send_to_engine(Event::EpochDiverged { token: batch.token });
                 return Ok(());
             };
             let now = self.clock.both();
-            let lead = parties.health().time.timebase.at(now.boot) - ack.collector_time;
-            parties.tell_engine(Event::Pushed(Ok((Box::new(ack), now.wall))));
+            let lead = peers.state().time.timebase.at(now.boot) - ack.collector_time;
+            peers.send_to_engine(Event::BatchAcknowledged {
+                ack: Box::new(ack),
+                received_at: now.wall,
+            });
             ensure!(
                 lead.abs() <= MAX_SKEW,
-                "its records are dated {:+.0} s off the collector's time. See `sgpu doctor` on both",
+                "its records are dated {:+.0} s off the collector's time. See `sgpu doctor` on \
+                 both",
                 lead.as_seconds()
             );
-            if is_last(&batch, cursor) {
+            if is_caught_up(&batch, cursor) {
                 return Ok(());
             }
         }
     }
 
     /// A renamed node still owes the collector what it recorded under its old name.
-    fn send_former_epochs(&mut self, parties: &mut impl Parties) -> Result<()> {
-        let mut epochs = self.store.read(READ_DEADLINE, None, || self.store.epochs())?;
+    fn send_former_epochs(&mut self, peers: &mut impl Peers) -> Result<()> {
+        let mut epochs = self.store.read(READ_TIMEOUT, None, || self.store.epochs())?;
+        // The last epoch is the current one.
         epochs.pop();
         for epoch in epochs {
             if self.finished.contains(&epoch.token) {
                 continue;
             }
-            match self.send_former_epoch(&epoch, parties) {
+            match self.send_former_epoch(&epoch, peers) {
                 Err(error) if NameTaken::is_told_in(&format!("{error:#}")) => tracing::warn!(
-                    "what this machine recorded as {} stays here, since another machine has that name",
+                    "what this machine recorded as {} stays here, since another machine has that \
+                     name",
                     epoch.node
                 ),
                 sent => sent?,
@@ -113,43 +121,48 @@ impl Replicator {
         Ok(())
     }
 
-    fn send_former_epoch(&self, epoch: &NodeEpoch, parties: &mut impl Parties) -> Result<()> {
-        let mut position = None;
+    fn send_former_epoch(&self, epoch: &NodeEpoch, peers: &mut impl Peers) -> Result<()> {
+        let mut resume_point = None;
         loop {
-            let read = || self.batch(epoch, position.as_ref(), &NodeStatus::default());
+            let read = || self.batch(epoch, resume_point.as_ref(), &NodeStatus::default());
             let batch =
-                Batch { is_former_name: true, ..self.store.read(READ_DEADLINE, None, read)? };
-            position = self.position_in(&parties.send_to_collector(&batch)?)?;
-            // With no position, another copy of this disk has carried that stream on.
-            if position.as_ref().is_none_or(|position| is_last(&batch, &position.cursor)) {
+                Batch { is_former_name: true, ..self.store.read(READ_TIMEOUT, None, read)? };
+            resume_point = self.resume_point_in(&send(&batch, peers)?)?;
+            // If there is no resume point, another copy of this disk has continued that epoch.
+            if resume_point
+                .as_ref()
+                .is_none_or(|resume_point| is_caught_up(&batch, &resume_point.cursor))
+            {
                 return Ok(());
             }
         }
     }
 
-    /// None if the collector has a history of this stream that is not ours.
-    fn position_in(&self, ack: &Ack) -> Result<Option<Position>> {
+    /// Returns `None` if the collector has a history of this epoch that is not this node's.
+    fn resume_point_in(&self, ack: &Ack) -> Result<Option<ResumePoint>> {
         let Some(cursor) = ack.cursor.clone() else { return Ok(None) };
-        let is_ours = self.store.read(READ_DEADLINE, None, || self.store.has_made(&cursor))?;
-        Ok(is_ours.then_some(Position { cursor, floor: ack.floor }))
+        let is_ours = self.store.read(READ_TIMEOUT, None, || self.store.has_made(&cursor))?;
+        Ok(is_ours.then_some(ResumePoint { cursor, floor: ack.floor }))
     }
 
-    fn current_batch(&self, health: &DaemonState) -> Result<Batch> {
+    fn current_batch(&self, state: &DaemonState) -> Result<Batch> {
         let epoch = self.store.epochs()?.pop().context("nothing is recorded yet")?;
-        let mut status = health.status();
+        let mut status = state.status();
         status.runs = self.store.recent(&epoch)?;
         status.faults = Vec::new();
-        status.gpus.iter_mut().for_each(|gpu| gpu.details = Default::default());
+        for gpu in &mut status.gpus {
+            gpu.details = Default::default();
+        }
         Ok(Batch {
-            private: health.private,
-            ..self.batch(&epoch, self.position.as_ref(), &status)?
+            private: state.private,
+            ..self.batch(&epoch, self.resume_point.as_ref(), &status)?
         })
     }
 
     fn batch(
         &self,
         epoch: &NodeEpoch,
-        from: Option<&Position>,
+        from: Option<&ResumePoint>,
         status: &NodeStatus,
     ) -> Result<Batch> {
         let changes = from.map(|from| self.store.changes(epoch, from.cursor.clone(), from.floor));
@@ -171,7 +184,19 @@ impl Replicator {
     }
 }
 
-/// True if the collector has taken this batch, and no more are waiting.
-fn is_last(batch: &Batch, acknowledged: &Cursor) -> bool {
+fn send(batch: &Batch, peers: &mut impl Peers) -> Result<Ack> {
+    let jobs = job_log::sending(batch);
+    let result = peers.send_to_collector(batch);
+    let end = batch.changes.as_ref().map(|changes| &changes.to);
+    match &result {
+        Ok(ack) if ack.cursor.as_ref() == end => jobs.acknowledged(),
+        Ok(_) => jobs.not_acknowledged(&"it expects the batch to begin at another change"),
+        Err(error) => jobs.not_acknowledged(error),
+    }
+    result
+}
+
+/// Returns true if the collector has taken this batch, and no more are waiting.
+fn is_caught_up(batch: &Batch, acknowledged: &Cursor) -> bool {
     batch.changes.as_ref().is_some_and(|changes| !changes.more && changes.to == *acknowledged)
 }

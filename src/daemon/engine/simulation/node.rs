@@ -9,13 +9,13 @@ use serde_json::json;
 use tokio::sync::watch;
 
 use super::seconds;
-use super::world::{Gpus, World};
+use super::world::{SimulatedGpus, World};
 use crate::accounting::timekeeper::{ClockReading, Witness};
 use crate::config::Config;
-use crate::daemon::engine::{Engine, Environment, Event};
+use crate::daemon::engine::{Engine, Environment, Event, RefreshScope};
 use crate::daemon::identity::Machine;
-use crate::daemon::workers::replicator::{Parties, Replicator};
-use crate::daemon::workers::slurm_poller::{PollRequest, PollResult, Search};
+use crate::daemon::workers::replicator::{Peers, Replicator};
+use crate::daemon::workers::slurm_poller::{JobSearch, PollRequest, PollResult};
 use crate::model::replication::{Ack, Batch, NodeSlurmState};
 use crate::model::{Millis, SlurmJobReport, SlurmSettings, UnixMs};
 use crate::query::service::DaemonState;
@@ -30,30 +30,36 @@ const SITE: SlurmSettings = SlurmSettings {
     release: None,
 };
 
-struct Daemon {
+#[derive(Clone, Copy, PartialEq)]
+pub enum NetworkQuality {
+    Good,
+    Bad,
+}
+
+struct SimulatedDaemon {
     engine: Engine,
     replicator: Replicator,
-    health: watch::Receiver<DaemonState>,
-    questions: Receiver<PollRequest>,
+    state: watch::Receiver<DaemonState>,
+    slurm_polls: Receiver<PollRequest>,
     clock_requests: Receiver<()>,
     next_turn: UnixMs,
     next_push: UnixMs,
 }
 
-pub struct Node {
+pub struct SimulatedNode {
     pub world: Arc<Mutex<World>>,
     pub collector: Store,
     config: Config,
-    daemon: Option<Daemon>,
+    daemon: Option<SimulatedDaemon>,
     /// Every batch so far, any of which may arrive again.
     sent: Vec<Batch>,
     hooks_written: u32,
     _folder: tempfile::TempDir,
 }
 
-impl Node {
+impl SimulatedNode {
     pub fn new(world: World) -> Self {
-        // In memory, since every commit waits for the disk.
+        // The folder is in memory, because every commit waits for the disk.
         let folder = tempfile::tempdir_in("/dev/shm").unwrap();
         let settings = format!(
             "state_dir = {:?}\ncluster = 'lab'\nnode = 'n1'\ncollector.url = 'http://127.0.0.1:1'",
@@ -77,7 +83,7 @@ impl Node {
         self.world.lock().unwrap().now
     }
 
-    pub fn own_store(&self) -> Store {
+    pub fn node_store(&self) -> Store {
         Store::open_read_only(&DbLocation::of_node(&self.config)).unwrap()
     }
 
@@ -89,31 +95,34 @@ impl Node {
         let mut store =
             Store::open(&DbLocation::of_node(&self.config), self.config.timezone).unwrap();
         store.begin_life().unwrap();
-        let (ask, questions) = mpsc::channel();
-        let (ask_clock, clock_requests) = mpsc::channel();
-        let (publish, health) = watch::channel(DaemonState::default());
+        let (poll_sender, slurm_polls) = mpsc::channel();
+        let (clock_sender, clock_requests) = mpsc::channel();
+        let (publish, state) = watch::channel(DaemonState::default());
         let environment = Environment {
             clock: Box::new(self.world.clone()),
-            gpus: Box::new(Gpus { world: self.world.clone(), last_read: self.world.boot() }),
+            gpus: Box::new(SimulatedGpus {
+                world: self.world.clone(),
+                last_read: self.world.boot(),
+            }),
             machine: Machine::default(),
             conf: SlurmConf::default(),
             slurm_version: None,
-            questions: ask,
-            slurm_clock: ask_clock,
+            slurm_polls: poll_sender,
+            slurm_clock: clock_sender,
             pusher: mpsc::channel().0,
             container_scanner: mpsc::channel().0,
-            health: publish,
+            state_publisher: publish,
         };
         let mut engine = Engine::new(self.config.clone(), store, environment).unwrap();
-        engine.take_signal(Event::Site(SITE));
+        engine.handle(Event::SlurmSettingsRead { settings: SITE });
         let replicator =
-            Replicator::new(self.own_store(), Box::new(self.world.clone()), Millis::seconds(30));
+            Replicator::new(self.node_store(), Box::new(self.world.clone()), Millis::seconds(30));
         let now = self.now();
-        self.daemon = Some(Daemon {
+        self.daemon = Some(SimulatedDaemon {
             engine,
             replicator,
-            health,
-            questions,
+            state,
+            slurm_polls,
             clock_requests,
             next_turn: now,
             next_push: now,
@@ -140,88 +149,95 @@ impl Node {
                 "SLURM_JOB_USER": "alice",
                 "SLURM_JOB_RESTART_COUNT": "0",
             });
-            let note = json!({"kind": hook.kind, "clocks": world.clocks(), "boot_id": world.boot_id(), "variables": variables});
+            let spool_file = json!({
+                "kind": hook.kind,
+                "clocks": world.clocks(),
+                "boot_id": world.boot_id(),
+                "variables": variables,
+            });
             self.hooks_written += 1;
             let file = self.config.state_dir.join(format!("spool/{}.json", self.hooks_written));
-            std::fs::write(file, note.to_string()).unwrap();
+            std::fs::write(file, spool_file.to_string()).unwrap();
         }
         drop(world);
         if let Some(daemon) = &mut self.daemon
             && !due.is_empty()
         {
-            daemon.take(Event::Bell);
+            daemon.handle(Event::HookWritten);
         }
     }
 
     /// Lets the daemon do what is due, and answers what it asks.
-    pub fn turn(&mut self, random: &mut Rng, has_bad_network: bool) {
+    pub fn turn(&mut self, random: &mut Rng, quality: NetworkQuality) {
         let now = self.now();
         let Some(daemon) = &mut self.daemon else { return };
         if now >= daemon.next_turn {
-            assert!(daemon.engine.must_end().unwrap().is_none());
+            assert!(daemon.engine.exit_reason().unwrap().is_none());
             daemon.next_turn = now + daemon.engine.do_what_is_due();
             assert_eq!(daemon.engine.store_problem, None);
         }
-        if let Ok(question) = daemon.questions.try_recv() {
-            let answer = answer(&self.world.lock().unwrap(), question);
-            daemon.take(Event::Answer(Box::new(answer)));
+        if let Ok(request) = daemon.slurm_polls.try_recv() {
+            let answer = answer(&self.world.lock().unwrap(), request);
+            daemon.handle(Event::SlurmPolled { result: Box::new(answer) });
         } else if daemon.clock_requests.try_recv().is_ok() {
             let world = self.world.lock().unwrap();
             let read_at = world.clocks().boot;
             let reading =
                 ClockReading { witness: Witness::Slurm, time: now, read_at, is_another_host: true };
-            let reading = world.has_witnesses.then_some(reading);
+            let reading = world.has_reference_clock.then_some(reading);
             drop(world);
-            daemon.take(Event::SlurmClock(reading));
+            daemon.handle(Event::SlurmClockRead { reading });
         }
         if now >= daemon.next_push {
             daemon.next_push = now + seconds(random, 2..30);
-            self.push(random, has_bad_network);
+            self.push(random, quality);
         }
     }
 
-    fn push(&mut self, random: &mut Rng, is_bad: bool) {
+    fn push(&mut self, random: &mut Rng, quality: NetworkQuality) {
         let daemon = self.daemon.as_mut().unwrap();
-        let mut network = Network {
+        let mut network = SimulatedNetwork {
             world: &self.world,
             collector: &self.collector,
-            health: &daemon.health,
+            state: &daemon.state,
             sent: &mut self.sent,
             random,
-            is_bad,
-            signals: Vec::new(),
+            is_bad: quality == NetworkQuality::Bad,
+            events: Vec::new(),
         };
         let outcome = daemon.replicator.send_all(&mut network);
-        let failure = outcome.err().map(|error| Event::Pushed(Err(format!("{error:#}"))));
-        for signal in network.signals.into_iter().chain(failure) {
-            daemon.take(signal);
+        let failure = outcome.err().map(|error| Event::PushFailed { reason: format!("{error:#}") });
+        for event in network.events.into_iter().chain(failure) {
+            daemon.handle(event);
         }
     }
 
-    /// Books everything up to now, and sends it.
+    /// Records everything up to now, and sends it.
     pub fn catch_up(&mut self, random: &mut Rng) {
-        self.daemon.as_mut().unwrap().take(Event::Freshen(mpsc::channel().0, true));
-        self.push(random, false);
+        let (done, _) = mpsc::channel();
+        let refresh = Event::Refresh { scope: RefreshScope::ReadingsAndLedger, done };
+        self.daemon.as_mut().unwrap().handle(refresh);
+        self.push(random, NetworkQuality::Good);
         self.kill_daemon();
     }
 }
 
-impl Daemon {
-    fn take(&mut self, signal: Event) {
-        self.engine.take_signal(signal);
+impl SimulatedDaemon {
+    fn handle(&mut self, event: Event) {
+        self.engine.handle(event);
         self.next_turn = UnixMs::EPOCH;
     }
 }
 
-/// In half of the stories Slurm answers whatever the node's clock says, and in half it refuses.
-fn answer(world: &World, question: PollRequest) -> PollResult {
+/// With half of the seeds Slurm answers whatever the node's clock says, and in half it refuses.
+fn answer(world: &World, request: PollRequest) -> PollResult {
     let mut job_reports = world.job_reports();
-    if question.search != Search::AllJobs {
-        job_reports.retain(|job_report| question.followed.contains(&job_report.job.raw_id));
+    if request.search != JobSearch::AllJobs {
+        job_reports.retain(|job_report| request.followed.contains(&job_report.job.raw_id));
     }
-    let answers = world.has_witnesses || world.is_let_in();
+    let answers = world.has_reference_clock || world.passes_clock_check();
     PollResult {
-        question,
+        request,
         postponed: Default::default(),
         asked: world.clocks(),
         answered: world.clocks().boot,
@@ -236,25 +252,25 @@ fn answer(world: &World, question: PollRequest) -> PollResult {
     }
 }
 
-struct Network<'a> {
+struct SimulatedNetwork<'a> {
     world: &'a Arc<Mutex<World>>,
     collector: &'a Store,
-    health: &'a watch::Receiver<DaemonState>,
+    state: &'a watch::Receiver<DaemonState>,
     sent: &'a mut Vec<Batch>,
     random: &'a mut Rng,
-    /// It loses answers, and delivers old batches again.
+    /// A bad network loses answers, and delivers old batches again.
     is_bad: bool,
-    signals: Vec<Event>,
+    events: Vec<Event>,
 }
 
-impl Parties for Network<'_> {
-    fn health(&self) -> DaemonState {
-        self.health.borrow().clone()
+impl Peers for SimulatedNetwork<'_> {
+    fn state(&self) -> DaemonState {
+        self.state.borrow().clone()
     }
 
     fn send_to_collector(&mut self, batch: &Batch) -> Result<Ack> {
         let world = self.world.lock().unwrap();
-        ensure!(world.is_let_in(), "the clocks differ");
+        ensure!(world.passes_clock_check(), "the clocks differ");
         let ingest = |batch: &Batch| {
             self.collector.ingest(std::slice::from_ref(batch), world.now).unwrap().remove(0)
         };
@@ -280,11 +296,12 @@ impl Parties for Network<'_> {
             ended: Some(ended.iter().map(listed).collect()),
             site: Some(SITE),
         };
-        let boot_id = if world.has_witnesses { Some("head".to_owned()) } else { world.boot_id() };
+        let boot_id =
+            if world.has_reference_clock { Some("head".to_owned()) } else { world.boot_id() };
         Ok(Ack { listing: Some(listing), boot_id, ..ack })
     }
 
-    fn tell_engine(&mut self, signal: Event) {
-        self.signals.push(signal);
+    fn send_to_engine(&mut self, event: Event) {
+        self.events.push(event);
     }
 }

@@ -6,13 +6,13 @@ use fastrand::Rng;
 
 use super::seconds;
 use crate::accounting::timekeeper::MAX_SKEW;
-use crate::daemon::engine::GpuSource;
+use crate::daemon::engine::{GpuSource, PollKind};
 use crate::gpu::Round;
 use crate::model::*;
 use crate::sys::clock::Clock;
 
 pub const GPUS: u32 = 2;
-/// Far above the ids of any real job on this machine, whose processes the daemon can see.
+/// This is far above the ids of any real job on this machine, whose processes the daemon can see.
 const FIRST_JOB: u32 = 60_000_000;
 
 #[derive(Debug)]
@@ -33,20 +33,20 @@ pub struct World {
     pub now: UnixMs,
     /// How far the node's wall clock is ahead.
     pub clock_error: Millis,
-    /// False if Slurm never tells its time, and the collector may be on the node itself.
-    pub has_witnesses: bool,
+    /// If this is false, Slurm never reports its time, and the collector may be on the node itself.
+    pub has_reference_clock: bool,
     pub jobs: Vec<TrueJob>,
     pub hooks: Vec<DueHook>,
     booted: UnixMs,
 }
 
 impl World {
-    pub fn new(now: UnixMs, has_witnesses: bool) -> Self {
+    pub fn new(now: UnixMs, has_reference_clock: bool) -> Self {
         let booted = now - Millis::seconds(30);
         Self {
             now,
             clock_error: Millis::ZERO,
-            has_witnesses,
+            has_reference_clock,
             jobs: Vec::new(),
             hooks: Vec::new(),
             booted,
@@ -62,7 +62,7 @@ impl World {
     }
 
     /// MUNGE and the shared key both refuse a host whose clock is far off.
-    pub fn is_let_in(&self) -> bool {
+    pub fn passes_clock_check(&self) -> bool {
         self.clock_error.abs() <= MAX_SKEW
     }
 
@@ -89,7 +89,7 @@ impl World {
         self.jobs.push(TrueJob { id, gpu, held });
     }
 
-    /// A power cut, which ends the running jobs with no Epilog.
+    /// Simulates a power cut, which ends the running jobs with no Epilog.
     pub fn reboot(&mut self, takes: Millis) {
         self.jobs.iter_mut().for_each(|job| job.held.end = job.held.end.min(self.now));
         self.hooks.clear();
@@ -97,7 +97,7 @@ impl World {
         self.booted = self.now - Millis::seconds(10);
     }
 
-    /// What Slurm says of every job so far.
+    /// Returns what Slurm says of every job so far.
     pub fn job_reports(&self) -> Vec<SlurmJobReport> {
         let job_report = |job: &TrueJob| {
             let has_ended = job.held.end <= self.now;
@@ -135,13 +135,13 @@ impl Clock for Arc<Mutex<World>> {
 }
 
 /// GPUs that always run at 50%.
-pub struct Gpus {
+pub struct SimulatedGpus {
     pub world: Arc<Mutex<World>>,
     pub last_read: BootMs,
 }
 
-impl GpuSource for Gpus {
-    fn poll(&mut self, _edge: bool) -> Round {
+impl GpuSource for SimulatedGpus {
+    fn poll(&mut self, _kind: PollKind) -> Round {
         let at = self.world.boot();
         let since = std::mem::replace(&mut self.last_read, at);
         let card = |index: u32| CardReading {
