@@ -180,6 +180,32 @@ fn two_hundred_kills_lose_no_job_and_double_none() {
 }
 
 #[test]
+fn spool_files_that_outlive_their_commit_double_no_job_whose_epilog_ran_twice() {
+    let node = Node::new("gpu 0 util=50", FAST);
+    for kind in ["prolog", "epilog", "epilog"] {
+        deliver_hook(&node, kind, 1, 0);
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    let spool = || fs::read_dir(node.path("state/spool")).unwrap().map(|file| file.unwrap().path());
+    let files: Vec<_> = spool().map(|path| (fs::read(&path).unwrap(), path)).collect();
+    let record_spool = || {
+        let daemon = node.start();
+        wait_until("an empty spool", || spool().next().is_none());
+        let seconds: Vec<f64> =
+            all_runs(&node).iter().map(|run| number(&run["gpu_seconds"])).collect();
+        daemon.stop(Signal::SIGKILL);
+        seconds
+    };
+    let before = record_spool();
+    assert_eq!(before.len(), 1);
+
+    for (content, path) in &files {
+        fs::write(path, content).unwrap();
+    }
+    assert_eq!(record_spool(), before);
+}
+
+#[test]
 fn a_damaged_database_is_set_aside_whole_and_the_recording_goes_on() {
     for (from, is_running) in [(0, false), (8192, false), (8192, true)] {
         let node = Node::new("gpu 0 util=50", FAST);

@@ -33,7 +33,7 @@ use crate::accounting::run_evidence::RunEvidence;
 use crate::accounting::timekeeper::Timekeeper;
 use crate::config::Config;
 use crate::gpu::{Dcgm, Round};
-use crate::model::{BootMs, Millis, SlurmSettings, Span, Stamp, UnixMs};
+use crate::model::{BootMs, HookKind, Millis, SlurmSettings, Span, Stamp, UnixMs};
 use crate::query::service::DaemonState;
 use crate::slurm::SlurmNode;
 use crate::slurm::conf::SlurmConf;
@@ -406,8 +406,16 @@ impl Engine {
     }
 
     fn apply_hook(&mut self, hook_event: &HookEvent) {
-        self.recorder.load_stored_runs(hook_event.hook.job.raw_id);
-        let has_gpus_here = self.recorder.reconciler.hook(&hook_event.hook, hook_event.stamp);
+        let HookEvent { hook, stamp, .. } = hook_event;
+        self.recorder.load_stored_runs(hook.job.raw_id);
+        // A daemon that was killed after a commit may have left a Prolog's file behind. If that
+        // were applied again, it could be paired with a repeated Epilog and become a second run.
+        let has_this_prolog =
+            |run: &RunEvidence| run.job.raw_id == hook.job.raw_id && run.prolog == Some(*stamp);
+        if hook.kind == HookKind::Prolog && self.recorder.reconciler.tracks().any(has_this_prolog) {
+            return;
+        }
+        let has_gpus_here = self.recorder.reconciler.hook(hook, *stamp);
         if has_gpus_here {
             self.poll_schedule.poll_soon(self.clock.boot());
         }
