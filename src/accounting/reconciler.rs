@@ -187,9 +187,13 @@ impl JobRuns<'_> {
         let same_gpus =
             |run: &RunEvidence| !run.knows_indices() || run.has_indices_of(&hook.grants);
         let covers = |run: &RunEvidence| run.end().is_none_or(|end| stamp.at <= end.at);
+        let fits = |run: &RunEvidence| same_gpus(run) && covers(run);
+        // After a crash a stored Prolog may be read again. It must not confirm a run that exists
+        // only because the Epilog came twice.
         let found = self
             .find_by_start_time(&hook.job)
-            .or_else(|| self.newest(&hook.job, |run| same_gpus(run) && covers(run)));
+            .or_else(|| self.newest(&hook.job, |run| fits(run) && !run.may_be_duplicate))
+            .or_else(|| self.newest(&hook.job, fits));
         let index = match found {
             Some(index) => index,
             None if hook.grants.is_empty() => return None,

@@ -151,6 +151,11 @@ fn each_run_is_recorded_once_with_its_best_known_start_and_end() {
             &["100.4..120.5 unknown"],
         ),
         (
+            "hooks twice, and the second Prolog read again after a crash",
+            &[Prolog(100.4, 0), Prolog(100.5, 0), Epilog(120.5), Epilog(120.6), Prolog(100.5, 0)],
+            &["100.4..120.5 unknown"],
+        ),
+        (
             "both hooks again after the end",
             &[Prolog(100.4, 0), Epilog(120.5), Prolog(122.0, 0), Epilog(123.0), done],
             &["100.4..120.5 COMPLETED"],
