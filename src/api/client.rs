@@ -15,18 +15,18 @@ use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::auth::identity::Authenticator;
+use super::server::CONNECTION_TIMEOUT;
 use super::threads::ThreadLimit;
 use super::{TestMail, TestMailOutcome};
 use crate::config::{self, Config};
 use crate::model::Uid;
 use crate::model::import::{Import, Imported};
-use crate::sys::exec::wait;
-use crate::sys::tls;
+use crate::sys::{exec, tls};
 use crate::wire::v1::routes;
-use crate::wire::v1::routes::{IMPORT, RELEASE};
 
-const CONNECT_DEADLINE: Duration = Duration::from_secs(2);
-/// A munged that hangs must leave a daemon the threads to answer from its own records.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// Signing may use only this many threads. If munged hangs, the daemon then still has threads with
+/// which to answer from its own records.
 const SIGNING_THREADS: usize = 4;
 
 pub fn no_daemon_message(socket: &Path) -> String {
@@ -48,45 +48,47 @@ pub async fn post_to_daemon<A: DeserializeOwned>(
     .await
 }
 
-/// Into the collector's store if there is one, else into the daemon's.
+/// Imports runs into the collector's store if there is a collector, and else into the daemon's.
 pub fn import(config: &Config, runs: &[Import]) -> Result<Imported> {
-    let deadline = super::server::CONNECTION_DEADLINE;
-    match CollectorClient::new(&config.collector)? {
-        Some(collector) => wait(collector.post(IMPORT, &runs, None, deadline)),
-        None => wait(post_to_daemon(&config.socket, IMPORT, &runs, deadline)).map_err(|error| {
-            if error.is::<NotRunning>() {
-                anyhow!("{}, or import into a file with --db", no_daemon_message(&config.socket))
-            } else {
-                error
-            }
-        }),
+    if let Some(collector) = CollectorClient::new(&config.collector)? {
+        return exec::wait(collector.post(routes::IMPORT, &runs, None, CONNECTION_TIMEOUT));
+    }
+    match exec::wait(post_to_daemon(&config.socket, routes::IMPORT, &runs, CONNECTION_TIMEOUT)) {
+        Err(error) if error.is::<NotRunning>() => {
+            bail!("{}, or import into a file with --db", no_daemon_message(&config.socket))
+        }
+        result => result,
     }
 }
 
-pub fn release(config: &Config, is_released: bool) -> Result<()> {
-    let done = wait(post_to_daemon(
-        &config.socket,
-        RELEASE,
-        &is_released,
-        super::server::CONNECTION_DEADLINE,
-    ));
-    done.map_err(|error| {
-        if error.is::<NotRunning>() { anyhow!(no_daemon_message(&config.socket)) } else { error }
-    })
+/// Makes the daemon close the driver, so that an admin can reset a GPU or change MIG.
+pub fn release_gpus(config: &Config) -> Result<()> {
+    call_daemon(config, routes::RELEASE, &true)
 }
 
-/// Asks the service that sends the mail: the collector if there is one, else the daemon.
+/// Makes the daemon read the GPUs again after [`release_gpus`].
+pub fn resume_gpus(config: &Config) -> Result<()> {
+    call_daemon(config, routes::RELEASE, &false)
+}
+
+/// Asks the service that sends the mail: the collector if there is one, and else the daemon.
 pub fn test_mail(config: &Config, request: &TestMail) -> Result<TestMailOutcome> {
-    let deadline = super::server::CONNECTION_DEADLINE;
-    let outcome = match CollectorClient::new(&config.collector)? {
-        Some(collector) => wait(collector.post(routes::TEST_MAIL, request, None, deadline)),
-        None => wait(post_to_daemon(&config.socket, routes::TEST_MAIL, request, deadline)),
-    };
-    match outcome {
-        Err(error) if error.is::<NotRunning>() && config.collector.urls().is_empty() => {
-            bail!(no_daemon_message(&config.socket))
+    match CollectorClient::new(&config.collector)? {
+        Some(collector) => {
+            exec::wait(collector.post(routes::TEST_MAIL, request, None, CONNECTION_TIMEOUT))
         }
-        outcome => outcome,
+        None => call_daemon(config, routes::TEST_MAIL, request),
+    }
+}
+
+fn call_daemon<A: DeserializeOwned>(
+    config: &Config,
+    route: &str,
+    message: &impl Serialize,
+) -> Result<A> {
+    match exec::wait(post_to_daemon(&config.socket, route, message, CONNECTION_TIMEOUT)) {
+        Err(error) if error.is::<NotRunning>() => bail!(no_daemon_message(&config.socket)),
+        result => result,
     }
 }
 
@@ -96,34 +98,37 @@ pub struct NotRunning(String);
 
 async fn exchange<A: DeserializeOwned>(
     request: RequestBuilder,
-    whom: &str,
+    server: &str,
     deadline: Duration,
 ) -> Result<A> {
     let explain = |error: reqwest::Error| {
-        let (timed_out, error) = (error.is_timeout(), anyhow::Error::from(error));
-        match error.chain().find_map(|cause| cause.downcast_ref::<io::Error>()).map(io::Error::kind)
-        {
+        let timed_out = error.is_timeout();
+        let error = anyhow::Error::from(error);
+        let io_error = error.chain().find_map(|cause| cause.downcast_ref::<io::Error>());
+        match io_error.map(io::Error::kind) {
             Some(ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
-                NotRunning(whom.to_owned()).into()
+                NotRunning(server.to_owned()).into()
             }
-            _ if timed_out => anyhow!("{whom} gives no answer in time: look at its log"),
-            _ => anyhow!("cannot reach {whom}: {}", error.root_cause()),
+            _ if timed_out => anyhow!("{server} gives no answer in time: look at its log"),
+            _ => anyhow!("cannot reach {server}: {}", error.root_cause()),
         }
     };
     let response = request.timeout(deadline).send().await.map_err(explain)?;
     match response.status() {
         status if status.is_success() => response.json().await.map_err(explain),
-        StatusCode::NOT_FOUND => bail!("{whom} is older than this command, or is not sgpu's"),
+        StatusCode::NOT_FOUND => bail!(
+            "{server} is older than this command, or is not sgpu's: upgrade it, or check the address"
+        ),
         // A daemon passes on what its collector said.
         StatusCode::BAD_GATEWAY => bail!("{}", response.text().await.map_err(explain)?),
-        _ => bail!("{whom} says: {}", response.text().await.map_err(explain)?),
+        _ => bail!("{server} says: {}", response.text().await.map_err(explain)?),
     }
 }
 
-/// The collector, at any of its addresses.
+/// A client for the collector, which may have several addresses.
 pub struct CollectorClient {
     urls: Vec<String>,
-    /// The one that answered last.
+    /// The index of the URL that answered last.
     current: AtomicUsize,
     client: Client,
     identity: Arc<Authenticator>,
@@ -138,7 +143,7 @@ impl CollectorClient {
         }
         let client = Client::builder()
             .no_proxy()
-            .connect_timeout(CONNECT_DEADLINE)
+            .connect_timeout(CONNECT_TIMEOUT)
             .redirect(reqwest::redirect::Policy::none());
         let client = if urls.iter().any(|url| url.starts_with("https")) {
             client.tls_backend_preconfigured(tls::client(settings.ca_file.as_deref())?)
@@ -155,7 +160,8 @@ impl CollectorClient {
         }))
     }
 
-    /// Asks as this process's user, or for a `user` whom it vouches for.
+    /// Sends a request as this process's user, or on behalf of `user`. Only root may name another
+    /// user.
     pub async fn post<A: DeserializeOwned>(
         &self,
         route: &'static str,
@@ -163,39 +169,46 @@ impl CollectorClient {
         user: Option<Uid>,
         deadline: Duration,
     ) -> Result<A> {
-        let (body, first) =
-            (Bytes::from(serde_json::to_vec(message)?), self.current.load(Ordering::Relaxed));
+        let body = Bytes::from(serde_json::to_vec(message)?);
+        let first = self.current.load(Ordering::Relaxed);
         let end = Instant::now() + deadline;
-        let attempt = |at: usize| {
-            let (identity, body, url) = (Arc::clone(&self.identity), body.clone(), &self.urls[at]);
+        let attempt = |index: usize| {
+            let identity = Arc::clone(&self.identity);
+            let body = body.clone();
+            let url = &self.urls[index];
             async move {
-                let signed = body.clone();
-                let credential =
-                    timeout_at(end, self.signing.run(move || identity.sign(route, &signed, user)))
-                        .await;
+                let body_to_sign = body.clone();
+                let signing = self.signing.run(move || identity.sign(route, &body_to_sign, user));
+                let credential = timeout_at(end, signing)
+                    .await
+                    .context("munged gives no answer: check `systemctl status munge`")??;
                 let request = self
                     .client
                     .post(format!("{url}{route}"))
-                    .header("authorization", credential.context("munged gives no answer")??);
-                let answer = exchange(
-                    request.body(body),
-                    &format!("the collector at {url}"),
-                    end.saturating_duration_since(Instant::now()),
-                )
-                .await?;
-                self.current.store(at, Ordering::Relaxed);
+                    .header("authorization", credential)
+                    .body(body);
+                let time_left = end.saturating_duration_since(Instant::now());
+                let answer =
+                    exchange(request, &format!("the collector at {url}"), time_left).await?;
+                self.current.store(index, Ordering::Relaxed);
                 anyhow::Ok(answer)
             }
         };
-        // Every request can safely be made twice, so the next address is tried while one is still silent.
-        let mut untried = (first..first + self.urls.len()).map(|at| at % self.urls.len());
-        let (mut attempts, mut failure) =
-            (FuturesUnordered::new(), anyhow!("no collector is configured"));
+        // Every request can safely be made twice, so the next address is tried while an earlier
+        // one has not answered yet.
+        let mut untried = (first..first + self.urls.len()).map(|index| index % self.urls.len());
+        let mut attempts = FuturesUnordered::new();
+        let mut failure = anyhow!("no collector is configured");
         loop {
-            attempts.extend(untried.next().map(attempt));
-            match timeout((deadline / 4).min(CONNECT_DEADLINE), attempts.next()).await {
+            if let Some(index) = untried.next() {
+                attempts.push(attempt(index));
+            }
+            match timeout((deadline / 4).min(CONNECT_TIMEOUT), attempts.next()).await {
                 Ok(Some(Ok(answer))) => return Ok(answer),
-                Ok(Some(Err(error))) => failure = error,
+                Ok(Some(Err(error))) => {
+                    tracing::debug!("a request for {route} failed: {error:#}");
+                    failure = error;
+                }
                 Ok(None) => return Err(failure),
                 Err(_) => {}
             }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::mail::Queue;
 
-/// Why a request is not answered, in words for whoever sent it.
+/// A refused or failed request: the HTTP status, and a message for the sender.
 #[derive(Debug, thiserror::Error)]
 #[error("{1}")]
 pub struct ApiError(pub StatusCode, pub String);
@@ -29,18 +29,19 @@ impl IntoResponse for ApiError {
     }
 }
 
-/// Runs work that blocks, off the serving thread. Work that a request starts goes through
-/// `threads`, which keeps it from taking the whole pool.
+/// Runs blocking work on a pool thread. Work that a request starts must go through [`threads`],
+/// which keeps it from taking the whole pool.
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
 ) -> anyhow::Result<T> {
     tokio::task::spawn_blocking(work).await?
 }
 
+/// The request of `sgpu doctor --test-mail`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TestMail {
     pub address: String,
-    /// False to send nothing, and only look in the mail queue again.
+    /// If false, the service sends nothing, and only looks in the mail queue again.
     pub send: bool,
 }
 

@@ -8,10 +8,10 @@ use anyhow::Result;
 use tokio::sync::{Mutex, Semaphore};
 
 use super::blocking;
-use super::server::Allowances;
+use super::server::UserSemaphores;
 use crate::model::Uid;
 
-/// Runs one kind of blocking work on at most so many threads.
+/// Runs one kind of blocking work on a limited number of threads.
 pub struct ThreadLimit(Arc<Semaphore>);
 
 impl ThreadLimit {
@@ -36,13 +36,17 @@ impl ThreadLimit {
 /// A [`ThreadLimit`] of which one user can take only a part.
 pub struct FairThreadLimit {
     everyone: ThreadLimit,
-    users: Allowances,
+    users: UserSemaphores,
     threads_per_user: usize,
 }
 
 impl FairThreadLimit {
     pub fn new(threads: usize, threads_per_user: usize) -> Self {
-        Self { everyone: ThreadLimit::new(threads), users: Allowances::default(), threads_per_user }
+        Self {
+            everyone: ThreadLimit::new(threads),
+            users: UserSemaphores::default(),
+            threads_per_user,
+        }
     }
 
     pub async fn run<T: Send + 'static>(
@@ -50,7 +54,7 @@ impl FairThreadLimit {
         user: Uid,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let permit = self.users.of(user, self.threads_per_user).acquire_owned().await?;
+        let permit = self.users.for_user(user, self.threads_per_user).acquire_owned().await?;
         self.everyone
             .run(move || {
                 let _permit = permit;
@@ -60,17 +64,17 @@ impl FairThreadLimit {
     }
 }
 
-/// A refresh that serves every request that is waiting when it starts. It takes one thread,
-/// however many requests there are.
+/// A refresh that serves every request that is waiting when it starts. It takes one thread, however
+/// many requests there are.
 #[derive(Default)]
 pub struct SharedRefresh {
-    /// Locked while a refresh runs.
+    /// The start of the latest refresh. The mutex is locked while a refresh runs.
     last_start: Arc<Mutex<Option<Instant>>>,
 }
 
 impl SharedRefresh {
-    /// Returns when a refresh that started after this call has ended, or after `patience`.
-    pub async fn wait(&self, patience: Duration, refresh: impl FnOnce() + Send + 'static) {
+    /// Returns when a refresh that started after this call has ended, or after `max_wait`.
+    pub async fn wait(&self, max_wait: Duration, refresh: impl FnOnce() + Send + 'static) {
         let arrived = Instant::now();
         let refreshed = async {
             let mut last_start = Arc::clone(&self.last_start).lock_owned().await;
@@ -86,7 +90,11 @@ impl SharedRefresh {
             .await
         };
         // An answer from slightly older data is better than none.
-        let _ = tokio::time::timeout(patience, refreshed).await;
+        match tokio::time::timeout(max_wait, refreshed).await {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => tracing::debug!("the refresh before a query failed: {error:#}"),
+            Err(_) => tracing::debug!("the refresh before a query took more than {max_wait:?}"),
+        }
     }
 }
 
@@ -105,11 +113,11 @@ mod tests {
         let shared = SharedRefresh::default();
         let count = Arc::new(AtomicUsize::new(0));
         let (release, released) = mpsc::channel::<()>();
-        let patience = Duration::from_secs(600);
-        let first = shared.wait(patience, move || released.recv().unwrap());
+        let max_wait = Duration::from_secs(600);
+        let first = shared.wait(max_wait, move || released.recv().unwrap());
         let others = (0..30).map(|_| {
             let count = Arc::clone(&count);
-            shared.wait(patience, move || {
+            shared.wait(max_wait, move || {
                 count.fetch_add(1, Ordering::Relaxed);
             })
         });

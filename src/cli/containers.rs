@@ -19,16 +19,16 @@ use crate::sys::whoami::short_host_name;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Every node that the collector knows
+    /// Show every node that the collector knows
     #[arg(short, long)]
     all: bool,
-    /// These nodes, such as gpu[01-04]
+    /// Show these nodes, such as gpu[01-04]
     #[arg(short = 'w', long, value_name = "NODES")]
     nodelist: Vec<String>,
     /// Only these users, by name or uid
     #[arg(short, long, value_delimiter = ',', value_name = "USER")]
     user: Vec<String>,
-    /// Only your own
+    /// Only your own containers
     #[arg(long)]
     me: bool,
     #[command(flatten)]
@@ -39,14 +39,14 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     let nodes = flags::nodes(&args.nodelist)?;
     let is_wide = args.all || !nodes.is_empty();
     let Reply { answer: mut lines, warnings, coverage } = if is_wide {
-        reported(config, Some(Scope { nodes, ..Scope::default() }))?
+        from_service(config, Some(Scope { nodes, ..Scope::default() }))?
     } else {
         // The daemon reaches every engine, and remembers whose job a container was.
         let has_daemon = container::named_host().is_none() && config.socket.exists();
-        match has_daemon.then(|| reported(config, None)) {
+        match has_daemon.then(|| from_service(config, None)) {
             Some(Ok(reply)) => reply,
-            Some(Err(first)) => alone(config).context(first)?,
-            None => alone(config)?,
+            Some(Err(daemon_error)) => scan_without_daemon(config).context(daemon_error)?,
+            None => scan_without_daemon(config)?,
         }
     };
     let users: Vec<String> = args.user.iter().cloned().chain(args.me.then(flags::me)).collect();
@@ -64,7 +64,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         .print(config.timezone, &coverage, |printer| containers::print(printer, &lines, is_wide))
 }
 
-fn reported(config: &Config, scope: Option<Scope>) -> Result<Reply<Vec<ContainerLine>>> {
+fn from_service(config: &Config, scope: Option<Scope>) -> Result<Reply<Vec<ContainerLine>>> {
     let Reply { answer, warnings, coverage } =
         Source::Service(config).ask(&ContainersQuery { scope })?;
     let lines = answer.into_iter().map(|(node, container)| ContainerLine { node, container });
@@ -79,21 +79,23 @@ fn gpus(config: &Config) -> (Vec<GpuStatus>, Vec<String>) {
     (gpus, warnings)
 }
 
-fn alone(config: &Config) -> Result<Reply<Vec<ContainerLine>>> {
-    let (survey, (gpus, mut warnings)) = std::thread::scope(|threads| {
+fn scan_without_daemon(config: &Config) -> Result<Reply<Vec<ContainerLine>>> {
+    let (scan, (gpus, mut warnings)) = std::thread::scope(|threads| {
         let reading = threads.spawn(|| gpus(config));
         (container::scan(&config.containers), joined(reading))
     });
-    if !survey.has_engine && survey.found.is_empty() {
-        match &survey.problems[..] {
+    if !scan.has_engine && scan.found.is_empty() {
+        match &scan.problems[..] {
             [] => bail!(
-                "no container engine runs here: start Docker or Podman's socket, name one in DOCKER_HOST, or use -a for the cluster"
+                "no container engine runs here: start Docker or Podman's socket, name one in \
+                 DOCKER_HOST, or use -a for the cluster"
             ),
             problems => bail!("{}", problems.join("\n")),
         }
     }
-    warnings.extend(survey.problems.clone());
-    let (now, mut jobs) = (clock::wall(), BTreeMap::new());
+    warnings.extend(scan.problems.clone());
+    let now = clock::wall();
+    let mut jobs = BTreeMap::new();
     for (gpu, holder) in
         devices(&gpus).flat_map(|gpu| gpu.holders.iter().map(move |holder| (gpu, holder)))
     {
@@ -104,8 +106,9 @@ fn alone(config: &Config) -> Result<Reply<Vec<ContainerLine>>> {
         };
         jobs.entry(holder.raw_id).or_insert_with(new).gpus.push(gpu.name());
     }
-    let (mut registry, node) = (ContainerRegistry::default(), short_host_name()?);
-    registry.update(survey, now, &gpus, &Vec::from_iter(jobs.into_values()));
+    let node = short_host_name()?;
+    let mut registry = ContainerRegistry::default();
+    registry.update(scan, now, &gpus, &Vec::from_iter(jobs.into_values()));
     let lines = registry
         .measure(&gpus)
         .into_iter()

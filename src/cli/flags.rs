@@ -30,7 +30,8 @@ pub struct Output {
     #[arg(short = 'P', long)]
     parsable2: bool,
     /// The separator for -P
-    #[arg(long, value_name = "TEXT", requires = "parsable2", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(long, value_name = "TEXT", requires = "parsable2")]
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     delimiter: Option<String>,
     /// Leave out the header and the totals
     #[arg(short, long)]
@@ -119,7 +120,8 @@ pub struct JobFilters {
     #[arg(short, long, alias = "job", value_name = "ID", value_parser = job_ids)]
     jobs: Vec<JobIds>,
     /// Only these states, such as R, PD, CD, F, TO or OOM
-    #[arg(short, long, visible_short_alias = 't', alias = "states", value_delimiter = ',', value_parser = state_from_flag)]
+    #[arg(short, long, visible_short_alias = 't', alias = "states")]
+    #[arg(value_delimiter = ',', value_parser = state_from_flag)]
     state: Vec<JobState>,
     /// Only these qualities of service
     #[arg(short, long, value_delimiter = ',')]
@@ -156,7 +158,9 @@ pub fn interval(text: &str) -> Result<Duration, &'static str> {
         .parse()
         .ok()
         .filter(|seconds| (0.1..=86_400.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("give seconds, from 0.1 up")
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or("give a number of seconds from 0.1 to 86400, such as 2")
 }
 
 /// The caller's name, or their uid if they have none.

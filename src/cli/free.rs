@@ -12,25 +12,26 @@ use crate::slurm::{memory_from_flag, time_from_flag};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// So many GPUs. More than a node has are spread over several
-    #[arg(short = 'G', long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    /// The number of GPUs. If one node has too few, they are spread over several nodes
+    #[arg(short = 'G', long, default_value_t = 1, value_name = "N")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     gpus: u32,
     /// Only this model, or part of its name in Slurm
     #[arg(short, long)]
     model: Option<String>,
-    /// So many CPUs on each node
+    /// The number of CPUs on each node
     #[arg(short, long, value_name = "N")]
     cpus: Option<u32>,
-    /// So much RAM on each node, such as 64G
+    /// The RAM on each node, such as 64G
     #[arg(long, value_name = "SIZE", value_parser = memory_from_flag)]
     mem: Option<Mib>,
-    /// For so long, as sbatch takes it. It matters where a reservation is coming
+    /// The job's time limit, written as for sbatch. It matters if a reservation starts soon
     #[arg(short, long, value_parser = time_from_flag)]
     time: Option<Millis>,
     /// Only these partitions
     #[arg(short, long, value_delimiter = ',')]
     partition: Vec<String>,
-    /// Every cluster in the config
+    /// Look in every cluster in the config
     #[arg(short, long)]
     all: bool,
     /// Only these clusters

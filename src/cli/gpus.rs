@@ -20,10 +20,10 @@ const MAX_FILE_BYTES: u64 = 32 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Every node that the collector knows [default on a host with no GPU]
+    /// Show every node that the collector knows [default on a host with no GPU]
     #[arg(short, long)]
     all: bool,
-    /// These nodes, such as gpu[01-04]
+    /// Show these nodes, such as gpu[01-04]
     #[arg(short = 'w', long, value_name = "NODES")]
     nodelist: Vec<String>,
     /// Only these clusters
@@ -45,9 +45,9 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         ..Scope::default()
     };
     let Reply { answer, warnings, coverage } = match &args.from {
-        Some(file) => saved(file)?,
-        None if args.all || scope != Scope::default() => reported(config, scope)?,
-        None => here(config)?,
+        Some(file) => from_file(file)?,
+        None if args.all || scope != Scope::default() => from_service(config, scope)?,
+        None => from_this_host(config)?,
     };
     warn(warnings);
     args.output.print(config.timezone, &coverage, |printer| {
@@ -55,28 +55,27 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     })
 }
 
-fn saved(file: &Path) -> Result<Reply<Nodes>> {
+fn from_file(file: &Path) -> Result<Reply<Nodes>> {
     let read = || smi::read(&config::read_input(file, MAX_FILE_BYTES)?);
     let (gpus, warnings) = read().with_context(|| format!("cannot read {}", file.display()))?;
     Ok(Reply { answer: vec![(None, gpus)], warnings, coverage: Coverage::default() })
 }
 
-fn reported(config: &Config, scope: Scope) -> Result<Reply<Nodes>> {
+fn from_service(config: &Config, scope: Scope) -> Result<Reply<Nodes>> {
     let asked = scope.nodes.clone();
     let Reply { answer, mut warnings, coverage } =
         Source::Service(config).ask(&GpusQuery { scope: Some(scope) })?;
     let absent: Vec<String> =
         asked.into_iter().filter(|name| answer.iter().all(|report| report.node != *name)).collect();
-    warnings.extend(
-        (!absent.is_empty())
-            .then(|| format!("no daemon reports here for {}", hostlist::compress(&absent))),
-    );
+    if !absent.is_empty() {
+        warnings.push(format!("no daemon reports here for {}", hostlist::compress(&absent)));
+    }
     let node = |report: NodeReport| Some((Some(report.node), report.status?.gpus));
     Ok(Reply { answer: answer.into_iter().filter_map(node).collect(), warnings, coverage })
 }
 
 /// A host with no GPU shows the cluster.
-fn here(config: &Config) -> Result<Reply<Nodes>> {
+fn from_this_host(config: &Config) -> Result<Reply<Nodes>> {
     let (gpus, warnings) = local_gpus::this_machine(config);
     if !gpus.is_empty() {
         return Ok(Reply {
@@ -92,5 +91,5 @@ fn here(config: &Config) -> Result<Reply<Nodes>> {
     if config.collector.urls().is_empty() || Path::new("/dev/nvidia0").exists() {
         bail!("{}", warnings.join("\n"));
     }
-    reported(config, Scope::default())
+    from_service(config, Scope::default())
 }

@@ -17,18 +17,18 @@ use crate::query::local_gpus::{LocalGpuReader, from_daemon};
 use crate::sys::signals;
 
 use crate::model::query::Scope;
-use crate::model::{GpuStatus, Millis, NodeReport, NodeStatus, Span, Timeline, UnixMs};
+use crate::model::{GpuStatus, Millis, NodeReport, NodeStatus, Span, Timeline};
 use crate::render::tui::{self, Pane, Screen};
 use crate::sys::clock;
 
 /// The window is this many intervals long.
 const STEPS: u32 = 300;
-/// What comes through a daemon changes no faster.
-const SLOW: Duration = Duration::from_secs(2);
+/// Readings that come through a daemon do not change more often than this.
+const DAEMON_POLL_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone, clap::Args)]
 pub struct Args {
-    /// How often to read the GPUs. The plots show 300 times that
+    /// How often to read the GPUs. The plots are 300 intervals long
     #[arg(short, long, default_value = "1", value_name = "SECONDS", value_parser = flags::interval)]
     interval: Duration,
     /// Follow one job on all its nodes
@@ -37,7 +37,7 @@ pub struct Args {
     /// Show other nodes
     #[arg(short = 'w', long, value_name = "NODES", conflicts_with = "job")]
     nodelist: Vec<String>,
-    /// Of this cluster, where a collector has several
+    /// The job's or the nodes' cluster, if the collector has several
     #[arg(short = 'M', long, alias = "cluster", value_name = "CLUSTER")]
     clusters: Option<String>,
 }
@@ -55,16 +55,19 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     );
     let scope = Scope { nodes: flags::nodes(&args.nodelist)?, ..Scope::default() };
     let job = args.job.as_ref().map(|job| job.id(config)).transpose()?;
-    let subject = job
-        .map(TimelineSubject::Job)
-        .or((!scope.nodes.is_empty()).then_some(TimelineSubject::Nodes(scope)));
+    let subject = match job {
+        Some(id) => Some(TimelineSubject::Job(id)),
+        None if !scope.nodes.is_empty() => Some(TimelineSubject::Nodes(scope)),
+        None => None,
+    };
     let length = Millis::from(args.interval * STEPS);
-    let (interval, mut feed): (Duration, Feed) = match subject {
-        Some(subject) => (
-            args.interval.max(SLOW),
-            remote(config.clone(), subject, args.clusters.iter().cloned().collect(), length),
-        ),
-        None => (args.interval, local(config.clone(), length, args.interval)?),
+    let interval =
+        if subject.is_some() { args.interval.max(DAEMON_POLL_INTERVAL) } else { args.interval };
+    let mut feed = match subject {
+        Some(subject) => {
+            remote_feed(config.clone(), subject, args.clusters.iter().cloned().collect(), length)
+        }
+        None => local_feed(config.clone(), length, interval)?,
     };
     let first = feed()?;
 
@@ -97,7 +100,8 @@ fn show(
     length: Millis,
     incoming: &Receiver<Message>,
 ) -> io::Result<()> {
-    let (mut page, mut pages) = (0, 1);
+    let mut page = 0;
+    let mut pages = 1;
     loop {
         let now = clock::wall();
         terminal
@@ -123,7 +127,7 @@ fn show(
 
 type Feed = Box<dyn FnMut() -> Result<Screen> + Send>;
 
-fn past(
+fn fetch_timelines(
     config: &Config,
     subject: TimelineSubject,
     clusters: Vec<String>,
@@ -153,24 +157,29 @@ fn is_same(a: &GpuStatus, b: &GpuStatus) -> bool {
 }
 
 /// The readings come straight from NVML. The daemon, if there is one, adds the past and the holders.
-fn local(config: Config, length: Millis, interval: Duration) -> Result<Feed> {
-    let (mut probe, mut panes, mut reports): (LocalGpuReader, Vec<Pane>, Vec<NodeReport>) =
-        (LocalGpuReader::new(&config), Vec::new(), Vec::new());
-    let recorded = config
-        .socket
-        .exists()
-        .then(|| past(&config, TimelineSubject::Here, Vec::new(), length).ok())
-        .flatten()
-        .unwrap_or_default();
-    let (holders, news) = mpsc::channel();
+fn local_feed(config: Config, length: Millis, interval: Duration) -> Result<Feed> {
+    let mut reader = LocalGpuReader::new(&config);
+    let mut panes: Vec<Pane> = Vec::new();
+    let mut reports: Vec<NodeReport> = Vec::new();
+    let mut recorded = Vec::new();
+    if config.socket.exists() {
+        match fetch_timelines(&config, TimelineSubject::Here, Vec::new(), length) {
+            Ok(timelines) => recorded = timelines,
+            Err(error) => tracing::debug!("cannot get past readings from the daemon: {error:#}"),
+        }
+    }
+    let (holders, report_receiver) = mpsc::channel();
     std::thread::spawn(move || {
         while holders.send(Vec::from_iter(from_daemon(&config).map(|(report, _)| report))).is_ok() {
-            std::thread::sleep(SLOW.max(interval));
+            std::thread::sleep(DAEMON_POLL_INTERVAL.max(interval));
         }
     });
     Ok(Box::new(move || {
-        let ((gpus, problems), now) = (probe.read(), clock::wall());
-        reports = news.try_iter().last().unwrap_or(std::mem::take(&mut reports));
+        let (gpus, problems) = reader.read();
+        let now = clock::wall();
+        if let Some(latest) = report_receiver.try_iter().last() {
+            reports = latest;
+        }
         let status = NodeStatus { gpus, ..NodeStatus::default() };
         for gpu in status
             .devices()
@@ -199,8 +208,7 @@ fn local(config: Config, length: Millis, interval: Duration) -> Result<Feed> {
                 None => pane.gpu.guess_holders(&status),
             }
             pane.points.push((now, pane.gpu.utilization_percent));
-            pane.points
-                .retain(|point: &(UnixMs, _)| point.0 >= now - length - Millis::from(interval));
+            pane.points.retain(|(at, _)| *at >= now - length - Millis::from(interval));
         }
         ensure!(
             !panes.is_empty(),
@@ -211,9 +219,14 @@ fn local(config: Config, length: Millis, interval: Duration) -> Result<Feed> {
     }))
 }
 
-fn remote(config: Config, subject: TimelineSubject, clusters: Vec<String>, length: Millis) -> Feed {
+fn remote_feed(
+    config: Config,
+    subject: TimelineSubject,
+    clusters: Vec<String>,
+    length: Millis,
+) -> Feed {
     Box::new(move || {
-        let timelines = past(&config, subject.clone(), clusters.clone(), length)?;
+        let timelines = fetch_timelines(&config, subject.clone(), clusters.clone(), length)?;
         let mut nodes: Vec<String> = timelines.iter().map(|line| line.node.clone()).collect();
         nodes.dedup();
         let nothing = match &subject {
@@ -251,10 +264,10 @@ fn remote(config: Config, subject: TimelineSubject, clusters: Vec<String>, lengt
             .coverage
             .age
             .map(|age| format!("readings are up to {:.0} s old", age.as_seconds()));
-        let over = matches!(subject, TimelineSubject::Job(_))
+        let job_has_ended = matches!(subject, TimelineSubject::Job(_))
             && !devices(&reply.answer).any(|(_, gpu)| is_subject(&gpu));
         let note = crate::render::lacking(&reply.coverage, config.timezone)
-            .or(over.then(|| "the job holds no GPU now".to_owned()))
+            .or(job_has_ended.then(|| "the job holds no GPU now".to_owned()))
             .or(age);
         Ok(Screen {
             panes: timelines.iter().filter(|line| !is_split(line)).map(pane).collect(),

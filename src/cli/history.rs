@@ -30,10 +30,11 @@ const SACCT_NAMES: [(&str, &str); 7] = [
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "By default: your runs of the last 7 days, and everyone's for root. -j finds a job however old."
+    after_help = "By default this shows your runs of the last 7 days. Root sees everyone's. \
+                  -j finds a job of any age."
 )]
 pub struct Args {
-    /// Everyone's runs
+    /// Show everyone's runs
     #[arg(short, long, visible_alias = "all")]
     allusers: bool,
     /// sacct's flag for leaving out steps, of which there are none here
@@ -70,25 +71,22 @@ pub struct Args {
 }
 
 fn find(name: &str) -> Result<Column<HistoryLine>, BadArgument> {
-    let own = SACCT_NAMES
+    let column_name = SACCT_NAMES
         .iter()
-        .find(|(theirs, _)| theirs.eq_ignore_ascii_case(name))
-        .map_or(name, |(_, own)| own);
-    render::find(&history::columns(), own).ok_or_else(|| {
+        .find(|(sacct_name, _)| sacct_name.eq_ignore_ascii_case(name))
+        .map_or(name, |(_, column_name)| column_name);
+    render::find(&history::columns(), column_name).ok_or_else(|| {
         BadArgument(format!("there is no column {name:?}: `sgpu history -e` lists them"))
     })
 }
 
-fn chosen(word: &str) -> Result<(Column<HistoryLine>, Option<usize>), BadArgument> {
+fn parse_column(word: &str) -> Result<(Column<HistoryLine>, Option<usize>), BadArgument> {
     let Some((name, width)) = word.split_once('%') else { return Ok((find(word)?, None)) };
-    let width =
-        width.trim_start_matches('-').parse().ok().filter(|width| (1..=1000).contains(width));
-    Ok((
-        find(name)?,
-        Some(width.ok_or_else(|| {
-            BadArgument(format!("{word:?} needs a width from 1 to 1000, such as name%20"))
-        })?),
-    ))
+    let column = find(name)?;
+    match width.trim_start_matches('-').parse() {
+        Ok(width @ 1..=1000) => Ok((column, Some(width))),
+        _ => Err(BadArgument(format!("{word:?} needs a width from 1 to 1000, such as name%20"))),
+    }
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
@@ -101,7 +99,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         });
     }
     let columns: Vec<(Column<HistoryLine>, Option<usize>)> =
-        args.format.iter().map(|word| chosen(word)).collect::<Result<_, _>>()?;
+        args.format.iter().map(|word| parse_column(word)).collect::<Result<_, _>>()?;
     let order = args
         .sort
         .iter()
@@ -111,7 +109,10 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     let fold = args.fold_arrays || (is_table && !args.array && !args.job_filters.names_jobs());
 
     let mut filter = filter(args, config)?;
-    filter.limit = args.limit.filter(|_| order.is_empty() && !fold);
+    // Sorting and folding need every run, so the limit is then applied afterwards.
+    if order.is_empty() && !fold {
+        filter.limit = args.limit;
+    }
     let reply = args.database.source(config).ask(&filter)?;
     let mut lines: Vec<HistoryLine> = reply.answer.into_iter().map(HistoryLine::from).collect();
     if fold {
@@ -120,12 +121,12 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     for (column, descending) in order.into_iter().rev() {
         let mut keyed: Vec<(Option<Cell>, HistoryLine)> =
             lines.into_iter().map(|line| ((column.cell)(&line), line)).collect();
-        keyed.sort_by(|a, b| Cell::order(a.0.as_ref(), b.0.as_ref(), descending));
+        keyed.sort_by(|(a, _), (b, _)| Cell::order(a.as_ref(), b.as_ref(), descending));
         lines = keyed.into_iter().map(|(_, line)| line).collect();
     }
     lines.truncate(args.limit.map_or(usize::MAX, |limit| limit as usize));
 
-    warn(reply.warnings.into_iter().chain(missing_nodes(&lines)));
+    warn(reply.warnings.into_iter().chain(missing_nodes_warning(&lines)));
     args.output.print(config.timezone, &reply.coverage, |printer| {
         history::print(printer, &lines, (!columns.is_empty()).then(|| Layout::chosen(&columns)))
     })?;
@@ -157,7 +158,7 @@ fn filter(args: &Args, config: &Config) -> Result<RunFilter> {
     })
 }
 
-pub fn missing_nodes(lines: &[HistoryLine]) -> Option<String> {
+pub fn missing_nodes_warning(lines: &[HistoryLine]) -> Option<String> {
     let nodes: BTreeSet<String> = lines.iter().flat_map(HistoryLine::missing_nodes).collect();
     let list = hostlist::compress(&nodes.into_iter().collect::<Vec<String>>());
     (!list.is_empty()).then(|| format!("the figures lack records from {list}"))

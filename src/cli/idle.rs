@@ -16,19 +16,19 @@ const DEFAULT_WINDOW: Millis = Millis(7 * Millis::DAY.0);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// What the idle rules would have done, by default in the last 7 days
+    /// Show what the idle policy would have done, by default in the last 7 days
     #[arg(long, group = "past")]
     replay: bool,
-    /// What they have done, with the evidence
+    /// Show the warnings and cancellations of the idle policy, with the evidence
     #[arg(long, group = "past")]
     acts: bool,
-    /// With --acts or --replay, also the jobs that were spared, and why
+    /// With --acts or --replay, also show the jobs that were spared, and why
     #[arg(long, requires = "past")]
     spared: bool,
-    /// Replay with this rule, such as 1h
+    /// Replay with warnings after this much idle time, such as 1h
     #[arg(long, value_name = "TIME", requires = "replay", value_parser = humantime::parse_duration)]
     warn_after: Option<std::time::Duration>,
-    /// Replay with this rule, such as 2h
+    /// Replay with cancellations after this much idle time, such as 2h
     #[arg(long, value_name = "TIME", requires = "replay", value_parser = humantime::parse_duration)]
     cancel_after: Option<std::time::Duration>,
     #[command(flatten)]
@@ -42,25 +42,24 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
-    let (scope, now) = (args.filters.scope()?, clock::wall());
+    let scope = args.filters.scope()?;
+    let now = clock::wall();
     let (since, until) = args.window.read(now, config.timezone)?;
     if !args.replay && !args.acts {
         let is_past = since.or(until).is_some() || args.database.db.is_some();
         anyhow::ensure!(
             !is_past,
-            BadArgument("a window or --db needs --replay or --acts".to_owned())
+            BadArgument(
+                "--since, --until and --db are for the past: add --replay or --acts".to_owned()
+            )
         );
-        return held_now(args, &scope, config);
+        return show_idle_now(args, &scope, config);
     }
-    let (source, window) = (
-        args.database.source(config),
-        Span::new(
-            since.unwrap_or(until.unwrap_or(now) - DEFAULT_WINDOW),
-            until.unwrap_or(UnixMs::NEVER),
-        ),
-    );
-    let (warn_after, cancel_after) =
-        (args.warn_after.map(Millis::from), args.cancel_after.map(Millis::from));
+    let source = args.database.source(config);
+    let start = since.unwrap_or(until.unwrap_or(now) - DEFAULT_WINDOW);
+    let window = Span::new(start, until.unwrap_or(UnixMs::NEVER));
+    let warn_after = args.warn_after.map(Millis::from);
+    let cancel_after = args.cancel_after.map(Millis::from);
     anyhow::ensure!(
         warn_after.zip(cancel_after).is_none_or(|(warn, cancel)| warn < cancel),
         BadArgument("--cancel-after must be longer than --warn-after".to_owned())
@@ -76,14 +75,14 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
             with_spared: args.spared,
         })
     }?;
-    reply.answer.retain(|act| scope.has_job(&act.job));
+    reply.answer.retain(|action| scope.has_job(&action.job));
     warn(reply.warnings);
     args.output.print(config.timezone, &reply.coverage, |printer| {
         idle::print_actions(printer, &reply.answer)
     })
 }
 
-fn held_now(args: &Args, scope: &Scope, config: &Config) -> Result<()> {
+fn show_idle_now(args: &Args, scope: &Scope, config: &Config) -> Result<()> {
     let selection = ClusterSelection {
         all: args.filters.every_cluster(),
         clusters: &scope.clusters,

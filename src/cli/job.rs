@@ -15,7 +15,7 @@ use crate::slurm::js1;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// 123, a task 123_4, a component 123+1 or a SLUID. An array's id gives all its tasks
+    /// The job: 123, a task 123_4, a component 123+1 or a SLUID. An array's id gives all its tasks
     #[arg(required = true, value_parser = flags::job_ids)]
     id: Vec<flags::JobIds>,
     /// Only on these clusters
@@ -42,7 +42,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     let absent = ids.iter().filter(|id| !lines.iter().any(|line| line.run.job.goes_by(**id)));
     let absent =
         absent.map(|id| format!("no record of job {id}: sgpu records a job once it holds a GPU"));
-    warn(absent.chain(reply.warnings).chain(history::missing_nodes(&lines)));
+    warn(absent.chain(reply.warnings).chain(history::missing_nodes_warning(&lines)));
     if args.js1 {
         for id in &ids {
             let run = reply.answer.iter().rfind(|run| run.detail.run.job.goes_by(*id));

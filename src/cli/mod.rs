@@ -12,6 +12,7 @@ mod history;
 mod idle;
 mod import;
 mod job;
+mod logging;
 mod queue;
 mod report;
 mod serve;
@@ -36,12 +37,13 @@ use crate::render::escape_control;
 use crate::slurm::LIVE_COMMAND;
 use crate::sys::systemd;
 
-/// Per-job GPU accounting for Slurm. With no command: the queue with its GPUs, and what is free.
+/// Per-job GPU accounting for Slurm. With no command, it shows the queue and the free GPUs.
 #[derive(Parser)]
 #[command(name = "sgpu", version)]
 struct Cli {
     /// The settings file [default: /etc/sgpu/sgpu.toml]
-    #[arg(long, global = true, value_name = "FILE", env = PATH_VARIABLE, hide_env_values = true, display_order = 900)]
+    #[arg(long, global = true, value_name = "FILE", env = PATH_VARIABLE)]
+    #[arg(hide_env_values = true, display_order = 900)]
     config: Option<OsString>,
     #[command(flatten)]
     queue: queue::Args,
@@ -51,7 +53,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Say where a job would start now, or else when
+    /// Show where a job could start now, or how long it would wait
     Free(free::Args),
     /// Show each GPU now, with its processes; or read saved nvidia-smi output
     Gpus(gpus::Args),
@@ -67,30 +69,30 @@ enum Command {
     History(history::Args),
     /// Show one job in full, with each of its GPUs
     Job(job::Args),
-    /// Show where the GPU time of a week, or any window, went
+    /// Show how GPU time was used in a week, or in any other period
     Report(report::Args),
-    /// Show what is held and unused now, or what the idle rules did or would have done
+    /// Show jobs that hold idle GPUs, or what the idle policy did or would have done
     Idle(idle::Args),
     /// Print each GPU's readings as JSON lines, or send them to Telegraf or Fluentd
     Stream(stream::Args),
-    /// Serve these views as pages, to you alone
+    /// Serve these views as web pages that only you can open
     Web(web::Args),
-    /// Backfill the history
+    /// Import jobs that ran before sgpu was installed
     #[command(subcommand)]
     Import(import::Command),
     /// Record this node's jobs and GPUs, in the foreground
     Daemon,
-    /// Gather every node's records and answer for them all, in the foreground
+    /// Collect every node's records and answer queries about the cluster, in the foreground
     Collector,
-    /// Put the hook into slurm.conf: show what that changes, and with --apply do it
+    /// Show the change that adds sgpu's hook to slurm.conf, and make it with --apply
     Setup(setup::Args),
-    /// Check the whole chain, from the driver to the mail, and name the fix for each fault
+    /// Check the installation, from the driver to the mail, and say how to fix each fault
     Doctor(doctor::Args),
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },
     #[command(hide = true)]
     ManPages { folder: PathBuf },
-    /// Maintain the records
+    /// Back up, check and repair the records, retire nodes, or release the GPUs
     #[command(subcommand)]
     Admin(admin::Command),
 
@@ -107,9 +109,10 @@ const ALIASES: [(&str, &str); 2] = [("gpu-graph", "graph"), ("container-inspect"
 pub fn main() -> ExitCode {
     let mut arguments: Vec<OsString> = std::env::args_os().collect();
     let program =
-        PathBuf::from(arguments.drain(..arguments.len().min(1)).next().unwrap_or_default());
-    let alias = ALIASES.iter().find(|(name, _)| program.ends_with(name));
-    arguments.splice(..0, alias.map(|(_, command)| command.into()));
+        PathBuf::from(if arguments.is_empty() { OsString::new() } else { arguments.remove(0) });
+    if let Some((_, command)) = ALIASES.iter().find(|(name, _)| program.ends_with(name)) {
+        arguments.insert(0, command.into());
+    }
     // The hook never goes through the parser, whose errors exit with 2 and would drain the node.
     let mut words = arguments.iter().map(|argument| argument.to_string_lossy());
     let command = match words.next() {
@@ -124,19 +127,30 @@ pub fn main() -> ExitCode {
         Some(gpu::CHILD_COMMAND) => gpu::serve(),
         Some(container::CHILD_COMMAND) => container::serve(&words.next().unwrap_or_default()),
         _ => {
-            return run(
-                Cli::parse_from([&OsString::from("sgpu")].into_iter().chain(&arguments)),
-                command.as_deref(),
-            )
-            .map_or_else(|error| fail(&error), |()| ExitCode::SUCCESS);
+            let cli = Cli::parse_from([&OsString::from("sgpu")].into_iter().chain(&arguments));
+            if let Err(error) = run(cli, command.as_deref()) {
+                return fail(&error);
+            }
         }
     }
     ExitCode::SUCCESS
 }
 
 fn run(cli: Cli, first_word: Option<&str>) -> Result<()> {
-    if let Some(flag) = first_word.filter(|word| word.starts_with('-') && cli.command.is_some()) {
-        return Err(BadArgument(format!("put {flag} after the command's name")).into());
+    if cli.command.is_some()
+        && let Some(flag) = first_word
+        && flag.starts_with('-')
+    {
+        return Err(BadArgument(format!(
+            "put {flag} after the command's name, as in `sgpu COMMAND {flag}`"
+        ))
+        .into());
+    }
+    match cli.command {
+        Some(Command::Daemon | Command::Collector) => logging::start_for_service(),
+        // This command is a child of another sgpu, which reads its output.
+        Some(Command::LiveReadings) => {}
+        _ => logging::start_if_requested(),
     }
     let mut config =
         Config::load(cli.config.filter(|path| !path.is_empty()).map(PathBuf::from).as_deref());
@@ -189,6 +203,7 @@ fn fail(error: &anyhow::Error) -> ExitCode {
     ExitCode::from(systemd::exit_code(error).unwrap_or(usual))
 }
 
+/// Prints a message on standard error. If that fails, there is nowhere left to report it.
 fn tell(message: &str) {
     let _ = writeln!(
         io::stderr(),
@@ -198,5 +213,7 @@ fn tell(message: &str) {
 }
 
 fn warn(warnings: impl IntoIterator<Item = String>) {
-    warnings.into_iter().for_each(|warning| tell(&format!("warning: {warning}")));
+    for warning in warnings {
+        tell(&format!("warning: {warning}"));
+    }
 }

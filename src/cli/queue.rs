@@ -14,14 +14,15 @@ use crate::render::views::queue;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Every node, and every cluster in the config
+    /// Show every node, and every cluster in the config
     #[arg(short, long)]
     all: bool,
-    /// A line for each user, in place of the jobs
+    /// Show one line for each user instead of each job
     #[arg(long, value_parser = ["user"])]
     by: Option<String>,
-    /// Show it again this often
-    #[arg(short, long, visible_alias = "iterate", value_name = "SECONDS", value_parser = flags::interval)]
+    /// Show the queue again at this interval
+    #[arg(short, long, visible_alias = "iterate", value_name = "SECONDS")]
+    #[arg(value_parser = flags::interval)]
     interval: Option<Duration>,
     #[command(flatten)]
     filters: Filters,
@@ -40,7 +41,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
             Err(error) if !error.is::<io::Error>() => warn([format!("{error:#}")]),
             shown => shown?,
         }
-        // The controller is the whole site's.
+        // Every user shares Slurm's controller, so it is asked at most once a second.
         std::thread::sleep(interval.max(Duration::from_secs(1)));
     }
 }

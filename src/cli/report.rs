@@ -17,15 +17,15 @@ use crate::slurm::hostlist;
 use crate::sys::clock;
 
 #[derive(clap::Args)]
-#[command(after_help = "With no window: the last whole week, Monday to Monday.")]
+#[command(after_help = "By default the report covers the last whole week, Monday to Monday.")]
 pub struct Args {
-    /// One ISO week, such as 2026-W09; alone, this week so far
+    /// Report one ISO week, such as 2026-W09. Without a value, report this week so far
     #[arg(long, value_name = "YYYY-Www", conflicts_with_all = ["since", "until"])]
     week: Option<Option<String>>,
     /// What to group by
     #[arg(long, default_value = "user", ignore_case = true, value_parser = group_by())]
     by: GroupBy,
-    /// Write it to this file, as one page with charts
+    /// Write the report to this file, as one HTML page with charts
     #[arg(long, value_name = "FILE", conflicts_with_all = ["json", "csv", "parsable2"])]
     html: Option<PathBuf>,
     #[command(flatten)]
@@ -44,7 +44,8 @@ fn group_by() -> impl TypedValueParser<Value = GroupBy> {
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
-    let (zone, now) = (config.timezone, clock::wall());
+    let zone = config.timezone;
+    let now = clock::wall();
     let query = TotalsQuery {
         window: time_parse::report_window(
             args.week.as_ref().map(Option::as_deref),
@@ -57,30 +58,32 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     };
     let in_full =
         args.html.is_some() || matches!(args.output.format(), Format::Table | Format::Json);
-    let question = ReportQuery::new(query.clone(), (in_full, args.html.is_some()), now, zone);
-    let reply = args.database.source(config).ask(&question)?;
+    let report_query = ReportQuery::new(query.clone(), (in_full, args.html.is_some()), now, zone);
+    let reply = args.database.source(config).ask(&report_query)?;
 
-    let (books, show) = (&reply.answer.books, |at: UnixMs| Cell::Instant(at).human(zone));
-    let rounded = (books.rounded && args.output.format() != Format::Table).then(|| {
-        format!(
+    let sums = &reply.answer.books;
+    let mut warnings = reply.warnings;
+    let absent: Vec<String> =
+        query.scope.nodes.iter().filter(|node| !sums.nodes.contains(node)).cloned().collect();
+    if !absent.is_empty() && sums.usage.imported == Millis::ZERO {
+        warnings.push(format!("the figures lack records from {}", hostlist::compress(&absent)));
+    }
+    if sums.rounded && args.output.format() != Format::Table {
+        let show = |at: UnixMs| Cell::Instant(at).human(zone);
+        warnings.push(format!(
             "the detail to cut this window exactly has expired, so it is rounded out to {} to {}",
-            show(books.window.start),
-            show(books.window.end)
-        )
-    });
-    let elsewhere = books
-        .first_record
-        .filter(|_| books.window.is_empty() || books.first_record >= Some(query.window.end))
-        .map(|first| {
-            let when = if first >= query.window.end { "begin later" } else { "end earlier" };
-            format!("the records {when}: try `sgpu report --since {}`", zone.date(first))
-        });
-    let is_absent =
-        |node: &&String| !books.nodes.contains(node) && books.usage.imported == Millis::ZERO;
-    let absent: Vec<String> = query.scope.nodes.iter().filter(is_absent).cloned().collect();
-    let absent = (!absent.is_empty())
-        .then(|| format!("the figures lack records from {}", hostlist::compress(&absent)));
-    warn(reply.warnings.into_iter().chain(absent).chain(rounded).chain(elsewhere));
+            show(sums.window.start),
+            show(sums.window.end)
+        ));
+    }
+    if let Some(first) = sums.first_record
+        && (sums.window.is_empty() || first >= query.window.end)
+    {
+        let when = if first >= query.window.end { "begin later" } else { "end earlier" };
+        warnings
+            .push(format!("the records {when}: try `sgpu report --since {}`", zone.date(first)));
+    }
+    warn(warnings);
 
     let report = Report::new(&query, reply.answer, &reply.coverage, config);
     match &args.html {

@@ -1,20 +1,17 @@
 //! `sgpu daemon` and `sgpu collector`.
 
-use std::io::{self, IsTerminal};
 use std::path::Path;
 
 use anyhow::Result;
-use tracing_subscriber::EnvFilter;
 
 use crate::config::Config;
-use crate::sys::systemd::{self, journal, sandbox};
+use crate::sys::systemd::{self, sandbox};
 use crate::{collector, daemon};
 
 const REPORT_FOLDER: &str = "`folder` under [report]";
 
 pub fn daemon(config: Config) -> Result<()> {
     let unit = "sgpu";
-    start_logging();
     require_folder(&config.state_dir, "`state_dir`", unit)?;
     if let Some(folder) = config.socket.parent() {
         require_folder(folder, "`socket`", unit)?;
@@ -29,7 +26,6 @@ pub fn daemon(config: Config) -> Result<()> {
 
 pub fn collector(config: Config) -> Result<()> {
     let unit = "sgpu-collector";
-    start_logging();
     require_folder(&config.state_dir, "`state_dir`", unit)?;
     warn_of_folder(config.report.folder.as_deref(), REPORT_FOLDER, unit);
     run(collector::serve(config))
@@ -39,7 +35,7 @@ fn require_folder(folder: &Path, setting: &str, unit: &str) -> Result<()> {
     sandbox::check_writable(folder, setting, unit).map_err(systemd::needs_admin)
 }
 
-/// For a folder that is not worth stopping the recording for.
+/// Only warns, for a folder whose loss is no reason to stop the recording.
 fn warn_of_folder(folder: Option<&Path>, setting: &str, unit: &str) {
     if let Some(folder) = folder
         && let Err(error) = sandbox::check_writable(folder, setting, unit)
@@ -48,24 +44,8 @@ fn warn_of_folder(folder: Option<&Path>, setting: &str, unit: &str) {
     }
 }
 
-fn start_logging() {
-    let filter =
-        EnvFilter::try_from_env("SGPU_LOG").unwrap_or_else(|_| EnvFilter::new("sgpu=info"));
-    let log = tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_target(false)
-        .log_internal_errors(false)
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal());
-    if journal::is_standard_error() {
-        log.event_format(journal::Format).init();
-    } else {
-        log.init();
-    }
-}
-
 fn run(service: impl Future<Output = Result<()>>) -> Result<()> {
-    // Few threads, since each keeps an arena of memory.
+    // The number of threads is kept low, because each keeps its own arena of memory.
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(24)

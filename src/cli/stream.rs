@@ -28,7 +28,7 @@ pub struct Args {
     /// Send by UDP to this host, in place of printing [default with a port: localhost]
     #[arg(short = 't', long, value_name = "HOST")]
     publish_hostname: Option<String>,
-    /// Its port: Telegraf's 8094 by default; Fluentd's is 24225
+    /// The UDP port [default: 8094, which is Telegraf's]. Fluentd's is 24225
     #[arg(short, long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
     publish_port: Option<u16>,
     /// Only these fields, by DCGM's numbers
@@ -49,7 +49,7 @@ fn field(text: &str) -> Result<&'static Field, String> {
     )
 }
 
-/// Connected, so that a receiver that is not there shows as an error.
+/// Opens a connected UDP socket, so that a missing receiver shows as an error.
 fn connect(host: &str, port: u16) -> io::Result<UdpSocket> {
     let address = (host, port)
         .to_socket_addrs()?
@@ -59,16 +59,17 @@ fn connect(host: &str, port: u16) -> io::Result<UdpSocket> {
     socket.connect(address).map(|()| socket)
 }
 
-/// The daemon's last readings or, with none, NVML's. NVML is let go when a daemon is back.
+/// Returns the daemon's latest readings, or NVML's if no daemon answers. NVML is closed when a
+/// daemon answers again.
 fn read(
     config: &Config,
-    probe: &mut Option<LocalGpuReader>,
+    reader: &mut Option<LocalGpuReader>,
 ) -> Result<(String, Vec<GpuStatus>, Vec<String>)> {
     if let Some((report, warnings)) = from_daemon(config) {
-        *probe = None;
+        *reader = None;
         return Ok((report.node, report.status.unwrap_or_default().gpus, warnings));
     }
-    let (mut gpus, problems) = probe.get_or_insert_with(|| LocalGpuReader::new(config)).read();
+    let (mut gpus, problems) = reader.get_or_insert_with(|| LocalGpuReader::new(config)).read();
     let node = NodeStatus { gpus: gpus.clone(), ..NodeStatus::default() };
     for card in &mut gpus {
         card.guess_holders(&node);
@@ -82,21 +83,25 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     signals::on_stop_signal(move || stop.send(()).unwrap_or_default());
     let fields: Vec<&Field> =
         if args.field_ids.is_empty() { FIELDS.iter().collect() } else { args.field_ids.clone() };
-    let (host, port) = (
-        args.publish_hostname.as_deref().unwrap_or("localhost"),
-        args.publish_port.unwrap_or(TELEGRAF_PORT),
-    );
-    let receiver = (args.publish_hostname.is_some() || args.publish_port.is_some())
-        .then(|| connect(host, port))
-        .transpose();
-    let receiver =
-        receiver.with_context(|| format!("cannot send to {host}: correct --publish-hostname"))?;
+    let host = args.publish_hostname.as_deref().unwrap_or("localhost");
+    let port = args.publish_port.unwrap_or(TELEGRAF_PORT);
+    let receiver = if args.publish_hostname.is_some() || args.publish_port.is_some() {
+        Some(
+            connect(host, port)
+                .with_context(|| format!("cannot send to {host}: correct --publish-hostname"))?,
+        )
+    } else {
+        None
+    };
 
-    let (mut probe, mut told, mut due) = (None, Vec::new(), Instant::now());
-    for nth in 1..=args.count.unwrap_or(u64::MAX) {
-        let (node, gpus, mut problems) = read(config, &mut probe)?;
-        ensure!(nth > 1 || !gpus.is_empty() || probe.is_none(), "{}", problems.join("\n"));
-        let (time, mut failure) = (Cell::Instant(clock::wall()).json(config.timezone), None);
+    let mut reader = None;
+    let mut reported_problems = Vec::new();
+    let mut due = Instant::now();
+    for round in 1..=args.count.unwrap_or(u64::MAX) {
+        let (node, gpus, mut problems) = read(config, &mut reader)?;
+        ensure!(round > 1 || !gpus.is_empty() || reader.is_none(), "{}", problems.join("\n"));
+        let time = Cell::Instant(clock::wall()).json(config.timezone);
+        let mut failure = None;
         for entity in metrics::entities(&gpus) {
             let line = serde_json::to_string(&entity.object(&fields, &node, time.clone()))? + "\n";
             match &receiver {
@@ -107,14 +112,15 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
                 None => io::stdout().write_all(line.as_bytes())?,
             }
         }
-        problems.extend(failure.map(|error| {
-            format!(
+        if let Some(error) = failure {
+            problems.push(format!(
                 "nothing takes the readings at {host}:{port}, and they go on being sent: {error}"
-            )
-        }));
-        warn(problems.iter().filter(|problem| !told.contains(*problem)).cloned());
-        (told, due) = (problems, (due + args.interval).max(Instant::now()));
-        if Some(nth) == args.count
+            ));
+        }
+        warn(problems.iter().filter(|problem| !reported_problems.contains(*problem)).cloned());
+        reported_problems = problems;
+        due = (due + args.interval).max(Instant::now());
+        if Some(round) == args.count
             || stopped.recv_timeout(due.saturating_duration_since(Instant::now()))
                 != Err(RecvTimeoutError::Timeout)
         {

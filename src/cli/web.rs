@@ -23,18 +23,22 @@ pub struct Args {
 
 pub fn run(args: &Args, config: Config) -> Result<()> {
     exec::wait(async {
-        let (stop, wanted) = (signals::stop_signal()?, args.port.unwrap_or_default());
+        let stop = signals::stop_signal()?;
+        let wanted = args.port.unwrap_or_default();
         let listener =
             TcpListener::bind((Ipv4Addr::LOCALHOST, wanted)).await.with_context(|| {
                 format!("cannot listen on port {wanted}: give another --port, or none")
             })?;
-        let (port, token) =
-            (listener.local_addr()?.port(), uuid::Uuid::new_v4().simple().to_string());
-        let (me, host) = (flags::me(), nix::unistd::gethostname()?);
+        let port = listener.local_addr()?.port();
+        let token = uuid::Uuid::new_v4().simple().to_string();
+        let me = flags::me();
+        let host = nix::unistd::gethostname()?;
         writeln!(
             io::stdout(),
-            "Open this link, and keep it to yourself:\n\n    http://localhost:{port}/?token={token}\n\n\
-             From another machine, first run there:\n\n    ssh -N -L {port}:127.0.0.1:{port} {me}@{}\n\nCtrl-C stops it.",
+            "Open this link, and keep it to yourself:\n\n    \
+             http://localhost:{port}/?token={token}\n\n\
+             From another machine, first run there:\n\n    \
+             ssh -N -L {port}:127.0.0.1:{port} {me}@{}\n\nCtrl-C stops it.",
             host.display()
         )?;
         let site = WebApp { config, db: args.database.db.clone(), token, port };

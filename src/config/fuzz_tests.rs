@@ -1,12 +1,13 @@
-//! Times, job ids and schedules as users type them, mutated.
+//! Feeds mutated times, job ids and schedules to their parsers.
 
 use crate::config::{schedule, time_parse};
 use crate::fuzz::mutate_text;
 use crate::model::{JobId, UnixMs, Zone};
 
 #[test]
-fn what_users_type() {
-    let (now, zone) = (UnixMs(1_800_000_000_000), Zone::named("Europe/Oslo").unwrap());
+fn no_time_job_id_or_schedule_causes_a_panic() {
+    let now = UnixMs(1_800_000_000_000);
+    let zone = Zone::named("Europe/Oslo").unwrap();
     let seeds = [
         "2026-03-29T02:30:00",
         "03/01/26-1:05pm",
@@ -21,9 +22,8 @@ fn what_users_type() {
         let _ = time_parse::instant(text, now, zone).map(|at| zone.local(at));
         let _ = time_parse::report_window(Some(Some(text)), (None, None), now, zone)
             .map(|week| zone.period_before(week));
-        let _ = (
-            JobId::parse(text),
-            schedule::Schedule::try_from(text.to_owned()).map(|schedule| schedule.next(now, zone)),
-        );
+        let _ = JobId::parse(text);
+        let _ =
+            schedule::Schedule::try_from(text.to_owned()).map(|schedule| schedule.next(now, zone));
     });
 }

@@ -1,29 +1,31 @@
 //! The settings file. Everyone can read it, so it holds no secret.
 
 mod bad_argument;
+mod files;
 #[cfg(test)]
 mod fuzz_tests;
 mod policy;
 pub mod schedule;
 pub mod time_parse;
+mod values;
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{self, Read};
-use std::os::unix::fs::MetadataExt;
+use std::io;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
-use serde::de::Error as _;
-use serde::{Deserialize, Deserializer};
+use anyhow::{Context, Result, anyhow};
+use serde::Deserialize;
 
 pub use bad_argument::BadArgument;
+pub use files::{read_input, read_secret, read_text};
 pub use policy::{ByPartition, Idle, Mail, Report, Thresholds};
+use values::{CENTURY, absolute, gpu_map, postgres_url, seconds_between, urls, workspaces, zone};
 
 use crate::model::{Millis, Zone};
 
 pub const PATH_VARIABLE: &str = "SGPU_CONFIG";
 const DEFAULT_PATH: &str = "/etc/sgpu/sgpu.toml";
+/// The tables of the settings file. They are searched for a key that is under the wrong table.
 const TABLES: [&str; 13] = [
     "sampling",
     "gpu",
@@ -41,6 +43,7 @@ const TABLES: [&str; 13] = [
 ];
 const MAX_BYTES: u64 = 1 << 20;
 
+/// All the settings. docs/configuration.md describes each key.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
@@ -52,7 +55,7 @@ pub struct Config {
     pub timezone: Zone,
     pub cluster: Option<String>,
     pub node: Option<String>,
-    /// Overrides Slurm's `PrivateData`.
+    /// If set, this overrides Slurm's `PrivateData`.
     pub private_data: Option<bool>,
     pub sampling: Sampling,
     pub gpu: Gpu,
@@ -77,17 +80,18 @@ pub struct Sampling {
     pub interval: Millis,
 }
 
+/// The settings under `[slurm]`.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Slurm {
-    /// Where squeue and its siblings are, if not on `PATH`.
+    /// The folder with squeue and Slurm's other commands, if they are not on `PATH`.
     pub bin_dir: Option<PathBuf>,
-    /// slurm.conf, if not where Slurm would look.
+    /// The path of slurm.conf, if it is not where Slurm would look.
     pub conf: Option<PathBuf>,
     /// How often to ask the controller when no hook gives a reason to.
     #[serde(deserialize_with = "seconds_between::<_, 1, 3600>")]
     pub interval: Millis,
-    /// The device behind each Slurm index.
+    /// The device of each Slurm index, as a UUID or a device file.
     #[serde(deserialize_with = "gpu_map")]
     pub gpu_map: Vec<String>,
 }
@@ -101,16 +105,18 @@ pub struct Retention {
     pub quarter_hours: Millis,
 }
 
+/// The settings under `[collector]`.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Collector {
     #[serde(deserialize_with = "urls")]
     url: Vec<String>,
     pub listen: Option<String>,
-    /// The longest that a node waits between batches.
+    /// The longest time that a node waits between batches.
     #[serde(deserialize_with = "seconds_between::<_, 1, 30>")]
     pub interval: Millis,
-    /// The most that a node keeps of samples that are past their retention and not yet sent.
+    /// The limit on the samples that a node keeps past their retention because they are not sent
+    /// yet.
     pub backlog_mib: u32,
     #[serde(deserialize_with = "postgres_url")]
     pub database: Option<String>,
@@ -141,22 +147,23 @@ impl Default for Collector {
 }
 
 impl Collector {
-    /// With no `url`, the address at which it listens.
+    /// Returns the collector's URLs. If `url` is not set, the address in `listen` is used.
     pub fn urls(&self) -> Vec<String> {
-        let scheme = if self.cert_file.is_some() { "https" } else { "http" };
-        let own = self
-            .listen
-            .iter()
-            .filter(|_| self.url.is_empty())
-            .map(|listen| format!("{scheme}://{listen}"));
-        self.url.iter().cloned().chain(own).collect()
+        match &self.listen {
+            Some(listen) if self.url.is_empty() => {
+                let scheme = if self.cert_file.is_some() { "https" } else { "http" };
+                vec![format!("{scheme}://{listen}")]
+            }
+            _ => self.url.clone(),
+        }
     }
 }
 
+/// The settings under `[containers]`.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Containers {
-    /// In place of Docker's and Podman's usual ones.
+    /// If set, these sockets are used instead of the usual ones of Docker and Podman.
     pub sockets: Option<Vec<PathBuf>>,
     pub rootless: bool,
     #[serde(deserialize_with = "workspaces")]
@@ -170,19 +177,21 @@ impl Default for Containers {
     }
 }
 
+/// The settings under `[metrics]`.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Metrics {
     pub listen: Option<String>,
-    /// Labels name jobs and accounts even where those are private.
+    /// If true, labels name jobs and accounts even if those are private.
     pub name_private_jobs: bool,
     pub job_map_dir: Option<PathBuf>,
 }
 
+/// The settings under `[gpu]`.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Gpu {
-    /// False for a driver that GPM's calls make unstable.
+    /// Set this to false for a driver that becomes unstable when GPM is called.
     pub gpm: bool,
 }
 
@@ -192,10 +201,11 @@ impl Default for Gpu {
     }
 }
 
+/// The settings under `[dcgm]`.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Dcgm {
-    /// The host engine's address. With none, DCGM is not used.
+    /// The address of DCGM's host engine. If it is not set, DCGM is not used.
     pub host: Option<String>,
     pub program: PathBuf,
 }
@@ -206,27 +216,25 @@ impl Default for Dcgm {
     }
 }
 
-/// Another cluster for `-a`.
+/// Another cluster, which `-a` includes.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Cluster {
     pub name: String,
-    /// A destination as ssh takes it. With none, Slurm's `-M` is used.
+    /// A destination for ssh. If it is not set, Slurm's `-M` flag is used.
     pub ssh: Option<String>,
-    /// Where its squeue is, if ssh's `PATH` lacks it.
+    /// The folder with that cluster's squeue, if it is not on the `PATH` of an ssh session.
     pub bin_dir: Option<String>,
 }
 
-/// Who sees more than their own jobs, where those are private. Users are names or uids.
+/// The users who may see more than their own jobs when jobs are private, by name or by uid.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Access {
     pub admins: Vec<String>,
-    /// By account.
+    /// The coordinators of each account.
     pub coordinators: BTreeMap<String, Vec<String>>,
 }
-
-const CENTURY: u64 = 3_155_760_000;
 
 impl Default for Config {
     fn default() -> Self {
@@ -274,7 +282,7 @@ impl Default for Retention {
 }
 
 impl Config {
-    /// Reads the named file, or the default one if there is one.
+    /// Reads the named file. With no name it reads the default file, which may be absent.
     pub fn load(named: Option<&Path>) -> Result<Self> {
         let path = named.unwrap_or(Path::new(DEFAULT_PATH));
         match read_text(path, MAX_BYTES) {
@@ -290,33 +298,37 @@ impl Config {
     }
 
     fn parse(text: &str) -> Result<Self, String> {
-        toml::from_str(text).map_err(|error: toml::de::Error| {
-            let before = error.span().and_then(|span| text.get(..span.start));
-            let number = before.unwrap_or_default().matches('\n').count();
-            let line = text.lines().nth(number).unwrap_or_default().trim();
-            let line: String = line.chars().take(120).collect();
-            let cause = error.message().trim().replace("unknown field", "there is no setting");
-            let key = line.split('=').next().unwrap_or_default().trim();
-            let known_in = |table: &&str| {
-                let error = toml::from_str::<Self>(&format!("[{table}]\n{key} = 0")).err();
-                error.is_none_or(|error| !error.message().contains("unknown field"))
-            };
-            let homes: Vec<&str> = TABLES
-                .into_iter()
-                .filter(|_| cause.contains("no setting") && line.contains('='))
-                .filter(known_in)
-                .collect();
-            let cause = if homes.is_empty() {
-                cause
-            } else {
-                format!("`{key}` belongs under [{}]", homes.join("] or ["))
-            };
-            format!("line {}: {cause}\n    {line}", number + 1)
-        })
+        toml::from_str(text).map_err(|error| Self::explain_error(text, &error))
     }
 
-    /// The state folder alone, whatever else is wrong with the file: a hook must not be lost
-    /// to a slip in another setting.
+    /// Describes a mistake in the settings, with the number and the text of its line.
+    fn explain_error(text: &str, error: &toml::de::Error) -> String {
+        let text_before = error.span().and_then(|span| text.get(..span.start));
+        let line_index = text_before.unwrap_or_default().matches('\n').count();
+        let line = text.lines().nth(line_index).unwrap_or_default().trim();
+        let line: String = line.chars().take(120).collect();
+        let mut cause = error.message().trim().replace("unknown field", "there is no setting");
+        if cause.contains("no setting")
+            && let Some((key, _)) = line.split_once('=')
+        {
+            let key = key.trim();
+            let tables: Vec<&str> =
+                TABLES.into_iter().filter(|table| Self::table_has_key(table, key)).collect();
+            if !tables.is_empty() {
+                cause = format!("`{key}` belongs under [{}]", tables.join("] or ["));
+            }
+        }
+        format!("line {}: {cause}\n    {line}", line_index + 1)
+    }
+
+    /// Finds out by parsing a trial setting. Its value may be wrong, but its key must be known.
+    fn table_has_key(table: &str, key: &str) -> bool {
+        let error = toml::from_str::<Self>(&format!("[{table}]\n{key} = 0")).err();
+        error.is_none_or(|error| !error.message().contains("unknown field"))
+    }
+
+    /// Reads only `state_dir`, and ignores every error in the file. A hook event must not be lost
+    /// because of a mistake in another setting.
     pub fn state_dir_despite_errors(named: Option<&Path>) -> PathBuf {
         let text =
             read_text(named.unwrap_or(Path::new(DEFAULT_PATH)), MAX_BYTES).unwrap_or_default();
@@ -325,131 +337,6 @@ impl Config {
         let folder = folder.map(PathBuf::from).filter(|folder| folder.is_absolute());
         folder.unwrap_or_else(|| Self::default().state_dir)
     }
-}
-
-/// Reads a file that a person wrote, and refuses one past `limit` bytes.
-pub fn read_text(path: &Path, limit: u64) -> io::Result<String> {
-    decode(File::open(path)?, limit)
-}
-
-/// As [`read_text`], with `-` for standard input.
-pub fn read_input(path: &Path, limit: u64) -> io::Result<String> {
-    if path == Path::new("-") { decode(io::stdin(), limit) } else { read_text(path, limit) }
-}
-
-fn decode(source: impl Read, limit: u64) -> io::Result<String> {
-    let mut bytes = Vec::new();
-    source.take(limit + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > limit {
-        return Err(io::Error::other(format!("it is larger than {} KiB", limit >> 10)));
-    }
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
-}
-
-/// Reads a key or a password, without the blanks and the line end around it.
-pub fn read_secret(path: &Path) -> Result<Vec<u8>> {
-    let read = || {
-        let file = File::open(path)?;
-        ensure!(
-            file.metadata()?.mode() & 0o077 == 0,
-            "other users can read it: run `chmod 600` on it"
-        );
-        let mut bytes = Vec::new();
-        file.take(MAX_BYTES).read_to_end(&mut bytes)?;
-        Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii().to_vec())
-    };
-    read().with_context(|| format!("cannot use the secret in {}", path.display()))
-}
-
-fn one_or_list<T>(given: &toml::Value, read: impl Fn(&toml::Value) -> Option<T>) -> Option<Vec<T>> {
-    given.as_array().map_or(std::slice::from_ref(given), Vec::as_slice).iter().map(read).collect()
-}
-
-fn urls<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
-    let given = toml::Value::deserialize(input)?;
-    let read = |value: &toml::Value| {
-        let url = reqwest::Url::parse(value.as_str()?)
-            .ok()
-            .filter(|url| matches!(url.scheme(), "http" | "https"))?;
-        Some(url.as_str().trim_end_matches('/').to_owned())
-    };
-    one_or_list(&given, read).ok_or_else(|| {
-        D::Error::custom("give an address such as \"http://head:9410\", or a list of them")
-    })
-}
-
-fn workspaces<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
-    let read = |value: &toml::Value| {
-        Some(value.as_str()?.to_owned())
-            .filter(|path| path.starts_with('/') && path.matches("NAME").count() == 1)
-    };
-    one_or_list(&toml::Value::deserialize(input)?, read).ok_or_else(|| {
-        D::Error::custom("give full paths with NAME for the user, such as \"/cluster/home/NAME\"")
-    })
-}
-
-fn postgres_url<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
-    let url = String::deserialize(input)?;
-    if url.starts_with("postgres://") || url.starts_with("postgresql://") {
-        return Ok(Some(url));
-    }
-    Err(D::Error::custom(
-        "give \"postgres://USER@HOST/NAME\", or leave it out for SQLite in `state_dir`",
-    ))
-}
-
-fn absolute<'de, D: Deserializer<'de>>(input: D) -> Result<PathBuf, D::Error> {
-    let path = PathBuf::deserialize(input)?;
-    if path.is_absolute() {
-        return Ok(path);
-    }
-    Err(D::Error::custom("give a full path, beginning with /: hooks run in another folder"))
-}
-
-fn zone<'de, D: Deserializer<'de>>(input: D) -> Result<Zone, D::Error> {
-    let name = String::deserialize(input)?;
-    Zone::named(&name).ok_or_else(|| {
-        D::Error::custom(format!(
-            "{name:?} is no time zone in /usr/share/zoneinfo: give a name such as \"Europe/Oslo\""
-        ))
-    })
-}
-
-fn seconds_between<'de, D: Deserializer<'de>, const LEAST: u64, const MAX_COUNT: u64>(
-    input: D,
-) -> Result<Millis, D::Error> {
-    let [least, most] = [LEAST, MAX_COUNT].map(std::time::Duration::from_secs);
-    let given = toml::Value::deserialize(input)?;
-    // To humantime `M` is a month, and someone who writes `10S` or `90D` means no such thing.
-    let text =
-        given.as_str().map(|text| text.replace('S', "s").replace('H', "h").replace('D', "d"));
-    let duration = text.and_then(|text| humantime::parse_duration(&text).ok());
-    duration.filter(|duration| (least..=most).contains(duration)).map(Millis::from).ok_or_else(
-        || {
-            let [least, most] = [least, most].map(humantime::format_duration);
-            D::Error::custom(format!(
-                "give a time with its unit, in quotes, from \"{least}\" to \"{most}\""
-            ))
-        },
-    )
-}
-
-fn gpu_map<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
-    let names = Vec::<String>::deserialize(input)?;
-    let is_device = |name: &str| {
-        let minor = name.strip_prefix("/dev/nvidia").is_some_and(|n| n.parse::<u32>().is_ok());
-        minor || name.starts_with("GPU-") || name.starts_with("MIG-")
-    };
-    for (position, name) in names.iter().enumerate() {
-        if !is_device(name) {
-            let fix = "give a UUID from `nvidia-smi -L` or a file such as \"/dev/nvidia0\"";
-            return Err(D::Error::custom(format!("{name:?} names no GPU: {fix}")));
-        }
-        if names[..position].contains(name) {
-            return Err(D::Error::custom(format!("{name:?} is listed twice: give each GPU once")));
-        }
-    }
-    Ok(names)
 }
 
 #[cfg(test)]

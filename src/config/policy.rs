@@ -7,7 +7,7 @@ use lettre::message::Mailbox;
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
 
-use super::{CENTURY, seconds_between};
+use super::values::{CENTURY, one_or_list, seconds_between};
 use crate::config::schedule::Schedule;
 use crate::model::Millis;
 
@@ -19,6 +19,7 @@ pub struct ByPartition<T> {
 }
 
 impl<T> ByPartition<T> {
+    /// Returns a partition's settings, or the general ones if it has none.
     pub fn of(&self, partition: Option<&str>) -> &T {
         partition.and_then(|name| self.partitions.get(name)).unwrap_or(&self.general)
     }
@@ -28,13 +29,14 @@ impl<T> ByPartition<T> {
     }
 }
 
+/// Settings that are checked as a whole after each of their keys has been parsed.
 pub trait Checked: DeserializeOwned {
-    /// What is wrong with settings that are each right alone.
-    fn fault(&self) -> Option<&'static str>;
+    /// Returns what is wrong with the settings, and how to fix it.
+    fn fault(&self) -> Option<String>;
 
     /// Completes a partition's table from the general one.
-    fn inherit(general: &toml::Table, own: toml::Table) -> Result<toml::Table, &'static str> {
-        Ok(general.clone().into_iter().chain(own).collect())
+    fn inherit(general: &toml::Table, overrides: toml::Table) -> Result<toml::Table, &'static str> {
+        Ok(general.clone().into_iter().chain(overrides).collect())
     }
 }
 
@@ -43,31 +45,28 @@ impl<'de, T: Checked> Deserialize<'de> for ByPartition<T> {
         let read = |table: toml::Table| {
             let settings: T =
                 table.try_into().map_err(|error| error.to_string().trim().replace('\n', " "))?;
-            settings.fault().map_or(Ok(settings), |fault| Err(fault.to_owned()))
+            settings.fault().map_or(Ok(settings), Err)
         };
-        let mut general = toml::Table::deserialize(input)?;
-        let own: Option<BTreeMap<String, toml::Table>> = general
-            .remove("partitions")
-            .map(toml::Value::try_into)
-            .transpose()
-            .map_err(D::Error::custom)?;
-        let merged = own.into_iter().flatten().map(|(name, table)| {
-            let settings = T::inherit(&general, table).map_err(str::to_owned).and_then(read);
-            settings
-                .map(|settings| (name.clone(), settings))
-                .map_err(|fault| format!("in partition {name}: {fault}"))
-        });
-        let both = || {
-            Ok::<Self, String>(Self {
-                general: read(general.clone())?,
-                partitions: merged.collect::<Result<_, _>>()?,
-            })
-        };
-        both().map_err(D::Error::custom)
+        let mut general_table = toml::Table::deserialize(input)?;
+        let partition_tables: BTreeMap<String, toml::Table> =
+            match general_table.remove("partitions") {
+                Some(tables) => tables.try_into().map_err(D::Error::custom)?,
+                None => BTreeMap::new(),
+            };
+        let general = read(general_table.clone()).map_err(D::Error::custom)?;
+        let mut partitions = BTreeMap::new();
+        for (name, table) in partition_tables {
+            let settings = T::inherit(&general_table, table)
+                .map_err(str::to_owned)
+                .and_then(read)
+                .map_err(|fault| D::Error::custom(format!("in partition {name}: {fault}")))?;
+            partitions.insert(name, settings);
+        }
+        Ok(Self { general, partitions })
     }
 }
 
-/// docs/findings.md gives the rule that uses each.
+/// The thresholds of the findings. docs/findings.md gives the rule that uses each one.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Thresholds {
@@ -111,27 +110,32 @@ impl Default for Thresholds {
 }
 
 impl Checked for Thresholds {
-    fn fault(&self) -> Option<&'static str> {
+    fn fault(&self) -> Option<String> {
         let percents = [
-            self.measured_percent,
-            self.low_utilization_percent,
-            self.lag_percent,
-            self.starved_cpu_percent,
-            self.starved_gpu_percent,
-            self.small_utilization_percent,
-            self.full_memory_percent,
-            self.busy_percent,
-            self.idle_sm_percent,
-            self.throttled_percent,
-            self.time_limit_percent,
+            ("measured_percent", self.measured_percent),
+            ("low_utilization_percent", self.low_utilization_percent),
+            ("lag_percent", self.lag_percent),
+            ("starved_cpu_percent", self.starved_cpu_percent),
+            ("starved_gpu_percent", self.starved_gpu_percent),
+            ("small_utilization_percent", self.small_utilization_percent),
+            ("full_memory_percent", self.full_memory_percent),
+            ("busy_percent", self.busy_percent),
+            ("idle_sm_percent", self.idle_sm_percent),
+            ("throttled_percent", self.throttled_percent),
+            ("time_limit_percent", self.time_limit_percent),
         ];
-        percents
-            .iter()
-            .any(|percent| !(0.0..=100.0).contains(percent))
-            .then_some("give each `_percent` from 0 to 100")
+        percents.into_iter().find_map(|(key, percent)| percent_fault(key, percent))
     }
 }
 
+fn percent_fault(key: &str, percent: f64) -> Option<String> {
+    if (0.0..=100.0).contains(&percent) {
+        return None;
+    }
+    Some(format!("`{key} = {percent}` is not a percentage: give a number from 0 to 100"))
+}
+
+/// The settings of the idle policy.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Idle {
@@ -142,13 +146,13 @@ pub struct Idle {
     #[serde(deserialize_with = "seconds_between::<_, 1, 3600>")]
     pub interval: Millis,
     pub most_cancellations: u32,
-    /// A GPU that draws more than this part of its power limit is not idle.
+    /// A GPU that draws more than this percentage of its power limit is not idle.
     pub max_idle_power_percent: f64,
     pub exempt_users: Vec<String>,
     pub exempt_accounts: Vec<String>,
     pub exempt_qos: Vec<String>,
     pub exempt_partitions: Vec<String>,
-    /// Hostlists.
+    /// Each entry is a hostlist.
     pub exempt_nodes: Vec<String>,
 }
 
@@ -170,31 +174,31 @@ impl Default for Idle {
 }
 
 impl Idle {
+    /// Returns the time between a warning and the cancellation.
     pub fn grace(&self) -> Option<Millis> {
         Some(self.cancel_after? - self.warn_after?)
     }
 }
 
 impl Checked for Idle {
-    /// Whoever is exempt everywhere stays so.
-    fn inherit(general: &toml::Table, own: toml::Table) -> Result<toml::Table, &'static str> {
+    /// A partition's lists are added to the general ones, so that a general exemption holds in
+    /// every partition.
+    fn inherit(general: &toml::Table, overrides: toml::Table) -> Result<toml::Table, &'static str> {
         let mut merged = general.clone();
-        for (key, mut value) in own {
+        for (key, mut value) in overrides {
             match (key.as_str(), &mut value) {
                 ("interval" | "most_cancellations", _) => {
                     return Err("set `interval` and `most_cancellations` under [idle] only");
                 }
                 ("warn_after", toml::Value::String(time)) if time == "never" => {
-                    drop(merged.remove("cancel_after"))
+                    // A partition that is never warned is never cancelled either.
+                    merged.remove("cancel_after");
                 }
-                (_, toml::Value::Array(list)) => list.extend(
-                    general
-                        .get(&key)
-                        .and_then(toml::Value::as_array)
-                        .into_iter()
-                        .flatten()
-                        .cloned(),
-                ),
+                (_, toml::Value::Array(list)) => {
+                    if let Some(toml::Value::Array(inherited)) = general.get(&key) {
+                        list.extend(inherited.iter().cloned());
+                    }
+                }
                 _ => {}
             }
             merged.insert(key, value);
@@ -202,16 +206,17 @@ impl Checked for Idle {
         Ok(merged)
     }
 
-    fn fault(&self) -> Option<&'static str> {
-        if !(0.0..=100.0).contains(&self.max_idle_power_percent) {
-            return Some("give `max_idle_power_percent` from 0 to 100");
+    fn fault(&self) -> Option<String> {
+        if let Some(fault) = percent_fault("max_idle_power_percent", self.max_idle_power_percent) {
+            return Some(fault);
         }
-        let unwarned = self
-            .cancel_after
-            .is_some_and(|cancel| self.warn_after.is_none_or(|warn| warn >= cancel));
-        unwarned.then_some(
-            "no job is cancelled unwarned: set a `warn_after` that is shorter than `cancel_after`",
-        )
+        let cancel_after = self.cancel_after?;
+        if self.warn_after.is_some_and(|warn_after| warn_after < cancel_after) {
+            return None;
+        }
+        let fault = "sgpu never cancels a job without a warning: set a `warn_after` that is shorter \
+                     than `cancel_after`";
+        Some(fault.to_owned())
     }
 }
 
@@ -220,11 +225,12 @@ fn time_or_never<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Millis>, 
     if given.as_str() == Some("never") {
         return Ok(None);
     }
-    seconds_between::<_, 1, CENTURY>(given)
-        .map(Some)
-        .map_err(|_| D::Error::custom("give a time such as \"2h\", or \"never\""))
+    seconds_between::<_, 1, CENTURY>(given).map(Some).map_err(|_| {
+        D::Error::custom("cannot use this as a time: give a time such as \"2h\", or \"never\"")
+    })
 }
 
+/// The settings under `[report]`.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Report {
@@ -232,7 +238,7 @@ pub struct Report {
     pub folder: Option<PathBuf>,
     #[serde(deserialize_with = "addresses")]
     pub mail_to: Vec<Mailbox>,
-    /// Who gets each account's own report.
+    /// The recipients of each account's own report.
     pub accounts: BTreeMap<String, Recipients>,
     #[serde(deserialize_with = "rate")]
     pub cost_per_gpu_hour: Option<f64>,
@@ -248,25 +254,31 @@ pub struct Recipients(#[serde(deserialize_with = "addresses")] pub Vec<Mailbox>)
 
 fn rate<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f64>, D::Error> {
     let rate = Some(f64::deserialize(input)?).filter(|rate| (0.0..f64::INFINITY).contains(rate));
-    rate.map(Some).ok_or_else(|| D::Error::custom("give a rate of 0 or more"))
+    rate.map(Some).ok_or_else(|| {
+        D::Error::custom("this rate is negative or not finite: give a rate of 0 or more")
+    })
 }
 
 fn addresses<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Mailbox>, D::Error> {
     let read = |value: &toml::Value| value.as_str()?.parse().ok();
-    super::one_or_list(&toml::Value::deserialize(input)?, read).ok_or_else(|| {
-        D::Error::custom("give an address such as \"carol@example.org\", or a list of them")
+    one_or_list(&toml::Value::deserialize(input)?, read).ok_or_else(|| {
+        D::Error::custom(
+            "this is not an email address: give an address such as \"carol@example.org\", \
+             or a list of them",
+        )
     })
 }
 
+/// The settings under `[mail]`.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Mail {
-    /// With none, mail goes to `sendmail`.
+    /// The URL of the SMTP server. If it is not set, mail is given to `sendmail`.
     pub smtp: Option<String>,
     pub user: Option<String>,
     pub password_file: Option<PathBuf>,
     pub sendmail: Option<PathBuf>,
     pub from: Option<String>,
-    /// Of users' addresses.
+    /// The domain of the users' email addresses.
     pub domain: Option<String>,
 }

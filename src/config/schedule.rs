@@ -1,7 +1,8 @@
-//! When reports are due, in crontab's dialect. Pure: no I/O and no clock.
+//! The schedule of reports, written as in a crontab. This module does no I/O and reads no clock.
 //!
-//! The `cron` crate's differs: it wants seconds, counts weekdays from 1, needs both day fields to
-//! match, and skips or repeats a time as the clocks change.
+//! The `cron` crate's syntax differs from crontab's, so this module translates. The crate wants a
+//! field for seconds, counts weekdays from 1, needs both day fields to match, and skips or repeats
+//! a time when the clocks change.
 
 use chrono::{DateTime, NaiveDateTime, TimeDelta, Utc};
 use cron::TimeUnitSpec;
@@ -11,13 +12,13 @@ use crate::model::{Span, UnixMs, Zone};
 
 const WEEKDAYS: [&str; 8] = ["sun", "mon", "tue", "wed", "thu", "fri", "sat", "sun"];
 
-/// It fires when any of its parts does, and with none, never.
+/// A schedule fires whenever any of its parts fires. With no parts, it never fires.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Schedule(Vec<cron::Schedule>);
 
 impl Schedule {
-    /// The same for the same schedule.
+    /// Returns a text that is equal for equal schedules.
     pub fn key(&self) -> String {
         self.0.iter().map(ToString::to_string).collect::<Vec<String>>().join("; ")
     }
@@ -33,10 +34,14 @@ impl TryFrom<String> for Schedule {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        Self::parse(&text).ok_or("give crontab's five fields for a time that occurs, such as \"0 7 * * mon\", or \"never\"")
+        Self::parse(&text).ok_or(
+            "this schedule cannot be read, or is never due: give crontab's five fields, such as \
+             \"0 7 * * mon\", or \"never\"",
+        )
     }
 }
 
+/// Expands crontab's weekday field into a list of names, such as `mon,tue`.
 fn weekdays(field: &str) -> Option<String> {
     let number = |day: &str| {
         WEEKDAYS
@@ -51,13 +56,8 @@ fn weekdays(field: &str) -> Option<String> {
             if range == "*" { ("0", "7") } else { range.split_once('-').unwrap_or((range, range)) };
         let (first, last) = (number(first)?, number(last)?);
         let last = if last == 0 && first > 0 { 7 } else { last };
-        names.extend(
-            WEEKDAYS
-                .get(first..=last)?
-                .iter()
-                .step_by(step.parse().ok().filter(|step| *step > 0)?)
-                .copied(),
-        );
+        let step: usize = step.parse().ok().filter(|step| *step > 0)?;
+        names.extend(WEEKDAYS.get(first..=last)?.iter().step_by(step).copied());
     }
     Some(names.join(","))
 }
@@ -80,8 +80,9 @@ impl Schedule {
             return None;
         };
         let names = weekdays(weekday)?;
-        let either = !day.starts_with('*') && !weekday.starts_with('*');
-        let days = if either {
+        // If both day fields are restricted, crontab fires when either of them matches.
+        let matches_either_day = !day.starts_with('*') && !weekday.starts_with('*');
+        let days = if matches_either_day {
             vec![(day, "*"), ("*", names.as_str())]
         } else {
             vec![(day, names.as_str())]
@@ -93,7 +94,8 @@ impl Schedule {
             .filter(|schedule| schedule.after(NaiveDateTime::default()).is_some())
     }
 
-    /// Wall-clock times are stepped through as if they were UTC.
+    /// Returns the first firing after a local time. Local times are treated as UTC here, so that a
+    /// change of the clocks neither skips nor repeats a firing.
     fn after(&self, local: NaiveDateTime) -> Option<NaiveDateTime> {
         self.0
             .iter()
@@ -102,8 +104,9 @@ impl Schedule {
             .map(|at: DateTime<Utc>| at.naive_utc())
     }
 
-    /// The first firing after a moment, and the window that its report covers: the whole days since
-    /// the firing before or, with several firings a day, the time since then.
+    /// Returns the first firing after a moment, and the window that its report covers. The window
+    /// is the whole days since the previous firing. If the schedule fires several times a day, it
+    /// is the exact time since the previous firing.
     pub fn next(&self, after: UnixMs, zone: Zone) -> Option<(UnixMs, Span)> {
         let mut times = std::iter::successors(Some(zone.local(after).naive_local()), |local| {
             self.after(*local)
@@ -118,10 +121,10 @@ impl Schedule {
         };
         let before = self.0.iter().filter_map(earlier).max()?.naive_utc();
         let is_daily = self.0.iter().all(|part| part.hours().count() * part.minutes().count() == 1);
-        let edge = |local: NaiveDateTime| {
+        let boundary = |local: NaiveDateTime| {
             if is_daily { zone.days(local.date(), 1).start } else { zone.instant(local) }
         };
-        Some((zone.instant(local), Span::new(edge(before), edge(local))))
+        Some((zone.instant(local), Span::new(boundary(before), boundary(local))))
     }
 }
 
@@ -130,8 +133,8 @@ mod tests {
     use super::*;
 
     fn firings(text: &str, from: &str, count: usize) -> Vec<(UnixMs, Span)> {
-        let (schedule, zone) =
-            (Schedule::parse(text).unwrap(), Zone::named("Europe/Oslo").unwrap());
+        let schedule = Schedule::parse(text).unwrap();
+        let zone = Zone::named("Europe/Oslo").unwrap();
         let first = schedule.next(zone.days(from.parse().unwrap(), 1).start, zone);
         std::iter::successors(first, |last| schedule.next(last.0, zone)).take(count).collect()
     }

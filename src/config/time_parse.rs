@@ -1,4 +1,4 @@
-//! Times as Slurm's users type them. All are local unless they carry an offset.
+//! Parses times as Slurm's users type them. A time is local unless it has a UTC offset.
 
 use chrono::{DateTime, Datelike, Days, NaiveDate, NaiveTime, Weekday};
 
@@ -13,38 +13,43 @@ pub fn instant(text: &str, now: UnixMs, zone: Zone) -> Result<UnixMs, BadArgumen
         local(&lower, zone.date(now)).map(|(day, time)| zone.instant(day.and_time(time)))
     });
     at.map(|at| at.clamp(UnixMs::EPOCH, UnixMs::NEVER)).ok_or_else(|| {
-        BadArgument(format!("{text:?} is no time: write 2026-03-01, 2026-03-01T14:00, 03/01 (month first), 14:00, today, now-7days or 7d"))
+        BadArgument(format!(
+            "cannot read {text:?} as a time: write 2026-03-01, 2026-03-01T14:00, 03/01 (month \
+             first), 14:00, today, now-7days or 7d"
+        ))
     })
 }
 
-/// `now`, `now-7days`, `now+90`, and `7d` for so long ago.
+/// Parses `now`, `now-7days` and `now+90`, and also `7d`, which means seven days ago.
 fn relative(text: &str, now: UnixMs) -> Option<UnixMs> {
-    let length = |text: &str, bare: Option<i64>| {
-        let (count, unit) =
-            text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-        let units = [
-            ("seconds", 1),
-            ("minutes", 60),
-            ("hours", 3600),
-            ("days", 86_400),
-            ("weeks", 604_800),
-        ];
-        let seconds = if unit.is_empty() {
-            bare?
-        } else {
-            units.iter().find(|(name, _)| name.starts_with(unit.trim()))?.1
-        };
-        Some(Millis::seconds(count.parse::<i64>().ok()?.checked_mul(seconds)?))
+    let Some(offset) = text.strip_prefix("now") else {
+        // A bare number could be a date, so the unit is required here.
+        if text.bytes().all(|byte| byte.is_ascii_digit()) {
+            return None;
+        }
+        return Some(now - length(text)?);
     };
-    match text.strip_prefix("now").map(|rest| rest.split_at_checked(1)) {
-        None => Some(now - length(text, None)?),
-        Some(None) => (text == "now").then_some(now),
-        Some(Some(("-", rest))) => Some(now - length(rest, Some(1))?),
-        Some(Some(("+", rest))) => Some(now + length(rest, Some(1))?),
-        Some(Some(_)) => None,
+    if offset.is_empty() {
+        return Some(now);
+    }
+    match offset.split_at_checked(1)? {
+        ("-", rest) => Some(now - length(rest)?),
+        ("+", rest) => Some(now + length(rest)?),
+        _ => None,
     }
 }
 
+/// Parses a number and the start of a unit's name, such as `7d`. The default unit is seconds.
+fn length(text: &str) -> Option<Millis> {
+    const UNITS: [(&str, i64); 5] =
+        [("seconds", 1), ("minutes", 60), ("hours", 3600), ("days", 86_400), ("weeks", 604_800)];
+    let digits = text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len());
+    let (count, unit) = text.split_at(digits);
+    let (_, seconds) = UNITS.iter().find(|(name, _)| name.starts_with(unit.trim()))?;
+    Some(Millis::seconds(count.parse::<i64>().ok()?.checked_mul(*seconds)?))
+}
+
+/// Parses a date, a time of day, or both. A date alone means midnight, and a time alone today.
 fn local(text: &str, today: NaiveDate) -> Option<(NaiveDate, NaiveTime)> {
     let both = text
         .match_indices(['t', ' ', '-'])
@@ -67,7 +72,7 @@ fn date(text: &str, today: NaiveDate) -> Option<NaiveDate> {
         "yesterday" => today.pred_opt(),
         "tomorrow" => today.succ_opt(),
         _ if is_compact && text.len() == 6 => parse(text, "%m%d%y"),
-        // With no year, it is the last such day, counting tomorrow.
+        // A date without a year is the latest such day up to and including tomorrow.
         _ => ["%Y-%m-%d", "%m/%d/%y", "%m/%d/%Y"]
             .iter()
             .find_map(|format| parse(text, format))
@@ -89,10 +94,10 @@ fn time(text: &str) -> Option<NaiveTime> {
     }
 }
 
-/// The ISO week, Monday to Monday, that holds a day.
-/// Where a window begins and ends, as far as that was said.
+/// The start and the end of a window. Each is None if the user did not give it.
 pub type Edges = (Option<UnixMs>, Option<UnixMs>);
 
+/// Parses `--since` and `--until`.
 pub fn edges(
     since: Option<&str>,
     until: Option<&str>,
@@ -101,14 +106,17 @@ pub fn edges(
 ) -> Result<Edges, BadArgument> {
     let read = |text: Option<&str>| text.map(|text| instant(text, now, zone)).transpose();
     match (read(since)?, read(until)?) {
-        (Some(since), Some(until)) if until < since => {
-            Err(BadArgument("--until is before --since: swap them".to_owned()))
-        }
+        (Some(start), Some(end)) if end < start => Err(BadArgument(format!(
+            "--until {} is before --since {}: swap them",
+            until.unwrap_or_default(),
+            since.unwrap_or_default()
+        ))),
         edges => Ok(edges),
     }
 }
 
-/// A `named` week with no name is this one.
+/// Returns the window of a report. `named` is the `--week` flag: `Some(None)` is the flag without a
+/// value, which means this week. With no flags at all, the window is last week.
 pub fn report_window(
     named: Option<Option<&str>>,
     edges: Edges,
@@ -125,6 +133,7 @@ pub fn report_window(
     })
 }
 
+/// Returns the ISO week, from Monday to Monday, that contains a day.
 fn week_of(day: NaiveDate, zone: Zone) -> Span {
     zone.days(day.week(Weekday::Mon).first_day(), 7)
 }
@@ -136,9 +145,9 @@ fn week(text: &str, zone: Zone) -> Result<Span, BadArgument> {
             year.trim_end_matches('-').parse().ok().filter(|year| (1970..9999).contains(year))?;
         NaiveDate::from_isoywd_opt(year, week.parse().ok()?, Weekday::Mon)
     });
-    monday
-        .map(|day| week_of(day, zone))
-        .ok_or_else(|| BadArgument(format!("{text:?} is no week: write one such as 2026-W09")))
+    monday.map(|day| week_of(day, zone)).ok_or_else(|| {
+        BadArgument(format!("cannot read {text:?} as an ISO week: write one such as 2026-W09"))
+    })
 }
 
 #[cfg(test)]

@@ -3,32 +3,34 @@
 use super::{Job, Millis, UnixMs, words};
 
 words! {
+    /// What the idle policy did to a job.
     ActionKind {
         Warning = "warning",
         Cancellation = "cancellation",
-        /// A warning or a cancellation was due, but there was doubt.
+        /// A warning or a cancellation was due, but sgpu was not sure that the job was idle.
         Spared = "spared",
     }
 }
 
-/// A stored [`PolicyAction`].
+/// The database id of a [`PolicyAction`].
 #[derive(Clone, Copy, Debug)]
 pub struct ActionId(pub i64);
 
-/// What the idle policy did, or in a replay would have done.
+/// One action that the idle policy took, or that it would have taken in a replay.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PolicyAction {
     pub at: UnixMs,
     pub kind: ActionKind,
     pub cluster: String,
     pub job: Job,
-    /// All its GPUs had been at 0% since then.
+    /// All of the job's GPUs had been at 0% since this time.
     pub since: UnixMs,
-    /// The readings and the rule that it rested on.
+    /// The readings and the rule on which the action was based, as text for people.
     pub evidence: String,
     /// The time that the rule leaves between a warning and the cancellation.
     pub grace: Option<Millis>,
-    /// The code of the doubt for which the job was spared. The outcome has it in words.
+    /// The code that says why the job was spared. `outcome` gives the same reason as text.
     pub reason: Option<String>,
+    /// What came of the action, as text for people.
     pub outcome: Option<String>,
 }

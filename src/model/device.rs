@@ -1,3 +1,5 @@
+//! GPUs as they are stored, what happened on them, and how Slurm is configured to use them.
+
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
@@ -6,29 +8,31 @@ use super::{
     DeviceId, GpuIndex, GpuUuid, Mib, Minor, Pid, RawJobId, Share, Span, Uid, UnixMs, words,
 };
 
-/// A MIG instance's place on its card.
+/// The ids of a MIG instance on its card: its GPU instance and its compute instance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MigInstance {
     pub gpu: u32,
     pub compute: u32,
 }
 
-/// A card or a MIG instance, for as long as it is in one node.
+/// A card or a MIG instance, for as long as it stays in one node.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Device {
     pub id: DeviceId,
-    /// Unknown for a card that Slurm lists and the driver has never shown.
+    /// The UUID, which is None for a card that Slurm lists and the driver has never shown.
     pub uuid: Option<GpuUuid>,
-    /// The card of a MIG instance.
+    /// For a MIG instance, this is its card.
     pub parent: Option<DeviceId>,
     pub instance: Option<MigInstance>,
     pub index: Option<GpuIndex>,
     pub minor: Option<Minor>,
     pub model: Option<String>,
     pub memory: Option<Mib>,
+    /// The part of a whole card that the device is.
     pub share: Share,
-    /// False for a card that Slurm was not given.
+    /// False for a card that is not configured in Slurm.
     pub managed: bool,
+    /// The span in which the device was in the node.
     pub present: Span,
 }
 
@@ -37,10 +41,11 @@ impl Device {
         self.parent.unwrap_or(self.id)
     }
 
-    /// `7`, or `7.2` for GPU instance 2 of that card. The first release forgot a lost card's index.
+    /// Returns `7` for card 7, or `7.2` for GPU instance 2 of that card. The index is `?` for a
+    /// lost card that the first release recorded, because that release did not keep it.
     pub fn label(&self) -> String {
         let index = self.index.map_or("?".to_owned(), |index| index.to_string());
-        self.instance.map_or(index.clone(), |place| format!("{index}.{}", place.gpu))
+        self.instance.map_or(index.clone(), |instance| format!("{index}.{}", instance.gpu))
     }
 
     pub fn is_present(&self) -> bool {
@@ -48,7 +53,7 @@ impl Device {
     }
 }
 
-/// A time in which a node's daemon ran, and whether Slurm could give the node to jobs.
+/// A span in which a node's daemon ran, and whether Slurm could give the node to jobs then.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Uptime {
     pub span: Span,
@@ -70,32 +75,34 @@ pub struct RecordedProcess {
 }
 
 words! {
+    /// The kinds of hardware fault that sgpu records.
     HardwareEventKind {
         Xid = "xid",
         EccCorrected = "ecc_corrected",
         EccUncorrected = "ecc_uncorrected",
-        /// The card fell off the bus, or a job was given one that had.
+        /// The card fell off the bus, or a job was given a card that had fallen off.
         GpuLost = "gpu_lost",
     }
 }
 
-/// A fault of a card or of one MIG instance, at some moment of a span. It belongs to whoever held
-/// the device as that span began, since a job's hooks end one span and begin the next.
+/// A fault of a card or of one MIG instance, which occurred at some moment within a span. It
+/// belongs to the job that held the device when the span began, because a job's hooks end one span
+/// and begin the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct HardwareEvent {
     pub device: DeviceId,
     pub between: Span,
     pub kind: HardwareEventKind,
-    /// The XID's code, or the number of errors.
+    /// For an XID this is its code. For ECC errors it is their number.
     pub value: i64,
-    /// How often that XID came.
+    /// The number of times that the XID occurred.
     pub count: u32,
 }
 
-/// What slurm.conf and gres.conf say of one node's GPUs.
+/// What slurm.conf and gres.conf say about one node's GPUs.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct GresConf {
-    /// In slurmd's order, unless it detects them.
+    /// The GPUs in slurmd's order, unless slurmd detects them itself (`AutoDetect`).
     pub gpus: Vec<SlurmGpu>,
     pub detect: Option<DetectionOrder>,
     pub shards: GresPool,
@@ -103,24 +110,27 @@ pub struct GresConf {
 }
 
 impl GresConf {
-    /// What one shard and one MPS unit are, where that is the same on each GPU that has any.
+    /// Returns the share of one shard and the share of one MPS unit. Each is None unless it is the
+    /// same on every GPU that has any.
     pub fn units(&self) -> [Option<Share>; 2] {
         [&self.shards, &self.mps].map(|pool| match pool {
             GresPool::Empty => None,
             GresPool::Spread(total) => Share::WHOLE.part(self.gpus.len() as u64, *total),
-            GresPool::ByMinor(counts) => Share::WHOLE.part(
-                1,
-                *counts
-                    .values()
-                    .max()
-                    .filter(|most| counts.values().all(|count| count == *most))?,
-            ),
+            GresPool::ByMinor(counts) => {
+                let per_gpu = *counts.values().next()?;
+                if counts.values().any(|count| *count != per_gpu) {
+                    return None;
+                }
+                Share::WHOLE.part(1, per_gpu)
+            }
         })
     }
 }
 
+/// One GPU as gres.conf lists it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SlurmGpu {
+    /// The GPU's `Type` in Slurm, such as `a100`.
     pub kind: Option<String>,
     pub minor: Option<Minor>,
     pub instance: Option<MigInstance>,
@@ -133,12 +143,13 @@ pub enum DetectionOrder {
     ByMinor,
 }
 
-/// A node's shards or MPS units.
+/// The shards or the MPS units of a node.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum GresPool {
     #[default]
     Empty,
-    /// This many, spread over all the GPUs.
+    /// The node has this many in total, spread over all its GPUs.
     Spread(u64),
+    /// Each GPU has its own number.
     ByMinor(BTreeMap<Minor, u64>),
 }

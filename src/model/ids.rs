@@ -1,3 +1,6 @@
+//! The ids of jobs, users, devices and stored rows. Each has its own type, so that they cannot be
+//! mixed up.
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -8,14 +11,20 @@ number! {
     /// Slurm's own job number. Each array task and heterogeneous component has one.
     RawJobId(u32)
 }
-number! { Uid(u32) }
-number! { Pid(u32) }
 number! {
-    /// A position in slurmd's list of GPUs: neither a minor nor an NVML index.
+    /// A Unix user id.
+    Uid(u32)
+}
+number! {
+    /// A process id.
+    Pid(u32)
+}
+number! {
+    /// A position in slurmd's list of GPUs. It is neither a minor number nor an NVML index.
     SlurmIndex(u32)
 }
 number! {
-    /// The N of `/dev/nvidiaN`.
+    /// A GPU's minor number, which is the N of `/dev/nvidiaN`.
     Minor(u32)
 }
 number! {
@@ -23,37 +32,42 @@ number! {
     GpuIndex(u32)
 }
 number! {
-    /// One life of one node's database.
+    /// The id of an epoch, which is one incarnation of one node's database. The table is named
+    /// `stream`.
     EpochId(i64)
 }
 number! {
-    /// A device, numbered within its stream.
+    /// The id of a device. It is unique within its epoch.
     DeviceId(i64)
 }
 number! {
-    /// One node's record of one run, numbered within its stream.
+    /// The id of one node's record of one run. It is unique within its epoch.
     RecordId(i64)
 }
-number! { RunId(i64) }
 number! {
-    /// A combination of cluster, user, account and partition that time is booked to.
+    /// The database id of a run.
+    RunId(i64)
+}
+number! {
+    /// The id of a combination of cluster, user, account and partition, to which time is accounted.
     OwnerId(i64)
 }
 
 impl Uid {
     pub const ROOT: Self = Self(0);
 
-    /// False for the system's accounts, and for `nobody`.
+    /// Returns false for system accounts and for `nobody`.
     pub fn is_human(self) -> bool {
         self.0 >= 1000 && self.0 != 65534
     }
 }
 
-/// A device's lasting name.
+/// The UUID of a card or a MIG instance, which stays the same across reboots.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct GpuUuid(pub String);
 
-/// A job as users name it: `123`, `123_4` or `123+1`.
+/// A job id as users type it: `123`, `123_4` for an array task, or `123+1` for a component of a
+/// heterogeneous job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum JobId {
     Plain(RawJobId),
@@ -62,19 +76,21 @@ pub enum JobId {
 }
 
 impl JobId {
-    /// The id that a whole array or heterogeneous job goes by.
+    /// Returns the id of the whole array or heterogeneous job, or a plain job's own id.
     pub fn leader(self) -> RawJobId {
         match self {
             Self::Plain(id) | Self::Task(id, _) | Self::Component(id, _) => id,
         }
     }
 
-    /// A plain id is a raw id, or that of a whole array or heterogeneous job.
+    /// Returns true if this id refers to the job with the given shown id and raw id. A plain id
+    /// matches a raw id, and also every task of an array and every component of a heterogeneous
+    /// job.
     pub fn names(self, shown: Self, raw: RawJobId) -> bool {
         [shown, Self::Plain(raw), Self::Plain(shown.leader())].contains(&self)
     }
 
-    /// A step (`123.0`, `123.batch`) names its job.
+    /// Parses an id. A step, such as `123.0` or `123.batch`, gives the id of its job.
     pub fn parse(text: &str) -> Option<Self> {
         let text = text.trim().split('.').next()?;
         Some(match (text.split_once('_'), text.split_once('+')) {

@@ -2,12 +2,12 @@
 
 use super::{Job, Mib, Millis, Minor, Share, Span};
 
-/// A run as `sacct` told of it.
+/// One run as `sacct` reported it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Import {
-    /// None for the one that the store already has.
+    /// The run's cluster. None means the cluster that the store already has.
     pub cluster: Option<String>,
-    /// Its raw id is 0 where only an array task's own is known.
+    /// The job. Its raw id is 0 if only an id such as `123_4` is known for an array task.
     pub job: Job,
     pub span: Span,
     pub gpus: Vec<ImportedGpus>,
@@ -15,13 +15,13 @@ pub struct Import {
     pub ram_peak: Option<Mib>,
 }
 
-/// Some GPUs of an imported run that are alike in all that is known.
+/// A group of an imported run's GPUs that are the same in everything that is known about them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ImportedGpus {
     pub node: String,
     pub model: String,
     pub count: u32,
-    /// Of each.
+    /// The share that the run held of each GPU.
     pub share: Share,
     pub held: Millis,
     pub minor: Option<Minor>,
@@ -30,13 +30,14 @@ pub struct ImportedGpus {
     pub memory_total: Option<Mib>,
 }
 
+/// The result of an import, as numbers of runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Imported {
     pub new: u64,
-    /// They had been imported before, and have taken what this import adds.
+    /// These runs had been imported before, and were updated with what this import adds.
     pub again: u64,
-    /// A daemon has recorded them, and its figures stand.
+    /// These runs were recorded by a daemon, whose figures are kept.
     pub recorded: u64,
-    /// Of those imported again, the ones that had been read in another time zone.
+    /// These are the runs in `again` whose times had been read in another time zone.
     pub retimed: u64,
 }

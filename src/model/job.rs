@@ -1,10 +1,12 @@
+//! Jobs as Slurm and its hooks describe them, and a node's record of a run.
+
 use super::{
     ContainerName, DeviceId, JobId, Mib, Millis, RawJobId, RecordId, Share, SlurmIndex, Span, Uid,
     UnixMs, words,
 };
 
 words! {
-    /// The states in which Slurm leaves a run, and those that lead there.
+    /// The state of a job in Slurm.
     JobState {
         Pending = "PENDING",
         Running = "RUNNING",
@@ -20,7 +22,7 @@ words! {
         Deadline = "DEADLINE",
         OutOfMemory = "OUT_OF_MEMORY",
         Requeued = "REQUEUED",
-        /// It has its nodes, which are not ready yet.
+        /// The job has its nodes, but they are not ready yet.
         Configuring = "CONFIGURING",
         // Slurm shows the rest in place of one of the states above, and a job is stored under
         // that one. They are here so that users can filter the queue by them.
@@ -37,27 +39,32 @@ words! {
 }
 
 impl JobState {
+    /// Returns true if the job has started and has not ended.
     pub fn is_active(self) -> bool {
         matches!(self, Self::Running | Self::Suspended)
     }
 
+    /// Returns true if the run has ended.
     pub fn is_final(self) -> bool {
         use JobState::{BootFail, Completed, Failed, NodeFail, OutOfMemory};
         self.is_killed() || matches!(self, Completed | Failed | NodeFail | BootFail | OutOfMemory)
     }
 
-    /// True where Slurm signals the processes at its EndTime and they may take a while to go.
+    /// Returns true for the states in which Slurm signals the job's processes at its EndTime. The
+    /// processes may take a while to exit after that.
     pub fn is_killed(self) -> bool {
         use JobState::{Cancelled, Deadline, Preempted, Requeued, Timeout};
         matches!(self, Cancelled | Timeout | Preempted | Deadline | Requeued)
     }
 }
 
-/// What is known of a run as a whole, from its hooks or from Slurm.
+/// What is known about a run as a whole, from its hooks or from Slurm. None means unknown.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Job {
     pub raw_id: RawJobId,
+    /// The id as users see it, such as `123_4`.
     pub id: Option<JobId>,
+    /// How many times the job had been requeued before this run.
     pub restart: Option<u32>,
     pub name: Option<String>,
     pub uid: Option<Uid>,
@@ -66,22 +73,24 @@ pub struct Job {
     pub partition: Option<String>,
     pub qos: Option<String>,
     pub state: Option<JobState>,
-    /// `STATUS:SIGNAL`, as sacct prints it.
+    /// The exit code in the form `STATUS:SIGNAL`, as sacct prints it.
     pub exit_code: Option<String>,
     pub submit: Option<UnixMs>,
+    /// The time from which the job was allowed to start.
     pub eligible: Option<UnixMs>,
-    /// Slurm's StartTime. With the cluster and the raw id, it is the run's key.
+    /// Slurm's StartTime. The cluster, the raw id and this time together identify a run.
     pub slurm_start: Option<UnixMs>,
     pub slurm_end: Option<UnixMs>,
     pub time_limit: Option<Millis>,
-    /// A hostlist.
+    /// The job's nodes, as a hostlist such as `gpu[01-04]`.
     pub nodes: Option<String>,
     pub cpus: Option<u32>,
+    /// The RAM that Slurm gave to the job.
     pub memory: Option<Mib>,
     pub gpus: Option<u32>,
 }
 
-/// Takes each field of `$from` that is known.
+/// Copies each listed field from `$from` to `$to`, unless it is None in `$from`.
 macro_rules! take_known {
     ($to:ident, $from:ident: $($field:ident),*) => {
         $(if $from.$field.is_some() {
@@ -91,25 +100,28 @@ macro_rules! take_known {
 }
 
 impl Job {
+    /// Returns the id that users see, or the raw id if that is unknown.
     pub fn shown_id(&self) -> JobId {
         self.id.unwrap_or(JobId::Plain(self.raw_id))
     }
 
+    /// Returns true if a user who types `id` means this job.
     pub fn goes_by(&self, id: JobId) -> bool {
         id.names(self.shown_id(), self.raw_id)
     }
 
-    /// From when it could have started until it did.
+    /// Returns the time in the queue, from when the job was allowed to start until it started.
     pub fn wait(&self) -> Option<Millis> {
         Some(Span::new(self.eligible.or(self.submit)?, self.slurm_start?).len())
     }
 
-    /// Takes what all the runs of one job have in common.
+    /// Copies the known fields that all the runs of one job have in common.
     pub fn learn_name(&mut self, from: &Self) {
         take_known!(self, from: id, name, uid, user, qos, time_limit);
     }
 
-    /// Takes all that a later account of the same run knows. A final state is never undone.
+    /// Copies every known field from a later report of the same run. A final state is replaced only
+    /// by another final state.
     pub fn learn(&mut self, from: &Self) {
         self.learn_name(from);
         take_known!(self, from: restart, account, partition, submit, eligible, slurm_start);
@@ -120,7 +132,7 @@ impl Job {
         }
     }
 
-    /// False if the two differ in something that never changes within a run.
+    /// Returns false if the two differ in something that never changes within a run.
     pub fn may_be(&self, other: &Self) -> bool {
         fn agree<T: PartialEq>(a: Option<T>, b: Option<T>) -> bool {
             a.zip(b).is_none_or(|(a, b)| a == b)
@@ -141,11 +153,11 @@ pub enum Portion {
     MpsPercent(u64),
 }
 
-/// One GPU of a job on one node, as Slurm names it.
+/// One GPU that a job was given on one node, as Slurm names it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Grant {
     pub index: Option<SlurmIndex>,
-    /// Its entry in the hook's `CUDA_VISIBLE_DEVICES`: a UUID, or the index again.
+    /// The GPU's entry in the hook's `CUDA_VISIBLE_DEVICES`, which is a UUID or the index again.
     pub visible_as: Option<String>,
 }
 
@@ -158,41 +170,42 @@ impl Grant {
 }
 
 words! {
+    /// Whether a hook ran at the start of a job or at its end.
     HookKind {
         Prolog = "prolog",
         Epilog = "epilog",
     }
 }
 
-/// What a Prolog or an Epilog was told.
+/// What Slurm passed to one Prolog or Epilog.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Hook {
     pub kind: HookKind,
     pub job: Job,
     pub grants: Vec<Grant>,
     pub portion: Option<Portion>,
-    /// The name of the job's cgroup, from Slurm 26.05.
+    /// The name of the job's cgroup. Slurm has it from release 26.05.
     pub sluid: Option<String>,
 }
 
-/// A run in the collector's listing for a node: its id, its StartTime and its state.
+/// A run that the collector lists for a node, as its raw id, its StartTime and its state.
 pub type ListedRun = (RawJobId, Option<UnixMs>, Option<JobState>);
 
-/// What Slurm says of a job when one node asks.
+/// What Slurm says about a job when one node asks.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SlurmJobReport {
     pub job: Job,
-    /// This node is among the job's.
+    /// True if the node that asked is one of the job's nodes.
     pub here: bool,
-    /// Its GPUs on this node, without indices where only their number is known.
+    /// The job's GPUs on this node. They have no indices if only their number is known.
     pub grants: Vec<Grant>,
     pub portion: Portion,
-    /// The name of the job's cgroup, from Slurm 26.05.
+    /// The name of the job's cgroup. Slurm has it from release 26.05.
     pub sluid: Option<String>,
 }
 
 words! {
-    /// How the start or the end of a hold is known.
+    /// The source from which the start or the end of a hold is known.
     KnownBy {
         Hook = "hook",
         Slurm = "slurm",
@@ -200,6 +213,7 @@ words! {
     }
 }
 
+/// The start or the end of a run, with the source of that time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Boundary {
     pub at: UnixMs,
@@ -216,13 +230,15 @@ words! {
     }
 }
 
-/// A run's claim on a device.
+/// One GPU that a run holds.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Hold {
     pub grant: Grant,
+    /// The device that the grant stands for. It is None while sgpu has not identified it.
     pub device: Option<DeviceId>,
     pub mapped_by: Option<MappedBy>,
-    /// Unknown on a GPU with shards, until Slurm says what the job asked for.
+    /// The part of the GPU that the run holds. On a GPU with shards it is None until Slurm says
+    /// what the job asked for.
     pub share: Option<Share>,
 }
 
@@ -233,10 +249,11 @@ pub struct Record {
     pub job: Job,
     pub start: Boundary,
     pub end: Option<Boundary>,
-    /// When the node first had evidence of the run. Before that, the start is Slurm's word.
+    /// The time at which the node first had evidence of the run. For the time before that, sgpu
+    /// relies on the start that Slurm reports.
     pub confirmed: UnixMs,
     pub holds: Vec<Hold>,
-    /// The holds that Slurm counts as GPUs: a shard is none.
+    /// The number of holds that Slurm counts as GPUs. A shard does not count.
     pub gpus: u32,
     pub cpu_time: Option<Millis>,
     pub ram_peak: Option<Mib>,
@@ -249,10 +266,10 @@ impl Record {
     }
 }
 
-/// What a job's processes on one node have used, as read at one poll.
+/// The CPU time and RAM that a job's processes have used on one node, as read at one poll.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct HostUse {
-    /// The CPU time of each live step so far.
+    /// The CPU time so far of each step that is still running.
     pub steps: std::collections::BTreeMap<String, Millis>,
     /// The CPU time of the whole job, where it has a cgroup that counts it.
     pub cgroup_cpu: Option<Millis>,

@@ -6,16 +6,18 @@ use serde::{Deserialize, Serialize};
 
 use super::Millis;
 
+/// The unit in which a metric is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MetricUnit {
-    /// A part of the time. A sample has it in thousandths, and a sum in GPU-milliseconds.
+    /// The metric is a fraction of the time. A sample has it in thousandths, and a sum in
+    /// GPU-milliseconds.
     Activity,
-    /// A sample has it in tenths of a watt, and a sum in tenths of a joule.
+    /// The metric is power. A sample has it in tenths of a watt, and a sum in tenths of a joule.
     Power,
 }
 
 impl MetricUnit {
-    /// The largest sum that is possible in so much measured time.
+    /// Returns the largest sum that is possible in the given measured time.
     pub fn max_sum(self, measured: Millis) -> i64 {
         match self {
             Self::Power if measured > Millis::ZERO => i64::MAX,
@@ -24,6 +26,7 @@ impl MetricUnit {
     }
 }
 
+/// Whether a metric is measured for each device, or only for the whole card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MetricScope {
     /// Each MIG instance has a figure of its own.
@@ -32,6 +35,7 @@ pub enum MetricScope {
     Card,
 }
 
+/// Everything that differs from one metric to another.
 #[derive(Clone, Copy, Debug)]
 pub struct MetricSpec {
     pub unit: MetricUnit,
@@ -86,6 +90,7 @@ impl Metric {
     }
 }
 
+/// One value for each [`Metric`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PerMetric<T>(pub [T; Metric::ALL.len()]);
 

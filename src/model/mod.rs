@@ -63,7 +63,7 @@ pub use usage::{Capacity, Integral, Usage};
 pub use visibility::Visibility;
 pub use zone::Zone;
 
-/// A number with a type of its own, so that a swapped argument does not compile.
+/// Defines a number with a type of its own, so that a swapped argument does not compile.
 macro_rules! number {
     ($(#[$doc:meta])* $name:ident($inner:ty)) => {
         $(#[$doc])*
@@ -88,7 +88,7 @@ macro_rules! number {
 }
 pub(crate) use number;
 
-/// An enum that is stored and printed as one fixed word for each variant.
+/// Defines an enum whose variants are each stored and printed as one fixed string, its "word".
 macro_rules! words {
     ($(#[$doc:meta])* $name:ident { $($(#[$each:meta])* $variant:ident = $word:literal,)* }) => {
         $(#[$doc])*
@@ -109,7 +109,7 @@ macro_rules! words {
             }
 
             pub fn from_word(word: &str) -> Option<Self> {
-                Self::ALL.iter().copied().find(|each| each.word() == word)
+                Self::ALL.iter().copied().find(|variant| variant.word() == word)
             }
         }
     };

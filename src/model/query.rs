@@ -1,14 +1,14 @@
-//! Questions to the store, and its answers.
+//! The queries that a daemon or a collector answers, and their answers.
 
 use super::{
     Coverage, Finding, Job, JobId, JobState, Millis, NodeReport, RecentUsage, Run, RunDetail, Span,
     UnixMs, Zone, words,
 };
 
-/// Each list that is not empty must match.
+/// The filters that most queries share. Each list that is not empty must match.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Scope {
-    /// Names or uids.
+    /// Each user is given by name or by uid.
     pub users: Vec<String>,
     pub accounts: Vec<String>,
     pub partitions: Vec<String>,
@@ -17,20 +17,18 @@ pub struct Scope {
 }
 
 impl Scope {
-    /// By its user, account and partition. A waiting job may name several partitions.
+    /// Returns true if the job's user, account and partition match. A waiting job may name several
+    /// partitions, and one match is enough.
     pub fn has_job(&self, job: &Job) -> bool {
-        let among = |list: &[String], name: Option<&str>| {
-            list.is_empty() || list.iter().any(|each| Some(each.as_str()) == name)
+        let allows = |list: &[String], name: Option<&str>| {
+            list.is_empty() || list.iter().any(|listed| Some(listed.as_str()) == name)
         };
-        (among(&self.users, job.user.as_deref())
-            || among(&self.users, job.uid.map(|uid| uid.to_string()).as_deref()))
-            && among(&self.accounts, job.account.as_deref())
-            && job
-                .partition
-                .as_deref()
-                .unwrap_or_default()
-                .split(',')
-                .any(|name| among(&self.partitions, Some(name)))
+        let has_user = allows(&self.users, job.user.as_deref())
+            || allows(&self.users, job.uid.map(|uid| uid.to_string()).as_deref());
+        let mut partitions = job.partition.as_deref().unwrap_or_default().split(',');
+        has_user
+            && allows(&self.accounts, job.account.as_deref())
+            && partitions.any(|name| allows(&self.partitions, Some(name)))
     }
 
     pub fn has_node(&self, cluster: &String, node: &String) -> bool {
@@ -38,12 +36,14 @@ impl Scope {
             && (self.nodes.is_empty() || self.nodes.contains(node))
     }
 
-    /// True if it picks some of the runs on a node, so that capacity does not apply.
+    /// Returns true if the scope selects only some of the runs on a node. Capacity has no meaning
+    /// for such a query.
     pub fn picks_runs(&self) -> bool {
         !(self.users.is_empty() && self.accounts.is_empty() && self.partitions.is_empty())
     }
 }
 
+/// The query for a list of runs.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct RunFilter {
     pub scope: Scope,
@@ -51,16 +51,18 @@ pub struct RunFilter {
     pub names: Vec<String>,
     pub qos: Vec<String>,
     pub states: Vec<JobState>,
-    /// Runs that overlap it.
+    /// Only runs that overlap this span match.
     pub window: Option<Span>,
+    /// If true, only runs that have not ended match.
     pub open_only: bool,
-    /// Only runs that were at 0% for some of the time.
+    /// If true, only runs that were at 0% for some of the time match.
     pub with_zero: bool,
-    /// The newest so many.
+    /// The maximum number of runs. The newest are kept.
     pub limit: Option<u32>,
 }
 
 words! {
+    /// The ways in which a report can group GPU time.
     GroupBy {
         User = "user",
         Account = "account",
@@ -70,6 +72,7 @@ words! {
     }
 }
 
+/// The query for the sums of GPU time in a window.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TotalsQuery {
     pub window: Span,
@@ -77,75 +80,86 @@ pub struct TotalsQuery {
     pub scope: Scope,
 }
 
+/// The answer to a query, with notes on how complete it is.
 #[derive(Clone, Debug)]
 pub struct Reply<T> {
     pub answer: T,
-    /// What is missing from the answer, and why.
+    /// Each warning says what is missing from the answer, and why.
     pub warnings: Vec<String>,
     pub coverage: Coverage,
 }
 
+/// One run in the answer to a [`JobQuery`].
 #[derive(Clone, Debug)]
 pub struct JobRun {
     pub detail: RunDetail,
     pub findings: Vec<Finding>,
 }
 
+/// The query for all the details of some jobs.
 #[derive(Clone, Debug)]
 pub struct JobQuery {
     pub jobs: Vec<JobId>,
     pub clusters: Vec<String>,
-    /// The timelines have every metric.
+    /// If true, the timelines have every metric, not only utilization and memory.
     pub in_full: bool,
 }
 
+/// The query for the current state of nodes and of their running jobs.
 #[derive(Clone, Debug)]
 pub struct LiveQuery {
-    /// Only its clusters and nodes count.
+    /// Only the clusters and nodes of this scope are used.
     pub scope: Scope,
 }
 
+/// The answer to a [`LiveQuery`].
 #[derive(Clone, Debug, Default)]
 pub struct Live {
     pub nodes: Vec<NodeReport>,
     pub runs: Vec<LiveRun>,
 }
 
+/// A running job with its latest readings.
 #[derive(Clone, Debug)]
 pub struct LiveRun {
     pub run: Run,
-    /// On each of its nodes that is in contact.
+    /// The run's recent usage on each of its nodes that is in contact.
     pub recent: Vec<RecentUsage>,
 }
 
+/// The query for the latest readings of each GPU.
 #[derive(Clone, Debug)]
 pub struct GpusQuery {
-    /// None for the daemon's own node.
+    /// The nodes to show. None means the daemon's own node.
     pub scope: Option<Scope>,
 }
 
+/// The query for the running containers.
 #[derive(Clone, Debug)]
 pub struct ContainersQuery {
-    /// None for the daemon's own node.
+    /// The nodes to show. None means the daemon's own node.
     pub scope: Option<Scope>,
 }
 
+/// The GPUs for which timelines are wanted.
 #[derive(Clone, Debug)]
 pub enum TimelineSubject {
-    /// The daemon's own node.
+    /// The GPUs of the daemon's own node are wanted.
     Here,
     Nodes(Scope),
-    /// Its running runs or, if it has none, its newest.
+    /// The GPUs of the job's running runs are wanted, or those of its newest run if none is
+    /// running.
     Job(JobId),
 }
 
+/// The query for readings over time.
 #[derive(Clone, Debug)]
 pub struct TimelineQuery {
     pub subject: TimelineSubject,
     pub clusters: Vec<String>,
     pub window: Span,
     pub steps: u32,
-    /// With every metric.
+    /// If true, the timelines have every metric, not only utilization and memory.
     pub in_full: bool,
 }
 
@@ -153,31 +167,32 @@ impl TimelineQuery {
     pub const MAX_LENGTH: Millis = Millis(2 * Millis::DAY.0);
 }
 
-/// What the idle policy has done.
+/// The query for what the idle policy has done.
 #[derive(Clone, Debug)]
 pub struct ActionsQuery {
     pub window: Span,
-    /// Also the jobs that it spared. An older client cannot read those.
+    /// If true, the answer includes the jobs that were spared. An older client cannot read those.
     pub with_spared: bool,
 }
 
-/// What it would have done.
+/// The query for what the idle policy would have done.
 #[derive(Clone, Debug)]
 pub struct ReplayQuery {
     pub scope: Scope,
     pub window: Span,
-    /// In place of the configured times.
+    /// If set, this time replaces the configured one. The same holds for `cancel_after`.
     pub warn_after: Option<Millis>,
     pub cancel_after: Option<Millis>,
     pub with_spared: bool,
 }
 
+/// The query for the data of a report.
 #[derive(Clone, Debug)]
 pub struct ReportQuery {
     pub books: TotalsQuery,
-    /// The period to compare with.
+    /// The earlier period with which the report is compared.
     pub before: Span,
-    /// False for only the books of the two periods.
+    /// If false, the answer has only the totals of the two periods.
     pub in_full: bool,
     pub with_chart: bool,
 }

@@ -1,5 +1,5 @@
-//! What a node sends to the collector, and what it hears back. Each row is a whole state, never an
-//! increment, so that sending it again does no harm. Readers ignore fields that they do not know.
+//! The messages between a node and the collector. Each row is a whole state, never an increment, so
+//! sending it again does no harm. Readers ignore fields that they do not know.
 
 use serde_json::value::RawValue;
 
@@ -9,7 +9,7 @@ use super::{
 };
 
 number! {
-    /// Says which sums and kinds of row a batch may hold.
+    /// The version of a batch, which says which sums and kinds of row the batch may hold.
     BatchVersion(u32)
 }
 
@@ -20,73 +20,84 @@ impl BatchVersion {
     pub const CURRENT: Self = Self(2);
 }
 
-/// How far the collector has a node's numbered changes.
+/// A position in a node's numbered changes. The collector has every change up to that position.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Cursor {
-    /// The start of the daemon that sent it. A node restored from a backup uses numbers again,
-    /// but not this.
+    /// An id for the start of the daemon that sent the changes. A node that is restored from a
+    /// backup uses the same sequence numbers again, but never the same id.
     pub life: String,
+    /// The sequence number of the last change.
     pub seq: i64,
 }
 
+/// One message from a node to the collector, with the node's new changes and its current status.
 #[derive(Clone, Debug)]
 pub struct Batch {
     pub version: BatchVersion,
+    /// The id of the node's epoch, which is one incarnation of its database.
     pub token: String,
     pub cluster: String,
     pub node: String,
     pub boot_id: Option<String>,
-    /// Its cards, by which a node that was wiped is told from another machine of its name.
+    /// The UUIDs of the node's cards. They let the collector tell a node whose database was wiped
+    /// from another machine with the same name.
     pub cards: Vec<GpuUuid>,
-    /// The node's first record, and its oldest sample.
+    /// The time of the node's first record.
     pub start: UnixMs,
+    /// The time of the oldest sample that the node still has.
     pub samples_from: UnixMs,
-    /// The longest that the node will wait before its next batch.
+    /// The longest time that the node will wait before it sends its next batch.
     pub interval: Millis,
-    /// What its Slurm says of `PrivateData`.
+    /// Whether the node's Slurm makes jobs private with `PrivateData`. It is None until Slurm has
+    /// answered.
     pub private: Option<bool>,
-    /// None in a daemon's first batch, which asks where to begin.
+    /// The new rows. A daemon's first batch has None here, and only asks where to begin.
     pub changes: Option<Changes>,
-    /// A [`super::NodeStatus`].
+    /// The node's current [`super::NodeStatus`], as JSON.
     pub status: Box<RawValue>,
-    /// The node has been renamed, and this is what it recorded before. The stream ends with it.
+    /// True if the node has been renamed and this batch holds what it recorded under its old name.
+    /// The epoch of the old name ends with these changes.
     pub is_former_name: bool,
 }
 
+/// The rows that changed on a node between two cursors.
 #[derive(Clone, Debug)]
 pub struct Changes {
     pub from: Cursor,
     pub to: Cursor,
-    /// More are waiting.
+    /// True if the node has more changes that did not fit in this batch.
     pub more: bool,
-    /// Each is a [`ReplicatedRow`], read on its own so that a bad one spoils no other.
+    /// Each row is a [`ReplicatedRow`] as JSON. They are parsed one by one, so that a bad row does
+    /// not spoil the others.
     pub rows: Vec<Box<RawValue>>,
 }
 
+/// One item of a node's data, in the form in which the collector receives it.
 #[derive(Clone, Debug, PartialEq)]
 pub enum ReplicatedRow {
     Device(Device),
     Uptime(Uptime),
     Processes(Vec<RecordedProcess>),
     Event(HardwareEvent),
-    /// With what is booked to each of its holds.
+    /// A node's record of a run, with the peaks and sums of each of its holds.
     Record {
         record: Box<Record>,
         booked: Vec<(Peaks, Usage)>,
     },
+    /// The node has deleted this record.
     NoRecord(RecordId),
     /// A wrong clock misdated the node's ledger, samples, uptime, processes and events from this
     /// moment on. The collector forgets them, and later rows bring them again.
     Withdrawn(UnixMs),
     Quarter(QuarterHour),
-    /// All the samples of a span.
+    /// All the samples that the node has for a span of time.
     Samples {
         span: Span,
         chunks: Vec<Chunk>,
     },
 }
 
-/// Whom time is booked to. An empty name is unknown.
+/// The user, account and partition to which GPU time is accounted. An empty name means unknown.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Owner {
     pub uid: Option<Uid>,
@@ -103,19 +114,23 @@ impl From<&Job> for Owner {
     }
 }
 
-/// One node's page of the ledger. The sums are by model.
+/// One node's ledger for one quarter-hour. The sums are split by GPU model.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct QuarterHour {
-    /// The quarter-hour, as far as it is booked.
+    /// The part of the quarter-hour that has been accounted so far.
     pub span: Span,
     pub held: Vec<LedgerEntry>,
+    /// The capacity of each GPU model.
     pub capacity: Vec<(String, Capacity)>,
+    /// The use outside Slurm, by GPU model and owner.
     pub outside: Vec<(String, Owner, Usage)>,
 }
 
+/// The sums of one hold in one quarter-hour.
 #[derive(Clone, Debug, PartialEq)]
 pub struct LedgerEntry {
     pub record: RecordId,
+    /// The position of the hold in its record's list of holds.
     pub slot: u32,
     pub model: String,
     pub owner: Owner,
@@ -123,6 +138,7 @@ pub struct LedgerEntry {
     pub usage: Usage,
 }
 
+/// Consecutive samples of one series, encoded as the store keeps them.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Chunk {
     pub series: SeriesKey,
@@ -130,34 +146,38 @@ pub struct Chunk {
     pub samples: Vec<u8>,
 }
 
+/// The collector's reply to a [`Batch`].
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ack {
     /// The highest version that the collector can store in full.
     pub version: BatchVersion,
-    /// Where the next batch must begin. None if the node must start a new stream.
+    /// Where the next batch must begin. It is None if the node must start a new epoch.
     pub cursor: Option<Cursor>,
-    /// Earlier time is in an earlier stream of this node, and must not be sent.
+    /// The node must not send anything from before this time, because an earlier epoch of the node
+    /// covers it.
     pub floor: UnixMs,
-    /// Why rows were set aside.
+    /// The reasons for which the collector set rows of the batch aside.
     pub rejected: Vec<String>,
     pub collector_time: UnixMs,
-    /// Of the collector's host, by which a node knows whether they share a clock.
+    /// The boot id of the collector's host. It tells the node whether the two share a clock.
     pub boot_id: Option<String>,
-    /// None if the collector cannot ask this node's Slurm.
+    /// What Slurm says about this node. It is None if the collector cannot ask this node's Slurm.
     pub listing: Option<NodeSlurmState>,
-    /// The idle policy waits for fresh readings from this node.
+    /// True if the idle policy is waiting for fresh readings from this node.
     pub report_again_soon: bool,
 }
 
-/// What Slurm says of one node, as the collector asks it once for all of them.
+/// What Slurm says about one node. The collector asks Slurm once for all the nodes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct NodeSlurmState {
+    /// True if Slurm can give the node to jobs.
     pub available: bool,
-    /// When it was drained or set down.
+    /// The time at which the node was drained or set down.
     pub reason_since: Option<UnixMs>,
-    /// The runs that may hold its GPUs, with their StartTime, in order.
+    /// The runs that may hold the node's GPUs, with their StartTime, in sorted order.
     pub runs: Vec<ListedRun>,
-    /// Those that have ended and that Slurm still lists. An older collector does not send them.
+    /// The runs that have ended and that Slurm still lists. An older collector does not send them.
     pub ended: Option<Vec<ListedRun>>,
+    /// The cluster's Slurm settings, if the collector has read them.
     pub site: Option<SlurmSettings>,
 }

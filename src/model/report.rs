@@ -1,21 +1,23 @@
-//! Imported runs, what a report adds to the books, and the record of the idle policy.
+//! The data of a report: the totals of a window, and the figures for each section.
 
 use super::query::GroupBy;
 use super::{Capacity, Device, JobId, Mib, Millis, Run, Span, UnixMs, Usage};
 
-/// The sums by quarter-hour have expired for part of a window.
+/// The error for a query that needs quarter-hour sums which have expired for part of its window.
 #[derive(Debug, thiserror::Error)]
 #[error("that far back, nodes and users are no longer recorded together: ask for one or the other")]
 pub struct DetailExpired;
 
+/// All the data from which a report is written.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ReportData {
+    /// The totals of the report's window.
     pub books: UsageTotals,
-    /// None if the records do not reach that far back.
+    /// The totals of the period before. They are None if the records do not reach that far back.
     pub before: Option<UsageTotals>,
-    /// The other ways to group the same time.
+    /// The same GPU time, grouped in the other ways.
     pub splits: Vec<(GroupBy, Vec<Group>)>,
-    /// The runs with most idle time, with their usage clipped to the window.
+    /// The runs with the most idle time, with their usage clipped to the window.
     pub waste: Vec<Run>,
     pub waits: Vec<Waits>,
     pub memory: Vec<MemoryBand>,
@@ -23,24 +25,29 @@ pub struct ReportData {
     pub chart: Option<Chart>,
 }
 
-/// Of the runs that started in a window, in one partition.
+/// The queue times of the runs that started in a window, in one partition.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Waits {
     pub partition: Option<String>,
     pub runs: u32,
     pub median: Millis,
+    /// The 90th percentile of the queue times.
     pub ninth_decile: Millis,
     pub longest: Millis,
 }
 
-/// The runs whose fullest GPU peaked above the band before, and at most here.
+/// One bar of the histogram of peak GPU memory. A run is counted by its fullest GPU.
 #[derive(Clone, Debug, PartialEq)]
 pub struct MemoryBand {
+    /// The band's upper limit, inclusive. It is None for the last band. The lower limit is that of
+    /// the band before, exclusive.
     pub up_to: Option<Mib>,
     pub runs: u32,
+    /// The number of runs in all the bands together.
     pub of: u32,
 }
 
+/// A GPU that had hardware errors in a window.
 #[derive(Clone, Debug, PartialEq)]
 pub struct FaultyGpu {
     pub node: String,
@@ -49,18 +56,20 @@ pub struct FaultyGpu {
     pub ecc_corrected: i64,
     pub ecc_uncorrected: i64,
     pub was_lost: bool,
-    /// Some of the jobs that held it then.
+    /// Some of the jobs that held the GPU when the errors occurred.
     pub jobs: Vec<JobId>,
 }
 
-/// A window in steps.
+/// The data for the charts of a window, which is divided into steps.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Chart {
     pub steps: Vec<(Span, Load)>,
-    /// A row for each GPU or, on a large cluster, each node. Empty for a long window.
+    /// The rows of the heat map. There is one for each GPU, or on a large cluster for each node. A
+    /// long window has none.
     pub map: Vec<(String, Vec<Load>)>,
 }
 
+/// The sums of GPU time that a chart shows for one step.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Load {
     pub allocated: Millis,
@@ -82,34 +91,39 @@ impl std::ops::AddAssign for Load {
     }
 }
 
+/// The name of one group in a report, such as a user or an account.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum GroupKey {
     Named(String),
-    /// Slurm did not say.
+    /// Slurm did not say which group the time belongs to.
     Unknown,
-    /// Everyone whom the caller may not see.
+    /// The time belongs to users whom the caller may not see.
     Others,
 }
 
+/// The usage of one group in a report.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Group {
     pub key: GroupKey,
     pub usage: Usage,
 }
 
+/// The sums of GPU time in a window, in total and by group.
 #[derive(Clone, Debug, PartialEq)]
 pub struct UsageTotals {
-    /// What the figures cover: the window asked for, up to now, and wider where it was rounded.
+    /// The span that the figures cover. It is the window of the query, cut off at the present, and
+    /// wider if it was rounded.
     pub window: Span,
+    /// True if the window was widened, because the detail that is needed to cut it has expired.
     pub rounded: bool,
     pub usage: Usage,
-    /// Unknown when only some users' runs were asked for.
+    /// The GPU time that existed. It is None if the query selects only some jobs.
     pub capacity: Option<Capacity>,
     pub groups: Vec<Group>,
-    /// Use outside Slurm, by user.
+    /// The use outside Slurm, by user.
     pub outside: Vec<Group>,
-    /// Those that have records here.
+    /// The nodes that have records in this store.
     pub nodes: Vec<String>,
-    /// When the oldest record begins.
+    /// The time at which the oldest record begins.
     pub first_record: Option<UnixMs>,
 }

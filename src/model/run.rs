@@ -1,4 +1,4 @@
-//! A run as a query gives it back: joined over its nodes, with what was measured.
+//! A run as a query returns it: joined over its nodes, with what was measured.
 
 use std::collections::BTreeMap;
 
@@ -16,17 +16,17 @@ pub struct Run {
     pub start: Boundary,
     pub end: Option<Boundary>,
     pub elapsed: Millis,
-    /// Those whose records are here, and as new as the run.
+    /// The nodes whose records are in this store and are up to date for this run.
     pub recorded_nodes: Vec<String>,
     pub usage: Usage,
     pub peaks: Peaks,
     pub cpu_time: Option<Millis>,
-    /// On its fullest node.
+    /// The peak RAM on the node where the run used the most.
     pub ram_peak: Option<Mib>,
     pub containers: Vec<ContainerName>,
 }
 
-/// A hold with what was booked to it, and what else happened on its device meanwhile.
+/// A hold with its sums, and with what else happened on its device while it lasted.
 #[derive(Clone, Debug, PartialEq)]
 pub struct HoldDetail {
     pub node: String,
@@ -35,7 +35,8 @@ pub struct HoldDetail {
     pub usage: Usage,
     pub peaks: Peaks,
     pub events: Vec<HardwareEvent>,
-    /// The events of the kind `GpuLost`. They are apart, since an older client cannot read that kind.
+    /// The events of the kind `GpuLost`. They are kept apart from `events`, because an older client
+    /// cannot read that kind.
     pub losses: Vec<HardwareEvent>,
     pub processes: Vec<RecordedProcess>,
 }
@@ -45,7 +46,7 @@ impl HoldDetail {
         self.events.iter().chain(&self.losses)
     }
 
-    /// Each XID's code, and how often it came.
+    /// Returns each XID code with the number of times that it occurred.
     pub fn xids(&self) -> BTreeMap<i64, u64> {
         let mut counts = BTreeMap::new();
         for event in self.events.iter().filter(|event| event.kind == HardwareEventKind::Xid) {
@@ -54,6 +55,7 @@ impl HoldDetail {
         counts
     }
 
+    /// Returns the total number of errors of one kind.
     pub fn errors(&self, kind: HardwareEventKind) -> i64 {
         self.events
             .iter()
@@ -62,7 +64,7 @@ impl HoldDetail {
     }
 }
 
-/// What a run's processes used on one node.
+/// The CPU time and RAM that a run's processes used on one node.
 #[derive(Clone, Debug, PartialEq)]
 pub struct HostDetail {
     pub node: String,
@@ -78,27 +80,31 @@ pub struct StrayProcess {
     pub process: RecordedProcess,
 }
 
+/// A run with everything that `sgpu job` shows about it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RunDetail {
     pub run: Run,
     pub holds: Vec<HoldDetail>,
     pub strays: Vec<StrayProcess>,
     pub hosts: Vec<HostDetail>,
-    /// Of its identified devices. Empty where they were not asked for.
+    /// The timelines of the run's identified devices. The list is empty if the query did not ask
+    /// for them.
     pub timelines: Vec<Timeline>,
 }
 
+/// A problem that sgpu found in a run, with advice.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Finding {
+    /// The stable name of the rule that produced the finding.
     pub code: String,
     pub message: String,
     pub advice: String,
-    /// The line to change, which also ends the advice.
+    /// The line to change in the batch script. `advice` also ends with this line.
     pub sbatch: Option<String>,
 }
 
 impl Finding {
-    /// The message and the advice, without the line to change.
+    /// Returns the message and the advice, without the `sbatch` line.
     pub fn prose(&self) -> String {
         format!(
             "{} {}",

@@ -1,3 +1,5 @@
+//! Samples, which are the stored measurements from which all sums are computed.
+
 use serde::{Deserialize, Serialize};
 
 use super::{Celsius, DeviceId, Mib, Millis, PerMetric, RawJobId, Span};
@@ -9,7 +11,7 @@ pub struct Mean {
     pub value: i64,
 }
 
-/// The highest of some instant readings.
+/// The highest values among some instant readings.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Peaks {
     pub memory: Option<Mib>,
@@ -25,21 +27,23 @@ impl Peaks {
     }
 }
 
-/// What was measured over one interval, or over the part of it on one side of a hold's edge.
+/// What was measured over one sampling interval. If a hold starts or ends within the interval, each
+/// side of that boundary has its own sample.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Sample {
     pub span: Span,
     pub means: PerMetric<Option<Mean>>,
-    /// The measured time at 0%.
+    /// The part of the measured time in which utilization was 0%.
     pub zero: Millis,
-    /// The measured time for which the sample ring was missing or wrong.
+    /// The part of the measured time that comes from instant readings, because the driver's sample
+    /// ring was missing or wrong.
     pub gauge: Millis,
     /// The time whose energy comes from power readings, because the counter was missing or wrong.
     pub energy_gauge: Millis,
     pub peaks: Peaks,
 }
 
-/// Whose samples these are: a device's, or one job's processes' on a shared device.
+/// The subject of a series of samples: a whole device, or one job's processes on a shared device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SeriesKey {
     pub device: DeviceId,
@@ -52,5 +56,5 @@ impl From<DeviceId> for SeriesKey {
     }
 }
 
-/// Samples in time order, by series.
+/// The samples of each series, in time order.
 pub type Series = std::collections::BTreeMap<SeriesKey, Vec<Sample>>;

@@ -1,4 +1,4 @@
-//! How things stand now, as against what is booked.
+//! The current state of nodes and GPUs, as opposed to the accounted past.
 
 use super::{
     CardDetails, Celsius, Container, Device, GpuIndex, GpuName, GpuUuid, JobId, Metric, Mib,
@@ -6,33 +6,35 @@ use super::{
     UnixMs, Usage, Visibility,
 };
 
-/// The settings of the running controller and slurmdbd that bear on sgpu.
+/// The settings of the running slurmctld and slurmdbd that matter to sgpu.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SlurmSettings {
-    /// Whether users may not see each other's jobs. Unknown while slurmdbd does not answer.
+    /// True if users may not see each other's jobs. It is None while slurmdbd does not answer.
     pub private: Option<bool>,
+    /// True if Slurm keeps an accounting database that sacct can read.
     pub has_archive: bool,
-    /// The Prolog runs on every node as a job starts.
+    /// True if the Prolog runs on every node of a job when the job starts.
     pub prolog_at_start: bool,
-    /// The year and month of the controller's release. No node's is newer.
+    /// The year and month of the controller's release. No node has a newer release.
     pub release: Option<(u32, u32)>,
 }
 
-/// What a node's daemon saw last.
+/// The latest state that a node's daemon has seen.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeStatus {
     pub gpus: Vec<GpuStatus>,
     pub runs: Vec<RecentUsage>,
-    /// Why something is not being recorded.
+    /// Each entry says why something is not being recorded.
     pub problems: Vec<String>,
-    /// The same and more, each with its part of the chain. Only the node's own daemon tells these.
+    /// The problems and some lesser faults, each as the name of the component and a message. `sgpu
+    /// doctor` shows them. Only the node's own daemon reports them.
     pub faults: Vec<(String, String)>,
     pub containers: Vec<Container>,
-    /// Why some containers are missing.
+    /// Each entry says why some containers are missing from the list.
     pub engine_problems: Vec<String>,
 }
 
-/// What a job can hold: the MIG instances, and the cards that have none.
+/// Returns the devices that a job can hold: the MIG instances, and the cards that have none.
 pub fn devices(cards: &[GpuStatus]) -> impl Iterator<Item = &GpuStatus> + Clone {
     cards.iter().flat_map(|card| {
         if card.instances.is_empty() { std::slice::from_ref(card) } else { &card.instances }
@@ -44,38 +46,43 @@ impl NodeStatus {
         devices(&self.gpus)
     }
 
-    /// For how long all of a run's GPUs here have been measured at 0%. None unless each is being measured.
+    /// Returns how long all of a run's GPUs on this node have been measured at 0%. It returns None
+    /// unless every one of them is being measured.
     pub fn zero_for(&self, job: RawJobId) -> Option<Millis> {
         let held = || {
             self.devices().filter_map(|gpu| {
                 Some((gpu, gpu.holders.iter().find(|holder| holder.raw_id == job)?))
             })
         };
-        let is_whole = |holder: &Holder| held().count() == holder.devices as usize;
-        held()
-            .map(|(gpu, holder)| {
-                Some(gpu.zero_for.filter(|_| is_whole(holder))?.min(holder.running_for))
-            })
-            .min()?
+        let held_count = held().count();
+        let zero_time = |(gpu, holder): (&GpuStatus, &Holder)| {
+            if held_count != holder.devices as usize {
+                return None;
+            }
+            Some(gpu.zero_for?.min(holder.running_for))
+        };
+        // None sorts before every Some, so one unmeasured GPU makes the result None.
+        held().map(zero_time).min()?
     }
 
-    /// Takes out the jobs and processes that a caller may not see.
+    /// Removes the jobs, containers and processes that a caller may not see.
     pub fn hide(&mut self, visible: &Visibility) {
         let hide = |gpu: &mut GpuStatus| {
             gpu.holders.retain(|holder| visible.shows(holder.uid, holder.account.as_deref()))
         };
-        self.containers.retain(|each| visible.shows(each.owner.uid, each.account.as_deref()));
+        self.containers
+            .retain(|container| visible.shows(container.owner.uid, container.account.as_deref()));
         for card in &mut self.gpus {
             hide(card);
             card.instances.iter_mut().for_each(hide);
-            card.processes
-                .iter_mut()
-                .for_each(|all| all.retain(|process| visible.shows(process.uid, None)));
+            if let Some(processes) = &mut card.processes {
+                processes.retain(|process| visible.shows(process.uid, None));
+            }
         }
     }
 }
 
-/// A card or a MIG instance, as last read.
+/// The latest readings of a card or of a MIG instance.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct GpuStatus {
     pub index: GpuIndex,
@@ -91,30 +98,32 @@ pub struct GpuStatus {
     pub memory_used: Option<Mib>,
     pub memory_total: Option<Mib>,
     pub memory_free: Option<Mib>,
-    /// What the compute instances of one GPU instance use together.
+    /// The memory that the compute instances of one GPU instance use together.
     pub shared_memory_used: Option<Mib>,
     pub share: Option<Share>,
-    /// The driver can no longer reach it, so it has no readings.
+    /// True if the driver can no longer reach the card, which then has no readings.
     pub is_lost: bool,
     pub activity: Activity,
     pub details: CardDetails,
-    /// A card has those of its instances too.
+    /// The processes on the device. A card's list includes those of its MIG instances. It is None
+    /// if they could not be listed.
     pub processes: Option<Vec<LiveProcess>>,
     pub instances: Vec<GpuStatus>,
-    /// From here on, only a daemon knows.
+    /// Slurm's index for the device. Only a daemon knows this field and the ones below it.
     pub slurm_index: Option<SlurmIndex>,
-    /// True also where its holders are private.
+    /// True if a job holds the device, even if the caller may not see that job.
     pub is_held: bool,
     pub holders: Vec<Holder>,
-    /// No run holds it, and something is using it.
+    /// True if no run holds the device and yet something is using it.
     pub in_other_use: bool,
-    /// For how long it has been measured at 0% without a gap. None if it is not being measured.
+    /// How long the device has been measured at 0% without a gap. It is None if the device is not
+    /// being measured.
     pub zero_for: Option<Millis>,
-    /// The newest unbroken time in which polls could list its processes.
+    /// The latest unbroken span in which polls could list the device's processes.
     pub processes_listed: Option<Span>,
 }
 
-/// In percent.
+/// How active each part of a GPU is, in percent.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Activity {
     pub memory: Option<f64>,
@@ -132,26 +141,26 @@ impl Activity {
 }
 
 impl GpuStatus {
-    /// `7`, or `7.2` for GPU instance 2 of that card.
+    /// Returns `7` for card 7, or `7.2` for GPU instance 2 of that card.
     pub fn label(&self) -> String {
         self.instance
-            .map_or(self.index.to_string(), |place| format!("{}.{}", self.index, place.gpu))
+            .map_or(self.index.to_string(), |instance| format!("{}.{}", self.index, instance.gpu))
     }
 
     pub fn name(&self) -> GpuName {
         GpuName { index: Some(self.index), label: self.label() }
     }
 
-    /// Who has it, and whether it is lost, in a few words.
+    /// Returns a few words that say who holds the device, and whether it is lost.
     pub fn holder(&self) -> Option<String> {
-        match (self.is_lost, self.user_in_words()) {
+        match (self.is_lost, self.holder_names()) {
             (true, Some(names)) => Some(format!("LOST, held by {names}")),
             (true, None) => Some("LOST".to_owned()),
             (false, names) => names,
         }
     }
 
-    fn user_in_words(&self) -> Option<String> {
+    fn holder_names(&self) -> Option<String> {
         let named = self
             .holders
             .iter()
@@ -163,13 +172,16 @@ impl GpuStatus {
         }
     }
 
+    /// Copies the holders from a daemon's status of the same device.
     pub fn take_holders(&mut self, known: &Self) {
-        (self.is_held, self.holders, self.in_other_use) =
-            (known.is_held, known.holders.clone(), known.in_other_use);
+        self.is_held = known.is_held;
+        self.holders = known.holders.clone();
+        self.in_other_use = known.in_other_use;
         self.is_lost |= known.is_lost;
     }
 
-    /// With no daemon, the jobs that have a process on it are all that is known.
+    /// Takes the jobs that have a process on the device as its holders. Without a daemon, nothing
+    /// else is known.
     pub fn guess_holders(&mut self, node: &NodeStatus) {
         let on_card = node
             .gpus
@@ -209,6 +221,7 @@ impl From<&Device> for GpuStatus {
     }
 }
 
+/// A running job that holds a device.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Holder {
     pub id: JobId,
@@ -217,24 +230,26 @@ pub struct Holder {
     pub user: Option<String>,
     pub account: Option<String>,
     pub held_for: Millis,
-    /// How many it holds on this node.
+    /// The number of devices that the job holds on this node.
     pub devices: u32,
-    /// Since it began, or was last suspended.
+    /// The time since the job started or was last suspended.
     pub running_for: Millis,
-    /// It may be at work on other GPUs than those that sgpu takes for its own.
+    /// True if the job may be working on other GPUs than those that sgpu has matched to it.
     pub is_in_doubt: bool,
 }
 
 impl Holder {
+    /// Returns true if a user who types `id` means this job.
     pub fn goes_by(&self, id: JobId) -> bool {
         id.names(self.id, self.raw_id)
     }
 }
 
+/// A process that is on a GPU now.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LiveProcess {
     pub pid: Pid,
-    /// As nvidia-smi has it: `C`, `G`, `C+G` or `M+C`.
+    /// The type of the process as nvidia-smi shows it: `C`, `G`, `C+G` or `M+C`.
     pub kind: Option<String>,
     pub name: Option<String>,
     pub memory: Option<Mib>,
@@ -242,7 +257,7 @@ pub struct LiveProcess {
     pub uid: Option<Uid>,
     pub user: Option<String>,
     pub job: Option<JobId>,
-    /// The short id.
+    /// The short id of the process's container.
     pub container: Option<String>,
     pub container_name: Option<String>,
     pub image: Option<String>,
@@ -251,17 +266,19 @@ pub struct LiveProcess {
 }
 
 impl LiveProcess {
-    /// Docker's processes look like root's, and lie outside their job.
+    /// Gives the process the name, the owner and the job of its container. Without this, Docker's
+    /// processes would appear to belong to root and to lie outside their job.
     pub fn enter(&mut self, container: &Container) {
-        let called = container.called.clone();
-        (self.container, self.container_name, self.image) =
-            (Some(called.id), called.name, called.image);
-        (self.uid, self.user, self.job) =
-            (container.owner.uid, container.owner.name.clone(), container.job.or(self.job));
+        self.container = Some(container.called.id.clone());
+        self.container_name = container.called.name.clone();
+        self.image = container.called.image.clone();
+        self.uid = container.owner.uid;
+        self.user = container.owner.name.clone();
+        self.job = container.job.or(self.job);
     }
 }
 
-/// How a run did on one node in the last few seconds.
+/// A run's usage on one node in the last few seconds.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RecentUsage {
     pub raw_id: RawJobId,
@@ -272,39 +289,42 @@ pub struct RecentUsage {
     pub zero_for: Option<Millis>,
 }
 
-/// A node's last word.
+/// The latest status that a node has reported.
 #[derive(Clone, Debug, PartialEq)]
 pub struct NodeReport {
     pub cluster: String,
     pub node: String,
+    /// The time since the node reported.
     pub age: Millis,
-    /// None if the node is silent.
+    /// The status, which is None if the node has stopped reporting.
     pub status: Option<NodeStatus>,
 }
 
-/// How fresh and how whole an answer is.
+/// How fresh and how complete an answer is.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Coverage {
-    /// Of the oldest readings, among the nodes that are in contact.
+    /// The age of the oldest readings, among the nodes that are in contact.
     pub age: Option<Millis>,
     /// The nodes whose records are missing or still on their way.
     pub lacking: Vec<MissingNode>,
 }
 
+/// A node whose records the collector does not have in full.
 #[derive(Clone, Debug, PartialEq)]
 pub struct MissingNode {
     pub cluster: String,
     pub node: String,
+    /// Records may be missing from this time on.
     pub since: UnixMs,
 }
 
-/// What a daemon knows of itself and its node, whether or not its GPUs can be read.
+/// What a daemon knows about itself and its node, even if the GPUs cannot be read.
 #[derive(Clone, Debug, Default)]
 pub struct DaemonCounters {
     pub node: String,
     pub cards: u32,
-    /// Each running job, with its part of the node's cards.
+    /// Each running job, with its share of the node's cards.
     pub holdings: Vec<(Holder, Share)>,
-    /// Whether each part of the chain works.
+    /// The name of each component of the daemon, and whether it works.
     pub parts: Vec<(&'static str, bool)>,
 }

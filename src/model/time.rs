@@ -1,3 +1,5 @@
+//! Instants, lengths of time and spans, all in whole milliseconds.
+
 use std::ops::{Add, AddAssign, Sub};
 use std::time::Duration;
 
@@ -10,7 +12,7 @@ number! {
     UnixMs(i64)
 }
 number! {
-    /// Milliseconds since this machine booted. No step of the wall clock moves it.
+    /// Milliseconds since this machine booted. A step of the wall clock does not change it.
     BootMs(i64)
 }
 number! {
@@ -21,7 +23,8 @@ number! {
 impl Millis {
     pub const ZERO: Self = Self(0);
     pub const SECOND: Self = Self(1000);
-    /// The ledger's step. Every zone in use has its midnights on one.
+    /// The length of one step of the ledger. In every time zone in use, midnight falls on the start
+    /// of a step.
     pub const QUARTER: Self = Self::seconds(900);
     pub const HOUR: Self = Self::seconds(3600);
     pub const DAY: Self = Self::seconds(86_400);
@@ -34,7 +37,7 @@ impl Millis {
         self.0 as f64 / 1000.0
     }
 
-    /// For a sentence.
+    /// Formats the time for use in a sentence, such as `90 s`, `5 min` or `2.5 h`.
     pub fn words(self) -> String {
         match self.as_seconds() {
             seconds if seconds < 120.0 => format!("{seconds:.0} s"),
@@ -43,7 +46,8 @@ impl Millis {
         }
     }
 
-    /// For a sentence about a time that may be years long.
+    /// Formats a time that may be years long for use in a sentence. From two days on, the unit is
+    /// days.
     pub fn long_words(self) -> String {
         if self < Self::DAY + Self::DAY {
             return self.words();
@@ -55,7 +59,7 @@ impl Millis {
         Self(self.0.saturating_abs())
     }
 
-    /// Nothing, if negative.
+    /// Converts to a `Duration`. A negative time becomes zero.
     pub fn to_duration(self) -> Duration {
         u64::try_from(self.0).map_or(Duration::ZERO, Duration::from_millis)
     }
@@ -69,7 +73,7 @@ impl From<Duration> for Millis {
 
 impl UnixMs {
     pub const EPOCH: Self = Self(0);
-    /// The end of what has not ended: the first instant of the year 10000.
+    /// The end time of anything that has not ended. It is the first instant of the year 10000.
     pub const NEVER: Self = Self(253_402_300_800_000);
 
     pub fn from_seconds(seconds: i64) -> Self {
@@ -120,7 +124,8 @@ impl AddAssign for Millis {
     }
 }
 
-/// Half-open, so that adjoining spans never share a millisecond.
+/// A period that includes its start and excludes its end, so that adjoining spans never share a
+/// millisecond.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Span {
     pub start: UnixMs,
@@ -147,12 +152,12 @@ impl Span {
         self.start <= at && at < self.end
     }
 
-    /// The part that both cover. It may be empty.
+    /// Returns the part that both spans cover, which may be empty.
     pub fn within(self, other: Self) -> Self {
         Self::new(self.start.max(other.start), self.end.min(other.end))
     }
 
-    /// The pieces between the cuts that fall inside.
+    /// Splits the span into pieces at each of the given times that lies inside it.
     pub fn cut_at(self, cuts: impl IntoIterator<Item = UnixMs>) -> Vec<Self> {
         if self.is_empty() {
             return Vec::new();
@@ -164,34 +169,37 @@ impl Span {
         cuts.windows(2).map(|pair| Self::new(pair[0], pair[1])).collect()
     }
 
-    /// The multiples of `step` inside.
+    /// Returns the multiples of `step` that lie inside the span.
     pub fn ticks(self, step: Millis) -> impl Iterator<Item = UnixMs> {
         std::iter::successors(Some(self.start.ceil(step)), move |at| Some(*at + step))
             .take_while(move |at| *at < self.end)
     }
 }
 
-/// Both of the machine's clocks, read together.
+/// The machine's wall clock and boot clock, read at the same moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Clocks {
     pub wall: UnixMs,
     pub boot: BootMs,
 }
 
-/// A moment in the books' time, which never steps, and what the wall clock read then.
+/// One moment, read from two clocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
+    /// The moment in sgpu's accounting time, which never steps.
     pub at: UnixMs,
+    /// What the wall clock read at that moment.
     pub wall: UnixMs,
 }
 
 impl Stamp {
-    /// How long after one of Slurm's times this is. After a step of the wall clock Slurm may be on
-    /// either side of it, so the earlier of the two times counts, unless it is long before Slurm's.
+    /// Returns how long after one of Slurm's times this moment is. After a step of the wall clock,
+    /// Slurm's time may be from either side of the step. So the earlier of `at` and `wall` is used,
+    /// unless it is long before Slurm's time.
     pub fn after(self, slurm: UnixMs) -> Millis {
         let earlier = self.at.min(self.wall);
         let is_another_clock = earlier + Millis::seconds(300) < slurm;
-        let own = if is_another_clock { self.at.max(self.wall) } else { earlier };
-        (own - slurm).max(Millis::ZERO)
+        let moment = if is_another_clock { self.at.max(self.wall) } else { earlier };
+        (moment - slurm).max(Millis::ZERO)
     }
 }

@@ -8,23 +8,24 @@ pub struct Timeline {
     pub node: String,
     pub device: Device,
     pub window: Span,
-    /// In percent.
+    /// The mean utilization in each step, in percent. It is None where nothing was measured.
     pub utilization: Vec<Option<f64>>,
     pub memory: Vec<Option<Mib>>,
     /// The other readings. This is empty unless the query asked for every metric.
     pub steps: Vec<TimelineStep>,
 }
 
+/// The readings of one step of a [`Timeline`].
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct TimelineStep {
-    /// In percent, or in watts for power.
+    /// The mean of each metric, in percent, or in watts for power.
     pub means: PerMetric<Option<f64>>,
-    /// The highest in the step.
+    /// The highest temperature in the step.
     pub temperature: Option<Celsius>,
 }
 
 impl Timeline {
-    /// The utilization at the middle of each step.
+    /// Returns the utilization of each step, with the time at the middle of the step.
     pub fn points(&self) -> Vec<(UnixMs, Option<f64>)> {
         let halves = 2 * self.utilization.len() as i64;
         let middle =

@@ -1,9 +1,17 @@
+//! Units of memory, temperature and GPU share. The units of time are in `time`.
+
 use super::number;
 
-number! { Mib(i64) }
-number! { Celsius(i64) }
 number! {
-    /// Part of a whole GPU, in millionths.
+    /// An amount of memory, in mebibytes.
+    Mib(i64)
+}
+number! {
+    /// A temperature, in whole degrees Celsius.
+    Celsius(i64)
+}
+number! {
+    /// A part of a whole GPU, in millionths.
     Share(i64)
 }
 
@@ -17,9 +25,11 @@ impl Share {
     pub const NONE: Self = Self(0);
     pub const WHOLE: Self = Self(1_000_000);
 
-    /// Rounded down, so that all the parts of one GPU never exceed it.
-    pub fn part(self, units: u64, of: u64) -> Option<Self> {
-        let part = (self.0 as u128 * u128::from(units.min(of))).checked_div(u128::from(of))?;
+    /// Returns `units / total_units` of this share, or None if `total_units` is 0. It rounds down,
+    /// so that the parts of one GPU never add up to more than the GPU.
+    pub fn part(self, units: u64, total_units: u64) -> Option<Self> {
+        let part = (self.0 as u128 * u128::from(units.min(total_units)))
+            .checked_div(u128::from(total_units))?;
         i64::try_from(part).ok().map(Self)
     }
 
@@ -27,15 +37,17 @@ impl Share {
         self.0 as f64 / Self::WHOLE.0 as f64
     }
 
-    /// The share that a MIG profile in a Slurm type (`3g.40gb`, `a100_1g.5gb`) stands for.
+    /// Returns the share that a MIG profile in a Slurm type (`3g.40gb`, `a100_1g.5gb`) stands for.
     pub fn of_mig_type(kind: &str) -> Option<Self> {
         let slices = |word: &str| word.strip_suffix(['c', 'g'])?.parse::<u64>().ok();
         let kind = kind.to_ascii_lowercase();
         let (profile, memory) = kind.rsplit_once("g.")?;
-        memory.contains("gb").then_some(())?;
+        if !memory.contains("gb") {
+            return None;
+        }
         let slices = format!("{profile}g").split(['_', '.', '-']).find_map(slices)?;
-        let of = if kind.contains("a30") { 4 } else { 7 };
-        Self::WHOLE.part(slices, of)
+        let card_slices = if kind.contains("a30") { 4 } else { 7 };
+        Self::WHOLE.part(slices, card_slices)
     }
 }
 

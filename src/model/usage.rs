@@ -1,33 +1,39 @@
+//! Sums of GPU time: what runs used, and what the nodes had to offer.
+
 use std::ops::{AddAssign, Neg};
 
 use super::{Metric, MetricUnit, Millis, PerMetric};
 
-/// A metric summed over the GPU time for which it is known.
+/// A metric that is summed over the GPU time for which it is known.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Integral {
+    /// The GPU time for which the metric is known.
     pub over: Millis,
-    /// GPU-milliseconds of activity; for power, tenths of a joule.
+    /// The sum, in GPU-milliseconds of activity. For power it is in tenths of a joule.
     pub amount: i64,
 }
 
-/// Sums of GPU time, already weighted by share. They merge by addition, never by averaging.
+/// Sums of GPU time, already weighted by share. They are merged by adding, never by averaging.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
+    /// The time for which GPUs were held, whether or not it was measured.
     pub allocated: Millis,
-    /// The measured time at 0%.
+    /// The part of the measured time in which utilization was 0%.
     pub zero: Millis,
-    /// The measured time for which the sample ring was missing or wrong.
+    /// The part of the measured time that comes from instant readings, because the driver's sample
+    /// ring was missing or wrong.
     pub gauge: Millis,
-    /// The time whose energy comes from power readings.
+    /// The time whose energy comes from power readings, not from the energy counter.
     pub energy_gauge: Millis,
-    /// The time on part of a card, where figures are split among its holders.
+    /// The time on a part of a card, where the card's figures are split among its holders.
     pub estimated: Millis,
     pub metrics: PerMetric<Integral>,
-    /// The time that rests on sacct's word.
+    /// The time that was imported from sacct, not recorded by a daemon.
     pub imported: Millis,
 }
 
 impl Usage {
+    /// The number of sums in a `Usage`.
     pub const FIELDS: usize = 6 + 2 * Metric::ALL.len();
 
     pub fn measured(&self) -> Millis {
@@ -50,12 +56,12 @@ impl Usage {
         Some(self.metrics[metric]).filter(|sum| sum.over > Millis::ZERO)
     }
 
-    /// The mean of an activity over the time for which it is known.
+    /// Returns the mean of an activity over the time for which it is known.
     pub fn percent(&self, metric: Metric) -> Option<f64> {
         self.known(metric).map(|sum| 100.0 * sum.amount as f64 / sum.over.0 as f64)
     }
 
-    /// The GPU time spent in an activity.
+    /// Returns the GPU time that was spent in an activity.
     pub fn time(&self, metric: Metric) -> Option<Millis> {
         self.known(metric).map(|sum| Millis(sum.amount))
     }
@@ -64,12 +70,12 @@ impl Usage {
         self.known(Metric::Power).map(|sum| sum.amount as f64 / 10.0)
     }
 
-    /// The mean draw of a whole card.
+    /// Returns the mean power draw of a whole card.
     pub fn watts(&self) -> Option<f64> {
         self.mean(Metric::Power)
     }
 
-    /// A metric's mean over the time for which it is known, in percent or in watts.
+    /// Returns a metric's mean over the time for which it is known, in percent or in watts.
     pub fn mean(&self, metric: Metric) -> Option<f64> {
         match metric.spec().unit {
             MetricUnit::Activity => self.percent(metric),
@@ -79,7 +85,7 @@ impl Usage {
         }
     }
 
-    /// The stored name of every sum, in the order of [`Self::sums_mut`].
+    /// Returns the column name of every sum, in the order of [`Self::sums_mut`].
     pub fn sum_names() -> impl Iterator<Item = &'static str> {
         let names =
             |metrics: &'static [Metric]| metrics.iter().flat_map(|metric| metric.spec().columns);
@@ -91,7 +97,7 @@ impl Usage {
             .chain(names(later_metrics))
     }
 
-    /// Every sum, in the order that messages have them in. New ones go at the end.
+    /// Returns every sum, in the order in which messages carry them. New sums go at the end.
     pub fn sums_mut(&mut self) -> impl Iterator<Item = &mut i64> {
         fn sums(metrics: &mut [Integral]) -> impl Iterator<Item = &mut i64> {
             metrics.iter_mut().flat_map(|sum| [&mut sum.over.0, &mut sum.amount])
@@ -112,11 +118,13 @@ impl Usage {
     }
 }
 
-/// In messages it is a list, which a later release may lengthen.
+/// Messages carry a `Usage` as a list of numbers, which a later release may make longer.
 impl From<Vec<i64>> for Usage {
     fn from(sums: Vec<i64>) -> Self {
         let mut usage = Self::default();
-        usage.sums_mut().zip(sums).for_each(|(field, sum)| *field = sum);
+        for (field, sum) in usage.sums_mut().zip(sums) {
+            *field = sum;
+        }
         usage
     }
 }
@@ -129,7 +137,8 @@ impl From<Usage> for Vec<i64> {
 
 impl AddAssign for Usage {
     fn add_assign(&mut self, mut other: Self) {
-        // Unlike a zip, these unroll, and a year's report adds millions.
+        // A year's report makes millions of these additions. The compiler unrolls these two
+        // `for_each` calls, which it does not do for a `zip`.
         let mut more = [0; Self::FIELDS];
         other.sums_mut().enumerate().for_each(|(at, sum)| more[at] = *sum);
         self.sums_mut().enumerate().for_each(|(at, sum)| *sum = sum.saturating_add(more[at]));
@@ -153,12 +162,13 @@ impl std::iter::Sum for Usage {
     }
 }
 
-/// GPU time that existed, and the parts of it that no run held.
+/// The GPU time that existed, and the parts of it that no run held.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Capacity {
     pub total: Millis,
+    /// The time in which Slurm could not give the GPUs to jobs.
     pub unavailable: Millis,
-    /// A part of unallocated.
+    /// The time in which the GPUs were used outside Slurm. It is a part of the unallocated time.
     pub outside: Millis,
 }
 

@@ -1,3 +1,5 @@
+//! Time zones, and the calendar arithmetic that depends on them.
+
 use chrono::{
     DateTime, Datelike, Days, FixedOffset, Local, Months, NaiveDate, NaiveDateTime, NaiveTime,
     TimeDelta,
@@ -5,17 +7,18 @@ use chrono::{
 
 use super::{Millis, Span, UnixMs};
 
-/// The zone of days, weeks and displayed times.
+/// The time zone that defines days and weeks, and in which times are displayed.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Zone {
-    /// `TZ`, else the system's.
+    /// The zone that `TZ` names, or else the system's zone.
     #[default]
     Local,
     Named(&'static tz::TimeZone),
 }
 
 impl Zone {
-    /// From the system's rules: built-in ones would go stale, and double the cost of each hook.
+    /// Loads a zone from the system's rules. Built-in rules would go stale, and would double the
+    /// cost of each hook.
     pub fn named(name: &str) -> Option<Self> {
         let rules = tz::TimeZone::from_posix_tz(&format!(":{name}")).ok()?;
         Some(Self::Named(Box::leak(Box::new(rules))))
@@ -30,9 +33,10 @@ impl Zone {
         offset.map_or(utc.fixed_offset(), |offset| utc.with_timezone(&offset))
     }
 
-    /// A time that occurs twice is the first; one that the clocks skip is the end of the gap.
+    /// Converts a local time to an instant. A time that occurs twice gives the first occurrence. A
+    /// time that the clocks skip gives the end of the gap.
     pub fn instant(self, local: NaiveDateTime) -> UnixMs {
-        let first = |local: NaiveDateTime| {
+        let first_occurrence = |local: NaiveDateTime| {
             let as_utc = UnixMs(local.and_utc().timestamp_millis());
             let under_offset_of = |near: UnixMs| {
                 as_utc - Millis::seconds(self.local(near).offset().local_minus_utc().into())
@@ -41,33 +45,34 @@ impl Zone {
             candidates.into_iter().filter(|at| under_offset_of(*at) == *at).min()
         };
         let minutes = (0..=24 * 60).filter_map(|m| local.checked_add_signed(TimeDelta::minutes(m)));
-        minutes.filter_map(first).next().unwrap_or(UnixMs::NEVER)
+        minutes.filter_map(first_occurrence).next().unwrap_or(UnixMs::NEVER)
     }
 
     pub fn date(self, at: UnixMs) -> NaiveDate {
         self.local(at).date_naive()
     }
 
-    /// As many months or days before a window as it has, or else as long a time.
+    /// Returns the period just before `window`, for comparison. It has as many whole months or
+    /// whole days as the window. For any other window it has the same length.
     pub fn period_before(self, window: Span) -> Span {
         let [first, last] = [window.start, window.end].map(|at| self.date(at));
         let midnight = |day: NaiveDate| self.days(day, 1).start;
-        let months = u32::try_from(
-            (last.year() - first.year()) * 12 + last.month0() as i32 - first.month0() as i32,
-        )
-        .ok();
-        let start = match (first.day(), last.day()) {
-            _ if [midnight(first), midnight(last)] != [window.start, window.end] => None,
-            (1, 1) => months.and_then(|months| first.checked_sub_months(Months::new(months))),
-            _ => first.checked_sub_signed(last - first),
+        let is_whole_days = midnight(first) == window.start && midnight(last) == window.end;
+        let start_day = if !is_whole_days {
+            None
+        } else if first.day() == 1 && last.day() == 1 {
+            let months =
+                (last.year() - first.year()) * 12 + last.month0() as i32 - first.month0() as i32;
+            let months = u32::try_from(months).ok();
+            months.and_then(|months| first.checked_sub_months(Months::new(months)))
+        } else {
+            first.checked_sub_signed(last - first)
         };
-        Span::new(
-            start.map_or(window.start - window.len(), midnight).max(UnixMs::EPOCH),
-            window.start,
-        )
+        let start = start_day.map_or(window.start - window.len(), midnight);
+        Span::new(start.max(UnixMs::EPOCH), window.start)
     }
 
-    /// So many whole days, from the midnight that begins `first`.
+    /// Returns the span of `count` whole days that starts at the midnight which begins `first`.
     pub fn days(self, first: NaiveDate, count: u64) -> Span {
         let midnight = |day: NaiveDate| self.instant(day.and_time(NaiveTime::MIN));
         let end = first.checked_add_days(Days::new(count));

@@ -1,4 +1,4 @@
-//! This machine's GPUs: from its daemon, or straight from NVML when none is there to ask.
+//! Reads this machine's GPUs from its daemon, or directly from NVML if no daemon answers.
 
 use std::time::{Duration, Instant};
 
@@ -9,24 +9,32 @@ use crate::model::query::GpusQuery;
 use crate::model::{GpuStatus, JobId, NodeReport};
 use crate::query::Source;
 
-/// GPM, which alone measures a MIG instance, needs two readings this far apart.
+/// GPM needs two readings this far apart. Only GPM can measure a MIG instance.
 const GPM_GAP: Duration = Duration::from_millis(160);
 const NAMES_DEADLINE: Duration = Duration::from_millis(300);
 
-/// This machine's GPUs as its daemon last read them, if one answers.
+/// Returns the daemon's latest report of this machine, with its warnings. It returns None if no
+/// daemon answers.
 pub fn from_daemon(config: &Config) -> Option<(NodeReport, Vec<String>)> {
-    let ask = || Source::Service(config).ask(&GpusQuery { scope: None }).ok();
-    let mut reply = config.socket.exists().then(ask)??;
+    if !config.socket.exists() {
+        return None;
+    }
+    let mut reply = Source::Service(config)
+        .ask(&GpusQuery { scope: None })
+        .inspect_err(|error| tracing::debug!("cannot get the GPUs from the daemon: {error:#}"))
+        .ok()?;
     Some((reply.answer.pop()?, reply.warnings))
 }
 
-/// The daemon knows more, so it is asked first. Also gives why GPUs are missing.
+/// Returns this machine's GPUs, and warnings that say why any are missing. The daemon knows more
+/// than NVML does, so it is asked first.
 pub fn this_machine(config: &Config) -> (Vec<GpuStatus>, Vec<String>) {
     let known =
         from_daemon(config).and_then(|(report, warnings)| Some((report.status?.gpus, warnings)));
     known.unwrap_or_else(|| LocalGpuReader::new(config).read())
 }
 
+/// Reads the GPUs directly from NVML, without a daemon.
 pub struct LocalGpuReader {
     reader: GpuReader,
     table: ProcessTable,
@@ -44,12 +52,14 @@ impl LocalGpuReader {
         }
     }
 
-    /// Gives the GPUs that answer, and why others do not.
+    /// Returns the GPUs that answer, and warnings that say why the others do not.
     pub fn read(&mut self) -> (Vec<GpuStatus>, Vec<String>) {
         let mut round = self.reader.first_round();
-        if !std::mem::replace(&mut self.has_read, true)
-            && round.cards.iter().any(|card| card.instances.iter().flatten().next().is_some())
-        {
+        let is_first_read = !self.has_read;
+        self.has_read = true;
+        let has_mig =
+            round.cards.iter().any(|card| card.instances.iter().flatten().next().is_some());
+        if is_first_read && has_mig {
             std::thread::sleep(GPM_GAP);
             round = self.reader.poll(false);
         }
@@ -57,9 +67,10 @@ impl LocalGpuReader {
         let deadline = Instant::now() + NAMES_DEADLINE;
         for process in gpus.iter_mut().flat_map(|gpu| gpu.processes.iter_mut().flatten()) {
             if let Some(owner) = self.table.owner(process.pid, |_| None) {
-                (process.uid, process.user) =
-                    (Some(owner.uid), self.users.name_with_deadline(owner.uid, deadline));
-                (process.name, process.job) = (Some(owner.name), owner.job.map(JobId::Plain));
+                process.uid = Some(owner.uid);
+                process.user = self.users.name_with_deadline(owner.uid, deadline);
+                process.name = Some(owner.name);
+                process.job = owner.job.map(JobId::Plain);
                 process.origin = origin(process.pid);
                 process.container.clone_from(&process.origin.cgroup_id);
             }

@@ -17,12 +17,12 @@ pub fn both() -> Clocks {
     Clocks { wall: wall(), boot: boot() }
 }
 
-/// Differs after each reboot, which starts [`boot`] again.
+/// Returns an id that changes at each reboot, which is when [`boot`] starts from zero again.
 pub fn boot_id() -> Option<String> {
     procfs::sys::kernel::random::boot_id().ok().map(|id| id.trim().to_owned())
 }
 
-/// A machine's clocks, for code that is tested with clocks that step.
+/// A machine's clocks. Tests implement this trait to simulate clocks that step.
 pub trait Clock: Send {
     fn both(&self) -> Clocks;
     fn boot_id(&self) -> Option<String>;

@@ -1,8 +1,8 @@
-//! The one way to run another program: with a deadline, and a cap on what it may print.
+//! Runs other programs, always with a timeout and a limit on their output.
 
 use std::io::{self, Read, Write};
 use std::os::unix::process::CommandExt;
-use std::process::{ChildStdout, Command, ExitStatus, Stdio};
+use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
@@ -21,18 +21,20 @@ pub enum ExecError {
     Failed { program: String, status: ExitStatus, message: String },
     #[error("{program} gave no answer within {} s", deadline.as_secs())]
     Hung { program: String, deadline: Duration },
-    #[error("{program} printed more than {most_mib} MiB")]
-    TooLarge { program: String, most_mib: u64 },
+    #[error("{program} printed more than {max_mib} MiB")]
+    TooLarge { program: String, max_mib: u64 },
 }
 
 /// Reads up to `limit` bytes, then closes the pipe.
-fn drain(pipe: Option<impl Read>, limit: u64) -> io::Result<Vec<u8>> {
+fn read_up_to(pipe: Option<impl Read>, limit: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    pipe.map_or(Ok(0), |pipe| pipe.take(limit).read_to_end(&mut bytes))?;
+    if let Some(pipe) = pipe {
+        pipe.take(limit).read_to_end(&mut bytes)?;
+    }
     Ok(bytes)
 }
 
-/// Runs asynchronous work on this thread.
+/// Runs a future to its end on this thread, in a runtime of its own.
 pub fn wait<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(work);
@@ -41,38 +43,46 @@ pub fn wait<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<
     result
 }
 
-/// What a thread gives. Its panic is passed on.
+/// Waits for a thread and returns its result. If the thread panicked, this thread panics too.
 pub fn joined<T>(thread: thread::ScopedJoinHandle<T>) -> T {
     thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-/// Ends a command when it is dropped, unless that has ended already.
-pub struct Ender(mpsc::Sender<Outcome>);
+/// Kills a command when this guard is dropped, unless the command has already exited.
+pub struct Ender(mpsc::Sender<Ending>);
 
 impl Drop for Ender {
     fn drop(&mut self) {
-        let _ = self.0.send(None);
+        // Nobody receives this if the command has already exited.
+        let _ = self.0.send(Ending::Killed);
     }
 }
 
-/// A command's status and what it said of errors; None if it had to be ended.
-type Outcome = Option<(io::Result<ExitStatus>, Vec<u8>)>;
+/// How a command ended.
+enum Ending {
+    Exited {
+        status: io::Result<ExitStatus>,
+        stderr: Vec<u8>,
+    },
+    /// The command passed its deadline, or its kill guard was dropped.
+    Killed,
+}
 
 /// A running command, whose output is read as it comes.
 pub struct OutputStream {
     program: String,
     deadline: Duration,
-    ending: mpsc::Sender<Outcome>,
-    output: Option<ChildStdout>,
-    outcome: mpsc::Receiver<Outcome>,
+    to_watchdog: mpsc::Sender<Ending>,
+    from_watchdog: mpsc::Receiver<Ending>,
+    stdout: Option<ChildStdout>,
 }
 
 impl OutputStream {
     pub fn start(command: Command, deadline: Duration) -> Result<Self, ExecError> {
-        Self::fed(command, None, deadline)
+        Self::start_with_input(command, None, deadline)
     }
 
-    fn fed(
+    fn start_with_input(
         mut command: Command,
         input: Option<Vec<u8>>,
         deadline: Duration,
@@ -82,87 +92,110 @@ impl OutputStream {
             .stdin(if input.is_some() { Stdio::piped() } else { Stdio::null() })
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
-        // Its own group, so that the deadline also ends what a wrapper script started.
+        // The command gets its own process group, so that the deadline also kills whatever a
+        // wrapper script has started.
         let mut child = command
             .process_group(0)
             .spawn()
             .map_err(|cause| ExecError::Start { program: program.clone(), cause })?;
-        let (group, output) = (Pid::from_raw(child.id().cast_signed()), child.stdout.take());
+        let group = Pid::from_raw(child.id().cast_signed());
+        let stdout = child.stdout.take();
         if let Some((mut pipe, bytes)) = child.stdin.take().zip(input) {
             thread::spawn(move || pipe.write_all(&bytes));
         }
-        let ((ended, has_ended), (done, outcome)) = (mpsc::channel(), mpsc::channel());
-        let ending = ended.clone();
+
+        let (to_watchdog, watchdog_inbox) = mpsc::channel();
+        let report_exit = to_watchdog.clone();
+        thread::spawn(move || report_exit.send(wait_for_exit(child)));
+
+        let (watchdog_outbox, from_watchdog) = mpsc::channel();
         thread::spawn(move || {
-            let mut stderr = child.stderr.take();
-            let errors = drain(stderr.as_mut(), MAX_ERROR_BYTES).unwrap_or_default();
-            stderr.map(|mut rest| io::copy(&mut rest, &mut io::sink()));
-            ended.send(Some((child.wait(), errors)))
-        });
-        thread::spawn(move || {
-            let ending = has_ended.recv_timeout(deadline).ok().flatten();
-            if ending.is_none() {
+            let ending = watchdog_inbox.recv_timeout(deadline).unwrap_or(Ending::Killed);
+            if matches!(ending, Ending::Killed) {
+                // This fails only if the group has just exited, or is not ours to kill.
                 let _ = killpg(group, Signal::SIGKILL);
             }
-            done.send(ending)
+            watchdog_outbox.send(ending)
         });
-        Ok(Self { program, deadline, ending, output, outcome })
+        Ok(Self { program, deadline, to_watchdog, from_watchdog, stdout })
     }
 
     pub fn ender(&self) -> Ender {
-        Ender(self.ending.clone())
+        Ender(self.to_watchdog.clone())
     }
 
-    /// Stops reading, and says whether the command succeeded.
+    /// Stops reading, and returns an error unless the command succeeded.
     pub fn finish(self) -> Result<(), ExecError> {
-        let Self { program, deadline, output, outcome, .. } = self;
-        drop(output);
-        match outcome.recv().ok().flatten() {
-            None => Err(ExecError::Hung { program, deadline }),
-            Some((Err(cause), _)) => Err(ExecError::Start { program, cause }),
-            Some((Ok(status), _)) if status.success() => Ok(()),
-            Some((Ok(status), errors)) => Err(ExecError::Failed {
+        let Self { program, deadline, stdout, from_watchdog, .. } = self;
+        drop(stdout);
+        match from_watchdog.recv().unwrap_or(Ending::Killed) {
+            Ending::Killed => Err(ExecError::Hung { program, deadline }),
+            Ending::Exited { status: Err(cause), .. } => Err(ExecError::Start { program, cause }),
+            Ending::Exited { status: Ok(status), .. } if status.success() => Ok(()),
+            Ending::Exited { status: Ok(status), stderr } => Err(ExecError::Failed {
                 program,
                 status,
-                message: String::from_utf8_lossy(&errors).trim().replace('\n', "; "),
+                message: String::from_utf8_lossy(&stderr).trim().replace('\n', "; "),
             }),
         }
     }
 
-    /// Gives the whole output of a command that succeeds. One that is stuck in the kernel is not waited for.
-    pub fn collect(mut self, most_mib: u64) -> Result<String, ExecError> {
-        let ((done, read), pipe, program) =
-            (mpsc::channel(), self.output.take(), self.program.clone());
-        thread::spawn(move || done.send(drain(pipe, most_mib << 20)));
-        let output = read
-            .recv_timeout(self.deadline)
-            .map_err(|_| ExecError::Hung { program: program.clone(), deadline: self.deadline });
-        if output
-            .as_ref()
-            .is_ok_and(|read| read.as_ref().is_ok_and(|bytes| bytes.len() as u64 >= most_mib << 20))
-        {
-            return Err(ExecError::TooLarge { program, most_mib });
+    /// Returns the whole output of a command that succeeds. It does not wait past the deadline,
+    /// even for a command that is stuck in the kernel and cannot be killed.
+    pub fn collect(mut self, max_mib: u64) -> Result<String, ExecError> {
+        let program = self.program.clone();
+        let deadline = self.deadline;
+        let max_bytes = max_mib << 20;
+        let stdout = self.stdout.take();
+        let (sender, receiver) = mpsc::channel();
+        thread::spawn(move || sender.send(read_up_to(stdout, max_bytes)));
+
+        let output = receiver.recv_timeout(deadline);
+        if matches!(&output, Ok(Ok(bytes)) if bytes.len() as u64 >= max_bytes) {
+            return Err(ExecError::TooLarge { program, max_mib });
         }
         self.finish()?;
-        let output = output?.map_err(|cause| ExecError::Start { program, cause })?;
-        Ok(String::from_utf8_lossy(&output).into_owned())
+        match output {
+            Ok(Ok(bytes)) => Ok(String::from_utf8_lossy(&bytes).into_owned()),
+            Ok(Err(cause)) => Err(ExecError::Start { program, cause }),
+            Err(_) => Err(ExecError::Hung { program, deadline }),
+        }
     }
 }
 
 impl Read for OutputStream {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.output.as_mut().map_or(Ok(0), |pipe| pipe.read(buffer))
+        self.stdout.as_mut().map_or(Ok(0), |pipe| pipe.read(buffer))
     }
 }
 
-/// Gives the standard output of a command that succeeds.
+/// Waits for a child to exit, and keeps the start of its standard error.
+fn wait_for_exit(mut child: Child) -> Ending {
+    let mut pipe = child.stderr.take();
+    let stderr = read_up_to(pipe.as_mut(), MAX_ERROR_BYTES).unwrap_or_default();
+    if let Some(mut rest) = pipe {
+        // The rest must be read too, or the child would block on a full pipe.
+        let _ = io::copy(&mut rest, &mut io::sink());
+    }
+    Ending::Exited { status: child.wait(), stderr }
+}
+
+/// Runs a command, and returns its standard output if it succeeds.
 pub fn run(command: Command, deadline: Duration) -> Result<String, ExecError> {
     OutputStream::start(command, deadline)?.collect(MAX_OUTPUT_MIB)
 }
 
-/// As [`run`], with something on its standard input.
+/// Works like [`run`], and also writes `input` to the command's standard input.
 pub fn feed(command: Command, input: Vec<u8>, deadline: Duration) -> Result<String, ExecError> {
-    OutputStream::fed(command, Some(input), deadline)?.collect(MAX_OUTPUT_MIB)
+    OutputStream::start_with_input(command, Some(input), deadline)?.collect(MAX_OUTPUT_MIB)
+}
+
+/// Re-executes this program in the same process. That is the only way to close every connection
+/// to a database. The function returns only if the re-execution fails.
+pub fn start_again() -> anyhow::Error {
+    let mut arguments = std::env::args_os();
+    let name = arguments.next().unwrap_or_default();
+    Command::new("/proc/self/exe").arg0(name).args(arguments).exec().into()
 }
 
 #[cfg(test)]
@@ -176,7 +209,7 @@ mod tests {
     }
 
     #[test]
-    fn not_starting_failing_and_hanging_are_told_apart() {
+    fn not_starting_failing_and_hanging_give_different_errors() {
         let long = Duration::from_secs(60);
         assert_eq!(sh("seq 100000 >&2; echo fine", long).unwrap(), "fine\n");
         let missing = run(Command::new("no-such-program"), long);
@@ -186,12 +219,4 @@ mod tests {
         let hung = sh("sleep 600", Duration::from_millis(50));
         assert!(matches!(hung, Err(ExecError::Hung { .. })));
     }
-}
-
-/// Runs this program again in the same process, which is the one way to be rid of every connection
-/// to a database. It returns only if that fails.
-pub fn start_again() -> anyhow::Error {
-    let mut arguments = std::env::args_os();
-    let name = arguments.next().unwrap_or_default();
-    Command::new("/proc/self/exe").arg0(name).args(arguments).exec().into()
 }

@@ -5,8 +5,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use anyhow::{Context, Result, ensure};
 use tokio::net::lookup_host;
 
-/// Where installers and cloud-init put a machine's own name in /etc/hosts. An admin who gives a
-/// name any other loopback address has meant to.
+/// The addresses that installers and cloud-init give to a machine's own name in /etc/hosts. If a
+/// name has any other loopback address, an admin has chosen that on purpose.
 const INSTALLERS_ADDRESSES: [IpAddr; 4] = [
     IpAddr::V4(Ipv4Addr::LOCALHOST),
     IpAddr::V4(Ipv4Addr::new(127, 0, 1, 1)),
@@ -14,7 +14,8 @@ const INSTALLERS_ADDRESSES: [IpAddr; 4] = [
     IpAddr::V6(Ipv6Addr::LOCALHOST),
 ];
 
-/// Checks the form alone, so that a slip in it can be told from a name server that is not up yet.
+/// Checks only the syntax, so that a typing mistake is not confused with a name server that is not
+/// up yet.
 pub fn check_form(setting: &str) -> Result<()> {
     let is_host_and_port = setting.rsplit_once(':').is_some_and(|(host, port)| {
         !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok()
@@ -26,7 +27,7 @@ pub fn check_form(setting: &str) -> Result<()> {
     Ok(())
 }
 
-/// Of a name's addresses, gives one that other hosts can reach if there is one.
+/// Looks up the address to bind. It prefers an address that other hosts can reach.
 pub async fn resolve(setting: &str) -> Result<SocketAddr> {
     most_reachable(lookup_host(setting).await?).context("the name has no address")
 }
@@ -35,23 +36,25 @@ fn most_reachable(addresses: impl Iterator<Item = SocketAddr>) -> Option<SocketA
     addresses.min_by_key(|address| address.ip().is_loopback())
 }
 
-/// Fails where the setting names the machine, and yet only the machine itself could connect.
-/// sgpu does not then listen on every address instead, since one of them may face the internet.
+/// Fails if the setting is the machine's name, but resolves to an address to which only the machine
+/// itself can connect. sgpu does not fall back to listening on every address, because one of them
+/// may face the internet.
 pub fn check_reachable(setting: &str, address: SocketAddr) -> Result<()> {
     let host = setting.rsplit_once(':').map_or(setting, |(host, _)| host);
     let asks_for_loopback = setting.parse::<SocketAddr>().is_ok() || host.contains("localhost");
     let port = address.port();
     ensure!(
         asks_for_loopback || !INSTALLERS_ADDRESSES.contains(&address.ip()),
-        "no other host can connect to {setting}, because {host} is the loopback address {} here (see /etc/hosts). \
-         Set `listen` to this host's network address, or to \"0.0.0.0:{port}\" for all its addresses. \
-         If loopback is meant, write \"{address}\"",
+        "no other host can connect to {setting}, because {host} is the loopback address {} here \
+         (see /etc/hosts). Set `listen` to this host's network address, or to \
+         \"0.0.0.0:{port}\" for all its addresses. If loopback is meant, write \"{address}\"",
         address.ip()
     );
     Ok(())
 }
 
-/// A service goes on with what it was told, since its own host can still use it.
+/// Logs the error of [`check_reachable`]. The service keeps the configured address, because its own
+/// host can still use it.
 pub fn warn_if_unreachable(setting: &str, address: SocketAddr) {
     if let Err(error) = check_reachable(setting, address) {
         tracing::warn!("{error}");

@@ -1,11 +1,12 @@
 //! Takes a service down when one of its threads dies, so that systemd starts it again. Otherwise
 //! it would stay up and look healthy, while it no longer records, replicates or reports.
 
-/// How tokio's names for its pool's threads begin. Each serves one request at a time.
+/// The names of tokio's pool threads begin with this. Each of them serves one request at a time.
 const POOL_THREAD_PREFIX: &str = "tokio-";
 
-/// A panic while a request is served fails only that request, so that no user's question can stop
-/// the recording. Requests are served by the pool and by the calling thread.
+/// Makes the process exit when a worker thread panics. A panic while a request is served fails only
+/// that request, so that no user's query can stop the recording. Requests are served by tokio's
+/// pool and by the thread that calls this function.
 pub fn exit_when_a_thread_dies() {
     let serving_thread = std::thread::current().id();
     let print = std::panic::take_hook();
@@ -17,8 +18,8 @@ pub fn exit_when_a_thread_dies() {
             return;
         }
         tracing::error!(
-            "a thread has stopped on a fault in sgpu, so the service exits and must be started again. \
-             What it had stored is safe"
+            "a thread has stopped on a fault in sgpu, so the service exits and must be \
+             started again. What it had stored is safe"
         );
         // The exit code of any Rust program that panics.
         std::process::exit(101);

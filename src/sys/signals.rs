@@ -3,13 +3,12 @@
 use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
 
-/// Ends at SIGINT, SIGTERM or SIGHUP, which from now on do nothing else.
+/// Returns a future that completes at SIGINT, SIGTERM or SIGHUP. From this call on, those signals
+/// no longer kill the process.
 pub fn stop_signal() -> Result<impl Future<Output = ()>> {
-    let [mut interrupt, mut terminate, mut hangup] = [
-        signal(SignalKind::interrupt())?,
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::hangup())?,
-    ];
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut hangup = signal(SignalKind::hangup())?;
     Ok(async move {
         tokio::select! {
             _ = interrupt.recv() => {}
@@ -19,17 +18,22 @@ pub fn stop_signal() -> Result<impl Future<Output = ()>> {
     })
 }
 
-/// For a command that has no runtime. It returns once the signals are caught.
+/// Calls `stop` at a stop signal, for a command that has no async runtime. It returns as soon as
+/// the signal handlers are installed.
 pub fn on_stop_signal(stop: impl FnOnce() + Send + 'static) {
     let (armed, is_armed) = std::sync::mpsc::channel::<()>();
     std::thread::spawn(move || {
-        crate::sys::exec::wait(async {
+        let result = crate::sys::exec::wait(async {
             let signal = stop_signal()?;
             drop(armed);
             signal.await;
             stop();
             Ok(())
-        })
+        });
+        if let Err(error) = result {
+            tracing::debug!("cannot catch the stop signals: {error:#}");
+        }
     });
+    // Nothing is ever sent. The call returns when the thread drops `armed`.
     let _ = is_armed.recv();
 }

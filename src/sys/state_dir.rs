@@ -15,17 +15,32 @@ use crate::sys::systemd::needs_admin;
 
 pub const NODE_FILE: &str = "sgpu.db";
 pub const COLLECTOR_FILE: &str = "collector.db";
-/// Holds slurmd's own list of GPUs, as `sgpu setup` recorded it.
+/// This file holds slurmd's own list of GPUs, as `sgpu setup` recorded it.
 pub const GPU_MAP_FILE: &str = "gpu-map.json";
-/// Holds the boot's id while an admin has the GPUs released.
+/// This file holds the boot id while an admin has released the GPUs.
 pub const RELEASED_FILE: &str = "released";
 
-/// NFS, SMB, CIFS, SMB2, Lustre, GPFS, BeeGFS and Ceph, whose locks have corrupted databases.
+/// The name of every file that sgpu makes in the state folder begins with one of these.
+const SGPU_FILE_PREFIXES: [&str; 9] = [
+    "spool",
+    "bell",
+    "reports",
+    RELEASED_FILE,
+    GPU_MAP_FILE,
+    "daemon.lock",
+    "collector.lock",
+    NODE_FILE,
+    COLLECTOR_FILE,
+];
+
+/// The magic numbers of NFS, SMB, CIFS, SMB2, Lustre, GPFS, BeeGFS and Ceph. Locking on these file
+/// systems has corrupted databases.
 const NETWORK_FILE_SYSTEMS: [u32; 8] =
     [0x6969, 0x517b, 0xff53_4d42, 0xfe53_4d42, 0x0bd0_0bd0, 0x4750_4653, 0x1983_0326, 0x00c3_6400];
 
-/// A child that a killed service had just forked shares its lock, until the child's program starts.
-fn lock_patiently(file: &File) -> Result<(), TryLockError> {
+/// Tries to lock for two seconds. If a service was killed just after a fork, its child shares the
+/// lock until the child's program starts.
+fn lock_with_retries(file: &File) -> Result<(), TryLockError> {
     let deadline = Instant::now() + Duration::from_secs(2);
     loop {
         match file.try_lock() {
@@ -37,7 +52,8 @@ fn lock_patiently(file: &File) -> Result<(), TryLockError> {
     }
 }
 
-/// Holds the daemon's lock, if a database is the one in a state folder.
+/// Takes the daemon's lock if `database` is the daemon's database in a state folder. No daemon can
+/// start until the returned file is dropped.
 pub fn keep_daemon_out(database: &Path) -> Result<Option<File>> {
     let lock = database.with_file_name("daemon.lock");
     if !database.ends_with(NODE_FILE) || !lock.exists() {
@@ -46,82 +62,98 @@ pub fn keep_daemon_out(database: &Path) -> Result<Option<File>> {
     let file = File::open(&lock).with_context(|| format!("cannot open {}", lock.display()))?;
     ensure!(
         file.try_lock().is_ok(),
-        "the daemon is using {}: run `systemctl stop sgpu` first. Jobs' hooks wait in the spool meanwhile",
+        "the daemon is using {}: run `systemctl stop sgpu` first. Until it starts again, \
+         the hooks of jobs wait in the spool",
         database.display()
     );
     Ok(Some(file))
 }
 
+fn cannot_use(folder: &Path, service: &str) -> String {
+    let folder = folder.display();
+    format!("cannot use the state folder {folder}: run the {service} as root, or set `state_dir`")
+}
+
+fn require_local_disk(folder: &Path, service: &str) -> Result<()> {
+    let stats = nix::sys::statfs::statfs(folder).with_context(|| cannot_use(folder, service))?;
+    if NETWORK_FILE_SYSTEMS.contains(&(stats.filesystem_type().0 as u32)) {
+        return Err(needs_admin(anyhow!(
+            "{} is on a network file system, where SQLite is unsafe: set `state_dir` to a local \
+             disk",
+            folder.display()
+        )));
+    }
+    Ok(())
+}
+
+/// Makes the folder private, unless it holds the socket or other programs' files. Fails if
+/// everyone can still write to the folder after that.
+fn restrict_access(folder: &Path, socket: &Path, service: &str) -> Result<()> {
+    let has_only_sgpu_files = fs::read_dir(folder)
+        .with_context(|| cannot_use(folder, service))?
+        .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
+        .all(|name| SGPU_FILE_PREFIXES.iter().any(|prefix| name.starts_with(prefix)));
+    if has_only_sgpu_files && !socket.starts_with(folder) {
+        fs::set_permissions(folder, Permissions::from_mode(0o700))
+            .with_context(|| cannot_use(folder, service))?;
+    }
+    if fs::metadata(folder)?.mode() & 0o002 != 0 {
+        return Err(needs_admin(anyhow!(
+            "anyone can write to {}, and so forge records: set `state_dir` to a folder of its own",
+            folder.display()
+        )));
+    }
+    Ok(())
+}
+
+fn take_lock(folder: &Path, service: &str) -> Result<File> {
+    let lock = File::options()
+        .create(true)
+        .append(true)
+        .open(folder.join(format!("{service}.lock")))
+        .with_context(|| cannot_use(folder, service))?;
+    match lock_with_retries(&lock) {
+        Err(TryLockError::WouldBlock) => bail!(
+            "another sgpu {service} is already running on {}: stop it first, or set another \
+             `state_dir`",
+            folder.display()
+        ),
+        locked => locked.with_context(|| cannot_use(folder, service))?,
+    }
+    Ok(lock)
+}
+
+/// A service's claim on the state folder. Dropping it releases the lock and removes the socket.
 pub struct StateDir {
     _lock: File,
     socket: Option<PathBuf>,
 }
 
 impl StateDir {
-    /// `service` is "daemon" or "collector", and there may be one of each.
+    /// Creates, checks and locks the state folder. `service` is "daemon" or "collector", and one of
+    /// each may use the same folder.
     pub fn claim(config: &Config, service: &str) -> Result<Self> {
-        let (folder, shown) = (&config.state_dir, config.state_dir.display());
-        let way_out = || {
-            format!(
-                "cannot use the state folder {shown}: run the {service} as root, or set `state_dir`"
-            )
-        };
-        // The socket's folder comes first, since it may be the state folder's parent.
+        let folder = &config.state_dir;
+        // The socket's folder is made first and is open to everyone, because it may be the state
+        // folder's parent.
         umask(Mode::from_bits_truncate(0o022));
-        if let Some(parent) = config.socket.parent().filter(|_| service == "daemon") {
+        if service == "daemon"
+            && let Some(parent) = config.socket.parent()
+        {
             fs::create_dir_all(parent).with_context(|| {
                 format!("cannot make {}: run the daemon as root, or set `socket`", parent.display())
             })?;
         }
         umask(Mode::from_bits_truncate(0o077));
-        DirBuilder::new().recursive(true).mode(0o700).create(folder).with_context(way_out)?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(folder)
+            .with_context(|| cannot_use(folder, service))?;
 
-        let kind =
-            nix::sys::statfs::statfs(folder).with_context(way_out)?.filesystem_type().0 as u32;
-        if NETWORK_FILE_SYSTEMS.contains(&kind) {
-            return Err(needs_admin(anyhow!(
-                "{shown} is on a network file system, where SQLite is unsafe: set `state_dir` to a local disk"
-            )));
-        }
-        let is_ours = |name: &str| {
-            [
-                "spool",
-                "bell",
-                "reports",
-                RELEASED_FILE,
-                GPU_MAP_FILE,
-                "daemon.lock",
-                "collector.lock",
-                NODE_FILE,
-                COLLECTOR_FILE,
-            ]
-            .iter()
-            .any(|own| name.starts_with(own))
-        };
-        let mut names = fs::read_dir(folder)
-            .with_context(way_out)?
-            .filter_map(|entry| entry.ok()?.file_name().into_string().ok());
-        if names.all(|name| is_ours(&name)) && !config.socket.starts_with(folder) {
-            fs::set_permissions(folder, Permissions::from_mode(0o700)).with_context(way_out)?;
-        }
-        if fs::metadata(folder)?.mode() & 0o002 != 0 {
-            return Err(needs_admin(anyhow!(
-                "anyone can write to {shown}, and so forge records: set `state_dir` to a folder of its own"
-            )));
-        }
-
-        let lock = File::options()
-            .create(true)
-            .append(true)
-            .open(folder.join(format!("{service}.lock")))
-            .with_context(way_out)?;
-        match lock_patiently(&lock) {
-            Err(TryLockError::WouldBlock) => bail!(
-                "another sgpu {service} is already running on {shown}: stop it first, or set another `state_dir`"
-            ),
-            locked => locked.with_context(way_out)?,
-        }
-        Ok(Self { _lock: lock, socket: None })
+        require_local_disk(folder, service)?;
+        restrict_access(folder, &config.socket, service)?;
+        Ok(Self { _lock: take_lock(folder, service)?, socket: None })
     }
 
     pub fn listen(&mut self, socket: &Path) -> Result<UnixListener> {
@@ -130,7 +162,7 @@ impl StateDir {
             UnixStream::connect(socket).is_err(),
             "another daemon is already answering at {shown}: stop it first, or set another `socket`"
         );
-        if fs::symlink_metadata(socket).is_ok_and(|left| left.file_type().is_socket()) {
+        if fs::symlink_metadata(socket).is_ok_and(|file| file.file_type().is_socket()) {
             fs::remove_file(socket)
                 .with_context(|| format!("cannot remove the old socket {shown}"))?;
         }
@@ -144,6 +176,10 @@ impl StateDir {
 
 impl Drop for StateDir {
     fn drop(&mut self) {
-        self.socket.as_ref().map(fs::remove_file);
+        if let Some(socket) = &self.socket
+            && let Err(error) = fs::remove_file(socket)
+        {
+            tracing::debug!("cannot remove the socket {}: {error}", socket.display());
+        }
     }
 }

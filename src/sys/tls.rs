@@ -16,17 +16,26 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
         let text = config::read_text(path, 4 << 20)?;
         let all: Vec<CertificateDer> =
             CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<_, _>>()?;
-        ensure!(!all.is_empty(), "it holds none in PEM form");
+        ensure!(!all.is_empty(), "the file has no certificate in PEM form");
         Ok(all)
     };
     read().with_context(|| format!("cannot read certificates from {}", path.display()))
 }
 
-/// Trusts the authorities in a file, or else the system's.
+/// Returns TLS settings that trust the authorities in the given file, or else the system's.
 pub fn client(authorities: Option<&Path>) -> Result<ClientConfig> {
-    let system = || Ok(rustls_native_certs::load_native_certs().certs);
+    let trusted = match authorities {
+        Some(file) => certificates(file)?,
+        None => {
+            let system = rustls_native_certs::load_native_certs();
+            for error in &system.errors {
+                tracing::debug!("cannot load one of the system's certificates: {error}");
+            }
+            system.certs
+        }
+    };
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(authorities.map_or_else(system, certificates)?);
+    roots.add_parsable_certificates(trusted);
     let builder = ClientConfig::builder_with_provider(Arc::new(default_provider()));
     Ok(builder
         .with_safe_default_protocol_versions()?

@@ -24,53 +24,54 @@ use crate::sys::state_dir::COLLECTOR_FILE;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Let go of this node's GPUs, for a reset or a MIG change. Holds are still recorded
+    /// Stop reading this node's GPUs, for a reset or a MIG change. Jobs are still recorded
     Release,
-    /// Take up the GPUs again
+    /// Start reading the GPUs again after `sgpu admin release`
     Resume,
     /// Stop counting nodes that are gone for good as capacity. Their records stay
     Retire {
         /// A node, or a list such as gpu[01-04]
         nodes: String,
-        /// Their cluster, where several have these names
+        /// The nodes' cluster, if several clusters have nodes with these names
         #[arg(short = 'M', long, alias = "clusters")]
         cluster: Option<String>,
-        /// When they were taken out [default: now]
+        /// When the nodes were removed [default: now]
         #[arg(short = 'S', long, value_name = "TIME")]
         since: Option<String>,
     },
     /// Write a copy of the store to a new SQLite file, while it is in use
     Backup {
+        /// The file to create
         file: PathBuf,
         #[command(flatten)]
-        store: Which,
+        store: StoreArgs,
     },
-    /// Check that the store is sound, that its sums equal its ledger, and that no wrong clock has damaged it
+    /// Check the store for corruption, for wrong sums and for damage by a wrong clock
     Check {
         /// Repair what a wrong clock has done, after making a backup. Stop a node's daemon first
         #[arg(long)]
         repair: bool,
         #[command(flatten)]
-        store: Which,
+        store: StoreArgs,
     },
-    /// List the rows that the collector could not take, and retry or delete them
+    /// List the rows that the collector could not store, and retry or delete them
     Rejected(rejected::Args),
     /// Copy a collector's SQLite store, or a backup, into the empty PostgreSQL that `database` names
     Move {
-        /// [default: collector.db in the state folder]
+        /// The SQLite file to copy [default: collector.db in the state folder]
         file: Option<PathBuf>,
     },
 }
 
 #[derive(clap::Args)]
-pub struct Which {
-    /// This file [default: the collector's store if this host has one, else the daemon's]
+pub struct StoreArgs {
+    /// The database file [default: the collector's if this host has one, else the daemon's]
     #[arg(long, value_name = "FILE")]
     db: Option<PathBuf>,
 }
 
-impl Which {
-    fn place(&self, config: &Config) -> Result<DbLocation> {
+impl StoreArgs {
+    fn location(&self, config: &Config) -> Result<DbLocation> {
         let file = config.state_dir.join(COLLECTOR_FILE);
         match &self.db {
             Some(file) => Ok(DbLocation::File(file.clone())),
@@ -82,34 +83,35 @@ impl Which {
     }
 }
 
-fn say(text: &str) -> Result<()> {
+fn print_line(text: &str) -> Result<()> {
     Ok(writeln!(io::stdout(), "{}", escape_control(text))?)
 }
 
 pub fn run(command: &Command, config: &Config) -> Result<()> {
     match command {
         Command::Release => {
-            client::release(config, true)?;
-            say(
-                "The daemon has let go of the GPUs, and jobs' time is unmeasured until `sgpu admin resume`.",
+            client::release_gpus(config)?;
+            print_line(
+                "The daemon has let go of the GPUs, and jobs' time is unmeasured until \
+                 `sgpu admin resume`.",
             )
         }
         Command::Resume => {
-            client::release(config, false)?;
+            client::resume_gpus(config)?;
             let problems = Source::Service(config).ask(&GpusQuery { scope: None })?.warnings;
             super::warn(problems);
-            say("The daemon asks the driver for readings again.")
+            print_line("The daemon asks the driver for readings again.")
         }
         Command::Retire { nodes, cluster, since } => {
             retire(nodes, cluster.as_ref(), since.as_deref(), config)
         }
         Command::Backup { file, store } => {
-            let place = store.place(config)?;
-            Store::open_read_only(&place)?.backup(file)?;
-            say(&format!("Copied {place} to {}.", file.display()))
+            let location = store.location(config)?;
+            Store::open_read_only(&location)?.backup(file)?;
+            print_line(&format!("Copied {location} to {}.", file.display()))
         }
-        Command::Check { store, repair: false } => check::check(&store.place(config)?),
-        Command::Check { store, repair: true } => check::repair(&store.place(config)?, config),
+        Command::Check { store, repair: false } => check::check(&store.location(config)?),
+        Command::Check { store, repair: true } => check::repair(&store.location(config)?, config),
         Command::Rejected(args) => rejected::run(args, config),
         Command::Move { file } => {
             move_store(&file.clone().unwrap_or(config.state_dir.join(COLLECTOR_FILE)), config)
@@ -125,11 +127,11 @@ fn retire(
 ) -> Result<()> {
     let at = time_parse::instant(since.unwrap_or("now"), clock::wall(), config.timezone)?;
     let collector = CollectorClient::new(&config.collector)?
-        .context("only a collector has nodes to retire: set its `url`")?;
+        .context("only a collector has nodes to retire: set `url` under [collector]")?;
     for node in flags::nodes(&[nodes.to_owned()])? {
-        let order = Retirement { node, cluster: cluster.cloned(), at };
-        exec::wait(collector.post::<()>(RETIRE, &order, None, Duration::from_secs(30)))?;
-        say(&format!("{} is retired.", order.node))?;
+        let retirement = Retirement { node, cluster: cluster.cloned(), at };
+        exec::wait(collector.post::<()>(RETIRE, &retirement, None, Duration::from_secs(30)))?;
+        print_line(&format!("{} is retired.", retirement.node))?;
     }
     Ok(())
 }
@@ -139,13 +141,11 @@ fn move_store(file: &Path, config: &Config) -> Result<()> {
         config.collector.database.is_some(),
         "there is nowhere to move to: set `database = \"postgres://...\"` under [collector]"
     );
-    let (source, place) = (
-        Store::open_read_only(&DbLocation::File(file.to_owned()))?,
-        DbLocation::of_collector(config)?,
-    );
-    Store::open(&place, config.timezone)?.fill_from(&source)?;
-    say(&format!(
-        "Copied {} into {place}. Start the collector; the file was left as it is.",
+    let source = Store::open_read_only(&DbLocation::File(file.to_owned()))?;
+    let location = DbLocation::of_collector(config)?;
+    Store::open(&location, config.timezone)?.fill_from(&source)?;
+    print_line(&format!(
+        "Copied {} into {location}. Start the collector; the file was left as it is.",
         file.display()
     ))
 }

@@ -1,26 +1,26 @@
 //! `sgpu admin rejected`.
 
 use std::collections::BTreeSet;
-use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::print_line;
 use crate::cli::flags::Output;
 use crate::config::{BadArgument, Config};
 use crate::model::{Coverage, RejectedId, RejectedRow};
-use crate::render::{self, Format, escape_control};
+use crate::render::{self, Format};
 use crate::store::{DbLocation, Retried, Store};
 use crate::sys::state_dir::COLLECTOR_FILE;
 
-const READ_DEADLINE: Duration = Duration::from_secs(3600);
+const READ_TIMEOUT: Duration = Duration::from_secs(3600);
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
     action: Option<Action>,
-    /// This file [default: the store of this host's collector]
+    /// The database file [default: the store of this host's collector]
     #[arg(long, value_name = "FILE", global = true)]
     db: Option<PathBuf>,
     #[command(flatten)]
@@ -31,7 +31,7 @@ pub struct Args {
 enum Action {
     /// Try to store rows again. Newer data is never overwritten, and a row that fails stays
     Retry(Selection),
-    /// Delete rows for good
+    /// Delete rows permanently
     Delete(Selection),
 }
 
@@ -55,28 +55,26 @@ impl Selection {
         rows.retain(|row| wanted.remove(&row.id));
         if let Some(missing) = wanted.first() {
             bail!(
-                "no row with the id {missing} is set aside, and nothing was changed: `sgpu admin rejected` lists the ids"
+                "no row with the id {missing} is set aside, and nothing was changed: \
+                 `sgpu admin rejected` lists the ids"
             );
         }
         Ok(rows)
     }
 }
 
-fn place(args: &Args, config: &Config) -> Result<DbLocation> {
+fn location(args: &Args, config: &Config) -> Result<DbLocation> {
     if let Some(file) = &args.db {
         return Ok(DbLocation::File(file.clone()));
     }
     let file = config.state_dir.join(COLLECTOR_FILE);
     ensure!(
         config.collector.database.is_some() || !matches!(file.try_exists(), Ok(false)),
-        "only a collector sets rows aside, and this host has no {}: run this on the collector's host",
+        "only a collector sets rows aside, and this host has no {}: run this on the \
+         collector's host",
         file.display()
     );
     DbLocation::of_collector(config)
-}
-
-fn say(text: &str) -> Result<()> {
-    Ok(writeln!(io::stdout(), "{}", escape_control(text))?)
 }
 
 fn count_rows(count: usize) -> String {
@@ -85,28 +83,33 @@ fn count_rows(count: usize) -> String {
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     if args.action.is_some() && args.output.format() != Format::Table {
-        return Err(BadArgument("--json, --csv and -P are only for the list".to_owned()).into());
+        return Err(BadArgument(
+            "--json, --csv and -P only apply to the list of rows: leave them out".to_owned(),
+        )
+        .into());
     }
-    let place = place(args, config)?;
+    let location = location(args, config)?;
     // Read-only first, so that a wrong path makes no new database.
-    let reader = Store::open_read_only(&place)?;
+    let reader = Store::open_read_only(&location)?;
     let rows = reader
-        .read(READ_DEADLINE, None, || reader.rejected())
-        .with_context(|| format!("cannot read {place}"))?;
+        .read(READ_TIMEOUT, None, || reader.rejected())
+        .with_context(|| format!("cannot read {location}"))?;
     drop(reader);
     match &args.action {
         None => args.output.print(config.timezone, &Coverage::default(), |printer| {
             render::views::rejected::print(printer, &rows)
         }),
-        Some(action) if rows.is_empty() && action.is_for_all() => say("No rows are set aside."),
+        Some(action) if rows.is_empty() && action.is_for_all() => {
+            print_line("No rows are set aside.")
+        }
         Some(Action::Delete(selection)) => {
             let rows = selection.pick(rows)?;
-            Store::open(&place, config.timezone)?.delete_rejected(&rows)?;
-            say(&format!("Deleted {}.", count_rows(rows.len())))
+            Store::open(&location, config.timezone)?.delete_rejected(&rows)?;
+            print_line(&format!("Deleted {}.", count_rows(rows.len())))
         }
         Some(Action::Retry(selection)) => {
             let rows = selection.pick(rows)?;
-            report(&Store::open(&place, config.timezone)?.retry_rejected(&rows)?)
+            report(&Store::open(&location, config.timezone)?.retry_rejected(&rows)?)
         }
     }
 }
@@ -121,7 +124,7 @@ impl Action {
 fn report(outcomes: &[(RejectedId, Retried)]) -> Result<()> {
     let mut kept = 0;
     for (id, outcome) in outcomes {
-        say(&match outcome {
+        print_line(&match outcome {
             Retried::Stored => format!("Row {id} is stored."),
             Retried::Superseded => {
                 format!("Row {id} is removed, because the store has the same or newer data.")

@@ -18,15 +18,16 @@ impl Doctor<'_> {
         }
         let settings = settings.clone();
         let round_trip = crate::api::blocking(move || {
-            let identity = Authenticator::new(&settings)?;
-            identity.check("", &identity.sign("", &[], None)?).map(drop)
+            let authenticator = Authenticator::new(&settings)?;
+            authenticator.check("", &authenticator.sign("", &[], None)?).map(drop)
         });
         let outcome = exec::wait(async { tokio::time::timeout(DEADLINE, round_trip).await? });
         outcome.context("start munged, or set `key_file` under [collector]")?;
         Ok(Some("credentials can be made and read".to_owned()))
     }
 
-    /// From the collector's own host, a collector on loopback answers as well as any.
+    /// Checks that other hosts can reach `listen`. A query cannot show that, because a collector on
+    /// loopback answers its own host.
     fn check_listen(&self) -> anyhow::Result<()> {
         let Some(setting) = &self.config.collector.listen else { return Ok(()) };
         let lookup = async { tokio::time::timeout(DEADLINE, listen::resolve(setting)).await? };
@@ -39,12 +40,13 @@ impl Doctor<'_> {
 
     fn ask_collector(&self) -> anyhow::Result<Reply<<LiveQuery as Query>::Answer>> {
         let collector = CollectorClient::new(&self.config.collector)?.context("it has no `url`")?;
-        let question = LiveQuery { scope: Scope::default() };
-        exec::wait(collector.post(LiveQuery::ROUTE, &question, None, DEADLINE))
+        let query = LiveQuery { scope: Scope::default() };
+        exec::wait(collector.post(LiveQuery::ROUTE, &query, None, DEADLINE))
             .context("check `url` under [collector], and `systemctl status sgpu-collector` there")
     }
 
-    /// What the collector says is wrong with its own clock. If it does not answer, its own check says so.
+    /// Returns the collector's warnings about its own clock. If it does not answer, the check named
+    /// `collector` reports that.
     pub(super) fn collectors_clock_faults(&self) -> Vec<String> {
         let mut warnings = self.ask_collector().map(|reply| reply.warnings).unwrap_or_default();
         warnings.retain(|text| text.starts_with("the clock of") && text.contains("the collector"));
@@ -55,14 +57,12 @@ impl Doctor<'_> {
         self.check_listen()?;
         self.told("collector", "")?;
         let settings = &self.config.collector;
-        // Only root can read the key; the daemon has spoken for the others.
-        if settings.urls().is_empty()
-            || (settings.key_file.is_some() && !nix::unistd::geteuid().is_root())
-        {
-            return Ok(self
-                .status()
-                .filter(|_| !settings.urls().is_empty())
-                .map(|_| "the daemon has no trouble with it".to_owned()));
+        // Only root can read the key. Other users rely on the daemon's faults, checked above.
+        if settings.urls().is_empty() {
+            return Ok(None);
+        }
+        if settings.key_file.is_some() && !nix::unistd::geteuid().is_root() {
+            return Ok(self.status().map(|_| "the daemon has no trouble with it".to_owned()));
         }
         let reply = self.ask_collector()?;
         let is_collectors_host = settings.listen.is_some() && !self.is_node;
@@ -72,11 +72,11 @@ impl Doctor<'_> {
         {
             anyhow::bail!("{warning}");
         }
-        let lacking = crate::render::lacking(&reply.coverage, self.config.timezone)
-            .filter(|_| is_collectors_host);
-        lacking.map_or(Ok(()), |lacking| {
-            Err(anyhow::anyhow!("{lacking}: run `sgpu doctor` there, or `sgpu admin retire` them"))
-        })?;
+        if is_collectors_host
+            && let Some(warning) = crate::render::lacking(&reply.coverage, self.config.timezone)
+        {
+            anyhow::bail!("{warning}: run `sgpu doctor` there, or `sgpu admin retire` them");
+        }
         Ok(Some(format!("it answers, for {} nodes", reply.answer.nodes.len())))
     }
 }

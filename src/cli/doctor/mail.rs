@@ -10,14 +10,15 @@ use crate::api::{TestMail, client};
 use crate::mail::{Mailer, Queue};
 
 /// How long a local mail agent is given to pass the test mail on.
-const QUEUE_PATIENCE: Duration = Duration::from_secs(30);
+const QUEUE_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Doctor<'_> {
     pub(super) fn mail(&self) -> Outcome {
         if let Some(address) = self.test_mail {
             return self.send_test_mail(address);
         }
-        let (config, report) = (self.config, &self.config.report);
+        let config = self.config;
+        let report = &config.report;
         let has_mail = !report.mail_to.is_empty()
             || !report.accounts.is_empty()
             || config.idle.all().any(|rules| rules.warn_after.is_some());
@@ -31,8 +32,10 @@ impl Doctor<'_> {
             config.mail.user.is_some() == config.mail.password_file.is_some(),
             "a login to the mail server needs both `user` and `password_file` under [mail]"
         );
-        let way = Mailer::new(&config.mail)?.check()?;
-        Ok(Some(format!("{way}. To test delivery, run `sudo sgpu doctor --test-mail ADDRESS`")))
+        let transport = Mailer::new(&config.mail)?.check()?;
+        Ok(Some(format!(
+            "{transport}. To test delivery, run `sudo sgpu doctor --test-mail ADDRESS`"
+        )))
     }
 
     fn send_test_mail(&self, address: &Address) -> Outcome {
@@ -40,24 +43,25 @@ impl Doctor<'_> {
             client::test_mail(self.config, &TestMail { address: address.to_string(), send })
         };
         let mut outcome = ask(true)?;
-        let give_up = Instant::now() + QUEUE_PATIENCE;
-        while outcome.queue == Queue::HoldsMail && Instant::now() < give_up {
+        let deadline = Instant::now() + QUEUE_TIMEOUT;
+        while outcome.queue == Queue::HoldsMail && Instant::now() < deadline {
             std::thread::sleep(Duration::from_secs(1));
             outcome = ask(false)?;
         }
-        let known = match outcome.queue {
+        let result = match outcome.queue {
             Queue::NotUsed => "the SMTP server accepted it",
             Queue::Clear => "sendmail accepted it, and it has left the mail queue",
             Queue::CannotBeListed => "sendmail accepted it, but cannot list its queue",
             Queue::HoldsMail => bail!(
-                "sendmail accepted the test mail, but mail to {address} is still in the queue on {} \
-                 after {} s. Look at `mailq` and the mail agent's log there, or set `smtp` under [mail]",
+                "sendmail accepted the test mail, but mail to {address} is still in the queue on \
+                 {} after {} s. Look at `mailq` and the mail agent's log there, or set \
+                 `smtp` under [mail]",
                 outcome.host,
-                QUEUE_PATIENCE.as_secs()
+                QUEUE_TIMEOUT.as_secs()
             ),
         };
         Ok(Some(format!(
-            "the service on {} sent a test mail, and {known}. sgpu cannot see whether it arrives: \
+            "the service on {} sent a test mail, and {result}. sgpu cannot see whether it arrives: \
              look in the mailbox of {address}",
             outcome.host
         )))

@@ -19,7 +19,8 @@ use crate::slurm::{HookSettings, SlurmClient};
 use crate::sys::exec;
 
 const DEADLINE: Duration = Duration::from_secs(5);
-/// A live view gives up on the daemon within a second, but on a busy node a slow answer is no fault.
+/// A live view waits only a second for the daemon. The doctor waits longer, because a slow answer
+/// on a busy node is not a fault.
 const DAEMON_DEADLINE: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
@@ -31,18 +32,21 @@ pub struct Args {
     output: Output,
 }
 
-/// What is fine; None if there is nothing to check. An error names the fix.
+/// The result of one check. Some text says what is fine, None means that there is nothing to check,
+/// and an error says how to fix a fault.
 type Outcome = Result<Option<String>>;
 
+/// The facts about this host that the checks share.
 struct Doctor<'a> {
     config: &'a Config,
     test_mail: Option<&'a lettre::Address>,
-    /// None for a daemon that has recorded nothing, as on a login host.
+    /// The daemon's report. It is None if the daemon has recorded nothing, as on a login host.
     daemon: Result<Option<NodeReport>>,
     hooks: Result<HookSettings>,
-    /// It has GPUs, by Slurm or by its devices, or nothing shows that it is another kind of host.
+    /// True if Slurm or the devices show GPUs here, or if nothing shows that this is another kind
+    /// of host.
     is_node: bool,
-    /// Of a host that runs jobs, with GPUs or not.
+    /// This host's GPUs in Slurm. It is None on a host that runs no jobs.
     gres: Option<GresConf>,
 }
 
@@ -60,24 +64,24 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         || doctor.status().is_some_and(|status| !status.gpus.is_empty())
         || (config.collector.urls().is_empty() && doctor.gres.is_none());
 
-    type Test = fn(&Doctor) -> Outcome;
-    let tests: [(&str, Test); 14] = [
-        ("daemon", |own| own.daemon()),
-        ("driver", |own| own.driver()),
-        ("slurm", |own| own.slurm()),
-        ("hooks_wired", |own| own.wired()),
-        ("prolog_flags", |own| own.flags()),
-        ("hooks_firing", |own| own.firing()),
-        ("gpu_map", |own| own.gpu_map()),
-        ("disk", |own| own.disk()),
-        ("clock", |own| own.clock()),
-        ("munge", |own| own.munge()),
-        ("collector", |own| own.collector()),
-        ("containers", |own| own.containers()),
-        ("mail", |own| own.mail()),
-        ("agreement", |own| own.agreement()),
+    type CheckFn = fn(&Doctor) -> Outcome;
+    let tests: [(&str, CheckFn); 14] = [
+        ("daemon", |doctor| doctor.daemon()),
+        ("driver", |doctor| doctor.driver()),
+        ("slurm", |doctor| doctor.slurm()),
+        ("hooks_wired", |doctor| doctor.wired()),
+        ("prolog_flags", |doctor| doctor.flags()),
+        ("hooks_firing", |doctor| doctor.firing()),
+        ("gpu_map", |doctor| doctor.gpu_map()),
+        ("disk", |doctor| doctor.disk()),
+        ("clock", |doctor| doctor.clock()),
+        ("munge", |doctor| doctor.munge()),
+        ("collector", |doctor| doctor.collector()),
+        ("containers", |doctor| doctor.containers()),
+        ("mail", |doctor| doctor.mail()),
+        ("agreement", |doctor| doctor.agreement()),
     ];
-    let check = |(name, test): (&'static str, Test)| match test(&doctor) {
+    let check = |(name, test): (&'static str, CheckFn)| match test(&doctor) {
         Ok(Some(detail)) => Check { name, verdict: Verdict::Fine, detail },
         Ok(None) => Check {
             name,
@@ -87,7 +91,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         Err(error) => Check { name, verdict: Verdict::Fault, detail: format!("{error:#}") },
     };
     let checks: Vec<Check> = std::thread::scope(|threads| {
-        tests.map(|each| threads.spawn(move || check(each))).map(exec::joined).into()
+        tests.map(|test| threads.spawn(move || check(test))).map(exec::joined).into()
     });
     args.output
         .print(config.timezone, &Coverage::default(), |printer| doctor::print(printer, &checks))?;
@@ -114,13 +118,13 @@ impl Doctor<'_> {
         self.gres.as_ref().map(|gres| gres.gpus.len())
     }
 
-    /// What the daemon says of one part.
+    /// Fails with the faults that the daemon reports for one of its components.
     fn told(&self, part: &str, fine: &str) -> Outcome {
         let Some(status) = self.status() else { return Ok(None) };
         let faults: Vec<&str> = status
             .faults
             .iter()
-            .filter(|(own, _)| own == part)
+            .filter(|(name, _)| name == part)
             .map(|(_, fault)| fault.as_str())
             .collect();
         ensure!(faults.is_empty(), "{}", faults.join(". "));

@@ -23,57 +23,63 @@ pub fn is_administrator(caller: Uid) -> bool {
     caller == Uid::ROOT || caller == current_uid()
 }
 
-/// A user whom the config names.
-enum Named {
+/// A user who is listed under `[access]` in the settings.
+enum ConfiguredUser {
     Known(Uid),
-    /// Not found at the start, perhaps because the directory service was not up yet.
+    /// The name was not found at start-up, perhaps because the directory service was not up yet.
     NotFoundYet(String),
 }
 
-impl Named {
-    fn new(name: &String) -> Self {
+impl ConfiguredUser {
+    fn new(name: &str) -> Self {
         if let Some(uid) = name.parse().ok().or_else(|| user_id(name)) {
             return Self::Known(uid);
         }
         tracing::warn!(
-            "[access] names {name:?}, who is no user on this host; sgpu will look again when it is asked"
+            "[access] names {name:?}, who is no user on this host. Check the spelling. sgpu looks \
+             the name up again when a query arrives"
         );
-        Self::NotFoundYet(name.clone())
+        Self::NotFoundYet(name.to_owned())
     }
 }
 
+/// The users who may see more than their own jobs.
 pub struct Access {
-    admins: Vec<Named>,
-    /// By account.
-    coordinators: BTreeMap<String, Vec<Named>>,
+    admins: Vec<ConfiguredUser>,
+    /// The coordinators of each account.
+    coordinators: BTreeMap<String, Vec<ConfiguredUser>>,
+    /// This looks up the names that were not found at start-up.
     late_ids: Mutex<UserIds>,
 }
 
 impl Access {
     pub fn new(settings: &config::Access) -> Self {
-        let always = [Named::Known(Uid::ROOT), Named::Known(current_uid())];
-        let coordinators = settings
-            .coordinators
-            .iter()
-            .map(|(account, names)| (account.clone(), names.iter().map(Named::new).collect()));
+        let built_in_admins =
+            [ConfiguredUser::Known(Uid::ROOT), ConfiguredUser::Known(current_uid())];
+        let coordinators = settings.coordinators.iter().map(|(account, names)| {
+            (account.clone(), names.iter().map(|name| ConfiguredUser::new(name)).collect())
+        });
         Self {
-            admins: always.into_iter().chain(settings.admins.iter().map(Named::new)).collect(),
+            admins: built_in_admins
+                .into_iter()
+                .chain(settings.admins.iter().map(|name| ConfiguredUser::new(name)))
+                .collect(),
             coordinators: coordinators.collect(),
             late_ids: Mutex::new(UserIds::start()),
         }
     }
 
-    fn is_among(&self, caller: Uid, users: &[Named]) -> bool {
+    fn is_among(&self, caller: Uid, users: &[ConfiguredUser]) -> bool {
         users.iter().any(|user| match user {
-            Named::Known(uid) => *uid == caller,
-            Named::NotFoundYet(name) => {
+            ConfiguredUser::Known(uid) => *uid == caller,
+            ConfiguredUser::NotFoundYet(name) => {
                 self.late_ids.lock().unwrap_or_else(PoisonError::into_inner).id(name)
                     == Some(caller)
             }
         })
     }
 
-    /// Records are private until Slurm has said otherwise.
+    /// Decides whose runs a caller may see. Records are private until Slurm has said otherwise.
     pub fn visibility(&self, caller: Uid, private: Option<bool>) -> Visibility {
         if private == Some(false) || self.is_among(caller, &self.admins) {
             return Visibility::All;

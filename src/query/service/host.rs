@@ -11,17 +11,17 @@ use crate::api::client::CollectorClient;
 use crate::model::{BootMs, DaemonCounters, Millis, NodeStatus};
 use crate::sys::clock;
 
-/// What a daemon's recording side tells its serving side.
+/// The state that a daemon's recording loop publishes for the code that answers queries.
 #[derive(Clone, Debug, Default)]
 pub struct DaemonState {
-    /// Unknown until Slurm has answered.
+    /// Whether jobs are private. It is None until Slurm has answered.
     pub private: Option<bool>,
     pub status: NodeStatus,
-    /// When the recording last told it.
+    /// The time at which the recording loop last published this state.
     pub told: BootMs,
-    /// False on a login host, whose daemon only vouches for its users.
+    /// False on a login host, whose daemon only authenticates its users to the collector.
     pub is_node: bool,
-    /// Why the collector is not getting the records.
+    /// The reason why the collector is not getting the records, if it is not.
     pub unsent: Option<String>,
     pub vitals: DaemonCounters,
     pub time: ServiceTime,
@@ -32,23 +32,25 @@ impl DaemonState {
         clock::boot() - self.told < Millis::seconds(15)
     }
 
-    /// If the recording has stalled, its last readings are not passed off as new.
+    /// Returns the node's status. If the recording has stalled, the GPUs and containers are left
+    /// out, so that old readings do not appear to be new.
     pub fn status(&self) -> NodeStatus {
         let mut status = self.status.clone();
         if !self.is_fresh() {
-            (status.gpus, status.containers) = Default::default();
+            status.gpus.clear();
+            status.containers.clear();
         }
         status
     }
 }
 
-/// What Slurm tells a collector of the cluster that it is in.
+/// What Slurm tells a collector about the cluster in which the collector runs.
 pub struct OwnCluster {
     pub name: String,
     pub private: Option<bool>,
-    /// Those that should be reporting.
+    /// The nodes that have GPUs, and so should be reporting.
     pub gpu_nodes: Arc<[String]>,
-    /// Those that Slurm has powered down.
+    /// The nodes that Slurm has powered down.
     pub off_nodes: Arc<BTreeSet<String>>,
 }
 
@@ -61,10 +63,11 @@ pub trait DaemonControl: Send + Sync {
     /// Returns when the containers have just been listed, or when that takes too long.
     fn refresh_containers(&self);
     fn set_gpus_released(&self, is_released: bool) -> Result<()>;
-    /// A query has found that the database is damaged.
+    /// Tells the daemon that a query has found the database to be damaged.
     fn report_damage(&self);
 }
 
+/// The program in which the query service runs.
 pub enum Host {
     Daemon {
         state: watch::Receiver<DaemonState>,

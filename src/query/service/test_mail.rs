@@ -15,6 +15,7 @@ use crate::api::{ApiError, TestMail, TestMailOutcome};
 use crate::config;
 use crate::mail::{Mailer, Queue};
 use crate::query::access::is_administrator;
+use crate::sys::whoami::host_name;
 use crate::wire::v1::routes::TEST_MAIL;
 
 pub fn routes(settings: &config::Mail) -> Router {
@@ -32,12 +33,14 @@ pub fn routes(settings: &config::Mail) -> Router {
 
 fn send(settings: &config::Mail, request: &TestMail) -> Result<TestMailOutcome> {
     let mailer = Mailer::new(settings)?;
-    let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
-    let to: Mailbox =
-        request.address.parse().with_context(|| format!("{:?} is no address", request.address))?;
+    let host = host_name()?;
+    let to: Mailbox = request.address.parse().with_context(|| {
+        format!("cannot read {:?} as an email address: write carol@example.org", request.address)
+    })?;
     if request.send {
         let text = format!(
-            "An admin ran `sgpu doctor --test-mail`, and the sgpu service on {host} sent this mail.\n\
+            "An admin ran `sgpu doctor --test-mail`, and the sgpu service on {host} sent this \
+             mail.\n\
              Reports and warnings about idle GPUs are sent in the same way.\n"
         );
         let email = mailer.write(&to, &format!("sgpu test mail from {host}"), &text, &[])?;

@@ -8,7 +8,8 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
-/// `JOURNAL_STREAM` is inherited by programs whose output goes elsewhere, so its value is compared.
+/// Returns true if standard error goes to the journal. Programs whose output goes elsewhere also
+/// inherit `JOURNAL_STREAM`, so it is not enough that the variable is set.
 pub fn is_standard_error() -> bool {
     let Ok(named) = std::env::var("JOURNAL_STREAM") else { return false };
     nix::sys::stat::fstat(std::io::stderr())

@@ -1,5 +1,5 @@
-//! Readiness and the watchdog. `NOTIFY_SOCKET` stays in the environment, because a daemon that
-//! re-executes itself must go on reporting.
+//! Reports readiness to systemd, and feeds its watchdog. `NOTIFY_SOCKET` stays in the environment,
+//! because a daemon that re-executes itself must go on reporting.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{LazyLock, Mutex, PoisonError};
@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use sd_notify::NotifyState;
 
-/// The watchdog is fed this many times within its timeout, so that a slow turn of a loop does no harm.
+/// The watchdog is fed this many times within its timeout, so that one slow turn of a loop does no
+/// harm.
 const FEEDS_PER_TIMEOUT: u32 = 30;
 
 static WATCHDOG_TIMEOUT: LazyLock<Option<Duration>> = LazyLock::new(sd_notify::watchdog_enabled);
@@ -36,7 +37,7 @@ pub fn alive() {
     }
 }
 
-/// Feeds the watchdog throughout one long call, which must not be cut short even if it seems to hang.
+/// Feeds the watchdog during one long call that must not be interrupted, even if it seems to hang.
 pub fn alive_during<T>(work: impl FnOnce() -> T) -> T {
     let (_working, done) = mpsc::channel::<()>();
     std::thread::spawn(move || {

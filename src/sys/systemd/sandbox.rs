@@ -1,28 +1,37 @@
-//! Finds a folder that the unit's sandbox hides or makes read-only, before anything is written there.
+//! Detects a folder that the unit's sandbox hides or makes read-only, before anything is written
+//! there.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use procfs::process::{MountInfo, Process};
 
-/// Refuses a path at which the service cannot keep files. `setting` is how the config names it.
+/// Fails for a path at which the service cannot keep files. `setting` is the name of the setting
+/// that gave the path, for the error message.
 pub fn check_writable(path: &Path, setting: &str, unit: &str) -> Result<()> {
     if !super::is_supervising() {
         return Ok(());
     }
     // If the mounts cannot be read, the first write reports what is wrong.
-    let Ok(mounts) = Process::myself().and_then(|own| own.mountinfo()) else { return Ok(()) };
+    let mounts = match Process::myself().and_then(|process| process.mountinfo()) {
+        Ok(mounts) => mounts,
+        Err(error) => {
+            tracing::debug!("cannot read this process's mounts: {error}");
+            return Ok(());
+        }
+    };
     let shown = path.display();
     match obstacle(&resolve_links(path), &mounts.0) {
         None => Ok(()),
         Some(Obstacle::PrivateTmp) => bail!(
-            "{shown} is in the service's private temporary folder (PrivateTmp), which nobody else sees \
-             and systemd deletes at every stop. Set {setting} to a lasting place, such as under /var/lib or /srv"
+            "{shown} is in the service's private temporary folder (PrivateTmp), which nobody \
+             else sees and systemd deletes at every stop. Set {setting} to a lasting place, \
+             such as under /var/lib or /srv"
         ),
         Some(Obstacle::ReadOnly) => bail!(
-            "{shown} is mounted read-only for this service (ProtectSystem or ProtectHome). Set {setting} \
-             to another place, or make the folder and add `ReadWritePaths={shown}` under [Service] with \
-             `systemctl edit {unit}`"
+            "{shown} is mounted read-only for this service (ProtectSystem or ProtectHome). \
+             Set {setting} to another place, or make the folder and add \
+             `ReadWritePaths={shown}` under [Service] with `systemctl edit {unit}`"
         ),
     }
 }

@@ -1,4 +1,4 @@
-//! Devices and containers, and how a node stands now.
+//! The JSON form of devices, containers and the current status of a node.
 
 use std::collections::BTreeMap;
 
@@ -60,7 +60,7 @@ struct HardwareEventV1 {
     between: Span,
     kind: HardwareEventKind,
     value: i64,
-    #[serde(default = "once")]
+    #[serde(default = "default_event_count")]
     count: u32,
 }
 encode!(HardwareEvent as HardwareEventV1);
@@ -96,6 +96,7 @@ encode!(GpuName as GpuNameV1);
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Container")]
 struct ContainerV1 {
+    #[serde(rename = "called")]
     called: ContainerName,
     started: UnixMs,
     owner: Person,
@@ -244,6 +245,7 @@ encode!(NodeReport as NodeReportV1);
 #[serde(remote = "Coverage", default = "Coverage::default")]
 struct CoverageV1 {
     age: Option<Millis>,
+    #[serde(rename = "lacking")]
     lacking: Vec<MissingNode>,
 }
 encode!(Coverage as CoverageV1);
@@ -283,7 +285,8 @@ struct AgreementV1 {
     wrong: Vec<ReadingSource>,
 }
 
-fn once() -> u32 {
+/// The first release sent no count, so each of its events counts once.
+fn default_event_count() -> u32 {
     1
 }
 

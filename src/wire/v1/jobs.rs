@@ -1,4 +1,4 @@
-//! Jobs, their records on a node, and runs as a query gives them back.
+//! The JSON form of jobs, of their records on a node, and of runs as a query returns them.
 
 use serde::{Deserialize, Serialize};
 

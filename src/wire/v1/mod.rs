@@ -1,11 +1,13 @@
-//! The messages of the `/v1/` routes. `tests/released/messages-1` has examples from the first release.
+//! The messages of the `/v1/` routes. `tests/released/messages-1` has examples from the first
+//! release.
 //!
-//! The model's records derive no JSON form. Each has a type here, named with `V1`, that alone says
-//! how it is written. So a change to the model does not compile until it is decided here what older
-//! releases get: give a new field `#[serde(default)]`, and a renamed one `#[serde(rename)]`.
-//! Only ids, units, fixed words and pairs such as `Span` are written as the model has them.
+//! The model's records do not derive `Serialize`. Each has a type here, whose name ends in `V1`,
+//! that defines its JSON form. So a change to the model does not compile until someone decides here
+//! what older releases receive: give a new field `#[serde(default)]`, and a renamed field
+//! `#[serde(rename)]`. Only ids, units, string enums and pairs such as `Span` are written as the
+//! model defines them.
 //!
-//! The store keeps jobs, policy actions and a node's last status in the same form.
+//! The store keeps jobs, policy actions and a node's last status in the same JSON form.
 
 mod devices;
 mod jobs;

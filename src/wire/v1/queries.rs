@@ -64,7 +64,7 @@ struct JobQueryV1 {
     jobs: Vec<JobId>,
     #[serde(default)]
     clusters: Vec<String>,
-    #[serde(default)]
+    #[serde(default, rename = "in_full")]
     in_full: bool,
 }
 encode!(JobQuery as JobQueryV1);
@@ -124,7 +124,7 @@ struct TimelineQueryV1 {
     clusters: Vec<String>,
     window: Span,
     steps: u32,
-    #[serde(default)]
+    #[serde(default, rename = "in_full")]
     in_full: bool,
 }
 encode!(TimelineQuery as TimelineQueryV1);
@@ -153,8 +153,10 @@ encode!(ReplayQuery as ReplayQueryV1);
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "ReportQuery")]
 struct ReportQueryV1 {
+    #[serde(rename = "books")]
     books: TotalsQuery,
     before: Span,
+    #[serde(rename = "in_full")]
     in_full: bool,
     with_chart: bool,
 }

@@ -17,6 +17,7 @@ use crate::model::{
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Cursor")]
 struct CursorV1 {
+    #[serde(rename = "life")]
     life: String,
     seq: i64,
 }
@@ -63,8 +64,7 @@ enum ReplicatedRowV1 {
     Event(HardwareEvent),
     Record {
         record: Box<Record>,
-
-        #[serde(deserialize_with = "read_hold_sums")]
+        #[serde(deserialize_with = "read_hold_sums", rename = "booked")]
         booked: Vec<(Peaks, Usage)>,
     },
     NoRecord(RecordId),

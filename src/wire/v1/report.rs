@@ -14,12 +14,16 @@ use crate::model::{
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "ReportData")]
 struct ReportDataV1 {
+    #[serde(rename = "books")]
     books: UsageTotals,
     before: Option<UsageTotals>,
+    #[serde(rename = "splits")]
     splits: Vec<(GroupBy, Vec<Group>)>,
+    #[serde(rename = "waste")]
     waste: Vec<Run>,
     waits: Vec<Waits>,
     memory: Vec<MemoryBand>,
+    #[serde(rename = "sick")]
     sick: Vec<FaultyGpu>,
     chart: Option<Chart>,
 }
@@ -31,6 +35,7 @@ struct WaitsV1 {
     partition: Option<String>,
     runs: u32,
     median: Millis,
+    #[serde(rename = "ninth_decile")]
     ninth_decile: Millis,
     longest: Millis,
 }
@@ -41,6 +46,7 @@ encode!(Waits as WaitsV1);
 struct MemoryBandV1 {
     up_to: Option<Mib>,
     runs: u32,
+    #[serde(rename = "of")]
     of: u32,
 }
 encode!(MemoryBand as MemoryBandV1);

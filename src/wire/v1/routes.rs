@@ -15,9 +15,9 @@ pub const REPLAY: &str = "/v1/replay";
 pub const PUSH: &str = "/v1/push";
 /// Takes a list of runs from `sacct`.
 pub const IMPORT: &str = "/v1/import";
-/// Takes true to let go of the GPUs, and false to read them again.
+/// Takes true to make the daemon release the GPUs, and false to make it read them again.
 pub const RELEASE: &str = "/v1/release";
-/// Takes a node that is no longer to count as capacity.
+/// Takes a node that should no longer count as capacity.
 pub const RETIRE: &str = "/v1/retire";
 /// Takes an address to which the service is to send a test mail.
 pub const TEST_MAIL: &str = "/v1/test-mail";

@@ -1,3 +1,5 @@
+//! Checks that this release still reads and writes the messages of the first release.
+
 use std::io::Read;
 
 use serde::Serialize;
@@ -25,29 +27,30 @@ fn released_exchanges() -> Vec<Value> {
 
 fn released_rows() -> Vec<Value> {
     let exchanges = released_exchanges();
-    let rows = exchanges.iter().filter_map(|each| each["request"]["changes"]["rows"].as_array());
+    let rows =
+        exchanges.iter().filter_map(|exchange| exchange["request"]["changes"]["rows"].as_array());
     rows.flatten().cloned().collect()
 }
 
 /// Objects may have gained fields, and a list of sums may have gained sums.
-fn assert_keeps(now: &Value, then: &Value, path: &str) {
+fn assert_keeps(current: &Value, released: &Value, path: &str) {
     const FIRST_RELEASED_SUMS: usize = 21;
-    match (now, then) {
-        (Value::Object(now), Value::Object(then)) => {
-            for (key, field) in then {
+    match (current, released) {
+        (Value::Object(current), Value::Object(released)) => {
+            for (key, field) in released {
                 let path = format!("{path}.{key}");
-                assert_keeps(now.get(key).expect(&path), field, &path);
+                assert_keeps(current.get(key).expect(&path), field, &path);
             }
         }
-        (Value::Array(now), Value::Array(then))
-            if now.len() == then.len()
-                || [then.len(), now.len()] == [FIRST_RELEASED_SUMS, Usage::FIELDS] =>
+        (Value::Array(current), Value::Array(released))
+            if current.len() == released.len()
+                || [released.len(), current.len()] == [FIRST_RELEASED_SUMS, Usage::FIELDS] =>
         {
-            for (now, then) in now.iter().zip(then) {
-                assert_keeps(now, then, path);
+            for (current, released) in current.iter().zip(released) {
+                assert_keeps(current, released, path);
             }
         }
-        _ => assert_eq!(now, then, "{path}"),
+        _ => assert_eq!(current, released, "{path}"),
     }
 }
 
@@ -89,7 +92,8 @@ fn every_released_message_is_read_and_written_with_all_its_fields() {
         route!(RELEASE, bool, ()),
         route!(RETIRE, Retirement, ()),
     ] {
-        let of_route: Vec<&Value> = exchanges.iter().filter(|each| each["route"] == path).collect();
+        let of_route: Vec<&Value> =
+            exchanges.iter().filter(|exchange| exchange["route"] == path).collect();
         assert!(!of_route.is_empty(), "{path}");
         for exchange in of_route {
             check_request(&exchange["request"]);
@@ -122,7 +126,8 @@ fn a_row_with_an_unknown_sum_is_refused_so_that_it_is_kept_whole() {
 #[test]
 fn a_timeline_may_have_fewer_or_more_metrics_than_this_release_knows() {
     let exchanges = released_exchanges();
-    let exchange = exchanges.iter().find(|each| each["route"] == routes::TIMELINES).unwrap();
+    let exchange =
+        exchanges.iter().find(|exchange| exchange["route"] == routes::TIMELINES).unwrap();
     let mut message = exchange["response"]["answer"][0].clone();
     let slowdown = |message: &Value| {
         read::<Timeline>(message).unwrap().steps[0].means[Metric::HardwareSlowdown]
