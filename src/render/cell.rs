@@ -1,4 +1,6 @@
-//! A value with its unit, and how each format writes it. Users' text stays text in all of them.
+//! A value with its unit, and how each format writes it.
+//!
+//! Text from users is escaped, so that it cannot act on a terminal or a spreadsheet.
 
 use std::cmp::Ordering;
 
@@ -6,16 +8,18 @@ use anstyle::AnsiColor;
 use chrono::SecondsFormat;
 use serde_json::Value;
 
+use super::units::{Unit, slurm_duration};
 use crate::model::{Celsius, Mib, Millis, UnixMs, Zone};
 use crate::slurm::hostlist;
 
 #[derive(Clone, Debug, PartialEq, PartialOrd)]
 pub enum Cell {
     Text(String),
-    /// Text that sorts by its numbers.
+    /// An id such as `123_4`, after the numbers in it by which it sorts.
     Id(Vec<u32>, String),
+    /// A table shows these as a hostlist, such as `gpu[1-4]`.
     Names(Vec<String>),
-    /// Unlike names, they make no hostlist.
+    /// A table shows these in full, with commas between them.
     Texts(Vec<String>),
     Indexes(Vec<u32>),
     Count(i64),
@@ -24,46 +28,41 @@ pub enum Cell {
     Flag(bool),
     Percent(f64),
     Duration(Millis),
+    /// A duration that a table shows in whole minutes, to save room.
+    Minutes(Millis),
     GpuTime(Millis),
-    /// A sum over no measured time: 0 in the books, and nothing to show.
+    /// A sum of GPU time where nothing was measured. It is 0 in JSON and CSV, and `-` in a table.
     NoGpuTime,
     Memory(Mib),
     Joules(f64),
     Watts(f64),
     Temperature(Celsius),
     Instant(UnixMs),
-    /// An instant, and now: a table shows only its hour or its day.
-    Near(UnixMs, UnixMs),
-    /// A letter for each GPU.
+    /// A table shows only the time of day or the date, whichever matters as seen from `now`.
+    ShortInstant {
+        at: UnixMs,
+        now: UnixMs,
+    },
+    /// A node's GPUs, with one letter for each.
     Map(String),
     /// Nothing belongs here, which is not the same as unknown.
     Blank,
 }
 
 /// True for characters that move the cursor, start an escape code or reorder a line.
-fn is_active(c: char) -> bool {
+fn affects_terminal(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-fn escape(text: &str, special: impl Fn(char) -> bool) -> String {
+fn escape(text: &str, needs_escape: impl Fn(char) -> bool) -> String {
     text.chars()
-        .map(|c| if special(c) { c.escape_default().to_string() } else { c.to_string() })
+        .map(|c| if needs_escape(c) { c.escape_default().to_string() } else { c.to_string() })
         .collect()
 }
 
-/// Text that a terminal only displays.
+/// Escapes the characters that a terminal would act on instead of displaying.
 pub fn escape_control(text: &str) -> String {
-    escape(text, is_active)
-}
-
-/// In the largest unit that it reaches.
-fn scaled(value: f64, units: &[(f64, &str)]) -> String {
-    let (size, unit) = units.iter().rfind(|(size, _)| value >= *size).unwrap_or(&units[0]);
-    let value = value / size;
-    format!(
-        "{value:.*}{unit}",
-        usize::from(value < 99.95 && value != 0.0 && (*size > 1.0 || value < 9.95))
-    )
+    escape(text, affects_terminal)
 }
 
 impl Cell {
@@ -95,7 +94,7 @@ impl Cell {
                 | Self::Indexes(_)
                 | Self::Flag(_)
                 | Self::Instant(_)
-                | Self::Near(..)
+                | Self::ShortInstant { .. }
                 | Self::Map(_)
         )
     }
@@ -118,11 +117,13 @@ impl Cell {
         }
     }
 
-    /// What is unknown comes last in either direction.
+    /// Compares two values for sorting. Unknown values come last in either direction.
     pub fn order(a: Option<&Self>, b: Option<&Self>, descending: bool) -> Ordering {
         match [a, b].map(|cell| cell.filter(|cell| **cell != Self::NoGpuTime)) {
-            [Some(a), Some(b)] => if descending { b.partial_cmp(a) } else { a.partial_cmp(b) }
-                .unwrap_or(Ordering::Equal),
+            [Some(a), Some(b)] => {
+                let ascending = a.partial_cmp(b).unwrap_or(Ordering::Equal);
+                if descending { ascending.reverse() } else { ascending }
+            }
             [a, b] => a.is_none().cmp(&b.is_none()),
         }
     }
@@ -143,9 +144,11 @@ impl Cell {
             Self::Flag(flag) => (*flag).into(),
             Self::Fraction(value) | Self::Joules(value) | Self::Money(value) => number(*value),
             Self::Percent(value) | Self::Watts(value) => number((value * 1000.0).round() / 1000.0),
-            Self::Duration(time) | Self::GpuTime(time) => number(time.as_seconds()),
+            Self::Duration(time) | Self::Minutes(time) | Self::GpuTime(time) => {
+                number(time.as_seconds())
+            }
             Self::NoGpuTime => 0.into(),
-            Self::Instant(at) | Self::Near(at, _) => {
+            Self::Instant(at) | Self::ShortInstant { at, .. } => {
                 zone.local(*at).to_rfc3339_opts(SecondsFormat::AutoSi, false).into()
             }
         }
@@ -164,34 +167,57 @@ impl Cell {
     }
 
     pub fn csv(&self, zone: Zone) -> String {
-        let text = escape(&self.raw(zone), |c| is_active(c) && !matches!(c, '\n' | '\t'));
-        // A spreadsheet would run it as a formula.
-        let formula = !self.is_number() && text.trim_start().starts_with(['=', '+', '-', '@']);
-        if formula { format!("'{text}") } else { text }
+        let text = escape(&self.raw(zone), |c| affects_terminal(c) && !matches!(c, '\n' | '\t'));
+        // A spreadsheet runs text that starts with one of these as a formula.
+        let is_formula = !self.is_number() && text.trim_start().starts_with(['=', '+', '-', '@']);
+        if is_formula { format!("'{text}") } else { text }
     }
 
     pub fn parsable(&self, zone: Zone, delimiter: &str) -> String {
         escape_control(&self.raw(zone)).replace(delimiter, &delimiter.escape_unicode().to_string())
     }
 
+    /// Formats the values of a table's column, all in the same unit.
+    pub fn column_texts(cells: &[Option<Self>], zone: Zone) -> Vec<String> {
+        let mut max_memory = Mib(0);
+        let mut max_joules = 0.0_f64;
+        for cell in cells.iter().flatten() {
+            match cell {
+                Self::Memory(memory) => max_memory = max_memory.max(*memory),
+                Self::Joules(joules) => max_joules = max_joules.max(*joules),
+                _ => {}
+            }
+        }
+        let text = |cell: &Option<Self>| match cell {
+            Some(Self::GpuTime(time)) => Unit::GPU_HOURS.format(time.as_seconds()),
+            Some(Self::Memory(memory)) => Unit::for_memory(max_memory).format(memory.0 as f64),
+            Some(Self::Joules(joules)) => Unit::for_energy(max_joules).format(*joules),
+            Some(cell) => cell.human(zone),
+            None => "-".to_owned(),
+        };
+        cells.iter().map(text).collect()
+    }
+
+    /// Like [`Cell::human`], with `-` for an unknown value.
     pub fn shown(cell: Option<Self>, zone: Zone) -> String {
         cell.map_or("-".to_owned(), |cell| cell.human(zone))
     }
 
+    /// Formats a value that stands alone, in the unit that suits it.
     pub fn human(&self, zone: Zone) -> String {
         match self {
             Self::Text(text) | Self::Id(_, text) | Self::Map(text) => escape_control(text),
             Self::Blank => String::new(),
-            Self::Near(at, now) => zone
-                .local(*at)
-                .format(if zone.date(*at) == zone.date(*now) {
+            Self::ShortInstant { at, now } => {
+                let format = if zone.date(*at) == zone.date(*now) {
                     "%H:%M"
                 } else if at < now {
                     "%b%d"
                 } else {
                     "%b%d %H:%M"
-                })
-                .to_string(),
+                };
+                zone.local(*at).format(format).to_string()
+            }
             Self::Names(names) if names.is_empty() => "-".to_owned(),
             Self::Texts(texts) => escape_control(&texts.join(",")),
             Self::Names(names) => escape_control(&hostlist::compress(names)),
@@ -203,28 +229,15 @@ impl Cell {
             Self::Fraction(value) => ((value * 100.0).round() / 100.0).to_string(),
             Self::Money(value) => format!("{value:.2}"),
             Self::Flag(flag) => if *flag { "yes" } else { "no" }.to_owned(),
-            // A little is not none.
+            // A small value must not be rounded to 0%.
             Self::Percent(value) if 0.0 < *value && *value < 0.5 => "<1%".to_owned(),
             Self::Percent(value) => format!("{value:.0}%"),
-            Self::Duration(time) => {
-                let seconds = (time.0 + 500) / 1000;
-                let clock = format!(
-                    "{:02}:{:02}:{:02}",
-                    seconds / 3600 % 24,
-                    seconds / 60 % 60,
-                    seconds % 60
-                );
-                if seconds < 86_400 { clock } else { format!("{}-{clock}", seconds / 86_400) }
-            }
-            Self::GpuTime(time) => {
-                scaled(time.as_seconds(), &[(1.0, "s"), (60.0, "m"), (3600.0, "h")])
-            }
+            Self::Duration(time) => slurm_duration(*time),
+            Self::Minutes(time) => Unit::MINUTES.format(time.as_seconds()),
+            Self::GpuTime(time) => Unit::for_time(*time).format(time.as_seconds()),
             Self::NoGpuTime => "-".to_owned(),
-            Self::Memory(Mib(mib)) if *mib < 1024 => format!("{mib}M"),
-            Self::Memory(Mib(mib)) => scaled(*mib as f64, &[(1024.0, "G"), (1_048_576.0, "T")]),
-            Self::Joules(joules) => {
-                scaled(joules / 3600.0, &[(1.0, "Wh"), (1e3, "kWh"), (1e6, "MWh")])
-            }
+            Self::Memory(memory) => Unit::for_memory(*memory).format(memory.0 as f64),
+            Self::Joules(joules) => Unit::for_energy(*joules).format(*joules),
             Self::Watts(watts) => format!("{watts:.0}W"),
             Self::Temperature(degrees) => format!("{degrees}C"),
             Self::Instant(at) => zone.local(*at).format("%Y-%m-%d %H:%M").to_string(),
@@ -246,6 +259,21 @@ mod tests {
         assert_eq!(name.human(utc()), r"=1|学\n\u{1b}[31m\u{202e}");
         assert_eq!(name.csv(utc()), "'=1|学\n\\u{1b}[31m\\u{202e}");
         assert_eq!(name.parsable(utc(), "|"), r"=1\u{7c}学\n\u{1b}[31m\u{202e}");
+    }
+
+    #[test]
+    fn a_column_has_one_unit_and_never_rounds_to_zero() {
+        let time = |seconds| Cell::GpuTime(Millis::seconds(seconds));
+        let memory = |mib| Cell::Memory(Mib(mib));
+        for (cells, expected) in [
+            ([time(0), time(1), time(96)], ["0h", "<0.01h", "0.03h"]),
+            ([time(36_000), time(3_603_600), time(427_914_000)], ["10.0h", "1,001h", "118,865h"]),
+            ([memory(0), memory(3), memory(900)], ["0M", "3M", "900M"]),
+            ([memory(3), memory(512), memory(2_097_152)], ["<0.1G", "0.5G", "2,048G"]),
+            ([3600.0, 1.8e6, 7.2e6].map(Cell::Joules), ["<0.1kWh", "0.5kWh", "2.0kWh"]),
+        ] {
+            assert_eq!(Cell::column_texts(&cells.map(Some), utc()), expected);
+        }
     }
 
     #[test]

@@ -1,48 +1,58 @@
-//! Tables that fit the terminal: extra columns where there is room, and a name cut before an id.
+//! Fits a table to the terminal. Optional columns are dropped first, and then free text such as a
+//! job's name is cut. Ids and numbers are never cut.
 
 use std::io::{self, Write};
 
 use tabled::builder::Builder;
 use tabled::settings::object::Columns;
-
+use tabled::settings::width::Truncate;
 use tabled::settings::{Alignment, Padding, Style};
 use unicode_width::UnicodeWidthStr;
 
 use super::{Cell, Column, Printer};
+use crate::model::Zone;
 
-pub const NARROW: usize = 80;
-/// Free text is cut to this before an extra column is given up, and never below the least.
-const COMFORTABLE: usize = 14;
-const LEAST: usize = 8;
-const FREE_TEXT: [&str; 7] =
+/// The width to aim for when the output is not a terminal.
+pub const DEFAULT_WIDTH: usize = 80;
+/// Free text is cut to this width before any optional column is dropped.
+const PREFERRED_TEXT_WIDTH: usize = 14;
+const MIN_TEXT_WIDTH: usize = 8;
+const FREE_TEXT_TITLES: [&str; 7] =
     ["NAME", "IMAGE", "CONTAINER", "MODEL", "REASON", "HELD-BY", "OUTCOME"];
 
-/// The columns of a table, each with whether and how it may give way.
-pub struct Layout<R>(Vec<(Column<R>, Fit)>);
+/// The columns of a table, and which of them may be dropped.
+pub struct Layout<R>(Vec<(Column<R>, Presence)>);
 
-#[derive(Clone, Copy, PartialEq)]
-enum Fit {
+#[derive(Clone, Copy)]
+enum Presence {
     Always,
-    /// Shown if there is room, the lowest number first.
-    Extra(u8),
-    /// Asked for by name, perhaps with a width.
-    Chosen(Option<usize>),
+    /// The column is shown if there is room. The highest rank is dropped first.
+    Optional {
+        rank: u8,
+    },
+    /// The user named the column, and may have given it a width.
+    Chosen {
+        width: Option<usize>,
+    },
 }
 
 impl<R> Layout<R> {
-    /// Keys, with `?1` to `?9` after those that are extras.
+    /// Takes keys with spaces between them. A key that ends in `?1` to `?9` is optional, and the
+    /// one with the highest number is dropped first.
     pub fn of(columns: &[Column<R>], keys: &str) -> Self {
         let entry = |word: &str| {
             let (key, rank) = word.split_once('?').unwrap_or((word, ""));
             let column = columns.iter().find(|column| column.key == key);
             debug_assert!(column.is_some(), "no column {key}");
-            Some((*column?, rank.parse().map_or(Fit::Always, Fit::Extra)))
+            let presence =
+                rank.parse().map_or(Presence::Always, |rank| Presence::Optional { rank });
+            Some((*column?, presence))
         };
         Self(keys.split_whitespace().filter_map(entry).collect())
     }
 
     pub fn chosen(columns: &[(Column<R>, Option<usize>)]) -> Self {
-        Self(columns.iter().map(|(column, width)| (*column, Fit::Chosen(*width))).collect())
+        Self(columns.iter().map(|&(column, width)| (column, Presence::Chosen { width })).collect())
     }
 
     pub fn columns(&self) -> Vec<Column<R>> {
@@ -50,110 +60,154 @@ impl<R> Layout<R> {
     }
 }
 
-struct Drawn {
-    /// The title, then each row's text.
-    texts: Vec<String>,
-    /// One for each text.
+/// A column whose values have been turned into text.
+struct TextColumn {
+    /// None if the table has no header.
+    title: Option<&'static str>,
     cells: Vec<Option<Cell>>,
+    /// The text of each cell.
+    texts: Vec<String>,
     width: usize,
     is_number: bool,
-    is_free: bool,
-    fit: Fit,
+    may_be_cut: bool,
+    presence: Presence,
+}
+
+impl TextColumn {
+    fn new<R>(
+        column: &Column<R>,
+        title: Option<&'static str>,
+        presence: Presence,
+        rows: &[R],
+        zone: Zone,
+    ) -> Self {
+        let cells: Vec<Option<Cell>> = rows.iter().map(column.cell).collect();
+        let texts = Cell::column_texts(&cells, zone);
+        let width = match presence {
+            Presence::Chosen { width: Some(width) } => width,
+            _ => max_width(title.into_iter().chain(texts.iter().map(String::as_str))),
+        };
+        let is_number = cells.iter().flatten().all(Cell::is_number)
+            && cells.iter().any(|cell| *cell != Some(Cell::Blank));
+        let is_chosen = matches!(presence, Presence::Chosen { .. });
+        let may_be_cut = FREE_TEXT_TITLES.contains(&column.title) && !is_chosen;
+        Self { title, cells, texts, width, is_number, may_be_cut, presence }
+    }
+
+    /// Gives the title and the values, cut and coloured, and how much of the width they all leave.
+    fn finish(&self) -> (Vec<String>, usize) {
+        let mut lines = Vec::new();
+        let mut used_width = 0;
+        let title = self.title.map(|title| (title, &None));
+        let values = self.texts.iter().map(String::as_str).zip(&self.cells);
+        for (text, cell) in title.into_iter().chain(values) {
+            let text = cut(text, self.width);
+            used_width = used_width.max(text.width());
+            lines.push(match cell {
+                Some(cell) => cell.paint(text),
+                None => text,
+            });
+        }
+        (lines, self.width.saturating_sub(used_width))
+    }
+}
+
+fn max_width<'a>(texts: impl Iterator<Item = &'a str>) -> usize {
+    texts.map(UnicodeWidthStr::width).max().unwrap_or(0)
 }
 
 impl<W: Write> Printer<W> {
     pub fn table<R>(&mut self, layout: &Layout<R>, rows: &[R]) -> io::Result<()> {
-        let draw = |(column, fit): &(Column<R>, Fit)| {
-            let cells: Vec<Option<Cell>> = rows.iter().map(column.cell).collect();
-            let is_number = cells.iter().flatten().all(Cell::is_number)
-                && cells.iter().any(|cell| cell != &Some(Cell::Blank));
-            let title = self.header.then(|| column.title.to_owned());
-            let texts: Vec<String> =
-                title.into_iter().chain(cells.iter().map(|cell| self.show(cell.clone()))).collect();
-            let natural = texts.iter().map(|text| text.width()).max().unwrap_or_default();
-            let is_free = FREE_TEXT.contains(&column.title) && !matches!(fit, Fit::Chosen(_));
-            Drawn {
-                width: if let Fit::Chosen(Some(width)) = fit { *width } else { natural },
-                texts,
-                cells: self.header.then_some(None).into_iter().chain(cells).collect(),
-                is_number,
-                is_free,
-                fit: *fit,
-            }
-        };
-        let mut columns: Vec<Drawn> = layout.0.iter().map(draw).collect();
-        let gap = fit(&mut columns, self.width);
-
-        let mut builder = Builder::new();
-        for column in &columns {
-            let fitted = column.texts.iter().map(|text| match text.width() {
-                width if width > column.width => {
-                    let kept = cut(text, column.width.saturating_sub(1));
-                    format!("{kept}…{}", " ".repeat(column.width.saturating_sub(kept.width() + 1)))
-                }
-                width if column.is_number => " ".repeat(column.width - width) + text,
-                width => text.clone() + &" ".repeat(column.width - width),
-            });
-            builder.push_column(
-                fitted
-                    .zip(&column.cells)
-                    .map(|(text, cell)| cell.iter().fold(text, |text, cell| cell.paint(text))),
-            );
+        let mut columns = Vec::new();
+        for (column, presence) in &layout.0 {
+            let title = self.header.then_some(column.title);
+            columns.push(TextColumn::new(column, title, *presence, rows, self.zone));
         }
-        let mut table = builder.build();
-        table
-            .with(Style::empty())
-            .with(Padding::new(0, gap, 0, 0))
-            .modify(Columns::new(..), Alignment::left());
-        for (number, line) in table.to_string().lines().map(str::trim_end).enumerate() {
-            if number == 0 && self.header {
-                self.heading(line)
+        drop_optional_columns(&mut columns, self.width);
+        let gap = choose_gap(&columns, self.width);
+        if let Some(terminal_width) = self.width {
+            narrow_free_text(&mut columns, gap, terminal_width);
+        }
+        for (index, line) in draw(&columns, gap).lines().map(str::trim_end).enumerate() {
+            if index == 0 && self.header {
+                self.heading(line)?;
             } else {
-                writeln!(self.out, "{line}")
-            }?;
+                writeln!(self.out, "{line}")?;
+            }
         }
         Ok(())
     }
 }
 
-/// The longest start of a text that is no wider than `width`.
-fn cut(text: &str, width: usize) -> &str {
-    let ends = text.char_indices().map(|(at, _)| at).take_while(|at| text[..*at].width() <= width);
-    &text[..ends.last().unwrap_or_default()]
+fn draw(columns: &[TextColumn], gap: usize) -> String {
+    let mut builder = Builder::new();
+    let mut styles = Vec::new();
+    for column in columns {
+        let (lines, spare_width) = column.finish();
+        builder.push_column(lines);
+        styles.push(if column.is_number {
+            (Alignment::right(), Padding::new(spare_width, gap, 0, 0))
+        } else {
+            (Alignment::left(), Padding::new(0, spare_width + gap, 0, 0))
+        });
+    }
+    let mut table = builder.build();
+    table.with(Style::empty());
+    for (index, style) in styles.into_iter().enumerate() {
+        table.modify(Columns::one(index), style);
+    }
+    table.to_string()
 }
 
-/// Gives the gap between columns, which narrows before any is given up.
-fn fit(columns: &mut Vec<Drawn>, terminal: Option<usize>) -> usize {
-    let room = terminal.unwrap_or(NARROW);
-    let need = |columns: &[Drawn], cap: usize, gap: usize| -> usize {
-        let widths = columns
-            .iter()
-            .map(|column| if column.is_free { column.width.min(cap) } else { column.width });
-        widths.sum::<usize>() + gap * columns.len().saturating_sub(1)
-    };
-    // In a pipe no value is cut, so it takes the room that it has.
-    let cap = if terminal.is_some() { COMFORTABLE } else { 2 * COMFORTABLE };
-    while need(columns, cap, 1) > room {
-        let ranks = columns.iter().enumerate().filter_map(|(at, column)| {
-            if let Fit::Extra(rank) = column.fit { Some((rank, at)) } else { None }
-        });
-        let Some((_, last)) = ranks.max() else { break };
-        columns.remove(last);
+/// Shortens text that is wider than `width`, and ends it with an ellipsis.
+fn cut(text: &str, width: usize) -> String {
+    if text.width() <= width {
+        return text.to_owned();
     }
-    let is_chosen = columns.iter().all(|column| matches!(column.fit, Fit::Chosen(_)));
-    let gap = if need(columns, usize::MAX, 2) <= room || (is_chosen && terminal.is_none()) {
-        2
-    } else {
-        1
+    // Where a cut would split a wide character, tabled writes U+FFFD. Such a cut is moved left.
+    let mut prefixes = (0..width).rev().map(|limit| Truncate::truncate(text, limit));
+    let prefix = prefixes.find(|prefix| text.starts_with(&**prefix) && prefix.width() < width);
+    format!("{}…", prefix.unwrap_or_default())
+}
+
+/// The width of the table if its free text were cut to `max_text_width`.
+fn table_width(columns: &[TextColumn], max_text_width: usize, gap: usize) -> usize {
+    let width = |column: &TextColumn| {
+        if column.may_be_cut { column.width.min(max_text_width) } else { column.width }
     };
-    if terminal.is_some() {
-        let cap = (LEAST..room).rfind(|cap| need(columns, *cap, gap) <= room).unwrap_or(LEAST);
-        columns
-            .iter_mut()
-            .filter(|column| column.is_free)
-            .for_each(|column| column.width = column.width.min(cap));
+    columns.iter().map(width).sum::<usize>() + gap * columns.len().saturating_sub(1)
+}
+
+fn drop_optional_columns(columns: &mut Vec<TextColumn>, terminal_width: Option<usize>) {
+    // In a pipe no value is cut, so free text is counted as wider.
+    let text_width =
+        if terminal_width.is_some() { PREFERRED_TEXT_WIDTH } else { 2 * PREFERRED_TEXT_WIDTH };
+    while table_width(columns, text_width, 1) > terminal_width.unwrap_or(DEFAULT_WIDTH) {
+        let ranks =
+            columns.iter().enumerate().filter_map(|(index, column)| match column.presence {
+                Presence::Optional { rank } => Some((rank, index)),
+                _ => None,
+            });
+        let Some((_, least_important)) = ranks.max() else { break };
+        columns.remove(least_important);
     }
-    gap
+}
+
+/// Columns are two spaces apart, or one where room is short.
+fn choose_gap(columns: &[TextColumn], terminal_width: Option<usize>) -> usize {
+    let fits = table_width(columns, usize::MAX, 2) <= terminal_width.unwrap_or(DEFAULT_WIDTH);
+    let all_chosen =
+        columns.iter().all(|column| matches!(column.presence, Presence::Chosen { .. }));
+    if fits || (all_chosen && terminal_width.is_none()) { 2 } else { 1 }
+}
+
+fn narrow_free_text(columns: &mut [TextColumn], gap: usize, terminal_width: usize) {
+    let max_text_width = (MIN_TEXT_WIDTH..terminal_width)
+        .rfind(|width| table_width(columns, *width, gap) <= terminal_width)
+        .unwrap_or(MIN_TEXT_WIDTH);
+    for column in columns.iter_mut().filter(|column| column.may_be_cut) {
+        column.width = column.width.min(max_text_width);
+    }
 }
 
 #[cfg(test)]
@@ -163,11 +217,11 @@ mod tests {
 
     #[test]
     fn a_wide_character_is_never_split() {
-        assert_eq!([3, 4].map(|width| cut("学習ノート", width)), ["学", "学習"]);
+        assert_eq!([4, 5].map(|width| cut("学習ノート", width)), ["学…", "学習…"]);
     }
 
     #[test]
-    fn extras_go_first_then_names_are_cut_and_ids_never() {
+    fn optional_columns_go_first_then_names_are_cut_and_ids_never() {
         let columns: [Column<(&str, i64)>; 4] = [
             column("job_id", "ID", |_| Cell::id("12345678_100")),
             column("name", "NAME", |row| Some(Cell::Text(row.0.into()))),

@@ -1,101 +1,103 @@
-//! The cluster now.
+//! The front page: each cluster's GPUs and jobs as they are now.
 
 use anyhow::Result;
 
 use super::PageRequest;
-use crate::model::GpuStatus;
 use crate::model::query::{Reply, RunFilter};
 use crate::query::cluster::queue::{ClusterQueue, NodeLine, QueueQuery, queues};
 use crate::render::report::page::{Part, Tile};
-use crate::render::views::nodes::{self, LEGEND};
-use crate::render::views::queue;
+use crate::render::views::nodes::{self, GpuMark, MarkedGpu};
+use crate::render::views::queue::{self, PENDING_LAYOUT};
 use crate::render::{self, Cell};
 
-/// In the order of [`LEGEND`].
-const CLASSES: [&str; 7] = ["held", "u0", "shared", "free", "taken", "away", "lost"];
-const RUNNING: &str = "job_id name user nodes elapsed_seconds time_left_seconds holds utilization_now_percent utilization_percent gpu_memory_mib zero_for_seconds";
+const RUNNING_LAYOUT: &str = "job_id name user nodes elapsed_seconds time_left_seconds holds \
+    utilization_now_percent utilization_percent gpu_memory_mib zero_for_seconds";
+const MODEL_LAYOUT: &str = "model gpus_total gpus_allocated gpus_free gpus_unavailable";
+const MAX_RUNNING_ROWS: usize = 2000;
+const MAX_PENDING_ROWS: usize = 100;
+/// The column and the label of each figure at the top of the page.
 const FIGURES: [(&str, &str); 4] = [
     ("gpus_free", "free"),
     ("gpus_allocated", "held"),
     ("gpus_unavailable", "unavailable"),
-    ("gpus_total", "GPUs in all"),
+    ("gpus_total", "GPUs in total"),
 ];
 
 pub fn fill(request: &mut PageRequest) -> Result<()> {
     request.page.title = "The cluster now".to_owned();
     let query = QueueQuery { filter: &RunFilter::default(), everywhere: true };
-    let Reply { answer: blocks, warnings, coverage } = queues(&request.site.config, &query)?;
+    let Reply { answer: clusters, warnings, coverage } = queues(&request.app.config, &query)?;
     request.warn(warnings);
     request.warn(render::lacking(&coverage, request.page.zone));
-    for block in &blocks {
-        let name = block.cluster.clone().filter(|_| blocks.len() > 1);
-        request.page.parts.extend(name.map(|name| Part::Heading(format!("Cluster {name}"))));
-        cluster(request, block)?;
+    for cluster in &clusters {
+        if let Some(name) = &cluster.cluster
+            && clusters.len() > 1
+        {
+            request.page.parts.push(Part::Heading(format!("Cluster {name}")));
+        }
+        add_gpus(request, &cluster.nodes)?;
+        add_jobs(request, cluster)?;
     }
     Ok(())
 }
 
-fn tile((letter, gpu): (char, Option<&GpuStatus>)) -> Tile {
-    let nth = LEGEND.iter().position(|(own, _)| *own == letter).unwrap_or_default();
-    let facts = [
-        gpu.map(|gpu| format!("GPU {}", gpu.label())),
-        Some(LEGEND[nth].1.to_owned()).filter(|_| !gpu.is_some_and(|gpu| gpu.is_lost)),
-        gpu.and_then(GpuStatus::holder),
-        gpu.and_then(|gpu| gpu.utilization_percent).map(|percent| format!("{percent:.0}%")),
-    ];
-    Tile {
-        class: CLASSES[nth],
-        hint: render::escape_control(
-            &facts.into_iter().flatten().collect::<Vec<String>>().join(", "),
-        ),
-        link: gpu
-            .and_then(|gpu| gpu.holders.first())
-            .map(|holder| ("job?id", holder.id.to_string())),
+fn css_class(mark: GpuMark) -> &'static str {
+    match mark {
+        GpuMark::Held => "held",
+        GpuMark::HeldIdle => "u0",
+        GpuMark::Shared => "shared",
+        GpuMark::Free => "free",
+        GpuMark::UsedOutsideSlurm => "taken",
+        GpuMark::Unavailable => "away",
+        GpuMark::Lost => "lost",
     }
 }
 
-fn cluster(request: &mut PageRequest, block: &ClusterQueue) -> Result<()> {
-    let (columns, (models, total), zone) =
-        (nodes::columns(), nodes::totals(&block.nodes), request.page.zone);
-    let figure = |(key, what)| {
-        (
-            Cell::shown(render::find(&columns, key).and_then(|column| (column.cell)(&total)), zone),
-            what,
-        )
+fn tile(MarkedGpu { mark, status }: MarkedGpu) -> Tile {
+    let class = css_class(mark);
+    let Some(gpu) = status else {
+        return Tile { class, hint: mark.meaning().to_owned(), link: None };
     };
+    let mut facts = vec![format!("GPU {}", gpu.label())];
+    // The holder's text already says that a GPU is lost.
+    if !gpu.is_lost {
+        facts.push(mark.meaning().to_owned());
+    }
+    facts.extend(gpu.holder());
+    facts.extend(gpu.utilization_percent.map(|percent| format!("{percent:.0}%")));
+    let link = gpu.holders.first().map(|holder| ("job?id", holder.id.to_string()));
+    Tile { class, hint: render::escape_control(&facts.join(", ")), link }
+}
+
+fn add_gpus(request: &mut PageRequest, nodes: &[NodeLine]) -> Result<()> {
+    let columns = nodes::columns();
+    let total = nodes::total(nodes);
+    let figures = FIGURES.map(|(key, label)| {
+        let cell = render::find(&columns, key).and_then(|column| (column.cell)(&total));
+        (Cell::shown(cell, request.page.zone), label)
+    });
     let tiles = |line: &NodeLine| {
-        Some((
-            line.node.name.clone(),
-            line.letters().filter(|all| !all.is_empty())?.into_iter().map(tile).collect(),
-        ))
+        let gpus = line.marked_gpus().filter(|gpus| !gpus.is_empty())?;
+        Some((line.node.name.clone(), gpus.into_iter().map(tile).collect()))
     };
     request.page.parts.extend([
-        Part::Figures(FIGURES.map(figure).into()),
+        Part::Figures(figures.into()),
         Part::Heading("GPUs".to_owned()),
-        Part::Key(CLASSES.into_iter().zip(LEGEND.map(|(_, meaning)| meaning.to_owned())).collect()),
-        Part::Nodes(block.nodes.iter().filter_map(tiles).collect()),
+        Part::Key(GpuMark::ALL.map(|mark| (css_class(mark), mark.meaning().to_owned())).into()),
+        Part::Nodes(nodes.iter().filter_map(tiles).collect()),
     ]);
-    request.table(
-        "What is free",
-        &columns,
-        "model gpus_total gpus_allocated gpus_free gpus_unavailable",
-        &models,
-        usize::MAX,
-    )?;
+    request.table("What is free", &columns, MODEL_LAYOUT, &total.by_model(), usize::MAX)
+}
 
-    let (running, pending) =
-        block.jobs.split_at(block.jobs.partition_point(|line| !line.queued.is_pending()));
-    request.table("Running", &queue::columns(), RUNNING, running, 2000)?;
-    request.table("Waiting", &queue::columns(), queue::PENDING, pending, 100)?;
-    let notes = [
-        (block.hides_jobs, "Slurm hides other users' jobs here."),
-        (block.jobs.is_empty(), "No job to show."),
-    ];
-    request.page.parts.extend(
-        notes
-            .into_iter()
-            .filter(|(applies, _)| *applies)
-            .map(|(_, note)| Part::Note(note.to_owned())),
-    );
+fn add_jobs(request: &mut PageRequest, cluster: &ClusterQueue) -> Result<()> {
+    let columns = queue::columns();
+    request.table("Running", &columns, RUNNING_LAYOUT, cluster.running(), MAX_RUNNING_ROWS)?;
+    request.table("Pending", &columns, PENDING_LAYOUT, cluster.pending(), MAX_PENDING_ROWS)?;
+    if cluster.hides_jobs {
+        request.page.note("Slurm hides other users' jobs here.");
+    }
+    if cluster.jobs.is_empty() {
+        request.page.note("No job to show.");
+    }
     Ok(())
 }

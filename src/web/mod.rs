@@ -1,8 +1,12 @@
-//! `sgpu web`: pages on loopback, for whoever has the token, with the rights of whoever started it.
+//! `sgpu web`: serves pages on loopback to whoever has the token.
+//!
+//! The pages show what the user who started the server may see.
 
 mod cluster;
+mod history;
+mod job;
 mod node;
-mod past;
+mod report;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -19,12 +23,14 @@ use axum::routing::get;
 use crate::api::{ApiError, blocking};
 use crate::config::{BadArgument, Config};
 use crate::model::Coverage;
+use crate::model::query::Scope;
 use crate::query::{Query, Source};
 use crate::render::report::page::{Input, Page, Part};
 use crate::render::report::{Sink, Table};
 use crate::render::{self, Column, escape_control};
+use crate::slurm::hostlist;
 
-const POLICY: &str =
+const CONTENT_POLICY: &str =
     "default-src 'none'; style-src 'unsafe-inline'; form-action 'self'; frame-ancestors 'none'";
 
 pub struct WebApp {
@@ -36,7 +42,7 @@ pub struct WebApp {
 
 /// One request, and the page that answers it.
 struct PageRequest<'a> {
-    site: &'a WebApp,
+    app: &'a WebApp,
     query: HashMap<String, String>,
     page: Page,
 }
@@ -50,11 +56,24 @@ impl PageRequest<'_> {
         self.get(name)
             .into_iter()
             .flat_map(|list| list.split(','))
-            .map(|each| each.trim().to_owned())
+            .map(|item| item.trim().to_owned())
             .collect()
     }
 
-    /// Each field's name, with an example.
+    /// The users, accounts, partitions and nodes that the form selects.
+    fn scope(&self) -> Result<Scope, BadArgument> {
+        let nodes = hostlist::expand(self.get("node").unwrap_or_default())
+            .map_err(|error| BadArgument(error.to_string()))?;
+        Ok(Scope {
+            users: self.list("user"),
+            accounts: self.list("account"),
+            partitions: self.list("partition"),
+            clusters: Vec::new(),
+            nodes,
+        })
+    }
+
+    /// Takes each field's name, with an example of its value.
     fn form(&mut self, fields: &[(&'static str, &'static str)]) {
         let input = |(name, example): &(&'static str, &'static str)| Input {
             name,
@@ -65,27 +84,22 @@ impl PageRequest<'_> {
         self.page.parts.push(form);
     }
 
+    /// Adds the warnings that the page does not show yet.
     fn warn(&mut self, warnings: impl IntoIterator<Item = String>) {
-        for warning in
-            warnings.into_iter().map(|warning| escape_control(&warning.replace('\n', "; ")))
-        {
-            if !self
-                .page
-                .parts
-                .iter()
-                .any(|part| matches!(part, Part::Warning(told) if *told == warning))
-            {
+        for warning in warnings {
+            let warning = escape_control(&warning.replace('\n', "; "));
+            let is_same = |part: &Part| matches!(part, Part::Warning(shown) if *shown == warning);
+            if !self.page.parts.iter().any(is_same) {
                 self.page.parts.push(Part::Warning(warning));
             }
         }
     }
 
-    fn ask<Q: Query>(&mut self, question: &Q) -> Result<(Q::Answer, Coverage)> {
-        let config = &self.site.config;
-        let reply = Source::new(self.site.db.clone(), config).ask(question)?;
-        self.warn(
-            reply.warnings.into_iter().chain(render::lacking(&reply.coverage, config.timezone)),
-        );
+    fn ask<Q: Query>(&mut self, query: &Q) -> Result<(Q::Answer, Coverage)> {
+        let config = &self.app.config;
+        let reply = Source::new(self.app.db.clone(), config).ask(query)?;
+        self.warn(reply.warnings);
+        self.warn(render::lacking(&reply.coverage, config.timezone));
         Ok((reply.answer, reply.coverage))
     }
 
@@ -95,71 +109,74 @@ impl PageRequest<'_> {
         columns: &[Column<R>],
         layout: &str,
         rows: &[R],
-        most: usize,
+        max_rows: usize,
     ) -> Result<()> {
-        Ok(self.page.table(Table { key: "", title, columns, layout, rows, most })?)
+        Ok(self.page.table(Table { json_key: None, title, columns, layout, rows, max_rows })?)
     }
 }
 
-pub fn routes(site: WebApp) -> Router {
-    Router::new().fallback(get(answer)).with_state(Arc::new(site))
+pub fn routes(app: WebApp) -> Router {
+    Router::new().fallback(get(serve_page)).with_state(Arc::new(app))
 }
 
-async fn answer(
-    State(site): State<Arc<WebApp>>,
+async fn serve_page(
+    State(app): State<Arc<WebApp>>,
     uri: Uri,
     headers: HeaderMap,
     QueryString(query): QueryString<HashMap<String, String>>,
 ) -> Result<Response, ApiError> {
-    let text = |name: HeaderName| {
-        headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
-    };
-    // A site whose name has been pointed at loopback sends its own. A tunnel may change the port.
-    let host = text(header::HOST);
-    let name = host
-        .rsplit_once(':')
-        .filter(|(_, port)| port.parse::<u16>().is_ok())
-        .map_or(host, |(name, _)| name);
-    if !["localhost", "127.0.0.1", "[::1]"].contains(&name) {
-        return Err(ApiError(
-            StatusCode::FORBIDDEN,
-            "open this as localhost, through `ssh -L` from another machine".to_owned(),
-        ));
+    if !is_for_localhost(&headers) {
+        let advice = "sgpu web answers only at localhost; from another machine, use `ssh -L`";
+        return Err(ApiError(StatusCode::FORBIDDEN, advice.to_owned()));
     }
-    // A browser sends a host's cookies to all its ports.
-    let cookie = format!("sgpu{}=", site.port);
-    let kept = text(header::COOKIE).split(';').filter_map(|each| each.trim().strip_prefix(&cookie));
-    if !kept
-        .chain(query.get("token").map(String::as_str))
-        .any(|token| verify_slices_are_equal(token.as_bytes(), site.token.as_bytes()).is_ok())
+    // A browser sends a host's cookies to all its ports, so the cookie's name includes the port.
+    let cookie = format!("sgpu{}=", app.port);
+    let cookies = header_text(&headers, header::COOKIE).split(';');
+    let mut tokens = cookies
+        .filter_map(|entry| entry.trim().strip_prefix(&cookie))
+        .chain(query.get("token").map(String::as_str));
+    if !tokens.any(|token| verify_slices_are_equal(token.as_bytes(), app.token.as_bytes()).is_ok())
     {
-        return Err(ApiError(
-            StatusCode::FORBIDDEN,
-            "open the link that `sgpu web` printed, with its token".to_owned(),
-        ));
+        let advice = "the token is missing or wrong: open the whole link that `sgpu web` printed";
+        return Err(ApiError(StatusCode::FORBIDDEN, advice.to_owned()));
     }
     let headers = [
-        (header::SET_COOKIE, format!("{cookie}{}; HttpOnly; SameSite=Strict; Path=/", site.token)),
-        (header::CONTENT_SECURITY_POLICY, POLICY.to_owned()),
+        (header::SET_COOKIE, format!("{cookie}{}; HttpOnly; SameSite=Strict; Path=/", app.token)),
+        (header::CONTENT_SECURITY_POLICY, CONTENT_POLICY.to_owned()),
         (header::REFERRER_POLICY, "no-referrer".to_owned()),
         (header::CACHE_CONTROL, "no-store".to_owned()),
     ];
-    let (status, html) = blocking(move || render(&site, uri.path(), query)).await?;
+    let (status, html) = blocking(move || render_page(&app, uri.path(), query)).await?;
     Ok((status, headers, Html(html)).into_response())
 }
 
-fn render(
-    site: &WebApp,
+fn header_text(headers: &HeaderMap, name: HeaderName) -> &str {
+    headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+}
+
+/// Guards against DNS rebinding: a site whose name points at loopback still sends its own name.
+/// The port is not checked, since a tunnel may change it.
+fn is_for_localhost(headers: &HeaderMap) -> bool {
+    let host = header_text(headers, header::HOST);
+    let name = match host.rsplit_once(':') {
+        Some((name, port)) if port.parse::<u16>().is_ok() => name,
+        _ => host,
+    };
+    ["localhost", "127.0.0.1", "[::1]"].contains(&name)
+}
+
+fn render_page(
+    app: &WebApp,
     path: &str,
     query: HashMap<String, String>,
 ) -> Result<(StatusCode, String)> {
-    let mut request = PageRequest { site, query, page: Page::new(site.config.timezone, true) };
+    let mut request = PageRequest { app, query, page: Page::for_server(app.config.timezone) };
     let outcome = match path {
-        "/" if site.db.is_none() => cluster::fill(&mut request),
-        "/" | "/history" => past::history(&mut request),
+        "/" if app.db.is_none() => cluster::fill(&mut request),
+        "/" | "/history" => history::fill(&mut request),
         "/node" => node::fill(&mut request),
-        "/job" => past::job(&mut request),
-        "/report" => past::report(&mut request),
+        "/job" => job::fill(&mut request),
+        "/report" => report::fill(&mut request),
         _ => {
             request.page.title = "There is no such page".to_owned();
             return Ok((StatusCode::NOT_FOUND, request.page.html()?));

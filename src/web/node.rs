@@ -14,10 +14,14 @@ use crate::render::views::gpus;
 use crate::sys::clock;
 
 const STEPS: u32 = 180;
+const MAX_LEGEND_ENTRIES: usize = 16;
+const GPU_LAYOUT: &str = "gpu name utilization_percent memory_used_mib memory_total_mib \
+    power_watts temperature_celsius holder";
 
-type Reading = fn(&Timeline, usize) -> Option<f64>;
+type ValueAtStep = fn(&Timeline, usize) -> Option<f64>;
 
-const PANELS: [(&str, &str, Reading); 12] = [
+/// Each chart's title, its unit, and how to read its value.
+const PANELS: [(&str, &str, ValueAtStep); 12] = [
     ("Utilization", "%", |line, step| line.utilization[step]),
     ("SM activity", "%", |line, step| mean(line, step, Metric::Sm)),
     ("Tensor activity", "%", |line, step| mean(line, step, Metric::Tensor)),
@@ -38,50 +42,56 @@ fn mean(line: &Timeline, step: usize, metric: Metric) -> Option<f64> {
     line.steps.get(step)?.means[metric]
 }
 
-pub fn panels(page: &mut Page, lines: &[Timeline]) {
-    let drawn = PANELS.map(|(title, suffix, value)| {
-        charts::panel(title, suffix, lines, value, page.zone).ok_or(title)
-    });
-    let unknown: Vec<&str> =
-        drawn.iter().filter_map(|panel| panel.as_ref().err().copied()).collect();
+/// Adds a chart for each reading that was measured, and names the readings that were not.
+pub fn add_panels(page: &mut Page, timelines: &[Timeline]) {
+    let mut pictures = Vec::new();
+    let mut unmeasured = Vec::new();
+    for (title, unit, value) in PANELS {
+        match charts::panel(title, unit, timelines, value, page.zone) {
+            Some(picture) => pictures.push(picture),
+            None => unmeasured.push(title),
+        }
+    }
     page.parts.push(Part::Heading("Over time".to_owned()));
-    page.parts.extend((lines.len() <= 16).then(|| Part::Key(charts::strokes(lines))));
-    page.parts.push(Part::Panels(drawn.into_iter().flatten().collect()));
-    page.parts.extend(
-        (!unknown.is_empty()).then(|| Part::Note(format!("Not measured: {}.", unknown.join(", ")))),
-    );
+    if timelines.len() <= MAX_LEGEND_ENTRIES {
+        page.parts.push(Part::Key(charts::line_legend(timelines)));
+    }
+    page.parts.push(Part::Panels(pictures));
+    if !unmeasured.is_empty() {
+        page.note(format!("Not measured: {}.", unmeasured.join(", ")));
+    }
 }
 
 pub fn fill(request: &mut PageRequest) -> Result<()> {
-    let (now, zone) = (clock::wall(), request.page.zone);
+    let now = clock::wall();
+    let zone = request.page.zone;
     request.page.title = format!("Node {}", request.get("name").unwrap_or_default());
     request.form(&[("name", "gpu01"), ("since", "now-1hour"), ("until", "now")]);
     let name =
         request.get("name").ok_or(BadArgument("give the node's name".to_owned()))?.to_owned();
     let (since, until) = time_parse::edges(request.get("since"), request.get("until"), now, zone)?;
-    let window =
-        Span::new(since.unwrap_or(until.unwrap_or(now) - Millis::HOUR), until.unwrap_or(now));
-    let scope = Scope { nodes: vec![name], ..Scope::default() };
+    let until = until.unwrap_or(now);
+    let window = Span::new(since.unwrap_or(until - Millis::HOUR), until);
+    let scope = Scope { nodes: vec![name.clone()], ..Scope::default() };
 
     let (reports, _) = request.ask(&GpusQuery { scope: Some(scope.clone()) })?;
-    let drawn = window.within(Span::new(window.end - TimelineQuery::MAX_LENGTH, window.end));
-    request.warn(
-        (drawn != window).then(|| "the charts show the last two days of this time".to_owned()),
-    );
-    let question = TimelineQuery {
+    let charted = window.within(Span::new(window.end - TimelineQuery::MAX_LENGTH, window.end));
+    if charted != window {
+        request.warn(["the charts show only the last two days of this period".to_owned()]);
+    }
+    let (timelines, _) = request.ask(&TimelineQuery {
         subject: TimelineSubject::Nodes(scope.clone()),
         clusters: Vec::new(),
-        window: drawn,
+        window: charted,
         steps: STEPS,
         in_full: true,
-    };
-    let (lines, _) = request.ask(&question)?;
+    })?;
     anyhow::ensure!(
-        !lines.is_empty(),
-        BadArgument("no daemon reports here for that node".to_owned())
+        !timelines.is_empty(),
+        BadArgument(format!("no daemon reports for a node named {name:?}: check the name"))
     );
-    let books = TotalsQuery { window, by: GroupBy::Node, scope };
-    let (review, _) = request.ask(&ReportQuery::new(books, (true, false), now, zone))?;
+    let totals = TotalsQuery { window, by: GroupBy::Node, scope };
+    let (data, _) = request.ask(&ReportQuery::new(totals, (true, false), now, zone))?;
 
     let cards =
         reports.iter().filter_map(|report| report.status.as_ref()).flat_map(|status| &status.gpus);
@@ -89,14 +99,11 @@ pub fn fill(request: &mut PageRequest) -> Result<()> {
         .flat_map(|card| [card].into_iter().chain(&card.instances))
         .map(|gpu| gpus::GpuLine { node: None, gpu })
         .collect();
-    request.table("Now", &gpus::gpu_columns(), "gpu name utilization_percent memory_used_mib memory_total_mib power_watts temperature_celsius holder", &rows, usize::MAX)?;
-    panels(&mut request.page, &lines);
-    report::faulty_gpus(&review.sick, &mut request.page)?;
-    request.page.parts.extend(
-        review
-            .sick
-            .is_empty()
-            .then(|| Part::Note("No XID and no ECC error is on record for this time.".to_owned())),
-    );
+    request.table("Now", &gpus::table_columns(), GPU_LAYOUT, &rows, usize::MAX)?;
+    add_panels(&mut request.page, &timelines);
+    report::faulty_gpus(&data.sick, &mut request.page)?;
+    if data.sick.is_empty() {
+        request.page.note("No XID or ECC error was recorded in this period.");
+    }
     Ok(())
 }

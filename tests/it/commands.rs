@@ -1,11 +1,11 @@
-//! What the commands print, and how they refuse.
+//! What the commands print, and their errors for bad input.
 
 use serde_json::json;
 
 use crate::support::*;
 
 #[test]
-fn with_no_daemon_they_say_how_to_start_one() {
+fn with_no_daemon_commands_say_how_to_start_one() {
     let node = Node::new("", "");
     for command in [&["history"][..], &["job", "1"], &["report"]] {
         node.sgpu(command).fails(1, &["no daemon", "`sgpu daemon`"]);
@@ -47,9 +47,10 @@ fn history_filters_sorts_and_picks_columns() {
     let node = Node::new("gpu 0 util=100\ngpu 1", "");
     let _daemon = node.start();
     node.hold(1, "0", 1.0);
-    let mut bobs = node.hook_command("prolog", 2, "1");
+    let mut bobs_prolog = node.hook_command("prolog", 2, "1");
     succeed(
-        bobs.env("SLURM_JOB_USER", "bob")
+        bobs_prolog
+            .env("SLURM_JOB_USER", "bob")
             .env("SLURM_JOB_UID", "61002")
             .env("SLURM_JOB_ACCOUNT", "=1+1\x1b[2J"),
     );

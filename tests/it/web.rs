@@ -5,7 +5,7 @@ use nix::sys::signal::Signal;
 use crate::support::wire::get;
 use crate::support::*;
 
-/// Its address, and its token.
+/// Waits for the link that `sgpu web` prints, and gives its address and token.
 pub fn link(web: &Service) -> (String, String) {
     wait_for("the link", || {
         let log = web.log();

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 
+use super::obstacle::{self, ClusterObstacle};
 use super::snapshot::{self, ClusterSelection, ClusterState};
 use crate::config::Config;
 use crate::model::{Mib, Millis, UnixMs};
@@ -33,15 +34,15 @@ pub struct ExtraResources {
 }
 
 pub struct Offer {
-    pub place: Placement,
+    pub placement: Placement,
     pub cluster: Option<String>,
     pub is_elsewhere: bool,
-    /// The cluster, if sbatch reaches it with `-M`.
-    pub by_flag: Option<String>,
-    pub asked: ExtraResources,
-    /// GPUs there that Slurm thinks free, and something else is using.
+    /// The name to give to sbatch's `-M`. None for this cluster, and for one reached by ssh.
+    pub sbatch_cluster: Option<String>,
+    pub extras: ExtraResources,
+    /// How many GPUs on its nodes are free in Slurm, but in use by something else.
     pub in_other_use: u32,
-    /// GPUs there that are lost, and that Slurm may still give out.
+    /// How many GPUs on its nodes are lost. Slurm may still give them to a job.
     pub lost: u32,
     pub now: UnixMs,
 }
@@ -52,7 +53,8 @@ pub struct FreeAnswer {
     pub offers: Vec<Offer>,
     /// How many jobs already wait for GPUs.
     pub waiting_jobs: u32,
-    /// Every GPU model that the clusters have.
+    /// For each cluster that has no offer, the reason.
+    pub obstacles: Vec<ClusterObstacle>,
     pub models: BTreeSet<String>,
     pub warnings: Vec<String>,
 }
@@ -74,9 +76,6 @@ pub fn offers(config: &Config, query: &FreeQuery) -> Result<FreeAnswer> {
         for node in &mut cluster.slurm.nodes {
             node.open_partitions
                 .retain(|name| query.partitions.is_empty() || query.partitions.contains(name));
-            answer
-                .models
-                .extend(node.models.iter().flatten().filter_map(|model| model.name.clone()));
         }
         let open_nodes = cluster.slurm.nodes.iter().filter(|node| !node.open_partitions.is_empty());
         answer.warnings.extend(node_warnings(open_nodes));
@@ -94,58 +93,61 @@ pub fn offers(config: &Config, query: &FreeQuery) -> Result<FreeAnswer> {
             time: query.extras.time,
             user: query.user.clone(),
         };
-        for placement in fit::places(&cluster.slurm, &request, now) {
+        let placements = fit::places(&cluster.slurm, &request, now);
+        if placements.is_empty() && cluster.has_slurm {
+            let obstacle = obstacle::find(&cluster.slurm.nodes, &request, query.partitions);
+            answer.obstacles.push(ClusterObstacle { cluster: cluster.name.clone(), obstacle });
+        }
+        for placement in placements {
             answer.offers.push(offer(config, &cluster, placement, query.extras, now));
         }
     }
 
     keep_best(&mut answer.offers);
     for offer in answer.offers.iter().filter(|offer| offer.lost > 0).take(MAX_LOST_GPU_WARNINGS) {
-        let nodes = offer.place.nodes.join(",");
+        let nodes = offer.placement.nodes.join(",");
         answer.warnings.push(format!(
             "{nodes} has a lost GPU, which Slurm may still give to a job. \
              To be safe, add --exclude={nodes}"
         ));
     }
     // Slurm alone says what is free, so a missing daemon is not worth a warning here.
-    answer.warnings.extend(
-        snapshot.warnings.into_iter().filter(|warning| warning.contains("does not answer")),
-    );
+    answer.warnings.extend(snapshot.slurm_failures);
     Ok(answer)
 }
 
 fn offer(
     config: &Config,
     cluster: &ClusterState,
-    place: Placement,
-    asked: ExtraResources,
+    placement: Placement,
+    extras: ExtraResources,
     now: UnixMs,
 ) -> Offer {
     let is_over_ssh = config
         .clusters
         .iter()
-        .any(|each| Some(&each.name) == cluster.name.as_ref() && each.ssh.is_some());
-    let reports = cluster.live.nodes.iter().filter(|report| place.nodes.contains(&report.node));
+        .any(|entry| Some(&entry.name) == cluster.name.as_ref() && entry.ssh.is_some());
+    let reports = cluster.live.nodes.iter().filter(|report| placement.nodes.contains(&report.node));
     let gpus =
         reports.filter_map(|report| report.status.as_ref()).flat_map(|status| status.devices());
     Offer {
         in_other_use: gpus.clone().filter(|gpu| gpu.in_other_use).count() as u32,
         lost: gpus.filter(|gpu| gpu.is_lost).count() as u32,
-        by_flag: if cluster.is_here || is_over_ssh { None } else { cluster.name.clone() },
+        sbatch_cluster: if cluster.is_here || is_over_ssh { None } else { cluster.name.clone() },
         cluster: cluster.name.clone(),
         is_elsewhere: !cluster.is_here,
-        asked,
+        extras,
         now,
-        place,
+        placement,
     }
 }
 
 /// Sorts the offers, and drops those that would wait if any would start now.
 fn keep_best(offers: &mut Vec<Offer>) {
     offers.sort_by_key(|offer| {
-        (offer.place.start_by, offer.lost > 0, offer.place.needs_boot, offer.in_other_use)
+        (offer.placement.start_by, offer.lost > 0, offer.placement.needs_boot, offer.in_other_use)
     });
-    if offers.first().is_some_and(|offer| offer.place.start_by.is_none()) {
-        offers.retain(|offer| offer.place.start_by.is_none());
+    if offers.first().is_some_and(|offer| offer.placement.start_by.is_none()) {
+        offers.retain(|offer| offer.placement.start_by.is_none());
     }
 }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use anyhow::{Result, ensure};
 
-use super::queue::could_land;
+use super::queue::could_run_on;
 use super::snapshot::{self, ClusterSelection, ClusterState};
 use crate::config::Config;
 use crate::model::action::{ActionKind, PolicyAction};
@@ -21,31 +21,33 @@ const MIN_ZERO_TIME: Millis = Millis::seconds(10);
 
 pub struct IdleLine {
     pub run: Run,
-    /// For how long each of its GPUs that is at 0% has been.
-    pub zero: Vec<Millis>,
-    /// The jobs that wait for GPUs and could land on its nodes.
-    pub waiting: Option<u32>,
+    /// For each of the run's GPUs that is at 0%, the time for which it has been so.
+    pub zero_times: Vec<Millis>,
+    /// How many jobs wait for GPUs and could run on this run's nodes.
+    pub waiting_jobs: Option<u32>,
     pub is_exempt: bool,
-    /// The policy's last act on it, if that was to spare it.
+    /// The idle policy's last action on the job, if that was to spare it.
     pub spared: Option<PolicyAction>,
     pub now: UnixMs,
 }
 
 impl IdleLine {
     pub fn zero_since(&self) -> UnixMs {
-        self.now - self.zero.iter().min().copied().unwrap_or_default()
+        self.now - self.zero_times.iter().min().copied().unwrap_or_default()
     }
 
-    pub fn gpu_time(&self) -> Millis {
-        let (usage, held) =
-            (&self.run.usage, self.run.job.gpus.filter(|count| *count > 0).unwrap_or(1));
-        let share = (usage.allocated.as_seconds()
-            / (f64::from(held) * self.run.elapsed.as_seconds()))
-        .min(1.0);
-        Millis(
-            (self.zero.iter().map(|time| time.0).sum::<i64>() as f64
-                * if usage.estimated > Millis::ZERO { share } else { 1.0 }) as i64,
-        )
+    /// The GPU time that the job has spent at 0% since its GPUs last worked.
+    pub fn wasted_gpu_time(&self) -> Millis {
+        let total = Millis(self.zero_times.iter().map(|time| time.0).sum());
+        let usage = &self.run.usage;
+        if usage.estimated <= Millis::ZERO {
+            return total;
+        }
+        // A job on a shared GPU wastes only its share.
+        let gpus = self.run.job.gpus.unwrap_or(1).max(1);
+        let whole_gpu_seconds = f64::from(gpus) * self.run.elapsed.as_seconds();
+        let share = (usage.allocated.as_seconds() / whole_gpu_seconds).min(1.0);
+        Millis((total.0 as f64 * share) as i64)
     }
 }
 
@@ -58,7 +60,7 @@ pub fn idle_runs(
     let snapshot = snapshot::take(config, selection)?;
     ensure!(
         snapshot.clusters.iter().any(|cluster| !cluster.live.nodes.is_empty()),
-        "no daemon reports, so nothing is known to be idle\n{}",
+        "no sgpu daemon is reporting, so sgpu cannot tell which GPUs are idle\n{}",
         snapshot.warnings.join("\n")
     );
     let now = clock::wall();
@@ -66,22 +68,22 @@ pub fn idle_runs(
     for cluster in &snapshot.clusters {
         let runs = cluster.live.runs.iter().map(|live_run| &live_run.run);
         for run in runs.filter(|run| scope.has_job(&run.job)) {
-            let zero = zero_times(cluster, scope, run);
-            if zero.is_empty() {
+            let zero_times = times_at_zero(cluster, scope, run);
+            if zero_times.is_empty() {
                 continue;
             }
             let rules = rules(config.idle.of(run.job.partition.as_deref()))?;
             lines.push(IdleLine {
                 is_exempt: rules.exempts(&run.job, run.recorded_nodes.iter()),
                 spared: None,
-                waiting: jobs_waiting_for(cluster, run),
+                waiting_jobs: jobs_waiting_for(cluster, run),
                 run: run.clone(),
-                zero,
+                zero_times,
                 now,
             });
         }
     }
-    lines.sort_by_key(|line| Reverse(line.gpu_time()));
+    lines.sort_by_key(|line| Reverse(line.wasted_gpu_time()));
 
     let mut warnings = snapshot.warnings;
     for warning in add_reasons_for_sparing(&mut lines, config) {
@@ -93,7 +95,7 @@ pub fn idle_runs(
 }
 
 /// For each of the run's GPUs that is at 0%, gives the time for which it has been.
-fn zero_times(cluster: &ClusterState, scope: &Scope, run: &Run) -> Vec<Millis> {
+fn times_at_zero(cluster: &ClusterState, scope: &Scope, run: &Run) -> Vec<Millis> {
     let reports = cluster.live.nodes.iter().filter(|report| {
         run.recorded_nodes.contains(&report.node) && scope.has_node(&report.cluster, &report.node)
     });
@@ -116,24 +118,25 @@ fn jobs_waiting_for(cluster: &ClusterState, run: &Run) -> Option<u32> {
         .slurm
         .jobs
         .iter()
-        .filter(|job| job.waits_for_gpus() && nodes.iter().any(|node| could_land(job, node)));
+        .filter(|job| job.waits_for_gpus() && nodes.iter().any(|node| could_run_on(job, node)));
     Some(waiting.map(|job| job.tasks).sum())
 }
 
-/// Gives the warnings that came with the policy's record.
+/// Sets `spared` on each line, and returns any warnings from reading the policy's actions.
 fn add_reasons_for_sparing(lines: &mut [IdleLine], config: &Config) -> Vec<String> {
     let since = lines.iter().map(IdleLine::zero_since).min().unwrap_or(UnixMs::NEVER);
-    let question = ActionsQuery { window: Span::new(since, UnixMs::NEVER), with_spared: true };
-    let reply = match Source::Service(config).ask(&question) {
+    let query = ActionsQuery { window: Span::new(since, UnixMs::NEVER), with_spared: true };
+    let reply = match Source::Service(config).ask(&query) {
         Ok(reply) => reply,
         Err(error) => return vec![format!("cannot tell which jobs are spared: {error:#}")],
     };
     for line in lines {
         let run = &line.run;
         let mut newest_first = reply.answer.iter().rev();
-        let last = newest_first.find(|act| act.cluster == run.cluster && act.job.may_be(&run.job));
+        let last = newest_first
+            .find(|action| action.cluster == run.cluster && action.job.may_be(&run.job));
         line.spared = last
-            .filter(|act| act.kind == ActionKind::Spared && act.at >= line.zero_since())
+            .filter(|action| action.kind == ActionKind::Spared && action.at >= line.zero_since())
             .cloned();
     }
     reply.warnings

@@ -1,4 +1,4 @@
-//! Asks each cluster's Slurm and the daemon side by side, for the views of how things stand now.
+//! Asks each cluster's Slurm and the daemon in parallel, for the live views.
 
 use std::collections::BTreeSet;
 use std::thread;
@@ -11,18 +11,18 @@ use crate::model::Coverage;
 use crate::model::query::{Live, LiveQuery, LiveRun, Reply, Scope};
 use crate::query::Source;
 use crate::slurm::conf::SlurmConf;
-use crate::slurm::{Overview, QueueJob, SlurmClient, SlurmNode};
+use crate::slurm::{Overview, QueueJob, SlurmClient};
 use crate::sys::exec::joined;
 use crate::sys::whoami::{host_name, short_host_name};
 
-const DEADLINE: Duration = Duration::from_secs(4);
-const SSH_DEADLINE: Duration = Duration::from_secs(6);
+const TIMEOUT: Duration = Duration::from_secs(4);
+const SSH_TIMEOUT: Duration = Duration::from_secs(6);
 
-/// One cluster.
+/// What Slurm and the daemons say about one cluster.
 pub struct ClusterState {
     pub name: Option<String>,
     pub is_here: bool,
-    /// False if its jobs are only those that sgpu knows.
+    /// False if Slurm did not answer. The jobs are then from sgpu's records.
     pub has_slurm: bool,
     /// True if its slurm.conf is known to put GPUs into each job's TRES.
     pub counts_gpus: bool,
@@ -36,140 +36,180 @@ pub struct ClusterSnapshot {
     pub host: String,
     pub conf: SlurmConf,
     pub warnings: Vec<String>,
+    /// Those of the warnings that say that a cluster's Slurm did not answer.
+    pub slurm_failures: Vec<String>,
     pub coverage: Coverage,
 }
 
 pub struct ClusterSelection<'a> {
-    /// Every configured cluster too.
+    /// Whether to ask every cluster in the config as well as this one.
     pub all: bool,
-    /// Only these. One that the config lacks is reached by Slurm's `-M`.
+    /// If any are named, only these are asked. Slurm's `-M` reaches one that is not in the config.
     pub clusters: &'a [String],
-    /// See [`Client::overview`].
+    /// See [`SlurmClient::overview`].
     pub to_submit: bool,
 }
 
-pub fn take(config: &Config, wanted: &ClusterSelection) -> Result<ClusterSnapshot> {
-    let conf = SlurmConf::of(&config.slurm).unwrap_or_default();
-    let own = config.cluster.clone().or(conf.cluster());
-    let host = short_host_name()?;
-    let host = slurm_node(config, &conf)?.unwrap_or(host);
+pub fn take(config: &Config, selection: &ClusterSelection) -> Result<ClusterSnapshot> {
+    let conf = slurm_conf(config);
+    let local_name = config.cluster.clone().or(conf.cluster());
+    let short_host = short_host_name()?;
+    let host = slurm_node(config, &conf)?.unwrap_or(short_host);
+    let targets = targets(config, selection, local_name.as_ref(), &host);
 
-    let named = |name: &String| {
-        config.clusters.iter().find(|each| each.name == *name).cloned().unwrap_or(Cluster {
-            name: name.clone(),
-            ssh: None,
-            bin_dir: None,
-        })
-    };
-    let names: BTreeSet<&String> = wanted.clusters.iter().collect();
-    let mut others: Vec<Cluster> = names.iter().copied().map(named).collect();
-    if wanted.all && others.is_empty() {
-        others.clone_from(&config.clusters);
-    }
-    // One config may list every machine, this one among them.
-    others.retain(|cluster| Some(&cluster.name) != own.as_ref() && cluster.name != host);
-    let asks_here = wanted.clusters.is_empty() || others.len() < names.len();
-    let targets: Vec<Option<&Cluster>> =
-        asks_here.then_some(None).into_iter().chain(others.iter().map(Some)).collect();
-
-    let (answers, live): (Vec<Result<Overview>>, _) = thread::scope(|threads| {
-        let ask = |cluster: Option<&Cluster>| {
-            let deadline = if cluster.is_some_and(|cluster| cluster.ssh.is_some()) {
-                SSH_DEADLINE
-            } else {
-                DEADLINE
-            };
-            SlurmClient::new(&config.slurm, deadline).overview(cluster, wanted.to_submit)
+    let (overviews, live): (Vec<Result<Overview>>, _) = thread::scope(|threads| {
+        let ask = |target: &Option<Cluster>| {
+            let is_over_ssh = target.as_ref().is_some_and(|cluster| cluster.ssh.is_some());
+            let timeout = if is_over_ssh { SSH_TIMEOUT } else { TIMEOUT };
+            SlurmClient::new(&config.slurm, timeout).overview(target.as_ref(), selection.to_submit)
         };
-        let asking: Vec<_> =
-            targets.iter().map(|cluster| threads.spawn(move || ask(*cluster))).collect();
+        let handles: Vec<_> =
+            targets.iter().map(|target| threads.spawn(move || ask(target))).collect();
         let live = Source::Service(config).ask(&LiveQuery { scope: Scope::default() });
-        (asking.into_iter().map(joined).collect(), live)
+        (handles.into_iter().map(joined).collect(), live)
     });
 
-    let mut survey = ClusterSnapshot {
+    let mut snapshot = ClusterSnapshot {
         clusters: Vec::new(),
         host,
         conf,
         warnings: Vec::new(),
+        slurm_failures: Vec::new(),
         coverage: Coverage::default(),
     };
-    let has_live = live.is_ok();
     let mut live = match live {
-        Ok(reply) => survey.take(reply, ""),
+        Ok(reply) => snapshot.unpack(reply, ""),
         Err(error) => {
-            survey.warnings.extend(asks_here.then(|| format!("nothing is measured: {error:#}")));
+            if targets.iter().any(Option::is_none) {
+                snapshot.warnings.push(format!("nothing is measured: {error:#}"));
+            } else {
+                tracing::debug!("no readings from this host's daemon or collector: {error:#}");
+            }
             Live::default()
         }
     };
     // With no slurm.conf to name it, this cluster is the one that the daemon knows.
-    let own = own.or(live.nodes.first().map(|node| node.cluster.clone()));
-    for (cluster, answer) in targets.into_iter().zip(answers) {
-        let name = cluster.map(|cluster| cluster.name.clone()).or(own.clone());
-        let is_its = |other: &String| Some(other) == name.as_ref();
-        let mut live = Live {
-            nodes: live.nodes.extract_if(.., |node| is_its(&node.cluster)).collect(),
-            runs: live.runs.extract_if(.., |each| is_its(&each.run.cluster)).collect(),
+    let local_name = local_name.or(live.nodes.first().map(|node| node.cluster.clone()));
+    for (target, overview) in targets.iter().zip(overviews) {
+        let name = target.as_ref().map(|cluster| cluster.name.clone()).or(local_name.clone());
+        let is_this_cluster = |cluster: &String| Some(cluster) == name.as_ref();
+        let readings = Live {
+            nodes: live.nodes.extract_if(.., |node| is_this_cluster(&node.cluster)).collect(),
+            runs: live.runs.extract_if(.., |live| is_this_cluster(&live.run.cluster)).collect(),
         };
-        let called =
-            cluster.map_or("Slurm".to_owned(), |cluster| format!("cluster {}", cluster.name));
-        let has_slurm = answer.is_ok();
-        let mut slurm = match answer {
-            Ok(slurm) => slurm,
-            Err(error) if has_live && !live.nodes.is_empty() => {
-                survey.warnings.push(format!("{called} does not answer, so these are only the jobs that sgpu knows: {error:#}"));
-                Overview {
-                    jobs: live.runs.iter().map(|run| recorded(run).into()).collect(),
-                    ..Overview::default()
-                }
-            }
-            Err(error) => {
-                survey.warnings.push(format!("{called} does not answer: {error:#}"));
-                continue;
-            }
-        };
-        if let Some(reply) = slurm.live.as_deref().and_then(|text| serde_json::from_str(text).ok())
-        {
-            live = survey.take(reply, &format!("{called}: "));
-        }
-        note_lost_gpus(&mut slurm, &live);
-        let is_here = cluster.is_none();
-        let counts_gpus = is_here && survey.conf.counts_gpus();
-        survey.clusters.push(ClusterState { name, is_here, has_slurm, counts_gpus, slurm, live });
+        snapshot.add_cluster(target.as_ref(), name, overview, readings);
     }
-    if survey.clusters.is_empty() {
-        survey.warnings.reverse();
-        return Err(anyhow!("{}", survey.warnings.join("\n")));
+    if snapshot.clusters.is_empty() {
+        // Slurm's failure matters more than the daemon's, so it goes first.
+        snapshot.warnings.reverse();
+        return Err(anyhow!("{}", snapshot.warnings.join("\n")));
     }
-    Ok(survey)
+    Ok(snapshot)
+}
+
+/// A host with no readable slurm.conf may still reach Slurm, so that is not an error.
+fn slurm_conf(config: &Config) -> SlurmConf {
+    SlurmConf::of(&config.slurm).unwrap_or_else(|error| {
+        tracing::debug!("going on without slurm.conf: {error:#}");
+        SlurmConf::default()
+    })
+}
+
+/// The clusters to ask. None stands for this host's own cluster, and comes first.
+fn targets(
+    config: &Config,
+    selection: &ClusterSelection,
+    local_name: Option<&String>,
+    host: &str,
+) -> Vec<Option<Cluster>> {
+    let by_name = |name: &&String| {
+        let configured = config.clusters.iter().find(|cluster| cluster.name == **name);
+        configured.cloned().unwrap_or(Cluster { name: (*name).clone(), ssh: None, bin_dir: None })
+    };
+    let names: BTreeSet<&String> = selection.clusters.iter().collect();
+    let mut others: Vec<Cluster> = names.iter().map(by_name).collect();
+    if selection.all && others.is_empty() {
+        others.clone_from(&config.clusters);
+    }
+    // One config may list every machine, including this one.
+    others.retain(|cluster| Some(&cluster.name) != local_name && cluster.name != host);
+
+    let mut targets = Vec::new();
+    if names.is_empty() || others.len() < names.len() {
+        targets.push(None);
+    }
+    targets.extend(others.into_iter().map(Some));
+    targets
 }
 
 impl ClusterSnapshot {
-    fn take(&mut self, reply: Reply<Live>, source: &str) -> Live {
-        self.warnings.extend(reply.warnings.iter().map(|warning| format!("{source}{warning}")));
+    /// Keeps a reply's warnings and coverage, and returns its answer.
+    fn unpack(&mut self, reply: Reply<Live>, prefix: &str) -> Live {
+        self.warnings.extend(reply.warnings.iter().map(|warning| format!("{prefix}{warning}")));
         self.coverage.age = self.coverage.age.max(reply.coverage.age);
         self.coverage.lacking.extend(reply.coverage.lacking);
         reply.answer
     }
+
+    fn add_slurm_failure(&mut self, warning: String) {
+        self.warnings.push(warning.clone());
+        self.slurm_failures.push(warning);
+    }
+
+    /// A cluster of which neither Slurm nor a daemon said anything only adds a warning.
+    fn add_cluster(
+        &mut self,
+        target: Option<&Cluster>,
+        name: Option<String>,
+        overview: Result<Overview>,
+        mut live: Live,
+    ) {
+        let label =
+            target.map_or("Slurm".to_owned(), |cluster| format!("cluster {}", cluster.name));
+        let has_slurm = overview.is_ok();
+        let mut slurm = match overview {
+            Ok(slurm) => slurm,
+            Err(error) if live.nodes.is_empty() => {
+                self.add_slurm_failure(format!("{label} does not answer: {error:#}"));
+                return;
+            }
+            Err(error) => {
+                self.add_slurm_failure(format!(
+                    "{label} does not answer, so these are only the jobs that sgpu knows: {error:#}"
+                ));
+                let jobs = live.runs.iter().map(|run| job_from_records(run).into()).collect();
+                Overview { jobs, ..Overview::default() }
+            }
+        };
+        match slurm.live.as_deref().map(serde_json::from_str) {
+            Some(Ok(reply)) => live = self.unpack(reply, &format!("{label}: ")),
+            Some(Err(error)) => tracing::debug!("{label} sent no usable readings: {error}"),
+            None => {}
+        }
+        mark_lost_gpus(&mut slurm, &live);
+        let is_here = target.is_none();
+        let counts_gpus = is_here && self.conf.counts_gpus();
+        self.clusters.push(ClusterState { name, is_here, has_slurm, counts_gpus, slurm, live });
+    }
 }
 
-fn note_lost_gpus(slurm: &mut Overview, live: &Live) {
+fn mark_lost_gpus(slurm: &mut Overview, live: &Live) {
     for report in &live.nodes {
-        let gpus = report.status.iter().flat_map(|status| status.devices());
-        // A lost card that Slurm was not given takes nothing from it.
-        let all_placed = |node: &SlurmNode| {
-            Some(gpus.clone().filter(|gpu| gpu.slurm_index.is_some()).count() as u32) >= node.gpus()
-        };
-        for gpu in gpus.clone().filter(|gpu| gpu.is_lost) {
-            let node = slurm.nodes.iter_mut().find(|node| node.name == report.node);
-            if let Some(node) = node.filter(|node| gpu.slurm_index.is_some() || !all_placed(node)) {
+        let gpus = || report.status.iter().flat_map(|status| status.devices());
+        for gpu in gpus().filter(|gpu| gpu.is_lost) {
+            let Some(node) = slurm.nodes.iter_mut().find(|node| node.name == report.node) else {
+                break;
+            };
+            // If all of Slurm's GPUs are matched to other cards, the lost card was never Slurm's.
+            let matched = gpus().filter(|gpu| gpu.slurm_index.is_some()).count() as u32;
+            if gpu.slurm_index.is_some() || Some(matched) < node.gpus() {
                 node.mark_lost(gpu);
             }
         }
     }
 }
 
-fn recorded(LiveRun { run, .. }: &LiveRun) -> QueueJob {
+fn job_from_records(LiveRun { run, .. }: &LiveRun) -> QueueJob {
     QueueJob {
         elapsed: Some(run.elapsed),
         nodes: run.recorded_nodes.clone(),
@@ -179,7 +219,7 @@ fn recorded(LiveRun { run, .. }: &LiveRun) -> QueueJob {
 
 /// What the daemons of this host's own cluster report. Another host's `sgpu -a` gets it over ssh.
 pub fn local_live(config: &Config) -> Result<Reply<Live>> {
-    let conf = SlurmConf::of(&config.slurm).unwrap_or_default();
+    let conf = slurm_conf(config);
     let clusters = config.cluster.clone().or(conf.cluster()).into_iter().collect();
     Source::Service(config).ask(&LiveQuery { scope: Scope { clusters, ..Scope::default() } })
 }

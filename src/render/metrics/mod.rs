@@ -3,7 +3,7 @@
 mod fields;
 mod prometheus;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Map, Value, json};
 
@@ -12,38 +12,34 @@ pub use prometheus::exposition;
 
 use crate::model::{GpuStatus, Holder};
 
-/// What has series of its own: a card, or one of its GPU instances.
+/// A card or one of its MIG GPU instances. Each has its own time series.
 pub struct Entity<'a> {
     card: &'a GpuStatus,
     gpu: &'a GpuStatus,
     holders: Vec<&'a Holder>,
 }
 
-/// The compute instances of one GPU instance have its memory and activity in common, and are one.
+/// The compute instances of one GPU instance share its memory and activity, so they are one entity.
 pub fn entities(cards: &[GpuStatus]) -> Vec<Entity<'_>> {
-    let mut all: Vec<Entity> = Vec::new();
-    for (card, gpu) in cards
-        .iter()
-        .flat_map(|card| [card].into_iter().chain(&card.instances).map(move |gpu| (card, gpu)))
-    {
-        match all
-            .last_mut()
-            .filter(|last| last.card.uuid == card.uuid && last.gpu.label() == gpu.label())
-        {
-            Some(last) => last.holders.extend(&gpu.holders),
-            None => all.push(Entity { card, gpu, holders: gpu.holders.iter().collect() }),
+    let mut entities: Vec<Entity> = Vec::new();
+    for card in cards {
+        for gpu in std::iter::once(card).chain(&card.instances) {
+            match entities.last_mut() {
+                Some(last) if last.card.uuid == card.uuid && last.gpu.label() == gpu.label() => {
+                    last.holders.extend(&gpu.holders);
+                }
+                _ => entities.push(Entity { card, gpu, holders: gpu.holders.iter().collect() }),
+            }
         }
     }
-    all
+    entities
 }
 
 impl Entity<'_> {
-    /// Each different one, with commas between them.
-    fn list(&self, of: impl Fn(&Holder) -> Option<String>) -> Option<String> {
-        let mut all: Vec<String> = self.holders.iter().filter_map(|holder| of(holder)).collect();
-        all.sort_unstable();
-        all.dedup();
-        (!all.is_empty()).then(|| all.join(","))
+    /// Joins the distinct values that the holders have, with commas between them.
+    fn list(&self, value: impl Fn(&Holder) -> Option<String>) -> Option<String> {
+        let values: BTreeSet<String> = self.holders.iter().copied().filter_map(value).collect();
+        (!values.is_empty()).then(|| Vec::from_iter(values).join(","))
     }
 
     fn jobs(&self) -> Option<String> {
@@ -52,19 +48,19 @@ impl Entity<'_> {
 
     /// One flat object, as DCGM's Python clients send, with the job added.
     pub fn object(&self, fields: &[&Field], host: &str, time: Value) -> Map<String, Value> {
-        let own = [
+        let identity = [
             ("time", time),
             ("hostname", json!(host)),
             ("gpu", json!(self.card.index)),
-            ("gpu_instance", json!(self.gpu.instance.map(|place| place.gpu))),
+            ("gpu_instance", json!(self.gpu.instance.map(|instance| instance.gpu))),
             ("gpu_uuid", json!(self.gpu.uuid)),
             ("job_id", json!(self.jobs())),
             ("user", json!(self.list(|holder| holder.user.clone()))),
             ("account", json!(self.list(|holder| holder.account.clone()))),
             ("lost", json!(self.gpu.is_lost)),
         ];
-        let read = fields.iter().map(|field| (field.tag, field.of(self)));
-        own.into_iter().chain(read).map(|(key, value)| (key.to_owned(), value)).collect()
+        let readings = fields.iter().map(|field| (field.tag, field.value(self)));
+        identity.into_iter().chain(readings).map(|(key, value)| (key.to_owned(), value)).collect()
     }
 }
 

@@ -7,113 +7,123 @@ use chrono::Timelike;
 use crate::model::report::{Chart, Load};
 use crate::model::{Millis, Span, Timeline, UnixMs, Zone};
 
-const LEFT: f64 = 70.0;
-const WIDTH: f64 = 900.0;
-/// Of a panel, of which a page has two side by side.
-const HALF: f64 = 450.0;
+const LEFT_MARGIN: f64 = 70.0;
+const RIGHT_MARGIN: f64 = 10.0;
+const TOP_MARGIN: f64 = 10.0;
+const FULL_WIDTH: f64 = 900.0;
+/// A page has two panels side by side.
+const PANEL_WIDTH: f64 = 450.0;
 const HEIGHT: f64 = 180.0;
-const TOP: f64 = 10.0;
-/// The map's classes: unmeasured, then utilization from 0 up.
-const SHADES: [&str; 6] = ["unmeasured", "u0", "u1", "u2", "u3", "u4"];
-
-const SHADE_WORDS: [&str; 6] =
-    ["unmeasured", "under 5%", "5-25%", "25-50%", "50-75%", "75% or more"];
+/// The CSS classes of a heat map with their meanings: unmeasured, then utilization from 0 up.
+const SHADES: [(&str, &str); 6] = [
+    ("unmeasured", "unmeasured"),
+    ("u0", "under 5%"),
+    ("u1", "5-25%"),
+    ("u2", "25-50%"),
+    ("u3", "50-75%"),
+    ("u4", "75% or more"),
+];
 const STROKES: [&str; 8] =
     ["line c0", "line c1", "line c2", "line c3", "line c4", "line c5", "line c6", "line c7"];
 
 pub struct Picture {
     pub title: String,
-    /// Each class with its meaning.
+    /// The legend: each CSS class with its meaning.
     pub key: Vec<(&'static str, String)>,
     pub has_grid: bool,
     pub width: f64,
     pub height: f64,
-    /// Each class with its outline.
+    /// Each CSS class with its SVG path.
     pub areas: Vec<(&'static str, String)>,
-    /// Each with its place along the axis.
-    pub times: Vec<(f64, String)>,
-    pub levels: Vec<(f64, String)>,
+    /// Each label comes after its position on the axis.
+    pub x_labels: Vec<(f64, String)>,
+    pub y_labels: Vec<(f64, String)>,
 }
 
-/// A window, and the picture's width.
-struct Axis(Span, f64);
+struct TimeAxis {
+    window: Span,
+    picture_width: f64,
+}
 
-impl Axis {
-    fn of(chart: &Chart) -> Option<Self> {
-        Some(Self(Span::new(chart.steps.first()?.0.start, chart.steps.last()?.0.end), WIDTH))
-            .filter(|axis| !axis.0.is_empty())
+impl TimeAxis {
+    fn new(window: Span, picture_width: f64) -> Option<Self> {
+        (!window.is_empty()).then_some(Self { window, picture_width })
     }
 
+    fn of(chart: &Chart) -> Option<Self> {
+        let (first, _) = chart.steps.first()?;
+        let (last, _) = chart.steps.last()?;
+        Self::new(Span::new(first.start, last.end), FULL_WIDTH)
+    }
+
+    /// The position is rounded to one decimal, which keeps the page small.
     fn x(&self, at: UnixMs) -> f64 {
-        (10.0
-            * (LEFT
-                + (self.1 - LEFT - 10.0) * (at - self.0.start).as_seconds()
-                    / self.0.len().as_seconds()))
-        .round()
-            / 10.0
+        let plot_width = self.picture_width - LEFT_MARGIN - RIGHT_MARGIN;
+        let seconds = (at - self.window.start).as_seconds();
+        let x = LEFT_MARGIN + plot_width * seconds / self.window.len().as_seconds();
+        (10.0 * x).round() / 10.0
     }
 
     fn add_box(&self, outline: &mut String, span: Span, top: f64, height: f64) {
-        let _ = write!(
-            outline,
-            "M{} {top:.1}H{}v{height:.1}H{}z",
-            self.x(span.start),
-            self.x(span.end),
-            self.x(span.start)
-        );
+        let left = self.x(span.start);
+        let right = self.x(span.end);
+        let _ = write!(outline, "M{left} {top:.1}H{right}v{height:.1}H{left}z");
     }
 
-    /// As many as fit: midnights, or round hours, quarter-hours or minutes.
-    fn times(&self, zone: Zone) -> Vec<(f64, String)> {
-        let by_day = self.0.len() > Millis(2 * Millis::DAY.0);
+    /// Labels as many midnights, whole hours, quarter-hours or minutes as fit.
+    fn labels(&self, zone: Zone) -> Vec<(f64, String)> {
+        let length = self.window.len();
+        let only_midnights = length > Millis(2 * Millis::DAY.0);
+        let only_whole_hours = length > Millis(2 * Millis::HOUR.0);
         let is_round = |at: &UnixMs| {
-            (zone.local(*at).minute() == 0 || self.0.len() <= Millis(2 * Millis::HOUR.0))
-                && (!by_day || zone.local(*at).hour() == 0)
+            let time = zone.local(*at);
+            (!only_whole_hours || time.minute() == 0) && (!only_midnights || time.hour() == 0)
         };
-        let all: Vec<UnixMs> = self
-            .0
-            .ticks(if self.0.len() < Millis::HOUR { Millis::seconds(60) } else { Millis::QUARTER })
-            .filter(is_round)
-            .filter(|at| self.x(*at) < self.1 - 50.0)
-            .collect();
-        let label = |at: &UnixMs| {
-            (
-                self.x(*at),
-                zone.local(*at).format(if by_day { "%a %-d %b" } else { "%H:%M" }).to_string(),
-            )
-        };
-        all.iter().step_by(all.len().div_ceil(self.1 as usize / 90).max(1)).map(label).collect()
+        let has_room = |at: &UnixMs| self.x(*at) < self.picture_width - 50.0;
+        let step = if length < Millis::HOUR { Millis::seconds(60) } else { Millis::QUARTER };
+        let ticks: Vec<UnixMs> =
+            self.window.ticks(step).filter(is_round).filter(has_room).collect();
+
+        let format = if only_midnights { "%a %-d %b" } else { "%H:%M" };
+        let label = |at: &UnixMs| (self.x(*at), zone.local(*at).format(format).to_string());
+        let max_labels = self.picture_width as usize / 90;
+        ticks.iter().step_by(ticks.len().div_ceil(max_labels).max(1)).map(label).collect()
     }
 }
 
 /// The mean number of GPUs that were busy, idle and unmeasured in each step, stacked.
 pub fn use_over_time(chart: &Chart, zone: Zone) -> Option<Picture> {
-    let axis = Axis::of(chart)?;
+    let axis = TimeAxis::of(chart)?;
     let gpus = |time: Millis, span: Span| time.as_seconds() / span.len().as_seconds().max(0.001);
-    let most =
+    let max_gpus =
         chart.steps.iter().map(|(span, load)| gpus(load.allocated, *span)).fold(0.0, f64::max);
-    let scale = Scale::up_to(Some(most).filter(|most| *most > 0.0)?, HEIGHT)?;
-    let y = |count: f64| scale.y(count);
+    if max_gpus <= 0.0 {
+        return None;
+    }
+    let scale = Scale::up_to(max_gpus, HEIGHT)?;
 
     let mut areas = ["busy", "idle", "unmeasured"].map(|class| (class, String::new()));
     for (span, load) in &chart.steps {
-        let edges = [Millis::ZERO, load.busy, load.measured, load.allocated]
-            .map(|time| y(gpus(time, *span)));
-        for ((_, outline), pair) in
-            areas.iter_mut().zip(edges.windows(2)).filter(|(_, pair)| pair[0] > pair[1])
-        {
-            axis.add_box(outline, *span, pair[1], pair[0] - pair[1]);
+        let mut bottom = scale.y(0.0);
+        let stacked_times = [load.busy, load.measured, load.allocated];
+        for ((_, outline), time) in areas.iter_mut().zip(stacked_times) {
+            // In SVG, y grows downwards.
+            let top = scale.y(gpus(time, *span));
+            if bottom > top {
+                axis.add_box(outline, *span, top, bottom - top);
+            }
+            bottom = top;
         }
     }
     Some(Picture {
         title: "GPUs held by jobs".to_owned(),
         key: areas.iter().map(|(class, _)| (*class, (*class).to_owned())).collect(),
         has_grid: true,
-        width: WIDTH,
-        height: TOP + HEIGHT,
+        width: FULL_WIDTH,
+        height: TOP_MARGIN + HEIGHT,
         areas: areas.into(),
-        times: axis.times(zone),
-        levels: scale.levels(""),
+        x_labels: axis.labels(zone),
+        y_labels: scale.labels(""),
     })
 }
 
@@ -125,145 +135,149 @@ struct Scale {
 }
 
 impl Scale {
-    fn up_to(most: f64, height: f64) -> Option<Self> {
+    fn up_to(max: f64, height: f64) -> Option<Self> {
         let mut units =
             (0..8).flat_map(|power| [1.0, 2.0, 5.0].map(|digit| digit * 10_f64.powi(power)));
-        let unit = units.find(|unit| 4.0 * unit >= most)?;
-        Some(Self { unit, ticks: (most / unit).ceil().max(1.0), height })
+        let unit = units.find(|unit| 4.0 * unit >= max)?;
+        Some(Self { unit, ticks: (max / unit).ceil().max(1.0), height })
     }
 
     fn y(&self, value: f64) -> f64 {
-        TOP + self.height * (1.0 - value / (self.unit * self.ticks))
+        TOP_MARGIN + self.height * (1.0 - value / (self.unit * self.ticks))
     }
 
-    fn levels(&self, suffix: &str) -> Vec<(f64, String)> {
+    fn labels(&self, suffix: &str) -> Vec<(f64, String)> {
         let values = (0..=self.ticks as u32).map(|tick| f64::from(tick) * self.unit);
         values.map(|value| (self.y(value).round(), format!("{value}{suffix}"))).collect()
     }
 }
 
-fn label(line: &Timeline) -> String {
-    format!("{} {}", line.node, line.device.label())
+fn label(timeline: &Timeline) -> String {
+    format!("{} {}", timeline.node, timeline.device.label())
 }
 
-pub fn strokes(lines: &[Timeline]) -> Vec<(&'static str, String)> {
-    STROKES.into_iter().cycle().zip(lines.iter().map(label)).collect()
+/// The legend of the panels: the colour of each device's line.
+pub fn line_legend(timelines: &[Timeline]) -> Vec<(&'static str, String)> {
+    STROKES.into_iter().cycle().zip(timelines.iter().map(label)).collect()
 }
 
-/// A line for each device, broken where it was not measured. None if none ever was.
+/// Draws a line for each device, with gaps where it was not measured. Gives None if no device was
+/// ever measured.
 pub fn panel(
     title: &str,
-    suffix: &str,
-    lines: &[Timeline],
+    unit: &str,
+    timelines: &[Timeline],
     value: impl Fn(&Timeline, usize) -> Option<f64>,
     zone: Zone,
 ) -> Option<Picture> {
-    let axis =
-        Axis(lines.first().map(|line| line.window).filter(|window| !window.is_empty())?, HALF);
-    let points = |line: &Timeline| {
-        line.points()
-            .into_iter()
-            .enumerate()
-            .map(|(step, (at, _))| Some((at, value(line, step)?)))
-            .collect()
+    let axis = TimeAxis::new(timelines.first()?.window, PANEL_WIDTH)?;
+    let points = |timeline: &Timeline| {
+        let steps = timeline.points().into_iter().enumerate();
+        steps.map(|(step, (at, _))| Some((at, value(timeline, step)?))).collect()
     };
-    let all: Vec<Vec<Option<(UnixMs, f64)>>> = lines.iter().map(points).collect();
-    let most = all.iter().flatten().flatten().map(|point| point.1).max_by(f64::total_cmp)?;
-    let scale = Scale::up_to(if suffix == "%" { 100.0 } else { most }, HEIGHT * 0.7)?;
-    let outline = |points: &Vec<Option<(UnixMs, f64)>>| {
-        let mut outline = String::new();
-        for unbroken in points.split(Option::is_none) {
-            // A point alone is drawn as a line of no length.
-            for ((at, value), nth) in unbroken.iter().flatten().zip(0..) {
-                let _ = write!(
-                    outline,
-                    "{}{} {:.0}{}",
-                    if nth == 0 { 'M' } else { 'L' },
-                    axis.x(*at),
-                    scale.y(*value),
-                    if nth == 0 { "h0" } else { "" }
-                );
-            }
-        }
-        outline
-    };
+    let series: Vec<Vec<Option<(UnixMs, f64)>>> = timelines.iter().map(points).collect();
+    let max = series.iter().flatten().flatten().map(|(_, value)| *value).max_by(f64::total_cmp)?;
+    let scale = Scale::up_to(if unit == "%" { 100.0 } else { max }, HEIGHT * 0.7)?;
+    let paths = series.iter().map(|points| line_path(points, &axis, &scale));
     Some(Picture {
         title: title.to_owned(),
         key: Vec::new(),
         has_grid: true,
-        width: HALF,
-        height: TOP + scale.height,
-        areas: STROKES.into_iter().cycle().zip(all.iter().map(outline)).collect(),
-        times: axis.times(zone),
-        levels: scale.levels(suffix),
+        width: PANEL_WIDTH,
+        height: TOP_MARGIN + scale.height,
+        areas: STROKES.into_iter().cycle().zip(paths).collect(),
+        x_labels: axis.labels(zone),
+        y_labels: scale.labels(unit),
     })
 }
 
-/// The map of one run's devices.
-pub fn map_of(lines: &[Timeline], zone: Zone) -> Option<Picture> {
-    let (window, count) = lines.first().map(|line| (line.window, line.utilization.len() as i64))?;
-    let edge = |step: i64| window.start + Millis(window.len().0 * step / count);
-    let load = |percent: &Option<f64>| Load {
-        allocated: window.len(),
-        measured: Millis(percent.map_or(0, |_| 1000)),
-        busy: Millis((percent.unwrap_or_default() * 10.0) as i64),
+fn line_path(points: &[Option<(UnixMs, f64)>], axis: &TimeAxis, scale: &Scale) -> String {
+    let mut path = String::new();
+    for unbroken in points.split(Option::is_none) {
+        for (index, (at, value)) in unbroken.iter().flatten().enumerate() {
+            let position = format!("{} {:.0}", axis.x(*at), scale.y(*value));
+            // `h0` is a line of no length, which makes a single point visible.
+            path += &if index == 0 { format!("M{position}h0") } else { format!("L{position}") };
+        }
+    }
+    path
+}
+
+/// The heat map of one run's devices.
+pub fn run_heat_map(timelines: &[Timeline], zone: Zone) -> Option<Picture> {
+    let first = timelines.first()?;
+    let window = first.window;
+    let step_count = first.utilization.len() as i64;
+    let step_start = |step: i64| window.start + Millis(window.len().0 * step / step_count);
+    // The shade depends only on the ratio of busy to measured time.
+    let load = |percent: &Option<f64>| match percent {
+        Some(percent) => Load {
+            allocated: window.len(),
+            measured: Millis(1000),
+            busy: Millis((percent * 10.0) as i64),
+        },
+        None => Load { allocated: window.len(), ..Load::default() },
     };
     let chart = Chart {
-        steps: (0..count)
-            .map(|step| (Span::new(edge(step), edge(step + 1)), Load::default()))
+        steps: (0..step_count)
+            .map(|step| (Span::new(step_start(step), step_start(step + 1)), Load::default()))
             .collect(),
-        map: lines
+        map: timelines
             .iter()
-            .map(|line| (label(line), line.utilization.iter().map(load).collect()))
+            .map(|timeline| (label(timeline), timeline.utilization.iter().map(load).collect()))
             .collect(),
     };
-    map(&chart, zone)
+    heat_map(&chart, zone)
 }
 
-/// None where no job held it for a tenth of the step.
+/// Gives an index into [`SHADES`], or None if jobs held the GPU for under a tenth of the step.
 fn shade(load: &Load, step: Span) -> Option<usize> {
-    (load.allocated.0 * 10 >= step.len().0).then_some(())?;
-    let percent = (100 * load.busy.0).checked_div(load.measured.0);
-    Some(
-        percent.map_or(0, |percent| 1 + [5, 25, 50, 75].partition_point(|least| *least <= percent)),
-    )
+    if load.allocated.0 * 10 < step.len().0 {
+        return None;
+    }
+    let Some(percent) = (100 * load.busy.0).checked_div(load.measured.0) else { return Some(0) };
+    Some(1 + [5, 25, 50, 75].partition_point(|min| *min <= percent))
 }
 
-pub fn map(chart: &Chart, zone: Zone) -> Option<Picture> {
-    let (axis, count) = (Axis::of(chart)?, Some(chart.map.len()).filter(|count| *count > 0)?);
-    let row = (900.0 / count as f64).floor().clamp(1.0, 13.0);
-    let mut picture = Picture {
-        title: "Utilization while held".to_owned(),
-        key: SHADES.into_iter().zip(SHADE_WORDS.map(str::to_owned)).collect(),
-        has_grid: false,
-        width: WIDTH,
-        height: TOP + row * count as f64,
-        areas: SHADES.map(|class| (class, String::new())).into(),
-        times: axis.times(zone),
-        levels: Vec::new(),
-    };
-    for (nth, (label, loads)) in chart.map.iter().enumerate() {
-        let top = TOP + row * nth as f64;
-        let cells: Vec<(Span, Option<usize>)> = chart
-            .steps
-            .iter()
-            .zip(loads)
-            .map(|((span, _), load)| (*span, shade(load, *span)))
-            .collect();
-        for run in cells.chunk_by(|a, b| a.1 == b.1) {
-            if let Some(shade) = run[0].1 {
-                axis.add_box(
-                    &mut picture.areas[shade].1,
-                    Span::new(run[0].0.start, run[run.len() - 1].0.end),
-                    top,
-                    if row > 3.0 { row - 1.0 } else { row },
-                );
+/// Draws a row for each GPU or node, shaded by its utilization in each step.
+pub fn heat_map(chart: &Chart, zone: Zone) -> Option<Picture> {
+    let axis = TimeAxis::of(chart)?;
+    if chart.map.is_empty() {
+        return None;
+    }
+    let row_count = chart.map.len() as f64;
+    let row_height = (900.0 / row_count).floor().clamp(1.0, 13.0);
+    let box_height = if row_height > 3.0 { row_height - 1.0 } else { row_height };
+    let rows_per_label = (12.0 / row_height).ceil() as usize;
+
+    let mut areas = SHADES.map(|(class, _)| (class, String::new()));
+    let mut y_labels = Vec::new();
+    for (row, (label, loads)) in chart.map.iter().enumerate() {
+        let top = TOP_MARGIN + row_height * row as f64;
+        let steps = chart.steps.iter().zip(loads);
+        let cells: Vec<(Span, Option<usize>)> =
+            steps.map(|((span, _), load)| (*span, shade(load, *span))).collect();
+        // Neighbours with the same shade become one box.
+        for neighbours in cells.chunk_by(|(_, a), (_, b)| a == b) {
+            if let (Some((first, Some(shade))), Some((last, _))) =
+                (neighbours.first(), neighbours.last())
+            {
+                let (_, outline) = &mut areas[*shade];
+                axis.add_box(outline, Span::new(first.start, last.end), top, box_height);
             }
         }
-        picture.levels.extend(
-            nth.is_multiple_of((12.0 / row).ceil() as usize)
-                .then(|| (top + row / 2.0, label.clone())),
-        );
+        if row.is_multiple_of(rows_per_label) {
+            y_labels.push((top + row_height / 2.0, label.clone()));
+        }
     }
-    Some(picture)
+    Some(Picture {
+        title: "Utilization while held".to_owned(),
+        key: SHADES.map(|(class, meaning)| (class, meaning.to_owned())).into(),
+        has_grid: false,
+        width: FULL_WIDTH,
+        height: TOP_MARGIN + row_height * row_count,
+        areas: areas.into(),
+        x_labels: axis.labels(zone),
+        y_labels,
+    })
 }

@@ -6,158 +6,212 @@ mod sections;
 
 use std::io::{self, Write};
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 pub use sections::{Sink, Table, faulty_gpus};
 
 use crate::config::{self, Config};
 use crate::model::query::{GroupBy, Scope, TotalsQuery};
-use crate::model::report::{ReportData, UsageTotals};
-use crate::model::{Coverage, Millis, UnixMs, Zone};
-use crate::render::{self, Cell, Column, Format, Layout, Printer};
+use crate::model::report::{Group, ReportData, UsageTotals};
+use crate::model::{Coverage, Metric, Millis, UnixMs, Zone};
+use crate::render::{self, Cell, Format, Layout, Printer};
 use page::{Page, Part};
 
-const WORDS: &str = "GPU time is the time for which jobs held GPUs: one GPU for an hour is 1h. Busy is the part in \
-    which a kernel ran, and idle the rest of what was measured. Unmeasured time is in no mean. Made by sgpu.";
+const DEFINITIONS: &str = "GPU time is the time for which jobs held GPUs: one GPU for one hour is \
+    1h. Busy is the time in which a kernel ran on the GPU, and idle is the rest of the measured \
+    time. Unmeasured time is left out of every average. This report was made by sgpu.";
+/// A title gives the number of nodes if their hostlist has more characters than this.
+const MAX_HOSTLIST_IN_TITLE: usize = 14;
 
 pub struct Report {
-    review: ReportData,
+    data: ReportData,
     by: GroupBy,
     scope: Scope,
     rates: config::Report,
     zone: Zone,
-    /// What limits its figures.
+    /// Sentences about what limits the accuracy of the figures.
     notes: Vec<String>,
 }
 
 impl Report {
     pub fn new(
         query: &TotalsQuery,
-        review: ReportData,
+        data: ReportData,
         coverage: &Coverage,
         config: &Config,
     ) -> Self {
-        let (books, zone) = (&review.books, config.timezone);
-        let show = |at: UnixMs| Cell::Instant(at).human(zone);
-        let energy = books.usage.metrics[crate::model::Metric::Power].over;
-        let notes = [
-            books.rounded.then(|| format!("The detail to cut this window exactly has expired, so it is rounded out to {} to {}.", show(books.window.start), show(books.window.end))),
-            (books.usage.imported > Millis::ZERO).then(|| format!("{} is imported from sacct and spread evenly over each run, so capacity is unknown.", Cell::GpuTime(books.usage.imported).human(zone))),
-            (energy > Millis::ZERO && energy.0 * 100 < books.usage.allocated.0 * 99).then(|| format!("Energy is known for only {}% of the allocated time.", 100 * energy.0 / books.usage.allocated.0)),
-            books.first_record.filter(|first| review.before.as_ref().unwrap_or(books).window.start < *first && *first < books.window.end).map(|first| format!("The records begin at {}, so a period that starts before then is incomplete.", show(first))),
-            (config.report.cost_per_kwh.is_some() && books.usage.joules().is_none() && books.usage.allocated > Millis::ZERO).then(|| "The cost is unknown, since `cost_per_kwh` is set and no energy was measured.".to_owned()),
-            render::lacking(coverage, zone).map(|text| format!("Incomplete: {text}.")),
-        ];
         Self {
-            notes: notes.into_iter().flatten().collect(),
-            review,
+            notes: notes(&data, coverage, config),
+            data,
             by: query.by,
             scope: query.scope.clone(),
             rates: config.report.clone(),
-            zone,
+            zone: config.timezone,
         }
     }
 
-    fn show(&self, cell: Option<Cell>) -> String {
-        Cell::shown(cell, self.zone)
+    /// None if that grouping was not computed.
+    fn grouped_by(&self, by: GroupBy) -> Option<&[Group]> {
+        if by == self.by {
+            return Some(&self.data.books.groups);
+        }
+        let (_, groups) = self.data.splits.iter().find(|(grouping, _)| *grouping == by)?;
+        Some(groups)
     }
 
-    fn period(&self, books: &UsageTotals) -> String {
+    fn period(&self, totals: &UsageTotals) -> String {
         let [from, to] =
-            [books.window.start, books.window.end].map(|at| self.show(Some(Cell::Instant(at))));
+            [totals.window.start, totals.window.end].map(|at| Cell::Instant(at).human(self.zone));
         format!("{from} to {to}")
     }
 
     pub fn title(&self) -> String {
-        let (books, scope) = (&self.review.books, &self.scope);
-        let picked = [&scope.accounts[..], &scope.users, &scope.partitions].concat().join(", ");
-        let nodes = self.show(Some(Cell::Names(books.nodes.clone())));
-        let whose = match books.nodes.len() {
-            _ if !picked.is_empty() => format!(" of {}", render::escape_control(&picked)),
-            count if count == 0 || books.usage.imported > Millis::ZERO => String::new(),
-            count if nodes.len() > 14 => format!(" of {count} nodes"),
-            _ => format!(" of {nodes}"),
-        };
-        format!(
-            "GPU time{whose} from {} (UTC{})",
-            self.period(books),
-            self.zone.local(books.window.end).format("%:z")
-        )
+        let totals = &self.data.books;
+        let subject = self.subject().map(|subject| format!(" of {subject}")).unwrap_or_default();
+        let offset = self.zone.local(totals.window.end).format("%:z");
+        format!("GPU time{subject} from {} (UTC{offset})", self.period(totals))
+    }
+
+    /// The accounts, users or partitions that the report is limited to, or else its nodes.
+    fn subject(&self) -> Option<String> {
+        let scope = &self.scope;
+        let selected = [&scope.accounts[..], &scope.users, &scope.partitions].concat().join(", ");
+        if !selected.is_empty() {
+            return Some(render::escape_control(&selected));
+        }
+        let totals = &self.data.books;
+        if totals.nodes.is_empty() || totals.usage.imported > Millis::ZERO {
+            return None;
+        }
+        let hostlist = Cell::Names(totals.nodes.clone()).human(self.zone);
+        if hostlist.len() > MAX_HOSTLIST_IN_TITLE {
+            return Some(format!("{} nodes", totals.nodes.len()));
+        }
+        Some(hostlist)
     }
 }
 
-/// Fills a page, which may have a site around it.
+fn notes(data: &ReportData, coverage: &Coverage, config: &Config) -> Vec<String> {
+    let totals = &data.books;
+    let usage = &totals.usage;
+    let time = |at: UnixMs| Cell::Instant(at).human(config.timezone);
+    let mut notes = Vec::new();
+    if totals.rounded {
+        notes.push(format!(
+            "The detailed records for this period have expired, so the period was widened. \
+             It now runs from {} to {}.",
+            time(totals.window.start),
+            time(totals.window.end)
+        ));
+    }
+    if usage.imported > Millis::ZERO {
+        notes.push(format!(
+            "{} of the GPU time was imported from sacct, and is spread evenly over each run. \
+             sacct does not say how many GPUs the cluster had, so its capacity is unknown.",
+            Cell::GpuTime(usage.imported).human(config.timezone)
+        ));
+    }
+    let time_with_energy = usage.metrics[Metric::Power].over;
+    if time_with_energy > Millis::ZERO && time_with_energy.0 * 100 < usage.allocated.0 * 99 {
+        let percent = 100 * time_with_energy.0 / usage.allocated.0;
+        notes.push(format!("Energy was measured for only {percent}% of the allocated time."));
+    }
+    let earliest_start = data.before.as_ref().unwrap_or(totals).window.start;
+    if let Some(first) = totals.first_record
+        && earliest_start < first
+        && first < totals.window.end
+    {
+        notes.push(format!(
+            "The records begin at {}, so a period that starts before then is incomplete.",
+            time(first)
+        ));
+    }
+    let needs_energy = config.report.cost_per_kwh.is_some() && usage.allocated > Millis::ZERO;
+    if needs_energy && usage.joules().is_none() {
+        let note = "The cost is unknown, because `cost_per_kwh` is set and no energy was measured.";
+        notes.push(note.to_owned());
+    }
+    if let Some(warning) = render::lacking(coverage, config.timezone) {
+        notes.push(format!("This report is incomplete: {warning}."));
+    }
+    notes
+}
+
+/// Puts the report on a page, which is either a file or one of `sgpu web`'s.
 pub fn fill(page: &mut Page, report: &Report) -> io::Result<()> {
     page.title = report.title();
     page.parts.push(Part::Figures(sections::headlines(report)));
     page.parts.extend(report.notes.iter().cloned().map(Part::Note));
-    if let Some(chart) = &report.review.chart {
-        page.parts.extend(
-            charts::use_over_time(chart, report.zone)
-                .into_iter()
-                .chain(charts::map(chart, report.zone))
-                .map(Part::Picture),
-        );
+    if let Some(chart) = &report.data.chart {
+        page.parts.extend(charts::use_over_time(chart, report.zone).map(Part::Picture));
+        page.parts.extend(charts::heat_map(chart, report.zone).map(Part::Picture));
     }
     sections::all(report, page)?;
-    page.parts.push(Part::Note(WORDS.to_owned()));
+    page.parts.push(Part::Note(DEFINITIONS.to_owned()));
     Ok(())
 }
 
 /// The report as one file that needs nothing else.
 pub fn html(report: &Report) -> anyhow::Result<String> {
-    let mut page = Page::new(report.zone, false);
+    let mut page = Page::for_file(report.zone);
     fill(&mut page, report)?;
     page.html()
 }
 
 impl<W: Write> Sink for Printer<W> {
-    fn table<R>(
-        &mut self,
-        Table { title, columns, layout, rows, most, .. }: Table<R>,
-    ) -> io::Result<()> {
-        if rows.is_empty() || most == 0 {
+    fn table<R>(&mut self, table: Table<R>) -> io::Result<()> {
+        let shown = table.shown_rows();
+        if shown.is_empty() {
             return Ok(());
         }
-        if title.is_empty() { writeln!(self.out) } else { self.section(&format!("{title}:")) }?;
-        Printer::table(self, &Layout::of(columns, layout), &rows[..rows.len().min(most)])?;
-        if rows.len() > most {
-            writeln!(self.out, "and {} more", rows.len() - most)
-        } else {
-            Ok(())
+        self.section(&format!("{}:", table.title))?;
+        Printer::table(self, &Layout::of(table.columns, table.layout), shown)?;
+        if table.rows.len() > shown.len() {
+            writeln!(self.out, "and {} more", table.rows.len() - shown.len())?;
         }
-    }
-}
-
-struct Fields<'a, W>(&'a Printer<W>, Map<String, Value>);
-
-impl<W: Write> Sink for Fields<'_, W> {
-    fn table<R>(&mut self, Table { key, columns, rows, .. }: Table<R>) -> io::Result<()> {
-        self.1.extend((!key.is_empty()).then(|| (key.to_owned(), self.0.objects(columns, rows))));
         Ok(())
     }
 }
 
-pub fn print(printer: &mut Printer<impl Write>, report: &Report) -> io::Result<()> {
-    let (groups, columns) = (sections::groups(report), sections::group_columns(report.by));
-    match printer.format {
-        Format::Json => {
-            let period = |books: &UsageTotals| {
-                let [from, to] = [books.window.start, books.window.end]
-                    .map(|at| Cell::Instant(at).json(report.zone));
-                let totals: Vec<Column<_>> = sections::total_columns();
-                json!({"from": from, "to": to, "rounded": books.rounded, "total": printer.object(&totals, &sections::total(report, books))})
-            };
-            let (mut document, mut fields) =
-                (period(&report.review.books), Fields(printer, Map::new()));
-            sections::all(report, &mut fields)?;
-            (document["by"], document["nodes"]) =
-                (json!(report.by), json!(report.review.books.nodes));
-            (document["currency"], document["before"]) =
-                (json!(report.rates.currency), report.review.before.as_ref().map(period).into());
-            fields.1.into_iter().for_each(|(key, rows)| document[key] = rows);
-            printer.json(document)
+/// Adds each table that has a JSON key to a document.
+struct JsonSink<'a, W> {
+    printer: &'a Printer<W>,
+    document: Value,
+}
+
+impl<W: Write> Sink for JsonSink<'_, W> {
+    fn table<R>(&mut self, table: Table<R>) -> io::Result<()> {
+        if let Some(key) = table.json_key {
+            self.document[key] = self.printer.objects(table.columns, table.rows);
         }
+        Ok(())
+    }
+}
+
+fn document(printer: &Printer<impl Write>, report: &Report) -> io::Result<Value> {
+    let period = |totals: &UsageTotals| {
+        json!({
+            "from": Cell::Instant(totals.window.start).json(report.zone),
+            "to": Cell::Instant(totals.window.end).json(report.zone),
+            "rounded": totals.rounded,
+            "total": printer.object(&sections::total_columns(), &sections::total(report, totals)),
+        })
+    };
+    let mut document = period(&report.data.books);
+    document["by"] = json!(report.by);
+    document["nodes"] = json!(report.data.books.nodes);
+    document["currency"] = json!(report.rates.currency);
+    document["before"] = report.data.before.as_ref().map(period).into();
+    let mut sink = JsonSink { printer, document };
+    sections::all(report, &mut sink)?;
+    Ok(sink.document)
+}
+
+pub fn print(printer: &mut Printer<impl Write>, report: &Report) -> io::Result<()> {
+    let groups = sections::groups(report);
+    let columns = sections::group_columns(report.by);
+    match printer.format {
+        Format::Json => printer.json(document(printer, report)?),
         Format::Csv | Format::Parsable(_) => printer.separated(&columns, &groups),
         Format::Table if !printer.header => {
             Printer::table(printer, &Layout::of(&columns, &sections::group_layout(report)), &groups)
@@ -166,7 +220,9 @@ pub fn print(printer: &mut Printer<impl Write>, report: &Report) -> io::Result<(
             printer.heading(&report.title())?;
             printer.text(&sections::summary(report))?;
             sections::all(report, printer)?;
-            write!(printer.out, "{}", if report.notes.is_empty() { "" } else { "\n" })?;
+            if !report.notes.is_empty() {
+                writeln!(printer.out)?;
+            }
             report.notes.iter().try_for_each(|note| printer.paragraph(note))
         }
     }

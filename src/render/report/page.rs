@@ -10,20 +10,20 @@ use super::{Sink, Table};
 use crate::model::{Finding, Zone};
 use crate::render::{Cell, Layout};
 
-/// A route up to its one parameter's `=`, and that parameter.
+/// A route with the name of its parameter, such as `job?id`, and the parameter's value.
 pub type Link = (&'static str, String);
 
-pub struct Text {
+pub struct HtmlCell {
     text: String,
     is_number: bool,
     link: Option<Link>,
 }
 
-pub struct Section {
+pub struct HtmlTable {
     title: String,
-    head: Vec<Text>,
-    rows: Vec<Vec<Text>>,
-    more: usize,
+    head: Vec<HtmlCell>,
+    rows: Vec<Vec<HtmlCell>>,
+    rows_left_out: usize,
 }
 
 /// One GPU on the map of a cluster.
@@ -44,16 +44,16 @@ pub enum Part {
     Heading(String),
     Note(String),
     Warning(String),
-    /// Each with what it is.
+    /// Large figures, each with its label.
     Figures(Vec<(String, &'static str)>),
     Facts(Vec<(&'static str, String)>),
     Findings(Vec<Finding>),
-    Table(Section),
+    Table(HtmlTable),
     Picture(Picture),
-    /// Each class with its meaning.
+    /// A legend: each CSS class with its meaning.
     Key(Vec<(&'static str, String)>),
     Panels(Vec<Picture>),
-    /// Each node's GPUs.
+    /// Each node's name, with a tile for each of its GPUs.
     Nodes(Vec<(String, Vec<Tile>)>),
     Form(Vec<Input>),
 }
@@ -62,17 +62,26 @@ pub enum Part {
 #[template(path = "page.html")]
 pub struct Page {
     pub title: String,
-    /// The query by which the links of its tables keep to its time.
+    /// URL parameters that are added to the links in tables, so that they keep this page's period.
     pub period: String,
     pub parts: Vec<Part>,
     pub zone: Zone,
-    /// It has a menu and links.
+    /// Only a page that `sgpu web` serves has a menu and links.
     is_served: bool,
 }
 
 impl Page {
-    pub fn new(zone: Zone, is_served: bool) -> Self {
-        Self { title: String::new(), period: String::new(), parts: Vec::new(), zone, is_served }
+    pub fn for_file(zone: Zone) -> Self {
+        let parts = Vec::new();
+        Self { title: String::new(), period: String::new(), parts, zone, is_served: false }
+    }
+
+    pub fn for_server(zone: Zone) -> Self {
+        Self { is_served: true, ..Self::for_file(zone) }
+    }
+
+    pub fn note(&mut self, text: impl Into<String>) {
+        self.parts.push(Part::Note(text.into()));
     }
 
     pub fn html(&self) -> Result<String> {
@@ -95,41 +104,29 @@ fn link(key: &str, title: &str, cell: &Cell) -> Option<Link> {
 }
 
 impl Sink for Page {
-    fn table<R>(
-        &mut self,
-        Table { title, columns, layout, rows, most, .. }: Table<R>,
-    ) -> io::Result<()> {
-        let (columns, shown) =
-            (Layout::of(columns, layout).columns(), &rows[..rows.len().min(most)]);
-        let numbers: Vec<bool> = columns
-            .iter()
-            .map(|column| shown.iter().filter_map(column.cell).all(|cell| cell.is_number()))
-            .collect();
-        let typed = || columns.iter().zip(numbers.iter().copied());
-        let row = |row: &R| {
-            let texts = typed().map(|(column, is_number)| {
-                let cell = (column.cell)(row);
-                let link = cell
-                    .as_ref()
-                    .filter(|_| self.is_served)
-                    .and_then(|cell| link(column.key, column.title, cell));
-                Text { text: Cell::shown(cell, self.zone), is_number, link }
-            });
-            texts.collect()
-        };
-        let section = Section {
-            title: title.to_owned(),
-            head: typed()
-                .map(|(column, is_number)| Text {
-                    text: column.title.replace('-', " "),
-                    is_number,
-                    link: None,
-                })
-                .collect(),
-            rows: shown.iter().map(row).collect(),
-            more: rows.len() - shown.len(),
-        };
-        self.parts.extend((!shown.is_empty()).then_some(Part::Table(section)));
+    fn table<R>(&mut self, table: Table<R>) -> io::Result<()> {
+        let shown = table.shown_rows();
+        if shown.is_empty() {
+            return Ok(());
+        }
+        let mut head = Vec::new();
+        let mut rows: Vec<Vec<HtmlCell>> = shown.iter().map(|_| Vec::new()).collect();
+        for column in Layout::of(table.columns, table.layout).columns() {
+            let cells: Vec<Option<Cell>> = shown.iter().map(column.cell).collect();
+            let texts = Cell::column_texts(&cells, self.zone);
+            let is_number = cells.iter().flatten().all(Cell::is_number);
+            head.push(HtmlCell { text: column.title.replace('-', " "), is_number, link: None });
+            for ((row, cell), text) in rows.iter_mut().zip(&cells).zip(texts) {
+                let link = match cell {
+                    Some(cell) if self.is_served => link(column.key, column.title, cell),
+                    _ => None,
+                };
+                row.push(HtmlCell { text, is_number, link });
+            }
+        }
+        let title = table.title.to_owned();
+        let rows_left_out = table.rows.len() - shown.len();
+        self.parts.push(Part::Table(HtmlTable { title, head, rows, rows_left_out }));
         Ok(())
     }
 }

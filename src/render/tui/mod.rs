@@ -1,4 +1,4 @@
-//! The live plots: values in, a frame out.
+//! Draws the live plots of `sgpu graph`.
 
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
@@ -11,15 +11,16 @@ use ratatui::widgets::{Block, Gauge};
 use crate::model::{GpuStatus, Span, UnixMs};
 use crate::render::escape_control;
 
-/// With its border, a row of bar and two of plot. Sixteen of these fill 80x24.
-const SMALLEST: (u16, u16) = (20, 5);
+/// The smallest pane has a border, a memory bar and two rows of plot. Sixteen of them fill 80x24.
+const MIN_PANE_WIDTH: u16 = 20;
+const MIN_PANE_HEIGHT: u16 = 5;
 
 #[derive(Clone, Debug, Default)]
 pub struct Pane {
-    /// Named only where there are several.
+    /// The node is named only if the screen shows several.
     pub node: Option<String>,
     pub gpu: GpuStatus,
-    /// In time order. None breaks the line.
+    /// The utilization, in time order. None leaves a gap in the line.
     pub points: Vec<(UnixMs, Option<f64>)>,
 }
 
@@ -34,91 +35,103 @@ pub struct Screen {
 pub fn draw(frame: &mut Frame, screen: &Screen, window: Span, page: usize) -> usize {
     let [body, footer] =
         Layout::vertical([Constraint::Fill(1), Constraint::Length(1)]).areas(frame.area());
-    let room = usize::from((body.width / SMALLEST.0).max(1))
-        * usize::from((body.height / SMALLEST.1).max(1));
-    let pages = screen.panes.len().div_ceil(room).max(1);
-    let panes = screen.panes.chunks(room).nth(page % pages).unwrap_or_default();
+    let panes_per_page = usize::from((body.width / MIN_PANE_WIDTH).max(1))
+        * usize::from((body.height / MIN_PANE_HEIGHT).max(1));
+    let pages = screen.panes.len().div_ceil(panes_per_page).max(1);
+    let panes = screen.panes.chunks(panes_per_page).nth(page % pages).unwrap_or_default();
 
     let (columns, rows) = grid(body, panes.len() as u16);
     let cells = Layout::vertical(vec![Constraint::Fill(1); rows.into()]).split(body);
     let cells = cells.iter().flat_map(|row| {
         Layout::horizontal(vec![Constraint::Fill(1); columns.into()]).split(*row).to_vec()
     });
-    panes.iter().zip(cells).for_each(|(pane, area)| draw_pane(frame, pane, area, window));
+    for (pane, area) in panes.iter().zip(cells) {
+        draw_pane(frame, pane, area, window);
+    }
 
-    let span = humantime::format_duration(std::time::Duration::from_secs(
-        window.len().to_duration().as_secs(),
-    ));
+    let whole_seconds = std::time::Duration::from_secs(window.len().to_duration().as_secs());
+    let span = humantime::format_duration(whole_seconds);
     let mut parts = vec!["q quits".to_owned(), format!("last {span}, 0-100%")];
-    parts.extend((pages > 1).then(|| format!("page {} of {pages}: space", page % pages + 1)));
-    parts.extend(screen.note.as_deref().map(escape_control));
+    if pages > 1 {
+        parts.push(format!("page {} of {pages}: press space", page % pages + 1));
+    }
+    if let Some(note) = &screen.note {
+        parts.push(escape_control(note));
+    }
     frame.render_widget(Line::from(parts.join(" | ")).dim(), footer);
     pages
 }
 
-/// The columns and rows that give the largest panes about four times as wide as high.
+/// The columns and rows that give the largest panes and keep them several times as wide as high.
 fn grid(area: Rect, count: u16) -> (u16, u16) {
     let shapes = (1..=count.max(1)).map(|columns| (columns, count.max(1).div_ceil(columns)));
     let size = |(columns, rows): &(u16, u16)| {
-        let (width, height) = (area.width / columns, area.height / rows);
-        (width >= SMALLEST.0 && height >= SMALLEST.1, width.min(height.saturating_mul(6)), width)
+        let width = area.width / columns;
+        let height = area.height / rows;
+        (
+            width >= MIN_PANE_WIDTH && height >= MIN_PANE_HEIGHT,
+            width.min(height.saturating_mul(6)),
+            width,
+        )
     };
     shapes.max_by_key(size).unwrap_or((1, 1))
 }
 
 fn draw_pane(frame: &mut Frame, Pane { node, gpu, points }: &Pane, area: Rect, window: Span) {
-    let unread = if gpu.is_lost { "LOST" } else { "?" };
-    let now = gpu.utilization_percent.map_or(unread.to_owned(), |percent| format!("{percent:.0}%"));
-    let place = node.as_ref().map_or("GPU".to_owned(), |node| escape_control(node));
+    let if_unknown = if gpu.is_lost { "LOST" } else { "?" };
+    let utilization =
+        gpu.utilization_percent.map_or(if_unknown.to_owned(), |percent| format!("{percent:.0}%"));
+    let prefix = node.as_ref().map_or("GPU".to_owned(), |node| escape_control(node));
     let title = format!(
-        "{place} {}: {}",
+        "{prefix} {}: {}",
         gpu.label(),
         escape_control(gpu.name.as_deref().unwrap_or("?").trim_start_matches("NVIDIA "))
     );
     let title: String =
-        title.chars().take(usize::from(area.width).saturating_sub(3 + now.len())).collect();
+        title.chars().take(usize::from(area.width).saturating_sub(3 + utilization.len())).collect();
     let block = Block::bordered()
         .title(title.bold())
-        .title(Line::from(now.bold()).right_aligned())
+        .title(Line::from(utilization.bold()).right_aligned())
         .title_bottom(escape_control(&gpu.holder().unwrap_or_default()));
     let [plot, bar] =
         Layout::vertical([Constraint::Fill(1), Constraint::Length(1)]).areas(block.inner(area));
     frame.render_widget(block, area);
+    draw_utilization(frame, points, plot, window);
+    draw_memory(frame, gpu, bar);
+}
 
+fn draw_utilization(frame: &mut Frame, points: &[(UnixMs, Option<f64>)], area: Rect, window: Span) {
     let x = |at: UnixMs| (at - window.start).as_seconds().clamp(0.0, window.len().as_seconds());
-    let line = Canvas::default()
+    let plot = Canvas::default()
         .marker(Marker::Braille)
         .x_bounds([0.0, x(window.end)])
         .y_bounds([0.0, 100.0])
         .paint(|context| {
-            for pair in points.windows(2).filter(|pair| pair[1].0 > window.start) {
-                if let [(from, Some(y1)), (to, Some(y2))] = *pair {
-                    context.draw(&canvas::Line::new(
-                        x(from),
-                        y1,
-                        x(to),
-                        y2,
-                        if y2 > 90.0 { Color::LightGreen } else { Color::Cyan },
-                    ));
+            for pair in points.windows(2) {
+                if let [(from, Some(y1)), (to, Some(y2))] = *pair
+                    && to > window.start
+                {
+                    let colour = if y2 > 90.0 { Color::LightGreen } else { Color::Cyan };
+                    context.draw(&canvas::Line::new(x(from), y1, x(to), y2, colour));
                 }
             }
         });
-    frame.render_widget(line, plot);
+    frame.render_widget(plot, area);
+}
 
+fn draw_memory(frame: &mut Frame, gpu: &GpuStatus, area: Rect) {
+    let fraction_used = match (gpu.memory_used, gpu.memory_total) {
+        (Some(used), Some(total)) => (used.0 as f64 / total.0.max(1) as f64).clamp(0.0, 1.0),
+        _ => 0.0,
+    };
+    let colour = if fraction_used > 0.9 { Color::Red } else { Color::Blue };
     let [used, total] = [gpu.memory_used, gpu.memory_total]
         .map(|mib| mib.map_or("?".to_owned(), |mib| mib.to_string()));
-    let full = gpu
-        .memory_used
-        .zip(gpu.memory_total)
-        .map_or(0.0, |(used, total)| (used.0 as f64 / total.0.max(1) as f64).clamp(0.0, 1.0));
-    let colour = Style::new().fg(if full > 0.9 { Color::Red } else { Color::Blue });
-    frame.render_widget(
-        Gauge::default()
-            .ratio(full)
-            .gauge_style(colour)
-            .label(format!("{used}/{total} MiB").reset()),
-        bar,
-    );
+    let bar = Gauge::default()
+        .ratio(fraction_used)
+        .gauge_style(Style::new().fg(colour))
+        .label(format!("{used}/{total} MiB").reset());
+    frame.render_widget(bar, area);
 }
 
 #[cfg(test)]
@@ -129,7 +142,11 @@ mod tests {
     use super::*;
     use crate::model::{GpuIndex, Mib};
 
-    fn drawn(count: u32, (width, height): (u16, u16), points: &[(i64, Option<f64>)]) -> String {
+    fn screen_text(
+        count: u32,
+        (width, height): (u16, u16),
+        points: &[(i64, Option<f64>)],
+    ) -> String {
         let pane = |index| Pane {
             gpu: GpuStatus {
                 index: GpuIndex(index),
@@ -151,18 +168,18 @@ mod tests {
     #[test]
     fn up_to_sixteen_gpus_fit_and_more_are_paged() {
         for count in 1..=17 {
-            let text = drawn(count, (80, 24), &[]);
+            let text = screen_text(count, (80, 24), &[]);
             assert_eq!(text.matches("81000/81559 MiB").count(), count.min(16) as usize, "{text}");
             assert!(text.contains(&format!("GPU {}:", count.min(16) - 1)));
             assert_eq!(text.contains("page 1 of 2"), count > 16);
         }
-        assert!(!drawn(8, (3, 2), &[(0, Some(5.0)), (9, Some(9.0))]).is_empty());
+        assert!(!screen_text(8, (3, 2), &[(0, Some(5.0)), (9, Some(9.0))]).is_empty());
     }
 
     #[test]
     fn what_was_not_measured_is_not_drawn() {
         let dots = |points| {
-            drawn(1, (42, 8), points)
+            screen_text(1, (42, 8), points)
                 .chars()
                 .filter(|c| ('\u{2801}'..='\u{28ff}').contains(c))
                 .count()

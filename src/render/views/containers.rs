@@ -23,14 +23,18 @@ fn labels(names: &[GpuName]) -> Cell {
     Cell::Texts(names.iter().map(|name| name.label.clone()).collect())
 }
 
-/// Ranges of indexes, unless a MIG instance or an unknown GPU is among them.
-fn brief(names: &Option<Vec<GpuName>>) -> Option<Cell> {
-    let labels: Vec<&str> = names.as_ref()?.iter().map(|name| name.label.as_str()).collect();
+/// Gives ranges of indexes, or the labels if a MIG instance or an unknown GPU is among them.
+fn short_list(names: &[GpuName]) -> Cell {
+    let labels: Vec<&str> = names.iter().map(|name| name.label.as_str()).collect();
     match labels.iter().map(|label| label.parse().ok()).collect::<Option<Vec<u32>>>() {
-        Some(indexes) if indexes.is_empty() => Cell::word(Some("none")),
-        Some(indexes) => Some(Cell::Indexes(indexes)),
-        None => Some(Cell::Text(labels.join(","))),
+        Some(indexes) if indexes.is_empty() => Cell::Text("none".to_owned()),
+        Some(indexes) => Cell::Indexes(indexes),
+        None => Cell::Text(labels.join(",")),
     }
+}
+
+fn user(container: &Container) -> Option<String> {
+    container.owner.name.clone().or(container.owner.uid.map(|uid| uid.to_string()))
 }
 
 const COLUMNS: [Column<ContainerLine>; 20] = [
@@ -39,9 +43,7 @@ const COLUMNS: [Column<ContainerLine>; 20] = [
     column("node", "NODE", |line| Cell::word(Some(&line.node))),
     column("engine", "ENGINE", |line| Cell::word(Some(line.container.called.engine.word()))),
     column("image", "IMAGE", |line| Cell::text(&line.container.called.image)),
-    column("user", "USER", |ContainerLine { container, .. }| {
-        Cell::text(&container.owner.name.clone().or(container.owner.uid.map(|uid| uid.to_string())))
-    }),
+    column("user", "USER", |line| user(&line.container).map(Cell::Text)),
     column("user_evidence", "EVIDENCE", |line| {
         Cell::word(line.container.evidence.map(OwnerEvidence::word))
     }),
@@ -56,7 +58,7 @@ const COLUMNS: [Column<ContainerLine>; 20] = [
     column("gpu_names", "GIVEN", |line| line.container.given.as_deref().map(labels)),
     column("gpu_indexes_used", "USED", |line| indexes(&line.container.used)),
     column("gpu_names_used", "USED", |line| line.container.used.as_deref().map(labels)),
-    column("gpu_memory_mib", "GMEM", |line| line.container.memory.map(Cell::Memory)),
+    column("gpu_memory_mib", "GPU-MEM", |line| line.container.memory.map(Cell::Memory)),
     column("utilization_percent", "UTIL", |line| {
         line.container.utilization_percent.map(Cell::Percent)
     }),
@@ -64,27 +66,42 @@ const COLUMNS: [Column<ContainerLine>; 20] = [
     column("gpus_not_held", "NOT-HELD", |line| Some(labels(&line.container.not_held))),
 ];
 
-const FOR_TABLES: [Column<ContainerLine>; 3] = [
+const TABLE_ONLY_COLUMNS: [Column<ContainerLine>; 3] = [
     column("owner", "USER", |line| {
         let is_hint = line.container.evidence > Some(OwnerEvidence::Job);
-        (COLUMNS[5].cell)(line)
-            .map(|user| Cell::Text(user.human(Default::default()) + if is_hint { "?" } else { "" }))
+        let doubt = if is_hint { "?" } else { "" };
+        Some(Cell::Text(user(&line.container)? + doubt))
     }),
-    column("given", "GIVEN", |line| brief(&line.container.given)),
-    column("used", "USED", |line| brief(&line.container.used)),
+    column("given", "GIVEN", |line| line.container.given.as_deref().map(short_list)),
+    column("used", "USED", |line| line.container.used.as_deref().map(short_list)),
 ];
 
-fn flag(container: &Container) -> Option<String> {
-    let (name, job) =
-        (container.called.name.as_ref().unwrap_or(&container.called.id), container.job?);
+/// Says so if the container has outlived its job, or uses a GPU that the job does not hold.
+fn misuse_note(container: &Container) -> Option<String> {
+    let job = container.job?;
+    let name = container.called.name.as_ref().unwrap_or(&container.called.id);
     if container.called.outlived_job {
-        return Some(format!("{name} has outlived job {job}."));
+        return Some(format!("{name} is still running, although job {job} has ended."));
     }
-    let stray = brief(&Some(container.not_held.clone()).filter(|names| !names.is_empty()))?;
-    Some(format!(
-        "{name} uses GPU {}, which job {job} was not given.",
-        stray.human(Default::default())
-    ))
+    if container.not_held.is_empty() {
+        return None;
+    }
+    let gpus = short_list(&container.not_held).human(Default::default());
+    Some(format!("{name} uses GPU {gpus}, which job {job} was not given."))
+}
+
+fn print_notes(printer: &mut Printer<impl Write>, lines: &[ContainerLine]) -> io::Result<()> {
+    let containers = || lines.iter().map(|line| &line.container);
+    let mut notes: Vec<String> = containers().filter_map(misuse_note).collect();
+    let is_hint = |evidence| OwnerEvidence::Job < evidence && evidence < OwnerEvidence::Conflict;
+    if containers().any(|container| container.evidence.is_some_and(is_hint)) {
+        let note = "A user with ? is a guess from hints that whoever starts a container can forge.";
+        notes.push(note.to_owned());
+    }
+    if !notes.is_empty() {
+        writeln!(printer.out)?;
+    }
+    notes.iter().try_for_each(|note| printer.paragraph(&escape_control(note)))
 }
 
 pub fn print(
@@ -99,32 +116,18 @@ pub fn print(
             printer.text("No running container to show.")
         }
         Format::Table => {
-            let [node, job] = [
-                ("node", with_nodes),
-                ("job_id", lines.iter().any(|line| line.container.job.is_some())),
-            ]
-            .map(|key| those_needed(&[key]));
+            let node = those_needed(&[("node", with_nodes)]);
+            let has_jobs = lines.iter().any(|line| line.container.job.is_some());
+            let job = those_needed(&[("job_id", has_jobs)]);
             let keys = format!(
-                "{node} id name owner user_evidence?6 image {job} engine?7 cpuset?3 cpus?1 gpus?2 given used gpu_memory_mib?5 utilization_percent?4"
+                "{node} id name owner user_evidence?6 image {job} engine?7 cpuset?3 cpus?1 \
+                 gpus?2 given used gpu_memory_mib?5 utilization_percent?4"
             );
-            printer.table(&Layout::of(&[&COLUMNS[..], &FOR_TABLES].concat(), &keys), lines)?;
-            let has_hints = lines.iter().any(|line| {
-                line.container
-                    .evidence
-                    .is_some_and(|each| OwnerEvidence::Job < each && each < OwnerEvidence::Conflict)
-            });
-            let hints = has_hints.then(|| {
-                "A user with ? rests on hints, which whoever starts a container can forge."
-                    .to_owned()
-            });
-            let notes: Vec<String> = lines
-                .iter()
-                .filter_map(|line| flag(&line.container))
-                .chain(hints)
-                .filter(|_| printer.header)
-                .collect();
-            write!(printer.out, "{}", if notes.is_empty() { "" } else { "\n" })?;
-            notes.iter().try_for_each(|note| printer.paragraph(&escape_control(note)))?;
+            printer
+                .table(&Layout::of(&[&COLUMNS[..], &TABLE_ONLY_COLUMNS].concat(), &keys), lines)?;
+            if printer.header {
+                print_notes(printer, lines)?;
+            }
             printer.age()
         }
     }

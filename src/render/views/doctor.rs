@@ -19,7 +19,7 @@ words! {
 pub struct Check {
     pub name: &'static str,
     pub verdict: Verdict,
-    /// For a fault, with its fix.
+    /// What was found. For a fault, it also says how to fix it.
     pub detail: String,
 }
 
@@ -33,19 +33,21 @@ pub fn print(printer: &mut Printer<impl Write>, checks: &[Check]) -> io::Result<
     match printer.format {
         Format::Json => printer.json(json!({ "checks": printer.objects(&COLUMNS, checks) })),
         Format::Csv | Format::Parsable(_) => printer.separated(&COLUMNS, checks),
-        Format::Table => checks.iter().try_for_each(|Check { name, verdict, detail }| {
-            let (colour, word) = match verdict {
-                Verdict::Fine => (AnsiColor::Green, "ok"),
-                Verdict::Skipped => (AnsiColor::BrightBlack, "-"),
-                Verdict::Fault => (AnsiColor::Red, "FAULT"),
-            };
-            let (style, room) = (
-                colour.on_default(),
-                printer.width.map_or(usize::MAX, |width| width.saturating_sub(20).max(20)),
-            );
-            let text = textwrap::fill(&escape_control(&detail.replace('\n', " ")), room)
-                .replace('\n', &format!("\n{:20}", ""));
-            writeln!(printer.out, "{style}{word:<6}{style:#}{:<14}{text}", name.replace('_', " "))
-        }),
+        Format::Table => checks.iter().try_for_each(|check| print_check(printer, check)),
     }
+}
+
+fn print_check(printer: &mut Printer<impl Write>, check: &Check) -> io::Result<()> {
+    const INDENT: usize = 20;
+    let (colour, verdict) = match check.verdict {
+        Verdict::Fine => (AnsiColor::Green, "ok"),
+        Verdict::Skipped => (AnsiColor::BrightBlack, "-"),
+        Verdict::Fault => (AnsiColor::Red, "FAULT"),
+    };
+    let style = colour.on_default();
+    let name = check.name.replace('_', " ");
+    let width = printer.width.map_or(usize::MAX, |width| width.saturating_sub(INDENT).max(20));
+    let detail = escape_control(&check.detail.replace('\n', " "));
+    let detail = textwrap::fill(&detail, width).replace('\n', &format!("\n{:INDENT$}", ""));
+    writeln!(printer.out, "{style}{verdict:<6}{style:#}{name:<14}{detail}")
 }

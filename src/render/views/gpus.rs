@@ -13,15 +13,26 @@ pub struct GpuLine<'a> {
     pub gpu: &'a GpuStatus,
 }
 
-pub fn gpu_columns<'a>() -> [Column<GpuLine<'a>>; 19] {
-    [
+/// The columns that a table can show.
+pub fn table_columns<'a>() -> Vec<Column<GpuLine<'a>>> {
+    let mut columns: Vec<Column<GpuLine>> = vec![
         column("gpu", "GPU", |line| Cell::id(&line.gpu.label())),
         column("holder", "HELD-BY", |line| Cell::text(&line.gpu.holder())),
+    ];
+    columns.extend(gpu_columns());
+    columns
+}
+
+/// The columns of JSON and CSV.
+fn gpu_columns<'a>() -> [Column<GpuLine<'a>>; 17] {
+    [
         column("node", "NODE", |line| Cell::word(line.node)),
         column("index", "INDEX", |line| Cell::count(Some(line.gpu.index.0))),
-        column("gpu_instance", "GI", |line| Cell::count(line.gpu.instance.map(|place| place.gpu))),
+        column("gpu_instance", "GI", |line| {
+            Cell::count(line.gpu.instance.map(|instance| instance.gpu))
+        }),
         column("compute_instance", "CI", |line| {
-            Cell::count(line.gpu.instance.map(|place| place.compute))
+            Cell::count(line.gpu.instance.map(|instance| instance.compute))
         }),
         column("uuid", "UUID", |line| {
             Cell::word(line.gpu.uuid.as_ref().map(|uuid| uuid.0.as_str()))
@@ -31,33 +42,36 @@ pub fn gpu_columns<'a>() -> [Column<GpuLine<'a>>; 19] {
         column("fan_percent", "FAN", |line| line.gpu.fan_percent.map(Cell::Percent)),
         column("temperature_celsius", "TEMP", |line| line.gpu.temperature.map(Cell::Temperature)),
         column("power_watts", "POWER", |line| line.gpu.power_watts.map(Cell::Watts)),
-        column("power_limit_watts", "CAP", |line| line.gpu.power_limit_watts.map(Cell::Watts)),
+        column("power_limit_watts", "LIMIT", |line| line.gpu.power_limit_watts.map(Cell::Watts)),
         column("memory_used_mib", "MEM", |line| line.gpu.memory_used.map(Cell::Memory)),
-        column("memory_total_mib", "OF", |line| line.gpu.memory_total.map(Cell::Memory)),
+        column("memory_total_mib", "TOTAL", |line| line.gpu.memory_total.map(Cell::Memory)),
         column("utilization_percent", "UTIL", |line| {
             line.gpu.utilization_percent.map(Cell::Percent)
         }),
         column("job_ids", "JOBS", |line| {
             Some(Cell::Names(line.gpu.holders.iter().map(|holder| holder.id.to_string()).collect()))
         }),
-        column("in_other_use", "OTHER-USE", |line| Some(Cell::Flag(line.gpu.in_other_use))),
+        column("in_other_use", "NON-SLURM-USE", |line| Some(Cell::Flag(line.gpu.in_other_use))),
         column("lost", "LOST", |line| Some(Cell::Flag(line.gpu.is_lost))),
     ]
 }
 
-fn process_columns<'a>() -> [Column<(GpuLine<'a>, &'a LiveProcess)>; 13] {
+type ProcessLine<'a> = (GpuLine<'a>, &'a LiveProcess);
+
+/// A table needs these columns too. In JSON, a process is listed under its GPU.
+fn process_location_columns<'a>() -> [Column<ProcessLine<'a>>; 2] {
     [
         column("node", "NODE", |(line, _)| Cell::word(line.node)),
         column("gpu", "GPU", |(line, process)| {
-            Cell::id(
-                &GpuStatus {
-                    index: line.gpu.index,
-                    instance: process.instance,
-                    ..GpuStatus::default()
-                }
-                .label(),
-            )
+            let index = line.gpu.index;
+            let gpu = GpuStatus { index, instance: process.instance, ..GpuStatus::default() };
+            Cell::id(&gpu.label())
         }),
+    ]
+}
+
+fn process_columns<'a>() -> [Column<ProcessLine<'a>>; 11] {
+    [
         column("pid", "PID", |(_, process)| Cell::count(Some(process.pid.0))),
         column("type", "TYPE", |(_, process)| Cell::text(&process.kind)),
         column("name", "NAME", |(_, process)| Cell::text(&process.name)),
@@ -72,15 +86,15 @@ fn process_columns<'a>() -> [Column<(GpuLine<'a>, &'a LiveProcess)>; 13] {
         }),
         column("image", "IMAGE", |(_, process)| Cell::text(&process.image)),
         column("gpu_instance", "GI", |(_, process)| {
-            Cell::count(process.instance.map(|place| place.gpu))
+            Cell::count(process.instance.map(|instance| instance.gpu))
         }),
         column("compute_instance", "CI", |(_, process)| {
-            Cell::count(process.instance.map(|place| place.compute))
+            Cell::count(process.instance.map(|instance| instance.compute))
         }),
     ]
 }
 
-fn processes(card: GpuLine<'_>) -> Option<Vec<(GpuLine<'_>, &LiveProcess)>> {
+fn processes(card: GpuLine<'_>) -> Option<Vec<ProcessLine<'_>>> {
     Some(card.gpu.processes.as_ref()?.iter().map(|process| (card, process)).collect())
 }
 
@@ -99,58 +113,57 @@ pub fn print(
         .collect();
     let lines: Vec<GpuLine> =
         cards.iter().flat_map(|card| [*card].into_iter().chain(instances(*card))).collect();
-    let (columns, of_process) = (gpu_columns(), process_columns());
     match printer.format {
         Format::Json => {
-            let gpus = cards.iter().map(|card| {
-                let mut object = printer.object(&columns[2..], card);
-                object.insert(
-                    "processes".to_owned(),
-                    processes(*card).map(|all| printer.objects(&of_process[2..], &all)).into(),
-                );
-                object.insert(
-                    "mig_instances".to_owned(),
-                    printer.objects(&columns[2..], &instances(*card).collect::<Vec<GpuLine>>()),
-                );
-                object
-            });
-            let gpus: Value = gpus.collect();
+            let gpus: Value = cards.iter().map(|card| card_json(printer, *card)).collect();
             printer.json(json!({ "gpus": gpus }))
         }
-        Format::Csv | Format::Parsable(_) => printer.separated(&columns[2..], &lines),
+        Format::Csv | Format::Parsable(_) => printer.separated(&gpu_columns(), &lines),
         Format::Table => {
-            let node = those_needed(&[(
-                "node",
-                nodes.iter().any(|(node, _)| node.is_some() && node.as_deref() != host),
-            )]);
-            let holder =
-                those_needed(&[("holder", lines.iter().any(|line| line.gpu.holder().is_some()))]);
+            let has_other_nodes =
+                nodes.iter().any(|(node, _)| node.is_some() && node.as_deref() != host);
+            let node = those_needed(&[("node", has_other_nodes)]);
+            let has_holders = lines.iter().any(|line| line.gpu.holder().is_some());
+            let holder = those_needed(&[("holder", has_holders)]);
             let keys = format!(
-                "{node} gpu name fan_percent?1 temperature_celsius power_watts power_limit_watts?2 memory_used_mib memory_total_mib utilization_percent {holder} uuid?3"
+                "{node} gpu name fan_percent?1 temperature_celsius power_watts \
+                 power_limit_watts?2 memory_used_mib memory_total_mib utilization_percent \
+                 {holder} uuid?3"
             );
-            printer.table(&Layout::of(&columns, &keys), &lines)?;
-
-            let all: Vec<(GpuLine, &LiveProcess)> =
-                cards.iter().filter_map(|card| processes(*card)).flatten().collect();
-            let has = |key: &str| {
-                of_process.iter().any(|column| {
-                    column.key == key && all.iter().any(|row| (column.cell)(row).is_some())
-                })
-            };
-            let owners = those_needed(
-                &["user", "job_id", "container_name", "image"].map(|key| (key, has(key))),
-            );
-            if !all.is_empty() && printer.header {
-                printer.section("Processes:")?;
-                printer.table(
-                    &Layout::of(
-                        &of_process,
-                        &format!("{node} gpu pid type {owners} memory_mib name"),
-                    ),
-                    &all,
-                )?;
-            }
+            printer.table(&Layout::of(&table_columns(), &keys), &lines)?;
+            print_processes(printer, &cards, &node)?;
             printer.age()
         }
     }
+}
+
+fn card_json(printer: &Printer<impl Write>, card: GpuLine) -> Value {
+    let processes = processes(card).map(|lines| printer.objects(&process_columns(), &lines));
+    let instances: Vec<GpuLine> = instances(card).collect();
+    let mut object = printer.object(&gpu_columns(), &card);
+    object.insert("processes".to_owned(), processes.into());
+    object.insert("mig_instances".to_owned(), printer.objects(&gpu_columns(), &instances));
+    Value::Object(object)
+}
+
+fn print_processes(
+    printer: &mut Printer<impl Write>,
+    cards: &[GpuLine],
+    node_key: &str,
+) -> io::Result<()> {
+    let lines: Vec<ProcessLine> =
+        cards.iter().filter_map(|card| processes(*card)).flatten().collect();
+    if lines.is_empty() || !printer.header {
+        return Ok(());
+    }
+    let columns = [&process_location_columns()[..], &process_columns()].concat();
+    let has_values = |key: &str| {
+        let column = columns.iter().find(|column| column.key == key);
+        column.is_some_and(|column| lines.iter().any(|line| (column.cell)(line).is_some()))
+    };
+    let owner_keys = ["user", "job_id", "container_name", "image"];
+    let owners = those_needed(&owner_keys.map(|key| (key, has_values(key))));
+    let keys = format!("{node_key} gpu pid type {owners} memory_mib name");
+    printer.section("Processes:")?;
+    printer.table(&Layout::of(&columns, &keys), &lines)
 }

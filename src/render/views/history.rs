@@ -1,4 +1,4 @@
-//! Runs, a line each.
+//! `sgpu history`: one line for each run, or for each array.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
@@ -7,12 +7,13 @@ use serde_json::json;
 
 use super::usage::{self, HasUsage};
 use crate::model::{JobId, JobState, Millis, RawJobId, Run, Usage, images};
-use crate::render::{Cell, Column, Format, Layout, Printer, column, those_needed};
+use crate::render::{Cell, Column, Format, Layout, Printer, column, counted, those_needed};
 use crate::slurm::hostlist;
 
-const DEFAULT: &str = "job_id name user account?6 partition?7 state nodes?5 start?1 elapsed_seconds gpus \
-    gpu_seconds?3 utilization_percent memory_peak_mib?2 energy_joules?4";
-/// An array's tasks are listed in its id only if that is this short.
+const DEFAULT_LAYOUT: &str = "job_id name user account?6 partition?7 state \
+    nodes?5 start?1 elapsed_seconds gpus gpu_seconds?3 utilization_percent \
+    memory_peak_mib?2 energy_joules?4";
+/// An array's id lists its tasks only if the list has at most this many characters.
 const MAX_TASK_LIST: usize = 12;
 
 /// One run, or all the runs of an array.
@@ -52,61 +53,72 @@ impl HistoryLine {
         self.nodes.iter().filter(|node| !self.run.recorded_nodes.contains(node)).cloned().collect()
     }
 
-    fn absorb(&mut self, other: Self) {
-        let (run, more) = (&mut self.run, other.run);
+    fn merge(&mut self, other: Self) {
+        let run = &mut self.run;
+        let more = other.run;
         run.usage += more.usage;
         run.peaks = run.peaks.max(more.peaks);
-        run.start = std::cmp::min_by_key(run.start, more.start, |edge| edge.at);
-        run.end = run.end.zip(more.end).map(|(a, b)| std::cmp::max_by_key(a, b, |edge| edge.at));
+        run.start = std::cmp::min_by_key(run.start, more.start, |boundary| boundary.at);
+        run.end =
+            run.end.zip(more.end).map(|(a, b)| std::cmp::max_by_key(a, b, |boundary| boundary.at));
         run.elapsed = run.elapsed.max(more.elapsed);
         run.cpu_time = run.cpu_time.into_iter().chain(more.cpu_time).reduce(|a, b| a + b);
         run.ram_peak = run.ram_peak.max(more.ram_peak);
         run.containers.extend(more.containers);
-        // What most needs a look stands for the array.
-        let concern = |state: Option<JobState>| {
+        // The array shows its most urgent state: active, then failed, completed and requeued.
+        let urgency = |state: Option<JobState>| {
             state.map(|state| {
                 (state.is_active(), state != JobState::Requeued, state != JobState::Completed)
             })
         };
-        if concern(more.job.state) > concern(run.job.state) {
+        if urgency(more.job.state) > urgency(run.job.state) {
             (run.job.state, run.job.exit_code) = (more.job.state, more.job.exit_code);
         }
-        for (names, more) in
-            [(&mut self.nodes, other.nodes), (&mut run.recorded_nodes, more.recorded_nodes)]
-        {
-            names.extend(more);
-            names.sort_unstable();
-            names.dedup();
-        }
+        merge_names(&mut run.recorded_nodes, more.recorded_nodes);
+        merge_names(&mut self.nodes, other.nodes);
         self.runs += other.runs;
     }
 }
 
-/// Makes one line of each array, in the place of its first run.
+fn merge_names(names: &mut Vec<String>, more: Vec<String>) {
+    names.extend(more);
+    names.sort_unstable();
+    names.dedup();
+}
+
+struct FoldedArray {
+    line_index: usize,
+    id: RawJobId,
+    tasks: BTreeSet<u32>,
+}
+
+/// Merges the runs of each array into one line, at the position of its first run.
 pub fn fold_arrays(lines: Vec<HistoryLine>) -> Vec<HistoryLine> {
     let mut folded: Vec<HistoryLine> = Vec::new();
-    let mut arrays: BTreeMap<_, (usize, RawJobId, BTreeSet<u32>)> = BTreeMap::new();
+    let mut arrays = BTreeMap::new();
     for line in lines {
-        let Some(JobId::Task(array, task)) = line.run.job.id else {
+        let Some(JobId::Task(id, task)) = line.run.job.id else {
             folded.push(line);
             continue;
         };
-        let key = (line.run.cluster.clone(), array, line.run.job.uid);
-        let (at, _, tasks) = arrays.entry(key).or_insert((folded.len(), array, BTreeSet::new()));
-        tasks.insert(task);
-        match folded.get_mut(*at) {
-            Some(first) => first.absorb(line),
+        let key = (line.run.cluster.clone(), id, line.run.job.uid);
+        let new_array = FoldedArray { line_index: folded.len(), id, tasks: BTreeSet::new() };
+        let array = arrays.entry(key).or_insert(new_array);
+        array.tasks.insert(task);
+        match folded.get_mut(array.line_index) {
+            Some(first) => first.merge(line),
             None => folded.push(line),
         }
     }
-    for (at, array, tasks) in arrays.into_values().filter(|(_, _, tasks)| tasks.len() > 1) {
+    for FoldedArray { line_index, id, tasks } in arrays.into_values() {
+        if tasks.len() == 1 {
+            continue;
+        }
         let list = hostlist::ranges(&tasks.iter().map(u32::to_string).collect::<Vec<String>>());
-        folded[at].id = if list.len() <= MAX_TASK_LIST {
-            format!("{array}_[{list}]")
-        } else {
-            format!("{array}_*")
-        };
-        folded[at].run.job.raw_id = array;
+        let line = &mut folded[line_index];
+        line.id =
+            if list.len() <= MAX_TASK_LIST { format!("{id}_[{list}]") } else { format!("{id}_*") };
+        line.run.job.raw_id = id;
     }
     folded
 }
@@ -159,15 +171,24 @@ pub fn columns() -> Vec<Column<HistoryLine>> {
         column("submit", "SUBMIT", |line| line.run.job.submit.map(Cell::Instant)),
         column("wait_seconds", "WAIT", |line| line.run.job.wait().map(Cell::Duration)),
         column("time_limit_seconds", "LIMIT", |line| line.run.job.time_limit.map(Cell::Duration)),
-        column("start_known_by", "START-BY", |line| Cell::word(Some(line.run.start.by.word()))),
-        column("end_known_by", "END-BY", |line| Cell::word(line.run.end.map(|end| end.by.word()))),
-        column("missing_nodes", "MISSING", |line| Some(Cell::Names(line.missing_nodes()))),
+        column("start_known_by", "START-SOURCE", |line: &HistoryLine| {
+            Cell::word(Some(line.run.start.by.word()))
+        })
+        .formerly("START-BY"),
+        column("end_known_by", "END-SOURCE", |line: &HistoryLine| {
+            Cell::word(line.run.end.map(|end| end.by.word()))
+        })
+        .formerly("END-BY"),
+        column("missing_nodes", "MISSING-NODES", |line: &HistoryLine| {
+            Some(Cell::Names(line.missing_nodes()))
+        })
+        .formerly("MISSING"),
         column("containers", "CONTAINER", |line| {
             Some(Cell::Texts(
                 line.run
                     .containers
                     .iter()
-                    .map(|each| each.name.clone().unwrap_or(each.id.clone()))
+                    .map(|container| container.name.clone().unwrap_or(container.id.clone()))
                     .collect(),
             ))
         }),
@@ -178,7 +199,7 @@ pub fn columns() -> Vec<Column<HistoryLine>> {
     columns
 }
 
-/// `chosen` is the user's own list of columns.
+/// `chosen` has the columns that the user named with `-o`.
 pub fn print(
     printer: &mut Printer<impl Write>,
     lines: &[HistoryLine],
@@ -187,18 +208,29 @@ pub fn print(
     let all = chosen.as_ref().map_or_else(columns, Layout::columns);
     let total: Usage = lines.iter().map(|line| line.run.usage).sum();
     match printer.format {
-        Format::Json => printer.json(json!({ "jobs": printer.objects(&all, lines), "total": printer.object(&usage::all_columns(), &total) })),
+        Format::Json => printer.json(json!({
+            "jobs": printer.objects(&all, lines),
+            "total": printer.object(&usage::all_columns(), &total),
+        })),
         Format::Csv | Format::Parsable(_) => printer.separated(&all, lines),
         Format::Table => {
-            let images = those_needed(&[("images?2", lines.iter().any(|line| !line.run.containers.is_empty()))]);
- printer.table(&chosen.unwrap_or_else(|| Layout::of(&all, &format!("{DEFAULT} {images}"))), lines)?;
+            printer.table(&chosen.unwrap_or_else(|| default_layout(lines)), lines)?;
             let runs: u32 = lines.iter().map(|line| line.runs).sum();
             if !printer.header || runs == 0 {
                 return Ok(());
             }
-            let summary = usage::summary(&total, |cell| printer.show(cell));
-            writeln!(printer.out, "\n{runs} run{}: {summary}", if runs == 1 { "" } else { "s" })?;
-if lines.iter().any(|line| line.run.end.is_none()) { printer.age() } else { Ok(()) }
+            let summary = usage::summary(&total, printer.zone);
+            writeln!(printer.out, "\n{}: {summary}", counted(runs, "run"))?;
+            if lines.iter().any(|line| line.run.end.is_none()) {
+                printer.age()?;
+            }
+            Ok(())
         }
     }
+}
+
+fn default_layout(lines: &[HistoryLine]) -> Layout<HistoryLine> {
+    let has_containers = lines.iter().any(|line| !line.run.containers.is_empty());
+    let images = those_needed(&[("images?2", has_containers)]);
+    Layout::of(&columns(), &format!("{DEFAULT_LAYOUT} {images}"))
 }

@@ -1,4 +1,4 @@
-//! What is held and unused, and the acts of the idle policy.
+//! `sgpu idle`: the GPUs that jobs hold without using, and the idle policy's actions.
 
 use std::io::{self, Write};
 
@@ -8,7 +8,7 @@ use crate::model::action::PolicyAction;
 use crate::query::cluster::idle::IdleLine;
 use crate::render::{Cell, Column, Format, Layout, Printer, column, escape_control};
 
-const IDLE: [Column<IdleLine>; 16] = [
+const IDLE_COLUMNS: [Column<IdleLine>; 16] = [
     column("job_id", "JOBID", |line| Cell::id(&line.run.job.shown_id().to_string())),
     column("cluster", "CLUSTER", |line| Cell::word(Some(&line.run.cluster))),
     column("name", "NAME", |line| Cell::text(&line.run.job.name)),
@@ -17,27 +17,31 @@ const IDLE: [Column<IdleLine>; 16] = [
     column("partition", "PARTITION", |line| Cell::text(&line.run.job.partition)),
     column("nodes", "NODES", |line| Some(Cell::Names(line.run.recorded_nodes.clone()))),
     column("gpus", "GPUS", |line| Cell::count(line.run.job.gpus)),
-    column("gpus_at_zero", "AT-0%", |line| Cell::count(Some(line.zero.len() as u32))),
+    column("gpus_at_zero", "IDLE", |line| Cell::count(Some(line.zero_times.len() as u32))),
     column("since", "SINCE", |line| {
-        Some(Cell::Near(line.now - *line.zero.iter().min()?, line.now))
+        Some(Cell::ShortInstant { at: line.now - *line.zero_times.iter().min()?, now: line.now })
     }),
-    column("zero_for_seconds", "FOR", |line| line.zero.iter().min().copied().map(Cell::Duration)),
-    column("zero_gpu_seconds", "GPU-TIME", |line| Some(Cell::GpuTime(line.gpu_time()))),
-    column("jobs_waiting", "WAITING", |line| Cell::count(line.waiting)),
+    column("zero_for_seconds", "IDLE-FOR", |line| {
+        line.zero_times.iter().min().copied().map(Cell::Duration)
+    }),
+    column("zero_gpu_seconds", "WASTED", |line| Some(Cell::GpuTime(line.wasted_gpu_time()))),
+    column("jobs_waiting", "WAITING", |line| Cell::count(line.waiting_jobs)),
     column("exempt", "EXEMPT", |line| Some(Cell::Flag(line.is_exempt))),
     column("reason", "REASON", |line| Cell::text(&line.spared.as_ref()?.reason)),
     column("spared", "SPARED", |line| Cell::text(&line.spared.as_ref()?.outcome)),
 ];
 
-const ACT: [Column<PolicyAction>; 11] = [
+const ACTION_COLUMNS: [Column<PolicyAction>; 11] = [
     column("time", "TIME", |action| Some(Cell::Instant(action.at))),
-    column("act", "ACT", |action| Cell::word(Some(action.kind.word()))),
+    column("act", "ACTION", |action| Cell::word(Some(action.kind.word()))),
     column("job_id", "JOBID", |action| Cell::id(&action.job.shown_id().to_string())),
     column("cluster", "CLUSTER", |action| Cell::word(Some(&action.cluster))),
     column("name", "NAME", |action| Cell::text(&action.job.name)),
     column("user", "USER", |action| Cell::text(&action.job.user)),
     column("gpus", "GPUS", |action| Cell::count(action.job.gpus)),
-    column("since", "SINCE", |action| Some(Cell::Near(action.since, action.at))),
+    column("since", "SINCE", |action| {
+        Some(Cell::ShortInstant { at: action.since, now: action.at })
+    }),
     column("outcome", "OUTCOME", |action| Cell::text(&action.outcome)),
     column("evidence", "EVIDENCE", |action| Cell::word(Some(&action.evidence))),
     column("reason", "REASON", |action| Cell::text(&action.reason)),
@@ -45,15 +49,16 @@ const ACT: [Column<PolicyAction>; 11] = [
 
 fn print<R>(
     printer: &mut Printer<impl Write>,
-    key: &str,
+    json_key: &str,
     columns: &[Column<R>],
-    (layout, none): (&str, &str),
+    layout: &str,
+    text_if_empty: &str,
     rows: &[R],
 ) -> io::Result<()> {
     match printer.format {
-        Format::Json => printer.json(json!({ key: printer.objects(columns, rows) })),
+        Format::Json => printer.json(json!({ json_key: printer.objects(columns, rows) })),
         Format::Csv | Format::Parsable(_) => printer.separated(columns, rows),
-        Format::Table if rows.is_empty() && printer.header => printer.text(none),
+        Format::Table if rows.is_empty() && printer.header => printer.text(text_if_empty),
         Format::Table => printer.table(&Layout::of(columns, layout), rows),
     }
 }
@@ -61,9 +66,17 @@ fn print<R>(
 pub fn print_now(printer: &mut Printer<impl Write>, lines: &[IdleLine]) -> io::Result<()> {
     let exempt = if lines.iter().any(|line| line.is_exempt) { "exempt" } else { "" };
     let layout = format!(
-        "job_id name?1 user account?3 nodes?2 gpus gpus_at_zero since zero_for_seconds zero_gpu_seconds jobs_waiting {exempt}"
+        "job_id name?1 user account?3 nodes?2 gpus gpus_at_zero since zero_for_seconds \
+         zero_gpu_seconds jobs_waiting {exempt}"
     );
-    print(printer, "jobs", &IDLE, (&layout, "No held GPU is measured at 0%."), lines)?;
+    print(
+        printer,
+        "jobs",
+        &IDLE_COLUMNS,
+        &layout,
+        "No job holds a GPU that is measured at 0%.",
+        lines,
+    )?;
     if printer.format != Format::Table {
         return Ok(());
     }
@@ -81,14 +94,7 @@ pub fn print_actions(
     printer: &mut Printer<impl Write>,
     actions: &[PolicyAction],
 ) -> io::Result<()> {
-    print(
-        printer,
-        "acts",
-        &ACT,
-        (
-            "time act job_id name?3 user gpus?2 since?1 outcome evidence?4",
-            "No warning and no cancellation.",
-        ),
-        actions,
-    )
+    let layout = "time act job_id name?3 user gpus?2 since?1 outcome evidence?4";
+    let text_if_empty = "No job was warned or cancelled in this period.";
+    print(printer, "acts", &ACTION_COLUMNS, layout, text_if_empty, actions)
 }

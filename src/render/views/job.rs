@@ -13,32 +13,33 @@ use crate::model::{
 use crate::policy::findings::hardware::{SLOWDOWNS, xid_in_words};
 use crate::render::{Cell, Column, Format, Layout, Printer, column, escape_control};
 
-const DEVICES: &str = "node index model?3 share gpu_seconds?1 utilization_percent sm_percent tensor_percent memory_peak_mib \
-    power_watts energy_joules?2 temperature_peak_celsius?4 uuid?5";
+const DEVICE_LAYOUT: &str = "node index model?3 share gpu_seconds?1 utilization_percent \
+    sm_percent tensor_percent memory_peak_mib power_watts energy_joules?2 \
+    temperature_peak_celsius?4";
 
-const IMPORTED: &str =
+const IMPORTED_DEVICE_LAYOUT: &str =
     "node model share gpu_seconds utilization_percent memory_peak_mib memory_total_mib";
 
 /// A device, with the run that held it.
-pub struct Held<'a> {
+pub struct HeldDevice<'a> {
     run: &'a Run,
     hold: &'a HoldDetail,
 }
 
-impl Held<'_> {
+impl HeldDevice<'_> {
     fn device(&self) -> Option<&Device> {
         self.hold.device.as_ref()
     }
 }
 
-impl HasUsage for Held<'_> {
+impl HasUsage for HeldDevice<'_> {
     fn usage(&self) -> &Usage {
         &self.hold.usage
     }
 }
 
-pub fn device_columns<'a>() -> Vec<Column<Held<'a>>> {
-    let mut columns: Vec<Column<Held>> =
+pub fn device_columns<'a>() -> Vec<Column<HeldDevice<'a>>> {
+    let mut columns: Vec<Column<HeldDevice>> =
         vec![
             column("node", "NODE", |held| Some(Cell::Text(held.hold.node.clone()))),
             column("index", "GPU", |held| Cell::count(held.device()?.index.map(|index| index.0))),
@@ -54,10 +55,10 @@ pub fn device_columns<'a>() -> Vec<Column<Held<'a>>> {
                 held.hold.hold.share.map(|share| Cell::Fraction(share.fraction()))
             }),
             column("memory_peak_mib", "GPU-MEM", |held| held.hold.peaks.memory.map(Cell::Memory)),
-            column("memory_total_mib", "OF", |held| held.device()?.memory.map(Cell::Memory)),
+            column("memory_total_mib", "MEM-TOTAL", |held| held.device()?.memory.map(Cell::Memory)),
         ];
     columns.extend(usage::columns());
-    columns.extend::<[Column<Held>; _]>([
+    columns.extend::<[Column<HeldDevice>; _]>([
         column("temperature_peak_celsius", "TEMP", |held| {
             held.hold.peaks.temperature.map(Cell::Temperature)
         }),
@@ -72,7 +73,7 @@ pub fn device_columns<'a>() -> Vec<Column<Held<'a>>> {
     columns
 }
 
-const EVENT: [Column<HardwareEvent>; 5] = [
+const EVENT_COLUMNS: [Column<HardwareEvent>; 5] = [
     column("kind", "KIND", |event| Cell::word(Some(event.kind.word()))),
     column("value", "VALUE", |event| Some(Cell::Count(event.value))),
     column("after", "AFTER", |event| Some(Cell::Instant(event.between.start))),
@@ -80,7 +81,7 @@ const EVENT: [Column<HardwareEvent>; 5] = [
     column("count", "COUNT", |event| Cell::count(Some(event.count))),
 ];
 
-const PROCESS: [Column<RecordedProcess>; 7] = [
+const PROCESS_COLUMNS: [Column<RecordedProcess>; 7] = [
     column("pid", "PID", |process| Cell::count(Some(process.pid.0))),
     column("name", "NAME", |process| Cell::text(&process.name)),
     column("user", "USER", |process| {
@@ -92,9 +93,9 @@ const PROCESS: [Column<RecordedProcess>; 7] = [
     column("memory_peak_mib", "GPU-MEM", |process| process.memory_peak.map(Cell::Memory)),
 ];
 
-pub fn held(detail: &RunDetail) -> Vec<Held<'_>> {
-    let mut held: Vec<Held> =
-        detail.holds.iter().map(|hold| Held { run: &detail.run, hold }).collect();
+pub fn held_devices(detail: &RunDetail) -> Vec<HeldDevice<'_>> {
+    let mut held: Vec<HeldDevice> =
+        detail.holds.iter().map(|hold| HeldDevice { run: &detail.run, hold }).collect();
     held.sort_by_key(|held| {
         (&held.hold.node, held.hold.device.as_ref().and_then(|device| device.index))
     });
@@ -115,7 +116,7 @@ pub fn print(
             )
         }
         Format::Csv | Format::Parsable(_) => {
-            let mut columns: Vec<Column<Held>> = vec![
+            let mut columns: Vec<Column<HeldDevice>> = vec![
                 column("job_id", "JOBID", |held| Cell::id(&held.run.job.shown_id().to_string())),
                 column("name", "NAME", |held| Cell::text(&held.run.job.name)),
                 column("user", "USER", |held| Cell::text(&held.run.job.user)),
@@ -125,37 +126,55 @@ pub fn print(
             columns.extend(device_columns());
             printer.separated(
                 &columns,
-                &runs.iter().flat_map(|(detail, _)| held(detail)).collect::<Vec<Held>>(),
+                &runs
+                    .iter()
+                    .flat_map(|(detail, _)| held_devices(detail))
+                    .collect::<Vec<HeldDevice>>(),
             )
         }
         Format::Table => {
-            for (nth, (detail, findings)) in runs.iter().enumerate() {
-                write!(printer.out, "{}", if nth > 0 { "\n" } else { "" })?;
-                run_text(printer, detail, findings)?;
+            for (index, (detail, findings)) in runs.iter().enumerate() {
+                if index > 0 {
+                    writeln!(printer.out)?;
+                }
+                print_run(printer, detail, findings)?;
             }
             if runs.len() > 1 {
-                let summary = usage::summary(&total, |cell| printer.show(cell));
+                let summary = usage::summary(&total, printer.zone);
                 writeln!(printer.out, "\n{} runs: {summary}", runs.len())?;
             }
             if runs.iter().any(|(detail, _)| detail.run.end.is_none()) {
-                printer.age()
-            } else {
-                Ok(())
+                printer.age()?;
             }
+            Ok(())
         }
     }
 }
 
-fn run_json(printer: &Printer<impl Write>, detail: &RunDetail, findings: &[Finding]) -> Value {
-    let devices = held(detail).into_iter().map(|held| {
-        let mut device = printer.object(&device_columns(), &held);
-        device.insert("events".to_owned(), printer.objects(&EVENT, &held.hold.all_events().copied().collect::<Vec<HardwareEvent>>()));
-        device.insert("processes".to_owned(), printer.objects(&PROCESS, &held.hold.processes));
-        let is_its = |line: &&Timeline| line.node == held.hold.node && Some(line.device.id) == held.hold.hold.device;
-let timeline = |line: &Timeline| json!({"step_seconds": line.window.len().as_seconds() / line.utilization.len() as f64, "utilization_percent": line.utilization, "memory_mib": line.memory});
-device.insert("timeline".to_owned(), detail.timelines.iter().find(is_its).map(timeline).into());
-Value::Object(device)
+fn device_json(printer: &Printer<impl Write>, held: &HeldDevice, timelines: &[Timeline]) -> Value {
+    let hold = held.hold;
+    let events: Vec<HardwareEvent> = hold.all_events().copied().collect();
+    let timeline = timelines.iter().find(|timeline| {
+        timeline.node == hold.node && Some(timeline.device.id) == hold.hold.device
     });
+    let mut device = printer.object(&device_columns(), held);
+    device.insert("events".to_owned(), printer.objects(&EVENT_COLUMNS, &events));
+    device.insert("processes".to_owned(), printer.objects(&PROCESS_COLUMNS, &hold.processes));
+    device.insert("timeline".to_owned(), timeline.map(timeline_json).into());
+    Value::Object(device)
+}
+
+fn timeline_json(timeline: &Timeline) -> Value {
+    json!({
+        "step_seconds": timeline.window.len().as_seconds() / timeline.utilization.len() as f64,
+        "utilization_percent": timeline.utilization,
+        "memory_mib": timeline.memory,
+    })
+}
+
+fn run_json(printer: &Printer<impl Write>, detail: &RunDetail, findings: &[Finding]) -> Value {
+    let held = held_devices(detail);
+    let devices = held.iter().map(|held| device_json(printer, held, &detail.timelines));
     let mut run = printer.object(&history::columns(), &HistoryLine::from(detail.run.clone()));
     run.insert("devices".to_owned(), devices.collect());
     run.insert("findings".to_owned(), json!(findings));
@@ -163,12 +182,13 @@ Value::Object(device)
 }
 
 pub fn device_layout(run: &Run) -> &'static str {
-    if run.usage.imported > Millis::ZERO { IMPORTED } else { DEVICES }
+    if run.usage.imported > Millis::ZERO { IMPORTED_DEVICE_LAYOUT } else { DEVICE_LAYOUT }
 }
 
 /// A run's title, and its facts with their labels.
 pub fn facts(run: &Run, zone: Zone) -> (String, Vec<(&'static str, String)>) {
-    let (job, columns) = (&run.job, history::columns());
+    let job = &run.job;
+    let columns = history::columns();
     let line = HistoryLine::from(run.clone());
     let cell =
         |key: &str| crate::render::find(&columns, key).and_then(|column| (column.cell)(&line));
@@ -190,151 +210,149 @@ pub fn facts(run: &Run, zone: Zone) -> (String, Vec<(&'static str, String)>) {
         job.state.map_or("state unknown", JobState::word),
         exit.unwrap_or_default()
     );
+    let end = run.end.map_or("now".to_owned(), |end| time(end.at));
+    let owner = parts(&[
+        ("{}", "user"),
+        ("account {}", "account"),
+        ("partition {}", "partition"),
+        ("cluster {}", "cluster"),
+    ]);
+    let elapsed = parts(&[
+        ("{}", "elapsed_seconds"),
+        ("limit {}", "time_limit_seconds"),
+        ("waited {}", "wait_seconds"),
+    ]);
+    let cpus = parts(&[
+        ("{} allocated", "cpus"),
+        ("{} used", "cpu_percent"),
+        ("{} of CPU time", "cpu_seconds"),
+    ]);
+    let containers: Vec<String> = run.containers.iter().map(describe_container).collect();
     let facts = [
-        (
-            "Owner",
-            parts(&[
-                ("{}", "user"),
-                ("account {}", "account"),
-                ("partition {}", "partition"),
-                ("cluster {}", "cluster"),
-            ]),
-        ),
-        (
-            "Ran",
-            format!(
-                "{} to {} on {}",
-                time(run.start.at),
-                run.end.map_or("now".to_owned(), |end| time(end.at)),
-                show("nodes")
-            ),
-        ),
-        (
-            "Elapsed",
-            parts(&[
-                ("{}", "elapsed_seconds"),
-                ("limit {}", "time_limit_seconds"),
-                ("waited {}", "wait_seconds"),
-            ]),
-        ),
-        (
-            "CPUs",
-            parts(&[
-                ("{} allocated", "cpus"),
-                ("{} used", "cpu_percent"),
-                ("{} of CPU time", "cpu_seconds"),
-            ]),
-        ),
+        ("Owner", owner),
+        ("Ran", format!("{} to {end} on {}", time(run.start.at), show("nodes"))),
+        ("Elapsed", elapsed),
+        ("CPUs", cpus),
         ("RAM", parts(&[("{} allocated", "memory_mib"), ("{} at the peak", "ram_peak_mib")])),
-        ("GPUs", usage::summary(&run.usage, |cell| Cell::shown(cell, zone))),
-        (
-            "In",
-            escape_control(
-                &run.containers.iter().map(container).collect::<Vec<String>>().join(", "),
-            ),
-        ),
+        ("GPUs", usage::summary(&run.usage, zone)),
+        ("Inside", escape_control(&containers.join(", "))),
     ];
     (title, facts.into_iter().filter(|(_, text)| !text.is_empty()).collect())
 }
 
-fn run_text(
+fn print_run(
     printer: &mut Printer<impl Write>,
     detail: &RunDetail,
     findings: &[Finding],
 ) -> io::Result<()> {
-    let (run, held) = (&detail.run, held(detail));
-    let ((title, facts), notes) = (facts(run, printer.zone), notes(run, &held));
-
+    let run = &detail.run;
+    let (title, facts) = facts(run, printer.zone);
     printer.heading(&title)?;
     for (label, text) in facts {
         writeln!(printer.out, "  {label:<8} {text}")?;
     }
     writeln!(printer.out)?;
 
-    printer.table(&Layout::of(&device_columns(), device_layout(run)), &held)?;
+    let held = held_devices(detail);
+    let uuid = if run.usage.imported > Millis::ZERO { "" } else { "uuid?5" };
+    let keys = format!("{} {uuid}", device_layout(run));
+    printer.table(&Layout::of(&device_columns(), &keys), &held)?;
     super::timeline::print(printer, &detail.timelines)?;
+
+    let notes = notes(run, &held);
     if !notes.is_empty() {
         writeln!(printer.out)?;
     }
-    notes.iter().try_for_each(|note| printer.paragraph(&escape_control(note)))?;
+    for note in notes {
+        printer.paragraph(&escape_control(&note))?;
+    }
     if !findings.is_empty() {
         printer.section("Findings:")?;
     }
     for finding in findings {
         printer.paragraph(&escape_control(&finding.prose()))?;
-        finding
-            .sbatch
-            .iter()
-            .try_for_each(|line| writeln!(printer.out, "      {}", escape_control(line)))?;
+        if let Some(line) = &finding.sbatch {
+            writeln!(printer.out, "      {}", escape_control(line))?;
+        }
     }
     Ok(())
 }
 
-fn container(called: &ContainerName) -> String {
-    let image = called.image.as_ref().map(|image| format!(" ({image})")).unwrap_or_default();
-    format!(
-        "{} container {}{image}",
-        called.engine.word(),
-        called.name.as_ref().unwrap_or(&called.id)
-    )
+fn describe_container(container: &ContainerName) -> String {
+    let name = container.name.as_ref().unwrap_or(&container.id);
+    let image = container.image.as_ref().map(|image| format!(" ({image})")).unwrap_or_default();
+    format!("{} container {name}{image}", container.engine.word())
 }
 
-/// What happened to the hardware, and what limits the figures.
-pub fn notes(run: &Run, held: &[Held]) -> Vec<String> {
+/// Says what happened to the hardware, and what limits the accuracy of the figures.
+pub fn notes(run: &Run, held: &[HeldDevice]) -> Vec<String> {
+    let mut notes: Vec<String> = held.iter().flat_map(hardware_notes).collect();
+    notes.extend(accuracy_notes(run, held).into_iter().map(str::to_owned));
+    notes
+}
+
+fn hardware_notes(held: &HeldDevice) -> Vec<String> {
+    let hold = held.hold;
+    let index = held.device().and_then(|device| device.index);
+    let index = index.map_or("-".to_owned(), |index| index.to_string());
+    let gpu = format!("GPU {index} of {}", hold.node);
+
     let mut notes = Vec::new();
-    for held in held {
-        let gpu = format!(
-            "GPU {} of {}",
-            held.device()
-                .and_then(|device| device.index)
-                .map_or("-".to_owned(), |index| index.to_string()),
-            held.hold.node
-        );
-        for (metric, cause) in SLOWDOWNS {
-            let slowed = held.hold.usage.percent(metric).filter(|percent| *percent >= 1.0);
-            notes.extend(slowed.map(|percent| {
-                format!("{gpu} was slowed by {cause} for {percent:.0}% of the time.")
-            }));
+    for (metric, cause) in SLOWDOWNS {
+        if let Some(percent) = hold.usage.percent(metric).filter(|percent| *percent >= 1.0) {
+            notes.push(format!("{gpu} was slowed by {cause} for {percent:.0}% of the time."));
         }
-        let xids: Vec<String> = held.hold.xids().into_iter().map(xid_in_words).collect();
-        notes.extend((!xids.is_empty()).then(|| format!("{gpu} reported {}.", xids.join(", "))));
-        notes.extend((!held.hold.losses.is_empty()).then(|| format!("{gpu} was lost.")));
-        let errors = [HardwareEventKind::EccCorrected, HardwareEventKind::EccUncorrected]
-            .map(|kind| held.hold.errors(kind));
-        notes.extend((errors != [0, 0]).then(|| {
-            format!("{gpu} had {} corrected and {} uncorrected ECC errors.", errors[0], errors[1])
-        }));
     }
-    let last_seen =
-        [Some(run.start), run.end].into_iter().flatten().any(|edge| edge.by == KnownBy::LastSeen);
-    let limits = [
-        (
-            run.usage.imported > Millis::ZERO,
-            "Imported from sacct. Any utilization is Jobstats' mean for the whole run.",
-        ),
-        (
-            run.usage.estimated > Millis::ZERO,
-            "The card was shared, so this job's part of its figures is an estimate.",
-        ),
-        (
-            run.usage.gauge.0 * 10 > run.usage.measured().0,
-            "The driver's samples were missing or wrong for some of the time, so utilization there rests on instant readings or GPM.",
-        ),
-        (
-            run.usage.energy_gauge.0 * 10 > run.usage.metrics[Metric::Power].over.0,
-            "The energy counter could not be used for some of the time, so energy there is added up from power readings.",
-        ),
-        (
-            held.iter().any(|held| held.device().is_none()),
-            "A GPU could not be identified, so its time is unmeasured.",
-        ),
-        (
-            last_seen,
-            "Neither a hook nor Slurm gave this run's start or end, so it may have lasted longer.",
-        ),
-    ];
-    notes.extend(
-        limits.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.to_owned()),
-    );
+    let xids: Vec<String> = hold.xids().into_iter().map(xid_in_words).collect();
+    if !xids.is_empty() {
+        notes.push(format!("{gpu} reported {}.", xids.join(", ")));
+    }
+    if !hold.losses.is_empty() {
+        notes.push(format!("{gpu} was lost: the driver could no longer reach it."));
+    }
+    let corrected = hold.errors(HardwareEventKind::EccCorrected);
+    let uncorrected = hold.errors(HardwareEventKind::EccUncorrected);
+    if corrected != 0 || uncorrected != 0 {
+        notes.push(format!(
+            "{gpu} had {corrected} corrected and {uncorrected} uncorrected ECC errors."
+        ));
+    }
+    notes
+}
+
+fn accuracy_notes(run: &Run, held: &[HeldDevice]) -> Vec<&'static str> {
+    let usage = &run.usage;
+    let is_over_a_tenth = |part: Millis, whole: Millis| part.0 * 10 > whole.0;
+    let mut notes = Vec::new();
+    if usage.imported > Millis::ZERO {
+        notes.push(
+            "This run was imported from sacct. If it shows a utilization, that is the mean that \
+             Jobstats recorded for the whole run.",
+        );
+    }
+    if usage.estimated > Millis::ZERO {
+        notes.push("The GPU was shared, so this job's part of its use is an estimate.");
+    }
+    if is_over_a_tenth(usage.gauge, usage.measured()) {
+        notes.push(
+            "The driver's samples were missing or wrong for some of the time. For that time, \
+             utilization comes from instant readings or from NVIDIA's GPM counters.",
+        );
+    }
+    if is_over_a_tenth(usage.energy_gauge, usage.metrics[Metric::Power].over) {
+        notes.push(
+            "The GPU's energy counter could not be used for some of the time. For that time, \
+             energy is added up from power readings.",
+        );
+    }
+    if held.iter().any(|held| held.device().is_none()) {
+        notes.push("sgpu could not tell which GPU the job had, so that GPU's time is unmeasured.");
+    }
+    if run.start.by == KnownBy::LastSeen || run.end.is_some_and(|end| end.by == KnownBy::LastSeen) {
+        notes.push(
+            "Neither a hook nor Slurm reported when this run started or ended, so it may have \
+             lasted longer than shown.",
+        );
+    }
     notes
 }

@@ -1,5 +1,6 @@
-//! The queue with its GPUs, and what is left.
+//! `sgpu`: the running and pending jobs with their GPUs, and the free resources.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
@@ -8,9 +9,9 @@ use serde_json::{Value, json};
 use super::nodes;
 use crate::model::{JobState, Metric, Millis, Portion, Usage};
 use crate::query::cluster::queue::{ClusterQueue, QueueLine};
-use crate::render::{Cell, Column, Format, Layout, Printer, column, those_needed};
+use crate::render::{Cell, Column, Format, Layout, Printer, column, counted, those_needed};
 
-pub const PENDING: &str =
+pub const PENDING_LAYOUT: &str =
     "job_id name user partition?2 cpus?3 memory_mib?4 asks reason expected_start?1";
 /// A table shows this many of the waiting jobs; JSON and CSV have them all.
 const MAX_PENDING: usize = 15;
@@ -20,45 +21,48 @@ impl QueueLine {
         Some(self.gpus?.saturating_mul(self.queued.tasks))
     }
 
-    /// Only where that is one list.
+    /// The indexes of the job's GPUs, if they are the same on all its nodes.
     fn indexes(&self) -> Option<Cell> {
         let sets: BTreeSet<BTreeSet<u32>> = self
             .recent
             .iter()
             .map(|node| node.gpus.iter().map(|index| index.0).collect())
             .collect();
-        let only =
-            sets.first().filter(|set| sets.len() == 1 && !set.is_empty() && self.is_whole())?;
-        Some(Cell::Indexes(only.iter().copied().collect()))
+        let indexes = sets.first()?;
+        if sets.len() > 1 || indexes.is_empty() || !self.all_nodes_report() {
+            return None;
+        }
+        Some(Cell::Indexes(indexes.iter().copied().collect()))
     }
 
-    /// It shares a GPU, and Slurm has not said how.
-    fn has_unknown_part(&self) -> bool {
+    /// The job shares a GPU, and Slurm has not said how large its share is.
+    fn has_unknown_share(&self) -> bool {
         self.queued.portion == Portion::Whole && self.gpus == Some(0) && self.usage.is_some()
     }
 
-    /// Every node of the job has been heard from.
-    fn is_whole(&self) -> bool {
+    fn all_nodes_report(&self) -> bool {
         !self.recent.is_empty() && self.recent.len() >= self.queued.nodes.len()
     }
 
-    /// Count, model and which, as in `2 h100:0-1`.
-    fn holding(&self) -> Option<Cell> {
+    /// The GPUs' count, model and indexes, as in `2 h100:0-1`.
+    fn gpu_summary(&self) -> Option<Cell> {
         let count = match self.queued.portion {
-            Portion::Whole if self.has_unknown_part() => "part".to_owned(),
+            Portion::Whole if self.has_unknown_share() => "part".to_owned(),
             Portion::Whole => self.gpus?.to_string(),
             Portion::Shards(shards) => format!("{shards}sh"),
             Portion::MpsUnits(units) | Portion::MpsPercent(units) => format!("{units}mps"),
         };
-        let which = self
+        let indexes = self
             .indexes()
             .map(|indexes| format!(":{}", indexes.human(Default::default())))
             .unwrap_or_default();
-        Some(Cell::Text(format!("{count} {}{which}", self.models.join("+")).trim_end().to_owned()))
+        Some(Cell::Text(
+            format!("{count} {}{indexes}", self.models.join("+")).trim_end().to_owned(),
+        ))
     }
 }
 
-const JOB: [Column<QueueLine>; 27] = [
+const JOB_COLUMNS: [Column<QueueLine>; 27] = [
     column("job_id", "JOBID", |line| Cell::id(&line.queued.shown_id)),
     column("raw_id", "JOBIDRAW", |line| Cell::count(Some(line.queued.job.raw_id.0))),
     column("cluster", "CLUSTER", |line| Cell::text(&line.cluster)),
@@ -70,9 +74,11 @@ const JOB: [Column<QueueLine>; 27] = [
     column("state", "STATE", |line| Cell::word(Some(&line.queued.shown_state))),
     column("reason", "REASON", |line| Cell::text(&line.queued.reason)),
     column("tasks", "TASKS", |line| Cell::count(Some(line.queued.tasks))),
-    column("start", "START", |line| line.queued.job.slurm_start.map(|at| Cell::Near(at, line.now))),
-    column("expected_start", "EXPECTED", |line| {
-        line.queued.expected_start.map(|at| Cell::Near(at, line.now))
+    column("start", "START", |line| {
+        line.queued.job.slurm_start.map(|at| Cell::ShortInstant { at, now: line.now })
+    }),
+    column("expected_start", "EST-START", |line| {
+        line.queued.expected_start.map(|at| Cell::ShortInstant { at, now: line.now })
     }),
     column("elapsed_seconds", "ELAPSED", |line| line.queued.elapsed.map(Cell::Duration)),
     column("time_limit_seconds", "LIMIT", |line| line.queued.job.time_limit.map(Cell::Duration)),
@@ -83,13 +89,13 @@ const JOB: [Column<QueueLine>; 27] = [
     column("memory_mib", "RAM", |line| line.queued.job.memory.map(Cell::Memory)),
     column("gpus", "GPUS", |line| Cell::count(line.gpus)),
     column("gpu_models", "MODEL", |line| Some(Cell::Names(line.models.clone()))),
-    column("gpu_indexes", "WHICH", QueueLine::indexes),
+    column("gpu_indexes", "INDEXES", QueueLine::indexes),
     column("shards", "SHARDS", |line| match line.queued.portion {
         Portion::Shards(count) => Some(Cell::Count(count.cast_signed())),
-        _ => (!line.has_unknown_part()).then_some(Cell::Count(0)),
+        _ => (!line.has_unknown_share()).then_some(Cell::Count(0)),
     }),
     column("images", "IMAGE", |line| line.usage.as_ref().map(|_| Cell::Texts(line.images.clone()))),
-    column("utilization_now_percent", "NOW", |line| {
+    column("utilization_now_percent", "GPU%", |line| {
         line.recent
             .iter()
             .map(|node| node.usage)
@@ -97,152 +103,144 @@ const JOB: [Column<QueueLine>; 27] = [
             .percent(Metric::Utilization)
             .map(Cell::Percent)
     }),
-    column("utilization_percent", "MEAN", |line| {
+    column("utilization_percent", "AVG%", |line| {
         line.usage.as_ref()?.percent(Metric::Utilization).map(Cell::Percent)
     }),
-    column("gpu_memory_mib", "GMEM", |line| {
+    column("gpu_memory_mib", "GPU-MEM", |line| {
         line.recent.iter().filter_map(|node| node.peaks.memory).max().map(Cell::Memory)
     }),
-    column("zero_for_seconds", "AT-0%", |line| {
-        line.recent
-            .iter()
-            .map(|node| node.zero_for)
-            .min()?
-            .filter(|_| line.is_whole())
-            .map(Cell::GpuTime)
+    column("zero_for_seconds", "IDLE", |line| {
+        if !line.all_nodes_report() {
+            return None;
+        }
+        line.recent.iter().map(|node| node.zero_for).min()?.map(Cell::Minutes)
     }),
 ];
-const FOR_TABLES: [Column<QueueLine>; 2] =
-    [column("holds", "GPUS", QueueLine::holding), column("asks", "GPUS", QueueLine::holding)];
+const TABLE_ONLY_COLUMNS: [Column<QueueLine>; 2] = [
+    column("holds", "GPUS", QueueLine::gpu_summary),
+    column("asks", "GPUS", QueueLine::gpu_summary),
+];
 
 pub fn columns() -> Vec<Column<QueueLine>> {
-    [&JOB[..], &FOR_TABLES].concat()
+    [&JOB_COLUMNS[..], &TABLE_ONLY_COLUMNS].concat()
 }
 
 #[derive(Default)]
-struct Count {
+struct JobCount {
     jobs: u32,
-    /// Of the jobs whose count is known.
-    least_gpus: u32,
+    /// The sum over the jobs whose GPU count is known.
+    known_gpus: u32,
     has_unknown: bool,
 }
 
-impl Count {
+impl JobCount {
     fn add(&mut self, line: &QueueLine) {
         self.jobs = self.jobs.saturating_add(line.queued.tasks);
         match line.all_gpus() {
-            Some(gpus) => self.least_gpus = self.least_gpus.saturating_add(gpus),
+            Some(gpus) => self.known_gpus = self.known_gpus.saturating_add(gpus),
             None => self.has_unknown = true,
         }
     }
 
     fn gpus(&self) -> Option<u32> {
-        (!self.has_unknown).then_some(self.least_gpus)
+        (!self.has_unknown).then_some(self.known_gpus)
     }
 }
 
 #[derive(Default)]
-struct Tally {
+struct UserTotals {
     user: Option<String>,
-    running: Count,
-    pending: Count,
+    running: JobCount,
+    pending: JobCount,
     knows_pending: bool,
     usage: Usage,
     recent: Usage,
 }
 
-impl Tally {
+impl UserTotals {
     fn gpus_pending(&self) -> Option<u32> {
         if self.knows_pending { self.pending.gpus() } else { None }
     }
 }
 
-const USER: [Column<Tally>; 7] = [
-    column("user", "USER", |tally| Cell::text(&tally.user)),
-    column("jobs", "JOBS", |tally| Cell::count(Some(tally.running.jobs))),
-    column("gpus", "GPUS", |tally| Cell::count(tally.running.gpus())),
-    column("utilization_now_percent", "NOW", |tally| {
-        tally.recent.percent(Metric::Utilization).map(Cell::Percent)
+const USER_COLUMNS: [Column<UserTotals>; 7] = [
+    column("user", "USER", |totals| Cell::text(&totals.user)),
+    column("jobs", "JOBS", |totals| Cell::count(Some(totals.running.jobs))),
+    column("gpus", "GPUS", |totals| Cell::count(totals.running.gpus())),
+    column("utilization_now_percent", "GPU%", |totals| {
+        totals.recent.percent(Metric::Utilization).map(Cell::Percent)
     }),
-    column("utilization_percent", "MEAN", |tally| {
-        tally.usage.percent(Metric::Utilization).map(Cell::Percent)
+    column("utilization_percent", "AVG%", |totals| {
+        totals.usage.percent(Metric::Utilization).map(Cell::Percent)
     }),
-    column("jobs_pending", "JOBS-PENDING", |tally| {
-        Cell::count(tally.knows_pending.then_some(tally.pending.jobs))
+    column("jobs_pending", "JOBS-PENDING", |totals| {
+        Cell::count(totals.knows_pending.then_some(totals.pending.jobs))
     }),
-    column("gpus_pending", "GPUS-PENDING", |tally| Cell::count(tally.gpus_pending())),
+    column("gpus_pending", "GPUS-PENDING", |totals| Cell::count(totals.gpus_pending())),
 ];
 
-fn by_user(blocks: &[ClusterQueue]) -> Vec<Tally> {
-    let mut users: BTreeMap<&Option<String>, Tally> = BTreeMap::new();
-    let knows_pending = blocks.iter().all(|block| block.has_slurm);
-    for line in blocks.iter().flat_map(|block| &block.jobs) {
+fn by_user(queues: &[ClusterQueue]) -> Vec<UserTotals> {
+    let mut users: BTreeMap<&Option<String>, UserTotals> = BTreeMap::new();
+    let knows_pending = queues.iter().all(|queue| queue.has_slurm);
+    for line in all_jobs(queues) {
         let user = &line.queued.job.user;
-        let tally = users.entry(user).or_insert_with(|| Tally {
+        let totals = users.entry(user).or_insert_with(|| UserTotals {
             user: user.clone(),
             knows_pending,
-            ..Tally::default()
+            ..UserTotals::default()
         });
-        let counts = if line.queued.is_pending() { &mut tally.pending } else { &mut tally.running };
+        let counts =
+            if line.queued.is_pending() { &mut totals.pending } else { &mut totals.running };
         counts.add(line);
-        tally.usage += line.usage.as_deref().copied().unwrap_or_default();
-        line.recent.iter().for_each(|node| tally.recent += node.usage);
+        if let Some(usage) = &line.usage {
+            totals.usage += **usage;
+        }
+        for node in &line.recent {
+            totals.recent += node.usage;
+        }
     }
-    let mut users: Vec<Tally> = users.into_values().collect();
-    users.sort_by_key(|tally| {
-        std::cmp::Reverse((tally.running.least_gpus, tally.pending.least_gpus))
-    });
+    let mut users: Vec<UserTotals> = users.into_values().collect();
+    users.sort_by_key(|totals| Reverse((totals.running.known_gpus, totals.pending.known_gpus)));
     users
+}
+
+fn all_jobs(queues: &[ClusterQueue]) -> impl Iterator<Item = &QueueLine> {
+    queues.iter().flat_map(|queue| &queue.jobs)
 }
 
 pub fn print(
     printer: &mut Printer<impl Write>,
-    blocks: &[ClusterQueue],
-    users: bool,
+    queues: &[ClusterQueue],
+    group_by_user: bool,
 ) -> io::Result<()> {
-    let (jobs, all_nodes) = (
-        || blocks.iter().flat_map(|block| &block.jobs),
-        || blocks.iter().flat_map(|block| &block.nodes),
-    );
     match printer.format {
-        Format::Json => {
-            let (users, mut total) =
-                (by_user(blocks), nodes::object(printer, all_nodes().collect(), true));
-            let pending: Option<u64> =
-                users.iter().map(|tally| tally.gpus_pending().map(u64::from)).sum();
-            total.insert("gpus_pending".to_owned(), pending.into());
-            let nodes: Value =
-                all_nodes().map(|line| nodes::object(printer, vec![line], false)).collect();
-            let mut document = json!({});
-            (document["jobs"], document["users"]) =
-                (printer.objects(&JOB, jobs()), printer.objects(&USER, &users));
-            (document["nodes"], document["total"]) = (nodes, total.into());
-            printer.json(document)
+        Format::Json => printer.json(document(printer, queues)),
+        Format::Csv | Format::Parsable(_) if group_by_user => {
+            printer.separated(&USER_COLUMNS, &by_user(queues))
         }
-        Format::Csv | Format::Parsable(_) if users => printer.separated(&USER, &by_user(blocks)),
-        Format::Csv | Format::Parsable(_) => printer.separated(&JOB, jobs()),
+        Format::Csv | Format::Parsable(_) => printer.separated(&JOB_COLUMNS, all_jobs(queues)),
         Format::Table => {
-            for (block, nth) in blocks.iter().zip(0..) {
-                if blocks.len() > 1 && printer.header {
-                    write!(printer.out, "{}", if nth > 0 { "\n" } else { "" })?;
-                    printer.heading(&format!(
-                        "== {} ==",
-                        block.cluster.as_deref().unwrap_or("here")
-                    ))?;
+            for (index, queue) in queues.iter().enumerate() {
+                if queues.len() > 1 && printer.header {
+                    if index > 0 {
+                        writeln!(printer.out)?;
+                    }
+                    let name = queue.cluster.as_deref().unwrap_or("this cluster");
+                    printer.heading(&format!("== {name} =="))?;
                 }
-                if users {
-                    printer.table(
-                        &Layout::of(&USER, &USER.map(|column| column.key).join(" ")),
-                        &by_user(std::slice::from_ref(block)),
-                    )?;
+                if group_by_user {
+                    let layout =
+                        Layout::of(&USER_COLUMNS, &USER_COLUMNS.map(|column| column.key).join(" "));
+                    printer.table(&layout, &by_user(std::slice::from_ref(queue)))?;
                 } else {
-                    job_tables(printer, block)?;
+                    print_running(printer, queue)?;
+                    print_pending(printer, queue.pending())?;
                 }
-                if block.hides_jobs && printer.header {
+                if queue.hides_jobs && printer.header {
                     writeln!(printer.out, "Slurm hides other users' jobs here.")?;
                 }
-                if printer.header && !block.nodes.is_empty() {
-                    nodes::table(printer, &block.nodes)?;
+                if printer.header && !queue.nodes.is_empty() {
+                    nodes::table(printer, &queue.nodes)?;
                 }
             }
             printer.age()
@@ -250,59 +248,79 @@ pub fn print(
     }
 }
 
-fn job_tables(printer: &mut Printer<impl Write>, block: &ClusterQueue) -> io::Result<()> {
-    let (running, pending) =
-        block.jobs.split_at(block.jobs.partition_point(|line| !line.queued.is_pending()));
-    let columns = columns();
-    let optional = [
-        ("state", running.iter().any(|line| line.queued.job.state != Some(JobState::Running))),
-        (
-            "nodes?1",
-            block.nodes.len() != 1 || running.iter().any(|line| line.queued.nodes.len() > 1),
-        ),
-    ];
-    let keys = format!(
-        "job_id name user partition?8 {} start?6 elapsed_seconds time_left_seconds?7 cpus?4 memory_mib?5 holds \
-         utilization_now_percent utilization_percent gpu_memory_mib?3 zero_for_seconds?2 {}",
-        those_needed(&optional),
-        those_needed(&[("images?3", running.iter().any(|line| !line.images.is_empty()))])
-    );
-    if !running.is_empty() {
-        printer.table(&Layout::of(&columns, &keys), running)?;
-    } else if printer.header && !block.hides_jobs {
-        writeln!(printer.out, "No running job to show.")?;
+fn document(printer: &Printer<impl Write>, queues: &[ClusterQueue]) -> Value {
+    let all_nodes = || queues.iter().flat_map(|queue| &queue.nodes);
+    let users = by_user(queues);
+    let gpus_pending: Option<u64> =
+        users.iter().map(|totals| totals.gpus_pending().map(u64::from)).sum();
+    let mut total = nodes::total_json(printer, all_nodes().collect());
+    total.insert("gpus_pending".to_owned(), gpus_pending.into());
+
+    // `json!` would copy these lists, which are large on a large cluster.
+    let mut document = json!({});
+    document["jobs"] = printer.objects(&JOB_COLUMNS, all_jobs(queues));
+    document["users"] = printer.objects(&USER_COLUMNS, &users);
+    document["nodes"] = all_nodes().map(|line| nodes::node_json(printer, line)).collect();
+    document["total"] = total.into();
+    document
+}
+
+fn print_running(printer: &mut Printer<impl Write>, queue: &ClusterQueue) -> io::Result<()> {
+    let running = queue.running();
+    if running.is_empty() {
+        if printer.header && !queue.hides_jobs {
+            writeln!(printer.out, "No running job to show.")?;
+        }
+        return Ok(());
     }
+    let has_other_states =
+        running.iter().any(|line| line.queued.job.state != Some(JobState::Running));
+    let has_several_nodes =
+        queue.nodes.len() != 1 || running.iter().any(|line| line.queued.nodes.len() > 1);
+    let has_images = running.iter().any(|line| !line.images.is_empty());
+    let state_and_nodes =
+        those_needed(&[("state", has_other_states), ("nodes?1", has_several_nodes)]);
+    let images = those_needed(&[("images?3", has_images)]);
+    let keys = format!(
+        "job_id name user partition?8 {state_and_nodes} start?6 elapsed_seconds \
+         time_left_seconds?7 cpus?4 memory_mib?5 holds utilization_now_percent \
+         utilization_percent gpu_memory_mib?3 zero_for_seconds?2 {images}"
+    );
+    printer.table(&Layout::of(&columns(), &keys), running)
+}
+
+fn print_pending(printer: &mut Printer<impl Write>, pending: &[QueueLine]) -> io::Result<()> {
     if pending.is_empty() {
         return Ok(());
     }
-    let mut count = Count::default();
-    pending.iter().for_each(|line| count.add(line));
-    let plural = |count: u32| if count == 1 { "" } else { "s" };
-    printer.section(&format!(
-        "Pending: {} job{} for {}{} GPU{}",
-        count.jobs,
-        plural(count.jobs),
-        if count.has_unknown { "at least " } else { "" },
-        count.least_gpus,
-        plural(count.least_gpus)
-    ))?;
-    let (shown, rest) = pending.split_at(pending.len().min(MAX_PENDING));
-    printer.table(&Layout::of(&columns, PENDING), shown)?;
-    if rest.is_empty() || !printer.header {
-        return Ok(());
+    let mut count = JobCount::default();
+    for line in pending {
+        count.add(line);
     }
-    let mut reasons: BTreeMap<&str, u32> = BTreeMap::new();
-    rest.iter().for_each(|line| {
-        *reasons.entry(line.queued.reason.as_deref().unwrap_or("no reason yet")).or_default() +=
-            line.queued.tasks
-    });
-    let mut reasons: Vec<(&str, u32)> = reasons.into_iter().collect();
-    reasons.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
-    let commonest: Vec<String> =
-        reasons.iter().take(4).map(|(reason, count)| format!("{count} {reason}")).collect();
-    printer.text(&format!(
-        "and {} more ({}); --csv lists them",
-        reasons.iter().map(|each| each.1).sum::<u32>(),
-        commonest.join(", ")
-    ))
+    let jobs = counted(count.jobs, "job");
+    let at_least = if count.has_unknown { "at least " } else { "" };
+    let gpus = counted(count.known_gpus, "GPU");
+    printer.section(&format!("Pending: {jobs} for {at_least}{gpus}"))?;
+
+    let (shown, rest) = pending.split_at(pending.len().min(MAX_PENDING));
+    printer.table(&Layout::of(&columns(), PENDING_LAYOUT), shown)?;
+    if printer.header && !rest.is_empty() {
+        printer.text(&describe_unlisted(rest))?;
+    }
+    Ok(())
+}
+
+/// Counts the pending jobs that the table leaves out, by their most common reasons.
+fn describe_unlisted(pending: &[QueueLine]) -> String {
+    let mut counts: BTreeMap<&str, u32> = BTreeMap::new();
+    for line in pending {
+        let reason = line.queued.reason.as_deref().unwrap_or("no reason yet");
+        *counts.entry(reason).or_default() += line.queued.tasks;
+    }
+    let total: u32 = counts.values().sum();
+    let mut counts: Vec<(&str, u32)> = counts.into_iter().collect();
+    counts.sort_by_key(|(_, count)| Reverse(*count));
+    let most_common: Vec<String> =
+        counts.iter().take(4).map(|(reason, count)| format!("{count} {reason}")).collect();
+    format!("and {total} more ({}); --csv lists them", most_common.join(", "))
 }

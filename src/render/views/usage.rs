@@ -1,6 +1,6 @@
 //! The columns of usage, which are the same wherever it appears.
 
-use crate::model::{Metric, Millis, Usage};
+use crate::model::{Metric, Millis, Usage, Zone};
 use crate::render::{Cell, Column, column};
 
 pub trait HasUsage {
@@ -13,7 +13,7 @@ impl HasUsage for Usage {
     }
 }
 
-fn measured(usage: &Usage, part: Millis) -> Option<Cell> {
+fn if_measured(usage: &Usage, part: Millis) -> Option<Cell> {
     Some(if usage.measured() > Millis::ZERO { Cell::GpuTime(part) } else { Cell::NoGpuTime })
 }
 
@@ -23,8 +23,8 @@ pub fn columns<R: HasUsage>() -> Vec<Column<R>> {
         column("measured_gpu_seconds", "MEASURED", |row| {
             Some(Cell::GpuTime(row.usage().measured()))
         }),
-        column("busy_gpu_seconds", "BUSY", |row| measured(row.usage(), row.usage().busy())),
-        column("idle_gpu_seconds", "IDLE", |row| measured(row.usage(), row.usage().idle())),
+        column("busy_gpu_seconds", "BUSY", |row| if_measured(row.usage(), row.usage().busy())),
+        column("idle_gpu_seconds", "IDLE", |row| if_measured(row.usage(), row.usage().idle())),
         column("unmeasured_gpu_seconds", "UNMEASURED", |row| {
             Some(Cell::GpuTime(row.usage().unmeasured()))
         }),
@@ -32,12 +32,19 @@ pub fn columns<R: HasUsage>() -> Vec<Column<R>> {
             row.usage().percent(Metric::Utilization).map(Cell::Percent)
         }),
         column("energy_joules", "ENERGY", |row| row.usage().joules().map(Cell::Joules)),
-        column("energy_measured_gpu_seconds", "ENERGY-TIME", |row| {
+        column("energy_measured_gpu_seconds", "ENERGY-MEASURED", |row: &R| {
             Some(Cell::GpuTime(row.usage().metrics[Metric::Power].over))
-        }),
+        })
+        .formerly("ENERGY-TIME"),
         column("power_watts", "POWER", |row| row.usage().watts().map(Cell::Watts)),
-        column("zero_gpu_seconds", "ZERO", |row| measured(row.usage(), row.usage().zero)),
-        column("gauge_gpu_seconds", "GAUGE", |row| measured(row.usage(), row.usage().gauge)),
+        column("zero_gpu_seconds", "FULLY-IDLE", |row: &R| {
+            if_measured(row.usage(), row.usage().zero)
+        })
+        .formerly("ZERO"),
+        column("gauge_gpu_seconds", "INSTANT-UTIL-TIME", |row: &R| {
+            if_measured(row.usage(), row.usage().gauge)
+        })
+        .formerly("GAUGE"),
         column("sm_percent", "SM", |row| row.usage().percent(Metric::Sm).map(Cell::Percent)),
         column("tensor_percent", "TENSOR", |row| {
             row.usage().percent(Metric::Tensor).map(Cell::Percent)
@@ -45,15 +52,17 @@ pub fn columns<R: HasUsage>() -> Vec<Column<R>> {
         column("graphics_percent", "GRAPHICS", |row| {
             row.usage().percent(Metric::Graphics).map(Cell::Percent)
         }),
-        column("memory_activity_percent", "MEM-ACT", |row| {
+        column("memory_activity_percent", "MEM-ACTIVITY", |row: &R| {
             row.usage().percent(Metric::MemoryActivity).map(Cell::Percent)
-        }),
+        })
+        .formerly("MEM-ACT"),
         column("power_throttled_gpu_seconds", "POWER-CAPPED", |row| {
             row.usage().time(Metric::PowerThrottle).map(Cell::GpuTime)
         }),
-        column("thermal_throttled_gpu_seconds", "HEAT-CAPPED", |row| {
+        column("thermal_throttled_gpu_seconds", "THERMAL-SLOWDOWN", |row: &R| {
             row.usage().time(Metric::ThermalThrottle).map(Cell::GpuTime)
-        }),
+        })
+        .formerly("HEAT-CAPPED"),
         column("imported", "IMPORTED", |row| Some(Cell::Flag(row.usage().imported > Millis::ZERO))),
         column("estimated", "ESTIMATED", |row| {
             Some(Cell::Flag(row.usage().estimated > Millis::ZERO))
@@ -61,15 +70,18 @@ pub fn columns<R: HasUsage>() -> Vec<Column<R>> {
     ]
 }
 
-/// Those added since the first release. They go at the end of a CSV line, where they move nothing.
+/// The columns that were added after the first release. They go at the end of a CSV line, so that
+/// the older columns keep their positions.
 pub fn later_columns<R: HasUsage>() -> Vec<Column<R>> {
     vec![
-        column("hardware_slowdown_gpu_seconds", "HW-SLOWED", |row| {
+        column("hardware_slowdown_gpu_seconds", "HW-SLOWDOWN", |row: &R| {
             row.usage().time(Metric::HardwareSlowdown).map(Cell::GpuTime)
-        }),
-        column("energy_gauge_gpu_seconds", "ENERGY-GAUGE", |row| {
+        })
+        .formerly("HW-SLOWED"),
+        column("energy_gauge_gpu_seconds", "INSTANT-POWER-TIME", |row: &R| {
             row.usage().joules().map(|_| Cell::GpuTime(row.usage().energy_gauge))
-        }),
+        })
+        .formerly("ENERGY-GAUGE"),
     ]
 }
 
@@ -77,23 +89,21 @@ pub fn all_columns<R: HasUsage>() -> Vec<Column<R>> {
     columns().into_iter().chain(later_columns()).collect()
 }
 
-/// One line that says what became of some GPU time.
-pub fn summary(usage: &Usage, show: impl Fn(Option<Cell>) -> String) -> String {
-    let time = |time: Millis| show(Some(Cell::GpuTime(time)));
+/// Sums up some GPU time in one line.
+pub fn summary(usage: &Usage, zone: Zone) -> String {
+    let time = |time: Millis| Cell::GpuTime(time).human(zone);
     let mut parts = vec![format!("{} of GPU time", time(usage.allocated))];
-    match usage.percent(Metric::Utilization) {
-        Some(percent) => {
-            parts.extend([
-                format!("{} utilized", show(Some(Cell::Percent(percent)))),
-                format!("{} idle", time(usage.idle())),
-            ]);
-            parts.extend(
-                (usage.unmeasured() >= Millis::SECOND)
-                    .then(|| format!("{} unmeasured", time(usage.unmeasured()))),
-            );
+    if let Some(percent) = usage.percent(Metric::Utilization) {
+        parts.push(format!("{} utilized", Cell::Percent(percent).human(zone)));
+        parts.push(format!("{} idle", time(usage.idle())));
+        if usage.unmeasured() >= Millis::SECOND {
+            parts.push(format!("{} unmeasured", time(usage.unmeasured())));
         }
-        None => parts.push("none of it measured".to_owned()),
+    } else {
+        parts.push("none of it measured".to_owned());
     }
-    parts.extend(usage.joules().map(|joules| show(Some(Cell::Joules(joules)))));
+    if let Some(joules) = usage.joules() {
+        parts.push(format!("{} of energy", Cell::Joules(joules).human(zone)));
+    }
     parts.join(", ")
 }
