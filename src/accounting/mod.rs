@@ -1,10 +1,15 @@
-//! The rules of the books. Pure: no I/O and no clock.
+//! The rules of accounting. This code is pure: it does no I/O and reads no clock.
 //!
-//! Hooks and Slurm's answers become records (`reconciler`), readings become samples (`trace`),
-//! and any span's figures are a function of the two (`books`). So a fact that comes late is
-//! handled by booking its span again.
+//! Hook events and Slurm's answers become records (`reconciler`), and GPU readings become samples
+//! (`reading_buffer`). The totals of any span are a function of those two (`totals`). So when a
+//! fact arrives late, its span is simply computed again.
+//!
+//! The records of a job's nodes are merged into one run (`run_merging`), and runs from `sacct` are
+//! matched with those that are already stored (`import_matching`).
 
+pub mod email_retry;
 pub mod hardware_events;
+pub mod import_matching;
 pub mod inventory;
 pub mod mapping;
 pub mod misdating;
@@ -12,6 +17,8 @@ pub mod reading_buffer;
 pub mod reconciler;
 pub mod redating;
 pub mod run_evidence;
+pub mod run_merging;
+pub mod run_statistics;
 pub mod spread;
 mod sum;
 pub mod tenancy;

@@ -60,8 +60,11 @@ impl Store {
                 held.start
             };
             let expired = Span::new(held.start, samples_from).within(held).within(epoch.known);
-            let pages =
-                if expired.is_empty() { Vec::new() } else { self.pages(epoch.id, id, expired)? };
+            let ledger = if expired.is_empty() {
+                Vec::new()
+            } else {
+                self.ledger_rows(epoch.id, id, expired)?
+            };
             let sampled = Span::new(samples_from, held.end);
             // Damaged samples are a gap.
             let series = self.series(epoch.id, sampled)?.unwrap_or_default();
@@ -71,10 +74,9 @@ impl Store {
                 let mut samples = Vec::new();
                 // The sums of a hold on shards are the job's own, and not the whole GPU's.
                 if device.is_some_and(|device| hold.share == Some(device.share)) {
-                    for (start, _, _, usage) in pages.iter().filter(|page| page.1 == slot) {
-                        let quarter = Span::new(*start, *start + Millis::QUARTER);
-                        let booked = quarter.within(span).within(epoch.known);
-                        samples.push(sample_from_sums(booked, usage));
+                    for row in ledger.iter().filter(|row| row.slot == slot) {
+                        let covered = row.quarter().within(span).within(epoch.known);
+                        samples.push(sample_from_sums(covered, &row.usage));
                     }
                 }
                 let stored = device.and_then(|device| series.get(&device.id.into()));

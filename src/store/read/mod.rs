@@ -2,6 +2,7 @@
 
 pub mod chart;
 pub mod idle_evidence;
+pub mod imports;
 pub mod report;
 pub mod runs;
 pub mod timeline;

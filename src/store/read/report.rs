@@ -1,47 +1,64 @@
-//! What a report has beside the books: waste, waits, peak memory and sick GPUs.
+//! What a report has beside the totals: idle runs, waits, peak memory and faulty GPUs.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::BTreeMap;
 
 use anyhow::Result;
 
+use crate::accounting::run_statistics::{MemoryHistogram, MostIdleRuns, WaitTimes};
 use crate::accounting::spread;
 use crate::model::query::{RunFilter, Scope};
 use crate::model::report::{FaultyGpu, MemoryBand, Waits};
 use crate::model::{
-    DeviceId, EpochId, HardwareEventKind, Job, Mib, Millis, RecordId, Run, RunId, Span, UnixMs,
-    Usage, Visibility,
+    DeviceId, EpochId, HardwareEventKind, Mib, Millis, RecordId, Run, RunId, Span, UnixMs, Usage,
+    Visibility,
 };
 use crate::store::Store;
-use crate::store::sql::row::{Where, params};
+use crate::store::sql::row::{Where, params, read_columns};
 
+/// A report lists this many of the most idle runs.
 const MAX_WASTE: usize = 10;
+/// They are chosen among this many runs, which have the most idle time in their whole length.
 const MAX_CANDIDATES: usize = 2000;
-const BANDS_GIB: [i64; 5] = [5, 10, 20, 40, 80];
-const MAX_JOBS_HIT: usize = 5;
+const MAX_JOBS_PER_GPU: usize = 5;
 
-type Bands = [u32; BANDS_GIB.len() + 1];
-
-fn quantiles((partition, mut all): (Option<String>, Vec<Millis>)) -> Waits {
-    let runs = all.len();
-    let [median, ninth_decile, longest] =
-        [5, 9, 10].map(|tenths| *all.select_nth_unstable((runs * tenths).div_ceil(10) - 1).1);
-    Waits { partition, runs: runs as u32, median, ninth_decile, longest }
+struct RunFigures {
+    id: RunId,
+    /// This is `None` for a run that the caller may not see.
+    idle: Option<Millis>,
+    partition: Option<String>,
+    /// This is `None` for a run that started before the window.
+    wait: Option<Millis>,
+    memory_peak: Option<Mib>,
 }
+read_columns!(RunFigures {
+    id: RunId, idle: Option<Millis>, partition: Option<String>, wait: Option<Millis>,
+    memory_peak: Option<Mib>,
+});
 
-fn memory_bands(bands: Bands) -> Vec<MemoryBand> {
-    let of = bands.iter().sum();
-    let band = |(runs, at): (u32, usize)| MemoryBand {
-        up_to: BANDS_GIB.get(at).map(|gib| Mib(gib << 10)),
-        runs,
-        of,
-    };
-    bands.into_iter().zip(0..).filter(|_| of > 0).map(band).collect()
+/// One device's events of one kind. Each XID code is a group of its own.
+struct EventGroup {
+    epoch: EpochId,
+    device: DeviceId,
+    node: String,
+    kind: HardwareEventKind,
+    xid: i64,
+    sum: i64,
+    span: Span,
 }
+read_columns!(EventGroup {
+    epoch: EpochId,
+    device: DeviceId,
+    node: String,
+    kind: HardwareEventKind,
+    xid: i64,
+    sum: i64,
+    span: Span,
+});
 
 impl Store {
-    /// In one pass over a window's runs: those with most idle time, the waits of those that started
-    /// in it, and the peak memory of all.
+    /// Reads a window's runs once, and returns the most idle of them, the waits of those that
+    /// started in the window, and the peak memory of all.
     pub fn run_statistics(
         &self,
         scope: &Scope,
@@ -50,7 +67,8 @@ impl Store {
     ) -> Result<(Vec<Run>, Vec<Waits>, Vec<MemoryBand>)> {
         let filter =
             RunFilter { scope: scope.clone(), window: Some(window), ..RunFilter::default() };
-        // Waits and bands name nobody, unless the question does.
+        // Waits and memory bands reveal nothing about anyone, unless the query picks a user or an
+        // account.
         let is_anonymous = scope.users.is_empty() && scope.accounts.is_empty();
         let all =
             self.conditions(&filter, if is_anonymous { &Visibility::All } else { visible })?;
@@ -62,59 +80,40 @@ impl Store {
             shown.sql(),
             all.sql()
         );
-        let mut idlest: BinaryHeap<Reverse<(Millis, Reverse<RunId>)>> = BinaryHeap::new();
-        let (mut waits, mut bands): (BTreeMap<Option<String>, Vec<Millis>>, Bands) =
-            Default::default();
-        type Row = (RunId, Option<Millis>, Option<String>, Option<Millis>, Option<Mib>);
-        self.db.each(
-            &sql,
-            &[shown.params, params![window.start], all.params].concat(),
-            |(id, idle, partition, wait, peak): Row| {
-                let least = idlest
-                    .peek()
-                    .filter(|_| idlest.len() == MAX_CANDIDATES)
-                    .map_or(Millis::ZERO, |last| last.0.0);
-                if let Some(idle) = idle.filter(|idle| *idle > least) {
-                    idlest.push(Reverse((idle, Reverse(id))));
-                    (idlest.len() > MAX_CANDIDATES).then(|| idlest.pop());
-                }
-                if let Some(wait) = wait {
-                    waits.entry(partition).or_default().push(wait.max(Millis::ZERO));
-                }
-                if let Some(peak) = peak {
-                    bands[BANDS_GIB.partition_point(|gib| gib << 10 < peak.0)] += 1;
-                }
-                Ok(())
-            },
-        )?;
-        let idlest =
-            idlest.into_sorted_vec().into_iter().map(|Reverse((idle, Reverse(id)))| (id, idle));
-        Ok((
-            self.waste(idlest, window)?,
-            waits.into_iter().map(quantiles).collect(),
-            memory_bands(bands),
-        ))
+        let mut candidates = MostIdleRuns::new(MAX_CANDIDATES);
+        let mut waits = WaitTimes::default();
+        let mut memory = MemoryHistogram::default();
+        let params = [shown.params, params![window.start], all.params].concat();
+        self.db.each(&sql, &params, |run: RunFigures| {
+            if let Some(idle) = run.idle {
+                candidates.add(run.id, idle);
+            }
+            if let Some(wait) = run.wait {
+                waits.add(run.partition, wait);
+            }
+            if let Some(peak) = run.memory_peak {
+                memory.add(peak);
+            }
+            Ok(())
+        })?;
+        Ok((self.most_idle_within(candidates, window)?, waits.quantiles(), memory.bands()))
     }
 
-    /// The runs with most idle time in a window, with their usage clipped to it.
-    fn waste(
-        &self,
-        idlest: impl Iterator<Item = (RunId, Millis)>,
-        window: Span,
-    ) -> Result<Vec<Run>> {
+    /// The runs with the most idle time in a window, with their usage clipped to it.
+    fn most_idle_within(&self, candidates: MostIdleRuns, window: Span) -> Result<Vec<Run>> {
         let mut worst: Vec<Run> = Vec::new();
-        // A run's whole idle time is the most that it can have in the window.
-        for (id, most) in idlest {
-            if worst.len() == MAX_WASTE
-                && worst.last().is_some_and(|last| last.usage.idle() >= most)
-            {
+        for (id, total_idle) in candidates.into_sorted() {
+            // A run cannot have more idle time in the window than it has in all.
+            if worst.get(MAX_WASTE - 1).is_some_and(|last| last.usage.idle() >= total_idle) {
                 break;
             }
             let Some(mut run) = self.run(id)? else { continue };
             run.usage = self.usage_within(&run, window)?;
-            worst.extend(Some(run).filter(|run| run.usage.idle() > Millis::ZERO));
-            worst.sort_by_key(|run| Reverse(run.usage.idle()));
-            worst.truncate(MAX_WASTE);
+            if run.usage.idle() > Millis::ZERO {
+                worst.push(run);
+                worst.sort_by_key(|run| Reverse(run.usage.idle()));
+                worst.truncate(MAX_WASTE);
+            }
         }
         Ok(worst)
     }
@@ -132,26 +131,27 @@ impl Store {
         if 2 * inside.len().0 < span.len().0 || span.start < self.quarters_from()? {
             return self.booked_within(run, window);
         }
-        // There are fewer pages outside it.
+        // Most of the run is inside the window, so it is quicker to subtract what is outside.
         let mut usage = run.usage;
         usage += -self.booked_within(run, Span::new(UnixMs::EPOCH, window.start))?;
         usage += -self.booked_within(run, Span::new(window.end, UnixMs::NEVER))?;
         Ok(usage)
     }
 
-    /// A quarter-hour that the window cuts is split evenly.
+    /// Sums a run's ledger rows in a window. A quarter-hour that the window cuts counts in
+    /// proportion to its time inside.
     fn booked_within(&self, run: &Run, window: Span) -> Result<Usage> {
         let mut usage = Usage::default();
         let sql = "SELECT r.stream, r.id, r.start_ms, CASE WHEN r.end_ms < s.end_ms THEN r.end_ms ELSE s.end_ms END FROM record r JOIN stream s ON s.id = r.stream WHERE r.run = ?";
         for (epoch, record, held) in
             self.db.all::<(EpochId, RecordId, Span)>(sql, &params![run.id])?
         {
-            for (start, _, _, mut page) in self.pages(epoch, record, held.within(window))? {
-                let whole = Span::new(start, start + Millis::QUARTER).within(held);
-                page.sums_mut().for_each(|sum| {
-                    *sum = *sum * whole.within(window).len().0 / whole.len().0.max(1)
-                });
-                usage += page;
+            for mut row in self.ledger_rows(epoch, record, held.within(window))? {
+                let whole = row.quarter().within(held);
+                for sum in row.usage.sums_mut() {
+                    *sum = *sum * whole.within(window).len().0 / whole.len().0.max(1);
+                }
+                usage += row.usage;
             }
         }
         Ok(usage)
@@ -170,18 +170,16 @@ impl Store {
              CAST(SUM(e.value) AS BIGINT), MIN(e.start_ms), MAX(e.end_ms) FROM event e JOIN stream s ON s.id = e.stream WHERE {} GROUP BY 1, 2, 3, 4, 5",
             filter.sql()
         );
-        let mut sick: BTreeMap<(String, EpochId, DeviceId), FaultyGpu> = BTreeMap::new();
-        for ((epoch, id, node), kind, code, sum, when) in
-            self.db.all::<((EpochId, DeviceId, String), HardwareEventKind, i64, i64, Span)>(
-                &sql,
-                &filter.params,
-            )?
-        {
-            let devices = self.devices(epoch)?;
+        let mut faulty: BTreeMap<(String, EpochId, DeviceId), FaultyGpu> = BTreeMap::new();
+        for events in self.db.all::<EventGroup>(&sql, &filter.params)? {
+            let devices = self.devices(events.epoch)?;
             let find = |id: DeviceId| devices.iter().find(|device| device.id == id);
-            let Some(card) = find(id).and_then(|device| find(device.card())) else { continue };
-            let gpu = sick.entry((node.clone(), epoch, card.id)).or_insert(FaultyGpu {
-                node,
+            let Some(card) = find(events.device).and_then(|device| find(device.card())) else {
+                continue;
+            };
+            let key = (events.node.clone(), events.epoch, card.id);
+            let gpu = faulty.entry(key).or_insert(FaultyGpu {
+                node: events.node.clone(),
                 device: card.clone(),
                 was_lost: false,
                 xids: Vec::new(),
@@ -189,28 +187,35 @@ impl Store {
                 ecc_uncorrected: 0,
                 jobs: Vec::new(),
             });
-            match kind {
-                HardwareEventKind::Xid => gpu.xids.extend(u32::try_from(code).ok()),
+            match events.kind {
+                HardwareEventKind::Xid => gpu.xids.extend(u32::try_from(events.xid).ok()),
                 HardwareEventKind::GpuLost => gpu.was_lost = true,
-                HardwareEventKind::EccCorrected => gpu.ecc_corrected += sum,
-                HardwareEventKind::EccUncorrected => gpu.ecc_uncorrected += sum,
+                HardwareEventKind::EccCorrected => gpu.ecc_corrected += events.sum,
+                HardwareEventKind::EccUncorrected => gpu.ecc_uncorrected += events.sum,
             }
-            let sql = "SELECT r.run FROM record r JOIN hold h ON h.stream = r.stream AND h.record = r.id \
-                JOIN device d ON d.stream = h.stream AND d.id = h.device WHERE r.stream = ? AND ? IN (d.id, d.parent) \
-                AND r.end_ms >= ? AND r.start_ms <= ? AND EXISTS (SELECT 1 FROM event e WHERE e.stream = r.stream AND e.device = ? \
-                AND e.end_ms >= r.start_ms AND e.start_ms >= r.start_ms AND e.start_ms < r.end_ms) LIMIT 20";
-            for run in self.db.all(sql, &params![epoch, id, when, id])? {
-                let is_new = |job: &Job| {
-                    visible.shows(job.uid, job.account.as_deref())
-                        && !gpu.jobs.contains(&job.shown_id())
-                };
-                let job = self.run(run)?.map(|run| run.job).filter(is_new);
-                gpu.jobs.extend(job.map(|job| job.shown_id()));
+            for run in self.runs_hit_by(&events)? {
+                let Some(Run { job, .. }) = self.run(run)? else { continue };
+                let is_visible = visible.shows(job.uid, job.account.as_deref());
+                if is_visible && !gpu.jobs.contains(&job.shown_id()) {
+                    gpu.jobs.push(job.shown_id());
+                }
             }
-            gpu.jobs.truncate(MAX_JOBS_HIT);
+            gpu.jobs.truncate(MAX_JOBS_PER_GPU);
             gpu.xids.sort_unstable();
             gpu.xids.dedup();
         }
-        Ok(sick.into_values().collect())
+        Ok(faulty.into_values().collect())
+    }
+
+    /// Some of the runs that held the device, or a MIG instance of it, during one of its events.
+    fn runs_hit_by(&self, events: &EventGroup) -> Result<Vec<RunId>> {
+        let sql = "SELECT r.run FROM record r \
+            JOIN hold h ON h.stream = r.stream AND h.record = r.id \
+            JOIN device d ON d.stream = h.stream AND d.id = h.device \
+            WHERE r.stream = ? AND ? IN (d.id, d.parent) AND r.end_ms >= ? AND r.start_ms <= ? \
+            AND EXISTS (SELECT 1 FROM event e WHERE e.stream = r.stream AND e.device = ? \
+            AND e.end_ms >= r.start_ms AND e.start_ms >= r.start_ms AND e.start_ms < r.end_ms) \
+            LIMIT 20";
+        self.db.all(sql, &params![events.epoch, events.device, events.span, events.device])
     }
 }

@@ -8,10 +8,25 @@ use crate::model::{
     Device, EpochId, Millis, Peaks, RecordId, Run, SeriesKey, Span, Timeline, UnixMs, Usage,
 };
 use crate::store::Store;
-use crate::store::sql::row::{PEAKS, SUMS, params};
+use crate::store::sql::row::{PEAKS, SUMS, params, read_columns};
+
+/// What one hold used in one quarter-hour.
+pub(super) struct LedgerRow {
+    start: UnixMs,
+    pub slot: u32,
+    pub peaks: Peaks,
+    pub usage: Usage,
+}
+read_columns!(LedgerRow { start: UnixMs, slot: u32, peaks: Peaks, usage: Usage });
+
+impl LedgerRow {
+    pub fn quarter(&self) -> Span {
+        Span::new(self.start, self.start + Millis::QUARTER)
+    }
+}
 
 impl Store {
-    /// Of each device that some nodes have now.
+    /// Returns a timeline for each device that the nodes in `scope` have now.
     pub fn node_timelines(
         &self,
         scope: &Scope,
@@ -26,11 +41,9 @@ impl Store {
             let series = self.series(epoch.id, window)?.unwrap_or_default();
             for device in self.devices(epoch.id)?.into_iter().filter(Device::is_present) {
                 let mut steps = Steps::new(window, steps, in_full);
-                series
-                    .get(&device.id.into())
-                    .into_iter()
-                    .flatten()
-                    .for_each(|sample| steps.add_sample(sample, window, 1.0));
+                for sample in series.get(&device.id.into()).into_iter().flatten() {
+                    steps.add_sample(sample, window, 1.0);
+                }
                 merge(&mut timelines, steps.timeline(&epoch.node, device));
             }
         }
@@ -38,7 +51,7 @@ impl Store {
         Ok(timelines)
     }
 
-    /// Of each device that a run holds, while it does.
+    /// Returns a timeline for each device of a run, for the time in which the run held it.
     pub fn run_timelines(
         &self,
         run: &Run,
@@ -46,15 +59,17 @@ impl Store {
         steps: usize,
         in_full: bool,
     ) -> Result<Vec<Timeline>> {
-        let (mut timelines, epochs) = (Vec::new(), self.epochs()?);
+        let mut timelines = Vec::new();
+        let epochs = self.epochs()?;
         let sql = "SELECT stream, id, start_ms, end_ms FROM record WHERE run = ? ORDER BY stream";
         for (id, record, span) in self.db.all::<(EpochId, RecordId, Span)>(sql, &params![run.id])? {
             let Some(epoch) = epochs.iter().find(|epoch| epoch.id == id) else { continue };
-            let (held, devices) = (span.within(window), self.devices(id)?);
+            let held = span.within(window);
+            let devices = self.devices(id)?;
             let is_coarse = window.len().0 >= Millis::QUARTER.0 * steps as i64 / 2
                 || held.start < epoch.samples_from;
-            let (series, pages) = if is_coarse {
-                (Default::default(), self.pages(id, record, held.within(epoch.known))?)
+            let (series, ledger) = if is_coarse {
+                (Default::default(), self.ledger_rows(id, record, held.within(epoch.known))?)
             } else {
                 (self.series(id, held)?.unwrap_or_default(), Vec::new())
             };
@@ -63,21 +78,16 @@ impl Store {
                 else {
                     continue;
                 };
-                let part = hold.share.filter(|share| *share != device.share);
-                let key = SeriesKey { device: device.id, job: part.map(|_| run.job.raw_id) };
-                let scale = part.map_or(1.0, |share| device.share.fraction() / share.fraction());
+                // A job that holds shards of a device has a series of its own.
+                let shards = hold.share.filter(|share| *share != device.share);
+                let key = SeriesKey { device: device.id, job: shards.map(|_| run.job.raw_id) };
+                let scale = shards.map_or(1.0, |share| device.share.fraction() / share.fraction());
                 let mut steps = Steps::new(window, steps, in_full);
-                series
-                    .get(&key)
-                    .into_iter()
-                    .flatten()
-                    .for_each(|sample| steps.add_sample(sample, held, scale));
-                for (start, _, peaks, usage) in pages.iter().filter(|page| page.1 == slot) {
-                    steps.add_usage(
-                        Span::new(*start, *start + Millis::QUARTER).within(span),
-                        usage,
-                        *peaks,
-                    );
+                for sample in series.get(&key).into_iter().flatten() {
+                    steps.add_sample(sample, held, scale);
+                }
+                for row in ledger.iter().filter(|row| row.slot == slot) {
+                    steps.add_usage(row.quarter().within(span), &row.usage, row.peaks);
                 }
                 merge(&mut timelines, steps.timeline(&epoch.node, device.clone()));
             }
@@ -86,46 +96,53 @@ impl Store {
         Ok(timelines)
     }
 
-    pub(in crate::store) fn pages(
+    /// Returns a record's rows in the quarter-hours that a span touches.
+    pub(super) fn ledger_rows(
         &self,
         epoch: EpochId,
         record: RecordId,
         span: Span,
-    ) -> Result<Vec<(UnixMs, u32, Peaks, Usage)>> {
-        // By whole key, since the rows of every other node lie between one quarter-hour and the next.
+    ) -> Result<Vec<LedgerRow>> {
+        // Each quarter-hour is looked up by its whole key. A range would also read the rows of
+        // every other node, which lie between one quarter-hour and the next.
         let sql = format!(
-            "SELECT start_ms, slot, {PEAKS}, {SUMS} FROM usage WHERE start_ms = ? AND stream = ? AND record = ?"
+            "SELECT start_ms, slot, {PEAKS}, {SUMS} FROM usage \
+             WHERE start_ms = ? AND stream = ? AND record = ?"
         );
-        let quarters =
-            Span::new(span.start.floor(Millis::QUARTER), span.end).ticks(Millis::QUARTER);
-        let pages: Result<Vec<Vec<_>>> =
-            quarters.map(|start| self.db.all(&sql, &params![start, epoch, record])).collect();
-        Ok(pages?.concat())
+        let mut rows = Vec::new();
+        for start in Span::new(span.start.floor(Millis::QUARTER), span.end).ticks(Millis::QUARTER) {
+            rows.extend(self.db.all::<LedgerRow>(&sql, &params![start, epoch, record])?);
+        }
+        Ok(rows)
     }
 }
 
+/// Shorter names come first, so that `n9` is before `n10`.
 fn order(line: &Timeline) -> impl Ord {
-    (line.node.len(), &line.node, line.device.index, line.device.instance.map(|place| place.gpu))
+    let instance = line.device.instance.map(|instance| instance.gpu);
+    (line.node.len(), &line.node, line.device.index, instance)
 }
 
-/// A node that was wiped has each device twice.
+/// Adds a timeline. A node that was wiped has each device twice, and those two are joined.
 fn merge(timelines: &mut Vec<Timeline>, later: Timeline) {
-    let is_same = |each: &&mut Timeline| {
-        each.node == later.node
-            && each.device.uuid.is_some()
-            && each.device.uuid == later.device.uuid
+    let is_same_device = |line: &&mut Timeline| {
+        line.node == later.node
+            && line.device.uuid.is_some()
+            && line.device.uuid == later.device.uuid
     };
-    let Some(first) = timelines.iter_mut().find(is_same) else { return timelines.push(later) };
-    first
-        .utilization
-        .iter_mut()
-        .zip(later.utilization)
-        .for_each(|(own, other)| *own = other.or(*own));
-    first
-        .steps
-        .iter_mut()
-        .zip(later.steps)
-        .filter(|(_, other)| *other != Default::default())
-        .for_each(|(own, other)| *own = other);
-    first.memory.iter_mut().zip(later.memory).for_each(|(own, other)| *own = other.max(*own));
+    let Some(first) = timelines.iter_mut().find(is_same_device) else {
+        timelines.push(later);
+        return;
+    };
+    for (value, newer) in first.utilization.iter_mut().zip(later.utilization) {
+        *value = newer.or(*value);
+    }
+    for (step, newer) in first.steps.iter_mut().zip(later.steps) {
+        if newer != Default::default() {
+            *step = newer;
+        }
+    }
+    for (peak, newer) in first.memory.iter_mut().zip(later.memory) {
+        *peak = newer.max(*peak);
+    }
 }

@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 use super::contacts::Contact;
 use crate::accounting::timekeeper::MAX_SKEW;
 use crate::model::replication::{Ack, Batch, BatchVersion, Changes, QuarterHour, ReplicatedRow};
-use crate::model::{GpuUuid, Millis, Span, UnixMs, Usage};
+use crate::model::{GpuUuid, Millis, RawJobId, Span, UnixMs, Usage};
 use crate::store::sql::db::BadValue;
 use crate::store::sql::row::params;
 use crate::store::{NodeEpoch, Store};
@@ -32,26 +32,69 @@ impl NameTaken {
     }
 }
 
-impl Store {
-    /// Takes several batches in one commit, or else each in its own with bad rows set aside.
-    pub fn ingest(&self, batches: &[Batch], now: UnixMs) -> Result<Vec<Result<Ack>>> {
-        let together = self.write(|| {
-            batches
-                .iter()
-                .map(|batch| self.take_batch(batch, now, false))
-                .collect::<Result<Vec<Ack>>>()
-        });
-        match together {
-            Ok(acks) => Ok(acks.into_iter().map(Ok).collect()),
-            Err(error) if error.is::<BadValue>() || error.is::<NameTaken>() => Ok(batches
-                .iter()
-                .map(|batch| self.write(|| self.take_batch(batch, now, true)))
-                .collect()),
-            Err(error) => Err(error),
+/// What to do with a row that cannot be stored because of its values.
+#[derive(Clone, Copy, PartialEq)]
+enum OnBadRow {
+    /// Fail the whole transaction. This is the fast way, since it needs no savepoint for each row.
+    Fail,
+    /// Keep the row in the `rejected` table, and go on.
+    SetAside,
+}
+
+/// A batch that has been written, but whose transaction may yet fail.
+struct WrittenBatch {
+    ack: Ack,
+    /// The jobs whose records were stored. They are collected only while debug logging is on.
+    jobs: Vec<RawJobId>,
+}
+
+impl WrittenBatch {
+    /// Call it once the transaction has been committed.
+    fn log_commit(self, batch: &Batch) -> Ack {
+        for job in self.jobs {
+            tracing::debug!("job {job}: committed from node {}", batch.node.escape_debug());
         }
+        self.ack
+    }
+}
+
+impl Store {
+    /// Stores several batches in one commit. If one of them is at fault, each gets a commit of its
+    /// own, and bad rows are set aside. Returns one result for each batch.
+    pub fn ingest(&self, batches: &[Batch], now: UnixMs) -> Result<Vec<Result<Ack>>> {
+        let write = |batch: &Batch, on_bad_row: OnBadRow| -> Result<WrittenBatch> {
+            let mut jobs = Vec::new();
+            let ack = self.write_batch(batch, now, on_bad_row, &mut jobs)?;
+            Ok(WrittenBatch { ack, jobs })
+        };
+        let all_together: Result<Vec<WrittenBatch>> =
+            self.write(|| batches.iter().map(|batch| write(batch, OnBadRow::Fail)).collect());
+        let mut acks = Vec::new();
+        match all_together {
+            Ok(written) => {
+                for (written, batch) in written.into_iter().zip(batches) {
+                    acks.push(Ok(written.log_commit(batch)));
+                }
+            }
+            Err(error) if error.is::<BadValue>() || error.is::<NameTaken>() => {
+                tracing::debug!("storing each batch on its own, since one has failed: {error:#}");
+                for batch in batches {
+                    let written = self.write(|| write(batch, OnBadRow::SetAside));
+                    acks.push(written.map(|written| written.log_commit(batch)));
+                }
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(acks)
     }
 
-    fn take_batch(&self, batch: &Batch, now: UnixMs, carefully: bool) -> Result<Ack> {
+    fn write_batch(
+        &self,
+        batch: &Batch,
+        now: UnixMs,
+        on_bad_row: OnBadRow,
+        jobs: &mut Vec<RawJobId>,
+    ) -> Result<Ack> {
         let (mut epoch, mut contact) = match self.contact(&batch.token)? {
             Some(known) => known,
             None => self.register(batch, now)?,
@@ -88,7 +131,7 @@ impl Store {
                 start,
                 if epoch.known.is_empty() { start } else { epoch.known.end.max(start) },
             );
-            ack.rejected = self.take_rows(&mut epoch, changes, now, carefully)?;
+            ack.rejected = self.write_rows(&mut epoch, changes, now, on_bad_row, jobs)?;
             self.put_epoch(&epoch)?;
             contact.cursor.clone_from(&changes.to);
         }
@@ -153,36 +196,49 @@ impl Store {
         Ok(floor)
     }
 
-    /// Gives the reasons for which rows were set aside.
-    fn take_rows(
+    /// Returns the reason for each row that was set aside.
+    fn write_rows(
         &self,
         epoch: &mut NodeEpoch,
         changes: &Changes,
         now: UnixMs,
-        carefully: bool,
+        on_bad_row: OnBadRow,
+        jobs: &mut Vec<RawJobId>,
     ) -> Result<Vec<String>> {
+        let received_until = epoch.known.end;
+        let quarters_from = self.quarters_from()?;
+        // The earlier version of such a quarter-hour has expired, so it cannot be subtracted from
+        // the sums by day. Storing the new version would count that time twice.
+        let is_final = |quarter: &QuarterHour| {
+            quarter.span.start < quarters_from && quarter.span.end <= received_until
+        };
+        let logs_jobs = tracing::enabled!(tracing::Level::DEBUG);
         let mut reasons = Vec::new();
-        let (had, kept_from) = (epoch.known.end, self.quarters_from()?);
         for text in &changes.rows {
-            let mut take = || {
-                let row = read(text).map_err(|error| BadValue(format!("{error:#}")))?;
-                // Its earlier form has expired, and cannot be taken back out of the sums by day.
-                let is_final = |quarter: &QuarterHour| {
-                    quarter.span.start < kept_from && quarter.span.end <= had
+            let mut write = || -> Result<Option<RawJobId>> {
+                let row = parse_row(text).map_err(|error| BadValue(format!("{error:#}")))?;
+                let job = match &row {
+                    ReplicatedRow::Quarter(quarter) if is_final(quarter) => return Ok(None),
+                    ReplicatedRow::Record { record, .. } => Some(record.job.raw_id),
+                    _ => None,
                 };
-                match &row {
-                    ReplicatedRow::Quarter(quarter) if is_final(quarter) => Ok(()),
-                    _ => self.take_row(epoch, row),
-                }
+                self.take_row(epoch, row)?;
+                Ok(job)
             };
-            match if carefully { self.db.attempt(take) } else { take() } {
-                Err(error) if carefully && error.is::<BadValue>() => {
+            let written = match on_bad_row {
+                OnBadRow::Fail => write(),
+                OnBadRow::SetAside => self.db.attempt(write),
+            };
+            match written {
+                Ok(Some(job)) if logs_jobs => jobs.push(job),
+                Ok(_) => {}
+                Err(error) if on_bad_row == OnBadRow::SetAside && error.is::<BadValue>() => {
                     self.known.take();
                     let row = params![epoch.id, now, error.to_string(), text.get()];
                     self.db.append("rejected", "stream, seen_ms, reason, content", &row)?;
                     reasons.push(error.to_string());
                 }
-                result => result?,
+                Err(error) => return Err(error),
             }
         }
         Ok(reasons)
@@ -216,8 +272,8 @@ impl Store {
     }
 }
 
-/// Refuses what would unbalance the books.
-pub(in crate::store) fn read(text: &RawValue) -> Result<ReplicatedRow> {
+/// Reads a row, and refuses one whose sums could not be true.
+pub(super) fn parse_row(text: &RawValue) -> Result<ReplicatedRow> {
     let row: ReplicatedRow = serde_json::from_str(text.get())?;
     let adds_up = |usage: &Usage| {
         let in_range = Vec::from(*usage).iter().all(|sum| (0..LARGEST_SUM).contains(sum));

@@ -145,5 +145,5 @@ impl Store {
 }
 
 fn parse(content: String) -> Result<ReplicatedRow> {
-    ingest::read(&RawValue::from_string(content)?)
+    ingest::parse_row(&RawValue::from_string(content)?)
 }

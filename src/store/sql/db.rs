@@ -106,6 +106,12 @@ impl Db {
         }
     }
 
+    /// Returns `None` both if there is no row and if its value is null, as `MAX` of nothing is.
+    pub fn value<T: FromRow>(&self, sql: &str, params: &[Value]) -> Result<Option<T>> {
+        Ok(self.one::<Option<T>>(sql, params)?.flatten())
+    }
+
+    /// Returns the first row, if there is one.
     pub fn one<T: FromRow>(&self, sql: &str, params: &[Value]) -> Result<Option<T>> {
         Ok(self.all(sql, params)?.into_iter().next())
     }

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, bail};
 
 use crate::model::action::ActionKind;
+use crate::model::import::ImportedGpus;
 use crate::model::query::Scope;
 use crate::model::replication::Owner;
 use crate::model::{
@@ -249,37 +250,51 @@ stored_as!(String, |uuid| uuid.0.clone(), |text| Some(Self(text)); GpuUuid);
 stored_as!(String, |id| id.to_string(), |text| Self::parse(&text); JobId);
 stored_as!(String, |each| each.word().to_owned(), |text| Self::from_word(&text); JobState, KnownBy, MappedBy, HardwareEventKind, ActionKind);
 
-/// As JSON, or null if there are none.
+/// A run's containers are stored as JSON, or as null if there are none.
 impl ToRow for Vec<ContainerName> {
     fn put(&self, out: &mut Vec<Value>) {
-        serde_json::to_string(self).ok().filter(|_| !self.is_empty()).put(out);
+        let json = if self.is_empty() { None } else { serde_json::to_string(self).ok() };
+        json.put(out);
     }
 }
 
 impl FromRow for Vec<ContainerName> {
     fn take(row: &mut Row) -> Result<Self> {
-        Ok(<Option<String> as FromRow>::take(row)?
-            .as_deref()
-            .map(serde_json::from_str)
-            .transpose()?
-            .unwrap_or_default())
+        match <Option<String> as FromRow>::take(row)? {
+            Some(json) => Ok(serde_json::from_str(&json)?),
+            None => Ok(Vec::new()),
+        }
     }
 }
 
-/// A struct whose fields are adjoining columns.
-macro_rules! columns {
-    ($type:ident { $($field:ident: $of:ty),* $(,)? }) => {
-        impl $crate::store::sql::row::ToRow for $type {
-            fn put(&self, out: &mut Vec<$crate::store::sql::row::Value>) {
-                $($crate::store::sql::row::ToRow::put(&self.$field, out);)*
-            }
-        }
+impl FromRow for Vec<ImportedGpus> {
+    fn take(row: &mut Row) -> Result<Self> {
+        Ok(serde_json::from_str(&<String as FromRow>::take(row)?)?)
+    }
+}
 
+/// Implements [`FromRow`] for a struct whose fields are adjoining columns, in the order given.
+macro_rules! read_columns {
+    ($type:ident { $($field:ident: $of:ty),* $(,)? }) => {
         impl $crate::store::sql::row::FromRow for $type {
             const WIDTH: usize = 0 $(+ <$of as $crate::store::sql::row::FromRow>::WIDTH)*;
 
             fn take(row: &mut $crate::store::sql::row::Row) -> anyhow::Result<Self> {
                 Ok(Self { $($field: <$of as $crate::store::sql::row::FromRow>::take(row)?),* })
+            }
+        }
+    };
+}
+pub(in crate::store) use read_columns;
+
+/// Implements both [`FromRow`] and [`ToRow`] for such a struct.
+macro_rules! columns {
+    ($type:ident { $($field:ident: $of:ty),* $(,)? }) => {
+        $crate::store::sql::row::read_columns!($type { $($field: $of),* });
+
+        impl $crate::store::sql::row::ToRow for $type {
+            fn put(&self, out: &mut Vec<$crate::store::sql::row::Value>) {
+                $($crate::store::sql::row::ToRow::put(&self.$field, out);)*
             }
         }
     };

@@ -1,6 +1,8 @@
 //! Writes records, samples and sums, and keeps the caches in step with them.
 
+pub mod actions;
 pub mod chunk;
+mod evidence;
 pub mod imports;
 pub mod ledger;
 pub mod node;
@@ -8,5 +10,7 @@ pub mod outbox;
 pub mod records;
 pub mod redate;
 pub mod rename;
+pub mod report_schedule;
 pub mod retention;
+mod run_table;
 pub mod samples;
