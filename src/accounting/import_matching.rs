@@ -161,7 +161,8 @@ impl<'a> Attempt<'a> {
         let job = imported.job;
         let has_same_id = (job.id.is_some() && self.job.id == job.id)
             || (job.raw_id != UNKNOWN_RAW_ID && self.job.raw_id == job.raw_id);
-        // A recorded run may end after the next attempt has begun, so a short overlap proves nothing.
+        // A recorded run may end after the next attempt has begun, so a short
+        // overlap proves nothing.
         let has_start_times = self.job.slurm_start.is_some() && job.slurm_start.is_some();
         let ignored_overlap = if self.is_recorded && has_start_times {
             Millis(imported.span.len().0 / 2)

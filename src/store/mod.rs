@@ -1,4 +1,18 @@
-//! The database. SQL lives only here; docs/storage.md describes the tables.
+//! The database, in SQLite or PostgreSQL. All SQL is in this module, and docs/storage.md describes
+//! the tables.
+//!
+//! - The **ledger** is the tables `usage`, `capacity` and `outside`. It has one set
+//! of rows for each
+//!   quarter-hour of each node. The sums in `hold`, `run` and the day tables are caches of it.
+//! - An **epoch** is one incarnation of a node's database under one name. In SQL it is a `stream`.
+
+pub mod admin;
+mod read;
+mod replication;
+mod sql;
+#[cfg(test)]
+mod tests;
+mod write;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
@@ -59,89 +73,98 @@ impl fmt::Display for DbLocation {
 
 pub struct Store {
     db: Db,
-    /// Of the days that are added to the day caches.
+    /// The time zone that sets the bounds of each new day in the day caches.
     zone: Zone,
-    /// Changes are numbered for a collector, as they are on every node.
-    journals: bool,
-    /// A collector's clock, for the read in hand.
+    /// This is true on a node, which numbers its changes so that it can send them to a collector.
+    has_journal: bool,
+    /// The collector's time at the start of the current read. A node has none.
     clock: Cell<Option<UnixMs>>,
-    known: RefCell<Known>,
+    cache: RefCell<RowCache>,
 }
 
-/// Rows that never change, which every batch would look up again.
+/// Rows that never change, and that every batch would otherwise look up again. The cache must be
+/// cleared after a rollback, since it may hold rows that were never committed.
 #[derive(Default)]
-struct Known {
+struct RowCache {
     owners: HashMap<(String, Owner), OwnerId>,
     days: BTreeMap<UnixMs, Span>,
 }
 
 impl Store {
-    /// Creates the tables, or brings them up to date.
-    pub fn open(place: &DbLocation, zone: Zone) -> Result<Self> {
-        let db = match place {
+    /// Opens a database for writing. Creates the tables, or brings them up to date.
+    pub fn open(location: &DbLocation, zone: Zone) -> Result<Self> {
+        let db = match location {
             DbLocation::File(path) => Db::Sqlite(Sqlite::open(path)?),
-            DbLocation::Postgres(address) => Db::Postgres(Box::new(Postgres::open(address, true)?)),
+            DbLocation::Postgres(address) => Db::Postgres(Box::new(Postgres::open(address)?)),
         };
-        Ok(Self::on(db, zone))
+        Ok(Self::new(db, zone))
     }
 
-    pub fn open_read_only(place: &DbLocation) -> Result<Self> {
-        let db = match place {
+    pub fn open_read_only(location: &DbLocation) -> Result<Self> {
+        let db = match location {
             DbLocation::File(path) => Db::Sqlite(Sqlite::open_read_only(path)?),
             DbLocation::Postgres(address) => {
-                Db::Postgres(Box::new(Postgres::open(address, false)?))
+                Db::Postgres(Box::new(Postgres::open_without_migrating(address)?))
             }
         };
-        Ok(Self::on(db, Zone::default()))
+        Ok(Self::new(db, Zone::default()))
     }
 
-    fn on(db: Db, zone: Zone) -> Self {
-        Self { db, zone, journals: false, clock: Cell::default(), known: RefCell::default() }
+    fn new(db: Db, zone: Zone) -> Self {
+        Self { db, zone, has_journal: false, clock: Cell::default(), cache: RefCell::default() }
     }
 
-    /// Moves a file's log into it, so that a copy of the one file has everything.
+    /// Moves SQLite's write-ahead log into the main file, so that a copy of that file is complete.
     pub fn checkpoint(&self) -> Result<()> {
         self.db.script("PRAGMA wal_checkpoint(TRUNCATE)")
     }
 
-    /// False once the connection to a server is lost.
+    /// Returns false once the connection to PostgreSQL is lost.
     pub fn is_usable(&self) -> bool {
-        self.db.is_sqlite() || self.db.script("").is_ok()
+        if self.db.is_sqlite() {
+            return true;
+        }
+        self.db
+            .script("")
+            .inspect_err(|error| tracing::debug!("the database is unusable: {error:#}"))
+            .is_ok()
     }
 
-    /// All of `change` is stored, or none of it.
+    /// Runs `change` in one transaction, so that all of it is stored or none of it.
     pub fn write<T>(&self, change: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.db.write(change).inspect_err(|_| drop(self.known.take()))
+        self.db.write(change).inspect_err(|_| self.clear_cache())
     }
 
-    /// Runs queries on one snapshot, and interrupts them at the deadline. With no `clock`, now is
-    /// the end of what is booked.
+    fn clear_cache(&self) {
+        self.cache.take();
+    }
+
+    /// Runs queries on one snapshot, and interrupts them after `timeout`. Without a `clock`,
+    /// [`Self::now`] is the end of the stored records.
     pub fn read<T>(
         &self,
-        deadline: Duration,
+        timeout: Duration,
         clock: Option<UnixMs>,
         queries: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         self.clock.set(clock);
-        self.db.read(deadline, queries)
+        self.db.read(timeout, queries)
     }
 
     pub fn now(&self) -> Result<UnixMs> {
         if let Some(now) = self.clock.get() {
             return Ok(now);
         }
-        let booked: Option<UnixMs> = self.db.one("SELECT MAX(end_ms) FROM stream", &[])?.flatten();
-        Ok(booked.max(self.imports_span()?.map(|span| span.end)).unwrap_or_default())
+        let recorded: Option<UnixMs> = self.db.value("SELECT MAX(end_ms) FROM stream", &[])?;
+        Ok(recorded.max(self.imports_span()?.map(|span| span.end)).unwrap_or_default())
     }
 
-    /// True once every node that is in service has its books up to a moment.
+    /// True once every node that is in service has been accounted up to a moment.
     pub fn has_booked(&self, until: UnixMs) -> Result<bool> {
-        let sql = "SELECT MIN(s.end_ms) FROM stream s LEFT JOIN contact c ON c.stream = s.id WHERE c.stream IS NULL OR c.closed_ms = ?";
-        Ok(self
-            .db
-            .one::<Option<UnixMs>>(sql, &params![UnixMs::NEVER])?
-            .flatten()
-            .is_none_or(|end| end >= until))
+        let sql = "SELECT MIN(s.end_ms) FROM stream s LEFT JOIN contact c ON c.stream = s.id \
+            WHERE c.stream IS NULL OR c.closed_ms = ?";
+        let earliest_end: Option<UnixMs> = self.db.value(sql, &params![UnixMs::NEVER])?;
+        Ok(earliest_end.is_none_or(|end| end >= until))
     }
 
     /// True for a daemon's store, and false for a collector's.
@@ -151,12 +174,12 @@ impl Store {
 
     /// The start of the first record, imported ones included.
     pub fn first_record(&self) -> Result<Option<UnixMs>> {
-        let recorded: Option<UnixMs> =
-            self.db.one("SELECT MIN(start_ms) FROM stream", &[])?.flatten();
+        let recorded: Option<UnixMs> = self.db.value("SELECT MIN(start_ms) FROM stream", &[])?;
         Ok(recorded.into_iter().chain(self.imports_span()?.map(|span| span.start)).min())
     }
 
-    fn number(&self, name: &str) -> Result<Option<i64>> {
+    /// Reads a setting whose value is a number.
+    fn numeric_setting(&self, name: &str) -> Result<Option<i64>> {
         Ok(self.setting(name)?.map(|text| text.parse()).transpose()?)
     }
 
@@ -168,11 +191,3 @@ impl Store {
         self.db.upsert("setting", "name", "name, value", &params![name, value])
     }
 }
-
-pub mod admin;
-mod read;
-mod replication;
-mod sql;
-#[cfg(test)]
-mod tests;
-mod write;

@@ -1,129 +1,170 @@
-//! Whether the database is sound, and its caches equal the ledger.
+//! Checks that the database is undamaged, and that its caches agree with the ledger.
 
 use anyhow::Result;
 
-use crate::model::{Millis, UnixMs};
+use crate::model::UnixMs;
 use crate::store::Store;
-use crate::store::sql::row::{CAPACITY, FromRow, each, params, sum_columns};
+use crate::store::sql::row::{CAPACITY, FromRow, map_columns, sum_columns};
 use crate::store::write::chunk;
 
-const DAY: &str =
+const JOIN_DAY: &str =
     "JOIN day d ON d.start_ms = (SELECT MAX(start_ms) FROM day WHERE start_ms <= u.start_ms)";
-const RECORD: &str = "JOIN record r ON r.stream = u.stream AND r.id = u.record";
+const JOIN_RECORD: &str = "JOIN record r ON r.stream = u.stream AND r.id = u.record";
+
+/// A cache, and the rows from which it is derived. The two must have the same sums for each key.
+struct Comparison {
+    /// What a message calls the things that differ.
+    name: &'static str,
+    sums: &'static str,
+    cache: KeyedRows,
+    source: KeyedRows,
+}
+
+struct KeyedRows {
+    key: &'static str,
+    /// What follows `FROM`. The table that has the sums is called `u`.
+    from: String,
+}
+
+/// The ledger before `quarters_from` has expired, so nothing is compared with it.
+fn comparisons(quarters_from: UnixMs) -> [Comparison; 6] {
+    // A node that is catching up may have sent a record and not yet its quarter-hours.
+    let settled = format!(
+        "r.start_ms >= {quarters_from} \
+         AND r.stream NOT IN (SELECT stream FROM contact WHERE behind = 1)"
+    );
+    let holds = |table: &str| KeyedRows {
+        key: "u.stream, u.record, u.slot",
+        from: format!("{table} u {JOIN_RECORD} WHERE {settled}"),
+    };
+    let days = |key, table: &str| KeyedRows {
+        key,
+        from: format!("{table} u WHERE u.start_ms >= {quarters_from}"),
+    };
+    let ledger = |key, table: &str| KeyedRows {
+        key,
+        from: format!("{table} u {JOIN_DAY} WHERE u.start_ms >= {quarters_from}"),
+    };
+    let rows = |key, from: &str| KeyedRows { key, from: from.to_owned() };
+    let sums = sum_columns();
+    [
+        Comparison { name: "holds", sums, cache: holds("hold"), source: holds("usage") },
+        Comparison {
+            name: "runs",
+            sums,
+            cache: rows("u.id", "run u WHERE u.imported IS NULL"),
+            source: rows("r.run", &format!("hold u {JOIN_RECORD}")),
+        },
+        Comparison {
+            name: "imports",
+            sums,
+            cache: rows("u.cluster", "run u WHERE u.imported IS NOT NULL"),
+            source: rows("o.cluster", "import_day u JOIN owner o ON o.id = u.owner"),
+        },
+        Comparison {
+            name: "owners' days",
+            sums,
+            cache: days("u.start_ms, u.owner, u.model", "owner_day"),
+            source: ledger("d.start_ms, u.owner, u.model", "usage"),
+        },
+        Comparison {
+            name: "nodes' days",
+            sums,
+            cache: days("u.start_ms, u.stream, u.model", "node_day"),
+            source: ledger("d.start_ms, u.stream, u.model", "usage"),
+        },
+        Comparison {
+            name: "days of capacity",
+            sums: CAPACITY,
+            cache: days("u.start_ms, u.stream, u.model", "node_day"),
+            source: ledger("d.start_ms, u.stream, u.model", "capacity"),
+        },
+    ]
+}
 
 impl Store {
-    /// Describes each kind of fault that it finds.
+    /// Returns one line for each kind of fault that it finds.
     pub fn check(&self) -> Result<Vec<String>> {
-        let mut faults: Vec<String> = Vec::new();
-        if self.db.is_sqlite() {
-            let lines: Vec<String> = self.db.all("PRAGMA integrity_check(10)", &[])?;
-            faults.extend(
-                lines
-                    .iter()
-                    .filter(|line| *line != "ok")
-                    .map(|line| format!("the file is damaged: {line}")),
-            );
-            if !faults.is_empty() {
-                return Ok(faults);
+        let mut faults = self.file_damage()?;
+        if !faults.is_empty() {
+            return Ok(faults);
+        }
+        for comparison in comparisons(self.quarters_from()?) {
+            let count = self.count_differences(&comparison)?;
+            if count > 0 {
+                faults.push(format!(
+                    "the sums of {count} {} differ from the ledger",
+                    comparison.name
+                ));
             }
         }
-        let from = self.quarters_from()?;
-        // A node that is catching up may have sent a record and not yet its pages.
-        let settled = format!(
-            "r.start_ms >= {from} AND r.stream NOT IN (SELECT stream FROM contact WHERE behind = 1)"
-        );
-        let recent = format!("u.start_ms >= {from}");
-        for (what, sums, cache, source) in [
-            (
-                "holds",
-                sum_columns(),
-                ("u.stream, u.record, u.slot", format!("hold u {RECORD} WHERE {settled}")),
-                ("u.stream, u.record, u.slot", format!("usage u {RECORD} WHERE {settled}")),
-            ),
-            (
-                "runs",
-                sum_columns(),
-                ("u.id", "run u WHERE u.imported IS NULL".to_owned()),
-                ("r.run", format!("hold u {RECORD}")),
-            ),
-            (
-                "imports",
-                sum_columns(),
-                ("u.cluster", "run u WHERE u.imported IS NOT NULL".to_owned()),
-                ("o.cluster", "import_day u JOIN owner o ON o.id = u.owner".to_owned()),
-            ),
-            (
-                "owners' days",
-                sum_columns(),
-                ("u.start_ms, u.owner, u.model", format!("owner_day u WHERE {recent}")),
-                ("d.start_ms, u.owner, u.model", format!("usage u {DAY} WHERE {recent}")),
-            ),
-            (
-                "nodes' days",
-                sum_columns(),
-                ("u.start_ms, u.stream, u.model", format!("node_day u WHERE {recent}")),
-                ("d.start_ms, u.stream, u.model", format!("usage u {DAY} WHERE {recent}")),
-            ),
-            (
-                "days of capacity",
-                CAPACITY,
-                ("u.start_ms, u.stream, u.model", format!("node_day u WHERE {recent}")),
-                ("d.start_ms, u.stream, u.model", format!("capacity u {DAY} WHERE {recent}")),
-            ),
-        ] {
-            let count = self.differences(sums, cache, source)?;
-            faults.extend(
-                (count > 0).then(|| format!("the sums of {count} {what} differ from the ledger")),
-            );
-        }
+
         let sql = "SELECT COUNT(*) FROM node_day WHERE allocated_ms + unavailable_ms > capacity_ms \
             OR busy_ms > measured_ms OR measured_ms > allocated_ms OR busy_ms < 0";
         let count: i64 = self.db.one(sql, &[])?.unwrap_or_default();
-        faults.extend(
-            (count > 0).then(|| format!("the books of {count} nodes' days do not balance")),
-        );
+        if count > 0 {
+            faults.push(format!("the totals of {count} nodes' days do not add up"));
+        }
 
-        let mut damaged: Vec<UnixMs> = Vec::new();
-        self.db.scan("SELECT start_ms, samples FROM chunk", |mut row| {
-            let (start, bytes): (UnixMs, Vec<u8>) = FromRow::take(&mut row)?;
-            damaged.extend(chunk::decode(&bytes).err().map(|_| start.floor(Millis::HOUR)));
-            Ok(())
-        })?;
-        faults.extend((!damaged.is_empty()).then(|| {
-            format!(
-                "{} chunks of samples cannot be read; the sums booked from them stand",
-                damaged.len()
-            )
-        }));
+        let count = self.count_damaged_chunks()?;
+        if count > 0 {
+            faults.push(format!(
+                "{count} chunks of samples cannot be read; the totals that were \
+                computed from them are kept"
+            ));
+        }
 
-        let sql = "SELECT s.node, COUNT(*), MAX(r.reason) FROM rejected r JOIN stream s ON s.id = r.stream GROUP BY 1 LIMIT ?";
-        let rejected: Vec<(String, i64, String)> = self.db.all(sql, &params![20_i64])?;
-        faults.extend(rejected.iter().map(|(node, count, reason)| {
-            format!("{count} rows from {node} are set aside (see `sgpu admin rejected`): {reason}")
-        }));
+        let sql = "SELECT s.node, COUNT(*), MAX(r.reason) FROM rejected r \
+            JOIN stream s ON s.id = r.stream GROUP BY 1 LIMIT 20";
+        for (node, count, reason) in self.db.all::<(String, i64, String)>(sql, &[])? {
+            faults.push(format!(
+                "{count} rows from {node} are set aside (see `sgpu admin rejected`): {reason}"
+            ));
+        }
         Ok(faults)
     }
 
-    /// How many keys have other sums on one side than on the other. A side is its key and its rows.
-    fn differences(
-        &self,
-        sums: &str,
-        cache: (&str, String),
-        source: (&str, String),
-    ) -> Result<i64> {
-        let keys: Vec<String> =
-            cache.0.split(", ").zip(1..).map(|(key, nth)| format!("{key} AS k{nth}")).collect();
-        let groups: Vec<String> = (1..=keys.len()).map(|nth| format!("k{nth}")).collect();
+    fn file_damage(&self) -> Result<Vec<String>> {
+        if !self.db.is_sqlite() {
+            return Ok(Vec::new());
+        }
+        let mut lines: Vec<String> = self.db.all("PRAGMA integrity_check(10)", &[])?;
+        lines.retain(|line| line != "ok");
+        Ok(lines.iter().map(|line| format!("the file is damaged: {line}")).collect())
+    }
+
+    fn count_damaged_chunks(&self) -> Result<usize> {
+        let mut count = 0;
+        self.db.scan("SELECT start_ms, samples FROM chunk", |mut row| {
+            let (start, bytes): (UnixMs, Vec<u8>) = FromRow::take(&mut row)?;
+            if let Err(error) = chunk::decode(&bytes) {
+                tracing::debug!("the chunk with start_ms {start} is damaged: {error:#}");
+                count += 1;
+            }
+            Ok(())
+        })?;
+        Ok(count)
+    }
+
+    /// Counts the keys whose sums in the cache are not those of the source.
+    fn count_differences(&self, comparison: &Comparison) -> Result<i64> {
+        let Comparison { sums, cache, source, .. } = comparison;
+        let named_key: Vec<String> =
+            cache.key.split(", ").zip(1..).map(|(key, nth)| format!("{key} AS k{nth}")).collect();
+        let key_names: Vec<String> = (1..=named_key.len()).map(|nth| format!("k{nth}")).collect();
+        let added = format!(
+            "SELECT {}, {} FROM {}",
+            named_key.join(", "),
+            map_columns(sums, "u.{}"),
+            cache.from
+        );
+        let subtracted =
+            format!("SELECT {}, {} FROM {}", source.key, map_columns(sums, "-u.{}"), source.from);
         let sql = format!(
-            "SELECT COUNT(*) FROM (SELECT k1 FROM (SELECT {}, {} FROM {} UNION ALL SELECT {}, {} FROM {}) sides GROUP BY {} HAVING {}) unequal",
-            keys.join(", "),
-            each(sums, "u.{}"),
-            cache.1,
-            source.0,
-            each(sums, "-u.{}"),
-            source.1,
-            groups.join(", "),
-            each(sums, "SUM({}) <> 0").replace(", ", " OR "),
+            "SELECT COUNT(*) FROM (SELECT k1 FROM ({added} UNION ALL {subtracted}) sides \
+             GROUP BY {} HAVING {}) unequal",
+            key_names.join(", "),
+            map_columns(sums, "SUM({}) <> 0").replace(", ", " OR "),
         );
         Ok(self.db.one(&sql, &[])?.unwrap_or_default())
     }

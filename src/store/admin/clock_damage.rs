@@ -1,4 +1,5 @@
-//! Finds and repairs what a wrong clock did to a store, before sgpu had witnesses for its time.
+//! Finds and repairs what a wrong clock did to a store. Such damage comes from releases that did
+//! not yet compare the clock with other sources of time.
 
 use std::collections::BTreeMap;
 
@@ -7,11 +8,16 @@ use anyhow::{Result, ensure};
 use crate::accounting::misdating::{DatedAhead, History, Landmark};
 use crate::accounting::run_evidence::Follow;
 use crate::accounting::timekeeper::MAX_SKEW;
-use crate::accounting::totals::{self, NodeFacts};
+use crate::accounting::totals;
 use crate::model::{Capacity, Millis, RawJobId, RecordId, Span, UnixMs, Usage};
-use crate::store::sql::row::{CAPACITY, each, params, sum_columns, summed};
+use crate::store::sql::row::{CAPACITY, map_columns, params, sum_columns, summed};
 use crate::store::write::redate::REDATED_UNTIL;
 use crate::store::{NodeEpoch, Store};
+
+/// Selects the epochs whose runs and ledger may differ because not all their rows are stored yet.
+/// The number is `UnixMs::NEVER`.
+const CATCHING_UP: &str = "SELECT stream FROM contact WHERE behind = 1 AND replaced = 0 \
+    AND closed_ms = 253402300800000 UNION SELECT stream FROM rejected";
 
 #[derive(Debug)]
 pub enum ClockDamage {
@@ -64,7 +70,8 @@ impl ClockDamage {
 }
 
 impl Store {
-    /// `now` must be right. Repair the first, and then look again, since one can cause the others.
+    /// `now` must be right. Repair the first kind of damage that is found and then look again,
+    /// since one kind can cause the others.
     pub fn clock_damage(&self, now: UnixMs) -> Result<Vec<ClockDamage>> {
         let mut epochs = self.epochs()?;
         let mut found = Vec::new();
@@ -88,7 +95,9 @@ impl Store {
             epochs.retain(|epoch| !behind.contains(&epoch.id.0));
             let mut is_doubled = !self.excess_usage("node_day", "stream")?.is_empty();
             for epoch in &epochs {
-                is_doubled |= self.capacity_of(epoch, day)?.total > self.recount(epoch, day)?.1;
+                let right = self.recomputed_capacity(epoch, day)?;
+                let right_total = right.values().fold(Millis::ZERO, |sum, model| sum + model.total);
+                is_doubled |= self.capacity_of(epoch, day)?.total > right_total;
             }
             if is_doubled {
                 found.push(ClockDamage::DayCountedTwice(day));
@@ -98,28 +107,31 @@ impl Store {
     }
 
     fn misdating(&self, epoch: &NodeEpoch, now: UnixMs) -> Result<Option<ClockDamage>> {
-        let checked_until = UnixMs(self.number(REDATED_UNTIL)?.unwrap_or_default());
+        let checked_until = UnixMs(self.numeric_setting(REDATED_UNTIL)?.unwrap_or_default());
         let sql = "SELECT r.start_ms, j.slurm_start_ms FROM record r JOIN run j ON j.id = r.run \
-            WHERE r.stream = ? AND r.start_ms > ? AND r.start_by = 'hook' AND j.slurm_start_ms IS NOT NULL ORDER BY 1";
+            WHERE r.stream = ? AND r.start_ms > ? AND r.start_by = 'hook' \
+            AND j.slurm_start_ms IS NOT NULL ORDER BY 1";
         let starts: Vec<(UnixMs, UnixMs)> = self.db.all(sql, &params![epoch.id, checked_until])?;
         let landmarks: Vec<Landmark> =
             starts.into_iter().map(|(recorded, slurm)| Landmark { recorded, slurm }).collect();
         let uptime = self.uptime_spans(epoch.id)?;
         let floor = self.end_of_former_names(epoch.id)?;
         let history = History { uptime: &uptime, landmarks: &landmarks, floor, now };
-        // What has lost its samples cannot be booked again.
+        // What has lost its samples cannot be recomputed.
         let movable = |found: &DatedAhead| epoch.samples_from <= found.gap.end;
         if let Some(found) = history.dated_ahead().filter(movable) {
             return Ok(Some(ClockDamage::DatedAhead(epoch.clone(), found)));
         }
         let Some(gap) = history.false_gap() else { return Ok(None) };
         let inner = Span::new(gap.start + Millis::DAY, gap.end - Millis::DAY);
-        let is_booked = self.capacity_of(epoch, inner)?.total > Millis::ZERO;
-        Ok((is_booked && gap.end > checked_until)
-            .then(|| ClockDamage::FalseGap(epoch.clone(), gap)))
+        let has_capacity = self.capacity_of(epoch, inner)?.total > Millis::ZERO;
+        if has_capacity && gap.end > checked_until {
+            return Ok(Some(ClockDamage::FalseGap(epoch.clone(), gap)));
+        }
+        Ok(None)
     }
 
-    /// Within a write. A node's daemon must not be running.
+    /// Call it within a write. A node's daemon must not be running.
     pub fn repair(&self, damage: &ClockDamage, now: UnixMs) -> Result<()> {
         match damage {
             ClockDamage::DatedAhead(epoch, found) => {
@@ -137,8 +149,8 @@ impl Store {
             ClockDamage::FalseGap(epoch, gap) => {
                 self.forget_expired_days(epoch, *gap)?;
                 let end = gap.end.floor(Millis::QUARTER);
-                self.empty_pages(epoch, Span::new(gap.start, end))?;
-                // With no samples there, a window's odd minutes are not booked afresh either.
+                self.clear_quarters(epoch, Span::new(gap.start, end))?;
+                // With no samples there, a query cannot recompute that capacity either.
                 let samples_from = epoch.samples_from.max(gap.end.floor(Millis::HOUR));
                 self.put_epoch(&NodeEpoch { samples_from, ..epoch.clone() })?;
                 self.put_setting(REDATED_UNTIL, &gap.end.to_string())
@@ -146,11 +158,11 @@ impl Store {
             ClockDamage::SamplesExpiredEarly(epoch) => {
                 // All that has come since is there, but the first hour of it is incomplete.
                 let sql = "SELECT MIN(start_ms) FROM chunk WHERE stream = ?";
-                let oldest = self.db.one::<Option<UnixMs>>(sql, &params![epoch.id])?.flatten();
+                let oldest = self.db.value::<UnixMs>(sql, &params![epoch.id])?;
                 let samples_from = oldest.unwrap_or(now).floor(Millis::HOUR) + Millis::HOUR;
                 self.db.update("stream", "samples_from_ms", &params![samples_from, epoch.id])
             }
-            ClockDamage::DayCountedTwice(day) => self.reconcile(*day),
+            ClockDamage::DayCountedTwice(day) => self.repair_doubled_day(*day),
             ClockDamage::InTheFuture(_) => Ok(()),
         }
     }
@@ -163,13 +175,15 @@ impl Store {
         self.db.execute(sql, &params![epoch.id, gap.start, end])
     }
 
-    /// A run whose evidence had been deleted was adopted from Slurm a second time.
+    /// Removes the runs that were adopted from Slurm a second time, after their
+    /// evidence was deleted.
     fn remove_repeated_runs(&self, epoch: &NodeEpoch) -> Result<()> {
         let sql = "SELECT DISTINCT b.id, b.raw_id FROM record a JOIN run x ON x.id = a.run \
             JOIN run y ON y.raw_id = x.raw_id AND y.slurm_start_ms = x.slurm_start_ms \
-            JOIN record b ON b.run = y.id AND b.stream = a.stream AND b.id > a.id WHERE a.stream = ?";
+            JOIN record b ON b.run = y.id AND b.stream = a.stream AND b.id > a.id \
+            WHERE a.stream = ?";
         for (record, job) in self.db.all::<(RecordId, RawJobId)>(sql, &params![epoch.id])? {
-            // A void track keeps the daemon from adopting the run once more.
+            // Void evidence keeps the daemon from adopting the run once more.
             for mut track in self.tracks(job)?.into_iter().filter(|track| track.id == record) {
                 track.void = true;
                 track.follow = Follow::Done;
@@ -187,14 +201,13 @@ impl Store {
         )
     }
 
-    /// Those whose runs and ledger may differ for another reason.
     fn epochs_catching_up(&self) -> Result<Vec<i64>> {
         self.db.all(CATCHING_UP, &[])
     }
 
-    /// By how much the sums by day exceed the sums of the runs, for each stream or each owner.
+    /// By how much the sums by day exceed the sums of the runs, for each epoch or each owner.
     fn excess_usage(&self, table: &str, key: &str) -> Result<BTreeMap<i64, Usage>> {
-        let sums = summed(&each(sum_columns(), "u.{}"));
+        let sums = summed(&map_columns(sum_columns(), "u.{}"));
         let settled = if key == "stream" {
             format!("WHERE u.stream NOT IN ({CATCHING_UP})")
         } else {
@@ -203,7 +216,8 @@ impl Store {
         let days = format!("SELECT u.{key}, {sums} FROM {table} u {settled} GROUP BY 1");
         let mut excess: BTreeMap<i64, Usage> = self.db.all(&days, &[])?.into_iter().collect();
         let runs = format!(
-            "SELECT r.{key}, {sums} FROM hold u JOIN record r ON r.stream = u.stream AND r.id = u.record {settled} GROUP BY 1"
+            "SELECT r.{key}, {sums} FROM hold u JOIN record r ON r.stream = u.stream \
+             AND r.id = u.record {settled} GROUP BY 1"
         );
         for (id, usage) in self.db.all::<(i64, Usage)>(&runs, &[])? {
             *excess.entry(id).or_default() += -usage;
@@ -221,28 +235,28 @@ impl Store {
         Ok(self.db.one(&sql, &params![epoch.id, span])?.unwrap_or_default())
     }
 
-    /// A day's capacity by model, and its total, as they follow from the devices, uptime and runs.
-    fn recount(
+    /// A day's capacity by model, as it follows from the devices, uptime and runs.
+    fn recomputed_capacity(
         &self,
         epoch: &NodeEpoch,
         day: Span,
-    ) -> Result<(BTreeMap<String, Capacity>, Millis)> {
-        let node: NodeFacts = self.node_without_samples(epoch, day)?;
-        let by_model = totals::book(&node, day).capacity;
-        let total = by_model.values().fold(Millis::ZERO, |sum, each| sum + each.total);
-        Ok((by_model, total))
+    ) -> Result<BTreeMap<String, Capacity>> {
+        let node = self.node_facts_without_samples(epoch, day)?;
+        Ok(totals::book(&node, day).capacity)
     }
 
     /// The runs' own sums were never doubled, so the day's sums are made to agree with them.
-    fn reconcile(&self, day: Span) -> Result<()> {
+    fn repair_doubled_day(&self, day: Span) -> Result<()> {
         ensure!(
             self.epochs_catching_up()?.is_empty(),
-            "a node is still sending its backlog, or has rows in `sgpu admin rejected`: repair once that is settled"
+            "a node is still sending its backlog, or has rows in `sgpu admin rejected`: repair \
+             once that is settled"
         );
         for (table, key) in [("node_day", "stream"), ("owner_day", "owner")] {
             for (id, excess) in self.excess_usage(table, key)? {
                 let sql = format!(
-                    "SELECT model FROM {table} WHERE start_ms = ? AND {key} = ? AND allocated_ms >= ? ORDER BY allocated_ms DESC"
+                    "SELECT model FROM {table} WHERE start_ms = ? AND {key} = ? \
+                     AND allocated_ms >= ? ORDER BY allocated_ms DESC"
                 );
                 let Some(model) =
                     self.db.one::<String>(&sql, &params![day.start, id, excess.allocated])?
@@ -251,13 +265,13 @@ impl Store {
                 };
                 let sql = format!(
                     "UPDATE {table} SET {} WHERE start_ms = ? AND {key} = ? AND model = ?",
-                    each(sum_columns(), "{} = {} - ?")
+                    map_columns(sum_columns(), "{} = {} - ?")
                 );
                 self.db.execute(&sql, &params![excess, day.start, id, model])?;
             }
         }
         for epoch in self.epochs()? {
-            for (model, right) in self.recount(&epoch, day)?.0 {
+            for (model, right) in self.recomputed_capacity(&epoch, day)? {
                 let sql = "UPDATE node_day SET capacity_ms = ?, unavailable_ms = ? \
                     WHERE start_ms = ? AND stream = ? AND model = ? AND capacity_ms > ?";
                 let row = params![
@@ -274,6 +288,3 @@ impl Store {
         Ok(())
     }
 }
-
-const CATCHING_UP: &str = "SELECT stream FROM contact WHERE behind = 1 AND replaced = 0 \
-    AND closed_ms = 253402300800000 UNION SELECT stream FROM rejected";

@@ -1,4 +1,4 @@
-//! Whole stores: a backup, which is always a SQLite file, and a move into PostgreSQL.
+//! Copies a whole store: to a backup, which is always a SQLite file, or into PostgreSQL.
 
 use std::path::Path;
 use std::time::Duration;
@@ -9,17 +9,17 @@ use crate::store::sql::db::Db;
 use crate::store::{DbLocation, Store};
 use crate::sys::atomic_write::{Draft, Durability};
 
-const NO_DEADLINE: Duration = Duration::from_secs(7 * 86_400);
-const NODES_TABLES: &str = "'change', 'head', 'life', 'track', 'sqlite_sequence'";
-/// Those whose new rows are numbered by the database.
-const NUMBERED: [&str; 7] = ["outbox", "act", "stream", "owner", "run", "chunk", "rejected"];
+const NO_TIMEOUT: Duration = Duration::from_secs(7 * 86_400);
+const NODE_ONLY_TABLES: &str = "'change', 'head', 'life', 'track', 'sqlite_sequence'";
+/// The database chooses the ids of new rows in these tables.
+const TABLES_WITH_IDS: [&str; 7] = ["outbox", "act", "stream", "owner", "run", "chunk", "rejected"];
 const VALUES_AT_ONCE: usize = 8192;
 
 impl Store {
     /// Writes one snapshot to a new file, while others go on writing.
     pub fn backup(&self, file: &Path) -> Result<()> {
         ensure!(!file.exists(), "{} exists already: name a new file", file.display());
-        // A backup that is cut off must not pass for a whole one.
+        // A backup that is cut off must not be mistaken for a complete one.
         let write = || {
             let draft = Draft::new(file, 0o600)?;
             if let Db::Sqlite(sqlite) = &self.db {
@@ -39,22 +39,24 @@ impl Store {
         let sqlite = if self.db.is_sqlite() { &self.db } else { &source.db };
         ensure!(
             !source.is_node_store()?,
-            "that is a node's database: give its daemon the collector's `url`, and it sends all that it has"
+            "that is a node's database: give its daemon the collector's `url`, and it sends all \
+             that it has"
         );
         let sql = format!(
-            "SELECT name, (SELECT group_concat(name, ', ') FROM pragma_table_info(t.name)) FROM sqlite_schema t \
-             WHERE type = 'table' AND name NOT IN ({NODES_TABLES}) AND name NOT LIKE 'sqlite%'"
+            "SELECT name, (SELECT group_concat(name, ', ') FROM pragma_table_info(t.name)) \
+             FROM sqlite_schema t \
+             WHERE type = 'table' AND name NOT IN ({NODE_ONLY_TABLES}) AND name NOT LIKE 'sqlite%'"
         );
         let tables: Vec<(String, String)> = sqlite.all(&sql, &[])?;
         let copy = |(table, columns): &(String, String)| {
             let mut values = Vec::new();
             source.db.scan(&format!("SELECT {columns} FROM {table}"), |row| {
                 values.extend(row);
-                if values.len() < VALUES_AT_ONCE {
-                    Ok(())
-                } else {
-                    self.db.append(table, columns, &std::mem::take(&mut values))
+                if values.len() >= VALUES_AT_ONCE {
+                    self.db.append(table, columns, &values)?;
+                    values.clear();
                 }
+                Ok(())
             })?;
             self.db.append(table, columns, &values)
         };
@@ -64,8 +66,12 @@ impl Store {
                 "the destination has records already, and was left untouched: use an empty database"
             );
             self.db.script("DELETE FROM setting")?;
-            source.read(NO_DEADLINE, None, || tables.iter().try_for_each(copy))?;
-            for table in NUMBERED.iter().filter(|_| !self.db.is_sqlite()) {
+            source.read(NO_TIMEOUT, None, || tables.iter().try_for_each(copy))?;
+            if self.db.is_sqlite() {
+                return Ok(());
+            }
+            // PostgreSQL does not advance a sequence for rows that come with their ids.
+            for table in TABLES_WITH_IDS {
                 self.db.script(&format!(
                     "SELECT setval(pg_get_serial_sequence('{table}', 'id'), MAX(id)) FROM {table}"
                 ))?;

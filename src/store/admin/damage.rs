@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use rusqlite::ErrorCode;
 
 use crate::model::UnixMs;
+use crate::store::sql::sqlite::{self, NODE_PAGE_BYTES};
 use crate::store::{DbLocation, Store};
 use crate::sys::state_dir::NODE_FILE;
 
@@ -18,7 +19,8 @@ pub fn is_damage(error: &anyhow::Error) -> bool {
     codes.any(|code| matches!(code, ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase))
 }
 
-/// Someone else's file, or a newer release's, is not damaged, and is left where it is.
+/// Checks the node's database. Another program's file, or a newer release's, does not count as
+/// damaged, and so is left where it is.
 pub fn is_damaged(state_dir: &Path) -> bool {
     let path = state_dir.join(NODE_FILE);
     let check = |store: Store| store.db.one::<String>("PRAGMA quick_check(1)", &[]);
@@ -29,14 +31,14 @@ pub fn is_damaged(state_dir: &Path) -> bool {
     }
     match Store::open_read_only(&DbLocation::File(path.clone())).and_then(check) {
         Ok(verdict) => verdict.as_deref() != Some("ok"),
-        // Whole pages with no header are what is left of ours.
         Err(error) => {
+            // A file of whole pages that has no header is what is left of one of our databases.
+            let has_whole_pages =
+                size(&path).is_some_and(|size| size % u64::from(NODE_PAGE_BYTES) == 0);
+            tracing::debug!("cannot check {}: {error:#}", path.display());
             is_damage(&error)
                 || format!("{error:#}").contains("unsupported file format")
-                || (crate::store::sql::sqlite::lacks_header(&path)
-                    && size(&path).is_some_and(|size| {
-                        size % u64::from(crate::store::sql::sqlite::NODE_PAGE_BYTES) == 0
-                    }))
+                || (sqlite::lacks_header(&path) && has_whole_pages)
         }
     }
 }
@@ -47,7 +49,7 @@ pub enum Reason {
     Damaged,
     /// It came with the disk of the node of this name.
     FromNode(String),
-    /// Two databases met under one name, and this one has the shorter history.
+    /// Another database appeared at the same path, and this one has the shorter history.
     Replaced,
 }
 
@@ -58,7 +60,7 @@ impl Reason {
             Self::FromNode(node) => format!("from-{}", node.replace(['/', '\0'], "_")),
             Self::Replaced => "replaced".to_owned(),
         };
-        with_ending(path, &format!(".{mark}-{now}"))
+        with_suffix(path, &format!(".{mark}-{now}"))
     }
 
     fn of_file(name: &str) -> Option<Self> {
@@ -76,34 +78,38 @@ impl Reason {
         let file = file.display();
         match self {
             Self::Damaged => format!(
-                "a damaged database was set aside as {file}, and its records are missing here: see \"A damaged database\" in storage.md, then move it and its -wal away"
+                "a damaged database was set aside as {file}, and its records are missing here: \
+                 see \"A damaged database\" in storage.md, then move it and its -wal away"
             ),
             Self::FromNode(node) => format!(
-                "this machine, {own_node}, found the records of another machine, {node}, in its state folder, as on a cloned disk. \
-                 They were set aside as {file}, and {own_node} records into a new database. Move that file away, \
+                "this machine, {own_node}, found the records of another machine, {node}, in its \
+                 state folder, as on a cloned disk. \
+                 They were set aside as {file}, and {own_node} records into a new database. Move \
+                 that file away, \
                  and leave the state folder out of disk images"
             ),
             Self::Replaced => format!(
-                "the database was replaced while it was in use, and the one with the shorter history was set aside as {file}. \
+                "the database was replaced while it was in use, and the one with the shorter \
+                 history was set aside as {file}. \
                  Read it with --db, then move it away"
             ),
         }
     }
 }
 
-pub(in crate::store) fn with_ending(path: &Path, ending: &str) -> PathBuf {
+pub(in crate::store) fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     let mut name = path.as_os_str().to_owned();
-    name.push(ending);
+    name.push(suffix);
     name.into()
 }
 
 pub fn set_aside(path: &Path, reason: &Reason, now: UnixMs) -> Result<()> {
     let kept = reason.name_for(path, now);
-    // The log goes first, so that a new database never meets it.
-    for ending in ["-wal", "-shm", ""] {
-        let file = with_ending(path, ending);
+    // The log goes first, so that a new database never reads the old one's log.
+    for suffix in ["-wal", "-shm", ""] {
+        let file = with_suffix(path, suffix);
         if file.exists() {
-            fs::rename(&file, with_ending(&kept, ending))
+            fs::rename(&file, with_suffix(&kept, suffix))
                 .with_context(|| format!("cannot set {} aside", file.display()))?;
         }
     }
@@ -120,6 +126,6 @@ pub fn set_aside_files(state_dir: &Path) -> Vec<(PathBuf, Reason)> {
         .iter()
         .filter_map(|name| Some((state_dir.join(name), Reason::of_file(name)?)))
         .collect();
-    found.dedup_by(|later, earlier| later.1 == earlier.1);
+    found.dedup_by(|(_, later), (_, earlier)| later == earlier);
     found
 }

@@ -1,4 +1,5 @@
-//! The stored readings on which the idle policy rests. The live policy and a replay read the same.
+//! The stored readings on which the idle policy rests. A replay reads the same ones as the
+//! live policy.
 
 use std::collections::BTreeMap;
 
@@ -13,9 +14,10 @@ use crate::store::{NodeEpoch, Store};
 
 /// A process may have run for this long before the poll that saw it, and after.
 const BETWEEN_POLLS: Millis = Millis::seconds(5);
-/// Work on a GPU this close to a job's time on it may be that job's, as its Prolog's test is.
+/// Work on a GPU this close to a job's time on it may belong to that job, such as a GPU test
+/// in its Prolog.
 const AROUND_A_JOB: Millis = Millis::seconds(10);
-/// The least mean utilization that needs an explanation, in thousandths.
+/// The lowest mean utilization that needs an explanation, in thousandths.
 const NOTABLE_UTILIZATION: i64 = 10;
 
 /// One node's record of a run.
@@ -32,7 +34,7 @@ impl Store {
         let rows = self.db.all::<(EpochId, RecordId, Span)>(sql, &params![run.id])?;
         let records = rows.into_iter().filter_map(|(epoch, id, span)| {
             Some(NodeRecord {
-                epoch: epochs.iter().find(|each| each.id == epoch)?.clone(),
+                epoch: epochs.iter().find(|known| known.id == epoch)?.clone(),
                 id,
                 span,
             })
@@ -53,7 +55,7 @@ impl Store {
         for NodeRecord { epoch, id, span } in self.node_records(run)? {
             let held = span.within(window);
             let devices = self.devices(epoch.id)?;
-            // Where the samples have expired, the sums by quarter-hour stand in.
+            // Where the samples have expired, the sums by quarter-hour are used instead.
             let samples_from = if held.start < epoch.samples_from {
                 epoch.samples_from.ceil(Millis::QUARTER)
             } else {
@@ -67,7 +69,7 @@ impl Store {
             };
             let sampled = Span::new(samples_from, held.end);
             // Damaged samples are a gap.
-            let series = self.series(epoch.id, sampled)?.unwrap_or_default();
+            let series = self.readable_series(epoch.id, sampled)?;
 
             for ((hold, _), slot) in self.holds(epoch.id, id)?.into_iter().zip(0..) {
                 let device = devices.iter().find(|device| Some(device.id) == hold.device);
@@ -103,7 +105,7 @@ impl Store {
             let holds = self.holds(epoch.id, id)?;
             let processes = self.processes(epoch.id, widen(window, BETWEEN_POLLS))?;
             let all_holds = self.holds_in(epoch.id, widen(window, AROUND_A_JOB))?;
-            let series = self.series(epoch.id, window)?.unwrap_or_default();
+            let series = self.readable_series(epoch.id, window)?;
             for device in self.devices(epoch.id)? {
                 if holds.iter().any(|(hold, _)| hold.device == Some(device.id)) {
                     continue;
@@ -119,7 +121,7 @@ impl Store {
                         work.push(OtherWork { gpu: gpu.clone(), span, is_own_process: true });
                     }
                     // A process with no name had gone before its owner could be looked up.
-                    // One of the job's owner that is in no job may have been started by it, over ssh.
+                    // The job may have used ssh to start a process of its owner that is in no job.
                     let may_be_its_own = process.job.is_none() && process.uid == run.job.uid;
                     if process.name.is_some() && !may_be_its_own {
                         explained.push(span);
@@ -161,30 +163,6 @@ impl Store {
         }
         Ok(known)
     }
-
-    /// Has the collectors ask these nodes to report every second until a moment.
-    pub fn want_fresh_readings(
-        &self,
-        cluster: &str,
-        nodes: &[String],
-        until: UnixMs,
-    ) -> Result<()> {
-        self.write(|| {
-            let put =
-                |node: &String| self.put_setting(&fresh_key(cluster, node), &until.to_string());
-            nodes.iter().try_for_each(put)
-        })
-    }
-
-    pub fn wants_fresh_readings(&self, cluster: &str, node: &str, now: UnixMs) -> Result<bool> {
-        let until = self.number(&fresh_key(cluster, node))?.map(UnixMs);
-        // A moment that is further ahead was written under a wrong clock.
-        Ok(until.is_some_and(|until| now < until && until < now + Millis::HOUR))
-    }
-}
-
-fn fresh_key(cluster: &str, node: &str) -> String {
-    format!("fresh_readings_until_ms {cluster} {node}")
 }
 
 fn widen(span: Span, margin: Millis) -> Span {
@@ -227,7 +205,7 @@ fn sample_from_sums(span: Span, usage: &Usage) -> Sample {
     };
     for metric in Metric::ALL.iter().copied() {
         let mean = match metric {
-            // A MIG instance is booked a part of its card's power, which its neighbours draw too.
+            // A MIG instance is assigned a part of its card's power, which its neighbours draw too.
             Metric::Power if usage.estimated > Millis::ZERO => None,
             Metric::Power => usage.watts(),
             _ => usage.percent(metric),
@@ -238,11 +216,11 @@ fn sample_from_sums(span: Span, usage: &Usage) -> Sample {
     sample
 }
 
-/// A node that was wiped has a second record of each hold.
+/// Adds a history. A node that was wiped has two records of each hold, and those two are joined.
 fn merge(histories: &mut Vec<GpuHistory>, later: GpuHistory) {
     let uuid = |history: &GpuHistory| history.device.as_ref()?.uuid.clone();
-    let is_same = |each: &&mut GpuHistory| {
-        each.node == later.node && uuid(each).is_some() && uuid(each) == uuid(&later)
+    let is_same = |earlier: &&mut GpuHistory| {
+        earlier.node == later.node && uuid(earlier).is_some() && uuid(earlier) == uuid(&later)
     };
     match histories.iter_mut().find(is_same) {
         Some(first) => {

@@ -18,7 +18,7 @@ impl Store {
         window: Span,
         mut visit: impl FnMut(&Owner, Span, &ImportedGpus),
     ) -> Result<()> {
-        let Some(longest) = self.number(LONGEST_IMPORT)? else { return Ok(()) };
+        let Some(longest) = self.numeric_setting(LONGEST_IMPORT)? else { return Ok(()) };
         if window.is_empty() {
             return Ok(());
         }
@@ -27,7 +27,8 @@ impl Store {
             params![window, window.end + Millis(longest)],
         );
         let sql = format!(
-            "SELECT uid, COALESCE(user_name, ''), COALESCE(account, ''), COALESCE(partition_name, ''), start_ms, end_ms, imported FROM run o WHERE {}",
+            "SELECT uid, COALESCE(user_name, ''), COALESCE(account, ''), COALESCE(partition_name, \
+             ''), start_ms, end_ms, imported FROM run o WHERE {}",
             conditions.sql()
         );
         let visit_run = |(owner, span, all_gpus): (Owner, Span, Vec<ImportedGpus>)| {

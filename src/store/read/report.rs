@@ -76,7 +76,8 @@ impl Store {
         shown.visible("run", visible);
         let sql = format!(
             "SELECT id, CASE WHEN {} THEN measured_ms - busy_ms END, partition_name, \
-             CASE WHEN start_ms >= ? THEN slurm_start_ms - COALESCE(eligible_ms, submit_ms) END, memory_peak_mib FROM run WHERE {}",
+             CASE WHEN start_ms >= ? THEN slurm_start_ms - COALESCE(eligible_ms, submit_ms) END, \
+             memory_peak_mib FROM run WHERE {}",
             shown.sql(),
             all.sql()
         );
@@ -129,20 +130,21 @@ impl Store {
             return Ok(gpus.iter().map(|gpus| spread::part(gpus, span, window)).sum());
         }
         if 2 * inside.len().0 < span.len().0 || span.start < self.quarters_from()? {
-            return self.booked_within(run, window);
+            return self.ledger_usage_within(run, window);
         }
         // Most of the run is inside the window, so it is quicker to subtract what is outside.
         let mut usage = run.usage;
-        usage += -self.booked_within(run, Span::new(UnixMs::EPOCH, window.start))?;
-        usage += -self.booked_within(run, Span::new(window.end, UnixMs::NEVER))?;
+        usage += -self.ledger_usage_within(run, Span::new(UnixMs::EPOCH, window.start))?;
+        usage += -self.ledger_usage_within(run, Span::new(window.end, UnixMs::NEVER))?;
         Ok(usage)
     }
 
     /// Sums a run's ledger rows in a window. A quarter-hour that the window cuts counts in
     /// proportion to its time inside.
-    fn booked_within(&self, run: &Run, window: Span) -> Result<Usage> {
+    fn ledger_usage_within(&self, run: &Run, window: Span) -> Result<Usage> {
         let mut usage = Usage::default();
-        let sql = "SELECT r.stream, r.id, r.start_ms, CASE WHEN r.end_ms < s.end_ms THEN r.end_ms ELSE s.end_ms END FROM record r JOIN stream s ON s.id = r.stream WHERE r.run = ?";
+        let sql = "SELECT r.stream, r.id, r.start_ms, CASE WHEN r.end_ms < s.end_ms THEN r.end_ms \
+            ELSE s.end_ms END FROM record r JOIN stream s ON s.id = r.stream WHERE r.run = ?";
         for (epoch, record, held) in
             self.db.all::<(EpochId, RecordId, Span)>(sql, &params![run.id])?
         {
@@ -166,8 +168,10 @@ impl Store {
         let mut filter = Where::default();
         filter.on_nodes(scope).and("e.end_ms >= ? AND e.end_ms < ?", params![window]);
         let sql = format!(
-            "SELECT e.stream, e.device, s.node, e.kind, CASE WHEN e.kind = 'xid' THEN e.value ELSE CAST(0 AS BIGINT) END, \
-             CAST(SUM(e.value) AS BIGINT), MIN(e.start_ms), MAX(e.end_ms) FROM event e JOIN stream s ON s.id = e.stream WHERE {} GROUP BY 1, 2, 3, 4, 5",
+            "SELECT e.stream, e.device, s.node, e.kind, CASE WHEN e.kind = 'xid' THEN e.value \
+             ELSE CAST(0 AS BIGINT) END, \
+             CAST(SUM(e.value) AS BIGINT), MIN(e.start_ms), MAX(e.end_ms) FROM event e \
+             JOIN stream s ON s.id = e.stream WHERE {} GROUP BY 1, 2, 3, 4, 5",
             filter.sql()
         );
         let mut faulty: BTreeMap<(String, EpochId, DeviceId), FaultyGpu> = BTreeMap::new();

@@ -38,7 +38,7 @@ impl Store {
         for epoch in
             self.epochs()?.iter().filter(|epoch| scope.has_node(&epoch.cluster, &epoch.node))
         {
-            let series = self.series(epoch.id, window)?.unwrap_or_default();
+            let series = self.readable_series(epoch.id, window)?;
             for device in self.devices(epoch.id)?.into_iter().filter(Device::is_present) {
                 let mut steps = Steps::new(window, steps, in_full);
                 for sample in series.get(&device.id.into()).into_iter().flatten() {
@@ -71,7 +71,7 @@ impl Store {
             let (series, ledger) = if is_coarse {
                 (Default::default(), self.ledger_rows(id, record, held.within(epoch.known))?)
             } else {
-                (self.series(id, held)?.unwrap_or_default(), Vec::new())
+                (self.readable_series(id, held)?, Vec::new())
             };
             for ((hold, _), slot) in self.holds(id, record)?.into_iter().zip(0..) {
                 let Some(device) = devices.iter().find(|device| Some(device.id) == hold.device)

@@ -1,4 +1,4 @@
-//! What a collector knows of each node's last word: who is silent, and who is retired.
+//! What a collector knows from each node's last batch: which nodes are silent, and which retired.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,30 +9,40 @@ use crate::model::replication::{Batch, Cursor};
 use crate::model::{
     Coverage, EpochId, KnownBy, Millis, MissingNode, NodeReport, RunId, Span, UnixMs,
 };
-use crate::store::sql::row::{Where, columns, each, params};
-use crate::store::write::node::STREAM;
+use crate::store::sql::row::{Where, columns, map_columns, params};
+use crate::store::write::node::EPOCH_COLUMNS;
 use crate::store::{NodeEpoch, Store};
 
 const CONTACT: &str =
     "life, seq, floor_ms, closed_ms, replaced, seen_ms, overdue_ms, behind, boot_id, private";
 const JOINED: &str = "stream s JOIN contact c ON c.stream = s.id";
-/// A node is silent once it has missed two batches, and the retry of the second.
+/// A node is silent once it has missed two batches and a retry, which takes this long.
 const RETRY: Millis = Millis::seconds(10);
 
+/// What the collector knows of one epoch from its last batch.
 #[derive(Clone, Debug)]
 pub(in crate::store) struct Contact {
     pub cursor: Cursor,
+    /// An earlier epoch of the node accounts for the time before this.
     pub floor: UnixMs,
+    /// When the epoch was retired or replaced, or `NEVER` while it is in service.
     pub closed: UnixMs,
+    /// A later epoch has taken over the node's name.
     pub replaced: bool,
     pub seen: UnixMs,
+    /// From this moment on, the node counts as silent.
     pub overdue: UnixMs,
+    /// The node has changes that it has not sent yet.
     pub behind: bool,
     pub boot_id: Option<String>,
+    /// What the node's Slurm says of `PrivateData`.
     pub private: Option<bool>,
 }
 columns!(Cursor { life: String, seq: i64 });
-columns!(Contact { cursor: Cursor, floor: UnixMs, closed: UnixMs, replaced: bool, seen: UnixMs, overdue: UnixMs, behind: bool, boot_id: Option<String>, private: Option<bool> });
+columns!(Contact {
+    cursor: Cursor, floor: UnixMs, closed: UnixMs, replaced: bool, seen: UnixMs, overdue: UnixMs,
+    behind: bool, boot_id: Option<String>, private: Option<bool>,
+});
 
 impl Default for Contact {
     fn default() -> Self {
@@ -52,17 +62,18 @@ impl Default for Contact {
 }
 
 impl Contact {
-    /// A retired node that speaks again is back in service.
-    pub fn hear(&mut self, batch: &Batch, now: UnixMs) {
+    /// Notes that a batch has arrived. A retired node that reports again is back in service.
+    pub fn note_batch(&mut self, batch: &Batch, now: UnixMs) {
         let interval = batch.interval.clamp(Millis::ZERO, Millis::HOUR);
-        (self.seen, self.overdue, self.closed) =
-            (now, now + interval + interval + RETRY, UnixMs::NEVER);
+        self.seen = now;
+        self.overdue = now + interval + interval + RETRY;
+        self.closed = UnixMs::NEVER;
         self.behind = batch.changes.as_ref().is_none_or(|changes| changes.more);
         self.boot_id.clone_from(&batch.boot_id);
         self.private = batch.private.or(self.private);
     }
 
-    pub fn is_heard(&self, now: UnixMs) -> bool {
+    pub fn is_reporting(&self, now: UnixMs) -> bool {
         now < self.overdue && self.closed == UnixMs::NEVER
     }
 }
@@ -77,7 +88,7 @@ impl Store {
     fn contacts(&self, conditions: &Where) -> Result<Vec<(NodeEpoch, Contact)>> {
         let sql = format!(
             "SELECT {}, {CONTACT} FROM {JOINED} WHERE {}",
-            each(STREAM, "s.{}"),
+            map_columns(EPOCH_COLUMNS, "s.{}"),
             conditions.sql()
         );
         self.db.all(&sql, &conditions.params)
@@ -87,7 +98,7 @@ impl Store {
         Ok(self.contacts(Where::default().and("s.token = ?", params![token]))?.pop())
     }
 
-    /// The newest stream of each node of this name.
+    /// The newest epoch of each node of this name.
     pub(in crate::store) fn contacts_of(
         &self,
         node: &str,
@@ -104,10 +115,11 @@ impl Store {
         self.db.upsert("contact", "stream", &format!("stream, {CONTACT}"), &params![epoch, contact])
     }
 
-    /// Stores a contact that is closed, and ends the stream's open records where it last saw them.
-    pub(in crate::store) fn close(&self, epoch: &NodeEpoch, contact: &Contact) -> Result<()> {
+    /// Stores a contact that is closed, and ends the epoch's open records at its last data.
+    pub(in crate::store) fn close_epoch(&self, epoch: &NodeEpoch, contact: &Contact) -> Result<()> {
         self.put_contact(epoch.id, contact)?;
-        let sql = "UPDATE record SET end_ms = CASE WHEN start_ms > ? THEN start_ms ELSE ? END, end_by = ? \
+        let sql = "UPDATE record SET end_ms = CASE WHEN start_ms > ? THEN start_ms ELSE ? END, \
+            end_by = ? \
             WHERE stream = ? AND end_ms = ? RETURNING run";
         let end = epoch.known.end;
         let runs: Vec<RunId> =
@@ -115,16 +127,17 @@ impl Store {
         runs.into_iter().try_for_each(|run| self.refresh_run(run))
     }
 
-    /// The node is no longer capacity from `at` on, and is no longer missed.
+    /// From `at` on, the node no longer counts as capacity, and is not reported as missing.
     pub fn retire(&self, node: &str, cluster: Option<&str>, at: UnixMs, now: UnixMs) -> Result<()> {
         match &self.contacts_of(node, cluster)?[..] {
             [] => bail!("no node {node} has ever reported here: check its name"),
             [(epoch, contact)] => {
                 ensure!(
-                    !contact.is_heard(now),
-                    "{node} reported a moment ago: stop its daemon, and try again in a minute or two"
+                    !contact.is_reporting(now),
+                    "{node} reported a moment ago: stop its daemon, and try again in a minute or \
+                     two"
                 );
-                self.close(
+                self.close_epoch(
                     epoch,
                     &Contact { closed: at.min(now).max(epoch.known.end), ..contact.clone() },
                 )
@@ -135,28 +148,30 @@ impl Store {
 
     /// How fresh the records of some nodes are, and which lack something before `until`.
     pub fn coverage(&self, scope: &Scope, until: UnixMs) -> Result<Coverage> {
-        let (now, nodes) = (self.now()?, in_service(scope));
+        let now = self.now()?;
+        let nodes = in_service(scope);
         let mut heard = nodes.clone();
         heard.and("c.overdue_ms > ?", params![now]);
         let sql = format!("SELECT MIN(c.seen_ms) FROM {JOINED} WHERE {}", heard.sql());
-        let oldest: Option<UnixMs> = self.db.one(&sql, &heard.params)?.flatten();
+        let oldest: Option<UnixMs> = self.db.value(&sql, &heard.params)?;
 
         let mut lacking = nodes;
         lacking
             .and("c.overdue_ms <= ? OR c.behind = 1", params![now])
             .and("s.end_ms < ?", params![until]);
-        let lack = |(epoch, _): (NodeEpoch, Contact)| MissingNode {
+        let missing_node = |(epoch, _): (NodeEpoch, Contact)| MissingNode {
             cluster: epoch.cluster,
             node: epoch.node,
             since: epoch.known.end,
         };
         let mut lacking: Vec<MissingNode> =
-            self.contacts(&lacking)?.into_iter().map(lack).collect();
+            self.contacts(&lacking)?.into_iter().map(missing_node).collect();
         lacking.sort_by(|a, b| (&a.cluster, &a.node).cmp(&(&b.cluster, &b.node)));
         Ok(Coverage { age: oldest.map(|seen| Span::new(seen, now).len()), lacking })
     }
 
-    /// Takes the nodes that Slurm has powered down off the list of those that lack records. One that
+    /// Takes the nodes that Slurm has powered down off the list of those that lack
+    /// records. One that
     /// left with a run open, or with records still to send, does lack some and stays on it.
     pub fn excuse_powered_down(
         &self,
@@ -164,7 +179,8 @@ impl Store {
         off_nodes: &BTreeSet<String>,
         coverage: &mut Coverage,
     ) -> Result<()> {
-        let is_off = |lack: &MissingNode| lack.cluster == cluster && off_nodes.contains(&lack.node);
+        let is_off =
+            |missing: &MissingNode| missing.cluster == cluster && off_nodes.contains(&missing.node);
         if !coverage.lacking.iter().any(is_off) {
             return Ok(());
         }
@@ -174,33 +190,42 @@ impl Store {
         );
         let unfinished: Vec<String> =
             self.db.all(&sql, &params![cluster, UnixMs::NEVER, UnixMs::NEVER])?;
-        coverage.lacking.retain(|lack| !is_off(lack) || unfinished.contains(&lack.node));
+        coverage.lacking.retain(|missing| !is_off(missing) || unfinished.contains(&missing.node));
         Ok(())
     }
 
     pub fn node_reports(&self, scope: &Scope) -> Result<Vec<NodeReport>> {
-        let (now, nodes) = (self.now()?, in_service(scope));
+        let now = self.now()?;
+        let nodes = in_service(scope);
         let sql = format!(
-            "SELECT s.cluster, s.node, c.seen_ms, c.overdue_ms, t.readings FROM {JOINED} JOIN status t ON t.stream = s.id WHERE {}",
+            "SELECT s.cluster, s.node, c.seen_ms, c.overdue_ms, t.readings FROM {JOINED} \
+             JOIN status t ON t.stream = s.id WHERE {}",
             nodes.sql()
         );
         let rows: Vec<(String, String, UnixMs, UnixMs, String)> =
             self.db.all(&sql, &nodes.params)?;
-        let reports = rows.into_iter().map(|(cluster, node, seen, overdue, readings)| NodeReport {
-            cluster,
-            node,
-            age: Span::new(seen, now).len(),
-            status: serde_json::from_str(&readings).ok().filter(|_| now < overdue),
-        });
-        Ok(reports.collect())
+        let mut reports = Vec::new();
+        for (cluster, node, seen, overdue, readings) in rows {
+            let mut status = None;
+            if now < overdue {
+                match serde_json::from_str(&readings) {
+                    Ok(parsed) => status = Some(parsed),
+                    Err(error) => {
+                        tracing::debug!("cannot read the status of node {node:?}: {error}")
+                    }
+                }
+            }
+            reports.push(NodeReport { cluster, node, age: Span::new(seen, now).len(), status });
+        }
+        Ok(reports)
     }
 
-    /// When a node was last heard.
+    /// When the last batch from any node arrived.
     pub fn last_sign_of_life(&self) -> Result<Option<UnixMs>> {
-        Ok(self.db.one("SELECT MAX(seen_ms) FROM contact WHERE seen_ms > 0", &[])?.flatten())
+        Ok(self.db.value("SELECT MAX(seen_ms) FROM contact WHERE seen_ms > 0", &[])?)
     }
 
-    /// Those of some nodes that have never reported.
+    /// Returns those of the given nodes that have never reported.
     pub fn never_reported(&self, cluster: &str, nodes: &[String]) -> Result<Vec<String>> {
         let known: BTreeSet<String> = self
             .db
@@ -219,7 +244,7 @@ impl Store {
     }
 
     /// The GPU time in a window after the last records of nodes that fell silent.
-    pub(in crate::store) fn silence(&self, scope: &Scope, window: Span) -> Result<Millis> {
+    pub(in crate::store) fn silent_gpu_time(&self, scope: &Scope, window: Span) -> Result<Millis> {
         let mut silent = Where::default();
         silent.on_nodes(scope).and(
             "c.overdue_ms <= ? OR c.behind = 1 OR c.closed_ms < ?",

@@ -1,24 +1,22 @@
 //! The collector's side of replication. A batch is taken only if it begins where the last ended,
 //! so one that is repeated, late or early changes nothing.
 
-use anyhow::{Result, ensure};
-use serde_json::value::RawValue;
+use anyhow::Result;
 
 use super::contacts::Contact;
+use super::validate::parse_row;
 use crate::accounting::timekeeper::MAX_SKEW;
 use crate::model::replication::{Ack, Batch, BatchVersion, Changes, QuarterHour, ReplicatedRow};
-use crate::model::{GpuUuid, Millis, RawJobId, Span, UnixMs, Usage};
+use crate::model::{GpuUuid, RawJobId, Span, UnixMs};
 use crate::store::sql::db::BadValue;
 use crate::store::sql::row::params;
 use crate::store::{NodeEpoch, Store};
 
-/// No node has this many, and sums below it cannot overflow.
-const MAX_GPUS: i64 = 4096;
-const LARGEST_SUM: i64 = 1 << 48;
-
+/// Nodes of every release recognise this error by the words that `is_told_in` looks for.
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "another machine already reports as node {node} of cluster {cluster}: give this one its own `cluster` or `node`, or run `sgpu admin retire {node}` if it replaces that one"
+    "another machine already reports as node {node} of cluster {cluster}: give this one its own \
+     `cluster` or `node`, or run `sgpu admin retire {node}` if it replaces that one"
 )]
 pub struct NameTaken {
     node: String,
@@ -115,7 +113,7 @@ impl Store {
             epoch.cluster.clone_from(&batch.cluster);
             epoch.node.clone_from(&batch.node);
             if floor > contact.floor {
-                // These rows were made for the old floor, so the node is to make them again.
+                // These rows were made for the old floor, so the node must make them again.
                 contact.floor = floor;
                 self.put_epoch(&epoch)?;
                 self.put_contact(epoch.id, &contact)?;
@@ -127,17 +125,15 @@ impl Store {
                 epoch.samples_from = epoch.samples_from.max(batch.samples_from);
             }
             let start = batch.start.max(contact.floor);
-            epoch.known = Span::new(
-                start,
-                if epoch.known.is_empty() { start } else { epoch.known.end.max(start) },
-            );
+            let end = if epoch.known.is_empty() { start } else { epoch.known.end.max(start) };
+            epoch.known = Span::new(start, end);
             ack.rejected = self.write_rows(&mut epoch, changes, now, on_bad_row, jobs)?;
             self.put_epoch(&epoch)?;
             contact.cursor.clone_from(&changes.to);
         }
-        // A batch that does not fit may be an old one, whose readings are stale.
+        // A batch that does not begin at the cursor may be an old one, whose readings are stale.
         if changes.is_some() || (batch.changes.is_none() && !batch.is_former_name) {
-            contact.hear(batch, now);
+            contact.note_batch(batch, now);
             self.put_contact(epoch.id, &contact)?;
             self.db.upsert(
                 "status",
@@ -148,12 +144,12 @@ impl Store {
         }
         if batch.is_former_name && changes.is_some_and(|changes| !changes.more) {
             contact.closed = epoch.known.end;
-            self.close(&epoch, &contact)?;
+            self.close_epoch(&epoch, &contact)?;
         }
         Ok(Ack { cursor: Some(contact.cursor), ..ack })
     }
 
-    /// A node that was wiped or restored starts a new stream, which counts from where the last ends.
+    /// A node that was wiped or restored starts a new epoch, which counts from where the last ends.
     fn register(&self, batch: &Batch, now: UnixMs) -> Result<(NodeEpoch, Contact)> {
         let contact = Contact { floor: self.take_over_name(batch, now)?, ..Contact::default() };
         let start = batch.start.max(contact.floor);
@@ -166,7 +162,8 @@ impl Store {
         Ok((epoch, contact))
     }
 
-    /// Closes the stream that has had a batch's names so far, and gives the end of its time.
+    /// Closes the epoch that has had the batch's node and cluster name so far, and returns the end
+    /// of its time. Fails if that epoch seems to belong to another machine that is still in use.
     fn take_over_name(&self, batch: &Batch, now: UnixMs) -> Result<UnixMs> {
         let mut floor = UnixMs::EPOCH;
         for (old, mut last) in self.contacts_of(&batch.node, Some(&batch.cluster))? {
@@ -175,23 +172,24 @@ impl Store {
             let has_other_cards = !cards.is_empty()
                 && !batch.cards.is_empty()
                 && !batch.cards.iter().any(|card| cards.contains(card));
-            if (last.is_heard(now) && last.boot_id != batch.boot_id)
-                || ((has_other_cards || batch.is_former_name) && last.closed == UnixMs::NEVER)
+            let is_another_host_reporting = last.is_reporting(now) && last.boot_id != batch.boot_id;
+            let is_in_service = last.closed == UnixMs::NEVER;
+            if is_another_host_reporting
+                || (is_in_service && (has_other_cards || batch.is_former_name))
             {
                 return Err(
                     NameTaken { node: batch.node.clone(), cluster: batch.cluster.clone() }.into()
                 );
             }
             let end = if old.known.is_empty() { last.floor } else { old.known.end };
-            // The node books the time since then itself, unless it was retired.
-            let retired = Some(last.closed).filter(|at| *at < UnixMs::NEVER);
-            // Books that a wrong clock took into the future must not hide what happens until then.
-            let end = retired.unwrap_or(end).max(end);
+            // The node accounts for the time since then itself, unless it was retired.
+            let end = if last.closed < UnixMs::NEVER { last.closed.max(end) } else { end };
+            // Records that a wrong clock dated in the future must not hide what happens until then.
             let end = if end > now + MAX_SKEW { now } else { end };
             floor = floor.max(end);
             last.closed = end;
             last.replaced = true;
-            self.close(&old, &last)?;
+            self.close_epoch(&old, &last)?;
         }
         Ok(floor)
     }
@@ -222,7 +220,7 @@ impl Store {
                     ReplicatedRow::Record { record, .. } => Some(record.job.raw_id),
                     _ => None,
                 };
-                self.take_row(epoch, row)?;
+                self.write_row(epoch, row)?;
                 Ok(job)
             };
             let written = match on_bad_row {
@@ -233,7 +231,7 @@ impl Store {
                 Ok(Some(job)) if logs_jobs => jobs.push(job),
                 Ok(_) => {}
                 Err(error) if on_bad_row == OnBadRow::SetAside && error.is::<BadValue>() => {
-                    self.known.take();
+                    self.clear_cache();
                     let row = params![epoch.id, now, error.to_string(), text.get()];
                     self.db.append("rejected", "stream, seen_ms, reason, content", &row)?;
                     reasons.push(error.to_string());
@@ -244,7 +242,7 @@ impl Store {
         Ok(reasons)
     }
 
-    pub(in crate::store) fn take_row(
+    pub(in crate::store) fn write_row(
         &self,
         epoch: &mut NodeEpoch,
         row: ReplicatedRow,
@@ -270,55 +268,4 @@ impl Store {
             }
         }
     }
-}
-
-/// Reads a row, and refuses one whose sums could not be true.
-pub(super) fn parse_row(text: &RawValue) -> Result<ReplicatedRow> {
-    let row: ReplicatedRow = serde_json::from_str(text.get())?;
-    let adds_up = |usage: &Usage| {
-        let in_range = Vec::from(*usage).iter().all(|sum| (0..LARGEST_SUM).contains(sum));
-        in_range && usage.busy() <= usage.measured() && usage.measured() <= usage.allocated
-    };
-    match &row {
-        ReplicatedRow::Record { record, booked } => {
-            ensure!(record.start.at <= record.span().end, "a run ends before it starts");
-            ensure!(
-                booked.len() == record.holds.len()
-                    && booked.iter().all(|(_, usage)| adds_up(usage)),
-                "a run's sums do not add up"
-            );
-        }
-        ReplicatedRow::Quarter(QuarterHour { span, held, capacity, outside }) => {
-            let is_quarter =
-                span.start == span.start.floor(Millis::QUARTER) && span.len() <= Millis::QUARTER;
-            ensure!(
-                is_quarter && (UnixMs::EPOCH..UnixMs::NEVER).contains(&span.start),
-                "a page is no quarter-hour"
-            );
-            let mut sums = held
-                .iter()
-                .map(|entry| &entry.usage)
-                .chain(outside.iter().map(|(.., usage)| usage));
-            let allocated =
-                held.iter().fold(Millis::ZERO, |sum, entry| sum + entry.usage.allocated);
-            let room = capacity
-                .iter()
-                .fold(Millis::ZERO, |sum, (_, each)| sum + each.total - each.unavailable);
-            let mut times =
-                capacity.iter().flat_map(|(_, each)| [each.total, each.unavailable, each.outside]);
-            let possible = times.all(|time| (0..=MAX_GPUS * Millis::QUARTER.0).contains(&time.0));
-            ensure!(
-                possible && sums.all(adds_up) && allocated <= room,
-                "a quarter-hour's sums do not add up"
-            );
-        }
-        ReplicatedRow::Samples { span, chunks } => {
-            ensure!(
-                span.len() <= Millis::HOUR && chunks.iter().all(|chunk| span.contains(chunk.start)),
-                "samples lie outside their hour"
-            );
-        }
-        _ => {}
-    }
-    Ok(row)
 }

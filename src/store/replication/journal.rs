@@ -6,11 +6,11 @@ use anyhow::{Context, Result};
 
 use crate::accounting::totals;
 use crate::model::replication::{BatchVersion, Changes, Cursor, QuarterHour, ReplicatedRow};
-use crate::model::{DeviceId, EpochId, Millis, Peaks, RecordId, Span, UnixMs, Usage, words};
+use crate::model::{DeviceId, EpochId, Millis, RecordId, Span, UnixMs, Usage, words};
 use crate::store::sql::row::{ToRow, params};
 use crate::store::{NodeEpoch, Store};
 
-/// A batch ends with the change that takes it past either.
+/// A batch ends with the change that takes it past either of these limits.
 const BATCH_BYTES: usize = 256 << 10;
 const BATCH_CHANGES: i64 = 500;
 
@@ -18,7 +18,8 @@ const BATCH_CHANGES: i64 = 500;
 const OLDER_COLLECTOR_AFTER: &str = "older_collector_after_seq";
 
 words! {
-    /// Devices and records go by their id, and the rest by a time.
+    /// The kind of thing that has changed. A device or a record is identified by its id, and each
+    /// of the others by a time.
     Change {
         Device = "device",
         Record = "record",
@@ -31,21 +32,22 @@ words! {
     }
 }
 
-/// What follows the kind of a change that was made under an earlier name of the node.
-fn former_ending(epoch: EpochId) -> String {
+/// The suffix on the kind of each change that was made under an earlier name of the node.
+fn former_suffix(epoch: EpochId) -> String {
     format!("@{epoch}")
 }
 
 impl Store {
-    /// Makes this a node's store, whose daemon has just started.
+    /// Makes this a node's store, whose daemon has just started. Each start is a row of `life`.
     pub fn begin_life(&mut self) -> Result<()> {
-        self.journals = true;
+        self.has_journal = true;
         let life = params![uuid::Uuid::new_v4().to_string(), self.last_change()?];
         self.db.append("life", "token, seq", &life)
     }
 
-    pub(in crate::store) fn note(&self, kind: Change, which: impl ToRow) -> Result<()> {
-        if !self.journals {
+    /// Gives a changed thing the next number, so that it is sent. On a collector it does nothing.
+    pub(in crate::store) fn note_change(&self, kind: Change, which: impl ToRow) -> Result<()> {
+        if !self.has_journal {
             return Ok(());
         }
         let sql = "INSERT OR REPLACE INTO change (kind, which) VALUES (?, ?)";
@@ -56,7 +58,7 @@ impl Store {
     /// remembers where that began, and sends those rows again once the collector is upgraded.
     /// Returns true when it has just queued them.
     pub fn note_collector_version(&self, version: BatchVersion, acknowledged: i64) -> Result<bool> {
-        let remembered = self.number(OLDER_COLLECTOR_AFTER)?;
+        let remembered = self.numeric_setting(OLDER_COLLECTOR_AFTER)?;
         if version < BatchVersion::CURRENT {
             if remembered.is_none_or(|after| acknowledged < after) {
                 self.write(|| self.put_setting(OLDER_COLLECTOR_AFTER, &acknowledged.to_string()))?;
@@ -75,10 +77,10 @@ impl Store {
         Ok(true)
     }
 
-    /// Marks all the changes so far as those of a stream that has ended.
-    pub(in crate::store) fn keep_changes_of(&self, epoch: EpochId) -> Result<()> {
+    /// Marks all the changes so far as those of an epoch that has ended.
+    pub(in crate::store) fn mark_changes_as_former(&self, epoch: EpochId) -> Result<()> {
         let sql = "UPDATE change SET kind = kind || ? WHERE kind NOT LIKE '%@%'";
-        self.db.execute(sql, &params![former_ending(epoch)])
+        self.db.execute(sql, &params![former_suffix(epoch)])
     }
 
     fn is_current(&self, epoch: EpochId) -> Result<bool> {
@@ -90,11 +92,13 @@ impl Store {
         Ok(last.unwrap_or_default())
     }
 
-    /// False if the collector has changes that this database never made: it has been restored.
+    /// Returns false if the collector has changes that this database never made, which means that
+    /// this database has been restored from a backup.
     pub fn has_made(&self, cursor: &Cursor) -> Result<bool> {
-        let sql = "SELECT (SELECT seq FROM life WHERE id > sent.id ORDER BY id) FROM life sent WHERE token = ?";
+        let sql = "SELECT (SELECT seq FROM life WHERE id > sent.id ORDER BY id) FROM life sent \
+            WHERE token = ?";
         Ok(match self.db.one::<Option<i64>>(sql, &params![cursor.life])? {
-            Some(Some(last_of_life)) => cursor.seq <= last_of_life,
+            Some(Some(last_before_restart)) => cursor.seq <= last_before_restart,
             Some(None) => cursor.seq <= self.last_change()?,
             None => cursor.seq == 0,
         })
@@ -102,49 +106,58 @@ impl Store {
 
     /// The start of the oldest quarter-hour or samples that have changed since a number.
     pub(in crate::store) fn oldest_change(&self, after: i64) -> Result<Option<UnixMs>> {
-        let sql = "SELECT MIN(which) FROM change WHERE seq > ? AND (kind LIKE 'quarter%' OR kind LIKE 'hour%')";
-        Ok(self.db.one(sql, &params![after])?.flatten())
+        let sql = "SELECT MIN(which) FROM change WHERE seq > ? \
+            AND (kind LIKE 'quarter%' OR kind LIKE 'hour%')";
+        Ok(self.db.value(sql, &params![after])?)
     }
 
-    /// The next batch after a cursor, without the time before `floor`.
+    /// Returns the next batch after a cursor. It leaves out the time before `floor`, which the
+    /// collector has from an earlier epoch.
     pub fn changes(&self, epoch: &NodeEpoch, from: Cursor, floor: UnixMs) -> Result<Changes> {
         let life = self.db.one("SELECT token FROM life ORDER BY id DESC LIMIT 1", &[])?;
         let mut to =
             Cursor { life: life.context("no daemon has run on this database")?, seq: from.seq };
         let is_current = self.is_current(epoch.id)?;
-        let ending = if is_current { String::new() } else { former_ending(epoch.id) };
+        let suffix = if is_current { String::new() } else { former_suffix(epoch.id) };
         let belongs =
-            if is_current { "NOT LIKE '%@%'".to_owned() } else { format!("LIKE '%{ending}'") };
-        let sql = &format!(
-            "SELECT seq, kind, which FROM change WHERE seq > ? AND kind {belongs} ORDER BY seq LIMIT ?"
+            if is_current { "NOT LIKE '%@%'".to_owned() } else { format!("LIKE '%{suffix}'") };
+        let sql = format!(
+            "SELECT seq, kind, which FROM change WHERE seq > ? AND kind {belongs} \
+             ORDER BY seq LIMIT ?"
         );
         let waiting: Vec<(i64, String, i64)> =
-            self.db.all(sql, &params![from.seq, BATCH_CHANGES + 1])?;
-        let (mut rows, mut bytes) = (Vec::new(), 0);
+            self.db.all(&sql, &params![from.seq, BATCH_CHANGES + 1])?;
+        let mut rows = Vec::new();
+        let mut bytes = 0;
         for (seq, kind, which) in waiting.iter().take(BATCH_CHANGES as usize) {
             let kind = kind
-                .strip_suffix(&ending)
+                .strip_suffix(&suffix)
                 .and_then(Change::from_word)
                 .context("the list of changes is damaged")?;
-            for row in self.rows(epoch, kind, *which, floor)? {
-                bytes += rows.push_mut(serde_json::value::to_raw_value(&row)?).get().len();
+            for row in self.changed_rows(epoch, kind, *which, floor)? {
+                let json = serde_json::value::to_raw_value(&row)?;
+                bytes += json.get().len();
+                rows.push(json);
             }
             to.seq = *seq;
             if bytes >= BATCH_BYTES {
                 break;
             }
         }
-        Ok(Changes { more: waiting.last().is_some_and(|last| last.0 > to.seq), from, to, rows })
+        let more = waiting.last().is_some_and(|(seq, ..)| *seq > to.seq);
+        Ok(Changes { more, from, to, rows })
     }
 
-    fn rows(
+    /// Reads the current state of the thing that a change refers to.
+    fn changed_rows(
         &self,
         epoch: &NodeEpoch,
         kind: Change,
         which: i64,
         floor: UnixMs,
     ) -> Result<Vec<ReplicatedRow>> {
-        let (at, id) = (UnixMs(which), epoch.id);
+        let at = UnixMs(which);
+        let id = epoch.id;
         let span = |length: Millis| Span::new(at, at + length);
         Ok(match kind {
             Change::Device => {
@@ -169,15 +182,15 @@ impl Store {
                 self.events_until(id, at)?.into_iter().map(ReplicatedRow::Event).collect()
             }
             Change::Quarter if at + Millis::QUARTER > floor => {
-                let (span, chunks) =
-                    (span(Millis::QUARTER), self.open_chunks(span(Millis::QUARTER))?);
-                // The open hour's samples are the current stream's.
-                let samples = (self.is_current(id)? && !chunks.is_empty())
-                    .then_some(ReplicatedRow::Samples { span, chunks });
-                samples
-                    .into_iter()
-                    .chain([ReplicatedRow::Quarter(self.quarter_since(epoch, at, floor)?)])
-                    .collect()
+                let span = span(Millis::QUARTER);
+                let chunks = self.open_chunks(span)?;
+                let mut rows = Vec::new();
+                // The open hour's samples belong to the current epoch.
+                if self.is_current(id)? && !chunks.is_empty() {
+                    rows.push(ReplicatedRow::Samples { span, chunks });
+                }
+                rows.push(ReplicatedRow::Quarter(self.quarter_since(epoch, at, floor)?));
+                rows
             }
             Change::Hour if at + Millis::HOUR > floor => {
                 vec![ReplicatedRow::Samples {
@@ -190,7 +203,7 @@ impl Store {
         })
     }
 
-    /// A page of the ledger. The one that holds `floor` is booked afresh from there.
+    /// Reads a quarter-hour of the ledger. The one that holds `floor` is recomputed from there on.
     fn quarter_since(
         &self,
         epoch: &NodeEpoch,
@@ -202,7 +215,7 @@ impl Store {
             return self.quarter(epoch.id, span);
         }
         let rest = Span::new(floor, span.end);
-        let node = self.node(epoch, rest)?.unwrap_or_default();
+        let node = self.node_facts(epoch, rest)?.unwrap_or_default();
         self.to_quarter(epoch.id, span, totals::book(&node, rest))
     }
 
@@ -212,39 +225,34 @@ impl Store {
         id: RecordId,
         floor: UnixMs,
     ) -> Result<Option<ReplicatedRow>> {
-        let Some((record, mut booked)) = self.record(epoch.id, id)? else {
+        let Some((record, mut totals)) = self.record(epoch.id, id)? else {
             return Ok(Some(ReplicatedRow::NoRecord(id)));
         };
-        // Slurm rounds an end down, so one just before the floor may yet be news.
+        // Slurm rounds an end down, so one just before the floor may still be new to the collector.
         if record.span().end + Millis::SECOND <= floor {
             return Ok(None);
         }
         if record.start.at < floor {
             let first = floor.floor(Millis::QUARTER);
-            let mut since: BTreeMap<u32, Usage> = self.booked_after(epoch.id, id, first)?;
-            for entry in self
-                .quarter_since(epoch, first, floor)?
-                .held
-                .iter()
-                .filter(|entry| entry.record == id)
-            {
-                *since.entry(entry.slot).or_default() += entry.usage;
+            let mut since: BTreeMap<u32, Usage> = self.usage_after(epoch.id, id, first)?;
+            for entry in self.quarter_since(epoch, first, floor)?.held {
+                if entry.record == id {
+                    *since.entry(entry.slot).or_default() += entry.usage;
+                }
             }
-            let clip = |((_, usage), slot): (&mut (Peaks, Usage), u32)| {
-                *usage = since.remove(&slot).unwrap_or_default()
-            };
-            booked.iter_mut().zip(0..).for_each(clip);
+            for ((_, usage), slot) in totals.iter_mut().zip(0..) {
+                *usage = since.remove(&slot).unwrap_or_default();
+            }
         }
-        Ok(Some(ReplicatedRow::Record { record: Box::new(record), booked }))
+        Ok(Some(ReplicatedRow::Record { record: Box::new(record), booked: totals }))
     }
 
     /// Forgets the changes of some kinds before a moment, as their rows expire.
     pub(in crate::store) fn expire_changes(&self, kind: Change, before: UnixMs) -> Result<()> {
-        let params = params![format!("{}%", kind.word()), before];
-        if self.journals {
-            self.db.execute("DELETE FROM change WHERE kind LIKE ? AND which < ?", &params)
-        } else {
-            Ok(())
+        if !self.has_journal {
+            return Ok(());
         }
+        let sql = "DELETE FROM change WHERE kind LIKE ? AND which < ?";
+        self.db.execute(sql, &params![format!("{}%", kind.word()), before])
     }
 }

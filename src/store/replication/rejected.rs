@@ -1,6 +1,7 @@
 //! The rows that the collector could not take: listing, retrying and deleting them.
 //!
-//! A row is a whole state of one thing, and its node may have sent a newer state since. So a retry
+//! A row is the whole state of one thing, and its node may have sent a newer state
+//! since. So a retry
 //! stores a row only where the store shows that it has nothing newer: see `retry_rules`.
 
 use std::collections::HashSet;
@@ -8,15 +9,15 @@ use std::collections::HashSet;
 use anyhow::{Context, Result};
 use serde_json::value::RawValue;
 
-use super::ingest;
 use super::retry_rules::{Subject, Verdict};
+use super::validate::parse_row;
 use crate::model::replication::ReplicatedRow;
 use crate::model::{RejectedId, RejectedRow, UnixMs};
 use crate::store::Store;
 use crate::store::sql::db::BadValue;
 use crate::store::sql::row::params;
 
-/// So many rows' contents are held in memory at once.
+/// The contents of at most this many rows are held in memory at once.
 const PAGE_ROWS: i64 = 200;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,7 +34,7 @@ impl Store {
         Ok(self.db.one("SELECT COUNT(*) FROM rejected", &[])?.unwrap_or_default())
     }
 
-    /// Oldest first.
+    /// Returns all the rows, oldest first.
     pub fn rejected(&self) -> Result<Vec<RejectedRow>> {
         let sql = "SELECT r.id, r.seen_ms, s.cluster, s.node, r.reason, r.content \
             FROM rejected r JOIN stream s ON s.id = r.stream WHERE r.id > ? ORDER BY r.id LIMIT ?";
@@ -46,7 +47,7 @@ impl Store {
                 return Ok(all);
             }
             for (id, seen, cluster, node, reason, content) in page {
-                // Loosely, since the content may be just what could not be read.
+                // The content is read as loose JSON, since it may be a row that cannot be parsed.
                 let content: serde_json::Value = serde_json::from_str(&content).unwrap_or_default();
                 let kind = content.as_object().and_then(|row| row.keys().next()).cloned();
                 let job = content.pointer("/record/record/job/raw_id");
@@ -65,13 +66,15 @@ impl Store {
     }
 
     pub fn delete_rejected(&self, rows: &[RejectedRow]) -> Result<()> {
-        // In pieces, so that a running collector never waits long to write.
-        rows.chunks(PAGE_ROWS as usize)
-            .try_for_each(|rows| self.write(|| rows.iter().try_for_each(|row| self.remove(row))))
+        // The rows are deleted in several commits, so that a running collector never waits long.
+        for page in rows.chunks(PAGE_ROWS as usize) {
+            self.write(|| page.iter().try_for_each(|row| self.remove_rejected(row)))?;
+        }
+        Ok(())
     }
 
     /// SQLite uses an id again once its row is gone, so the time must match too.
-    fn remove(&self, row: &RejectedRow) -> Result<()> {
+    fn remove_rejected(&self, row: &RejectedRow) -> Result<()> {
         let sql = "DELETE FROM rejected WHERE id = ? AND seen_ms = ?";
         self.db.execute(sql, &params![row.id.0, row.seen])
     }
@@ -96,7 +99,7 @@ impl Store {
         Ok(outcomes)
     }
 
-    /// `stored` has the token of the stream, and the subject, of each newer row that was stored.
+    /// `stored` has the token of the epoch, and the subject, of each newer row that was stored.
     fn retry(&self, row: &RejectedRow, stored: &mut HashSet<(String, Subject)>) -> Result<Retried> {
         let sql = "SELECT s.token, r.content FROM rejected r JOIN stream s ON s.id = r.stream \
             WHERE r.id = ? AND r.seen_ms = ?";
@@ -106,18 +109,18 @@ impl Store {
 
         let mut subject = None;
         let attempt = self.db.attempt(|| {
-            let parsed = parse(content).map_err(|error| BadValue(format!("{error:#}")))?;
+            let mut parsed = parse(content).map_err(|error| BadValue(format!("{error:#}")))?;
             subject = Subject::of(&parsed).map(|subject| (token, subject));
             if subject.as_ref().is_some_and(|subject| stored.contains(subject)) {
                 return Ok(Retried::Superseded);
             }
-            match self.judge(&epoch, &contact, parsed, row.seen)? {
-                Verdict::Store(parsed) => {
-                    self.take_row(&mut epoch, *parsed)?;
+            match self.judge(&epoch, &contact, &mut parsed, row.seen)? {
+                Verdict::Store => {
+                    self.write_row(&mut epoch, parsed)?;
                     self.put_epoch(&epoch)?;
                     // A node that is retired or replaced will never end a run that was open.
                     if contact.closed < UnixMs::NEVER {
-                        self.close(&epoch, &contact)?;
+                        self.close_epoch(&epoch, &contact)?;
                     }
                     Ok(Retried::Stored)
                 }
@@ -127,7 +130,7 @@ impl Store {
         });
         let outcome = match attempt {
             Err(error) if error.is::<BadValue>() => {
-                self.known.take();
+                self.clear_cache();
                 Retried::Kept(error.to_string())
             }
             outcome => outcome?,
@@ -135,7 +138,7 @@ impl Store {
         if let Retried::Kept(reason) = &outcome {
             self.db.update("rejected", "reason", &params![reason, row.id.0])?;
         } else {
-            self.remove(row)?;
+            self.remove_rejected(row)?;
         }
         if outcome == Retried::Stored {
             stored.extend(subject);
@@ -145,5 +148,5 @@ impl Store {
 }
 
 fn parse(content: String) -> Result<ReplicatedRow> {
-    ingest::parse_row(&RawValue::from_string(content)?)
+    parse_row(&RawValue::from_string(content)?)
 }

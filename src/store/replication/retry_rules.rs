@@ -1,5 +1,6 @@
 //! Whether a row that was set aside may be stored now. Rows carry no version, so the rules rest on
-//! what only grows: the time that a quarter-hour covers, and the time that the ledger has for a run.
+//! what only grows: the time that a quarter-hour covers, and the time that the
+//! ledger has for a run.
 //! Where that does not decide it, the row is kept and the store is left alone.
 
 use std::cmp::Ordering;
@@ -21,18 +22,13 @@ const UNDECIDED: &str = "the store has another version of this row, which may be
 const EXPIRED: &str = "the store no longer keeps such detail for that time";
 const REPLACED: &str = "that time is counted by another installation of this node";
 const FROM_THE_FUTURE: &str = "the row is dated later than it arrived, so a clock was wrong";
-const TOO_LATE_TO_WITHDRAW: &str = "the node withdrew records that a wrong clock had misdated. Doing so now \
+const TOO_LATE_TO_WITHDRAW: &str = "the node withdrew records that a wrong clock had misdated. \
+    Doing so now \
     would remove their corrected form too, so that time may be counted twice";
 const NOT_IN_LEDGER: &str =
     "the ledger lacks this run's time: retry the node's quarter rows first, if it has any here";
 
 pub enum Verdict {
-    Store(Box<ReplicatedRow>),
-    Superseded,
-    Keep(&'static str),
-}
-
-enum Rule {
     Store,
     Superseded,
     Keep(&'static str),
@@ -66,14 +62,24 @@ impl Subject {
     }
 }
 
-fn allocated(booked: &[(Peaks, Usage)]) -> Millis {
-    booked.iter().fold(Millis::ZERO, |sum, (_, usage)| sum + usage.allocated)
+fn allocated(totals: &[(Peaks, Usage)]) -> Millis {
+    totals.iter().fold(Millis::ZERO, |sum, (_, usage)| sum + usage.allocated)
 }
 
 /// How much is known of a run's end. It grows from one version of a record to the next.
-fn progress(record: &Record) -> (bool, bool, bool) {
-    let has_exact_end = record.end.is_some_and(|end| end.by != KnownBy::LastSeen);
-    (record.end.is_some(), has_exact_end, record.job.state.is_some_and(JobState::is_final))
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct EndKnowledge {
+    has_end: bool,
+    has_exact_end: bool,
+    has_final_state: bool,
+}
+
+fn progress(record: &Record) -> EndKnowledge {
+    EndKnowledge {
+        has_end: record.end.is_some(),
+        has_exact_end: record.end.is_some_and(|end| end.by != KnownBy::LastSeen),
+        has_final_state: record.job.state.is_some_and(JobState::is_final),
+    }
 }
 
 fn has_same_items<T: PartialEq>(a: &[T], b: &[T]) -> bool {
@@ -81,45 +87,41 @@ fn has_same_items<T: PartialEq>(a: &[T], b: &[T]) -> bool {
 }
 
 impl Store {
-    /// `seen` is when the row first arrived.
+    /// `seen` is when the row first arrived. A row of processes loses those that
+    /// are stored already.
     pub(in crate::store) fn judge(
         &self,
         epoch: &NodeEpoch,
         contact: &Contact,
-        mut row: ReplicatedRow,
+        row: &mut ReplicatedRow,
         seen: UnixMs,
     ) -> Result<Verdict> {
-        let rule = match &mut row {
+        Ok(match row {
             ReplicatedRow::Device(device) => self.judge_device(epoch, device)?,
             ReplicatedRow::Uptime(uptime) => self.judge_uptime(epoch, uptime)?,
             ReplicatedRow::Processes(processes) => self.drop_known_processes(epoch, processes)?,
             // An event never changes.
-            ReplicatedRow::Event(_) => Rule::Store,
-            ReplicatedRow::Withdrawn(_) => Rule::Keep(TOO_LATE_TO_WITHDRAW),
+            ReplicatedRow::Event(_) => Verdict::Store,
+            ReplicatedRow::Withdrawn(_) => Verdict::Keep(TOO_LATE_TO_WITHDRAW),
             ReplicatedRow::Record { record, booked } => self.judge_record(epoch, record, booked)?,
             ReplicatedRow::NoRecord(id) => self.judge_removal(epoch, *id)?,
             ReplicatedRow::Quarter(quarter) if quarter.span.end > seen + MAX_SKEW => {
-                Rule::Keep(FROM_THE_FUTURE)
+                Verdict::Keep(FROM_THE_FUTURE)
             }
             ReplicatedRow::Quarter(quarter) => self.judge_quarter(epoch, contact, quarter)?,
             ReplicatedRow::Samples { span, chunks } => self.judge_samples(epoch, *span, chunks)?,
-        };
-        Ok(match rule {
-            Rule::Store => Verdict::Store(Box::new(row)),
-            Rule::Superseded => Verdict::Superseded,
-            Rule::Keep(reason) => Verdict::Keep(reason),
         })
     }
 
-    fn judge_device(&self, epoch: &NodeEpoch, device: &Device) -> Result<Rule> {
+    fn judge_device(&self, epoch: &NodeEpoch, device: &Device) -> Result<Verdict> {
         Ok(match self.devices(epoch.id)?.into_iter().find(|stored| stored.id == device.id) {
-            None => Rule::Store,
-            Some(stored) if stored == *device => Rule::Superseded,
-            Some(_) => Rule::Keep(UNDECIDED),
+            None => Verdict::Store,
+            Some(stored) if stored == *device => Verdict::Superseded,
+            Some(_) => Verdict::Keep(UNDECIDED),
         })
     }
 
-    fn judge_uptime(&self, epoch: &NodeEpoch, uptime: &Uptime) -> Result<Rule> {
+    fn judge_uptime(&self, epoch: &NodeEpoch, uptime: &Uptime) -> Result<Verdict> {
         let span = uptime.span;
         let stored = self.uptime(epoch.id, Span::new(span.start, span.end + Millis(1)))?;
         let is_covered =
@@ -127,11 +129,11 @@ impl Store {
         let is_cut_short =
             stored.iter().any(|other| span.start < other.span.start && other.span.start < span.end);
         Ok(if is_covered {
-            Rule::Superseded
+            Verdict::Superseded
         } else if is_cut_short {
-            Rule::Keep(UNDECIDED)
+            Verdict::Keep(UNDECIDED)
         } else {
-            Rule::Store
+            Verdict::Store
         })
     }
 
@@ -139,7 +141,7 @@ impl Store {
         &self,
         epoch: &NodeEpoch,
         processes: &mut Vec<RecordedProcess>,
-    ) -> Result<Rule> {
+    ) -> Result<Verdict> {
         for process in std::mem::take(processes) {
             let stored = self.processes_from(epoch.id, process.seen.start)?;
             let is_known = stored.iter().any(|other| {
@@ -151,7 +153,7 @@ impl Store {
                 processes.push(process);
             }
         }
-        Ok(if processes.is_empty() { Rule::Superseded } else { Rule::Store })
+        Ok(if processes.is_empty() { Verdict::Superseded } else { Verdict::Store })
     }
 
     fn judge_quarter(
@@ -159,13 +161,13 @@ impl Store {
         epoch: &NodeEpoch,
         contact: &Contact,
         row: &QuarterHour,
-    ) -> Result<Rule> {
-        // What an expired page had added to the sums by day is not known any more.
+    ) -> Result<Verdict> {
+        // What an expired quarter-hour had added to the sums by day is not known any more.
         if row.span.start < self.quarters_from()? {
-            return Ok(Rule::Keep(EXPIRED));
+            return Ok(Verdict::Keep(EXPIRED));
         }
         if row.span.end > contact.closed || row.span.end <= contact.floor {
-            return Ok(Rule::Keep(REPLACED));
+            return Ok(Verdict::Keep(REPLACED));
         }
         let stored = self.quarter(epoch.id, row.span)?;
         let covered = |quarter: &QuarterHour| {
@@ -175,16 +177,16 @@ impl Store {
             && has_same_items(&row.capacity, &stored.capacity)
             && has_same_items(&row.outside, &stored.outside);
         Ok(match covered(row).cmp(&covered(&stored)) {
-            Ordering::Greater => Rule::Store,
-            Ordering::Less => Rule::Superseded,
-            Ordering::Equal if is_same => Rule::Superseded,
-            Ordering::Equal => Rule::Keep(UNDECIDED),
+            Ordering::Greater => Verdict::Store,
+            Ordering::Less => Verdict::Superseded,
+            Ordering::Equal if is_same => Verdict::Superseded,
+            Ordering::Equal => Verdict::Keep(UNDECIDED),
         })
     }
 
-    fn judge_samples(&self, epoch: &NodeEpoch, span: Span, chunks: &[Chunk]) -> Result<Rule> {
+    fn judge_samples(&self, epoch: &NodeEpoch, span: Span, chunks: &[Chunk]) -> Result<Verdict> {
         if span.start < epoch.samples_from {
-            return Ok(Rule::Keep(EXPIRED));
+            return Ok(Verdict::Keep(EXPIRED));
         }
         // A chunk that cannot be read has no samples to offer, or to lose.
         let spans = |chunk: &Chunk| -> Vec<Span> {
@@ -195,25 +197,27 @@ impl Store {
             chunks
                 .iter()
                 .flat_map(spans)
-                .fold(Millis::ZERO, |sum, each| sum + each.within(span).len())
+                .fold(Millis::ZERO, |sum, sample| sum + sample.within(span).len())
         };
         let stored = self.chunks(epoch.id, Span::new(span.start.floor(Millis::HOUR), span.end))?;
-        // Storing the row replaces whole chunks, so one that crosses its edge is lost or doubled.
-        let crosses_an_edge = |chunk: &Chunk| {
+        // Storing the row replaces whole chunks, so one that crosses its boundary
+        // is lost or doubled.
+        let crosses_a_boundary = |chunk: &Chunk| {
             let samples = spans(chunk);
             let inside = samples.iter().filter(|sample| span.contains(sample.start)).count();
             0 < inside && inside < samples.len()
         };
         Ok(if time_within(chunks) <= time_within(&stored) {
-            Rule::Superseded
-        } else if stored.iter().any(crosses_an_edge) {
-            Rule::Keep(UNDECIDED)
+            Verdict::Superseded
+        } else if stored.iter().any(crosses_a_boundary) {
+            Verdict::Keep(UNDECIDED)
         } else {
-            Rule::Store
+            Verdict::Store
         })
     }
 
-    /// The GPU time that the ledger has for some versions of one record. None if it has expired.
+    /// The GPU time that the ledger has for some versions of one record. Returns `None` if
+    /// that part of the ledger has expired.
     fn ledger_time(&self, epoch: &NodeEpoch, versions: &[&Record]) -> Result<Option<Millis>> {
         let Some(first) = versions.iter().min_by_key(|record| record.start.at) else {
             return Ok(None);
@@ -222,7 +226,7 @@ impl Store {
             return Ok(None);
         }
         let end = versions.iter().map(|record| record.span().end).max().unwrap_or(first.start.at);
-        // A later version may have moved the run's edges a little.
+        // A later version may have moved the run's boundaries a little.
         let around =
             Span::new(first.start.at - Millis::HOUR, end.min(epoch.known.end) + Millis::HOUR);
         let sql = format!(
@@ -236,50 +240,50 @@ impl Store {
         &self,
         epoch: &NodeEpoch,
         row: &Record,
-        booked: &[(Peaks, Usage)],
-    ) -> Result<Rule> {
-        let row_time = allocated(booked);
-        let Some((stored, stored_booked)) = self.record(epoch.id, row.id)? else {
+        totals: &[(Peaks, Usage)],
+    ) -> Result<Verdict> {
+        let row_time = allocated(totals);
+        let Some((stored, stored_totals)) = self.record(epoch.id, row.id)? else {
             // The node may have withdrawn the run since, and then the ledger has nothing for it.
             return Ok(match self.ledger_time(epoch, &[row])? {
-                Some(ledger) if ledger < row_time => Rule::Keep(NOT_IN_LEDGER),
-                Some(Millis::ZERO) if row.end.is_none() => Rule::Keep(NOT_IN_LEDGER),
-                None if row.end.is_none() => Rule::Keep(EXPIRED),
-                _ => Rule::Store,
+                Some(ledger) if ledger < row_time => Verdict::Keep(NOT_IN_LEDGER),
+                Some(Millis::ZERO) if row.end.is_none() => Verdict::Keep(NOT_IN_LEDGER),
+                None if row.end.is_none() => Verdict::Keep(EXPIRED),
+                _ => Verdict::Store,
             });
         };
-        if stored == *row && stored_booked == booked {
-            return Ok(Rule::Superseded);
+        if stored == *row && stored_totals == totals {
+            return Ok(Verdict::Superseded);
         }
         let Some(ledger) = self.ledger_time(epoch, &[row, &stored])? else {
-            return Ok(Rule::Keep(EXPIRED));
+            return Ok(Verdict::Keep(EXPIRED));
         };
-        let stored_time = allocated(&stored_booked);
+        let stored_time = allocated(&stored_totals);
         Ok(if row_time == stored_time {
             match progress(row).cmp(&progress(&stored)) {
-                Ordering::Greater => Rule::Store,
-                Ordering::Less => Rule::Superseded,
-                Ordering::Equal => Rule::Keep(UNDECIDED),
+                Ordering::Greater => Verdict::Store,
+                Ordering::Less => Verdict::Superseded,
+                Ordering::Equal => Verdict::Keep(UNDECIDED),
             }
         } else if row_time > ledger {
-            Rule::Keep(NOT_IN_LEDGER)
+            Verdict::Keep(NOT_IN_LEDGER)
         } else if stored_time == ledger {
-            Rule::Superseded
+            Verdict::Superseded
         } else if (row_time == ledger || stored_time < row_time)
             && progress(row) >= progress(&stored)
         {
-            Rule::Store
+            Verdict::Store
         } else {
-            Rule::Keep(UNDECIDED)
+            Verdict::Keep(UNDECIDED)
         })
     }
 
-    fn judge_removal(&self, epoch: &NodeEpoch, id: RecordId) -> Result<Rule> {
-        let Some((stored, booked)) = self.record(epoch.id, id)? else {
-            return Ok(Rule::Superseded);
+    fn judge_removal(&self, epoch: &NodeEpoch, id: RecordId) -> Result<Verdict> {
+        let Some((stored, totals)) = self.record(epoch.id, id)? else {
+            return Ok(Verdict::Superseded);
         };
-        let has_left_the_ledger = allocated(&booked) > Millis::ZERO
+        let has_left_the_ledger = allocated(&totals) > Millis::ZERO
             && self.ledger_time(epoch, &[&stored])? == Some(Millis::ZERO);
-        Ok(if has_left_the_ledger { Rule::Store } else { Rule::Keep(UNDECIDED) })
+        Ok(if has_left_the_ledger { Verdict::Store } else { Verdict::Keep(UNDECIDED) })
     }
 }

@@ -3,15 +3,17 @@
 use anyhow::{Context, Result};
 
 use super::postgres::Postgres;
-use super::row::{FromRow, Row, Value, each};
+use super::row::{FromRow, Row, Value, map_columns};
 use super::sqlite::Sqlite;
+
+const MAX_ROWS_PER_INSERT: usize = 128;
 
 pub enum Db {
     Sqlite(Sqlite),
     Postgres(Box<Postgres>),
 }
 
-/// A fault that lies in the values given, and that trying again would not mend.
+/// An error that is caused by the values given, so that trying again would not help.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct BadValue(pub String);
@@ -34,33 +36,35 @@ impl Db {
         matches!(self, Self::Sqlite(_))
     }
 
-    /// Statements with no parameters. Every earlier one has been carried out when it returns.
+    /// Runs statements that have no parameters. When it returns, all earlier
+    /// statements have run too.
     pub fn script(&self, sql: &str) -> Result<()> {
         either!(self, db => db.script(sql))
     }
 
-    /// Its error may come from a later call, up to the commit.
+    /// PostgreSQL queues the statement, so its error may come from any later call up to the commit.
     pub fn execute(&self, sql: &str, params: &[Value]) -> Result<()> {
         either!(self, db => db.execute(sql, params))
     }
 
-    /// There is one writer at a time, among all the processes that share the database.
+    /// Runs `body` in a transaction. Only one of the processes that share the database writes at a
+    /// time.
     pub fn write<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
         either!(self, db => db.begin_write())?;
         self.finish(body(), "COMMIT", "ROLLBACK")
     }
 
-    /// One snapshot.
+    /// Runs `body` on one snapshot of the database.
     pub fn read<T>(
         &self,
-        deadline: std::time::Duration,
+        timeout: std::time::Duration,
         body: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        either!(self, db => db.begin_read(deadline))?;
+        either!(self, db => db.begin_read(timeout))?;
         self.finish(body(), "COMMIT", "ROLLBACK")
     }
 
-    /// Within a write: undoes only `body` if that fails.
+    /// Runs `body` within a write. If it fails, only its own changes are undone.
     pub fn attempt<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
         self.script("SAVEPOINT attempt")?;
         self.finish(body(), "RELEASE attempt", "ROLLBACK TO attempt; RELEASE attempt")
@@ -71,8 +75,10 @@ impl Db {
             if let Self::Postgres(db) = self {
                 db.forget_queued();
             }
-            // Some faults have already ended the transaction, or the connection.
-            let _ = self.script(undo);
+            // Some errors have already ended the transaction, or the connection.
+            if let Err(error) = self.script(undo) {
+                tracing::debug!("cannot roll back: {error:#}");
+            }
         })
     }
 
@@ -98,7 +104,7 @@ impl Db {
         either!(self, db => db.query(sql, params, take))
     }
 
-    /// For an answer too large to hold.
+    /// Visits the rows of a result that is too large to hold in memory.
     pub fn scan(&self, sql: &str, visit: impl FnMut(Row) -> Result<()>) -> Result<()> {
         match self {
             Self::Sqlite(db) => db.query(sql, &[], visit),
@@ -116,10 +122,12 @@ impl Db {
         Ok(self.all(sql, params)?.into_iter().next())
     }
 
-    /// Adds a row, and gives its new id.
+    /// Adds a row, and returns its new id.
     pub fn insert<T: FromRow>(&self, table: &str, columns: &str, values: &[Value]) -> Result<T> {
-        let sql =
-            format!("INSERT INTO {table} ({columns}) VALUES ({}) RETURNING id", each(columns, "?"));
+        let sql = format!(
+            "INSERT INTO {table} ({columns}) VALUES ({}) RETURNING id",
+            map_columns(columns, "?")
+        );
         self.one(&sql, values)?.context("the database gave no id for a new row")
     }
 
@@ -129,11 +137,12 @@ impl Db {
     }
 
     fn add_rows(&self, table: &str, columns: &str, ending: &str, values: &[Value]) -> Result<()> {
-        let (row, width) = (format!("({})", each(columns, "?")), columns.split(", ").count());
-        // Few sizes, so that few statements are prepared.
+        let row = format!("({})", map_columns(columns, "?"));
+        let width = columns.split(", ").count();
+        // Each statement adds a power of two of rows, so that few statements have to be prepared.
         let mut rest = values;
         while rest.len() >= width {
-            let rows = 1 << (rest.len() / width).min(128).ilog2();
+            let rows = 1 << (rest.len() / width).min(MAX_ROWS_PER_INSERT).ilog2();
             let marks = vec![row.as_str(); rows].join(", ");
             let (now, later) = rest.split_at(rows * width);
             self.execute(&format!("INSERT INTO {table} ({columns}) VALUES {marks}{ending}"), now)?;
@@ -145,23 +154,23 @@ impl Db {
     /// Sets columns of the row whose id is the last of `values`.
     pub fn update(&self, table: &str, columns: &str, values: &[Value]) -> Result<()> {
         self.execute(
-            &format!("UPDATE {table} SET {} WHERE id = ?", each(columns, "{} = ?")),
+            &format!("UPDATE {table} SET {} WHERE id = ?", map_columns(columns, "{} = ?")),
             values,
         )
     }
 
-    /// Adds rows, or sets these columns of those that have their keys.
+    /// Adds rows. Where a row with the same key exists, its other columns are overwritten.
     pub fn upsert(&self, table: &str, key: &str, columns: &str, values: &[Value]) -> Result<()> {
         let rest: Vec<&str> = columns
             .split(", ")
             .filter(|column| key.split(", ").all(|part| part != *column))
             .collect();
-        self.merge(table, key, columns, &each(&rest.join(", "), "{} = excluded.{}"), values)
+        self.merge(table, key, columns, &map_columns(&rest.join(", "), "{} = excluded.{}"), values)
     }
 
-    /// Adds to the sums of the row that has this key. `values` are the key's, then the sums'.
+    /// Adds to the sums of the row that has this key. `values` has the key first, then the sums.
     pub fn add(&self, table: &str, key: &str, sums: &str, values: &[Value]) -> Result<()> {
-        let update = each(sums, &format!("{{}} = {table}.{{}} + excluded.{{}}"));
+        let update = map_columns(sums, &format!("{{}} = {table}.{{}} + excluded.{{}}"));
         self.merge(table, key, &format!("{key}, {sums}"), &update, values)
     }
 

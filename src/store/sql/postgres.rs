@@ -28,25 +28,27 @@ const MIGRATIONS: [&str; FORMAT as usize] = [
     include_str!("../../../migrations/postgres/0001_initial.sql"),
     include_str!("../../../migrations/postgres/0002_hardware.sql"),
 ];
-const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_QUEUED: usize = 256;
 const MAX_STATEMENTS: usize = 256;
-/// Plans are kept, and must not be those for a table that was still small.
-/// The number is "sgpu" in ASCII. A collector that freezes loses the lock with its session.
+/// The advisory lock allows one writer at a time, and its number is "sgpu" in ASCII. A collector
+/// that freezes loses the lock when its session times out. Sequential scans are off because plans
+/// are cached, and one that was made for a small table would stay in use when the table is large.
 const BEGIN_WRITE: &str = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '20s'; \
     SET LOCAL enable_seqscan = off; SELECT pg_advisory_xact_lock(1936158837)";
 const APPLICATION_NAME: &str = "sgpu";
-/// The value that the session was opened with. A pooler opens sessions of its own, and then sets
+/// Asks for the name that the session was opened with. A pooler opens sessions of
+/// its own, and then sets
 /// each client's name with SET.
 const FIRST_APPLICATION_NAME: &str =
     "SELECT reset_val FROM pg_settings WHERE name = 'application_name'";
 /// A server that has vanished is noticed after about this long.
-const SILENCE: Duration = Duration::from_secs(20);
+const TCP_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// Where a database is, and how to be let in.
+/// Where a database is, and how to log in to it.
 #[derive(Clone)]
 pub struct Address {
-    /// With no password.
+    /// The URL for messages. It has no password and no options.
     pub shown: String,
     config: tokio_postgres::Config,
     tls: Option<MakeRustlsConnect>,
@@ -58,7 +60,7 @@ impl Address {
         let (base, query) = url.split_once('?').unwrap_or((url, ""));
         let options = Url::parse(&format!("options:?{query}"))?;
         let option = |name: &str| {
-            options.query_pairs().find(|(key, _)| key == name).map(|pair| pair.1.into_owned())
+            options.query_pairs().find(|(key, _)| key == name).map(|(_, value)| value.into_owned())
         };
         let rest: Vec<&str> = query
             .split('&')
@@ -77,7 +79,7 @@ impl Address {
             None if authorities.is_none() => None,
             Some("disable") => None,
             None | Some("require" | "verify-ca" | "verify-full") => {
-                // As in libpq, `system` is no file, but stands for the authorities that the host trusts.
+                // As in libpq, `system` is not a file name. It means the host's own authorities.
                 let file = authorities.as_deref().filter(|name| *name != "system").map(Path::new);
                 Some(MakeRustlsConnect::new(tls::client(file)?))
             }
@@ -86,8 +88,8 @@ impl Address {
         config.ssl_mode(if tls.is_some() { SslMode::Require } else { SslMode::Disable });
         config
             .application_name(APPLICATION_NAME)
-            .tcp_user_timeout(SILENCE)
-            .keepalives_idle(SILENCE / 2);
+            .tcp_user_timeout(TCP_TIMEOUT)
+            .keepalives_idle(TCP_TIMEOUT / 2);
         if let Some(file) = password_file {
             config.password(config::read_secret(file)?);
         }
@@ -95,9 +97,9 @@ impl Address {
     }
 }
 
-enum Request {
+enum QueuedSql {
     Prepared(Statement),
-    /// Parsed again each time.
+    /// The server parses this statement again each time.
     Unnamed(String),
 }
 
@@ -107,8 +109,8 @@ pub struct Postgres {
     /// clients use too. Nothing can be prepared there.
     is_pooled: bool,
     statements: RefCell<HashMap<String, Statement>>,
-    queued: RefCell<Vec<(Request, Vec<Value>)>>,
-    /// Always there until the drop.
+    queued: RefCell<Vec<(QueuedSql, Vec<Value>)>>,
+    /// This is `None` only while the connection is being dropped.
     runtime: Option<Runtime>,
 }
 
@@ -130,7 +132,7 @@ impl ToSql for Value {
         match self {
             Self::Null => Ok(IsNull::Yes),
             Self::Integer(number) => number.to_sql_checked(kind, out),
-            // Text here cannot hold it.
+            // PostgreSQL's text cannot hold a NUL.
             Self::Text(text) => text.replace('\0', "\u{fffd}").to_sql_checked(kind, out),
             Self::Blob(bytes) => bytes.to_sql_checked(kind, out),
         }
@@ -163,7 +165,7 @@ impl FromSql<'_> for Value {
 
 fn type_of(value: &Value) -> Type {
     match value {
-        // The server works it out from where the parameter stands.
+        // The server infers the type from where the parameter stands.
         Value::Null => Type::UNKNOWN,
         Value::Integer(_) => Type::INT8,
         Value::Text(_) => Type::TEXT,
@@ -173,23 +175,34 @@ fn type_of(value: &Value) -> Type {
 
 fn explain(error: tokio_postgres::Error) -> anyhow::Error {
     match error.as_db_error() {
-        Some(fault) if *fault.code() == SqlState::QUERY_CANCELED => TookTooLong.into(),
-        // A key twice, bad data, a broken constraint, or a value past a limit.
-        Some(fault) if matches!(fault.code().code().get(..2), Some("21" | "22" | "23" | "54")) => {
-            BadValue(fault.message().to_owned()).into()
+        Some(db_error) if *db_error.code() == SqlState::QUERY_CANCELED => TookTooLong.into(),
+        // These classes are a repeated key, bad data, a broken constraint and a value past a limit.
+        Some(db_error)
+            if matches!(db_error.code().code().get(..2), Some("21" | "22" | "23" | "54")) =>
+        {
+            BadValue(db_error.message().to_owned()).into()
         }
-        Some(fault) => anyhow!("PostgreSQL says: {}", fault.message()),
+        Some(db_error) => anyhow!("PostgreSQL says: {}", db_error.message()),
         None => anyhow::Error::from(error).context("the connection to PostgreSQL failed"),
     }
 }
 
 impl Postgres {
-    /// Only with `migrate` are the tables made or brought up to date.
-    pub fn open(address: &Address, migrate: bool) -> Result<Self> {
+    /// Creates the tables, or brings them up to date.
+    pub fn open(address: &Address) -> Result<Self> {
+        Self::open_and(address, Self::migrate)
+    }
+
+    pub fn open_without_migrating(address: &Address) -> Result<Self> {
+        Self::open_and(address, Self::require_current_format)
+    }
+
+    fn open_and(address: &Address, prepare: fn(&Self) -> Result<()>) -> Result<Self> {
         let open = || {
             let mut db = Self::connect(address)?;
             db.is_pooled = !db.has_own_session()?;
-            db.check_format(migrate).map(|()| db)
+            prepare(&db)?;
+            anyhow::Ok(db)
         };
         open().with_context(|| format!("cannot use {}", address.shown))
     }
@@ -211,7 +224,7 @@ impl Postgres {
             })
         };
         let client =
-            runtime.block_on(async { tokio::time::timeout(CONNECT_DEADLINE, connect).await });
+            runtime.block_on(async { tokio::time::timeout(CONNECT_TIMEOUT, connect).await });
         let client = client.context("PostgreSQL does not answer")?.map_err(explain)?;
         Ok(Self {
             client,
@@ -229,8 +242,8 @@ impl Postgres {
         }))
     }
 
-    fn check_format(&self, migrate: bool) -> Result<()> {
-        self.script(if migrate { BEGIN_WRITE } else { "BEGIN" })?;
+    /// Returns 0 for an empty database. Fails for one that this release must not use.
+    fn stored_format(&self) -> Result<u32> {
         let mut tables = Vec::new();
         let sql =
             "SELECT CAST(tablename AS TEXT) FROM pg_tables WHERE schemaname = current_schema()";
@@ -240,10 +253,11 @@ impl Postgres {
         })?;
         let mut found = 0;
         if !tables.is_empty() {
-            let ours = tables.contains(&Value::Text("sgpu_format".to_owned()));
+            let is_ours = tables.contains(&Value::Text("sgpu_format".to_owned()));
             ensure!(
-                ours,
-                "it holds tables that are not sgpu's, and was left untouched: give sgpu a database of its own"
+                is_ours,
+                "it holds tables that are not sgpu's, and was left untouched: give sgpu a \
+                 database of its own"
             );
             self.query("SELECT MAX(format) FROM sgpu_format", &[], |mut row| {
                 found = super::row::FromRow::take(&mut row)?;
@@ -252,18 +266,35 @@ impl Postgres {
         }
         ensure!(
             found <= FORMAT,
-            "it has format {found}, and this sgpu reads up to {FORMAT}: upgrade sgpu. It was left untouched"
+            "it has format {found}, and this sgpu reads up to {FORMAT}: upgrade sgpu. It was left \
+             untouched"
         );
+        Ok(found)
+    }
+
+    fn require_current_format(&self) -> Result<()> {
+        self.script("BEGIN")?;
         ensure!(
-            migrate || found == FORMAT,
+            self.stored_format()? == FORMAT,
             "it is not set up for this release: start `sgpu collector` first"
         );
+        self.script("COMMIT")
+    }
+
+    fn migrate(&self) -> Result<()> {
+        self.begin_write()?;
+        let found = self.stored_format()?;
         for (sql, format) in MIGRATIONS.iter().zip(1..).skip(found as usize) {
             self.script(&format!(
-                "CREATE TABLE IF NOT EXISTS sgpu_format (format BIGINT NOT NULL); {sql}; INSERT INTO sgpu_format VALUES ({format})"
+                "CREATE TABLE IF NOT EXISTS sgpu_format (format BIGINT NOT NULL); {sql}; INSERT \
+                 INTO sgpu_format VALUES ({format})"
             ))?;
         }
         self.script("COMMIT")
+    }
+
+    fn flush(&self) -> Result<()> {
+        self.send(async { Ok(()) })
     }
 
     /// Sends what is queued, then `last`, and waits for all the answers.
@@ -288,16 +319,16 @@ impl Postgres {
 
     async fn run(
         &self,
-        request: &Request,
+        request: &QueuedSql,
         params: &[Value],
     ) -> Result<Vec<tokio_postgres::Row>, tokio_postgres::Error> {
         match request {
-            Request::Prepared(statement) => {
+            QueuedSql::Prepared(statement) => {
                 let params: Vec<&(dyn ToSql + Sync)> =
                     params.iter().map(|value| value as _).collect();
                 self.client.query(statement, &params).await
             }
-            Request::Unnamed(sql) => {
+            QueuedSql::Unnamed(sql) => {
                 let params: Vec<(&(dyn ToSql + Sync), Type)> =
                     params.iter().map(|value| (value as _, type_of(value))).collect();
                 self.client.query_typed(sql, &params).await
@@ -305,9 +336,9 @@ impl Postgres {
         }
     }
 
-    fn request(&self, sql: &str) -> Result<Request> {
+    fn request(&self, sql: &str) -> Result<QueuedSql> {
         if let Some(statement) = self.statements.borrow().get(sql) {
-            return Ok(Request::Prepared(statement.clone()));
+            return Ok(QueuedSql::Prepared(statement.clone()));
         }
         let numbered: String = sql
             .split('?')
@@ -315,7 +346,7 @@ impl Postgres {
             .map(|(nth, text)| if nth == 0 { text.to_owned() } else { format!("${nth}{text}") })
             .collect();
         if self.is_pooled {
-            return Ok(Request::Unnamed(numbered));
+            return Ok(QueuedSql::Unnamed(numbered));
         }
         let statement = self.send(self.client.prepare(&numbered))?;
         let mut statements = self.statements.borrow_mut();
@@ -323,18 +354,19 @@ impl Postgres {
             statements.clear();
         }
         statements.insert(sql.to_owned(), statement.clone());
-        Ok(Request::Prepared(statement))
+        Ok(QueuedSql::Prepared(statement))
     }
 
     pub fn begin_write(&self) -> Result<()> {
         self.script(BEGIN_WRITE)
     }
 
-    pub fn begin_read(&self, deadline: Duration) -> Result<()> {
-        let most = deadline.as_millis().min(i32::MAX as u128);
-        // How many rows a window holds decides the plan, so none is kept.
+    pub fn begin_read(&self, timeout: Duration) -> Result<()> {
+        let timeout_ms = timeout.as_millis().min(i32::MAX as u128);
+        // The best plan depends on how many rows a window holds, so no plan is cached.
         self.script(&format!(
-            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL statement_timeout = {most}; \
+            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL statement_timeout = \
+             {timeout_ms}; \
              SET LOCAL plan_cache_mode = force_custom_plan; SET LOCAL jit = off"
         ))
     }
@@ -344,15 +376,15 @@ impl Postgres {
     }
 
     pub fn script(&self, sql: &str) -> Result<()> {
-        // Apart, since a RELEASE or a COMMIT must not follow a statement that failed.
-        self.send(async { Ok(()) })?;
+        // The queue is sent first, since a RELEASE or a COMMIT must not follow a failed statement.
+        self.flush()?;
         self.send(self.client.batch_execute(sql))
     }
 
     pub fn execute(&self, sql: &str, params: &[Value]) -> Result<()> {
         let request = self.request(sql)?;
         self.queued.borrow_mut().push((request, params.to_vec()));
-        if self.queued.borrow().len() < MAX_QUEUED { Ok(()) } else { self.send(async { Ok(()) }) }
+        if self.queued.borrow().len() < MAX_QUEUED { Ok(()) } else { self.flush() }
     }
 
     pub fn query(
@@ -371,11 +403,13 @@ impl Postgres {
     }
 
     pub fn scan(&self, sql: &str, mut visit: impl FnMut(Row) -> Result<()>) -> Result<()> {
-        // A name of its own, since a prepared FETCH keeps the columns of its first cursor.
+        // Each cursor gets a new name, since a prepared FETCH keeps the columns of
+        // its first cursor.
         let cursor = format!("scan_{}", uuid::Uuid::new_v4().simple());
         self.script(&format!("DECLARE {cursor} NO SCROLL CURSOR FOR {sql}"))?;
         let mut more = true;
-        while std::mem::take(&mut more) {
+        while more {
+            more = false;
             self.query(&format!("FETCH 2000 FROM {cursor}"), &[], |row| {
                 more = true;
                 visit(row)

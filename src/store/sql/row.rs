@@ -27,17 +27,20 @@ pub enum Value {
 /// The columns of a row that have not been taken yet.
 pub type Row = std::vec::IntoIter<Value>;
 
-/// Fills one or more adjoining columns.
+/// A value that fills one or more adjoining columns.
 pub trait ToRow {
     fn put(&self, out: &mut Vec<Value>);
 }
 
+/// A value that is read from one or more adjoining columns.
 pub trait FromRow: Sized {
+    /// The number of columns.
     const WIDTH: usize = 1;
 
     fn take(row: &mut Row) -> Result<Self>;
 }
 
+/// Makes the parameters of a statement. A struct fills one for each column: a `Span` fills two.
 macro_rules! params {
     ($($value:expr),* $(,)?) => {{
         let mut out = Vec::new();
@@ -73,8 +76,8 @@ pub const JOB: &str = "raw_id, job_id, restart, name, uid, user_name, account, p
     qos, state, exit_code, submit_ms, eligible_ms, slurm_start_ms, slurm_end_ms, time_limit_ms, \
     nodes, cpus, memory_mib, gpus";
 
-/// Puts each of a list of columns in place of the `{}` of a pattern.
-pub fn each(columns: &str, pattern: &str) -> String {
+/// Applies a pattern to each column of a list: `a, b` with `MAX({})` gives `MAX(a), MAX(b)`.
+pub fn map_columns(columns: &str, pattern: &str) -> String {
     columns
         .split(", ")
         .map(|column| pattern.replace("{}", column))
@@ -82,8 +85,9 @@ pub fn each(columns: &str, pattern: &str) -> String {
         .join(", ")
 }
 
+/// Sums each column of a list. The cast is for PostgreSQL, whose sums are `NUMERIC`.
 pub fn summed(columns: &str) -> String {
-    each(columns, "CAST(COALESCE(SUM({}), 0) AS BIGINT)")
+    map_columns(columns, "CAST(COALESCE(SUM({}), 0) AS BIGINT)")
 }
 
 /// The conditions of a query, with their parameters.
@@ -102,17 +106,13 @@ impl Where {
 
     /// Requires one of the lists to hold its column's value, unless all are empty.
     pub fn any_of(&mut self, lists: &[(&str, Vec<Value>)]) -> &mut Self {
-        let lists: Vec<&(&str, Vec<Value>)> =
-            lists.iter().filter(|(_, values)| !values.is_empty()).collect();
-        let tests = lists.iter().map(|(column, values)| {
-            format!("{column} IN ({})", vec!["?"; values.len()].join(", "))
-        });
-        let condition = tests.collect::<Vec<String>>().join(" OR ");
-        if lists.is_empty() {
-            self
-        } else {
-            self.and(&condition, lists.iter().flat_map(|list| list.1.clone()).collect())
+        let mut tests = Vec::new();
+        let mut params = Vec::new();
+        for (column, values) in lists.iter().filter(|(_, values)| !values.is_empty()) {
+            tests.push(format!("{column} IN ({})", vec!["?"; values.len()].join(", ")));
+            params.extend_from_slice(values);
         }
+        if tests.is_empty() { self } else { self.and(&tests.join(" OR "), params) }
     }
 
     pub fn one_of(&mut self, column: &str, values: &[impl ToRow]) -> &mut Self {
@@ -136,12 +136,13 @@ impl Where {
         ])
     }
 
-    /// Over `s`, a stream.
+    /// Picks the nodes of a scope. The query must call the `stream` table `s`.
     pub fn on_nodes(&mut self, scope: &Scope) -> &mut Self {
         self.one_of("s.node", &scope.nodes).one_of("s.cluster", &scope.clusters)
     }
 
-    /// Over `o`, an owner or a run. A filter on names must not give away what privacy hides.
+    /// Picks the owners of a scope. The query must call the `owner` or `run` table `o`.
+    /// A filter on users or accounts sees only visible rows, or it would reveal what privacy hides.
     pub fn owners(&mut self, scope: &Scope, visible: &Visibility) -> &mut Self {
         self.users("o", &scope.users).one_of("o.account", &scope.accounts);
         self.one_of("o.partition_name", &scope.partitions).one_of("o.cluster", &scope.clusters);
@@ -152,6 +153,7 @@ impl Where {
         }
     }
 
+    /// Picks the rows of a table that the caller may see.
     pub fn visible(&mut self, table: &str, visible: &Visibility) -> &mut Self {
         let Visibility::Only(uid, accounts) = visible else { return self };
         self.any_of(&[
@@ -173,7 +175,9 @@ impl<T: ToRow + ?Sized> ToRow for &T {
 
 impl<T: ToRow> ToRow for [T] {
     fn put(&self, out: &mut Vec<Value>) {
-        self.iter().for_each(|each| each.put(out));
+        for item in self {
+            item.put(out);
+        }
     }
 }
 
@@ -192,6 +196,7 @@ impl<T: ToRow + FromRow> ToRow for Option<T> {
     }
 }
 
+/// A value is `None` if its first column is null.
 impl<T: FromRow> FromRow for Option<T> {
     const WIDTH: usize = T::WIDTH;
 
@@ -216,7 +221,8 @@ macro_rules! plain {
             fn take(row: &mut Row) -> Result<Self> {
                 match row.next() {
                     Some(Value::$variant(value)) => Ok(value),
-                    other => bail!("the database has {other:?} where {} belongs", stringify!($variant)),
+                    other => bail!("the database has {other:?} where {} \
+                        belongs", stringify!($variant)),
                 }
             }
         }
@@ -224,7 +230,7 @@ macro_rules! plain {
 }
 plain!(i64: Integer, String: Text, Vec<u8>: Blob);
 
-/// A type that is stored as another.
+/// Stores some types as another type, given the conversions to it and from it.
 macro_rules! stored_as {
     ($stored:ty, $put:expr, $take:expr; $($type:ty),*) => {$(
         impl ToRow for $type {
@@ -237,18 +243,21 @@ macro_rules! stored_as {
         impl FromRow for $type {
             fn take(row: &mut Row) -> Result<Self> {
                 let take: fn($stored) -> Option<Self> = $take;
-                take(FromRow::take(row)?).context(concat!("the database has a bad ", stringify!($type)))
+                take(FromRow::take(row)?).context(concat!("the database has a bad \
+                    ", stringify!($type)))
             }
         }
     )*};
 }
 stored_as!(i64, |n| (*n).into(), |n| n.try_into().ok(); u32);
 stored_as!(i64, |flag| (*flag).into(), |n| Some(n != 0); bool);
-stored_as!(i64, |n| n.0, |n| Some(Self(n)); UnixMs, Millis, Mib, Celsius, Share, EpochId, DeviceId, RecordId, RunId, OwnerId);
+stored_as!(i64, |n| n.0, |n| Some(Self(n));
+    UnixMs, Millis, Mib, Celsius, Share, EpochId, DeviceId, RecordId, RunId, OwnerId);
 stored_as!(u32, |n| n.0, |n| Some(Self(n)); RawJobId, Uid, Pid, SlurmIndex, Minor, GpuIndex);
 stored_as!(String, |uuid| uuid.0.clone(), |text| Some(Self(text)); GpuUuid);
 stored_as!(String, |id| id.to_string(), |text| Self::parse(&text); JobId);
-stored_as!(String, |each| each.word().to_owned(), |text| Self::from_word(&text); JobState, KnownBy, MappedBy, HardwareEventKind, ActionKind);
+stored_as!(String, |value| value.word().to_owned(), |text| Self::from_word(&text);
+    JobState, KnownBy, MappedBy, HardwareEventKind, ActionKind);
 
 /// A run's containers are stored as JSON, or as null if there are none.
 impl ToRow for Vec<ContainerName> {
@@ -316,7 +325,9 @@ columns!(HardwareEvent {
     count: u32
 });
 columns!(Grant { index: Option<SlurmIndex>, visible_as: Option<String> });
-columns!(Hold { grant: Grant, device: Option<DeviceId>, mapped_by: Option<MappedBy>, share: Option<Share> });
+columns!(Hold {
+    grant: Grant, device: Option<DeviceId>, mapped_by: Option<MappedBy>, share: Option<Share>,
+});
 columns!(Device {
     id: DeviceId, uuid: Option<GpuUuid>, parent: Option<DeviceId>, instance: Option<MigInstance>,
     index: Option<GpuIndex>, minor: Option<Minor>, model: Option<String>, memory: Option<Mib>,
@@ -337,7 +348,8 @@ columns!(Job {
 
 impl ToRow for Usage {
     fn put(&self, out: &mut Vec<Value>) {
-        out.extend({ *self }.sums_mut().map(|sum| Value::Integer(*sum)));
+        let mut usage = *self;
+        out.extend(usage.sums_mut().map(|sum| Value::Integer(*sum)));
     }
 }
 
@@ -346,7 +358,9 @@ impl FromRow for Usage {
 
     fn take(row: &mut Row) -> Result<Self> {
         let mut usage = Self::default();
-        usage.sums_mut().try_for_each(|sum| FromRow::take(row).map(|taken| *sum = taken))?;
+        for sum in usage.sums_mut() {
+            *sum = FromRow::take(row)?;
+        }
         Ok(usage)
     }
 }

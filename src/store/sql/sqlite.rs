@@ -16,19 +16,24 @@ use rusqlite_migration::{M, Migrations};
 
 use super::db::{BadValue, TookTooLong};
 use super::row::{Row, Value};
+use crate::sys::state_dir::NODE_FILE;
 
 /// "sgpu" in ASCII.
 const APPLICATION_ID: u32 = 0x7367_7075;
 const MAGIC: &[u8] = b"SQLite format 3\0";
 const HEADER_BYTES: u64 = 100;
+// The offsets of these two fields in the header are part of SQLite's file format.
+const USER_VERSION_OFFSET: usize = 60;
+const APPLICATION_ID_OFFSET: usize = 68;
 const MIGRATIONS: [&str; 2] = [
     include_str!("../../../migrations/sqlite/0001_initial.sql"),
     include_str!("../../../migrations/sqlite/0002_hardware.sql"),
 ];
-/// A node changes a few bytes in many pages, and writes each of them whole.
+/// A node's pages are small, since it changes a few bytes in many pages and writes each one whole.
 pub const NODE_PAGE_BYTES: u32 = 1024;
-/// Chunks leave a third of SQLite's usual page empty.
+/// A collector's pages are large, since chunks would leave a third of SQLite's usual page empty.
 const PAGE_BYTES: u32 = 16_384;
+/// The write-ahead log is moved into the main file when it reaches about this size.
 const LOG_BYTES: u32 = 4 << 20;
 pub const FORMAT: u32 = MIGRATIONS.len() as u32;
 
@@ -37,19 +42,21 @@ enum OpenError {
     #[error("no database at {path}: start the daemon on this node, or name another file with --db")]
     Missing { path: PathBuf },
     #[error(
-        "{path} is not an sgpu database, and was left untouched: move it away, or name another place. \
+        "{path} is not an sgpu database, and was left untouched: move it away, or give another \
+         path. \
          If it was restored from an SQL dump, see \"Backups\" in docs/storage.md"
     )]
     Foreign { path: PathBuf },
     #[error(
-        "{path} has format {found}, and this sgpu reads up to {FORMAT}: upgrade sgpu. The file was left untouched"
+        "{path} has format {found}, and this sgpu reads up to {FORMAT}: upgrade sgpu. The file \
+         was left untouched"
     )]
     TooNew { path: PathBuf, found: u32 },
 }
 
 pub struct Sqlite {
     connection: Connection,
-    /// When the read in hand is to be interrupted.
+    /// The moment at which the current read is interrupted.
     deadline: Arc<Mutex<Option<Instant>>>,
 }
 
@@ -68,7 +75,7 @@ fn check_format(path: &Path, found: u32) -> Result<(), OpenError> {
     if found > FORMAT { Err(OpenError::TooNew { path: path.into(), found }) } else { Ok(()) }
 }
 
-/// A file's first bytes.
+/// Reads a file's first bytes.
 ///
 /// Closing any descriptor of a file drops all of the process's POSIX locks on it, SQLite's too.
 /// An outside reader would then take itself for the last one, and delete the log that we still
@@ -78,11 +85,12 @@ fn read_header(path: &Path) -> io::Result<Vec<u8>> {
 
     let mut files = OPEN_FILES.lock().unwrap_or_else(PoisonError::into_inner);
     let wanted = FileId::of(&path.metadata()?);
-    let mut file = match files.iter().position(|(id, _)| *id == wanted) {
-        Some(position) => &files[position].1,
+    let mut file = match files.iter().find(|(id, _)| *id == wanted) {
+        Some((_, file)) => file,
         None => {
             let file = File::open(path)?;
-            &files.push_mut((FileId::of(&file.metadata()?), file)).1
+            let (_, file) = files.push_mut((FileId::of(&file.metadata()?), file));
+            &*file
         }
     };
     let mut header = Vec::new();
@@ -91,7 +99,7 @@ fn read_header(path: &Path) -> io::Result<Vec<u8>> {
     Ok(header)
 }
 
-/// Tells a file from another that later has its name.
+/// Identifies a file, so that it is not mistaken for another that later gets its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FileId {
     device: u64,
@@ -109,7 +117,7 @@ pub fn lacks_header(path: &Path) -> bool {
 }
 
 /// Judges a file by its header, since opening it with SQLite may already write to it.
-/// Gives false if there is no database yet.
+/// Returns false if there is no database yet.
 fn recognise(path: &Path) -> Result<bool> {
     let header = match read_header(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
@@ -120,38 +128,41 @@ fn recognise(path: &Path) -> Result<bool> {
     }
     let number =
         |at: usize| header.get(at..)?.first_chunk().map(|bytes| u32::from_be_bytes(*bytes));
-    let ours = header.starts_with(MAGIC) && number(68) == Some(APPLICATION_ID);
-    check_format(
-        path,
-        number(60).filter(|_| ours).ok_or(OpenError::Foreign { path: path.into() })?,
-    )?;
+    let is_ours =
+        header.starts_with(MAGIC) && number(APPLICATION_ID_OFFSET) == Some(APPLICATION_ID);
+    match number(USER_VERSION_OFFSET) {
+        Some(format) if is_ours => check_format(path, format)?,
+        _ => return Err(OpenError::Foreign { path: path.into() }.into()),
+    }
     Ok(true)
+}
+
+/// Brings the tables up to date, and sets the options of a connection that writes.
+fn prepare_for_writing(connection: &mut Connection, page_bytes: u32) -> Result<()> {
+    connection.pragma_update(None, "page_size", page_bytes)?;
+    connection.pragma_update(None, "wal_autocheckpoint", (LOG_BYTES / page_bytes).max(1000))?;
+    // The id is set with the first tables and before WAL mode, so it is always in the header.
+    let first = format!("PRAGMA application_id = {APPLICATION_ID};\n{}", MIGRATIONS[0]);
+    let steps = [first.as_str()].into_iter().chain(MIGRATIONS.into_iter().skip(1));
+    Migrations::new(steps.map(M::up).collect()).to_latest(connection)?;
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
+    // The cache is large enough that a batch writes each page only once.
+    connection.pragma_update(None, "cache_size", 1000)?;
+    // Without this, each large statement copies the pages that it changes to a temporary file.
+    connection.pragma_update(None, "temp_store", "MEMORY")?;
+    connection.execute_batch(
+        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = \
+         16777216",
+    )?;
+    Ok(())
 }
 
 impl Sqlite {
     pub fn open(path: &Path) -> Result<Self> {
         recognise(path)?;
         let mut db = Self::connect(path, OpenFlags::default())?;
-        let prepare = |connection: &mut Connection| -> Result<()> {
-            let page = if path.ends_with(crate::sys::state_dir::NODE_FILE) {
-                NODE_PAGE_BYTES
-            } else {
-                PAGE_BYTES
-            };
-            connection.pragma_update(None, "page_size", page)?;
-            connection.pragma_update(None, "wal_autocheckpoint", (LOG_BYTES / page).max(1000))?;
-            // The mark comes with the first tables and before WAL mode, so it is always in the header.
-            let first = format!("PRAGMA application_id = {APPLICATION_ID};\n{}", MIGRATIONS[0]);
-            let steps = [first.as_str()].into_iter().chain(MIGRATIONS.into_iter().skip(1));
-            Migrations::new(steps.map(M::up).collect()).to_latest(connection)?;
-            connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
-            // Enough that a batch writes each page once.
-            connection.pragma_update(None, "cache_size", 1000)?;
-            // Or each large statement copies the pages that it changes to a temporary file.
-            connection.pragma_update(None, "temp_store", "MEMORY")?;
-            Ok(connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 16777216")?)
-        };
-        prepare(&mut db.connection)
+        let page_bytes = if path.ends_with(NODE_FILE) { NODE_PAGE_BYTES } else { PAGE_BYTES };
+        prepare_for_writing(&mut db.connection, page_bytes)
             .with_context(|| format!("cannot prepare {}", path.display()))?;
         Ok(db)
     }
@@ -179,14 +190,15 @@ impl Sqlite {
         let newest = Connection::open_in_memory()?;
         MIGRATIONS.iter().try_for_each(|sql| newest.execute_batch(sql))?;
         let sql = "SELECT t.name, c.name, COALESCE(c.dflt_value, 'NULL') \
-            FROM sqlite_schema t, pragma_table_info(t.name) c WHERE t.type = 'table' ORDER BY 1, c.cid";
+            FROM sqlite_schema t, pragma_table_info(t.name) c WHERE t.type = 'table' \
+            ORDER BY 1, c.cid";
         let columns = |connection: &Connection| -> rusqlite::Result<Vec<(String, String, String)>> {
             connection.prepare(sql)?.query_map([], |row| row.try_into())?.collect()
         };
         let present = columns(&self.connection)?;
         let mut added: BTreeMap<String, String> = BTreeMap::new();
         for (table, column, default) in columns(&newest)? {
-            if !present.iter().any(|own| own.0 == table && own.1 == column) {
+            if !present.iter().any(|(in_table, name, _)| *in_table == table && *name == column) {
                 *added.entry(table).or_default() += &format!(", {default} AS {column}");
             }
         }
@@ -241,8 +253,9 @@ impl Sqlite {
         self.script("BEGIN IMMEDIATE")
     }
 
-    pub fn begin_read(&self, time: Duration) -> Result<()> {
-        *self.deadline.lock().unwrap_or_else(PoisonError::into_inner) = Some(Instant::now() + time);
+    pub fn begin_read(&self, timeout: Duration) -> Result<()> {
+        *self.deadline.lock().unwrap_or_else(PoisonError::into_inner) =
+            Some(Instant::now() + timeout);
         self.script("BEGIN")
     }
 

@@ -44,7 +44,7 @@ macro_rules! on_both {
 use on_both;
 
 struct Server {
-    place: DbLocation,
+    location: DbLocation,
     dir: tempfile::TempDir,
 }
 
@@ -55,11 +55,11 @@ fn zone() -> Zone {
 impl Server {
     fn new(kind: Kind) -> Self {
         let dir = tempfile::tempdir_in("/tmp").unwrap();
-        let mut server = Self { place: DbLocation::File(dir.path().join(COLLECTOR_FILE)), dir };
+        let mut server = Self { location: DbLocation::File(dir.path().join(COLLECTOR_FILE)), dir };
         if matches!(kind, Kind::Postgres) {
             assert!(server.postgres("up"));
             let url = format!("postgres://sgpu@/postgres?host={}", server.dir.path().display());
-            server.place =
+            server.location =
                 DbLocation::Postgres(Box::new(postgres::Address::new(&url, None).unwrap()));
         }
         server
@@ -71,13 +71,13 @@ impl Server {
     }
 
     fn open(&self) -> Store {
-        Store::open(&self.place, zone()).unwrap()
+        Store::open(&self.location, zone()).unwrap()
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        if matches!(self.place, DbLocation::Postgres(_)) {
+        if matches!(self.location, DbLocation::Postgres(_)) {
             self.postgres("down");
         }
     }
@@ -147,7 +147,7 @@ impl Lab {
     }
 
     fn put_as(&self, id: i64, uid: u32, device: i64, span: Span, alter: impl FnOnce(&mut Record)) {
-        let edge = |at| Boundary { at, by: KnownBy::Hook };
+        let boundary = |at| Boundary { at, by: KnownBy::Hook };
         let mut record = Record {
             id: RecordId(id),
             job: Job {
@@ -157,8 +157,8 @@ impl Lab {
                 account: Some(format!("a{uid}")),
                 ..Job::default()
             },
-            start: edge(span.start),
-            end: Some(edge(span.end)).filter(|end| end.at < UnixMs::NEVER),
+            start: boundary(span.start),
+            end: Some(boundary(span.end)).filter(|end| end.at < UnixMs::NEVER),
             confirmed: span.start,
             containers: vec![],
             holds: vec![Hold {
@@ -182,7 +182,7 @@ impl Lab {
             .unwrap();
     }
 
-    fn batch(&self, place: Option<(Cursor, UnixMs)>) -> Batch {
+    fn batch(&self, position: Option<(Cursor, UnixMs)>) -> Batch {
         Batch {
             version: BatchVersion::CURRENT,
             token: self.epoch.token.clone(),
@@ -195,7 +195,7 @@ impl Lab {
             interval: Millis::seconds(30),
             private: Some(false),
             is_former_name: false,
-            changes: place
+            changes: position
                 .map(|(cursor, floor)| self.store.changes(&self.epoch, cursor, floor).unwrap()),
             status: serde_json::value::to_raw_value(&NodeStatus::default()).unwrap(),
         }
@@ -224,7 +224,7 @@ fn runs(store: &Store) -> Vec<Run> {
     store.runs(&RunFilter::default(), &Visibility::All).unwrap()
 }
 
-fn books(store: &Store, window: Span, by: GroupBy) -> UsageTotals {
+fn totals_of(store: &Store, window: Span, by: GroupBy) -> UsageTotals {
     store.books(&TotalsQuery { window, by, scope: Scope::default() }, &Visibility::All).unwrap()
 }
 

@@ -3,7 +3,7 @@ use serde_json::json;
 use super::*;
 
 on_both!(
-    retried_rows_give_the_nodes_books_and_a_second_retry_adds_nothing,
+    retried_rows_give_the_nodes_totals_and_a_second_retry_adds_nothing,
     a_row_that_fails_again_stays_with_its_reason,
 );
 
@@ -42,13 +42,13 @@ fn retry_all(central: &Store) -> Vec<Retried> {
 fn assert_agrees(central: &Store, lab: &Lab) {
     let of = |store: &Store| {
         let runs = runs(store).into_iter().map(|run| (run.job.raw_id, run.end, run.usage));
-        (books(store, Span::ALWAYS, GroupBy::User), runs.collect::<Vec<_>>())
+        (totals_of(store, Span::ALWAYS, GroupBy::User), runs.collect::<Vec<_>>())
     };
     assert_eq!(of(central), of(&lab.store));
 }
 
 #[test]
-fn a_quarter_hour_that_was_booked_again_stays_since_nothing_shows_which_is_newer() {
+fn a_recomputed_quarter_hour_stays_since_nothing_shows_which_is_newer() {
     let (lab, server) = (lab("n1"), Server::new(Kind::Sqlite));
     let central = server.open();
     lab.push(&central);
@@ -60,7 +60,7 @@ fn a_quarter_hour_that_was_booked_again_stays_since_nothing_shows_which_is_newer
     assert_eq!(runs(&central), []);
 }
 
-fn retried_rows_give_the_nodes_books_and_a_second_retry_adds_nothing(kind: Kind) {
+fn retried_rows_give_the_nodes_totals_and_a_second_retry_adds_nothing(kind: Kind) {
     let (lab, server) = (lab("n1"), Server::new(kind));
     let central = server.open();
     lab.put(1, 5, 0, minutes(0, 20));
@@ -120,9 +120,9 @@ fn time_that_a_new_epoch_counts_is_not_counted_again() {
     push_in_vain(&before, &central);
     after.put(1, 5, 0, minutes(0, 40));
     after.push(&central);
-    let counted = books(&central, Span::ALWAYS, GroupBy::User);
+    let counted = totals_of(&central, Span::ALWAYS, GroupBy::User);
     retry_all(&central);
-    assert_eq!(books(&central, Span::ALWAYS, GroupBy::User), counted);
+    assert_eq!(totals_of(&central, Span::ALWAYS, GroupBy::User), counted);
     assert_eq!(in_minutes(&runs(&central).iter().map(|run| run.usage).sum())[0], 40);
 }
 

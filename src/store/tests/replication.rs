@@ -81,8 +81,8 @@ fn batches_repeated_and_out_of_order_change_nothing(kind: Kind) {
         |store| runs(store).into_iter().map(|run| Run { id: RunId(0), ..run }).collect::<Vec<_>>();
     assert_eq!(unnumbered(&rough), unnumbered(&calm));
     assert_eq!(
-        books(&rough, Span::ALWAYS, GroupBy::User),
-        books(&lab.store, Span::ALWAYS, GroupBy::User)
+        totals_of(&rough, Span::ALWAYS, GroupBy::User),
+        totals_of(&lab.store, Span::ALWAYS, GroupBy::User)
     );
     assert_sound(&rough);
 }
@@ -103,29 +103,32 @@ fn a_bad_row_is_set_aside_and_blocks_nothing(kind: Kind) {
     let (mut twice, mut negative) = (page.clone(), page.clone());
     negative["quarter"]["held"][0]["usage"][0] = json!(-1);
     twice["quarter"]["held"] = json!([page["quarter"]["held"][0], page["quarter"]["held"][0]]);
-    // A newer node's additions are no fault.
+    // A sum that this release does not know would be lost, so its row is set aside whole.
+    let mut unknown_sum = page.clone();
+    unknown_sum["quarter"]["held"][0]["usage"].as_array_mut().unwrap().push(json!(5));
+    // An unknown field is ignored, and so is an unknown sum that is zero.
     page["quarter"]["colour"] = json!("green");
-    page["quarter"]["held"][0]["usage"].as_array_mut().unwrap().push(json!(5));
+    page["quarter"]["held"][0]["usage"].as_array_mut().unwrap().push(json!(0));
     rows.splice(
         ..0,
-        [json!({"novelty": 1}), json!({"device": 3}), negative, twice, page]
+        [json!({"novelty": 1}), json!({"device": 3}), negative, twice, unknown_sum, page]
             .map(|row| to_raw_value(&row).unwrap()),
     );
 
     let ack = send(&central, &batch, END);
     assert_eq!(
         (ack.rejected.len(), ack.cursor),
-        (4, batch.changes.map(|changes| changes.to)),
+        (5, batch.changes.map(|changes| changes.to)),
         "{:?}",
         ack.rejected
     );
     assert_eq!(
-        books(&central, Span::ALWAYS, GroupBy::User),
-        books(&lab.store, Span::ALWAYS, GroupBy::User)
+        totals_of(&central, Span::ALWAYS, GroupBy::User),
+        totals_of(&lab.store, Span::ALWAYS, GroupBy::User)
     );
     assert_eq!(runs(&central).len(), 1);
     let faults = central.read(Duration::from_secs(60), None, || central.check()).unwrap();
-    assert!(faults.len() == 1 && faults[0].starts_with("4 rows from n1"), "{faults:?}");
+    assert!(faults.len() == 1 && faults[0].starts_with("5 rows from n1"), "{faults:?}");
 }
 
 fn a_new_epoch_counts_from_the_end_of_the_last(kind: Kind) {
@@ -157,8 +160,8 @@ fn a_new_epoch_counts_from_the_end_of_the_last(kind: Kind) {
     );
     for window in [Span::ALWAYS, minutes(121, 133)] {
         assert_eq!(
-            books(&central, window, GroupBy::User),
-            books(&after.store, window, GroupBy::User)
+            totals_of(&central, window, GroupBy::User),
+            totals_of(&after.store, window, GroupBy::User)
         );
     }
     assert_sound(&central);
@@ -185,7 +188,7 @@ fn a_new_epoch_counts_from_the_end_of_the_last(kind: Kind) {
 #[test]
 fn a_node_knows_when_it_has_been_restored() {
     let (lab, [central, copy]) = (lab("n1"), [Kind::Sqlite; 2].map(Server::new));
-    let DbLocation::File(file) = &copy.place else { unreachable!() };
+    let DbLocation::File(file) = &copy.location else { unreachable!() };
     lab.store.backup(file).unwrap();
     lab.put(1, 5, 0, minutes(0, 15));
     let cursor = lab.push(&central.open()).pop().unwrap().changes.unwrap().to;
@@ -202,12 +205,12 @@ fn a_node_knows_when_it_has_been_restored() {
 }
 
 #[test]
-fn books_that_ran_ahead_of_the_clock_hide_nothing_that_comes_after() {
+fn records_dated_ahead_of_the_clock_hide_nothing_that_comes_after() {
     let (server, [ahead, wiped]) = (Server::new(Kind::Sqlite), ["n1", "n1"].map(lab));
     let (central, now) = (server.open(), minutes(0, 60).end);
     ahead.push(&central);
     let capacity = central.read(Duration::from_secs(60), Some(now), || {
-        Ok(books(&central, Span::ALWAYS, GroupBy::Node).capacity)
+        Ok(totals_of(&central, Span::ALWAYS, GroupBy::Node).capacity)
     });
     assert_eq!(capacity.unwrap().unwrap().total.0, 2 * 60 * MINUTE);
     assert_eq!(send(&central, &wiped.batch(None), now).floor, now);
@@ -222,7 +225,7 @@ fn a_silent_node_is_unavailable_until_it_is_retired(kind: Kind) {
     let seen = |now| {
         let read = || {
             let capacity =
-                books(&central, Span::new(END, UnixMs::NEVER), GroupBy::Node).capacity.unwrap();
+                totals_of(&central, Span::new(END, UnixMs::NEVER), GroupBy::Node).capacity.unwrap();
             let lacking = central.coverage(&Scope::default(), UnixMs::NEVER)?.lacking.len();
             Ok((capacity.total.0 / MINUTE, capacity.unavailable.0 / MINUTE, lacking))
         };
@@ -253,12 +256,12 @@ fn what_an_older_collector_took_is_sent_again_after_its_upgrade(kind: Kind) {
     node.put_as(2, 5, 0, minutes(40, 50), |_| {});
     assert_eq!(records_in(node.push(&central)), 1);
     assert!(!node.store.note_collector_version(BatchVersion::FIRST, i64::MAX).unwrap());
-    let totals = books(&central, minutes(0, MINUTES), GroupBy::User);
+    let totals = totals_of(&central, minutes(0, MINUTES), GroupBy::User);
 
     assert!(node.store.note_collector_version(BatchVersion::CURRENT, i64::MAX).unwrap());
     assert_eq!(records_in(node.push(&central)), 1);
     assert!(!node.store.note_collector_version(BatchVersion::CURRENT, i64::MAX).unwrap());
     assert_eq!(records_in(node.push(&central)), 0);
-    assert_eq!(books(&central, minutes(0, MINUTES), GroupBy::User), totals);
+    assert_eq!(totals_of(&central, minutes(0, MINUTES), GroupBy::User), totals);
     assert_sound(&central);
 }

@@ -10,7 +10,7 @@ on_both!(
     others_are_anonymous_however_they_are_asked_for,
     any_window_agrees_with_the_samples,
     check_finds_a_cache_that_is_off,
-    a_review_has_the_waste_clipped_and_the_chart_adds_up,
+    a_report_has_the_waste_clipped_and_the_chart_adds_up,
     a_backup_moves_into_another_store_and_goes_on,
 );
 
@@ -24,7 +24,7 @@ fn a_correction_takes_back_time_and_peaks_from_every_cache(kind: Kind) {
     for store in [&lab.store, &central] {
         let run = runs(store).remove(0);
         assert_eq!((in_minutes(&run.usage), run.peaks.memory), ([120, 120, 24], Some(Mib(145))));
-        let groups = books(store, Span::ALWAYS, GroupBy::User).groups;
+        let groups = totals_of(store, Span::ALWAYS, GroupBy::User).groups;
         assert_eq!(groups, [Group { key: GroupKey::Named("u6".into()), usage: run.usage }]);
         assert_eq!(store.detail(run.clone()).unwrap().holds[0].usage, run.usage);
         assert_sound(store);
@@ -36,11 +36,11 @@ fn old_detail_expires_and_the_totals_stay(kind: Kind) {
     let central = server.open();
     lab.put(1, 5, 0, minutes(0, 3000));
     lab.push(&central);
-    let (all, odd) = (books(&central, Span::ALWAYS, GroupBy::User), minutes(7, 52));
+    let (all, odd) = (totals_of(&central, Span::ALWAYS, GroupBy::User), minutes(7, 52));
     let (cutoff, mut theirs) = (T0 + Millis(2000 * MINUTE), central.epochs().unwrap().remove(0));
     for (store, epoch) in [(&lab.store, &mut lab.epoch), (&central, &mut theirs)] {
         let seen = |by| {
-            let books = books(store, odd, by);
+            let books = totals_of(store, odd, by);
             (books.rounded, books.window, in_minutes(&books.usage))
         };
         assert_eq!(seen(GroupBy::User), (false, odd, [45, 45, 18]));
@@ -54,7 +54,7 @@ fn old_detail_expires_and_the_totals_stay(kind: Kind) {
     lab.push(&central);
     for store in [&lab.store, &central] {
         assert_eq!(
-            books(store, Span::ALWAYS, GroupBy::User),
+            totals_of(store, Span::ALWAYS, GroupBy::User),
             all,
             "booking again without samples must not erase"
         );
@@ -64,7 +64,7 @@ fn old_detail_expires_and_the_totals_stay(kind: Kind) {
 }
 
 #[test]
-fn damaged_samples_leave_what_was_booked() {
+fn damaged_samples_leave_the_totals_as_they_are() {
     let lab = lab("n1");
     lab.put(1, 5, 0, minutes(0, 100));
     let before = runs(&lab.store);
@@ -129,9 +129,9 @@ fn any_window_agrees_with_the_samples(kind: Kind) {
         changes.into_iter().for_each(|(id, uid, device, span)| lab.put(id, uid, device, span));
         lab.push(&central);
         for (window, by) in windows.into_iter().zip(GroupBy::ALL.iter().cycle()) {
-            let page = book(&lab.store.node(&lab.epoch, window).unwrap().unwrap(), window);
+            let page = book(&lab.store.node_facts(&lab.epoch, window).unwrap().unwrap(), window);
             let expected: Usage = page.held.values().map(|row| row.0).sum();
-            let own = books(&lab.store, window, *by);
+            let own = totals_of(&lab.store, window, *by);
             let capacity = own.capacity.unwrap();
             prop_assert_eq!((own.window, own.usage.allocated), (window, expected.allocated));
             prop_assert!((own.usage.busy() - expected.busy()).0.abs() <= 8);
@@ -141,10 +141,10 @@ fn any_window_agrees_with_the_samples(kind: Kind) {
             );
             prop_assert_eq!(capacity.total, window.len() + window.len());
             prop_assert!(capacity.unallocated(own.usage.allocated) >= capacity.outside);
-            prop_assert_eq!(books(&central, window, *by), own);
+            prop_assert_eq!(totals_of(&central, window, *by), own);
         }
         let by_run: Usage = runs(&central).iter().map(|run| run.usage).sum();
-        prop_assert_eq!(by_run, books(&central, Span::ALWAYS, GroupBy::Node).usage);
+        prop_assert_eq!(by_run, totals_of(&central, Span::ALWAYS, GroupBy::Node).usage);
         Ok(())
     };
     TestRunner::new(config).run(&(changes, prop::collection::vec(span(), 6)), test).unwrap();
@@ -152,7 +152,7 @@ fn any_window_agrees_with_the_samples(kind: Kind) {
     assert_sound(&central);
 }
 
-fn a_review_has_the_waste_clipped_and_the_chart_adds_up(kind: Kind) {
+fn a_report_has_the_waste_clipped_and_the_chart_adds_up(kind: Kind) {
     let (lab, server) = (lab("n1"), Server::new(kind));
     let central = server.open();
     let waited = |wait: i64| {
@@ -194,7 +194,7 @@ fn a_review_has_the_waste_clipped_and_the_chart_adds_up(kind: Kind) {
             .steps
             .into_iter()
             .for_each(|step| sum += step.1);
-        assert_eq!(sum, books(&central, window, GroupBy::User).usage.into());
+        assert_eq!(sum, totals_of(&central, window, GroupBy::User).usage.into());
     }
 }
 
@@ -231,8 +231,8 @@ fn a_backup_moves_into_another_store_and_goes_on(kind: Kind) {
     lab.put(2, 6, 1, minutes(50, 100));
     assert_eq!(lab.push(&new).len(), 2, "only what is new is sent");
     assert_eq!(
-        books(&new, minutes(3, 2000), GroupBy::User),
-        books(&lab.store, minutes(3, 2000), GroupBy::User)
+        totals_of(&new, minutes(3, 2000), GroupBy::User),
+        totals_of(&lab.store, minutes(3, 2000), GroupBy::User)
     );
     assert_sound(&new);
 }

@@ -111,7 +111,8 @@ impl Store {
         let mut filter = Where::default();
         filter.visible("a", visible).and("a.at_ms >= ? AND a.at_ms < ?", params![window]);
         let sql = format!(
-            "SELECT a.content, a.outcome, o.recipient, o.sent_ms, o.failure FROM act a LEFT JOIN outbox o ON o.id = a.letter WHERE {} ORDER BY a.id",
+            "SELECT a.content, a.outcome, o.recipient, o.sent_ms, o.failure FROM act a \
+             LEFT JOIN outbox o ON o.id = a.letter WHERE {} ORDER BY a.id",
             filter.sql()
         );
         let rows: Vec<ActionRow> = self.db.all(&sql, &filter.params)?;

@@ -16,7 +16,8 @@ const ZSTD: u8 = 1;
 const MAX_SAMPLES: usize = 100_000;
 const MAX_BYTES: usize = 16 << 20;
 
-/// The start minus the last sample's end, which for the first is 0.
+// These are the ids of the columns.
+/// A sample's start minus the end of the sample before. The first sample counts from 0.
 const GAP: usize = 0;
 const LENGTH: usize = 1;
 const ZERO: usize = 2;
@@ -24,7 +25,7 @@ const GAUGE: usize = 3;
 const MEMORY: usize = 4;
 const TEMPERATURE: usize = 5;
 const ENERGY_GAUGE: usize = 6;
-/// Each metric has two: its mean, and the time for which it is unknown.
+/// From this id on, each metric has two columns: its mean, and the time for which it is unknown.
 const METRICS: usize = 16;
 const COLUMNS: usize = METRICS + 2 * Metric::ALL.len();
 
@@ -57,14 +58,14 @@ pub fn encode(samples: &[Sample]) -> Result<Vec<u8>> {
         for (nth, mean) in sample.means.0.iter().enumerate() {
             columns[METRICS + 2 * nth].push(mean.map(|mean| mean.value));
             columns[METRICS + 2 * nth + 1]
-                .push(mean.map(|mean| (length - mean.over).0).or(Some(0)));
+                .push(Some(mean.map_or(0, |mean| (length - mean.over).0)));
         }
         last_end = sample.span.end;
     }
     let mut plain = Vec::new();
     push(&mut plain, samples.len());
     for (id, column) in
-        columns.iter().enumerate().filter(|(id, column)| says_something(*id, column))
+        columns.iter().enumerate().filter(|(id, column)| must_be_stored(*id, column))
     {
         let body = encode_column(column);
         push(&mut plain, id);
@@ -77,8 +78,9 @@ pub fn encode(samples: &[Sample]) -> Result<Vec<u8>> {
     })
 }
 
-/// A column of times that is left out reads as all zeros.
-fn says_something(id: usize, column: &[Option<i64>]) -> bool {
+/// A column is left out if it has no value. A column of times is also left out if all its values
+/// are zero, since a missing time is read as zero.
+fn must_be_stored(id: usize, column: &[Option<i64>]) -> bool {
     let is_time = id < MEMORY || id == ENERGY_GAUGE || (id >= METRICS && id % 2 == 1);
     column.iter().flatten().any(|value| !is_time || *value != 0)
 }
@@ -89,7 +91,8 @@ fn encode_column(column: &[Option<i64>]) -> Vec<u8> {
     push(&mut body, missing.len());
     let mut last = 0;
     for at in missing {
-        push(&mut body, at - std::mem::replace(&mut last, at));
+        push(&mut body, at - last);
+        last = at;
     }
     let divisor = column
         .iter()
@@ -98,9 +101,10 @@ fn encode_column(column: &[Option<i64>]) -> Vec<u8> {
         .max(1)
         .cast_signed();
     push(&mut body, divisor);
-    let mut last = 0;
+    let mut last: i64 = 0;
     for value in column.iter().flatten().map(|value| value / divisor) {
-        push(&mut body, value.wrapping_sub(std::mem::replace(&mut last, value)));
+        push(&mut body, value.wrapping_sub(last));
+        last = value;
     }
     body
 }
@@ -122,7 +126,8 @@ pub fn decode(chunk: &[u8]) -> Result<Vec<Sample>> {
     ensure!(count <= MAX_SAMPLES, "{count} samples are too many");
     let mut columns = NO_COLUMNS;
     while !input.is_empty() {
-        let (id, length): (usize, usize) = (input.read_varint()?, input.read_varint()?);
+        let id: usize = input.read_varint()?;
+        let length: usize = input.read_varint()?;
         let body = input.split_off(..length).context("a column is cut short")?;
         if let Some(column) = columns.get_mut(id) {
             *column = decode_column(body, count)?;
@@ -142,8 +147,8 @@ pub fn decode(chunk: &[u8]) -> Result<Vec<Sample>> {
             energy_gauge: time(ENERGY_GAUGE),
             ..Sample::default()
         };
-        (sample.peaks.memory, sample.peaks.temperature) =
-            (value(MEMORY).map(Mib), value(TEMPERATURE).map(Celsius));
+        sample.peaks.memory = value(MEMORY).map(Mib);
+        sample.peaks.temperature = value(TEMPERATURE).map(Celsius);
         for (nth, mean) in sample.means.0.iter_mut().enumerate() {
             *mean = value(METRICS + 2 * nth)
                 .map(|value| Mean { value, over: time(LENGTH) - time(METRICS + 2 * nth + 1) });
@@ -160,7 +165,8 @@ fn decode_column(mut body: &[u8], count: usize) -> Result<Vec<Option<i64>>> {
         at = at.saturating_add(body.read_varint()?);
         *column.get_mut(at).context("a missing value lies outside its column")? = None;
     }
-    let (divisor, mut last): (i64, i64) = (body.read_varint()?, 0);
+    let divisor: i64 = body.read_varint()?;
+    let mut last: i64 = 0;
     for value in column.iter_mut().flatten() {
         last = last.wrapping_add(body.read_varint()?);
         *value = last.wrapping_mul(divisor);
@@ -208,7 +214,11 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+        #![proptest_config(Config {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Config::default()
+        })]
 
         #[test]
         fn samples_come_back_as_they_went_in(samples in samples()) {

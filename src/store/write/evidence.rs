@@ -19,17 +19,17 @@ impl Store {
         let sql = "SELECT id, evidence FROM track WHERE raw_id = ? ORDER BY id";
         let mut tracks = Vec::new();
         for (id, json) in self.db.all::<(RecordId, String)>(sql, &params![job])? {
-            tracks.extend(self.read_track(id, &json)?);
+            tracks.extend(self.parse_evidence(id, &json)?);
         }
         Ok(tracks)
     }
 
-    pub(in crate::store) fn each_track(&self, mut visit: impl FnMut(RunEvidence)) -> Result<()> {
+    pub(in crate::store) fn each_evidence(&self, mut visit: impl FnMut(RunEvidence)) -> Result<()> {
         self.db.each(
             "SELECT id, evidence FROM track ORDER BY id",
             &[],
             |(id, json): (RecordId, String)| {
-                if let Some(track) = self.read_track(id, &json)? {
+                if let Some(track) = self.parse_evidence(id, &json)? {
                     visit(track);
                 }
                 Ok(())
@@ -38,12 +38,12 @@ impl Store {
     }
 
     /// Damaged evidence is rebuilt from its record. Ignoring it would record the run a second time.
-    fn read_track(&self, id: RecordId, json: &str) -> Result<Option<RunEvidence>> {
+    fn parse_evidence(&self, id: RecordId, json: &str) -> Result<Option<RunEvidence>> {
         if let Ok(track) = serde_json::from_str(json) {
             return Ok(Some(track));
         }
         let sql = "SELECT MAX(stream) FROM record WHERE id = ?";
-        let Some(epoch) = self.db.one::<Option<EpochId>>(sql, &params![id])?.flatten() else {
+        let Some(epoch) = self.db.value::<EpochId>(sql, &params![id])? else {
             return Ok(None);
         };
         Ok(self.record(epoch, id)?.map(|(record, _)| {
@@ -51,7 +51,7 @@ impl Store {
                 "the stored evidence of job {} is damaged, so it is rebuilt from the job's record",
                 record.job.raw_id
             );
-            track_of(record)
+            evidence_from_record(record)
         }))
     }
 
@@ -68,7 +68,7 @@ impl Store {
     }
 }
 
-fn track_of(record: Record) -> RunEvidence {
+fn evidence_from_record(record: Record) -> RunEvidence {
     let stamp = |at: UnixMs| Stamp { at, wall: at };
     let by_hook = |boundary: Boundary| (boundary.by == KnownBy::Hook).then(|| stamp(boundary.at));
     let is_settled = record.end.is_some() && record.job.state.is_some_and(JobState::is_final);

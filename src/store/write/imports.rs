@@ -84,7 +84,7 @@ impl Store {
 
     /// The time from the start of the first imported run to the end of the last.
     pub fn imports_span(&self) -> Result<Option<Span>> {
-        Ok(match (self.number(IMPORTS_FROM)?, self.number(IMPORTS_UNTIL)?) {
+        Ok(match (self.numeric_setting(IMPORTS_FROM)?, self.numeric_setting(IMPORTS_UNTIL)?) {
             (Some(from), Some(until)) => Some(Span::new(UnixMs(from), UnixMs(until))),
             _ => None,
         })
@@ -92,9 +92,12 @@ impl Store {
 
     fn widen_import_bounds(&self, runs: &[Import]) -> Result<()> {
         let spans = || runs.iter().map(|run| run.span);
-        let longest = spans().map(|span| span.len().0).chain(self.number(LONGEST_IMPORT)?).max();
-        let until = spans().map(|span| span.end.0).chain(self.number(IMPORTS_UNTIL)?).max();
-        let from = spans().map(|span| span.start.0).chain(self.number(IMPORTS_FROM)?).min();
+        let longest =
+            spans().map(|span| span.len().0).chain(self.numeric_setting(LONGEST_IMPORT)?).max();
+        let until =
+            spans().map(|span| span.end.0).chain(self.numeric_setting(IMPORTS_UNTIL)?).max();
+        let from =
+            spans().map(|span| span.start.0).chain(self.numeric_setting(IMPORTS_FROM)?).min();
         for (name, value) in
             [(LONGEST_IMPORT, longest), (IMPORTS_UNTIL, until), (IMPORTS_FROM, from)]
         {

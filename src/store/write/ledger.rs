@@ -1,4 +1,5 @@
-//! Books a node's quarter-hours, and moves the caches by the difference from what was there.
+//! Writes a node's quarter-hours to the ledger, and changes the caches by the difference from what
+//! was there before.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,7 +13,7 @@ use crate::model::{
 };
 use crate::store::replication::journal::Change;
 use crate::store::sql::row::{
-    CAPACITY, HOLD, OWNER, PEAKS, SUMS, Value, columns, each, params, sum_columns, summed,
+    CAPACITY, HOLD, OWNER, PEAKS, SUMS, columns, map_columns, params, sum_columns, summed,
 };
 use crate::store::{NodeEpoch, Store};
 use crate::sys::systemd::notify;
@@ -35,16 +36,59 @@ columns!(LedgerEntry {
     usage: Usage
 });
 
-/// What "now" means in a live view.
+/// A live view shows the mean over this much time as "now".
 const RECENT: Millis = Millis::seconds(10);
-const PAGE: &str = "start_ms = ? AND stream = ?";
+/// Picks the ledger rows of one quarter-hour of one epoch.
+const ONE_QUARTER: &str = "start_ms = ? AND stream = ?";
 
-/// What each hold's rows in a page summed to before, and do now.
-type Moves = BTreeMap<(RecordId, u32), [(Usage, Peaks); 2]>;
+/// One hold's sums in one quarter-hour.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct HoldSums {
+    usage: Usage,
+    peaks: Peaks,
+}
+
+impl HoldSums {
+    fn add(&mut self, usage: Usage, peaks: Peaks) {
+        self.usage += usage;
+        self.peaks = self.peaks.max(peaks);
+    }
+}
+
+/// A hold's sums in a quarter-hour before and after that quarter-hour was replaced.
+#[derive(Default)]
+pub(in crate::store) struct HoldChange {
+    old: HoldSums,
+    new: HoldSums,
+}
+
+/// The key is the hold's record and slot.
+type HoldChanges = BTreeMap<(RecordId, u32), HoldChange>;
+
+/// What must be added to the caches of the day that holds a replaced quarter-hour.
+#[derive(Default)]
+struct DayChange {
+    by_model: BTreeMap<ModelName, (Capacity, Usage)>,
+    by_owner: BTreeMap<(OwnerId, ModelName), Usage>,
+}
+
+impl DayChange {
+    fn add_usage(&mut self, owner: OwnerId, model: ModelName, change: Usage) {
+        let (_, usage) = self.by_model.entry(model.clone()).or_default();
+        *usage += change;
+        *self.by_owner.entry((owner, model)).or_default() += change;
+    }
+
+    fn add_capacity(&mut self, model: ModelName, change: Capacity) {
+        let (capacity, _) = self.by_model.entry(model).or_default();
+        *capacity += change;
+    }
+}
 
 impl Store {
-    /// All that bears on a span, or `None` if its samples have expired or are damaged.
-    pub(in crate::store) fn node(
+    /// Loads all that the accounting of a span needs. Returns `None` if its samples have expired
+    /// or are damaged.
+    pub(in crate::store) fn node_facts(
         &self,
         epoch: &NodeEpoch,
         span: Span,
@@ -55,14 +99,14 @@ impl Store {
         let series = match self.series(epoch.id, span)? {
             Ok(series) => series,
             Err(error) => {
-                tracing::warn!("{error:#}; the figures already booked for that hour stand");
+                tracing::warn!("{error:#}; the totals already stored for that hour are kept");
                 return Ok(None);
             }
         };
-        Ok(Some(NodeFacts { series, ..self.node_without_samples(epoch, span)? }))
+        Ok(Some(NodeFacts { series, ..self.node_facts_without_samples(epoch, span)? }))
     }
 
-    pub(in crate::store) fn node_without_samples(
+    pub(in crate::store) fn node_facts_without_samples(
         &self,
         epoch: &NodeEpoch,
         span: Span,
@@ -82,10 +126,11 @@ impl Store {
         })
     }
 
-    /// Books every quarter-hour that these spans touch, whether or not it was booked before.
+    /// Computes and stores every quarter-hour that these spans touch, whether it is new or not.
     pub fn rebook(&self, epoch: &NodeEpoch, spans: &[Span]) -> Result<()> {
-        let bookable = epoch.known.within(Span::new(epoch.samples_from, UnixMs::NEVER));
-        let spans = spans.iter().map(|span| span.within(bookable)).filter(|span| !span.is_empty());
+        let computable = epoch.known.within(Span::new(epoch.samples_from, UnixMs::NEVER));
+        let spans =
+            spans.iter().map(|span| span.within(computable)).filter(|span| !span.is_empty());
         let quarters = spans.flat_map(|span| {
             Span::new(span.start.floor(Millis::QUARTER), span.end).ticks(Millis::QUARTER)
         });
@@ -95,92 +140,97 @@ impl Store {
             notify::alive();
             let span =
                 Span::new(hour[0].max(epoch.samples_from), hour[hour.len() - 1] + Millis::QUARTER);
-            let Some(node) = self.node(epoch, span)? else { continue };
+            let Some(node) = self.node_facts(epoch, span)? else { continue };
             for start in hour {
                 let span = Span::new(*start, *start + Millis::QUARTER);
                 let mut quarter = self.to_quarter(epoch.id, span, totals::book(&node, span))?;
                 if *start < epoch.samples_from {
-                    // A repair has left the samples beginning within this page. The runs that had
-                    // ended by then cannot be booked again, and keep what they have.
-                    let is_booked_again = |entry: &LedgerEntry| {
-                        node.claims.iter().any(|claim| claim.record == entry.record)
+                    // A repair has left the samples beginning within this quarter-hour. The runs
+                    // that had ended by then cannot be recomputed, and keep what they have.
+                    let is_recomputed = |entry: &LedgerEntry| {
+                        node.claims.iter().any(|held| held.record == entry.record)
                     };
                     let stored = self.quarter(epoch.id, span)?.held.into_iter();
-                    quarter.held.extend(stored.filter(|entry| !is_booked_again(entry)));
+                    quarter.held.extend(stored.filter(|entry| !is_recomputed(entry)));
                 }
-                changed.extend(self.move_holds(epoch.id, self.put_quarter(epoch, &quarter)?)?);
+                let hold_changes = self.put_quarter(epoch, &quarter)?;
+                changed.extend(self.update_holds(epoch.id, hold_changes)?);
             }
         }
         self.refresh_records(epoch.id, changed)
     }
 
-    /// Gives the records whose sums have changed.
-    pub(in crate::store) fn move_holds(
+    /// Applies changes to the holds' sums, and returns the records whose sums have changed.
+    pub(super) fn update_holds(
         &self,
         epoch: EpochId,
-        moves: Moves,
+        changes: HoldChanges,
     ) -> Result<Vec<RecordId>> {
         let mut changed = Vec::new();
-        for ((record, slot), [old, new]) in moves.into_iter().filter(|(_, [old, new])| old != new) {
-            self.move_hold(epoch, record, slot, old, new)?;
-            changed.push(record);
+        for ((record, slot), change) in changes {
+            if change.old != change.new {
+                self.update_hold(epoch, record, slot, &change)?;
+                changed.push(record);
+            }
         }
         Ok(changed)
     }
 
+    /// Updates the runs of records whose sums have changed, and queues those for the collector.
     pub(in crate::store) fn refresh_records(
         &self,
         epoch: EpochId,
         records: BTreeSet<RecordId>,
     ) -> Result<()> {
         for record in records {
-            self.note(Change::Record, record)?;
-            self.run_of(epoch, record)?.map(|run| self.refresh_run(run)).transpose()?;
+            self.note_change(Change::Record, record)?;
+            if let Some(run) = self.run_of(epoch, record)? {
+                self.refresh_run(run)?;
+            }
         }
         Ok(())
     }
 
-    /// How each run that is still open did in the last seconds of what is booked.
+    /// Returns the usage of each open run in the last seconds that have been accounted.
     pub fn recent(&self, epoch: &NodeEpoch) -> Result<Vec<RecentUsage>> {
         let span = Span::new(epoch.known.end - RECENT, epoch.known.end);
-        let node = self.node(epoch, span)?.unwrap_or_default();
+        let node = self.node_facts(epoch, span)?.unwrap_or_default();
         let mut runs: BTreeMap<RawJobId, RecentUsage> = BTreeMap::new();
         for (key, (usage, peaks)) in totals::book(&node, span).held {
-            if let Some(claim) = node.claims.iter().find(|claim| {
-                (claim.record, claim.slot) == (key.record, key.slot)
-                    && claim.span.end == UnixMs::NEVER
-            }) {
-                let run = runs.entry(claim.job).or_insert(RecentUsage {
-                    raw_id: claim.job,
-                    gpus: Vec::new(),
-                    zero_for: None,
-                    usage: Usage::default(),
-                    peaks,
-                });
-                let device =
-                    node.devices.iter().find(|device| Some(device.id) == claim.hold.device);
-                run.gpus.extend(device.and_then(|device| device.index));
-                run.usage += usage;
-                run.peaks = run.peaks.max(peaks);
-            }
+            let is_open_hold = |held: &&HoldSpan| {
+                held.record == key.record && held.slot == key.slot && held.span.end == UnixMs::NEVER
+            };
+            let Some(held) = node.claims.iter().find(is_open_hold) else { continue };
+            let run = runs.entry(held.job).or_insert(RecentUsage {
+                raw_id: held.job,
+                gpus: Vec::new(),
+                zero_for: None,
+                usage: Usage::default(),
+                peaks,
+            });
+            let device = node.devices.iter().find(|device| Some(device.id) == held.hold.device);
+            run.gpus.extend(device.and_then(|device| device.index));
+            run.usage += usage;
+            run.peaks = run.peaks.max(peaks);
         }
         Ok(runs.into_values().collect())
     }
 
-    /// Gives each hold of a page its owner.
+    /// Makes a quarter-hour's ledger rows from its totals, by adding the owner of each hold.
     pub(in crate::store) fn to_quarter(
         &self,
         epoch: EpochId,
         span: Span,
-        page: NodeTotals,
+        totals: NodeTotals,
     ) -> Result<QuarterHour> {
         let sql = format!(
-            "SELECT r.id, {OWNER} FROM record r JOIN owner o ON o.id = r.owner WHERE r.stream = ? AND r.end_ms >= ? AND r.start_ms < ?"
+            "SELECT r.id, {OWNER} FROM record r JOIN owner o ON o.id = r.owner WHERE r.stream = ? \
+             AND r.end_ms >= ? AND r.start_ms < ?"
         );
         let owners: BTreeMap<RecordId, Owner> =
             self.db.all(&sql, &params![epoch, span])?.into_iter().collect();
         let held =
-            page.held.into_iter().map(|(HoldKey { record, slot, model }, (usage, peaks))| {
+            totals.held.into_iter().map(|(HoldKey { record, slot, model }, (usage, peaks))| {
                 LedgerEntry {
                     record,
                     slot,
@@ -190,200 +240,170 @@ impl Store {
                     usage,
                 }
             });
-        let outside = page.outside.into_iter().map(|(who, usage)| {
-            (
-                who.model,
-                Owner { uid: who.uid, user: who.user.unwrap_or_default(), ..Owner::default() },
-                usage,
-            )
+        let outside = totals.outside.into_iter().map(|(key, usage)| {
+            let owner =
+                Owner { uid: key.uid, user: key.user.unwrap_or_default(), ..Owner::default() };
+            (key.model, owner, usage)
         });
         Ok(QuarterHour {
             span,
             held: held.collect(),
-            capacity: page.capacity.into_iter().collect(),
+            capacity: totals.capacity.into_iter().collect(),
             outside: outside.collect(),
         })
     }
 
+    /// Reads the stored quarter-hour that starts where `span` does.
     pub(in crate::store) fn quarter(&self, epoch: EpochId, span: Span) -> Result<QuarterHour> {
-        let (place, rows) =
-            (params![span.start, epoch], format!("u JOIN owner o ON o.id = u.owner WHERE {PAGE}"));
+        let key = params![span.start, epoch];
+        let with_owner = format!("u JOIN owner o ON o.id = u.owner WHERE {ONE_QUARTER}");
+        let held =
+            format!("SELECT record, slot, model, {OWNER}, {PEAKS}, {SUMS} FROM usage {with_owner}");
+        let capacity = format!("SELECT model, {CAPACITY} FROM capacity WHERE {ONE_QUARTER}");
+        let outside = format!("SELECT model, {OWNER}, {SUMS} FROM outside {with_owner}");
         Ok(QuarterHour {
             span,
-            held: self.db.all(
-                &format!("SELECT record, slot, model, {OWNER}, {PEAKS}, {SUMS} FROM usage {rows}"),
-                &place,
-            )?,
-            capacity: self
-                .db
-                .all(&format!("SELECT model, {CAPACITY} FROM capacity WHERE {PAGE}"), &place)?,
-            outside: self
-                .db
-                .all(&format!("SELECT model, {OWNER}, {SUMS} FROM outside {rows}"), &place)?,
+            held: self.db.all(&held, &key)?,
+            capacity: self.db.all(&capacity, &key)?,
+            outside: self.db.all(&outside, &key)?,
         })
     }
 
-    /// What each of a record's holds has in the pages after one.
-    pub(in crate::store) fn booked_after(
+    /// Sums each of a record's holds, by slot, over the quarter-hours that start after a moment.
+    pub(in crate::store) fn usage_after(
         &self,
         epoch: EpochId,
         record: RecordId,
-        page: UnixMs,
+        after: UnixMs,
     ) -> Result<BTreeMap<u32, Usage>> {
         let sql = format!(
-            "SELECT slot, {} FROM usage WHERE start_ms > ? AND stream = ? AND record = ? GROUP BY slot",
+            "SELECT slot, {} FROM usage WHERE start_ms > ? AND stream = ? AND record = ? \
+             GROUP BY slot",
             summed(sum_columns())
         );
-        Ok(self.db.all(&sql, &params![page, epoch, record])?.into_iter().collect())
+        Ok(self.db.all(&sql, &params![after, epoch, record])?.into_iter().collect())
     }
 
-    /// Replaces a page, and moves the sums by day.
+    /// Replaces a quarter-hour of the ledger, and updates the sums by day. The caller decides
+    /// whether to apply the returned changes to the holds.
     pub(in crate::store) fn put_quarter(
         &self,
         epoch: &NodeEpoch,
         quarter: &QuarterHour,
-    ) -> Result<Moves> {
-        let start = quarter.span.start;
-        let (place, day) = (params![start, epoch.id], self.day(start)?.start);
-        let mut node_day: BTreeMap<ModelName, (Capacity, Usage)> = BTreeMap::new();
-        let mut owner_day: BTreeMap<(OwnerId, ModelName), Usage> = BTreeMap::new();
-        let mut moves = Moves::new();
-        let mut count = |(key, owner, peaks, usage): (HoldKey, OwnerId, Peaks, Usage),
-                         is_new: bool| {
-            let change = if is_new { usage } else { -usage };
-            node_day.entry(key.model.clone()).or_default().1 += change;
-            *owner_day.entry((owner, key.model)).or_default() += change;
-            let sums = &mut moves.entry((key.record, key.slot)).or_default()[usize::from(is_new)];
-            sums.0 += usage;
-            sums.1 = sums.1.max(peaks);
-        };
+    ) -> Result<HoldChanges> {
+        let day = self.day(quarter.span.start)?;
+        let mut day_change = DayChange::default();
+        let hold_changes = self.replace_usage(epoch, quarter, &mut day_change)?;
+        self.replace_capacity(epoch.id, quarter, &mut day_change)?;
+        self.replace_outside(epoch, quarter)?;
+        self.add_to_day(epoch.id, day.start, day_change)?;
+        self.note_change(Change::Quarter, quarter.span.start)?;
+        Ok(hold_changes)
+    }
 
+    fn replace_usage(
+        &self,
+        epoch: &NodeEpoch,
+        quarter: &QuarterHour,
+        day: &mut DayChange,
+    ) -> Result<HoldChanges> {
+        let start = quarter.span.start;
+        let mut holds = HoldChanges::new();
         let columns = format!("record, slot, model, owner, {PEAKS}, {SUMS}");
-        let old =
-            self.db.all(&format!("DELETE FROM usage WHERE {PAGE} RETURNING {columns}"), &place)?;
-        old.into_iter().for_each(|row| count(row, false));
+        let sql = format!("DELETE FROM usage WHERE {ONE_QUARTER} RETURNING {columns}");
+        let old_rows: Vec<(HoldKey, OwnerId, Peaks, Usage)> =
+            self.db.all(&sql, &params![start, epoch.id])?;
+        for (key, owner, peaks, usage) in old_rows {
+            holds.entry((key.record, key.slot)).or_default().old.add(usage, peaks);
+            day.add_usage(owner, key.model, -usage);
+        }
+
         let mut rows = Vec::new();
-        for entry in &quarter.held {
-            let key =
-                HoldKey { record: entry.record, slot: entry.slot, model: entry.model.clone() };
-            let owner = self.owner(&epoch.cluster, &entry.owner)?;
-            rows.extend(params![start, epoch.id, key, owner, entry.peaks, entry.usage]);
-            count((key, owner, entry.peaks, entry.usage), true);
+        for LedgerEntry { record, slot, model, owner, peaks, usage } in &quarter.held {
+            let owner = self.owner(&epoch.cluster, owner)?;
+            rows.extend(params![start, epoch.id, record, slot, model, owner, peaks, usage]);
+            holds.entry((*record, *slot)).or_default().new.add(*usage, *peaks);
+            day.add_usage(owner, model.clone(), *usage);
         }
         self.db.append("usage", &format!("start_ms, stream, {columns}"), &rows)?;
+        Ok(holds)
+    }
 
-        let sql = format!("DELETE FROM capacity WHERE {PAGE} RETURNING model, {CAPACITY}");
-        for (model, capacity) in self.db.all::<(ModelName, Capacity)>(&sql, &place)? {
-            node_day.entry(model).or_default().0 += -capacity;
+    fn replace_capacity(
+        &self,
+        epoch: EpochId,
+        quarter: &QuarterHour,
+        day: &mut DayChange,
+    ) -> Result<()> {
+        let start = quarter.span.start;
+        let sql = format!("DELETE FROM capacity WHERE {ONE_QUARTER} RETURNING model, {CAPACITY}");
+        for (model, old) in self.db.all::<(ModelName, Capacity)>(&sql, &params![start, epoch])? {
+            day.add_capacity(model, -old);
         }
         for (model, capacity) in &quarter.capacity {
-            self.db.add(
-                "capacity",
-                "start_ms, stream, model",
-                CAPACITY,
-                &params![start, epoch.id, model, capacity],
-            )?;
-            node_day.entry(model.clone()).or_default().0 += *capacity;
+            let row = params![start, epoch, model, capacity];
+            self.db.add("capacity", "start_ms, stream, model", CAPACITY, &row)?;
+            day.add_capacity(model.clone(), *capacity);
         }
-        self.db.execute(&format!("DELETE FROM outside WHERE {PAGE}"), &place)?;
+        Ok(())
+    }
+
+    fn replace_outside(&self, epoch: &NodeEpoch, quarter: &QuarterHour) -> Result<()> {
+        let start = quarter.span.start;
+        let sql = format!("DELETE FROM outside WHERE {ONE_QUARTER}");
+        self.db.execute(&sql, &params![start, epoch.id])?;
         for (model, owner, usage) in &quarter.outside {
             let row = params![start, epoch.id, model, self.owner(&epoch.cluster, owner)?, usage];
             self.db.add("outside", "start_ms, stream, model, owner", sum_columns(), &row)?;
         }
-
-        for (model, (capacity, usage)) in
-            node_day.into_iter().filter(|(_, change)| *change != Default::default())
-        {
-            let row = params![day, epoch.id, model, capacity, usage];
-            self.db.add(
-                "node_day",
-                "start_ms, stream, model",
-                &format!("{CAPACITY}, {SUMS}"),
-                &row,
-            )?;
-        }
-        let changed = owner_day.into_iter().filter(|(_, change)| *change != Usage::default());
-        let rows: Vec<Value> =
-            changed.flat_map(|((owner, model), usage)| params![day, owner, model, usage]).collect();
-        self.db.add("owner_day", "start_ms, owner, model", sum_columns(), &rows)?;
-        self.note(Change::Quarter, start)?;
-        Ok(moves)
+        Ok(())
     }
 
-    fn move_hold(
+    fn add_to_day(&self, epoch: EpochId, day: UnixMs, change: DayChange) -> Result<()> {
+        for (model, (capacity, usage)) in change.by_model {
+            if capacity != Capacity::default() || usage != Usage::default() {
+                let sums = format!("{CAPACITY}, {SUMS}");
+                let row = params![day, epoch, model, capacity, usage];
+                self.db.add("node_day", "start_ms, stream, model", &sums, &row)?;
+            }
+        }
+        let mut rows = Vec::new();
+        for ((owner, model), usage) in change.by_owner {
+            if usage != Usage::default() {
+                rows.extend(params![day, owner, model, usage]);
+            }
+        }
+        self.db.add("owner_day", "start_ms, owner, model", sum_columns(), &rows)
+    }
+
+    fn update_hold(
         &self,
         epoch: EpochId,
         record: RecordId,
         slot: u32,
-        old: (Usage, Peaks),
-        new: (Usage, Peaks),
+        change: &HoldChange,
     ) -> Result<()> {
-        let (key, which) = (params![epoch, record, slot], "stream = ? AND record = ? AND slot = ?");
-        let Some((mut peaks, mut usage)) = self.db.one::<(Peaks, Usage)>(
-            &format!("SELECT {PEAKS}, {SUMS} FROM hold WHERE {which}"),
-            &key,
-        )?
-        else {
-            return Ok(());
-        };
-        usage += -old.0;
-        usage += new.0;
-        peaks = peaks.max(new.1);
-        // A peak cannot be subtracted, so one that was taken back is looked for again.
-        if old.1.max(new.1) != new.1 {
-            let since = "(SELECT start_ms - 900000 FROM record WHERE stream = ? AND id = ?)";
+        const ONE_HOLD: &str = "stream = ? AND record = ? AND slot = ?";
+        let HoldChange { old, new } = change;
+        let sql = format!("SELECT {PEAKS}, {SUMS} FROM hold WHERE {ONE_HOLD}");
+        let stored: Option<(Peaks, Usage)> = self.db.one(&sql, &params![epoch, record, slot])?;
+        let Some((mut peaks, mut usage)) = stored else { return Ok(()) };
+        usage += -old.usage;
+        usage += new.usage;
+        peaks = peaks.max(new.peaks);
+        // A peak cannot be subtracted. If this quarter-hour's has fallen, the ledger is searched.
+        if old.peaks.max(new.peaks) != new.peaks {
             let sql = format!(
-                "SELECT {} FROM usage WHERE {which} AND start_ms > {since}",
-                each(PEAKS, "MAX({})")
+                "SELECT {} FROM usage WHERE {ONE_HOLD} AND start_ms > \
+                 (SELECT start_ms - {} FROM record WHERE stream = ? AND id = ?)",
+                map_columns(PEAKS, "MAX({})"),
+                Millis::QUARTER.0
             );
-            peaks = self
-                .db
-                .one(&sql, &params![epoch, record, slot, epoch, record])?
-                .unwrap_or_default();
+            let found = self.db.one(&sql, &params![epoch, record, slot, epoch, record])?;
+            peaks = found.unwrap_or_default();
         }
-        let sql = format!(
-            "UPDATE hold SET {} WHERE {which}",
-            each(&format!("{PEAKS}, {SUMS}"), "{} = ?")
-        );
-        self.db.execute(&sql, &[params![peaks, usage], key].concat())
-    }
-
-    /// The cached day that holds a moment. A new day gives way to its neighbours.
-    pub(in crate::store) fn day(&self, at: UnixMs) -> Result<Span> {
-        let known = self
-            .known
-            .borrow()
-            .days
-            .range(..=at)
-            .next_back()
-            .map(|(_, day)| *day)
-            .filter(|day| day.contains(at));
-        let day = known.map_or_else(|| self.find_day(at), Ok)?;
-        self.known.borrow_mut().days.insert(day.start, day);
-        Ok(day)
-    }
-
-    fn find_day(&self, at: UnixMs) -> Result<Span> {
-        let before: Option<Span> = self.db.one(
-            "SELECT start_ms, end_ms FROM day WHERE start_ms <= ? ORDER BY start_ms DESC LIMIT 1",
-            &params![at],
-        )?;
-        if let Some(day) = before.filter(|day| day.contains(at)) {
-            return Ok(day);
-        }
-        let next = self.db.one(
-            "SELECT start_ms FROM day WHERE start_ms > ? ORDER BY start_ms LIMIT 1",
-            &params![at],
-        )?;
-        let room =
-            Span::new(before.map_or(UnixMs::EPOCH, |day| day.end), next.unwrap_or(UnixMs::NEVER));
-        let local = self.zone.days(self.zone.date(at), 1);
-        let day = Span::new(
-            local.start.min(at).floor(Millis::QUARTER),
-            local.end.max(at + Millis(1)).ceil(Millis::QUARTER),
-        )
-        .within(room);
-        self.db.execute("INSERT INTO day (start_ms, end_ms) VALUES (?, ?)", &params![day])?;
-        Ok(day)
+        let assignments = map_columns(&format!("{PEAKS}, {SUMS}"), "{} = ?");
+        let sql = format!("UPDATE hold SET {assignments} WHERE {ONE_HOLD}");
+        self.db.execute(&sql, &params![peaks, usage, epoch, record, slot])
     }
 }

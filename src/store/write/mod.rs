@@ -2,6 +2,7 @@
 
 pub mod actions;
 pub mod chunk;
+mod days;
 mod evidence;
 pub mod imports;
 pub mod ledger;

@@ -1,4 +1,5 @@
-//! What is stored of a node apart from its runs: its stream, devices, uptime, processes and faults.
+//! Writes and reads what is stored of a node apart from its runs: its epochs, devices, uptime,
+//! processes and hardware events.
 
 use anyhow::Result;
 
@@ -7,21 +8,24 @@ use crate::store::Store;
 use crate::store::replication::journal::Change;
 use crate::store::sql::row::{columns, params};
 
-pub(in crate::store) const STREAM: &str =
+pub(in crate::store) const EPOCH_COLUMNS: &str =
     "id, token, cluster, node, created_ms, start_ms, end_ms, samples_from_ms";
-const DEVICE: &str = "id, uuid, parent, gpu_instance, compute_instance, gpu_index, minor, model, memory_mib, share_ppm, managed, start_ms, end_ms";
+const DEVICE: &str = "id, uuid, parent, gpu_instance, compute_instance, gpu_index, minor, model, \
+    memory_mib, share_ppm, managed, start_ms, end_ms";
 const PROCESS: &str = "device, pid, start_ms, end_ms, uid, user_name, name, job, memory_peak_mib";
 const EVENT: &str = "device, start_ms, end_ms, kind, value, count";
 
-/// One life of one node's database.
+/// One incarnation of a node's database. A node that is wiped, restored or renamed
+/// begins a new one.
 #[derive(Clone, Debug, PartialEq)]
 pub struct NodeEpoch {
     pub id: EpochId,
+    /// Identifies the epoch to the collector, which gives it an `id` of its own.
     pub token: String,
     pub cluster: String,
     pub node: String,
     pub created: UnixMs,
-    /// From the node's first record to the end of what is booked.
+    /// The time from the node's first record to the end of what has been accounted.
     pub known: Span,
     /// Earlier samples have expired.
     pub samples_from: UnixMs,
@@ -46,7 +50,7 @@ impl NodeEpoch {
         uuid::Uuid::new_v4().to_string()
     }
 
-    /// A node's own stream, in a new database.
+    /// Makes a node's first epoch, for a new database.
     pub fn new(cluster: String, node: String, now: UnixMs) -> Self {
         let token = Self::new_token();
         Self {
@@ -63,18 +67,22 @@ impl NodeEpoch {
 
 impl Store {
     pub fn epochs(&self) -> Result<Vec<NodeEpoch>> {
-        self.db.all(&format!("SELECT {STREAM} FROM stream ORDER BY id"), &[])
+        self.db.all(&format!("SELECT {EPOCH_COLUMNS} FROM stream ORDER BY id"), &[])
     }
 
-    /// Gives the stream a new id.
+    /// Stores an epoch under a new id, and returns it with that id.
     pub(in crate::store) fn add_epoch(&self, epoch: NodeEpoch) -> Result<NodeEpoch> {
-        let id =
-            self.db.insert("stream", STREAM.trim_start_matches("id, "), &params![epoch][1..])?;
+        // The id is the first column. It is left out, so that the database chooses it.
+        let id = self.db.insert(
+            "stream",
+            EPOCH_COLUMNS.trim_start_matches("id, "),
+            &params![epoch][1..],
+        )?;
         Ok(NodeEpoch { id, ..epoch })
     }
 
     pub fn put_epoch(&self, epoch: &NodeEpoch) -> Result<()> {
-        self.db.upsert("stream", "id", STREAM, &params![epoch])
+        self.db.upsert("stream", "id", EPOCH_COLUMNS, &params![epoch])
     }
 
     pub fn devices(&self, epoch: EpochId) -> Result<Vec<Device>> {
@@ -85,7 +93,7 @@ impl Store {
     }
 
     pub fn put_device(&self, epoch: EpochId, device: &Device) -> Result<()> {
-        self.note(Change::Device, device.id)?;
+        self.note_change(Change::Device, device.id)?;
         self.db.upsert(
             "device",
             "stream, id",
@@ -95,12 +103,13 @@ impl Store {
     }
 
     pub fn uptime(&self, epoch: EpochId, span: Span) -> Result<Vec<Uptime>> {
-        let sql = "SELECT start_ms, end_ms, available FROM uptime WHERE stream = ? AND end_ms >= ? AND start_ms < ? ORDER BY start_ms";
+        let sql = "SELECT start_ms, end_ms, available FROM uptime WHERE stream = ? \
+            AND end_ms >= ? AND start_ms < ? ORDER BY start_ms";
         self.db.all(sql, &params![epoch, span])
     }
 
     pub fn put_uptime(&self, epoch: EpochId, uptime: &Uptime) -> Result<()> {
-        self.note(Change::Uptime, uptime.span.start)?;
+        self.note_change(Change::Uptime, uptime.span.start)?;
         self.db.upsert(
             "uptime",
             "stream, start_ms",
@@ -139,7 +148,7 @@ impl Store {
     ) -> Result<()> {
         let mut rows = Vec::new();
         for process in processes {
-            self.note(Change::Processes, process.seen.start)?;
+            self.note_change(Change::Processes, process.seen.start)?;
             rows.extend(params![epoch, process]);
         }
         self.db.upsert(
@@ -150,14 +159,15 @@ impl Store {
         )
     }
 
-    /// The events of a hold that lasted for a span.
+    /// Returns the events that count for a hold which lasted for this span.
     pub(in crate::store) fn events(
         &self,
         epoch: EpochId,
         span: Span,
     ) -> Result<Vec<HardwareEvent>> {
         let sql = format!(
-            "SELECT {EVENT} FROM event WHERE stream = ? AND end_ms >= ? AND start_ms >= ? AND start_ms < ? ORDER BY end_ms"
+            "SELECT {EVENT} FROM event WHERE stream = ? AND end_ms >= ? AND start_ms >= ? \
+             AND start_ms < ? ORDER BY end_ms"
         );
         self.db.all(&sql, &params![epoch, span.start, span])
     }
@@ -183,7 +193,7 @@ impl Store {
     }
 
     pub fn put_event(&self, epoch: EpochId, event: &HardwareEvent) -> Result<()> {
-        self.note(Change::Events, event.between.end)?;
+        self.note_change(Change::Events, event.between.end)?;
         self.db.upsert(
             "event",
             "stream, end_ms, device, kind, value",

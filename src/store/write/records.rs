@@ -12,7 +12,9 @@ use crate::model::{
     Record, RecordId, RunId, Span, UnixMs, Usage,
 };
 use crate::store::replication::journal::Change;
-use crate::store::sql::row::{HOLD, JOB, PEAKS, SUMS, columns, each, params, sum_columns, summed};
+use crate::store::sql::row::{
+    HOLD, JOB, PEAKS, SUMS, columns, map_columns, params, sum_columns, summed,
+};
 use crate::store::{NodeEpoch, Store};
 
 const RECORD_FACTS: &str =
@@ -39,8 +41,9 @@ type HoldTotals = Vec<(Peaks, Usage)>;
 
 impl Store {
     pub fn last_record_id(&self) -> Result<RecordId> {
-        let sql = "SELECT MAX(id) FROM (SELECT MAX(id) AS id FROM track UNION ALL SELECT MAX(id) FROM record) ids";
-        Ok(self.db.one::<Option<RecordId>>(sql, &[])?.flatten().unwrap_or_default())
+        let sql = "SELECT MAX(id) FROM (SELECT MAX(id) AS id FROM track UNION ALL SELECT MAX(id) \
+            FROM record) ids";
+        Ok(self.db.value::<RecordId>(sql, &[])?.unwrap_or_default())
     }
 
     pub(in crate::store) fn run_of(
@@ -54,7 +57,7 @@ impl Store {
     /// Returns the id of an owner, which is added if it is new.
     pub(in crate::store) fn owner(&self, cluster: &str, owner: &Owner) -> Result<OwnerId> {
         let key = (cluster.to_owned(), owner.clone());
-        if let Some(id) = self.known.borrow().owners.get(&key) {
+        if let Some(id) = self.cache.borrow().owners.get(&key) {
             return Ok(*id);
         }
         let row = params![
@@ -64,14 +67,15 @@ impl Store {
             owner.partition,
             cluster
         ];
-        let sql = "SELECT id FROM owner WHERE uid = ? AND user_name = ? AND account = ? AND partition_name = ? AND cluster = ?";
+        let sql = "SELECT id FROM owner WHERE uid = ? AND user_name = ? AND account = ? \
+            AND partition_name = ? AND cluster = ?";
         let id = match self.db.one(sql, &row)? {
             Some(id) => id,
             None => {
                 self.db.insert("owner", "uid, user_name, account, partition_name, cluster", &row)?
             }
         };
-        self.known.borrow_mut().owners.insert(key, id);
+        self.cache.borrow_mut().owners.insert(key, id);
         Ok(id)
     }
 
@@ -81,9 +85,10 @@ impl Store {
         id: RecordId,
     ) -> Result<Option<(Record, HoldTotals)>> {
         let sql = format!(
-            "SELECT {}, {} FROM record r JOIN run j ON j.id = r.run WHERE r.stream = ? AND r.id = ?",
-            each(JOB, "j.{}"),
-            each(RECORD_FACTS, "r.{}")
+            "SELECT {}, {} FROM record r JOIN run j ON j.id = r.run WHERE r.stream = ? \
+             AND r.id = ?",
+            map_columns(JOB, "j.{}"),
+            map_columns(RECORD_FACTS, "r.{}")
         );
         let Some((job, facts)) = self.db.one::<(Job, RecordFacts)>(&sql, &params![epoch, id])?
         else {
@@ -128,7 +133,7 @@ impl Store {
         let row = params![epoch.id, record.id, run, owner, record.job.raw_id, facts];
         self.db.upsert("record", "stream, id", &columns, &row)?;
         self.put_holds(epoch.id, record, totals)?;
-        self.note(Change::Record, record.id)?;
+        self.note_change(Change::Record, record.id)?;
 
         for other in assignment.abandoned.iter().chain(&assignment.absorbed) {
             self.refresh_run(*other)?;
@@ -212,18 +217,20 @@ impl Store {
             .execute("DELETE FROM hold WHERE stream = ? AND record = ?", &params![epoch, record])?;
         self.db
             .execute("DELETE FROM record WHERE stream = ? AND id = ?", &params![epoch, record])?;
-        self.note(Change::Record, record)?;
+        self.note_change(Change::Record, record)?;
         self.refresh_run(run)
     }
 
     /// Recomputes a run's totals from its records. A run with no record left is removed.
     pub(in crate::store) fn refresh_run(&self, run: RunId) -> Result<()> {
         let sql = format!(
-            "SELECT s.node, j.state, {}, {}, {} FROM record r JOIN stream s ON s.id = r.stream JOIN run j ON j.id = r.run \
-             LEFT JOIN hold h ON h.stream = r.stream AND h.record = r.id WHERE r.run = ? GROUP BY r.stream, r.id, 1, 2 ORDER BY r.stream",
-            each(RECORD_FACTS, "r.{}"),
-            each(PEAKS, "MAX(h.{})"),
-            summed(&each(sum_columns(), "h.{}"))
+            "SELECT s.node, j.state, {}, {}, {} FROM record r JOIN stream s ON s.id = r.stream \
+             JOIN run j ON j.id = r.run \
+             LEFT JOIN hold h ON h.stream = r.stream AND h.record = r.id WHERE r.run = ? \
+             GROUP BY r.stream, r.id, 1, 2 ORDER BY r.stream",
+            map_columns(RECORD_FACTS, "r.{}"),
+            map_columns(PEAKS, "MAX(h.{})"),
+            summed(&map_columns(sum_columns(), "h.{}"))
         );
         self.put_run_totals(run, &self.db.all(&sql, &params![run])?)
     }

@@ -16,11 +16,12 @@ use crate::store::sql::row::params;
 use crate::store::{NodeEpoch, Store};
 use crate::sys::systemd::notify;
 
-/// Up to here, Slurm's times may rest on the wrong clock, and so say nothing against the records.
+/// Up to the moment in this setting, Slurm's times may come from the wrong clock. So they are no
+/// evidence that a record is misdated.
 pub(in crate::store) const REDATED_UNTIL: &str = "redated_until_ms";
 
 impl Store {
-    /// The times in which a stream's daemon ran, oldest first.
+    /// The times in which an epoch's daemon ran, oldest first.
     pub fn uptime_spans(&self, epoch: EpochId) -> Result<Vec<Span>> {
         let all = self.uptime(epoch, Span::new(UnixMs::EPOCH, UnixMs::NEVER))?;
         Ok(all.into_iter().map(|uptime| uptime.span).collect())
@@ -40,7 +41,7 @@ impl Store {
         let mut moment = latest;
         while moment >= earliest {
             let around = params![epoch, moment - margin, moment];
-            match self.db.one::<Option<UnixMs>>(sql, &around)?.flatten() {
+            match self.db.value::<UnixMs>(sql, &around)? {
                 Some(start) => moment = start - margin,
                 None => return Ok(Some(moment)),
             }
@@ -48,8 +49,9 @@ impl Store {
         Ok(None)
     }
 
-    /// Moves everything, and books it again, but for the `gaps` (in the new time). Within a write,
-    /// on a node. The samples of all that moves must still be there.
+    /// Moves all records and recomputes the ledger, except in the `gaps`, which are in the new
+    /// time. Call it within a write, on a node. The samples of all that moves must
+    /// not have expired.
     pub fn redate(
         &self,
         epoch: &NodeEpoch,
@@ -96,11 +98,11 @@ impl Store {
             self.put_device(epoch.id, &Device { present: redating.span(old.present), ..old })?;
         }
         self.move_hidden_chunks(&moved, redating)?;
-        let mut spans = self.move_tracks(&moved, redating)?;
+        let mut spans = self.move_evidence(&moved, redating)?;
 
-        if let Some(start) = first_uptime.filter(|_| moves_first_record) {
+        if moves_first_record && let Some(start) = first_uptime {
             let sql = "SELECT MIN(start_ms) FROM record WHERE stream = ?";
-            let first_run = self.db.one::<Option<UnixMs>>(sql, &params![epoch.id])?.flatten();
+            let first_run = self.db.value::<UnixMs>(sql, &params![epoch.id])?;
             let adopted = first_run.unwrap_or(UnixMs::NEVER).max(moved.earliest_adoption());
             moved.known.start = redating.instant(start).min(adopted);
         }
@@ -111,10 +113,10 @@ impl Store {
         Ok(moved)
     }
 
-    /// Forgets a stream's ledger, samples, uptime, processes and events from a moment on. A node
+    /// Deletes an epoch's ledger, samples, uptime, processes and events from a moment on. A node
     /// does so before it writes them again, and tells the collector to do the same.
     pub(in crate::store) fn withdraw(&self, epoch: &NodeEpoch, from: UnixMs) -> Result<()> {
-        self.empty_pages(epoch, Span::new(from.ceil(Millis::QUARTER), UnixMs::NEVER))?;
+        self.clear_quarters(epoch, Span::new(from.ceil(Millis::QUARTER), UnixMs::NEVER))?;
         for (table, column) in [
             ("uptime", "start_ms"),
             ("process", "start_ms"),
@@ -124,20 +126,21 @@ impl Store {
             let sql = format!("DELETE FROM {table} WHERE stream = ? AND {column} >= ?");
             self.db.execute(&sql, &params![epoch.id, from])?;
         }
-        if self.journals {
+        if self.has_journal {
             let sql = "DELETE FROM change WHERE which >= ? \
                 AND kind IN ('uptime', 'processes', 'events', 'quarter', 'hour')";
             self.db.execute(sql, &params![from])?;
         }
-        self.note(Change::Withdrawal, from)
+        self.note_change(Change::Withdrawal, from)
     }
 
     /// Takes the quarter-hours that start in a span out of the ledger, and out of every sum.
-    pub(in crate::store) fn empty_pages(&self, epoch: &NodeEpoch, span: Span) -> Result<()> {
+    pub(in crate::store) fn clear_quarters(&self, epoch: &NodeEpoch, span: Span) -> Result<()> {
         let mut starts: BTreeSet<UnixMs> = BTreeSet::new();
         for table in ["capacity", "usage"] {
             let sql = format!(
-                "SELECT DISTINCT start_ms FROM {table} WHERE stream = ? AND start_ms >= ? AND start_ms < ?"
+                "SELECT DISTINCT start_ms FROM {table} WHERE stream = ? AND start_ms >= ? \
+                 AND start_ms < ?"
             );
             starts.extend(self.db.all::<UnixMs>(&sql, &params![epoch.id, span])?);
         }
@@ -145,10 +148,10 @@ impl Store {
         for start in starts {
             notify::alive();
             let empty = QuarterHour { span: Span::new(start, start), ..QuarterHour::default() };
-            let moves = self.put_quarter(epoch, &empty)?;
-            // A collector is told each hold's sums with its record.
-            if self.journals {
-                changed.extend(self.move_holds(epoch.id, moves)?);
+            let hold_changes = self.put_quarter(epoch, &empty)?;
+            // Only a node updates its holds. A collector gets each hold's sums with its record.
+            if self.has_journal {
+                changed.extend(self.update_holds(epoch.id, hold_changes)?);
             }
         }
         self.refresh_records(epoch.id, changed)?;
@@ -156,23 +159,31 @@ impl Store {
         self.db.execute(sql, &params![epoch.id])
     }
 
-    /// Puts the chunks that will move under a stream id of their own, where they collide with nothing.
+    /// Gives the chunks that will move the negative of their epoch's id, so that they cannot
+    /// collide with the chunks that are written in their place.
     fn hide_chunks(&self, epoch: EpochId, from: UnixMs) -> Result<()> {
         let sql = "UPDATE chunk SET stream = -stream WHERE stream = ? AND start_ms >= ?";
         self.db.execute(sql, &params![epoch, from])
     }
 
-    /// An hour at a time, so that months of samples take little memory.
+    /// Moves one hour at a time, so that months of samples take little memory.
     fn move_hidden_chunks(&self, moved: &NodeEpoch, redating: &Redating) -> Result<()> {
         let hidden = EpochId(-moved.id.0);
         let open_hour = moved.known.end.floor(Millis::HOUR);
         let next = "SELECT MIN(start_ms) FROM chunk WHERE stream = ?";
-        while let Some(start) = self.db.one::<Option<UnixMs>>(next, &params![hidden])?.flatten() {
+        while let Some(start) = self.db.value::<UnixMs>(next, &params![hidden])? {
             notify::alive();
             let hour = Span::new(start, start.floor(Millis::HOUR) + Millis::HOUR);
             for old in self.chunks(hidden, hour)? {
-                // A damaged chunk's time is booked again as unmeasured.
-                let samples = chunk::decode(&old.samples).unwrap_or_default();
+                let samples = match chunk::decode(&old.samples) {
+                    Ok(samples) => samples,
+                    Err(error) => {
+                        tracing::debug!(
+                            "a damaged chunk's time now counts as unmeasured: {error:#}"
+                        );
+                        continue;
+                    }
+                };
                 let mut by_hour: BTreeMap<UnixMs, Vec<Sample>> = BTreeMap::new();
                 for sample in samples.iter().flat_map(|sample| redating.sample(sample)) {
                     by_hour.entry(sample.span.start.floor(Millis::HOUR)).or_default().push(sample);
@@ -190,10 +201,10 @@ impl Store {
         Ok(())
     }
 
-    /// Gives the time whose booking that changes.
-    fn move_tracks(&self, moved: &NodeEpoch, redating: &Redating) -> Result<Vec<Span>> {
+    /// Moves each run's evidence, and returns the spans that must therefore be recomputed.
+    fn move_evidence(&self, moved: &NodeEpoch, redating: &Redating) -> Result<Vec<Span>> {
         let mut changed: Vec<(RunEvidence, RunEvidence)> = Vec::new();
-        self.each_track(|old| {
+        self.each_evidence(|old| {
             let new = redating.track(&old);
             if new != old {
                 changed.push((old, new));

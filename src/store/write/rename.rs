@@ -9,11 +9,12 @@ use crate::store::sql::row::params;
 use crate::store::{NodeEpoch, Store};
 
 impl Store {
-    /// The old name was only a guess, so the whole past takes the right one. Within a write.
-    pub fn correct_name(&self, old: &NodeEpoch, new: &NodeEpoch, booked: &[Span]) -> Result<()> {
+    /// Gives the whole past the new name, since the old one was only a guess. Call
+    /// it within a write.
+    pub fn correct_name(&self, old: &NodeEpoch, new: &NodeEpoch, recorded: &[Span]) -> Result<()> {
         self.put_epoch(new)?;
         let mut tracks = Vec::new();
-        self.each_track(|track| tracks.push(track))?;
+        self.each_evidence(|track| tracks.push(track))?;
         for track in tracks {
             if self.run_of(new.id, track.id)?.is_some() {
                 self.put_track(new, &track)?;
@@ -21,20 +22,21 @@ impl Store {
         }
         // The ledger's owners belong to a cluster.
         if old.cluster != new.cluster {
-            self.rebook(new, booked)?;
+            self.rebook(new, recorded)?;
         }
         Ok(())
     }
 
-    /// The past stays under the old name, and a new stream begins where it ends. Within a write.
+    /// Leaves the past under the old name, and begins a new epoch where it ends. Call it within a
+    /// write.
     pub fn begin_new_name(&self, old: &NodeEpoch, cluster: String, node: String) -> Result<()> {
         let end = old.known.end;
         self.seal(old.id, UnixMs::NEVER)?;
-        self.close(
+        self.close_epoch(
             old,
             &Contact { closed: end, replaced: true, behind: false, ..Contact::default() },
         )?;
-        self.keep_changes_of(old.id)?;
+        self.mark_changes_as_former(old.id)?;
 
         let new = NodeEpoch { created: old.created, ..NodeEpoch::new(cluster, node, end) };
         let new = self.add_epoch(new)?;
@@ -43,7 +45,7 @@ impl Store {
             self.put_device(new.id, &device)?;
         }
         let mut unfinished = Vec::new();
-        self.each_track(|track| {
+        self.each_evidence(|track| {
             if track.is_open() || track.follow != Follow::Done {
                 unfinished.push(track.after_rename());
             }
@@ -51,9 +53,10 @@ impl Store {
         unfinished.iter().try_for_each(|track| self.put_track(&new, track))
     }
 
-    /// Up to when a node's time is booked under its earlier names. `EPOCH` if it had none.
+    /// The end of the time that is recorded under the node's earlier names, or `UnixMs::EPOCH` if
+    /// it had none.
     pub fn end_of_former_names(&self, current: EpochId) -> Result<UnixMs> {
         let sql = "SELECT MAX(end_ms) FROM stream WHERE id < ?";
-        Ok(self.db.one::<Option<UnixMs>>(sql, &params![current])?.flatten().unwrap_or_default())
+        Ok(self.db.value::<UnixMs>(sql, &params![current])?.unwrap_or_default())
     }
 }

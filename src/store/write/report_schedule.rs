@@ -15,7 +15,7 @@ const UNSAVED: &str = "unsaved_reports_after_ms";
 impl Store {
     /// The last scheduled time for which a report has been made.
     pub fn reported_until(&self) -> Result<Option<UnixMs>> {
-        Ok(self.number(REPORTED)?.map(UnixMs))
+        Ok(self.numeric_setting(REPORTED)?.map(UnixMs))
     }
 
     /// Stores the schedule. If it has changed, it starts now, and no past reports are made up.
@@ -35,7 +35,7 @@ impl Store {
 
     /// The reports that were due after this moment may not have been saved to disk.
     pub fn unsaved_reports_after(&self) -> Result<Option<UnixMs>> {
-        Ok(self.number(UNSAVED)?.map(UnixMs))
+        Ok(self.numeric_setting(UNSAVED)?.map(UnixMs))
     }
 
     pub fn set_unsaved_reports_after(&self, after: Option<UnixMs>) -> Result<()> {

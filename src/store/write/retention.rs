@@ -7,8 +7,9 @@ use crate::store::replication::journal::Change;
 use crate::store::sql::row::params;
 use crate::store::{NodeEpoch, Store};
 
-/// Processes expire by their end, and their changes go by their start.
-const MAX_PROCESS: Millis = Millis(400 * Millis::DAY.0);
+/// A process expires by its end, but its entry in `change` has only its start. So that entry is
+/// kept this much longer.
+const MAX_PROCESS_LIFETIME: Millis = Millis(400 * Millis::DAY.0);
 const QUARTERS_FROM: &str = "quarter_hours_from_ms";
 
 impl Store {
@@ -33,8 +34,9 @@ impl Store {
     /// Drops the samples, processes and evidence from before a moment.
     pub fn expire_samples(&self, epoch: &mut NodeEpoch, before: UnixMs) -> Result<()> {
         let before = before.floor(Millis::HOUR);
-        // A node that has had no sample has lost none, and can still book a job adopted late.
-        if before <= epoch.samples_from || (self.journals && before <= epoch.created) {
+        // A node that has had no sample has lost none, and can still account for a job that it
+        // adopts late.
+        if before <= epoch.samples_from || (self.has_journal && before <= epoch.created) {
             return Ok(());
         }
         self.db.execute(
@@ -45,24 +47,27 @@ impl Store {
             "DELETE FROM process WHERE stream = ? AND end_ms < ?",
             &params![epoch.id, before],
         )?;
-        if self.journals {
+        if self.has_journal {
             self.db.execute("DELETE FROM track WHERE done_ms < ?", &params![before])?;
         }
         self.expire_changes(Change::Hour, before)?;
-        self.expire_changes(Change::Processes, before - MAX_PROCESS)?;
+        self.expire_changes(Change::Processes, before - MAX_PROCESS_LIFETIME)?;
         epoch.samples_from = before;
         self.db.update("stream", "samples_from_ms", &params![before, epoch.id])
     }
 
     /// Drops the quarter-hours of the days that ended before a moment.
     pub fn expire_quarters(&self, before: UnixMs) -> Result<()> {
-        let end: Option<Option<UnixMs>> =
-            self.db.one("SELECT MAX(end_ms) FROM day WHERE end_ms <= ?", &params![before])?;
-        let Some(end) =
-            end.flatten().filter(|end| self.quarters_from().is_ok_and(|from| from < *end))
-        else {
-            return Ok(());
-        };
+        let sql = "SELECT MAX(end_ms) FROM day WHERE end_ms <= ?";
+        let Some(end) = self.db.value::<UnixMs>(sql, &params![before])? else { return Ok(()) };
+        match self.quarters_from() {
+            Ok(from) if from < end => {}
+            Ok(_) => return Ok(()),
+            Err(error) => {
+                tracing::debug!("cannot tell which quarter-hours have expired: {error:#}");
+                return Ok(());
+            }
+        }
         self.db.execute("DELETE FROM usage WHERE start_ms < ?", &params![end])?;
         self.db.execute("DELETE FROM capacity WHERE start_ms < ?", &params![end])?;
         self.expire_changes(Change::Quarter, end)?;
@@ -73,15 +78,17 @@ impl Store {
         self.put_setting(QUARTERS_FROM, &from.to_string())
     }
 
-    /// What a node has not had acknowledged: since when, and its samples' bytes for each day.
+    /// Returns the start of what the collector has not acknowledged, and for each day since then
+    /// the start and the size in bytes of its samples.
     pub fn backlog(&self, epoch: &NodeEpoch, acked: i64) -> Result<(UnixMs, Vec<(UnixMs, i64)>)> {
         let since = self.oldest_change(acked)?.unwrap_or(UnixMs::NEVER);
-        let sql = "SELECT MIN(start_ms), SUM(length(samples)) FROM chunk WHERE stream = ? AND start_ms >= ? GROUP BY start_ms / 86400000 ORDER BY 1";
+        let sql = "SELECT MIN(start_ms), SUM(length(samples)) FROM chunk WHERE stream = ? \
+            AND start_ms >= ? GROUP BY start_ms / 86400000 ORDER BY 1";
         Ok((since, self.db.all(sql, &params![epoch.id, since.floor(Millis::HOUR)])?))
     }
 
-    /// Before this, only whole days are known.
+    /// The moment before which the ledger has expired, so that only whole days are known.
     pub(in crate::store) fn quarters_from(&self) -> Result<UnixMs> {
-        Ok(self.number(QUARTERS_FROM)?.map_or(UnixMs::EPOCH, UnixMs))
+        Ok(self.numeric_setting(QUARTERS_FROM)?.map_or(UnixMs::EPOCH, UnixMs))
     }
 }

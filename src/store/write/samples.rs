@@ -1,4 +1,5 @@
-//! Samples: rows for the open hour, chunks for the past.
+//! Stores samples. Each sample of the open hour is a row of `head`. When an hour has ended it is
+//! sealed: the samples of each series are packed into one row of `chunk`.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +12,7 @@ use crate::store::Store;
 use crate::store::replication::journal::Change;
 use crate::store::sql::row::{Value, params};
 
-/// No job has this id.
+/// The series of a whole device is stored under this id, which no job has.
 const NO_JOB: RawJobId = RawJobId(0);
 
 const CHUNK: &str = "stream, start_ms, device, job, samples";
@@ -20,9 +21,9 @@ fn key(device: DeviceId, job: RawJobId) -> SeriesKey {
     SeriesKey { device, job: (job != NO_JOB).then_some(job) }
 }
 
-type Stored = (DeviceId, RawJobId, Vec<u8>);
+type EncodedSamples = (DeviceId, RawJobId, Vec<u8>);
 
-fn decode(rows: Vec<Stored>) -> Result<Series> {
+fn decode(rows: Vec<EncodedSamples>) -> Result<Series> {
     let mut series = Series::new();
     for (device, job, bytes) in rows {
         let samples = chunk::decode(&bytes)
@@ -55,22 +56,30 @@ impl Store {
 
     /// The end of the newest sample that is not yet in a chunk.
     pub fn samples_end(&self) -> Result<Option<UnixMs>> {
-        let newest = self.db.all("SELECT device, job, sample FROM head WHERE start_ms = (SELECT MAX(start_ms) FROM head)", &[])?;
-        Ok(decode(newest)
-            .unwrap_or_default()
-            .values()
-            .flatten()
-            .map(|sample| sample.span.end)
-            .max())
+        let newest = self.db.all(
+            "SELECT device, job, sample FROM head \
+            WHERE start_ms = (SELECT MAX(start_ms) FROM head)",
+            &[],
+        )?;
+        let series = decode(newest).unwrap_or_else(skip_damaged);
+        Ok(series.values().flatten().map(|sample| sample.span.end).max())
     }
 
-    /// A damaged row counts as unmeasured, and must not stop the recording.
+    /// Reads the open hour's samples. A damaged row counts as unmeasured, since it must not stop
+    /// the recording.
     fn head(&self, span: Span) -> Result<Vec<(SeriesKey, Sample)>> {
-        let sql = "SELECT device, job, sample FROM head WHERE start_ms >= ? AND start_ms < ? ORDER BY start_ms";
-        let read = |(device, job, bytes): Stored| {
-            Some((key(device, job), chunk::decode(&bytes).ok()?.pop()?))
-        };
-        Ok(self.db.all(sql, &params![span])?.into_iter().filter_map(read).collect())
+        let sql = "SELECT device, job, sample FROM head WHERE start_ms >= ? AND start_ms < ? \
+            ORDER BY start_ms";
+        let mut samples = Vec::new();
+        for (device, job, bytes) in self.db.all::<EncodedSamples>(sql, &params![span])? {
+            match chunk::decode(&bytes) {
+                Ok(mut decoded) => {
+                    samples.extend(decoded.pop().map(|last| (key(device, job), last)))
+                }
+                Err(error) => tracing::debug!("a sample of device {device} is damaged: {error:#}"),
+            }
+        }
+        Ok(samples)
     }
 
     /// The open hour's samples in a span, packed by series and hour.
@@ -79,11 +88,16 @@ impl Store {
         for (key, sample) in self.head(span)? {
             hours.entry((sample.span.start.floor(Millis::HOUR), key)).or_default().push(sample);
         }
-        let pack = |((_, series), samples): ((UnixMs, SeriesKey), Vec<Sample>)| {
-            let start = samples.first()?.span.start;
-            Some(chunk::encode(&samples).map(|samples| Chunk { series, start, samples }))
-        };
-        hours.into_iter().filter_map(pack).collect()
+        let mut chunks = Vec::new();
+        for ((_, series), samples) in hours {
+            let Some(first) = samples.first() else { continue };
+            chunks.push(Chunk {
+                series,
+                start: first.span.start,
+                samples: chunk::encode(&samples)?,
+            });
+        }
+        Ok(chunks)
     }
 
     /// Packs the hours that ended by `before` into chunks.
@@ -91,7 +105,7 @@ impl Store {
         let before = before.floor(Millis::HOUR);
         for chunk in self.open_chunks(Span::new(UnixMs::EPOCH, before))? {
             self.db.upsert("chunk", "stream, start_ms, device, job", CHUNK, &row(epoch, &chunk))?;
-            self.note(Change::Hour, chunk.start.floor(Millis::HOUR))?;
+            self.note_change(Change::Hour, chunk.start.floor(Millis::HOUR))?;
         }
         self.db.execute("DELETE FROM head WHERE start_ms < ?", &params![before])
     }
@@ -106,13 +120,14 @@ impl Store {
         let Some(start) = samples.first().map(|sample| sample.span.start) else { return Ok(()) };
         let chunk = Chunk { series, start, samples: chunk::encode(samples)? };
         self.db.upsert("chunk", "stream, start_ms, device, job", CHUNK, &row(epoch, &chunk))?;
-        self.note(Change::Hour, start.floor(Millis::HOUR))
+        self.note_change(Change::Hour, start.floor(Millis::HOUR))
     }
 
     /// The chunks that start in a span, oldest first.
     pub(in crate::store) fn chunks(&self, epoch: EpochId, span: Span) -> Result<Vec<Chunk>> {
-        let sql = "SELECT start_ms, device, job, samples FROM chunk WHERE stream = ? AND start_ms >= ? AND start_ms < ? ORDER BY start_ms";
-        let rows = self.db.all::<(UnixMs, Stored)>(sql, &params![epoch, span])?.into_iter();
+        let sql = "SELECT start_ms, device, job, samples FROM chunk WHERE stream = ? \
+            AND start_ms >= ? AND start_ms < ? ORDER BY start_ms";
+        let rows = self.db.all::<(UnixMs, EncodedSamples)>(sql, &params![epoch, span])?.into_iter();
         Ok(rows
             .map(|(start, (device, job, samples))| Chunk {
                 series: key(device, job),
@@ -140,11 +155,12 @@ impl Store {
         )
     }
 
-    /// At least the samples that overlap a span. The inner error is for damaged ones.
+    /// Returns the samples that overlap a span, and perhaps more. The inner error means that some
+    /// are damaged.
     pub(in crate::store) fn series(&self, epoch: EpochId, span: Span) -> Result<Result<Series>> {
         let chunks =
             self.chunks(epoch, Span::new(span.start.floor(Millis::HOUR), span.end))?.into_iter();
-        let rows: Vec<Stored> = chunks
+        let rows: Vec<EncodedSamples> = chunks
             .map(|chunk| (chunk.series.device, chunk.series.job.unwrap_or(NO_JOB), chunk.samples))
             .collect();
         let mut series = decode(rows);
@@ -160,6 +176,16 @@ impl Store {
         }
         Ok(series)
     }
+
+    /// Works like [`Self::series`], but returns no samples if some are damaged.
+    pub(in crate::store) fn readable_series(&self, epoch: EpochId, span: Span) -> Result<Series> {
+        Ok(self.series(epoch, span)?.unwrap_or_else(skip_damaged))
+    }
+}
+
+fn skip_damaged(error: anyhow::Error) -> Series {
+    tracing::debug!("{error:#}; that time counts as unmeasured");
+    Series::new()
 }
 
 fn row(epoch: EpochId, chunk: &Chunk) -> Vec<Value> {
