@@ -1,9 +1,8 @@
 //! The database, in SQLite or PostgreSQL. All SQL is in this module, and docs/storage.md describes
 //! the tables.
 //!
-//! - The **ledger** is the tables `usage`, `capacity` and `outside`. It has one set
-//! of rows for each
-//!   quarter-hour of each node. The sums in `hold`, `run` and the day tables are caches of it.
+//! - The **ledger** is the tables `usage`, `capacity` and `outside`. It has one set of rows for
+//!   each quarter-hour of each node. The sums in `hold`, `run` and the day tables are caches of it.
 //! - An **epoch** is one incarnation of a node's database under one name. In SQL it is a `stream`.
 
 pub mod admin;

@@ -222,7 +222,7 @@ impl Store {
 
     /// When the last batch from any node arrived.
     pub fn last_sign_of_life(&self) -> Result<Option<UnixMs>> {
-        Ok(self.db.value("SELECT MAX(seen_ms) FROM contact WHERE seen_ms > 0", &[])?)
+        self.db.value("SELECT MAX(seen_ms) FROM contact WHERE seen_ms > 0", &[])
     }
 
     /// Returns those of the given nodes that have never reported.

@@ -108,7 +108,7 @@ impl Store {
     pub(in crate::store) fn oldest_change(&self, after: i64) -> Result<Option<UnixMs>> {
         let sql = "SELECT MIN(which) FROM change WHERE seq > ? \
             AND (kind LIKE 'quarter%' OR kind LIKE 'hour%')";
-        Ok(self.db.value(sql, &params![after])?)
+        self.db.value(sql, &params![after])
     }
 
     /// Returns the next batch after a cursor. It leaves out the time before `floor`, which the
