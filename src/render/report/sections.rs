@@ -317,9 +317,8 @@ const FAULTY_GPU_COLUMNS: [Column<FaultyGpu>; 8] = [
 pub fn all(report: &Report, sink: &mut impl Sink) -> io::Result<()> {
     balance_table(report, sink)?;
     group_tables(report, sink)?;
-    if let Some(users) = report.grouped_by(GroupBy::User) {
-        most_idle_users(report, users, sink)?;
-    }
+    // Without a grouping by user the table is empty, so that its JSON key is always there.
+    most_idle_users(report, report.grouped_by(GroupBy::User).unwrap_or_default(), sink)?;
     run_tables(&report.data, sink)?;
     sink.table(Table {
         json_key: Some("outside_slurm"),
