@@ -19,7 +19,7 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 
 words! {
     /// What the local mail agent's queue shows of the mail to one address.
-    Queue {
+    MailQueue {
         /// Mail goes straight to an SMTP server.
         NotUsed = "not_used",
         Clear = "clear",
@@ -133,14 +133,14 @@ impl Mailer {
 
     /// Checks sendmail's queue for a recipient. This is needed because sendmail exits with 0 as
     /// soon as an email is in its queue, even if it can never deliver it.
-    pub fn look_in_queue(&self, recipient: &str) -> Result<Queue> {
+    pub fn check_queue(&self, recipient: &str) -> Result<MailQueue> {
         let mut command = std::process::Command::new(&self.sendmail);
         command.arg("-bp");
         match exec::run(command, TIMEOUT) {
-            Ok(listing) if lists_address(&listing, recipient) => Ok(Queue::HoldsMail),
-            Ok(_) => Ok(Queue::Clear),
+            Ok(listing) if lists_address(&listing, recipient) => Ok(MailQueue::HoldsMail),
+            Ok(_) => Ok(MailQueue::Clear),
             Err(ExecError::Failed { message, .. }) if !has_hidden_queue(&message) => {
-                Ok(Queue::CannotBeListed)
+                Ok(MailQueue::CannotBeListed)
             }
             Err(error) => Err(error).context("cannot look in the mail queue"),
         }

@@ -5,12 +5,12 @@ use proptest::test_runner::{Config, RngSeed, TestCaseResult};
 
 use super::inventory::{Inventory, tests::cards};
 use super::mapping::GpuMap;
-use super::reading_buffer::{Piece, ReadingBuffer};
+use super::reading_buffer::{MetricReading, ReadingBuffer};
 use super::reconciler::RunReconciler;
-use super::reconciler::tests::{Fact, tell};
+use super::reconciler::tests::{Fact, apply_fact};
 use super::run_evidence::RunEvidence;
 use super::tenancy::{Tenancy, Tenant};
-use super::totals::{HoldSpan, NodeFacts, NodeTotals, book};
+use super::totals::{HoldSpan, NodeFacts, NodeTotals, compute};
 use crate::model::*;
 
 const END: i64 = 2000;
@@ -46,7 +46,7 @@ fn hold_span(record: i64, device: Option<i64>, share: Option<f64>, span: Span) -
 
 /// Levels are a device, a span and a percentage. Every card draws 100 W, and the process of
 /// job N uses 10 N percent of device 0.
-fn node(claims: Vec<HoldSpan>, levels: &[(i64, Span, f64)]) -> NodeFacts {
+fn node(hold_spans: Vec<HoldSpan>, levels: &[(i64, Span, f64)]) -> NodeFacts {
     let inventory = inventory();
     let mut buffer = ReadingBuffer::new(UnixMs::EPOCH, Millis::seconds(10));
     let mut reading = cards(&[("a", 0, 0)]).remove(0).card;
@@ -56,9 +56,9 @@ fn node(claims: Vec<HoldSpan>, levels: &[(i64, Span, f64)]) -> NodeFacts {
         buffer.add(
             device,
             Metric::Utilization,
-            Piece { span, value: percent * 10.0, gauge: false },
+            MetricReading { span, value: percent * 10.0, gauge: false },
         );
-        buffer.add(card, Metric::Power, Piece { span, value: 1000.0, gauge: false });
+        buffer.add(card, Metric::Power, MetricReading { span, value: 1000.0, gauge: false });
         buffer.add_poll(
             device,
             span,
@@ -68,9 +68,9 @@ fn node(claims: Vec<HoldSpan>, levels: &[(i64, Span, f64)]) -> NodeFacts {
     }
     NodeFacts {
         known: seconds(0, END),
-        series: buffer.cut(seconds(0, END), &claims, &inventory),
+        series: buffer.cut(seconds(0, END), &hold_spans, &inventory),
         devices: inventory.devices,
-        claims,
+        hold_spans,
         uptime: vec![Uptime { span: seconds(0, END), available: true }],
         processes: Vec::new(),
     }
@@ -96,21 +96,24 @@ fn overall(totals: &NodeTotals) -> (Usage, Capacity) {
 
 #[test]
 fn readings_are_cut_at_the_boundaries_of_holds() {
-    let claims = vec![
+    let hold_spans = vec![
         hold_span(1, Some(0), Some(1.0), seconds(1, 4)),
         hold_span(2, Some(0), Some(1.0), seconds(4, 8)),
     ];
-    let totals =
-        book(&node(claims, &[(0, seconds(0, 4), 100.0), (0, seconds(4, 6), 0.0)]), seconds(0, 900));
+    let totals = compute(
+        &node(hold_spans, &[(0, seconds(0, 4), 100.0), (0, seconds(4, 6), 0.0)]),
+        seconds(0, 900),
+    );
     assert_eq!(figures(&totals, 1), (3.0, 3.0, 3.0, Some(300.0)));
     assert_eq!(figures(&totals, 2), (4.0, 2.0, 0.0, Some(200.0)));
 }
 
 #[test]
 fn a_shared_card_is_split_by_share_and_by_process() {
-    let claims = [(1, 0.5), (2, 0.125), (3, 0.25)]
+    let hold_spans = [(1, 0.5), (2, 0.125), (3, 0.25)]
         .map(|(job, share)| hold_span(job, Some(0), Some(share), seconds(0, 100)));
-    let totals = book(&node(claims.to_vec(), &[(0, seconds(0, 100), 30.0)]), seconds(0, 900));
+    let totals =
+        compute(&node(hold_spans.to_vec(), &[(0, seconds(0, 100), 30.0)]), seconds(0, 900));
     assert_eq!(figures(&totals, 1), (50.0, 50.0, 10.0, Some(5000.0)));
     assert_eq!(
         figures(&totals, 2),
@@ -126,12 +129,12 @@ fn overlapping_holds_never_count_a_second_twice() {
     let new = hold_span(2, Some(0), Some(1.0), seconds(50, 100));
     let waited = HoldSpan { confirmed: UnixMs::from_seconds(60), ..new.clone() };
     let unknown = |job| hold_span(job, Some(0), None, seconds(0, 100));
-    for (case, claims, expected) in [
+    for (case, hold_spans, expected) in [
         ("a late Epilog", vec![old.clone(), new], (50.0, 50.0)),
         ("a Prolog that waited for the Epilog", vec![old, waited], (60.0, 40.0)),
         ("shares not known yet", vec![unknown(1), unknown(2)], (50.0, 50.0)),
     ] {
-        let totals = book(&node(claims, &[]), seconds(0, 900));
+        let totals = compute(&node(hold_spans, &[]), seconds(0, 900));
         assert_eq!((figures(&totals, 1).0, figures(&totals, 2).0), expected, "{case}");
     }
 }
@@ -157,7 +160,7 @@ fn unheld_time_is_unavailable_unallocated_or_used_outside_slurm() {
         job: None,
         memory_peak: None,
     }];
-    let totals = book(&node, seconds(0, 300));
+    let totals = compute(&node, seconds(0, 300));
     let (usage, capacity) = overall(&totals);
     let all = [capacity.total, usage.allocated, capacity.unavailable, capacity.outside]
         .map(Millis::as_seconds);
@@ -252,11 +255,11 @@ proptest! {
 fn reconcile(jobs: &[TestJob], order: Vec<(usize, Fact)>) -> Vec<Record> {
     let mut reconciler = RunReconciler::new(RecordId(0), UnixMs::EPOCH);
     for (n, fact) in order {
-        tell(&mut reconciler, RawJobId(n as u32), &jobs[n].gpus, fact);
+        apply_fact(&mut reconciler, RawJobId(n as u32), &jobs[n].gpus, fact);
     }
     // The daemon asks again after the last hook.
     for (n, job) in jobs.iter().enumerate() {
-        tell(&mut reconciler, RawJobId(n as u32), &job.gpus, *job.facts.last().unwrap());
+        apply_fact(&mut reconciler, RawJobId(n as u32), &job.gpus, *job.facts.last().unwrap());
     }
     let inventory = inventory();
     let setting = ["GPU-a", "GPU-b", "MIG-c0", "MIG-c1"].map(String::from);
@@ -267,11 +270,11 @@ fn reconcile(jobs: &[TestJob], order: Vec<(usize, Fact)>) -> Vec<Record> {
     };
     let map =
         GpuMap { inventory: &inventory, conf: &conf, setting: &setting, mig_interleaved: false };
-    for run in reconciler.tracks_mut() {
+    for run in reconciler.runs_mut() {
         run.portion = jobs[run.job.raw_id.0 as usize].portion;
         map.resolve(run);
     }
-    reconciler.tracks().filter_map(RunEvidence::record).collect()
+    reconciler.runs().filter_map(RunEvidence::record).collect()
 }
 
 fn check_each_run_is_recorded_once(records: &[Record], jobs: &[TestJob]) -> TestCaseResult {
@@ -312,7 +315,7 @@ fn node_with(
 }
 
 fn check_totals_balance(node: &NodeFacts, window: Span, cut: i64) -> TestCaseResult {
-    let totals = book(node, window);
+    let totals = compute(node, window);
     let (usage, capacity) = overall(&totals);
     let passed = window.within(node.known).len();
     prop_assert_eq!(capacity.total.0, 3 * passed.0);
@@ -328,7 +331,7 @@ fn check_totals_balance(node: &NodeFacts, window: Span, cut: i64) -> TestCaseRes
     }
     for device in 0..2 {
         let on_it = |key: &&super::totals::HoldKey| {
-            node.claims.iter().any(|hold_span| {
+            node.hold_spans.iter().any(|hold_span| {
                 (hold_span.record, hold_span.slot, hold_span.hold.device)
                     == (key.record, key.slot, Some(DeviceId(device)))
             })
@@ -341,7 +344,7 @@ fn check_totals_balance(node: &NodeFacts, window: Span, cut: i64) -> TestCaseRes
     // Two windows add up to their union, but for a millisecond of rounding in each row.
     let cut = UnixMs(cut).clamp(window.start, window.end);
     let parts = [Span::new(window.start, cut), Span::new(cut, window.end)]
-        .map(|part| overall(&book(node, part)).0);
+        .map(|part| overall(&compute(node, part)).0);
     let rounding = 2 * totals.held.len() as i64;
     for figure in [|usage: &Usage| usage.allocated, Usage::measured, Usage::busy] {
         prop_assert!((figure(&parts[0]) + figure(&parts[1]) - figure(&usage)).0.abs() <= rounding);

@@ -253,7 +253,7 @@ impl ExistingRun {
             // The run has ended since the older dump, even if the newer one has no state for it.
             merged.job.state = merged.job.state.filter(|state| state.is_final());
         }
-        merged.job.learn(&newer.job);
+        merged.job.merge_from(&newer.job);
         merged.job.raw_id = merged.job.raw_id.max(newer.job.raw_id);
         merged.job.slurm_end = newer.job.slurm_end.or(merged.job.slurm_end);
         Import {

@@ -62,7 +62,7 @@ impl Inventory {
 
     /// Adds placeholders for the cards that Slurm lists and the driver has not shown, since they are
     /// capacity too.
-    pub fn expect(&mut self, conf: &GresConf, now: UnixMs) {
+    pub fn add_placeholders(&mut self, conf: &GresConf, now: UnixMs) {
         let since = self.arrival_time(now);
         for card in listed_cards(conf).into_iter().skip(self.cards().count()) {
             self.add(None, since).model.clone_from(&card.kind);
@@ -232,7 +232,7 @@ pub(super) mod tests {
     fn a_node_has_as_many_cards_as_it_has_slots_whatever_the_driver_does() {
         let conf = GresConf { gpus: vec![SlurmGpu::default(); 2], ..GresConf::default() };
         let mut inventory = Inventory::default();
-        inventory.expect(&conf, UnixMs(1));
+        inventory.add_placeholders(&conf, UnixMs(1));
         assert_eq!(inventory.cards().count(), 2);
         for (case, seen, expected) in [
             ("the driver loads", vec![("a", 0, 0), ("b", 1, 0)], "GPU-a GPU-b"),

@@ -16,12 +16,12 @@ const FIRST_RELEASE: UnixMs = UnixMs(1_796_083_200_000);
 
 /// A run whose Prolog came on time, so that Slurm's StartTime shows what the time really was.
 #[derive(Clone, Copy, Debug)]
-pub struct Landmark {
+pub struct VerifiedStart {
     pub recorded: UnixMs,
     pub slurm: UnixMs,
 }
 
-impl Landmark {
+impl VerifiedStart {
     /// Returns how far the recorded time is ahead of Slurm's.
     fn lead(&self) -> Millis {
         self.recorded - self.slurm
@@ -29,9 +29,9 @@ impl Landmark {
 }
 
 /// What is known of one node's past. Both lists are oldest first.
-pub struct History<'a> {
+pub struct NodeTimeHistory<'a> {
     pub uptime: &'a [Span],
-    pub landmarks: &'a [Landmark],
+    pub verified_starts: &'a [VerifiedStart],
     /// The end of the node's records under an earlier name, or else `EPOCH`.
     pub floor: UnixMs,
     pub now: UnixMs,
@@ -46,12 +46,13 @@ pub struct DatedAhead {
     pub redating: Redating,
 }
 
-impl History<'_> {
+impl NodeTimeHistory<'_> {
     pub fn dated_ahead(&self) -> Option<DatedAhead> {
         let end = self.uptime.iter().map(|span| span.end).max()?;
-        let first = self.landmarks.iter().position(|landmark| landmark.lead() > MAX_SKEW);
+        let first =
+            self.verified_starts.iter().position(|verified_start| verified_start.lead() > MAX_SKEW);
         if let Some(first) = first
-            && let Some(found) = self.by_landmarks(&self.landmarks[first..])
+            && let Some(found) = self.by_verified_starts(&self.verified_starts[first..])
             && found.redating.instant(end) <= self.now + MAX_SKEW
         {
             return Some(found);
@@ -70,26 +71,27 @@ impl History<'_> {
 
     /// Records that were ahead ran at half speed while the node was idle, so each later run is
     /// less far ahead. Runs that do not fit that pattern show a fault of Slurm's clock instead.
-    fn by_landmarks(&self, landmarks: &[Landmark]) -> Option<DatedAhead> {
-        let first = landmarks.first()?;
+    fn by_verified_starts(&self, verified_starts: &[VerifiedStart]) -> Option<DatedAhead> {
+        let first = verified_starts.first()?;
         let mut found = self.moved_back(first.recorded, first.lead())?;
-        let mut earlier_runs = self.landmarks.iter().filter(|run| run.recorded < first.recorded);
+        let mut earlier_runs =
+            self.verified_starts.iter().filter(|run| run.recorded < first.recorded);
         if earlier_runs.any(|run| run.recorded >= found.gap.end) {
             return None;
         }
         let mut lead = found.lead;
-        for landmark in landmarks {
-            if landmark.lead() > lead + SAME_TIME {
+        for verified_start in verified_starts {
+            if verified_start.lead() > lead + SAME_TIME {
                 // A later jump has a gap of its own, and is found once this one is repaired.
                 break;
             }
-            if lead > Millis::ZERO && landmark.lead() < lead - START_TIME_TOLERANCE {
-                lead = if landmark.lead() > START_TIME_TOLERANCE {
-                    landmark.lead()
+            if lead > Millis::ZERO && verified_start.lead() < lead - START_TIME_TOLERANCE {
+                lead = if verified_start.lead() > START_TIME_TOLERANCE {
+                    verified_start.lead()
                 } else {
                     Millis::ZERO
                 };
-                let since = landmark.recorded - Millis::SECOND;
+                let since = verified_start.recorded - Millis::SECOND;
                 found.redating.0.push(Shift { since, by: Millis::ZERO - lead });
             }
         }
@@ -104,7 +106,7 @@ impl History<'_> {
         let gap = redating::gap_before(self.uptime, next.start, self.floor);
         // A spare node can really be off for a month after its first day, so a gap alone
         // is no proof.
-        let first_run = self.landmarks.first().filter(|run| run.recorded <= gap.start);
+        let first_run = self.verified_starts.first().filter(|run| run.recorded <= gap.start);
         let was_behind = match first_run {
             Some(run) => run.lead() < Millis::ZERO - MAX_SKEW,
             None => start < FIRST_RELEASE,
@@ -132,16 +134,16 @@ mod tests {
     fn judge(uptime: &[(i64, i64)], runs: &[(i64, i64)], now: i64) -> (Option<UnixMs>, bool) {
         let uptime: Vec<_> =
             uptime.iter().map(|(start, end)| Span::new(minute(*start), minute(*end))).collect();
-        let landmarks: Vec<_> = runs
+        let verified_starts: Vec<_> = runs
             .iter()
-            .map(|(recorded, slurm)| Landmark {
+            .map(|(recorded, slurm)| VerifiedStart {
                 recorded: minute(*recorded),
                 slurm: minute(*slurm),
             })
             .collect();
-        let history = History {
+        let history = NodeTimeHistory {
             uptime: &uptime,
-            landmarks: &landmarks,
+            verified_starts: &verified_starts,
             floor: UnixMs::EPOCH,
             now: minute(now),
         };

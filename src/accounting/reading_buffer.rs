@@ -16,7 +16,7 @@ const MAX_READING_AGE: Millis = Millis::seconds(5);
 
 /// One metric's value over a span.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Piece {
+pub struct MetricReading {
     pub span: Span,
     pub value: f64,
     /// The value is an instant reading, and not a mean over the span.
@@ -33,7 +33,7 @@ struct DevicePoll {
 
 #[derive(Debug, Default)]
 struct DeviceBuffer {
-    pieces: PerMetric<VecDeque<Piece>>,
+    pieces: PerMetric<VecDeque<MetricReading>>,
     polls: VecDeque<DevicePoll>,
     /// The newest unbroken time at 0%. On a busy device it is an empty span at the last reading.
     zero: Option<Span>,
@@ -53,7 +53,12 @@ impl ReadingBuffer {
     }
 
     /// Returns the start of the part that was new. Time that the device already has is left as it is.
-    pub fn add(&mut self, device: DeviceId, metric: Metric, mut piece: Piece) -> Option<UnixMs> {
+    pub fn add(
+        &mut self,
+        device: DeviceId,
+        metric: Metric,
+        mut piece: MetricReading,
+    ) -> Option<UnixMs> {
         let buffer = self.devices.entry(device).or_default();
         let pieces = &mut buffer.pieces[metric];
         piece.span.start =
@@ -129,12 +134,12 @@ impl ReadingBuffer {
 
     /// Makes the samples of a span that starts at a [`Self::boundary`]. They are cut at each
     /// interval, and at the start and end of each hold on their card.
-    pub fn cut(&self, span: Span, claims: &[HoldSpan], inventory: &Inventory) -> Series {
+    pub fn cut(&self, span: Span, hold_spans: &[HoldSpan], inventory: &Inventory) -> Series {
         let card_of = |id: DeviceId| inventory.get(id).map(Device::card);
         let mut series = Series::new();
         for (device, buffer) in &self.devices {
             // A hold whose device is still unknown may turn out to be on this card.
-            let on_card = claims.iter().filter(|hold_span| {
+            let on_card = hold_spans.iter().filter(|hold_span| {
                 hold_span
                     .hold
                     .device
@@ -156,7 +161,7 @@ impl ReadingBuffer {
                 hold_span.hold.device == Some(*device) && hold_span.hold.share != device_share
             };
             let mut tenants: BTreeMap<RawJobId, Vec<Span>> = BTreeMap::new();
-            for hold_span in claims.iter().filter(has_part_of_device) {
+            for hold_span in hold_spans.iter().filter(has_part_of_device) {
                 tenants.entry(hold_span.job).or_default().push(hold_span.span);
             }
             for (job, spans) in tenants {
@@ -191,7 +196,11 @@ impl DeviceBuffer {
     fn tenant_sample(&self, span: Span, job: RawJobId) -> Option<Sample> {
         let mut sample = Sample { span, ..Sample::default() };
         let pieces = self.polls.iter().filter_map(|poll| {
-            Some(Piece { span: poll.span, value: poll.tenancy.utilization(job)?, gauge: false })
+            Some(MetricReading {
+                span: poll.span,
+                value: poll.tenancy.utilization(job)?,
+                gauge: false,
+            })
         });
         fill_metric(&mut sample, Metric::Utilization, pieces);
         let polls = self.polls.iter().filter(|poll| span.contains(poll.span.end));
@@ -204,7 +213,7 @@ fn has_readings(sample: &Sample) -> bool {
     *sample != Sample { span: sample.span, ..Sample::default() }
 }
 
-fn fill_metric(sample: &mut Sample, metric: Metric, pieces: impl Iterator<Item = Piece>) {
+fn fill_metric(sample: &mut Sample, metric: Metric, pieces: impl Iterator<Item = MetricReading>) {
     let mut over = Millis::ZERO;
     let mut sum = 0.0;
     for piece in pieces {

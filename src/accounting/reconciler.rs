@@ -38,7 +38,7 @@ impl RunReconciler {
         self.created = self.created.min(at - HOOK_SLACK);
     }
 
-    pub fn has_tracked(&self) -> bool {
+    pub fn has_seen_runs(&self) -> bool {
         self.last_id != RecordId::default()
     }
 
@@ -51,11 +51,11 @@ impl RunReconciler {
         self.jobs.insert(job, runs);
     }
 
-    pub fn tracks(&self) -> impl Iterator<Item = &RunEvidence> {
+    pub fn runs(&self) -> impl Iterator<Item = &RunEvidence> {
         self.jobs.values().flatten()
     }
 
-    pub fn tracks_mut(&mut self) -> impl Iterator<Item = &mut RunEvidence> {
+    pub fn runs_mut(&mut self) -> impl Iterator<Item = &mut RunEvidence> {
         self.jobs.values_mut().flatten()
     }
 
@@ -73,7 +73,7 @@ impl RunReconciler {
         let Some(run) = run else { return false };
         // What Slurm has reported is newer than what a hook says, so the hook only fills gaps.
         let mut job = hook.job.clone();
-        job.learn(&run.job);
+        job.merge_from(&run.job);
         run.job = job;
         run.learn_grants(&hook.grants);
         run.portion = hook.portion.or(run.portion);
@@ -85,7 +85,12 @@ impl RunReconciler {
     }
 
     /// Applies the controller's answer, which has its jobs on this node and those in `asked_ids`.
-    pub fn controller(&mut self, asked_ids: &[RawJobId], reports: &[SlurmJobReport], asked: Stamp) {
+    pub fn apply_controller_answer(
+        &mut self,
+        asked_ids: &[RawJobId],
+        reports: &[SlurmJobReport],
+        asked: Stamp,
+    ) {
         let created = self.created;
         for report in reports {
             self.runs_of(report.job.raw_id).apply_report(report, asked, created);
@@ -101,7 +106,7 @@ impl RunReconciler {
 
     /// Applies slurmdbd's rows for the ids in `asked_ids`. `rows` is None at a site that has no
     /// slurmdbd.
-    pub fn archive(
+    pub fn apply_slurmdbd_answer(
         &mut self,
         asked_ids: &[RawJobId],
         rows: Option<&[SlurmJobReport]>,
@@ -128,7 +133,7 @@ impl RunReconciler {
 
     /// Applies a poll of the jobs' processes.
     pub fn host_use(&mut self, jobs: &BTreeMap<RawJobId, HostUse>, at: UnixMs) {
-        for run in self.tracks_mut().filter(|run| run.is_open()) {
+        for run in self.runs_mut().filter(|run| run.is_open()) {
             let Some(usage) = jobs.get(&run.job.raw_id) else { continue };
             let read_at = at - usage.age;
             if run.first_seen.at <= read_at {
@@ -155,7 +160,7 @@ impl RunReconciler {
             }
             !runs.iter().all(|run| {
                 run.follow == Follow::Done
-                    && (run.void || ended_for(run, KEEP_ENDED_FOR))
+                    && (run.is_duplicate || ended_for(run, KEEP_ENDED_FOR))
                     && is_stored(run)
             })
         });
@@ -176,7 +181,9 @@ impl JobRuns<'_> {
     }
 
     fn newest(&self, job: &Job, matches: impl Fn(&RunEvidence) -> bool) -> Option<usize> {
-        self.runs.iter().rposition(|run| !run.void && run.job.may_be(job) && matches(run))
+        self.runs
+            .iter()
+            .rposition(|run| !run.is_duplicate && run.job.may_be_same_run(job) && matches(run))
     }
 
     fn find_by_start_time(&self, job: &Job) -> Option<usize> {
@@ -248,7 +255,11 @@ impl JobRuns<'_> {
             let skew = if restart_agrees { MAX_CONTROLLER_SKEW } else { Millis::ZERO };
             let ended_before_start = ended + skew < start;
             let has_ended = runs_here && !restart_agrees && ended < asked.at;
-            if run.void || !run.job.may_be(&report.job) || ended_before_start || has_ended {
+            if run.is_duplicate
+                || !run.job.may_be_same_run(&report.job)
+                || ended_before_start
+                || has_ended
+            {
                 return None;
             }
             // A run with a Prolog is preferred, and then the one that is nearest in time.
@@ -286,7 +297,7 @@ impl JobRuns<'_> {
     fn apply_unknown_state(&mut self, report: &SlurmJobReport, asked: Stamp) {
         for run in runs_affected(self.runs, asked) {
             if is_same_user(run, report) {
-                run.job.learn_name(&report.job);
+                run.job.merge_job_fields(&report.job);
             }
             if run.gone.is_none() {
                 run.gone = Some(asked);
@@ -300,7 +311,7 @@ impl JobRuns<'_> {
     fn apply_completing(&mut self, report: &SlurmJobReport, asked: Stamp) {
         let is_overdue = report.job.slurm_end.is_some_and(|end| asked.after(end) > KILL_GRACE);
         for run in runs_affected(self.runs, asked).filter(|run| is_same_user(run, report)) {
-            run.job.learn_name(&report.job);
+            run.job.merge_job_fields(&report.job);
             if is_overdue || !report.here {
                 run.gone.get_or_insert(asked);
             }
@@ -311,8 +322,8 @@ impl JobRuns<'_> {
     fn apply_configuring(&mut self, report: &SlurmJobReport, asked: Stamp) {
         let without_start_time = Job { slurm_start: None, ..report.job.clone() };
         for run in runs_affected(self.runs, asked) {
-            if report.here && run.job.may_be(&without_start_time) {
-                run.job.learn_name(&report.job);
+            if report.here && run.job.may_be_same_run(&without_start_time) {
+                run.job.merge_job_fields(&report.job);
             } else {
                 supersede(run, report, asked);
             }
@@ -342,8 +353,8 @@ impl JobRuns<'_> {
             // Another run that began during the current one came from a hook that ran twice.
             let began_during_current =
                 current_start.is_some_and(|start| run.first_seen.at >= start + slack);
-            if began_during_current && run.job.may_be(&report.job) {
-                run.void = true;
+            if began_during_current && run.job.may_be_same_run(&report.job) {
+                run.is_duplicate = true;
                 run.follow = Follow::Done;
             } else {
                 supersede(run, report, asked);
@@ -374,7 +385,7 @@ fn confirm(run: &mut RunEvidence, report: &SlurmJobReport, asked: Stamp) {
     if run.job.state == Some(JobState::Suspended) && report.job.state == Some(JobState::Running) {
         run.resumed = asked.at;
     }
-    run.job.learn(&report.job);
+    run.job.merge_from(&report.job);
     run.learn_grants(&report.grants);
     run.sluid = run.sluid.take().or_else(|| report.sluid.clone());
     if !matches!(run.portion, Some(Portion::MpsPercent(_))) {
@@ -398,7 +409,7 @@ fn confirm(run: &mut RunEvidence, report: &SlurmJobReport, asked: Stamp) {
 fn supersede(run: &mut RunEvidence, report: &SlurmJobReport, asked: Stamp) {
     let restart = run.job.restart.or(Some(0));
     if is_same_user(run, report) && report.job.restart > restart {
-        run.job.learn_name(&report.job);
+        run.job.merge_job_fields(&report.job);
         run.job.state = Some(JobState::Requeued);
         // A requeue submits the job again, at the moment when this run ended.
         if run.job.restart.map(|count| count + 1) == report.job.restart {

@@ -27,7 +27,7 @@ pub enum Fact {
 }
 use Fact::*;
 
-pub fn tell(reconciler: &mut RunReconciler, raw_id: RawJobId, gpus: &[u32], fact: Fact) {
+pub fn apply_fact(reconciler: &mut RunReconciler, raw_id: RawJobId, gpus: &[u32], fact: Fact) {
     let stamp = |seconds: f64| {
         let at = UnixMs((seconds * 1000.0).round() as i64);
         Stamp { at, wall: at }
@@ -56,8 +56,9 @@ pub fn tell(reconciler: &mut RunReconciler, raw_id: RawJobId, gpus: &[u32], fact
         portion: Portion::Whole,
         sluid: None,
     };
-    let mut answer =
-        |at, reports: &[SlurmJobReport]| reconciler.controller(&[raw_id], reports, stamp(at));
+    let mut answer = |at, reports: &[SlurmJobReport]| {
+        reconciler.apply_controller_answer(&[raw_id], reports, stamp(at))
+    };
     match fact {
         Running(at, restart, start) => {
             answer(at, &[report(JobState::Running, Some(restart), Some(start), None)])
@@ -91,7 +92,7 @@ pub fn tell(reconciler: &mut RunReconciler, raw_id: RawJobId, gpus: &[u32], fact
         }
         Epilog(at) => assert!(reconciler.hook(&hook(HookKind::Epilog, None), stamp(at))),
         Archived(start, state, end) => {
-            reconciler.archive(
+            reconciler.apply_slurmdbd_answer(
                 &[raw_id],
                 Some(&[report(state, None, Some(start), Some(end))]),
                 stamp(9999.0),
@@ -103,9 +104,13 @@ pub fn tell(reconciler: &mut RunReconciler, raw_id: RawJobId, gpus: &[u32], fact
 fn runs(facts: &[Fact]) -> Vec<String> {
     let mut reconciler = RunReconciler::new(RecordId(0), UnixMs::from_seconds(50));
     for fact in facts {
-        tell(&mut reconciler, JOB, &[2], *fact);
+        apply_fact(&mut reconciler, JOB, &[2], *fact);
     }
-    reconciler.archive(&[JOB], None, Stamp { at: UnixMs::NEVER, wall: UnixMs::NEVER });
+    reconciler.apply_slurmdbd_answer(
+        &[JOB],
+        None,
+        Stamp { at: UnixMs::NEVER, wall: UnixMs::NEVER },
+    );
     let boundary = |boundary: crate::model::Boundary| {
         let mark = match boundary.by {
             KnownBy::Hook => "",
@@ -114,7 +119,7 @@ fn runs(facts: &[Fact]) -> Vec<String> {
         };
         format!("{}{mark}", boundary.at.0 as f64 / 1000.0)
     };
-    let records = reconciler.tracks().filter_map(RunEvidence::record);
+    let records = reconciler.runs().filter_map(RunEvidence::record);
     records
         .map(|run| {
             let state = run.job.state.map_or("unknown", JobState::word);
@@ -304,8 +309,8 @@ fn each_run_is_recorded_once_with_its_best_known_start_and_end() {
 #[test]
 fn cpu_time_adds_up_over_steps_that_come_and_go() {
     let mut reconciler = RunReconciler::new(RecordId(0), UnixMs::EPOCH);
-    tell(&mut reconciler, JOB, &[0], Prolog(1.0, 0));
-    assert_eq!(reconciler.tracks().next().unwrap().record().unwrap().cpu_time, None);
+    apply_fact(&mut reconciler, JOB, &[0], Prolog(1.0, 0));
+    assert_eq!(reconciler.runs().next().unwrap().record().unwrap().cpu_time, None);
     for (steps, ram) in
         [(vec![("batch", 5), ("0", 100)], 900), (vec![("batch", 3), ("1", 40)], 300)]
     {
@@ -313,7 +318,7 @@ fn cpu_time_adds_up_over_steps_that_come_and_go() {
         let used = HostUse { steps, ram: crate::model::Mib(ram), ..HostUse::default() };
         reconciler.host_use(&[(JOB, used)].into(), UnixMs(2000));
     }
-    let record = reconciler.tracks().next().unwrap().record().unwrap();
+    let record = reconciler.runs().next().unwrap().record().unwrap();
     assert_eq!(
         (record.cpu_time, record.ram_peak),
         (Some(Millis(145)), Some(crate::model::Mib(900)))
@@ -323,11 +328,11 @@ fn cpu_time_adds_up_over_steps_that_come_and_go() {
 #[test]
 fn slurm_gets_its_chance_however_long_ago_a_run_ended() {
     let mut reconciler = RunReconciler::new(RecordId(0), UnixMs::EPOCH);
-    tell(&mut reconciler, JOB, &[0], Prolog(1.0, 0));
-    tell(&mut reconciler, JOB, &[0], Epilog(2.0));
+    apply_fact(&mut reconciler, JOB, &[0], Prolog(1.0, 0));
+    apply_fact(&mut reconciler, JOB, &[0], Epilog(2.0));
     let week = UnixMs(7 * Millis::DAY.0);
     for (now, awaited) in [(week, true), (week + Millis::DAY, false)] {
         reconciler.expire(now, |_| false);
-        assert_eq!(reconciler.tracks().next().unwrap().is_awaited(), awaited);
+        assert_eq!(reconciler.runs().next().unwrap().is_awaited(), awaited);
     }
 }

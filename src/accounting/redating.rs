@@ -76,7 +76,7 @@ impl Redating {
 
     /// Moves a run's times. The readings of the wall clock stay as they are, since Slurm may have
     /// used the same clock.
-    pub fn track(&self, run: &RunEvidence) -> RunEvidence {
+    pub fn run_evidence(&self, run: &RunEvidence) -> RunEvidence {
         let stamp = |stamp: Stamp| Stamp { at: self.instant(stamp.at), ..stamp };
         RunEvidence {
             first_seen: stamp(run.first_seen),

@@ -51,7 +51,8 @@ pub struct RunEvidence {
     #[serde(rename = "doubtful")]
     pub may_be_duplicate: bool,
     /// The run turned out to be only the result of a hook that ran twice.
-    pub void: bool,
+    #[serde(rename = "void")]
+    pub is_duplicate: bool,
     pub host: HostTotals,
     #[serde(default)]
     pub containers: Vec<ContainerName>,
@@ -83,7 +84,7 @@ impl RunEvidence {
             gone: None,
             follow: Follow::Controller,
             may_be_duplicate: false,
-            void: false,
+            is_duplicate: false,
             host: HostTotals::default(),
             containers: Vec::new(),
             resumed: UnixMs::EPOCH,
@@ -93,11 +94,11 @@ impl RunEvidence {
     }
 
     pub fn is_open(&self) -> bool {
-        !self.void && self.epilog.is_none() && self.gone.is_none()
+        !self.is_duplicate && self.epilog.is_none() && self.gone.is_none()
     }
 
     /// False if all that has happened since `earlier` is that the run went on.
-    pub fn has_news_since(&self, earlier: &Self) -> bool {
+    pub fn has_changed_since(&self, earlier: &Self) -> bool {
         *self
             != Self {
                 last_listed: self.last_listed,
@@ -216,7 +217,7 @@ impl RunEvidence {
     pub fn record(&self) -> Option<Record> {
         let is_proven =
             self.job.slurm_start.is_some() || (self.prolog.is_some() && self.epilog.is_some());
-        if self.void || (self.may_be_duplicate && !is_proven) {
+        if self.is_duplicate || (self.may_be_duplicate && !is_proven) {
             return None;
         }
         let end = self.end();

@@ -47,10 +47,10 @@ pub fn assign(cluster: &str, job: &Job, span: Span, candidates: &[CandidateRun])
     for run in candidates {
         let has_start_times = run.job.slurm_start.is_some() && job.slurm_start.is_some();
         let is_same_attempt = run.cluster == cluster
-            && run.job.may_be(job)
+            && run.job.may_be_same_run(job)
             && (has_start_times || !run.span.within(span).is_empty());
         if run.has_other_epochs && is_same_attempt {
-            merged_job.learn(&run.job);
+            merged_job.merge_from(&run.job);
             joined.push(run);
         } else if run.has_other_epochs && run.has_this_record {
             abandoned.push(run.id);
@@ -59,7 +59,7 @@ pub fn assign(cluster: &str, job: &Job, span: Span, candidates: &[CandidateRun])
             joined.push(run);
         }
     }
-    merged_job.learn(job);
+    merged_job.merge_from(job);
     let oldest = joined.first();
     RunAssignment {
         run: oldest.map(|run| run.id),

@@ -27,7 +27,7 @@ impl WaitTimes {
             partition,
             runs: waits.len() as u32,
             median: percentile(&mut waits, 50),
-            ninth_decile: percentile(&mut waits, 90),
+            p90: percentile(&mut waits, 90),
             longest: percentile(&mut waits, 100),
         };
         self.by_partition.into_iter().map(summarize).collect()
@@ -61,7 +61,7 @@ impl MemoryHistogram {
         let band = |(index, runs): (usize, &u32)| MemoryBand {
             up_to: BAND_LIMITS.get(index).copied(),
             runs: *runs,
-            of: total,
+            total_runs: total,
         };
         self.runs.iter().enumerate().map(band).collect()
     }
@@ -115,7 +115,7 @@ mod tests {
                 times.add(None, Millis(*wait));
             }
             let found = times.quantiles().remove(0);
-            assert_eq!([found.median, found.ninth_decile, found.longest], expected.map(Millis));
+            assert_eq!([found.median, found.p90, found.longest], expected.map(Millis));
         }
     }
 
@@ -128,7 +128,7 @@ mod tests {
             let mut histogram = MemoryHistogram::default();
             histogram.add(Mib(peak));
             let band = histogram.bands().into_iter().find(|band| band.runs > 0);
-            assert_eq!(band, Some(MemoryBand { up_to: up_to.map(Mib), runs: 1, of: 1 }));
+            assert_eq!(band, Some(MemoryBand { up_to: up_to.map(Mib), runs: 1, total_runs: 1 }));
         }
     }
 

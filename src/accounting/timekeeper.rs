@@ -117,7 +117,7 @@ impl Timekeeper {
         }
     }
 
-    pub fn hear(&mut self, reading: ClockReading) {
+    pub fn add_reading(&mut self, reading: ClockReading) {
         if reading.read_at >= self.wall_since {
             self.readings.retain(|older| older.witness != reading.witness);
             self.readings.push(reading);
@@ -125,7 +125,7 @@ impl Timekeeper {
     }
 
     /// Compares the clocks. This returns the same correction again until the time has moved.
-    pub fn review(&mut self, timebase: Timebase, now: Clocks) -> Option<Correction> {
+    pub fn compare_clocks(&mut self, timebase: Timebase, now: Clocks) -> Option<Correction> {
         if (now.wall - self.wall.at(now.boot)).abs() > SAME_TIME {
             *self = Self::new(self.confidence, now);
         }
@@ -225,8 +225,8 @@ impl Timekeeper {
                 "the time on {host} has jumped by {}, and no other host has confirmed it. \
                  For at most {} more, the skipped time is not counted as capacity, \
                  and reports and the idle policy wait",
-                self.confidence.jump.abs().long_words(),
-                left.long_words()
+                self.confidence.jump.abs().to_long_text(),
+                left.to_long_text()
             )
         });
         ServiceTime { timebase, doubt, faults }
@@ -235,7 +235,7 @@ impl Timekeeper {
 
 fn ahead_or_behind(lead: Millis) -> String {
     let side = if lead > Millis::ZERO { "ahead of" } else { "behind" };
-    format!("{} {side}", lead.abs().long_words())
+    format!("{} {side}", lead.abs().to_long_text())
 }
 
 #[cfg(test)]
@@ -271,17 +271,17 @@ mod tests {
         ] {
             let confidence = Confidence { is_confirmed: was_confirmed, ..Confidence::default() };
             let mut keeper = Timekeeper::new(confidence, clocks(0, 0));
-            assert_eq!(keeper.review(OWN, clocks(100, step)), None, "{case}");
+            assert_eq!(keeper.compare_clocks(OWN, clocks(100, step)), None, "{case}");
             if let Some((witness, is_another_host, lead)) = witness {
                 let then = clocks(101, lead);
-                keeper.hear(ClockReading {
+                keeper.add_reading(ClockReading {
                     witness,
                     time: then.wall,
                     read_at: then.boot,
                     is_another_host,
                 });
             }
-            let correction = keeper.review(OWN, clocks(100 + lasted, step));
+            let correction = keeper.compare_clocks(OWN, clocks(100 + lasted, step));
             let found = correction.map(|found| (found.by.0 / 1000, found.is_witnessed));
             assert_eq!(found, expected, "{case}");
         }

@@ -4,7 +4,7 @@ use crate::model::{
     Device, Metric, Millis, Peaks, PerMetric, Sample, Span, Timeline, TimelineStep, Usage,
 };
 
-pub struct Steps {
+pub struct TimelineBuilder {
     window: Span,
     metrics: &'static [Metric],
     sums: Vec<StepSums>,
@@ -34,10 +34,10 @@ impl WeightedSum {
     }
 }
 
-impl Steps {
-    /// With `in_full` the timeline has every metric, and otherwise only utilization.
-    pub fn new(window: Span, count: usize, in_full: bool) -> Self {
-        let metrics = if in_full { Metric::ALL } else { &[Metric::Utilization] };
+impl TimelineBuilder {
+    /// With `with_details` the timeline has every metric, and otherwise only utilization.
+    pub fn new(window: Span, count: usize, with_details: bool) -> Self {
+        let metrics = if with_details { Metric::ALL } else { &[Metric::Utilization] };
         Self { window, metrics, sums: vec![StepSums::default(); count] }
     }
 
@@ -110,7 +110,7 @@ mod tests {
     #[test]
     fn a_step_is_the_mean_of_what_was_measured_in_it() {
         let span = |start, end| Span::new(UnixMs(start), UnixMs(end));
-        let mut steps = Steps::new(span(100, 140), 4, false);
+        let mut steps = TimelineBuilder::new(span(100, 140), 4, false);
         steps.add(span(0, 115), |_| Some(100.0), Peaks::default());
         steps.add(span(115, 120), |_| Some(0.0), Peaks::default());
         steps.add(

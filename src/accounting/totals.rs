@@ -45,7 +45,7 @@ pub struct NodeFacts {
     /// The time from the node's first record to its last.
     pub known: Span,
     pub devices: Vec<Device>,
-    pub claims: Vec<HoldSpan>,
+    pub hold_spans: Vec<HoldSpan>,
     pub uptime: Vec<Uptime>,
     pub processes: Vec<RecordedProcess>,
     pub series: Series,
@@ -81,10 +81,10 @@ const BOUNDARY_SPILL: Millis = Millis::SECOND;
 
 /// Computes a node's totals for a span. The span is cut into segments in which nothing begins or
 /// ends, and the segments are added up.
-pub fn book(node: &NodeFacts, span: Span) -> NodeTotals {
+pub fn compute(node: &NodeFacts, span: Span) -> NodeTotals {
     let span = span.within(node.known);
     let hold_boundaries =
-        node.claims.iter().flat_map(|hold| [hold.span.start, hold.span.end, hold.confirmed]);
+        node.hold_spans.iter().flat_map(|hold| [hold.span.start, hold.span.end, hold.confirmed]);
     let other_boundaries = (node.devices.iter().map(|device| device.present))
         .chain(node.uptime.iter().map(|uptime| uptime.span))
         .chain(node.processes.iter().map(|process| process.seen))
@@ -96,7 +96,7 @@ pub fn book(node: &NodeFacts, span: Span) -> NodeTotals {
         outside: BTreeMap::new(),
     };
     // The holds are swept in time order, since a quarter-hour can have thousands of short jobs.
-    let mut by_start: Vec<&HoldSpan> = node.claims.iter().collect();
+    let mut by_start: Vec<&HoldSpan> = node.hold_spans.iter().collect();
     by_start.sort_by_key(|hold| hold.span.start);
     let mut upcoming = by_start.into_iter().peekable();
     let mut active = Vec::new();
@@ -428,7 +428,7 @@ impl<'a> RunningTotals<'a> {
             let is_inside_span = sample.span.within(span) == sample.span;
             if working <= Millis::ZERO
                 || ((working <= BOUNDARY_SPILL || !is_inside_span)
-                    && self.node.claims.iter().any(touches_sample))
+                    && self.node.hold_spans.iter().any(touches_sample))
             {
                 continue;
             }
@@ -473,10 +473,10 @@ impl<'a> RunningTotals<'a> {
 /// before an older one, whose end must have been missed. Holds of unknown share split the rest.
 fn divide(
     mut free_share: Share,
-    mut claims: Vec<&HoldSpan>,
+    mut hold_spans: Vec<&HoldSpan>,
     at: UnixMs,
 ) -> Vec<(&HoldSpan, Share)> {
-    claims.sort_by_key(|hold_span| {
+    hold_spans.sort_by_key(|hold_span| {
         Reverse((
             hold_span.hold.share.is_some(),
             hold_span.confirmed <= at,
@@ -484,9 +484,9 @@ fn divide(
             hold_span.record,
         ))
     });
-    let count = claims.len();
+    let count = hold_spans.len();
     let mut shares = Vec::new();
-    for (position, hold_span) in claims.into_iter().enumerate() {
+    for (position, hold_span) in hold_spans.into_iter().enumerate() {
         let even_share = free_share.part(1, (count - position) as u64);
         let Some(wanted) = hold_span.hold.share.or(even_share) else { continue };
         let share = wanted.min(free_share);

@@ -51,9 +51,10 @@ pub async fn post_to_daemon<A: DeserializeOwned>(
 /// Imports runs into the collector's store if there is a collector, and else into the daemon's.
 pub fn import(config: &Config, runs: &[Import]) -> Result<Imported> {
     if let Some(collector) = CollectorClient::new(&config.collector)? {
-        return exec::wait(collector.post(routes::IMPORT, &runs, None, CONNECTION_TIMEOUT));
+        return exec::block_on(collector.post(routes::IMPORT, &runs, None, CONNECTION_TIMEOUT));
     }
-    match exec::wait(post_to_daemon(&config.socket, routes::IMPORT, &runs, CONNECTION_TIMEOUT)) {
+    match exec::block_on(post_to_daemon(&config.socket, routes::IMPORT, &runs, CONNECTION_TIMEOUT))
+    {
         Err(error) if error.is::<NotRunning>() => {
             bail!("{}, or import into a file with --db", no_daemon_message(&config.socket))
         }
@@ -75,7 +76,7 @@ pub fn resume_gpus(config: &Config) -> Result<()> {
 pub fn test_mail(config: &Config, request: &TestMail) -> Result<TestMailOutcome> {
     match CollectorClient::new(&config.collector)? {
         Some(collector) => {
-            exec::wait(collector.post(routes::TEST_MAIL, request, None, CONNECTION_TIMEOUT))
+            exec::block_on(collector.post(routes::TEST_MAIL, request, None, CONNECTION_TIMEOUT))
         }
         None => call_daemon(config, routes::TEST_MAIL, request),
     }
@@ -86,7 +87,7 @@ fn call_daemon<A: DeserializeOwned>(
     route: &str,
     message: &impl Serialize,
 ) -> Result<A> {
-    match exec::wait(post_to_daemon(&config.socket, route, message, CONNECTION_TIMEOUT)) {
+    match exec::block_on(post_to_daemon(&config.socket, route, message, CONNECTION_TIMEOUT)) {
         Err(error) if error.is::<NotRunning>() => bail!(no_daemon_message(&config.socket)),
         result => result,
     }

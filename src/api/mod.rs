@@ -10,7 +10,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 
-use crate::mail::Queue;
+use crate::mail::MailQueue;
 
 /// A refused or failed request: the HTTP status, and a message for the sender.
 #[derive(Debug, thiserror::Error)]
@@ -49,5 +49,5 @@ pub struct TestMail {
 pub struct TestMailOutcome {
     /// The host on which the service runs.
     pub host: String,
-    pub queue: Queue,
+    pub queue: MailQueue,
 }

@@ -121,7 +121,7 @@ mod tests {
                 count.fetch_add(1, Ordering::Relaxed);
             })
         });
-        exec::wait(async {
+        exec::block_on(async {
             tokio::join!(biased; first, join_all(others), async { release.send(()).unwrap() });
             Ok(())
         })
@@ -141,7 +141,7 @@ mod tests {
                 Ok(())
             })
         });
-        let outcome = exec::wait(async {
+        let outcome = exec::block_on(async {
             let other = tokio::time::timeout(Duration::from_secs(60), limit.run(Uid(2), || Ok(7)));
             tokio::select! {
                 biased;

@@ -58,7 +58,7 @@ impl Output {
         coverage: &Coverage,
         view: impl FnOnce(&mut Printer<Stdout>) -> io::Result<()>,
     ) -> Result<()> {
-        warn(render::lacking(coverage, zone));
+        warn(render::missing_records_warning(coverage, zone));
         let stdout = io::stdout();
         let terminal = stdout
             .is_terminal()

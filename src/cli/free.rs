@@ -53,8 +53,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     };
     let answer = offers(config, &query)?;
     warn(answer.warnings);
-    let models = Vec::from_iter(answer.models);
     args.output.print(config.timezone, &Coverage::default(), |printer| {
-        free::print(printer, &answer.offers, answer.waiting_jobs, &models)
+        free::print(printer, &answer.offers, answer.waiting_jobs, &answer.obstacles)
     })
 }

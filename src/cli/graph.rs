@@ -140,7 +140,7 @@ fn fetch_timelines(
             clusters,
             window: Span::new(now - length, now),
             steps: STEPS,
-            in_full: false,
+            with_details: false,
         })?
         .answer)
 }
@@ -242,7 +242,7 @@ fn remote_feed(
             scope: Some(Scope { nodes, clusters: clusters.clone(), ..Scope::default() }),
         })?;
         let is_subject = |gpu: &&GpuStatus| match &subject {
-            TimelineSubject::Job(id) => gpu.holders.iter().any(|holder| holder.goes_by(*id)),
+            TimelineSubject::Job(id) => gpu.holders.iter().any(|holder| holder.has_id(*id)),
             _ => true,
         };
         let is_split = |line: &Timeline| {
@@ -266,7 +266,7 @@ fn remote_feed(
             .map(|age| format!("readings are up to {:.0} s old", age.as_seconds()));
         let job_has_ended = matches!(subject, TimelineSubject::Job(_))
             && !devices(&reply.answer).any(|(_, gpu)| is_subject(&gpu));
-        let note = crate::render::lacking(&reply.coverage, config.timezone)
+        let note = crate::render::missing_records_warning(&reply.coverage, config.timezone)
             .or(job_has_ended.then(|| "the job holds no GPU now".to_owned()))
             .or(age);
         Ok(Screen {

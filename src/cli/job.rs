@@ -35,17 +35,17 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     let reply = args.database.source(config).ask(&JobQuery {
         jobs: ids.clone(),
         clusters: args.clusters.clone(),
-        in_full: false,
+        with_details: false,
     })?;
     let lines: Vec<HistoryLine> =
         reply.answer.iter().map(|run| run.detail.run.clone().into()).collect();
-    let absent = ids.iter().filter(|id| !lines.iter().any(|line| line.run.job.goes_by(**id)));
+    let absent = ids.iter().filter(|id| !lines.iter().any(|line| line.run.job.has_id(**id)));
     let absent =
         absent.map(|id| format!("no record of job {id}: sgpu records a job once it holds a GPU"));
     warn(absent.chain(reply.warnings).chain(history::missing_nodes_warning(&lines)));
     if args.js1 {
         for id in &ids {
-            let run = reply.answer.iter().rfind(|run| run.detail.run.job.goes_by(*id));
+            let run = reply.answer.iter().rfind(|run| run.detail.run.job.has_id(*id));
             writeln!(
                 io::stdout(),
                 "{}",

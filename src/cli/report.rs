@@ -9,7 +9,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use super::flags::{Database, Filters, Output, Window};
 use super::warn;
 use crate::config::{Config, time_parse};
-use crate::model::query::{GroupBy, ReportQuery, TotalsQuery};
+use crate::model::query::{GroupBy, ReportDetail, ReportQuery, TotalsQuery};
 use crate::model::{Millis, UnixMs};
 use crate::render::report::{self, Report};
 use crate::render::{Cell, Format};
@@ -56,12 +56,15 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         by: args.by,
         scope: args.filters.scope()?,
     };
-    let in_full =
-        args.html.is_some() || matches!(args.output.format(), Format::Table | Format::Json);
-    let report_query = ReportQuery::new(query.clone(), (in_full, args.html.is_some()), now, zone);
+    let detail = match args.output.format() {
+        _ if args.html.is_some() => ReportDetail::SectionsAndChart,
+        Format::Table | Format::Json => ReportDetail::Sections,
+        _ => ReportDetail::TotalsOnly,
+    };
+    let report_query = ReportQuery::new(query.clone(), detail, now, zone);
     let reply = args.database.source(config).ask(&report_query)?;
 
-    let sums = &reply.answer.books;
+    let sums = &reply.answer.totals;
     let mut warnings = reply.warnings;
     let absent: Vec<String> =
         query.scope.nodes.iter().filter(|node| !sums.nodes.contains(node)).cloned().collect();

@@ -22,7 +22,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, config: Config) -> Result<()> {
-    exec::wait(async {
+    exec::block_on(async {
         let stop = signals::stop_signal()?;
         let wanted = args.port.unwrap_or_default();
         let listener =

@@ -35,7 +35,7 @@ impl CollectorTime {
     /// is in doubt.
     pub fn start(config: &Config, store: &Store) -> Result<Self> {
         let now = clock::both();
-        let jump = store.last_sign_of_life()?.map_or(Millis::ZERO, |last| now.wall - last);
+        let jump = store.last_batch_time()?.map_or(Millis::ZERO, |last| now.wall - last);
         let (readings, slurm_readings) = mpsc::channel();
         let forward = move |reading: Option<ClockReading>| {
             if let Some(reading) = reading {
@@ -67,7 +67,7 @@ impl CollectorTime {
     /// collector's. So a batch from another host confirms the collector's clock.
     pub fn note_batch(&mut self, batch: &Batch, received_at: Clocks) {
         if batch.boot_id != self.boot_id {
-            self.timekeeper.hear(ClockReading {
+            self.timekeeper.add_reading(ClockReading {
                 witness: Witness::Peer,
                 time: received_at.wall,
                 read_at: received_at.boot,
@@ -79,11 +79,11 @@ impl CollectorTime {
     /// Compares the clocks, corrects the time if necessary, and publishes it.
     pub fn check_clock(&mut self) {
         for reading in self.slurm_readings.try_iter() {
-            self.timekeeper.hear(reading);
+            self.timekeeper.add_reading(reading);
         }
         let now = clock::both();
         let wall_lead = now.wall - self.timebase.at(now.boot);
-        if let Some(correction) = self.timekeeper.review(self.timebase, now) {
+        if let Some(correction) = self.timekeeper.compare_clocks(self.timebase, now) {
             tracing::warn!("the collector's time moves by {:+.0} s", correction.by.as_seconds());
             self.timebase.origin = self.timebase.origin + correction.by;
             // If another host has confirmed the step, the next check clears the doubt.

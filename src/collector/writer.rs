@@ -212,7 +212,7 @@ impl WriterThread {
         self.next_rescue = clock::boot() + RESCUE_INTERVAL;
         match files.rescue(&self.store, self.time.now()) {
             Ok(()) => {
-                tracing::error!("cannot start again: {:#}", crate::sys::exec::start_again());
+                tracing::error!("cannot start again: {:#}", crate::sys::exec::reexec_self());
                 std::process::exit(1);
             }
             Err(error) => tracing::error!("{error:#}"),

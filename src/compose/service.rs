@@ -201,7 +201,7 @@ impl ComposeService<'_> {
     }
 
     /// Gives the words of `entrypoint` and `command`, and warnings about how they are written.
-    fn words(&self) -> Result<(Vec<String>, Vec<String>)> {
+    fn to_text(&self) -> Result<(Vec<String>, Vec<String>)> {
         let mut all = Vec::new();
         let mut warnings = Vec::new();
         for key in ["entrypoint", "command"] {
@@ -253,7 +253,7 @@ impl ComposeService<'_> {
         let has_gpus = !requests.is_empty();
         let unset =
             if self.image.is_official { UnsetVariable::Empty } else { UnsetVariable::Unknown };
-        let (words, warnings) = self.words()?;
+        let (words, warnings) = self.to_text()?;
         let is_server = |words: &[String]| ModelServer::of_command(words).is_some();
         let mut programs = match shell::programs(&words, &self.environment, unset, is_server) {
             Ok(programs) => programs,

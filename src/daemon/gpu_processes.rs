@@ -98,7 +98,7 @@ impl GpuProcesses {
         }
         unbroken.end = at;
         let job_by_sluid = |sluid: &str| {
-            let run = reconciler.tracks().find(|run| run.sluid.as_deref() == Some(sluid))?;
+            let run = reconciler.runs().find(|run| run.sluid.as_deref() == Some(sluid))?;
             Some(run.job.raw_id)
         };
         for seen in listed {

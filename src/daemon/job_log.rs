@@ -32,12 +32,12 @@ pub fn slurm_reported(service: &str, reports: &[SlurmJobReport]) {
 
 /// `before` is what the store had of this run until this commit.
 pub fn committed(before: Option<&RunEvidence>, run: &RunEvidence) {
-    if !enabled!(Level::DEBUG) || before.is_some_and(|before| !run.has_news_since(before)) {
+    if !enabled!(Level::DEBUG) || before.is_some_and(|before| !run.has_changed_since(before)) {
         return;
     }
     let id = run.job.raw_id;
     let Some(record) = run.record() else {
-        if run.void {
+        if run.is_duplicate {
             debug!("job {id}: ignored a hook that repeated an earlier one");
         } else {
             debug!("job {id}: stored a hook that matches no run; it is not shown until confirmed");

@@ -51,7 +51,7 @@ impl LiveStatus<'_> {
 
     fn add_owner(&self, process: &mut LiveProcess, device: DeviceId) {
         let Some((known, origin)) = self.processes.process(device, process.pid) else { return };
-        let run = self.reconciler.tracks().filter(|run| Some(run.job.raw_id) == known.job).last();
+        let run = self.reconciler.runs().filter(|run| Some(run.job.raw_id) == known.job).last();
         process.job = run.map(|run| run.job.shown_id()).or(known.job.map(JobId::Plain));
         process.name.clone_from(&known.name);
         process.uid = known.uid;
@@ -81,7 +81,7 @@ impl LiveStatus<'_> {
 
     fn holders(&self, device: DeviceId) -> Vec<Holder> {
         let mut holders = Vec::new();
-        for run in self.reconciler.tracks() {
+        for run in self.reconciler.runs() {
             if run.is_open() && run.holds.iter().any(|hold| hold.device == Some(device)) {
                 let mut holder = run.holder(self.now);
                 holder.is_in_doubt |= self.processes.has_process_on_unheld_device(run);
@@ -93,12 +93,12 @@ impl LiveStatus<'_> {
 
     fn may_be_used_by_run(&self, device: DeviceId) -> bool {
         let is_recent = |run: &RunEvidence| {
-            !run.void && run.end().is_none_or(|end| self.now - end.at < GRACE_AFTER_RUN)
+            !run.is_duplicate && run.end().is_none_or(|end| self.now - end.at < GRACE_AFTER_RUN)
         };
         // A hold whose device is not identified may be on this one.
         let may_hold = |run: &RunEvidence| {
             run.holds.iter().any(|hold| hold.device.is_none_or(|id| id == device))
         };
-        self.reconciler.tracks().any(|run| is_recent(run) && may_hold(run))
+        self.reconciler.runs().any(|run| is_recent(run) && may_hold(run))
     }
 }

@@ -99,7 +99,7 @@ pub async fn serve(config: Config) -> Result<()> {
     if reason != ExitReason::Stopped {
         // The new process must be able to take the lock on the state folder.
         drop(state_dir);
-        return Err(crate::sys::exec::start_again());
+        return Err(crate::sys::exec::reexec_self());
     }
     notify::stopping();
     control.push_before_exit();
@@ -125,7 +125,7 @@ fn open_node(config: &Config) -> Result<OpenedNode> {
     let mut gpus = GpuReader::new(&config.gpu);
     foreign_state::set_aside(config, &conf, &machine, &mut gpus)?;
     let mut store = Store::open(&DbLocation::of_node(config), config.timezone)?;
-    store.begin_life()?;
+    store.start_journal()?;
     Ok(OpenedNode { store, gpus, conf, machine })
 }
 

@@ -77,7 +77,7 @@ pub struct GpuName {
 /// A running container, with its owner and its use of GPUs.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Container {
-    pub called: ContainerName,
+    pub identity: ContainerName,
     pub started: UnixMs,
     pub owner: Person,
     pub evidence: Option<OwnerEvidence>,

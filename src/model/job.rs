@@ -106,7 +106,7 @@ impl Job {
     }
 
     /// Returns true if a user who types `id` means this job.
-    pub fn goes_by(&self, id: JobId) -> bool {
+    pub fn has_id(&self, id: JobId) -> bool {
         id.names(self.shown_id(), self.raw_id)
     }
 
@@ -116,14 +116,14 @@ impl Job {
     }
 
     /// Copies the known fields that all the runs of one job have in common.
-    pub fn learn_name(&mut self, from: &Self) {
+    pub fn merge_job_fields(&mut self, from: &Self) {
         take_known!(self, from: id, name, uid, user, qos, time_limit);
     }
 
     /// Copies every known field from a later report of the same run. A final state is replaced only
     /// by another final state.
-    pub fn learn(&mut self, from: &Self) {
-        self.learn_name(from);
+    pub fn merge_from(&mut self, from: &Self) {
+        self.merge_job_fields(from);
         take_known!(self, from: restart, account, partition, submit, eligible, slurm_start);
         take_known!(self, from: nodes, cpus, memory, gpus);
         if !self.state.is_some_and(JobState::is_final) || from.state.is_some_and(JobState::is_final)
@@ -133,7 +133,7 @@ impl Job {
     }
 
     /// Returns false if the two differ in something that never changes within a run.
-    pub fn may_be(&self, other: &Self) -> bool {
+    pub fn may_be_same_run(&self, other: &Self) -> bool {
         fn agree<T: PartialEq>(a: Option<T>, b: Option<T>) -> bool {
             a.zip(b).is_none_or(|(a, b)| a == b)
         }

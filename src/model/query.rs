@@ -38,7 +38,7 @@ impl Scope {
 
     /// Returns true if the scope selects only some of the runs on a node. Capacity has no meaning
     /// for such a query.
-    pub fn picks_runs(&self) -> bool {
+    pub fn filters_jobs(&self) -> bool {
         !(self.users.is_empty() && self.accounts.is_empty() && self.partitions.is_empty())
     }
 }
@@ -102,7 +102,7 @@ pub struct JobQuery {
     pub jobs: Vec<JobId>,
     pub clusters: Vec<String>,
     /// If true, the timelines have every metric, not only utilization and memory.
-    pub in_full: bool,
+    pub with_details: bool,
 }
 
 /// The query for the current state of nodes and of their running jobs.
@@ -160,7 +160,7 @@ pub struct TimelineQuery {
     pub window: Span,
     pub steps: u32,
     /// If true, the timelines have every metric, not only utilization and memory.
-    pub in_full: bool,
+    pub with_details: bool,
 }
 
 impl TimelineQuery {
@@ -189,27 +189,30 @@ pub struct ReplayQuery {
 /// The query for the data of a report.
 #[derive(Clone, Debug)]
 pub struct ReportQuery {
-    pub books: TotalsQuery,
+    pub totals: TotalsQuery,
     /// The earlier period with which the report is compared.
     pub before: Span,
     /// If false, the answer has only the totals of the two periods.
-    pub in_full: bool,
+    pub with_details: bool,
     pub with_chart: bool,
 }
 
+/// How much of a report's data is wanted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ReportDetail {
+    TotalsOnly,
+    Sections,
+    SectionsAndChart,
+}
+
 impl ReportQuery {
-    pub fn new(
-        books: TotalsQuery,
-        (in_full, with_chart): (bool, bool),
-        now: UnixMs,
-        zone: Zone,
-    ) -> Self {
-        let end = if books.window.end == UnixMs::NEVER { now } else { books.window.end };
+    pub fn new(totals: TotalsQuery, detail: ReportDetail, now: UnixMs, zone: Zone) -> Self {
+        let end = if totals.window.end == UnixMs::NEVER { now } else { totals.window.end };
         Self {
-            before: zone.period_before(Span::new(books.window.start, end)),
-            books,
-            in_full,
-            with_chart,
+            before: zone.period_before(Span::new(totals.window.start, end)),
+            totals,
+            with_details: detail != ReportDetail::TotalsOnly,
+            with_chart: detail == ReportDetail::SectionsAndChart,
         }
     }
 }

@@ -25,7 +25,7 @@ impl BatchVersion {
 pub struct Cursor {
     /// An id for the start of the daemon that sent the changes. A node that is restored from a
     /// backup uses the same sequence numbers again, but never the same id.
-    pub life: String,
+    pub daemon_start_id: String,
     /// The sequence number of the last change.
     pub seq: i64,
 }
@@ -82,7 +82,7 @@ pub enum ReplicatedRow {
     /// A node's record of a run, with the peaks and sums of each of its holds.
     Record {
         record: Box<Record>,
-        booked: Vec<(Peaks, Usage)>,
+        hold_sums: Vec<(Peaks, Usage)>,
     },
     /// The node has deleted this record.
     NoRecord(RecordId),

@@ -12,16 +12,16 @@ pub struct DetailExpired;
 #[derive(Clone, Debug, PartialEq)]
 pub struct ReportData {
     /// The totals of the report's window.
-    pub books: UsageTotals,
+    pub totals: UsageTotals,
     /// The totals of the period before. They are None if the records do not reach that far back.
     pub before: Option<UsageTotals>,
     /// The same GPU time, grouped in the other ways.
-    pub splits: Vec<(GroupBy, Vec<Group>)>,
+    pub other_groupings: Vec<(GroupBy, Vec<Group>)>,
     /// The runs with the most idle time, with their usage clipped to the window.
-    pub waste: Vec<Run>,
+    pub most_idle_runs: Vec<Run>,
     pub waits: Vec<Waits>,
     pub memory: Vec<MemoryBand>,
-    pub sick: Vec<FaultyGpu>,
+    pub faulty_gpus: Vec<FaultyGpu>,
     pub chart: Option<Chart>,
 }
 
@@ -32,19 +32,19 @@ pub struct Waits {
     pub runs: u32,
     pub median: Millis,
     /// The 90th percentile of the queue times.
-    pub ninth_decile: Millis,
+    pub p90: Millis,
     pub longest: Millis,
 }
 
 /// One bar of the histogram of peak GPU memory. A run is counted by its fullest GPU.
 #[derive(Clone, Debug, PartialEq)]
 pub struct MemoryBand {
-    /// The band's upper limit, inclusive. It is None for the last band. The lower limit is that of
+    /// The band's upper limit, inclusive. It is None for the last band. The lower limit is that total_runs: of
     /// the band before, exclusive.
     pub up_to: Option<Mib>,
     pub runs: u32,
     /// The number of runs in all the bands together.
-    pub of: u32,
+    pub total_runs: u32,
 }
 
 /// A GPU that had hardware errors in a window.
@@ -63,27 +63,27 @@ pub struct FaultyGpu {
 /// The data for the charts of a window, which is divided into steps.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Chart {
-    pub steps: Vec<(Span, Load)>,
+    pub steps: Vec<(Span, ChartUsage)>,
     /// The rows of the heat map. There is one for each GPU, or on a large cluster for each node. A
     /// long window has none.
-    pub map: Vec<(String, Vec<Load>)>,
+    pub map: Vec<(String, Vec<ChartUsage>)>,
 }
 
 /// The sums of GPU time that a chart shows for one step.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Load {
+pub struct ChartUsage {
     pub allocated: Millis,
     pub measured: Millis,
     pub busy: Millis,
 }
 
-impl From<Usage> for Load {
+impl From<Usage> for ChartUsage {
     fn from(usage: Usage) -> Self {
         Self { allocated: usage.allocated, measured: usage.measured(), busy: usage.busy() }
     }
 }
 
-impl std::ops::AddAssign for Load {
+impl std::ops::AddAssign for ChartUsage {
     fn add_assign(&mut self, other: Self) {
         self.allocated += other.allocated;
         self.measured += other.measured;

@@ -240,7 +240,7 @@ pub struct Holder {
 
 impl Holder {
     /// Returns true if a user who types `id` means this job.
-    pub fn goes_by(&self, id: JobId) -> bool {
+    pub fn has_id(&self, id: JobId) -> bool {
         id.names(self.id, self.raw_id)
     }
 }
@@ -269,9 +269,9 @@ impl LiveProcess {
     /// Gives the process the name, the owner and the job of its container. Without this, Docker's
     /// processes would appear to belong to root and to lie outside their job.
     pub fn enter(&mut self, container: &Container) {
-        self.container = Some(container.called.id.clone());
-        self.container_name = container.called.name.clone();
-        self.image = container.called.image.clone();
+        self.container = Some(container.identity.id.clone());
+        self.container_name = container.identity.name.clone();
+        self.image = container.identity.image.clone();
         self.uid = container.owner.uid;
         self.user = container.owner.name.clone();
         self.job = container.job.or(self.job);
@@ -306,7 +306,7 @@ pub struct Coverage {
     /// The age of the oldest readings, among the nodes that are in contact.
     pub age: Option<Millis>,
     /// The nodes whose records are missing or still on their way.
-    pub lacking: Vec<MissingNode>,
+    pub missing_nodes: Vec<MissingNode>,
 }
 
 /// A node whose records the collector does not have in full.

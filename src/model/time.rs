@@ -38,7 +38,7 @@ impl Millis {
     }
 
     /// Formats the time for use in a sentence, such as `90 s`, `5 min` or `2.5 h`.
-    pub fn words(self) -> String {
+    pub fn to_text(self) -> String {
         match self.as_seconds() {
             seconds if seconds < 120.0 => format!("{seconds:.0} s"),
             seconds if seconds < 7200.0 => format!("{:.0} min", seconds / 60.0),
@@ -48,9 +48,9 @@ impl Millis {
 
     /// Formats a time that may be years long for use in a sentence. From two days on, the unit is
     /// days.
-    pub fn long_words(self) -> String {
+    pub fn to_long_text(self) -> String {
         if self < Self::DAY + Self::DAY {
-            return self.words();
+            return self.to_text();
         }
         format!("{:.0} days", self.as_seconds() / Self::DAY.as_seconds())
     }

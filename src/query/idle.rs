@@ -11,14 +11,14 @@ use crate::config::Idle;
 use crate::model::action::{ActionKind, PolicyAction};
 use crate::model::query::{ActionsQuery, ReplayQuery, RunFilter, Scope};
 use crate::model::{Millis, Run, Span, UnixMs};
-use crate::policy::idle::{self, PowerLimits, RecordedRun, Rules};
+use crate::policy::idle::{self, IdleRules, PowerLimits, RecordedRun};
 use crate::slurm::hostlist;
 use crate::wire::v1::routes;
 
-pub fn rules(settings: &Idle) -> Result<Rules> {
+pub fn rules(settings: &Idle) -> Result<IdleRules> {
     let exempt_nodes = hostlist::expand(&settings.exempt_nodes.join(","))
         .context("correct `exempt_nodes` under [idle]")?;
-    Ok(Rules { settings: settings.clone(), exempt_nodes })
+    Ok(IdleRules { settings: settings.clone(), exempt_nodes })
 }
 
 /// The nodes that Slurm gave a run or, where that is not known, those that recorded it.
@@ -37,7 +37,7 @@ pub fn unmatched_exemptions(context: &QueryContext) -> Result<Vec<String>> {
     let Some(known) = context.records.known_names(&Vec::from_iter(qos))? else {
         return Ok(Vec::new());
     };
-    let all_rules = settings.all().map(rules).collect::<Result<Vec<Rules>>>()?;
+    let all_rules = settings.all().map(rules).collect::<Result<Vec<IdleRules>>>()?;
     Ok(idle::unmatched_exemptions(&all_rules, settings.partitions.keys(), &known))
 }
 
@@ -101,7 +101,7 @@ impl Query for ReplayQuery {
 
 fn replay_run(
     records: &VisibleRecords,
-    rules: &Rules,
+    rules: &IdleRules,
     run: &VisibleRun,
     power_limits: &PowerLimits,
 ) -> Result<Vec<PolicyAction>> {

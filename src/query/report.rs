@@ -31,14 +31,14 @@ impl Query for ReportQuery {
 
     fn answer(&self, context: &QueryContext, _: &mut Vec<String>) -> Result<ReportData> {
         let records = &context.records;
-        let query = &self.books;
+        let query = &self.totals;
         let scope = &query.scope;
 
         // Nodes have a day cache of their own. All other groupings share one, and so one pass.
         let mut same_pass = Vec::new();
         let mut second_pass = Vec::new();
         for &grouping in GroupBy::ALL {
-            if !self.in_full || grouping == query.by {
+            if !self.with_details || grouping == query.by {
                 continue;
             }
             if grouping == GroupBy::Node || query.by == GroupBy::Node {
@@ -47,7 +47,7 @@ impl Query for ReportQuery {
                 same_pass.push(grouping);
             }
         }
-        let (totals, mut splits) = records.split_totals(query, &same_pass)?;
+        let (totals, mut other_groupings) = records.split_totals(query, &same_pass)?;
         let window = totals.window;
         let first_record = totals.first_record;
 
@@ -59,25 +59,26 @@ impl Query for ReportQuery {
 
         // Only the ledger has nodes and owners together.
         let needs_ledger =
-            scope.picks_runs() || (!scope.nodes.is_empty() && query.by == GroupBy::Node);
+            scope.filters_jobs() || (!scope.nodes.is_empty() && query.by == GroupBy::Node);
         if !needs_ledger || window.len() <= MAX_LEDGER_SCAN {
-            splits.extend(grouped(records, query, &second_pass)?);
+            other_groupings.extend(grouped(records, query, &second_pass)?);
         }
 
         let mut report = ReportData {
-            books: totals,
+            totals,
             before,
-            splits,
-            waste: Vec::new(),
+            other_groupings,
+            most_idle_runs: Vec::new(),
             waits: Vec::new(),
             memory: Vec::new(),
-            sick: Vec::new(),
+            faulty_gpus: Vec::new(),
             chart: None,
         };
-        if self.in_full {
-            (report.waste, report.waits, report.memory) = records.run_statistics(scope, window)?;
-            if !scope.picks_runs() {
-                report.sick = records.faulty_gpus(scope, window)?;
+        if self.with_details {
+            (report.most_idle_runs, report.waits, report.memory) =
+                records.run_statistics(scope, window)?;
+            if !scope.filters_jobs() {
+                report.faulty_gpus = records.faulty_gpus(scope, window)?;
             }
         }
         if self.with_chart {
@@ -88,7 +89,7 @@ impl Query for ReportQuery {
     }
 
     fn basis(&self, _: &ReportData) -> Basis {
-        Basis { scope: self.books.scope.clone(), until: self.books.window.end }
+        Basis { scope: self.totals.scope.clone(), until: self.totals.window.end }
     }
 }
 
@@ -100,11 +101,12 @@ fn grouped(
 ) -> Result<Vec<(GroupBy, Vec<Group>)>> {
     let Some((&first, others)) = groupings.split_first() else { return Ok(Vec::new()) };
     let query = TotalsQuery { by: first, ..query.clone() };
-    let Some((totals, mut splits)) = unless_expired(records.split_totals(&query, others))? else {
+    let Some((totals, mut other_groupings)) = unless_expired(records.split_totals(&query, others))?
+    else {
         return Ok(Vec::new());
     };
-    splits.insert(0, (first, totals.groups));
-    Ok(splits)
+    other_groupings.insert(0, (first, totals.groups));
+    Ok(other_groupings)
 }
 
 /// A part of the report whose records have expired is left out. Any other error is passed on.

@@ -77,7 +77,8 @@ impl Query for JobQuery {
             let mut timelines = Vec::new();
             if all_get_timelines || may_have_gone_idle {
                 let window = Span::new(run.start.at, run.start.at + run.elapsed);
-                timelines = records.run_timelines(&run, window, TIMELINE_STEPS, self.in_full)?;
+                timelines =
+                    records.run_timelines(&run, window, TIMELINE_STEPS, self.with_details)?;
             }
             answer.push(records.detail_with_findings(run, timelines, thresholds)?);
         }

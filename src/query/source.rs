@@ -55,7 +55,7 @@ pub fn ask_within<Q: Query>(
     query: &Q,
     timeout: Duration,
 ) -> Result<Reply<Q::Answer>> {
-    exec::wait(ask_service(config, query, timeout))
+    exec::block_on(ask_service(config, query, timeout))
 }
 
 async fn ask_service<Q: Query>(

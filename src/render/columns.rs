@@ -56,7 +56,7 @@ pub fn find<R>(columns: &[Column<R>], name: &str) -> Option<Column<R>> {
 }
 
 /// Joins the keys whose condition is true, for use in a [`Layout`](super::Layout).
-pub fn those_needed(keys: &[(&str, bool)]) -> String {
+pub fn keys_where(keys: &[(&str, bool)]) -> String {
     let needed = keys.iter().filter(|(_, is_needed)| *is_needed);
     needed.map(|(key, _)| *key).collect::<Vec<&str>>().join(" ")
 }

@@ -14,7 +14,7 @@ mod units;
 pub mod views;
 
 pub use cell::{Cell, escape_control};
-pub use columns::{Column, column, find, those_needed};
-pub use printer::{Format, Printer, lacking};
+pub use columns::{Column, column, find, keys_where};
+pub use printer::{Format, Printer, missing_records_warning};
 pub use table::Layout;
 pub use units::counted;

@@ -18,10 +18,10 @@ const MISSING_NODE_COLUMNS: [Column<MissingNode>; 3] = [
 ];
 
 /// The warning about nodes whose records have not reached the collector, if there are any.
-pub fn lacking(coverage: &Coverage, zone: Zone) -> Option<String> {
-    let earliest = coverage.lacking.iter().map(|missing| missing.since).min()?;
+pub fn missing_records_warning(coverage: &Coverage, zone: Zone) -> Option<String> {
+    let earliest = coverage.missing_nodes.iter().map(|missing| missing.since).min()?;
     let since = Cell::Instant(earliest).human(zone);
-    let names = coverage.lacking.iter().map(|missing| missing.node.clone()).collect();
+    let names = coverage.missing_nodes.iter().map(|missing| missing.node.clone()).collect();
     let nodes = Cell::Names(names).human(zone);
     Some(format!("the collector lacks records from {nodes}; the gap begins at {since} or later"))
 }
@@ -67,7 +67,8 @@ impl<W: Write> Printer<W> {
     pub fn json(&mut self, mut document: Value) -> io::Result<()> {
         document["reading_age_seconds"] =
             self.coverage.age.map_or(Value::Null, |age| Cell::Duration(age).json(self.zone));
-        document["lacking_nodes"] = self.objects(&MISSING_NODE_COLUMNS, &self.coverage.lacking);
+        document["lacking_nodes"] =
+            self.objects(&MISSING_NODE_COLUMNS, &self.coverage.missing_nodes);
         serde_json::to_writer_pretty(&mut self.out, &document)?;
         writeln!(self.out)
     }

@@ -4,7 +4,7 @@
 use anyhow::Result;
 
 use super::Tasks;
-use crate::mail::Queue;
+use crate::mail::MailQueue;
 use crate::model::email::Email;
 use crate::store::EmailId;
 
@@ -38,9 +38,11 @@ impl Tasks<'_> {
                 self.store.note_queued(id, &host)?;
             }
         }
-        let failure = match self.mailer.look_in_queue(&email.to) {
-            Ok(Queue::HoldsMail) => format!("it is still in the mail queue on {host}: see `mailq`"),
-            Ok(Queue::CannotBeListed) if queued_on.is_some() => {
+        let failure = match self.mailer.check_queue(&email.to) {
+            Ok(MailQueue::HoldsMail) => {
+                format!("it is still in the mail queue on {host}: see `mailq`")
+            }
+            Ok(MailQueue::CannotBeListed) if queued_on.is_some() => {
                 format!("it was in the mail queue on {host}, which cannot be listed now")
             }
             Ok(_) => return Ok(None),

@@ -13,7 +13,7 @@ use super::Tasks;
 use crate::accounting::timekeeper::MAX_SKEW;
 use crate::mail::EmailAttachment;
 use crate::model::email::Email;
-use crate::model::query::{GroupBy, ReportQuery, Scope, TotalsQuery};
+use crate::model::query::{GroupBy, ReportDetail, ReportQuery, Scope, TotalsQuery};
 use crate::model::{Coverage, Millis, Span, UnixMs};
 use crate::render::report::{self, Report};
 use crate::render::{Format, Printer};
@@ -77,7 +77,7 @@ impl Tasks<'_> {
                 continue;
             }
             let has_waited = (now - at).min(clock::boot() - self.started) >= LAGGING_NODE_TIMEOUT;
-            if !has_waited && !self.store.has_booked(window.end)? {
+            if !has_waited && !self.store.is_accounted_until(window.end)? {
                 return Ok(());
             }
             let emails = self.save_and_write_emails(window, reported_until.unwrap_or(now))?;
@@ -143,7 +143,7 @@ impl Tasks<'_> {
 
     /// Keeps a report from being called incomplete for nodes that Slurm has powered down.
     fn excuse_powered_down(&self, coverage: &mut Coverage) -> Result<()> {
-        if coverage.lacking.is_empty() {
+        if coverage.missing_nodes.is_empty() {
             return Ok(());
         }
         let Some(cluster) = self.collector_cluster() else { return Ok(()) };
@@ -164,10 +164,10 @@ impl Tasks<'_> {
             by: GroupBy::User,
             scope: Scope { accounts: account.cloned().into_iter().collect(), ..Scope::default() },
         };
-        let query = ReportQuery::new(books, (true, true), window.end, zone);
+        let query = ReportQuery::new(books, ReportDetail::SectionsAndChart, window.end, zone);
         let mut reply = self.query(&query)?;
         self.excuse_powered_down(&mut reply.coverage)?;
-        let report = Report::new(&query.books, reply.answer, &reply.coverage, self.config);
+        let report = Report::new(&query.totals, reply.answer, &reply.coverage, self.config);
         let render = |format: Format| {
             let mut printer = Printer {
                 out: Vec::new(),

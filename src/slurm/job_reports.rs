@@ -198,7 +198,7 @@ fn needs_allocation(job: &QueueJob, query: &NodeJobsQuery) -> bool {
     };
     scontrol_knows_more
         && is_on(job, query.node)
-        && !query.known.iter().any(|known| known.may_be(&job.job))
+        && !query.known.iter().any(|known| known.may_be_same_run(&job.job))
 }
 
 fn job_report(mut queued: QueueJob, node: &str, allocation: &Allocation) -> SlurmJobReport {

@@ -159,7 +159,7 @@ impl Store {
     }
 
     /// True once every node that is in service has been accounted up to a moment.
-    pub fn has_booked(&self, until: UnixMs) -> Result<bool> {
+    pub fn is_accounted_until(&self, until: UnixMs) -> Result<bool> {
         let sql = "SELECT MIN(s.end_ms) FROM stream s LEFT JOIN contact c ON c.stream = s.id \
             WHERE c.stream IS NULL OR c.closed_ms = ?";
         let earliest_end: Option<UnixMs> = self.db.value(sql, &params![UnixMs::NEVER])?;

@@ -35,7 +35,7 @@ fn read_up_to(pipe: Option<impl Read>, limit: u64) -> io::Result<Vec<u8>> {
 }
 
 /// Runs a future to its end on this thread, in a runtime of its own.
-pub fn wait<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(work);
     // A name look-up that hangs must not hold up the exit.
@@ -49,9 +49,9 @@ pub fn joined<T>(thread: thread::ScopedJoinHandle<T>) -> T {
 }
 
 /// Kills a command when this guard is dropped, unless the command has already exited.
-pub struct Ender(mpsc::Sender<Ending>);
+pub struct KillGuard(mpsc::Sender<Ending>);
 
-impl Drop for Ender {
+impl Drop for KillGuard {
     fn drop(&mut self) {
         // Nobody receives this if the command has already exited.
         let _ = self.0.send(Ending::Killed);
@@ -120,8 +120,8 @@ impl OutputStream {
         Ok(Self { program, deadline, to_watchdog, from_watchdog, stdout })
     }
 
-    pub fn ender(&self) -> Ender {
-        Ender(self.to_watchdog.clone())
+    pub fn kill_guard(&self) -> KillGuard {
+        KillGuard(self.to_watchdog.clone())
     }
 
     /// Stops reading, and returns an error unless the command succeeded.
@@ -192,7 +192,7 @@ pub fn feed(command: Command, input: Vec<u8>, deadline: Duration) -> Result<Stri
 
 /// Re-executes this program in the same process. That is the only way to close every connection
 /// to a database. The function returns only if the re-execution fails.
-pub fn start_again() -> anyhow::Error {
+pub fn reexec_self() -> anyhow::Error {
     let mut arguments = std::env::args_os();
     let name = arguments.next().unwrap_or_default();
     Command::new("/proc/self/exe").arg0(name).args(arguments).exec().into()

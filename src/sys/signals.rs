@@ -23,7 +23,7 @@ pub fn stop_signal() -> Result<impl Future<Output = ()>> {
 pub fn on_stop_signal(stop: impl FnOnce() + Send + 'static) {
     let (armed, is_armed) = std::sync::mpsc::channel::<()>();
     std::thread::spawn(move || {
-        let result = crate::sys::exec::wait(async {
+        let result = crate::sys::exec::block_on(async {
             let signal = stop_signal()?;
             drop(armed);
             signal.await;

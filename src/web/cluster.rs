@@ -28,7 +28,7 @@ pub fn fill(request: &mut PageRequest) -> Result<()> {
     let query = QueueQuery { filter: &RunFilter::default(), everywhere: true };
     let Reply { answer: clusters, warnings, coverage } = queues(&request.app.config, &query)?;
     request.warn(warnings);
-    request.warn(render::lacking(&coverage, request.page.zone));
+    request.warn(render::missing_records_warning(&coverage, request.page.zone));
     for cluster in &clusters {
         if let Some(name) = &cluster.cluster
             && clusters.len() > 1

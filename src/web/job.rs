@@ -24,7 +24,7 @@ pub fn fill(request: &mut PageRequest) -> Result<()> {
         BadArgument(format!("{text:?} is not a job id: give one such as 123, 123_4 or 123+1"))
     })?;
     let (runs, _) =
-        request.ask(&JobQuery { jobs: vec![id], clusters: Vec::new(), in_full: true })?;
+        request.ask(&JobQuery { jobs: vec![id], clusters: Vec::new(), with_details: true })?;
     if runs.is_empty() {
         request
             .page

@@ -99,7 +99,7 @@ impl PageRequest<'_> {
         let config = &self.app.config;
         let reply = Source::new(self.app.db.clone(), config).ask(query)?;
         self.warn(reply.warnings);
-        self.warn(render::lacking(&reply.coverage, config.timezone));
+        self.warn(render::missing_records_warning(&reply.coverage, config.timezone));
         Ok((reply.answer, reply.coverage))
     }
 

@@ -5,7 +5,8 @@ use anyhow::Result;
 use super::PageRequest;
 use crate::config::{BadArgument, time_parse};
 use crate::model::query::{
-    GpusQuery, GroupBy, ReportQuery, Scope, TimelineQuery, TimelineSubject, TotalsQuery,
+    GpusQuery, GroupBy, ReportDetail, ReportQuery, Scope, TimelineQuery, TimelineSubject,
+    TotalsQuery,
 };
 use crate::model::{Metric, Millis, Span, Timeline};
 use crate::render::report::page::{Page, Part};
@@ -84,14 +85,14 @@ pub fn fill(request: &mut PageRequest) -> Result<()> {
         clusters: Vec::new(),
         window: charted,
         steps: STEPS,
-        in_full: true,
+        with_details: true,
     })?;
     anyhow::ensure!(
         !timelines.is_empty(),
         BadArgument(format!("no daemon reports for a node named {name:?}: check the name"))
     );
     let totals = TotalsQuery { window, by: GroupBy::Node, scope };
-    let (data, _) = request.ask(&ReportQuery::new(totals, (true, false), now, zone))?;
+    let (data, _) = request.ask(&ReportQuery::new(totals, ReportDetail::Sections, now, zone))?;
 
     let cards =
         reports.iter().filter_map(|report| report.status.as_ref()).flat_map(|status| &status.gpus);
@@ -101,8 +102,8 @@ pub fn fill(request: &mut PageRequest) -> Result<()> {
         .collect();
     request.table("Now", &gpus::table_columns(), GPU_LAYOUT, &rows, usize::MAX)?;
     add_panels(&mut request.page, &timelines);
-    report::faulty_gpus(&data.sick, &mut request.page)?;
-    if data.sick.is_empty() {
+    report::faulty_gpus(&data.faulty_gpus, &mut request.page)?;
+    if data.faulty_gpus.is_empty() {
         request.page.note("No XID or ECC error was recorded in this period.");
     }
     Ok(())

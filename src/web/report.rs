@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::PageRequest;
 use crate::config::{BadArgument, time_parse};
 use crate::model::Span;
-use crate::model::query::{GroupBy, ReportQuery, TotalsQuery};
+use crate::model::query::{GroupBy, ReportDetail, ReportQuery, TotalsQuery};
 use crate::render::report::{self, Report};
 use crate::sys::clock;
 
@@ -36,9 +36,9 @@ pub fn fill(request: &mut PageRequest) -> Result<()> {
     })?;
     let query = TotalsQuery { window, by, scope: request.scope()? };
     let (data, coverage) =
-        request.ask(&ReportQuery::new(query.clone(), (true, true), now, zone))?;
+        request.ask(&ReportQuery::new(query.clone(), ReportDetail::SectionsAndChart, now, zone))?;
 
-    let Span { start, end } = data.books.window;
+    let Span { start, end } = data.totals.window;
     let [start, end] = [start, end].map(|at| zone.local(at).to_utc().format("%FT%TZ"));
     request.page.period = format!("&since={start}&until={end}");
     let report = Report::new(&query, data, &coverage, &request.app.config);

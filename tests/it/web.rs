@@ -43,7 +43,7 @@ fn only_the_token_and_a_local_host_get_a_page_and_names_stay_text() {
         ("/", 200, "only the jobs that sgpu knows"),
         ("/history?user=alice&state=r", 200, "1 run: "),
         ("/history?user=%22%3E%3Cscript%3E", 200, "No run"),
-        ("/history?since=soon", 400, "is no time"),
+        ("/history?since=soon", 400, "as a time: write 2026-03-01"),
         ("/job?id=1", 200, "40% utilized"),
         ("/job?id=2", 200, "no record"),
         ("/node?name=n1", 200, "Tensor activity"),

@@ -70,7 +70,7 @@ pub fn repair(location: &DbLocation, config: &Config) -> Result<()> {
 
     let mut store = Store::open(location, config.timezone)?;
     if is_node_store {
-        store.begin_life()?;
+        store.start_journal()?;
     }
     let repaired = store.write(|| {
         let mut repaired: Vec<String> = Vec::new();

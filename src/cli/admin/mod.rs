@@ -130,7 +130,7 @@ fn retire(
         .context("only a collector has nodes to retire: set `url` under [collector]")?;
     for node in flags::nodes(&[nodes.to_owned()])? {
         let retirement = Retirement { node, cluster: cluster.cloned(), at };
-        exec::wait(collector.post::<()>(RETIRE, &retirement, None, Duration::from_secs(30)))?;
+        exec::block_on(collector.post::<()>(RETIRE, &retirement, None, Duration::from_secs(30)))?;
         print_line(&format!("{} is retired.", retirement.node))?;
     }
     Ok(())

@@ -21,7 +21,7 @@ impl Doctor<'_> {
             let authenticator = Authenticator::new(&settings)?;
             authenticator.check("", &authenticator.sign("", &[], None)?).map(drop)
         });
-        let outcome = exec::wait(async { tokio::time::timeout(DEADLINE, round_trip).await? });
+        let outcome = exec::block_on(async { tokio::time::timeout(DEADLINE, round_trip).await? });
         outcome.context("start munged, or set `key_file` under [collector]")?;
         Ok(Some("credentials can be made and read".to_owned()))
     }
@@ -31,7 +31,7 @@ impl Doctor<'_> {
     fn check_listen(&self) -> anyhow::Result<()> {
         let Some(setting) = &self.config.collector.listen else { return Ok(()) };
         let lookup = async { tokio::time::timeout(DEADLINE, listen::resolve(setting)).await? };
-        match exec::wait(lookup) {
+        match exec::block_on(lookup) {
             Ok(address) => listen::check_reachable(setting, address),
             // Every host may have this setting, and only the collector's needs to know the name.
             Err(_) => Ok(()),
@@ -41,7 +41,7 @@ impl Doctor<'_> {
     fn ask_collector(&self) -> anyhow::Result<Reply<<LiveQuery as Query>::Answer>> {
         let collector = CollectorClient::new(&self.config.collector)?.context("it has no `url`")?;
         let query = LiveQuery { scope: Scope::default() };
-        exec::wait(collector.post(LiveQuery::ROUTE, &query, None, DEADLINE))
+        exec::block_on(collector.post(LiveQuery::ROUTE, &query, None, DEADLINE))
             .context("check `url` under [collector], and `systemctl status sgpu-collector` there")
     }
 
@@ -55,7 +55,7 @@ impl Doctor<'_> {
 
     pub(super) fn collector(&self) -> Outcome {
         self.check_listen()?;
-        self.told("collector", "")?;
+        self.daemon_faults("collector", "")?;
         let settings = &self.config.collector;
         // Only root can read the key. Other users rely on the daemon's faults, checked above.
         if settings.urls().is_empty() {
@@ -73,7 +73,8 @@ impl Doctor<'_> {
             anyhow::bail!("{warning}");
         }
         if is_collectors_host
-            && let Some(warning) = crate::render::lacking(&reply.coverage, self.config.timezone)
+            && let Some(warning) =
+                crate::render::missing_records_warning(&reply.coverage, self.config.timezone)
         {
             anyhow::bail!("{warning}: run `sgpu doctor` there, or `sgpu admin retire` them");
         }

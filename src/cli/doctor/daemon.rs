@@ -100,8 +100,8 @@ impl Doctor<'_> {
             return Ok(None);
         }
         if let Some(status) = self.status() {
-            self.told("dcgm", "")?;
-            self.told("gpus", "")?;
+            self.daemon_faults("dcgm", "")?;
+            self.daemon_faults("gpus", "")?;
             let shown = status.devices().count();
             if let Some(listed) = self.slurm_gpus().filter(|listed| *listed > shown) {
                 bail!(
@@ -123,7 +123,7 @@ impl Doctor<'_> {
         };
         let cards: Vec<&Agreement> = status.gpus.iter().map(|gpu| &gpu.details.agreement).collect();
         let summary = describe_agreement(&cards);
-        match self.told("agreement", &summary) {
+        match self.daemon_faults("agreement", &summary) {
             Err(fault) if !summary.is_empty() => bail!("{fault}. Apart from that, {summary}"),
             Ok(_) if summary.is_empty() => Ok(None),
             outcome => outcome,
@@ -131,7 +131,7 @@ impl Doctor<'_> {
     }
 
     pub(super) fn disk(&self) -> Outcome {
-        self.told("store", "")?;
+        self.daemon_faults("store", "")?;
         let folder = &self.config.state_dir;
         let disk = folder
             .ancestors()
@@ -147,7 +147,8 @@ impl Doctor<'_> {
     }
 
     pub(super) fn clock(&self) -> Outcome {
-        let outcome = self.told("clock", "the times in the records agree with the system clock")?;
+        let outcome =
+            self.daemon_faults("clock", "the times in the records agree with the system clock")?;
         let faults = self.collectors_clock_faults();
         ensure!(faults.is_empty(), "{}", faults.join(". "));
         Ok(outcome)

@@ -7,7 +7,7 @@ use lettre::Address;
 
 use super::{Doctor, Outcome};
 use crate::api::{TestMail, client};
-use crate::mail::{Mailer, Queue};
+use crate::mail::{MailQueue, Mailer};
 
 /// How long a local mail agent is given to pass the test mail on.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -44,15 +44,15 @@ impl Doctor<'_> {
         };
         let mut outcome = ask(true)?;
         let deadline = Instant::now() + QUEUE_TIMEOUT;
-        while outcome.queue == Queue::HoldsMail && Instant::now() < deadline {
+        while outcome.queue == MailQueue::HoldsMail && Instant::now() < deadline {
             std::thread::sleep(Duration::from_secs(1));
             outcome = ask(false)?;
         }
         let result = match outcome.queue {
-            Queue::NotUsed => "the SMTP server accepted it",
-            Queue::Clear => "sendmail accepted it, and it has left the mail queue",
-            Queue::CannotBeListed => "sendmail accepted it, but cannot list its queue",
-            Queue::HoldsMail => bail!(
+            MailQueue::NotUsed => "the SMTP server accepted it",
+            MailQueue::Clear => "sendmail accepted it, and it has left the mail queue",
+            MailQueue::CannotBeListed => "sendmail accepted it, but cannot list its queue",
+            MailQueue::HoldsMail => bail!(
                 "sendmail accepted the test mail, but mail to {address} is still in the queue on \
                  {} after {} s. Look at `mailq` and the mail agent's log there, or set \
                  `smtp` under [mail]",

@@ -119,7 +119,7 @@ impl Doctor<'_> {
     }
 
     /// Fails with the faults that the daemon reports for one of its components.
-    fn told(&self, part: &str, fine: &str) -> Outcome {
+    fn daemon_faults(&self, part: &str, fine: &str) -> Outcome {
         let Some(status) = self.status() else { return Ok(None) };
         let faults: Vec<&str> = status
             .faults

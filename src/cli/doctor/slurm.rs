@@ -36,7 +36,7 @@ impl Doctor<'_> {
         if current_uid() == Uid::ROOT {
             SlurmConf::of(&self.config.slurm)?;
         }
-        self.told("slurm", "")
+        self.daemon_faults("slurm", "")
             .context("the daemon's PATH may differ from yours; see `bin_dir` under [slurm]")?;
         Ok(Some("the controller answers".to_owned()))
     }
@@ -179,7 +179,7 @@ impl Doctor<'_> {
     }
 
     pub(super) fn gpu_map(&self) -> Outcome {
-        self.told("map", "")?;
+        self.daemon_faults("map", "")?;
         let Some(status) = self.status() else { return Ok(None) };
         if let Some(job) =
             status.devices().flat_map(|gpu| &gpu.holders).find(|holder| holder.is_in_doubt)

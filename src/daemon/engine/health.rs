@@ -41,7 +41,7 @@ impl Engine {
             time,
             private: self.config.private_data.or(self.slurm_hides_jobs()),
             status,
-            told: self.clock.boot(),
+            updated_at: self.clock.boot(),
             is_node: self.recorder.is_node(),
             unsent: self.collector.as_ref().and_then(CollectorState::push_problem),
             vitals: DaemonCounters { parts, ..self.recorder.counters() },

@@ -129,7 +129,7 @@ impl JobsToPoll {
 mod tests {
     use super::*;
     use crate::accounting::reconciler::RunReconciler;
-    use crate::accounting::reconciler::tests::{Fact, tell};
+    use crate::accounting::reconciler::tests::{Fact, apply_fact};
     use crate::model::{RecordId, UnixMs};
 
     const JOB: RawJobId = RawJobId(7);
@@ -146,14 +146,14 @@ mod tests {
     fn running() -> (JobsToPoll, RunReconciler) {
         let mut jobs_to_poll = JobsToPoll::new(Millis::seconds(10));
         let mut reconciler = RunReconciler::new(RecordId(0), UnixMs::EPOCH);
-        tell(&mut reconciler, JOB, &[2], Fact::Prolog(100.4, 0));
+        apply_fact(&mut reconciler, JOB, &[2], Fact::Prolog(100.4, 0));
         assert_eq!(
-            jobs_to_poll.due(reconciler.tracks(), ListingStatus::Current, at(101)),
+            jobs_to_poll.due(reconciler.runs(), ListingStatus::Current, at(101)),
             [JOB],
             "its name is missing"
         );
-        tell(&mut reconciler, JOB, &[2], Fact::Running(101.0, 0, 100));
-        reconciler.tracks_mut().for_each(|run| run.job.name = Some("train".to_owned()));
+        apply_fact(&mut reconciler, JOB, &[2], Fact::Running(101.0, 0, 100));
+        reconciler.runs_mut().for_each(|run| run.job.name = Some("train".to_owned()));
         jobs_to_poll.answered(&[JOB], BTreeSet::new(), at(101));
         (jobs_to_poll, reconciler)
     }
@@ -161,19 +161,19 @@ mod tests {
     #[test]
     fn a_running_job_is_seldom_asked_about_while_a_listing_confirms_it() {
         let (mut jobs_to_poll, reconciler) = running();
-        assert_eq!(jobs_to_poll.due(reconciler.tracks(), ListingStatus::Current, at(105)), []);
-        assert_eq!(jobs_to_poll.due(reconciler.tracks(), ListingStatus::Current, at(111)), [JOB]);
+        assert_eq!(jobs_to_poll.due(reconciler.runs(), ListingStatus::Current, at(105)), []);
+        assert_eq!(jobs_to_poll.due(reconciler.runs(), ListingStatus::Current, at(111)), [JOB]);
 
         jobs_to_poll.set_listing(listed(JOB, JobState::Running), at(111));
-        jobs_to_poll.drop_explained(reconciler.tracks());
-        assert_eq!(jobs_to_poll.due(reconciler.tracks(), ListingStatus::Current, at(700)), []);
+        jobs_to_poll.drop_explained(reconciler.runs());
+        assert_eq!(jobs_to_poll.due(reconciler.runs(), ListingStatus::Current, at(700)), []);
         assert_eq!(
-            jobs_to_poll.due(reconciler.tracks(), ListingStatus::Current, at(701)),
+            jobs_to_poll.due(reconciler.runs(), ListingStatus::Current, at(701)),
             [JOB],
             "it may have been changed"
         );
         assert_eq!(
-            jobs_to_poll.due(reconciler.tracks(), ListingStatus::Stale, at(700)),
+            jobs_to_poll.due(reconciler.runs(), ListingStatus::Stale, at(700)),
             [JOB],
             "the collector is down"
         );
@@ -188,15 +188,12 @@ mod tests {
         ] {
             let (mut jobs_to_poll, reconciler) = running();
             assert_eq!(jobs_to_poll.set_listing(listed(id, state), at(102)), [id]);
-            jobs_to_poll.drop_explained(reconciler.tracks());
-            assert_eq!(
-                jobs_to_poll.due(reconciler.tracks(), ListingStatus::Current, at(103)),
-                [id]
-            );
+            jobs_to_poll.drop_explained(reconciler.runs());
+            assert_eq!(jobs_to_poll.due(reconciler.runs(), ListingStatus::Current, at(103)), [id]);
 
             jobs_to_poll.answered(&[id], BTreeSet::new(), at(103));
             assert_eq!(jobs_to_poll.set_listing(listed(id, state), at(104)), []);
-            assert_eq!(jobs_to_poll.due(reconciler.tracks(), ListingStatus::Current, at(106)), []);
+            assert_eq!(jobs_to_poll.due(reconciler.runs(), ListingStatus::Current, at(106)), []);
         }
     }
 
@@ -206,11 +203,11 @@ mod tests {
         let mut reconciler = RunReconciler::new(RecordId(0), UnixMs::EPOCH);
         let ids = [1, 2, 3].map(RawJobId);
         for id in ids {
-            tell(&mut reconciler, id, &[id.0], Fact::Prolog(100.4, 0));
+            apply_fact(&mut reconciler, id, &[id.0], Fact::Prolog(100.4, 0));
         }
         jobs_to_poll.answered(&ids[..2], BTreeSet::new(), at(101));
         assert_eq!(
-            jobs_to_poll.due(reconciler.tracks(), ListingStatus::Current, at(103)),
+            jobs_to_poll.due(reconciler.runs(), ListingStatus::Current, at(103)),
             [3, 1, 2].map(RawJobId)
         );
     }

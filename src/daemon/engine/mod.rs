@@ -313,11 +313,11 @@ impl Engine {
     }
 
     fn has_open_run(&self) -> bool {
-        self.recorder.reconciler.tracks().any(RunEvidence::is_open)
+        self.recorder.reconciler.runs().any(RunEvidence::is_open)
     }
 
     fn has_new_run(&self) -> bool {
-        let mut runs = self.recorder.reconciler.tracks();
+        let mut runs = self.recorder.reconciler.runs();
         runs.any(|run| run.is_open() && self.last_poll_at - run.start().at < NEW_RUN_PERIOD)
     }
 
@@ -412,7 +412,7 @@ impl Engine {
         // were applied again, it could be paired with a repeated Epilog and become a second run.
         let has_this_prolog =
             |run: &RunEvidence| run.job.raw_id == hook.job.raw_id && run.prolog == Some(*stamp);
-        if hook.kind == HookKind::Prolog && self.recorder.reconciler.tracks().any(has_this_prolog) {
+        if hook.kind == HookKind::Prolog && self.recorder.reconciler.runs().any(has_this_prolog) {
             return;
         }
         let has_gpus_here = self.recorder.reconciler.hook(hook, *stamp);

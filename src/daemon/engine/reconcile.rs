@@ -47,14 +47,14 @@ impl Engine {
         if self.poll_schedule.next().is_none_or(|at| at > now) {
             return;
         }
-        self.jobs_to_poll.drop_explained(self.recorder.reconciler.tracks());
+        self.jobs_to_poll.drop_explained(self.recorder.reconciler.runs());
         let request = self.poll_request(now);
         self.poll_schedule.poll_started();
         let _ = self.slurm_polls.send(request);
     }
 
     fn poll_request(&self, now: BootMs) -> PollRequest {
-        let runs = || self.recorder.reconciler.tracks();
+        let runs = || self.recorder.reconciler.runs();
         let ids_where = |is_wanted: fn(Follow) -> bool| -> BTreeSet<RawJobId> {
             runs().filter(|run| is_wanted(run.follow)).map(|run| run.job.raw_id).collect()
         };
@@ -125,7 +125,7 @@ impl Engine {
             for id in reported.chain(followed.iter().copied()) {
                 self.recorder.load_stored_runs(id);
             }
-            self.recorder.reconciler.controller(followed, reports, asked);
+            self.recorder.reconciler.apply_controller_answer(followed, reports, asked);
             self.jobs_to_poll.answered(followed, result.postponed, result.asked.boot);
             if result.request.search == JobSearch::AllJobs {
                 self.jobs_to_poll.record_full_listing(result.asked.boot);
@@ -136,7 +136,11 @@ impl Engine {
         }
         let archived = result.archived.as_deref();
         job_log::slurm_reported("slurmdbd", archived.unwrap_or_default());
-        self.recorder.reconciler.archive(&result.request.archived_ids, archived, asked);
+        self.recorder.reconciler.apply_slurmdbd_answer(
+            &result.request.archived_ids,
+            archived,
+            asked,
+        );
         if let Some(node) = result.node {
             self.update_availability(node.available, node.reason_since, asked);
             let is_first_report = self.slurm_node.replace(node).is_none();
@@ -146,7 +150,7 @@ impl Engine {
         }
         let outcome = if result.job_reports.is_err() {
             PollOutcome::Failed
-        } else if self.recorder.reconciler.tracks().any(RunEvidence::is_awaited) {
+        } else if self.recorder.reconciler.runs().any(RunEvidence::is_awaited) {
             PollOutcome::Incomplete
         } else {
             PollOutcome::Complete
@@ -159,7 +163,7 @@ impl Engine {
     fn read_up_to_closed_runs(&mut self) {
         let read_until = self.recorder.read_until();
         let lacks_readings = |run: &RunEvidence| run.end().is_some_and(|end| end.at > read_until);
-        if self.recorder.reconciler.tracks().any(lacks_readings) {
+        if self.recorder.reconciler.runs().any(lacks_readings) {
             let round = self.read_gpus(PollKind::Regular);
             let now = self.now();
             self.recorder.observe(&round, now, now - DRIVER_LAG);
@@ -168,7 +172,7 @@ impl Engine {
     }
 
     pub(super) fn handle_push_failure(&mut self, reason: String) {
-        self.recorder.identity.was_refused |= NameTaken::is_told_in(&reason);
+        self.recorder.identity.was_refused |= NameTaken::matches_message(&reason);
         self.collector.get_or_insert_default().record_failure(reason);
     }
 
@@ -204,7 +208,7 @@ impl Engine {
         if self.recorder.acked_seq > 0 {
             self.recorder.identity.was_accepted = true;
         }
-        self.clock_checks.timekeeper.hear(ClockReading {
+        self.clock_checks.timekeeper.add_reading(ClockReading {
             witness: Witness::Peer,
             time: ack.collector_time,
             read_at: now.boot,
@@ -238,9 +242,9 @@ impl Engine {
             self.recorder.load_stored_runs(id);
         }
         let reconciler = &self.recorder.reconciler;
-        self.jobs_to_poll.drop_explained(reconciler.tracks());
+        self.jobs_to_poll.drop_explained(reconciler.runs());
         let may_have_missed_jobs = listing.ended.is_none() && !self.jobs_to_poll.has_listed_all();
         may_have_missed_jobs
-            || !self.jobs_to_poll.due(reconciler.tracks(), ListingStatus::Current, now).is_empty()
+            || !self.jobs_to_poll.due(reconciler.runs(), ListingStatus::Current, now).is_empty()
     }
 }

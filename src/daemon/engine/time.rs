@@ -47,7 +47,7 @@ impl Engine {
     pub(super) fn handle_slurm_clock(&mut self, reading: Option<ClockReading>) {
         self.clock_checks.awaits_slurm = false;
         match reading {
-            Some(reading) => self.clock_checks.timekeeper.hear(reading),
+            Some(reading) => self.clock_checks.timekeeper.add_reading(reading),
             // The gap starts again now. Otherwise a slow failure would be retried at once, and
             // Slurm's answers about jobs would wait for ever.
             None => self.clock_checks.slurm_requested_at = Some(self.clock.boot()),
@@ -79,7 +79,7 @@ impl Engine {
         let now = self.clock.both();
         let timebase = self.recorder.timebase;
         let had_read_slurm = self.clock_checks.timekeeper.has_read_slurm();
-        let correction = self.clock_checks.timekeeper.review(timebase, now);
+        let correction = self.clock_checks.timekeeper.compare_clocks(timebase, now);
         self.recorder.dating.confidence = self.clock_checks.timekeeper.confidence;
         if self.clock_checks.timekeeper.needs_slurm(timebase, now) {
             let has_just_stepped = had_read_slurm && !self.clock_checks.timekeeper.has_read_slurm();
@@ -146,7 +146,7 @@ impl Engine {
                 "this node's clock has stepped back, or its records are dated {} ahead. If the \
                  clock is wrong, check NTP. If it is right, stop the daemon and run \
                  `sgpu admin check --repair`",
-                (Millis::ZERO - correction.by).long_words()
+                (Millis::ZERO - correction.by).to_long_text()
             )];
         }
         time

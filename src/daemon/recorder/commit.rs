@@ -103,13 +103,13 @@ impl Recorder {
     }
 
     fn changed_runs(&self) -> impl Iterator<Item = &RunEvidence> {
-        self.reconciler.tracks().filter(|run| self.stored_runs.get(&run.id) != Some(run))
+        self.reconciler.runs().filter(|run| self.stored_runs.get(&run.id) != Some(run))
     }
 
     /// Returns false if nothing has happened since the last full commit, except that time passed.
     fn has_changes(&self) -> bool {
         let has_news = |run: &RunEvidence| {
-            self.stored_runs.get(&run.id).is_none_or(|stored| run.has_news_since(stored))
+            self.stored_runs.get(&run.id).is_none_or(|stored| run.has_changed_since(stored))
         };
         self.changed_runs().any(has_news)
             || self.inventory.devices != self.stored_devices
@@ -129,8 +129,7 @@ impl Recorder {
     }
 
     fn holds_since(&self, start: UnixMs) -> Vec<HoldSpan> {
-        let runs =
-            self.reconciler.tracks().filter(|run| run.end().is_none_or(|end| end.at >= start));
+        let runs = self.reconciler.runs().filter(|run| run.end().is_none_or(|end| end.at >= start));
         let mut holds = Vec::new();
         for record in runs.filter_map(RunEvidence::record) {
             holds.extend(HoldSpan::all_of(&record));
@@ -187,9 +186,9 @@ impl Recorder {
             store.put_event(epoch.id, event)?;
         }
         for run in &update.changed_runs {
-            store.put_track(epoch, run)?;
+            store.put_evidence(epoch, run)?;
         }
-        store.rebook(epoch, &update.spans)?;
+        store.recompute_ledger(epoch, &update.spans)?;
         store.seal(epoch.id, self.readings.start())?;
         if update.is_expiry_due {
             update.backlog_problem = self.expire(&mut update.epoch)?;

@@ -8,7 +8,7 @@ use crate::model::{
 };
 
 impl Recorder {
-    pub(super) fn take_events(&mut self, round: &Round, now: UnixMs) {
+    pub(super) fn record_hardware_events(&mut self, round: &Round, now: UnixMs) {
         self.record_xids(round);
         // This comes before the losses, which also note when each card was last read.
         self.record_ecc_errors(round);
@@ -59,9 +59,9 @@ impl Recorder {
             lost_indexes: round.lost.iter().map(|card| card.index).collect(),
             is_complete: round.complete || round.driver_has_no_cards,
         };
-        let since_last_poll = Span::new(self.last_round.min(now), now);
-        self.last_round = now;
-        let runs = self.reconciler.tracks();
+        let since_last_poll = Span::new(self.last_round_at.min(now), now);
+        self.last_round_at = now;
+        let runs = self.reconciler.runs();
         self.events.extend(self.lost.observe(&presence, &self.inventory, runs, since_last_poll));
     }
 

@@ -67,7 +67,7 @@ use super::live_status::LiveStatus;
 use crate::accounting::hardware_events::LostCards;
 use crate::accounting::inventory::Inventory;
 use crate::accounting::mapping::GpuMap;
-use crate::accounting::reading_buffer::{Piece, ReadingBuffer};
+use crate::accounting::reading_buffer::{MetricReading, ReadingBuffer};
 use crate::accounting::reconciler::RunReconciler;
 use crate::accounting::run_evidence::RunEvidence;
 use crate::accounting::tenancy::Tenancy;
@@ -145,7 +145,7 @@ pub struct Recorder {
     /// The hardware events that are not yet stored.
     events: Vec<HardwareEvent>,
     lost: LostCards,
-    last_round: UnixMs,
+    last_round_at: UnixMs,
     /// The GPUs as they were last read, without their holders or their processes' owners.
     gpus: Vec<GpuStatus>,
 
@@ -204,7 +204,7 @@ impl Recorder {
             registry,
             events: Vec::new(),
             lost: LostCards::default(),
-            last_round: start,
+            last_round_at: start,
             stored_runs: BTreeMap::new(),
             stored_devices: devices,
             stored_bindings_json,
@@ -271,7 +271,7 @@ impl Recorder {
         if self.reconciler.knows(job) {
             return;
         }
-        match self.store.tracks(job) {
+        match self.store.evidence_of_job(job) {
             Ok(runs) => {
                 self.stored_runs.extend(runs.iter().map(|run| (run.id, run.clone())));
                 self.reconciler.restore(job, runs);
@@ -282,7 +282,7 @@ impl Recorder {
 
     /// Returns false on a host that has never had a GPU or a GPU job, such as a login host.
     pub fn is_node(&self) -> bool {
-        !self.inventory.devices.is_empty() || self.reconciler.has_tracked()
+        !self.inventory.devices.is_empty() || self.reconciler.has_seen_runs()
     }
 
     fn map(&self, numbering: MigNumbering) -> GpuMap<'_> {
@@ -315,7 +315,7 @@ impl Recorder {
             Share(run.holds.iter().filter_map(|hold| hold.share).map(|share| share.0).sum())
         };
         let is_card = |device: &&Device| device.is_present() && device.parent.is_none();
-        let open_runs = self.reconciler.tracks().filter(|run| run.is_open());
+        let open_runs = self.reconciler.runs().filter(|run| run.is_open());
         DaemonCounters {
             node: self.epoch.node.clone(),
             cards: self.inventory.devices.iter().filter(is_card).count() as u32,
@@ -333,14 +333,14 @@ impl Recorder {
             run.end()
                 .is_some_and(|end| since_last_poll.contains(end.at + container::STOP_GRACE_PERIOD))
         };
-        self.processes.take_new_process_flag() || self.reconciler.tracks().any(grace_has_ended)
+        self.processes.take_new_process_flag() || self.reconciler.runs().any(grace_has_ended)
     }
 
     /// Assigns each container to its job, and each process to its container's owner.
     pub fn apply_container_scan(&mut self, scan: ContainerScan, started: UnixMs) {
         let bindings = self.registry.bindings.values();
         let bound_jobs: Vec<RawJobId> = bindings
-            .filter(|binding| !binding.called.outlived_job)
+            .filter(|binding| !binding.identity.outlived_job)
             .map(|binding| binding.job.holder.raw_id)
             .collect();
         for job in bound_jobs {
@@ -354,15 +354,15 @@ impl Recorder {
                 gpus: devices.map(|device| GpuStatus::from(device).name()).collect(),
             })
         };
-        let jobs: Vec<LocalJob> = self.reconciler.tracks().filter_map(local_job).collect();
+        let jobs: Vec<LocalJob> = self.reconciler.runs().filter_map(local_job).collect();
         let gpus = self.live_status(MigNumbering::Current).gpus;
         self.registry.update(scan, started, &gpus, &jobs);
         for binding in self.registry.bindings.values() {
-            for run in self.reconciler.tracks_mut() {
+            for run in self.reconciler.runs_mut() {
                 if run.job.raw_id == binding.job.holder.raw_id
                     && run.start().at == binding.job.span.start
                 {
-                    run.learn_container(&binding.called);
+                    run.learn_container(&binding.identity);
                 }
             }
         }
@@ -396,7 +396,7 @@ impl Recorder {
     }
 
     pub fn set_gres(&mut self, gres: GresConf) {
-        self.inventory.expect(&gres, self.read_until);
+        self.inventory.add_placeholders(&gres, self.read_until);
         self.inventory.mark_managed(&gres);
         self.gpu_map = if self.config.slurm.gpu_map.is_empty() {
             RecordedGpuMap::overriding(&self.config.state_dir, &gres)
@@ -422,7 +422,7 @@ impl Recorder {
     pub fn observe(&mut self, round: &Round, now: UnixMs, read_until: UnixMs) {
         self.inventory.observe(&round.cards, round.complete, &self.gres, self.read_until);
         self.inventory.mark_managed(&self.gres);
-        self.take_events(round, now);
+        self.record_hardware_events(round, now);
         self.gpus = self.statuses(round);
         let mut listed_at = BTreeMap::new();
         for card in &round.cards {
@@ -443,7 +443,7 @@ impl Recorder {
 
     fn add_reading(&mut self, device: DeviceId, reading: &DeviceReading, since_last_poll: Span) {
         for mean in &reading.levels {
-            let piece = Piece {
+            let piece = MetricReading {
                 span: Span::new(self.timebase.at(mean.from), self.timebase.at(mean.to)),
                 value: mean.value,
                 gauge: mean.gauge,
@@ -463,7 +463,7 @@ impl Recorder {
 
     /// Reads the CPU time and RAM of each open run.
     pub fn scan_host(&mut self, now: UnixMs) {
-        if self.reconciler.tracks().any(RunEvidence::is_open) {
+        if self.reconciler.runs().any(RunEvidence::is_open) {
             self.reconciler.host_use(&self.processes.host_use(), now);
         }
     }
@@ -477,7 +477,7 @@ impl Recorder {
             setting: &self.gpu_map,
             mig_interleaved: numbering == MigNumbering::Interleaved,
         };
-        for run in self.reconciler.tracks_mut() {
+        for run in self.reconciler.runs_mut() {
             let has_changed = self.stored_runs.get(&run.id) != Some(run);
             if has_changed || run.holds.iter().any(|hold| hold.device.is_none()) {
                 map.resolve(run);

@@ -132,7 +132,7 @@ impl Peers for Connections {
     }
 
     fn send_to_collector(&mut self, batch: &Batch) -> Result<Ack> {
-        let ack: Ack = exec::wait(self.collector.post(PUSH, batch, None, TIMEOUT))?;
+        let ack: Ack = exec::block_on(self.collector.post(PUSH, batch, None, TIMEOUT))?;
         self.wants_fresh_readings = ack.report_again_soon;
         Ok(ack)
     }

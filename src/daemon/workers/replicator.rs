@@ -109,7 +109,7 @@ impl Replicator {
                 continue;
             }
             match self.send_former_epoch(&epoch, peers) {
-                Err(error) if NameTaken::is_told_in(&format!("{error:#}")) => tracing::warn!(
+                Err(error) if NameTaken::matches_message(&format!("{error:#}")) => tracing::warn!(
                     "what this machine recorded as {} stays here, since another machine has that \
                      name",
                     epoch.node
@@ -141,7 +141,8 @@ impl Replicator {
     /// Returns `None` if the collector has a history of this epoch that is not this node's.
     fn resume_point_in(&self, ack: &Ack) -> Result<Option<ResumePoint>> {
         let Some(cursor) = ack.cursor.clone() else { return Ok(None) };
-        let is_ours = self.store.read(READ_TIMEOUT, None, || self.store.has_made(&cursor))?;
+        let is_ours =
+            self.store.read(READ_TIMEOUT, None, || self.store.has_issued_cursor(&cursor))?;
         Ok(is_ours.then_some(ResumePoint { cursor, floor: ack.floor }))
     }
 

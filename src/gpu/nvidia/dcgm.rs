@@ -38,7 +38,7 @@ struct DmonRow {
 }
 
 enum DmonEvent {
-    Started(exec::Ender),
+    Started(exec::KillGuard),
     DmonRow(DmonRow),
     Failed(String),
 }
@@ -47,7 +47,7 @@ pub struct Dcgm {
     settings: config::Dcgm,
     events: Option<Receiver<DmonEvent>>,
     /// Dropping this ends `dcgmi`.
-    running: Option<exec::Ender>,
+    running: Option<exec::KillGuard>,
     /// The MIG instances that there were when `dcgmi` was started.
     layout: Vec<GpuUuid>,
     last_output: Instant,
@@ -94,7 +94,7 @@ impl Dcgm {
         }
         while let Some(event) = self.events.as_ref().and_then(|events| events.try_recv().ok()) {
             match event {
-                DmonEvent::Started(ender) => self.running = Some(ender),
+                DmonEvent::Started(kill_guard) => self.running = Some(kill_guard),
                 DmonEvent::Failed(reason) => self.problem = Some(reason),
                 DmonEvent::DmonRow(row) => self.add_row(&row, cards),
             }
@@ -217,8 +217,8 @@ fn watch(
         dmon.args(["-i", "*,*/*"]);
     }
     let mut output = exec::OutputStream::start(dmon, Duration::MAX)?;
-    // If nobody listens any more, the `Ender` is dropped here, which ends `dcgmi`.
-    let _ = events.send(DmonEvent::Started(output.ender()));
+    // If nobody listens any more, the `KillGuard` is dropped here, which ends `dcgmi`.
+    let _ = events.send(DmonEvent::Started(output.kill_guard()));
     // `dcgmi` prints its errors among the rows.
     let mut last_error = String::new();
     for line in BufReader::new(&mut output).lines().map_while(Result::ok) {

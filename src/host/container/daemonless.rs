@@ -88,7 +88,7 @@ pub fn scan() -> Result<Vec<FoundContainer>> {
         let cpuset = allowed_cpus(&process)?;
         let since_boot = from_ticks(stat.starttime);
         Some(FoundContainer {
-            called: ContainerName {
+            identity: ContainerName {
                 id: mount_namespace.unwrap_or(pid.0.into()).to_string(),
                 engine,
                 name,

@@ -110,7 +110,7 @@ pub fn list(
         .redirect(reqwest::redirect::Policy::none())
         .unix_socket(socket)
         .build()?;
-    let described = exec::wait(async {
+    let described = exec::block_on(async {
         let response = client.get("http://engine/containers/json").send().await?;
         let is_podman = response.headers().contains_key("libpod-api-version");
         let engine = if is_podman { ContainerEngine::Podman } else { ContainerEngine::Docker };

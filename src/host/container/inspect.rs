@@ -126,7 +126,7 @@ impl Inspect {
             .into_iter()
             .chain(count_cpus(&host.cpuset_cpus));
         let found = FoundContainer {
-            called: ContainerName {
+            identity: ContainerName {
                 id: self.id.chars().take(12).collect(),
                 engine,
                 name: text(self.name.trim_start_matches('/')),

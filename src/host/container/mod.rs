@@ -48,7 +48,8 @@ const HOST_VARIABLES: [&str; 2] = ["DOCKER_HOST", "CONTAINER_HOST"];
 /// A running container, as its engine or its processes describe it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FoundContainer {
-    called: ContainerName,
+    #[serde(rename = "called")]
+    identity: ContainerName,
     started: UnixMs,
     /// The container's first process.
     pid: Pid,
@@ -87,7 +88,7 @@ impl ContainerScan {
         self.problems.extend(listing.problems);
         for found in listing.found {
             // Podman may answer at Docker's socket too. The system's engines come first.
-            if self.found.iter().all(|other| other.called.id != found.called.id) {
+            if self.found.iter().all(|other| other.identity.id != found.identity.id) {
                 self.found.push(found);
             }
         }
@@ -270,8 +271,8 @@ impl EngineListing {
             found.owner = Some((OwnerEvidence::Rootless, owner.clone()));
             found.mount_namespace = None;
             found.hints.clear();
-            found.called.id = sanitize(&found.called.id);
-            let texts = [&mut found.called.name, &mut found.called.image, &mut found.cpuset];
+            found.identity.id = sanitize(&found.identity.id);
+            let texts = [&mut found.identity.name, &mut found.identity.image, &mut found.cpuset];
             for text in texts.into_iter().flatten() {
                 *text = sanitize(text);
             }

@@ -30,7 +30,8 @@ pub struct LocalJob {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct JobBinding {
     pub job: LocalJob,
-    pub called: ContainerName,
+    #[serde(rename = "called")]
+    pub identity: ContainerName,
     started: UnixMs,
     evidence: OwnerEvidence,
 }
@@ -75,7 +76,7 @@ impl LocalJob {
 impl FoundContainer {
     fn contains_process(&self, process: &ProcessOrigin) -> bool {
         let is_descendant = process.lineage.iter().any(|(pid, _)| *pid == self.pid);
-        let is_in_cgroup = process.cgroup_id.as_ref() == Some(&self.called.id);
+        let is_in_cgroup = process.cgroup_id.as_ref() == Some(&self.identity.id);
         match &self.owner {
             // A rootless engine can report anything, so it is believed only about its owner's
             // processes.
@@ -184,7 +185,7 @@ impl ContainerRegistry {
         self.bindings.retain(|id, binding| {
             // Enroot and Apptainer containers have no `gpu_requests`. Their start is counted from
             // the boot and moves a little between scans, so it is not compared.
-            let found = self.found.iter().find(|found| found.called.id == *id);
+            let found = self.found.iter().find(|found| found.identity.id == *id);
             found.map_or(!is_complete, |found| {
                 found.gpu_requests.is_none() || found.started == binding.started
             })
@@ -194,12 +195,12 @@ impl ContainerRegistry {
                 let (evidence, job) = found.find_job(cards, jobs)?;
                 Some(JobBinding {
                     job: job.clone(),
-                    called: found.called.clone(),
+                    identity: found.identity.clone(),
                     started: found.started,
                     evidence,
                 })
             };
-            let Some(mut binding) = self.bindings.remove(&found.called.id).or_else(new_binding)
+            let Some(mut binding) = self.bindings.remove(&found.identity.id).or_else(new_binding)
             else {
                 continue;
             };
@@ -207,7 +208,7 @@ impl ContainerRegistry {
                 job.holder.raw_id == binding.job.holder.raw_id
                     && job.was_running_at(binding.started)
             });
-            binding.called.outlived_job =
+            binding.identity.outlived_job =
                 job.is_none_or(|job| job.span.end + STOP_GRACE_PERIOD <= scan_started);
             if let Some(job) = job {
                 binding.job = job.clone();
@@ -215,12 +216,12 @@ impl ContainerRegistry {
                 binding.job.holder.held_for = Millis::ZERO;
                 binding.job.holder.running_for = Millis::ZERO;
             }
-            self.bindings.insert(found.called.id.clone(), binding);
+            self.bindings.insert(found.identity.id.clone(), binding);
         }
     }
 
     fn identify(&self, found: &FoundContainer) -> Container {
-        let binding = self.bindings.get(&found.called.id);
+        let binding = self.bindings.get(&found.identity.id);
         // A rootless engine could name a process in anyone's job, so that job is ignored.
         let is_rootless = matches!(found.owner, Some((OwnerEvidence::Rootless, _)));
         let process_job = if is_rootless { None } else { found.job };
@@ -231,7 +232,7 @@ impl ContainerRegistry {
             .or_else(|| found.likely_owner())
             .unzip();
         Container {
-            called: binding.map_or(&found.called, |binding| &binding.called).clone(),
+            identity: binding.map_or(&found.identity, |binding| &binding.identity).clone(),
             started: found.started,
             owner: owner.unwrap_or_default(),
             evidence,
@@ -264,8 +265,8 @@ impl ContainerRegistry {
     fn measured(&self, found: &FoundContainer, cards: &[GpuStatus]) -> Container {
         let job = self
             .bindings
-            .get(&found.called.id)
-            .filter(|binding| !binding.called.outlived_job)
+            .get(&found.identity.id)
+            .filter(|binding| !binding.identity.outlived_job)
             .map(|binding| &binding.job);
         let given = found.gpu_requests.as_ref().map_or_else(
             || job.map(|job| job.gpus.clone()),

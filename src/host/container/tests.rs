@@ -235,7 +235,7 @@ fn a_container_belongs_to_a_job_only_with_evidence() {
                 seen.raw_id.map(|id| id.0),
                 seen.owner.uid.map(|uid| uid.0),
                 seen.evidence,
-                seen.called.outlived_job,
+                seen.identity.outlived_job,
                 seen.not_held.len()
             ),
             expected,

@@ -66,7 +66,7 @@ fn foreign_process(run: &Run, held: &HoldDetail) -> Option<Finding> {
         "A process from outside this job was on {} for {}. It may have slowed the job, and \
          its work may be counted in the job's figures.",
         gpu_name(&held.node, held.device.as_ref()),
-        max_overlap.words()
+        max_overlap.to_text()
     );
     let advice = "Please tell your cluster's admins. They can keep other jobs off a GPU with \
                   ConstrainDevices=yes in cgroup.conf.";

@@ -101,7 +101,7 @@ impl<'a> UsageChecks<'a> {
         let message = format!(
             "{} did no work. Utilization was 0% for the whole {} that sgpu measured.",
             gpu_names(&unused),
-            time.words()
+            time.to_text()
         );
         if self.measured.len() < self.detail.holds.len() {
             let advice = "Make the program use all its GPUs, or ask for fewer.";
@@ -146,8 +146,8 @@ impl<'a> UsageChecks<'a> {
         let worked = stretch.start - run.start.at;
         let message = format!(
             "After {} the GPUs went idle, and stayed at 0% for {}.",
-            worked.words(),
-            idle_time.words()
+            worked.to_text(),
+            idle_time.to_text()
         );
         let lasts_to_end = stretch.end + Millis::SECOND >= run.start.at + run.elapsed;
         if lasts_to_end {
@@ -188,7 +188,7 @@ impl<'a> UsageChecks<'a> {
             self.utilization.filter(|percent| *percent < self.limits.low_utilization_percent)?;
         let message = format!(
             "Mean utilization was {percent:.0}%, so {} of GPU time was idle.",
-            run.usage.idle().words()
+            run.usage.idle().to_text()
         );
         let cpus = run.job.cpus.unwrap_or(1);
         let (advice, flag) = match self.gpus_per_node() {
@@ -298,8 +298,8 @@ impl<'a> UsageChecks<'a> {
         }
         let message = format!(
             "The job took {} of the {} that it asked for.",
-            run.elapsed.words(),
-            limit.words()
+            run.elapsed.to_text(),
+            limit.to_text()
         );
         let advice = "A job with a shorter time limit can start sooner:";
         let flag = time_flag_for(run.elapsed);

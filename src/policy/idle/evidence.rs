@@ -17,7 +17,7 @@ pub struct IdleEvidence<'a> {
     pub at: UnixMs,
     /// Anything that was read before this counts against cancelling, even if it is after `at`.
     pub until: UnixMs,
-    pub warning: Option<Warning>,
+    pub warning: Option<LastWarning>,
     /// This is None until Slurm has been asked.
     pub slurm: Option<SlurmView>,
     /// This is None until a first call of `decide` has found that the job should be cancelled.
@@ -59,7 +59,7 @@ pub struct OtherWork {
 
 /// The run's last warning under the present rules.
 #[derive(Clone, Copy, Debug)]
-pub struct Warning {
+pub struct LastWarning {
     pub age: Millis,
     /// The time since the email was sent. It is None while the email does not count as sent.
     pub sent_age: Option<Millis>,

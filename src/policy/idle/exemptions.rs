@@ -8,7 +8,7 @@ use crate::model::Job;
 
 /// The settings that apply to one partition.
 #[derive(Clone, Debug)]
-pub struct Rules {
+pub struct IdleRules {
     pub settings: Idle,
     /// `settings.exempt_nodes`, with each hostlist expanded.
     pub exempt_nodes: Vec<String>,
@@ -35,7 +35,7 @@ fn equal_exactly(a: &str, b: &str) -> bool {
     a == b
 }
 
-impl Rules {
+impl IdleRules {
     pub fn exempts<'a>(&self, job: &Job, mut nodes: impl Iterator<Item = &'a String>) -> bool {
         // Until Slurm has described a job, a missing account may be any account. After that, the
         // job has none.
@@ -82,7 +82,7 @@ impl Rules {
 
 /// Returns a warning for each setting that names something of which there is no record.
 pub fn unmatched_exemptions<'a>(
-    all_rules: &[Rules],
+    all_rules: &[IdleRules],
     partitions_with_rules: impl Iterator<Item = &'a String>,
     known: &KnownNames,
 ) -> Vec<String> {

@@ -53,8 +53,8 @@ impl LiveReadings {
                     gpu_summaries.push(format!(
                         "{name} GPU {} ({uuid}) at 0% for {}, as of {} ago",
                         gpu.label(),
-                        zero_for.words(),
-                        report.age.words()
+                        zero_for.to_text(),
+                        report.age.to_text()
                     ));
                 }
             }

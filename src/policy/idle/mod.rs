@@ -18,11 +18,11 @@ mod tests;
 
 pub use doubt::Doubt;
 pub use evidence::*;
-pub use exemptions::{KnownNames, Rules, unmatched_exemptions};
+pub use exemptions::{IdleRules, KnownNames, unmatched_exemptions};
 pub use live_readings::LiveReadings;
 pub use past_actions::{PastActions, was_cancelled_by};
 pub use power_limits::PowerLimits;
 pub use replay_run::{RecordedRun, imported_histories};
 pub use replay_settings::{has_no_rule, replay_settings};
-pub use rule::{Verdict, decide, next_step};
+pub use rule::{IdleVerdict, decide, next_step};
 pub use suspects::{may_be_due, measured_gpus, suspects};

@@ -1,6 +1,6 @@
 //! The rules that depend on what the policy has already done to a run.
 
-use super::{Doubt, Warning};
+use super::{Doubt, LastWarning};
 use crate::config::Idle;
 use crate::model::action::{ActionKind, PolicyAction};
 use crate::model::{JobState, Millis, Run, UnixMs};
@@ -25,7 +25,7 @@ impl PastActions {
     }
 
     /// Returns the last warning, if it is still valid.
-    pub fn warning(&self, settings: &Idle, now: UnixMs) -> Option<Warning> {
+    pub fn warning(&self, settings: &Idle, now: UnixMs) -> Option<LastWarning> {
         // A job that was found stopped could not react to its warning, so it gets another.
         let was_stopped =
             |action: &PolicyAction| action.reason.as_deref() == Some(Doubt::NOT_RUNNING);
@@ -35,7 +35,7 @@ impl PastActions {
         if warning.grace != settings.grace() {
             return None;
         }
-        Some(Warning { age: now - warning.at, sent_age: sent.map(|sent| now - sent) })
+        Some(LastWarning { age: now - warning.at, sent_age: sent.map(|sent| now - sent) })
     }
 
     /// True if a cancellation was tried too recently to be tried again.
@@ -59,7 +59,7 @@ impl PastActions {
 /// True if the run's recorded end shows that this cancellation ended it.
 pub fn was_cancelled_by(run: &Run, cancellation: &PolicyAction) -> bool {
     run.cluster == cancellation.cluster
-        && run.job.may_be(&cancellation.job)
+        && run.job.may_be_same_run(&cancellation.job)
         && run.job.state == Some(JobState::Cancelled)
         && run.job.slurm_end.is_some_and(|end| end - cancellation.at <= MAX_SCANCEL_DELAY)
 }

@@ -2,8 +2,8 @@
 
 use super::readings::{ROUNDING_TOLERANCE, measured};
 use super::{
-    Decision, Doubt, GpuHistory, IdleEvidence, NodeEvidence, OtherWork, Rules, SlurmView, Verdict,
-    Warning, decide,
+    Decision, Doubt, GpuHistory, IdleEvidence, IdleRules, IdleVerdict, LastWarning, NodeEvidence,
+    OtherWork, SlurmView, decide,
 };
 use crate::model::action::ActionKind;
 use crate::model::{Job, JobState, Millis, Span, UnixMs};
@@ -55,7 +55,7 @@ fn intersect(a: &[Span], b: &[Span]) -> Vec<Span> {
 /// sent. So a replay assumes that the job is running on the recorded GPUs, and that each warning is
 /// sent at once.
 pub fn replay(
-    rules: &Rules,
+    rules: &IdleRules,
     job: &Job,
     nodes: &[String],
     gpus: &[GpuHistory],
@@ -79,7 +79,8 @@ pub fn replay(
                 zero_since: stretch.start,
                 at,
                 until: at,
-                warning: warned.map(|sent| Warning { age: at - sent, sent_age: Some(at - sent) }),
+                warning: warned
+                    .map(|sent| LastWarning { age: at - sent, sent_age: Some(at - sent) }),
                 slurm: Some(SlurmView {
                     job: Some(running.clone()),
                     state: JobState::Running.word().to_owned(),
@@ -92,15 +93,15 @@ pub fn replay(
             let action =
                 |kind, doubt| ReplayedAction { kind, at, zero_since: stretch.start, doubt };
             match decide(rules, &evidence) {
-                Verdict::Warn => {
+                IdleVerdict::Warn => {
                     actions.push(action(ActionKind::Warning, None));
                     warned = Some(at);
                 }
-                Verdict::Cancel => {
+                IdleVerdict::Cancel => {
                     actions.push(action(ActionKind::Cancellation, None));
                     return actions;
                 }
-                Verdict::Spare(doubt) => {
+                IdleVerdict::Spare(doubt) => {
                     let is_repeated = actions.last().is_some_and(|last| {
                         last.zero_since == stretch.start
                             && last.doubt.as_ref().map(Doubt::code) == Some(doubt.code())
@@ -109,7 +110,7 @@ pub fn replay(
                         actions.push(action(ActionKind::Spared, Some(doubt)));
                     }
                 }
-                Verdict::Leave | Verdict::AskSlurm | Verdict::ReadAgain => {}
+                IdleVerdict::Leave | IdleVerdict::AskSlurm | IdleVerdict::ReadAgain => {}
             }
         }
     }
@@ -118,7 +119,7 @@ pub fn replay(
 
 /// Returns the times when `warn_after` and `cancel_after` are reached, and one time for each round
 /// after `warn_after`.
-fn decision_times(rules: &Rules, stretch: Span) -> Vec<UnixMs> {
+fn decision_times(rules: &IdleRules, stretch: Span) -> Vec<UnixMs> {
     let settings = &rules.settings;
     let Some(warn_after) = settings.warn_after else { return Vec::new() };
     let round = settings.interval.max(Millis(stretch.len().0 / MAX_ROUNDS));

@@ -1,7 +1,7 @@
 //! Turns the replay of one recorded run into the actions that `sgpu idle --replay` lists.
 
 use super::replay::{replay, zero_stretches};
-use super::{GpuHistory, OtherWork, Rules};
+use super::{GpuHistory, IdleRules, OtherWork};
 use crate::model::action::PolicyAction;
 use crate::model::{HoldDetail, Mean, Metric, Millis, Run, Sample, Span, UnixMs};
 
@@ -22,7 +22,7 @@ impl RecordedRun<'_> {
     }
 
     /// Returns what the policy would have done. Each action's outcome says what the job did next.
-    pub fn actions(&self, rules: &Rules, other_work: &[OtherWork]) -> Vec<PolicyAction> {
+    pub fn actions(&self, rules: &IdleRules, other_work: &[OtherWork]) -> Vec<PolicyAction> {
         let run = self.run;
         let end = run.start.at + run.elapsed;
         let last_work = self.last_work();
@@ -32,7 +32,7 @@ impl RecordedRun<'_> {
                 Some(doubt) => doubt.to_string(),
                 None => format!(
                     "it held its GPUs for {} more, and {}",
-                    (end - action.at).words(),
+                    (end - action.at).to_text(),
                     if last_work > Some(action.at) { "worked again" } else { "stayed idle" }
                 ),
             };
@@ -44,7 +44,7 @@ impl RecordedRun<'_> {
                 since: action.zero_since,
                 evidence: format!(
                     "all its GPUs at 0% for {}",
-                    (action.at - action.zero_since).words()
+                    (action.at - action.zero_since).to_text()
                 ),
                 grace: rules.settings.grace(),
                 reason: action.doubt.map(|doubt| doubt.code().to_owned()),

@@ -2,7 +2,7 @@
 //! agree, and any missing evidence counts in the job's favour.
 
 use super::readings::{self, Objection};
-use super::{Doubt, IdleEvidence, Rules, SlurmView, Warning};
+use super::{Doubt, IdleEvidence, IdleRules, LastWarning, SlurmView};
 use crate::config::Idle;
 use crate::model::action::ActionKind;
 use crate::model::{Job, JobId, JobState, Millis, Span};
@@ -16,7 +16,7 @@ const MAX_READING_AGE: Millis = Millis::seconds(5);
 const ZERO_SINCE_TOLERANCE: Millis = Millis::seconds(3);
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Verdict {
+pub enum IdleVerdict {
     /// Nothing is due.
     Leave,
     /// Something is due, but must not be done.
@@ -33,7 +33,7 @@ pub enum Verdict {
 pub fn next_step(
     settings: &Idle,
     zero_for: Millis,
-    warning: Option<Warning>,
+    warning: Option<LastWarning>,
 ) -> Option<(ActionKind, Millis)> {
     let warn_after = settings.warn_after.filter(|after| zero_for >= *after)?;
     let Some(warning) = warning.filter(|warning| warning.age <= zero_for.max(WARNING_LASTS)) else {
@@ -47,43 +47,47 @@ pub fn next_step(
     Some((ActionKind::Cancellation, cancel_after))
 }
 
-pub fn decide(rules: &Rules, evidence: &IdleEvidence) -> Verdict {
+pub fn decide(rules: &IdleRules, evidence: &IdleEvidence) -> IdleVerdict {
     let zero_for = evidence.at - evidence.zero_since;
     let Some((step, idle_time)) = next_step(&rules.settings, zero_for, evidence.warning) else {
-        return Verdict::Leave;
+        return IdleVerdict::Leave;
     };
     if rules.exempts(evidence.job, evidence.nodes.iter().map(|node| &node.name)) {
-        return Verdict::Leave;
+        return IdleVerdict::Leave;
     }
     if let Some(doubt) = missing_evidence(evidence) {
-        return Verdict::Spare(doubt);
+        return IdleVerdict::Spare(doubt);
     }
     let window = Span::new(evidence.at - idle_time, evidence.at);
     let objections = objections(&rules.settings, evidence, step, window);
     if let Some(objection) = objections.into_iter().max_by_key(|objection| objection.at) {
         let is_from_before = objection.at <= evidence.zero_since + ZERO_SINCE_TOLERANCE;
-        return if is_from_before { Verdict::Leave } else { Verdict::Spare(objection.doubt) };
+        return if is_from_before {
+            IdleVerdict::Leave
+        } else {
+            IdleVerdict::Spare(objection.doubt)
+        };
     }
     if step == ActionKind::Cancellation {
         if matches!(evidence.job.id, Some(JobId::Component(..))) {
-            return Verdict::Spare(Doubt::Heterogeneous);
+            return IdleVerdict::Spare(Doubt::Heterogeneous);
         }
         if evidence.warning.is_none_or(|warning| warning.sent_age.is_none()) {
-            return Verdict::Spare(Doubt::WarningNotSent);
+            return IdleVerdict::Spare(Doubt::WarningNotSent);
         }
     }
-    let Some(slurm) = &evidence.slurm else { return Verdict::AskSlurm };
+    let Some(slurm) = &evidence.slurm else { return IdleVerdict::AskSlurm };
     if let Some(verdict) = slurm_disagrees(evidence, slurm) {
         return verdict;
     }
     if step == ActionKind::Warning {
-        Verdict::Warn
+        IdleVerdict::Warn
     } else if !is_confirmed(evidence) {
-        Verdict::ReadAgain
+        IdleVerdict::ReadAgain
     } else if slurm.age > MAX_READING_AGE {
-        Verdict::AskSlurm
+        IdleVerdict::AskSlurm
     } else {
-        Verdict::Cancel
+        IdleVerdict::Cancel
     }
 }
 
@@ -145,13 +149,13 @@ fn objections(
     objections
 }
 
-fn slurm_disagrees(evidence: &IdleEvidence, slurm: &SlurmView) -> Option<Verdict> {
+fn slurm_disagrees(evidence: &IdleEvidence, slurm: &SlurmView) -> Option<IdleVerdict> {
     // A run that has ended or changed is judged again once the nodes have recorded that.
     let Some(listed) = slurm.job.as_ref().filter(|listed| is_same_run(listed, evidence.job)) else {
-        return Some(Verdict::Leave);
+        return Some(IdleVerdict::Leave);
     };
     if listed.state.is_some_and(|state| !state.is_active()) {
-        return Some(Verdict::Leave);
+        return Some(IdleVerdict::Leave);
     }
     let doubt = if slurm.state != JobState::Running.word() {
         Doubt::NotRunning { state: slurm.state.clone() }
@@ -162,7 +166,7 @@ fn slurm_disagrees(evidence: &IdleEvidence, slurm: &SlurmView) -> Option<Verdict
     } else {
         return None;
     };
-    Some(Verdict::Spare(doubt))
+    Some(IdleVerdict::Spare(doubt))
 }
 
 /// Also compares every field that an exemption can depend on.

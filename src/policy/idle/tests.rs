@@ -52,14 +52,14 @@ fn idle_gpu(node: &str, until: UnixMs) -> GpuHistory {
 /// A job that has been idle from the start, with one GPU on each node, and is due to be cancelled.
 #[derive(Clone, Debug)]
 struct Case {
-    rules: Rules,
+    rules: IdleRules,
     job: Job,
     nodes: Vec<NodeEvidence>,
     gpus: Vec<GpuHistory>,
     other_work: Vec<OtherWork>,
     zero_since: UnixMs,
     now: UnixMs,
-    warning: Option<Warning>,
+    warning: Option<LastWarning>,
     slurm: Option<SlurmView>,
     decided: Option<UnixMs>,
 }
@@ -87,13 +87,13 @@ impl Case {
         let nodes: Vec<NodeEvidence> = (0..node_count).map(node).collect();
         let grace = cancel_after - warn_after;
         Self {
-            rules: Rules { settings, exempt_nodes: Vec::new() },
+            rules: IdleRules { settings, exempt_nodes: Vec::new() },
             gpus: nodes.iter().map(|node| idle_gpu(&node.name, now)).collect(),
             nodes,
             other_work: Vec::new(),
             zero_since: UnixMs::EPOCH,
             now,
-            warning: Some(Warning { age: grace, sent_age: Some(grace) }),
+            warning: Some(LastWarning { age: grace, sent_age: Some(grace) }),
             slurm: Some(SlurmView {
                 job: Some(job.clone()),
                 state: "RUNNING".to_owned(),
@@ -105,7 +105,7 @@ impl Case {
         }
     }
 
-    fn verdict(&self) -> Verdict {
+    fn verdict(&self) -> IdleVerdict {
         let evidence = IdleEvidence {
             job: &self.job,
             nodes: self.nodes.clone(),
@@ -218,7 +218,7 @@ proptest! {
 
     #[test]
     fn a_job_that_really_is_idle_is_cancelled(case in idle_cases()) {
-        prop_assert_eq!(case.verdict(), Verdict::Cancel);
+        prop_assert_eq!(case.verdict(), IdleVerdict::Cancel);
         let warned = UnixMs::EPOCH + case.rules.settings.warn_after.unwrap();
         let actions = [(ActionKind::Warning, warned), (ActionKind::Cancellation, case.now)];
         prop_assert_eq!(case.replayed(), actions);
@@ -234,7 +234,7 @@ proptest! {
             let step = step.index(case.gpus[gpu].samples.len());
             flaw.apply(&mut case, gpu, step);
             let verdict = case.verdict();
-            prop_assert!(matches!(verdict, Verdict::Spare(_) | Verdict::Leave), "{verdict:?}");
+            prop_assert!(matches!(verdict, IdleVerdict::Spare(_) | IdleVerdict::Leave), "{verdict:?}");
             prop_assert!(case.replayed().iter().all(|(kind, _)| *kind != ActionKind::Cancellation));
         }
     }
@@ -250,7 +250,7 @@ proptest! {
             gpu.samples.splice(..0, [-20_000, -10_000].map(at));
         }
         flaw.apply(&mut case, 0, 0);
-        prop_assert_eq!(case.verdict(), Verdict::Cancel);
+        prop_assert_eq!(case.verdict(), IdleVerdict::Cancel);
     }
 }
 
@@ -286,7 +286,7 @@ fn each_doubt_spares_a_job_and_is_named() {
         change(&mut case);
         let verdict = case.verdict();
         assert!(
-            matches!(&verdict, Verdict::Spare(doubt) if doubt.code() == code),
+            matches!(&verdict, IdleVerdict::Spare(doubt) if doubt.code() == code),
             "{code}: {verdict:?}"
         );
     }
@@ -294,40 +294,40 @@ fn each_doubt_spares_a_job_and_is_named() {
 
 #[test]
 fn a_cancellation_waits_for_its_warning_for_slurm_and_for_a_fresh_reading() {
-    fn sent(age: i64, sent_age: i64) -> Option<Warning> {
-        Some(Warning { age: minutes(age), sent_age: Some(minutes(sent_age)) })
+    fn sent(age: i64, sent_age: i64) -> Option<LastWarning> {
+        Some(LastWarning { age: minutes(age), sent_age: Some(minutes(sent_age)) })
     }
     type Change = fn(&mut Case);
-    let cases: [(&str, Verdict, Change); 16] = [
-        ("not idle for long", Verdict::Leave, |case| case.zero_since = minute(11)),
-        ("never warned", Verdict::Warn, |case| case.warning = None),
-        ("an older node's job is warned", Verdict::Warn, |case| {
+    let cases: [(&str, IdleVerdict, Change); 16] = [
+        ("not idle for long", IdleVerdict::Leave, |case| case.zero_since = minute(11)),
+        ("never warned", IdleVerdict::Warn, |case| case.warning = None),
+        ("an older node's job is warned", IdleVerdict::Warn, |case| {
             case.warning = None;
             case.nodes[0].processes_listed = None;
         }),
-        ("the mail was late", Verdict::Leave, |case| case.warning = sent(10, 9)),
-        ("worked since its warning", Verdict::Leave, |case| case.zero_since = minute(1)),
-        ("warned hours ago", Verdict::Cancel, |case| case.warning = sent(600, 600)),
-        ("warned days ago", Verdict::Warn, |case| case.warning = sent(5000, 5000)),
-        ("Slurm not asked", Verdict::AskSlurm, |case| case.slurm = None),
-        ("Slurm asked long ago", Verdict::AskSlurm, |case| case.slurm().age = STEP),
-        ("requeued", Verdict::Leave, |case| case.slurm_job().slurm_start = Some(minute(19))),
-        ("it has shards", Verdict::Cancel, |case| {
+        ("the mail was late", IdleVerdict::Leave, |case| case.warning = sent(10, 9)),
+        ("worked since its warning", IdleVerdict::Leave, |case| case.zero_since = minute(1)),
+        ("warned hours ago", IdleVerdict::Cancel, |case| case.warning = sent(600, 600)),
+        ("warned days ago", IdleVerdict::Warn, |case| case.warning = sent(5000, 5000)),
+        ("Slurm not asked", IdleVerdict::AskSlurm, |case| case.slurm = None),
+        ("Slurm asked long ago", IdleVerdict::AskSlurm, |case| case.slurm().age = STEP),
+        ("requeued", IdleVerdict::Leave, |case| case.slurm_job().slurm_start = Some(minute(19))),
+        ("it has shards", IdleVerdict::Cancel, |case| {
             case.slurm_job().gpus = None;
             case.slurm().has_part_of_gpu = true;
         }),
-        ("the first decision", Verdict::ReadAgain, |case| case.decided = None),
-        ("read before the decision", Verdict::ReadAgain, |case| {
+        ("the first decision", IdleVerdict::ReadAgain, |case| case.decided = None),
+        ("read before the decision", IdleVerdict::ReadAgain, |case| {
             case.nodes[1].read_until = Some(case.now - Millis(1));
         }),
-        ("read after it, but 15 s ago", Verdict::ReadAgain, |case| {
+        ("read after it, but 15 s ago", IdleVerdict::ReadAgain, |case| {
             case.decided = Some(minute(19));
             case.nodes[1].read_until = Some(case.now - Millis::seconds(15));
         }),
-        ("a node's clock is ahead", Verdict::ReadAgain, |case| {
+        ("a node's clock is ahead", IdleVerdict::ReadAgain, |case| {
             case.nodes[1].read_until = Some(minute(21));
         }),
-        ("the last sample is still being read", Verdict::Cancel, |case| {
+        ("the last sample is still being read", IdleVerdict::Cancel, |case| {
             case.gpus[0].samples.push(idle_sample(case.now));
             Flaw::Unmeasured(900).apply(case, 0, 120);
         }),
@@ -344,9 +344,9 @@ fn exemptions_compare_names_as_slurm_does() {
     let mut case = Case::idle(1, minutes(10), minutes(20));
     case.rules.settings.exempt_accounts = vec!["Vision".to_owned(), "visoin".to_owned()];
     case.rules.settings.exempt_partitions = vec!["Debug".to_owned()];
-    assert_eq!(case.verdict(), Verdict::Cancel, "a job with no account is not exempt");
+    assert_eq!(case.verdict(), IdleVerdict::Cancel, "a job with no account is not exempt");
     case.set_account("vision");
-    assert_eq!(case.verdict(), Verdict::Leave);
+    assert_eq!(case.verdict(), IdleVerdict::Leave);
 
     let known = KnownNames {
         accounts: ["vision".to_owned()].into(),
@@ -372,8 +372,8 @@ fn a_signal_that_drops_out_is_a_gap_and_one_that_the_gpu_lacks_is_not() {
     for metric in [Metric::Sm, Metric::Power] {
         let mut case = Case::idle(1, minutes(10), minutes(20));
         case.gpus[0].samples[30..].iter_mut().for_each(|sample| sample.means[metric] = None);
-        assert!(matches!(case.verdict(), Verdict::Spare(Doubt::Gap { .. })), "{metric:?}");
+        assert!(matches!(case.verdict(), IdleVerdict::Spare(Doubt::Gap { .. })), "{metric:?}");
         case.gpus[0].samples.iter_mut().for_each(|sample| sample.means[metric] = None);
-        assert_eq!(case.verdict(), Verdict::Cancel, "{metric:?}");
+        assert_eq!(case.verdict(), IdleVerdict::Cancel, "{metric:?}");
     }
 }

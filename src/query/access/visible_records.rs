@@ -96,9 +96,9 @@ impl<'a> VisibleRecords<'a> {
         run: &VisibleRun,
         window: Span,
         steps: usize,
-        in_full: bool,
+        with_details: bool,
     ) -> Result<Vec<Timeline>> {
-        self.store.run_timelines(run, window, steps, in_full)
+        self.store.run_timelines(run, window, steps, with_details)
     }
 
     pub fn gpu_histories(&self, run: &VisibleRun, window: Span) -> Result<Vec<GpuHistory>> {
@@ -110,7 +110,7 @@ impl<'a> VisibleRecords<'a> {
     }
 
     pub fn totals(&self, query: &TotalsQuery) -> Result<UsageTotals> {
-        self.store.books(query, &self.visibility)
+        self.store.totals(query, &self.visibility)
     }
 
     /// Gives the totals, and the same time grouped in other ways.
@@ -119,7 +119,7 @@ impl<'a> VisibleRecords<'a> {
         query: &TotalsQuery,
         groupings: &[GroupBy],
     ) -> Result<(UsageTotals, Vec<(GroupBy, Vec<Group>)>)> {
-        self.store.split_books(query, groupings, &self.visibility)
+        self.store.totals_with_splits(query, groupings, &self.visibility)
     }
 
     /// Gives the runs with most idle time, the waits in the queue, and the peak memory of the runs.
@@ -217,9 +217,9 @@ impl<'a> VisibleRecords<'a> {
         scope: &Scope,
         window: Span,
         steps: usize,
-        in_full: bool,
+        with_details: bool,
     ) -> Result<Vec<Timeline>> {
-        self.store.node_timelines(scope, window, steps, in_full)
+        self.store.node_timelines(scope, window, steps, with_details)
     }
 
     pub fn power_limits(&self) -> Result<PowerLimits> {

@@ -1,7 +1,5 @@
 //! Where a job would start now, or else when.
 
-use std::collections::BTreeSet;
-
 use anyhow::{Result, ensure};
 
 use super::obstacle::{self, ClusterObstacle};
@@ -55,7 +53,6 @@ pub struct FreeAnswer {
     pub waiting_jobs: u32,
     /// For each cluster that has no offer, the reason.
     pub obstacles: Vec<ClusterObstacle>,
-    pub models: BTreeSet<String>,
     pub warnings: Vec<String>,
 }
 

@@ -134,7 +134,7 @@ fn add_reasons_for_sparing(lines: &mut [IdleLine], config: &Config) -> Vec<Strin
         let run = &line.run;
         let mut newest_first = reply.answer.iter().rev();
         let last = newest_first
-            .find(|action| action.cluster == run.cluster && action.job.may_be(&run.job));
+            .find(|action| action.cluster == run.cluster && action.job.may_be_same_run(&run.job));
         line.spared = last
             .filter(|action| action.kind == ActionKind::Spared && action.at >= line.zero_since())
             .cloned();

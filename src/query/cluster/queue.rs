@@ -163,8 +163,8 @@ struct JobSources<'a> {
 impl JobSources<'_> {
     fn line(&self, queued: Arc<QueueJob>) -> QueueLine {
         let measured = self.runs.get(&queued.job.raw_id).copied();
-        let measured =
-            measured.filter(|live| !queued.is_pending() && live.run.job.may_be(&queued.job));
+        let measured = measured
+            .filter(|live| !queued.is_pending() && live.run.job.may_be_same_run(&queued.job));
         let gpus = gpu_count(&queued, measured, self.held.as_ref());
         let mut models = queued.models.clone();
         if models.is_empty() && (queued.may_hold_gpus() || gpus > Some(0)) {
@@ -244,7 +244,7 @@ fn matches(queued: &QueueJob, filter: &RunFilter, nodes: &[&SlurmNode]) -> bool 
             queued.nodes.iter().any(|name| scope.nodes.contains(name))
         }
     };
-    let is_named = |id: &JobId| job.goes_by(*id) || queued.has_task(*id);
+    let is_named = |id: &JobId| job.has_id(*id) || queued.has_task(*id);
     let has_state =
         |state: &JobState| job.state == Some(*state) || queued.shown_state == state.word();
     scope.has_job(job)

@@ -147,7 +147,7 @@ impl ClusterSnapshot {
     fn unpack(&mut self, reply: Reply<Live>, prefix: &str) -> Live {
         self.warnings.extend(reply.warnings.iter().map(|warning| format!("{prefix}{warning}")));
         self.coverage.age = self.coverage.age.max(reply.coverage.age);
-        self.coverage.lacking.extend(reply.coverage.lacking);
+        self.coverage.missing_nodes.extend(reply.coverage.missing_nodes);
         reply.answer
     }
 

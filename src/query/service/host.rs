@@ -18,7 +18,7 @@ pub struct DaemonState {
     pub private: Option<bool>,
     pub status: NodeStatus,
     /// The time at which the recording loop last published this state.
-    pub told: BootMs,
+    pub updated_at: BootMs,
     /// False on a login host, whose daemon only authenticates its users to the collector.
     pub is_node: bool,
     /// The reason why the collector is not getting the records, if it is not.
@@ -29,7 +29,7 @@ pub struct DaemonState {
 
 impl DaemonState {
     pub fn is_fresh(&self) -> bool {
-        clock::boot() - self.told < Millis::seconds(15)
+        clock::boot() - self.updated_at < Millis::seconds(15)
     }
 
     /// Returns the node's status. If the recording has stalled, the GPUs and containers are left

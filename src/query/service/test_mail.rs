@@ -13,7 +13,7 @@ use crate::api::server::Authenticated;
 use crate::api::threads::ThreadLimit;
 use crate::api::{ApiError, TestMail, TestMailOutcome};
 use crate::config;
-use crate::mail::{Mailer, Queue};
+use crate::mail::{MailQueue, Mailer};
 use crate::query::access::is_administrator;
 use crate::sys::whoami::host_name;
 use crate::wire::v1::routes::TEST_MAIL;
@@ -47,9 +47,9 @@ fn send(settings: &config::Mail, request: &TestMail) -> Result<TestMailOutcome> 
         mailer.send(&email).context("the test mail was not accepted")?;
     }
     let queue = if mailer.uses_smtp() {
-        Queue::NotUsed
+        MailQueue::NotUsed
     } else {
-        mailer.look_in_queue(to.email.as_ref())?
+        mailer.check_queue(to.email.as_ref())?
     };
     Ok(TestMailOutcome { host, queue })
 }

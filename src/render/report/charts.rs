@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use chrono::Timelike;
 
-use crate::model::report::{Chart, Load};
+use crate::model::report::{Chart, ChartUsage};
 use crate::model::{Millis, Span, Timeline, UnixMs, Zone};
 
 const LEFT_MARGIN: f64 = 70.0;
@@ -211,16 +211,16 @@ pub fn run_heat_map(timelines: &[Timeline], zone: Zone) -> Option<Picture> {
     let step_start = |step: i64| window.start + Millis(window.len().0 * step / step_count);
     // The shade depends only on the ratio of busy to measured time.
     let load = |percent: &Option<f64>| match percent {
-        Some(percent) => Load {
+        Some(percent) => ChartUsage {
             allocated: window.len(),
             measured: Millis(1000),
             busy: Millis((percent * 10.0) as i64),
         },
-        None => Load { allocated: window.len(), ..Load::default() },
+        None => ChartUsage { allocated: window.len(), ..ChartUsage::default() },
     };
     let chart = Chart {
         steps: (0..step_count)
-            .map(|step| (Span::new(step_start(step), step_start(step + 1)), Load::default()))
+            .map(|step| (Span::new(step_start(step), step_start(step + 1)), ChartUsage::default()))
             .collect(),
         map: timelines
             .iter()
@@ -231,7 +231,7 @@ pub fn run_heat_map(timelines: &[Timeline], zone: Zone) -> Option<Picture> {
 }
 
 /// Gives an index into [`SHADES`], or None if jobs held the GPU for under a tenth of the step.
-fn shade(load: &Load, step: Span) -> Option<usize> {
+fn shade(load: &ChartUsage, step: Span) -> Option<usize> {
     if load.allocated.0 * 10 < step.len().0 {
         return None;
     }

@@ -53,9 +53,9 @@ impl Report {
     /// None if that grouping was not computed.
     fn grouped_by(&self, by: GroupBy) -> Option<&[Group]> {
         if by == self.by {
-            return Some(&self.data.books.groups);
+            return Some(&self.data.totals.groups);
         }
-        let (_, groups) = self.data.splits.iter().find(|(grouping, _)| *grouping == by)?;
+        let (_, groups) = self.data.other_groupings.iter().find(|(grouping, _)| *grouping == by)?;
         Some(groups)
     }
 
@@ -66,7 +66,7 @@ impl Report {
     }
 
     pub fn title(&self) -> String {
-        let totals = &self.data.books;
+        let totals = &self.data.totals;
         let subject = self.subject().map(|subject| format!(" of {subject}")).unwrap_or_default();
         let offset = self.zone.local(totals.window.end).format("%:z");
         format!("GPU time{subject} from {} (UTC{offset})", self.period(totals))
@@ -79,7 +79,7 @@ impl Report {
         if !selected.is_empty() {
             return Some(render::escape_control(&selected));
         }
-        let totals = &self.data.books;
+        let totals = &self.data.totals;
         if totals.nodes.is_empty() || totals.usage.imported > Millis::ZERO {
             return None;
         }
@@ -92,7 +92,7 @@ impl Report {
 }
 
 fn notes(data: &ReportData, coverage: &Coverage, config: &Config) -> Vec<String> {
-    let totals = &data.books;
+    let totals = &data.totals;
     let usage = &totals.usage;
     let time = |at: UnixMs| Cell::Instant(at).human(config.timezone);
     let mut notes = Vec::new();
@@ -131,7 +131,7 @@ fn notes(data: &ReportData, coverage: &Coverage, config: &Config) -> Vec<String>
         let note = "The cost is unknown, because `cost_per_kwh` is set and no energy was measured.";
         notes.push(note.to_owned());
     }
-    if let Some(warning) = render::lacking(coverage, config.timezone) {
+    if let Some(warning) = render::missing_records_warning(coverage, config.timezone) {
         notes.push(format!("This report is incomplete: {warning}."));
     }
     notes
@@ -197,9 +197,9 @@ fn document(printer: &Printer<impl Write>, report: &Report) -> io::Result<Value>
             "total": printer.object(&sections::total_columns(), &sections::total(report, totals)),
         })
     };
-    let mut document = period(&report.data.books);
+    let mut document = period(&report.data.totals);
     document["by"] = json!(report.by);
-    document["nodes"] = json!(report.data.books.nodes);
+    document["nodes"] = json!(report.data.totals.nodes);
     document["currency"] = json!(report.rates.currency);
     document["before"] = report.data.before.as_ref().map(period).into();
     let mut sink = JsonSink { printer, document };

@@ -12,7 +12,7 @@ use crate::model::report::{
 use crate::model::{Capacity, Metric, Millis, Usage};
 use crate::render::views::history::{self, HistoryLine};
 use crate::render::views::usage::{self, HasUsage};
-use crate::render::{Cell, Column, column, those_needed};
+use crate::render::{Cell, Column, column, keys_where};
 
 /// A table shows this many rows, unless it is the grouping that the user asked for.
 const MAX_ROWS: usize = 10;
@@ -81,7 +81,7 @@ fn price_groups(report: &Report, groups: &[Group]) -> Vec<PricedUsage> {
 }
 
 pub fn groups(report: &Report) -> Vec<PricedUsage> {
-    let mut lines = price_groups(report, &report.data.books.groups);
+    let mut lines = price_groups(report, &report.data.totals.groups);
     if let Some(previous) = &report.data.before {
         let previous: BTreeMap<&GroupKey, Usage> =
             previous.groups.iter().map(|group| (&group.key, group.usage)).collect();
@@ -150,12 +150,12 @@ fn layout_without_previous(report: &Report) -> String {
 
 /// The keys that go before and after the utilization. Columns with nothing to show are left out.
 fn optional_group_keys(report: &Report) -> [String; 2] {
-    let total = total(report, &report.data.books);
-    let time = those_needed(&[
+    let total = total(report, &report.data.totals);
+    let time = keys_where(&[
         ("busy_gpu_seconds idle_gpu_seconds", true),
         ("unmeasured_gpu_seconds", total.usage.unmeasured() >= Millis::SECOND),
     ]);
-    let extras = those_needed(&[
+    let extras = keys_where(&[
         ("sm_percent?4", total.usage.percent(Metric::Sm).is_some()),
         ("energy_joules?3", total.usage.joules().is_some()),
         ("cost?1", total.cost.is_some()),
@@ -191,7 +191,7 @@ fn percent_of(time: Millis, whole: Millis) -> Option<Cell> {
 
 /// The figures at the top of the report, each with its label. Unknown ones are left out.
 pub fn headlines(report: &Report) -> Vec<(String, &'static str)> {
-    let total = total(report, &report.data.books);
+    let total = total(report, &report.data.totals);
     let usage = total.usage;
     let currency = report.rates.currency.as_deref().unwrap_or_default();
     let show = |cell: Option<Cell>| cell.map(|cell| cell.human(report.zone));
@@ -256,7 +256,7 @@ fn balance(data: &ReportData) -> Vec<BalanceLine> {
         };
         BalanceLine {
             label,
-            current: part(&data.books),
+            current: part(&data.totals),
             previous: data.before.as_ref().and_then(part),
         }
     };
@@ -266,7 +266,7 @@ fn balance(data: &ReportData) -> Vec<BalanceLine> {
         line("    Idle", |totals| if_measured(&totals.usage, totals.usage.idle())),
         line("    Unmeasured", |totals| Some(totals.usage.unmeasured())),
     ];
-    if data.books.capacity.is_some() {
+    if data.totals.capacity.is_some() {
         lines.insert(0, line("Capacity", |totals| Some(totals.capacity?.total)));
         lines.extend([
             line("  Unallocated", |totals| {
@@ -283,7 +283,7 @@ const WAIT_COLUMNS: [Column<Waits>; 5] = [
     column("partition", "PARTITION", |waits| Cell::text(&waits.partition)),
     column("runs", "RUNS", |waits| Cell::count(Some(waits.runs))),
     column("median_seconds", "MEDIAN", |waits| Some(Cell::Duration(waits.median))),
-    column("p90_seconds", "P90", |waits| Some(Cell::Duration(waits.ninth_decile))),
+    column("p90_seconds", "P90", |waits| Some(Cell::Duration(waits.p90))),
     column("longest_seconds", "LONGEST", |waits| Some(Cell::Duration(waits.longest))),
 ];
 
@@ -291,7 +291,7 @@ const MEMORY_COLUMNS: [Column<MemoryBand>; 4] = [
     column("up_to_mib", "UP-TO", |band| band.up_to.map(Cell::Memory)),
     column("runs", "RUNS", |band| Cell::count(Some(band.runs))),
     column("runs_percent", "SHARE", |band| {
-        Some(Cell::Percent(100.0 * f64::from(band.runs) / f64::from(band.of)))
+        Some(Cell::Percent(100.0 * f64::from(band.runs) / f64::from(band.total_runs)))
     }),
     column("band", "PEAK-MEMORY", |band| {
         Some(Cell::Text(
@@ -325,10 +325,10 @@ pub fn all(report: &Report, sink: &mut impl Sink) -> io::Result<()> {
         title: "Use outside Slurm",
         columns: &group_columns(GroupBy::User),
         layout: "key gpu_seconds utilization_percent energy_joules",
-        rows: &price_groups(report, &report.data.books.outside),
+        rows: &price_groups(report, &report.data.totals.outside),
         max_rows: MAX_ROWS,
     })?;
-    faulty_gpus(&report.data.sick, sink)
+    faulty_gpus(&report.data.faulty_gpus, sink)
 }
 
 fn balance_table(report: &Report, sink: &mut impl Sink) -> io::Result<()> {
@@ -363,7 +363,7 @@ fn group_tables(report: &Report, sink: &mut impl Sink) -> io::Result<()> {
         rows: &groups(report),
         max_rows: usize::MAX,
     })?;
-    for (by, groups) in &report.data.splits {
+    for (by, groups) in &report.data.other_groupings {
         sink.table(Table {
             json_key: Some(&format!("by_{}", by.word())),
             title: &title(*by),
@@ -392,7 +392,8 @@ fn most_idle_users(report: &Report, users: &[Group], sink: &mut impl Sink) -> io
 }
 
 fn run_tables(data: &ReportData, sink: &mut impl Sink) -> io::Result<()> {
-    let runs: Vec<HistoryLine> = data.waste.iter().cloned().map(HistoryLine::from).collect();
+    let runs: Vec<HistoryLine> =
+        data.most_idle_runs.iter().cloned().map(HistoryLine::from).collect();
     sink.table(Table {
         json_key: Some("waste"),
         title: "Jobs with the most idle GPU time",

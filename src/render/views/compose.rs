@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::compose::{
     ComposePlan, FitStatus, Fraction, GpuId, GpuPlan, MemoryReservation, Move, Proposal, Remarks,
 };
-use crate::render::{Cell, Column, Format, Layout, Printer, column, those_needed};
+use crate::render::{Cell, Column, Format, Layout, Printer, column, keys_where};
 
 const BAR_CELLS: usize = 20;
 const BAR_OVERFLOW: usize = 4;
@@ -188,7 +188,7 @@ pub fn print(
             let columns = [&table_columns()[..], &of_gpu, &of_service].concat();
             let is_measured = plan.gpus.iter().any(|gpu| gpu.device.is_some());
             let memory =
-                those_needed(&[("promised_mib memory_used_mib memory_total_mib", is_measured)]);
+                keys_where(&[("promised_mib memory_used_mib memory_total_mib", is_measured)]);
             printer.table(
                 &Layout::of(&columns, &format!("gpu total left verdict {memory} bar?1")),
                 &gpus,
@@ -200,11 +200,8 @@ pub fn print(
                 .iter()
                 .filter_map(|line| line.reservation)
                 .any(|reservation| reservation.copies > 1);
-            let rest = those_needed(&[
-                ("copies", has_copies),
-                ("share", true),
-                ("memory_mib", is_measured),
-            ]);
+            let rest =
+                keys_where(&[("copies", has_copies), ("share", true), ("memory_mib", is_measured)]);
             printer.section("Services:")?;
             printer.table(&Layout::of(&columns, &format!("gpu name server {rest}")), &all)?;
             print_summary(printer, plan)?;

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use serde_json::json;
 
 use crate::model::{Container, GpuName, OwnerEvidence};
-use crate::render::{Cell, Column, Format, Layout, Printer, column, escape_control, those_needed};
+use crate::render::{Cell, Column, Format, Layout, Printer, column, escape_control, keys_where};
 
 pub struct ContainerLine {
     pub node: String,
@@ -38,11 +38,11 @@ fn user(container: &Container) -> Option<String> {
 }
 
 const COLUMNS: [Column<ContainerLine>; 20] = [
-    column("id", "ID", |line| Cell::word(Some(&line.container.called.id))),
-    column("name", "NAME", |line| Cell::text(&line.container.called.name)),
+    column("id", "ID", |line| Cell::word(Some(&line.container.identity.id))),
+    column("name", "NAME", |line| Cell::text(&line.container.identity.name)),
     column("node", "NODE", |line| Cell::word(Some(&line.node))),
-    column("engine", "ENGINE", |line| Cell::word(Some(line.container.called.engine.word()))),
-    column("image", "IMAGE", |line| Cell::text(&line.container.called.image)),
+    column("engine", "ENGINE", |line| Cell::word(Some(line.container.identity.engine.word()))),
+    column("image", "IMAGE", |line| Cell::text(&line.container.identity.image)),
     column("user", "USER", |line| user(&line.container).map(Cell::Text)),
     column("user_evidence", "EVIDENCE", |line| {
         Cell::word(line.container.evidence.map(OwnerEvidence::word))
@@ -62,7 +62,9 @@ const COLUMNS: [Column<ContainerLine>; 20] = [
     column("utilization_percent", "UTIL", |line| {
         line.container.utilization_percent.map(Cell::Percent)
     }),
-    column("outlived_job", "OUTLIVED", |line| Some(Cell::Flag(line.container.called.outlived_job))),
+    column("outlived_job", "OUTLIVED", |line| {
+        Some(Cell::Flag(line.container.identity.outlived_job))
+    }),
     column("gpus_not_held", "NOT-HELD", |line| Some(labels(&line.container.not_held))),
 ];
 
@@ -79,8 +81,8 @@ const TABLE_ONLY_COLUMNS: [Column<ContainerLine>; 3] = [
 /// Says so if the container has outlived its job, or uses a GPU that the job does not hold.
 fn misuse_note(container: &Container) -> Option<String> {
     let job = container.job?;
-    let name = container.called.name.as_ref().unwrap_or(&container.called.id);
-    if container.called.outlived_job {
+    let name = container.identity.name.as_ref().unwrap_or(&container.identity.id);
+    if container.identity.outlived_job {
         return Some(format!("{name} is still running, although job {job} has ended."));
     }
     if container.not_held.is_empty() {
@@ -116,9 +118,9 @@ pub fn print(
             printer.text("No running container to show.")
         }
         Format::Table => {
-            let node = those_needed(&[("node", with_nodes)]);
+            let node = keys_where(&[("node", with_nodes)]);
             let has_jobs = lines.iter().any(|line| line.container.job.is_some());
-            let job = those_needed(&[("job_id", has_jobs)]);
+            let job = keys_where(&[("job_id", has_jobs)]);
             let keys = format!(
                 "{node} id name owner user_evidence?6 image {job} engine?7 cpuset?3 cpus?1 \
                  gpus?2 given used gpu_memory_mib?5 utilization_percent?4"

@@ -8,7 +8,7 @@ use crate::model::{Millis, Zone};
 use crate::query::cluster::free::{ExtraResources, Offer};
 use crate::query::cluster::obstacle::{ClusterObstacle, Obstacle};
 use crate::render::{
-    Cell, Column, Format, Layout, Printer, column, counted, escape_control, those_needed,
+    Cell, Column, Format, Layout, Printer, column, counted, escape_control, keys_where,
 };
 
 /// A table shows this many offers. JSON and CSV have them all.
@@ -68,19 +68,8 @@ const COLUMNS: [Column<Offer>; 14] = [
     column("gpus_lost", "LOST", |offer| Cell::count(Some(offer.lost))),
 ];
 
-// BEGIN old signature
-pub fn print(
-    printer: &mut Printer<impl Write>,
-    offers: &[Offer],
-    waiting_jobs: u32,
-    _: &[String],
-) -> io::Result<()> {
-    print_offers(printer, offers, waiting_jobs, &[])
-}
-// END old signature
-
 /// `waiting_jobs` could take the same GPUs. `obstacles` say why there is no offer, if there is none.
-pub fn print_offers(
+pub fn print(
     printer: &mut Printer<impl Write>,
     offers: &[Offer],
     waiting_jobs: u32,
@@ -142,7 +131,7 @@ fn verdict(best: &Offer, zone: Zone) -> String {
 
 fn print_table(printer: &mut Printer<impl Write>, offers: &[Offer]) -> io::Result<()> {
     let shown = &offers[..offers.len().min(MAX_OFFERS)];
-    let optional = those_needed(&[
+    let optional = keys_where(&[
         ("cluster", shown.iter().any(|offer| offer.is_elsewhere)),
         ("gpus_in_other_use", shown.iter().any(|offer| offer.in_other_use > 0)),
         ("gpus_lost", shown.iter().any(|offer| offer.lost > 0)),

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use serde_json::{Value, json};
 
 use crate::model::{GpuStatus, LiveProcess};
-use crate::render::{Cell, Column, Format, Layout, Printer, column, those_needed};
+use crate::render::{Cell, Column, Format, Layout, Printer, column, keys_where};
 
 #[derive(Clone, Copy)]
 pub struct GpuLine<'a> {
@@ -122,9 +122,9 @@ pub fn print(
         Format::Table => {
             let has_other_nodes =
                 nodes.iter().any(|(node, _)| node.is_some() && node.as_deref() != host);
-            let node = those_needed(&[("node", has_other_nodes)]);
+            let node = keys_where(&[("node", has_other_nodes)]);
             let has_holders = lines.iter().any(|line| line.gpu.holder().is_some());
-            let holder = those_needed(&[("holder", has_holders)]);
+            let holder = keys_where(&[("holder", has_holders)]);
             let keys = format!(
                 "{node} gpu name fan_percent?1 temperature_celsius power_watts \
                  power_limit_watts?2 memory_used_mib memory_total_mib utilization_percent \
@@ -162,7 +162,7 @@ fn print_processes(
         column.is_some_and(|column| lines.iter().any(|line| (column.cell)(line).is_some()))
     };
     let owner_keys = ["user", "job_id", "container_name", "image"];
-    let owners = those_needed(&owner_keys.map(|key| (key, has_values(key))));
+    let owners = keys_where(&owner_keys.map(|key| (key, has_values(key))));
     let keys = format!("{node_key} gpu pid type {owners} memory_mib name");
     printer.section("Processes:")?;
     printer.table(&Layout::of(&columns, &keys), &lines)

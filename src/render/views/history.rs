@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::usage::{self, HasUsage};
 use crate::model::{JobId, JobState, Millis, RawJobId, Run, Usage, images};
-use crate::render::{Cell, Column, Format, Layout, Printer, column, counted, those_needed};
+use crate::render::{Cell, Column, Format, Layout, Printer, column, counted, keys_where};
 use crate::slurm::hostlist;
 
 const DEFAULT_LAYOUT: &str = "job_id name user account?6 partition?7 state \
@@ -231,6 +231,6 @@ pub fn print(
 
 fn default_layout(lines: &[HistoryLine]) -> Layout<HistoryLine> {
     let has_containers = lines.iter().any(|line| !line.run.containers.is_empty());
-    let images = those_needed(&[("images?2", has_containers)]);
+    let images = keys_where(&[("images?2", has_containers)]);
     Layout::of(&columns(), &format!("{DEFAULT_LAYOUT} {images}"))
 }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::nodes;
 use crate::model::{JobState, Metric, Millis, Portion, Usage};
 use crate::query::cluster::queue::{ClusterQueue, QueueLine};
-use crate::render::{Cell, Column, Format, Layout, Printer, column, counted, those_needed};
+use crate::render::{Cell, Column, Format, Layout, Printer, column, counted, keys_where};
 
 pub const PENDING_LAYOUT: &str =
     "job_id name user partition?2 cpus?3 memory_mib?4 asks reason expected_start?1";
@@ -279,8 +279,8 @@ fn print_running(printer: &mut Printer<impl Write>, queue: &ClusterQueue) -> io:
         queue.nodes.len() != 1 || running.iter().any(|line| line.queued.nodes.len() > 1);
     let has_images = running.iter().any(|line| !line.images.is_empty());
     let state_and_nodes =
-        those_needed(&[("state", has_other_states), ("nodes?1", has_several_nodes)]);
-    let images = those_needed(&[("images?3", has_images)]);
+        keys_where(&[("state", has_other_states), ("nodes?1", has_several_nodes)]);
+    let images = keys_where(&[("images?3", has_images)]);
     let keys = format!(
         "job_id name user partition?8 {state_and_nodes} start?6 elapsed_seconds \
          time_left_seconds?7 cpus?4 memory_mib?5 holds utilization_now_percent \

@@ -36,7 +36,7 @@ impl Tasks<'_> {
         readings: &RunReadings,
     ) -> PolicyAction {
         let settings = &suspect.rules.settings;
-        let limit = |time: Option<Millis>| time.map_or("never".to_owned(), Millis::words);
+        let limit = |time: Option<Millis>| time.map_or("never".to_owned(), Millis::to_text);
         PolicyAction {
             at: self.now(),
             kind,

@@ -28,9 +28,9 @@ impl Tasks<'_> {
                 "If the GPUs stay idle, the job will be cancelled in {}, at about {}.\n\n\
                  You will not be warned again for a day. If the job uses its GPUs again and then \
                  leaves them idle for {}, it will be cancelled.\n\n",
-                grace.words(),
+                grace.to_text(),
                 Cell::Instant(action.at + grace).human(self.config.timezone),
-                cancel_after.words()
+                cancel_after.to_text()
             );
         }
         body += &format!("If you no longer need the GPUs, run: scancel {}", action.job.shown_id());

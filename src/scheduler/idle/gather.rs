@@ -51,10 +51,10 @@ impl Tasks<'_> {
         self.in_one_snapshot(|context| {
             let mut live = reply(&LiveQuery { scope }, context)?;
             // The stored rows of a node that is still sending its backlog may be incomplete.
-            let lacking = live.coverage.lacking;
+            let missing_nodes = live.coverage.missing_nodes;
             live.answer
                 .nodes
-                .retain(|report| lacking.iter().all(|missing| missing.node != report.node));
+                .retain(|report| missing_nodes.iter().all(|missing| missing.node != report.node));
             self.read_from(suspect, &live.answer)
         })
     }

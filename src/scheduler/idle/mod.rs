@@ -16,7 +16,7 @@ use crate::model::action::ActionKind;
 use crate::model::query::{LiveQuery, Scope};
 use crate::model::{BootMs, Millis, Portion, Run, RunId, UnixMs};
 use crate::policy::idle::{
-    Decision, Doubt, PastActions, Rules, SlurmView, Verdict, decide, may_be_due, next_step,
+    Decision, Doubt, IdleRules, IdleVerdict, PastActions, SlurmView, decide, may_be_due, next_step,
     suspects,
 };
 use crate::query::idle;
@@ -50,7 +50,7 @@ impl PostponedRuns {
 /// A run whose GPUs seem to be idle.
 struct Suspect<'a> {
     run: &'a Run,
-    rules: Rules,
+    rules: IdleRules,
     nodes: Vec<String>,
     past: PastActions,
 }
@@ -96,7 +96,7 @@ impl Tasks<'_> {
         let settings = self.config.idle.of(run.job.partition.as_deref());
         let log_skip = |reason: &str| {
             let job = run.job.shown_id();
-            tracing::debug!("job {job}: {reason} (at 0% for {})", zero_for.words());
+            tracing::debug!("job {job}: {reason} (at 0% for {})", zero_for.to_text());
         };
         if !may_be_due(settings, &run.job, zero_for) {
             log_skip("no action is due");
@@ -146,19 +146,19 @@ impl Tasks<'_> {
             let verdict = decide(&suspect.rules, &evidence);
             tracing::debug!("job {job}: the idle policy's verdict is {verdict:?}");
             match verdict {
-                Verdict::Leave => return Ok(()),
-                Verdict::Spare(doubt) => return self.spare(suspect, &readings, &doubt),
-                Verdict::Warn => return self.warn(suspect, &readings),
-                Verdict::Cancel => return self.cancel(suspect, &readings),
-                Verdict::AskSlurm | Verdict::ReadAgain if clock::boot() > deadline => {
+                IdleVerdict::Leave => return Ok(()),
+                IdleVerdict::Spare(doubt) => return self.spare(suspect, &readings, &doubt),
+                IdleVerdict::Warn => return self.warn(suspect, &readings),
+                IdleVerdict::Cancel => return self.cancel(suspect, &readings),
+                IdleVerdict::AskSlurm | IdleVerdict::ReadAgain if clock::boot() > deadline => {
                     self.postponed.add(suspect.run.id);
                     return self.spare(suspect, &readings, &Doubt::NoFreshReading);
                 }
-                Verdict::AskSlurm => {
+                IdleVerdict::AskSlurm => {
                     slurm = Some((self.ask_slurm(suspect, &readings)?, clock::boot()));
                 }
-                Verdict::ReadAgain if decided.is_some() => std::thread::sleep(POLL_INTERVAL),
-                Verdict::ReadAgain => {
+                IdleVerdict::ReadAgain if decided.is_some() => std::thread::sleep(POLL_INTERVAL),
+                IdleVerdict::ReadAgain => {
                     decided = Some(self.now().max(readings.live.latest_node_time));
                     deadline = clock::boot() + timeout;
                     if !self.is_daemon() {

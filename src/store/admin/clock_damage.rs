@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 
-use crate::accounting::misdating::{DatedAhead, History, Landmark};
+use crate::accounting::misdating::{DatedAhead, NodeTimeHistory, VerifiedStart};
 use crate::accounting::run_evidence::Follow;
 use crate::accounting::timekeeper::MAX_SKEW;
 use crate::accounting::totals;
@@ -44,19 +44,19 @@ impl ClockDamage {
             Self::DatedAhead(epoch, found) => format!(
                 "a wrong clock has dated the later records of {} up to {} ahead",
                 epoch.node,
-                found.lead.long_words()
+                found.lead.to_long_text()
             ),
             Self::InTheFuture(epoch) => format!(
                 "the records of {node} reach {} into the future. If this host's clock is right, \
                  run `sgpu admin check --repair` on {node}'s own database",
-                (epoch.known.end - now).long_words(),
+                (epoch.known.end - now).to_long_text(),
                 node = epoch.node
             ),
             Self::FalseGap(epoch, gap) => format!(
                 "{} has {} of capacity between a brief first start and its next record, as a clock \
                  that started far behind leaves them",
                 epoch.node,
-                gap.len().long_words()
+                gap.len().to_long_text()
             ),
             Self::SamplesExpiredEarly(epoch) => format!(
                 "a wrong clock has deleted samples of {} too early, and newer ones are ignored",
@@ -112,11 +112,12 @@ impl Store {
             WHERE r.stream = ? AND r.start_ms > ? AND r.start_by = 'hook' \
             AND j.slurm_start_ms IS NOT NULL ORDER BY 1";
         let starts: Vec<(UnixMs, UnixMs)> = self.db.all(sql, &params![epoch.id, checked_until])?;
-        let landmarks: Vec<Landmark> =
-            starts.into_iter().map(|(recorded, slurm)| Landmark { recorded, slurm }).collect();
+        let verified_starts: Vec<VerifiedStart> =
+            starts.into_iter().map(|(recorded, slurm)| VerifiedStart { recorded, slurm }).collect();
         let uptime = self.uptime_spans(epoch.id)?;
         let floor = self.end_of_former_names(epoch.id)?;
-        let history = History { uptime: &uptime, landmarks: &landmarks, floor, now };
+        let history =
+            NodeTimeHistory { uptime: &uptime, verified_starts: &verified_starts, floor, now };
         // What has lost its samples cannot be recomputed.
         let movable = |found: &DatedAhead| epoch.samples_from <= found.gap.end;
         if let Some(found) = history.dated_ahead().filter(movable) {
@@ -184,10 +185,12 @@ impl Store {
             WHERE a.stream = ?";
         for (record, job) in self.db.all::<(RecordId, RawJobId)>(sql, &params![epoch.id])? {
             // Void evidence keeps the daemon from adopting the run once more.
-            for mut track in self.tracks(job)?.into_iter().filter(|track| track.id == record) {
-                track.void = true;
+            for mut track in
+                self.evidence_of_job(job)?.into_iter().filter(|track| track.id == record)
+            {
+                track.is_duplicate = true;
                 track.follow = Follow::Done;
-                self.put_track(epoch, &track)?;
+                self.put_evidence(epoch, &track)?;
             }
             self.remove_record(epoch.id, record)?;
         }
@@ -242,7 +245,7 @@ impl Store {
         day: Span,
     ) -> Result<BTreeMap<String, Capacity>> {
         let node = self.node_facts_without_samples(epoch, day)?;
-        Ok(totals::book(&node, day).capacity)
+        Ok(totals::compute(&node, day).capacity)
     }
 
     /// The runs' own sums were never doubled, so the day's sums are made to agree with them.

@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::accounting::spread;
 use crate::model::import::ImportedGpus;
 use crate::model::query::Scope;
-use crate::model::report::{Chart, Load};
+use crate::model::report::{Chart, ChartUsage};
 use crate::model::{EpochId, GpuIndex, Millis, Span, UnixMs, Visibility};
 use crate::store::Store;
 use crate::store::sql::row::{Where, columns, params, summed};
@@ -19,7 +19,7 @@ const MAX_STEPS: i64 = 200;
 const MAX_GPU_ROWS: usize = 128;
 const LOAD: &str = "u.allocated_ms, u.measured_ms, u.busy_ms";
 
-columns!(Load { allocated: Millis, measured: Millis, busy: Millis });
+columns!(ChartUsage { allocated: Millis, measured: Millis, busy: Millis });
 
 /// Names a row of the map. The fields are in the order by which the rows are sorted.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -34,8 +34,8 @@ struct MapKey {
 struct ChartBuilder {
     origin: UnixMs,
     step: Millis,
-    steps: Vec<(Span, Load)>,
-    rows: BTreeMap<MapKey, Vec<Load>>,
+    steps: Vec<(Span, ChartUsage)>,
+    rows: BTreeMap<MapKey, Vec<ChartUsage>>,
 }
 
 impl MapKey {
@@ -52,19 +52,20 @@ impl ChartBuilder {
         let mut steps = Vec::new();
         let mut start = origin;
         while start < window.end {
-            steps.push((Span::new(start, (start + step).min(window.end)), Load::default()));
+            steps.push((Span::new(start, (start + step).min(window.end)), ChartUsage::default()));
             start = start + step;
         }
         Self { origin, step, steps, rows: BTreeMap::new() }
     }
 
     /// Returns a row of the map, which is added if it is new, and the totals of all rows.
-    fn row(&mut self, key: MapKey) -> (&mut [Load], &mut [(Span, Load)]) {
-        let row = self.rows.entry(key).or_insert_with(|| vec![Load::default(); self.steps.len()]);
+    fn row(&mut self, key: MapKey) -> (&mut [ChartUsage], &mut [(Span, ChartUsage)]) {
+        let row =
+            self.rows.entry(key).or_insert_with(|| vec![ChartUsage::default(); self.steps.len()]);
         (row, &mut self.steps)
     }
 
-    fn add_quarter(&mut self, key: MapKey, start: UnixMs, load: Load) {
+    fn add_quarter(&mut self, key: MapKey, start: UnixMs, load: ChartUsage) {
         let index = ((start - self.origin).0 / self.step.0) as usize;
         let (row, totals) = self.row(key);
         if let (Some(cell), Some((_, total))) = (row.get_mut(index), totals.get_mut(index)) {
@@ -90,7 +91,7 @@ impl ChartBuilder {
 
     fn finish(self) -> Chart {
         let is_by_node = self.is_by_node();
-        let mut map: Vec<(String, Vec<Load>)> = Vec::new();
+        let mut map: Vec<(String, Vec<ChartUsage>)> = Vec::new();
         for (MapKey { node, gpu, .. }, loads) in self.rows {
             let label = match gpu {
                 Some(index) if !is_by_node => format!("{node} {index}"),
@@ -124,7 +125,7 @@ impl Store {
         let mut nodes: BTreeMap<EpochId, String> = BTreeMap::new();
         for epoch in self.epochs()? {
             // A GPU that no job used has a row too.
-            if scope.has_node(&epoch.cluster, &epoch.node) && !scope.picks_runs() {
+            if scope.has_node(&epoch.cluster, &epoch.node) && !scope.filters_jobs() {
                 for device in self.devices(epoch.id)? {
                     let present = device.present.within(epoch.known).within(window);
                     if device.index.is_some() && !present.is_empty() {
@@ -144,11 +145,12 @@ impl Store {
             .among("u.stream", "stream s", epochs);
         let sql =
             if chart.is_by_node() { load_by_node_sql(&filter) } else { load_by_gpu_sql(&filter) };
-        let add_quarter = |(start, epoch, gpu, load): (UnixMs, EpochId, Option<GpuIndex>, Load)| {
-            let node = nodes.get(&epoch).map_or("", String::as_str);
-            chart.add_quarter(MapKey::new(node, gpu), start, load);
-            Ok(())
-        };
+        let add_quarter =
+            |(start, epoch, gpu, load): (UnixMs, EpochId, Option<GpuIndex>, ChartUsage)| {
+                let node = nodes.get(&epoch).map_or("", String::as_str);
+                chart.add_quarter(MapKey::new(node, gpu), start, load);
+                Ok(())
+            };
         self.db.each(&sql, &filter.params, add_quarter)?;
         self.each_import(owners, window, |_, run, gpus| {
             if scope.nodes.is_empty() || scope.nodes.contains(&gpus.node) {
@@ -158,7 +160,7 @@ impl Store {
         Ok(chart.finish())
     }
 
-    fn load_by_day(&self, mut owners: Where, window: Span) -> Result<Vec<(Span, Load)>> {
+    fn load_by_day(&self, mut owners: Where, window: Span) -> Result<Vec<(Span, ChartUsage)>> {
         let filter = owners.and("d.end_ms > ? AND d.start_ms < ?", params![window]);
         let columns = "start_ms, owner, allocated_ms, measured_ms, busy_ms";
         let sql = format!(

@@ -43,14 +43,14 @@ struct DaySplit {
 }
 
 impl Store {
-    pub fn books(&self, query: &TotalsQuery, visible: &Visibility) -> Result<UsageTotals> {
-        let (totals, _) = self.split_books(query, &[], visible)?;
+    pub fn totals(&self, query: &TotalsQuery, visible: &Visibility) -> Result<UsageTotals> {
+        let (totals, _) = self.totals_with_splits(query, &[], visible)?;
         Ok(totals)
     }
 
     /// Returns the totals, and other groupings of them from the same pass. It is slow if some of
     /// the groupings are by node and some by owner, since no day cache has both.
-    pub fn split_books(
+    pub fn totals_with_splits(
         &self,
         query: &TotalsQuery,
         other_groupings: &[GroupBy],
@@ -85,7 +85,7 @@ impl Store {
         let usage: Usage = sums.values().copied().sum();
         // Capacity belongs to whole nodes, and is not known for the time of imported runs.
         let has_imports = usage.imported > Millis::ZERO;
-        let knows_capacity = !scope.picks_runs() && !epochs.is_empty() && !has_imports;
+        let knows_capacity = !scope.filters_jobs() && !epochs.is_empty() && !has_imports;
         let nodes: BTreeSet<String> = epochs.iter().map(|epoch| epoch.node.clone()).collect();
         let starts = epochs.iter().map(|epoch| epoch.known.start);
         let totals = UsageTotals {
@@ -94,12 +94,12 @@ impl Store {
             usage,
             capacity: knows_capacity.then_some(tally.capacity),
             groups: largest_first(sums),
-            outside: if scope.picks_runs() { Vec::new() } else { largest_first(tally.outside) },
+            outside: if scope.filters_jobs() { Vec::new() } else { largest_first(tally.outside) },
             nodes: nodes.into_iter().collect(),
             first_record: starts.chain(imports.map(|span| span.start)).min(),
         };
-        let splits = tally.groups.into_iter().map(|(by, sums)| (by, largest_first(sums)));
-        Ok((totals, splits.collect()))
+        let other_groupings = tally.groups.into_iter().map(|(by, sums)| (by, largest_first(sums)));
+        Ok((totals, other_groupings.collect()))
     }
 
     /// The shortest span around a moment that the ledger still has: a quarter-hour, or a day.
@@ -306,7 +306,7 @@ impl Tally<'_> {
         let DaySplit { before, days, after } = self.split_at_days(span)?;
         let needs_owner =
             self.is_grouped_by_any(&[GroupBy::User, GroupBy::Account, GroupBy::Partition])
-                || self.scope.picks_runs();
+                || self.scope.filters_jobs();
         let cache = match (self.needs_node(), needs_owner) {
             (false, _) => "owner_day",
             (true, false) => "node_day",
@@ -355,7 +355,7 @@ impl Tally<'_> {
         let mut by_node: Vec<(&NodeEpoch, NodeTotals)> = Vec::new();
         for epoch in self.epochs.iter().filter(|epoch| !epoch.known.within(span).is_empty()) {
             let Some(node) = self.store.node_facts(epoch, span)? else { return Ok(false) };
-            by_node.push((epoch, totals::book(&node, span)));
+            by_node.push((epoch, totals::compute(&node, span)));
         }
         for (epoch, totals) in by_node {
             let mut conditions = self.owners();

@@ -38,7 +38,7 @@ pub(in crate::store) struct Contact {
     /// What the node's Slurm says of `PrivateData`.
     pub private: Option<bool>,
 }
-columns!(Cursor { life: String, seq: i64 });
+columns!(Cursor { daemon_start_id: String, seq: i64 });
 columns!(Contact {
     cursor: Cursor, floor: UnixMs, closed: UnixMs, replaced: bool, seen: UnixMs, overdue: UnixMs,
     behind: bool, boot_id: Option<String>, private: Option<bool>,
@@ -155,8 +155,8 @@ impl Store {
         let sql = format!("SELECT MIN(c.seen_ms) FROM {JOINED} WHERE {}", heard.sql());
         let oldest: Option<UnixMs> = self.db.value(&sql, &heard.params)?;
 
-        let mut lacking = nodes;
-        lacking
+        let mut missing_nodes = nodes;
+        missing_nodes
             .and("c.overdue_ms <= ? OR c.behind = 1", params![now])
             .and("s.end_ms < ?", params![until]);
         let missing_node = |(epoch, _): (NodeEpoch, Contact)| MissingNode {
@@ -164,10 +164,10 @@ impl Store {
             node: epoch.node,
             since: epoch.known.end,
         };
-        let mut lacking: Vec<MissingNode> =
-            self.contacts(&lacking)?.into_iter().map(missing_node).collect();
-        lacking.sort_by(|a, b| (&a.cluster, &a.node).cmp(&(&b.cluster, &b.node)));
-        Ok(Coverage { age: oldest.map(|seen| Span::new(seen, now).len()), lacking })
+        let mut missing_nodes: Vec<MissingNode> =
+            self.contacts(&missing_nodes)?.into_iter().map(missing_node).collect();
+        missing_nodes.sort_by(|a, b| (&a.cluster, &a.node).cmp(&(&b.cluster, &b.node)));
+        Ok(Coverage { age: oldest.map(|seen| Span::new(seen, now).len()), missing_nodes })
     }
 
     /// Takes the nodes that Slurm has powered down off the list of those that lack
@@ -181,7 +181,7 @@ impl Store {
     ) -> Result<()> {
         let is_off =
             |missing: &MissingNode| missing.cluster == cluster && off_nodes.contains(&missing.node);
-        if !coverage.lacking.iter().any(is_off) {
+        if !coverage.missing_nodes.iter().any(is_off) {
             return Ok(());
         }
         let sql = format!(
@@ -190,7 +190,9 @@ impl Store {
         );
         let unfinished: Vec<String> =
             self.db.all(&sql, &params![cluster, UnixMs::NEVER, UnixMs::NEVER])?;
-        coverage.lacking.retain(|missing| !is_off(missing) || unfinished.contains(&missing.node));
+        coverage
+            .missing_nodes
+            .retain(|missing| !is_off(missing) || unfinished.contains(&missing.node));
         Ok(())
     }
 
@@ -221,7 +223,7 @@ impl Store {
     }
 
     /// When the last batch from any node arrived.
-    pub fn last_sign_of_life(&self) -> Result<Option<UnixMs>> {
+    pub fn last_batch_time(&self) -> Result<Option<UnixMs>> {
         self.db.value("SELECT MAX(seen_ms) FROM contact WHERE seen_ms > 0", &[])
     }
 

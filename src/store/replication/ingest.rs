@@ -12,7 +12,7 @@ use crate::store::sql::db::BadValue;
 use crate::store::sql::row::params;
 use crate::store::{NodeEpoch, Store};
 
-/// Nodes of every release recognise this error by the words that `is_told_in` looks for.
+/// Nodes of every release recognise this error by the words that `matches_message` looks for.
 #[derive(Debug, thiserror::Error)]
 #[error(
     "another machine already reports as node {node} of cluster {cluster}: give this one its own \
@@ -25,7 +25,7 @@ pub struct NameTaken {
 
 impl NameTaken {
     /// True if a collector's refusal, which reaches a node as text, is this one.
-    pub fn is_told_in(refusal: &str) -> bool {
+    pub fn matches_message(refusal: &str) -> bool {
         refusal.contains("another machine already reports as node")
     }
 }
@@ -252,7 +252,7 @@ impl Store {
             ReplicatedRow::Uptime(uptime) => self.put_uptime(epoch.id, &uptime),
             ReplicatedRow::Processes(processes) => self.put_processes(epoch.id, &processes),
             ReplicatedRow::Event(event) => self.put_event(epoch.id, &event),
-            ReplicatedRow::Record { record, booked } => {
+            ReplicatedRow::Record { record, hold_sums: booked } => {
                 self.put_record(epoch, &record, Some(&booked))
             }
             ReplicatedRow::Withdrawn(from) => {

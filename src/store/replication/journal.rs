@@ -38,11 +38,11 @@ fn former_suffix(epoch: EpochId) -> String {
 }
 
 impl Store {
-    /// Makes this a node's store, whose daemon has just started. Each start is a row of `life`.
-    pub fn begin_life(&mut self) -> Result<()> {
+    /// Makes this a node's store, whose daemon has just started. Each start is a row of `daemon_start_id`.
+    pub fn start_journal(&mut self) -> Result<()> {
         self.has_journal = true;
-        let life = params![uuid::Uuid::new_v4().to_string(), self.last_change()?];
-        self.db.append("life", "token, seq", &life)
+        let daemon_start_id = params![uuid::Uuid::new_v4().to_string(), self.last_change()?];
+        self.db.append("life", "token, seq", &daemon_start_id)
     }
 
     /// Gives a changed thing the next number, so that it is sent. On a collector it does nothing.
@@ -94,10 +94,10 @@ impl Store {
 
     /// Returns false if the collector has changes that this database never made, which means that
     /// this database has been restored from a backup.
-    pub fn has_made(&self, cursor: &Cursor) -> Result<bool> {
+    pub fn has_issued_cursor(&self, cursor: &Cursor) -> Result<bool> {
         let sql = "SELECT (SELECT seq FROM life WHERE id > sent.id ORDER BY id) FROM life sent \
             WHERE token = ?";
-        Ok(match self.db.one::<Option<i64>>(sql, &params![cursor.life])? {
+        Ok(match self.db.one::<Option<i64>>(sql, &params![cursor.daemon_start_id])? {
             Some(Some(last_before_restart)) => cursor.seq <= last_before_restart,
             Some(None) => cursor.seq <= self.last_change()?,
             None => cursor.seq == 0,
@@ -114,9 +114,12 @@ impl Store {
     /// Returns the next batch after a cursor. It leaves out the time before `floor`, which the
     /// collector has from an earlier epoch.
     pub fn changes(&self, epoch: &NodeEpoch, from: Cursor, floor: UnixMs) -> Result<Changes> {
-        let life = self.db.one("SELECT token FROM life ORDER BY id DESC LIMIT 1", &[])?;
-        let mut to =
-            Cursor { life: life.context("no daemon has run on this database")?, seq: from.seq };
+        let daemon_start_id =
+            self.db.one("SELECT token FROM life ORDER BY id DESC LIMIT 1", &[])?;
+        let mut to = Cursor {
+            daemon_start_id: daemon_start_id.context("no daemon has run on this database")?,
+            seq: from.seq,
+        };
         let is_current = self.is_current(epoch.id)?;
         let suffix = if is_current { String::new() } else { former_suffix(epoch.id) };
         let belongs =
@@ -216,7 +219,7 @@ impl Store {
         }
         let rest = Span::new(floor, span.end);
         let node = self.node_facts(epoch, rest)?.unwrap_or_default();
-        self.to_quarter(epoch.id, span, totals::book(&node, rest))
+        self.to_quarter(epoch.id, span, totals::compute(&node, rest))
     }
 
     fn record_row(
@@ -244,7 +247,7 @@ impl Store {
                 *usage = since.remove(&slot).unwrap_or_default();
             }
         }
-        Ok(Some(ReplicatedRow::Record { record: Box::new(record), booked: totals }))
+        Ok(Some(ReplicatedRow::Record { record: Box::new(record), hold_sums: totals }))
     }
 
     /// Forgets the changes of some kinds before a moment, as their rows expire.

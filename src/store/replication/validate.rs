@@ -14,7 +14,7 @@ const MAX_SUM: i64 = 1 << 48;
 pub fn parse_row(text: &RawValue) -> Result<ReplicatedRow> {
     let row: ReplicatedRow = serde_json::from_str(text.get())?;
     match &row {
-        ReplicatedRow::Record { record, booked } => {
+        ReplicatedRow::Record { record, hold_sums: booked } => {
             ensure!(record.start.at <= record.span().end, "a run ends before it starts");
             ensure!(
                 booked.len() == record.holds.len()

@@ -94,7 +94,7 @@ struct Lab {
 fn lab(node: &str) -> Lab {
     let server = Server::new(Kind::Sqlite);
     let mut store = server.open();
-    store.begin_life().unwrap();
+    store.start_journal().unwrap();
     let epoch =
         NodeEpoch { known: minutes(0, MINUTES), ..NodeEpoch::new("lab".into(), node.into(), T0) };
     let sample = |minute: i64| {
@@ -135,7 +135,7 @@ fn lab(node: &str) -> Lab {
                 &[(DeviceId(0).into(), (0..MINUTES).step_by(5).map(sample).collect())].into(),
             )?;
             store.seal(epoch.id, T0 + Millis((MINUTES - 200) * MINUTE))?;
-            store.rebook(&epoch, &[epoch.known])
+            store.recompute_ledger(&epoch, &[epoch.known])
         })
         .unwrap();
     Lab { store, epoch, _server: server }
@@ -177,7 +177,7 @@ impl Lab {
             .write(|| {
                 self.store
                     .put_record(&self.epoch, &record, None)
-                    .and_then(|()| self.store.rebook(&self.epoch, &spans))
+                    .and_then(|()| self.store.recompute_ledger(&self.epoch, &spans))
             })
             .unwrap();
     }
@@ -225,7 +225,7 @@ fn runs(store: &Store) -> Vec<Run> {
 }
 
 fn totals_of(store: &Store, window: Span, by: GroupBy) -> UsageTotals {
-    store.books(&TotalsQuery { window, by, scope: Scope::default() }, &Visibility::All).unwrap()
+    store.totals(&TotalsQuery { window, by, scope: Scope::default() }, &Visibility::All).unwrap()
 }
 
 #[track_caller]

@@ -103,7 +103,7 @@ fn a_withdrawn_run_does_not_come_back() {
     push_in_vain(&lab, &central);
     let withdraw = || {
         lab.store.remove_record(lab.epoch.id, RecordId(1))?;
-        lab.store.rebook(&lab.epoch, &[minutes(0, 40)])
+        lab.store.recompute_ledger(&lab.epoch, &[minutes(0, 40)])
     };
     lab.store.write(withdraw).unwrap();
     lab.push(&central);

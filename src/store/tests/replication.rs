@@ -192,14 +192,14 @@ fn a_node_knows_when_it_has_been_restored() {
     lab.store.backup(file).unwrap();
     lab.put(1, 5, 0, minutes(0, 15));
     let cursor = lab.push(&central.open()).pop().unwrap().changes.unwrap().to;
-    assert!(lab.store.has_made(&cursor).unwrap());
+    assert!(lab.store.has_issued_cursor(&cursor).unwrap());
 
     let mut store = copy.open();
-    store.begin_life().unwrap();
+    store.start_journal().unwrap();
     let restored = Lab { store, epoch: lab.epoch.clone(), _server: copy };
     restored.put(1, 5, 0, minutes(0, 1000));
     assert!(
-        !restored.store.has_made(&cursor).unwrap(),
+        !restored.store.has_issued_cursor(&cursor).unwrap(),
         "though its numbers have passed the cursor"
     );
 }
@@ -226,8 +226,9 @@ fn a_silent_node_is_unavailable_until_it_is_retired(kind: Kind) {
         let read = || {
             let capacity =
                 totals_of(&central, Span::new(END, UnixMs::NEVER), GroupBy::Node).capacity.unwrap();
-            let lacking = central.coverage(&Scope::default(), UnixMs::NEVER)?.lacking.len();
-            Ok((capacity.total.0 / MINUTE, capacity.unavailable.0 / MINUTE, lacking))
+            let missing_nodes =
+                central.coverage(&Scope::default(), UnixMs::NEVER)?.missing_nodes.len();
+            Ok((capacity.total.0 / MINUTE, capacity.unavailable.0 / MINUTE, missing_nodes))
         };
         central.read(Duration::from_secs(60), Some(now), read).unwrap()
     };

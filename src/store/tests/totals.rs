@@ -2,7 +2,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use super::*;
-use crate::accounting::totals::book;
+use crate::accounting::totals::compute;
 
 on_both!(
     a_correction_takes_back_time_and_peaks_from_every_cache,
@@ -89,7 +89,7 @@ fn others_are_anonymous_however_they_are_asked_for(kind: Kind) {
             ..Scope::default()
         };
         let books =
-            central.books(&TotalsQuery { window, by: GroupBy::User, scope }, visible).unwrap();
+            central.totals(&TotalsQuery { window, by: GroupBy::User, scope }, visible).unwrap();
         books.groups.into_iter().map(|group| group.key).collect::<std::collections::BTreeSet<_>>()
     };
     for window in [Span::ALWAYS, minutes(1, 4), minutes(15, 30)] {
@@ -129,7 +129,7 @@ fn any_window_agrees_with_the_samples(kind: Kind) {
         changes.into_iter().for_each(|(id, uid, device, span)| lab.put(id, uid, device, span));
         lab.push(&central);
         for (window, by) in windows.into_iter().zip(GroupBy::ALL.iter().cycle()) {
-            let page = book(&lab.store.node_facts(&lab.epoch, window).unwrap().unwrap(), window);
+            let page = compute(&lab.store.node_facts(&lab.epoch, window).unwrap().unwrap(), window);
             let expected: Usage = page.held.values().map(|row| row.0).sum();
             let own = totals_of(&lab.store, window, *by);
             let capacity = own.capacity.unwrap();
@@ -174,9 +174,12 @@ fn a_report_has_the_waste_clipped_and_the_chart_adds_up(kind: Kind) {
     lab.push(&central);
 
     let (scope, window, all) = (Scope::default(), minutes(2940, 3300), &Visibility::All);
-    let (waste, waits, memory) = central.run_statistics(&scope, window, all).unwrap();
+    let (most_idle_runs, waits, memory) = central.run_statistics(&scope, window, all).unwrap();
     assert_eq!(
-        waste.iter().map(|run| (run.job.raw_id.0, run.usage.idle().0 / MINUTE)).collect::<Vec<_>>(),
+        most_idle_runs
+            .iter()
+            .map(|run| (run.job.raw_id.0, run.usage.idle().0 / MINUTE))
+            .collect::<Vec<_>>(),
         [(2, 96), (1, 60)]
     );
 
@@ -184,10 +187,10 @@ fn a_report_has_the_waste_clipped_and_the_chart_adds_up(kind: Kind) {
     let wide = minutes(20, 2985);
     assert_eq!(central.run_statistics(&scope, wide, all).unwrap().0[0].usage.allocated, wide.len());
     assert_eq!((waits[0].runs, waits[0].median, memory[0].runs), (1, Millis(7), 2));
-    let sick = central.faulty_gpus(&scope, window, all).unwrap().remove(0);
-    assert_eq!((sick.xids, sick.jobs), (vec![79], vec![JobId::Plain(RawJobId(2))]));
+    let faulty_gpus = central.faulty_gpus(&scope, window, all).unwrap().remove(0);
+    assert_eq!((faulty_gpus.xids, faulty_gpus.jobs), (vec![79], vec![JobId::Plain(RawJobId(2))]));
     for window in [window, Span::new(T0, T0 + Millis(40 * Millis::DAY.0))] {
-        let mut sum = Load::default();
+        let mut sum = ChartUsage::default();
         central
             .chart(&scope, window, all)
             .unwrap()

@@ -15,7 +15,7 @@ impl Store {
         self.db.all("SELECT DISTINCT raw_id FROM track WHERE done_ms = ?", &params![UnixMs::NEVER])
     }
 
-    pub fn tracks(&self, job: RawJobId) -> Result<Vec<RunEvidence>> {
+    pub fn evidence_of_job(&self, job: RawJobId) -> Result<Vec<RunEvidence>> {
         let sql = "SELECT id, evidence FROM track WHERE raw_id = ? ORDER BY id";
         let mut tracks = Vec::new();
         for (id, json) in self.db.all::<(RecordId, String)>(sql, &params![job])? {
@@ -56,7 +56,7 @@ impl Store {
     }
 
     /// Stores a run's evidence, and the record that follows from it.
-    pub fn put_track(&self, epoch: &NodeEpoch, track: &RunEvidence) -> Result<()> {
+    pub fn put_evidence(&self, epoch: &NodeEpoch, track: &RunEvidence) -> Result<()> {
         let ended = track.end().map_or(track.first_seen.at, |end| end.at);
         let done = if track.follow == Follow::Done { ended } else { UnixMs::NEVER };
         let row = params![track.id, track.job.raw_id, done, serde_json::to_string(track)?];

@@ -119,7 +119,7 @@ impl Store {
         Ok(NodeFacts {
             known: epoch.known,
             devices: self.devices(epoch.id)?,
-            claims: self.db.all(&sql, &params![epoch.id, span])?,
+            hold_spans: self.db.all(&sql, &params![epoch.id, span])?,
             uptime: self.uptime(epoch.id, span)?,
             processes: self.processes(epoch.id, span)?,
             series: Series::new(),
@@ -127,7 +127,7 @@ impl Store {
     }
 
     /// Computes and stores every quarter-hour that these spans touch, whether it is new or not.
-    pub fn rebook(&self, epoch: &NodeEpoch, spans: &[Span]) -> Result<()> {
+    pub fn recompute_ledger(&self, epoch: &NodeEpoch, spans: &[Span]) -> Result<()> {
         let computable = epoch.known.within(Span::new(epoch.samples_from, UnixMs::NEVER));
         let spans =
             spans.iter().map(|span| span.within(computable)).filter(|span| !span.is_empty());
@@ -143,12 +143,12 @@ impl Store {
             let Some(node) = self.node_facts(epoch, span)? else { continue };
             for start in hour {
                 let span = Span::new(*start, *start + Millis::QUARTER);
-                let mut quarter = self.to_quarter(epoch.id, span, totals::book(&node, span))?;
+                let mut quarter = self.to_quarter(epoch.id, span, totals::compute(&node, span))?;
                 if *start < epoch.samples_from {
                     // A repair has left the samples beginning within this quarter-hour. The runs
                     // that had ended by then cannot be recomputed, and keep what they have.
                     let is_recomputed = |entry: &LedgerEntry| {
-                        node.claims.iter().any(|held| held.record == entry.record)
+                        node.hold_spans.iter().any(|held| held.record == entry.record)
                     };
                     let stored = self.quarter(epoch.id, span)?.held.into_iter();
                     quarter.held.extend(stored.filter(|entry| !is_recomputed(entry)));
@@ -196,11 +196,11 @@ impl Store {
         let span = Span::new(epoch.known.end - RECENT, epoch.known.end);
         let node = self.node_facts(epoch, span)?.unwrap_or_default();
         let mut runs: BTreeMap<RawJobId, RecentUsage> = BTreeMap::new();
-        for (key, (usage, peaks)) in totals::book(&node, span).held {
+        for (key, (usage, peaks)) in totals::compute(&node, span).held {
             let is_open_hold = |held: &&HoldSpan| {
                 held.record == key.record && held.slot == key.slot && held.span.end == UnixMs::NEVER
             };
-            let Some(held) = node.claims.iter().find(is_open_hold) else { continue };
+            let Some(held) = node.hold_spans.iter().find(is_open_hold) else { continue };
             let run = runs.entry(held.job).or_insert(RecentUsage {
                 raw_id: held.job,
                 gpus: Vec::new(),

@@ -108,7 +108,7 @@ impl Store {
         }
         spans.push(Span::new(from, moved.known.end));
         self.put_epoch(&moved)?;
-        self.rebook(&moved, &redating::outside_gaps(spans, gaps))?;
+        self.recompute_ledger(&moved, &redating::outside_gaps(spans, gaps))?;
         self.put_setting(REDATED_UNTIL, &moved.known.end.to_string())?;
         Ok(moved)
     }
@@ -205,14 +205,14 @@ impl Store {
     fn move_evidence(&self, moved: &NodeEpoch, redating: &Redating) -> Result<Vec<Span>> {
         let mut changed: Vec<(RunEvidence, RunEvidence)> = Vec::new();
         self.each_evidence(|old| {
-            let new = redating.track(&old);
+            let new = redating.run_evidence(&old);
             if new != old {
                 changed.push((old, new));
             }
         })?;
         let mut spans = Vec::new();
         for (old, new) in &changed {
-            self.put_track(moved, new)?;
+            self.put_evidence(moved, new)?;
             spans.extend(run_evidence::affected(old.record().as_ref(), new.record().as_ref()));
         }
         Ok(spans)

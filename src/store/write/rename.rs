@@ -17,12 +17,12 @@ impl Store {
         self.each_evidence(|track| tracks.push(track))?;
         for track in tracks {
             if self.run_of(new.id, track.id)?.is_some() {
-                self.put_track(new, &track)?;
+                self.put_evidence(new, &track)?;
             }
         }
         // The ledger's owners belong to a cluster.
         if old.cluster != new.cluster {
-            self.rebook(new, recorded)?;
+            self.recompute_ledger(new, recorded)?;
         }
         Ok(())
     }
@@ -50,7 +50,7 @@ impl Store {
                 unfinished.push(track.after_rename());
             }
         })?;
-        unfinished.iter().try_for_each(|track| self.put_track(&new, track))
+        unfinished.iter().try_for_each(|track| self.put_evidence(&new, track))
     }
 
     /// The end of the time that is recorded under the node's earlier names, or `UnixMs::EPOCH` if

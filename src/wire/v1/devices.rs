@@ -97,7 +97,7 @@ encode!(GpuName as GpuNameV1);
 #[serde(remote = "Container")]
 struct ContainerV1 {
     #[serde(rename = "called")]
-    called: ContainerName,
+    identity: ContainerName,
     started: UnixMs,
     owner: Person,
     evidence: Option<OwnerEvidence>,
@@ -246,7 +246,7 @@ encode!(NodeReport as NodeReportV1);
 struct CoverageV1 {
     age: Option<Millis>,
     #[serde(rename = "lacking")]
-    lacking: Vec<MissingNode>,
+    missing_nodes: Vec<MissingNode>,
 }
 encode!(Coverage as CoverageV1);
 

@@ -65,7 +65,7 @@ struct JobQueryV1 {
     #[serde(default)]
     clusters: Vec<String>,
     #[serde(default, rename = "in_full")]
-    in_full: bool,
+    with_details: bool,
 }
 encode!(JobQuery as JobQueryV1);
 
@@ -125,7 +125,7 @@ struct TimelineQueryV1 {
     window: Span,
     steps: u32,
     #[serde(default, rename = "in_full")]
-    in_full: bool,
+    with_details: bool,
 }
 encode!(TimelineQuery as TimelineQueryV1);
 
@@ -154,10 +154,10 @@ encode!(ReplayQuery as ReplayQueryV1);
 #[serde(remote = "ReportQuery")]
 struct ReportQueryV1 {
     #[serde(rename = "books")]
-    books: TotalsQuery,
+    totals: TotalsQuery,
     before: Span,
     #[serde(rename = "in_full")]
-    in_full: bool,
+    with_details: bool,
     with_chart: bool,
 }
 encode!(ReportQuery as ReportQueryV1);

@@ -18,7 +18,7 @@ use crate::model::{
 #[serde(remote = "Cursor")]
 struct CursorV1 {
     #[serde(rename = "life")]
-    life: String,
+    daemon_start_id: String,
     seq: i64,
 }
 encode!(Cursor as CursorV1);
@@ -65,7 +65,7 @@ enum ReplicatedRowV1 {
     Record {
         record: Box<Record>,
         #[serde(deserialize_with = "read_hold_sums", rename = "booked")]
-        booked: Vec<(Peaks, Usage)>,
+        hold_sums: Vec<(Peaks, Usage)>,
     },
     NoRecord(RecordId),
     Withdrawn(UnixMs),

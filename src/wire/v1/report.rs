@@ -5,7 +5,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use super::encode;
 use crate::model::query::GroupBy;
 use crate::model::report::{
-    Chart, FaultyGpu, Group, GroupKey, Load, MemoryBand, ReportData, UsageTotals, Waits,
+    Chart, ChartUsage, FaultyGpu, Group, GroupKey, MemoryBand, ReportData, UsageTotals, Waits,
 };
 use crate::model::{
     Capacity, Device, DeviceId, JobId, Mib, Millis, RawJobId, Run, SeriesKey, Span, UnixMs, Usage,
@@ -15,16 +15,16 @@ use crate::model::{
 #[serde(remote = "ReportData")]
 struct ReportDataV1 {
     #[serde(rename = "books")]
-    books: UsageTotals,
+    totals: UsageTotals,
     before: Option<UsageTotals>,
     #[serde(rename = "splits")]
-    splits: Vec<(GroupBy, Vec<Group>)>,
+    other_groupings: Vec<(GroupBy, Vec<Group>)>,
     #[serde(rename = "waste")]
-    waste: Vec<Run>,
+    most_idle_runs: Vec<Run>,
     waits: Vec<Waits>,
     memory: Vec<MemoryBand>,
     #[serde(rename = "sick")]
-    sick: Vec<FaultyGpu>,
+    faulty_gpus: Vec<FaultyGpu>,
     chart: Option<Chart>,
 }
 encode!(ReportData as ReportDataV1);
@@ -36,7 +36,7 @@ struct WaitsV1 {
     runs: u32,
     median: Millis,
     #[serde(rename = "ninth_decile")]
-    ninth_decile: Millis,
+    p90: Millis,
     longest: Millis,
 }
 encode!(Waits as WaitsV1);
@@ -47,7 +47,7 @@ struct MemoryBandV1 {
     up_to: Option<Mib>,
     runs: u32,
     #[serde(rename = "of")]
-    of: u32,
+    total_runs: u32,
 }
 encode!(MemoryBand as MemoryBandV1);
 
@@ -68,19 +68,19 @@ encode!(FaultyGpu as FaultyGpuV1);
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Chart")]
 struct ChartV1 {
-    steps: Vec<(Span, Load)>,
-    map: Vec<(String, Vec<Load>)>,
+    steps: Vec<(Span, ChartUsage)>,
+    map: Vec<(String, Vec<ChartUsage>)>,
 }
 encode!(Chart as ChartV1);
 
 #[derive(Serialize, Deserialize)]
-#[serde(remote = "Load")]
-struct LoadV1 {
+#[serde(remote = "ChartUsage")]
+struct ChartUsageV1 {
     allocated: Millis,
     measured: Millis,
     busy: Millis,
 }
-encode!(Load as LoadV1);
+encode!(ChartUsage as ChartUsageV1);
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "GroupKey")]

@@ -117,7 +117,7 @@ fn check(store: &Store, world: &World, began: UnixMs, label: &str) -> UsageTotal
         let damage = store.clock_damage(world.now)?;
         assert!(damage.is_empty(), "{label}: {damage:?}");
         assert_eq!(store.check()?, [""; 0], "{label}");
-        Ok((runs, store.books(&query, &Visibility::All)?))
+        Ok((runs, store.totals(&query, &Visibility::All)?))
     };
     let (runs, totals) = store.read(Duration::from_secs(60), Some(world.now), read).unwrap();
 

@@ -94,7 +94,7 @@ impl SimulatedNode {
     pub fn start_daemon(&mut self) {
         let mut store =
             Store::open(&DbLocation::of_node(&self.config), self.config.timezone).unwrap();
-        store.begin_life().unwrap();
+        store.start_journal().unwrap();
         let (poll_sender, slurm_polls) = mpsc::channel();
         let (clock_sender, clock_requests) = mpsc::channel();
         let (publish, state) = watch::channel(DaemonState::default());
