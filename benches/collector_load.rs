@@ -47,31 +47,40 @@ struct Node {
 impl Node {
     fn owner(&self, id: i64) -> Value {
         let user = (self.number as i64 * 7 + id * 13) % 500;
-        json!({"uid": 2000 + user, "user": format!("user{user}"), "account": format!("group{}", user % 60), "partition": "gpu"})
+        json!({"uid": 2000 + user, "user": format!("user{user}"), "account": format!("group{}",
+            user % 60), "partition": "gpu"})
     }
 
     fn record(&self, id: i64, pair: usize, start: i64, end: Option<i64>) -> Value {
         let mut job = self.owner(id);
         let state = if end.is_some() { "COMPLETED" } else { "RUNNING" };
-        let more = json!({"raw_id": self.number as i64 * 10_000 + id, "restart": 0, "name": "train.sh", "qos": "normal", "state": state,
-            "submit": start, "slurm_start": start, "time_limit": 86_400_000, "nodes": format!("n{}", self.number), "cpus": 16, "memory": 128_000, "gpus": 2});
+        let more = json!({"raw_id": self.number as i64 * 10_000 + id, "restart": 0,
+            "name": "train.sh", "qos": "normal", "state": state,
+            "submit": start, "slurm_start": start, "time_limit": 86_400_000,
+                "nodes": format!("n{}", self.number), "cpus": 16, "memory": 128_000, "gpus": 2});
         more.as_object().into_iter().flatten().for_each(|(key, value)| job[key] = value.clone());
-        let holds = [2 * pair, 2 * pair + 1].map(|gpu| json!({"grant": {"index": gpu}, "device": gpu, "mapped_by": "gres.conf", "share": 1_000_000}));
+        let holds = [2 * pair, 2 * pair + 1].map(|gpu| {
+            json!({"grant": {"index": gpu},
+            "device": gpu, "mapped_by": "gres.conf", "share": 1_000_000})
+        });
         let booked =
             json!([{"memory": 40_000, "temperature": 70}, usage(end.unwrap_or(now()) - start)]);
         let edge = |at: i64| json!({"at": at, "by": "hook"});
-        json!({"record": {"booked": [booked, booked], "record": {"id": id, "job": job, "start": edge(start), "end": end.map(edge),
+        json!({"record": {"booked": [booked, booked], "record": {"id": id, "job": job,
+            "start": edge(start), "end": end.map(edge),
             "confirmed": start, "holds": holds, "gpus": 2, "cpu_time": now() - start, "ram_peak": 30_000}}})
     }
 
     fn device(&self, gpu: usize) -> Value {
-        json!({"id": gpu, "uuid": format!("GPU-{:032}-{gpu}", self.number), "index": gpu, "minor": gpu, "model": "NVIDIA H100 80GB HBM3",
+        json!({"id": gpu, "uuid": format!("GPU-{:032}-{gpu}", self.number), "index": gpu,
+            "minor": gpu, "model": "NVIDIA H100 80GB HBM3",
             "memory": 81_559, "share": 1_000_000, "managed": true, "present": {"start": 0, "end": NEVER}})
     }
 
     fn process(&self, gpu: usize) -> Value {
         let (id, start) = self.running[gpu / 2];
-        json!({"device": gpu, "pid": 1000 + id, "seen": {"start": start, "end": now()}, "uid": 2000, "user": "user", "name": "python", "job": id, "memory_peak": 40_000})
+        json!({"device": gpu, "pid": 1000 + id, "seen": {"start": start, "end": now()},
+            "uid": 2000, "user": "user", "name": "python", "job": id, "memory_peak": 40_000})
     }
 
     fn rows(&mut self, born: i64) -> Vec<Value> {
@@ -110,26 +119,35 @@ impl Node {
         rows.push(json!({"samples": {"span": {"start": start, "end": start + QUARTER}, "chunks": chunks}}));
         let entry = |gpu: usize| {
             let id = self.running[gpu / 2].0;
-            json!({"record": id, "slot": gpu % 2, "model": "H100", "owner": self.owner(id), "peaks": {"memory": 40_000}, "usage": usage(at - start)})
+            json!({"record": id, "slot": gpu % 2, "model": "H100", "owner": self.owner(id),
+                "peaks": {"memory": 40_000}, "usage": usage(at - start)})
         };
         let capacity =
             json!([["H100", {"total": 8 * (at - start), "unavailable": 0, "outside": 0}]]);
-        rows.push(json!({"quarter": {"span": {"start": start, "end": at}, "held": (0..8).map(entry).collect::<Value>(), "capacity": capacity, "outside": []}}));
+        rows.push(json!({"quarter": {"span": {"start": start, "end": at},
+            "held": (0..8).map(entry).collect::<Value>(), "capacity": capacity, "outside": []}}));
         rows
     }
 
     fn push(&mut self, munge: &munge::Munge, born: i64) {
         let gpu = |gpu: usize| {
             let (id, owner) = (self.running[gpu / 2].0, self.owner(self.running[gpu / 2].0));
-            json!({"index": gpu, "uuid": self.device(gpu)["uuid"], "name": "NVIDIA H100 80GB HBM3", "utilization_percent": 50, "power_watts": 400, "memory_used": 40_000, "temperature": 70,
-"is_held": true, "holders": [{"id": {"Plain": id}, "raw_id": id, "uid": owner["uid"], "user": owner["user"], "held_for": 1000, "devices": 2}],
-"processes": [{"pid": 1000, "kind": "C", "name": "python", "memory": 40_000, "uid": owner["uid"], "user": owner["user"]}]})
+            json!({"index": gpu, "uuid": self.device(gpu)["uuid"],
+                "name": "NVIDIA H100 80GB HBM3", "utilization_percent": 50, "power_watts": 400,
+                "memory_used": 40_000, "temperature": 70,
+"is_held": true, "holders": [{"id": {"Plain": id}, "raw_id": id, "uid": owner["uid"],
+                "user": owner["user"], "held_for": 1000, "devices": 2}],
+"processes": [{"pid": 1000, "kind": "C", "name": "python", "memory": 40_000, "uid": owner["uid"],
+                "user": owner["user"]}]})
         };
         let status = json!({"gpus": (0..8).map(gpu).collect::<Value>()});
         let (rows, cursor) = (self.rows(born), |seq: i64| json!({"life": "", "seq": seq}));
         let name = format!("n{}", self.number);
-        let body = json!({"token": name, "cluster": "bench", "node": name, "start": born, "samples_from": 0, "interval": 30_000, "private": false,
-            "status": status, "changes": {"from": cursor(self.seq), "to": cursor(self.seq + 1), "more": false, "rows": rows}}).to_string();
+        let body = json!({"token": name, "cluster": "bench", "node": name, "start": born,
+            "samples_from": 0, "interval": 30_000, "private": false,
+            "status": status, "changes": {"from": cursor(self.seq), "to": cursor(self.seq + 1),
+                "more": false, "rows": rows}})
+        .to_string();
         let credential =
             munge.encode(wire::claim("/v1/push", body.as_bytes()).as_bytes()).expect("munged runs");
         let answer = wire::send(

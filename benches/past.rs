@@ -287,7 +287,8 @@ impl Writer<'_> {
             job.gpus.clone().map(|gpu| self.hold(id, job, owner, gpu)).sum::<Result<Usage>>()?;
         let nodes = job.gpus.start / 8 + 1..=(job.gpus.end - 1) / 8 + 1;
         for node in nodes.clone() {
-            let sql = "INSERT INTO record VALUES (?1, ?2, ?2, ?3, ?2, ?4, 'hook', ?5, 'hook', ?5, ?6, ?5 - ?4, 9000, NULL)";
+            let sql = "INSERT INTO record VALUES (?1, ?2, ?2, ?3, ?2, ?4, 'hook', ?5, 'hook', ?5, \
+                ?6, ?5 - ?4, 9000, NULL)";
             self.db.prepare_cached(sql)?.execute([
                 node as i64,
                 id,
@@ -298,12 +299,16 @@ impl Writer<'_> {
             ])?;
         }
         let names = nodes.map(|node| format!("n{node:03}")).collect::<Vec<String>>().join(",");
-        let columns = "id, cluster, leader_id, raw_id, job_id, restart, name, uid, user_name, account, partition_name, qos, state, \
-            exit_code, submit_ms, slurm_start_ms, slurm_end_ms, time_limit_ms, nodes, cpus, memory_mib, gpus, start_ms, start_by, \
+        let columns = "id, cluster, leader_id, raw_id, job_id, restart, name, uid, user_name, \
+            account, partition_name, qos, state, \
+            exit_code, submit_ms, slurm_start_ms, slurm_end_ms, time_limit_ms, nodes, cpus, \
+                memory_mib, gpus, start_ms, start_by, \
             end_ms, end_by, recorded_nodes, recorded_gpus, cpu_ms, ram_peak_mib, memory_peak_mib";
         let values = format!(
-            "?1, 'bench', ?1, ?1, ?1, 0, 'train.sh', 2000 + ?2, 'user' || ?2, 'group' || (?2 % 60), 'part' || ?3, 'normal', 'COMPLETED', \
-            '0:0', ?4 - ?7, ?4, ?5, 604800000, '{names}', 8 * ?6, 64000 * ?6, ?6, ?4, 'hook', ?5, 'hook', '{names}', ?6, ?5 - ?4, 9000, ?8"
+            "?1, 'bench', ?1, ?1, ?1, 0, 'train.sh', 2000 + ?2, 'user' || ?2, 'group' || (?2 % \
+                60), 'part' || ?3, 'normal', 'COMPLETED', \
+            '0:0', ?4 - ?7, ?4, ?5, 604800000, '{names}', 8 * ?6, 64000 * ?6, ?6, ?4, 'hook', ?5, \
+                'hook', '{names}', ?6, ?5 - ?4, 9000, ?8"
         );
         let wait = 1000 * (60.0 * (2.0 * normal(&mut self.dice)).exp()) as i64;
         insert(
@@ -325,15 +330,20 @@ impl Writer<'_> {
         let (start, end, never, nodes) = (past.start, past.end, UnixMs::NEVER, self.gpus.len() / 8);
         let (ledger, samples) = (self.ledger_from, self.samples_from);
         self.db.execute_batch(&format!(
-            "CREATE TEMP TABLE n AS WITH RECURSIVE n(i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n WHERE i < 9999) SELECT i FROM n;
+            "CREATE TEMP TABLE n AS WITH RECURSIVE n(i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM \
+                n WHERE i < 9999) SELECT i FROM n;
             CREATE TEMP TABLE node AS SELECT i + 1 AS id, '{models}' ->> (i % 3) AS model FROM n WHERE i < {nodes};
-            INSERT INTO stream SELECT id, id, 'bench', printf('n%03d', id), {start}, {start}, {end}, {samples} FROM node;
+            INSERT INTO stream SELECT id, id, 'bench', printf('n%03d', id), {start}, {start}, \
+                {end}, {samples} FROM node;
             INSERT INTO contact SELECT id, '', 0, 0, {never}, 0, {end}, {never}, 0, NULL, 0 FROM node;
             INSERT INTO uptime SELECT id, {start}, {end}, 1 FROM node;
-            INSERT INTO device SELECT id, i, printf('GPU-%d-%d', id, i), NULL, NULL, NULL, i, i, model, 81559, 1000000, 1, {start}, {never} FROM node, n WHERE i < 8;
-            INSERT INTO owner SELECT i, 'bench', 2000 + i / 4, 'user' || (i / 4), 'group' || (i / 4 % 60), 'part' || (i % 4) FROM n WHERE i BETWEEN 4 AND 2003;
+            INSERT INTO device SELECT id, i, printf('GPU-%d-%d', id, i), NULL, NULL, NULL, i, i, \
+                model, 81559, 1000000, 1, {start}, {never} FROM node, n WHERE i < 8;
+            INSERT INTO owner SELECT i, 'bench', 2000 + i / 4, 'user' || (i / 4), 'group' || (i / \
+                4 % 60), 'part' || (i % 4) FROM n WHERE i BETWEEN 4 AND 2003;
             INSERT INTO day SELECT {start} + i * 86400000 AS at, {start} + (i + 1) * 86400000 FROM n WHERE at < {end};
-            INSERT INTO capacity SELECT {ledger} + i * 900000 AS at, id, model, 8 * 900000, 0, 0 FROM n, node WHERE at < {end};
+            INSERT INTO capacity SELECT {ledger} + i * 900000 AS at, id, model, 8 * 900000, 0, 0 \
+                FROM n, node WHERE at < {end};
             INSERT INTO setting VALUES ('quarter_hours_from_ms', {ledger});",
             models = serde_json::to_string(&MODELS)?,
         ))?;
