@@ -247,8 +247,8 @@ pub fn used(
              use the container's numbers, or remove the variable"
         ),
         Some(list) => bail!(
-            "it needs {needed} GPUs, and CUDA_VISIBLE_DEVICES={list} selects {}, though the \
-             container has {available}: select more, or lower its parallel sizes",
+            "it needs {needed} GPUs, and CUDA_VISIBLE_DEVICES={list} selects {} of the \
+             container's GPUs. The container has {available}: select more, or lower its parallel sizes",
             shown.len()
         ),
         None => bail!(
