@@ -25,6 +25,21 @@ pub struct ReportData {
     pub chart: Option<Chart>,
 }
 
+/// The totals of a window, and the same GPU time grouped in other ways.
+pub struct GroupedTotals {
+    pub totals: UsageTotals,
+    pub other_groupings: Vec<(GroupBy, Vec<Group>)>,
+}
+
+/// The figures of a report that come from single runs, and not from sums by day.
+#[derive(Default)]
+pub struct RunStatistics {
+    /// The runs with the most idle time, with their usage clipped to the window.
+    pub most_idle_runs: Vec<Run>,
+    pub waits: Vec<Waits>,
+    pub memory: Vec<MemoryBand>,
+}
+
 /// The queue times of the runs that started in a window, in one partition.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Waits {
@@ -39,8 +54,8 @@ pub struct Waits {
 /// One bar of the histogram of peak GPU memory. A run is counted by its fullest GPU.
 #[derive(Clone, Debug, PartialEq)]
 pub struct MemoryBand {
-    /// The band's upper limit, inclusive. It is None for the last band. The lower limit is that total_runs: of
-    /// the band before, exclusive.
+    /// The band's upper limit, inclusive. It is None for the last band. The lower limit is
+    /// that of the band before, exclusive.
     pub up_to: Option<Mib>,
     pub runs: u32,
     /// The number of runs in all the bands together.

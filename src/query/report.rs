@@ -5,7 +5,9 @@ use anyhow::Result;
 use super::access::VisibleRecords;
 use super::{Basis, Query, QueryContext};
 use crate::model::query::{GroupBy, ReportQuery, TotalsQuery};
-use crate::model::report::{DetailExpired, Group, ReportData, UsageTotals};
+use crate::model::report::{
+    DetailExpired, Group, GroupedTotals, ReportData, RunStatistics, UsageTotals,
+};
 use crate::model::{Millis, Span};
 use crate::wire::v1::routes;
 
@@ -47,7 +49,8 @@ impl Query for ReportQuery {
                 same_pass.push(grouping);
             }
         }
-        let (totals, mut other_groupings) = records.split_totals(query, &same_pass)?;
+        let GroupedTotals { totals, mut other_groupings } =
+            records.grouped_totals(query, &same_pass)?;
         let window = totals.window;
         let first_record = totals.first_record;
 
@@ -64,28 +67,30 @@ impl Query for ReportQuery {
             other_groupings.extend(grouped(records, query, &second_pass)?);
         }
 
-        let mut report = ReportData {
+        let mut statistics = RunStatistics::default();
+        let mut faulty_gpus = Vec::new();
+        if self.with_details {
+            statistics = records.run_statistics(scope, window)?;
+            if !scope.filters_jobs() {
+                faulty_gpus = records.faulty_gpus(scope, window)?;
+            }
+        }
+        let mut chart = None;
+        if self.with_chart {
+            let start = first_record.unwrap_or(window.start).max(window.start);
+            chart = Some(records.chart(scope, Span::new(start, window.end))?);
+        }
+        let RunStatistics { most_idle_runs, waits, memory } = statistics;
+        Ok(ReportData {
             totals,
             before,
             other_groupings,
-            most_idle_runs: Vec::new(),
-            waits: Vec::new(),
-            memory: Vec::new(),
-            faulty_gpus: Vec::new(),
-            chart: None,
-        };
-        if self.with_details {
-            (report.most_idle_runs, report.waits, report.memory) =
-                records.run_statistics(scope, window)?;
-            if !scope.filters_jobs() {
-                report.faulty_gpus = records.faulty_gpus(scope, window)?;
-            }
-        }
-        if self.with_chart {
-            let start = first_record.unwrap_or(window.start).max(window.start);
-            report.chart = Some(records.chart(scope, Span::new(start, window.end))?);
-        }
-        Ok(report)
+            most_idle_runs,
+            waits,
+            memory,
+            faulty_gpus,
+            chart,
+        })
     }
 
     fn basis(&self, _: &ReportData) -> Basis {
@@ -101,7 +106,8 @@ fn grouped(
 ) -> Result<Vec<(GroupBy, Vec<Group>)>> {
     let Some((&first, others)) = groupings.split_first() else { return Ok(Vec::new()) };
     let query = TotalsQuery { by: first, ..query.clone() };
-    let Some((totals, mut other_groupings)) = unless_expired(records.split_totals(&query, others))?
+    let Some(GroupedTotals { totals, mut other_groupings }) =
+        unless_expired(records.grouped_totals(&query, others))?
     else {
         return Ok(Vec::new());
     };

@@ -11,7 +11,7 @@ use anyhow::Result;
 use crate::config::Thresholds;
 use crate::model::action::PolicyAction;
 use crate::model::query::{GroupBy, JobRun, Live, LiveRun, RunFilter, Scope, TotalsQuery};
-use crate::model::report::{Chart, FaultyGpu, Group, MemoryBand, UsageTotals, Waits};
+use crate::model::report::{Chart, FaultyGpu, GroupedTotals, RunStatistics, UsageTotals};
 use crate::model::{
     Coverage, HoldDetail, Millis, NodeReport, NodeStatus, RawJobId, RecentUsage, Run, RunDetail,
     Span, Timeline, Visibility,
@@ -113,21 +113,15 @@ impl<'a> VisibleRecords<'a> {
         self.store.totals(query, &self.visibility)
     }
 
-    /// Gives the totals, and the same time grouped in other ways.
-    pub fn split_totals(
+    pub fn grouped_totals(
         &self,
         query: &TotalsQuery,
         groupings: &[GroupBy],
-    ) -> Result<(UsageTotals, Vec<(GroupBy, Vec<Group>)>)> {
-        self.store.totals_with_splits(query, groupings, &self.visibility)
+    ) -> Result<GroupedTotals> {
+        self.store.grouped_totals(query, groupings, &self.visibility)
     }
 
-    /// Gives the runs with most idle time, the waits in the queue, and the peak memory of the runs.
-    pub fn run_statistics(
-        &self,
-        scope: &Scope,
-        window: Span,
-    ) -> Result<(Vec<Run>, Vec<Waits>, Vec<MemoryBand>)> {
+    pub fn run_statistics(&self, scope: &Scope, window: Span) -> Result<RunStatistics> {
         self.store.run_statistics(scope, window, &self.visibility)
     }
 

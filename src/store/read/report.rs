@@ -8,7 +8,7 @@ use anyhow::Result;
 use crate::accounting::run_statistics::{MemoryHistogram, MostIdleRuns, WaitTimes};
 use crate::accounting::spread;
 use crate::model::query::{RunFilter, Scope};
-use crate::model::report::{FaultyGpu, MemoryBand, Waits};
+use crate::model::report::{FaultyGpu, RunStatistics};
 use crate::model::{
     DeviceId, EpochId, HardwareEventKind, Mib, Millis, RecordId, Run, RunId, Span, UnixMs, Usage,
     Visibility,
@@ -17,7 +17,7 @@ use crate::store::Store;
 use crate::store::sql::row::{Where, params, read_columns};
 
 /// A report lists this many of the most idle runs.
-const MAX_WASTE: usize = 10;
+const MAX_IDLE_RUNS: usize = 10;
 /// They are chosen among this many runs, which have the most idle time in their whole length.
 const MAX_CANDIDATES: usize = 2000;
 const MAX_JOBS_PER_GPU: usize = 5;
@@ -64,7 +64,7 @@ impl Store {
         scope: &Scope,
         window: Span,
         visible: &Visibility,
-    ) -> Result<(Vec<Run>, Vec<Waits>, Vec<MemoryBand>)> {
+    ) -> Result<RunStatistics> {
         let filter =
             RunFilter { scope: scope.clone(), window: Some(window), ..RunFilter::default() };
         // Waits and memory bands reveal nothing about anyone, unless the query picks a user or an
@@ -97,7 +97,11 @@ impl Store {
             }
             Ok(())
         })?;
-        Ok((self.most_idle_within(candidates, window)?, waits.quantiles(), memory.bands()))
+        Ok(RunStatistics {
+            most_idle_runs: self.most_idle_within(candidates, window)?,
+            waits: waits.quantiles(),
+            memory: memory.bands(),
+        })
     }
 
     /// The runs with the most idle time in a window, with their usage clipped to it.
@@ -105,7 +109,7 @@ impl Store {
         let mut worst: Vec<Run> = Vec::new();
         for (id, total_idle) in candidates.into_sorted() {
             // A run cannot have more idle time in the window than it has in all.
-            if worst.get(MAX_WASTE - 1).is_some_and(|last| last.usage.idle() >= total_idle) {
+            if worst.get(MAX_IDLE_RUNS - 1).is_some_and(|last| last.usage.idle() >= total_idle) {
                 break;
             }
             let Some(mut run) = self.run(id)? else { continue };
@@ -113,7 +117,7 @@ impl Store {
             if run.usage.idle() > Millis::ZERO {
                 worst.push(run);
                 worst.sort_by_key(|run| Reverse(run.usage.idle()));
-                worst.truncate(MAX_WASTE);
+                worst.truncate(MAX_IDLE_RUNS);
             }
         }
         Ok(worst)

@@ -10,15 +10,12 @@ use crate::accounting::timekeeper::MAX_SKEW;
 use crate::accounting::totals::{self, ModelName, NodeTotals};
 use crate::model::query::{GroupBy, Scope, TotalsQuery};
 use crate::model::replication::Owner;
-use crate::model::report::{Group, GroupKey, UsageTotals};
+use crate::model::report::{Group, GroupKey, GroupedTotals, UsageTotals};
 use crate::model::{
     Capacity, EpochId, Millis, OwnerId, RecordId, Span, Uid, UnixMs, Usage, Visibility,
 };
 use crate::store::sql::row::{CAPACITY, OWNER, Where, params, sum_columns, summed};
 use crate::store::{NodeEpoch, Store};
-
-/// The same GPU time as the totals, in another grouping.
-pub type Split = (GroupBy, Vec<Group>);
 
 /// The sums of one query, while they are being added up.
 struct Tally<'a> {
@@ -44,18 +41,17 @@ struct DaySplit {
 
 impl Store {
     pub fn totals(&self, query: &TotalsQuery, visible: &Visibility) -> Result<UsageTotals> {
-        let (totals, _) = self.totals_with_splits(query, &[], visible)?;
-        Ok(totals)
+        Ok(self.grouped_totals(query, &[], visible)?.totals)
     }
 
     /// Returns the totals, and other groupings of them from the same pass. It is slow if some of
     /// the groupings are by node and some by owner, since no day cache has both.
-    pub fn totals_with_splits(
+    pub fn grouped_totals(
         &self,
         query: &TotalsQuery,
         other_groupings: &[GroupBy],
         visible: &Visibility,
-    ) -> Result<(UsageTotals, Vec<Split>)> {
+    ) -> Result<GroupedTotals> {
         let scope = &query.scope;
         let mut epochs = self.epochs()?;
         epochs.retain(|epoch| scope.has_node(&epoch.cluster, &epoch.node));
@@ -99,7 +95,7 @@ impl Store {
             first_record: starts.chain(imports.map(|span| span.start)).min(),
         };
         let other_groupings = tally.groups.into_iter().map(|(by, sums)| (by, largest_first(sums)));
-        Ok((totals, other_groupings.collect()))
+        Ok(GroupedTotals { totals, other_groupings: other_groupings.collect() })
     }
 
     /// The shortest span around a moment that the ledger still has: a quarter-hour, or a day.

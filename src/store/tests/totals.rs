@@ -174,7 +174,8 @@ fn a_report_has_the_waste_clipped_and_the_chart_adds_up(kind: Kind) {
     lab.push(&central);
 
     let (scope, window, all) = (Scope::default(), minutes(2940, 3300), &Visibility::All);
-    let (most_idle_runs, waits, memory) = central.run_statistics(&scope, window, all).unwrap();
+    let RunStatistics { most_idle_runs, waits, memory } =
+        central.run_statistics(&scope, window, all).unwrap();
     assert_eq!(
         most_idle_runs
             .iter()
@@ -185,7 +186,8 @@ fn a_report_has_the_waste_clipped_and_the_chart_adds_up(kind: Kind) {
 
     // Most of the first run is inside, and both its ends are cut off.
     let wide = minutes(20, 2985);
-    assert_eq!(central.run_statistics(&scope, wide, all).unwrap().0[0].usage.allocated, wide.len());
+    let statistics = central.run_statistics(&scope, wide, all).unwrap();
+    assert_eq!(statistics.most_idle_runs[0].usage.allocated, wide.len());
     assert_eq!((waits[0].runs, waits[0].median, memory[0].runs), (1, Millis(7), 2));
     let faulty_gpus = central.faulty_gpus(&scope, window, all).unwrap().remove(0);
     assert_eq!((faulty_gpus.xids, faulty_gpus.jobs), (vec![79], vec![JobId::Plain(RawJobId(2))]));
