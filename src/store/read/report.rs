@@ -163,6 +163,7 @@ impl Store {
         Ok(usage)
     }
 
+    /// Returns the cards that had hardware errors in a window, ordered by node and GPU index.
     pub fn faulty_gpus(
         &self,
         scope: &Scope,
@@ -212,7 +213,10 @@ impl Store {
             gpu.xids.sort_unstable();
             gpu.xids.dedup();
         }
-        Ok(faulty.into_values().collect())
+        let mut faulty: Vec<FaultyGpu> = faulty.into_values().collect();
+        // Shorter names come first, so that `gpu9` comes before `gpu10`.
+        faulty.sort_by_key(|gpu| (gpu.node.len(), gpu.node.clone(), gpu.device.index));
+        Ok(faulty)
     }
 
     /// Some of the runs that held the device, or a MIG instance of it, during one of its events.
