@@ -1,7 +1,8 @@
 //! Sorts readings into the equal steps of a window.
 
 use crate::model::{
-    Device, Metric, Millis, Peaks, PerMetric, Sample, Span, Timeline, TimelineStep, Usage,
+    Device, Metric, Millis, Peaks, PerMetric, Sample, Span, Timeline, TimelineMetrics,
+    TimelineStep, Usage,
 };
 
 pub struct TimelineBuilder {
@@ -35,9 +36,11 @@ impl WeightedSum {
 }
 
 impl TimelineBuilder {
-    /// With `with_details` the timeline has every metric, and otherwise only utilization.
-    pub fn new(window: Span, count: usize, with_details: bool) -> Self {
-        let metrics = if with_details { Metric::ALL } else { &[Metric::Utilization] };
+    pub fn new(window: Span, count: usize, metrics: TimelineMetrics) -> Self {
+        let metrics = match metrics {
+            TimelineMetrics::All => Metric::ALL,
+            TimelineMetrics::UtilizationAndMemory => &[Metric::Utilization],
+        };
         Self { window, metrics, sums: vec![StepSums::default(); count] }
     }
 
@@ -110,7 +113,8 @@ mod tests {
     #[test]
     fn a_step_is_the_mean_of_what_was_measured_in_it() {
         let span = |start, end| Span::new(UnixMs(start), UnixMs(end));
-        let mut steps = TimelineBuilder::new(span(100, 140), 4, false);
+        let mut steps =
+            TimelineBuilder::new(span(100, 140), 4, TimelineMetrics::UtilizationAndMemory);
         steps.add(span(0, 115), |_| Some(100.0), Peaks::default());
         steps.add(span(115, 120), |_| Some(0.0), Peaks::default());
         steps.add(

@@ -17,7 +17,7 @@ use crate::query::local_gpus::{LocalGpuReader, from_daemon};
 use crate::sys::signals;
 
 use crate::model::query::Scope;
-use crate::model::{GpuStatus, Millis, NodeReport, NodeStatus, Span, Timeline};
+use crate::model::{GpuStatus, Millis, NodeReport, NodeStatus, Span, Timeline, TimelineMetrics};
 use crate::render::tui::{self, Pane, Screen};
 use crate::sys::clock;
 
@@ -140,7 +140,7 @@ fn fetch_timelines(
             clusters,
             window: Span::new(now - length, now),
             steps: STEPS,
-            with_details: false,
+            metrics: TimelineMetrics::UtilizationAndMemory,
         })?
         .answer)
 }

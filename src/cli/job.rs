@@ -8,7 +8,7 @@ use super::flags::{self, Database, Output};
 use super::{history, warn};
 use crate::config::Config;
 use crate::model::query::{JobQuery, JobRun};
-use crate::model::{Finding, RunDetail};
+use crate::model::{Finding, RunDetail, TimelineMetrics};
 use crate::render::views::history::HistoryLine;
 use crate::render::views::job;
 use crate::slurm::js1;
@@ -35,7 +35,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     let reply = args.database.source(config).ask(&JobQuery {
         jobs: ids.clone(),
         clusters: args.clusters.clone(),
-        with_details: false,
+        metrics: TimelineMetrics::UtilizationAndMemory,
     })?;
     let lines: Vec<HistoryLine> =
         reply.answer.iter().map(|run| run.detail.run.clone().into()).collect();

@@ -57,7 +57,7 @@ pub use status::{
     NodeStatus, RecentUsage, SlurmSettings, devices,
 };
 pub use time::{BootMs, Clocks, Millis, Span, Stamp, UnixMs};
-pub use timeline::{Timeline, TimelineStep};
+pub use timeline::{Timeline, TimelineMetrics, TimelineStep};
 pub use units::{Celsius, Mib, Share};
 pub use usage::{Capacity, Integral, Usage};
 pub use visibility::Visibility;

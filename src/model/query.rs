@@ -2,7 +2,7 @@
 
 use super::{
     Coverage, Finding, Job, JobId, JobState, Millis, NodeReport, RecentUsage, Run, RunDetail, Span,
-    UnixMs, Zone, words,
+    TimelineMetrics, UnixMs, Zone, words,
 };
 
 /// The filters that most queries share. Each list that is not empty must match.
@@ -101,8 +101,7 @@ pub struct JobRun {
 pub struct JobQuery {
     pub jobs: Vec<JobId>,
     pub clusters: Vec<String>,
-    /// If true, the timelines have every metric, not only utilization and memory.
-    pub with_details: bool,
+    pub metrics: TimelineMetrics,
 }
 
 /// The query for the current state of nodes and of their running jobs.
@@ -159,8 +158,7 @@ pub struct TimelineQuery {
     pub clusters: Vec<String>,
     pub window: Span,
     pub steps: u32,
-    /// If true, the timelines have every metric, not only utilization and memory.
-    pub with_details: bool,
+    pub metrics: TimelineMetrics,
 }
 
 impl TimelineQuery {

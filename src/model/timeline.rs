@@ -11,8 +11,16 @@ pub struct Timeline {
     /// The mean utilization in each step, in percent. It is None where nothing was measured.
     pub utilization: Vec<Option<f64>>,
     pub memory: Vec<Option<Mib>>,
-    /// The other readings. This is empty unless the query asked for every metric.
+    /// The other readings. This is empty unless the query asked for [`TimelineMetrics::All`].
     pub steps: Vec<TimelineStep>,
+}
+
+/// Which readings a [`Timeline`] has.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum TimelineMetrics {
+    #[default]
+    UtilizationAndMemory,
+    All,
 }
 
 /// The readings of one step of a [`Timeline`].

@@ -77,8 +77,7 @@ impl Query for JobQuery {
             let mut timelines = Vec::new();
             if all_get_timelines || may_have_gone_idle {
                 let window = Span::new(run.start.at, run.start.at + run.elapsed);
-                timelines =
-                    records.run_timelines(&run, window, TIMELINE_STEPS, self.with_details)?;
+                timelines = records.run_timelines(&run, window, TIMELINE_STEPS, self.metrics)?;
             }
             answer.push(records.detail_with_findings(run, timelines, thresholds)?);
         }

@@ -30,7 +30,7 @@ impl Query for TimelineQuery {
         match &self.subject {
             TimelineSubject::Here if !records.has_local_gpus() => Ok(Vec::new()),
             TimelineSubject::Here => {
-                records.node_timelines(&Scope::default(), window, steps, self.with_details)
+                records.node_timelines(&Scope::default(), window, steps, self.metrics)
             }
             TimelineSubject::Nodes(scope) => {
                 let count = scope.nodes.len();
@@ -39,17 +39,12 @@ impl Query for TimelineQuery {
                     "cannot plot {count} nodes: name from 1 to {MAX_PLOTTED} nodes"
                 );
                 let scope = Scope { clusters: self.clusters.clone(), ..scope.clone() };
-                records.node_timelines(&scope, window, steps, self.with_details)
+                records.node_timelines(&scope, window, steps, self.metrics)
             }
             TimelineSubject::Job(id) => {
                 let mut timelines = Vec::new();
                 for run in runs_to_plot(records, *id, &self.clusters)?.iter().rev() {
-                    timelines.extend(records.run_timelines(
-                        run,
-                        window,
-                        steps,
-                        self.with_details,
-                    )?);
+                    timelines.extend(records.run_timelines(run, window, steps, self.metrics)?);
                 }
                 Ok(timelines)
             }

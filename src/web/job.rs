@@ -4,8 +4,8 @@ use anyhow::Result;
 
 use super::{PageRequest, history, node};
 use crate::config::BadArgument;
-use crate::model::JobId;
 use crate::model::query::{JobQuery, JobRun};
+use crate::model::{JobId, TimelineMetrics};
 use crate::render::escape_control;
 use crate::render::report::charts;
 use crate::render::report::page::Part;
@@ -23,8 +23,11 @@ pub fn fill(request: &mut PageRequest) -> Result<()> {
     let id = JobId::parse(text.split("_[").next().unwrap_or_default()).ok_or_else(|| {
         BadArgument(format!("{text:?} is not a job id: give one such as 123, 123_4 or 123+1"))
     })?;
-    let (runs, _) =
-        request.ask(&JobQuery { jobs: vec![id], clusters: Vec::new(), with_details: true })?;
+    let (runs, _) = request.ask(&JobQuery {
+        jobs: vec![id],
+        clusters: Vec::new(),
+        metrics: TimelineMetrics::All,
+    })?;
     if runs.is_empty() {
         request
             .page

@@ -8,7 +8,7 @@ use crate::model::query::{
     GpusQuery, GroupBy, ReportDetail, ReportQuery, Scope, TimelineQuery, TimelineSubject,
     TotalsQuery,
 };
-use crate::model::{Metric, Millis, Span, Timeline};
+use crate::model::{Metric, Millis, Span, Timeline, TimelineMetrics};
 use crate::render::report::page::{Page, Part};
 use crate::render::report::{self, charts};
 use crate::render::views::gpus;
@@ -85,7 +85,7 @@ pub fn fill(request: &mut PageRequest) -> Result<()> {
         clusters: Vec::new(),
         window: charted,
         steps: STEPS,
-        with_details: true,
+        metrics: TimelineMetrics::All,
     })?;
     anyhow::ensure!(
         !timelines.is_empty(),

@@ -14,7 +14,7 @@ use crate::model::query::{GroupBy, JobRun, Live, LiveRun, RunFilter, Scope, Tota
 use crate::model::report::{Chart, FaultyGpu, GroupedTotals, RunStatistics, UsageTotals};
 use crate::model::{
     Coverage, HoldDetail, Millis, NodeReport, NodeStatus, RawJobId, RecentUsage, Run, RunDetail,
-    Span, Timeline, Visibility,
+    Span, Timeline, TimelineMetrics, Visibility,
 };
 use crate::policy::findings;
 use crate::policy::idle::{GpuHistory, KnownNames, OtherWork, PowerLimits};
@@ -96,9 +96,9 @@ impl<'a> VisibleRecords<'a> {
         run: &VisibleRun,
         window: Span,
         steps: usize,
-        with_details: bool,
+        metrics: TimelineMetrics,
     ) -> Result<Vec<Timeline>> {
-        self.store.run_timelines(run, window, steps, with_details)
+        self.store.run_timelines(run, window, steps, metrics)
     }
 
     pub fn gpu_histories(&self, run: &VisibleRun, window: Span) -> Result<Vec<GpuHistory>> {
@@ -211,9 +211,9 @@ impl<'a> VisibleRecords<'a> {
         scope: &Scope,
         window: Span,
         steps: usize,
-        with_details: bool,
+        metrics: TimelineMetrics,
     ) -> Result<Vec<Timeline>> {
-        self.store.node_timelines(scope, window, steps, with_details)
+        self.store.node_timelines(scope, window, steps, metrics)
     }
 
     pub fn power_limits(&self) -> Result<PowerLimits> {

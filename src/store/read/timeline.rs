@@ -5,7 +5,8 @@ use anyhow::Result;
 use crate::accounting::timeline::TimelineBuilder;
 use crate::model::query::Scope;
 use crate::model::{
-    Device, EpochId, Millis, Peaks, RecordId, Run, SeriesKey, Span, Timeline, UnixMs, Usage,
+    Device, EpochId, Millis, Peaks, RecordId, Run, SeriesKey, Span, Timeline, TimelineMetrics,
+    UnixMs, Usage,
 };
 use crate::store::Store;
 use crate::store::sql::row::{PEAKS, SUMS, params, read_columns};
@@ -32,7 +33,7 @@ impl Store {
         scope: &Scope,
         window: Span,
         steps: usize,
-        with_details: bool,
+        metrics: TimelineMetrics,
     ) -> Result<Vec<Timeline>> {
         let mut timelines = Vec::new();
         for epoch in
@@ -40,7 +41,7 @@ impl Store {
         {
             let series = self.readable_series(epoch.id, window)?;
             for device in self.devices(epoch.id)?.into_iter().filter(Device::is_present) {
-                let mut steps = TimelineBuilder::new(window, steps, with_details);
+                let mut steps = TimelineBuilder::new(window, steps, metrics);
                 for sample in series.get(&device.id.into()).into_iter().flatten() {
                     steps.add_sample(sample, window, 1.0);
                 }
@@ -57,7 +58,7 @@ impl Store {
         run: &Run,
         window: Span,
         steps: usize,
-        with_details: bool,
+        metrics: TimelineMetrics,
     ) -> Result<Vec<Timeline>> {
         let mut timelines = Vec::new();
         let epochs = self.epochs()?;
@@ -82,7 +83,7 @@ impl Store {
                 let shards = hold.share.filter(|share| *share != device.share);
                 let key = SeriesKey { device: device.id, job: shards.map(|_| run.job.raw_id) };
                 let scale = shards.map_or(1.0, |share| device.share.fraction() / share.fraction());
-                let mut steps = TimelineBuilder::new(window, steps, with_details);
+                let mut steps = TimelineBuilder::new(window, steps, metrics);
                 for sample in series.get(&key).into_iter().flatten() {
                     steps.add_sample(sample, held, scale);
                 }

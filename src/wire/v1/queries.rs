@@ -11,7 +11,7 @@ use crate::model::query::{
 };
 use crate::model::{
     Coverage, Finding, Job, JobId, JobState, Mib, Millis, Minor, NodeReport, RecentUsage, Run,
-    RunDetail, Share, Span, UnixMs,
+    RunDetail, Share, Span, TimelineMetrics, UnixMs,
 };
 
 #[derive(Serialize, Deserialize)]
@@ -64,8 +64,8 @@ struct JobQueryV1 {
     jobs: Vec<JobId>,
     #[serde(default)]
     clusters: Vec<String>,
-    #[serde(default, rename = "in_full")]
-    with_details: bool,
+    #[serde(default, rename = "in_full", with = "all_metrics_flag")]
+    metrics: TimelineMetrics,
 }
 encode!(JobQuery as JobQueryV1);
 
@@ -124,10 +124,26 @@ struct TimelineQueryV1 {
     clusters: Vec<String>,
     window: Span,
     steps: u32,
-    #[serde(default, rename = "in_full")]
-    with_details: bool,
+    #[serde(default, rename = "in_full", with = "all_metrics_flag")]
+    metrics: TimelineMetrics,
 }
 encode!(TimelineQuery as TimelineQueryV1);
+
+/// [`TimelineMetrics`] is sent as a boolean, which is true for all metrics.
+mod all_metrics_flag {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use crate::model::TimelineMetrics;
+
+    pub fn serialize<S: Serializer>(metrics: &TimelineMetrics, out: S) -> Result<S::Ok, S::Error> {
+        out.serialize_bool(*metrics == TimelineMetrics::All)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<TimelineMetrics, D::Error> {
+        let has_all = bool::deserialize(input)?;
+        Ok(if has_all { TimelineMetrics::All } else { TimelineMetrics::UtilizationAndMemory })
+    }
+}
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "ActionsQuery")]
