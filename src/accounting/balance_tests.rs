@@ -24,7 +24,7 @@ fn inventory() -> Inventory {
     let mut inventory = Inventory::default();
     inventory.observe(
         &cards(&[("a", 0, 0), ("b", 1, 0), ("c", 2, 2)]),
-        true,
+        CardsRead::All,
         &GresConf::default(),
         UnixMs::EPOCH,
     );

@@ -114,12 +114,12 @@ fn loss(device: DeviceId, between: Span) -> HardwareEvent {
 mod tests {
     use super::*;
     use crate::accounting::inventory::tests::cards;
-    use crate::model::GresConf;
+    use crate::model::{CardsRead, GresConf};
 
     #[test]
     fn a_loss_starts_at_the_last_good_reading() {
         let mut inventory = Inventory::default();
-        inventory.observe(&cards(&[("a", 0, 0)]), true, &GresConf::default(), UnixMs(0));
+        inventory.observe(&cards(&[("a", 0, 0)]), CardsRead::All, &GresConf::default(), UnixMs(0));
         let mut lost = LostCards::default();
         let mut poll = |now: i64, read_at, lost_indexes| {
             let presence = CardPresence { read_at, lost_indexes, is_complete: false };

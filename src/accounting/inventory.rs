@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use crate::model::{
-    CardReading, Device, DeviceId, DeviceIdentity, GresConf, Share, SlurmGpu, Span, UnixMs,
+    CardReading, CardsRead, Device, DeviceId, DeviceIdentity, GresConf, Share, SlurmGpu, Span,
+    UnixMs,
 };
 
 #[derive(Clone, Debug, Default)]
@@ -69,11 +70,11 @@ impl Inventory {
         }
     }
 
-    /// Applies one round of readings. `complete` means that every card answered.
+    /// Applies one round of readings. A card counts as missing only after a round that read all cards.
     pub fn observe(
         &mut self,
         readings: &[CardReading],
-        complete: bool,
+        cards_read: CardsRead,
         conf: &GresConf,
         now: UnixMs,
     ) {
@@ -92,7 +93,7 @@ impl Inventory {
             });
         }
         self.missing.retain(|id| !seen.contains(id));
-        if complete {
+        if cards_read == CardsRead::All {
             self.update_missing(&seen, readings, conf, now);
         }
     }
@@ -241,7 +242,7 @@ pub(super) mod tests {
             ("one is split", vec![("c", 0, 0), ("b", 1, 2)], "GPU-b GPU-c MIG-b0 MIG-b1"),
             ("and joined again", vec![("c", 0, 0), ("b", 1, 0)], "GPU-b GPU-c"),
         ] {
-            inventory.observe(&cards(&seen), true, &conf, UnixMs(2));
+            inventory.observe(&cards(&seen), CardsRead::All, &conf, UnixMs(2));
             let present: Vec<_> =
                 inventory.present().map(|device| device.uuid.clone().unwrap().0).collect();
             assert_eq!(present.join(" "), expected, "{case}");

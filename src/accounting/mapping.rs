@@ -231,7 +231,7 @@ fn matches_entry(device: &Device, entry: &SlurmGpu) -> bool {
 mod tests {
     use super::*;
     use crate::accounting::inventory::tests::cards;
-    use crate::model::UnixMs;
+    use crate::model::{CardsRead, UnixMs};
 
     fn files(minors: &[u32]) -> Vec<SlurmGpu> {
         minors
@@ -246,7 +246,7 @@ mod tests {
 
     fn inventory(seen: &[(&str, u32, u32)]) -> Inventory {
         let mut inventory = Inventory::default();
-        inventory.observe(&cards(seen), true, &GresConf::default(), UnixMs(1));
+        inventory.observe(&cards(seen), CardsRead::All, &GresConf::default(), UnixMs(1));
         inventory
     }
 

@@ -16,6 +16,7 @@ mod status;
 
 pub use child::serve;
 pub use nvidia::dcgm::Dcgm;
+pub use protocol::PollReason;
 pub use reader::{GpuReader, LostCard, Round, STILL_STARTING};
 pub use status::statuses;
 

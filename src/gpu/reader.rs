@@ -10,7 +10,7 @@ use super::history::CardHistory;
 use super::nvidia::calls::Call;
 use super::protocol::{ChildRequest, PollReason};
 use crate::config;
-use crate::model::{CardDetails, CardReading, GpuIndex, GpuUuid, Xid};
+use crate::model::{CardDetails, CardReading, CardsRead, GpuIndex, GpuUuid, Xid};
 
 /// How long a command waits for the driver to start. The daemon never waits.
 const MAX_WAIT: Duration = Duration::from_secs(15);
@@ -37,6 +37,12 @@ pub struct Round {
     pub xids: Vec<Xid>,
     /// The address, driver and XIDs of each card that was ever read, even if it is lost now.
     pub known_details: HashMap<GpuUuid, CardDetails>,
+}
+
+impl Round {
+    pub fn cards_read(&self) -> CardsRead {
+        if self.complete { CardsRead::All } else { CardsRead::OnlySome }
+    }
 }
 
 /// A card that the driver counts, and can no longer reach.
@@ -75,8 +81,7 @@ impl GpuReader {
         Self { mode: ReaderMode::Command, ..Self::new(settings) }
     }
 
-    /// `at_boundary` says that a hold has just started or ended.
-    pub fn poll(&mut self, at_boundary: bool) -> Round {
+    pub fn poll(&mut self, reason: PollReason) -> Round {
         self.reap_dismissed();
         if self.running.is_none() && self.retry_at.is_none_or(|at| at <= Instant::now()) {
             self.start();
@@ -84,7 +89,7 @@ impl GpuReader {
         self.round += 1;
         let request = ChildRequest {
             round: self.round,
-            reason: if at_boundary { PollReason::HoldBoundary } else { PollReason::Routine },
+            reason,
             disabled_calls: [&self.disabled_by_setting[..], &self.disabled_after_crashes].concat(),
             hung_cards: self.hung_cards.clone(),
         };
@@ -96,7 +101,7 @@ impl GpuReader {
                     self.hung_cards.push(index);
                     self.restart();
                 }
-                Err(ChildFailure::Other(reason)) => self.fail(reason),
+                Err(ChildFailure::Other(cause)) => self.fail(cause),
                 Ok(()) if round.cards.is_empty() => {}
                 Ok(()) => {
                     self.failure = None;
@@ -111,10 +116,10 @@ impl GpuReader {
     /// Waits for the driver to start.
     pub fn first_round(&mut self) -> Round {
         let started = Instant::now();
-        let mut round = self.poll(false);
+        let mut round = self.poll(PollReason::Routine);
         while !self.has_tried() && started.elapsed() < MAX_WAIT {
             std::thread::sleep(Duration::from_millis(100));
-            round = self.poll(false);
+            round = self.poll(PollReason::Routine);
         }
         round
     }

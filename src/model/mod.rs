@@ -46,8 +46,8 @@ pub use job::{
 };
 pub use metric::{Metric, MetricUnit, PerMetric};
 pub use reading::{
-    CardDetails, CardReading, DeviceIdentity, DeviceReading, Gauges, GpuProcess, IntervalMean,
-    ProcessKind, Xid,
+    CardDetails, CardReading, CardsRead, DeviceIdentity, DeviceReading, Gauges, GpuProcess,
+    IntervalMean, ProcessKind, Xid,
 };
 pub use rejected::{RejectedId, RejectedRow};
 pub use run::{Finding, HoldDetail, HostDetail, Run, RunDetail, StrayProcess};

@@ -26,6 +26,13 @@ pub struct CardReading {
     pub errors: Vec<(GpuUuid, HardwareEventKind, i64)>,
 }
 
+/// Whether a round of readings has every card that the driver knows.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum CardsRead {
+    All,
+    OnlySome,
+}
+
 /// One XID code, however often it came between two polls.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Xid {

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::config::Config;
-use crate::gpu::{self, GpuReader};
+use crate::gpu::{self, GpuReader, PollReason};
 use crate::host::process::{ProcessTable, Users, origin};
 use crate::model::query::GpusQuery;
 use crate::model::{GpuStatus, JobId, NodeReport};
@@ -61,7 +61,7 @@ impl LocalGpuReader {
             round.cards.iter().any(|card| card.instances.iter().flatten().next().is_some());
         if is_first_read && has_mig {
             std::thread::sleep(GPM_GAP);
-            round = self.reader.poll(false);
+            round = self.reader.poll(PollReason::Routine);
         }
         let mut gpus = gpu::statuses(&round);
         let deadline = Instant::now() + NAMES_DEADLINE;

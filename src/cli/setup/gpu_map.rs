@@ -55,7 +55,7 @@ pub fn plan(path: &Path, config: &Config) -> Result<Option<PlannedFile>> {
 fn agrees_with_slurmd(files: &[String], gres: &GresConf, config: &Config) -> Option<bool> {
     let round = GpuReader::for_command(&config.gpu).first_round();
     let mut inventory = Inventory::default();
-    inventory.observe(&round.cards, round.complete, gres, UnixMs::EPOCH);
+    inventory.observe(&round.cards, round.cards_read(), gres, UnixMs::EPOCH);
     let map = GpuMap {
         inventory: &inventory,
         conf: gres,

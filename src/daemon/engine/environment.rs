@@ -9,7 +9,7 @@ use crate::daemon::identity::Machine;
 use crate::daemon::workers::container_scanner::ScanRequest;
 use crate::daemon::workers::pusher::PushRequest;
 use crate::daemon::workers::slurm_poller::PollRequest;
-use crate::gpu::{GpuReader, Round};
+use crate::gpu::{GpuReader, PollReason, Round};
 use crate::query::service::DaemonState;
 use crate::slurm::conf::SlurmConf;
 use crate::sys::clock::Clock;
@@ -29,24 +29,17 @@ pub struct Environment {
     pub state_publisher: watch::Sender<DaemonState>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum PollKind {
-    Regular,
-    /// A hold has begun or ended since the last poll.
-    AtBoundary,
-}
-
 /// Where readings come from. [`GpuReader`] describes each method.
 pub trait GpuSource: Send {
-    fn poll(&mut self, kind: PollKind) -> Round;
+    fn poll(&mut self, reason: PollReason) -> Round;
     fn has_tried(&self) -> bool;
     fn problems(&self) -> Vec<String>;
     fn stop(&mut self) -> bool;
 }
 
 impl GpuSource for GpuReader {
-    fn poll(&mut self, kind: PollKind) -> Round {
-        Self::poll(self, kind == PollKind::AtBoundary)
+    fn poll(&mut self, reason: PollReason) -> Round {
+        Self::poll(self, reason)
     }
 
     fn has_tried(&self) -> bool {

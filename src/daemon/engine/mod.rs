@@ -32,7 +32,7 @@ use super::workers::slurm_poller::{PollRequest, PollResult};
 use crate::accounting::run_evidence::RunEvidence;
 use crate::accounting::timekeeper::Timekeeper;
 use crate::config::Config;
-use crate::gpu::{Dcgm, Round};
+use crate::gpu::{Dcgm, PollReason, Round};
 use crate::model::{BootMs, HookKind, Millis, SlurmSettings, Span, Stamp, UnixMs};
 use crate::query::service::DaemonState;
 use crate::slurm::SlurmNode;
@@ -43,7 +43,7 @@ use crate::store::{OpenFiles, Store};
 use crate::sys::clock::Clock;
 use crate::sys::state_dir::{NODE_FILE, RELEASED_FILE};
 use crate::sys::systemd::notify;
-pub use environment::{Environment, GpuSource, PollKind};
+pub use environment::{Environment, GpuSource};
 pub use event::{Event, RefreshScope, refresh};
 use jobs_to_poll::JobsToPoll;
 use time::ClockChecks;
@@ -83,7 +83,7 @@ pub struct Engine {
     /// An admin has run `sgpu admin release`, so the daemon keeps the GPUs closed.
     is_released: bool,
     last_poll_at: UnixMs,
-    next_poll_kind: PollKind,
+    next_poll_reason: PollReason,
     pending_hooks: PendingHooks,
 
     slurm_polls: Sender<PollRequest>,
@@ -142,7 +142,7 @@ impl Engine {
             pending_hooks: PendingHooks::open(&config.state_dir),
             boot_id,
             last_poll_at: UnixMs::EPOCH,
-            next_poll_kind: PollKind::Regular,
+            next_poll_reason: PollReason::Routine,
             slurm_polls: environment.slurm_polls,
             poll_schedule: PollSchedule::new(config.slurm.interval, clock.boot()),
             jobs_to_poll: JobsToPoll::new(config.slurm.interval),
@@ -301,9 +301,9 @@ impl Engine {
             .context("the change was made but not saved, so a restart of the daemon will undo it")
     }
 
-    fn read_gpus(&mut self, kind: PollKind) -> Round {
-        let mut round = if self.is_released { Round::default() } else { self.gpus.poll(kind) };
-        self.dcgm.complete(&mut round.cards, round.complete);
+    fn read_gpus(&mut self, reason: PollReason) -> Round {
+        let mut round = if self.is_released { Round::default() } else { self.gpus.poll(reason) };
+        self.dcgm.add_readings(&mut round);
         round
     }
 
@@ -326,9 +326,9 @@ impl Engine {
         let interval = if self.has_new_run() { Millis::SECOND } else { usual };
         let regular = (self.last_poll_at - DRIVER_LAG).floor(interval) + interval + DRIVER_LAG;
         // A hook causes two polls: one at once, and one when the driver has caught up with it.
-        let for_hook = match self.next_poll_kind {
-            PollKind::AtBoundary => Some(self.last_poll_at),
-            PollKind::Regular => self.pending_hooks.oldest().map(|at| at + DRIVER_LAG),
+        let for_hook = match self.next_poll_reason {
+            PollReason::HoldBoundary => Some(self.last_poll_at),
+            PollReason::Routine => self.pending_hooks.oldest().map(|at| at + DRIVER_LAG),
         };
         match for_hook {
             Some(at) => at.max(self.last_poll_at + MIN_POLL_INTERVAL).min(regular),
@@ -355,7 +355,7 @@ impl Engine {
         };
         let found_boundary = self.pending_hooks.read_new_files(date);
         if found_boundary {
-            self.next_poll_kind = PollKind::AtBoundary;
+            self.next_poll_reason = PollReason::HoldBoundary;
         }
     }
 
@@ -364,12 +364,12 @@ impl Engine {
         self.apply_names_from_hooks();
         let started = self.now();
         let previous = self.last_poll_at;
-        let kind = std::mem::replace(&mut self.next_poll_kind, PollKind::Regular);
-        let round = self.read_gpus(kind);
+        let reason = std::mem::replace(&mut self.next_poll_reason, PollReason::Routine);
+        let round = self.read_gpus(reason);
         self.recorder.observe(&round, started, started - DRIVER_LAG);
         // Reading /proc costs more than reading the GPUs, so a short interval does not speed it up.
         let is_scan_due = started.floor(MAX_POLL_INTERVAL) != previous.floor(MAX_POLL_INTERVAL);
-        if kind == PollKind::AtBoundary || self.has_new_run() || is_scan_due {
+        if reason == PollReason::HoldBoundary || self.has_new_run() || is_scan_due {
             self.recorder.scan_host(started);
         }
         self.last_poll_at = started;

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use super::jobs_to_poll::ListingStatus;
-use super::{DRIVER_LAG, Engine, PollKind};
+use super::{DRIVER_LAG, Engine};
 use crate::accounting::run_evidence::{Follow, RunEvidence};
 use crate::accounting::timekeeper::{ClockReading, Witness};
 use crate::daemon::collector_state::CollectorState;
@@ -12,6 +12,7 @@ use crate::daemon::job_log;
 use crate::daemon::poll_schedule::PollOutcome;
 use crate::daemon::recorder::{CommitMode, MigNumbering};
 use crate::daemon::workers::slurm_poller::{JobSearch, PollRequest, PollResult};
+use crate::gpu::PollReason;
 use crate::model::replication::{Ack, NodeSlurmState};
 use crate::model::{BootMs, RawJobId, SlurmSettings, Stamp, UnixMs};
 use crate::store::{NameTaken, NodeEpoch};
@@ -164,7 +165,7 @@ impl Engine {
         let read_until = self.recorder.read_until();
         let lacks_readings = |run: &RunEvidence| run.end().is_some_and(|end| end.at > read_until);
         if self.recorder.reconciler.runs().any(lacks_readings) {
-            let round = self.read_gpus(PollKind::Regular);
+            let round = self.read_gpus(PollReason::Routine);
             let now = self.now();
             self.recorder.observe(&round, now, now - DRIVER_LAG);
             self.recorder.scan_host(now);

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 
 use crate::config;
+use crate::gpu::Round;
 use crate::model::{BootMs, CardReading, DeviceReading, GpuUuid, IntervalMean, Metric, Millis};
 use crate::sys::{clock, exec};
 
@@ -75,8 +76,9 @@ impl Dcgm {
     }
 
     /// Adds to the cards what DCGM has printed since the last call.
-    pub fn complete(&mut self, cards: &mut [CardReading], has_all_cards: bool) {
+    pub fn add_readings(&mut self, round: &mut Round) {
         let Some(host) = self.settings.host.clone() else { return };
+        let cards = &mut round.cards;
         if cards.is_empty() {
             return;
         }
@@ -89,7 +91,7 @@ impl Dcgm {
         if is_silent && self.events.is_some() && self.problem.is_none() {
             self.problem = Some("`dcgmi dmon` prints nothing".to_owned());
         }
-        if self.events.is_none() || is_silent || (has_all_cards && layout != self.layout) {
+        if self.events.is_none() || is_silent || (round.complete && layout != self.layout) {
             self.restart(host, layout);
         }
         while let Some(event) = self.events.as_ref().and_then(|events| events.try_recv().ok()) {

@@ -6,8 +6,8 @@ use fastrand::Rng;
 
 use super::seconds;
 use crate::accounting::timekeeper::MAX_SKEW;
-use crate::daemon::engine::{GpuSource, PollKind};
-use crate::gpu::Round;
+use crate::daemon::engine::GpuSource;
+use crate::gpu::{PollReason, Round};
 use crate::model::*;
 use crate::sys::clock::Clock;
 
@@ -141,7 +141,7 @@ pub struct SimulatedGpus {
 }
 
 impl GpuSource for SimulatedGpus {
-    fn poll(&mut self, _kind: PollKind) -> Round {
+    fn poll(&mut self, _reason: PollReason) -> Round {
         let at = self.world.boot();
         let since = std::mem::replace(&mut self.last_read, at);
         let card = |index: u32| CardReading {
