@@ -12,7 +12,7 @@ use crate::host::process::origin;
 use crate::model::query::{ContainersQuery, Reply, Scope};
 use crate::model::{Coverage, GpuStatus, Span, UnixMs, devices};
 use crate::query::{Source, local_gpus};
-use crate::render::views::containers::{self, ContainerLine};
+use crate::render::views::containers::{self, ContainerLine, NodeColumn};
 use crate::sys::clock;
 use crate::sys::exec::joined;
 use crate::sys::whoami::short_host_name;
@@ -37,8 +37,8 @@ pub struct Args {
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     let nodes = flags::nodes(&args.nodelist)?;
-    let is_wide = args.all || !nodes.is_empty();
-    let Reply { answer: mut lines, warnings, coverage } = if is_wide {
+    let asks_for_nodes = args.all || !nodes.is_empty();
+    let Reply { answer: mut lines, warnings, coverage } = if asks_for_nodes {
         from_service(config, Some(Scope { nodes, ..Scope::default() }))?
     } else {
         // The daemon reaches every engine, and remembers whose job a container was.
@@ -60,8 +60,10 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         users.is_empty() || names.any(|name| users.contains(&name))
     });
     warn(warnings);
-    args.output
-        .print(config.timezone, &coverage, |printer| containers::print(printer, &lines, is_wide))
+    let node_column = if asks_for_nodes { NodeColumn::Shown } else { NodeColumn::Hidden };
+    args.output.print(config.timezone, &coverage, |printer| {
+        containers::print(printer, &lines, node_column)
+    })
 }
 
 fn from_service(config: &Config, scope: Option<Scope>) -> Result<Reply<Vec<ContainerLine>>> {

@@ -11,7 +11,7 @@ use crate::config::Config;
 use crate::model::query::RunFilter;
 use crate::model::{Coverage, Millis, Span, Uid, UnixMs};
 use crate::render::views::history::{self, HistoryLine};
-use crate::render::{self, Cell, Column, Format, Layout};
+use crate::render::{self, Cell, Column, Format, Layout, SortDirection};
 use crate::slurm::hostlist;
 use crate::sys::clock;
 use crate::sys::whoami::current_uid;
@@ -100,11 +100,18 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     }
     let columns: Vec<(Column<HistoryLine>, Option<usize>)> =
         args.format.iter().map(|word| parse_column(word)).collect::<Result<_, _>>()?;
-    let order = args
-        .sort
-        .iter()
-        .map(|word| Ok((find(word.trim_start_matches(['-', '+']))?, word.starts_with('-'))));
-    let order: Vec<(Column<HistoryLine>, bool)> = order.collect::<Result<_, BadArgument>>()?;
+    let order = args.sort.iter().map(|word| {
+        Ok((
+            find(word.trim_start_matches(['-', '+']))?,
+            if word.starts_with('-') {
+                SortDirection::Descending
+            } else {
+                SortDirection::Ascending
+            },
+        ))
+    });
+    let order: Vec<(Column<HistoryLine>, SortDirection)> =
+        order.collect::<Result<_, BadArgument>>()?;
     let is_table = args.output.format() == Format::Table;
     let fold = args.fold_arrays || (is_table && !args.array && !args.job_filters.names_jobs());
 
@@ -118,10 +125,10 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     if fold {
         lines = history::fold_arrays(lines);
     }
-    for (column, descending) in order.into_iter().rev() {
+    for (column, direction) in order.into_iter().rev() {
         let mut keyed: Vec<(Option<Cell>, HistoryLine)> =
             lines.into_iter().map(|line| ((column.cell)(&line), line)).collect();
-        keyed.sort_by(|(a, _), (b, _)| Cell::order(a.as_ref(), b.as_ref(), descending));
+        keyed.sort_by(|(a, _), (b, _)| Cell::order(a.as_ref(), b.as_ref(), direction));
         lines = keyed.into_iter().map(|(_, line)| line).collect();
     }
     lines.truncate(args.limit.map_or(usize::MAX, |limit| limit as usize));

@@ -10,6 +10,7 @@ use crate::model::{Millis, Span, UnixMs};
 use crate::query::cluster::idle::idle_runs;
 use crate::query::cluster::snapshot::ClusterSelection;
 use crate::render::views::idle;
+use crate::slurm::OverviewPurpose;
 use crate::sys::clock;
 
 const DEFAULT_WINDOW: Millis = Millis(7 * Millis::DAY.0);
@@ -86,7 +87,7 @@ fn show_idle_now(args: &Args, scope: &Scope, config: &Config) -> Result<()> {
     let selection = ClusterSelection {
         all: args.filters.every_cluster(),
         clusters: &scope.clusters,
-        to_submit: false,
+        purpose: OverviewPurpose::ShowQueue,
     };
     let reply = idle_runs(config, scope, &selection)?;
     warn(reply.warnings);

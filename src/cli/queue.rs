@@ -10,7 +10,7 @@ use super::warn;
 use crate::config::Config;
 use crate::model::query::RunFilter;
 use crate::query::cluster::queue::{QueueQuery, queues};
-use crate::render::views::queue;
+use crate::render::views::queue::{self, LinePer};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -53,7 +53,8 @@ fn show(args: &Args, filter: &RunFilter, config: &Config) -> Result<()> {
         write!(io::stdout(), "\x1b[H\x1b[2J").and_then(|()| io::stdout().flush())?;
     }
     warn(reply.warnings);
+    let line_per = if args.by.is_some() { LinePer::User } else { LinePer::Job };
     args.output.print(config.timezone, &reply.coverage, |printer| {
-        queue::print(printer, &reply.answer, args.by.is_some())
+        queue::print(printer, &reply.answer, line_per)
     })
 }

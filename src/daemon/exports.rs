@@ -18,7 +18,7 @@ use crate::api::server;
 use crate::config::Metrics;
 use crate::query::access::exports_may_name_jobs;
 use crate::query::service::DaemonState;
-use crate::render::metrics;
+use crate::render::metrics::{self, JobLabels};
 use crate::sys::atomic_write::{self, Durability};
 use crate::sys::listen;
 
@@ -39,7 +39,8 @@ async fn serve(address: String, state: watch::Receiver<DaemonState>, settings: M
         let mut counters = state.vitals.clone();
         counters.parts.push(("recording", state.is_fresh()));
         let may_name_jobs = exports_may_name_jobs(&settings, state.private);
-        let text = metrics::exposition(&state.status(), &counters, may_name_jobs);
+        let jobs = if may_name_jobs { JobLabels::Shown } else { JobLabels::Hidden };
+        let text = metrics::exposition(&state.status(), &counters, jobs);
         std::future::ready(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
     };
     let listener = bind_with_retries(&address).await;

@@ -60,6 +60,12 @@ fn escape(text: &str, needs_escape: impl Fn(char) -> bool) -> String {
         .collect()
 }
 
+#[derive(Clone, Copy)]
+pub enum SortDirection {
+    Ascending,
+    Descending,
+}
+
 /// Escapes the characters that a terminal would act on instead of displaying.
 pub fn escape_control(text: &str) -> String {
     escape(text, affects_terminal)
@@ -118,11 +124,14 @@ impl Cell {
     }
 
     /// Compares two values for sorting. Unknown values come last in either direction.
-    pub fn order(a: Option<&Self>, b: Option<&Self>, descending: bool) -> Ordering {
+    pub fn order(a: Option<&Self>, b: Option<&Self>, direction: SortDirection) -> Ordering {
         match [a, b].map(|cell| cell.filter(|cell| **cell != Self::NoGpuTime)) {
             [Some(a), Some(b)] => {
                 let ascending = a.partial_cmp(b).unwrap_or(Ordering::Equal);
-                if descending { ascending.reverse() } else { ascending }
+                match direction {
+                    SortDirection::Ascending => ascending,
+                    SortDirection::Descending => ascending.reverse(),
+                }
             }
             [a, b] => a.is_none().cmp(&b.is_none()),
         }

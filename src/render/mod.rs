@@ -13,7 +13,7 @@ pub mod tui;
 mod units;
 pub mod views;
 
-pub use cell::{Cell, escape_control};
+pub use cell::{Cell, SortDirection, escape_control};
 pub use columns::{Column, column, find, keys_where};
 pub use printer::{Format, Printer, missing_records_warning};
 pub use table::Layout;

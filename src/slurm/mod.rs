@@ -33,7 +33,7 @@ pub use client::SlurmClient;
 pub use configless::Shipping;
 pub use job_reports::{AllocationCache, NodeJobsQuery};
 pub use nodes::{GpuModelCount, SlurmNode, node_warnings, off_nodes};
-pub use overview::{LIVE_COMMAND, Overview};
+pub use overview::{LIVE_COMMAND, Overview, OverviewPurpose};
 pub use queue::{QueueFilter, QueueJob};
 pub use site::HookSettings;
 pub use sluid::Sluid;

@@ -27,6 +27,14 @@ pub struct Overview {
     pub live: Option<String>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum OverviewPurpose {
+    ShowQueue,
+    /// The overview leaves out the partitions that the caller cannot use, and adds the reservations
+    /// and the nodes that are kept for one user.
+    SubmitJob,
+}
+
 /// The hidden command with which an sgpu gives its live readings to another.
 pub const LIVE_COMMAND: &str = "live-readings";
 
@@ -41,9 +49,12 @@ struct OverviewCommands {
 }
 
 impl SlurmClient {
-    /// `to_submit` leaves out the partitions that the caller cannot use, and adds the reservations
-    /// and the nodes that are kept for one user.
-    pub fn overview(&self, cluster: Option<&Cluster>, to_submit: bool) -> Result<Overview> {
+    pub fn overview(
+        &self,
+        cluster: Option<&Cluster>,
+        purpose: OverviewPurpose,
+    ) -> Result<Overview> {
+        let to_submit = purpose == OverviewPurpose::SubmitJob;
         let mut commands = OverviewCommands {
             queue: queue::request(&["--all"]),
             nodes: nodes::request(if to_submit { &[] } else { &["--all"] }),

@@ -39,14 +39,13 @@ impl Doctor<'_> {
     }
 
     fn send_test_mail(&self, address: &Address) -> Outcome {
-        let ask = |send: bool| {
-            client::test_mail(self.config, &TestMail { address: address.to_string(), send })
-        };
-        let mut outcome = ask(true)?;
+        let send = TestMail { address: address.to_string(), send: true };
+        let check_queue = TestMail { address: address.to_string(), send: false };
+        let mut outcome = client::test_mail(self.config, &send)?;
         let deadline = Instant::now() + QUEUE_TIMEOUT;
         while outcome.queue == MailQueue::HoldsMail && Instant::now() < deadline {
             std::thread::sleep(Duration::from_secs(1));
-            outcome = ask(false)?;
+            outcome = client::test_mail(self.config, &check_queue)?;
         }
         let result = match outcome.queue {
             MailQueue::NotUsed => "the SMTP server accepted it",

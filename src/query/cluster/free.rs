@@ -7,7 +7,7 @@ use super::snapshot::{self, ClusterSelection, ClusterState};
 use crate::config::Config;
 use crate::model::{Mib, Millis, UnixMs};
 use crate::slurm::fit::{self, Placement, ResourceRequest};
-use crate::slurm::node_warnings;
+use crate::slurm::{OverviewPurpose, node_warnings};
 use crate::sys::clock;
 
 const MAX_LOST_GPU_WARNINGS: usize = 3;
@@ -57,8 +57,11 @@ pub struct FreeAnswer {
 }
 
 pub fn offers(config: &Config, query: &FreeQuery) -> Result<FreeAnswer> {
-    let selection =
-        ClusterSelection { all: query.all_clusters, clusters: query.clusters, to_submit: true };
+    let selection = ClusterSelection {
+        all: query.all_clusters,
+        clusters: query.clusters,
+        purpose: OverviewPurpose::SubmitJob,
+    };
     let snapshot = snapshot::take(config, &selection)?;
     ensure!(
         snapshot.clusters.iter().any(|cluster| cluster.has_slurm),

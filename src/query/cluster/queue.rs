@@ -11,7 +11,7 @@ use crate::model::query::{LiveRun, Reply, RunFilter, Scope};
 use crate::model::{
     JobId, JobState, NodeStatus, RawJobId, RecentUsage, Uid, UnixMs, Usage, images,
 };
-use crate::slurm::{QueueJob, SlurmNode, holdings, node_warnings};
+use crate::slurm::{OverviewPurpose, QueueJob, SlurmNode, holdings, node_warnings};
 use crate::sys::clock;
 use crate::sys::whoami::current_uid;
 
@@ -68,7 +68,7 @@ pub fn queues(config: &Config, query: &QueueQuery) -> Result<Reply<Vec<ClusterQu
     let selection = ClusterSelection {
         all: query.everywhere,
         clusters: &query.filter.scope.clusters,
-        to_submit: false,
+        purpose: OverviewPurpose::ShowQueue,
     };
     let ClusterSnapshot { clusters, host, conf, mut warnings, coverage, .. } =
         snapshot::take(config, &selection)?;

@@ -11,7 +11,7 @@ use crate::model::Coverage;
 use crate::model::query::{Live, LiveQuery, LiveRun, Reply, Scope};
 use crate::query::Source;
 use crate::slurm::conf::SlurmConf;
-use crate::slurm::{Overview, QueueJob, SlurmClient};
+use crate::slurm::{Overview, OverviewPurpose, QueueJob, SlurmClient};
 use crate::sys::exec::joined;
 use crate::sys::whoami::{host_name, short_host_name};
 
@@ -46,8 +46,7 @@ pub struct ClusterSelection<'a> {
     pub all: bool,
     /// If any are named, only these are asked. Slurm's `-M` reaches one that is not in the config.
     pub clusters: &'a [String],
-    /// See [`SlurmClient::overview`].
-    pub to_submit: bool,
+    pub purpose: OverviewPurpose,
 }
 
 pub fn take(config: &Config, selection: &ClusterSelection) -> Result<ClusterSnapshot> {
@@ -61,7 +60,7 @@ pub fn take(config: &Config, selection: &ClusterSelection) -> Result<ClusterSnap
         let ask = |target: &Option<Cluster>| {
             let is_over_ssh = target.as_ref().is_some_and(|cluster| cluster.ssh.is_some());
             let timeout = if is_over_ssh { SSH_TIMEOUT } else { TIMEOUT };
-            SlurmClient::new(&config.slurm, timeout).overview(target.as_ref(), selection.to_submit)
+            SlurmClient::new(&config.slurm, timeout).overview(target.as_ref(), selection.purpose)
         };
         let handles: Vec<_> =
             targets.iter().map(|target| threads.spawn(move || ask(target))).collect();

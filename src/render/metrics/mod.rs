@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Map, Value, json};
 
 pub use fields::{FIELDS, Field};
-pub use prometheus::exposition;
+pub use prometheus::{JobLabels, exposition};
 
 use crate::model::{GpuStatus, Holder};
 

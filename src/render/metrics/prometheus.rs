@@ -20,7 +20,7 @@ pub(super) enum MetricType {
 
 /// Whether series say which job holds a GPU. Under PrivateData they must not.
 #[derive(Clone, Copy, PartialEq)]
-enum JobLabels {
+pub enum JobLabels {
     Shown,
     Hidden,
 }
@@ -98,8 +98,7 @@ impl Exposition {
     }
 }
 
-pub fn exposition(status: &NodeStatus, counters: &DaemonCounters, shows_jobs: bool) -> String {
-    let jobs = if shows_jobs { JobLabels::Shown } else { JobLabels::Hidden };
+pub fn exposition(status: &NodeStatus, counters: &DaemonCounters, jobs: JobLabels) -> String {
     let host: Label = ("Hostname", Some(counters.node.clone()));
     let entities: Vec<Labelled> = entities(&status.gpus)
         .into_iter()

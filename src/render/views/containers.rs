@@ -106,10 +106,17 @@ fn print_notes(printer: &mut Printer<impl Write>, lines: &[ContainerLine]) -> io
     notes.iter().try_for_each(|note| printer.paragraph(&escape_control(note)))
 }
 
+/// Whether the table says on which node each container runs. The other formats always do.
+#[derive(Clone, Copy, PartialEq)]
+pub enum NodeColumn {
+    Shown,
+    Hidden,
+}
+
 pub fn print(
     printer: &mut Printer<impl Write>,
     lines: &[ContainerLine],
-    with_nodes: bool,
+    node_column: NodeColumn,
 ) -> io::Result<()> {
     match printer.format {
         Format::Json => printer.json(json!({ "containers": printer.objects(&COLUMNS, lines) })),
@@ -118,7 +125,7 @@ pub fn print(
             printer.text("No running container to show.")
         }
         Format::Table => {
-            let node = keys_where(&[("node", with_nodes)]);
+            let node = keys_where(&[("node", node_column == NodeColumn::Shown)]);
             let has_jobs = lines.iter().any(|line| line.container.job.is_some());
             let job = keys_where(&[("job_id", has_jobs)]);
             let keys = format!(

@@ -208,14 +208,21 @@ fn all_jobs(queues: &[ClusterQueue]) -> impl Iterator<Item = &QueueLine> {
     queues.iter().flat_map(|queue| &queue.jobs)
 }
 
+/// What each line of the queue stands for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum LinePer {
+    Job,
+    User,
+}
+
 pub fn print(
     printer: &mut Printer<impl Write>,
     queues: &[ClusterQueue],
-    group_by_user: bool,
+    line_per: LinePer,
 ) -> io::Result<()> {
     match printer.format {
         Format::Json => printer.json(document(printer, queues)),
-        Format::Csv | Format::Parsable(_) if group_by_user => {
+        Format::Csv | Format::Parsable(_) if line_per == LinePer::User => {
             printer.separated(&USER_COLUMNS, &by_user(queues))
         }
         Format::Csv | Format::Parsable(_) => printer.separated(&JOB_COLUMNS, all_jobs(queues)),
@@ -228,7 +235,7 @@ pub fn print(
                     let name = queue.cluster.as_deref().unwrap_or("this cluster");
                     printer.heading(&format!("== {name} =="))?;
                 }
-                if group_by_user {
+                if line_per == LinePer::User {
                     let layout =
                         Layout::of(&USER_COLUMNS, &USER_COLUMNS.map(|column| column.key).join(" "));
                     printer.table(&layout, &by_user(std::slice::from_ref(queue)))?;
