@@ -78,8 +78,12 @@ fn node(hold_spans: Vec<HoldSpan>, levels: &[(i64, Span, f64)]) -> NodeFacts {
 
 /// Allocated, measured and busy seconds, and joules.
 fn figures(totals: &NodeTotals, record: i64) -> (f64, f64, f64, Option<f64>) {
-    let usage: Usage =
-        totals.held.iter().filter(|(key, _)| key.record.0 == record).map(|(_, row)| row.0).sum();
+    let usage: Usage = totals
+        .held
+        .iter()
+        .filter(|(key, _)| key.record.0 == record)
+        .map(|(_, row)| row.usage)
+        .sum();
     (
         usage.allocated.as_seconds(),
         usage.measured().as_seconds(),
@@ -91,7 +95,7 @@ fn figures(totals: &NodeTotals, record: i64) -> (f64, f64, f64, Option<f64>) {
 fn overall(totals: &NodeTotals) -> (Usage, Capacity) {
     let mut capacity = Capacity::default();
     totals.capacity.values().for_each(|model| capacity += *model);
-    (totals.held.values().map(|row| row.0).sum(), capacity)
+    (totals.held.values().map(|row| row.usage).sum(), capacity)
 }
 
 #[test]
@@ -321,7 +325,7 @@ fn check_totals_balance(node: &NodeFacts, window: Span, cut: i64) -> TestCaseRes
     prop_assert_eq!(capacity.total.0, 3 * passed.0);
     prop_assert!(capacity.unavailable >= Millis::ZERO && capacity.outside >= Millis::ZERO);
     prop_assert!(capacity.unallocated(usage.allocated) >= capacity.outside);
-    for usage in totals.held.values().map(|row| &row.0).chain(totals.outside.values()) {
+    for usage in totals.held.values().map(|row| &row.usage).chain(totals.outside.values()) {
         prop_assert!(
             [usage.busy(), usage.idle(), usage.unmeasured(), usage.zero]
                 .iter()
@@ -337,7 +341,7 @@ fn check_totals_balance(node: &NodeFacts, window: Span, cut: i64) -> TestCaseRes
             })
         };
         let held: i64 =
-            totals.held.keys().filter(on_it).map(|key| totals.held[key].0.allocated.0).sum();
+            totals.held.keys().filter(on_it).map(|key| totals.held[key].usage.allocated.0).sum();
         prop_assert!(held <= passed.0, "more than the time that passed");
     }
 

@@ -68,9 +68,15 @@ pub struct OutsideUser {
     pub model: ModelName,
 }
 
+#[derive(Clone, Debug, PartialEq)]
+pub struct HoldUsage {
+    pub usage: Usage,
+    pub peaks: Peaks,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeTotals {
-    pub held: BTreeMap<HoldKey, (Usage, Peaks)>,
+    pub held: BTreeMap<HoldKey, HoldUsage>,
     pub capacity: BTreeMap<ModelName, Capacity>,
     pub outside: BTreeMap<OutsideUser, Usage>,
 }
@@ -462,8 +468,9 @@ impl<'a> RunningTotals<'a> {
                 sum.allocated.millis();
             totals.outside.insert(user, sum.usage());
         }
-        totals.held =
-            self.held.into_iter().map(|(key, sum)| (key, (sum.usage(), sum.peaks))).collect();
+        for (key, sum) in self.held {
+            totals.held.insert(key, HoldUsage { usage: sum.usage(), peaks: sum.peaks });
+        }
         totals
     }
 }

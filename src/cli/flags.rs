@@ -8,7 +8,8 @@ use anstream::AutoStream;
 use anyhow::Result;
 
 use super::{BadArgument, warn};
-use crate::config::{Config, time_parse};
+use crate::config::Config;
+use crate::config::time_parse::{self, WindowBounds};
 use crate::host::process::user_name;
 use crate::model::query::{RunFilter, Scope};
 use crate::model::{Coverage, JobId, JobState, UnixMs, Zone};
@@ -198,12 +199,8 @@ pub struct Window {
 }
 
 impl Window {
-    pub fn read(
-        &self,
-        now: UnixMs,
-        zone: Zone,
-    ) -> Result<(Option<UnixMs>, Option<UnixMs>), BadArgument> {
-        time_parse::edges(self.since.as_deref(), self.until.as_deref(), now, zone)
+    pub fn read(&self, now: UnixMs, zone: Zone) -> Result<WindowBounds, BadArgument> {
+        time_parse::window_bounds(self.since.as_deref(), self.until.as_deref(), now, zone)
     }
 }
 

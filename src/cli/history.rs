@@ -8,6 +8,7 @@ use anyhow::Result;
 use super::flags::{self, Database, Filters, JobFilters, Output, Window};
 use super::{BadArgument, tell, warn};
 use crate::config::Config;
+use crate::config::time_parse::WindowBounds;
 use crate::model::query::RunFilter;
 use crate::model::{Coverage, Millis, Span, Uid, UnixMs};
 use crate::render::views::history::{self, HistoryLine};
@@ -153,7 +154,7 @@ fn filter(args: &Args, config: &Config) -> Result<RunFilter> {
         scope.users.push(flags::me());
     }
     let now = clock::wall();
-    let (since, until) = args.window.read(now, config.timezone)?;
+    let WindowBounds { since, until } = args.window.read(now, config.timezone)?;
     let default = if !args.job_filters.names_jobs() {
         until.unwrap_or(now).min(now) - DEFAULT_WINDOW
     } else {

@@ -5,6 +5,7 @@ use anyhow::Result;
 use super::flags::{Database, Filters, Output, Window};
 use super::{BadArgument, warn};
 use crate::config::Config;
+use crate::config::time_parse::WindowBounds;
 use crate::model::query::{ActionsQuery, ReplayQuery, Scope};
 use crate::model::{Millis, Span, UnixMs};
 use crate::query::cluster::idle::idle_runs;
@@ -45,7 +46,7 @@ pub struct Args {
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     let scope = args.filters.scope()?;
     let now = clock::wall();
-    let (since, until) = args.window.read(now, config.timezone)?;
+    let WindowBounds { since, until } = args.window.read(now, config.timezone)?;
     if !args.replay && !args.acts {
         let is_past = since.or(until).is_some() || args.database.db.is_some();
         anyhow::ensure!(

@@ -14,6 +14,7 @@ use super::flags::Window;
 use super::{tell, warn};
 use crate::api::client;
 use crate::config::Config;
+use crate::config::time_parse::WindowBounds;
 use crate::host::process::user_id;
 use crate::model::import::{Import, Imported};
 use crate::model::{Millis, Span, Uid};
@@ -196,7 +197,7 @@ impl SacctReader<'_> {
     fn read_from_sacct(&mut self) -> Result<()> {
         let now = clock::wall();
         let zone = self.config.timezone;
-        let (since, until) = self.args.window.read(now, zone)?;
+        let WindowBounds { since, until } = self.args.window.read(now, zone)?;
         let latest = now + Millis::SECOND;
         let window =
             Span::new(since.unwrap_or(now - DEFAULT_PERIOD), until.unwrap_or(latest).min(latest));

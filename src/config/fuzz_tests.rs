@@ -20,7 +20,8 @@ fn no_time_job_id_or_schedule_causes_a_panic() {
     ];
     mutate_text(&seeds, |text| {
         let _ = time_parse::instant(text, now, zone).map(|at| zone.local(at));
-        let _ = time_parse::report_window(Some(Some(text)), (None, None), now, zone)
+        let bounds = time_parse::WindowBounds { since: None, until: None };
+        let _ = time_parse::report_window(Some(Some(text)), bounds, now, zone)
             .map(|week| zone.period_before(week));
         let _ = JobId::parse(text);
         let _ =

@@ -95,15 +95,19 @@ fn time(text: &str) -> Option<NaiveTime> {
 }
 
 /// The start and the end of a window. Each is None if the user did not give it.
-pub type Edges = (Option<UnixMs>, Option<UnixMs>);
+#[derive(Clone, Copy)]
+pub struct WindowBounds {
+    pub since: Option<UnixMs>,
+    pub until: Option<UnixMs>,
+}
 
 /// Parses `--since` and `--until`.
-pub fn edges(
+pub fn window_bounds(
     since: Option<&str>,
     until: Option<&str>,
     now: UnixMs,
     zone: Zone,
-) -> Result<Edges, BadArgument> {
+) -> Result<WindowBounds, BadArgument> {
     let read = |text: Option<&str>| text.map(|text| instant(text, now, zone)).transpose();
     match (read(since)?, read(until)?) {
         (Some(start), Some(end)) if end < start => Err(BadArgument(format!(
@@ -111,7 +115,7 @@ pub fn edges(
             until.unwrap_or_default(),
             since.unwrap_or_default()
         ))),
-        edges => Ok(edges),
+        (since, until) => Ok(WindowBounds { since, until }),
     }
 }
 
@@ -119,17 +123,21 @@ pub fn edges(
 /// value, which means this week. With no flags at all, the window is last week.
 pub fn report_window(
     named: Option<Option<&str>>,
-    edges: Edges,
+    bounds: WindowBounds,
     now: UnixMs,
     zone: Zone,
 ) -> Result<Span, BadArgument> {
     let today = zone.date(now);
-    Ok(match (named, edges) {
-        (Some(Some(name)), _) => week(name, zone)?,
-        (Some(None), _) => week_of(today, zone),
-        (None, (None, None)) => week_of(today - Days::new(7), zone),
-        (None, (Some(since), until)) => Span::new(since, until.unwrap_or(UnixMs::NEVER)),
-        (None, (None, Some(until))) => Span::new(until.min(now) - Millis(7 * Millis::DAY.0), until),
+    if let Some(name) = named {
+        return match name {
+            Some(name) => week(name, zone),
+            None => Ok(week_of(today, zone)),
+        };
+    }
+    Ok(match (bounds.since, bounds.until) {
+        (None, None) => week_of(today - Days::new(7), zone),
+        (Some(since), until) => Span::new(since, until.unwrap_or(UnixMs::NEVER)),
+        (None, Some(until)) => Span::new(until.min(now) - Millis(7 * Millis::DAY.0), until),
     })
 }
 

@@ -28,6 +28,7 @@ pub use replication::rejected::Retried;
 use sql::postgres;
 pub use write::node::NodeEpoch;
 pub use write::outbox::EmailId;
+pub use write::retention::UnsentSamples;
 
 use crate::config::Config;
 use crate::model::replication::Owner;

@@ -3,7 +3,8 @@
 use anyhow::Result;
 
 use super::PageRequest;
-use crate::config::{BadArgument, time_parse};
+use crate::config::BadArgument;
+use crate::config::time_parse::{self, WindowBounds};
 use crate::model::query::RunFilter;
 use crate::model::{Millis, Span, UnixMs, Usage};
 use crate::render::counted;
@@ -35,8 +36,12 @@ pub fn fill(request: &mut PageRequest) -> Result<()> {
         ("until", "now"),
     ]);
     let now = clock::wall();
-    let (since, until) =
-        time_parse::edges(request.get("since"), request.get("until"), now, request.page.zone)?;
+    let WindowBounds { since, until } = time_parse::window_bounds(
+        request.get("since"),
+        request.get("until"),
+        now,
+        request.page.zone,
+    )?;
     // A database file may hold only old runs, so by default all of it is shown.
     let default_start = if request.app.db.is_some() {
         UnixMs::EPOCH

@@ -3,7 +3,8 @@
 use anyhow::Result;
 
 use super::PageRequest;
-use crate::config::{BadArgument, time_parse};
+use crate::config::BadArgument;
+use crate::config::time_parse::{self, WindowBounds};
 use crate::model::query::{
     GpusQuery, GroupBy, ReportDetail, ReportQuery, Scope, TimelineQuery, TimelineSubject,
     TotalsQuery,
@@ -70,7 +71,8 @@ pub fn fill(request: &mut PageRequest) -> Result<()> {
     request.form(&[("name", "gpu01"), ("since", "now-1hour"), ("until", "now")]);
     let name =
         request.get("name").ok_or(BadArgument("give the node's name".to_owned()))?.to_owned();
-    let (since, until) = time_parse::edges(request.get("since"), request.get("until"), now, zone)?;
+    let WindowBounds { since, until } =
+        time_parse::window_bounds(request.get("since"), request.get("until"), now, zone)?;
     let until = until.unwrap_or(now);
     let window = Span::new(since.unwrap_or(until - Millis::HOUR), until);
     let scope = Scope { nodes: vec![name.clone()], ..Scope::default() };

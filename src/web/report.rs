@@ -22,11 +22,11 @@ pub fn fill(request: &mut PageRequest) -> Result<()> {
     ]);
     let now = clock::wall();
     let zone = request.page.zone;
-    let bounds = time_parse::edges(request.get("since"), request.get("until"), now, zone)?;
+    let bounds = time_parse::window_bounds(request.get("since"), request.get("until"), now, zone)?;
     // With no period at all, this acts as `--week` with no value does.
     let week = match request.get("week") {
         Some(week) => Some(Some(week)),
-        None if bounds == (None, None) => Some(None),
+        None if bounds.since.is_none() && bounds.until.is_none() => Some(None),
         None => None,
     };
     let window = time_parse::report_window(week, bounds, now, zone)?;

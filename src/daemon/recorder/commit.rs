@@ -11,7 +11,7 @@ use crate::accounting::totals::HoldSpan;
 use crate::daemon::collector_state::Backlog;
 use crate::daemon::job_log;
 use crate::model::{Millis, Span, UnixMs};
-use crate::store::NodeEpoch;
+use crate::store::{NodeEpoch, UnsentSamples};
 
 /// Readings stay in memory at full resolution for this long.
 const KEEP_READINGS: Millis = Millis::seconds(120);
@@ -201,12 +201,13 @@ impl Recorder {
     fn expire(&self, epoch: &mut NodeEpoch) -> Result<Option<String>> {
         let retention = &self.config.retention;
         let collector = &self.config.collector;
-        let (unsent_from, days) = if collector.urls().is_empty() {
-            (UnixMs::NEVER, Vec::new())
+        let unsent = if collector.urls().is_empty() {
+            UnsentSamples { since: UnixMs::NEVER, days: Vec::new() }
         } else {
-            self.store.backlog(epoch, self.acked_seq)?
+            self.store.unsent_samples(epoch, self.acked_seq)?
         };
-        let backlog = Backlog::new(unsent_from, &days, i64::from(collector.backlog_mib) << 20);
+        let backlog =
+            Backlog::new(unsent.since, &unsent.days, i64::from(collector.backlog_mib) << 20);
         let cutoff = |keep: Millis| self.store.expiry_cutoff(self.read_until, keep);
         let samples_cutoff =
             cutoff(retention.samples.min(retention.quarter_hours))?.min(backlog.keep_from);
@@ -215,7 +216,7 @@ impl Recorder {
         }
         self.store.expire_samples(epoch, samples_cutoff)?;
         let ledger_cutoff =
-            cutoff(retention.quarter_hours)?.min(unsent_from).min(backlog.keep_from);
+            cutoff(retention.quarter_hours)?.min(unsent.since).min(backlog.keep_from);
         self.store.expire_quarters(ledger_cutoff)?;
         Ok(backlog.problem)
     }

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use crate::accounting::spread;
 use crate::accounting::timekeeper::MAX_SKEW;
-use crate::accounting::totals::{self, ModelName, NodeTotals};
+use crate::accounting::totals::{self, HoldUsage, ModelName, NodeTotals};
 use crate::model::query::{GroupBy, Scope, TotalsQuery};
 use crate::model::replication::Owner;
 use crate::model::report::{Group, GroupKey, GroupedTotals, UsageTotals};
@@ -363,7 +363,7 @@ impl Tally<'_> {
             );
             let owners: BTreeMap<RecordId, Owner> =
                 self.store.db.all(&sql, &conditions.params)?.into_iter().collect();
-            for (hold, (usage, _)) in totals.held {
+            for (hold, HoldUsage { usage, .. }) in totals.held {
                 if let Some(owner) = owners.get(&hold.record) {
                     self.count(owner, &epoch.node, &hold.model, usage);
                 }

@@ -130,7 +130,7 @@ fn any_window_agrees_with_the_samples(kind: Kind) {
         lab.push(&central);
         for (window, by) in windows.into_iter().zip(GroupBy::ALL.iter().cycle()) {
             let page = compute(&lab.store.node_facts(&lab.epoch, window).unwrap().unwrap(), window);
-            let expected: Usage = page.held.values().map(|row| row.0).sum();
+            let expected: Usage = page.held.values().map(|row| row.usage).sum();
             let own = totals_of(&lab.store, window, *by);
             let capacity = own.capacity.unwrap();
             prop_assert_eq!((own.window, own.usage.allocated), (window, expected.allocated));

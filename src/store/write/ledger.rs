@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
-use crate::accounting::totals::{self, HoldKey, HoldSpan, ModelName, NodeFacts, NodeTotals};
+use crate::accounting::totals::{
+    self, HoldKey, HoldSpan, HoldUsage, ModelName, NodeFacts, NodeTotals,
+};
 use crate::model::replication::{LedgerEntry, Owner, QuarterHour};
 use crate::model::{
     Capacity, EpochId, Hold, Millis, OwnerId, Peaks, RawJobId, RecentUsage, RecordId, Series, Span,
@@ -196,7 +198,7 @@ impl Store {
         let span = Span::new(epoch.known.end - RECENT, epoch.known.end);
         let node = self.node_facts(epoch, span)?.unwrap_or_default();
         let mut runs: BTreeMap<RawJobId, RecentUsage> = BTreeMap::new();
-        for (key, (usage, peaks)) in totals::compute(&node, span).held {
+        for (key, HoldUsage { usage, peaks }) in totals::compute(&node, span).held {
             let is_open_hold = |held: &&HoldSpan| {
                 held.record == key.record && held.slot == key.slot && held.span.end == UnixMs::NEVER
             };
@@ -229,17 +231,16 @@ impl Store {
         );
         let owners: BTreeMap<RecordId, Owner> =
             self.db.all(&sql, &params![epoch, span])?.into_iter().collect();
-        let held =
-            totals.held.into_iter().map(|(HoldKey { record, slot, model }, (usage, peaks))| {
-                LedgerEntry {
-                    record,
-                    slot,
-                    model,
-                    owner: owners.get(&record).cloned().unwrap_or_default(),
-                    peaks,
-                    usage,
-                }
-            });
+        let held = totals.held.into_iter().map(
+            |(HoldKey { record, slot, model }, HoldUsage { usage, peaks })| LedgerEntry {
+                record,
+                slot,
+                model,
+                owner: owners.get(&record).cloned().unwrap_or_default(),
+                peaks,
+                usage,
+            },
+        );
         let outside = totals.outside.into_iter().map(|(key, usage)| {
             let owner =
                 Owner { uid: key.uid, user: key.user.unwrap_or_default(), ..Owner::default() };

@@ -12,6 +12,13 @@ use crate::store::{NodeEpoch, Store};
 const MAX_PROCESS_LIFETIME: Millis = Millis(400 * Millis::DAY.0);
 const QUARTERS_FROM: &str = "quarter_hours_from_ms";
 
+/// The samples that the collector has not acknowledged.
+pub struct UnsentSamples {
+    pub since: UnixMs,
+    /// The start of each day's samples and their size in bytes, oldest first.
+    pub days: Vec<(UnixMs, i64)>,
+}
+
 impl Store {
     /// The moment before which detail is older than `keep`. Only time in which some daemon was
     /// recording counts, and that comes from a monotonic clock. So a wall clock that jumps ahead
@@ -78,13 +85,12 @@ impl Store {
         self.put_setting(QUARTERS_FROM, &from.to_string())
     }
 
-    /// Returns the start of what the collector has not acknowledged, and for each day since then
-    /// the start and the size in bytes of its samples.
-    pub fn backlog(&self, epoch: &NodeEpoch, acked: i64) -> Result<(UnixMs, Vec<(UnixMs, i64)>)> {
+    pub fn unsent_samples(&self, epoch: &NodeEpoch, acked: i64) -> Result<UnsentSamples> {
         let since = self.oldest_change(acked)?.unwrap_or(UnixMs::NEVER);
         let sql = "SELECT MIN(start_ms), SUM(length(samples)) FROM chunk WHERE stream = ? \
             AND start_ms >= ? GROUP BY start_ms / 86400000 ORDER BY 1";
-        Ok((since, self.db.all(sql, &params![epoch.id, since.floor(Millis::HOUR)])?))
+        let days = self.db.all(sql, &params![epoch.id, since.floor(Millis::HOUR)])?;
+        Ok(UnsentSamples { since, days })
     }
 
     /// The moment before which the ledger has expired, so that only whole days are known.
