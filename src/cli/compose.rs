@@ -8,6 +8,7 @@ use super::flags::Output;
 use super::{tell, warn};
 use crate::compose::{self, FitStatus, MAX_GPUS, PlanRequest, Remarks, TargetHost};
 use crate::config::Config;
+use crate::gpu::GpuListing;
 use crate::model::Coverage;
 use crate::query::local_gpus;
 use crate::render;
@@ -68,9 +69,9 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
 
 /// A machine without GPUs is normal for this command, so its NVML errors are not shown.
 fn this_host(config: &Config, remarks: &mut Remarks) -> TargetHost {
-    let (cards, problems) = local_gpus::this_machine(config);
+    let GpuListing { gpus: cards, warnings } = local_gpus::this_machine(config);
     if !cards.is_empty() || Path::new("/dev/nvidia0").exists() {
-        remarks.notes.extend(problems);
+        remarks.notes.extend(warnings);
     }
     TargetHost::with_cards(&cards)
 }

@@ -7,10 +7,11 @@ use anyhow::{Context, Result, bail};
 use super::flags::{self, Output};
 use super::warn;
 use crate::config::Config;
+use crate::gpu::GpuListing;
 use crate::host::container::{self, ContainerRegistry, LocalJob};
 use crate::host::process::origin;
 use crate::model::query::{ContainersQuery, Reply, Scope};
-use crate::model::{Coverage, GpuStatus, Span, UnixMs, devices};
+use crate::model::{Coverage, Span, UnixMs, devices};
 use crate::query::{Source, local_gpus};
 use crate::render::views::containers::{self, ContainerLine, NodeColumn};
 use crate::sys::clock;
@@ -73,17 +74,17 @@ fn from_service(config: &Config, scope: Option<Scope>) -> Result<Reply<Vec<Conta
     Ok(Reply { answer: lines.collect(), warnings, coverage })
 }
 
-fn gpus(config: &Config) -> (Vec<GpuStatus>, Vec<String>) {
-    let (mut gpus, warnings) = local_gpus::this_machine(config);
-    gpus.iter_mut()
-        .flat_map(|gpu| gpu.processes.iter_mut().flatten())
-        .for_each(|process| process.origin = origin(process.pid));
-    (gpus, warnings)
+fn gpus_with_process_origins(config: &Config) -> GpuListing {
+    let mut listing = local_gpus::this_machine(config);
+    for process in listing.gpus.iter_mut().flat_map(|gpu| gpu.processes.iter_mut().flatten()) {
+        process.origin = origin(process.pid);
+    }
+    listing
 }
 
 fn scan_without_daemon(config: &Config) -> Result<Reply<Vec<ContainerLine>>> {
-    let (scan, (gpus, mut warnings)) = std::thread::scope(|threads| {
-        let reading = threads.spawn(|| gpus(config));
+    let (scan, GpuListing { gpus, mut warnings }) = std::thread::scope(|threads| {
+        let reading = threads.spawn(|| gpus_with_process_origins(config));
         (container::scan(&config.containers), joined(reading))
     });
     if !scan.has_engine && scan.found.is_empty() {

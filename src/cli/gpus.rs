@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail};
 use super::flags::{self, Output};
 use super::warn;
 use crate::config::{self, Config};
+use crate::gpu::GpuListing;
 use crate::gpu::nvidia::smi;
 use crate::model::query::{GpusQuery, Reply, Scope};
 use crate::model::{Coverage, GpuStatus, NodeReport};
@@ -57,7 +58,8 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
 
 fn from_file(file: &Path) -> Result<Reply<Nodes>> {
     let read = || smi::read(&config::read_input(file, MAX_FILE_BYTES)?);
-    let (gpus, warnings) = read().with_context(|| format!("cannot read {}", file.display()))?;
+    let GpuListing { gpus, warnings } =
+        read().with_context(|| format!("cannot read {}", file.display()))?;
     Ok(Reply { answer: vec![(None, gpus)], warnings, coverage: Coverage::default() })
 }
 
@@ -76,7 +78,7 @@ fn from_service(config: &Config, scope: Scope) -> Result<Reply<Nodes>> {
 
 /// A host with no GPU shows the cluster.
 fn from_this_host(config: &Config) -> Result<Reply<Nodes>> {
-    let (gpus, warnings) = local_gpus::this_machine(config);
+    let GpuListing { gpus, warnings } = local_gpus::this_machine(config);
     if !gpus.is_empty() {
         return Ok(Reply {
             answer: vec![(

@@ -11,6 +11,7 @@ use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 
 use super::flags;
 use crate::config::Config;
+use crate::gpu::GpuListing;
 use crate::model::query::{GpusQuery, TimelineQuery, TimelineSubject};
 use crate::query::Source;
 use crate::query::local_gpus::{LocalGpuReader, from_daemon};
@@ -170,12 +171,12 @@ fn local_feed(config: Config, length: Millis, interval: Duration) -> Result<Feed
     }
     let (holders, report_receiver) = mpsc::channel();
     std::thread::spawn(move || {
-        while holders.send(Vec::from_iter(from_daemon(&config).map(|(report, _)| report))).is_ok() {
+        while holders.send(Vec::from_iter(from_daemon(&config).map(|reply| reply.answer))).is_ok() {
             std::thread::sleep(DAEMON_POLL_INTERVAL.max(interval));
         }
     });
     Ok(Box::new(move || {
-        let (gpus, problems) = reader.read();
+        let GpuListing { gpus, warnings: problems } = reader.read();
         let now = clock::wall();
         if let Some(latest) = report_receiver.try_iter().last() {
             reports = latest;

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use super::{flags, warn};
+use crate::gpu::GpuListing;
 use crate::query::local_gpus::{LocalGpuReader, from_daemon};
 use crate::sys::signals;
 use crate::sys::whoami::short_host_name;
@@ -59,23 +60,28 @@ fn connect(host: &str, port: u16) -> io::Result<UdpSocket> {
     socket.connect(address).map(|()| socket)
 }
 
+struct NodeReading {
+    node: String,
+    gpus: Vec<GpuStatus>,
+    warnings: Vec<String>,
+}
+
 /// Returns the daemon's latest readings, or NVML's if no daemon answers. NVML is closed when a
 /// daemon answers again.
-fn read(
-    config: &Config,
-    reader: &mut Option<LocalGpuReader>,
-) -> Result<(String, Vec<GpuStatus>, Vec<String>)> {
-    if let Some((report, warnings)) = from_daemon(config) {
+fn read(config: &Config, reader: &mut Option<LocalGpuReader>) -> Result<NodeReading> {
+    if let Some(reply) = from_daemon(config) {
         *reader = None;
-        return Ok((report.node, report.status.unwrap_or_default().gpus, warnings));
+        let gpus = reply.answer.status.unwrap_or_default().gpus;
+        return Ok(NodeReading { node: reply.answer.node, gpus, warnings: reply.warnings });
     }
-    let (mut gpus, problems) = reader.get_or_insert_with(|| LocalGpuReader::new(config)).read();
+    let GpuListing { mut gpus, warnings } =
+        reader.get_or_insert_with(|| LocalGpuReader::new(config)).read();
     let node = NodeStatus { gpus: gpus.clone(), ..NodeStatus::default() };
     for card in &mut gpus {
         card.guess_holders(&node);
         card.instances.iter_mut().for_each(|instance| instance.guess_holders(&node));
     }
-    Ok((short_host_name()?, gpus, problems))
+    Ok(NodeReading { node: short_host_name()?, gpus, warnings })
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
@@ -98,7 +104,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     let mut reported_problems = Vec::new();
     let mut due = Instant::now();
     for round in 1..=args.count.unwrap_or(u64::MAX) {
-        let (node, gpus, mut problems) = read(config, &mut reader)?;
+        let NodeReading { node, gpus, warnings: mut problems } = read(config, &mut reader)?;
         ensure!(round > 1 || !gpus.is_empty() || reader.is_none(), "{}", problems.join("\n"));
         let time = Cell::Instant(clock::wall()).json(config.timezone);
         let mut failure = None;

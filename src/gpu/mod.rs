@@ -18,7 +18,7 @@ pub use child::serve;
 pub use nvidia::dcgm::Dcgm;
 pub use protocol::PollReason;
 pub use reader::{GpuReader, LostCard, Round, STILL_STARTING};
-pub use status::statuses;
+pub use status::{GpuListing, statuses};
 
 /// The hidden subcommand that runs [`serve`].
 pub const CHILD_COMMAND: &str = "nvml-reader";

@@ -7,6 +7,12 @@ use crate::model::{
     Activity, CardReading, DeviceReading, GpuIndex, GpuStatus, LiveProcess, Metric,
 };
 
+/// The GPUs of one machine, and warnings that say why any are missing.
+pub struct GpuListing {
+    pub gpus: Vec<GpuStatus>,
+    pub warnings: Vec<String>,
+}
+
 /// Each card's newest reading, by index. The processes do not have their owners yet.
 pub fn statuses(round: &Round) -> Vec<GpuStatus> {
     let read = round.cards.iter().map(|card| (card.index, card_status(card)));

@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use crate::config::Config;
-use crate::gpu::{self, GpuReader, PollReason};
+use crate::gpu::{self, GpuListing, GpuReader, PollReason};
 use crate::host::process::{ProcessTable, Users, origin};
-use crate::model::query::GpusQuery;
-use crate::model::{GpuStatus, JobId, NodeReport};
+use crate::model::query::{GpusQuery, Reply};
+use crate::model::{JobId, NodeReport};
 use crate::query::Source;
 
 /// GPM needs two readings this far apart. Only GPM can measure a MIG instance.
@@ -15,7 +15,7 @@ const NAMES_DEADLINE: Duration = Duration::from_millis(300);
 
 /// Returns the daemon's latest report of this machine, with its warnings. It returns None if no
 /// daemon answers.
-pub fn from_daemon(config: &Config) -> Option<(NodeReport, Vec<String>)> {
+pub fn from_daemon(config: &Config) -> Option<Reply<NodeReport>> {
     if !config.socket.exists() {
         return None;
     }
@@ -23,15 +23,18 @@ pub fn from_daemon(config: &Config) -> Option<(NodeReport, Vec<String>)> {
         .ask(&GpusQuery { scope: None })
         .inspect_err(|error| tracing::debug!("cannot get the GPUs from the daemon: {error:#}"))
         .ok()?;
-    Some((reply.answer.pop()?, reply.warnings))
+    let answer = reply.answer.pop()?;
+    Some(Reply { answer, warnings: reply.warnings, coverage: reply.coverage })
 }
 
-/// Returns this machine's GPUs, and warnings that say why any are missing. The daemon knows more
-/// than NVML does, so it is asked first.
-pub fn this_machine(config: &Config) -> (Vec<GpuStatus>, Vec<String>) {
-    let known =
-        from_daemon(config).and_then(|(report, warnings)| Some((report.status?.gpus, warnings)));
-    known.unwrap_or_else(|| LocalGpuReader::new(config).read())
+/// Returns this machine's GPUs. The daemon knows more than NVML does, so it is asked first.
+pub fn this_machine(config: &Config) -> GpuListing {
+    if let Some(reply) = from_daemon(config)
+        && let Some(status) = reply.answer.status
+    {
+        return GpuListing { gpus: status.gpus, warnings: reply.warnings };
+    }
+    LocalGpuReader::new(config).read()
 }
 
 /// Reads the GPUs directly from NVML, without a daemon.
@@ -52,8 +55,7 @@ impl LocalGpuReader {
         }
     }
 
-    /// Returns the GPUs that answer, and warnings that say why the others do not.
-    pub fn read(&mut self) -> (Vec<GpuStatus>, Vec<String>) {
+    pub fn read(&mut self) -> GpuListing {
         let mut round = self.reader.first_round();
         let is_first_read = !self.has_read;
         self.has_read = true;
@@ -75,6 +77,6 @@ impl LocalGpuReader {
                 process.container.clone_from(&process.origin.cgroup_id);
             }
         }
-        (gpus, self.reader.problems())
+        GpuListing { gpus, warnings: self.reader.problems() }
     }
 }

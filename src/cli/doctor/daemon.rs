@@ -8,6 +8,7 @@ use super::{DAEMON_DEADLINE, Doctor, Outcome};
 use crate::cli::setup::unit;
 use crate::config::Config;
 use crate::gpu;
+use crate::gpu::GpuListing;
 use crate::host::container;
 use crate::model::query::GpusQuery;
 use crate::model::{Agreement, NodeReport, ReadingSource};
@@ -111,7 +112,7 @@ impl Doctor<'_> {
             }
             return Ok(Some(format!("the daemon reads {} GPUs", status.gpus.len())));
         }
-        let (gpus, problems) = LocalGpuReader::new(self.config).read();
+        let GpuListing { gpus, warnings: problems } = LocalGpuReader::new(self.config).read();
         ensure!(problems.is_empty(), "{}", problems.join(". "));
         Ok(Some(format!("{} GPUs can be read", gpus.len())))
     }

@@ -8,13 +8,14 @@ mod xml;
 
 use anyhow::{Result, bail};
 
-use crate::model::{Celsius, GpuStatus, Mib};
+use crate::gpu::GpuListing;
+use crate::model::{Celsius, Mib};
 
 /// Gives the GPUs, and what nvidia-smi said of those that it could not read.
-pub fn read(text: &str) -> Result<(Vec<GpuStatus>, Vec<String>)> {
+pub fn read(text: &str) -> Result<GpuListing> {
     let lines = || text.lines().map(str::trim);
-    let (gpus, mut warnings) = match text.find("<nvidia_smi_log") {
-        Some(start) => (xml::read(&text[start..])?, Vec::new()),
+    let GpuListing { gpus, mut warnings } = match text.find("<nvidia_smi_log") {
+        Some(start) => GpuListing { gpus: xml::read(&text[start..])?, warnings: Vec::new() },
         None => table::read(text),
     };
     if gpus.is_empty() {
@@ -36,7 +37,7 @@ pub fn read(text: &str) -> Result<(Vec<GpuStatus>, Vec<String>)> {
             .filter(|line| line.starts_with("Unable to determine the device handle"))
             .map(str::to_owned),
     );
-    Ok((gpus, warnings))
+    Ok(GpuListing { gpus, warnings })
 }
 
 /// The number in `73%` or `241.37 W`.

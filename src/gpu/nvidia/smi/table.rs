@@ -2,6 +2,7 @@
 //! differ from driver to driver.
 
 use super::{amount, celsius, mib, name};
+use crate::gpu::GpuListing;
 use crate::model::{GpuIndex, GpuStatus, LiveProcess, MigInstance};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -25,7 +26,7 @@ fn take_word<'a>(rest: &mut &'a str) -> &'a str {
 }
 
 /// Gives the last table, as in a log of `nvidia-smi -l`, and warnings.
-pub fn read(text: &str) -> (Vec<GpuStatus>, Vec<String>) {
+pub fn read(text: &str) -> GpuListing {
     let mut gpus: Vec<GpuStatus> = Vec::new();
     let mut section = TableSection::Cards;
     let mut tables = 0;
@@ -73,7 +74,7 @@ pub fn read(text: &str) -> (Vec<GpuStatus>, Vec<String>) {
     if processes.is_some() {
         warnings.push("the list of processes is cut short, and is left out".to_owned());
     }
-    (gpus, warnings)
+    GpuListing { gpus, warnings }
 }
 
 /// A card's first line has its index, name, mode and bus id, and the second its readings.
