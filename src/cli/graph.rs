@@ -5,22 +5,22 @@ use std::io::{self, IsTerminal};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, bail, ensure};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 
 use super::flags;
 use crate::config::Config;
 use crate::gpu::GpuListing;
-use crate::model::query::{GpusQuery, TimelineQuery, TimelineSubject};
+use crate::model::query::{GpusQuery, Reply, Scope, TimelineQuery, TimelineSubject};
+use crate::model::{
+    GpuStatus, Millis, NodeReport, NodeStatus, Span, Timeline, TimelineMetrics, UnixMs,
+};
 use crate::query::Source;
 use crate::query::local_gpus::{LocalGpuReader, from_daemon};
-use crate::sys::signals;
-
-use crate::model::query::Scope;
-use crate::model::{GpuStatus, Millis, NodeReport, NodeStatus, Span, Timeline, TimelineMetrics};
+use crate::render::missing_records_warning;
 use crate::render::tui::{self, Pane, Screen};
-use crate::sys::clock;
+use crate::sys::{clock, signals};
 
 /// The window is this many intervals long.
 const STEPS: u32 = 300;
@@ -54,45 +54,67 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         io::stdout().is_terminal(),
         "the graph needs a terminal: for a script, use `sgpu gpus --json`"
     );
-    let scope = Scope { nodes: flags::nodes(&args.nodelist)?, ..Scope::default() };
-    let job = args.job.as_ref().map(|job| job.id(config)).transpose()?;
-    let subject = match job {
-        Some(id) => Some(TimelineSubject::Job(id)),
-        None if !scope.nodes.is_empty() => Some(TimelineSubject::Nodes(scope)),
-        None => None,
-    };
     let length = Millis::from(args.interval * STEPS);
-    let interval =
-        if subject.is_some() { args.interval.max(DAEMON_POLL_INTERVAL) } else { args.interval };
-    let mut feed = match subject {
+    let mut interval = args.interval;
+    let mut feed: Box<dyn Feed> = match subject(args, config)? {
         Some(subject) => {
-            remote_feed(config.clone(), subject, args.clusters.iter().cloned().collect(), length)
+            interval = interval.max(DAEMON_POLL_INTERVAL);
+            let clusters = Vec::from_iter(args.clusters.clone());
+            Box::new(RemoteFeed { config: config.clone(), subject, clusters, length })
         }
-        None => local_feed(config.clone(), length, interval)?,
+        None => Box::new(LocalFeed::start(config, length, interval)),
     };
-    let first = feed()?;
+    let first = feed.next_screen()?;
 
     let (messages, incoming) = mpsc::channel();
-    let forward = |mut next: Box<dyn FnMut() -> Message + Send>| {
-        let messages: Sender<Message> = messages.clone();
-        std::thread::spawn(move || while messages.send(next()).is_ok() {});
-    };
-    let mut last = first.clone();
-    forward(Box::new(move || {
-        std::thread::sleep(interval);
-        // The plots stay while their source is away, and say why they have stopped.
-        last = feed()
-            .unwrap_or_else(|error| Screen { note: Some(format!("{error:#}")), ..last.clone() });
-        Message::Screen(last.clone())
-    }));
+    start_fetching(feed, first.clone(), interval, messages.clone());
     let quit = messages.clone();
     signals::on_stop_signal(move || quit.send(Message::Quit).unwrap_or_default());
 
     let shown = ratatui::try_init().and_then(|terminal| {
-        forward(Box::new(|| event::read().map_or(Message::Quit, Message::Input)));
+        start_reading_keys(messages);
         show(terminal, first, length, &incoming)
     });
     Ok(ratatui::try_restore().and(shown)?)
+}
+
+/// Returns the job or the nodes that the flags name, or None for this machine.
+fn subject(args: &Args, config: &Config) -> Result<Option<TimelineSubject>> {
+    let nodes = flags::nodes(&args.nodelist)?;
+    if let Some(job) = &args.job {
+        return Ok(Some(TimelineSubject::Job(job.id(config)?)));
+    }
+    if nodes.is_empty() {
+        return Ok(None);
+    }
+    Ok(Some(TimelineSubject::Nodes(Scope { nodes, ..Scope::default() })))
+}
+
+fn start_fetching(
+    mut feed: Box<dyn Feed>,
+    mut screen: Screen,
+    interval: Duration,
+    messages: Sender<Message>,
+) {
+    std::thread::spawn(move || {
+        loop {
+            std::thread::sleep(interval);
+            match feed.next_screen() {
+                Ok(next) => screen = next,
+                // The plots stay while their source is away, and say why they have stopped.
+                Err(error) => screen.note = Some(format!("{error:#}")),
+            }
+            if messages.send(Message::Screen(screen.clone())).is_err() {
+                break;
+            }
+        }
+    });
+}
+
+fn start_reading_keys(messages: Sender<Message>) {
+    std::thread::spawn(move || {
+        while messages.send(event::read().map_or(Message::Quit, Message::Input)).is_ok() {}
+    });
 }
 
 fn show(
@@ -126,7 +148,10 @@ fn show(
     }
 }
 
-type Feed = Box<dyn FnMut() -> Result<Screen> + Send>;
+/// Where the plots come from.
+trait Feed: Send {
+    fn next_screen(&mut self) -> Result<Screen>;
+}
 
 fn fetch_timelines(
     config: &Config,
@@ -158,121 +183,168 @@ fn is_same(a: &GpuStatus, b: &GpuStatus) -> bool {
 }
 
 /// The readings come straight from NVML. The daemon, if there is one, adds the past and the holders.
-fn local_feed(config: Config, length: Millis, interval: Duration) -> Result<Feed> {
-    let mut reader = LocalGpuReader::new(&config);
-    let mut panes: Vec<Pane> = Vec::new();
-    let mut reports: Vec<NodeReport> = Vec::new();
-    let mut recorded = Vec::new();
-    if config.socket.exists() {
-        match fetch_timelines(&config, TimelineSubject::Here, Vec::new(), length) {
-            Ok(timelines) => recorded = timelines,
-            Err(error) => tracing::debug!("cannot get past readings from the daemon: {error:#}"),
-        }
-    }
-    let (holders, report_receiver) = mpsc::channel();
-    std::thread::spawn(move || {
-        while holders.send(Vec::from_iter(from_daemon(&config).map(|reply| reply.answer))).is_ok() {
-            std::thread::sleep(DAEMON_POLL_INTERVAL.max(interval));
-        }
-    });
-    Ok(Box::new(move || {
-        let GpuListing { gpus, warnings: problems } = reader.read();
-        let now = clock::wall();
-        if let Some(latest) = report_receiver.try_iter().last() {
-            reports = latest;
-        }
-        let status = NodeStatus { gpus, ..NodeStatus::default() };
-        for gpu in status
-            .devices()
-            .filter(|gpu| panes.iter().all(|pane| !is_same(&pane.gpu, gpu)))
-            .collect::<Vec<&GpuStatus>>()
-        {
-            let points = recorded
-                .iter()
-                .find(|line| line.device.uuid == gpu.uuid)
-                .map(Timeline::points)
-                .unwrap_or_default();
-            panes.push(Pane { node: None, gpu: gpu.clone(), points });
-        }
-        for pane in &mut panes {
-            let read = status.devices().find(|gpu| is_same(gpu, &pane.gpu)).cloned();
-            // A lost card no longer says its name.
-            let read =
-                read.map(|gpu| GpuStatus { name: gpu.name.or(pane.gpu.name.clone()), ..gpu });
-            pane.gpu = read.unwrap_or(GpuStatus {
-                utilization_percent: None,
-                memory_used: None,
-                ..pane.gpu.clone()
-            });
-            match devices(&reports).find(|(_, known)| known.uuid == pane.gpu.uuid) {
-                Some((_, known)) => pane.gpu.take_holders(known),
-                None => pane.gpu.guess_holders(&status),
-            }
-            pane.points.push((now, pane.gpu.utilization_percent));
-            pane.points.retain(|(at, _)| *at >= now - length - Millis::from(interval));
-        }
-        ensure!(
-            !panes.is_empty(),
-            "{}\nOn a login node, name a job with -j or a node with -w",
-            problems.join("\n")
-        );
-        Ok(Screen { panes: panes.clone(), note: problems.into_iter().next() })
-    }))
+struct LocalFeed {
+    reader: LocalGpuReader,
+    panes: Vec<Pane>,
+    /// What the daemon had recorded when the command started.
+    recorded: Vec<Timeline>,
+    /// The daemon's latest report. It is empty while no daemon answers.
+    reports: Vec<NodeReport>,
+    new_reports: Receiver<Vec<NodeReport>>,
+    /// Points are kept for one interval longer than the window, so that the plots reach its start.
+    keep: Millis,
 }
 
-fn remote_feed(
+impl LocalFeed {
+    fn start(config: &Config, length: Millis, interval: Duration) -> Self {
+        let reader = LocalGpuReader::new(config);
+        let mut recorded = Vec::new();
+        if config.socket.exists() {
+            match fetch_timelines(config, TimelineSubject::Here, Vec::new(), length) {
+                Ok(timelines) => recorded = timelines,
+                Err(error) => {
+                    tracing::debug!("cannot get past readings from the daemon: {error:#}")
+                }
+            }
+        }
+        let (sender, new_reports) = mpsc::channel();
+        let config = config.clone();
+        std::thread::spawn(move || {
+            while sender
+                .send(Vec::from_iter(from_daemon(&config).map(|reply| reply.answer)))
+                .is_ok()
+            {
+                std::thread::sleep(DAEMON_POLL_INTERVAL.max(interval));
+            }
+        });
+        let keep = length + Millis::from(interval);
+        Self { reader, panes: Vec::new(), recorded, reports: Vec::new(), new_reports, keep }
+    }
+
+    fn add_panes_for_new_gpus(&mut self, status: &NodeStatus) {
+        let is_new = |gpu: &&GpuStatus| self.panes.iter().all(|pane| !is_same(&pane.gpu, gpu));
+        let new_gpus: Vec<&GpuStatus> = status.devices().filter(is_new).collect();
+        for gpu in new_gpus {
+            let past = self.recorded.iter().find(|line| line.device.uuid == gpu.uuid);
+            let points = past.map(Timeline::points).unwrap_or_default();
+            self.panes.push(Pane { node: None, gpu: gpu.clone(), points });
+        }
+    }
+
+    fn add_readings(&mut self, status: &NodeStatus, now: UnixMs) {
+        for pane in &mut self.panes {
+            match status.devices().find(|gpu| is_same(gpu, &pane.gpu)) {
+                Some(gpu) => {
+                    // A lost card no longer says its name.
+                    let name = gpu.name.clone().or(pane.gpu.name.take());
+                    pane.gpu = GpuStatus { name, ..gpu.clone() };
+                }
+                None => {
+                    pane.gpu.utilization_percent = None;
+                    pane.gpu.memory_used = None;
+                }
+            }
+            match devices(&self.reports).find(|(_, known)| known.uuid == pane.gpu.uuid) {
+                Some((_, known)) => pane.gpu.take_holders(known),
+                None => pane.gpu.guess_holders(status),
+            }
+            pane.points.push((now, pane.gpu.utilization_percent));
+            pane.points.retain(|(at, _)| *at >= now - self.keep);
+        }
+    }
+}
+
+impl Feed for LocalFeed {
+    fn next_screen(&mut self) -> Result<Screen> {
+        let GpuListing { gpus, warnings } = self.reader.read();
+        let now = clock::wall();
+        if let Some(latest) = self.new_reports.try_iter().last() {
+            self.reports = latest;
+        }
+        let status = NodeStatus { gpus, ..NodeStatus::default() };
+        self.add_panes_for_new_gpus(&status);
+        self.add_readings(&status, now);
+        ensure!(
+            !self.panes.is_empty(),
+            "{}\nOn a login node, name a job with -j or a node with -w",
+            warnings.join("\n")
+        );
+        Ok(Screen { panes: self.panes.clone(), note: warnings.into_iter().next() })
+    }
+}
+
+/// The readings of a job or of other nodes, as the daemon or the collector has recorded them.
+struct RemoteFeed {
     config: Config,
     subject: TimelineSubject,
     clusters: Vec<String>,
     length: Millis,
-) -> Feed {
-    Box::new(move || {
-        let timelines = fetch_timelines(&config, subject.clone(), clusters.clone(), length)?;
+}
+
+impl RemoteFeed {
+    /// Asks for the present state of the nodes that have a timeline.
+    fn fetch_status(&self, timelines: &[Timeline]) -> Result<Reply<Vec<NodeReport>>> {
         let mut nodes: Vec<String> = timelines.iter().map(|line| line.node.clone()).collect();
         nodes.dedup();
-        let nothing = match &subject {
-            TimelineSubject::Job(id) => {
-                anyhow!("no GPU of job {id} is recorded that you may see: look at `sgpu -j {id}`")
+        if nodes.is_empty() {
+            if let TimelineSubject::Job(id) = self.subject {
+                bail!("no GPU of job {id} is recorded that you may see: look at `sgpu -j {id}`");
             }
-            _ => {
-                anyhow!("no daemon reports here for that node: `sgpu gpus -a` lists those that do")
-            }
-        };
-        ensure!(!nodes.is_empty(), nothing);
-        let reply = Source::Service(&config).ask(&GpusQuery {
-            scope: Some(Scope { nodes, clusters: clusters.clone(), ..Scope::default() }),
-        })?;
-        let is_subject = |gpu: &&GpuStatus| match &subject {
-            TimelineSubject::Job(id) => gpu.holders.iter().any(|holder| holder.has_id(*id)),
+            bail!("no daemon reports here for that node: `sgpu gpus -a` lists those that do");
+        }
+        let scope = Scope { nodes, clusters: self.clusters.clone(), ..Scope::default() };
+        Source::Service(&self.config).ask(&GpusQuery { scope: Some(scope) })
+    }
+
+    fn belongs_to_subject(&self, gpu: &GpuStatus) -> bool {
+        match self.subject {
+            TimelineSubject::Job(id) => gpu.holders.iter().any(|holder| holder.has_id(id)),
             _ => true,
+        }
+    }
+
+    fn pane(&self, line: &Timeline, reports: &[NodeReport]) -> Pane {
+        let current = devices(reports)
+            .find(|(node, gpu)| **node == line.node && gpu.uuid == line.device.uuid);
+        let gpu = match current {
+            Some((_, gpu)) if self.belongs_to_subject(gpu) => gpu.clone(),
+            _ => (&line.device).into(),
         };
-        let is_split = |line: &Timeline| {
-            timelines
-                .iter()
-                .any(|other| other.node == line.node && other.device.parent == Some(line.device.id))
-        };
-        let pane = |line: &Timeline| {
-            let now = devices(&reply.answer)
-                .find(|(node, gpu)| **node == line.node && gpu.uuid == line.device.uuid)
-                .map(|(_, gpu)| gpu);
-            Pane {
-                node: Some(line.node.clone()),
-                gpu: now.filter(is_subject).cloned().unwrap_or_else(|| (&line.device).into()),
-                points: line.points(),
+        Pane { node: Some(line.node.clone()), gpu, points: line.points() }
+    }
+
+    fn note(&self, reply: &Reply<Vec<NodeReport>>) -> Option<String> {
+        if let Some(warning) = missing_records_warning(&reply.coverage, self.config.timezone) {
+            return Some(warning);
+        }
+        let job_has_ended = matches!(self.subject, TimelineSubject::Job(_))
+            && !devices(&reply.answer).any(|(_, gpu)| self.belongs_to_subject(gpu));
+        if job_has_ended {
+            return Some("the job holds no GPU now".to_owned());
+        }
+        let age = reply.coverage.age?;
+        Some(format!("readings are up to {:.0} s old", age.as_seconds()))
+    }
+}
+
+impl Feed for RemoteFeed {
+    fn next_screen(&mut self) -> Result<Screen> {
+        let timelines = fetch_timelines(
+            &self.config,
+            self.subject.clone(),
+            self.clusters.clone(),
+            self.length,
+        )?;
+        let reply = self.fetch_status(&timelines)?;
+        let mut panes = Vec::new();
+        for line in &timelines {
+            let has_mig_instances = timelines.iter().any(|other| {
+                other.node == line.node && other.device.parent == Some(line.device.id)
+            });
+            if !has_mig_instances {
+                panes.push(self.pane(line, &reply.answer));
             }
-        };
-        let age = reply
-            .coverage
-            .age
-            .map(|age| format!("readings are up to {:.0} s old", age.as_seconds()));
-        let job_has_ended = matches!(subject, TimelineSubject::Job(_))
-            && !devices(&reply.answer).any(|(_, gpu)| is_subject(&gpu));
-        let note = crate::render::missing_records_warning(&reply.coverage, config.timezone)
-            .or(job_has_ended.then(|| "the job holds no GPU now".to_owned()))
-            .or(age);
-        Ok(Screen {
-            panes: timelines.iter().filter(|line| !is_split(line)).map(pane).collect(),
-            note,
-        })
-    })
+        }
+        Ok(Screen { panes, note: self.note(&reply) })
+    }
 }

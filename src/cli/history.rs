@@ -9,7 +9,7 @@ use super::flags::{self, Database, Filters, JobFilters, Output, Window};
 use super::{BadArgument, tell, warn};
 use crate::config::Config;
 use crate::config::time_parse::WindowBounds;
-use crate::model::query::RunFilter;
+use crate::model::query::{Reply, RunFilter};
 use crate::model::{Coverage, Millis, Span, Uid, UnixMs};
 use crate::render::views::history::{self, HistoryLine};
 use crate::render::{self, Cell, Column, Format, Layout, SortDirection};
@@ -90,58 +90,80 @@ fn parse_column(word: &str) -> Result<(Column<HistoryLine>, Option<usize>), BadA
     }
 }
 
+/// One column of `--sort`.
+struct SortKey {
+    column: Column<HistoryLine>,
+    direction: SortDirection,
+}
+
+fn parse_sort_key(word: &str) -> Result<SortKey, BadArgument> {
+    let direction =
+        if word.starts_with('-') { SortDirection::Descending } else { SortDirection::Ascending };
+    Ok(SortKey { column: find(word.trim_start_matches(['-', '+']))?, direction })
+}
+
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     if args.helpformat {
-        let line = |column: &Column<HistoryLine>| format!("{:<32}{}", column.key, column.title);
-        return args.output.print(config.timezone, &Coverage::default(), |printer| {
-            history::columns()
-                .iter()
-                .try_for_each(|column| writeln!(printer.out, "{}", line(column)))
-        });
+        return list_columns(&args.output, config);
     }
     let columns: Vec<(Column<HistoryLine>, Option<usize>)> =
         args.format.iter().map(|word| parse_column(word)).collect::<Result<_, _>>()?;
-    let order = args.sort.iter().map(|word| {
-        Ok((
-            find(word.trim_start_matches(['-', '+']))?,
-            if word.starts_with('-') {
-                SortDirection::Descending
-            } else {
-                SortDirection::Ascending
-            },
-        ))
-    });
-    let order: Vec<(Column<HistoryLine>, SortDirection)> =
-        order.collect::<Result<_, BadArgument>>()?;
-    let is_table = args.output.format() == Format::Table;
-    let fold = args.fold_arrays || (is_table && !args.array && !args.job_filters.names_jobs());
-
-    let mut filter = filter(args, config)?;
-    // Sorting and folding need every run, so the limit is then applied afterwards.
-    if order.is_empty() && !fold {
-        filter.limit = args.limit;
-    }
-    let reply = args.database.source(config).ask(&filter)?;
-    let mut lines: Vec<HistoryLine> = reply.answer.into_iter().map(HistoryLine::from).collect();
-    if fold {
-        lines = history::fold_arrays(lines);
-    }
-    for (column, direction) in order.into_iter().rev() {
-        let mut keyed: Vec<(Option<Cell>, HistoryLine)> =
-            lines.into_iter().map(|line| ((column.cell)(&line), line)).collect();
-        keyed.sort_by(|(a, _), (b, _)| Cell::order(a.as_ref(), b.as_ref(), direction));
-        lines = keyed.into_iter().map(|(_, line)| line).collect();
-    }
-    lines.truncate(args.limit.map_or(usize::MAX, |limit| limit as usize));
+    let reply = fetch_lines(args, config)?;
+    let lines = reply.answer;
 
     warn(reply.warnings.into_iter().chain(missing_nodes_warning(&lines)));
+    let layout = if columns.is_empty() { None } else { Some(Layout::chosen(&columns)) };
     args.output.print(config.timezone, &reply.coverage, |printer| {
-        history::print(printer, &lines, (!columns.is_empty()).then(|| Layout::chosen(&columns)))
+        history::print(printer, &lines, layout)
     })?;
-    if lines.is_empty() && is_table {
+    if lines.is_empty() && args.output.format() == Format::Table {
         tell("no run with a GPU matches; -a shows everyone's, and --since looks further back");
     }
     Ok(())
+}
+
+fn list_columns(output: &Output, config: &Config) -> Result<()> {
+    output.print(config.timezone, &Coverage::default(), |printer| {
+        for column in history::columns() {
+            writeln!(printer.out, "{:<32}{}", column.key, column.title)?;
+        }
+        Ok(())
+    })
+}
+
+/// Asks for the runs, and then folds, sorts and limits them as the flags say.
+fn fetch_lines(args: &Args, config: &Config) -> Result<Reply<Vec<HistoryLine>>> {
+    let sort_keys: Vec<SortKey> =
+        args.sort.iter().map(|word| parse_sort_key(word)).collect::<Result<_, _>>()?;
+    let is_table = args.output.format() == Format::Table;
+    let folds_arrays =
+        args.fold_arrays || (is_table && !args.array && !args.job_filters.names_jobs());
+
+    let mut filter = filter(args, config)?;
+    // Sorting and folding need every run, so the limit is then applied afterwards.
+    if sort_keys.is_empty() && !folds_arrays {
+        filter.limit = args.limit;
+    }
+    let Reply { answer, warnings, coverage } = args.database.source(config).ask(&filter)?;
+    let mut lines: Vec<HistoryLine> = answer.into_iter().map(HistoryLine::from).collect();
+    if folds_arrays {
+        lines = history::fold_arrays(lines);
+    }
+    // Each sort keeps the order of equal lines, so the first key is applied last.
+    for key in sort_keys.iter().rev() {
+        lines = sorted(lines, key);
+    }
+    if let Some(limit) = args.limit {
+        lines.truncate(limit as usize);
+    }
+    Ok(Reply { answer: lines, warnings, coverage })
+}
+
+fn sorted(lines: Vec<HistoryLine>, key: &SortKey) -> Vec<HistoryLine> {
+    let mut keyed: Vec<(Option<Cell>, HistoryLine)> =
+        lines.into_iter().map(|line| ((key.column.cell)(&line), line)).collect();
+    keyed.sort_by(|(a, _), (b, _)| Cell::order(a.as_ref(), b.as_ref(), key.direction));
+    keyed.into_iter().map(|(_, line)| line).collect()
 }
 
 fn filter(args: &Args, config: &Config) -> Result<RunFilter> {

@@ -2,22 +2,20 @@
 
 use std::io::{self, Write};
 use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 
 use super::{flags, warn};
-use crate::gpu::GpuListing;
-use crate::query::local_gpus::{LocalGpuReader, from_daemon};
-use crate::sys::signals;
-use crate::sys::whoami::short_host_name;
-
 use crate::config::Config;
-use crate::model::{GpuStatus, NodeStatus};
+use crate::gpu::GpuListing;
+use crate::model::{GpuStatus, NodeStatus, Zone};
+use crate::query::local_gpus::{LocalGpuReader, from_daemon};
 use crate::render::Cell;
 use crate::render::metrics::{self, FIELDS, Field};
-use crate::sys::clock;
+use crate::sys::whoami::short_host_name;
+use crate::sys::{clock, signals};
 
 const TELEGRAF_PORT: u16 = 8094;
 
@@ -84,52 +82,83 @@ fn read(config: &Config, reader: &mut Option<LocalGpuReader>) -> Result<NodeRead
     Ok(NodeReading { node: short_host_name()?, gpus, warnings })
 }
 
+/// Where the lines go.
+enum Destination {
+    Stdout,
+    Udp { socket: UdpSocket, address: String },
+}
+
+impl Destination {
+    fn open(args: &Args) -> Result<Self> {
+        if args.publish_hostname.is_none() && args.publish_port.is_none() {
+            return Ok(Self::Stdout);
+        }
+        let host = args.publish_hostname.as_deref().unwrap_or("localhost");
+        let port = args.publish_port.unwrap_or(TELEGRAF_PORT);
+        let socket = connect(host, port)
+            .with_context(|| format!("cannot send to {host}: correct --publish-hostname"))?;
+        Ok(Self::Udp { socket, address: format!("{host}:{port}") })
+    }
+
+    /// Returns a warning if nothing receives the lines.
+    fn send(&self, lines: &[String]) -> io::Result<Option<String>> {
+        let Self::Udp { socket, address } = self else {
+            for line in lines {
+                io::stdout().write_all(line.as_bytes())?;
+            }
+            return Ok(None);
+        };
+        let mut failure = None;
+        for line in lines {
+            failure = socket.send(line.as_bytes()).err().or(socket.take_error()?).or(failure);
+        }
+        Ok(failure.map(|error| {
+            format!("nothing takes the readings at {address}, and they go on being sent: {error}")
+        }))
+    }
+}
+
+/// Returns one line of JSON for each card and each MIG instance.
+fn json_lines(reading: &NodeReading, fields: &[&Field], zone: Zone) -> Result<Vec<String>> {
+    let time = Cell::Instant(clock::wall()).json(zone);
+    let mut lines = Vec::new();
+    for entity in metrics::entities(&reading.gpus) {
+        let object = entity.object(fields, &reading.node, time.clone());
+        lines.push(serde_json::to_string(&object)? + "\n");
+    }
+    Ok(lines)
+}
+
+/// Waits until `due`, and returns true if a stop signal comes first.
+fn is_stopped_before(due: Instant, stopped: &Receiver<()>) -> bool {
+    let wait = due.saturating_duration_since(Instant::now());
+    stopped.recv_timeout(wait) != Err(RecvTimeoutError::Timeout)
+}
+
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     let (stop, stopped) = mpsc::channel();
     signals::on_stop_signal(move || stop.send(()).unwrap_or_default());
     let fields: Vec<&Field> =
         if args.field_ids.is_empty() { FIELDS.iter().collect() } else { args.field_ids.clone() };
-    let host = args.publish_hostname.as_deref().unwrap_or("localhost");
-    let port = args.publish_port.unwrap_or(TELEGRAF_PORT);
-    let receiver = if args.publish_hostname.is_some() || args.publish_port.is_some() {
-        Some(
-            connect(host, port)
-                .with_context(|| format!("cannot send to {host}: correct --publish-hostname"))?,
-        )
-    } else {
-        None
-    };
+    let destination = Destination::open(args)?;
 
     let mut reader = None;
-    let mut reported_problems = Vec::new();
+    let mut shown_warnings = Vec::new();
     let mut due = Instant::now();
     for round in 1..=args.count.unwrap_or(u64::MAX) {
-        let NodeReading { node, gpus, warnings: mut problems } = read(config, &mut reader)?;
-        ensure!(round > 1 || !gpus.is_empty() || reader.is_none(), "{}", problems.join("\n"));
-        let time = Cell::Instant(clock::wall()).json(config.timezone);
-        let mut failure = None;
-        for entity in metrics::entities(&gpus) {
-            let line = serde_json::to_string(&entity.object(&fields, &node, time.clone()))? + "\n";
-            match &receiver {
-                Some(socket) => {
-                    failure =
-                        socket.send(line.as_bytes()).err().or(socket.take_error()?).or(failure)
-                }
-                None => io::stdout().write_all(line.as_bytes())?,
-            }
+        let reading = read(config, &mut reader)?;
+        let has_no_source = reading.gpus.is_empty() && reader.is_some();
+        if round == 1 && has_no_source {
+            bail!("{}", reading.warnings.join("\n"));
         }
-        if let Some(error) = failure {
-            problems.push(format!(
-                "nothing takes the readings at {host}:{port}, and they go on being sent: {error}"
-            ));
-        }
-        warn(problems.iter().filter(|problem| !reported_problems.contains(*problem)).cloned());
-        reported_problems = problems;
+        let lines = json_lines(&reading, &fields, config.timezone)?;
+        let mut warnings = reading.warnings;
+        warnings.extend(destination.send(&lines)?);
+        warn(warnings.iter().filter(|warning| !shown_warnings.contains(*warning)).cloned());
+        shown_warnings = warnings;
+
         due = (due + args.interval).max(Instant::now());
-        if Some(round) == args.count
-            || stopped.recv_timeout(due.saturating_duration_since(Instant::now()))
-                != Err(RecvTimeoutError::Timeout)
-        {
+        if Some(round) == args.count || is_stopped_before(due, &stopped) {
             break;
         }
     }
