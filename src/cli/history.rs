@@ -81,8 +81,13 @@ fn find(name: &str) -> Result<Column<HistoryLine>, BadArgument> {
     })
 }
 
+/// Parses one column of `-o`, and its width if it has one, as in `name%20`.
 fn parse_column(word: &str) -> Result<(Column<HistoryLine>, Option<usize>), BadArgument> {
-    let Some((name, width)) = word.split_once('%') else { return Ok((find(word)?, None)) };
+    // A title such as CPU% has a percent sign that does not begin a width.
+    if let Ok(column) = find(word) {
+        return Ok((column, None));
+    }
+    let Some((name, width)) = word.rsplit_once('%') else { return Ok((find(word)?, None)) };
     let column = find(name)?;
     match width.trim_start_matches('-').parse() {
         Ok(width @ 1..=1000) => Ok((column, Some(width))),
@@ -192,4 +197,20 @@ pub fn missing_nodes_warning(lines: &[HistoryLine]) -> Option<String> {
     let nodes: BTreeSet<String> = lines.iter().flat_map(HistoryLine::missing_nodes).collect();
     let list = hostlist::compress(&nodes.into_iter().collect::<Vec<String>>());
     (!list.is_empty()).then(|| format!("the figures lack records from {list}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_title_is_a_name_for_its_column_with_or_without_a_width() {
+        let parse = |word: &str| parse_column(word).map(|(column, width)| (column.key, width)).ok();
+        for column in history::columns() {
+            let title = column.title;
+            assert_eq!(parse(title), Some((column.key, None)), "{title}");
+            assert_eq!(parse(&format!("{title}%20")), Some((column.key, Some(20))), "{title}");
+        }
+        assert_eq!(parse("name%"), None);
+    }
 }
