@@ -185,7 +185,7 @@ fn rounds(nodes: &mut [Node], count: u32, period: Duration, born: i64) -> f64 {
     f64::from(count) * total as f64 / began.elapsed().as_secs_f64()
 }
 
-/// The sorted times of the whole command, until told to stop.
+/// The sorted times of the whole command, until it is asked to stop.
 fn time_history(stop: &AtomicBool) -> Vec<Duration> {
     let mut times = Vec::new();
     while !stop.load(Ordering::Relaxed) {

@@ -44,14 +44,14 @@ fn hold_span(record: i64, device: Option<i64>, share: Option<f64>, span: Span) -
     }
 }
 
-/// Levels are a device, a span and a percentage. Every card draws 100 W, and the process of
+/// Each mean is a device, a span and a percentage. Every card draws 100 W, and the process of
 /// job N uses 10 N percent of device 0.
-fn node(hold_spans: Vec<HoldSpan>, levels: &[(i64, Span, f64)]) -> NodeFacts {
+fn node(hold_spans: Vec<HoldSpan>, means: &[(i64, Span, f64)]) -> NodeFacts {
     let inventory = inventory();
     let mut buffer = ReadingBuffer::new(UnixMs::EPOCH, Millis::seconds(10));
     let mut reading = cards(&[("a", 0, 0)]).remove(0).card;
     reading.process_use = Some(vec![(Pid(1), 100.0), (Pid(2), 200.0)]);
-    for &(device, span, percent) in levels {
+    for &(device, span, percent) in means {
         let (device, card) = (DeviceId(device), inventory.devices[device as usize].card());
         buffer.add(
             device,
@@ -227,7 +227,7 @@ fn jobs_and_fact_order() -> impl Strategy<Value = (Vec<TestJob>, Vec<(usize, Fac
     })
 }
 
-fn level() -> impl Strategy<Value = (i64, Span, f64)> {
+fn mean() -> impl Strategy<Value = (i64, Span, f64)> {
     (0..5i64, span(), prop::sample::select(vec![0.0, 37.0, 100.0]))
 }
 
@@ -242,7 +242,7 @@ proptest! {
     #[test]
     fn the_totals_balance_for_any_order_of_events_and_any_window(
         (jobs, order) in jobs_and_fact_order(),
-        levels in prop::collection::vec(level(), 0..12),
+        means in prop::collection::vec(mean(), 0..12),
         uptime in prop::collection::vec((span(), any::<bool>()), 0..4),
         foreign_processes in prop::collection::vec((0..5i64, span(), 0..3u32), 0..4),
         window in span(),
@@ -251,7 +251,7 @@ proptest! {
         let jobs: Vec<TestJob> = jobs;
         let records = reconcile(&jobs, order);
         check_each_run_is_recorded_once(&records, &jobs)?;
-        let node = node_with(&records, levels, uptime, foreign_processes);
+        let node = node_with(&records, means, uptime, foreign_processes);
         check_totals_balance(&node, window, cut)?;
     }
 }
@@ -295,12 +295,12 @@ fn check_each_run_is_recorded_once(records: &[Record], jobs: &[TestJob]) -> Test
 
 fn node_with(
     records: &[Record],
-    mut levels: Vec<(i64, Span, f64)>,
+    mut means: Vec<(i64, Span, f64)>,
     uptime: Vec<(Span, bool)>,
     foreign_processes: Vec<(i64, Span, u32)>,
 ) -> NodeFacts {
-    levels.sort_by_key(|(_, span, _)| span.start);
-    let mut node = node(records.iter().flat_map(HoldSpan::all_of).collect(), &levels);
+    means.sort_by_key(|(_, span, _)| span.start);
+    let mut node = node(records.iter().flat_map(HoldSpan::all_of).collect(), &means);
     node.uptime = uptime.into_iter().map(|(span, available)| Uptime { span, available }).collect();
     node.processes = foreign_processes
         .into_iter()

@@ -24,8 +24,8 @@ pub struct Tenancy {
 
 impl Tenancy {
     pub fn of(reading: &DeviceReading, tenant: impl Fn(Pid) -> Tenant) -> Self {
-        let levels = reading.levels.iter().filter(|level| level.metric == Metric::Utilization);
-        let busy = levels.map(|level| level.value > 0.0).max();
+        let means = reading.means.iter().filter(|mean| mean.metric == Metric::Utilization);
+        let busy = means.map(|mean| mean.value > 0.0).max();
         let mut tenancy = Self {
             is_explained: match &reading.process_use {
                 Some(active) => !active.is_empty() || busy != Some(true),
@@ -86,7 +86,7 @@ mod tests {
             ("no figures by process, on an idle card", 0.0, None, [Some(0.0), Some(0.0)]),
         ] {
             let mut reading = cards(&[("a", 0, 0)]).remove(0).card;
-            reading.levels = vec![IntervalMean {
+            reading.means = vec![IntervalMean {
                 metric: Metric::Utilization,
                 from: BootMs(0),
                 to: BootMs(1),

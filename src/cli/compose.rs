@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 
 use super::flags::Output;
-use super::{tell, warn};
+use super::{print_message, warn};
 use crate::compose::{self, FitStatus, MAX_GPUS, PlanRequest, Remarks, TargetHost};
 use crate::config::Config;
 use crate::gpu::GpuListing;
@@ -50,7 +50,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     };
     let plan = compose::plan(request, &host, &mut remarks);
     for note in &remarks.notes {
-        tell(&format!("note: {note}"));
+        print_message(&format!("note: {note}"));
     }
     warn(remarks.warnings.clone());
     let plan = plan?;

@@ -6,7 +6,7 @@ use std::io::Write;
 use anyhow::Result;
 
 use super::flags::{self, Database, Filters, JobFilters, Output, Window};
-use super::{BadArgument, tell, warn};
+use super::{BadArgument, print_message, warn};
 use crate::config::Config;
 use crate::config::time_parse::WindowBounds;
 use crate::model::query::{Reply, RunFilter};
@@ -122,7 +122,9 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         history::print(printer, &lines, layout)
     })?;
     if lines.is_empty() && args.output.format() == Format::Table {
-        tell("no run with a GPU matches; -a shows everyone's, and --since looks further back");
+        print_message(
+            "no run with a GPU matches; -a shows everyone's, and --since looks further back",
+        );
     }
     Ok(())
 }

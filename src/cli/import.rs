@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::flags::Window;
-use super::{tell, warn};
+use super::{print_message, warn};
 use crate::api::client;
 use crate::config::Config;
 use crate::config::time_parse::WindowBounds;
@@ -246,7 +246,7 @@ impl SacctReader<'_> {
     fn report_bad_row(&mut self, line: u64, reason: &str) {
         self.counts.bad += 1;
         if self.counts.bad <= MAX_ERRORS_SHOWN {
-            self.bar.suspend(|| tell(&format!("line {line}: {reason}")));
+            self.bar.suspend(|| print_message(&format!("line {line}: {reason}")));
         }
     }
 

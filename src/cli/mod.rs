@@ -198,13 +198,13 @@ fn fail(error: &anyhow::Error) -> ExitCode {
     {
         return ExitCode::SUCCESS;
     }
-    tell(&format!("{error:#}"));
+    print_message(&format!("{error:#}"));
     let usual = if error.is::<BadArgument>() { 2 } else { 1 };
     ExitCode::from(systemd::exit_code(error).unwrap_or(usual))
 }
 
 /// Prints a message on standard error. If that fails, there is nowhere left to report it.
-fn tell(message: &str) {
+fn print_message(message: &str) {
     let _ = writeln!(
         io::stderr(),
         "sgpu: {}",
@@ -214,6 +214,6 @@ fn tell(message: &str) {
 
 fn warn(warnings: impl IntoIterator<Item = String>) {
     for warning in warnings {
-        tell(&format!("warning: {warning}"));
+        print_message(&format!("warning: {warning}"));
     }
 }

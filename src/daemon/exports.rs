@@ -36,7 +36,7 @@ pub fn start(settings: &Metrics, state: &watch::Receiver<DaemonState>) {
 async fn serve(address: String, state: watch::Receiver<DaemonState>, settings: Metrics) {
     let scrape = move || {
         let state = state.borrow();
-        let mut counters = state.vitals.clone();
+        let mut counters = state.counters.clone();
         counters.parts.push(("recording", state.is_fresh()));
         let may_name_jobs = exports_may_name_jobs(&settings, state.private);
         let jobs = if may_name_jobs { JobLabels::Shown } else { JobLabels::Hidden };

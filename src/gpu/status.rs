@@ -47,12 +47,9 @@ fn card_status(card: &CardReading) -> GpuStatus {
 
 fn device_status(card: &CardReading, reading: &DeviceReading) -> GpuStatus {
     let percent = |metric: Metric| {
-        let newest = reading
-            .levels
-            .iter()
-            .filter(|level| level.metric == metric)
-            .max_by_key(|level| level.to);
-        newest.map(|level| level.value.round() / 10.0)
+        let newest =
+            reading.means.iter().filter(|mean| mean.metric == metric).max_by_key(|mean| mean.to);
+        newest.map(|mean| mean.value.round() / 10.0)
     };
     GpuStatus {
         index: card.index,

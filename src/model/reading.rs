@@ -48,7 +48,7 @@ pub struct Xid {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DeviceReading {
     pub identity: DeviceIdentity,
-    pub levels: Vec<IntervalMean>,
+    pub means: Vec<IntervalMean>,
     pub instant: Peaks,
     pub memory_free: Option<Mib>,
     /// It is one of the compute instances into which a GPU instance is split.
@@ -64,7 +64,7 @@ impl DeviceReading {
     pub fn empty(identity: DeviceIdentity) -> Self {
         Self {
             identity,
-            levels: Vec::new(),
+            means: Vec::new(),
             instant: Peaks::default(),
             memory_free: None,
             is_part_of_instance: false,
@@ -143,7 +143,7 @@ pub struct CardDetails {
     pub agreement: Agreement,
 }
 
-/// A card's instant readings, which are shown and never booked.
+/// A card's instant readings, which are shown and never added to the ledger.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Gauges {
     pub utilization_percent: Option<f64>,

@@ -159,12 +159,12 @@ impl Tasks<'_> {
 
     fn render(&self, window: Span, account: Option<&String>) -> Result<RenderedReport> {
         let zone = self.config.timezone;
-        let books = TotalsQuery {
+        let totals = TotalsQuery {
             window,
             by: GroupBy::User,
             scope: Scope { accounts: account.cloned().into_iter().collect(), ..Scope::default() },
         };
-        let query = ReportQuery::new(books, ReportDetail::SectionsAndChart, window.end, zone);
+        let query = ReportQuery::new(totals, ReportDetail::SectionsAndChart, window.end, zone);
         let mut reply = self.query(&query)?;
         self.excuse_powered_down(&mut reply.coverage)?;
         let report = Report::new(&query.totals, reply.answer, &reply.coverage, self.config);

@@ -56,7 +56,7 @@ struct NodeGpus<'a> {
 
 /// Gives the soonest first, then nodes that are up, and then the tightest fit, which leaves whole
 /// nodes to those who need them.
-pub fn places(cluster: &Overview, request: &ResourceRequest, now: UnixMs) -> Vec<Placement> {
+pub fn placements(cluster: &Overview, request: &ResourceRequest, now: UnixMs) -> Vec<Placement> {
     let candidates: Vec<(&SlurmNode, &GpuModelCount)> = cluster
         .nodes
         .iter()
@@ -406,7 +406,7 @@ mod tests {
                 placement.start_by.map_or(0, |at| at.0 / HOUR)
             )
         };
-        places(cluster, request, UnixMs(0)).iter().map(shown).collect::<Vec<_>>().join(", ")
+        placements(cluster, request, UnixMs(0)).iter().map(shown).collect::<Vec<_>>().join(", ")
     }
 
     #[test]

@@ -144,7 +144,7 @@ impl Spool {
         self.state_dir.join("spool")
     }
 
-    /// Where the daemon listens to be told that there is a new file.
+    /// The socket through which a hook wakes the daemon when there is a new file.
     pub fn wake_socket(&self) -> PathBuf {
         self.state_dir.join("bell")
     }

@@ -44,7 +44,7 @@ impl Engine {
             updated_at: self.clock.boot(),
             is_node: self.recorder.is_node(),
             unsent: self.collector.as_ref().and_then(CollectorState::push_problem),
-            vitals: DaemonCounters { parts, ..self.recorder.counters() },
+            counters: DaemonCounters { parts, ..self.recorder.counters() },
         };
         let previous = self.state_publisher.send_replace(state);
         log_changes(&previous.status.faults, &faults);

@@ -442,7 +442,7 @@ impl Recorder {
     }
 
     fn add_reading(&mut self, device: DeviceId, reading: &DeviceReading, since_last_poll: Span) {
-        for mean in &reading.levels {
+        for mean in &reading.means {
             let piece = MetricReading {
                 span: Span::new(self.timebase.at(mean.from), self.timebase.at(mean.to)),
                 value: mean.value,

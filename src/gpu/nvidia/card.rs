@@ -205,7 +205,7 @@ impl<'a> Card<'a> {
             calls: &self.calls,
             limit_milliwatts: self.energy.limit_milliwatts,
         };
-        let power = self.energy.levels(&sensors, reason);
+        let power = self.energy.means(&sensors, reason);
         if self.has_gpm.is_none() {
             self.has_gpm = self.ask_for_gpm();
         }
@@ -217,8 +217,8 @@ impl<'a> Card<'a> {
             Err(_) => (self.read_whole_card(&mut gauges), None),
         };
         card.instant.temperature = self.temperature();
-        card.levels.extend(self.throttling(&power, &gauges));
-        card.levels.extend(power);
+        card.means.extend(self.throttling(&power, &gauges));
+        card.means.extend(power);
         self.read_details();
 
         self.calls.ensure_card_is_reachable()?;
@@ -294,10 +294,10 @@ impl<'a> Card<'a> {
         if self.gpm.is_too_soon(&self.identity) {
             gpm = GpmReading::Later;
         } else if self.has_gpm == Some(true) {
-            reading.levels = self.gpm.levels(self.nvml, &self.device, &self.identity, &self.calls);
+            reading.means = self.gpm.means(self.nvml, &self.device, &self.identity, &self.calls);
         }
-        if let Some(level) = reading.levels.iter().find(|level| level.metric == Metric::Graphics) {
-            gpm = GpmReading::Graphics(*level);
+        if let Some(mean) = reading.means.iter().find(|mean| mean.metric == Metric::Graphics) {
+            gpm = GpmReading::Graphics(*mean);
         }
 
         let rates = self.calls.read(
@@ -308,18 +308,18 @@ impl<'a> Card<'a> {
         let busy = rates.as_ref().map(|rates| rates.gpu);
         let memory_busy = rates.map(|rates| rates.memory);
         let sources = self.sources(Sampling::GpuUtilization, busy, gpm);
-        let utilization = self.utilization.levels(&sources);
+        let utilization = self.utilization.means(&sources);
         let sources = self.sources(Sampling::MemoryUtilization, memory_busy, GpmReading::Absent);
-        let memory_activity = self.memory_activity.levels(&sources);
+        let memory_activity = self.memory_activity.means(&sources);
 
         let wrong = self.utilization.cross_check.wrong_source();
         let lacks_graphics = self.utilization.cross_check.lacks_graphics();
-        reading.levels.retain(|level| {
+        reading.means.retain(|mean| {
             wrong != Some(ReadingSource::Gpm)
-                && !(lacks_graphics && level.metric == Metric::Graphics)
+                && !(lacks_graphics && mean.metric == Metric::Graphics)
         });
-        reading.levels.extend(utilization);
-        reading.levels.extend(memory_activity);
+        reading.means.extend(utilization);
+        reading.means.extend(memory_activity);
         if wrong != Some(ReadingSource::Gauge) {
             gauges.utilization_percent = busy.map(f64::from);
         }
@@ -407,8 +407,7 @@ impl<'a> Card<'a> {
         if reading.is_part_of_instance {
             device::keep_own_memory(&mut reading);
         } else if self.has_gpm == Some(true) && !self.gpm.is_too_soon(&reading.identity) {
-            reading.levels =
-                self.gpm.levels(self.nvml, &self.device, &reading.identity, &self.calls);
+            reading.means = self.gpm.means(self.nvml, &self.device, &reading.identity, &self.calls);
         }
         // Only some drivers count errors by instance, so a failure is no fault.
         let call = || {
@@ -454,15 +453,15 @@ impl<'a> Card<'a> {
         self.details.throttled_nanoseconds = [totals.power_cap, totals.heat];
 
         // The energy counter moves in steps, so a mean over a short time can show any power.
-        let means = power
+        let mean_watts = power
             .iter()
-            .filter(|level| level.to - level.from >= Millis::SECOND)
-            .map(|level| level.value / 10.0);
+            .filter(|mean| mean.to - mean.from >= Millis::SECOND)
+            .map(|mean| mean.value / 10.0);
         let last_watts = std::mem::replace(&mut self.last_watts, gauges.power_watts);
-        let highest = means.chain(last_watts).chain(gauges.power_watts).reduce(f64::max);
+        let highest = mean_watts.chain(last_watts).chain(gauges.power_watts).reduce(f64::max);
         let fraction_of_limit =
             highest.zip(gauges.power_limit_watts).map(|(watts, limit)| watts / limit);
 
-        self.throttling.levels(totals, fraction_of_limit, clock::boot())
+        self.throttling.means(totals, fraction_of_limit, clock::boot())
     }
 }

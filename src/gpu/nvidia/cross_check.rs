@@ -73,7 +73,7 @@ pub struct CrossCheck {
 }
 
 impl CrossCheck {
-    /// A gauge's level ends at the moment when it was read.
+    /// A gauge's mean ends at the moment when it was read.
     pub fn observe(
         &mut self,
         ring: &[Stretch],
@@ -85,15 +85,14 @@ impl CrossCheck {
         self.graphics.extend(graphics);
         self.gauges.extend(gauge);
         self.history.retain(|stretch| now - stretch.to < HISTORY);
-        self.graphics.retain(|level| now - level.from < HISTORY);
-        self.gauges.retain(|level| now - level.from < HISTORY);
+        self.graphics.retain(|mean| now - mean.from < HISTORY);
+        self.gauges.retain(|mean| now - mean.from < HISTORY);
         let Some(reached) = self.history.back().map(|stretch| stretch.to) else { return };
-        while let Some(level) = self.graphics.pop_front_if(|level| level.to <= reached) {
-            self.compare_with_gpm(level);
+        while let Some(mean) = self.graphics.pop_front_if(|mean| mean.to <= reached) {
+            self.compare_with_gpm(mean);
         }
-        while let Some(level) = self.gauges.pop_front_if(|level| level.to + AFTER_GAUGE <= reached)
-        {
-            self.compare_with_gauge(level);
+        while let Some(mean) = self.gauges.pop_front_if(|mean| mean.to + AFTER_GAUGE <= reached) {
+            self.compare_with_gauge(mean);
         }
     }
 
@@ -111,11 +110,11 @@ impl CrossCheck {
         (10 * covered >= 9 * (to - from).0 && covered > 0).then_some(inside)
     }
 
-    fn compare_with_gpm(&mut self, level: IntervalMean) {
-        let Some(stretches) = self.ring_between(level.from, level.to) else { return };
-        let weight = level.to - level.from;
+    fn compare_with_gpm(&mut self, mean: IntervalMean) {
+        let Some(stretches) = self.ring_between(mean.from, mean.to) else { return };
+        let weight = mean.to - mean.from;
         let ring = 100.0 * stretches.iter().map(Stretch::work).sum::<f64>() / weight.0 as f64;
-        let reference = level.value / 10.0;
+        let reference = mean.value / 10.0;
         if ring.max(reference) >= BUSY_PERCENT {
             self.against_gpm.add(Comparison { weight, ring, reference });
         }
@@ -123,15 +122,15 @@ impl CrossCheck {
 
     /// Bursts make a gauge read anything, so it disagrees only by as much as it lies outside all
     /// the samples near it.
-    fn compare_with_gauge(&mut self, level: IntervalMean) {
-        let nearby = self.ring_between(level.to - BEFORE_GAUGE, level.to + AFTER_GAUGE);
+    fn compare_with_gauge(&mut self, mean: IntervalMean) {
+        let nearby = self.ring_between(mean.to - BEFORE_GAUGE, mean.to + AFTER_GAUGE);
         let percents = || nearby.iter().flatten().filter_map(|stretch| stretch.percent);
         let Some((min, max)) = percents().reduce(f64::min).zip(percents().reduce(f64::max)) else {
             return;
         };
-        let reference = level.value / 10.0;
+        let reference = mean.value / 10.0;
         if max.max(reference) >= BUSY_PERCENT {
-            let weight = level.to - level.from;
+            let weight = mean.to - mean.from;
             self.against_gauge.add(Comparison {
                 weight,
                 ring: reference.clamp(min, max),

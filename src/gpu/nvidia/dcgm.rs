@@ -144,7 +144,7 @@ impl Dcgm {
             values.push((Metric::MemoryActivity, row.memory));
             values.push((Metric::Utilization, row.graphics));
         }
-        device.levels.extend(values.into_iter().filter_map(|(metric, value)| {
+        device.means.extend(values.into_iter().filter_map(|(metric, value)| {
             Some(IntervalMean { metric, from, to: *at, value: value? * 1000.0, gauge: false })
         }));
     }

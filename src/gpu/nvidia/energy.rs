@@ -132,7 +132,7 @@ impl EnergyMeter {
     }
 
     /// Gives the means of power since the last poll.
-    pub fn levels(&mut self, sensors: &impl Sensors, reason: PollReason) -> Vec<IntervalMean> {
+    pub fn means(&mut self, sensors: &impl Sensors, reason: PollReason) -> Vec<IntervalMean> {
         let at_boundary = reason == PollReason::HoldBoundary;
         let last_milliwatts = self.milliwatts();
         let milliwatts = self.read_power(sensors);
@@ -144,9 +144,9 @@ impl EnergyMeter {
         self.update_audit(total, now);
 
         let uses_counter = !was_stuck && !self.uses_power();
-        let levels = match total {
+        let means = match total {
             Some(total) if uses_counter && at_boundary => {
-                self.levels_at_boundary(sensors, total, milliwatts)
+                self.means_at_boundary(sensors, total, milliwatts)
             }
             Some(total) if uses_counter && self.counter.is_at(total) => return Vec::new(),
             Some(total) if uses_counter => {
@@ -158,23 +158,23 @@ impl EnergyMeter {
                 if let Some(total) = total {
                     self.counter.advance(now, total);
                 }
-                Vec::from_iter(self.level_from_power())
+                Vec::from_iter(self.mean_from_power())
             }
         };
-        if let [level] = &levels[..]
+        if let [mean] = &means[..]
             && let Some(before) = last_milliwatts
             && let Some(after) = milliwatts
         {
             let likely = 0.7 * before.min(after)..=1.4 * before.max(after);
-            self.is_suspect |= !likely.contains(&(level.value * 100.0));
+            self.is_suspect |= !likely.contains(&(mean.value * 100.0));
         }
-        if (!at_boundary || !levels.is_empty())
+        if (!at_boundary || !means.is_empty())
             && let Some(sum) = &mut self.power
         {
             sum.since = sum.until;
             sum.millijoules = 0.0;
         }
-        levels
+        means
     }
 
     fn read_total(&mut self, sensors: &impl Sensors) -> Option<u64> {
@@ -234,7 +234,7 @@ impl EnergyMeter {
 
     /// One step can be several percent of a short job. So this waits for the counter to move, and
     /// divides that step's energy between the two sides of a hold's boundary.
-    fn levels_at_boundary(
+    fn means_at_boundary(
         &mut self,
         sensors: &impl Sensors,
         total: u64,
@@ -269,9 +269,9 @@ impl EnergyMeter {
             _ => mean_of_step,
         };
         let before_boundary = (rate_before * uncounted.as_seconds()).min(rise);
-        let levels =
+        let means =
             [self.advance(boundary, total + before_boundary as u64), self.advance(moved, next)];
-        levels.into_iter().flatten().collect()
+        means.into_iter().flatten().collect()
     }
 
     fn advance(&mut self, to: BootMs, total: u64) -> Option<IntervalMean> {
@@ -287,7 +287,7 @@ impl EnergyMeter {
         Some(mean_power(from, to, millijoules as f64))
     }
 
-    fn level_from_power(&self) -> Option<IntervalMean> {
+    fn mean_from_power(&self) -> Option<IntervalMean> {
         let sum = self.power.filter(|sum| sum.since < sum.until)?;
         Some(IntervalMean { gauge: true, ..mean_power(sum.since, sum.until, sum.millijoules) })
     }

@@ -59,7 +59,7 @@ fn measure(
     polls.sort_unstable();
 
     let mut meter = EnergyMeter::new(model, Some(700_000.0), BootMs(0));
-    let mut levels = Vec::new();
+    let mut means = Vec::new();
     let mut is_counter_wrong = false;
     for at in polls {
         while let Some(pause) = meter.pause().filter(|pause| driver.now.get() + pause.0 < at) {
@@ -69,15 +69,15 @@ fn measure(
         driver.now.set(driver.now.get().max(at));
         let is_boundary = at == start || at == end;
         let reason = if is_boundary { PollReason::HoldBoundary } else { PollReason::Routine };
-        levels.extend(meter.levels(&driver, reason));
+        means.extend(meter.means(&driver, reason));
         is_counter_wrong |= meter.is_counter_wrong();
     }
-    let time = |level: &IntervalMean| (level.to.0.min(end) - level.from.0.max(start)).max(0);
-    assert_eq!(levels.iter().map(time).sum::<i64>(), end - start);
-    let measured: f64 = levels.iter().map(|level| time(level) as f64 * level.value / 10.0).sum();
+    let time = |mean: &IntervalMean| (mean.to.0.min(end) - mean.from.0.max(start)).max(0);
+    assert_eq!(means.iter().map(time).sum::<i64>(), end - start);
+    let measured: f64 = means.iter().map(|mean| time(mean) as f64 * mean.value / 10.0).sum();
     Measured {
         ratio: measured / (driver.energy[end as usize] - driver.energy[start as usize]),
-        is_marked: levels.iter().any(|level| level.gauge && time(level) > 0),
+        is_marked: means.iter().any(|mean| mean.gauge && time(mean) > 0),
         is_counter_wrong,
     }
 }

@@ -38,7 +38,7 @@ impl<'a> GpmMeter<'a> {
     }
 
     /// The means since the last sample of a card, or of one of its instances.
-    pub fn levels(
+    pub fn means(
         &mut self,
         nvml: &'a Nvml,
         card: &Device<'a>,
@@ -58,14 +58,14 @@ impl<'a> GpmMeter<'a> {
             let to = clock::boot();
             let previous =
                 self.0.remove(&device.uuid).filter(|(from, _)| to - *from <= MAX_INTERVAL);
-            let means = previous.map(|(from, previous)| {
+            let results = previous.map(|(from, previous)| {
                 Ok((from, to, gpm::gpm_metrics_get(nvml, &previous, &sample, &ids)?))
             });
             self.0.insert(device.uuid.clone(), (to, sample));
-            means.transpose()
+            results.transpose()
         };
         let Ok(Some((from, to, results))) = calls.make(Call::Gpm, read) else { return Vec::new() };
-        let mut levels = Vec::new();
+        let mut means = Vec::new();
         for (result, (_, metric)) in results.into_iter().zip(wanted) {
             let Some(percent) =
                 result.ok().map(|result| result.value).filter(|value| !value.is_nan())
@@ -73,7 +73,7 @@ impl<'a> GpmMeter<'a> {
                 continue;
             };
             if (-0.01..=101.0).contains(&percent) {
-                levels.push(IntervalMean {
+                means.push(IntervalMean {
                     metric,
                     from,
                     to,
@@ -84,6 +84,6 @@ impl<'a> GpmMeter<'a> {
                 calls.note_impossible(Call::Gpm);
             }
         }
-        levels
+        means
     }
 }

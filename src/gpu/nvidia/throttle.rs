@@ -28,7 +28,7 @@ struct ThrottleCounter {
 }
 
 impl ThrottleCounter {
-    fn level(&mut self, metric: Metric, total: Option<u64>, to: BootMs) -> Option<IntervalMean> {
+    fn mean(&mut self, metric: Metric, total: Option<u64>, to: BootMs) -> Option<IntervalMean> {
         let carried = std::mem::take(&mut self.carried);
         let (from, nanoseconds) = self.counter.advance(to, total?)?;
         let growth = nanoseconds as f64 / 1e6;
@@ -53,28 +53,28 @@ pub struct ThrottleMeter {
 
 impl ThrottleMeter {
     /// `fraction_of_limit` is the highest power since the last call, divided by the limit.
-    pub fn levels(
+    pub fn means(
         &mut self,
         totals: ThrottleTotals,
         fraction_of_limit: Option<f64>,
         now: BootMs,
     ) -> Vec<IntervalMean> {
         let Self { power_cap, heat, software_heat, hardware_heat, power_brake } = self;
-        let mut capped = power_cap.level(Metric::PowerThrottle, totals.power_cap, now);
-        capped = capped.zip(fraction_of_limit).map(|(level, fraction)| {
-            if fraction >= NEAR_THE_CAP { level } else { IntervalMean { value: 0.0, ..level } }
+        let mut capped = power_cap.mean(Metric::PowerThrottle, totals.power_cap, now);
+        capped = capped.zip(fraction_of_limit).map(|(mean, fraction)| {
+            if fraction >= NEAR_THE_CAP { mean } else { IntervalMean { value: 0.0, ..mean } }
         });
         // The two counters of each pair can run at the same time, so they are not added.
         let larger = |pair: [Option<IntervalMean>; 2]| {
             pair.into_iter().flatten().max_by(|a, b| a.value.total_cmp(&b.value))
         };
         let hot = larger([
-            heat.level(Metric::ThermalThrottle, totals.heat, now),
-            software_heat.level(Metric::ThermalThrottle, totals.software_heat, now),
+            heat.mean(Metric::ThermalThrottle, totals.heat, now),
+            software_heat.mean(Metric::ThermalThrottle, totals.software_heat, now),
         ]);
         let braked = larger([
-            hardware_heat.level(Metric::HardwareSlowdown, totals.hardware_heat, now),
-            power_brake.level(Metric::HardwareSlowdown, totals.power_brake, now),
+            hardware_heat.mean(Metric::HardwareSlowdown, totals.hardware_heat, now),
+            power_brake.mean(Metric::HardwareSlowdown, totals.power_brake, now),
         ]);
         [capped, hot, braked].into_iter().flatten().collect()
     }
@@ -92,10 +92,7 @@ mod tests {
                 power_cap: Some(total_millis * 1_000_000),
                 ..ThrottleTotals::default()
             };
-            meter
-                .levels(totals, Some(fraction_of_limit), BootMs(at))
-                .first()
-                .map(|level| level.value)
+            meter.means(totals, Some(fraction_of_limit), BootMs(at)).first().map(|mean| mean.value)
         };
         assert_eq!(poll(0, 0, 1.0), None);
         assert_eq!(poll(15_000, 3900, 110.0 / 350.0), Some(0.0));

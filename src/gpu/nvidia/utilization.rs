@@ -1,5 +1,5 @@
 //! Chooses the source of a card's utilization: the sample ring, and where that is missing, silent
-//! or wrong, GPM or the gauge. A level that the ring did not give or GPM confirm is marked.
+//! or wrong, GPM or the gauge. A mean that the ring did not give or GPM confirm is marked.
 
 use super::cross_check::CrossCheck;
 use super::ring::{MAX_LOOKBACK, Ring, RingReading, Stretch};
@@ -103,7 +103,7 @@ impl UtilizationMeter {
     }
 
     /// Gives the means that are new at this poll, in order of time.
-    pub fn levels(&mut self, sources: &UtilizationSources) -> Vec<IntervalMean> {
+    pub fn means(&mut self, sources: &UtilizationSources) -> Vec<IntervalMean> {
         let UtilizationSources { now, gauge, gpm, .. } = *sources;
         let last_poll = std::mem::replace(&mut self.last_poll, now);
         let last_gauge = std::mem::replace(&mut self.last_gauge, gauge);
@@ -113,13 +113,13 @@ impl UtilizationMeter {
             self.failing_for += since_last_poll;
             stretches = None;
         }
-        let mut levels = Vec::new();
-        let idle_gap = self.decide_gap(stretches.as_deref().unwrap_or_default(), &mut levels);
+        let mut means = Vec::new();
+        let idle_gap = self.decide_gap(stretches.as_deref().unwrap_or_default(), &mut means);
         let Some(mut stretches) = stretches else {
             if let Some(mean) = self.without_ring(sources) {
-                self.push(&mut levels, mean);
+                self.push(&mut means, mean);
             }
-            return levels;
+            return means;
         };
 
         let ring_work: f64 = stretches.iter().map(Stretch::work).sum();
@@ -152,7 +152,7 @@ impl UtilizationMeter {
 
         let is_ring_wrong = self.is_ring_wrong();
         if !is_ring_wrong {
-            self.push_stretches(&mut levels, &stretches, verdict);
+            self.push_stretches(&mut means, &stretches, verdict);
         }
         if self.sleeps || matches!(verdict, GpmVerdict::Confirmed) {
             for stretch in &mut stretches {
@@ -162,10 +162,10 @@ impl UtilizationMeter {
         if let Some(gap) = idle_gap {
             stretches.insert(0, gap);
         }
-        let graphics = if let GpmReading::Graphics(level) = gpm { Some(level) } else { None };
-        let gauge_level =
+        let graphics = if let GpmReading::Graphics(mean) = gpm { Some(mean) } else { None };
+        let gauge_mean =
             gauge.map(|percent| self.marked(last_poll.max(now - MAX_LOOKBACK), now, percent));
-        self.cross_check.observe(&stretches, graphics, gauge_level, now);
+        self.cross_check.observe(&stretches, graphics, gauge_mean, now);
 
         if has_stopped {
             self.failing_for += since_last_poll;
@@ -174,9 +174,9 @@ impl UtilizationMeter {
         if (has_stopped || is_ring_wrong)
             && let Some(mean) = self.without_ring(sources)
         {
-            self.push(&mut levels, mean);
+            self.push(&mut means, mean);
         }
-        levels
+        means
     }
 
     fn explain_silence(
@@ -224,7 +224,7 @@ impl UtilizationMeter {
     fn decide_gap(
         &mut self,
         stretches: &[Stretch],
-        levels: &mut Vec<IntervalMean>,
+        means: &mut Vec<IntervalMean>,
     ) -> Option<Stretch> {
         let UndecidedGap { gap, gpm } = self.undecided.take()?;
         let ring_has_the_work = stretches
@@ -232,18 +232,18 @@ impl UtilizationMeter {
             .any(|stretch| stretch.work() > 0.0 && stretch.from <= gpm.to + self.timing_error());
         if ring_has_the_work {
             let idle = self.exact(gap.from, gap.to, 0.0);
-            self.push(levels, IntervalMean { gauge: self.is_ring_wrong(), ..idle });
+            self.push(means, IntervalMean { gauge: self.is_ring_wrong(), ..idle });
             return Some(Stretch { percent: Some(0.0), ..gap });
         }
         let percent = 100.0 * work_of(gpm) / gap.millis();
-        self.push(levels, self.marked(gap.from, gap.to, percent.min(100.0)));
+        self.push(means, self.marked(gap.from, gap.to, percent.min(100.0)));
         None
     }
 
     /// Records the ring's samples, and the gaps between them as far as those are known.
     fn push_stretches(
         &mut self,
-        levels: &mut Vec<IntervalMean>,
+        means: &mut Vec<IntervalMean>,
         stretches: &[Stretch],
         verdict: GpmVerdict,
     ) {
@@ -259,7 +259,7 @@ impl UtilizationMeter {
                 (None, _) if self.sleeps => self.marked(from, to, 0.0),
                 (None, _) => continue,
             };
-            self.push(levels, mean);
+            self.push(means, mean);
         }
     }
 
@@ -273,9 +273,9 @@ impl UtilizationMeter {
     }
 
     fn trusted_graphics(&self, gpm: GpmReading) -> Option<IntervalMean> {
-        let GpmReading::Graphics(level) = gpm else { return None };
+        let GpmReading::Graphics(mean) = gpm else { return None };
         let is_wrong = self.cross_check.wrong_source() == Some(ReadingSource::Gpm);
-        (!is_wrong && !self.cross_check.lacks_graphics()).then_some(level)
+        (!is_wrong && !self.cross_check.lacks_graphics()).then_some(mean)
     }
 
     /// Gives GPM's mean, or else the gauge, for the time that the ring does not cover.
@@ -295,19 +295,19 @@ impl UtilizationMeter {
     }
 
     /// Appends a mean, without any time that has been given out before.
-    fn push(&mut self, levels: &mut Vec<IntervalMean>, mut new: IntervalMean) {
+    fn push(&mut self, means: &mut Vec<IntervalMean>, mut new: IntervalMean) {
         new.from = new.from.max(self.covered);
         if new.from >= new.to {
             return;
         }
         self.covered = new.to;
-        match levels.last_mut() {
+        match means.last_mut() {
             Some(last)
                 if last.to == new.from && last.value == new.value && last.gauge == new.gauge =>
             {
                 last.to = new.to
             }
-            _ => levels.push(new),
+            _ => means.push(new),
         }
     }
 

@@ -50,7 +50,7 @@ impl Driver {
         polls.sort_unstable();
 
         let mut meter = UtilizationMeter::new(Metric::Utilization, BootMs(polls[0]));
-        let mut levels = Vec::new();
+        let mut means = Vec::new();
         let mut agreements = Vec::new();
         let mut gpm_read = None;
         for now in polls {
@@ -77,7 +77,7 @@ impl Driver {
                 gpm_read = Some(now);
             }
             let gauge = Some((self.gauge_scale * self.mean(now - 200, now)).round());
-            levels.extend(meter.levels(&UtilizationSources {
+            means.extend(meter.means(&UtilizationSources {
                 now: BootMs(now),
                 ring: Some(ring),
                 gauge,
@@ -85,7 +85,7 @@ impl Driver {
             }));
             agreements.push(meter.agreement());
         }
-        (levels, agreements)
+        (means, agreements)
     }
 }
 
@@ -95,12 +95,12 @@ struct JobFigures {
     marked: i64,
 }
 
-fn job_figures(levels: &[IntervalMean]) -> JobFigures {
-    assert!(levels.windows(2).all(|pair| pair[0].to <= pair[1].from), "{levels:?}");
-    let time = |level: &IntervalMean| (level.to.0.min(JOB.1) - level.from.0.max(JOB.0)).max(0);
-    let measured: i64 = levels.iter().map(time).sum();
-    let sum: f64 = levels.iter().map(|level| time(level) as f64 * level.value / 10.0).sum();
-    let marked = levels.iter().filter(|level| level.gauge).map(time).sum();
+fn job_figures(means: &[IntervalMean]) -> JobFigures {
+    assert!(means.windows(2).all(|pair| pair[0].to <= pair[1].from), "{means:?}");
+    let time = |mean: &IntervalMean| (mean.to.0.min(JOB.1) - mean.from.0.max(JOB.0)).max(0);
+    let measured: i64 = means.iter().map(time).sum();
+    let sum: f64 = means.iter().map(|mean| time(mean) as f64 * mean.value / 10.0).sum();
+    let marked = means.iter().filter(|mean| mean.gauge).map(time).sum();
     JobFigures { percent: sum / measured as f64, measured, marked }
 }
 
@@ -132,8 +132,8 @@ fn a_job_is_within_two_points_and_raises_no_alarm_whatever_the_rings_clock() {
         for (nth_load, load) in LOADS.into_iter().enumerate() {
             for (sleeps, gpm_scale) in [(true, Some(1.0)), (true, None), (false, None)] {
                 let driver = Driver { load, timestamp, sleeps, gpm_scale, ..AWKWARD };
-                let (levels, agreements) = driver.run();
-                let JobFigures { percent, measured, marked } = job_figures(&levels);
+                let (means, agreements) = driver.run();
+                let JobFigures { percent, measured, marked } = job_figures(&means);
                 let case = format!("clock {nth_clock}, load {nth_load}, {sleeps}, {gpm_scale:?}");
                 assert!((percent - driver.mean(JOB.0, JOB.1)).abs() <= 2.0, "{case}: {percent}");
                 assert_eq!(measured, JOB.1 - JOB.0, "{case}");
@@ -168,8 +168,8 @@ fn a_source_that_is_plainly_wrong_is_named_and_not_used() {
         ("GPM from 0 to 1", Driver { gpm_scale: Some(0.01), ..steady }, ReadingSource::Gpm),
         ("the gauge", Driver { gauge_scale: 0.5, ..steady }, ReadingSource::Gauge),
     ] {
-        let (levels, agreements) = driver.run();
-        let JobFigures { percent, measured, marked } = job_figures(&levels);
+        let (means, agreements) = driver.run();
+        let JobFigures { percent, measured, marked } = job_figures(&means);
         assert!((percent - driver.mean(JOB.0, JOB.1)).abs() <= 2.0, "{case}: {percent}");
         assert_eq!(marked, if wrong == ReadingSource::Ring { measured } else { 0 }, "{case}");
         assert_eq!(agreements.last().unwrap().wrong, [wrong], "{case}");
@@ -186,8 +186,8 @@ fn with_no_ring_the_gauge_stands_for_at_most_ten_seconds() {
             gauge: Some(40.0),
             gpm: GpmReading::Absent,
         };
-        let [level] = meter.levels(&sources)[..] else { panic!() };
-        (level.from.0, level.to.0, level.value, level.gauge)
+        let [mean] = meter.means(&sources)[..] else { panic!() };
+        (mean.from.0, mean.to.0, mean.value, mean.gauge)
     };
     assert_eq!(poll(5000), (0, 5000, 400.0, true));
     assert_eq!(poll(65_000), (55_000, 65_000, 400.0, true));
@@ -196,8 +196,8 @@ fn with_no_ring_the_gauge_stands_for_at_most_ten_seconds() {
 #[test]
 fn short_bursts_that_only_gpm_sees_are_not_recorded_as_idle() {
     let load = |at| if (2000..2300).contains(&(at % 5000)) { 100.0 } else { 0.0 };
-    let (levels, _) = Driver { load, frozen: (0, i64::MAX), ..AWKWARD }.run();
-    let JobFigures { percent, measured, marked } = job_figures(&levels);
+    let (means, _) = Driver { load, frozen: (0, i64::MAX), ..AWKWARD }.run();
+    let JobFigures { percent, measured, marked } = job_figures(&means);
     assert!((percent - 6.0).abs() <= 0.2, "{percent}");
     assert_eq!(measured, JOB.1 - JOB.0);
     assert!(marked > 19_000, "{marked}");
@@ -206,8 +206,8 @@ fn short_bursts_that_only_gpm_sees_are_not_recorded_as_idle() {
 #[test]
 fn a_gap_in_a_sleeping_ring_gets_the_work_that_gpm_saw() {
     let load = |at| if (76_000..80_000).contains(&at) { 100.0 } else { 0.0 };
-    let (levels, _) = Driver { load, frozen: (77_000, 79_000), ..AWKWARD }.run();
-    let JobFigures { percent, marked, .. } = job_figures(&levels);
+    let (means, _) = Driver { load, frozen: (77_000, 79_000), ..AWKWARD }.run();
+    let JobFigures { percent, marked, .. } = job_figures(&means);
     assert!((percent - 20.0).abs() <= 0.5, "{percent}");
     assert!(marked >= 2000, "{marked}");
 }

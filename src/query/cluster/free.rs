@@ -93,7 +93,7 @@ pub fn offers(config: &Config, query: &FreeQuery) -> Result<FreeAnswer> {
             time: query.extras.time,
             user: query.user.clone(),
         };
-        let placements = fit::places(&cluster.slurm, &request, now);
+        let placements = fit::placements(&cluster.slurm, &request, now);
         if placements.is_empty() && cluster.has_slurm {
             let obstacle = obstacle::find(&cluster.slurm.nodes, &request, query.partitions);
             answer.obstacles.push(ClusterObstacle { cluster: cluster.name.clone(), obstacle });

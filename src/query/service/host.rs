@@ -23,7 +23,7 @@ pub struct DaemonState {
     pub is_node: bool,
     /// The reason why the collector is not getting the records, if it is not.
     pub unsent: Option<String>,
-    pub vitals: DaemonCounters,
+    pub counters: DaemonCounters,
     pub time: ServiceTime,
 }
 

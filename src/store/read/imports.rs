@@ -8,7 +8,7 @@ use crate::model::replication::Owner;
 use crate::model::{Device, DeviceId, Hold, HoldDetail, Millis, Peaks, RunId, Span};
 use crate::store::Store;
 use crate::store::sql::row::{Where, params};
-use crate::store::write::imports::LONGEST_IMPORT;
+use crate::store::write::imports::MAX_IMPORT_LENGTH;
 
 impl Store {
     /// Visits the imported runs that overlap a window. In `conditions`, the run is called `o`.
@@ -18,7 +18,7 @@ impl Store {
         window: Span,
         mut visit: impl FnMut(&Owner, Span, &ImportedGpus),
     ) -> Result<()> {
-        let Some(longest) = self.numeric_setting(LONGEST_IMPORT)? else { return Ok(()) };
+        let Some(longest) = self.numeric_setting(MAX_IMPORT_LENGTH)? else { return Ok(()) };
         if window.is_empty() {
             return Ok(());
         }

@@ -252,8 +252,8 @@ impl Store {
             ReplicatedRow::Uptime(uptime) => self.put_uptime(epoch.id, &uptime),
             ReplicatedRow::Processes(processes) => self.put_processes(epoch.id, &processes),
             ReplicatedRow::Event(event) => self.put_event(epoch.id, &event),
-            ReplicatedRow::Record { record, hold_sums: booked } => {
-                self.put_record(epoch, &record, Some(&booked))
+            ReplicatedRow::Record { record, hold_sums } => {
+                self.put_record(epoch, &record, Some(&hold_sums))
             }
             ReplicatedRow::Withdrawn(from) => {
                 epoch.known.end = epoch.known.end.min(from).max(epoch.known.start);

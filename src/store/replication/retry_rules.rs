@@ -103,8 +103,8 @@ impl Store {
             // An event never changes.
             ReplicatedRow::Event(_) => Verdict::Store,
             ReplicatedRow::Withdrawn(_) => Verdict::Keep(TOO_LATE_TO_WITHDRAW),
-            ReplicatedRow::Record { record, hold_sums: booked } => {
-                self.judge_record(epoch, record, booked)?
+            ReplicatedRow::Record { record, hold_sums } => {
+                self.judge_record(epoch, record, hold_sums)?
             }
             ReplicatedRow::NoRecord(id) => self.judge_removal(epoch, *id)?,
             ReplicatedRow::Quarter(quarter) if quarter.span.end > seen + MAX_SKEW => {

@@ -14,11 +14,11 @@ const MAX_SUM: i64 = 1 << 48;
 pub fn parse_row(text: &RawValue) -> Result<ReplicatedRow> {
     let row: ReplicatedRow = serde_json::from_str(text.get())?;
     match &row {
-        ReplicatedRow::Record { record, hold_sums: booked } => {
+        ReplicatedRow::Record { record, hold_sums } => {
             ensure!(record.start.at <= record.span().end, "a run ends before it starts");
             ensure!(
-                booked.len() == record.holds.len()
-                    && booked.iter().all(|(_, usage)| adds_up(usage)),
+                hold_sums.len() == record.holds.len()
+                    && hold_sums.iter().all(|(_, usage)| adds_up(usage)),
                 "a run's sums do not add up"
             );
         }

@@ -167,14 +167,14 @@ fn a_new_epoch_counts_from_the_end_of_the_last(kind: Kind) {
     assert_sound(&central);
     assert_eq!(send(&central, &before.batch(None), END).cursor, None, "the old life is over");
 
-    let stranger = Batch {
-        token: "stranger".into(),
+    let other_machine = Batch {
+        token: "other_machine".into(),
         cards: vec![GpuUuid("other".into())],
         ..after.batch(None)
     };
     assert!(
         central
-            .ingest(&[stranger], END + Millis::DAY)
+            .ingest(&[other_machine], END + Millis::DAY)
             .unwrap()
             .remove(0)
             .unwrap_err()

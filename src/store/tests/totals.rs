@@ -40,8 +40,8 @@ fn old_detail_expires_and_the_totals_stay(kind: Kind) {
     let (cutoff, mut theirs) = (T0 + Millis(2000 * MINUTE), central.epochs().unwrap().remove(0));
     for (store, epoch) in [(&lab.store, &mut lab.epoch), (&central, &mut theirs)] {
         let seen = |by| {
-            let books = totals_of(store, odd, by);
-            (books.rounded, books.window, in_minutes(&books.usage))
+            let totals = totals_of(store, odd, by);
+            (totals.rounded, totals.window, in_minutes(&totals.usage))
         };
         assert_eq!(seen(GroupBy::User), (false, odd, [45, 45, 18]));
         store.write(|| store.expire_samples(epoch, cutoff)).unwrap();
@@ -88,9 +88,9 @@ fn others_are_anonymous_however_they_are_asked_for(kind: Kind) {
             users: users.iter().map(|user| user.to_string()).collect(),
             ..Scope::default()
         };
-        let books =
+        let totals =
             central.totals(&TotalsQuery { window, by: GroupBy::User, scope }, visible).unwrap();
-        books.groups.into_iter().map(|group| group.key).collect::<std::collections::BTreeSet<_>>()
+        totals.groups.into_iter().map(|group| group.key).collect::<std::collections::BTreeSet<_>>()
     };
     for window in [Span::ALWAYS, minutes(1, 4), minutes(15, 30)] {
         assert_eq!(keys(&me, &[], window), [GroupKey::Others, named("u5")].into());

@@ -15,7 +15,7 @@ use crate::store::Store;
 use crate::store::sql::row::{JOB, Where, params, read_columns, sum_columns};
 
 // These settings bound all imported runs, so that a query need not search the table for them.
-pub(in crate::store) const LONGEST_IMPORT: &str = "longest_import_ms";
+pub(in crate::store) const MAX_IMPORT_LENGTH: &str = "longest_import_ms";
 const IMPORTS_FROM: &str = "imports_from_ms";
 const IMPORTS_UNTIL: &str = "imports_until_ms";
 
@@ -93,13 +93,13 @@ impl Store {
     fn widen_import_bounds(&self, runs: &[Import]) -> Result<()> {
         let spans = || runs.iter().map(|run| run.span);
         let longest =
-            spans().map(|span| span.len().0).chain(self.numeric_setting(LONGEST_IMPORT)?).max();
+            spans().map(|span| span.len().0).chain(self.numeric_setting(MAX_IMPORT_LENGTH)?).max();
         let until =
             spans().map(|span| span.end.0).chain(self.numeric_setting(IMPORTS_UNTIL)?).max();
         let from =
             spans().map(|span| span.start.0).chain(self.numeric_setting(IMPORTS_FROM)?).min();
         for (name, value) in
-            [(LONGEST_IMPORT, longest), (IMPORTS_UNTIL, until), (IMPORTS_FROM, from)]
+            [(MAX_IMPORT_LENGTH, longest), (IMPORTS_UNTIL, until), (IMPORTS_FROM, from)]
         {
             if let Some(value) = value {
                 self.put_setting(name, &value.to_string())?;

@@ -157,7 +157,7 @@ impl GpuSource for SimulatedGpus {
                     instance: None,
                     share: Share::WHOLE,
                 },
-                levels: vec![IntervalMean {
+                means: vec![IntervalMean {
                     metric: Metric::Utilization,
                     from: since,
                     to: at,
