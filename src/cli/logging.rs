@@ -57,7 +57,7 @@ fn start(filter: EnvFilter) {
         .with_writer(io::stderr)
         .with_ansi(io::stderr().is_terminal());
     if journal::is_standard_error() {
-        log.event_format(journal::Format).init();
+        log.event_format(journal::JournalFormat).init();
     } else {
         log.init();
     }

@@ -3,14 +3,14 @@
 use anyhow::{Result, anyhow};
 
 use super::files::{ProjectPath, ProjectReader};
-use super::variables::{Environment, Variables};
+use super::variables::{EnvironmentVariables, Variables};
 
 /// Adds the file's variables to `found`. When a value refers to a variable, `outer` wins.
 pub fn read(
     text: &str,
     file: &ProjectPath,
     outer: &Variables,
-    found: &mut Environment,
+    found: &mut EnvironmentVariables,
     reader: &mut ProjectReader,
 ) -> Result<()> {
     let text = text.replace("\r\n", "\n");
@@ -92,7 +92,7 @@ mod tests {
 
     fn value(text: &str) -> Result<Option<String>> {
         let outer = Variables { outer: None, values: [("O".into(), "outer".into())].into() };
-        let mut found = Environment::new();
+        let mut found = EnvironmentVariables::new();
         read(text, &ProjectPath::at(".env"), &outer, &mut found, &mut ProjectReader::default())?;
         Ok(found.remove("X"))
     }

@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::variables::{self, Environment, Lookup, Variables};
+use super::variables::{self, EnvironmentVariables, Lookup, Variables};
 use super::{PlanRequest, dotenv};
 use crate::config;
 
@@ -117,7 +117,7 @@ impl ProjectReader {
 
     /// Puts the files' variables under `outer`. Among the files, the later wins.
     pub fn layer(&mut self, outer: Rc<Variables>, files: &[ProjectPath]) -> Result<Rc<Variables>> {
-        let mut values = Environment::new();
+        let mut values = EnvironmentVariables::new();
         for file in files {
             dotenv::read(&self.text(file)?, file, &outer, &mut values, self)?;
         }

@@ -8,7 +8,7 @@ use super::host::{GpuId, TargetHost};
 use super::plan::{MemoryReservation, PlacedService};
 use super::server::{Image, Launch, ModelServer, SHARDS};
 use super::shell::{self, Program, SplitCommand, UNKNOWN, UnsetVariable};
-use super::variables::{Environment, Variables};
+use super::variables::{EnvironmentVariables, Variables};
 use super::yaml::{YamlNode, YamlPosition, YamlValue};
 use super::{Remarks, dotenv, quoted};
 
@@ -105,8 +105,8 @@ fn copies(service: &YamlNode) -> Result<u32> {
     Ok(copies)
 }
 
-fn environment(service: &YamlNode, reader: &mut ProjectReader) -> Result<Environment> {
-    let mut values = Environment::new();
+fn environment(service: &YamlNode, reader: &mut ProjectReader) -> Result<EnvironmentVariables> {
+    let mut values = EnvironmentVariables::new();
     let mut unset = Vec::new();
     if let Some(YamlValue::Map(entries)) = service.get("environment").map(|node| &node.value) {
         for (name, node) in entries {
@@ -125,7 +125,7 @@ fn environment(service: &YamlNode, reader: &mut ProjectReader) -> Result<Environ
         }
     }
     let outer = Variables { outer: Some(service.position.origin.variables.clone()), values };
-    let mut found = Environment::new();
+    let mut found = EnvironmentVariables::new();
     for entry in service.items("env_file") {
         let file = entry.get("path").unwrap_or(entry).location()?;
         let position = &entry.position;
@@ -152,7 +152,7 @@ struct ComposeService<'a> {
     node: &'a YamlNode,
     host: &'a TargetHost,
     image: Image,
-    environment: Environment,
+    environment: EnvironmentVariables,
 }
 
 impl ComposeService<'_> {

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::variables::{self, Environment, MAX_VALUE_BYTES, split_closed, split_name};
+use super::variables::{self, EnvironmentVariables, MAX_VALUE_BYTES, split_closed, split_name};
 
 /// This character stands for text that only the running container knows, such as `$(nproc)`.
 pub const UNKNOWN: char = '\u{ffff}';
@@ -51,7 +51,7 @@ pub fn split(text: &str) -> Result<SplitCommand> {
 
 pub struct Program {
     pub words: Vec<String>,
-    pub environment: Environment,
+    pub environment: EnvironmentVariables,
 }
 
 pub fn base_name(path: &str) -> &str {
@@ -73,7 +73,7 @@ pub enum UnsetVariable {
 /// Gives the programs that `is_wanted` accepts, including those inside `sh -c`.
 pub fn programs(
     words: &[String],
-    environment: &Environment,
+    environment: &EnvironmentVariables,
     unset_variable: UnsetVariable,
     is_wanted: fn(&[String]) -> bool,
 ) -> Result<Vec<Program>> {
@@ -83,8 +83,8 @@ pub fn programs(
 }
 
 struct Shell {
-    exported: Environment,
-    local: Environment,
+    exported: EnvironmentVariables,
+    local: EnvironmentVariables,
     /// The positional parameters, starting with `$0`.
     arguments: Vec<String>,
     exports_all: bool,
@@ -116,10 +116,10 @@ fn script_of(words: &[String]) -> Option<&[String]> {
 }
 
 impl Shell {
-    fn with(exported: Environment) -> Self {
+    fn with(exported: EnvironmentVariables) -> Self {
         Self {
             exported,
-            local: Environment::new(),
+            local: EnvironmentVariables::new(),
             arguments: Vec::new(),
             exports_all: false,
             unset_variable: UnsetVariable::Empty,
@@ -148,7 +148,7 @@ impl Shell {
         let is_prefix =
             |word: &&String| PREFIX_WORDS.contains(&base_name(word)) || assignment(word).is_some();
         let start = words.iter().take_while(is_prefix).count();
-        let assigned: Environment =
+        let assigned: EnvironmentVariables =
             words.drain(..start).filter_map(|word| assignment(&word)).collect();
         match words.first().map(|word| base_name(word)) {
             None => {
@@ -191,7 +191,7 @@ impl Shell {
     }
 
     /// Records a wanted program, or reads the script of an inner shell.
-    fn start_program(&mut self, words: Vec<String>, assigned: Environment) -> Result<()> {
+    fn start_program(&mut self, words: Vec<String>, assigned: EnvironmentVariables) -> Result<()> {
         let mut environment = self.exported.clone();
         environment.extend(assigned);
         self.count_expansion(

@@ -8,13 +8,13 @@ use anyhow::{Result, bail, ensure};
 pub const MAX_VALUE_BYTES: usize = 1 << 20;
 const MAX_NESTING: usize = 32;
 
-pub type Environment = BTreeMap<String, String>;
+pub type EnvironmentVariables = BTreeMap<String, String>;
 pub type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 /// Variables come in layers: the process, its `.env`, an include's `.env`. An outer layer wins.
 pub struct Variables {
     pub outer: Option<Rc<Variables>>,
-    pub values: Environment,
+    pub values: EnvironmentVariables,
 }
 
 impl Variables {
@@ -97,7 +97,8 @@ mod tests {
     use super::*;
 
     fn expanded(text: &str) -> Result<String> {
-        let set = Environment::from([("A".into(), "a".into()), ("E".into(), String::new())]);
+        let set =
+            EnvironmentVariables::from([("A".into(), "a".into()), ("E".into(), String::new())]);
         interpolate(text, &|name| set.get(name).cloned(), &mut Vec::new())
     }
 

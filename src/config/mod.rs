@@ -18,7 +18,7 @@ use serde::Deserialize;
 
 pub use bad_argument::BadArgument;
 pub use files::{read_input, read_secret, read_text};
-pub use policy::{ByPartition, Idle, Mail, Report, Thresholds};
+pub use policy::{ByPartition, Idle, Mail, ReportSettings, Thresholds};
 use values::{CENTURY, absolute, gpu_map, postgres_url, seconds_between, urls, workspaces, zone};
 
 use crate::model::{Millis, Zone};
@@ -69,7 +69,7 @@ pub struct Config {
     pub clusters: Vec<Cluster>,
     pub findings: ByPartition<Thresholds>,
     pub idle: ByPartition<Idle>,
-    pub report: Report,
+    pub report: ReportSettings,
     pub mail: Mail,
 }
 
@@ -257,7 +257,7 @@ impl Default for Config {
             clusters: Vec::new(),
             findings: ByPartition::default(),
             idle: ByPartition::default(),
-            report: Report::default(),
+            report: ReportSettings::default(),
             mail: Mail::default(),
         }
     }

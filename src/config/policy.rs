@@ -233,7 +233,7 @@ fn time_or_never<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Millis>, 
 /// The settings under `[report]`.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Report {
+pub struct ReportSettings {
     pub schedule: Schedule,
     pub folder: Option<PathBuf>,
     #[serde(deserialize_with = "addresses")]

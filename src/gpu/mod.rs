@@ -15,7 +15,7 @@ mod reader;
 mod status;
 
 pub use child::serve;
-pub use nvidia::dcgm::Dcgm;
+pub use nvidia::dcgm::DcgmReader;
 pub use protocol::PollReason;
 pub use reader::{GpuReader, LostCard, Round, STILL_STARTING};
 pub use status::{GpuListing, statuses};

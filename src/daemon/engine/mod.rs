@@ -32,7 +32,7 @@ use super::workers::slurm_poller::{PollRequest, PollResult};
 use crate::accounting::run_evidence::RunEvidence;
 use crate::accounting::timekeeper::Timekeeper;
 use crate::config::Config;
-use crate::gpu::{Dcgm, PollReason, Round};
+use crate::gpu::{DcgmReader, PollReason, Round};
 use crate::model::{BootMs, HookKind, Millis, SlurmSettings, Span, Stamp, UnixMs};
 use crate::query::service::DaemonState;
 use crate::slurm::SlurmNode;
@@ -79,7 +79,7 @@ pub struct Engine {
     clock_checks: ClockChecks,
 
     gpus: Box<dyn GpuSource>,
-    dcgm: Dcgm,
+    dcgm: DcgmReader,
     /// An admin has run `sgpu admin release`, so the daemon keeps the GPUs closed.
     is_released: bool,
     last_poll_at: UnixMs,
@@ -137,7 +137,7 @@ impl Engine {
             machine,
             recorder,
             gpus: environment.gpus,
-            dcgm: Dcgm::new(&config.dcgm),
+            dcgm: DcgmReader::new(&config.dcgm),
             is_released: boot_id.is_some() && released_in_boot == boot_id,
             pending_hooks: PendingHooks::open(&config.state_dir),
             boot_id,

@@ -22,21 +22,21 @@ const AFTER_GAUGE: Millis = Millis(300);
 const HISTORY: Millis = Millis::seconds(40);
 
 #[derive(Clone, Copy, Debug)]
-struct Comparison {
+struct RingComparison {
     weight: Millis,
     ring: f64,
     reference: f64,
 }
 
 #[derive(Debug, Default)]
-struct ComparisonWindow(VecDeque<Comparison>);
+struct ComparisonWindow(VecDeque<RingComparison>);
 
 impl ComparisonWindow {
     fn time(&self) -> Millis {
         self.0.iter().fold(Millis::ZERO, |sum, comparison| sum + comparison.weight)
     }
 
-    fn add(&mut self, comparison: Comparison) {
+    fn add(&mut self, comparison: RingComparison) {
         self.0.push_back(comparison);
         while self.time() > WINDOW && self.0.len() > MIN_COMPARISONS {
             self.0.pop_front();
@@ -116,7 +116,7 @@ impl CrossCheck {
         let ring = 100.0 * stretches.iter().map(Stretch::work).sum::<f64>() / weight.0 as f64;
         let reference = mean.value / 10.0;
         if ring.max(reference) >= BUSY_PERCENT {
-            self.against_gpm.add(Comparison { weight, ring, reference });
+            self.against_gpm.add(RingComparison { weight, ring, reference });
         }
     }
 
@@ -131,7 +131,7 @@ impl CrossCheck {
         let reference = mean.value / 10.0;
         if max.max(reference) >= BUSY_PERCENT {
             let weight = mean.to - mean.from;
-            self.against_gauge.add(Comparison {
+            self.against_gauge.add(RingComparison {
                 weight,
                 ring: reference.clamp(min, max),
                 reference,

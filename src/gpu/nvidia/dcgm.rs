@@ -44,7 +44,7 @@ enum DmonEvent {
     Failed(String),
 }
 
-pub struct Dcgm {
+pub struct DcgmReader {
     settings: config::Dcgm,
     events: Option<Receiver<DmonEvent>>,
     /// Dropping this ends `dcgmi`.
@@ -56,7 +56,7 @@ pub struct Dcgm {
     pub problem: Option<String>,
 }
 
-impl Dcgm {
+impl DcgmReader {
     pub fn new(settings: &config::Dcgm) -> Self {
         Self {
             settings: settings.clone(),

@@ -130,7 +130,7 @@ enum ContainerSource {
 }
 
 #[derive(Serialize, Deserialize)]
-struct ScanRequest {
+struct SourceRequest {
     source: ContainerSource,
     workspaces: Vec<String>,
 }
@@ -213,14 +213,14 @@ fn query_all<'a>(
     std::thread::scope(|threads| {
         let start = |(source, known): (&ContainerSource, Option<ScanReply>)| {
             let request =
-                ScanRequest { source: source.clone(), workspaces: settings.workspaces.clone() };
+                SourceRequest { source: source.clone(), workspaces: settings.workspaces.clone() };
             threads.spawn(move || known.unwrap_or_else(|| query_source(&request)))
         };
         sources.map(start).collect::<Vec<_>>().into_iter().map(exec::joined).collect()
     })
 }
 
-fn query_source(request: &ScanRequest) -> ScanReply {
+fn query_source(request: &SourceRequest) -> ScanReply {
     let (source_name, rootless) = match &request.source {
         ContainerSource::Processes => ("the list of processes".to_owned(), None),
         ContainerSource::Engine { socket, rootless, .. } => {
@@ -288,10 +288,10 @@ fn sanitize(text: &str) -> String {
 /// Runs in the child process, and prints one source's containers.
 pub fn serve(request: &str) {
     let read = || match serde_json::from_str(request)? {
-        ScanRequest { source: ContainerSource::Processes, .. } => {
+        SourceRequest { source: ContainerSource::Processes, .. } => {
             daemonless::scan().map(|found| Some(EngineListing { found, problems: Vec::new() }))
         }
-        ScanRequest { source: ContainerSource::Engine { socket, origin, .. }, workspaces } => {
+        SourceRequest { source: ContainerSource::Engine { socket, origin, .. }, workspaces } => {
             engine::list(&socket, origin, workspaces)
         }
     };

@@ -25,7 +25,7 @@ pub struct KnownNames {
     pub nodes: BTreeSet<String>,
 }
 
-type Comparison = fn(&str, &str) -> bool;
+type NameMatcher = fn(&str, &str) -> bool;
 
 fn equal_ignoring_case(a: &str, b: &str) -> bool {
     a.to_lowercase() == b.to_lowercase()
@@ -40,7 +40,7 @@ impl IdleRules {
         // Until Slurm has described a job, a missing account may be any account. After that, the
         // job has none.
         let is_described = job.name.is_some();
-        let is_listed = |list: &[String], name: &Option<String>, is_same: Comparison| match name {
+        let is_listed = |list: &[String], name: &Option<String>, is_same: NameMatcher| match name {
             Some(name) => list.iter().any(|entry| is_same(entry, name)),
             None => !is_described && !list.is_empty(),
         };
@@ -55,7 +55,7 @@ impl IdleRules {
 
     /// Returns each setting, with those of its entries that match none of the known names.
     pub fn unmatched(&self, known: &KnownNames) -> Vec<(&'static str, Vec<String>)> {
-        let unknown_entries = |list: &[String], names: &BTreeSet<String>, is_same: Comparison| {
+        let unknown_entries = |list: &[String], names: &BTreeSet<String>, is_same: NameMatcher| {
             let is_unknown = |entry: &&String| !names.iter().any(|name| is_same(entry, name));
             list.iter().filter(is_unknown).cloned().collect()
         };

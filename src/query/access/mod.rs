@@ -1,4 +1,4 @@
-//! The privacy rule. [`Access`] decides whose jobs a caller may see, and [`VisibleRecords`] applies
+//! The privacy rule. [`PrivacyRule`] decides whose jobs a caller may see, and [`VisibleRecords`] applies
 //! that to everything that a query reads.
 
 mod visible_records;
@@ -44,7 +44,7 @@ impl ConfiguredUser {
 }
 
 /// The users who may see more than their own jobs.
-pub struct Access {
+pub struct PrivacyRule {
     admins: Vec<ConfiguredUser>,
     /// The coordinators of each account.
     coordinators: BTreeMap<String, Vec<ConfiguredUser>>,
@@ -52,7 +52,7 @@ pub struct Access {
     late_ids: Mutex<UserIds>,
 }
 
-impl Access {
+impl PrivacyRule {
     pub fn new(settings: &config::Access) -> Self {
         let built_in_admins =
             [ConfiguredUser::Known(Uid::ROOT), ConfiguredUser::Known(current_uid())];

@@ -18,7 +18,7 @@ use axum::{Json, Router};
 pub use host::{DaemonControl, DaemonState, Host, OwnCluster};
 
 use super::Query;
-use super::access::Access;
+use super::access::PrivacyRule;
 use crate::api::ApiError;
 use crate::api::client::CollectorClient;
 use crate::api::server::Authenticated;
@@ -54,7 +54,7 @@ const DOWN_COLLECTOR_TIMEOUT: Duration = Duration::from_secs(2);
 struct Service {
     location: DbLocation,
     host: Host,
-    access: Access,
+    access: PrivacyRule,
     config: Config,
     import_store: Mutex<Option<Store>>,
     /// The read-only connections that no query is using.
@@ -77,7 +77,7 @@ pub fn routes(location: DbLocation, config: &Config, host: Host) -> Router {
     let service = Service {
         location,
         host,
-        access: Access::new(&config.access),
+        access: PrivacyRule::new(&config.access),
         config: config.clone(),
         import_store: Mutex::default(),
         spare_stores: Mutex::default(),

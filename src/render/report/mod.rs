@@ -27,7 +27,7 @@ pub struct Report {
     data: ReportData,
     by: GroupBy,
     scope: Scope,
-    rates: config::Report,
+    rates: config::ReportSettings,
     zone: Zone,
     /// Sentences about what limits the accuracy of the figures.
     notes: Vec<String>,

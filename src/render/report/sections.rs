@@ -57,7 +57,7 @@ impl HasUsage for PricedUsage {
 }
 
 /// If energy has a price and was not measured, the whole cost is unknown.
-fn cost(rates: &config::Report, usage: &Usage) -> Option<f64> {
+fn cost(rates: &config::ReportSettings, usage: &Usage) -> Option<f64> {
     let time_cost =
         rates.cost_per_gpu_hour.map(|rate| rate * usage.allocated.as_seconds() / 3600.0);
     match rates.cost_per_kwh {

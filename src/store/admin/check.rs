@@ -12,7 +12,7 @@ const JOIN_DAY: &str =
 const JOIN_RECORD: &str = "JOIN record r ON r.stream = u.stream AND r.id = u.record";
 
 /// A cache, and the rows from which it is derived. The two must have the same sums for each key.
-struct Comparison {
+struct CacheComparison {
     /// What a message calls the things that differ.
     name: &'static str,
     sums: &'static str,
@@ -27,7 +27,7 @@ struct KeyedRows {
 }
 
 /// The ledger before `quarters_from` has expired, so nothing is compared with it.
-fn comparisons(quarters_from: UnixMs) -> [Comparison; 6] {
+fn comparisons(quarters_from: UnixMs) -> [CacheComparison; 6] {
     // A node that is catching up may have sent a record and not yet its quarter-hours.
     let settled = format!(
         "r.start_ms >= {quarters_from} \
@@ -48,32 +48,32 @@ fn comparisons(quarters_from: UnixMs) -> [Comparison; 6] {
     let rows = |key, from: &str| KeyedRows { key, from: from.to_owned() };
     let sums = sum_columns();
     [
-        Comparison { name: "holds", sums, cache: holds("hold"), source: holds("usage") },
-        Comparison {
+        CacheComparison { name: "holds", sums, cache: holds("hold"), source: holds("usage") },
+        CacheComparison {
             name: "runs",
             sums,
             cache: rows("u.id", "run u WHERE u.imported IS NULL"),
             source: rows("r.run", &format!("hold u {JOIN_RECORD}")),
         },
-        Comparison {
+        CacheComparison {
             name: "imports",
             sums,
             cache: rows("u.cluster", "run u WHERE u.imported IS NOT NULL"),
             source: rows("o.cluster", "import_day u JOIN owner o ON o.id = u.owner"),
         },
-        Comparison {
+        CacheComparison {
             name: "owners' days",
             sums,
             cache: days("u.start_ms, u.owner, u.model", "owner_day"),
             source: ledger("d.start_ms, u.owner, u.model", "usage"),
         },
-        Comparison {
+        CacheComparison {
             name: "nodes' days",
             sums,
             cache: days("u.start_ms, u.stream, u.model", "node_day"),
             source: ledger("d.start_ms, u.stream, u.model", "usage"),
         },
-        Comparison {
+        CacheComparison {
             name: "days of capacity",
             sums: CAPACITY,
             cache: days("u.start_ms, u.stream, u.model", "node_day"),
@@ -147,8 +147,8 @@ impl Store {
     }
 
     /// Counts the keys whose sums in the cache are not those of the source.
-    fn count_differences(&self, comparison: &Comparison) -> Result<i64> {
-        let Comparison { sums, cache, source, .. } = comparison;
+    fn count_differences(&self, comparison: &CacheComparison) -> Result<i64> {
+        let CacheComparison { sums, cache, source, .. } = comparison;
         let named_key: Vec<String> =
             cache.key.split(", ").zip(1..).map(|(key, nth)| format!("{key} AS k{nth}")).collect();
         let key_names: Vec<String> = (1..=named_key.len()).map(|nth| format!("k{nth}")).collect();

@@ -21,14 +21,14 @@ pub fn check_writable(path: &Path, setting: &str, unit: &str) -> Result<()> {
         }
     };
     let shown = path.display();
-    match obstacle(&resolve_links(path), &mounts.0) {
+    match restriction(&resolve_links(path), &mounts.0) {
         None => Ok(()),
-        Some(Obstacle::PrivateTmp) => bail!(
+        Some(Restriction::PrivateTmp) => bail!(
             "{shown} is in the service's private temporary folder (PrivateTmp), which nobody \
              else sees and systemd deletes at every stop. Set {setting} to a lasting place, \
              such as under /var/lib or /srv"
         ),
-        Some(Obstacle::ReadOnly) => bail!(
+        Some(Restriction::ReadOnly) => bail!(
             "{shown} is mounted read-only for this service (ProtectSystem or ProtectHome). \
              Set {setting} to another place, or make the folder and add \
              `ReadWritePaths={shown}` under [Service] with `systemctl edit {unit}`"
@@ -37,7 +37,7 @@ pub fn check_writable(path: &Path, setting: &str, unit: &str) -> Result<()> {
 }
 
 #[derive(Debug, PartialEq)]
-enum Obstacle {
+enum Restriction {
     PrivateTmp,
     ReadOnly,
 }
@@ -50,18 +50,18 @@ fn resolve_links(path: &Path) -> PathBuf {
     path.ancestors().find_map(resolve).unwrap_or_else(|| path.to_owned())
 }
 
-fn obstacle(path: &Path, mounts: &[MountInfo]) -> Option<Obstacle> {
+fn restriction(path: &Path, mounts: &[MountInfo]) -> Option<Restriction> {
     // Of several mounts on one folder, the last is on top, and `max_by_key` gives the last.
     let mount = mounts
         .iter()
         .filter(|mount| path.starts_with(&mount.mount_point))
         .max_by_key(|mount| mount.mount_point.components().count())?;
     if mount.root.contains("/systemd-private-") {
-        return Some(Obstacle::PrivateTmp);
+        return Some(Restriction::PrivateTmp);
     }
     // A file system that is itself read-only, as after a disk error, is not the sandbox's doing.
     if mount.mount_options.contains_key("ro") && !mount.super_options.contains_key("ro") {
-        return Some(Obstacle::ReadOnly);
+        return Some(Restriction::ReadOnly);
     }
     None
 }
@@ -84,14 +84,14 @@ mod tests {
         .map(|line| MountInfo::from_line(line).unwrap());
         for (path, expected) in [
             ("/var/lib/sgpu", None),
-            ("/tmp/reports", Some(Obstacle::PrivateTmp)),
+            ("/tmp/reports", Some(Restriction::PrivateTmp)),
             ("/tmp/shared/reports", None),
             ("/tmpfiles", None),
-            ("/usr/local/sgpu", Some(Obstacle::ReadOnly)),
+            ("/usr/local/sgpu", Some(Restriction::ReadOnly)),
             ("/usr/local/reports/gpu", None),
             ("/broken/sgpu", None),
         ] {
-            assert_eq!(obstacle(Path::new(path), &mounts), expected, "{path}");
+            assert_eq!(restriction(Path::new(path), &mounts), expected, "{path}");
         }
     }
 }
