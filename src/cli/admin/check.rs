@@ -18,9 +18,11 @@ pub fn check(location: &DbLocation) -> Result<()> {
     let store = Store::open_read_only(location)?;
     let now = clock::wall();
     let read = || {
-        let faults = store.check()?;
-        let is_readable = !faults.iter().any(|fault| fault.starts_with("the file is damaged"));
-        Ok((faults, if is_readable { store.clock_damage(now)? } else { Vec::new() }))
+        let file_damage = store.file_damage()?;
+        if !file_damage.is_empty() {
+            return Ok((file_damage, Vec::new()));
+        }
+        Ok((store.check_records()?, store.clock_damage(now)?))
     };
     let (faults, damage) =
         store.read(READ_TIMEOUT, None, read).with_context(|| format!("cannot read {location}"))?;

@@ -49,6 +49,7 @@ impl Doctor<'_> {
     /// `collector` reports that.
     pub(super) fn collectors_clock_faults(&self) -> Vec<String> {
         let mut warnings = self.ask_collector().map(|reply| reply.warnings).unwrap_or_default();
+        // Warnings arrive as text, also from older collectors. `Timekeeper::describe` writes these.
         warnings.retain(|text| text.starts_with("the clock of") && text.contains("the collector"));
         warnings
     }

@@ -83,12 +83,16 @@ fn comparisons(quarters_from: UnixMs) -> [CacheComparison; 6] {
 }
 
 impl Store {
-    /// Returns one line for each kind of fault that it finds.
+    /// Runs both parts of the check.
+    #[cfg(test)]
     pub fn check(&self) -> Result<Vec<String>> {
-        let mut faults = self.file_damage()?;
-        if !faults.is_empty() {
-            return Ok(faults);
-        }
+        let damage = self.file_damage()?;
+        if damage.is_empty() { self.check_records() } else { Ok(damage) }
+    }
+
+    /// Returns one line for each kind of fault in the records. The file itself must be undamaged.
+    pub fn check_records(&self) -> Result<Vec<String>> {
+        let mut faults = Vec::new();
         for comparison in comparisons(self.quarters_from()?) {
             let count = self.count_differences(&comparison)?;
             if count > 0 {
@@ -124,7 +128,8 @@ impl Store {
         Ok(faults)
     }
 
-    fn file_damage(&self) -> Result<Vec<String>> {
+    /// Returns what SQLite's own integrity check finds.
+    pub fn file_damage(&self) -> Result<Vec<String>> {
         if !self.db.is_sqlite() {
             return Ok(Vec::new());
         }
