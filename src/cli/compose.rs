@@ -61,7 +61,12 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     if args.check {
         let over: Vec<String> =
             plan.with_status(FitStatus::Over).map(|gpu| gpu.id.to_string()).collect();
-        ensure!(over.is_empty(), "the check failed: over-allocated: GPU {}", over.join(", "));
+        ensure!(
+            over.is_empty(),
+            "the check failed: over-allocated: GPU {}. Lower the shares of the services on it, or move \
+             one to another GPU",
+            over.join(", ")
+        );
         ensure!(remarks.warnings.is_empty(), "the check failed: see the warnings above");
     }
     printed

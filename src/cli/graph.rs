@@ -20,6 +20,7 @@ use crate::query::Source;
 use crate::query::local_gpus::{LocalGpuReader, from_daemon};
 use crate::render::missing_records_warning;
 use crate::render::tui::{self, Pane, Screen};
+use crate::slurm::hostlist;
 use crate::sys::{clock, signals};
 
 /// The window is this many intervals long.
@@ -287,10 +288,17 @@ impl RemoteFeed {
         let mut nodes: Vec<String> = timelines.iter().map(|line| line.node.clone()).collect();
         nodes.dedup();
         if nodes.is_empty() {
-            if let TimelineSubject::Job(id) = self.subject {
-                bail!("no GPU of job {id} is recorded that you may see: look at `sgpu -j {id}`");
+            match &self.subject {
+                TimelineSubject::Job(id) => bail!(
+                    "job {id} has no recorded GPUs, or it is private: see its state with \
+                     `sgpu -j {id}`"
+                ),
+                TimelineSubject::Nodes(scope) => bail!(
+                    "no daemon reports here for {}: `sgpu gpus -a` lists the nodes that report",
+                    hostlist::compress(&scope.nodes)
+                ),
+                TimelineSubject::Here => bail!("no daemon reports here for this node"),
             }
-            bail!("no daemon reports here for that node: `sgpu gpus -a` lists those that do");
         }
         let scope = Scope { nodes, clusters: self.clusters.clone(), ..Scope::default() };
         Source::Service(&self.config).ask(&GpusQuery { scope: Some(scope) })

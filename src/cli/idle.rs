@@ -1,5 +1,7 @@
 //! `sgpu idle`.
 
+use std::time::Duration;
+
 use anyhow::Result;
 
 use super::flags::{Database, Filters, Output, Window};
@@ -28,11 +30,11 @@ pub struct Args {
     #[arg(long, requires = "past")]
     spared: bool,
     /// Replay with warnings after this much idle time, such as 1h
-    #[arg(long, value_name = "TIME", requires = "replay", value_parser = humantime::parse_duration)]
-    warn_after: Option<std::time::Duration>,
+    #[arg(long, value_name = "TIME", requires = "replay", value_parser = idle_time)]
+    warn_after: Option<Duration>,
     /// Replay with cancellations after this much idle time, such as 2h
-    #[arg(long, value_name = "TIME", requires = "replay", value_parser = humantime::parse_duration)]
-    cancel_after: Option<std::time::Duration>,
+    #[arg(long, value_name = "TIME", requires = "replay", value_parser = idle_time)]
+    cancel_after: Option<Duration>,
     #[command(flatten)]
     database: Database,
     #[command(flatten)]
@@ -41,6 +43,10 @@ pub struct Args {
     filters: Filters,
     #[command(flatten)]
     output: Output,
+}
+
+fn idle_time(text: &str) -> Result<Duration, &'static str> {
+    humantime::parse_duration(text).map_err(|_| "give a time with its unit, such as 30m or 2h")
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
@@ -52,7 +58,9 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         anyhow::ensure!(
             !is_past,
             BadArgument(
-                "--since, --until and --db are for the past: add --replay or --acts".to_owned()
+                "--since, --until and --db select past jobs, but `sgpu idle` shows the jobs that \
+                 are idle now: add --replay or --acts"
+                    .to_owned()
             )
         );
         return show_idle_now(args, &scope, config);
@@ -62,10 +70,16 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     let window = Span::new(start, until.unwrap_or(UnixMs::NEVER));
     let warn_after = args.warn_after.map(Millis::from);
     let cancel_after = args.cancel_after.map(Millis::from);
-    anyhow::ensure!(
-        warn_after.zip(cancel_after).is_none_or(|(warn, cancel)| warn < cancel),
-        BadArgument("--cancel-after must be longer than --warn-after".to_owned())
-    );
+    if let (Some(warn), Some(cancel)) = (args.warn_after, args.cancel_after)
+        && cancel <= warn
+    {
+        anyhow::bail!(BadArgument(format!(
+            "--cancel-after {} is not longer than --warn-after {}, and a job is always warned \
+             before it is cancelled: give a longer --cancel-after",
+            humantime::format_duration(cancel),
+            humantime::format_duration(warn)
+        )));
+    }
     let mut reply = if args.acts {
         source.ask(&ActionsQuery { window, with_spared: args.spared })
     } else {

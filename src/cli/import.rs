@@ -103,7 +103,11 @@ pub fn run(Command::Sacct(args): &Command, config: &Config) -> Result<()> {
     read?;
     print_summary(&imported, &counts)?;
     warn(warnings(&imported, &counts));
-    ensure!(counts.bad == 0, "rows with errors: {}. Fix them, and import again", counts.bad);
+    ensure!(
+        counts.bad == 0,
+        "{} of the rows could not be imported: correct the lines named above, and import again",
+        counts.bad
+    );
     Ok(())
 }
 

@@ -113,7 +113,10 @@ impl Destination {
             failure = socket.send(line.as_bytes()).err().or(socket.take_error()?).or(failure);
         }
         Ok(failure.map(|error| {
-            format!("nothing takes the readings at {address}, and they go on being sent: {error}")
+            format!(
+                "nothing receives the readings at {address} ({error}). sgpu keeps sending them: \
+                 start the receiver, or correct --publish-hostname and --publish-port"
+            )
         }))
     }
 }

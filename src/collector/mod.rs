@@ -60,7 +60,14 @@ impl Endpoint {
         let tls = match (&settings.cert_file, &settings.cert_key_file) {
             (None, None) => None,
             (Some(chain), Some(key)) => Some(Arc::new(tls::server(chain, key)?).into()),
-            _ => anyhow::bail!("TLS needs both `cert_file` and `cert_key_file`"),
+            (Some(_), None) => anyhow::bail!(
+                "`cert_file` is set, but TLS needs both files: set `cert_key_file` under \
+                 [collector]"
+            ),
+            (None, Some(_)) => anyhow::bail!(
+                "`cert_key_file` is set, but TLS needs both files: set `cert_file` \
+                 under [collector]"
+            ),
         };
         Ok(Self { listen, authenticator, tls })
     }
@@ -135,8 +142,10 @@ fn raise_open_file_limit() -> nix::Result<()> {
 fn check_batch(batch: &Batch) -> Result<(), ApiError> {
     let names = [&batch.token, &batch.cluster, &batch.node];
     if names.iter().any(|name| name.is_empty() || name.len() > MAX_NAME_BYTES) {
-        let message =
-            format!("a node's and a cluster's name must have 1 to {MAX_NAME_BYTES} bytes");
+        let message = format!(
+            "a node's and a cluster's name must have 1 to {MAX_NAME_BYTES} bytes: correct `node` or \
+             `cluster` in the node's config"
+        );
         return Err(ApiError(StatusCode::BAD_REQUEST, message));
     }
     if batch.version > BatchVersion::CURRENT {
@@ -177,7 +186,8 @@ async fn retire(
     Authenticated(caller, retirement): Authenticated<Retirement>,
 ) -> Result<Json<()>, ApiError> {
     if caller != Uid::ROOT {
-        return Err(ApiError(StatusCode::FORBIDDEN, "only root may retire a node".to_owned()));
+        let message = "only root may retire a node: use sudo";
+        return Err(ApiError(StatusCode::FORBIDDEN, message.to_owned()));
     }
     Ok(Json(state.writer.retire(retirement).await?))
 }

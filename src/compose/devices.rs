@@ -162,7 +162,9 @@ pub fn requests(
             requests.push(given);
             ensure!(
                 requests.len() <= MAX_GPUS as usize,
-                position.locate("it has too many requests for GPUs")
+                position.locate(format!(
+                    "it has more than {MAX_GPUS} requests for GPUs: list the GPUs in one request"
+                ))
             );
         }
     }
@@ -194,12 +196,10 @@ fn parse_count(count: &YamlNode, host: &TargetHost) -> Result<GivenGpus> {
         return Ok(GivenGpus::All);
     }
     let Some(wanted) = text.parse::<u32>().ok().filter(|wanted| *wanted <= MAX_GPUS) else {
-        bail!(
-            count.position.locate(format!(
-                "the count {} is neither `all` nor a number of GPUs",
-                quoted(text)
-            ))
-        );
+        bail!(count.position.locate(format!(
+            "the count {} is neither `all` nor a number of GPUs: write one such as 2",
+            quoted(text)
+        )));
     };
     if let Some(available) = host.count.filter(|available| *available < wanted) {
         bail!(count.position.locate(format!(

@@ -93,14 +93,17 @@ fn copies(service: &YamlNode) -> Result<u32> {
     };
     let copies = match (read("scale")?, read("deploy.replicas")?) {
         (Some(scale), Some(replicas)) if scale != replicas => {
-            bail!(service.position.locate("`scale` and `deploy.replicas` differ: keep one"))
+            let message =
+                format!("`scale` is {scale}, but `deploy.replicas` is {replicas}: keep one");
+            bail!(service.position.locate(message))
         }
         (scale, replicas) => scale.or(replicas).unwrap_or(1),
     };
     if copies > 1
         && let Some(name) = service.get("container_name")
     {
-        bail!(name.position.locate("several copies cannot have one `container_name`: remove it"));
+        let message = format!("its {copies} copies cannot share one `container_name`: remove it");
+        bail!(name.position.locate(message));
     }
     Ok(copies)
 }

@@ -5,7 +5,11 @@ use super::{Capacity, Device, JobId, Mib, Millis, Run, Span, UnixMs, Usage};
 
 /// The error for a query that needs quarter-hour sums which have expired for part of its window.
 #[derive(Debug, thiserror::Error)]
-#[error("that far back, nodes and users are no longer recorded together: ask for one or the other")]
+#[error(
+    "part of this period is older than `quarter_hours` under [retention], and for such days sgpu \
+     has sums by node and sums by user, account and partition, but not by both. Give a later \
+     --since, or leave out --nodelist and --by node"
+)]
 pub struct DetailExpired;
 
 /// All the data from which a report is written.

@@ -86,7 +86,7 @@ impl Query for GpusQuery {
         let records = &context.records;
         ensure!(
             self.scope.is_some() || records.has_local_gpus(),
-            "a collector has no GPUs of its own"
+            "a collector has no GPUs of its own: name nodes with -w, or use -a for all"
         );
         let scope = self.scope.clone().unwrap_or_default();
         let nodes = records.nodes(&scope)?;

@@ -73,7 +73,10 @@ async fn ask_service<Q: Query>(
     let no_daemon = client::no_daemon_message(&config.socket);
     ensure!(!query.is_local(), no_daemon);
     if config.collector.key_file.is_some() && current_uid() != Uid::ROOT {
-        bail!("{no_daemon} on this host, to vouch for its users to the collector");
+        bail!(
+            "{no_daemon} on this host. Only root can read the collector's `key_file`, so other \
+             users need the daemon to sign their requests"
+        );
     }
     let Some(collector) = CollectorClient::new(&config.collector)? else {
         bail!("{no_daemon} on a GPU node, or set the collector's `url`");

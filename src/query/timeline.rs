@@ -25,7 +25,8 @@ impl Query for TimelineQuery {
         let steps = self.steps.min(MAX_STEPS) as usize;
         ensure!(
             window.len() <= Self::MAX_LENGTH,
-            "a plot shows at most two days: give a shorter interval"
+            "cannot plot {}, since a plot shows at most two days: give a shorter --interval",
+            window.len().to_text()
         );
         match &self.subject {
             TimelineSubject::Here if !records.has_local_gpus() => Ok(Vec::new()),

@@ -45,7 +45,11 @@ impl ConfFile {
     }
 
     fn read(&mut self, path: &Path, depth: u32) -> Result<()> {
-        ensure!(depth <= MAX_INCLUDE_DEPTH, "{} includes itself", path.display());
+        ensure!(
+            depth <= MAX_INCLUDE_DEPTH,
+            "{} includes itself: remove the Include line that leads back to it",
+            path.display()
+        );
         let text = config::read_text(path, MAX_BYTES)
             .with_context(|| format!("cannot read {}", path.display()))?;
         self.paths.push(path.to_owned());

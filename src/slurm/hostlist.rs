@@ -25,7 +25,10 @@ pub fn expand(list: &str) -> Result<Vec<String>> {
                     let (from, to) =
                         from.zip(to).filter(|(from, to)| from <= to).ok_or_else(malformed)?;
                     let count = all.len() + longer.len() + (to - from) as usize;
-                    ensure!(count < MAX_NAMES, "{list:?} has more than {MAX_NAMES} names");
+                    ensure!(
+                        count < MAX_NAMES,
+                        "{list:?} has more than {MAX_NAMES} names: give a shorter range"
+                    );
                     let width = first.len();
                     longer.extend((from..=to).map(|n| format!("{name}{prefix}{n:0width$}")));
                 }

@@ -18,7 +18,7 @@ pub fn exit_when_a_thread_dies() {
             return;
         }
         tracing::error!(
-            "a thread has stopped on a fault in sgpu, so the service exits and must be \
+            "a thread has stopped because of a bug in sgpu, so the service exits and must be \
              started again. What it had stored is safe"
         );
         // The exit code of any Rust program that panics.

@@ -176,7 +176,7 @@ fn the_stream_prints_or_sends_and_ends_cleanly() {
         });
         assert_eq!([&object["account"], &object["gpu_temp"]], [&json!("vision"), &json!(35)]);
         drop(receiver);
-        wait_until("the warning", || stream.log().contains("nothing takes the readings"));
+        wait_until("the warning", || stream.log().contains("nothing receives the readings"));
         assert_eq!(stream.stop(signal), Some(0));
     }
 }

@@ -176,7 +176,7 @@ fn check_time(signed_at: UnixMs, started: BootMs) -> Result<()> {
     let skew = signed_at - now;
     let skew_text =
         format!("by its clock, the sender is {:+.0} s off the collector", skew.as_seconds());
-    ensure!(skew.abs() <= MAX_SKEW, "{skew_text}: set both clocks right");
+    ensure!(skew.abs() <= MAX_SKEW, "{skew_text}: set both clocks to the right time with NTP");
     let uptime = clock::boot() - started;
     ensure!(
         signed_at >= now - uptime - Millis(1),

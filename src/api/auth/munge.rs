@@ -91,7 +91,7 @@ impl Munge {
             ),
             EXPIRED | REWOUND => anyhow!(
                 "the two hosts' clocks differ by minutes, so MUNGE refuses the request: set \
-                 both clocks right"
+                 both clocks to the right time with NTP"
             ),
             REPLAYED => anyhow!("the request is a replay of an earlier one"),
             _ => anyhow!("MUNGE says: {explanation}"),

@@ -54,7 +54,7 @@ pub fn repair(location: &DbLocation, config: &Config) -> Result<()> {
         let skew = clock::wall() - slurm.time;
         ensure!(
             skew.abs() <= MAX_SKEW,
-            "this host's clock is {:+.0} s off Slurm's, so nothing was changed: set it right first",
+            "this host's clock is {:+.0} s off Slurm's, so nothing was changed: correct the clock first",
             skew.as_seconds()
         );
     }

@@ -139,7 +139,7 @@ fn retire(
 fn move_store(file: &Path, config: &Config) -> Result<()> {
     ensure!(
         config.collector.database.is_some(),
-        "there is nowhere to move to: set `database = \"postgres://...\"` under [collector]"
+        "the config names no PostgreSQL database to move to: set `database = \"postgres://...\"` under [collector]"
     );
     let source = Store::open_read_only(&DbLocation::File(file.to_owned()))?;
     let location = DbLocation::of_collector(config)?;

@@ -26,7 +26,7 @@ pub fn plan(path: &Path, config: &Config) -> Result<Option<PlannedFile>> {
     else {
         return Ok(None);
     };
-    ensure!(current_uid() == Uid::ROOT, "only root can run it");
+    ensure!(current_uid() == Uid::ROOT, "only root can run `slurmd -G`: use sudo");
     let Some(files) = slurmd_gres::device_files(config.slurm.bin_dir.as_deref(), path)? else {
         return Ok(None);
     };

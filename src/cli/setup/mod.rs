@@ -49,7 +49,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     let path = std::path::absolute(path)?;
     ensure!(
         !(args.undo && conf::is_cache(&path)),
-        "this node gets slurm.conf from the controller: undo it there"
+        "this node gets slurm.conf from the controller: undo it there, with `sgpu setup --undo`"
     );
     ensure!(
         !args.apply || current_uid() == Uid::ROOT,

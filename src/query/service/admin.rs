@@ -18,7 +18,8 @@ pub(super) async fn release(
     Authenticated(caller, is_released): Authenticated<bool>,
 ) -> Result<Json<()>, ApiError> {
     if !is_administrator(caller) {
-        return Err(ApiError(StatusCode::FORBIDDEN, "only root may do that: use sudo".to_owned()));
+        let message = "only root may release or resume the GPUs: use sudo";
+        return Err(ApiError(StatusCode::FORBIDDEN, message.to_owned()));
     }
     let Host::Daemon { control, .. } = &service.host else {
         return Err(anyhow::anyhow!("a collector has no GPUs: run this on the node").into());

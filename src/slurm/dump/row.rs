@@ -65,7 +65,7 @@ pub fn read(
     let time = |name: &str| instant(row.get(name), zone).with_context(|| name.to_owned());
     ensure!(!row.get("start").is_empty(), "it has GPUs and no Start");
     let Some(start) = time("start")? else { return Ok(DumpRow::Other) };
-    ensure!(max_count <= MAX_GPUS, "{tres:?} has more GPUs than any real job");
+    ensure!(max_count <= MAX_GPUS, "{tres:?} has more than the limit of {MAX_GPUS} GPUs");
     let RunTimes { span, held, has_end } = run_times(start, time("end")?, elapsed(row)?)?;
 
     let nodes = text::word(row.get("nodelist"));

@@ -130,7 +130,7 @@ impl Store {
     /// From `at` on, the node no longer counts as capacity, and is not reported as missing.
     pub fn retire(&self, node: &str, cluster: Option<&str>, at: UnixMs, now: UnixMs) -> Result<()> {
         match &self.contacts_of(node, cluster)?[..] {
-            [] => bail!("no node {node} has ever reported here: check its name"),
+            [] => bail!("no node {node} has ever reported here: `sgpu gpus -a` lists the nodes"),
             [(epoch, contact)] => {
                 ensure!(
                     !contact.is_reporting(now),

@@ -68,7 +68,7 @@ impl Address {
             .collect();
         let mut config: tokio_postgres::Config = format!("{base}?{}", rest.join("&"))
             .parse()
-            .context("`database` must read postgres://USER@HOST/NAME")?;
+            .context("cannot read `database` under [collector]: write postgres://USER@HOST/NAME")?;
         ensure!(
             config.get_password().is_none(),
             "everyone can read the config: move the database's password to `password_file`"
@@ -83,7 +83,9 @@ impl Address {
                 let file = authorities.as_deref().filter(|name| *name != "system").map(Path::new);
                 Some(MakeRustlsConnect::new(tls::client(file)?))
             }
-            Some(other) => bail!("sslmode={other} is not offered: use verify-full, or disable"),
+            Some(other) => bail!(
+                "sslmode={other} is not supported: write sslmode=verify-full or sslmode=disable"
+            ),
         };
         config.ssl_mode(if tls.is_some() { SslMode::Require } else { SslMode::Disable });
         config

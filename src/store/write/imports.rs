@@ -34,7 +34,9 @@ impl Store {
             self.db.all("SELECT cluster FROM stream UNION SELECT cluster FROM owner", &[])?;
         ensure!(
             clusters.len() <= 1 || runs.iter().all(|run| run.cluster.is_some()),
-            "several clusters are stored here: say which this is with --cluster"
+            "the runs do not name their cluster, and the database has several ({}): say which \
+             this is with --cluster",
+            clusters.join(", ")
         );
         let default_cluster = clusters.first().map_or("default", String::as_str);
         let existing = self.runs_with_ids_of(runs.iter().map(|run| &run.job))?;

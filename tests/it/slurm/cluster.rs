@@ -185,7 +185,8 @@ fn with_a_key_a_login_host_vouches_and_privacy_holds() {
         let job = rig.submit(user, &format!("--gres=gpu:1 -A {account}"), "sleep 1");
         rig.ended("head", &job);
     }
-    rig.sgpu("head", "bob", "history").fails(1, &["`sgpu daemon`", "to vouch"]);
+    rig.sgpu("head", "bob", "history")
+        .fails(1, &["`sgpu daemon`", "need the daemon to sign their requests"]);
 
     let _login = Service::start(
         &mut rig.command("head", "root", &["sgpu", "daemon"]),
