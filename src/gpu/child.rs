@@ -34,7 +34,10 @@ pub fn serve() {
     // Input has its own thread, because one that calls NVML may never return to see it close.
     thread::spawn(move || {
         for line in io::stdin().lock().lines().map_while(Result::ok) {
-            let Ok(request) = serde_json::from_str(&line) else { continue };
+            let Ok(request) = serde_json::from_str(&line) else {
+                send(&ChildMessage::Failed(format!("the NVML reader cannot parse {line:?}")));
+                break;
+            };
             if requests.send(request).is_err() {
                 break;
             }

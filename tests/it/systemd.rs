@@ -130,7 +130,8 @@ fn the_nvml_child_outlives_systemds_signals_and_leaves_when_its_input_closes() {
         kill(Pid::from_raw(child.id().cast_signed()), signal).unwrap();
     }
     let mut requests = child.stdin.take().unwrap();
-    writeln!(requests, r#"{{"round": 1, "edge": false, "off": [], "without_turns": []}}"#).unwrap();
+    let request = r#"{"round": 1, "reason": "Routine", "disabled_calls": [], "hung_cards": []}"#;
+    writeln!(requests, "{request}").unwrap();
     says(&answers.next().expect("a signal ended it").unwrap(), &["Card"]);
     drop(requests);
     assert!(child.wait().unwrap().success());
