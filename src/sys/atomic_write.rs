@@ -23,7 +23,9 @@ pub struct Draft {
 impl Draft {
     /// Creates an empty file in the folder of `target`, with exactly the given permissions.
     pub fn new(target: &Path, mode: u32) -> io::Result<Self> {
-        let path = target.with_file_name(format!(".sgpu-{:016x}.part", fastrand::u64(..)));
+        // The random part is seeded from the clock, so two hooks that start together can share it.
+        let name = format!(".sgpu-{}-{:016x}.part", std::process::id(), fastrand::u64(..));
+        let path = target.with_file_name(name);
         // The folder may be a user's. `create_new` refuses a link that they have put in this place.
         let file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
         let draft = Self { file, path, target: target.to_owned() };
