@@ -111,9 +111,14 @@ pub fn offers(config: &Config, query: &FreeQuery) -> Result<FreeAnswer> {
              To be safe, add --exclude={nodes}"
         ));
     }
-    // Slurm alone says what is free, so a missing daemon is not worth a warning here.
-    answer.warnings.extend(snapshot.slurm_failures);
+    answer.warnings.extend(snapshot.warnings.into_iter().filter(|warning| is_outage(warning)));
     Ok(answer)
+}
+
+/// Slurm alone says what is free, so a missing daemon is not worth a warning here, but a Slurm or a
+/// driver that has stopped answering is. Other hosts, of any release, send warnings as text alone.
+fn is_outage(warning: &str) -> bool {
+    warning.contains("does not answer")
 }
 
 fn offer(

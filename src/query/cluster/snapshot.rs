@@ -36,8 +36,6 @@ pub struct ClusterSnapshot {
     pub host: String,
     pub conf: SlurmConf,
     pub warnings: Vec<String>,
-    /// Those of the warnings that say that a cluster's Slurm did not answer.
-    pub slurm_failures: Vec<String>,
     pub coverage: Coverage,
 }
 
@@ -73,7 +71,6 @@ pub fn take(config: &Config, selection: &ClusterSelection) -> Result<ClusterSnap
         host,
         conf,
         warnings: Vec::new(),
-        slurm_failures: Vec::new(),
         coverage: Coverage::default(),
     };
     let mut live = match live {
@@ -150,11 +147,6 @@ impl ClusterSnapshot {
         reply.answer
     }
 
-    fn add_slurm_failure(&mut self, warning: String) {
-        self.warnings.push(warning.clone());
-        self.slurm_failures.push(warning);
-    }
-
     /// A cluster of which neither Slurm nor a daemon said anything only adds a warning.
     fn add_cluster(
         &mut self,
@@ -169,11 +161,11 @@ impl ClusterSnapshot {
         let mut slurm = match overview {
             Ok(slurm) => slurm,
             Err(error) if live.nodes.is_empty() => {
-                self.add_slurm_failure(format!("{label} does not answer: {error:#}"));
+                self.warnings.push(format!("{label} does not answer: {error:#}"));
                 return;
             }
             Err(error) => {
-                self.add_slurm_failure(format!(
+                self.warnings.push(format!(
                     "{label} does not answer, so these are only the jobs that sgpu knows: {error:#}"
                 ));
                 let jobs = live.runs.iter().map(|run| job_from_records(run).into()).collect();

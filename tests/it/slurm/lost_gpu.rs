@@ -27,3 +27,16 @@ fn a_lost_gpu_is_never_free() {
         [json!([8, 7]), json!([0, 1])]
     );
 }
+
+#[test]
+fn free_warns_of_a_driver_that_does_not_answer_but_not_of_a_missing_daemon() {
+    let rig = Rig::up(&[]);
+    assert_eq!(rig.sgpu("dgx1", "alice", "free").ok().err, "");
+
+    rig.set_gpus("dgx1", "gpu 0-7\nfault all call=Init delay_ms=600000");
+    let _daemon = rig.start_daemon("dgx1");
+    let warning = wait_for("the warning", || {
+        Some(rig.sgpu("dgx1", "alice", "free").ok().err).filter(|warning| !warning.is_empty())
+    });
+    says(&warning, &["dgx1", "no GPU readings", "does not answer"]);
+}

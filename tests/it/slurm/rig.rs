@@ -127,10 +127,15 @@ impl Rig {
         run(self.command(host, user, &["sgpu"]).args(arguments.split_whitespace()))
     }
 
-    pub fn daemon(&self, host: &str) -> Service {
+    /// Starts a daemon, and does not wait for it.
+    pub fn start_daemon(&self, host: &str) -> Service {
         let mut command = self.command(host, "root", &["sgpu", "daemon"]);
         command.env("LD_LIBRARY_PATH", &*NVML).env("NVML_STANDIN_STATE", "/run/gpus/state");
-        let daemon = Service::start(&mut command, self.path(&format!("{host}.log")));
+        Service::start(&mut command, self.path(&format!("{host}.log")))
+    }
+
+    pub fn daemon(&self, host: &str) -> Service {
+        let daemon = self.start_daemon(host);
         wait_until("the daemon", || {
             // Until it listens, a collector would answer in its place.
             let listens = UnixStream::connect(self.run_file(host, "sgpu/sgpu.sock")).is_ok();
