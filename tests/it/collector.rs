@@ -260,7 +260,8 @@ mod with_services {
 
     /// Writes `cert`, for 127.0.0.1, and its `cert-key`.
     pub fn certify(folder: &Path) {
-        let options = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -keyout cert-key -out cert \
+        let options = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes \
+            -subj /CN=test -keyout cert-key -out cert \
             -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
         succeed(Command::new("openssl").args(options.split_whitespace()).current_dir(folder));
     }
@@ -331,7 +332,8 @@ mod with_services {
 
         let database = |cert: &Path| {
             format!(
-                "database = \"postgres://sgpu@127.0.0.1:{port}/postgres?sslmode=verify-full&sslrootcert={}\"\npassword_file = {password:?}",
+                "database = \"postgres://sgpu@127.0.0.1:{port}/postgres\
+                 ?sslmode=verify-full&sslrootcert={}\"\npassword_file = {password:?}",
                 cert.display()
             )
         };

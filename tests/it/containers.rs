@@ -109,7 +109,10 @@ mod with_engines {
             chown(&folder, Some(uid), None).unwrap();
             folder.display().to_string()
         });
-        let train = docker.run("train", &format!("--gpus \"device=1,2\" --cpuset-cpus 0 -v {ann}:/w -v {bo}:/data:ro -e TOKEN=hunter2"));
+        let options = format!(
+            "--gpus \"device=1,2\" --cpuset-cpus 0 -v {ann}:/w -v {bo}:/data:ro -e TOKEN=hunter2"
+        );
+        let train = docker.run("train", &options);
         let all = docker.run(
             "all",
             &format!("--gpus all --cpus 0.5 --label com.docker.compose.project.working_dir={bo}"),
@@ -119,7 +122,10 @@ mod with_engines {
         docker.run("torn", &format!("-e NVIDIA_VISIBLE_DEVICES=all --user {ANN} -v {bo}:/w"));
         succeed(Command::new("mknod").arg(node.path("card")).args(["c", "195", "2"]));
         docker.run("device", &format!("--device {}:/dev/x", node.path("card").display()));
-        node.script(&format!("proc 1 {train} mem=3000 util=80\nproc 2 {train} mem=1000 util=20\nproc 2 {all} mem=500 util=40"));
+        node.script(&format!(
+            "proc 1 {train} mem=3000 util=80\nproc 2 {train} mem=1000 util=20\n\
+            proc 2 {all} mem=500 util=40"
+        ));
 
         let sgpu = |arguments: &[&str]| {
             let mut command = node.command(arguments);
@@ -127,7 +133,8 @@ mod with_engines {
             command
         };
         let daemon = Service::start(&mut sgpu(&["daemon"]), node.path("log"));
-        let keys = "image user user_evidence cpuset cpus gpu_indexes gpus gpu_indexes_used gpu_memory_mib utilization_percent";
+        let keys = "image user user_evidence cpuset cpus gpu_indexes gpus gpu_indexes_used \
+            gpu_memory_mib utilization_percent";
         let expected = [
             ("train", json!(["tiny:1", "61101", "mount", "0", 1, [1, 2], 2, [1, 2], 4000, 50])),
             (
@@ -261,7 +268,11 @@ mod with_engines {
                 .env("HOME", &self.0)
                 .env("XDG_RUNTIME_DIR", &self.0)
                 .current_dir(&self.0);
-            command.args("--root store --runroot run --storage-driver vfs --runtime runc --cgroup-manager cgroupfs --events-backend none --tmpdir".split(' '));
+            command.args(
+                "--root store --runroot run --storage-driver vfs --runtime runc \
+                --cgroup-manager cgroupfs --events-backend none --tmpdir"
+                    .split(' '),
+            );
             command.arg(self.0.join("tmp")).args(line.split(' ')).uid(self.1).gid(self.1);
             command
         }
@@ -295,7 +306,8 @@ mod with_engines {
             chown(&podman.0, Some(uid), Some(uid)).unwrap();
             succeed(&mut podman.command("import image.tar tiny:1"));
             succeed(&mut podman.command(
-                "run --detach --ulimit nofile=512:512 --ulimit nproc=512:512 --network none --name pod tiny:1 /bin/sleep 600",
+                "run --detach --ulimit nofile=512:512 --ulimit nproc=512:512 --network none \
+                 --name pod tiny:1 /bin/sleep 600",
             ));
             node.script(&format!(
                 "proc 2 {} mem=700",
@@ -334,7 +346,8 @@ mod with_engines {
                 .arg(node.path("pyxis_7_demo/sleep")),
         );
         succeed(Command::new("install").arg("/bin/sh").arg(node.path("starter")));
-        let enroot = "mount --bind . . && cd \"$PWD\" && touch .lock && mount --bind .lock .lock && mkdir old && pivot_root . old && exec /sleep 600";
+        let enroot = "mount --bind . . && cd \"$PWD\" && touch .lock && mount --bind .lock .lock \
+            && mkdir old && pivot_root . old && exec /sleep 600";
         let _enroot = Service::start(
             Command::new("unshare")
                 .args(["--mount", "sh", "-c", enroot])

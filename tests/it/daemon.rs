@@ -55,7 +55,8 @@ fn every_reading_reaches_the_job() {
 #[test]
 fn an_unmeasured_gpu_is_unknown_and_in_no_mean() {
     let node = Node::new(
-        "gpu 0 util=60\ngpu 1 util=10\ngpu 2\nfault 1 call=Samples error=not_supported\nfault 1 call=Utilization error=not_supported\ngpu 1 gpm=0",
+        "gpu 0 util=60\ngpu 1 util=10\ngpu 2\nfault 1 call=Samples error=not_supported\n\
+         fault 1 call=Utilization error=not_supported\ngpu 1 gpm=0",
         "",
     );
     let _daemon = node.start();

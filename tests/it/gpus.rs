@@ -93,7 +93,9 @@ fn with_no_daemon_it_reads_nvml_and_a_hung_gpu_hangs_nothing() {
     let pid = std::process::id();
     let node = Node::new(
         &format!(
-            "gpu 0 util=70 power=300 temp=60\nproc 0 {pid} mem=4000\ngpu 1-3\nmig 3 0 gi=2 profile=3g.40gb graphics=50\nproc 3 {pid} mem=100 slot=0 type=mps\nfault 1 hang=1\nfault 2 error=gpu_lost"
+            "gpu 0 util=70 power=300 temp=60\nproc 0 {pid} mem=4000\ngpu 1-3\n\
+             mig 3 0 gi=2 profile=3g.40gb graphics=50\nproc 3 {pid} mem=100 slot=0 type=mps\n\
+             fault 1 hang=1\nfault 2 error=gpu_lost"
         ),
         "",
     );
@@ -101,10 +103,12 @@ fn with_no_daemon_it_reads_nvml_and_a_hung_gpu_hangs_nothing() {
     says(&ran.err, &["GPU 1: its driver calls do not return", "GPU 2:"]);
     let gpus = ran.json()["gpus"].take();
     let expected = json!([
-        {"index": 0, "utilization_percent": 70, "power_watts": 300, "temperature_celsius": 60, "fan_percent": null, "memory_used_mib": 4000,
+        {"index": 0, "utilization_percent": 70, "power_watts": 300, "temperature_celsius": 60,
+         "fan_percent": null, "memory_used_mib": 4000,
             "processes": [{"pid": pid, "type": "C", "memory_mib": 4000, "job_id": null}]},
         {"index": 2, "lost": true, "utilization_percent": null},
-        {"index": 3, "utilization_percent": null, "processes": [{"type": "M+C", "gpu_instance": 2}], "mig_instances": [{"gpu_instance": 2}]},
+        {"index": 3, "utilization_percent": null, "processes": [{"type": "M+C", "gpu_instance": 2}],
+         "mig_instances": [{"gpu_instance": 2}]},
     ]);
     assert!(covers(&gpus, &expected) && gpus[0]["processes"][0]["user"].is_string(), "{gpus:#}");
     assert!(gpus[2]["mig_instances"][0]["utilization_percent"].is_number());

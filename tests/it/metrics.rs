@@ -26,7 +26,8 @@ pub fn values(text: &str, name: &str, label: &str) -> Vec<f64> {
 
 #[test]
 fn a_card_counts_once_and_what_is_unknown_is_absent() {
-    let gpus = "gpu 0-3 power=100\ngpu 1 arch=ampere gpm=0\nmig 2 0 mem=500 graphics=40\nmig 2 1 mem=700\nfault 3 error=gpu_lost";
+    let gpus = "gpu 0-3 power=100\ngpu 1 arch=ampere gpm=0\nmig 2 0 mem=500 graphics=40\n\
+        mig 2 1 mem=700\nfault 3 error=gpu_lost";
     let node = Node::new(gpus, "");
     let settings =
         format!("[metrics]\nlisten = '127.0.0.1:0'\njob_map_dir = {:?}", node.path("map"));

@@ -13,7 +13,13 @@ use crate::support::*;
 /// Starts the collector and both nodes' daemons. `settings` follow those under `[collector]`.
 pub fn cluster(rig: &Rig, settings: &str) -> (Service, [Service; 2]) {
     for host in ["head", "dgx1", "dgx2"] {
-        rig.configure(host, &format!("[collector]\nurl = \"http://head:9410\"\nlisten = \"head:9410\"\ninterval = \"2s\"\n{settings}"));
+        rig.configure(
+            host,
+            &format!(
+                "[collector]\nurl = \"http://head:9410\"\n\
+                 listen = \"head:9410\"\ninterval = \"2s\"\n{settings}"
+            ),
+        );
     }
     let collector = Service::start(
         &mut rig.command("head", "root", &["sgpu", "collector"]),

@@ -152,7 +152,8 @@ fn a_reboot_ends_the_run_that_it_cut_and_the_requeue_is_another() {
     let before = rig.running("dgx1", &job, 6.0);
     daemon.stop(Signal::SIGKILL);
     rig.control("crash", "dgx1");
-    let boot = "cat /proc/sys/kernel/random/uuid >/run/boot_id && mount --bind /run/boot_id /proc/sys/kernel/random/boot_id";
+    let boot = "cat /proc/sys/kernel/random/uuid >/run/boot_id && mount --bind /run/boot_id \
+        /proc/sys/kernel/random/boot_id";
     succeed(&mut rig.command("dgx1", "root", &["sh", "-c", boot]));
     let going_down = now();
     rig.slurm("scontrol update node=dgx1 state=down reason=reboot");

@@ -75,7 +75,11 @@ fn mig_instances_are_told_by_uuid_and_booked_by_their_slices() {
     let [big, small] = instances;
     rig.set_gpus(
         "dgx1",
-        &format!("gpu 0 util=90\ngpu 1 power=280\nmig 1 0 profile=3g.40gb uuid={big} graphics=60\nmig 1 2 profile=1g.10gb uuid={small} graphics=20"),
+        &format!(
+            "gpu 0 util=90\ngpu 1 power=280\n\
+            mig 1 0 profile=3g.40gb uuid={big} graphics=60\n\
+             mig 1 2 profile=1g.10gb uuid={small} graphics=20"
+        ),
     );
     let _daemon = rig.daemon("dgx1");
     let jobs = ["3g.40gb", "1g.10gb", "h100"]

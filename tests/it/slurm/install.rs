@@ -175,7 +175,8 @@ fn where_slurmd_numbers_the_gpus_otherwise_setup_records_its_list() {
     let rig = Rig::up(&[]);
     program(
         &rig.path("slurmd"),
-        "for n in 7 6 5 4 3 2 1 0; do echo \"slurmd: Gres Name=gpu Count=1 Index=$n File=/dev/nvidia$n Flags=\" >&2; done",
+        "for n in 7 6 5 4 3 2 1 0; do echo \"slurmd: Gres Name=gpu Count=1 Index=$n \
+         File=/dev/nvidia$n Flags=\" >&2; done",
     );
     says(&rig.sgpu("dgx1", "root", "setup --apply").ok().out, &["will follow slurmd"]);
     let _daemon = rig.daemon("dgx1");

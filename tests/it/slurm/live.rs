@@ -172,7 +172,10 @@ fn free_gives_flags_that_start_at_once_or_else_a_time() {
         );
     }
 
-    rig.slurm("scontrol create reservation ReservationName=class start=now duration=300 nodes=dgx1 users=bob flags=ignore_jobs");
+    rig.slurm(
+        "scontrol create reservation ReservationName=class start=now duration=300 \
+        nodes=dgx1 users=bob flags=ignore_jobs",
+    );
     assert_eq!(each(&free("")["places"], "nodes"), json!([["dgx2"]]));
     says(
         &rig.sgpu("head", "bob", "free --gpus 5").ok().out,
@@ -224,7 +227,9 @@ fn other_clusters_are_reached_by_ssh_or_by_name_and_one_that_is_down_is_named() 
     rig.configure(
         "head",
         &format!(
-            "cluster = 'here'\nclusters = [{{name = 'plain', ssh = 'lab'}}, {{name = 'measured', ssh = 'lab', bin_dir = {:?}}}, {{name = 'rig'}}, \
+            "cluster = 'here'\n\
+             clusters = [{{name = 'plain', ssh = 'lab'}}, {{name = 'measured', ssh = 'lab', \
+             bin_dir = {:?}}}, {{name = 'rig'}}, \
              {{name = 'stranger', ssh = 'dgx1'}}, {{name = 'nowhere'}}]",
             rig.path("")
         ),

@@ -47,7 +47,13 @@ fn every_json_answer_keeps_its_fields() {
     let (rig, docker) = (Rig::up(&[]), Docker::up());
     std::os::unix::fs::symlink(docker.socket(), rig.run_file("dgx1", "docker.sock")).unwrap();
     let stranger = std::process::id();
-    rig.set_gpus("dgx2", &format!("gpu 0-7\nmig 7 0 profile=3g.40gb\nproc 7 {stranger} mem=9 slot=0\ngpu 6 util=30\nproc 6 {stranger} mem=500"));
+    rig.set_gpus(
+        "dgx2",
+        &format!(
+            "gpu 0-7\nmig 7 0 profile=3g.40gb\n\
+             proc 7 {stranger} mem=9 slot=0\ngpu 6 util=30\nproc 6 {stranger} mem=500"
+        ),
+    );
     let (_collector, daemons) = cluster(&rig, "");
     let start = Docker::run_line("serve", "--gpus device=${SLURM_JOB_GPUS%,*}");
     let busy = rig.submit(
@@ -184,7 +190,9 @@ fn the_stores_of_every_released_format_open_whole() {
         )
         .unwrap();
 
-        let mut settings = "node = 'dgx1'\ncluster = 'rig'\nprivate_data = false\nretention = {samples = '36500d', quarter_hours = '36500d'}\n".to_owned();
+        let mut settings = "node = 'dgx1'\ncluster = 'rig'\nprivate_data = false\n\
+            retention = {samples = '36500d', quarter_hours = '36500d'}\n"
+            .to_owned();
         let server = (name == "postgres.sql").then(|| Postgres::up(&[]));
         if let Some(server) = &server {
             succeed(
