@@ -188,10 +188,8 @@ impl Checked for Idle {
         for (key, mut value) in overrides {
             match (key.as_str(), &mut value) {
                 ("interval" | "most_cancellations", _) => {
-                    return Err(
-                        "`interval` and `most_cancellations` apply to all partitions: set them \
-                                under [idle] only",
-                    );
+                    return Err("set `interval` and `most_cancellations` under [idle] only, \
+                        since they apply to all partitions");
                 }
                 ("warn_after", toml::Value::String(time)) if time == "never" => {
                     // A partition that is never warned is never cancelled either.
