@@ -97,8 +97,9 @@ fn the_doctor_says_how_well_a_truthful_driver_agrees() {
     let node = Node::new("gpu 0 util=60 power=400", FAST);
     let _daemon = node.start();
     let found = wait_for("every comparison", || {
+        let comparisons = ["of GPM", "of instant readings", "energy counters"];
         Some(doctor(&node, "agreement"))
-            .filter(|text| text.contains("of GPM") && text.contains("energy counters"))
+            .filter(|text| comparisons.iter().all(|comparison| text.contains(comparison)))
     });
     says(&found, &["\"ok\"", "within 0.0 points of instant readings"]);
 }

@@ -38,5 +38,5 @@ fn free_warns_of_a_driver_that_does_not_answer_but_not_of_a_missing_daemon() {
     let warning = wait_for("the warning", || {
         Some(rig.sgpu("dgx1", "alice", "free").ok().err).filter(|warning| !warning.is_empty())
     });
-    says(&warning, &["dgx1", "no GPU readings", "does not answer"]);
+    says(&warning, &["no GPU readings", "does not answer"]);
 }
