@@ -184,9 +184,22 @@ fn a_browser_clicks_from_the_cluster_to_a_job_and_finds_its_numbers() {
         webdriver(&format!("element/{id}/click"), json!({}));
     };
 
+    // A page does not wait long for a collector, which can be slow on a busy machine.
+    let await_measurements = || {
+        wait_until("a page with the collector's answer", || {
+            let is_late = text().contains("no answer in time");
+            if is_late {
+                webdriver("refresh", json!({}));
+            }
+            !is_late
+        });
+    };
+
     webdriver("url", json!({"url": format!("http://{address}/?token={token}")}));
+    await_measurements();
     says(&text(), &["14\nfree", "<i>x</i>"]);
     click(".nodes a.held");
+    await_measurements();
     says(&text(), &["Job 1 <i>x</i> RUNNING", "10.0G", "Utilization while held"]);
     assert!(
         (58..=64).any(|percent| text().contains(&format!("{percent}% utilized"))),
@@ -194,5 +207,6 @@ fn a_browser_clicks_from_the_cluster_to_a_job_and_finds_its_numbers() {
         text()
     );
     click("td a[href^='/node']");
+    await_measurements();
     says(&text(), &["Node dgx2", "64%", "1 alice"]);
 }
