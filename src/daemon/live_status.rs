@@ -70,6 +70,9 @@ impl LiveStatus<'_> {
         gpu.slurm_index = self.map.index_of(device);
         gpu.zero_for = self.readings.zero_for(device, self.now);
         gpu.processes_listed = self.processes.listed_during(device);
+        if gpu.is_lost {
+            return;
+        }
         // A poll that closely follows another has no new means, so these come from the buffer.
         let latest = |metric: Metric| self.readings.latest(device, metric, self.now);
         gpu.activity = Activity::of(latest);
