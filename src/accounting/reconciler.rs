@@ -121,9 +121,9 @@ impl RunReconciler {
             }
             let runs = job_runs.runs;
             for index in 0..runs.len() {
-                let Follow::Archive { tries } = runs[index].follow else { continue };
+                let Follow::Slurmdbd { tries } = runs[index].follow else { continue };
                 if rows.is_some() && tries + 1 < MAX_SLURMDBD_TRIES {
-                    runs[index].follow = Follow::Archive { tries: tries + 1 };
+                    runs[index].follow = Follow::Slurmdbd { tries: tries + 1 };
                 } else {
                     stop_following(runs, index);
                 }
@@ -428,7 +428,7 @@ fn withdraw_presumed_end(run: &mut RunEvidence) {
 
 fn mark_missing(run: &mut RunEvidence, asked: Stamp) {
     run.gone.get_or_insert(asked);
-    run.follow = Follow::Archive { tries: 0 };
+    run.follow = Follow::Slurmdbd { tries: 0 };
 }
 
 /// Stops asking Slurm about a run. An Epilog with no Prolog then counts as a run, unless another

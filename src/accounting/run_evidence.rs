@@ -22,7 +22,8 @@ const MAX_CONTAINERS: usize = 32;
 pub enum Follow {
     Controller,
     /// The controller no longer lists the run. slurmdbd may list it after a short delay.
-    Archive {
+    #[serde(rename = "Archive")]
+    Slurmdbd {
         tries: u8,
     },
     Done,

@@ -23,7 +23,7 @@ const GPU_LAYOUT: &str = "gpu name utilization_percent memory_used_mib memory_to
 type ValueAtStep = fn(&Timeline, usize) -> Option<f64>;
 
 /// Each chart's title, its unit, and how to read its value.
-const PANELS: [(&str, &str, ValueAtStep); 12] = [
+const PANELS: &[(&str, &str, ValueAtStep)] = &[
     ("Utilization", "%", |line, step| line.utilization[step]),
     ("SM activity", "%", |line, step| mean(line, step, Metric::Sm)),
     ("Tensor activity", "%", |line, step| mean(line, step, Metric::Tensor)),
@@ -48,7 +48,7 @@ fn mean(line: &Timeline, step: usize, metric: Metric) -> Option<f64> {
 pub fn add_panels(page: &mut Page, timelines: &[Timeline]) {
     let mut pictures = Vec::new();
     let mut unmeasured = Vec::new();
-    for (title, unit, value) in PANELS {
+    for &(title, unit, value) in PANELS {
         match charts::panel(title, unit, timelines, value, page.zone) {
             Some(picture) => pictures.push(picture),
             None => unmeasured.push(title),

@@ -70,7 +70,7 @@ impl Engine {
         // Until Slurm's settings have been read, it is unknown whether there is a slurmdbd.
         let mut archived_ids = Vec::new();
         if self.slurm_settings.is_some() {
-            archived_ids.extend(ids_where(|follow| matches!(follow, Follow::Archive { .. })));
+            archived_ids.extend(ids_where(|follow| matches!(follow, Follow::Slurmdbd { .. })));
         }
         PollRequest {
             node: self.recorder.epoch.node.clone(),

@@ -1,6 +1,6 @@
 //! Applies [`decide`] to a recorded run, at the moments when the live policy would have.
 
-use super::readings::{ROUNDING_TOLERANCE, measured};
+use super::sample_checks::{ROUNDING_TOLERANCE, measured};
 use super::{
     Decision, Doubt, GpuHistory, IdleEvidence, IdleRules, IdleVerdict, LastWarning, NodeEvidence,
     OtherWork, SlurmView, decide,

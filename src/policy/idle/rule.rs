@@ -1,7 +1,7 @@
 //! Decides whether a job is warned or cancelled. Cancelling cannot be undone, so every signal must
 //! agree, and any missing evidence counts in the job's favour.
 
-use super::readings::{self, Objection};
+use super::sample_checks::{self, Objection};
 use super::{Doubt, IdleEvidence, IdleRules, LastWarning, SlurmView};
 use crate::config::Idle;
 use crate::model::action::ActionKind;
@@ -30,7 +30,7 @@ pub enum IdleVerdict {
 }
 
 /// Returns the action that is due by time alone, and how long the job must have been idle for it.
-pub fn next_step(
+pub fn next_action(
     settings: &Idle,
     zero_for: Millis,
     warning: Option<LastWarning>,
@@ -49,7 +49,7 @@ pub fn next_step(
 
 pub fn decide(rules: &IdleRules, evidence: &IdleEvidence) -> IdleVerdict {
     let zero_for = evidence.at - evidence.zero_since;
-    let Some((step, idle_time)) = next_step(&rules.settings, zero_for, evidence.warning) else {
+    let Some((action, idle_time)) = next_action(&rules.settings, zero_for, evidence.warning) else {
         return IdleVerdict::Leave;
     };
     if rules.exempts(evidence.job, evidence.nodes.iter().map(|node| &node.name)) {
@@ -59,7 +59,7 @@ pub fn decide(rules: &IdleRules, evidence: &IdleEvidence) -> IdleVerdict {
         return IdleVerdict::Spare(doubt);
     }
     let window = Span::new(evidence.at - idle_time, evidence.at);
-    let objections = objections(&rules.settings, evidence, step, window);
+    let objections = objections(&rules.settings, evidence, action, window);
     if let Some(objection) = objections.into_iter().max_by_key(|objection| objection.at) {
         let is_from_before = objection.at <= evidence.zero_since + ZERO_SINCE_TOLERANCE;
         return if is_from_before {
@@ -68,7 +68,7 @@ pub fn decide(rules: &IdleRules, evidence: &IdleEvidence) -> IdleVerdict {
             IdleVerdict::Spare(objection.doubt)
         };
     }
-    if step == ActionKind::Cancellation {
+    if action == ActionKind::Cancellation {
         if matches!(evidence.job.id, Some(JobId::Component(..))) {
             return IdleVerdict::Spare(Doubt::Heterogeneous);
         }
@@ -80,7 +80,7 @@ pub fn decide(rules: &IdleRules, evidence: &IdleEvidence) -> IdleVerdict {
     if let Some(verdict) = slurm_disagrees(evidence, slurm) {
         return verdict;
     }
-    if step == ActionKind::Warning {
+    if action == ActionKind::Warning {
         IdleVerdict::Warn
     } else if !is_confirmed(evidence) {
         IdleVerdict::ReadAgain
@@ -110,12 +110,14 @@ fn covers_all_gpus(evidence: &IdleEvidence, job: &Job) -> bool {
 fn objections(
     settings: &Idle,
     evidence: &IdleEvidence,
-    step: ActionKind,
+    action: ActionKind,
     window: Span,
 ) -> Vec<Objection> {
     let mut objections = Vec::new();
     for gpu in evidence.gpus {
-        if let Some(objection) = readings::last_objection(gpu, window, evidence.until, settings) {
+        if let Some(objection) =
+            sample_checks::last_objection(gpu, window, evidence.until, settings)
+        {
             objections.push(objection);
         }
     }
@@ -134,7 +136,7 @@ fn objections(
         objections.push(Objection { doubt, at: work.span.end });
     }
     // A warning does no harm, so a job on a node with an older sgpu still gets one.
-    if step == ActionKind::Cancellation {
+    if action == ActionKind::Cancellation {
         for node in &evidence.nodes {
             let unlisted_until = match node.processes_listed {
                 Some(listed) if listed.end >= window.end => listed.start,

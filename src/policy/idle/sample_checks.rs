@@ -9,13 +9,6 @@ use crate::model::{Metric, Millis, Sample, Span, UnixMs};
 pub(super) const ROUNDING_TOLERANCE: Millis = Millis(50);
 /// A GPU whose power limit is unknown counts as idle only up to this power draw.
 const MAX_IDLE_WATTS: f64 = 200.0;
-/// The signals besides utilization, each with the lowest mean that shows work, in thousandths.
-const SIGNALS: [(Metric, &str, i64); 4] = [
-    (Metric::Sm, "SM activity", 1),
-    (Metric::Tensor, "tensor activity", 1),
-    (Metric::Graphics, "graphics engine activity", 1),
-    (Metric::MemoryActivity, "memory activity", 10),
-];
 
 /// A GPU that reports these metrics must keep doing so, since a metric that has stopped does not
 /// confirm that the GPU is idle.
@@ -83,6 +76,26 @@ pub(super) fn last_objection(
     if covered_from - window.start > ROUNDING_TOLERANCE { gap(covered_from) } else { None }
 }
 
+/// A metric that can show work.
+struct Signal {
+    name: &'static str,
+    /// The lowest mean that shows work, in thousandths.
+    min_value: i64,
+}
+
+/// Every metric is named here, so that nobody can add one without deciding if it shows work.
+fn signal(metric: Metric) -> Option<Signal> {
+    match metric {
+        Metric::Sm => Some(Signal { name: "SM activity", min_value: 1 }),
+        Metric::Tensor => Some(Signal { name: "tensor activity", min_value: 1 }),
+        Metric::Graphics => Some(Signal { name: "graphics engine activity", min_value: 1 }),
+        Metric::MemoryActivity => Some(Signal { name: "memory activity", min_value: 10 }),
+        // These two have rules of their own.
+        Metric::Utilization | Metric::Power => None,
+        Metric::PowerThrottle | Metric::ThermalThrottle | Metric::HardwareSlowdown => None,
+    }
+}
+
 /// An instant reading counts as a sign of work, because it says nothing of the time before it.
 fn sign_of_work(sample: &Sample, max_watts: f64, name: impl Fn() -> String) -> Option<Doubt> {
     let mean = |metric: Metric| sample.means[metric].map(|mean| mean.value);
@@ -95,9 +108,11 @@ fn sign_of_work(sample: &Sample, max_watts: f64, name: impl Fn() -> String) -> O
     if sample.zero < measured(sample) {
         return activity("utilization", mean(Metric::Utilization)?);
     }
-    for (metric, signal, min_value) in SIGNALS {
-        if let Some(value) = mean(metric).filter(|value| *value >= min_value) {
-            return activity(signal, value);
+    for &metric in Metric::ALL {
+        if let Some(signal) = signal(metric)
+            && let Some(value) = mean(metric).filter(|value| *value >= signal.min_value)
+        {
+            return activity(signal.name, value);
         }
     }
     let watts = mean(Metric::Power)? as f64 / 10.0;

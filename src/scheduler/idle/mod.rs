@@ -16,8 +16,8 @@ use crate::model::action::ActionKind;
 use crate::model::query::{LiveQuery, Scope};
 use crate::model::{BootMs, Millis, Portion, Run, RunId, UnixMs};
 use crate::policy::idle::{
-    Decision, Doubt, IdleRules, IdleVerdict, PastActions, SlurmView, decide, may_be_due, next_step,
-    suspects,
+    Decision, Doubt, IdleRules, IdleVerdict, PastActions, SlurmView, decide, may_be_due,
+    next_action, suspects,
 };
 use crate::query::idle;
 use crate::slurm::{QueueFilter, SlurmClient};
@@ -108,8 +108,8 @@ impl Tasks<'_> {
             nodes: idle::nodes_of(run),
             past: self.past_actions(run)?,
         };
-        let step = next_step(settings, zero_for, suspect.past.warning(settings, self.now()));
-        match step {
+        let due = next_action(settings, zero_for, suspect.past.warning(settings, self.now()));
+        match due {
             None => log_skip("already warned, but not due to be cancelled"),
             Some(_) if suspect.rules.exempts(&run.job, suspect.nodes.iter()) => log_skip("exempt"),
             Some(_) if self.postponed.contains(run.id) => {

@@ -187,7 +187,7 @@ mod tests {
             (1..10_000i64, 0..7000i64).prop_map(|(over, value)| Mean { over: Millis(over), value }),
         );
         let peaks = (prop::option::of(0..80_000i64), prop::option::of(-5..100i64));
-        let one = (0..3i64, 1..10_000i64, 0..2i64, prop::array::uniform9(mean), peaks);
+        let one = (0..3i64, 1..10_000i64, 0..2i64, prop::array::uniform(mean), peaks);
         prop::collection::vec(one, 0..20).prop_map(|all| {
             let mut end = UnixMs(1_800_000_000_000);
             let sample = |(gap, length, zero, means, (memory, degrees)): (

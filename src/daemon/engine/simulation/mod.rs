@@ -1,5 +1,5 @@
 //! A seeded test of the recording loop, its store and replication, against a made-up node whose
-//! true history is knon_node. `SGPU_SIMULATION_SEEDS=0..500` makes it a long run.
+//! true history is known. `SGPU_SIMULATION_SEEDS=0..500` makes it a long run.
 
 mod node;
 mod world;
