@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::access::VisibleRun;
 use super::{Basis, Query, QueryContext};
 use crate::model::query::{JobQuery, JobRun, RunFilter, Scope};
-use crate::model::{Millis, Run, Span, UnixMs};
+use crate::model::{Millis, Run, UnixMs};
 use crate::slurm::hostlist;
 use crate::wire::v1::routes;
 
@@ -76,7 +76,7 @@ impl Query for JobQuery {
                 run.elapsed >= thresholds.went_idle && run.usage.zero > Millis::ZERO;
             let mut timelines = Vec::new();
             if all_get_timelines || may_have_gone_idle {
-                let window = Span::new(run.start.at, run.start.at + run.elapsed);
+                let window = records.timeline_window(&run)?;
                 timelines = records.run_timelines(&run, window, TIMELINE_STEPS, self.metrics)?;
             }
             answer.push(records.detail_with_findings(run, timelines, thresholds)?);

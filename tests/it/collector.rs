@@ -162,6 +162,35 @@ fn a_node_restored_from_a_backup_overwrites_nothing() {
 }
 
 #[test]
+fn readings_that_are_not_due_yet_are_no_gap_and_make_only_their_own_node_old() {
+    let (head, _collector) = Head::start("");
+    let [prompt, slow] = ["n1", "n2"].map(|name| head.node(name));
+    let settings = fs::read_to_string(slow.path("sgpu.toml")).unwrap();
+    fs::write(slow.path("sgpu.toml"), settings.replace("\"1s\"", "\"60s\"")).unwrap();
+    let _daemons = [&prompt, &slow].map(Node::start);
+    prompt.hook("prolog", 1, "0");
+    slow.hook("prolog", 2, "0");
+    // A query on a node makes it send its records. After this one, n2 waits for its interval.
+    slow.run_when(2, "its time", |run| number(&run["gpu_seconds"]) >= 3.0);
+
+    let age = |words: &[&str]| {
+        head.host.sgpu(&[words, &["--json"]].concat()).json()["reading_age_seconds"].as_f64()
+    };
+    wait_until("n2's readings to age", || age(&["-w", "n2"]) > Some(8.0));
+    for (view, shows_n2) in
+        [(&[][..], true), (&["-w", "n1"], false), (&["idle"], true), (&["idle", "-w", "n1"], false)]
+    {
+        assert_eq!(age(view).unwrap() > 8.0, shows_n2, "{view:?}");
+    }
+
+    let run = head.host.run_when(2, "its record", |_| true);
+    let timeline = &run["devices"][0]["timeline"];
+    let steps = timeline["utilization_percent"].as_array().unwrap();
+    assert_eq!(steps.last(), Some(&json!(50.0)), "{timeline}");
+    near(&run["gpu_seconds"], number(&timeline["step_seconds"]) * steps.len() as f64, 0.1);
+}
+
+#[test]
 fn a_silent_node_is_named_until_it_is_retired() {
     let (head, _collector) = Head::start("");
     let node = head.node("n1");

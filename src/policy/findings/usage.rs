@@ -149,7 +149,7 @@ impl<'a> UsageChecks<'a> {
             worked.to_text(),
             idle_time.to_text()
         );
-        let lasts_to_end = stretch.end + Millis::SECOND >= run.start.at + run.elapsed;
+        let lasts_to_end = stretch.end + Millis::SECOND >= timelines.first()?.window.end;
         if lasts_to_end {
             let advice = "Check whether the program hung. Make the job end when its work is done, \
                           or set a shorter time limit:";

@@ -91,6 +91,16 @@ impl<'a> VisibleRecords<'a> {
         }
     }
 
+    /// The time that a run's timelines cover. The last seconds of a running job are left out while
+    /// its nodes are not yet due to send them, since they would look like lost readings.
+    pub fn timeline_window(&self, run: &VisibleRun) -> Result<Span> {
+        let start = run.start.at;
+        let end = start + run.elapsed;
+        let received_until =
+            if run.end.is_none() { self.store.run_received_until(run.id)? } else { None };
+        Ok(Span::new(start, received_until.map_or(end, |until| until.clamp(start, end))))
+    }
+
     pub fn run_timelines(
         &self,
         run: &VisibleRun,

@@ -85,13 +85,19 @@ pub fn idle_runs(
     }
     lines.sort_by_key(|line| Reverse(line.wasted_gpu_time()));
 
+    let nodes = snapshot.clusters.iter().flat_map(|cluster| &cluster.live.nodes);
+    let in_scope = nodes.filter(|report| scope.has_node(&report.cluster, &report.node));
+    let mut coverage = snapshot.coverage;
+    // Only a collector gives an age, and it gives that of all its nodes.
+    coverage.age = coverage.age.and(snapshot::reading_age(in_scope));
+
     let mut warnings = snapshot.warnings;
     for warning in add_reasons_for_sparing(&mut lines, config) {
         if !warnings.contains(&warning) {
             warnings.push(warning);
         }
     }
-    Ok(Reply { answer: lines, warnings, coverage: snapshot.coverage })
+    Ok(Reply { answer: lines, warnings, coverage })
 }
 
 /// For each of the run's GPUs that is at 0%, gives the time for which it has been.

@@ -9,7 +9,7 @@ use super::snapshot::{self, ClusterSelection, ClusterSnapshot, ClusterState};
 use crate::config::Config;
 use crate::model::query::{LiveRun, Reply, RunFilter, Scope};
 use crate::model::{
-    JobId, JobState, NodeStatus, RawJobId, RecentUsage, Uid, UnixMs, Usage, images,
+    JobId, JobState, Millis, NodeStatus, RawJobId, RecentUsage, Uid, UnixMs, Usage, images,
 };
 use crate::slurm::{OverviewPurpose, QueueJob, SlurmNode, holdings, node_warnings};
 use crate::sys::clock;
@@ -26,6 +26,8 @@ pub struct ClusterQueue {
     pub hides_jobs: bool,
     /// False if Slurm did not answer. The jobs are then from sgpu's records, and none is pending.
     pub has_slurm: bool,
+    /// The age of the oldest readings of these nodes, and of the nodes of these jobs.
+    reading_age: Option<Millis>,
 }
 
 impl ClusterQueue {
@@ -70,7 +72,7 @@ pub fn queues(config: &Config, query: &QueueQuery) -> Result<Reply<Vec<ClusterQu
         clusters: &query.filter.scope.clusters,
         purpose: OverviewPurpose::ShowQueue,
     };
-    let ClusterSnapshot { clusters, host, conf, mut warnings, coverage, .. } =
+    let ClusterSnapshot { clusters, host, conf, mut warnings, mut coverage, .. } =
         snapshot::take(config, &selection)?;
     let mut queues = Vec::new();
     for cluster in clusters {
@@ -85,6 +87,8 @@ pub fn queues(config: &Config, query: &QueueQuery) -> Result<Reply<Vec<ClusterQu
         queue.hides_jobs |= is_private;
         queues.push(queue);
     }
+    // Only a collector gives an age, and it gives that of all its nodes.
+    coverage.age = coverage.age.and(queues.iter().filter_map(|queue| queue.reading_age).max());
     Ok(Reply { answer: queues, warnings, coverage })
 }
 
@@ -121,6 +125,11 @@ fn cluster_queue(
     warnings.extend(node_warnings(shown.iter().copied()));
     warnings.extend(jobs.iter().filter_map(unreadable_gres_warning).take(MAX_GRES_WARNINGS));
 
+    let job_nodes = jobs.iter().flat_map(|line| &line.queued.nodes);
+    let in_view: BTreeSet<&String> = shown.iter().map(|node| &node.name).chain(job_nodes).collect();
+    let reading_age =
+        snapshot::reading_age(live.nodes.iter().filter(|report| in_view.contains(&report.node)));
+
     let mut statuses: HashMap<String, _> =
         live.nodes.into_iter().map(|report| (report.node, report.status)).collect();
     let nodes = shown.into_iter().map(|node| NodeLine {
@@ -128,7 +137,7 @@ fn cluster_queue(
         status: statuses.remove(&node.name).flatten(),
         node: node.outside_reservations(&slurm.reservations, now),
     });
-    ClusterQueue { nodes: nodes.collect(), cluster: name, jobs, hides_jobs, has_slurm }
+    ClusterQueue { nodes: nodes.collect(), cluster: name, jobs, hides_jobs, has_slurm, reading_age }
 }
 
 fn is_in_scope(node: &SlurmNode, scope: &Scope) -> bool {

@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 
 use crate::config::{Cluster, Config};
-use crate::model::Coverage;
 use crate::model::query::{Live, LiveQuery, LiveRun, Reply, Scope};
+use crate::model::{Coverage, Millis, NodeReport};
 use crate::query::Source;
 use crate::slurm::conf::SlurmConf;
 use crate::slurm::{Overview, OverviewPurpose, QueueJob, SlurmClient};
@@ -101,6 +101,11 @@ pub fn take(config: &Config, selection: &ClusterSelection) -> Result<ClusterSnap
         return Err(anyhow!("{}", snapshot.warnings.join("\n")));
     }
     Ok(snapshot)
+}
+
+/// The age of the oldest readings among some nodes. A silent node has no readings to be old.
+pub fn reading_age<'a>(nodes: impl Iterator<Item = &'a NodeReport>) -> Option<Millis> {
+    nodes.filter(|report| report.status.is_some()).map(|report| report.age).max()
 }
 
 /// A host with no readable slurm.conf may still reach Slurm, so that is not an error.

@@ -170,6 +170,16 @@ impl Store {
         Ok(Coverage { age: oldest.map(|seen| Span::new(seen, now).len()), missing_nodes })
     }
 
+    /// The moment up to which a running job's readings have arrived from the nodes that report on
+    /// time. It is None if there is no such node, as in a daemon's store.
+    pub fn run_received_until(&self, run: RunId) -> Result<Option<UnixMs>> {
+        let sql = format!(
+            "SELECT MIN(s.end_ms) FROM {JOINED} JOIN record r ON r.stream = s.id \
+             WHERE r.run = ? AND r.end_ms = ? AND c.overdue_ms > ? AND c.behind = 0"
+        );
+        self.db.value(&sql, &params![run, UnixMs::NEVER, self.now()?])
+    }
+
     /// Takes the nodes that Slurm has powered down off the list of those that lack
     /// records. One that
     /// left with a run open, or with records still to send, does lack some and stays on it.
