@@ -210,14 +210,19 @@ impl Timekeeper {
             faults.push(format!(
                 "the clock of {host} has stepped or is wrong: \
                  it is {} the time in sgpu's records. {reason}. Check NTP",
-                ahead_or_behind(wall_lead)
+                wall_lead.to_lead_text()
             ));
         }
         if let Some(lead) = slurm_lead.filter(|lead| lead.abs() > SAME_TIME) {
+            // Each message is about this host, so that one offset is not both "ahead" and "behind".
+            let own_time = if wall_lead.abs() > SAME_TIME {
+                "the clock of the sgpu service on"
+            } else {
+                "the clock of"
+            };
             faults.push(format!(
-                "the clock of Slurm's controller is {} the time in the records of {host}. \
-                 Check NTP on both",
-                ahead_or_behind(lead)
+                "{own_time} {host} is {} the clock of Slurm's controller. Check NTP on both",
+                (Millis::ZERO - lead).to_lead_text()
             ));
         }
         let doubt = self.confidence.doubt_left(now.boot).map(|left| {
@@ -231,11 +236,6 @@ impl Timekeeper {
         });
         ServiceTime { timebase, doubt, faults }
     }
-}
-
-fn ahead_or_behind(lead: Millis) -> String {
-    let side = if lead > Millis::ZERO { "ahead of" } else { "behind" };
-    format!("{} {side}", lead.abs().to_long_text())
 }
 
 #[cfg(test)]

@@ -84,7 +84,10 @@ impl CollectorTime {
         let now = clock::both();
         let wall_lead = now.wall - self.timebase.at(now.boot);
         if let Some(correction) = self.timekeeper.compare_clocks(self.timebase, now) {
-            tracing::warn!("the collector's time moves by {:+.0} s", correction.by.as_seconds());
+            tracing::warn!(
+                "the collector's time was {} the right time, and has been corrected",
+                (Millis::ZERO - correction.by).to_lead_text()
+            );
             self.timebase.origin = self.timebase.origin + correction.by;
             // If another host has confirmed the step, the next check clears the doubt.
             self.timekeeper.confidence =

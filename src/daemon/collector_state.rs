@@ -1,7 +1,8 @@
 //! What the recording loop knows of the collector, and what that means for polling Slurm.
 
+use crate::accounting::timebase::Timebase;
 use crate::model::replication::{Ack, BatchVersion};
-use crate::model::{Millis, UnixMs};
+use crate::model::{BootMs, Clocks, Millis, UnixMs};
 
 /// A smaller difference between the clocks may be only the time that a batch takes to arrive.
 const MIN_REPORTED_SKEW: Millis = Millis::seconds(30);
@@ -23,8 +24,9 @@ pub struct CollectorState {
     /// Why the last batch failed.
     failure: Option<String>,
     listing: LastListing,
-    /// How far this node's clock is ahead of the collector's.
-    skew: Millis,
+    /// The collector's time, by this node's boot clock. A step of this node's wall clock can stop
+    /// all further answers, and this still shows how far apart the two clocks are then.
+    timebase: Option<Timebase>,
 }
 
 impl CollectorState {
@@ -32,7 +34,7 @@ impl CollectorState {
         self.failure = Some(reason);
     }
 
-    pub fn record_ack(&mut self, ack: &Ack, now: UnixMs) {
+    pub fn record_ack(&mut self, ack: &Ack, received_at: BootMs) {
         if self.listing == LastListing::NoAnswerYet && ack.version < BatchVersion::CURRENT {
             tracing::warn!(
                 "the collector runs an older sgpu, and cannot store this node's newest metrics. \
@@ -45,7 +47,7 @@ impl CollectorState {
             Some(_) => LastListing::Full,
         };
         self.failure = None;
-        self.skew = now - ack.collector_time;
+        self.timebase = Some(Timebase { origin: ack.collector_time - Millis(received_at.0) });
     }
 
     pub fn omits_ended_jobs(&self) -> bool {
@@ -68,14 +70,14 @@ impl CollectorState {
         Some(format!("this node keeps its records until the collector takes them: {reason}"))
     }
 
-    pub fn skew_problem(&self) -> Option<String> {
-        if self.skew.abs() <= MIN_REPORTED_SKEW {
+    pub fn skew_problem(&self, now: Clocks) -> Option<String> {
+        let lead = now.wall - self.timebase?.at(now.boot);
+        if lead.abs() <= MIN_REPORTED_SKEW {
             return None;
         }
         Some(format!(
-            "this node's clock is skewed: it is {:+.0} s off the collector's, and so are its \
-             records. Check NTP on both",
-            self.skew.as_seconds()
+            "the clock of this node is {} the collector's. Check NTP on both",
+            lead.to_lead_text()
         ))
     }
 }
@@ -117,6 +119,22 @@ impl Backlog {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_clocks_are_compared_as_they_are_now_and_not_as_at_the_last_answer() {
+        let timebase = Timebase { origin: UnixMs(1_800_000_000_000) };
+        let state = CollectorState { timebase: Some(timebase), ..CollectorState::default() };
+        let boot = BootMs(5_000_000);
+        for (lead, expected) in
+            [(30, None), (600, Some("10 min ahead of")), (-45, Some("45 s behind"))]
+        {
+            let now = Clocks { wall: timebase.at(boot) + Millis::seconds(lead), boot };
+            let expected = expected.map(|words| {
+                format!("the clock of this node is {words} the collector's. Check NTP on both")
+            });
+            assert_eq!(state.skew_problem(now), expected);
+        }
+    }
 
     #[test]
     fn a_backlog_is_reported_near_its_limit_and_loses_its_oldest_days_past_it() {

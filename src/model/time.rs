@@ -55,6 +55,12 @@ impl Millis {
         format!("{:.0} days", self.as_seconds() / Self::DAY.as_seconds())
     }
 
+    /// Formats how far one clock is ahead of another, such as `5 min ahead of` or `40 s behind`.
+    pub fn to_lead_text(self) -> String {
+        let side = if self > Self::ZERO { "ahead of" } else { "behind" };
+        format!("{} {side}", self.abs().to_long_text())
+    }
+
     pub fn abs(self) -> Self {
         Self(self.0.saturating_abs())
     }

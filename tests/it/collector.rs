@@ -395,8 +395,8 @@ mod with_services {
         let node = head.node("n1");
         let library = succeed(Command::new("faketime").args(["now", "printenv", "LD_PRELOAD"]));
         for (skew, words) in [
-            ("+100", "+100 s off the collector's"),
-            ("+1h", "+3600 s off the collector: set both clocks"),
+            ("+100", "the clock of this node is 100 s ahead of the collector's"),
+            ("+1h", "is 60 min ahead of the collector's: set both clocks"),
         ] {
             let mut command = node.command(&["daemon"]);
             command

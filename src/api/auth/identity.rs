@@ -174,8 +174,7 @@ impl Authenticator {
 fn check_time(signed_at: UnixMs, started: BootMs) -> Result<()> {
     let now = clock::wall();
     let skew = signed_at - now;
-    let skew_text =
-        format!("by its clock, the sender is {:+.0} s off the collector", skew.as_seconds());
+    let skew_text = format!("the sender's clock is {} the collector's", skew.to_lead_text());
     ensure!(skew.abs() <= MAX_SKEW, "{skew_text}: set both clocks to the right time with NTP");
     let uptime = clock::boot() - started;
     ensure!(

@@ -54,8 +54,8 @@ pub fn repair(location: &DbLocation, config: &Config) -> Result<()> {
         let skew = clock::wall() - slurm.time;
         ensure!(
             skew.abs() <= MAX_SKEW,
-            "this host's clock is {:+.0} s off Slurm's, so nothing was changed: correct the clock first",
-            skew.as_seconds()
+            "this host's clock is {} Slurm's, so nothing was changed: correct the clock first",
+            skew.to_lead_text()
         );
     }
     let is_node_store = reader.is_node_store()?;

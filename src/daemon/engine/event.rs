@@ -9,7 +9,7 @@ use crate::accounting::timekeeper::ClockReading;
 use crate::daemon::workers::container_scanner::ScanResult;
 use crate::daemon::workers::slurm_poller::PollResult;
 use crate::model::replication::Ack;
-use crate::model::{SlurmSettings, UnixMs};
+use crate::model::{BootMs, SlurmSettings};
 use crate::slurm::conf::SlurmConf;
 
 const REFRESH_TIMEOUT: Duration = Duration::from_millis(300);
@@ -38,10 +38,10 @@ pub enum Event {
         scope: RefreshScope,
         done: Sender<()>,
     },
-    /// The collector has answered a batch. `received_at` is by this node's wall clock.
+    /// The collector has answered a batch. `received_at` is by this node's boot clock.
     BatchAcknowledged {
         ack: Box<Ack>,
-        received_at: UnixMs,
+        received_at: BootMs,
     },
     PushFailed {
         reason: String,

@@ -69,7 +69,8 @@ impl Engine {
         add("map", Vec::from_iter(self.gpu_map_fault()));
         add("store", self.store_faults());
         let mut clock_faults = time.faults.clone();
-        clock_faults.extend(self.collector.as_ref().and_then(CollectorState::skew_problem));
+        let now = self.clock.both();
+        clock_faults.extend(self.collector.as_ref().and_then(|state| state.skew_problem(now)));
         add("clock", clock_faults);
         if let Some(collector) = &self.collector {
             add("collector", Vec::from_iter(collector.push_problem()));

@@ -191,7 +191,7 @@ impl Engine {
         self.request_push();
     }
 
-    pub(super) fn handle_ack(&mut self, ack: Ack, received_at: UnixMs) {
+    pub(super) fn handle_ack(&mut self, ack: Ack, received_at: BootMs) {
         for reason in &ack.rejected {
             tracing::warn!("the collector has set a row aside: {reason:?}");
         }

@@ -102,8 +102,8 @@ impl Engine {
             Err(error) => return self.handle_store_error(&error),
         };
         tracing::warn!(
-            "the time was {:+.0} s off, and the records have been dated again",
-            -moved.as_seconds()
+            "the records were {} the right time, and have been dated again",
+            (Millis::ZERO - moved).to_lead_text()
         );
         self.reopen_recorder();
         let remaining = correction.by - moved;

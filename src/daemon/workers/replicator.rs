@@ -85,13 +85,12 @@ impl Replicator {
             let lead = peers.state().time.timebase.at(now.boot) - ack.collector_time;
             peers.send_to_engine(Event::BatchAcknowledged {
                 ack: Box::new(ack),
-                received_at: now.wall,
+                received_at: now.boot,
             });
             ensure!(
                 lead.abs() <= MAX_SKEW,
-                "its records are dated {:+.0} s off the collector's time. See `sgpu doctor` on \
-                 both",
-                lead.as_seconds()
+                "the time in its records is {} the collector's. Run `sgpu doctor` on both",
+                lead.to_lead_text()
             );
             if is_caught_up(&batch, cursor) {
                 return Ok(());

@@ -246,7 +246,7 @@ fn two_thousand_short_tasks_agree_with_sacct() {
         (runs.len(), rig.sgpu("head", "root", "history -Pn").out.lines().count()),
         (2000, 2000)
     );
-    assert!(daemons.iter().all(|daemon| !daemon.log().contains("skewed")));
+    assert!(daemons.iter().all(|daemon| !daemon.log().contains("the collector's. Check NTP")));
     for (id, elapsed) in rows.lines().filter_map(|row| row.split_once('|')) {
         // By raw id, since slurmdbd forgets that a few of them are tasks.
         let run = runs.iter().find(|run| run["raw_id"].as_u64() == id.parse().ok()).expect(id);
