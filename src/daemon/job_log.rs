@@ -99,8 +99,13 @@ fn gpus(grants: &[Grant]) -> String {
     if grants.is_empty() {
         return "no GPUs".to_owned();
     }
-    let index = |grant: &Grant| grant.index.map_or("?".to_owned(), |index| index.to_string());
-    format!("GPUs {}", grants.iter().map(index).collect::<Vec<_>>().join(","))
+    let indexes: Option<Vec<String>> =
+        grants.iter().map(|grant| Some(grant.index?.to_string())).collect();
+    match (indexes, grants.len()) {
+        (Some(indexes), _) => format!("GPUs {}", indexes.join(",")),
+        (None, 1) => "1 GPU (it does not say which)".to_owned(),
+        (None, count) => format!("{count} GPUs (it does not say which)"),
+    }
 }
 
 fn state(state: Option<JobState>) -> &'static str {

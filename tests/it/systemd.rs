@@ -65,6 +65,8 @@ fn the_doctor_waits_for_a_driver_that_is_still_starting() {
     let daemon = Service::start(&mut node.command(&["daemon"]), node.path("log"));
     wait_until("the first poll", || daemon.log().contains("still starting"));
     says(&node.sgpu(&["doctor"]).out, &["ok    daemon", "ok    driver"]);
+    let log = daemon.log();
+    assert!(!log.lines().any(|line| line.contains("WARN") && line.contains("starting")), "{log}");
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use super::Engine;
 use crate::accounting::timekeeper::ServiceTime;
 use crate::daemon::collector_state::CollectorState;
+use crate::gpu::STILL_STARTING;
 use crate::model::{DaemonCounters, NodeStatus};
 use crate::query::service::DaemonState;
 
@@ -122,7 +123,12 @@ fn log_changes(before: &[(String, String)], now: &[(String, String)]) {
     let without_digits = |fault: &str| fault.replace(|c: char| c.is_ascii_digit(), "");
     for (_, fault) in now {
         if before.iter().all(|(_, old)| without_digits(old) != without_digits(fault)) {
-            tracing::warn!("{fault}");
+            // Every start goes through this. A start that takes too long has a longer message.
+            if fault.ends_with(STILL_STARTING) {
+                tracing::info!("{fault}");
+            } else {
+                tracing::warn!("{fault}");
+            }
         }
     }
     if now.is_empty() && !before.is_empty() {

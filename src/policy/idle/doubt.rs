@@ -74,8 +74,9 @@ impl fmt::Display for Doubt {
             }
             Self::UnexplainedWork { gpu } => write!(
                 f,
-                "{gpu} was in use while no job held it, and sgpu could not see which process \
-                 used it. It may have been this job"
+                "{gpu} was in use while no job held it, and sgpu could not trace that work to \
+                 another user or job. It may be this job's work, such as a process started over \
+                 ssh"
             ),
             Self::ProcessesNotListed { node } => write!(
                 f,

@@ -50,11 +50,12 @@ impl LiveReadings {
                     let polled = gpu.processes_listed.map_or(read_until, |span| span.end);
                     zero_since = zero_since.max(Some(polled.max(read_until) - zero_for));
                     let uuid = gpu.uuid.as_ref().map_or("", |uuid| &uuid.0);
+                    let under = if report.age < Millis::SECOND { "under " } else { "" };
                     gpu_summaries.push(format!(
-                        "{name} GPU {} ({uuid}) at 0% for {}, as of {} ago",
+                        "{name} GPU {} ({uuid}) at 0% for {}, in a reading {under}{} old",
                         gpu.label(),
                         zero_for.to_text(),
-                        report.age.to_text()
+                        report.age.max(Millis::SECOND).to_text()
                     ));
                 }
             }

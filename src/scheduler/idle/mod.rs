@@ -96,7 +96,11 @@ impl Tasks<'_> {
         let settings = self.config.idle.of(run.job.partition.as_deref());
         let log_skip = |reason: &str| {
             let job = run.job.shown_id();
-            tracing::debug!("job {job}: {reason} (at 0% for {})", zero_for.to_text());
+            if zero_for < Millis::SECOND {
+                tracing::debug!("job {job}: {reason} (it is not idle)");
+            } else {
+                tracing::debug!("job {job}: {reason} (at 0% for {})", zero_for.to_text());
+            }
         };
         if !may_be_due(settings, &run.job, zero_for) {
             log_skip("no action is due");

@@ -213,6 +213,7 @@ fn nodes_that_report_seldom_are_asked_for_fresh_readings() {
     let actions = actions_of(&rig, "head", &job);
     let evidence = actions.last().unwrap()["evidence"].as_str().unwrap();
     let age = |text: &str| text.split(' ').next().unwrap().parse::<u32>().unwrap();
-    let ages: Vec<u32> = evidence.split("as of ").skip(1).map(age).collect();
+    let readings = evidence.split("in a reading ").skip(1);
+    let ages: Vec<u32> = readings.map(|text| age(text.trim_start_matches("under "))).collect();
     assert!(ages.len() == 2 && ages.iter().all(|age| *age <= 5), "{evidence}");
 }
