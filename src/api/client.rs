@@ -30,7 +30,10 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const SIGNING_THREADS: usize = 4;
 
 pub fn no_daemon_message(socket: &Path) -> String {
-    format!("no daemon is listening at {}: start one with `sgpu daemon`, as root", socket.display())
+    format!(
+        "no daemon is listening at {}: start it as root with `systemctl enable --now sgpu`",
+        socket.display()
+    )
 }
 
 pub async fn post_to_daemon<A: DeserializeOwned>(

@@ -26,6 +26,13 @@ pub fn missing_records_warning(coverage: &Coverage, zone: Zone) -> Option<String
     Some(format!("the collector lacks records from {nodes}; the gap begins at {since} or later"))
 }
 
+/// Breaks lines only at spaces, so that a path or a flag can be copied in one piece.
+pub(super) fn wrapping(width: usize) -> textwrap::Options<'static> {
+    textwrap::Options::new(width)
+        .break_words(false)
+        .word_splitter(textwrap::WordSplitter::NoHyphenation)
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Format {
     Table,
@@ -120,16 +127,15 @@ impl<W: Write> Printer<W> {
 
     /// Writes a note with a bullet, wrapped to the terminal's width.
     pub fn paragraph(&mut self, text: &str) -> io::Result<()> {
-        let options = textwrap::Options::new(self.width.unwrap_or(usize::MAX))
-            .initial_indent("* ")
-            .subsequent_indent("  ");
+        let options =
+            wrapping(self.width.unwrap_or(usize::MAX)).initial_indent("* ").subsequent_indent("  ");
         writeln!(self.out, "{}", textwrap::fill(text, options))
     }
 
     /// Writes prose, wrapped to the terminal's width.
     pub fn text(&mut self, text: &str) -> io::Result<()> {
         let width = self.width.unwrap_or(DEFAULT_WIDTH);
-        writeln!(self.out, "{}", textwrap::fill(&escape_control(text), width))
+        writeln!(self.out, "{}", textwrap::fill(&escape_control(text), wrapping(width)))
     }
 
     pub fn section(&mut self, title: &str) -> io::Result<()> {

@@ -1,5 +1,5 @@
 //! Fits a table to the terminal. Optional columns are dropped first, and then free text such as a
-//! job's name is cut. Ids and numbers are never cut.
+//! job's name is cut. Ids and numbers are never cut, and a sentence goes on in the next line.
 
 use std::io::{self, Write};
 
@@ -9,6 +9,7 @@ use tabled::settings::width::Truncate;
 use tabled::settings::{Alignment, Padding, Style};
 use unicode_width::UnicodeWidthStr;
 
+use super::printer::wrapping;
 use super::{Cell, Column, Printer};
 use crate::model::Zone;
 
@@ -18,7 +19,11 @@ pub const DEFAULT_WIDTH: usize = 80;
 const PREFERRED_TEXT_WIDTH: usize = 14;
 const MIN_TEXT_WIDTH: usize = 8;
 const FREE_TEXT_TITLES: [&str; 7] =
-    ["NAME", "IMAGE", "CONTAINER", "MODEL", "REASON", "HELD-BY", "OUTCOME"];
+    ["NAME", "IMAGE", "CONTAINER", "MODEL", "REASON", "HELD-BY", SENTENCE_TITLE];
+/// This column holds sentences, which are of no use without their ends.
+const SENTENCE_TITLE: &str = "OUTCOME";
+/// Optional columns are dropped to leave this much room for sentences.
+const PREFERRED_SENTENCE_WIDTH: usize = 32;
 
 /// The columns of a table, and which of them may be dropped.
 pub struct Layout<R>(Vec<(Column<R>, Presence)>);
@@ -70,6 +75,8 @@ struct TextColumn {
     width: usize,
     is_number: bool,
     may_be_cut: bool,
+    /// True if long text is wrapped instead. Scripts turn the header off, and get one line a row.
+    wraps: bool,
     presence: Presence,
 }
 
@@ -91,7 +98,8 @@ impl TextColumn {
             && cells.iter().any(|cell| *cell != Some(Cell::Blank));
         let is_chosen = matches!(presence, Presence::Chosen { .. });
         let may_be_cut = FREE_TEXT_TITLES.contains(&column.title) && !is_chosen;
-        Self { title, cells, texts, width, is_number, may_be_cut, presence }
+        let wraps = may_be_cut && title == Some(SENTENCE_TITLE);
+        Self { title, cells, texts, width, is_number, may_be_cut, wraps, presence }
     }
 
     /// Gives the title and the values, cut and coloured, and how much of the width they all leave.
@@ -101,8 +109,12 @@ impl TextColumn {
         let title = self.title.map(|title| (title, &None));
         let values = self.texts.iter().map(String::as_str).zip(&self.cells);
         for (text, cell) in title.into_iter().chain(values) {
-            let text = cut(text, self.width);
-            used_width = used_width.max(text.width());
+            let text = if self.wraps {
+                textwrap::fill(text, wrapping(self.width))
+            } else {
+                cut(text, self.width)
+            };
+            used_width = used_width.max(max_width(text.lines()));
             lines.push(match cell {
                 Some(cell) => cell.paint(text),
                 None => text,
@@ -182,7 +194,13 @@ fn drop_optional_columns(columns: &mut Vec<TextColumn>, terminal_width: Option<u
     // In a pipe no value is cut, so free text is counted as wider.
     let text_width =
         if terminal_width.is_some() { PREFERRED_TEXT_WIDTH } else { 2 * PREFERRED_TEXT_WIDTH };
-    while table_width(columns, text_width, 1) > terminal_width.unwrap_or(DEFAULT_WIDTH) {
+    let sentences = columns.iter().filter(|column| column.wraps && terminal_width.is_some());
+    let extra_width: usize = sentences
+        .map(|column| column.width.min(PREFERRED_SENTENCE_WIDTH).saturating_sub(text_width))
+        .sum();
+    while table_width(columns, text_width, 1) + extra_width
+        > terminal_width.unwrap_or(DEFAULT_WIDTH)
+    {
         let ranks =
             columns.iter().enumerate().filter_map(|(index, column)| match column.presence {
                 Presence::Optional { rank } => Some((rank, index)),
@@ -218,6 +236,28 @@ mod tests {
     #[test]
     fn a_wide_character_is_never_split() {
         assert_eq!([4, 5].map(|width| cut("学習ノート", width)), ["学…", "学習…"]);
+    }
+
+    #[test]
+    fn a_sentence_is_wrapped_between_words_and_loses_nothing() {
+        let columns: [Column<&str>; 2] = [
+            column("job_id", "ID", |_| Cell::id("12")),
+            column("outcome", "OUTCOME", |text| Cell::word(Some(text))),
+        ];
+        let mut printer = Printer {
+            out: Vec::new(),
+            format: Format::Table,
+            zone: Default::default(),
+            header: true,
+            coverage: Default::default(),
+            width: Some(23),
+        };
+        let rows = ["the readings of big-node GPU 4 have a gap", "cancelled"];
+        printer.table(&Layout::of(&columns, "job_id outcome"), &rows).unwrap();
+        assert_eq!(
+            String::from_utf8(printer.out).unwrap().lines().skip(1).collect::<Vec<_>>(),
+            ["12 the readings of", "   big-node GPU 4 have", "   a gap", "12 cancelled"]
+        );
     }
 
     #[test]

@@ -8,7 +8,7 @@ use crate::support::*;
 fn with_no_daemon_commands_say_how_to_start_one() {
     let node = Node::new("", "");
     for command in [&["history"][..], &["job", "1"], &["report"]] {
-        node.sgpu(command).fails(1, &["no daemon", "`sgpu daemon`"]);
+        node.sgpu(command).fails(1, &["no daemon", "`systemctl enable --now sgpu`"]);
     }
 }
 

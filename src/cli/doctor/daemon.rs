@@ -90,7 +90,7 @@ impl Doctor<'_> {
             }
             Ok(None) => Ok(Some("the daemon answers, and has no GPUs to record here".to_owned())),
             Err(error) if self.is_node || needs_daemon => {
-                bail!("{error:#}. To run the daemon as a service: `systemctl enable --now sgpu`")
+                bail!("{error:#}. `journalctl -u sgpu` shows its log")
             }
             Err(_) => Ok(None),
         }

@@ -95,10 +95,10 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     });
     args.output
         .print(config.timezone, &Coverage::default(), |printer| doctor::print(printer, &checks))?;
-    let faults: Vec<&str> = checks
+    let faults: Vec<String> = checks
         .iter()
         .filter(|check| check.verdict == Verdict::Fault)
-        .map(|check| check.name)
+        .map(|check| check.shown_name(&args.output.format()))
         .collect();
     ensure!(faults.is_empty(), "there are faults in: {}", faults.join(", "));
     Ok(())

@@ -6,6 +6,7 @@ use anstyle::AnsiColor;
 use serde_json::json;
 
 use crate::model::words;
+use crate::render::printer::wrapping;
 use crate::render::{Cell, Column, Format, Printer, column, escape_control};
 
 words! {
@@ -21,6 +22,13 @@ pub struct Check {
     pub verdict: Verdict,
     /// What was found. For a fault, it also says how to fix it.
     pub detail: String,
+}
+
+impl Check {
+    /// Spells the name as the output in that format does: in words for people, else as a key.
+    pub fn shown_name(&self, format: &Format) -> String {
+        if *format == Format::Table { self.name.replace('_', " ") } else { self.name.to_owned() }
+    }
 }
 
 const COLUMNS: [Column<Check>; 3] = [
@@ -45,9 +53,34 @@ fn print_check(printer: &mut Printer<impl Write>, check: &Check) -> io::Result<(
         Verdict::Fault => (AnsiColor::Red, "FAULT"),
     };
     let style = colour.on_default();
-    let name = check.name.replace('_', " ");
+    let name = check.shown_name(&printer.format);
     let width = printer.width.map_or(usize::MAX, |width| width.saturating_sub(INDENT).max(20));
     let detail = escape_control(&check.detail.replace('\n', " "));
-    let detail = textwrap::fill(&detail, width).replace('\n', &format!("\n{:INDENT$}", ""));
+    let detail =
+        textwrap::fill(&detail, wrapping(width)).replace('\n', &format!("\n{:INDENT$}", ""));
     writeln!(printer.out, "{style}{verdict:<6}{style:#}{name:<14}{detail}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_stays_in_one_piece_at_any_width() {
+        let path = "/var/lib/sgpu/sgpu.db.from-dgx1-1798615232619";
+        let detail = format!("They were set aside as {path}, and dgx2 records into a new database");
+        let checks = [Check { name: "disk", verdict: Verdict::Fault, detail }];
+        for width in 40..120 {
+            let mut printer = Printer {
+                out: Vec::new(),
+                format: Format::Table,
+                zone: Default::default(),
+                header: true,
+                coverage: Default::default(),
+                width: Some(width),
+            };
+            print(&mut printer, &checks).unwrap();
+            assert!(String::from_utf8(printer.out).unwrap().contains(path), "{width}");
+        }
+    }
 }

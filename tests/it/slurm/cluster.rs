@@ -192,7 +192,7 @@ fn with_a_key_a_login_host_vouches_and_privacy_holds() {
         rig.ended("head", &job);
     }
     rig.sgpu("head", "bob", "history")
-        .fails(1, &["`sgpu daemon`", "need the daemon to sign their requests"]);
+        .fails(1, &["`systemctl enable --now sgpu`", "need the daemon to sign their requests"]);
 
     let _login = Service::start(
         &mut rig.command("head", "root", &["sgpu", "daemon"]),

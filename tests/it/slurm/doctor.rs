@@ -125,6 +125,7 @@ fn a_node_without_gpus_needs_the_hooks_and_nothing_else() {
     fs::remove_file(rig.path("sgpu-hook")).unwrap();
     let ran = rig.sgpu("head", "root", "doctor --json");
     ran.fails(1, &["faults in: hooks_wired"]);
+    rig.sgpu("head", "root", "doctor").fails(1, &["faults in: hooks wired"]);
     // The script is the site's own, so `sgpu setup` would not bring it back.
     let (_, detail) = check(&ran, "hooks_wired");
     assert!(detail.contains("restore it") && !detail.contains("setup"), "{detail}");
