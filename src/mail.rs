@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use lettre::address::Envelope;
 use lettre::message::header::ContentType;
 use lettre::message::{Attachment, Mailbox, MultiPart, SinglePart};
@@ -36,10 +36,16 @@ pub struct EmailAttachment<'a> {
     pub content: &'a str,
 }
 
+struct SmtpServer {
+    /// The `smtp` setting without its options, for messages.
+    name: String,
+    transport: SmtpTransport,
+}
+
 pub struct Mailer {
     from: Mailbox,
     domain: String,
-    smtp: Option<SmtpTransport>,
+    smtp: Option<SmtpServer>,
     sendmail: std::path::PathBuf,
 }
 
@@ -53,7 +59,7 @@ impl Mailer {
                     "{from:?} is not a valid email address: correct `from` or `domain` under [mail]"
                 )
             })?,
-            smtp: settings.smtp.as_deref().map(|url| smtp_transport(url, settings)).transpose()?,
+            smtp: settings.smtp.as_deref().map(|url| smtp_server(url, settings)).transpose()?,
             sendmail: settings.sendmail.clone().unwrap_or("/usr/sbin/sendmail".into()),
             domain,
         })
@@ -109,21 +115,31 @@ impl Mailer {
             );
             return Ok(format!("emails are handed to {}", self.sendmail.display()));
         };
-        let fix = "the mail server cannot be used: \
-                   correct `smtp`, `user` or `password_file` under [mail]";
-        ensure!(smtp.test_connection().map_err(explain_smtp_error).context(fix)?, fix);
-        Ok("the mail server answers".to_owned())
+        ensure!(
+            smtp.transport.test_connection().map_err(|error| smtp.explain(&error))?,
+            "the mail server {} stopped answering after its greeting. Check `smtp` under [mail]",
+            smtp.name
+        );
+        Ok(format!("the mail server {} answers", smtp.name))
     }
 
     pub fn send(&self, email: &Email) -> Result<()> {
         if let Some(smtp) = &self.smtp {
             let envelope = Envelope::new(Some(self.from.email.clone()), vec![email.to.parse()?])?;
-            smtp.send_raw(&envelope, &email.content).map_err(explain_smtp_error)?;
+            smtp.transport
+                .send_raw(&envelope, &email.content)
+                .map_err(|error| smtp.explain(&error))?;
             return Ok(());
         }
         let mut command = std::process::Command::new(&self.sendmail);
         command.args(["-i", "-f", self.from.email.as_ref(), "--", &email.to]);
-        exec::feed(command, email.content.clone(), TIMEOUT)?;
+        exec::feed(command, email.content.clone(), TIMEOUT).map_err(|error| {
+            let advice = match error {
+                ExecError::Start { .. } => "Install a mail agent",
+                _ => "Look at the mail agent's log",
+            };
+            anyhow!("{error}. {advice}, or set `smtp` under [mail]")
+        })?;
         Ok(())
     }
 
@@ -161,18 +177,31 @@ fn lists_address(listing: &str, address: &str) -> bool {
         .any(|word| word.eq_ignore_ascii_case(address))
 }
 
-fn explain_smtp_error(error: lettre::transport::smtp::Error) -> anyhow::Error {
-    // The library has no error kind for this.
-    if error.to_string().contains("STARTTLS is not supported") {
-        return anyhow::anyhow!(
-            "the mail server offers no STARTTLS, which `tls=required` and every login need. \
-             Use smtps://, or a server that takes this host's mail without a login"
-        );
+impl SmtpServer {
+    /// The library's error has its cause in its own text, so it is quoted and not kept as a source.
+    fn explain(&self, error: &lettre::transport::smtp::Error) -> anyhow::Error {
+        let name = &self.name;
+        // The library has no error kind for this.
+        if error.to_string().contains("STARTTLS is not supported") {
+            anyhow!(
+                "the mail server {name} offers no STARTTLS, which `tls=required` and every login \
+                 need. Use smtps://, or a server that takes this host's mail without a login"
+            )
+        } else if error.status().is_some() {
+            anyhow!(
+                "the mail server {name} answered with a {error}. Check the recipient's address, \
+                 and `from`, `user` and `password_file` under [mail]"
+            )
+        } else {
+            anyhow!(
+                "cannot use the mail server {name}: {error}. Check that it is running, and check \
+                 `smtp` under [mail]"
+            )
+        }
     }
-    error.into()
 }
 
-fn smtp_transport(url: &str, settings: &Mail) -> Result<SmtpTransport> {
+fn smtp_server(url: &str, settings: &Mail) -> Result<SmtpServer> {
     ensure!(
         !url.contains('@'),
         "`smtp` under [mail] contains a login, but everyone can read the config: \
@@ -191,7 +220,8 @@ fn smtp_transport(url: &str, settings: &Mail) -> Result<SmtpTransport> {
             server = server.tls(Tls::Required(TlsParameters::new(host.to_owned())?));
         }
     }
-    Ok(server.build())
+    let name = url.split_once('?').map_or(url, |(name, _)| name).to_owned();
+    Ok(SmtpServer { name, transport: server.build() })
 }
 
 #[cfg(test)]

@@ -123,7 +123,25 @@ fn the_service_sends_the_test_mail_and_the_doctor_says_what_is_known() {
     fs::remove_file(node.path("queue")).unwrap();
     says(&mail_check(&node, &test_mail), &["\"ok\"", "cannot list its queue"]);
     fs::remove_file(node.path("sendmail")).unwrap();
-    says(&mail_check(&node, &test_mail), &["\"fault\"", "was not accepted"]);
+    says(
+        &mail_check(&node, &test_mail),
+        &["\"fault\"", "was not accepted", "Install a mail agent, or set `smtp`"],
+    );
+}
+
+#[test]
+fn a_mail_server_that_is_down_is_named_and_the_cause_is_given_once() {
+    let closed = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let node = Node::new("gpu 0", &format!("{DAILY}\n[mail]\nsmtp = 'smtp://{closed}'"));
+    let _daemon = node.start();
+    for flags in [&[][..], &["--test-mail", "carol@lab.test"]] {
+        let check = mail_check(&node, flags);
+        says(
+            &check,
+            &["\"fault\"", &format!("mail server smtp://{closed}"), "`smtp` under [mail]"],
+        );
+        assert_eq!(check.matches("Connection refused").count(), 1, "{check}");
+    }
 }
 
 #[test]
