@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use super::LostCard;
 use crate::model::{GpuIndex, GpuUuid};
 
-const LOST: &str = "it is lost: it has fallen off the bus, or needs a reset. \
-    Look for an XID in `dmesg`, and drain the node";
+const LOST: &str = "the driver has lost this GPU. \
+    Drain the node, and look in `dmesg` for an XID that says why";
 const HUNG: &str = "its driver calls do not return; look for an XID in `dmesg`";
 
 #[derive(Default)]

@@ -47,9 +47,10 @@ pub fn fill(request: &mut PageRequest) -> Result<()> {
         } else {
             page.parts.push(Part::Heading(title));
         }
-        page.parts.extend([Part::Facts(facts), Part::Findings(findings)]);
         let devices = job::held_devices(&detail);
-        for note in job::notes(&detail.run, &devices) {
+        let notes = job::notes(&detail.run, &devices, &findings);
+        page.parts.extend([Part::Facts(facts), Part::Findings(findings)]);
+        for note in notes {
             page.note(escape_control(&note));
         }
         page.parts.extend(charts::run_heat_map(&detail.timelines, page.zone).map(Part::Picture));

@@ -288,7 +288,7 @@ fn a_lost_or_hung_gpu_costs_only_its_own_readings() {
     wait_until("the hang", || {
         node.sgpu(&["gpus"]).err.contains("GPU 2: its driver calls do not return")
     });
-    says(&node.sgpu(&["gpus"]).err, &["GPU 1: it is lost"]);
+    says(&node.sgpu(&["gpus"]).err, &["GPU 1: the driver has lost this GPU"]);
     let devices = node.finish(1, "0,1,2")["devices"].take();
     assert_eq!(whole(&each(&devices, "utilization_percent")), json!([50, 50, 50]));
     near(&devices[0]["unmeasured_gpu_seconds"], 0.0, 1.0);

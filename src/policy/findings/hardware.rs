@@ -4,6 +4,7 @@ use super::{finding_with_flag, gpu_name};
 use crate::config::Thresholds;
 use crate::model::{Finding, HardwareEventKind, HoldDetail, Metric, RunDetail};
 
+const GPU_FAULT: &str = "gpu_fault";
 /// A finding describes this many GPUs, and counts the rest.
 const MAX_DESCRIBED: usize = 3;
 /// The XIDs that a program causes itself, or that clean up after it.
@@ -80,6 +81,11 @@ fn describe_faults(hold: &HoldDetail) -> Option<String> {
     }
 }
 
+/// True if the finding gives the XIDs and the loss of the GPU with this name.
+pub fn describes_faults_of(finding: &Finding, gpu: &str) -> bool {
+    finding.code == GPU_FAULT && finding.message.contains(&format!("{gpu} "))
+}
+
 fn is_hardware_fault(hold: &HoldDetail) -> bool {
     !hold.losses.is_empty()
         || hold.errors(HardwareEventKind::EccUncorrected) > 0
@@ -105,5 +111,5 @@ pub(super) fn gpu_fault(detail: &RunDetail) -> Option<Finding> {
          If the program runs well on other nodes, avoid that node:"
     };
     let flag = format!("--exclude={}", first.node);
-    Some(finding_with_flag("gpu_fault", sentences.join(" "), advice, &flag))
+    Some(finding_with_flag(GPU_FAULT, sentences.join(" "), advice, &flag))
 }

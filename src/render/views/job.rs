@@ -10,7 +10,7 @@ use crate::model::{
     ContainerName, Device, Finding, HardwareEvent, HardwareEventKind, HoldDetail, JobState,
     KnownBy, Metric, Millis, RecordedProcess, Run, RunDetail, Timeline, Usage, Zone,
 };
-use crate::policy::findings::hardware::{SLOWDOWNS, xid_in_words};
+use crate::policy::findings::hardware::{SLOWDOWNS, describes_faults_of, xid_in_words};
 use crate::render::{Cell, Column, Format, Layout, Printer, column, escape_control};
 
 const DEVICE_LAYOUT: &str = "node index model?3 share gpu_seconds?1 utilization_percent \
@@ -259,7 +259,7 @@ fn print_run(
     printer.table(&Layout::of(&device_columns(), &keys), &held)?;
     super::timeline::print(printer, &detail.timelines)?;
 
-    let notes = notes(run, &held);
+    let notes = notes(run, &held, findings);
     if !notes.is_empty() {
         writeln!(printer.out)?;
     }
@@ -284,14 +284,16 @@ fn describe_container(container: &ContainerName) -> String {
     format!("{} container {name}{image}", container.engine.word())
 }
 
-/// Says what happened to the hardware, and what limits the accuracy of the figures.
-pub fn notes(run: &Run, held: &[HeldDevice]) -> Vec<String> {
-    let mut notes: Vec<String> = held.iter().flat_map(hardware_notes).collect();
+/// Says what happened to the hardware, and what limits the accuracy of the figures. XIDs and losses
+/// that a finding describes are left out.
+pub fn notes(run: &Run, held: &[HeldDevice], findings: &[Finding]) -> Vec<String> {
+    let mut notes: Vec<String> =
+        held.iter().flat_map(|held| hardware_notes(held, findings)).collect();
     notes.extend(accuracy_notes(run, held).into_iter().map(str::to_owned));
     notes
 }
 
-fn hardware_notes(held: &HeldDevice) -> Vec<String> {
+fn hardware_notes(held: &HeldDevice, findings: &[Finding]) -> Vec<String> {
     let hold = held.hold;
     let index = held.device().and_then(|device| device.index);
     let index = index.map_or("-".to_owned(), |index| index.to_string());
@@ -304,10 +306,11 @@ fn hardware_notes(held: &HeldDevice) -> Vec<String> {
         }
     }
     let xids: Vec<String> = hold.xids().into_iter().map(xid_in_words).collect();
-    if !xids.is_empty() {
+    let is_in_finding = findings.iter().any(|finding| describes_faults_of(finding, &gpu));
+    if !xids.is_empty() && !is_in_finding {
         notes.push(format!("{gpu} reported {}.", xids.join(", ")));
     }
-    if !hold.losses.is_empty() {
+    if !hold.losses.is_empty() && !is_in_finding {
         notes.push(format!("{gpu} was lost: the driver could no longer reach it."));
     }
     let corrected = hold.errors(HardwareEventKind::EccCorrected);

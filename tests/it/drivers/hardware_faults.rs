@@ -34,13 +34,15 @@ fn a_lost_gpu_is_shown_as_lost_and_its_job_gets_the_xid() {
     );
     assert_eq!(each(&run["devices"][0]["events"], "value"), json!([45]));
     assert_eq!(each(&run["devices"][1]["events"], "kind"), json!(["xid", "gpu_lost"]));
+    let page = node.sgpu(&["job", "1"]).ok().out;
+    assert_eq!(["lost", "XID 79"].map(|words| page.matches(words).count()), [1, 1], "{page}");
 
     assert_eq!(
         each(&node.sgpu(&["gpus", "--json"]).json()["gpus"], "lost"),
         json!([false, false, true])
     );
     says(&node.sgpu(&["gpus"]).out, &["LOST"]);
-    says(&doctor(&node, "driver"), &["fault", "GPU 2: it is lost"]);
+    says(&doctor(&node, "driver"), &["fault", "GPU 2: the driver has lost this GPU"]);
     let text = scrape(&daemon);
     assert_eq!(values(&text, "sgpu_gpu_lost", ""), [0.0, 0.0, 1.0]);
     assert_eq!(values(&text, "DCGM_FI_DEV_XID_ERRORS", ""), [0.0, 45.0, 79.0]);
