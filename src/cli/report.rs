@@ -82,9 +82,16 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     if let Some(first) = sums.first_record
         && (sums.window.is_empty() || first >= query.window.end)
     {
-        let when = if first >= query.window.end { "begin later" } else { "end earlier" };
-        warnings
-            .push(format!("the records {when}: try `sgpu report --since {}`", zone.date(first)));
+        let when = if first >= query.window.end {
+            "ends before sgpu's first record"
+        } else {
+            "starts after sgpu's last record"
+        };
+        warnings.push(format!(
+            "this report is empty, because its period {when}. To see all that is recorded, run \
+             `sgpu report --since {}`",
+            zone.date(first)
+        ));
     }
     warn(warnings);
 

@@ -23,7 +23,11 @@ pub fn missing_records_warning(coverage: &Coverage, zone: Zone) -> Option<String
     let since = Cell::Instant(earliest).human(zone);
     let names = coverage.missing_nodes.iter().map(|missing| missing.node.clone()).collect();
     let nodes = Cell::Names(names).human(zone);
-    Some(format!("the collector lacks records from {nodes}; the gap begins at {since} or later"))
+    let them = if coverage.missing_nodes.len() == 1 { "that node" } else { "those nodes" };
+    Some(format!(
+        "records from {nodes} have not reached the collector, starting at {since}. \
+         Run `sgpu doctor` on {them} to see why"
+    ))
 }
 
 /// Breaks lines only at spaces, so that a path or a flag can be copied in one piece.

@@ -201,7 +201,7 @@ fn a_silent_node_is_named_until_it_is_retired() {
     daemon.stop(Signal::SIGKILL);
 
     wait_until("the silence", || {
-        head.host.sgpu(&["history"]).ok().err.contains("lacks records from n1")
+        head.host.sgpu(&["history"]).ok().err.contains("records from n1 have not reached")
     });
     let report = head.host.sgpu(&["report", "--since", "yesterday", "--json"]).json();
     assert_eq!(each(&report["lacking_nodes"], "name"), json!(["n1"]));

@@ -77,7 +77,7 @@ impl Doctor<'_> {
             && let Some(warning) =
                 crate::render::missing_records_warning(&reply.coverage, self.config.timezone)
         {
-            anyhow::bail!("{warning}: run `sgpu doctor` there, or `sgpu admin retire` them");
+            anyhow::bail!("{warning}. If a node is gone for good, run `sgpu admin retire NODE`");
         }
         Ok(Some(format!("it answers, for {} nodes", reply.answer.nodes.len())))
     }

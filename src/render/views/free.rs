@@ -106,11 +106,12 @@ pub fn print(
             }
             writeln!(printer.out, "\n{}", escape_control(&sbatch_command(best)))?;
             if waiting_jobs > 0 {
-                let jobs = counted(waiting_jobs, "job");
+                let jobs = counted(waiting_jobs, "pending job");
                 let verb = if waiting_jobs == 1 { "is" } else { "are" };
                 writeln!(
                     printer.out,
-                    "\n{jobs} {verb} already waiting for GPUs, and may go first."
+                    "\n{jobs} {verb} waiting for free GPUs, and may start before yours.\n\
+                     Jobs that wait for something else, such as a dependency, are not counted."
                 )?;
             }
             Ok(())
@@ -121,7 +122,10 @@ pub fn print(
 fn verdict(best: &Offer, zone: Zone) -> String {
     if let Some(start_by) = best.placement.start_by {
         let time = Cell::Instant(start_by).human(zone);
-        format!("No room now. Going by the running jobs' limits, there is room by {time}:")
+        format!(
+            "Your job would have to wait.\n\
+             The running jobs have time limits, so there will be room for it by {time}:"
+        )
     } else if best.placement.needs_boot {
         "Your job would start as soon as Slurm has powered up its nodes:".to_owned()
     } else {
@@ -200,8 +204,8 @@ fn explain(obstacle: &Obstacle, zone: Zone) -> String {
             Cell::Memory(*wanted).human(zone),
             Cell::Memory(*max_free).human(zone)
         ),
-        Obstacle::NoKnownEnd => "No room now, and sgpu cannot tell when there will be. The nodes \
-            are taken by jobs or reservations whose end it cannot see."
+        Obstacle::NoKnownEnd => "Your job would have to wait, and sgpu cannot tell for how long. \
+            The nodes are taken by jobs or reservations whose end it cannot see."
             .to_owned(),
     }
 }

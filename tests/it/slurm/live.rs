@@ -183,7 +183,7 @@ fn free_gives_flags_that_start_at_once_or_else_a_time() {
     );
     let flags = free("--gpus 4 --cpus 8 --mem 16G")["places"][0]["sbatch"].take();
     rig.await_state(&rig.submit("alice", flags.as_str().unwrap(), "sleep 600"), "RUNNING");
-    says(&rig.sgpu("head", "alice", "free").ok().out, &["No room now"]);
+    says(&rig.sgpu("head", "alice", "free").ok().out, &["Your job would have to wait"]);
 }
 
 #[test]

@@ -114,7 +114,9 @@ fn a_node_that_is_powered_down_is_not_missed_and_is_offered_last() {
     for daemon in daemons {
         daemon.stop(Signal::SIGTERM);
     }
-    wait_until("both to be missed", || warnings().contains("lacks records from dgx[1-2]"));
+    wait_until("both to be missed", || {
+        warnings().contains("records from dgx[1-2] have not reached")
+    });
     rig.sgpu("head", "root", "doctor").fails(1, &["collector"]);
     // The end of dgx1's job never reached the collector, so only dgx2 is excused.
     rig.slurm("scontrol update node=dgx1 state=power_down_force reason=test");
@@ -125,7 +127,7 @@ fn a_node_that_is_powered_down_is_not_missed_and_is_offered_last() {
     assert_eq!(each(&lacking, "name"), json!(["dgx1"]));
 
     let _dgx1 = rig.daemon("dgx1");
-    wait_until("dgx1's records", || !warnings().contains("lacks records"));
+    wait_until("dgx1's records", || !warnings().contains("have not reached"));
     rig.sgpu("head", "root", "doctor").ok();
 }
 
