@@ -39,6 +39,14 @@ fn flags_line(flags: &str) -> String {
     format!("PrologFlags={flags} {MARK}{flags}")
 }
 
+/// Returns a line as an admin is shown it. The comment of [`flags_line`] is only for setup to read.
+pub fn without_own_comment(line: &str) -> &str {
+    match line.rsplit_once(MARK) {
+        Some((setting, flags)) if line == flags_line(flags) => setting.trim_end(),
+        _ => line,
+    }
+}
+
 /// True for a line that setup wrote. Each line is judged alone, since the site may have edited or
 /// re-saved the rest of the block.
 fn is_from_setup(line: &str) -> bool {

@@ -20,6 +20,7 @@ use crate::slurm::hook_config::{self, PlannedFile};
 use crate::slurm::{Shipping, SlurmClient, conf};
 use crate::sys::atomic_write::{Draft, Durability};
 use crate::sys::exec::ExecError;
+use crate::sys::state_dir::GPU_MAP_FILE;
 use crate::sys::whoami::current_uid;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -229,6 +230,9 @@ fn ensure_only_root_can_change(program: &Path) -> Result<()> {
 }
 
 fn show_diff(file: &PlannedFile) -> io::Result<()> {
+    if file.path.ends_with(GPU_MAP_FILE) {
+        return print_lines(&format!("Save slurmd's GPU numbers in {}.\n", file.path.display()));
+    }
     let old = fs::read_to_string(&file.path).ok();
     if old.as_ref() == Some(&file.text) {
         return print_lines(&format!("Make {} executable.\n", file.path.display()));
@@ -240,7 +244,8 @@ fn show_diff(file: &PlannedFile) -> io::Result<()> {
     ))?;
     let diff = TextDiff::from_lines(old.as_deref().unwrap_or_default(), file.text.as_str());
     for change in diff.iter_all_changes().filter(|change| change.tag() != ChangeTag::Equal) {
-        print_lines(&format!("  {} {}", change.tag(), change.value().trim_end()))?;
+        let line = hook_config::without_own_comment(change.value().trim_end());
+        print_lines(&format!("  {} {line}", change.tag()))?;
     }
     print_lines("")
 }

@@ -51,7 +51,13 @@ fn set_up_and_remove(install: impl FnOnce(&Path) -> PathBuf, remove: impl FnOnce
     let before = conf();
     says(
         &rig.sgpu("dgx1", "root", "setup").ok().out,
-        &["+ PrologFlags=Alloc", "nvidia0 nvidia1", "sgpu agrees", "--apply"],
+        &[
+            "+ PrologFlags=Alloc\n",
+            "nvidia0 nvidia1",
+            "sgpu agrees",
+            "Save slurmd's GPU",
+            "--apply",
+        ],
     );
     rig.sgpu("dgx1", "alice", "setup --apply").fails(1, &["only root"]);
     assert_eq!(conf(), before);
