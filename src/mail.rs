@@ -194,7 +194,7 @@ impl SmtpServer {
             )
         } else {
             anyhow!(
-                "cannot use the mail server {name}: {error}. Check that it is running, and check \
+                "cannot use the mail server {name}: {error}. Check that it is running, or correct \
                  `smtp` under [mail]"
             )
         }
