@@ -198,13 +198,18 @@ impl Cell {
             }
         }
         let text = |cell: &Option<Self>| match cell {
-            Some(Self::GpuTime(time)) => Unit::GPU_HOURS.format(time.as_seconds()),
+            Some(Self::GpuTime(time)) => Self::gpu_hours(*time),
             Some(Self::Memory(memory)) => Unit::for_memory(max_memory).format(memory.0 as f64),
             Some(Self::Joules(joules)) => Unit::for_energy(max_joules).format(*joules),
             Some(cell) => cell.human(zone),
             None => "-".to_owned(),
         };
         cells.iter().map(text).collect()
+    }
+
+    /// Formats GPU time in hours, as every table does. It is for the total of such a column.
+    pub fn gpu_hours(time: Millis) -> String {
+        Unit::GPU_HOURS.format(time.as_seconds())
     }
 
     /// Like [`Cell::human`], with `-` for an unknown value.

@@ -20,7 +20,7 @@ const LAYOUT: &str = "job_id name user account state nodes start elapsed_seconds
 pub fn list_runs(request: &mut PageRequest, lines: &[HistoryLine]) -> Result<()> {
     let total: Usage = lines.iter().map(|line| line.run.usage).sum();
     let runs = counted(lines.len() as u32, "run");
-    let title = format!("{runs}: {}", usage::summary(&total, request.page.zone));
+    let title = format!("{runs}: {}", usage::table_summary(&total, request.page.zone));
     request.table(&title, &history::columns(), LAYOUT, lines, 4 * MAX_RUNS)
 }
 

@@ -197,7 +197,7 @@ pub fn headlines(report: &Report) -> Vec<(String, &'static str)> {
     let show = |cell: Option<Cell>| cell.map(|cell| cell.human(report.zone));
     let cost = show(total.cost.map(Cell::Money));
     let figures = [
-        (show(Some(Cell::GpuTime(usage.allocated))), "of GPU time held"),
+        (Some(Cell::gpu_hours(usage.allocated)), "of GPU time held"),
         (show(percent_of(usage.measured(), usage.allocated)), "of it measured"),
         (show(usage.percent(Metric::Utilization).map(Cell::Percent)), "utilized"),
         (show(usage.joules().map(Cell::Joules)), "of energy"),

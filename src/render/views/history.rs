@@ -219,7 +219,7 @@ pub fn print(
             if !printer.header || runs == 0 {
                 return Ok(());
             }
-            let summary = usage::summary(&total, printer.zone);
+            let summary = usage::table_summary(&total, printer.zone);
             writeln!(printer.out, "\n{}: {summary}", counted(runs, "run"))?;
             if lines.iter().any(|line| line.run.end.is_none()) {
                 printer.age()?;

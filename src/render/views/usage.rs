@@ -89,9 +89,17 @@ pub fn all_columns<R: HasUsage>() -> Vec<Column<R>> {
     columns().into_iter().chain(later_columns()).collect()
 }
 
-/// Sums up some GPU time in one line.
+/// Sums up a job's GPU time in one line, in units that also suit a job of a few seconds.
 pub fn summary(usage: &Usage, zone: Zone) -> String {
-    let time = |time: Millis| Cell::GpuTime(time).human(zone);
+    summarize(usage, zone, |time| Cell::GpuTime(time).human(zone))
+}
+
+/// Sums up the rows of a table in one line, in hours as its columns are.
+pub fn table_summary(usage: &Usage, zone: Zone) -> String {
+    summarize(usage, zone, Cell::gpu_hours)
+}
+
+fn summarize(usage: &Usage, zone: Zone, time: impl Fn(Millis) -> String) -> String {
     let mut parts = vec![format!("{} of GPU time", time(usage.allocated))];
     if let Some(percent) = usage.percent(Metric::Utilization) {
         parts.push(format!("{} utilized", Cell::Percent(percent).human(zone)));
@@ -106,4 +114,18 @@ pub fn summary(usage: &Usage, zone: Zone) -> String {
         parts.push(format!("{} of energy", Cell::Joules(joules).human(zone)));
     }
     parts.join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_total_of_a_table_is_in_the_unit_of_its_column() {
+        let usage = Usage { allocated: Millis::seconds(1800), ..Usage::default() };
+        assert_eq!(
+            table_summary(&usage, Zone::default()),
+            "0.50h of GPU time, none of it measured"
+        );
+    }
 }
