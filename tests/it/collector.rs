@@ -166,7 +166,7 @@ fn readings_that_are_not_due_yet_are_no_gap_and_make_only_their_own_node_old() {
     let (head, _collector) = Head::start("");
     let [prompt, slow] = ["n1", "n2"].map(|name| head.node(name));
     let settings = fs::read_to_string(slow.path("sgpu.toml")).unwrap();
-    fs::write(slow.path("sgpu.toml"), settings.replace("\"1s\"", "\"60s\"")).unwrap();
+    fs::write(slow.path("sgpu.toml"), settings.replace("\"1s\"", "\"30s\"")).unwrap();
     let _daemons = [&prompt, &slow].map(Node::start);
     prompt.hook("prolog", 1, "0");
     slow.hook("prolog", 2, "0");
