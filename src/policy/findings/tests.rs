@@ -95,13 +95,19 @@ fn codes_and_flags(mut detail: RunDetail) -> Vec<String> {
 #[test]
 fn each_finding_fires_on_its_cause_and_not_on_unmeasured_time() {
     type Case = (&'static [&'static str], fn(&mut RunDetail));
-    let on_utilization: [Case; 8] = [
+    let on_utilization: [Case; 9] = [
         (&[], |_| {}),
         (&["gpu_unused --gres=gpu:1"], |job| set_utilization(job, &[90, 0])),
         (&["low_utilization --gres=gpu:1"], |job| set_utilization(job, &[15, 20])),
         (&["lagging_gpu --exclude=n"], |job| set_utilization(job, &[90, 50])),
         (&["went_idle --time=0:40:00"], |job| {
             job.timelines.iter_mut().for_each(|timeline| timeline.utilization[4..].fill(Some(0.0)))
+        }),
+        // The job is running, and its last readings have not reached the collector yet.
+        (&["went_idle --time=0:40:00"], |job| {
+            job.timelines.iter_mut().for_each(|timeline| timeline.utilization[4..].fill(Some(0.0)));
+            job.run.end = None;
+            job.run.elapsed = HOUR + Millis::seconds(20);
         }),
         (&["cpu_starved --cpus-per-gpu=4"], |job| {
             set_utilization(job, &[40, 40]);
