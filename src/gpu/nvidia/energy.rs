@@ -180,6 +180,11 @@ impl EnergyMeter {
     fn read_total(&mut self, sensors: &impl Sensors) -> Option<u64> {
         let total = sensors.millijoules();
         if total != self.total.map(|last| last.millijoules) {
+            if let Some(search) = &mut self.step_search
+                && self.total.is_some()
+            {
+                search.moved_at.push(sensors.now());
+            }
             self.total =
                 total.map(|millijoules| CounterTotal { millijoules, first_seen: sensors.now() });
         }
@@ -206,13 +211,9 @@ impl EnergyMeter {
     }
 
     fn search_step(&mut self, sensors: &impl Sensors) {
-        let before = self.total;
         self.read_total(sensors);
         let now = sensors.now();
-        let Some(StepSearch { until, moved_at }) = &mut self.step_search else { return };
-        if self.total != before {
-            moved_at.push(now);
-        }
+        let Some(StepSearch { until, moved_at }) = &self.step_search else { return };
         if now < *until && moved_at.len() < 5 {
             return;
         }
@@ -241,9 +242,8 @@ impl EnergyMeter {
         milliwatts: Option<f64>,
     ) -> Vec<IntervalMean> {
         let boundary = sensors.now();
-        let step = self.step;
-        let timeout =
-            if self.step_search.is_some() { MAX_STEP } else { step + WATCH_EVERY + WATCH_EVERY };
+        let is_step_known = self.step_search.is_none();
+        let timeout = if is_step_known { self.step + WATCH_EVERY + WATCH_EVERY } else { MAX_STEP };
         let mut next = Some(total);
         while next == Some(total) && sensors.now() - boundary < timeout {
             sensors.sleep(WATCH_EVERY);
@@ -258,6 +258,13 @@ impl EnergyMeter {
             };
         };
         let rise = (next - total) as f64;
+        // Until the step has been measured, the power says how long this one took.
+        let step = match milliwatts {
+            Some(milliwatts) if !is_step_known && milliwatts > 0.0 => {
+                Millis((1000.0 * rise / milliwatts) as i64).clamp(WATCH_EVERY, MAX_STEP)
+            }
+            _ => self.step,
+        };
         // This much of the step lies before the boundary.
         let uncounted = (step - (moved - boundary)).max(Millis::ZERO);
         let mean_of_step = rise / step.as_seconds();

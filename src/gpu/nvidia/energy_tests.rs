@@ -104,6 +104,14 @@ fn a_coarse_counter_gives_a_job_within_two_percent_and_bursts_raise_no_alarm() {
 }
 
 #[test]
+fn a_job_that_starts_before_the_step_has_been_measured_gets_only_its_own_energy() {
+    for start in (20..1500).step_by(70) {
+        let found = measure("H100", start, |_| 280.0, |_, energy| Some(energy));
+        assert!((found.ratio - 1.0).abs() <= 0.001, "from {start}: {}", found.ratio);
+    }
+}
+
+#[test]
 fn power_stands_in_for_a_counter_that_is_missing_stuck_or_wrong() {
     type Counts = fn(i64, f64) -> Option<f64>;
     let with_cpu: Counts = |at, energy| Some(energy + 150.0 * at as f64);
