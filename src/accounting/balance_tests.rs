@@ -177,6 +177,26 @@ fn unheld_time_is_unavailable_unallocated_or_used_outside_slurm() {
     assert_eq!(users, [(None, 10.0), (Some(Uid(5)), 30.0)]);
 }
 
+#[test]
+fn a_jobs_process_is_outside_slurm_only_if_it_outlasts_the_job_by_more_than_a_moment() {
+    for (overhang, expected) in [(Millis(13), Millis::ZERO), (Millis(5000), Millis(5013))] {
+        let held = seconds(100, 200);
+        let mut node = node(vec![hold_span(1, Some(0), Some(1.0), held)], &[]);
+        node.processes = vec![RecordedProcess {
+            device: DeviceId(0),
+            pid: Pid(9),
+            seen: Span::new(held.start - Millis(13), held.end + overhang),
+            uid: Some(Uid(5)),
+            user: None,
+            name: None,
+            job: Some(RawJobId(1)),
+            memory_peak: None,
+        }];
+        let (_, capacity) = overall(&compute(&node, seconds(0, 300)));
+        assert_eq!(capacity.outside, expected);
+    }
+}
+
 fn span() -> impl Strategy<Value = Span> {
     (0..END * 1000, 0..END * 400)
         .prop_map(|(start, length)| Span::new(UnixMs(start), UnixMs(start + length)))

@@ -386,6 +386,7 @@ impl<'a> RunningTotals<'a> {
             .iter()
             .filter(|process| process.device == device.id && process.seen.contains(span.start))
             .filter(|process| !held.has_unidentified || is_known_foreign(process))
+            .filter(|process| !self.belongs_to_a_hold(process))
             .map(|process| OutsideUser {
                 uid: process.uid,
                 user: process.user.clone(),
@@ -410,6 +411,16 @@ impl<'a> RunningTotals<'a> {
             }
         }
         span.len()
+    }
+
+    /// A poll can list a job's process a moment before its hold begins, or after it has ended.
+    fn belongs_to_a_hold(&self, process: &RecordedProcess) -> bool {
+        self.node.hold_spans.iter().any(|held| {
+            process.job == Some(held.job)
+                && held.hold.device == Some(process.device)
+                && held.span.start - process.seen.start <= BOUNDARY_SPILL
+                && process.seen.end - held.span.end <= BOUNDARY_SPILL
+        })
     }
 
     /// Adds work that no listed process explains, and returns how long it lasted. Its process was
