@@ -8,6 +8,7 @@ use crate::api::client::CollectorClient;
 use crate::model::query::{LiveQuery, Reply, Scope};
 use crate::query::Query;
 use crate::query::service::REJECTED_ADVICE;
+use crate::render::counted;
 use crate::sys::{exec, listen};
 
 impl Doctor<'_> {
@@ -79,6 +80,6 @@ impl Doctor<'_> {
         {
             anyhow::bail!("{warning}. If a node is gone for good, run `sgpu admin retire NODE`");
         }
-        Ok(Some(format!("it answers, for {} nodes", reply.answer.nodes.len())))
+        Ok(Some(format!("it answers, for {}", counted(reply.answer.nodes.len() as u32, "node"))))
     }
 }
