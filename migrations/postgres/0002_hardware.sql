@@ -24,3 +24,9 @@ ALTER TABLE import_day ADD COLUMN hardware_slowdown_ms BIGINT NOT NULL DEFAULT 0
 ALTER TABLE node_day ADD COLUMN energy_gauge_ms BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE node_day ADD COLUMN hardware_slowdown_known_ms BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE node_day ADD COLUMN hardware_slowdown_ms BIGINT NOT NULL DEFAULT 0;
+
+-- A device's make. The first format had only NVIDIA's.
+ALTER TABLE device ADD COLUMN vendor TEXT DEFAULT 'nvidia';
+UPDATE device SET vendor = NULL WHERE uuid IS NULL;
+-- Whether its power sensor also covers another GPU or a CPU.
+ALTER TABLE device ADD COLUMN shared_power BIGINT NOT NULL DEFAULT 0;

@@ -1,10 +1,10 @@
 //! Which devices a node has, over time.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::model::{
-    CardReading, CardsRead, Device, DeviceId, DeviceIdentity, GresConf, Share, SlurmGpu, Span,
-    UnixMs,
+    CardNumber, CardReading, CardsRead, Device, DeviceFile, DeviceId, DeviceIdentity, GresConf,
+    Share, SlurmGpu, Span, UnixMs, Vendor,
 };
 
 #[derive(Clone, Debug, Default)]
@@ -13,6 +13,8 @@ pub struct Inventory {
     pub devices: Vec<Device>,
     /// The cards that the driver has stopped counting. Another may have taken their index.
     pub missing: Vec<DeviceId>,
+    /// The number of each AMD card that has been read since the daemon started.
+    pub card_numbers: BTreeMap<DeviceId, CardNumber>,
 }
 
 impl Inventory {
@@ -46,10 +48,12 @@ impl Inventory {
             parent,
             instance: None,
             index: None,
+            vendor: None,
             minor: None,
             model: None,
             memory: None,
             share: Share::WHOLE,
+            has_shared_power: false,
             managed: true,
             present: Span::new(since, UnixMs::NEVER),
         })
@@ -65,9 +69,26 @@ impl Inventory {
     /// capacity too.
     pub fn add_placeholders(&mut self, conf: &GresConf, now: UnixMs) {
         let since = self.arrival_time(now);
-        for card in listed_cards(conf).into_iter().skip(self.cards().count()) {
+        for card in listed_cards(conf).into_iter().skip(self.filled_entries(conf, self.cards())) {
             self.add(None, since).model.clone_from(&card.kind);
         }
+    }
+
+    /// Returns how many of the entries of [`listed_cards`] these cards account for. Slurm lists an
+    /// AMD card's partitions as it lists cards, and does not list a make that it does not use.
+    fn filled_entries<'a>(
+        &self,
+        conf: &GresConf,
+        cards: impl Iterator<Item = &'a Device>,
+    ) -> usize {
+        let entries = |card: &Device| match card.vendor {
+            Some(vendor) if !conf.may_use(vendor) => 0,
+            Some(Vendor::Amd) => {
+                self.present().filter(|device| device.parent == Some(card.id)).count().max(1)
+            }
+            Some(Vendor::Nvidia) | None => 1,
+        };
+        cards.map(entries).sum()
     }
 
     /// Applies one round of readings. A card counts as missing only after a round that read all cards.
@@ -81,12 +102,15 @@ impl Inventory {
         let since = self.arrival_time(now);
         let mut seen = Vec::new();
         for reading in readings {
-            let card = self.add_or_update(&reading.card.identity, None, since, reading);
+            let card = self.add_or_update(&reading.card.identity, None, since, reading, conf);
             seen.push(card);
+            self.card_numbers.extend(reading.card_number.map(|number| (card, number)));
             let Some(instances) = &reading.instances else { continue };
             let ids: Vec<DeviceId> = instances
                 .iter()
-                .map(|instance| self.add_or_update(&instance.identity, Some(card), now, reading))
+                .map(|instance| {
+                    self.add_or_update(&instance.identity, Some(card), now, reading, conf)
+                })
                 .collect();
             self.mark_removed(now, |device| {
                 device.parent == Some(card) && !ids.contains(&device.id)
@@ -109,17 +133,28 @@ impl Inventory {
         // A card that fell off the bus is still capacity for as long as Slurm lists it.
         let missing: Vec<DeviceId> =
             self.cards().map(|card| card.id).filter(|id| !seen.contains(id)).collect();
-        let spare_slots = listed_cards(conf).len().saturating_sub(seen.len());
-        self.mark_removed(now, |device| {
-            missing.iter().skip(spare_slots).any(|id| device.card() == *id)
-        });
+        let seen_cards = self.cards().filter(|card| seen.contains(&card.id));
+        let filled = self.filled_entries(conf, seen_cards);
+        let spare_slots = listed_cards(conf).len().saturating_sub(filled);
+        let is_surplus =
+            |device: &Device| missing.iter().skip(spare_slots).any(|id| device.card() == *id);
+        if filled > seen.len() {
+            // These placeholders stood for partitions, so they never were cards.
+            for device in self.devices.iter_mut().filter(|device| device.uuid.is_none()) {
+                if is_surplus(device) {
+                    device.present.end = device.present.start;
+                }
+            }
+        }
+        self.mark_removed(now, is_surplus);
         for device in self
             .devices
             .iter_mut()
             .filter(|device| device.is_present() && missing.contains(&device.card()))
         {
             // Another card may now have the missing card's device file.
-            if readings.iter().any(|reading| reading.minor == device.minor) {
+            let file = |reading: &CardReading| DeviceFile::of(Some(reading.vendor), reading.minor);
+            if readings.iter().any(|reading| file(reading) == device.file()) {
                 device.minor = None;
             }
         }
@@ -132,8 +167,10 @@ impl Inventory {
         parent: Option<DeviceId>,
         since: UnixMs,
         card: &CardReading,
+        conf: &GresConf,
     ) -> DeviceId {
-        let placeholder = self.cards().find(|device| parent.is_none() && device.uuid.is_none());
+        let may_be_listed = parent.is_none() && conf.may_use(card.vendor);
+        let placeholder = self.cards().find(|device| may_be_listed && device.uuid.is_none());
         let known = self.find(&identity.uuid.0).or(placeholder).map(|device| device.id);
         let device = match self.devices.iter().position(|device| Some(device.id) == known) {
             Some(position) => &mut self.devices[position],
@@ -145,7 +182,9 @@ impl Inventory {
         device.instance = identity.instance;
         device.share = identity.share;
         device.index = Some(card.index);
-        device.minor = card.minor;
+        device.vendor = Some(card.vendor);
+        device.minor = identity.own_minor.or(card.minor);
+        device.has_shared_power = card.has_shared_power;
         device.id
     }
 
@@ -159,12 +198,20 @@ impl Inventory {
 
     /// Marks the cards that gres.conf leaves out.
     pub fn mark_managed(&mut self, conf: &GresConf) {
-        let is_listed_by_file =
-            !conf.gpus.is_empty() && conf.gpus.iter().all(|gpu| gpu.minor.is_some());
-        for device in self.devices.iter_mut().filter(|device| device.is_present()) {
-            device.managed = !is_listed_by_file
+        let is_listed = |device: &&Device| {
+            let has_listed_file = !conf.is_listed_by_file()
                 || device.minor.is_none()
-                || conf.gpus.iter().any(|gpu| gpu.minor == device.minor);
+                || conf.gpus.iter().any(|gpu| gpu.file == device.file());
+            has_listed_file && device.vendor.is_none_or(|vendor| conf.may_use(vendor))
+        };
+        // A card counts as listed if any of its partitions is.
+        let listed: BTreeSet<DeviceId> = self
+            .present()
+            .filter(is_listed)
+            .flat_map(|device| [device.id, device.card()])
+            .collect();
+        for device in self.devices.iter_mut().filter(|device| device.is_present()) {
+            device.managed = listed.contains(&device.id);
         }
     }
 }
@@ -174,8 +221,8 @@ impl Inventory {
 fn listed_cards(conf: &GresConf) -> Vec<&SlurmGpu> {
     let mut cards: Vec<&SlurmGpu> = Vec::new();
     for gpu in &conf.gpus {
-        let is_new = match gpu.minor {
-            Some(_) => cards.iter().all(|card| card.minor != gpu.minor),
+        let is_new = match gpu.file {
+            Some(_) => cards.iter().all(|card| card.file != gpu.file),
             None => gpu.kind.as_deref().and_then(Share::of_mig_type).is_none(),
         };
         if is_new {
@@ -188,7 +235,9 @@ fn listed_cards(conf: &GresConf) -> Vec<&SlurmGpu> {
 #[cfg(test)]
 pub(super) mod tests {
     use super::*;
-    use crate::model::{BootMs, DeviceReading, GpuIndex, GpuUuid, MigInstance, Minor};
+    use crate::model::{
+        BootMs, DetectionOrder, DeviceReading, GpuIndex, GpuUuid, MigInstance, Minor,
+    };
 
     fn device(uuid: String, instance: Option<MigInstance>, share: Share) -> DeviceReading {
         let model = Some("NVIDIA H100".into());
@@ -197,6 +246,7 @@ pub(super) mod tests {
             model,
             memory: None,
             instance,
+            own_minor: None,
             share,
         })
     }
@@ -210,7 +260,10 @@ pub(super) mod tests {
             since: BootMs(0),
             at: BootMs(0),
             index: GpuIndex(index as u32),
+            vendor: Vendor::Nvidia,
             minor: Some(Minor(*minor)),
+            card_number: None,
+            has_shared_power: false,
             card: device(format!("GPU-{name}"), None, Share::WHOLE),
             instances: Some(
                 (0..*instances)
@@ -227,6 +280,59 @@ pub(super) mod tests {
             errors: Vec::new(),
         };
         cards.iter().enumerate().map(card).collect()
+    }
+
+    /// AMD cards in PCI order, each as its name, its render minor, its card number and its number
+    /// of partitions.
+    pub fn amd_cards(specs: &[(&str, u32, u32, u32)]) -> Vec<CardReading> {
+        let as_nvidia: Vec<(&str, u32, u32)> =
+            specs.iter().map(|(name, minor, _, partitions)| (*name, *minor, *partitions)).collect();
+        let mut readings = cards(&as_nvidia);
+        for (card, (name, minor, number, count)) in readings.iter_mut().zip(specs) {
+            card.vendor = Vendor::Amd;
+            card.card_number = Some(CardNumber(*number));
+            for (partition, n) in card.instances.iter_mut().flatten().zip(0..) {
+                partition.identity = DeviceIdentity {
+                    uuid: GpuUuid(format!("GPU-{name}{n}")),
+                    instance: Some(MigInstance { gpu: n, compute: 0 }),
+                    own_minor: Some(Minor(minor + n)),
+                    share: Share::WHOLE.part(1, (*count).into()).unwrap(),
+                    ..partition.identity.clone()
+                };
+            }
+        }
+        readings
+    }
+
+    #[test]
+    fn partitions_that_slurm_lists_like_cards_are_never_capacity_of_their_own() {
+        let conf = GresConf { gpus: vec![SlurmGpu::default(); 8], ..GresConf::default() };
+        let mut inventory = Inventory::default();
+        inventory.add_placeholders(&conf, UnixMs(1));
+        let readings = amd_cards(&[("a", 128, 1, 4), ("b", 136, 2, 4)]);
+        inventory.observe(&readings, CardsRead::All, &conf, UnixMs(2));
+        inventory.add_placeholders(&conf, UnixMs(3));
+        let ever_cards = (inventory.devices.iter())
+            .filter(|device| device.parent.is_none() && device.present.end > device.present.start);
+        assert_eq!(ever_cards.count(), 2);
+        assert!(inventory.missing.is_empty());
+    }
+
+    #[test]
+    fn a_make_that_slurm_does_not_use_does_not_stand_in_for_a_missing_card() {
+        let conf = GresConf {
+            gpus: vec![SlurmGpu::default(); 2],
+            detect: Some(DetectionOrder::ByIndex),
+            ..GresConf::default()
+        };
+        let mut inventory = Inventory::default();
+        inventory.add_placeholders(&conf, UnixMs(1));
+        let readings = [cards(&[("a", 0, 0)]), amd_cards(&[("display", 128, 0, 0)])].concat();
+        inventory.observe(&readings, CardsRead::All, &conf, UnixMs(2));
+        inventory.mark_managed(&conf);
+        let managed: Vec<bool> = inventory.cards().map(|card| card.managed).collect();
+        assert_eq!(managed, [true, true, false]);
+        assert_eq!(inventory.missing, [DeviceId(1)]);
     }
 
     #[test]

@@ -3,8 +3,8 @@
 use super::inventory::Inventory;
 use super::run_evidence::RunEvidence;
 use crate::model::{
-    DetectionOrder, Device, DeviceId, Grant, GresConf, GresPool, MappedBy, MigInstance, Minor,
-    Portion, Share, SlurmGpu, SlurmIndex,
+    DetectionOrder, Device, DeviceFile, DeviceId, Grant, GresConf, GresPool, MappedBy, MigInstance,
+    Portion, RsmiOrder, Share, SlurmGpu, SlurmIndex, Vendor,
 };
 
 pub struct GpuMap<'a> {
@@ -39,11 +39,14 @@ impl<'a> GpuMap<'a> {
 
     /// Returns Slurm's number for a device, if that can be known without a hook.
     pub fn index_of(&self, id: DeviceId) -> Option<SlurmIndex> {
-        let maps_to_device = |index: &SlurmIndex| {
-            self.device(&Grant { index: Some(*index), visible_as: None })
-                .is_some_and(|(device, _)| device.id == id)
-        };
+        let maps_to_device =
+            |index: &SlurmIndex| self.at(*index).is_some_and(|(device, _)| device.id == id);
         (0..self.inventory.present().count() as u32).map(SlurmIndex).find(maps_to_device)
+    }
+
+    /// Returns the device that has this number in Slurm, and how that is known.
+    pub fn at(&self, index: SlurmIndex) -> Option<(&'a Device, MappedBy)> {
+        self.device(&Grant { index: Some(index), visible_as: None })
     }
 
     fn device(&self, grant: &Grant) -> Option<(&'a Device, MappedBy)> {
@@ -54,49 +57,92 @@ impl<'a> GpuMap<'a> {
         if !self.setting.is_empty() {
             return Some((self.named(self.setting.get(index)?)?, MappedBy::Setting));
         }
-        let is_listed_by_file =
-            !self.conf.gpus.is_empty() && self.conf.gpus.iter().all(|gpu| gpu.minor.is_some());
+        if self.conf.detect.is_none() && self.conf.is_listed_by_file() {
+            let gpu = self.conf.gpus.get(index)?;
+            return Some((self.find_by_file(gpu.file?, gpu.instance)?, MappedBy::GresConf));
+        }
+        // If a card has not been read, every later position would be off by one.
+        if !self.inventory.has_all_indexes() {
+            return None;
+        }
+        let has_cards =
+            |vendor: Vendor| self.inventory.cards().any(|card| card.vendor == Some(vendor));
+        let nvidia = |order, mapped_by| Some((self.detected(grant, index, order)?, mapped_by));
         match self.conf.detect {
-            None if is_listed_by_file => {
-                let gpu = self.conf.gpus.get(index)?;
-                Some((self.find_by_file(gpu.minor?, gpu.instance)?, MappedBy::GresConf))
+            Some(DetectionOrder::Rsmi(order)) => self.detected_by_rsmi(index, order),
+            Some(DetectionOrder::AnyVendor) if !has_cards(Vendor::Nvidia) => {
+                self.detected_by_rsmi(index, None)
             }
-            None => {
-                Some((self.detected(grant, index, DetectionOrder::ByIndex)?, MappedBy::Assumed))
+            Some(DetectionOrder::AnyVendor) if has_cards(Vendor::Amd) => {
+                nvidia(DetectionOrder::ByIndex, MappedBy::Assumed)
             }
-            Some(order) => Some((self.detected(grant, index, order)?, MappedBy::GresConf)),
+            Some(order) => nvidia(order, MappedBy::GresConf),
+            None if has_cards(Vendor::Nvidia) => nvidia(DetectionOrder::ByIndex, MappedBy::Assumed),
+            None => Some((*self.rsmi_list(RsmiOrder::PciAddress)?.get(index)?, MappedBy::Assumed)),
         }
     }
 
-    fn find_by_file(&self, minor: Minor, instance: Option<MigInstance>) -> Option<&'a Device> {
-        self.inventory
-            .present()
-            .find(|device| device.minor == Some(minor) && device.instance == instance)
+    /// If the library's order is not known, a position is certain only where both orders agree.
+    fn detected_by_rsmi(
+        &self,
+        index: usize,
+        known_order: Option<RsmiOrder>,
+    ) -> Option<(&'a Device, MappedBy)> {
+        let in_order = |order: RsmiOrder| self.rsmi_list(order)?.get(index).copied();
+        if let Some(order) = known_order {
+            return Some((in_order(order)?, MappedBy::GresConf));
+        }
+        let device = in_order(RsmiOrder::PciAddress)?;
+        // Some versions of the library list the partitions of a card wrongly.
+        let has_partitions = (self.inventory.present())
+            .any(|device| device.vendor == Some(Vendor::Amd) && device.parent.is_some());
+        let is_certain = !has_partitions && in_order(RsmiOrder::CardNumber) == Some(device);
+        Some((device, if is_certain { MappedBy::GresConf } else { MappedBy::Assumed }))
+    }
+
+    /// Lists AMD's devices as ROCm SMI does. Returns None if a card's place is not known.
+    fn rsmi_list(&self, order: RsmiOrder) -> Option<Vec<&'a Device>> {
+        let mut ranked = Vec::new();
+        for device in self.configured(&self.detectable(Vendor::Amd)) {
+            let card_rank = match order {
+                // sgpu itself numbers AMD's cards in this order.
+                RsmiOrder::PciAddress => device.index?.0,
+                RsmiOrder::CardNumber => self.inventory.card_numbers.get(&device.card())?.0,
+            };
+            ranked.push((card_rank, device));
+        }
+        ranked.sort_by_key(|(rank, device)| (*rank, device.instance.map(|instance| instance.gpu)));
+        Some(ranked.into_iter().map(|(_, device)| device).collect())
+    }
+
+    /// An AMD card has the same file as its first partition. The file then means that partition.
+    fn find_by_file(&self, file: DeviceFile, instance: Option<MigInstance>) -> Option<&'a Device> {
+        let mut with_file = self.inventory.present().filter(|device| device.file() == Some(file));
+        match file.vendor {
+            Vendor::Nvidia => with_file.find(|device| device.instance == instance),
+            Vendor::Amd => with_file.find(|device| !self.is_split(device)),
+        }
     }
 
     /// Finds a device by its UUID, or by a device file such as `/dev/nvidia2`.
     pub fn named(&self, name: &str) -> Option<&'a Device> {
-        if let Some(minor) = name.strip_prefix("/dev/nvidia") {
-            return self.find_by_file(minor.parse().ok()?, None);
+        if let Some(file) = DeviceFile::parse(name) {
+            return self.find_by_file(file, None);
         }
         // Drivers before 470 name an instance `MIG-GPU-<card>/<gi>/<ci>`.
         if let [card, gpu, compute] = name.split('/').collect::<Vec<&str>>()[..] {
             let instance = MigInstance { gpu: gpu.parse().ok()?, compute: compute.parse().ok()? };
             return self.find_by_file(
-                self.inventory.find(card.strip_prefix("MIG-")?)?.minor?,
+                self.inventory.find(card.strip_prefix("MIG-")?)?.file()?,
                 Some(instance),
             );
         }
         self.inventory.find(name)
     }
 
-    /// Finds a whole card by its position. A MIG instance is never found this way, because its
-    /// position differs between Slurm's versions.
+    /// Finds a whole NVIDIA card by its position. A MIG instance is never found this way, because
+    /// its position differs between Slurm's versions.
     fn detected(&self, grant: &Grant, index: usize, order: DetectionOrder) -> Option<&'a Device> {
-        // If a card has not been read, every later position would be off by one.
-        if !self.inventory.has_all_indexes() {
-            return None;
-        }
         let whole_card = |mig_order| {
             self.detected_list(order, mig_order)
                 .get(index)
@@ -116,22 +162,32 @@ impl<'a> GpuMap<'a> {
         }
     }
 
-    fn detected_list(&self, order: DetectionOrder, mig_order: MigOrder) -> Vec<&'a Device> {
-        let is_split =
-            |card: &Device| self.inventory.present().any(|device| device.parent == Some(card.id));
-        let mut found: Vec<&Device> =
-            self.inventory.present().filter(|device| !is_split(device)).collect();
+    fn is_split(&self, card: &Device) -> bool {
+        card.parent.is_none()
+            && self.inventory.present().any(|device| device.parent == Some(card.id))
+    }
+
+    /// Returns the devices of one make that a job can hold, in the order of their files.
+    fn detectable(&self, vendor: Vendor) -> Vec<&'a Device> {
+        let mut found: Vec<&Device> = (self.inventory.present())
+            .filter(|device| device.vendor == Some(vendor) && !self.is_split(device))
+            .collect();
         found.sort_by_key(|device| (device.minor, device.id));
+        found
+    }
+
+    fn detected_list(&self, order: DetectionOrder, mig_order: MigOrder) -> Vec<&'a Device> {
+        let found = self.detectable(Vendor::Nvidia);
         let mut list = self.configured(&found);
         list.sort_by_key(|device| {
             let siblings = found.iter().filter(|other| other.parent == device.parent);
             let rank = match (order, device.parent) {
                 (DetectionOrder::ByMinor, _) => None,
-                (DetectionOrder::ByIndex, None) => device.index.map(|index| index.0 as usize),
-                (DetectionOrder::ByIndex, Some(_)) if mig_order == MigOrder::Interleaved => {
+                (_, None) => device.index.map(|index| index.0 as usize),
+                (_, Some(_)) if mig_order == MigOrder::Interleaved => {
                     siblings.into_iter().position(|other| other.id == device.id)
                 }
-                (DetectionOrder::ByIndex, Some(_)) => Some(usize::MAX),
+                (_, Some(_)) => Some(usize::MAX),
             };
             (rank, device.minor, device.id)
         });
@@ -146,7 +202,7 @@ impl<'a> GpuMap<'a> {
         let mut unmatched = found.to_vec();
         let mut entries: Vec<_> = self.conf.gpus.iter().collect();
         entries.sort_by_key(|gpu| {
-            std::cmp::Reverse((gpu.minor.is_some(), gpu.kind.as_ref().map(String::len)))
+            std::cmp::Reverse((gpu.file.is_some(), gpu.kind.as_ref().map(String::len)))
         });
         let mut matched = Vec::new();
         for entry in entries {
@@ -172,8 +228,8 @@ impl<'a> GpuMap<'a> {
             None if grant.uuid().is_some_and(|uuid| uuid.starts_with("MIG-")) => share_by_type?,
             None => share_by_type.unwrap_or(Share::WHOLE),
         };
-        let minor = device.and_then(|device| device.minor).or(listed.and_then(|gpu| gpu.minor));
-        let units = |pool: &GresPool| self.units(pool, grant.index, minor);
+        let file = device.and_then(Device::file).or(listed.and_then(|gpu| gpu.file));
+        let units = |pool: &GresPool| self.units(pool, grant.index, file);
         match portion {
             Some(Portion::Whole) => Some(device_share),
             Some(Portion::MpsPercent(percent)) => device_share.part(percent, 100),
@@ -194,12 +250,12 @@ impl<'a> GpuMap<'a> {
         &self,
         pool: &GresPool,
         index: Option<SlurmIndex>,
-        minor: Option<Minor>,
+        file: Option<DeviceFile>,
     ) -> Option<u64> {
-        let units = match (pool, minor) {
+        let units = match (pool, file) {
             (GresPool::Empty, _) => None,
-            (GresPool::ByMinor(counts), Some(minor)) => counts.get(&minor).copied(),
-            (GresPool::ByMinor(counts), None) => {
+            (GresPool::ByFile(counts), Some(file)) => counts.get(&file).copied(),
+            (GresPool::ByFile(counts), None) => {
                 counts.values().min().copied().filter(|min| counts.values().all(|n| n == min))
             }
             (GresPool::Spread(total), _) => {
@@ -216,8 +272,10 @@ impl<'a> GpuMap<'a> {
 
 /// An entry of gres.conf matches a device by its file, or else by its type.
 fn matches_entry(device: &Device, entry: &SlurmGpu) -> bool {
-    if entry.minor.is_some() {
-        return device.minor == entry.minor && device.instance == entry.instance;
+    if let Some(file) = entry.file {
+        // The MIG instances of a card share its file, and AMD's partitions do not.
+        let is_same_part = file.vendor == Vendor::Amd || device.instance == entry.instance;
+        return device.file() == Some(file) && is_same_part;
     }
     match (&entry.kind, &device.model) {
         (Some(kind), Some(model)) => {
@@ -228,116 +286,5 @@ fn matches_entry(device: &Device, entry: &SlurmGpu) -> bool {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::accounting::inventory::tests::cards;
-    use crate::model::{CardsRead, UnixMs};
-
-    fn files(minors: &[u32]) -> Vec<SlurmGpu> {
-        minors
-            .iter()
-            .map(|minor| SlurmGpu { minor: Some(Minor(*minor)), ..SlurmGpu::default() })
-            .collect()
-    }
-
-    fn grant(index: u32, visible_as: Option<&str>) -> Grant {
-        Grant { index: Some(SlurmIndex(index)), visible_as: visible_as.map(str::to_owned) }
-    }
-
-    fn inventory(seen: &[(&str, u32, u32)]) -> Inventory {
-        let mut inventory = Inventory::default();
-        inventory.observe(&cards(seen), CardsRead::All, &GresConf::default(), UnixMs(1));
-        inventory
-    }
-
-    fn uuid(map: &GpuMap, grant: Grant) -> String {
-        map.device(&grant)
-            .map_or("-".into(), |(device, _)| device.uuid.clone().unwrap().0[4..].to_owned())
-    }
-
-    #[test]
-    fn an_index_is_a_position_in_slurmds_list() {
-        let inventory = inventory(&[("a", 2, 0), ("b", 3, 0), ("c", 0, 0), ("d", 1, 0)]);
-        let fileless = |count| vec![SlurmGpu::default(); count];
-        for (case, gpus, detect, setting, expected) in [
-            ("files in minor order", files(&[0, 1, 2, 3]), None, vec![], "cdab"),
-            ("files in line order", files(&[3, 0, 1]), None, vec![], "bcd-"),
-            ("detected by NVML", fileless(4), Some(DetectionOrder::ByIndex), vec![], "abcd"),
-            ("detected without NVML", fileless(4), Some(DetectionOrder::ByMinor), vec![], "cdab"),
-            ("detected, some files", files(&[0, 3]), Some(DetectionOrder::ByIndex), vec![], "bc--"),
-            (
-                "detected, fewer configured",
-                fileless(3),
-                Some(DetectionOrder::ByIndex),
-                vec![],
-                "acd-",
-            ),
-            ("no config", vec![], None, vec![], "abcd"),
-            (
-                "a setting",
-                files(&[0, 1]),
-                None,
-                vec!["GPU-d".to_owned(), "/dev/nvidia2".to_owned()],
-                "da--",
-            ),
-        ] {
-            let conf = GresConf { gpus, detect, ..GresConf::default() };
-            let map = GpuMap {
-                inventory: &inventory,
-                conf: &conf,
-                setting: &setting,
-                mig_interleaved: false,
-            };
-            let found: String = (0..4).map(|index| uuid(&map, grant(index, None))).collect();
-            assert_eq!(found, expected, "{case}");
-            assert_eq!(uuid(&map, grant(0, Some("GPU-d"))), "d", "{case}");
-        }
-    }
-
-    #[test]
-    fn a_mig_instance_is_mapped_only_by_its_name() {
-        let inventory = inventory(&[("a", 0, 2), ("b", 1, 0), ("c", 2, 0)]);
-        let conf = GresConf { detect: Some(DetectionOrder::ByIndex), ..GresConf::default() };
-        for (mig_interleaved, index, visible_as, expected) in [
-            (false, 2, Some("MIG-a0"), "a0"),
-            (false, 3, Some("MIG-GPU-a/2/0"), "a1"),
-            (false, 0, Some("0"), "b"),
-            (true, 2, Some("2"), "b"),
-            (true, 3, Some("3"), "c"),
-            (true, 2, None, "-"),
-        ] {
-            let map = GpuMap { inventory: &inventory, conf: &conf, setting: &[], mig_interleaved };
-            assert_eq!(uuid(&map, grant(index, visible_as)), expected, "{index} {visible_as:?}");
-        }
-    }
-
-    #[test]
-    fn a_share_follows_from_what_was_asked_for() {
-        let inventory = inventory(&[("a", 0, 0), ("b", 1, 0)]);
-        let conf = GresConf {
-            gpus: files(&[0, 1]),
-            detect: None,
-            shards: GresPool::ByMinor([(Minor(1), 4)].into()),
-            mps: GresPool::Spread(401),
-        };
-        let map =
-            GpuMap { inventory: &inventory, conf: &conf, setting: &[], mig_interleaved: false };
-        for (index, portion, expected) in [
-            (0, None, Some(1_000_000)),
-            (1, None, None),
-            (1, Some(Portion::Whole), Some(1_000_000)),
-            (1, Some(Portion::Shards(3)), Some(750_000)),
-            (0, Some(Portion::MpsPercent(30)), Some(300_000)),
-            (0, Some(Portion::MpsUnits(50)), Some(250_000)),
-            (1, Some(Portion::MpsUnits(201)), Some(1_000_000)),
-        ] {
-            let grant = grant(index, None);
-            let device = map.device(&grant).map(|(device, _)| device);
-            assert_eq!(
-                map.share(&grant, device, portion, 1),
-                expected.map(Share),
-                "{index} {portion:?}"
-            );
-        }
-    }
-}
+#[path = "mapping_tests.rs"]
+mod tests;

@@ -316,6 +316,10 @@ impl<'a> RunningTotals<'a> {
         let device_samples = self.samples(SeriesKey { device: device.id, job }, span);
         let card_samples = self.samples(card.id.into(), span);
         let sum = self.allocate(span, hold_span, share, model(card));
+        // A hold on a part of a card has been marked already.
+        if card.has_shared_power && hold_span.hold.share == Some(Share::WHOLE) {
+            sum.estimated.add(span.len(), share);
+        }
         // A hold is never busier than its share.
         let scale = if access == DeviceAccess::Exclusive {
             1.0

@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
+use crate::model::DeviceFile;
 use crate::model::{Millis, Zone};
 
 /// The upper limit, in seconds, of a time that needs no real limit.
@@ -105,12 +106,12 @@ pub fn seconds_between<'de, D: Deserializer<'de>, const MIN: u64, const MAX: u64
 pub fn gpu_map<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
     let names = Vec::<String>::deserialize(input)?;
     let is_device = |name: &str| {
-        let minor = name.strip_prefix("/dev/nvidia").is_some_and(|n| n.parse::<u32>().is_ok());
-        minor || name.starts_with("GPU-") || name.starts_with("MIG-")
+        DeviceFile::parse(name).is_some() || name.starts_with("GPU-") || name.starts_with("MIG-")
     };
     for (position, name) in names.iter().enumerate() {
         if !is_device(name) {
-            let fix = "give a UUID from `nvidia-smi -L` or a file such as \"/dev/nvidia0\"";
+            let fix = "give a UUID from `sgpu gpus --json`, or a file such as \"/dev/nvidia0\" or \
+                \"/dev/dri/renderD128\"";
             return Err(D::Error::custom(format!("cannot read {name:?} as a GPU: {fix}")));
         }
         if names[..position].contains(name) {

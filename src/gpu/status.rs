@@ -55,6 +55,8 @@ fn device_status(card: &CardReading, reading: &DeviceReading) -> GpuStatus {
         index: card.index,
         instance: reading.identity.instance,
         uuid: Some(reading.identity.uuid.clone()),
+        vendor: Some(card.vendor),
+        minor: reading.identity.own_minor,
         name: reading.identity.model.clone(),
         utilization_percent: percent(Metric::Utilization),
         activity: Activity::of(percent),

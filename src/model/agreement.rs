@@ -5,15 +5,17 @@ use serde::{Deserialize, Serialize};
 use super::words;
 
 words! {
-    /// A source of utilization or energy readings in NVIDIA's driver.
+    /// A source of utilization or energy readings in a GPU's driver.
     ReadingSource {
-        /// The driver's ring buffer of recent utilization samples.
+        /// NVIDIA's ring buffer of recent utilization samples.
         Ring = "ring",
         /// The driver's instant utilization.
         Gauge = "gauge",
         /// The counters of GPU Performance Monitoring.
         Gpm = "gpm",
         EnergyCounter = "energy_counter",
+        /// AMD's running total of busy time.
+        BusyCounter = "busy_counter",
     }
 }
 
@@ -26,11 +28,15 @@ impl ReadingSource {
                  figures. sgpu uses GPM or instant readings instead, and marks them"
             }
             Self::Gauge => {
-                "the driver's instant utilization disagrees with its samples and with GPM, \
-                 so sgpu does not use it"
+                "the driver's instant utilization disagrees with its other figures, so sgpu does \
+                 not use it"
             }
             Self::Gpm => {
                 "GPM disagrees with the driver's utilization, so SM and tensor activity are unknown"
+            }
+            Self::BusyCounter => {
+                "the busy counter is stuck, or disagrees with the clock or with the card's other \
+                 figures. sgpu uses instant readings instead, and marks them"
             }
             Self::EnergyCounter => {
                 "the energy counter is stuck, or disagrees with the power readings. sgpu adds \
@@ -47,6 +53,7 @@ impl ReadingSource {
 pub struct Agreement {
     pub ring_minus_gpm_points: Option<f64>,
     pub ring_minus_gauge_points: Option<f64>,
+    pub counter_minus_gauge_points: Option<f64>,
     pub counter_to_power_ratio: Option<f64>,
     /// The sources that are clearly wrong, and that sgpu therefore does not use.
     pub wrong: Vec<ReadingSource>,

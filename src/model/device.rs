@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    DeviceId, GpuIndex, GpuUuid, Mib, Minor, Pid, RawJobId, Share, Span, Uid, UnixMs, words,
+    DeviceFile, DeviceId, GpuIndex, GpuUuid, Mib, Minor, Pid, RawJobId, Share, Span, Uid, UnixMs,
+    Vendor, words,
 };
 
-/// The ids of a MIG instance on its card: its GPU instance and its compute instance.
+/// The ids of a MIG instance on its card: its GPU instance and its compute instance. sgpu treats a
+/// compute partition of an AMD card as a MIG instance, whose `gpu` is the partition's number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MigInstance {
     pub gpu: u32,
@@ -25,11 +27,17 @@ pub struct Device {
     pub parent: Option<DeviceId>,
     pub instance: Option<MigInstance>,
     pub index: Option<GpuIndex>,
+    /// Like the UUID, the make is None until the driver has shown the card.
+    pub vendor: Option<Vendor>,
+    /// A MIG instance has its card's minor number, and an AMD partition has its own.
     pub minor: Option<Minor>,
     pub model: Option<String>,
     pub memory: Option<Mib>,
     /// The part of a whole card that the device is.
     pub share: Share,
+    /// True if the card's power sensor also covers another GPU or a CPU, so that its energy is an
+    /// estimate.
+    pub has_shared_power: bool,
     /// False for a card that is not configured in Slurm.
     pub managed: bool,
     /// The span in which the device was in the node.
@@ -39,6 +47,10 @@ pub struct Device {
 impl Device {
     pub fn card(&self) -> DeviceId {
         self.parent.unwrap_or(self.id)
+    }
+
+    pub fn file(&self) -> Option<DeviceFile> {
+        DeviceFile::of(self.vendor, self.minor)
     }
 
     /// Returns `7` for card 7, or `7.2` for GPU instance 2 of that card. The index is `?` for a
@@ -110,13 +122,27 @@ pub struct GresConf {
 }
 
 impl GresConf {
+    /// Returns true if gres.conf gives every GPU a device file.
+    pub fn is_listed_by_file(&self) -> bool {
+        !self.gpus.is_empty() && self.gpus.iter().all(|gpu| gpu.file.is_some())
+    }
+
+    /// Returns false if Slurm cannot give out GPUs of this make, such as the display adapter of a
+    /// server with other cards.
+    pub fn may_use(&self, vendor: Vendor) -> bool {
+        let has_file = self.gpus.iter().any(|gpu| gpu.file.is_some_and(|f| f.vendor == vendor));
+        let is_detected =
+            self.detect.and_then(DetectionOrder::vendor).is_none_or(|only| only == vendor);
+        has_file || (is_detected && !self.is_listed_by_file())
+    }
+
     /// Returns the share of one shard and the share of one MPS unit. Each is None unless it is the
     /// same on every GPU that has any.
     pub fn units(&self) -> [Option<Share>; 2] {
         [&self.shards, &self.mps].map(|pool| match pool {
             GresPool::Empty => None,
             GresPool::Spread(total) => Share::WHOLE.part(self.gpus.len() as u64, *total),
-            GresPool::ByMinor(counts) => {
+            GresPool::ByFile(counts) => {
                 let per_gpu = *counts.values().next()?;
                 if counts.values().any(|count| *count != per_gpu) {
                     return None;
@@ -132,15 +158,41 @@ impl GresConf {
 pub struct SlurmGpu {
     /// The GPU's `Type` in Slurm, such as `a100`.
     pub kind: Option<String>,
-    pub minor: Option<Minor>,
+    pub file: Option<DeviceFile>,
     pub instance: Option<MigInstance>,
 }
 
 /// The order in which slurmd lists the GPUs that it detects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DetectionOrder {
+    /// `AutoDetect=nvml` lists NVIDIA's cards as nvidia-smi does.
     ByIndex,
+    /// `AutoDetect=nvidia` lists NVIDIA's cards by their minor numbers.
     ByMinor,
+    /// `AutoDetect=rsmi` lists AMD's cards. Which order it uses is known only if `sgpu setup` has
+    /// found that out.
+    Rsmi(Option<RsmiOrder>),
+    /// Any other value, such as `full`, may pick either make.
+    AnyVendor,
+}
+
+impl DetectionOrder {
+    /// Returns the only make that slurmd detects, if there is only one.
+    pub fn vendor(self) -> Option<Vendor> {
+        match self {
+            Self::ByIndex | Self::ByMinor => Some(Vendor::Nvidia),
+            Self::Rsmi(_) => Some(Vendor::Amd),
+            Self::AnyVendor => None,
+        }
+    }
+}
+
+words! {
+    /// The order of the ROCm SMI library, which changed in November 2023.
+    RsmiOrder {
+        CardNumber = "card_number",
+        PciAddress = "pci_address",
+    }
 }
 
 /// The shards or the MPS units of a node.
@@ -151,5 +203,5 @@ pub enum GresPool {
     /// The node has this many in total, spread over all its GPUs.
     Spread(u64),
     /// Each GPU has its own number.
-    ByMinor(BTreeMap<Minor, u64>),
+    ByFile(BTreeMap<DeviceFile, u64>),
 }

@@ -20,16 +20,21 @@ number! {
     Pid(u32)
 }
 number! {
-    /// A position in slurmd's list of GPUs. It is neither a minor number nor an NVML index.
+    /// A position in slurmd's list of GPUs. It is neither a minor number nor a [`GpuIndex`].
     SlurmIndex(u32)
 }
 number! {
-    /// A GPU's minor number, which is the N of `/dev/nvidiaN`.
+    /// A GPU's minor number, which is the N of `/dev/nvidiaN` or of `/dev/dri/renderDN`.
     Minor(u32)
 }
 number! {
-    /// The number that nvidia-smi prints. It can change at boot, so it is never a key.
+    /// The number that nvidia-smi or amd-smi prints. On a node with both makes, the AMD cards are
+    /// numbered after the NVIDIA cards. It can change at boot, so it is never a key.
     GpuIndex(u32)
+}
+number! {
+    /// The N of an AMD card's `/dev/dri/cardN`.
+    CardNumber(u32)
 }
 number! {
     /// The id of an epoch, which is one incarnation of one node's database. The table is named

@@ -24,6 +24,7 @@ mod time;
 mod timeline;
 mod units;
 mod usage;
+mod vendor;
 mod visibility;
 mod zone;
 
@@ -34,11 +35,11 @@ pub use container::{
 };
 pub use device::{
     DetectionOrder, Device, GresConf, GresPool, HardwareEvent, HardwareEventKind, MigInstance,
-    RecordedProcess, SlurmGpu, Uptime,
+    RecordedProcess, RsmiOrder, SlurmGpu, Uptime,
 };
 pub use ids::{
-    DeviceId, EpochId, GpuIndex, GpuUuid, JobId, Minor, OwnerId, Pid, RawJobId, RecordId, RunId,
-    SlurmIndex, Uid,
+    CardNumber, DeviceId, EpochId, GpuIndex, GpuUuid, JobId, Minor, OwnerId, Pid, RawJobId,
+    RecordId, RunId, SlurmIndex, Uid,
 };
 pub use job::{
     Boundary, Grant, Hold, Hook, HookKind, HostUse, Job, JobState, KnownBy, ListedRun, MappedBy,
@@ -60,6 +61,7 @@ pub use time::{BootMs, Clocks, Millis, Span, Stamp, UnixMs};
 pub use timeline::{Timeline, TimelineMetrics, TimelineStep};
 pub use units::{Celsius, Mib, Share};
 pub use usage::{Capacity, Integral, Usage};
+pub use vendor::{DeviceFile, Vendor};
 pub use visibility::Visibility;
 pub use zone::Zone;
 

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Agreement, BootMs, GpuIndex, GpuUuid, HardwareEventKind, Metric, Mib, MigInstance, Minor,
-    Peaks, Pid, Share, UnixMs,
+    Agreement, BootMs, CardNumber, GpuIndex, GpuUuid, HardwareEventKind, Metric, Mib, MigInstance,
+    Minor, Peaks, Pid, Share, UnixMs, Vendor,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -15,7 +15,11 @@ pub struct CardReading {
     pub since: BootMs,
     pub at: BootMs,
     pub index: GpuIndex,
+    pub vendor: Vendor,
     pub minor: Option<Minor>,
+    pub card_number: Option<CardNumber>,
+    /// True if the power sensor also covers another GPU or a CPU.
+    pub has_shared_power: bool,
     pub card: DeviceReading,
     pub gauges: Gauges,
     pub details: CardDetails,
@@ -81,6 +85,8 @@ pub struct DeviceIdentity {
     pub model: Option<String>,
     pub memory: Option<Mib>,
     pub instance: Option<MigInstance>,
+    /// An AMD partition has a device file of its own.
+    pub own_minor: Option<Minor>,
     pub share: Share,
 }
 

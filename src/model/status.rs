@@ -1,9 +1,9 @@
 //! The current state of nodes and GPUs, as opposed to the accounted past.
 
 use super::{
-    CardDetails, Celsius, Container, Device, GpuIndex, GpuName, GpuUuid, JobId, Metric, Mib,
-    MigInstance, Millis, Minor, Peaks, Pid, ProcessOrigin, RawJobId, Share, SlurmIndex, Span, Uid,
-    UnixMs, Usage, Visibility,
+    CardDetails, Celsius, Container, Device, DeviceFile, GpuIndex, GpuName, GpuUuid, JobId, Metric,
+    Mib, MigInstance, Millis, Minor, Peaks, Pid, ProcessOrigin, RawJobId, Share, SlurmIndex, Span,
+    Uid, UnixMs, Usage, Vendor, Visibility,
 };
 
 /// The settings of the running slurmctld and slurmdbd that matter to sgpu.
@@ -88,6 +88,7 @@ pub struct GpuStatus {
     pub index: GpuIndex,
     pub instance: Option<MigInstance>,
     pub uuid: Option<GpuUuid>,
+    pub vendor: Option<Vendor>,
     pub minor: Option<Minor>,
     pub name: Option<String>,
     pub utilization_percent: Option<f64>,
@@ -145,6 +146,10 @@ impl GpuStatus {
     pub fn label(&self) -> String {
         self.instance
             .map_or(self.index.to_string(), |instance| format!("{}.{}", self.index, instance.gpu))
+    }
+
+    pub fn file(&self) -> Option<DeviceFile> {
+        DeviceFile::of(self.vendor, self.minor)
     }
 
     pub fn name(&self) -> GpuName {
@@ -214,6 +219,7 @@ impl From<&Device> for GpuStatus {
             index: device.index.unwrap_or_default(),
             instance: device.instance,
             uuid: device.uuid.clone(),
+            vendor: device.vendor,
             name: device.model.clone(),
             memory_total: device.memory,
             ..Self::default()

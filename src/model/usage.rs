@@ -25,7 +25,8 @@ pub struct Usage {
     pub gauge: Millis,
     /// The time whose energy comes from power readings, not from the energy counter.
     pub energy_gauge: Millis,
-    /// The time on a part of a card, where the card's figures are split among its holders.
+    /// The time on a part of a card, where the card's figures are split among its holders, or on a
+    /// card whose power sensor covers more than that card.
     pub estimated: Millis,
     pub metrics: PerMetric<Integral>,
     /// The time that was imported from sacct, not recorded by a daemon.

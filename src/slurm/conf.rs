@@ -9,7 +9,7 @@ use super::conf_file::{ConfFile, ConfLine, get};
 use super::gres::Gres;
 use super::{SlurmNode, gres, hostlist, site, text};
 use crate::config;
-use crate::model::{DetectionOrder, GresConf, GresPool, Mib, MigInstance, Minor, SlurmGpu};
+use crate::model::{DetectionOrder, DeviceFile, GresConf, GresPool, Mib, MigInstance, SlurmGpu};
 
 /// Where builds of Slurm keep it, then where a configless slurmd caches it.
 const USUAL_PATHS: [&str; 5] = [
@@ -210,17 +210,17 @@ fn in_slurmd_order(mut in_gres_conf: Vec<SlurmGpu>, declared: &[Gres]) -> Vec<Sl
 
 /// Works out how a node's shards or MPS units are divided among its GPUs.
 fn pool(name: &str, lines: &[&ConfLine], declared: &[Gres], mig_minors: &str) -> GresPool {
-    let mut counts: BTreeMap<Minor, u64> = BTreeMap::new();
+    let mut counts: BTreeMap<DeviceFile, u64> = BTreeMap::new();
     for line in lines_named(lines, name) {
-        let minors: Vec<Minor> =
-            gpus_of(line, mig_minors).iter().filter_map(|gpu| gpu.minor).collect();
-        let count = get(line, "count").and_then(text::count).unwrap_or(minors.len() as u64);
-        counts.extend(minors.iter().map(|minor| (*minor, count / minors.len() as u64)));
+        let files: Vec<DeviceFile> =
+            gpus_of(line, mig_minors).iter().filter_map(|gpu| gpu.file).collect();
+        let count = get(line, "count").and_then(text::count).unwrap_or(files.len() as u64);
+        counts.extend(files.iter().map(|file| (*file, count / files.len() as u64)));
     }
     if counts.is_empty() {
         gres::total(declared, name).map_or(GresPool::Empty, GresPool::Spread)
     } else {
-        GresPool::ByMinor(counts)
+        GresPool::ByFile(counts)
     }
 }
 
@@ -233,7 +233,9 @@ fn detection_order(lines: &[&ConfLine]) -> Option<DetectionOrder> {
     match get(line, "autodetect")?.to_ascii_lowercase().as_str() {
         "off" => None,
         "nvidia" => Some(DetectionOrder::ByMinor),
-        _ => Some(DetectionOrder::ByIndex),
+        "nvml" => Some(DetectionOrder::ByIndex),
+        "rsmi" => Some(DetectionOrder::Rsmi(None)),
+        _ => Some(DetectionOrder::AnyVendor),
     }
 }
 
@@ -241,15 +243,14 @@ fn detection_order(lines: &[&ConfLine]) -> Option<DetectionOrder> {
 fn gpus_of(line: &ConfLine, mig_minors: &str) -> Vec<SlurmGpu> {
     let files =
         |key: &str| get(line, key).and_then(|list| hostlist::expand(list).ok()).unwrap_or_default();
-    let minor = |file: &String| file.strip_prefix("/dev/nvidia")?.parse().ok();
-    let gpu = |minor: Option<Minor>, instance: Option<MigInstance>| SlurmGpu {
+    let gpu = |file: Option<DeviceFile>, instance: Option<MigInstance>| SlurmGpu {
         kind: get(line, "type").map(str::to_owned),
-        minor,
+        file,
         instance,
     };
     let multiple_files = files("multiplefiles");
     if multiple_files.is_empty() {
-        return files("file").iter().map(|file| gpu(minor(file), None)).collect();
+        return files("file").iter().map(|file| gpu(DeviceFile::parse(file), None)).collect();
     }
     let caps: Vec<&str> = multiple_files
         .iter()
@@ -266,12 +267,16 @@ fn gpus_of(line: &ConfLine, mig_minors: &str) -> Vec<SlurmGpu> {
     if !caps.is_empty() && instance.is_none() {
         return vec![gpu(None, None)];
     }
-    vec![gpu(multiple_files.iter().find_map(minor), instance)]
+    vec![gpu(multiple_files.iter().find_map(|file| DeviceFile::parse(file)), instance)]
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn nvidia(minor: u32) -> DeviceFile {
+        DeviceFile::parse(&format!("/dev/nvidia{minor}")).unwrap()
+    }
 
     fn conf(slurm: &str, gres: &str) -> SlurmConf {
         let dir = tempfile::tempdir().unwrap();
@@ -305,6 +310,8 @@ mod tests {
                 "45",
             ),
             ("gpu:2", "AutoDetect=nvml", "??"),
+            ("gpu:2", "Name=gpu File=/dev/dri/renderD[136,128]", "136128"),
+            ("gpu:1", "Name=gpu MultipleFiles=/dev/dri/card1,/dev/dri/renderD129", "129"),
         ] {
             let conf = conf(
                 &format!(
@@ -316,7 +323,7 @@ mod tests {
             let gpus = conf.gres("n2", None).gpus;
             let found: String = gpus
                 .iter()
-                .map(|gpu| gpu.minor.map_or("?".into(), |minor| minor.to_string()))
+                .map(|gpu| gpu.file.map_or("?".into(), |file| file.minor.to_string()))
                 .collect();
             assert_eq!(found, minors, "{gres}");
         }
@@ -337,7 +344,7 @@ mod tests {
         );
         assert_eq!(
             (second.detect, second.shards),
-            (None, GresPool::ByMinor([(Minor(0), 4), (Minor(1), 4)].into()))
+            (None, GresPool::ByFile([(nvidia(0), 4), (nvidia(1), 4)].into()))
         );
         assert_eq!(conf.node_of_host("dgx8.example.org").as_deref(), Some("n2"));
         assert_eq!(conf.cluster().as_deref(), Some("lab"));
@@ -353,9 +360,9 @@ mod tests {
             .gres_with("n", None, "config 1\ngpu1/gi2/access 156\ngpu1/gi2/ci0/access 157\n")
             .gpus;
         assert_eq!(
-            (gpus[0].minor, gpus[0].instance),
-            (Some(Minor(1)), Some(MigInstance { gpu: 2, compute: 0 }))
+            (gpus[0].file, gpus[0].instance),
+            (Some(nvidia(1)), Some(MigInstance { gpu: 2, compute: 0 }))
         );
-        assert_eq!(conf.gres_with("n", None, "").gpus[0].minor, None);
+        assert_eq!(conf.gres_with("n", None, "").gpus[0].file, None);
     }
 }

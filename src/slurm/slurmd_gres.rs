@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::{call_log, hostlist};
-use crate::model::GresConf;
+use crate::model::{DetectionOrder, GresConf, RsmiOrder};
 use crate::sys::exec;
 use crate::sys::state_dir::GPU_MAP_FILE;
 
@@ -25,13 +25,25 @@ pub struct RecordedGpuMap {
     files: Vec<String>,
     /// True if sgpu worked out a different list from that config, so that `files` must be used.
     overrides: bool,
+    /// The order in which slurmd detects AMD's cards, if the list told the two orders apart. Unlike
+    /// `files`, it stays true when the files' numbers change at a boot.
+    #[serde(default)]
+    rsmi_order: Option<RsmiOrder>,
+}
+
+/// How sgpu comes to the same list as slurmd.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MapCorrection {
+    NoneNeeded,
+    FollowFiles,
+    FollowOrder(RsmiOrder),
 }
 
 fn fingerprint(conf: &GresConf) -> String {
     let mut parts = Vec::new();
     for gpu in &conf.gpus {
         let kind = gpu.kind.as_deref().unwrap_or_default();
-        let minor = gpu.minor.map(|minor| minor.to_string()).unwrap_or_default();
+        let minor = gpu.file.map(|file| file.minor.to_string()).unwrap_or_default();
         parts.push(format!("{kind}:{minor}"));
     }
     if conf.detect.is_some() {
@@ -41,8 +53,13 @@ fn fingerprint(conf: &GresConf) -> String {
 }
 
 impl RecordedGpuMap {
-    pub fn new(conf: &GresConf, files: Vec<String>, overrides: bool) -> Self {
-        Self { conf: fingerprint(conf), files, overrides }
+    pub fn new(conf: &GresConf, files: Vec<String>, correction: MapCorrection) -> Self {
+        let overrides = correction == MapCorrection::FollowFiles;
+        let rsmi_order = match correction {
+            MapCorrection::FollowOrder(order) => Some(order),
+            MapCorrection::NoneNeeded | MapCorrection::FollowFiles => None,
+        };
+        Self { conf: fingerprint(conf), files, overrides, rsmi_order }
     }
 
     /// Returns the record, if there is one and the config has not changed since it was made.
@@ -61,12 +78,13 @@ impl RecordedGpuMap {
         }
     }
 
-    /// Returns slurmd's device files if they must replace sgpu's own order, or else an empty list.
-    pub fn overriding(state_dir: &Path, conf: &GresConf) -> Vec<String> {
-        match Self::current(state_dir, conf) {
-            Some(recorded) if recorded.overrides => recorded.files,
-            _ => Vec::new(),
+    /// Puts the recorded order into `conf`. Returns slurmd's device files if they must replace
+    /// sgpu's own order, or else an empty list.
+    pub fn apply(self, conf: &mut GresConf) -> Vec<String> {
+        if self.rsmi_order.is_some() {
+            conf.detect = Some(DetectionOrder::Rsmi(self.rsmi_order));
         }
+        if self.overrides { self.files } else { Vec::new() }
     }
 }
 
@@ -83,9 +101,21 @@ pub fn device_files(bin_dir: Option<&Path>, conf: &Path) -> Result<Option<Vec<St
         .filter_map(|line| line.split(' ').find_map(|pair| pair.strip_prefix("File=")))
         .collect();
     ensure!(!lists.is_empty(), "it listed no GPU's device file, and said: {}", last_lines(&output));
-    let files = hostlist::expand(&lists.join(","))?;
-    let has_mig = files.iter().any(|file| file.contains("nvidia-caps"));
-    Ok(if has_mig { None } else { Some(files) })
+    let mut files = hostlist::expand(&lists.join(","))?;
+    if files.iter().any(|file| file.contains("nvidia-caps")) {
+        return Ok(None);
+    }
+    // `MultipleFiles` can give an AMD card these beside its render node.
+    files.retain(|file| !file.starts_with("/dev/dri/card") && file != "/dev/kfd");
+    ensure!(!files.is_empty(), "it listed no render node: use /dev/dri/renderDN in gres.conf");
+    for (position, file) in files.iter().enumerate() {
+        ensure!(
+            !files[..position].contains(file),
+            "it lists {file} more than once, as ROCm SMI 6.1 does for a card's partitions. Upgrade \
+             ROCm, or give each GPU a `File` in gres.conf in place of AutoDetect"
+        );
+    }
+    Ok(Some(files))
 }
 
 fn run_slurmd(bin_dir: Option<&Path>, conf: &Path) -> Result<String> {

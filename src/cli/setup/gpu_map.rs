@@ -2,18 +2,21 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::print_lines;
 use crate::accounting::inventory::Inventory;
 use crate::accounting::mapping::GpuMap;
 use crate::config::Config;
 use crate::gpu::GpuReader;
-use crate::model::{GresConf, SlurmIndex, Uid, UnixMs};
+use crate::model::{
+    DetectionOrder, Device, DeviceFile, GresConf, MappedBy, RsmiOrder, SlurmIndex, Uid, UnixMs,
+    Vendor,
+};
 use crate::query::cluster::snapshot::slurm_node;
 use crate::slurm::conf::SlurmConf;
 use crate::slurm::hook_config::PlannedFile;
-use crate::slurm::slurmd_gres;
+use crate::slurm::slurmd_gres::{self, MapCorrection, RecordedGpuMap};
 use crate::sys::state_dir::GPU_MAP_FILE;
 use crate::sys::whoami::current_uid;
 
@@ -31,48 +34,91 @@ pub fn plan(path: &Path, config: &Config) -> Result<Option<PlannedFile>> {
         return Ok(None);
     };
 
-    let agrees = agrees_with_slurmd(&files, &gres, config);
-    let differs = !agrees.context("the driver does not show all of its GPUs")?;
-    ensure!(
-        !differs || config.slurm.gpu_map.is_empty(),
-        "`gpu_map` contradicts slurmd's {files:?}: correct it, or remove it"
-    );
-    let verdict = if differs {
-        "sgpu gets a different order from gres.conf, and will follow slurmd"
-    } else {
-        "sgpu agrees"
+    let correction = find_correction(&files, &gres, config)?;
+    let verdict = match correction {
+        MapCorrection::NoneNeeded => "sgpu agrees",
+        MapCorrection::FollowFiles => {
+            "sgpu gets a different order from gres.conf, and will follow slurmd"
+        }
+        MapCorrection::FollowOrder(RsmiOrder::PciAddress) => {
+            "that is by PCI address, and sgpu will do the same"
+        }
+        MapCorrection::FollowOrder(RsmiOrder::CardNumber) => {
+            "that is by card number, and sgpu will do the same"
+        }
     };
     print_lines(&format!(
         "slurmd numbers this node's GPUs, from 0, as {}; {verdict}.\n",
         files.join(" ").replace("/dev/", "")
     ))?;
-    let text =
-        serde_json::to_string(&slurmd_gres::RecordedGpuMap::new(&gres, files, differs))? + "\n";
+    let text = serde_json::to_string(&RecordedGpuMap::new(&gres, files, correction))? + "\n";
     Ok(Some(PlannedFile { path: config.state_dir.join(GPU_MAP_FILE), text, is_program: false }))
 }
 
-/// Says whether sgpu numbers the GPUs in the order of `files`. Returns None if it cannot tell.
-fn agrees_with_slurmd(files: &[String], gres: &GresConf, config: &Config) -> Option<bool> {
+/// Works out what makes sgpu number the GPUs in the order of `files`.
+fn find_correction(files: &[String], gres: &GresConf, config: &Config) -> Result<MapCorrection> {
     let round = GpuReader::for_command(&config.gpu).first_round();
     let mut inventory = Inventory::default();
     inventory.observe(&round.cards, round.cards_read(), gres, UnixMs::EPOCH);
-    let map = GpuMap {
-        inventory: &inventory,
-        conf: gres,
-        setting: &config.slurm.gpu_map,
-        mig_interleaved: false,
+    let setting = &config.slurm.gpu_map;
+    let compare_with = |conf: &GresConf| {
+        compare(&GpuMap { inventory: &inventory, conf, setting, mig_interleaved: false }, files)
     };
-    let indices: Option<Vec<Option<SlurmIndex>>> =
-        files.iter().map(|file| Some(map.index_of(map.named(file)?.id))).collect();
-    if let Some(indices) = indices {
-        let mut pairs = indices.into_iter().zip(0..);
-        return Some(pairs.all(|(index, expected)| index == Some(SlurmIndex(expected))));
+    let comparison = compare_with(gres).context("the driver does not show all of its GPUs")?;
+    ensure!(
+        comparison != Comparison::Differs || setting.is_empty(),
+        "`gpu_map` contradicts slurmd's {files:?}: correct it, or remove it"
+    );
+    let is_amd = |file: &String| DeviceFile::parse(file).is_some_and(|f| f.vendor == Vendor::Amd);
+    let is_detected_amd = gres.detect.is_some() && files.iter().all(is_amd);
+    match comparison {
+        Comparison::Agrees => return Ok(MapCorrection::NoneNeeded),
+        Comparison::AgreesByGuess if !is_detected_amd => return Ok(MapCorrection::NoneNeeded),
+        Comparison::Differs if !is_detected_amd => return Ok(MapCorrection::FollowFiles),
+        Comparison::AgreesByGuess | Comparison::Differs => {}
     }
-    // Without the driver, the files in gres.conf give the order, unless something overrides them.
-    if gres.detect.is_some() || !config.slurm.gpu_map.is_empty() {
-        return None;
+    // The numbers of render nodes can change at a boot, so the rule is recorded, and not the list.
+    for order in [RsmiOrder::PciAddress, RsmiOrder::CardNumber] {
+        let conf = GresConf { detect: Some(DetectionOrder::Rsmi(Some(order))), ..gres.clone() };
+        if compare_with(&conf) == Some(Comparison::Agrees) {
+            return Ok(MapCorrection::FollowOrder(order));
+        }
     }
-    let in_gres_conf: Option<Vec<String>> =
-        gres.gpus.iter().map(|gpu| Some(format!("/dev/nvidia{}", gpu.minor?))).collect();
-    Some(in_gres_conf? == files)
+    bail!(
+        "slurmd's {files:?} is in the order neither of PCI addresses nor of card numbers: list the \
+         GPUs' UUIDs from `sgpu gpus --json` in that order as `gpu_map` under [slurm]"
+    )
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Comparison {
+    Agrees,
+    /// The numbers agree, but the daemon would mark some of them as assumed.
+    AgreesByGuess,
+    Differs,
+}
+
+/// Compares a map with slurmd's list. Returns None if the driver's GPUs are needed and unknown.
+fn compare(map: &GpuMap, files: &[String]) -> Option<Comparison> {
+    let devices: Option<Vec<&Device>> = files.iter().map(|file| map.named(file)).collect();
+    let Some(devices) = devices else {
+        // Without the driver, the files in gres.conf give the order, unless something overrides them.
+        if map.conf.detect.is_some() || !map.setting.is_empty() {
+            return None;
+        }
+        let in_gres_conf: Option<Vec<String>> =
+            map.conf.gpus.iter().map(|gpu| Some(gpu.file?.to_string())).collect();
+        return Some(if in_gres_conf? == files { Comparison::Agrees } else { Comparison::Differs });
+    };
+    let mut comparison = Comparison::Agrees;
+    for (expected, index) in devices.into_iter().zip(0..) {
+        match map.at(SlurmIndex(index)) {
+            Some((device, MappedBy::Assumed)) if device == expected => {
+                comparison = Comparison::AgreesByGuess;
+            }
+            Some((device, _)) if device == expected => {}
+            _ => return Some(Comparison::Differs),
+        }
+    }
+    Some(comparison)
 }

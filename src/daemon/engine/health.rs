@@ -97,7 +97,7 @@ impl Engine {
         if names.is_empty() {
             return None;
         }
-        Some(format!("`gpu_map` names GPUs that this node lacks: {names}; see `nvidia-smi -L`"))
+        Some(format!("`gpu_map` names GPUs that this node lacks: {names}; see `sgpu gpus --json`"))
     }
 
     fn store_faults(&self) -> Vec<String> {

@@ -196,7 +196,7 @@ impl Recorder {
         }
         let mut recorder = Self {
             reconciler: RunReconciler::new(store.last_record_id()?, epoch.created),
-            inventory: Inventory { devices: devices.clone(), missing: Vec::new() },
+            inventory: Inventory { devices: devices.clone(), ..Inventory::default() },
             gres: GresConf::default(),
             gpu_map: Vec::new(),
             readings: ReadingBuffer::new(start, config.sampling.interval),
@@ -395,14 +395,15 @@ impl Recorder {
         is_earlier
     }
 
-    pub fn set_gres(&mut self, gres: GresConf) {
+    pub fn set_gres(&mut self, mut gres: GresConf) {
+        self.gpu_map.clone_from(&self.config.slurm.gpu_map);
+        if self.gpu_map.is_empty()
+            && let Some(recorded) = RecordedGpuMap::current(&self.config.state_dir, &gres)
+        {
+            self.gpu_map = recorded.apply(&mut gres);
+        }
         self.inventory.add_placeholders(&gres, self.read_until);
         self.inventory.mark_managed(&gres);
-        self.gpu_map = if self.config.slurm.gpu_map.is_empty() {
-            RecordedGpuMap::overriding(&self.config.state_dir, &gres)
-        } else {
-            self.config.slurm.gpu_map.clone()
-        };
         self.gres = gres;
     }
 

@@ -25,7 +25,7 @@ use super::{device, ffi};
 use crate::gpu::protocol::PollReason;
 use crate::model::{
     BootMs, CardDetails, CardReading, Celsius, DeviceIdentity, DeviceReading, Gauges, GpuIndex,
-    GpuUuid, IntervalMean, Metric, Millis, Minor, Pid, ReadingSource, Share,
+    GpuUuid, IntervalMean, Metric, Millis, Minor, Pid, ReadingSource, Share, Vendor,
 };
 use crate::sys::clock;
 
@@ -226,7 +226,10 @@ impl<'a> Card<'a> {
             since: std::mem::replace(&mut self.last_read, at),
             at,
             index: self.index,
+            vendor: Vendor::Nvidia,
             minor: self.minor,
+            card_number: None,
+            has_shared_power: false,
             card,
             gauges,
             details: self.details.clone(),

@@ -31,6 +31,7 @@ pub fn identify(
         model: device.name().ok(),
         memory: memory.ok().map(|memory| Mib::from_bytes(memory.total)),
         instance,
+        own_minor: None,
         share,
     })
 }

@@ -32,9 +32,9 @@ fn finding_with_flag(code: &str, message: String, advice: &str, flag: &str) -> F
 }
 
 fn gpu_name(node: &str, device: Option<&Device>) -> String {
-    match device.map(|device| (device.index, device.minor)) {
+    match device.map(|device| (device.index, device.file())) {
         Some((Some(index), _)) => format!("GPU {index} of {node}"),
-        Some((None, Some(minor))) => format!("/dev/nvidia{minor} of {node}"),
+        Some((None, Some(file))) => format!("{file} of {node}"),
         _ => format!("a GPU of {node}"),
     }
 }

@@ -16,10 +16,12 @@ fn healthy_run() -> RunDetail {
         parent: None,
         instance: None,
         index: Some(GpuIndex(index)),
+        vendor: None,
         minor: None,
         model: None,
         memory: Some(Mib(80_000)),
         share: Share::WHOLE,
+        has_shared_power: false,
         managed: true,
         present: span,
     };

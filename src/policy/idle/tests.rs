@@ -34,10 +34,12 @@ fn idle_gpu(node: &str, until: UnixMs) -> GpuHistory {
         parent: None,
         instance: None,
         index: Some(GpuIndex(0)),
+        vendor: None,
         minor: None,
         model: None,
         memory: None,
         share: Share::WHOLE,
+        has_shared_power: false,
         managed: true,
         present: Span::ALWAYS,
     };

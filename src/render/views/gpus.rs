@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use serde_json::{Value, json};
 
-use crate::model::{GpuStatus, LiveProcess};
+use crate::model::{GpuStatus, LiveProcess, Vendor};
 use crate::render::{Cell, Column, Format, Layout, Printer, column, keys_where};
 
 #[derive(Clone, Copy)]
@@ -24,7 +24,7 @@ pub fn table_columns<'a>() -> Vec<Column<GpuLine<'a>>> {
 }
 
 /// The columns of JSON and CSV.
-fn gpu_columns<'a>() -> [Column<GpuLine<'a>>; 17] {
+fn gpu_columns<'a>() -> [Column<GpuLine<'a>>; 18] {
     [
         column("node", "NODE", |line| Cell::word(line.node)),
         column("index", "INDEX", |line| Cell::count(Some(line.gpu.index.0))),
@@ -53,6 +53,7 @@ fn gpu_columns<'a>() -> [Column<GpuLine<'a>>; 17] {
         }),
         column("in_other_use", "NON-SLURM-USE", |line| Some(Cell::Flag(line.gpu.in_other_use))),
         column("lost", "LOST", |line| Some(Cell::Flag(line.gpu.is_lost))),
+        column("vendor", "VENDOR", |line| Cell::word(line.gpu.vendor.map(Vendor::word))),
     ]
 }
 

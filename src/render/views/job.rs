@@ -8,7 +8,7 @@ use super::history::{self, HistoryLine};
 use super::usage::{self, HasUsage};
 use crate::model::{
     ContainerName, Device, Finding, HardwareEvent, HardwareEventKind, HoldDetail, JobState,
-    KnownBy, Metric, Millis, RecordedProcess, Run, RunDetail, Timeline, Usage, Zone,
+    KnownBy, Metric, Millis, RecordedProcess, Run, RunDetail, Share, Timeline, Usage, Vendor, Zone,
 };
 use crate::policy::findings::hardware::{SLOWDOWNS, describes_faults_of, xid_in_words};
 use crate::render::{Cell, Column, Format, Layout, Printer, column, escape_control};
@@ -68,6 +68,7 @@ pub fn device_columns<'a>() -> Vec<Column<HeldDevice<'a>>> {
         column("mapped_by", "MAPPED-BY", |held| {
             Cell::word(held.hold.hold.mapped_by.map(|by| by.word()))
         }),
+        column("vendor", "VENDOR", |held| Cell::word(held.device()?.vendor.map(Vendor::word))),
     ]);
     columns.extend(usage::later_columns());
     columns
@@ -333,14 +334,26 @@ fn accuracy_notes(run: &Run, held: &[HeldDevice]) -> Vec<&'static str> {
              Jobstats recorded for the whole run.",
         );
     }
-    if usage.estimated > Millis::ZERO {
+    let devices = || held.iter().filter_map(HeldDevice::device);
+    let has_shared_power = devices().any(|device| device.has_shared_power);
+    let holds_whole_cards = held.iter().all(|held| held.hold.hold.share == Some(Share::WHOLE));
+    if usage.estimated > Millis::ZERO && !(has_shared_power && holds_whole_cards) {
         notes.push("The GPU was shared, so this job's part of its use is an estimate.");
     }
-    if is_over_a_tenth(usage.gauge, usage.measured()) {
+    if has_shared_power {
         notes.push(
-            "The driver's samples were missing or wrong for some of the time. For that time, \
-             utilization comes from instant readings or from NVIDIA's GPM counters.",
+            "The GPU's power sensor also covers the card's other GPU or its CPU, so this job's \
+             energy is an estimate.",
         );
+    }
+    if is_over_a_tenth(usage.gauge, usage.measured()) {
+        notes.push(if devices().any(|device| device.vendor == Some(Vendor::Amd)) {
+            "The GPU had no busy counter that sgpu could trust for some of the time. For that \
+             time, utilization comes from instant readings."
+        } else {
+            "The driver's samples were missing or wrong for some of the time. For that time, \
+             utilization comes from instant readings or from NVIDIA's GPM counters."
+        });
     }
     if is_over_a_tenth(usage.energy_gauge, usage.metrics[Metric::Power].over) {
         notes.push(

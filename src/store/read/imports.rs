@@ -60,10 +60,12 @@ impl Store {
                 parent: None,
                 instance: None,
                 index: None,
+                vendor: None,
                 minor: gpus.minor,
                 model,
                 memory: gpus.memory_total,
                 share: gpus.share,
+                has_shared_power: false,
                 managed: true,
                 present: span,
             };

@@ -13,7 +13,7 @@ use crate::model::{
     Boundary, Capacity, Celsius, ContainerName, Device, DeviceId, EpochId, GpuIndex, GpuUuid,
     Grant, HardwareEvent, HardwareEventKind, Hold, Job, JobId, JobState, KnownBy, MappedBy, Mib,
     MigInstance, Millis, Minor, OwnerId, Peaks, Pid, RawJobId, RecordId, RecordedProcess, RunId,
-    Share, SlurmIndex, Span, Uid, UnixMs, Uptime, Usage, Visibility,
+    Share, SlurmIndex, Span, Uid, UnixMs, Uptime, Usage, Vendor, Visibility,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -257,7 +257,7 @@ stored_as!(u32, |n| n.0, |n| Some(Self(n)); RawJobId, Uid, Pid, SlurmIndex, Mino
 stored_as!(String, |uuid| uuid.0.clone(), |text| Some(Self(text)); GpuUuid);
 stored_as!(String, |id| id.to_string(), |text| Self::parse(&text); JobId);
 stored_as!(String, |value| value.word().to_owned(), |text| Self::from_word(&text);
-    JobState, KnownBy, MappedBy, HardwareEventKind, ActionKind);
+    JobState, KnownBy, MappedBy, HardwareEventKind, ActionKind, Vendor);
 
 /// A run's containers are stored as JSON, or as null if there are none.
 impl ToRow for Vec<ContainerName> {
@@ -330,8 +330,8 @@ columns!(Hold {
 });
 columns!(Device {
     id: DeviceId, uuid: Option<GpuUuid>, parent: Option<DeviceId>, instance: Option<MigInstance>,
-    index: Option<GpuIndex>, minor: Option<Minor>, model: Option<String>, memory: Option<Mib>,
-    share: Share, managed: bool, present: Span,
+    index: Option<GpuIndex>, vendor: Option<Vendor>, minor: Option<Minor>, model: Option<String>,
+    memory: Option<Mib>, share: Share, has_shared_power: bool, managed: bool, present: Span,
 });
 columns!(RecordedProcess {
     device: DeviceId, pid: Pid, seen: Span, uid: Option<Uid>, user: Option<String>,

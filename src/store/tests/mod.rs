@@ -115,10 +115,12 @@ fn lab(node: &str) -> Lab {
         parent: None,
         instance: None,
         index: None,
+        vendor: None,
         minor: None,
         model: Some(format!("m{id}")),
         memory: None,
         share: Share::WHOLE,
+        has_shared_power: false,
         managed: true,
         present: Span::ALWAYS,
     };

@@ -11,7 +11,7 @@ use crate::model::{
     Holder, JobId, LiveProcess, Mib, MigInstance, Millis, Minor, MissingNode, NodeReport,
     NodeStatus, OwnerEvidence, Peaks, Person, Pid, ProcessOrigin, RawJobId, ReadingSource,
     RecentUsage, RecordedProcess, Share, SlurmIndex, SlurmSettings, Span, Uid, UnixMs, Uptime,
-    Usage,
+    Usage, Vendor,
 };
 
 #[derive(Serialize, Deserialize)]
@@ -22,10 +22,14 @@ struct DeviceV1 {
     parent: Option<DeviceId>,
     instance: Option<MigInstance>,
     index: Option<GpuIndex>,
+    #[serde(default = "first_vendor", skip_serializing_if = "is_first_vendor")]
+    vendor: Option<Vendor>,
     minor: Option<Minor>,
     model: Option<String>,
     memory: Option<Mib>,
     share: Share,
+    #[serde(default, skip_serializing_if = "is_default")]
+    has_shared_power: bool,
     managed: bool,
     present: Span,
 }
@@ -143,6 +147,8 @@ struct GpuStatusV1 {
     index: GpuIndex,
     instance: Option<MigInstance>,
     uuid: Option<GpuUuid>,
+    #[serde(default = "first_vendor", skip_serializing_if = "is_first_vendor")]
+    vendor: Option<Vendor>,
     minor: Option<Minor>,
     name: Option<String>,
     utilization_percent: Option<f64>,
@@ -281,6 +287,7 @@ struct CardDetailsV1 {
 struct AgreementV1 {
     ring_minus_gpm_points: Option<f64>,
     ring_minus_gauge_points: Option<f64>,
+    counter_minus_gauge_points: Option<f64>,
     counter_to_power_ratio: Option<f64>,
     wrong: Vec<ReadingSource>,
 }
@@ -288,6 +295,15 @@ struct AgreementV1 {
 /// The first release sent no count, so each of its events counts once.
 fn default_event_count() -> u32 {
     1
+}
+
+/// The first release knew only NVIDIA's GPUs, and sent no make.
+fn first_vendor() -> Option<Vendor> {
+    Some(Vendor::Nvidia)
+}
+
+fn is_first_vendor(vendor: &Option<Vendor>) -> bool {
+    *vendor == first_vendor()
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

@@ -148,13 +148,17 @@ impl GpuSource for SimulatedGpus {
             since,
             at,
             index: GpuIndex(index),
+            vendor: Vendor::Nvidia,
             minor: Some(Minor(index)),
+            card_number: None,
+            has_shared_power: false,
             card: DeviceReading {
                 identity: DeviceIdentity {
                     uuid: GpuUuid(format!("GPU-{index}")),
                     model: Some("H100".to_owned()),
                     memory: None,
                     instance: None,
+                    own_minor: None,
                     share: Share::WHOLE,
                 },
                 means: vec![IntervalMean {
