@@ -1,6 +1,6 @@
 //! `sgpu compose`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
@@ -8,7 +8,7 @@ use super::flags::Output;
 use super::{print_message, warn};
 use crate::compose::{self, FitStatus, MAX_GPUS, PlanRequest, Remarks, TargetHost};
 use crate::config::Config;
-use crate::gpu::GpuListing;
+use crate::gpu::{self, GpuListing};
 use crate::model::Coverage;
 use crate::query::local_gpus;
 use crate::render;
@@ -75,7 +75,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
 /// A machine without GPUs is normal for this command, so its NVML errors are not shown.
 fn this_host(config: &Config, remarks: &mut Remarks) -> TargetHost {
     let GpuListing { gpus: cards, warnings } = local_gpus::this_machine(config);
-    if !cards.is_empty() || Path::new("/dev/nvidia0").exists() {
+    if !cards.is_empty() || gpu::machine_has_gpus() {
         remarks.notes.extend(warnings);
     }
     TargetHost::with_cards(&cards)

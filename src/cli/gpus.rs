@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use super::flags::{self, Output};
 use super::warn;
 use crate::config::{self, Config};
-use crate::gpu::GpuListing;
+use crate::gpu::{self, GpuListing};
 use crate::gpu::nvidia::smi;
 use crate::model::query::{GpusQuery, Reply, Scope};
 use crate::model::{Coverage, GpuStatus, NodeReport};
@@ -90,7 +90,7 @@ fn from_this_host(config: &Config) -> Result<Reply<Nodes>> {
         });
     }
     // A GPU node whose driver fails must say so, and not show other nodes instead.
-    if config.collector.urls().is_empty() || Path::new("/dev/nvidia0").exists() {
+    if config.collector.urls().is_empty() || gpu::machine_has_gpus() {
         bail!("{}", warnings.join("\n"));
     }
     from_service(config, Scope::default())

@@ -32,10 +32,14 @@ use crate::config::{BadArgument, Config, PATH_VARIABLE};
 use crate::daemon::hook;
 use crate::gpu;
 use crate::host::container;
+use crate::model::Vendor;
 use crate::query::cluster::snapshot;
 use crate::render::escape_control;
 use crate::slurm::LIVE_COMMAND;
 use crate::sys::systemd;
+
+const NVIDIA_READER: &str = gpu::child_command(Vendor::Nvidia);
+const AMD_READER: &str = gpu::child_command(Vendor::Amd);
 
 /// Per-job GPU accounting for Slurm. With no command, it shows the queue and the free GPUs.
 #[derive(Parser)]
@@ -124,7 +128,8 @@ pub fn main() -> ExitCode {
         Some("hook") if !matches!(words.next().as_deref(), Some("-h" | "--help")) => {
             hook::run(arguments)
         }
-        Some(gpu::CHILD_COMMAND) => gpu::serve(),
+        Some(NVIDIA_READER) => gpu::serve(Vendor::Nvidia),
+        Some(AMD_READER) => gpu::serve(Vendor::Amd),
         Some(container::CHILD_COMMAND) => container::serve(&words.next().unwrap_or_default()),
         _ => {
             let cli = Cli::parse_from([&OsString::from("sgpu")].into_iter().chain(&arguments));

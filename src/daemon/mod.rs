@@ -140,7 +140,7 @@ fn read_slurm_conf(config: &Config) -> Result<SlurmConf> {
         })?;
     }
     Ok(SlurmConf::of(&config.slurm).unwrap_or_else(|error| {
-        tracing::warn!("{error:#}; sgpu assumes that Slurm numbers the GPUs as NVML does");
+        tracing::warn!("{error:#}; sgpu assumes that Slurm numbers the GPUs as `sgpu gpus` does");
         SlurmConf::default()
     }))
 }

@@ -4,14 +4,21 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::LostCard;
-use crate::model::{GpuIndex, GpuUuid};
+use crate::model::{GpuIndex, GpuUuid, Vendor};
 
-const LOST: &str = "the driver has lost this GPU. \
-    Drain the node, and look in `dmesg` for an XID that says why";
-const HUNG: &str = "its driver calls do not return; look for an XID in `dmesg`";
+fn lost_message(vendor: Vendor) -> String {
+    format!(
+        "the driver has lost this GPU. Drain the node, and look for {}",
+        vendor.kernel_log_hint()
+    )
+}
 
-#[derive(Default)]
+fn hung_message(vendor: Vendor) -> String {
+    format!("its driver calls do not return; look for {}", vendor.kernel_log_hint())
+}
+
 pub struct CardState {
+    vendor: Vendor,
     /// None until the card has been read.
     uuid: Option<GpuUuid>,
     has_answered: bool,
@@ -24,8 +31,20 @@ pub struct CardState {
 }
 
 impl CardState {
+    fn new(vendor: Vendor) -> Self {
+        Self {
+            vendor,
+            uuid: None,
+            has_answered: false,
+            late_since: None,
+            is_suspect: false,
+            is_lost: false,
+            problems: Vec::new(),
+        }
+    }
+
     pub fn note_reading(&mut self, uuid: GpuUuid, problems: Vec<String>) {
-        *self = Self { uuid: Some(uuid), has_answered: true, problems, ..Self::default() };
+        *self = Self { uuid: Some(uuid), has_answered: true, problems, ..Self::new(self.vendor) };
     }
 
     pub fn note_failure(&mut self, reason: &str) {
@@ -36,7 +55,7 @@ impl CardState {
     }
 
     pub fn note_loss(&mut self) {
-        self.note_failure(LOST);
+        self.note_failure(&lost_message(self.vendor));
         self.is_lost = true;
     }
 
@@ -51,44 +70,50 @@ impl CardState {
 
     pub fn note_missed_deadline(&mut self, hung_after: Duration) {
         if self.late_since.get_or_insert_with(Instant::now).elapsed() >= hung_after {
-            self.problems = vec![HUNG.to_owned()];
+            self.problems = vec![hung_message(self.vendor)];
         }
     }
 }
 
-#[derive(Default)]
-pub struct CardStates(BTreeMap<GpuIndex, CardState>);
+pub struct CardStates {
+    vendor: Vendor,
+    cards: BTreeMap<GpuIndex, CardState>,
+}
 
 impl CardStates {
+    pub fn new(vendor: Vendor) -> Self {
+        Self { vendor, cards: BTreeMap::new() }
+    }
+
     pub fn of(&mut self, index: GpuIndex) -> &mut CardState {
-        self.0.entry(index).or_default()
+        self.cards.entry(index).or_insert_with(|| CardState::new(self.vendor))
     }
 
     pub fn is_late(&self, index: GpuIndex) -> bool {
-        self.0.get(&index).is_some_and(|card| card.late_since.is_some())
+        self.cards.get(&index).is_some_and(|card| card.late_since.is_some())
     }
 
     /// True if no card has been read yet, and one of the `count` cards may still be opening.
     pub fn are_starting(&self, count: u32) -> bool {
-        let answered = self.0.values().filter(|card| card.has_answered).count();
-        answered < count as usize && self.0.values().all(|card| card.uuid.is_none())
+        let answered = self.cards.values().filter(|card| card.has_answered).count();
+        answered < count as usize && self.cards.values().all(|card| card.uuid.is_none())
     }
 
     pub fn lost(&self) -> Vec<LostCard> {
-        let lost = self.0.iter().filter(|(_, card)| card.is_lost);
-        lost.map(|(index, card)| LostCard { index: *index, uuid: card.uuid.clone() }).collect()
+        let lost = self.cards.iter().filter(|(_, card)| card.is_lost);
+        lost.map(|(index, card)| LostCard { index: *index, vendor: self.vendor, uuid: card.uuid.clone() }).collect()
     }
 
     pub fn first_problem(&self) -> Option<&str> {
-        self.0.values().flat_map(|card| &card.problems).next().map(String::as_str)
+        self.cards.values().flat_map(|card| &card.problems).next().map(String::as_str)
     }
 
-    /// Gives each problem once, with the cards that have it.
-    pub fn problems(&self) -> Vec<String> {
+    /// Gives each problem once, with the cards that have it, numbered from `first_index`.
+    pub fn problems(&self, first_index: GpuIndex) -> Vec<String> {
         let mut cards_by_problem: BTreeMap<&str, Vec<String>> = BTreeMap::new();
-        for (index, card) in &self.0 {
+        for (index, card) in &self.cards {
             for problem in &card.problems {
-                cards_by_problem.entry(problem).or_default().push(index.to_string());
+                cards_by_problem.entry(problem).or_default().push((first_index.0 + index.0).to_string());
             }
         }
         cards_by_problem
@@ -104,7 +129,7 @@ mod tests {
 
     #[test]
     fn a_card_that_fails_at_once_does_not_end_the_start_of_the_others() {
-        let mut cards = CardStates::default();
+        let mut cards = CardStates::new(Vendor::Nvidia);
         cards.of(GpuIndex(0)).note_failure("no permission");
         cards.of(GpuIndex(1)).note_missed_deadline(Duration::ZERO);
         assert!(cards.are_starting(2));

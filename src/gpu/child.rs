@@ -1,41 +1,50 @@
-//! The child process: two threads for each card, so that a hung card costs only its own readings.
+//! What the child processes of both makes have in common: their signals, their input and their
+//! output.
 
+use std::ffi::CStr;
 use std::io::{self, BufRead, Write};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
+use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
 use nix::sys::signal::{SigSet, Signal};
-use nvml_wrapper::Nvml;
-use nvml_wrapper::error::NvmlError;
 
-use super::crash;
-use super::nvidia::calls::{Call, Calls, Turns};
-use super::nvidia::card::Card;
-use super::nvidia::xids::{self, CardsByHandle, XidRequest};
-use super::protocol::{CardAnswer, ChildMessage, ChildRequest};
-use crate::model::GpuIndex;
+use super::protocol::ChildMessage;
+use super::{amd, crash, nvidia};
+use crate::model::Vendor;
 
-/// How long NVML gets to shut down once the parent has gone.
+/// How long the driver gets to shut down once the parent has gone.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// How long the XID threads get to report what they have before the child gives up.
-const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
+/// Returns the hidden subcommand that runs [`serve`] for a make.
+pub const fn child_command(vendor: Vendor) -> &'static str {
+    match vendor {
+        Vendor::Nvidia => "nvml-reader",
+        Vendor::Amd => "amd-reader",
+    }
+}
+
+fn process_name(vendor: Vendor) -> &'static CStr {
+    match vendor {
+        Vendor::Nvidia => c"sgpu-nvml",
+        Vendor::Amd => c"sgpu-amd",
+    }
+}
 
 /// Answers requests on standard input until it closes.
-pub fn serve() {
+pub fn serve(vendor: Vendor) {
     // The name is only for `ps`, so a failure does not matter.
-    let _ = nix::sys::prctl::set_name(c"sgpu-nvml");
+    let _ = nix::sys::prctl::set_name(process_name(vendor));
     // systemd sends these to every process of the service when it stops, crashes or hangs. This
     // one must not die inside the driver, so it leaves when its input closes. systemd waits for it.
     let _ = SigSet::from_iter([Signal::SIGTERM, Signal::SIGABRT]).thread_block();
     crash::report_crashes();
     let (requests, incoming) = mpsc::channel();
-    // Input has its own thread, because one that calls NVML may never return to see it close.
+    // Input has its own thread, because one that calls the driver may never return to see it close.
     thread::spawn(move || {
         for line in io::stdin().lock().lines().map_while(Result::ok) {
             let Ok(request) = serde_json::from_str(&line) else {
-                send(&ChildMessage::Failed(format!("the NVML reader cannot parse {line:?}")));
+                send(&ChildMessage::Failed(format!("the GPU reader cannot parse {line:?}")));
                 break;
             };
             if requests.send(request).is_err() {
@@ -46,155 +55,18 @@ pub fn serve() {
         thread::sleep(SHUTDOWN_TIMEOUT);
         std::process::exit(0);
     });
-    if let Err(error) = read_cards(&incoming) {
-        send(&ChildMessage::Failed(explain_failed_start(&error)));
+    let outcome = match vendor {
+        Vendor::Nvidia => nvidia::child::read_cards(&incoming),
+        Vendor::Amd => amd::child::read_cards(&incoming),
+    };
+    if let Err(reason) = outcome {
+        send(&ChildMessage::Failed(reason));
     }
 }
 
-fn send(message: &ChildMessage) {
+pub fn send(message: &ChildMessage) {
     if let Ok(line) = serde_json::to_string(message) {
         // A parent that is gone has closed standard input too, which ends this process.
         let _ = writeln!(io::stdout().lock(), "{line}");
-    }
-}
-
-fn explain_failed_start(error: &NvmlError) -> String {
-    match error {
-        NvmlError::LibloadingError(_) => {
-            "libnvidia-ml.so.1 cannot be loaded; install the NVIDIA driver".to_owned()
-        }
-        NvmlError::DriverNotLoaded => {
-            "the NVIDIA driver is not loaded; check `nvidia-smi`".to_owned()
-        }
-        NvmlError::LibRmVersionMismatch => {
-            "the NVIDIA library and kernel module differ in version; reload the driver or reboot"
-                .to_owned()
-        }
-        other => format!("NVML does not start: {other}"),
-    }
-}
-
-fn read_cards(incoming: &Receiver<ChildRequest>) -> Result<(), NvmlError> {
-    let nvml = &Nvml::init()?;
-    let cards = nvml.device_count()?;
-    send(&ChildMessage::Opened { cards });
-    let turns = &Turns::default();
-    let handles = &CardsByHandle::default();
-    thread::scope(|scope| {
-        let mut channels = Vec::new();
-        for index in (0..cards).map(GpuIndex) {
-            // One waiting request is enough for a card that is hung.
-            let (requests, card_inbox) = mpsc::sync_channel(1);
-            let (xid_requests, xid_inbox) = mpsc::channel();
-            let thread = CardThread {
-                nvml,
-                turns,
-                handles,
-                index,
-                xid_requests: xid_requests.clone(),
-                card: None,
-            };
-            let report = |xids| send(&ChildMessage::Xids(xids));
-            scope.spawn(move || thread.run(&card_inbox));
-            scope.spawn(move || xids::watch(nvml, handles, &xid_inbox, report));
-            channels.push(CardChannels { requests, xid_requests });
-        }
-        for request in incoming {
-            for card in &channels {
-                // A card that is hung misses this request, and the parent sees that.
-                let _ = card.xid_requests.send(XidRequest::Report);
-                let _ = card.requests.try_send(request.clone());
-            }
-            if nvml.device_count().is_ok_and(|count| count != cards) {
-                flush_xids(&channels);
-                send(&ChildMessage::Failed("the number of GPUs changed".to_owned()));
-                break;
-            }
-        }
-    });
-    Ok(())
-}
-
-/// The XID that says why a card has gone must reach the parent before it replaces this child.
-fn flush_xids(channels: &[CardChannels]) {
-    let (done, all_done) = mpsc::channel();
-    for card in channels {
-        let _ = card.xid_requests.send(XidRequest::Flush(done.clone()));
-    }
-    drop(done);
-    // Nothing is ever sent, so this returns when the last sender is dropped.
-    let _ = all_done.recv_timeout(FLUSH_TIMEOUT);
-}
-
-/// The ways to reach one card's two threads.
-struct CardChannels<'a> {
-    requests: SyncSender<ChildRequest>,
-    xid_requests: Sender<XidRequest<'a>>,
-}
-
-struct CardThread<'a> {
-    nvml: &'a Nvml,
-    turns: &'a Turns,
-    handles: &'a CardsByHandle,
-    index: GpuIndex,
-    xid_requests: Sender<XidRequest<'a>>,
-    card: Option<Card<'a>>,
-}
-
-impl<'a> CardThread<'a> {
-    fn run(mut self, incoming: &Receiver<ChildRequest>) {
-        loop {
-            let pause = self.card.as_ref().and_then(Card::pause);
-            match incoming.recv_timeout(pause.map_or(Duration::MAX, |pause| pause.to_duration())) {
-                Ok(request) => {
-                    let answer = self.read(&request).unwrap_or_else(|error| match error {
-                        NvmlError::GpuLost | NvmlError::ResetRequired => CardAnswer::Lost,
-                        NvmlError::Unknown => CardAnswer::UnknownError,
-                        error => CardAnswer::Failed(error.to_string()),
-                    });
-                    send(&ChildMessage::Card { round: request.round, index: self.index, answer });
-                }
-                Err(RecvTimeoutError::Timeout) => {
-                    if let Some(card) = &mut self.card {
-                        card.between_polls();
-                    }
-                }
-                Err(RecvTimeoutError::Disconnected) => return,
-            }
-        }
-    }
-
-    /// After an error, the card is opened again at the next request.
-    fn read(&mut self, request: &ChildRequest) -> Result<CardAnswer, NvmlError> {
-        let mut card = match self.card.take() {
-            Some(card) => card,
-            None => self.open(request)?,
-        };
-        let reading = Box::new(card.read(request.reason)?);
-        let mut problems = card.calls.faults();
-        let has_instances =
-            reading.instances.as_ref().is_some_and(|instances| !instances.is_empty());
-        if has_instances && !card.calls.is_enabled(Call::Gpm) {
-            problems.push("MIG instances have no utilization while GPM is off".to_owned());
-        } else if has_instances && card.has_gpm == Some(false) {
-            problems.push("NVML has no utilization for MIG instances before Hopper".to_owned());
-        }
-        let instance_ecc_totals = std::mem::take(&mut card.instance_ecc_totals);
-        let blocked_by = card.calls.hung_card();
-        self.card = Some(card);
-        Ok(CardAnswer::Read { reading, instance_ecc_totals, problems, blocked_by })
-    }
-
-    fn open(&self, request: &ChildRequest) -> Result<Card<'a>, NvmlError> {
-        let mut disabled_calls = request.disabled_calls.clone();
-        if request.hung_cards.contains(&self.index) {
-            disabled_calls.extend(Call::ALL.iter().filter(|call| call.takes_turns()));
-        }
-        let calls = Calls::new(self.turns, self.index, disabled_calls);
-        let (card, event_set) = Card::open(self.nvml, self.index, calls, self.handles)?;
-        if let Some(event_set) = event_set {
-            let _ = self.xid_requests.send(XidRequest::Watch(event_set));
-        }
-        Ok(card)
     }
 }

@@ -11,8 +11,8 @@ use super::card_states::CardStates;
 use super::history::CardHistory;
 use super::nvidia::calls::Call;
 use super::protocol::{CardAnswer, ChildMessage, ChildRequest};
-use super::{CHILD_COMMAND, Round, STILL_STARTING};
-use crate::model::GpuIndex;
+use super::{Round, child_command};
+use crate::model::{GpuIndex, Vendor};
 
 pub const DEADLINE: Duration = Duration::from_millis(1500);
 /// A child that gives no reading for this long is replaced.
@@ -23,11 +23,23 @@ const MAX_START: Duration = Duration::from_secs(900);
 /// A card that is late for this long is hung. On a busy machine any card is late now and then.
 const HUNG_AFTER: Duration = Duration::from_secs(5);
 const NO_GPU: &str = "the driver shows no GPU";
+/// Of all reasons for missing readings, only this one passes without help from an admin.
+pub const STILL_STARTING: &str = "is still starting";
+
+fn driver_name(vendor: Vendor) -> &'static str {
+    match vendor {
+        Vendor::Nvidia => "NVML",
+        Vendor::Amd => "the amdgpu driver",
+    }
+}
+
+pub fn still_starting(vendor: Vendor) -> String {
+    format!("{} {STILL_STARTING}", driver_name(vendor))
+}
 
 /// Who the readings are for.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ReaderMode {
-    #[default]
     Daemon,
     /// A command polls only once. So it cannot wait to see whether a late card is hung, or whether
     /// a crash happens again.
@@ -44,23 +56,24 @@ pub enum ChildFailure {
 
 pub struct ChildProcess {
     pub child: Child,
+    vendor: Vendor,
     messages: Receiver<ChildMessage>,
     started: Instant,
     mode: ReaderMode,
-    /// None while NVML is starting.
+    /// None while the driver is starting.
     pub card_count: Option<u32>,
-    /// NVML was still starting at the last deadline, so polls do not wait for it.
+    /// The driver was still starting at the last deadline, so polls do not wait for it.
     is_slow_to_start: bool,
     pub cards: CardStates,
     last_reading: Instant,
 }
 
 impl ChildProcess {
-    pub fn start(mode: ReaderMode) -> io::Result<Self> {
+    pub fn start(vendor: Vendor, mode: ReaderMode) -> io::Result<Self> {
         // This path is the running binary, even after an upgrade has replaced its file.
         let mut command = Command::new("/proc/self/exe");
         // A process group of its own keeps a terminal's Ctrl-C from reaching the child.
-        command.arg0("sgpu").arg(CHILD_COMMAND).process_group(0);
+        command.arg0("sgpu").arg(child_command(vendor)).process_group(0);
         command.stderr(match mode {
             ReaderMode::Daemon => Stdio::inherit(),
             // A hung child would hold a pipe open, and whoever reads that would wait for ever.
@@ -70,15 +83,16 @@ impl ChildProcess {
         let (sender, messages) = mpsc::channel();
         let output = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
         std::thread::spawn(move || forward_messages(output, &sender));
-        tracing::debug!("started the NVML reader as process {}", child.id());
+        tracing::debug!("started the GPU reader as process {}", child.id());
         Ok(Self {
             child,
+            vendor,
             messages,
             started: Instant::now(),
             mode,
             card_count: None,
             is_slow_to_start: false,
-            cards: CardStates::default(),
+            cards: CardStates::new(vendor),
             last_reading: Instant::now(),
         })
     }
@@ -88,11 +102,18 @@ impl ChildProcess {
         match self.card_count {
             Some(0) => Some(NO_GPU.to_owned()),
             Some(_) => None,
-            None if self.started.elapsed() < MAX_SILENCE => Some(STILL_STARTING.to_owned()),
-            None => Some(format!(
-                "{STILL_STARTING}, and does not answer yet. Persistence mode makes its start \
-                 quick; if it hangs, look for an XID in `dmesg`"
-            )),
+            None if self.started.elapsed() < MAX_SILENCE => Some(still_starting(self.vendor)),
+            None => {
+                let advice = match self.vendor {
+                    Vendor::Nvidia => "Persistence mode makes its start quick; if it hangs, look",
+                    Vendor::Amd => "Look",
+                };
+                Some(format!(
+                    "{}, and does not answer yet. {advice} for {}",
+                    still_starting(self.vendor),
+                    self.vendor.kernel_log_hint()
+                ))
+            }
         }
     }
 
@@ -145,7 +166,7 @@ impl ChildProcess {
             && let Err(error) = input.write_all((line + "\n").as_bytes())
         {
             // A child that has ended says why in its output.
-            tracing::debug!("cannot write to the NVML reader: {error}");
+            tracing::debug!("cannot write to the GPU reader: {error}");
         }
     }
 
@@ -169,7 +190,7 @@ impl ChildProcess {
             Ok(message) => Ok(Some(message)),
             Err(RecvTimeoutError::Timeout) => Ok(None),
             Err(RecvTimeoutError::Disconnected) => {
-                Err(ChildFailure::Other("the NVML reader ended unexpectedly".to_owned()))
+                Err(ChildFailure::Other("the GPU reader ended unexpectedly".to_owned()))
             }
         }
     }
@@ -220,11 +241,11 @@ impl ChildProcess {
             return Ok(());
         }
         let reason = match self.cards.first_problem() {
-            Some(problem) => problem,
-            None if self.card_count == Some(0) => NO_GPU,
-            None => "NVML does not answer",
+            Some(problem) => problem.to_owned(),
+            None if self.card_count == Some(0) => NO_GPU.to_owned(),
+            None => format!("{} does not answer", driver_name(self.vendor)),
         };
-        Err(ChildFailure::Other(reason.to_owned()))
+        Err(ChildFailure::Other(reason))
     }
 }
 

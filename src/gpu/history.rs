@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::Round;
-use super::nvidia::ecc::EccCounters;
+use super::ecc::EccCounters;
 use crate::model::{CardDetails, CardReading, GpuUuid};
 use crate::sys::clock;
 

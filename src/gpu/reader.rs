@@ -1,36 +1,24 @@
-//! The parent's side: starts the child, replaces it when it fails, and stops making the calls in
-//! which it keeps crashing.
+//! Reads the GPUs of every make that the machine has, and numbers them as one list.
 
-use std::collections::{BTreeMap, HashMap};
-use std::process::Child;
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use super::child_process::{ChildFailure, ChildProcess, DEADLINE, ReaderMode};
-use super::history::CardHistory;
-use super::nvidia::calls::Call;
-use super::protocol::{ChildRequest, PollReason};
+use super::amd::topology;
+use super::child_process::ReaderMode;
+use super::pci;
+use super::protocol::PollReason;
+use super::vendor_reader::VendorReader;
 use crate::config;
-use crate::model::{CardDetails, CardReading, CardsRead, GpuIndex, GpuUuid, Xid};
+use crate::model::{CardDetails, CardReading, CardsRead, GpuIndex, GpuUuid, Vendor, Xid};
 
 /// How long a command waits for the driver to start. The daemon never waits.
 const MAX_WAIT: Duration = Duration::from_secs(15);
-const MAX_BACKOFF: Duration = Duration::from_secs(30);
-/// A child is asked to leave first: killing one inside the driver has frozen GPUs.
-const KILL_AFTER: Duration = Duration::from_secs(20);
-/// A child stuck in the kernel outlives SIGKILL, and so would its replacements.
-const MAX_STUCK_CHILDREN: usize = 3;
-/// A kind of call is disabled when it crashes the child this often within [`CRASH_WINDOW`].
-const MAX_CRASHES: usize = 3;
-const CRASH_WINDOW: Duration = Duration::from_secs(3600);
-
-/// Of all reasons for missing readings, only this one passes without help from an admin.
-pub const STILL_STARTING: &str = "NVML is still starting";
 
 /// All that one poll found.
 #[derive(Debug, Default)]
 pub struct Round {
     pub cards: Vec<CardReading>,
-    /// Every card that the driver knows was read.
+    /// Every card that the drivers know was read.
     pub complete: bool,
     pub driver_has_no_cards: bool,
     pub lost: Vec<LostCard>,
@@ -43,77 +31,92 @@ impl Round {
     pub fn cards_read(&self) -> CardsRead {
         if self.complete { CardsRead::All } else { CardsRead::OnlySome }
     }
+
+    /// Adds another make's round, whose cards are numbered from `first_index`.
+    fn followed_by(mut self, mut other: Self, first_index: GpuIndex) -> Self {
+        let read = other.cards.iter_mut().map(|card| &mut card.index);
+        for index in read.chain(other.lost.iter_mut().map(|card| &mut card.index)) {
+            index.0 += first_index.0;
+        }
+        self.complete = (self.complete || self.driver_has_no_cards) && other.complete;
+        self.driver_has_no_cards &= other.driver_has_no_cards;
+        self.cards.extend(other.cards);
+        self.lost.extend(other.lost);
+        self.xids.extend(other.xids);
+        self.known_details.extend(other.known_details);
+        self
+    }
 }
 
 /// A card that the driver counts, and can no longer reach.
 #[derive(Clone, Debug)]
 pub struct LostCard {
     pub index: GpuIndex,
+    pub vendor: Vendor,
     /// None if the card was lost before this child started.
     pub uuid: Option<GpuUuid>,
 }
 
-#[derive(Default)]
+/// Each make has a child process of its own, so that one driver's faults cost the other nothing.
 pub struct GpuReader {
-    running: Option<ChildProcess>,
-    /// The children that were asked to leave and are still there, and when they were asked.
-    dismissed: Vec<(Child, Instant)>,
-    round: u64,
-    failure: Option<String>,
-    failures_in_a_row: u32,
-    retry_at: Option<Instant>,
+    nvidia: Option<VendorReader>,
+    amd: Option<VendorReader>,
+    settings: config::Gpu,
     mode: ReaderMode,
-    disabled_by_setting: Vec<Call>,
-    disabled_after_crashes: Vec<Call>,
-    crashes: BTreeMap<Call, Vec<Instant>>,
-    hung_cards: Vec<GpuIndex>,
-    history: CardHistory,
 }
 
 impl GpuReader {
     pub fn new(settings: &config::Gpu) -> Self {
-        let disabled_by_setting = if settings.gpm { Vec::new() } else { vec![Call::Gpm] };
-        Self { disabled_by_setting, ..Self::default() }
+        Self::with_mode(settings, ReaderMode::Daemon)
     }
 
     /// A reader for a command that runs without the daemon.
     pub fn for_command(settings: &config::Gpu) -> Self {
-        Self { mode: ReaderMode::Command, ..Self::new(settings) }
+        Self::with_mode(settings, ReaderMode::Command)
+    }
+
+    fn with_mode(settings: &config::Gpu, mode: ReaderMode) -> Self {
+        let mut reader = Self { nvidia: None, amd: None, settings: settings.clone(), mode };
+        reader.choose_vendors();
+        reader
+    }
+
+    fn choose_vendors(&mut self) {
+        let vendors = pci::vendors();
+        let new = |vendor: Vendor| VendorReader::new(vendor, &self.settings, self.mode);
+        if vendors.contains(&Vendor::Amd) {
+            self.amd = Some(new(Vendor::Amd));
+        }
+        if vendors.contains(&Vendor::Nvidia) {
+            self.nvidia.get_or_insert_with(|| new(Vendor::Nvidia));
+        } else if let Some(mut unneeded) = self.nvidia.take_if(|reader| reader.most_cards == 0) {
+            unneeded.stop();
+        }
+    }
+
+    fn readers(&self) -> impl Iterator<Item = &VendorReader> {
+        self.nvidia.iter().chain(&self.amd)
+    }
+
+    fn first_amd_index(&self) -> GpuIndex {
+        GpuIndex(self.nvidia.as_ref().map_or(0, |reader| reader.most_cards))
     }
 
     pub fn poll(&mut self, reason: PollReason) -> Round {
-        self.reap_dismissed();
-        if self.running.is_none() && self.retry_at.is_none_or(|at| at <= Instant::now()) {
-            self.start();
+        // AMD's driver can be loaded after the daemon has started.
+        if self.amd.is_none() && topology::has_gpu() {
+            self.choose_vendors();
         }
-        self.round += 1;
-        let request = ChildRequest {
-            round: self.round,
-            reason,
-            disabled_calls: [&self.disabled_by_setting[..], &self.disabled_after_crashes].concat(),
-            hung_cards: self.hung_cards.clone(),
-        };
-        let mut round = Round::default();
-        if let Some(running) = &mut self.running {
-            match running.poll(&request, &mut round, &mut self.history) {
-                Err(ChildFailure::Crashed(call)) => self.note_crash(call),
-                Err(ChildFailure::BlocksOthers(index)) => {
-                    self.hung_cards.push(index);
-                    self.restart();
-                }
-                Err(ChildFailure::Other(cause)) => self.fail(cause),
-                Ok(()) if round.cards.is_empty() => {}
-                Ok(()) => {
-                    self.failure = None;
-                    self.failures_in_a_row = 0;
-                }
-            }
+        // AMD's cards come first, since NVIDIA's wait for their energy counters at a boundary.
+        let amd = self.amd.as_mut().map(|reader| reader.poll(reason));
+        let nvidia = self.nvidia.as_mut().map(|reader| reader.poll(reason));
+        match (nvidia, amd) {
+            (Some(nvidia), Some(amd)) => nvidia.followed_by(amd, self.first_amd_index()),
+            (nvidia, amd) => nvidia.or(amd).unwrap_or_default(),
         }
-        self.history.add_xids(&mut round);
-        round
     }
 
-    /// Waits for the driver to start.
+    /// Waits for the drivers to start.
     pub fn first_round(&mut self) -> Round {
         let started = Instant::now();
         let mut round = self.poll(PollReason::Routine);
@@ -124,120 +127,22 @@ impl GpuReader {
         round
     }
 
-    /// False until the driver has had its chance to say which cards there are.
+    /// False until each driver has had its chance to say which cards there are.
     pub fn has_tried(&self) -> bool {
-        self.failure.is_some()
-            || self.running.as_ref().is_none_or(|running| running.card_count.is_some())
+        self.readers().all(VendorReader::has_tried)
     }
 
     /// Why readings are missing now.
     pub fn problems(&self) -> Vec<String> {
-        let driver_problem = match &self.running {
-            Some(running) if running.card_count.is_some() || self.failure.is_none() => {
-                running.start_problem()
-            }
-            _ => self.failure.clone().or(Some(STILL_STARTING.to_owned())),
-        };
-        let mut problems = Vec::new();
-        if let Some(reason) = driver_problem {
-            problems.push(format!("no GPU readings: {reason}"));
-        }
-        if let Some(running) = &self.running {
-            problems.extend(running.cards.problems());
-        }
-        for call in &self.disabled_after_crashes {
-            let alternative =
-                if *call == Call::Gpm { ", or set `gpm = false` under [gpu]" } else { "" };
-            problems.push(format!(
-                "no {}: the driver kept crashing in those calls, so sgpu has turned them off \
-                 until it is restarted. Upgrade the driver{alternative}",
-                call.word()
-            ));
-        }
-        for index in &self.hung_cards {
-            problems.push(format!(
-                "GPU {index}: no GPM activity or throttling counters: such a call hung, so sgpu \
-                 makes no more until it is restarted"
-            ));
-        }
-        problems
+        let nvidia = self.nvidia.iter().flat_map(|reader| reader.problems(GpuIndex(0)));
+        let amd = self.amd.iter().flat_map(|reader| reader.problems(self.first_amd_index()));
+        nvidia.chain(amd).collect()
     }
 
-    fn reap_dismissed(&mut self) {
-        self.dismissed.retain_mut(|(child, since)| {
-            if since.elapsed() > KILL_AFTER
-                && let Err(error) = child.kill()
-            {
-                tracing::debug!("cannot kill the NVML reader {}: {error}", child.id());
-            }
-            is_alive(child)
-        });
-    }
-
-    fn start(&mut self) {
-        if self.dismissed.len() >= MAX_STUCK_CHILDREN {
-            return;
-        }
-        match ChildProcess::start(self.mode) {
-            Ok(running) => self.running = Some(running),
-            Err(error) => self.fail(format!("cannot start the NVML reader: {error}")),
-        }
-    }
-
-    /// Replaces the child at once. It is for failures whose cause has been taken away.
-    fn restart(&mut self) {
-        self.dismiss();
-        self.failure = None;
-        self.retry_at = None;
-        self.start();
-    }
-
-    fn note_crash(&mut self, call: Call) {
-        let crashes = self.crashes.entry(call).or_default();
-        crashes.retain(|at| at.elapsed() < CRASH_WINDOW);
-        crashes.push(Instant::now());
-        if crashes.len() >= MAX_CRASHES || self.mode == ReaderMode::Command {
-            self.disabled_after_crashes.push(call);
-            self.restart();
-        } else {
-            self.fail(format!(
-                "the driver crashed the NVML reader when asked for its {}",
-                call.word()
-            ));
-        }
-    }
-
-    fn fail(&mut self, reason: String) {
-        tracing::debug!("replacing the NVML reader: {reason}");
-        self.failure = Some(reason);
-        let backoff = Duration::from_secs(1 << self.failures_in_a_row.min(8));
-        self.retry_at = Some(Instant::now() + backoff.min(MAX_BACKOFF));
-        self.failures_in_a_row += 1;
-        self.dismiss();
-    }
-
-    /// The child leaves when its standard input closes.
-    fn dismiss(&mut self) {
-        if let Some(mut child) = self.running.take().map(|running| running.child) {
-            drop(child.stdin.take());
-            self.dismissed.push((child, Instant::now()));
-        }
-    }
-
-    /// Lets go of the GPUs, and gives false if the child does not leave in a moment.
+    /// Lets go of the GPUs, and gives false if a child does not leave in a moment.
     pub fn stop(&mut self) -> bool {
-        self.history.forget_ecc_totals();
-        self.dismiss();
-        let deadline = Instant::now() + 2 * DEADLINE;
-        for (child, _) in &mut self.dismissed {
-            while is_alive(child) && Instant::now() < deadline {
-                std::thread::sleep(Duration::from_millis(5));
-            }
-        }
-        self.dismissed.iter_mut().all(|(child, _)| !is_alive(child))
+        let has_left: Vec<bool> =
+            self.nvidia.iter_mut().chain(&mut self.amd).map(VendorReader::stop).collect();
+        !has_left.contains(&false)
     }
-}
-
-fn is_alive(child: &mut Child) -> bool {
-    matches!(child.try_wait(), Ok(None))
 }

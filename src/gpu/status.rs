@@ -17,10 +17,11 @@ pub struct GpuListing {
 pub fn statuses(round: &Round) -> Vec<GpuStatus> {
     let read = round.cards.iter().map(|card| (card.index, card_status(card)));
     let lost = round.lost.iter().map(|card| {
-        let LostCard { index, uuid } = card.clone();
+        let LostCard { index, vendor, uuid } = card.clone();
         let known = uuid.as_ref().and_then(|uuid| round.known_details.get(uuid));
         let details = known.cloned().unwrap_or_default();
-        (index, GpuStatus { index, uuid, details, is_lost: true, ..GpuStatus::default() })
+        let vendor = Some(vendor);
+        (index, GpuStatus { index, uuid, vendor, details, is_lost: true, ..GpuStatus::default() })
     });
     let newest: BTreeMap<GpuIndex, GpuStatus> = read.chain(lost).collect();
     newest.into_values().collect()

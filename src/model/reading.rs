@@ -77,6 +77,19 @@ impl DeviceReading {
             process_use: None,
         }
     }
+
+    /// Returns the memory of all processes, unless that of any is unknown.
+    pub fn process_memory(&self) -> Option<Mib> {
+        let processes = self.processes.as_ref()?;
+        processes.iter().map(|process| Some(process.memory?.0)).sum::<Option<i64>>().map(Mib)
+    }
+
+    /// Sets the memory that is in use, and takes all the rest as free.
+    pub fn set_memory_used(&mut self, used: Option<Mib>) {
+        self.instant.memory = used;
+        self.memory_free =
+            self.identity.memory.zip(used).map(|(total, used)| Mib((total.0 - used.0).max(0)));
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

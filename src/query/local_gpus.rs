@@ -1,4 +1,4 @@
-//! Reads this machine's GPUs from its daemon, or directly from NVML if no daemon answers.
+//! Reads this machine's GPUs from its daemon, or from the driver if no daemon answers.
 
 use std::time::{Duration, Instant};
 
@@ -9,8 +9,8 @@ use crate::model::query::{GpusQuery, Reply};
 use crate::model::{JobId, NodeReport};
 use crate::query::Source;
 
-/// GPM needs two readings this far apart. Only GPM can measure a MIG instance.
-const GPM_GAP: Duration = Duration::from_millis(160);
+/// A MIG instance or an AMD partition has only counters, which need two readings this far apart.
+const COUNTER_GAP: Duration = Duration::from_millis(160);
 const NAMES_DEADLINE: Duration = Duration::from_millis(300);
 
 /// Returns the daemon's latest report of this machine, with its warnings. It returns None if no
@@ -27,7 +27,7 @@ pub fn from_daemon(config: &Config) -> Option<Reply<NodeReport>> {
     Some(Reply { answer, warnings: reply.warnings, coverage: reply.coverage })
 }
 
-/// Returns this machine's GPUs. The daemon knows more than NVML does, so it is asked first.
+/// Returns this machine's GPUs. The daemon knows more than the driver does, so it is asked first.
 pub fn this_machine(config: &Config) -> GpuListing {
     if let Some(reply) = from_daemon(config)
         && let Some(status) = reply.answer.status
@@ -37,7 +37,7 @@ pub fn this_machine(config: &Config) -> GpuListing {
     LocalGpuReader::new(config).read()
 }
 
-/// Reads the GPUs directly from NVML, without a daemon.
+/// Reads the GPUs directly from the driver, without a daemon.
 pub struct LocalGpuReader {
     reader: GpuReader,
     table: ProcessTable,
@@ -62,7 +62,7 @@ impl LocalGpuReader {
         let has_mig =
             round.cards.iter().any(|card| card.instances.iter().flatten().next().is_some());
         if is_first_read && has_mig {
-            std::thread::sleep(GPM_GAP);
+            std::thread::sleep(COUNTER_GAP);
             round = self.reader.poll(PollReason::Routine);
         }
         let mut gpus = gpu::statuses(&round);

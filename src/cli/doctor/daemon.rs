@@ -11,7 +11,7 @@ use crate::gpu;
 use crate::gpu::GpuListing;
 use crate::host::container;
 use crate::model::query::GpusQuery;
-use crate::model::{Agreement, NodeReport, ReadingSource};
+use crate::model::{Vendor, Agreement, NodeReport, ReadingSource};
 use crate::query::ask_within;
 use crate::query::local_gpus::LocalGpuReader;
 
@@ -47,7 +47,7 @@ fn is_starting(report: Option<&NodeReport>, expected: usize) -> bool {
 
 /// Gives the worst figure of any card for each pair of sources, unless one of the two is wrong.
 fn describe_agreement(cards: &[&Agreement]) -> String {
-    use ReadingSource::{EnergyCounter, Gauge, Gpm, Ring};
+    use ReadingSource::{BusyCounter, EnergyCounter, Gauge, Gpm, Ring};
 
     let worst = |sources: &[ReadingSource], difference: fn(&Agreement) -> Option<f64>| {
         let trusted =
@@ -61,6 +61,12 @@ fn describe_agreement(cards: &[&Agreement]) -> String {
     if let Some(points) = worst(&[Ring, Gauge], |card| card.ring_minus_gauge_points) {
         sentences
             .push(format!("utilization samples are within {points:.1} points of instant readings"));
+    }
+    if let Some(points) = worst(&[BusyCounter, Gauge], |card| card.counter_minus_gauge_points) {
+        sentences.push(format!(
+            "busy counters are within {points:.1} points of instant readings, after allowing for \
+             bursts"
+        ));
     }
     if let Some(error) = worst(&[EnergyCounter], |card| Some(card.counter_to_power_ratio? - 1.0)) {
         sentences.push(format!(
@@ -105,9 +111,11 @@ impl Doctor<'_> {
             self.daemon_faults("gpus", "")?;
             let shown = status.devices().count();
             if let Some(listed) = self.slurm_gpus().filter(|listed| *listed > shown) {
+                let vendor = status.gpus.iter().find_map(|gpu| gpu.vendor);
+                let hint = vendor.map_or("errors in `dmesg`", Vendor::kernel_log_hint);
                 bail!(
-                    "gres.conf lists {listed} GPUs, and the driver shows {shown}: look for an XID \
-                     in `dmesg`, or correct gres.conf"
+                    "gres.conf lists {listed} GPUs, and the driver shows {shown}: look for {hint}, \
+                     or correct gres.conf"
                 );
             }
             return Ok(Some(format!("the daemon reads {} GPUs", status.gpus.len())));

@@ -5,13 +5,13 @@ mod daemon;
 mod mail;
 mod slurm;
 
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
 use super::flags::Output;
 use crate::config::Config;
+use crate::gpu;
 use crate::model::{Coverage, GresConf, NodeReport, NodeStatus};
 use crate::render::views::doctor::{self, Check, Verdict};
 use crate::slurm::conf::SlurmConf;
@@ -60,7 +60,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     let mut doctor =
         Doctor { config, test_mail: args.test_mail.as_ref(), daemon, hooks, is_node: false, gres };
     doctor.is_node = doctor.slurm_gpus() > Some(0)
-        || Path::new("/dev/nvidia0").exists()
+        || gpu::machine_has_gpus()
         || doctor.status().is_some_and(|status| !status.gpus.is_empty())
         || (config.collector.urls().is_empty() && doctor.gres.is_none());
 

@@ -193,13 +193,20 @@ impl Doctor<'_> {
             let check = if is_unchecked {
                 "run `sgpu setup --apply`, or"
             } else {
-                "compare `slurmd -G` with `nvidia-smi`, and"
+                "compare `slurmd -G` with `sgpu gpus --json`, and"
             };
             let id = job.id;
             ensure!(
                 !status.gpus.iter().any(|card| has_process_on_unheld_device(card, id)),
                 "job {id} has a process on a GPU that it does not seem to hold. Unless the job \
                  does that on purpose, {check} set `gpu_map` under [slurm]"
+            );
+            let detect = self.gres.as_ref().and_then(|gres| gres.detect);
+            ensure!(
+                detect.is_none(),
+                "sgpu had to guess which GPUs job {id} holds, because the order in which slurmd \
+                 detects this node's GPUs depends on its libraries. To learn that order, run \
+                 `sgpu setup --apply` as root"
             );
             bail!(
                 "sgpu had to guess which GPUs job {id} holds, because it found no gres.conf that \

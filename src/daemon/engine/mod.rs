@@ -273,8 +273,8 @@ impl Engine {
         self.dcgm.stop();
         ensure!(
             self.gpus.stop(),
-            "the NVML reader is stuck in the driver, and still has the GPUs open: look for an XID \
-             in `dmesg`"
+            "the GPU reader is stuck in the driver, and still has the GPUs open: look for the \
+             driver's errors in `dmesg`"
         );
         self.poll_gpus();
         self.publish_state();

@@ -104,11 +104,13 @@ impl Recorder {
             1 => "is",
             _ => "are",
         };
+        let lost = self.inventory.missing.iter().filter_map(|id| self.inventory.get(*id));
+        let hint = lost.filter_map(|card| card.vendor).next()?.kernel_log_hint();
         let listed = self.inventory.cards().count();
         let shown = listed.saturating_sub(self.inventory.missing.len());
         Some(format!(
             "{} {verb} lost: gres.conf lists {listed} GPUs, and the driver shows {shown}. \
-             Look for an XID in `dmesg` and drain the node, or correct gres.conf",
+             Look for {hint} and drain the node, or correct gres.conf",
             names.join(" and ")
         ))
     }

@@ -13,15 +13,13 @@ use nvml_wrapper::sys_exports::field_id;
 use nvml_wrapper::{Device, EventSet, Nvml};
 
 use super::calls::{Call, Calls};
-
-use super::energy::{EnergyMeter, Sensors};
 use super::gpm::GpmMeter;
 use super::ring::RingReading;
 use super::throttle::{ThrottleMeter, ThrottleTotals};
 use super::utilization::{GpmReading, UtilizationMeter, UtilizationSources};
 use super::xids::CardsByHandle;
 use super::{device, ffi};
-
+use crate::gpu::energy::{EnergyMeter, Sensors};
 use crate::gpu::protocol::PollReason;
 use crate::model::{
     BootMs, CardDetails, CardReading, Celsius, DeviceIdentity, DeviceReading, Gauges, GpuIndex,
@@ -283,11 +281,7 @@ impl<'a> Card<'a> {
             )
         });
         details.energy_millijoules = self.energy.total.map(|total| total.millijoules);
-        details.agreement = self.utilization.agreement();
-        details.agreement.counter_to_power_ratio = self.energy.ratio;
-        if self.energy.is_counter_wrong() {
-            details.agreement.wrong.push(ReadingSource::EnergyCounter);
-        }
+        details.agreement = self.energy.add_verdict(self.utilization.agreement());
     }
 
     fn read_whole_card(&mut self, gauges: &mut Gauges) -> DeviceReading {

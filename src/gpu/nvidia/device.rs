@@ -5,7 +5,7 @@ use nvml_wrapper::{Device, Nvml};
 
 use super::calls::{Call, Calls};
 use super::ffi::{self, Memory};
-use crate::model::{DeviceIdentity, DeviceReading, GpuProcess, GpuUuid, Mib, MigInstance, Share};
+use crate::model::{DeviceIdentity, DeviceReading, GpuUuid, Mib, MigInstance, Share};
 
 /// Drivers before 510 have only the first form of the call, which counts reserved memory as used.
 fn memory(nvml: &Nvml, device: &Device) -> Result<Memory, NvmlError> {
@@ -61,7 +61,7 @@ pub fn read(
         // With unified memory there is no total, and the processes' sum is all that is known.
         // A call that is turned off gives the same error, and says nothing about the memory.
         Err(NvmlError::NotSupported) if calls.is_enabled(Call::Memory) => {
-            reading.instant.memory = process_memory(reading.processes.as_deref());
+            reading.instant.memory = reading.process_memory();
         }
         Err(_) => {}
     }
@@ -72,9 +72,5 @@ pub fn read(
 /// keeps that figure apart, and takes the sum of the instance's own processes in its place.
 pub fn keep_own_memory(reading: &mut DeviceReading) {
     reading.shared_memory_used = reading.instant.memory;
-    reading.instant.memory = process_memory(reading.processes.as_deref());
-}
-
-fn process_memory(processes: Option<&[GpuProcess]>) -> Option<Mib> {
-    processes?.iter().map(|process| Some(process.memory?.0)).sum::<Option<i64>>().map(Mib)
+    reading.instant.memory = reading.process_memory();
 }

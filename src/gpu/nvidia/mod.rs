@@ -2,12 +2,10 @@
 
 pub mod calls;
 pub mod card;
+pub mod child;
 pub mod cross_check;
 pub mod dcgm;
 pub mod device;
-pub mod ecc;
-pub mod energy;
-pub mod energy_audit;
 pub mod ffi;
 pub mod gpm;
 pub mod ring;

@@ -1,11 +1,9 @@
 //! How much of the time a card was slowed, and by what.
 
 use crate::gpu::counter::Counter;
+use crate::gpu::energy::NEAR_THE_CAP;
 use crate::model::{BootMs, IntervalMean, Metric};
 
-/// A card that never drew this fraction of its limit was not capped, whatever the counter says.
-/// On a real L40S the counter grew by a quarter of the time at 110 of 350 W.
-const NEAR_THE_CAP: f64 = 0.85;
 /// The counters can move in steps of a second, so one poll may see more than the time that passed.
 const STEP_MILLIS: f64 = 1000.0;
 

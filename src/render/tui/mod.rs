@@ -85,7 +85,7 @@ fn draw_pane(frame: &mut Frame, Pane { node, gpu, points }: &Pane, area: Rect, w
     let title = format!(
         "{prefix} {}: {}",
         gpu.label(),
-        escape_control(gpu.name.as_deref().unwrap_or("?").trim_start_matches("NVIDIA "))
+        escape_control(gpu.name.as_deref().unwrap_or("?").trim_start_matches("NVIDIA ").trim_start_matches("AMD "))
     );
     let title: String =
         title.chars().take(usize::from(area.width).saturating_sub(3 + utilization.len())).collect();

@@ -1,10 +1,13 @@
 //! A card's energy: from its counter, and where that is missing, stuck or wrong, from its power.
 
 use super::energy_audit::EnergyAudit;
-use crate::gpu::counter::{Counter, MAX_INTERVAL};
-use crate::gpu::protocol::PollReason;
-use crate::model::{BootMs, IntervalMean, Metric, Millis};
+use super::counter::{Counter, MAX_INTERVAL};
+use super::protocol::PollReason;
+use crate::model::{Agreement, BootMs, IntervalMean, Metric, Millis, ReadingSource};
 
+/// A card that never drew this fraction of its limit was not capped, whatever the counter says.
+/// On a real L40S the counter grew by a quarter of the time at 110 of 350 W.
+pub const NEAR_THE_CAP: f64 = 0.85;
 /// Until it has been measured, the counter is taken to move this often.
 const DEFAULT_STEP: Millis = Millis(100);
 /// A poll does not wait for a counter that moves less often.
@@ -100,6 +103,15 @@ impl EnergyMeter {
 
     pub fn is_counter_wrong(&self) -> bool {
         !self.counts_cpu && (self.is_stuck || self.failed_audits >= MAX_FAILED_AUDITS)
+    }
+
+    /// Adds how well the counter agrees with the power readings.
+    pub fn add_verdict(&self, mut agreement: Agreement) -> Agreement {
+        agreement.counter_to_power_ratio = self.ratio;
+        if self.is_counter_wrong() {
+            agreement.wrong.push(ReadingSource::EnergyCounter);
+        }
+        agreement
     }
 
     /// The newest power reading.

@@ -1,0 +1,166 @@
+//! The files in one card's PCI folder.
+//!
+//! Most reads ask the card's firmware, so they can hang, and can wake a card that sleeps.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use crate::gpu::pci::PciAddress;
+use crate::model::{CardNumber, Celsius, Mib};
+
+/// The driver gives at most one page, and gives it in one call.
+const PAGE_BYTES: usize = 4096;
+const MAX_MILLIDEGREES: u32 = 200_000;
+const MAX_MICROWATTS: u64 = 5_000_000_000;
+/// A fan's speed is given from 0 to this.
+const MAX_PWM: u32 = 255;
+
+/// Reads a whole file with one call, since each further call could ask the firmware again.
+fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; PAGE_BYTES];
+    let length = File::open(path)?.read(&mut bytes)?;
+    bytes.truncate(length);
+    Ok(bytes)
+}
+
+pub fn read_text(path: &Path) -> io::Result<String> {
+    Ok(String::from_utf8_lossy(&read_bytes(path)?).trim().to_owned())
+}
+
+pub fn read_number<T: FromStr>(path: &Path) -> io::Result<T> {
+    let not_a_number = || io::Error::new(io::ErrorKind::InvalidData, "it is not a number");
+    read_text(path)?.parse().map_err(|_| not_a_number())
+}
+
+/// Returns the entries of a folder, in no order. A folder that cannot be read has none.
+pub fn entries(folder: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
+    let readable = fs::read_dir(folder).into_iter().flatten().flatten();
+    readable.map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()))
+}
+
+#[derive(Clone, Debug)]
+pub struct CardFolder {
+    path: PathBuf,
+    /// The folder of the card's sensors.
+    hwmon: Option<PathBuf>,
+}
+
+impl CardFolder {
+    pub fn of(address: PciAddress) -> Self {
+        let path = address.folder();
+        let hwmon = entries(&path.join("hwmon")).map(|(_, folder)| folder).next();
+        Self { path, hwmon }
+    }
+
+    pub fn exists(&self) -> bool {
+        self.path.exists()
+    }
+
+    /// This does not wake the card, and must be asked before any read that could.
+    pub fn is_asleep(&self) -> bool {
+        let status = read_text(&self.path.join("power/runtime_status"));
+        status.is_ok_and(|status| status == "suspended" || status == "suspending")
+    }
+
+    pub fn card_number(&self) -> Option<CardNumber> {
+        entries(&self.path.join("drm")).find_map(|(name, _)| name.strip_prefix("card")?.parse().ok())
+    }
+
+    pub fn product_name(&self) -> Option<String> {
+        read_text(&self.path.join("product_name")).ok().filter(|name| !name.is_empty())
+    }
+
+    /// Returns a mode such as `SPX` or `CPX`, or None if the card cannot be partitioned.
+    pub fn partition_mode(&self) -> io::Result<Option<String>> {
+        match read_text(&self.path.join("current_compute_partition")) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            mode => mode.map(Some),
+        }
+    }
+
+    pub fn metrics_table(&self) -> io::Result<Vec<u8>> {
+        read_bytes(&self.path.join("gpu_metrics"))
+    }
+
+    pub fn busy_percent(&self) -> io::Result<f64> {
+        self.percent("gpu_busy_percent")
+    }
+
+    pub fn memory_busy_percent(&self) -> io::Result<f64> {
+        self.percent("mem_busy_percent")
+    }
+
+    fn percent(&self, file: &str) -> io::Result<f64> {
+        let percent: u32 = read_number(&self.path.join(file))?;
+        if percent > 100 {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, "it is above 100%"));
+        }
+        Ok(percent.into())
+    }
+
+    pub fn memory_total(&self) -> io::Result<Mib> {
+        read_number(&self.path.join("mem_info_vram_total")).map(Mib::from_bytes)
+    }
+
+    pub fn memory_used(&self) -> io::Result<Mib> {
+        read_number(&self.path.join("mem_info_vram_used")).map(Mib::from_bytes)
+    }
+
+    fn sensor<T: FromStr>(&self, file: &str) -> Option<T> {
+        read_number(&self.hwmon.as_ref()?.join(file)).ok()
+    }
+
+    fn sensor_milliwatts(&self, file: &str) -> Option<f64> {
+        let microwatts: u64 = self.sensor(file)?;
+        (microwatts <= MAX_MICROWATTS).then_some(microwatts as f64 / 1000.0)
+    }
+
+    /// A card has one of these two files, or both.
+    pub fn milliwatts(&self) -> Option<f64> {
+        self.sensor_milliwatts("power1_input").or_else(|| self.sensor_milliwatts("power1_average"))
+    }
+
+    /// The second die of an MI250X gives 0.
+    pub fn power_limit_milliwatts(&self) -> Option<f64> {
+        self.sensor_milliwatts("power1_cap")
+    }
+
+    pub fn fan_percent(&self) -> Option<f64> {
+        let pwm: u32 = self.sensor("pwm1")?;
+        (pwm <= MAX_PWM).then(|| (100.0 * f64::from(pwm) / f64::from(MAX_PWM)).round())
+    }
+
+    /// Finds the file of the hottest point of the chip, or else of its edge.
+    pub fn temperature_file(&self) -> Option<String> {
+        let labels: Vec<(String, String)> = entries(self.hwmon.as_ref()?)
+            .filter(|(name, _)| name.starts_with("temp"))
+            .filter_map(|(name, path)| {
+                let sensor = name.strip_suffix("_label")?;
+                Some((read_text(&path).ok()?, format!("{sensor}_input")))
+            })
+            .collect();
+        let labelled = |wanted: &str| labels.iter().find(|(label, _)| label == wanted);
+        labelled("junction").or(labelled("edge")).map(|(_, file)| file.clone())
+    }
+
+    pub fn temperature(&self, file: &str) -> Option<Celsius> {
+        let millidegrees: u32 = self.sensor(file)?;
+        (millidegrees <= MAX_MILLIDEGREES).then(|| Celsius(((millidegrees + 500) / 1000).into()))
+    }
+
+    /// Adds up the corrected and the uncorrected errors of all the card's blocks. If one block
+    /// cannot be read the sums are unknown, because its return would look like new errors.
+    pub fn ecc_errors(&self) -> [Option<u64>; 2] {
+        let blocks = entries(&self.path.join("ras")).filter(|(name, _)| name.ends_with("_err_count"));
+        let texts: Option<Vec<String>> = blocks.map(|(_, path)| read_text(&path).ok()).collect();
+        let Some(texts) = texts.filter(|texts| !texts.is_empty()) else { return [None, None] };
+        ["ce:", "ue:"].map(|label| {
+            texts.iter().try_fold(0_u64, |sum, text| {
+                let count = text.lines().find_map(|line| line.strip_prefix(label))?;
+                sum.checked_add(count.trim().parse().ok()?)
+            })
+        })
+    }
+}
