@@ -1,21 +1,15 @@
-/* Turns the lines of the state file into records. README.md gives the format. */
+/* The keys of the state file, and their defaults. README.md describes them. */
 #include "abi.h"
-#include "timeline.h"
+#include "keys.h"
 
-#include <errno.h>
 #include <math.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 /* A call keeps a whole ring on its stack. */
 #define MAX_RING 10000
 
-/* ---- Values ---- */
-
-struct word { const char *text; int value; };
-
-static const struct word kinds[] = {
+const struct word kinds[] = {
     {"driver", DRIVER}, {"gpu", GPU}, {"mig", MIG}, {"proc", PROC}, {"xid", XID}, {"fault", FAULT}, {0},
 };
 static const struct word archs[] = {
@@ -30,74 +24,9 @@ static const struct word errors[] = {
     {"version_mismatch", VERSION_MISMATCH}, {"unknown", UNKNOWN}, {0},
 };
 
-static bool parse_word(const struct word *words, const char *text, int *out)
-{
-    for (; words && words->text && text; words++)
-        if (!strcmp(words->text, text)) return *out = words->value, true;
-    return false;
-}
-
-static bool parse_int(const char *text, int *out)
-{
-    int end = 0;
-    return text && sscanf(text, "%9d%n", out, &end) == 1 && !text[end] && *out >= 0;
-}
-
-static bool parse_signed(const char *text, double *out)
-{
-    int end = 0;
-    return text && sscanf(text, "%lf%n", out, &end) == 1 && !text[end] && *out > -1e12 && *out < 1e12;
-}
-
-static bool parse_real(const char *text, double *out) { return parse_signed(text, out) && *out >= 0; }
-
-/* A negative number wraps, so -1 sets every bit. */
-static bool parse_forced(const char *text, struct forced *out)
-{
-    char *end;
-    errno = 0;
-    *out = (struct forced){true, strtoull(text, &end, 10)};
-    return end != text && !*end && !errno;
-}
-
-static micros to_micros(double seconds) { return seconds * SECOND + 0.5; }
-
-static bool parse_wave(const char *text, struct wave *w)
-{
-    double high_s, low_s;
-    int end = 0;
-    *w = (struct wave){0};
-    if (parse_real(text, &w->high)) return true;
-    if (sscanf(text, "%lf:%lf,%lf:%lf%n", &w->high, &high_s, &w->low, &low_s, &end) != 4 || text[end]) return false;
-    if (!(w->high >= 0 && w->low >= 0 && high_s >= 1e-6 && low_s >= 1e-6 && high_s + low_s < 1e9)) return false;
-    w->high_for = to_micros(high_s);
-    w->period = w->high_for + to_micros(low_s);
-    return true;
-}
-
-/* "3", or "0-7" for several. */
-static bool parse_gpus(const char *text, int *first, int *last)
-{
-    int end = 0;
-    if (parse_int(text, first)) *last = *first;
-    else if (!text || sscanf(text, "%2d-%2d%n", first, last, &end) != 2 || text[end]) return false;
-    return 0 <= *first && *first <= *last && *last < MAX_GPUS;
-}
-
-/* ---- Keys ---- */
-
-enum format { TEXT, NUMBER, REAL, SIGNED, WAVE, FORCED };
-#define AT(member) offsetof(struct record, member), sizeof(((struct record *)0)->member)
-#define ON(kind) (1 << (kind))
 #define DEVICES (ON(GPU) | ON(MIG))
 
-static const struct key {
-    const char *name;
-    int kinds;
-    enum format format;
-    size_t offset, size;
-    const struct word *words;
-} keys[] = {
+const struct key keys[] = {
     {"version", ON(DRIVER), TEXT, AT(version), NULL},
     {"wide_v3", ON(DRIVER), NUMBER, AT(wide_v3), NULL},
     {"ideal", ON(DRIVER), NUMBER, AT(ideal), NULL},
@@ -162,29 +91,10 @@ static const struct key {
     {"hang", ON(FAULT), NUMBER, AT(hang), NULL},
     {"crash", ON(FAULT), NUMBER, AT(crash), NULL},
     {"value", ON(FAULT), FORCED, AT(forced), NULL},
+    {0},
 };
 
-static bool set_key(struct record *r, const char *pair)
-{
-    size_t length = strcspn(pair, "=");
-    if (!pair[length]) return false;
-    const char *value = pair + length + 1;
-    for (const struct key *k = keys; k < keys + COUNT(keys); k++) {
-        if (!(k->kinds & ON(r->kind)) || strlen(k->name) != length || strncmp(k->name, pair, length)) continue;
-        void *member = (char *)r + k->offset;
-        switch (k->format) {
-        case TEXT: return (size_t)snprintf(member, k->size, "%s", value) < k->size;
-        case NUMBER: return parse_word(k->words, value, member) || parse_int(value, member);
-        case WAVE: return parse_wave(value, member);
-        case REAL: return parse_real(value, member);
-        case SIGNED: return parse_signed(value, member);
-        case FORCED: return parse_forced(value, member);
-        }
-    }
-    return false;
-}
-
-static struct record defaults(enum kind kind, int gpu, int id)
+struct record record_defaults(enum kind kind, int gpu, int id)
 {
     struct record r = {.kind = kind, .gpu = gpu, .id = id, .slot = NO_SLOT, .count = 1};
     if (kind == DRIVER) strcpy(r.version, "580.82.07"), r.overlap_abort = 1;
@@ -208,9 +118,20 @@ static struct record defaults(enum kind kind, int gpu, int id)
     return r;
 }
 
-static bool has_usable_ring(const struct record *gpu)
+double state_quirk(const struct record *gpu, enum quirk q, micros t)
 {
-    return gpu->sample_ms && gpu->ring && gpu->ring <= MAX_RING && !(gpu->quirks[RING_JITTER] > 100);
+    static const double ideal[QUIRKS] = {[IDLE_SAMPLES] = 1, [ENERGY_STEP_MS] = 100};
+    static const double awkward[QUIRKS] = {
+        [RING_AHEAD_MS] = 7000, [RING_DRIFT] = 10, [RING_JITTER] = 30, [IDLE_SAMPLES] = 0,
+        [ENERGY_STEP_MS] = 250, [VIOLATION_STEP_MS] = 1000,
+    };
+    if (!isnan(gpu->quirks[q])) return gpu->quirks[q];
+    return state_driver(t)->ideal ? ideal[q] : awkward[q];
+}
+
+bool record_is_usable(const struct record *r)
+{
+    return r->kind != GPU || (r->sample_ms && r->ring && r->ring <= MAX_RING && !(r->quirks[RING_JITTER] > 100));
 }
 
 /* The counter integrates a wave of its own, so it bends and does not jump when these keys change. */
@@ -222,59 +143,11 @@ static void derive_counted_power(struct record *gpu)
     gpu->waves[COUNTED_POWER] = w;
 }
 
-/* ---- Lines ---- */
-
-/* Splits a line in place at blanks outside double quotes, and drops a comment. */
-static void split(char *line, char **words, size_t room)
+void after_line(struct record *r, char **pairs)
 {
-    for (; room > 1 && *(line += strspn(line, " \t\r")) && *line != '#'; room--) {
-        char *out = *words++ = line;
-        for (bool quoted = false; *line && (quoted || !strchr(" \t\r", *line)); line++)
-            if (*line == '"') quoted = !quoted;
-            else *out++ = *line;
-        if (*line) line++;
-        *out = 0;
-    }
-    *words = NULL;
+    if (r->kind != GPU) return;
+    if (line_has_key(pairs, "util") && !line_has_key(pairs, "graphics")) r->waves[GPM_GRAPHICS] = r->waves[UTIL];
+    derive_counted_power(r);
 }
 
-const char *parse_line(char *line)
-{
-    char *words[64], **word = words;
-    split(line, words, COUNT(words));
-    const char *head = *word;
-    if (!head) return NULL;
-    if (!strcmp(head, "at")) {
-        double seconds;
-        if (!parse_real(word[1], &seconds) || word[2]) return head;
-        micros next = to_micros(seconds) + (word[1][0] == '+' ? timeline.at : 0);
-        if (next < timeline.at) return word[1];
-        timeline.at = next;
-        return NULL;
-    }
-
-    bool ending = !strcmp(head, "end");
-    int kind, first = ALL_GPUS, last = ALL_GPUS, id = 0;
-    word += ending;
-    if (!parse_word(kinds, *word++, &kind)) return head;
-    if (kind == FAULT && *word && !strcmp(*word, "all")) word++;
-    else if (kind != DRIVER && !parse_gpus(*word++, &first, &last)) return word[-1] ?: head;
-    if (kind == MIG || kind == PROC || kind == XID)
-        if (!parse_int(*word++, &id) || (kind == MIG && id >= MAX_SLOTS)) return word[-1] ?: head;
-
-    for (int gpu = first; gpu <= last; gpu++) {
-        if (ending) {
-            if (*word || kind == DRIVER || !timeline_end(kind, gpu, id)) return *word ?: head;
-            continue;
-        }
-        struct record fresh = defaults(kind, gpu, id), *r = timeline_begin(&fresh);
-        bool has_util = false, has_graphics = false;
-        for (char **pair = word; *pair; pair++) {
-            has_util |= !strncmp(*pair, "util=", 5), has_graphics |= !strncmp(*pair, "graphics=", 9);
-            if (!set_key(r, *pair) || (kind == GPU && !has_usable_ring(r))) return *pair;
-        }
-        if (kind == GPU && has_util && !has_graphics) r->waves[GPM_GRAPHICS] = r->waves[UTIL];
-        if (kind == GPU) derive_counted_power(r);
-    }
-    return NULL;
-}
+void after_end(enum kind kind, int gpu) { (void)kind, (void)gpu; }

@@ -2,7 +2,6 @@
 #define _GNU_SOURCE
 #include "timeline.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 struct timeline timeline;
@@ -61,17 +60,6 @@ const struct record *state_next_ever(const struct record *previous, enum kind ki
 }
 
 const struct record *state_driver(micros t) { return state_next(NULL, DRIVER, t) ?: state_next_ever(NULL, DRIVER); }
-
-double state_quirk(const struct record *gpu, enum quirk q, micros t)
-{
-    static const double ideal[QUIRKS] = {[IDLE_SAMPLES] = 1, [ENERGY_STEP_MS] = 100};
-    static const double awkward[QUIRKS] = {
-        [RING_AHEAD_MS] = 7000, [RING_DRIFT] = 10, [RING_JITTER] = 30, [IDLE_SAMPLES] = 0,
-        [ENERGY_STEP_MS] = 250, [VIOLATION_STEP_MS] = 1000,
-    };
-    if (!isnan(gpu->quirks[q])) return gpu->quirks[q];
-    return state_driver(t)->ideal ? ideal[q] : awkward[q];
-}
 
 /* ---- Signals ---- */
 
