@@ -62,7 +62,7 @@ impl Rig {
             rig.configure(host, "");
         }
         for node in ["dgx1", "dgx2"] {
-            fs::create_dir(rig.run_file(node, "gpus")).unwrap();
+            fs::create_dir_all(rig.run_file(node, "gpus")).unwrap();
             rig.set_gpus(node, "gpu 0-7");
         }
         rig
