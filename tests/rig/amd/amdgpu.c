@@ -73,7 +73,9 @@ void list_card(struct listing *l, struct place at)
     add_folder(l, "hwmon", list_hwmon, at);
     if (gpu->model != RADEON) add_folder(l, "ras", list_ras, at);
     if (card_name(gpu)) add(l, PLAIN, "product_name", "%s\n", card_name(gpu));
-    if (partition_unique_id(gpu, 0)) add(l, PLAIN, "unique_id", "%016" PRIx64 "\n", partition_unique_id(gpu, 0));
+    if (card_unique_id(gpu)) add(l, PLAIN, "unique_id", "%016" PRIx64 "\n", card_unique_id(gpu));
+    /* ROCm SMI 5.2 passes over a card that lacks this file. */
+    add(l, PLAIN, "vbios_version", "113-STANDIN-001\n");
 
     struct node *table = add_node(l, SENSOR, "gpu_metrics");
     if (table) table->size = table_write((unsigned char *)table->content, gpu, at.now);

@@ -55,11 +55,19 @@ bool partition_is_shown(const struct record *gpu, int slot, micros t)
     return slot < card_partitions(gpu) && !(part && part->hidden);
 }
 
+uint64_t card_unique_id(const struct record *gpu)
+{
+    if (gpu->unique_id.set) return gpu->unique_id.value;
+    return gpu->model == RADEON ? 0 : 0xa0d0000000000000 + gpu->gpu;
+}
+
 uint64_t partition_unique_id(const struct record *gpu, int slot)
 {
-    uint64_t usual = gpu->model == RADEON ? 0 : 0xa0d0000000000000 + gpu->gpu;
-    uint64_t id = gpu->unique_id.set ? gpu->unique_id.value : usual;
-    return !id || gpu->shared_id ? id : id + ((uint64_t)slot << 32);
+    uint64_t id = card_unique_id(gpu);
+    if (!id || gpu->shared_id || gpu->partition == SPX) return id;
+    if (!gpu->die_ids) return id + ((uint64_t)slot << 32);
+    uint64_t first_die = slot * card_model(gpu)->dies / card_partitions(gpu);
+    return id + ((first_die + 1) << 40);
 }
 
 /* ---- Readings ---- */

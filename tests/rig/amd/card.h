@@ -31,7 +31,8 @@ int card_partitions(const struct record *gpu);
 const char *card_partition_mode(const struct record *gpu);
 bool partition_is_shown(const struct record *gpu, int slot, micros t);
 
-/* It is 0 for a card that has none. */
+/* These are 0 for a card that has none. */
+uint64_t card_unique_id(const struct record *gpu);
 uint64_t partition_unique_id(const struct record *gpu, int slot);
 
 /* Memory is in bytes, and power in watts. */

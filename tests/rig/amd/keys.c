@@ -38,6 +38,7 @@ const struct key keys[] = {
     {"unique_id", ON(GPU), FORCED, AT(unique_id), NULL},
     {"partition", ON(GPU), WORD, AT(partition), modes},
     {"shared_id", ON(GPU), NUMBER, AT(shared_id), NULL},
+    {"die_ids", ON(GPU), NUMBER, AT(die_ids), NULL},
     {"suspended", ON(GPU), NUMBER, AT(suspended), NULL},
     {"mem_total", ON(GPU), NUMBER, AT(mem_total), NULL},
     {"power_limit", ON(GPU), NUMBER, AT(power_limit), NULL},

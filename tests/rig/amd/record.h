@@ -34,7 +34,7 @@ struct record {
 
     char name[96], pci[32];
     struct forced unique_id;
-    int model, table, render, card, partition, shared_id, suspended;
+    int model, table, render, card, partition, shared_id, die_ids, suspended;
     int mem_total, power_limit, fan, ecc_corrected, ecc_uncorrected, ecc_deferred;
     int gauge, energy_stuck, reset;
     double gauge_scale, busy_scale, energy_scale, busy_wraps_in, ticks_wraps_in;

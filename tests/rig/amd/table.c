@@ -113,7 +113,9 @@ static void array(struct table *t, enum field_id id, int bits, int count)
 {
     if (t->kind >= V1_9) {
         int type = bits == 16 ? 2 : bits == 32 ? 4 : 6;
-        put(t, 64, units[id] << 24 | type << 20 | id << 10 | count);
+        /* Linux 7.3 dropped the unit of the busy counters when it widened them. */
+        enum unit unit = t->kind == V1_9_WIDE && (id == BUSY || id == MEMORY_BUSY) ? NO_UNIT : units[id];
+        put(t, 64, unit << 24 | type << 20 | id << 10 | count);
         t->entries++;
     } else {
         align(t, bits);
