@@ -101,7 +101,12 @@ impl CardStates {
 
     pub fn lost(&self) -> Vec<LostCard> {
         let lost = self.cards.iter().filter(|(_, card)| card.is_lost);
-        lost.map(|(index, card)| LostCard { index: *index, vendor: self.vendor, uuid: card.uuid.clone() }).collect()
+        lost.map(|(index, card)| LostCard {
+            index: *index,
+            vendor: self.vendor,
+            uuid: card.uuid.clone(),
+        })
+        .collect()
     }
 
     pub fn first_problem(&self) -> Option<&str> {
@@ -113,7 +118,10 @@ impl CardStates {
         let mut cards_by_problem: BTreeMap<&str, Vec<String>> = BTreeMap::new();
         for (index, card) in &self.cards {
             for problem in &card.problems {
-                cards_by_problem.entry(problem).or_default().push((first_index.0 + index.0).to_string());
+                cards_by_problem
+                    .entry(problem)
+                    .or_default()
+                    .push((first_index.0 + index.0).to_string());
             }
         }
         cards_by_problem

@@ -1,7 +1,7 @@
 //! A card's energy: from its counter, and where that is missing, stuck or wrong, from its power.
 
-use super::energy_audit::EnergyAudit;
 use super::counter::{Counter, MAX_INTERVAL};
+use super::energy_audit::EnergyAudit;
 use super::protocol::PollReason;
 use crate::model::{Agreement, BootMs, IntervalMean, Metric, Millis, ReadingSource};
 

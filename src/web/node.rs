@@ -106,7 +106,7 @@ pub fn fill(request: &mut PageRequest) -> Result<()> {
     add_panels(&mut request.page, &timelines);
     report::faulty_gpus(&data.faulty_gpus, &mut request.page)?;
     if data.faulty_gpus.is_empty() {
-        request.page.note("No XID or ECC error was recorded in this period.");
+        request.page.note("No hardware error was recorded in this period.");
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ use crate::gpu;
 use crate::gpu::GpuListing;
 use crate::host::container;
 use crate::model::query::GpusQuery;
-use crate::model::{Vendor, Agreement, NodeReport, ReadingSource};
+use crate::model::{Agreement, NodeReport, ReadingSource, Vendor};
 use crate::query::ask_within;
 use crate::query::local_gpus::LocalGpuReader;
 

@@ -187,7 +187,9 @@ impl Card {
     fn read_table(&mut self) -> io::Result<Option<TableReading>> {
         let asked = clock::boot();
         let problem = match self.folder.metrics_table().map(|bytes| table::decode(&bytes)) {
-            Ok(Ok(table)) => return Ok(Some(TableReading { table, asked, answered: clock::boot() })),
+            Ok(Ok(table)) => {
+                return Ok(Some(TableReading { table, asked, answered: clock::boot() }));
+            }
             Err(error) if is_fatal(&error) => return Err(error),
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             Ok(Err(TableError::UnknownVersion { format: 1, revision })) if revision > 9 => {
@@ -316,7 +318,9 @@ impl Card {
         let mut means = growth.throttling();
         let instant = gauges.power_watts.map(|watts| 1000.0 * watts);
         let highest = mean_milliwatts(power).into_iter().chain(instant).reduce(f64::max);
-        let Some((highest, limit)) = highest.zip(self.energy.limit_milliwatts) else { return means };
+        let Some((highest, limit)) = highest.zip(self.energy.limit_milliwatts) else {
+            return means;
+        };
         for mean in means.iter_mut().filter(|mean| mean.metric == Metric::PowerThrottle) {
             // A card that is capped for a part of the time is near its limit for that part only.
             if highest / limit < NEAR_THE_CAP * mean.value / 1000.0 {

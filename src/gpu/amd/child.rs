@@ -46,7 +46,8 @@ pub fn read_cards(incoming: &Receiver<ChildRequest>) -> Result<(), String> {
             layouts = topology::cards();
             topology_read_at = Instant::now();
         }
-        let is_known = |layout: &CardLayout| threads.iter().any(|(card, _)| *card == layout.address);
+        let is_known =
+            |layout: &CardLayout| threads.iter().any(|(card, _)| *card == layout.address);
         if !layouts.iter().all(is_known) {
             return Err("the number of GPUs changed".to_owned());
         }
@@ -109,7 +110,12 @@ impl CardThread {
         let reading = Box::new(card.read(reason)?);
         let problems = card.problems.clone();
         self.card = Some(card);
-        Ok(CardAnswer::Read { reading, instance_ecc_totals: Vec::new(), problems, blocked_by: None })
+        Ok(CardAnswer::Read {
+            reading,
+            instance_ecc_totals: Vec::new(),
+            problems,
+            blocked_by: None,
+        })
     }
 }
 

@@ -42,7 +42,11 @@ impl KfdProcesses {
             let bytes = process.folders.iter().map(|folder| bytes_in(folder));
             let bytes = bytes.fold(0, u64::saturating_add);
             let memory = Some(Mib::from_bytes(bytes));
-            (bytes > 0).then_some(GpuProcess { pid: process.pid, memory, kind: ProcessKind::Compute })
+            (bytes > 0).then_some(GpuProcess {
+                pid: process.pid,
+                memory,
+                kind: ProcessKind::Compute,
+            })
         });
         with_memory.collect()
     }

@@ -65,7 +65,8 @@ impl CardFolder {
     }
 
     pub fn card_number(&self) -> Option<CardNumber> {
-        entries(&self.path.join("drm")).find_map(|(name, _)| name.strip_prefix("card")?.parse().ok())
+        entries(&self.path.join("drm"))
+            .find_map(|(name, _)| name.strip_prefix("card")?.parse().ok())
     }
 
     pub fn product_name(&self) -> Option<String> {
@@ -153,7 +154,8 @@ impl CardFolder {
     /// Adds up the corrected and the uncorrected errors of all the card's blocks. If one block
     /// cannot be read the sums are unknown, because its return would look like new errors.
     pub fn ecc_errors(&self) -> [Option<u64>; 2] {
-        let blocks = entries(&self.path.join("ras")).filter(|(name, _)| name.ends_with("_err_count"));
+        let blocks =
+            entries(&self.path.join("ras")).filter(|(name, _)| name.ends_with("_err_count"));
         let texts: Option<Vec<String>> = blocks.map(|(_, path)| read_text(&path).ok()).collect();
         let Some(texts) = texts.filter(|texts| !texts.is_empty()) else { return [None, None] };
         ["ce:", "ue:"].map(|label| {

@@ -46,7 +46,10 @@ fn version_1_9_takes_each_width_from_its_tag() {
     for width in [4, 8] {
         let table = decode(&example_1_9(width)).unwrap();
         let total = |value| Some(Total { value, bits: 8 * width as u32 });
-        assert_eq!([table.ticks, table.busy, table.throttled.power], [5000, 300_000, 250].map(total));
+        assert_eq!(
+            [table.ticks, table.busy, table.throttled.power],
+            [5000, 300_000, 250].map(total)
+        );
         assert_eq!((table.energy.unwrap().value, table.memory_busy), (1 << 40, None));
         assert_eq!(values(table.busy_by_die.of_partition(1, 2)), Some(vec![3, 4]));
         assert_eq!(table.busy_by_die.of_partition(3, 2), None);

@@ -79,7 +79,8 @@ pub fn cards() -> Vec<CardLayout> {
         nodes.sort_by_key(|node| node.partition);
     }
     let first_nodes: Vec<&KfdNode> = by_card.values().filter_map(|nodes| nodes.first()).collect();
-    let dies = || first_nodes.iter().filter(|node| family(node) == Family::Mi250).map(|die| die.card);
+    let dies =
+        || first_nodes.iter().filter(|node| family(node) == Family::Mi250).map(|die| die.card);
     let layout = |(first, nodes): (&&KfdNode, &Vec<KfdNode>)| CardLayout {
         address: first.card,
         uuid: uuid(first, &first_nodes),

@@ -7,7 +7,7 @@ mod tests;
 mod usage;
 
 use crate::config::Thresholds;
-use crate::model::{Device, Finding, HoldDetail, RunDetail};
+use crate::model::{Device, Finding, HoldDetail, RunDetail, Vendor};
 
 /// A finding about more GPUs than this gives their number in place of their names.
 const MAX_NAMED_GPUS: usize = 3;
@@ -32,11 +32,18 @@ fn finding_with_flag(code: &str, message: String, advice: &str, flag: &str) -> F
 }
 
 fn gpu_name(node: &str, device: Option<&Device>) -> String {
-    match device.map(|device| (device.index, device.file())) {
-        Some((Some(index), _)) => format!("GPU {index} of {node}"),
-        Some((None, Some(file))) => format!("{file} of {node}"),
-        _ => format!("a GPU of {node}"),
+    if let Some(index) = device.and_then(|device| device.index) {
+        format!("GPU {index} of {node}")
+    } else if let Some(minor) = device.and_then(|device| device.minor) {
+        // Of an imported job's GPU, only this number is known.
+        format!("GPU {minor} (by minor number) of {node}")
+    } else {
+        format!("a GPU of {node}")
     }
+}
+
+fn is_amd(device: Option<&Device>) -> bool {
+    device.is_some_and(|device| device.vendor == Some(Vendor::Amd))
 }
 
 fn gpu_names(holds: &[&HoldDetail]) -> String {

@@ -1,20 +1,23 @@
 //! The findings on processes that were where they should not be.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
-use super::{finding, gpu_name};
+use super::{finding, gpu_name, is_amd};
 use crate::model::{
-    ContainerEngine, ContainerName, Finding, HoldDetail, Millis, RecordedProcess, Run, RunDetail,
-    Span, UnixMs,
+    ContainerEngine, ContainerName, Device, Finding, HoldDetail, Millis, RecordedProcess, Run,
+    RunDetail, Span, UnixMs,
 };
 
 /// A shorter overlap may be the end of the previous job, since Slurm's times are whole seconds.
 const MIN_OVERLAP: Millis = Millis::seconds(2);
 
 pub fn of(detail: &RunDetail) -> Vec<Finding> {
-    let gpus_not_held: BTreeSet<String> =
-        detail.strays.iter().map(|stray| gpu_name(&stray.node, Some(&stray.device))).collect();
-    let mut findings: Vec<Finding> = gpus_not_held.iter().map(|gpu| gpu_not_held(gpu)).collect();
+    let mut gpus_not_held: BTreeMap<String, &Device> = BTreeMap::new();
+    for stray in &detail.strays {
+        gpus_not_held.insert(gpu_name(&stray.node, Some(&stray.device)), &stray.device);
+    }
+    let mut findings: Vec<Finding> =
+        gpus_not_held.iter().map(|(name, device)| gpu_not_held(name, device)).collect();
     for container in &detail.run.containers {
         if container.outlived_job {
             findings.push(container_outlived_job(container));
@@ -24,15 +27,19 @@ pub fn of(detail: &RunDetail) -> Vec<Finding> {
     findings
 }
 
-fn gpu_not_held(gpu: &str) -> Finding {
+fn gpu_not_held(gpu: &str, device: &Device) -> Finding {
     let message = format!(
         "The job ran a process on {gpu}, which it does not hold. That work is not counted in the \
          job's figures."
     );
-    let advice = "Leave CUDA_VISIBLE_DEVICES as Slurm sets it, and give a container only those \
-                  GPUs. If the job already does this, sgpu has this node's GPUs in the wrong \
-                  order. Please ask your cluster's admins to set `gpu_map`.";
-    finding("gpu_not_held", message, advice)
+    let variable =
+        if is_amd(Some(device)) { "ROCR_VISIBLE_DEVICES" } else { "CUDA_VISIBLE_DEVICES" };
+    let advice = format!(
+        "Leave {variable} as Slurm sets it, and give a container only those GPUs. If the job \
+         already does this, sgpu has this node's GPUs in the wrong order. Please ask your \
+         cluster's admins to set `gpu_map`."
+    );
+    finding("gpu_not_held", message, &advice)
 }
 
 fn container_outlived_job(container: &ContainerName) -> Finding {

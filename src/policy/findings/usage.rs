@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{finding, finding_with_flag, gpu_names, hardware};
+use super::{finding, finding_with_flag, gpu_names, hardware, is_amd};
 use crate::config::Thresholds;
 use crate::model::{
     Finding, HoldDetail, JobState, Metric, Mib, Millis, RunDetail, Share, Span, Timeline, Usage,
@@ -242,9 +242,12 @@ impl<'a> UsageChecks<'a> {
             gib(peak),
             gib(total)
         );
-        let advice = "A smaller GPU or a MIG slice would be enough, and the job may start sooner. \
-                      `sgpu -a` lists the models:";
-        Some(finding_with_flag("smaller_gpu", message, advice, ONE_SMALLER_GPU))
+        let part = if is_amd(hold.device.as_ref()) { "a partition of one" } else { "a MIG slice" };
+        let advice = format!(
+            "A smaller GPU or {part} would be enough, and the job may start sooner. `sgpu -a` \
+             lists the models:"
+        );
+        Some(finding_with_flag("smaller_gpu", message, &advice, ONE_SMALLER_GPU))
     }
 
     /// A peak that was seen is a fact, so this finding does not need the run to be fully measured.

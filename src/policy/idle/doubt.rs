@@ -8,6 +8,7 @@ pub enum Doubt {
     UnknownGpus,
     Gap { gpu: String },
     InstantReadings { gpu: String },
+    SourcesDisagree { gpu: String },
     Activity { gpu: String, signal: &'static str, percent: f64 },
     Power { gpu: String, watts: f64, max_watts: f64 },
     OwnProcess { gpu: String },
@@ -32,6 +33,7 @@ impl Doubt {
             Self::UnknownGpus => "unknown_gpus",
             Self::Gap { .. } => "gap",
             Self::InstantReadings { .. } => "instant_readings",
+            Self::SourcesDisagree { .. } => "sources_disagree",
             Self::Activity { .. } => "activity",
             Self::Power { .. } => "power",
             Self::OwnProcess { .. } => "process_on_other_gpu",
@@ -63,6 +65,11 @@ impl fmt::Display for Doubt {
                     "{gpu} gave only instant readings, so work between two readings could be missed"
                 )
             }
+            Self::SourcesDisagree { gpu } => write!(
+                f,
+                "the busy counter and the instant readings of {gpu} contradict each other: run \
+                 `sgpu doctor` on its node"
+            ),
             Self::Activity { gpu, signal, percent } => {
                 write!(f, "{gpu} showed {signal} of {percent:.1}%")
             }

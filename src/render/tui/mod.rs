@@ -82,11 +82,9 @@ fn draw_pane(frame: &mut Frame, Pane { node, gpu, points }: &Pane, area: Rect, w
     let utilization =
         gpu.utilization_percent.map_or(if_unknown.to_owned(), |percent| format!("{percent:.0}%"));
     let prefix = node.as_ref().map_or("GPU".to_owned(), |node| escape_control(node));
-    let title = format!(
-        "{prefix} {}: {}",
-        gpu.label(),
-        escape_control(gpu.name.as_deref().unwrap_or("?").trim_start_matches("NVIDIA ").trim_start_matches("AMD "))
-    );
+    let model = gpu.name.as_deref().unwrap_or("?");
+    let model = model.trim_start_matches("NVIDIA ").trim_start_matches("AMD ");
+    let title = format!("{prefix} {}: {}", gpu.label(), escape_control(model));
     let title: String =
         title.chars().take(usize::from(area.width).saturating_sub(3 + utilization.len())).collect();
     let block = Block::bordered()

@@ -37,15 +37,20 @@ pub fn repo(path: &str) -> PathBuf {
 }
 
 /// The folder of the stand-in NVML.
-pub static NVML: LazyLock<PathBuf> = LazyLock::new(|| {
+pub static NVML: LazyLock<PathBuf> = LazyLock::new(|| build_stand_in("nvml", "libnvidia-ml.so.1"));
+
+/// The folder of the stand-in for AMD's files in /sys.
+pub static AMD: LazyLock<PathBuf> = LazyLock::new(|| build_stand_in("amd", "amd-standin"));
+
+fn build_stand_in(name: &str, file: &str) -> PathBuf {
     // Other test processes may be building it too.
-    let (parent, name) = (env!("CARGO_TARGET_TMPDIR"), "libnvidia-ml.so.1");
-    let (draft, folder) = (TempDir::new_in(parent).unwrap(), Path::new(parent).join("nvml"));
-    succeed(Command::new(repo("tests/rig/nvml/build")).arg(draft.path()));
+    let draft = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    succeed(Command::new(repo(&format!("tests/rig/{name}/build"))).arg(draft.path()));
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
     fs::create_dir_all(&folder).unwrap();
-    fs::rename(draft.path().join(name), folder.join(name)).unwrap();
+    fs::rename(draft.path().join(file), folder.join(file)).unwrap();
     folder
-});
+}
 
 /// A folder that other users can enter, with a path short enough for sockets.
 pub fn open_folder() -> TempDir {

@@ -4,16 +4,38 @@ use super::*;
 
 pub struct Node {
     folder: TempDir,
+    has_amd_cards: bool,
 }
 
 impl Node {
     /// `gpus` is the stand-in's state, and `settings` follow the config's first keys.
     pub fn new(gpus: &str, settings: &str) -> Self {
-        let node = Self { folder: open_folder() };
+        let node = Self { folder: open_folder(), has_amd_cards: false };
         fs::write(node.path("gpus"), format!("{gpus}\n")).unwrap();
         fs::write(node.path("slurm.conf"), "ClusterName=lab\n").unwrap();
         node.configure(settings);
         node
+    }
+
+    /// A node whose commands see the AMD stand-in's `cards` in /sys. That needs root.
+    #[cfg(feature = "rig")]
+    pub fn amd(cards: &str, settings: &str) -> Self {
+        let node = Self { has_amd_cards: true, ..Self::new("", settings) };
+        fs::write(node.path("amd-cards"), format!("{cards}\n")).unwrap();
+        node
+    }
+
+    /// A node with both makes. `nvidia` and `amd` are the states of the two stand-ins.
+    #[cfg(feature = "rig")]
+    pub fn both_makes(nvidia: &str, amd: &str, settings: &str) -> Self {
+        let node = Self::amd(&format!("driver nvidia=1\n{amd}"), settings);
+        fs::write(node.path("gpus"), format!("{nvidia}\n")).unwrap();
+        node
+    }
+
+    #[cfg(feature = "rig")]
+    pub fn script_amd(&self, lines: &str) {
+        script_gpus(&self.path("amd-cards"), lines);
     }
 
     pub fn configure(&self, settings: &str) {
@@ -29,6 +51,10 @@ impl Node {
     /// It reaches neither Slurm nor this machine's own Docker.
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(&*SGPU);
+        if self.has_amd_cards {
+            command = Command::new(repo("tests/rig/amd/run"));
+            command.arg(&*AMD).arg(self.path("amd-cards")).arg(&*SGPU);
+        }
         command.args(arguments).env_clear().env("TZ", "UTC").env("PATH", self.folder.path());
         command
             .env("SGPU_CONFIG", self.path("sgpu.toml"))

@@ -3,7 +3,7 @@
 
 use super::{amount, celsius, mib, name};
 use crate::gpu::GpuListing;
-use crate::model::{GpuIndex, GpuStatus, LiveProcess, MigInstance};
+use crate::model::{GpuIndex, GpuStatus, LiveProcess, MigInstance, Vendor};
 
 #[derive(Clone, Copy, PartialEq)]
 enum TableSection {
@@ -86,7 +86,8 @@ fn card(first: &str, second: &str) -> Option<GpuStatus> {
     let index = GpuIndex(take_word(&mut name_cell).parse().ok()?);
     let model =
         name_cell.trim().rsplit_once(char::is_whitespace).map_or("", |(model, _mode)| model);
-    let mut gpu = GpuStatus { index, name: name(model), ..GpuStatus::default() };
+    let vendor = Some(Vendor::Nvidia);
+    let mut gpu = GpuStatus { index, vendor, name: name(model), ..GpuStatus::default() };
 
     if let [power_cell, memory, mut activity] = second.split('|').collect::<Vec<&str>>()[..] {
         // The slash of "N/A" must not be taken for the one before the power limit.
@@ -124,10 +125,8 @@ fn add_instance(gpus: &mut [GpuStatus], row: &str) -> Option<()> {
     let instance = Some(take_instance(&mut ids)?);
     let card = gpus.iter_mut().find(|card| card.index == index)?;
 
-    set_memory(
-        card.instances.push_mut(GpuStatus { index: card.index, instance, ..GpuStatus::default() }),
-        rest.split('|').next()?,
-    );
+    let device = GpuStatus { index, instance, vendor: card.vendor, ..GpuStatus::default() };
+    set_memory(card.instances.push_mut(device), rest.split('|').next()?);
     Some(())
 }
 

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use roxmltree::{Document, Node};
 
 use super::{amount, celsius, mib, name};
-use crate::model::{GpuIndex, GpuStatus, GpuUuid, LiveProcess, MigInstance};
+use crate::model::{GpuIndex, GpuStatus, GpuUuid, LiveProcess, MigInstance, Vendor};
 
 /// Where the power is in schemas 11, 12 and 13, which has two readings. The power of the module
 /// and of the memory, which stand near it, are not the GPU's.
@@ -48,6 +48,7 @@ pub fn read(from_root: &str) -> Result<Vec<GpuStatus>> {
 fn card(node: Node, index: GpuIndex) -> GpuStatus {
     let device = |node: Node| GpuStatus {
         index,
+        vendor: Some(Vendor::Nvidia),
         memory_used: mib(text(node, "fb_memory_usage/used")),
         memory_total: mib(text(node, "fb_memory_usage/total")),
         ..GpuStatus::default()
