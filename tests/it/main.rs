@@ -1,5 +1,7 @@
 //! Drives the real binary. The modules under `slurm` need root and Slurm: see `tests/run`.
 
+#[cfg(feature = "rig")]
+mod amd;
 mod collector;
 mod commands;
 mod compose;

@@ -1,5 +1,6 @@
 //! Findings, imports from a real sacct, scheduled reports and the idle policy.
 
+mod amd;
 mod sparing;
 
 use std::fs;

@@ -1,20 +1,27 @@
 //! Jobs on a real Slurm get the utilization, energy and time that they truly had.
 
+use std::ops::Range;
+
 use serde_json::{Value, json};
 
 use super::rig::Rig;
 use crate::support::*;
 
 /// The exact mean, over a run, of the stand-in's wave `HIGH:ON,LOW:OFF`.
-fn wave_mean(run: &Value, (high, on): (f64, f64), (low, off): (f64, f64)) -> f64 {
+fn wave_mean(run: &Value, high: (f64, f64), low: (f64, f64)) -> f64 {
+    let start = seconds(&run["start"]);
+    let end = seconds(&run["end"]);
+    wave_integral(start..end, high, low) / (end - start)
+}
+
+/// The integral of that wave between two Unix times.
+pub fn wave_integral(time: Range<f64>, (high, on): (f64, f64), (low, off): (f64, f64)) -> f64 {
     let integral = |t: f64| {
         let cycles = (t / (on + off)).floor();
         let rest = t % (on + off);
         cycles * (high * on + low * off) + high * rest.min(on) + low * (rest - on).max(0.0)
     };
-    let start = seconds(&run["start"]);
-    let end = seconds(&run["end"]);
-    (integral(end) - integral(start)) / (end - start)
+    integral(time.end) - integral(time.start)
 }
 
 #[test]

@@ -39,6 +39,16 @@ impl Rig {
         }
     }
 
+    /// Starts the machine's own Slurm, for a test that needs one of its plugins.
+    pub fn up_installed(options: &[(&str, &str)]) -> Self {
+        Self::start("/usr", options)
+    }
+
+    /// As [`Self::up`], but dgx2 has AMD cards.
+    pub fn up_with_amd(options: &[(&str, &str)]) -> Self {
+        Self::up(&[&[("RIG_AMD", AMD.to_str().unwrap())], options].concat())
+    }
+
     /// As [`Self::up`], for a test that needs Slurm 24.11 or later.
     pub fn up_recent(options: &[(&str, &str)]) -> Self {
         match std::env::var("SGPU_TEST_SLURM").as_deref() {
@@ -63,7 +73,10 @@ impl Rig {
         }
         for node in ["dgx1", "dgx2"] {
             fs::create_dir_all(rig.run_file(node, "gpus")).unwrap();
-            rig.set_gpus(node, "gpu 0-7");
+            // An AMD node has its cards from the start, since slurmd may look for them.
+            if !rig.run_file(node, "gpus/state").exists() {
+                rig.set_gpus(node, "gpu 0-7");
+            }
         }
         rig
     }

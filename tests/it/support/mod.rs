@@ -224,3 +224,12 @@ pub fn assert_balanced(report: &Value) {
     let groups = report["groups"].as_array().unwrap().iter();
     near(&total["gpu_seconds"], groups.map(|group| number(&group["gpu_seconds"])).sum(), 0.001);
 }
+
+/// For what a user reads on a node that has only AMD cards.
+#[cfg(feature = "rig")]
+#[track_caller]
+pub fn assert_no_word_of_nvidia(text: &str) {
+    for word in ["NVIDIA", "nvidia", "NVML", "CUDA", "XID", "MIG", "GPM"] {
+        assert!(!text.contains(word), "{word:?} is in:\n{text}");
+    }
+}

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{MAIL, Rig, cluster, emails, start_smtp_server};
 use crate::support::*;
 
-const RULES: &str =
+pub const RULES: &str =
     "[idle]\nwarn_after = '5s'\ncancel_after = '12s'\ninterval = '1s'\nmost_cancellations = 20";
 
 /// Puts a script ahead of the real program in every host's PATH.
@@ -43,7 +43,7 @@ fn is_cancelled(rig: &Rig, job: &str) -> bool {
 
 /// Waits until each job is spared for its reason, or is cancelled. Fails on any that is cancelled.
 #[track_caller]
-fn assert_spared(rig: &Rig, host: &str, jobs: &[(&str, &String)]) {
+pub fn assert_spared(rig: &Rig, host: &str, jobs: &[(&str, &String)]) {
     wait_until("the reasons", || {
         let known = reasons(rig, host);
         jobs.iter().all(|(reason, job)| {
