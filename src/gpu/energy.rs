@@ -95,6 +95,12 @@ impl EnergyMeter {
         }
     }
 
+    /// Makes a meter for a counter that moves every few milliseconds, as AMD's does. Its step need
+    /// not be measured.
+    pub fn for_fine_counter(now: BootMs) -> Self {
+        Self { step: WATCH_EVERY, step_search: None, ..Self::new("", None, now) }
+    }
+
     /// An admin can change the power limit at any time, so this is called before each poll.
     pub fn set_limit(&mut self, milliwatts: f64) {
         let previous = self.newest_limit_milliwatts.replace(milliwatts);

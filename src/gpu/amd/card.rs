@@ -88,7 +88,7 @@ impl Card {
             has_counters: false,
             busy: BusyMeter::new(now),
             memory_gauge: GaugeSum::new(Metric::MemoryActivity),
-            energy: EnergyMeter::new(identity.model.as_deref().unwrap_or_default(), None, now),
+            energy: EnergyMeter::for_fine_counter(now),
             problems: Vec::new(),
             identity,
             folder,

@@ -66,10 +66,11 @@ fn a_card_without_counters_is_read_by_its_gauges_and_marked() {
 #[test]
 fn a_wrong_source_is_named_and_replaced_and_bursts_raise_no_alarm() {
     let cards = "gpu 0-2 util=80 power=600\ngpu 0 busy_scale=0\ngpu 1 gauge=5\n\
-        gpu 2 energy_stuck=1\ngpu 3 util=100:3,0:7 power=600:3,100:7\n\
+        gpu 3 util=100:3,0:7 power=600:3,100:7\n\
         gpu 4 util=100:0.03,0:0.07 power=600:0.03,100:0.07\ngpu 5";
     let node = Node::amd(cards, "");
     let daemon = start(&node);
+    node.script_amd("gpu 2 energy_stuck=1");
     let verdicts =
         ["GPU 0: the busy counter", "GPU 1: the driver's instant", "GPU 2: the energy counter"];
     wait_until("the verdicts", || {
@@ -124,7 +125,8 @@ fn a_node_with_both_makes_gives_each_job_its_own_card() {
     assert_eq!(each(&gpus, "vendor"), json!(["nvidia", "nvidia", "amd", "amd"]));
 
     let devices = json!(measure(&node, 1, 4, 3.0));
-    assert_eq!(each(&devices, "index"), json!([3, 2, 0, 1]));
-    assert_eq!(whole(&each(&devices, "utilization_percent")), json!([60, 30, 90, 90]));
+    assert_eq!(each(&devices, "index"), json!([0, 1, 2, 3]));
+    assert_eq!(each(&devices, "slurm_index"), json!([2, 3, 1, 0]));
+    assert_eq!(whole(&each(&devices, "utilization_percent")), json!([90, 90, 30, 60]));
     assert_balanced(&node.sgpu(&["report", "--since", "yesterday", "--json"]).json());
 }

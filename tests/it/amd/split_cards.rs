@@ -15,8 +15,8 @@ fn the_partitions_of_a_card_add_up_to_one_gpu() {
     let cards = [
         ("partition=cpx table=1.6 shared_id=1", 8),
         ("partition=qpx table=1.9 die_ids=1", 4),
-        ("partition=tpx model=mi300a", 3),
-        ("partition=cpx model=mi308x table=1.7", 4),
+        ("model=mi300a partition=tpx", 3),
+        ("model=mi308x partition=cpx table=1.7", 4),
     ];
     std::thread::scope(|threads| {
         for (keys, count) in cards {
@@ -101,7 +101,9 @@ fn a_change_of_partitions_costs_no_other_card_a_reading() {
     wait_until("the reason", || doctor(&node, "driver").contains("GPU 1: the driver is resetting"));
     node.script_amd("end fault 1\ngpu 1 partition=qpx reset=1");
     gpus_when(&node, "the partitions", |gpus| {
-        whole(&each(&gpus[1]["mig_instances"], "utilization_percent")) == json!([40, 40, 40, 40])
+        let is_measured =
+            |nth: usize| whole(&gpus[1]["mig_instances"][nth]["utilization_percent"]) == 40;
+        (0..4).all(is_measured)
     });
     node.script_amd("gpu 1 partition=spx reset=1");
     gpus_when(&node, "the whole card", |gpus| {

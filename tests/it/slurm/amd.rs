@@ -43,7 +43,7 @@ fn a_bursty_job_is_exact_while_its_counter_wraps_and_its_gauge_lies() {
     near(&run["unmeasured_gpu_seconds"], 0.0, 0.5);
     let facts = ["index", "vendor", "mapped_by", "gauge_gpu_seconds", "memory_peak_mib"];
     let facts: Value = facts.iter().map(|key| run["devices"][0][key].clone()).collect();
-    assert_eq!(facts, json!([1, "amd", "gres_conf", 0, 2000]));
+    assert_eq!(facts, json!([1, "amd", "gres.conf", 0, 2000]));
 
     let others = [on_nvidia, on_first_card].map(|job| rig.ended("head", &job));
     assert_eq!(whole(&each(&json!(others), "utilization_percent")), json!([80, 100]));
@@ -70,7 +70,7 @@ fn every_view_works_on_an_amd_node_and_none_speaks_of_nvidia() {
 
     for (command, words) in [
         ("-a -w dgx2", "mi300x"),
-        ("free --gpus mi300x:2", "dgx2"),
+        ("free --gpus 2 --model mi300x", "dgx2"),
         ("gpus", "MI300X"),
         (&format!("job {job}"), "ROCR_VISIBLE_DEVICES"),
         ("history", "alice"),
@@ -150,7 +150,7 @@ fn the_order_of_amds_own_library_is_assumed_until_setup_has_learnt_it() {
     let devices = devices_of_a_job(&rig);
     assert_eq!(
         each(&devices, "mapped_by"),
-        json!(["assumed", "gres_conf", "assumed", "gres_conf"])
+        json!(["assumed", "gres.conf", "assumed", "gres.conf"])
     );
     assert_eq!([&devices[1]["index"], &devices[3]["index"]], [order[1], order[3]]);
     let running = rig.submit("alice", "-w dgx2 --gres=gpu:1", "sleep 600");
@@ -162,7 +162,7 @@ fn the_order_of_amds_own_library_is_assumed_until_setup_has_learnt_it() {
 
     says(&rig.sgpu("dgx2", "root", "setup --apply").ok().out, &["sgpu will do the same"]);
     let devices = wait_for("the daemon to take up the order", || {
-        Some(devices_of_a_job(&rig)).filter(|devices| devices[0]["mapped_by"] == "gres_conf")
+        Some(devices_of_a_job(&rig)).filter(|devices| devices[0]["mapped_by"] == "gres.conf")
     });
     assert_eq!(each(&devices, "index"), json!(order));
 }
