@@ -10,7 +10,9 @@ use anyhow::{Result, bail};
 
 use crate::config;
 use crate::gpu::Round;
-use crate::model::{BootMs, CardReading, DeviceReading, GpuUuid, IntervalMean, Metric, Millis};
+use crate::model::{
+    BootMs, CardReading, DeviceReading, GpuUuid, IntervalMean, Metric, Millis, Vendor,
+};
 use crate::sys::{clock, exec};
 
 /// The UUID comes last, since a value that DCGM lacks leaves no mark in its row.
@@ -79,11 +81,12 @@ impl DcgmReader {
     pub fn add_readings(&mut self, round: &mut Round) {
         let Some(host) = self.settings.host.clone() else { return };
         let cards = &mut round.cards;
-        if cards.is_empty() {
+        // A cluster may give all its nodes one config, so DCGM can be set on a node with AMD cards.
+        let nvidia_cards = || cards.iter().filter(|card| card.vendor == Vendor::Nvidia);
+        if nvidia_cards().next().is_none() {
             return;
         }
-        let layout: Vec<GpuUuid> = cards
-            .iter()
+        let layout: Vec<GpuUuid> = nvidia_cards()
             .flat_map(|card| card.instances.iter().flatten())
             .map(|instance| instance.identity.uuid.clone())
             .collect();
