@@ -166,6 +166,7 @@ impl RunEvidence {
             uid: self.job.uid,
             user: self.job.user.clone(),
             account: self.job.account.clone(),
+            partition: self.job.partition.clone(),
             held_for: now - self.start().at,
             devices: self.holds.len() as u32,
             running_for: if self.job.state == Some(JobState::Suspended) {

@@ -30,7 +30,7 @@ pub struct Args {
     /// The UDP port [default: 8094, which is Telegraf's]. Fluentd's is 24225
     #[arg(short, long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
     publish_port: Option<u16>,
-    /// Only these fields, by DCGM's numbers
+    /// Only these fields, by number or name, such as 203 or gpu_utilization
     #[arg(short, long, value_delimiter = ',', value_name = "IDS", value_parser = field)]
     field_ids: Vec<&'static Field>,
     /// End after this many readings
@@ -64,8 +64,8 @@ struct NodeReading {
     warnings: Vec<String>,
 }
 
-/// Returns the daemon's latest readings, or NVML's if no daemon answers. NVML is closed when a
-/// daemon answers again.
+/// Returns the daemon's latest readings, or the driver's if no daemon answers. The driver is
+/// released when a daemon answers again.
 fn read(config: &Config, reader: &mut Option<LocalGpuReader>) -> Result<NodeReading> {
     if let Some(reply) = from_daemon(config) {
         *reader = None;
@@ -121,7 +121,7 @@ impl Destination {
     }
 }
 
-/// Returns one line of JSON for each card and each MIG instance.
+/// Returns one line of JSON for each card, MIG instance and AMD partition.
 fn json_lines(reading: &NodeReading, fields: &[&Field], zone: Zone) -> Result<Vec<String>> {
     let time = Cell::Instant(clock::wall()).json(zone);
     let mut lines = Vec::new();

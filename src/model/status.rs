@@ -202,6 +202,7 @@ impl GpuStatus {
                     uid: process.uid,
                     user: process.user.clone(),
                     account: None,
+                    partition: None,
                     held_for: Millis::ZERO,
                     devices: 1,
                     running_for: Millis::ZERO,
@@ -235,6 +236,8 @@ pub struct Holder {
     pub uid: Option<Uid>,
     pub user: Option<String>,
     pub account: Option<String>,
+    /// The job's partition in Slurm. Only the node's own daemon knows it.
+    pub partition: Option<String>,
     pub held_for: Millis,
     /// The number of devices that the job holds on this node.
     pub devices: u32,
@@ -327,6 +330,7 @@ pub struct MissingNode {
 /// What a daemon knows about itself and its node, even if the GPUs cannot be read.
 #[derive(Clone, Debug, Default)]
 pub struct DaemonCounters {
+    pub cluster: String,
     pub node: String,
     pub cards: u32,
     /// Each running job, with its share of the node's cards.

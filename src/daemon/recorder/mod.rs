@@ -317,6 +317,7 @@ impl Recorder {
         let is_card = |device: &&Device| device.is_present() && device.parent.is_none();
         let open_runs = self.reconciler.runs().filter(|run| run.is_open());
         DaemonCounters {
+            cluster: self.epoch.cluster.clone(),
             node: self.epoch.node.clone(),
             cards: self.inventory.devices.iter().filter(is_card).count() as u32,
             holdings: open_runs

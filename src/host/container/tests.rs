@@ -139,6 +139,7 @@ fn a_container_belongs_to_a_job_only_with_evidence() {
             uid: Some(Uid(id)),
             user: None,
             account: None,
+            partition: None,
             held_for: Millis::ZERO,
             devices: 1,
             running_for: Millis::ZERO,

@@ -1,18 +1,11 @@
-//! DCGM's fields that sgpu has, with DCGM's numbers, tags and units.
+//! DCGM's fields that sgpu has, with DCGM's numbers, tags and units. `sgpu stream` gives them for
+//! every make, and /metrics only for NVIDIA's cards.
 
 use serde_json::{Value, json};
 
-use super::Entity;
 use super::prometheus::MetricType;
+use super::{AppliesTo, Entity};
 use crate::model::GpuStatus;
-
-#[derive(Clone, Copy)]
-enum AppliesTo {
-    /// The field is not repeated on a card's MIG instances, where a sum would count it again.
-    Card,
-    /// The field is on a whole card, or on the MIG instances of a card that is split.
-    Device,
-}
 
 pub struct Field {
     pub id: u16,
@@ -32,11 +25,7 @@ pub(super) struct ExportedMetric {
 
 impl Field {
     pub(super) fn value(&self, entity: &Entity) -> Value {
-        let applies = match self.applies_to {
-            AppliesTo::Card => entity.gpu.instance.is_none(),
-            AppliesTo::Device => entity.gpu.instances.is_empty(),
-        };
-        if applies { (self.read)(entity.gpu) } else { Value::Null }
+        entity.value(self.applies_to, self.read)
     }
 }
 

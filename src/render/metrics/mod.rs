@@ -1,6 +1,8 @@
-//! The last readings under DCGM's names: for Prometheus, as a stream, and as a map of jobs.
+//! The last readings for other tools: for Prometheus, as a stream, and as a map of jobs.
 
+mod amd_fields;
 mod fields;
+mod labels;
 mod prometheus;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -8,11 +10,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Map, Value, json};
 
 pub use fields::{FIELDS, Field};
-pub use prometheus::{JobLabels, exposition};
+pub use labels::JobLabels;
+pub use prometheus::exposition;
 
-use crate::model::{GpuStatus, Holder};
+use crate::model::{GpuStatus, Holder, Vendor};
 
-/// A card or one of its MIG GPU instances. Each has its own time series.
+#[derive(Clone, Copy)]
+enum AppliesTo {
+    /// The field is not repeated on a card's instances, where a sum would count it again.
+    Card,
+    /// The field is on a whole card, or on the instances of a card that is split.
+    Device,
+}
+
+/// A card, a MIG GPU instance or an AMD partition. Each has its own time series.
 pub struct Entity<'a> {
     card: &'a GpuStatus,
     gpu: &'a GpuStatus,
@@ -36,6 +47,19 @@ pub fn entities(cards: &[GpuStatus]) -> Vec<Entity<'_>> {
 }
 
 impl Entity<'_> {
+    fn is_made_by(&self, vendor: Vendor) -> bool {
+        self.card.vendor == Some(vendor)
+    }
+
+    /// Returns null if the field does not apply to this entity, or is unknown.
+    fn value(&self, applies_to: AppliesTo, read: fn(&GpuStatus) -> Value) -> Value {
+        let applies = match applies_to {
+            AppliesTo::Card => self.gpu.instance.is_none(),
+            AppliesTo::Device => self.gpu.instances.is_empty(),
+        };
+        if applies { read(self.gpu) } else { Value::Null }
+    }
+
     /// Joins the distinct values that the holders have, with commas between them.
     fn list(&self, value: impl Fn(&Holder) -> Option<String>) -> Option<String> {
         let values: BTreeSet<String> = self.holders.iter().copied().filter_map(value).collect();
@@ -58,15 +82,20 @@ impl Entity<'_> {
             ("user", json!(self.list(|holder| holder.user.clone()))),
             ("account", json!(self.list(|holder| holder.account.clone()))),
             ("lost", json!(self.gpu.is_lost)),
+            ("vendor", json!(self.card.vendor)),
         ];
         let readings = fields.iter().map(|field| (field.tag, field.value(self)));
         identity.into_iter().chain(readings).map(|(key, value)| (key.to_owned(), value)).collect()
     }
 }
 
-/// The files that dcgm-exporter reads its `hpc_job` from, by name.
+/// The files that dcgm-exporter reads its `hpc_job` from, by name. It knows only NVIDIA's cards.
 pub fn job_map(cards: &[GpuStatus]) -> BTreeMap<String, String> {
     let file =
         |entity: &Entity| Some((entity.gpu.label(), entity.jobs()?.replace(',', "\n") + "\n"));
-    entities(cards).iter().filter_map(file).collect()
+    entities(cards)
+        .iter()
+        .filter(|entity| entity.is_made_by(Vendor::Nvidia))
+        .filter_map(file)
+        .collect()
 }

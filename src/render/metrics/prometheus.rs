@@ -6,59 +6,14 @@
 use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 
-use super::{Entity, FIELDS, entities};
-use crate::model::{DaemonCounters, Holder, NodeStatus, ReadingSource, Share};
-
-/// A label's name and value. One with no value is left out.
-type Label = (&'static str, Option<String>);
+use super::amd_fields::AMD_FIELDS;
+use super::{Entity, FIELDS, JobLabels, entities, labels};
+use crate::model::{DaemonCounters, NodeStatus, ReadingSource, Share, Vendor};
 
 #[derive(Clone, Copy)]
 pub(super) enum MetricType {
     Counter,
     Gauge,
-}
-
-/// Whether series say which job holds a GPU. Under PrivateData they must not.
-#[derive(Clone, Copy, PartialEq)]
-pub enum JobLabels {
-    Shown,
-    Hidden,
-}
-
-fn labels(pairs: impl IntoIterator<Item = Label>) -> String {
-    let quote = |(name, value): Label| {
-        let value = value?.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-        Some(format!("{name}=\"{value}\""))
-    };
-    pairs.into_iter().filter_map(quote).collect::<Vec<String>>().join(",")
-}
-
-fn namespace(holder: &Holder) -> Option<String> {
-    holder.account.clone().or(holder.user.clone()).or(holder.uid.map(|uid| uid.to_string()))
-}
-
-fn job_labels(namespace: Option<String>, jobs: Option<String>) -> [Label; 3] {
-    [("hpc_job", jobs.clone()), ("namespace", namespace), ("pod", jobs)]
-}
-
-fn entity_labels(entity: &Entity, host: &Label, jobs: JobLabels) -> String {
-    let Entity { card, gpu, .. } = entity;
-    let profile = gpu.instance.and(gpu.name.as_deref()).and_then(|name| name.rsplit(' ').next());
-    let mut pairs = vec![
-        ("gpu", Some(card.index.to_string())),
-        ("UUID", card.uuid.as_ref().map(|uuid| uuid.0.clone())),
-        ("pci_bus_id", card.details.pci_bus_id.clone()),
-        ("device", Some(format!("nvidia{}", card.index))),
-        ("modelName", card.name.clone()),
-        ("GPU_I_PROFILE", profile.map(str::to_owned)),
-        ("GPU_I_ID", gpu.instance.map(|instance| instance.gpu.to_string())),
-        host.clone(),
-        ("DCGM_FI_DRIVER_VERSION", card.details.driver.clone()),
-    ];
-    if jobs == JobLabels::Shown {
-        pairs.extend(job_labels(entity.list(namespace), entity.jobs()));
-    }
-    labels(pairs)
 }
 
 /// An entity, after the labels of its series.
@@ -99,20 +54,21 @@ impl Exposition {
 }
 
 pub fn exposition(status: &NodeStatus, counters: &DaemonCounters, jobs: JobLabels) -> String {
-    let host: Label = ("Hostname", Some(counters.node.clone()));
     let entities: Vec<Labelled> = entities(&status.gpus)
         .into_iter()
-        .map(|entity| (entity_labels(&entity, &host, jobs), entity))
+        .map(|entity| (labels::of_entity(&entity, counters, jobs), entity))
         .collect();
     let mut text = Exposition::default();
     dcgm_fields(&mut text, &entities);
+    amd_fields(&mut text, &entities);
     allocation(&mut text, &entities);
     faults(&mut text, &entities);
+    throttling(&mut text, &entities);
     source_agreement(&mut text, &entities);
     if jobs == JobLabels::Shown {
-        job_gpus(&mut text, counters, &host);
+        job_gpus(&mut text, counters);
     }
-    node(&mut text, status, counters, &host);
+    node(&mut text, status, counters);
     text.0
 }
 
@@ -121,9 +77,21 @@ fn dcgm_fields(text: &mut Exposition, entities: &[Labelled]) {
         let Some(metric) = &field.metric else { continue };
         let series = entities
             .iter()
+            .filter(|(_, entity)| entity.is_made_by(Vendor::Nvidia))
             .map(|(labels, entity)| (labels, field.value(entity)))
             .filter(|(_, value)| !value.is_null());
         text.family(&format!("DCGM_FI_{}", metric.name), metric.kind, metric.help, series);
+    }
+}
+
+fn amd_fields(text: &mut Exposition, entities: &[Labelled]) {
+    for field in &AMD_FIELDS {
+        let series = entities
+            .iter()
+            .filter(|(_, entity)| entity.is_made_by(Vendor::Amd))
+            .map(|(labels, entity)| (labels, field.value(entity)))
+            .filter(|(_, value)| !value.is_null());
+        text.family(field.name, field.kind, field.help, series);
     }
 }
 
@@ -190,6 +158,35 @@ fn faults(text: &mut Exposition, entities: &[Labelled]) {
     );
 }
 
+fn throttling(text: &mut Exposition, entities: &[Labelled]) {
+    let mut series = Vec::new();
+    for (labels, entity) in entities.iter().filter(|(_, entity)| entity.gpu.instance.is_none()) {
+        let [power, heat] = entity.card.details.throttled_nanoseconds;
+        for (cause, nanoseconds) in [("power", power), ("heat", heat)] {
+            if let Some(nanoseconds) = nanoseconds {
+                series.push((format!("{labels},cause=\"{cause}\""), nanoseconds as f64 / 1e9));
+            }
+        }
+    }
+    text.family(
+        "sgpu_gpu_throttled_seconds_total",
+        MetricType::Counter,
+        "Time in which the card was slowed by its power cap or by heat",
+        series,
+    );
+}
+
+/// Returns the sources that a make's driver has. No verdict is given on any other.
+fn sources_of(vendor: Option<Vendor>) -> &'static [ReadingSource] {
+    use ReadingSource::{BusyCounter, EnergyCounter, Gauge, Gpm, Ring};
+
+    match vendor {
+        Some(Vendor::Nvidia) => &[Ring, Gauge, Gpm, EnergyCounter],
+        Some(Vendor::Amd) => &[BusyCounter, Gauge, EnergyCounter],
+        None => &[],
+    }
+}
+
 /// Writes how well the driver's different sources of readings agree with each other.
 fn source_agreement(text: &mut Exposition, entities: &[Labelled]) {
     let mut differences = Vec::new();
@@ -200,8 +197,9 @@ fn source_agreement(text: &mut Exposition, entities: &[Labelled]) {
             continue;
         }
         let agreement = &entity.card.details.agreement;
-        for (witness, points) in
-            [("gpm", agreement.ring_minus_gpm_points), ("gauge", agreement.ring_minus_gauge_points)]
+        let gauge_points =
+            agreement.ring_minus_gauge_points.or(agreement.counter_minus_gauge_points);
+        for (witness, points) in [("gpm", agreement.ring_minus_gpm_points), ("gauge", gauge_points)]
         {
             if let Some(points) = points {
                 differences.push((format!("{labels},witness=\"{witness}\""), points));
@@ -210,15 +208,15 @@ fn source_agreement(text: &mut Exposition, entities: &[Labelled]) {
         if let Some(ratio) = agreement.counter_to_power_ratio {
             energy_ratios.push((labels, ratio));
         }
-        for source in ReadingSource::ALL {
+        for source in sources_of(entity.card.vendor) {
             let is_wrong = u8::from(agreement.wrong.contains(source));
             wrong_sources.push((format!("{labels},source=\"{}\"", source.word()), is_wrong));
         }
     }
     text.gauge(
         "sgpu_gpu_utilization_difference_percent",
-        "Utilization by the driver's samples minus that by another source, over the last 30 s \
-         of work",
+        "Utilization by the driver's samples or busy counter, minus that by another source, over \
+         the latest work",
         differences,
     );
     text.gauge(
@@ -233,11 +231,10 @@ fn source_agreement(text: &mut Exposition, entities: &[Labelled]) {
     );
 }
 
-fn job_gpus(text: &mut Exposition, counters: &DaemonCounters, host: &Label) {
+fn job_gpus(text: &mut Exposition, counters: &DaemonCounters) {
     let mut shares: BTreeMap<String, i64> = BTreeMap::new();
     for (holder, share) in &counters.holdings {
-        let job = job_labels(namespace(holder), Some(holder.id.to_string()));
-        *shares.entry(labels([host.clone()].into_iter().chain(job))).or_default() += share.0;
+        *shares.entry(labels::of_job(holder, counters)).or_default() += share.0;
     }
     text.gauge(
         "sgpu_job_gpus",
@@ -246,9 +243,10 @@ fn job_gpus(text: &mut Exposition, counters: &DaemonCounters, host: &Label) {
     );
 }
 
-fn node(text: &mut Exposition, status: &NodeStatus, counters: &DaemonCounters, host: &Label) {
-    let node = labels([host.clone()]);
-    let node_and = |name, value: &str| labels([host.clone(), (name, Some(value.to_owned()))]);
+fn node(text: &mut Exposition, status: &NodeStatus, counters: &DaemonCounters) {
+    let host = labels::host(counters);
+    let node = labels::join([host.clone()]);
+    let node_and = |name, value: &str| labels::join([host.clone(), (name, Some(value.to_owned()))]);
     let cards_read = status.gpus.iter().filter(|gpu| !gpu.is_lost).count();
     let held = Share(counters.holdings.iter().map(|(_, share)| share.0).sum());
     let cards_held = held.fraction().min(counters.cards.into());

@@ -197,6 +197,8 @@ struct HolderV1 {
     uid: Option<Uid>,
     user: Option<String>,
     account: Option<String>,
+    #[serde(skip)]
+    partition: Option<String>,
     held_for: Millis,
     devices: u32,
     #[serde(default)]
