@@ -162,6 +162,20 @@ pub struct CardDetails {
     pub agreement: Agreement,
 }
 
+impl CardDetails {
+    /// Adds up the time in which the card was slowed, for a driver that gives no such total. A
+    /// total stays unknown until a mean has been measured for it.
+    pub fn add_throttled_time(&mut self, means: &[IntervalMean]) {
+        let causes = [Metric::PowerThrottle, Metric::ThermalThrottle];
+        for (total, cause) in self.throttled_nanoseconds.iter_mut().zip(causes) {
+            for mean in means.iter().filter(|mean| mean.metric == cause) {
+                let seconds = (mean.to - mean.from).as_seconds() * mean.value / 1000.0;
+                *total = Some(total.unwrap_or(0).saturating_add((seconds * 1e9) as u64));
+            }
+        }
+    }
+}
+
 /// A card's instant readings, which are shown and never added to the ledger.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Gauges {

@@ -155,7 +155,9 @@ impl Card {
         }
 
         let (mut card, partitions) = self.read_devices(activity, &counters);
-        card.means.extend(self.throttling(&counters, &power, &gauges));
+        let throttling = self.throttling(&counters, &power, &gauges);
+        self.details.add_throttled_time(&throttling);
+        card.means.extend(throttling);
         card.means.extend(power);
         if !is_asleep {
             let file = self.temperature_file.as_deref();
