@@ -22,11 +22,13 @@ groups:
         labels: {severity: critical}
         annotations: {summary: "On {{ $labels.Hostname }}, {{ $value }} of the GPUs cannot be read."}
       - alert: GpuUncorrectedEcc
-        expr: DCGM_FI_DEV_ECC_DBE_VOL_TOTAL > 0
+        expr: (DCGM_FI_DEV_ECC_DBE_VOL_TOTAL or amd_gpu_ecc_uncorrect_total{Hostname!=""}) > 0
         labels: {severity: critical}
         annotations: {summary: "GPU {{ $labels.gpu }} of {{ $labels.Hostname }} has had an uncorrected ECC error."}
       - alert: GpuSlowedByHeat
-        expr: sum by (Hostname, gpu) (rate(DCGM_FI_DEV_THERMAL_VIOLATION[5m])) / 1e9 > 0.1
+        expr: >-
+          sum by (Hostname, gpu) (rate(DCGM_FI_DEV_THERMAL_VIOLATION[5m])) / 1e9 > 0.1
+          or sum by (Hostname, gpu) (rate(sgpu_gpu_throttled_seconds_total{cause="heat"}[5m])) > 0.1
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "GPU {{ $labels.gpu }} of {{ $labels.Hostname }} is being slowed by heat."}
