@@ -1,6 +1,7 @@
 //! AMD cards, as the stand-in shows them in /sys. These tests need root.
 
 mod faults;
+mod metrics;
 mod readings;
 mod split_cards;
 

@@ -1,31 +1,40 @@
 //! The dashboard and rules on a real Prometheus, and the web pages in a real browser.
 
-use std::fs;
-use std::process::Command;
-
 use serde_json::{Value, json};
 
 use super::cluster::cluster;
+use super::prometheus::Prometheus;
 use super::rig::Rig;
 use crate::support::*;
 
-fn curl(rig: &Rig, arguments: &[&str]) -> String {
-    run(rig.command("head", "root", &["curl", "--silent"]).args(arguments)).out
-}
+const NVIDIA_WORK: &str = "gpu-work 600 80 20000 tensor=30 graphics=70 mem_util=20 power=420 \
+    temp=66 power_violation=50 thermal_violation=20";
+const H100_FREE_MIB: f64 = 81_559.0 - 480.0;
+const AMD_NAMES_ON_THE_DASHBOARD: [&str; 7] = [
+    "amd_gpu_gfx_activity",
+    "amd_gpu_umc_activity",
+    "amd_gpu_used_vram",
+    "amd_gpu_free_vram",
+    "amd_gpu_power_usage",
+    "amd_gpu_junction_temperature",
+    "amd_gpu_ecc_uncorrect_total",
+];
 
-#[test]
-fn every_query_of_the_dashboard_and_the_rules_gives_the_scripted_values() {
-    let rig = Rig::up(&[]);
-    let _daemons = ["dgx1", "dgx2"].map(|node| {
+fn daemons_with_metrics(rig: &Rig) -> [Service; 2] {
+    ["dgx1", "dgx2"].map(|node| {
         rig.configure(
             node,
             &format!("[sampling]\ninterval = '1s'\n[metrics]\nlisten = '{node}:9400'"),
         );
         rig.daemon(node)
-    });
-    let work = "gpu-work 600 80 20000 tensor=30 graphics=70 mem_util=20 power=420 temp=66 \
-        power_violation=50 thermal_violation=20";
-    rig.submit("alice", "-w dgx1 -A vision --gres=gpu:2", work);
+    })
+}
+
+#[test]
+fn every_query_of_the_dashboard_and_the_rules_gives_the_scripted_values() {
+    let rig = Rig::up(&[]);
+    let _daemons = daemons_with_metrics(&rig);
+    rig.submit("alice", "-w dgx1 -A vision --gres=gpu:2", NVIDIA_WORK);
     rig.submit("bob", "-w dgx1 --gres=gpu:1", "sleep 600");
     for _ in 0..2 {
         rig.submit("alice", "-w dgx2 -A vision --gres=shard:1", "sleep 600");
@@ -35,84 +44,27 @@ fn every_query_of_the_dashboard_and_the_rules_gives_the_scripted_values() {
         "xid 0 79\nxid 0 45\ngpu 1 util=32 ecc_uncorrected=1",
     );
 
-    let rules =
-        ["sgpu-rules.yml", "sgpu-alerts.yml"].map(|name| repo("deploy/prometheus").join(name));
-    succeed(Command::new("promtool").args(["check", "rules"]).args(&rules));
-    let config = json!({
-        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
-        "rule_files": rules,
-        "scrape_configs": [
-            {"job_name": "sgpu", "static_configs": [{"targets": ["dgx1:9400", "dgx2:9400"]}]},
-        ],
+    let prometheus = Prometheus::start(&rig, &[]);
+    prometheus.await_panels(|title| match title {
+        "GPUs" => 16.0,
+        "Allocated" | "GPUs held, by account" => 3.5,
+        "Mean utilization" => 12.0,
+        "Power" | "Power of each GPU" => 2.0 * 420.0 + 14.0 * 70.0,
+        "GPU utilization" => 192.0,
+        "Tensor activity" => 0.6,
+        // The stand-in gives the GPU of dgx2 as much graphics activity as utilization.
+        "Graphics engine activity" => 2.0 * 0.70 + 0.32,
+        "Memory copy utilization" => 40.0,
+        "Memory used" => 40_000.0,
+        "Memory free" => 16.0 * H100_FREE_MIB - 40_000.0,
+        "Temperature" => 2.0 * 66.0 + 14.0 * 35.0,
+        "Last XID" => 45.0,
+        "Time slowed by the power cap" | "GPUs in use outside Slurm" => 1.0,
+        "Uncorrected ECC errors" => 1.0,
+        "Time slowed by heat" => 0.4,
+        "Idle GPUs among those held, by account" => 2.4,
+        other => panic!("no value for {other}"),
     });
-    fs::write(rig.path("prometheus.yml"), config.to_string()).unwrap();
-    let _prometheus = Service::start(
-        &mut rig.command(
-            "head",
-            "root",
-            &[
-                "prometheus",
-                "--config.file=prometheus.yml",
-                "--storage.tsdb.path=tsdb",
-                "--web.listen-address=127.0.0.1:9090",
-            ],
-        ),
-        rig.path("prometheus.log"),
-    );
-    let await_range = |query: &str, min: f64, max: f64| {
-        wait_until(&format!("{query} from {min} to {max}"), || {
-            let answer = curl(
-                &rig,
-                &[
-                    "http://127.0.0.1:9090/api/v1/query",
-                    "--data-urlencode",
-                    &format!("query=sum({query})"),
-                ],
-            );
-            let value = serde_json::from_str::<Value>(&answer).ok().and_then(|answer| {
-                answer["data"]["result"][0]["value"][1].as_str()?.parse::<f64>().ok()
-            });
-            value.is_some_and(|value| (min..=max).contains(&value))
-        });
-    };
-    let await_sum = |query: &str, sum: f64| await_range(query, sum * 0.98, sum * 1.02);
-
-    let dashboard: Value =
-        serde_json::from_str(&fs::read_to_string(repo("deploy/grafana/sgpu.json")).unwrap())
-            .unwrap();
-    for panel in
-        dashboard["panels"].as_array().unwrap().iter().filter(|panel| panel["type"] != "row")
-    {
-        let written = panel["targets"][0]["expr"].as_str().unwrap();
-        let query = written
-            .replace("$Hostname", ".*")
-            .replace("$namespace", ".*")
-            .replace("$__rate_interval", "15s");
-        let sum = match panel["title"].as_str().unwrap() {
-            "GPUs" => 16.0,
-            "Allocated" | "GPUs held, by account" => 3.5,
-            "Mean utilization" => 12.0,
-            "Power" | "Power of each GPU" => 2.0 * 420.0 + 14.0 * 70.0,
-            "GPU utilization" => 192.0,
-            "Tensor activity" => 0.6,
-            // The stand-in gives the GPU of dgx2 as much graphics activity as utilization.
-            "Graphics engine activity" => 2.0 * 0.70 + 0.32,
-            "Memory copy utilization" => 40.0,
-            "Memory used" => 40_000.0,
-            "Memory free" => 16.0 * (81_559.0 - 480.0) - 40_000.0,
-            "Temperature" => 2.0 * 66.0 + 14.0 * 35.0,
-            "Last XID" => 45.0,
-            "Time slowed by the power cap" | "GPUs in use outside Slurm" => 1.0,
-            "Time slowed by heat" => 0.4,
-            "Idle GPUs among those held, by account" => 2.4,
-            "Longest held at 0%" => {
-                await_range(&query, 2.0, 1000.0);
-                continue;
-            }
-            other => panic!("no value for {other}"),
-        };
-        await_sum(&query, sum);
-    }
     for (query, sum) in [
         ("cluster:gpu_count:total", 16.0),
         ("cluster:gpu_count:allocated", 3.5),
@@ -128,18 +80,77 @@ fn every_query_of_the_dashboard_and_the_rules_gives_the_scripted_values() {
         ("ALERTS{alertname='GpuXid', xid='79'}", 1.0),
         ("sgpu_part_up", 2.0 * 7.0),
     ] {
-        await_sum(query, sum);
+        prometheus.await_sum(query, sum);
     }
+    prometheus.check_metrics_of("dgx1");
+}
 
-    fs::write(rig.path("scrape"), curl(&rig, &["http://dgx1:9400/metrics"])).unwrap();
-    let checked: Ran = Command::new("promtool")
-        .args(["check", "metrics"])
-        .stdin(fs::File::open(rig.path("scrape")).unwrap())
-        .output()
-        .unwrap()
-        .into();
-    let is_dcgms = |line: &str| line.starts_with("DCGM_FI_") || line.contains("camelCase");
-    assert!(checked.err.lines().all(is_dcgms), "{}", checked.err);
+#[test]
+fn the_dashboard_and_the_rules_count_each_card_of_both_makes_once() {
+    let rig = Rig::up_with_amd(&[]);
+    rig.set_gpus(
+        "dgx2",
+        "gpu 0-7\ngpu 2 ecc_uncorrected=2\ngpu 5 partition=dpx\npart 5 1 util=40 mem=1000\n\
+         gpu 6-7 model=mi250x",
+    );
+    let _daemons = daemons_with_metrics(&rig);
+    rig.submit("alice", "-w dgx1 -A vision --gres=gpu:2", NVIDIA_WORK);
+    let work = "gpu-work 600 60 30000 mem_util=10 power=700 temp=75 power_violation=30 \
+        thermal_violation=15";
+    rig.submit("alice", "-w dgx2 -A vision --gres=gpu:1", work);
+    rig.submit("bob", "-w dgx2 --gres=gpu:1", "sleep 600");
+    script_gpus(&rig.run_file("dgx1", "gpus/state"), "xid 7 45");
+
+    // These rules stand for AMD's own exporter, on the same node as sgpu.
+    let exporter = AMD_NAMES_ON_THE_DASHBOARD.map(|name| {
+        let labels = json!({"hostname": "dgx2", "gpu_id": "0"});
+        json!({"record": name, "expr": "vector(500000)", "labels": labels})
+    });
+    let prometheus = Prometheus::start(&rig, &exporter);
+    prometheus.await_sum("amd_gpu_power_usage{Hostname=''}", 500_000.0);
+
+    let watts = 2.0 * 420.0 + 700.0 + 13.0 * 70.0;
+    // The busy partition is half of a card.
+    let mean_utilization = (2.0 * 80.0 + 60.0 + 40.0 / 2.0) / 16.0;
+    prometheus.await_panels(|title| match title {
+        "GPUs" => 16.0,
+        "Allocated" | "GPUs held, by account" => 4.0,
+        "Mean utilization" => mean_utilization,
+        "Power" | "Power of each GPU" => watts,
+        "GPU utilization" => 2.0 * 80.0 + 60.0 + 40.0,
+        "Tensor activity" => 2.0 * 0.30,
+        "Graphics engine activity" => 2.0 * 0.70,
+        "Memory copy utilization" => 2.0 * 20.0 + 10.0,
+        "Memory used" => 71_000.0,
+        "Memory free" => 8.0 * H100_FREE_MIB + 6.0 * 196_592.0 + 2.0 * 65_520.0 - 71_000.0,
+        "Temperature" => 2.0 * 66.0 + 75.0 + 13.0 * 35.0,
+        "Last XID" => 45.0,
+        "Uncorrected ECC errors" => 2.0,
+        "Time slowed by the power cap" => 2.0 * 0.50 + 0.30,
+        "Time slowed by heat" => 2.0 * 0.20 + 0.15,
+        "Idle GPUs among those held, by account" => 2.0 * 0.20 + 0.40 + 1.0,
+        "GPUs in use outside Slurm" => 0.5,
+        other => panic!("no value for {other}"),
+    });
+    // The alert's own window would take minutes to fill.
+    let slowed_by_heat = prometheus.query_of_rule("GpuSlowedByHeat").replace("[5m]", "[15s]");
+    for (query, sum) in [
+        ("cluster:gpu_count:total", 16.0),
+        ("cluster:gpu_count:allocated", 4.0),
+        ("cluster:gpu_util:avg", mean_utilization),
+        ("cluster:gpu_power_watts:sum", watts),
+        ("namespace:gpu_count:total{namespace='vision'}", 3.0),
+        ("namespace:gpu_util:avg{namespace='vision'}", (2.0 * 80.0 + 60.0) / 3.0),
+        ("namespace:gpu_power_watts:sum{namespace='vision'}", 2.0 * 420.0 + 700.0),
+        ("amd_gpu_gfx_activity{job_id='2', job_user='alice', job_partition='main'}", 60.0),
+        ("ALERTS{alertname='GpuUncorrectedEcc'}", 1.0),
+        ("ALERTS{alertname='GpuUncorrectedEcc', Hostname='dgx2', gpu='2'}", 1.0),
+        (&format!("count({slowed_by_heat})"), 3.0),
+        ("sgpu_part_up", 2.0 * 7.0),
+    ] {
+        prometheus.await_sum(query, sum);
+    }
+    prometheus.check_metrics_of("dgx2");
 }
 
 #[test]
@@ -159,10 +170,11 @@ fn a_browser_clicks_from_the_cluster_to_a_job_and_finds_its_numbers() {
         rig.path("driver.log"),
     );
     let post = |path: &str, body: Value| {
-        serde_json::from_str::<Value>(&curl(
-            &rig,
-            &[&format!("http://127.0.0.1:9515/session{path}"), "--data", &body.to_string()],
-        ))
+        serde_json::from_str::<Value>(&rig.curl(&[
+            &format!("http://127.0.0.1:9515/session{path}"),
+            "--data",
+            &body.to_string(),
+        ]))
         .ok()
         .map(|mut answer| answer["value"].take())
     };

@@ -18,6 +18,7 @@ mod load;
 mod lost_gpu;
 mod measuring;
 mod node_states;
+mod prometheus;
 mod released;
 mod rig;
 mod setup;

@@ -140,6 +140,11 @@ impl Rig {
         run(self.command(host, user, &["sgpu"]).args(arguments.split_whitespace()))
     }
 
+    /// Runs curl on the head node, inside the rig's network.
+    pub fn curl(&self, arguments: &[&str]) -> String {
+        run(self.command("head", "root", &["curl", "--silent"]).args(arguments)).out
+    }
+
     /// Starts a daemon, and does not wait for it.
     pub fn start_daemon(&self, host: &str) -> Service {
         let mut command = self.command(host, "root", &["sgpu", "daemon"]);
