@@ -5,6 +5,7 @@
 
 pub mod action;
 mod agreement;
+pub mod amd_access;
 mod container;
 mod device;
 pub mod email;

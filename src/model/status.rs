@@ -152,6 +152,10 @@ impl GpuStatus {
         DeviceFile::of(self.vendor, self.minor)
     }
 
+    pub fn is_amd(&self) -> bool {
+        self.vendor == Some(Vendor::Amd)
+    }
+
     pub fn name(&self) -> GpuName {
         GpuName { index: Some(self.index), label: self.label() }
     }

@@ -1,5 +1,6 @@
 //! What sgpu needs from the operating system: clocks, files, signals, subprocesses and sockets.
 
+pub mod amd_aliases;
 pub mod atomic_write;
 pub mod clock;
 pub mod exec;

@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::inspect::Inspect;
 use super::{EngineListing, MAX_CONTAINERS, SocketOrigin, hints};
 use crate::model::ContainerEngine;
-use crate::sys::exec;
+use crate::sys::{amd_aliases, exec};
 
 const PARALLEL_REQUESTS: usize = 8;
 /// If no request has ended for this long, more are started, so that hung requests do not block the
@@ -118,9 +118,11 @@ pub fn list(
         ensure!(listed.len() <= MAX_CONTAINERS, "it runs more than {MAX_CONTAINERS} containers");
         let mut described = Vec::new();
         let answers = describe_all(&client, &listed, engine, deadline).await;
+        let aliases = amd_aliases::read();
+        let read = |inspect: Inspect| inspect.read(engine, &aliases);
         for (container, answer) in listed.iter().zip(answers) {
             match answer {
-                Ok(inspect) => described.extend(inspect.and_then(|inspect| inspect.read(engine))),
+                Ok(inspect) => described.extend(inspect.and_then(read)),
                 Err(error) => problems.push(format!(
                     "cannot inspect the container {}, so it is left out: {}",
                     container.display_name(),

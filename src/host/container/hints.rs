@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::stat::{major, minor};
 
-use super::gpus::{FIRST_CONTROL_MINOR, GpuRequest};
+use super::gpus::{FIRST_CONTROL_MINOR, GpuRequest, NvidiaRequest};
 use super::{FoundContainer, sanitize};
 use crate::host::process::{ProcessTable, user_id, user_name};
 use crate::model::{Minor, OwnerEvidence, Person, Uid};
@@ -117,14 +117,14 @@ impl HostLookups {
         let files = self
             .devices
             .iter()
-            .filter(|path| GpuRequest::of_device(path).is_none())
+            .filter(|path| NvidiaRequest::of_device(path).is_none())
             .filter_map(|path| std::fs::metadata(path).ok());
         let minors = files
             .filter(|file| file.file_type().is_char_device() && major(file.rdev()) == NVIDIA_MAJOR)
             .map(|file| minor(file.rdev()) as u32);
         minors
             .filter(|minor| *minor < FIRST_CONTROL_MINOR)
-            .map(|minor| GpuRequest::Minor(Minor(minor)))
+            .map(|minor| GpuRequest::Nvidia(NvidiaRequest::Minor(Minor(minor))))
             .collect()
     }
 }

@@ -1,8 +1,11 @@
+mod amd;
+
 use serde_json::{Value, json};
 
 use super::hints::{BindMount, HostLookups};
 use super::inspect::Inspect;
 use super::*;
+use crate::model::amd_access::AmdDeviceAliases;
 use crate::model::*;
 
 const START: UnixMs = UnixMs(1_000_000);
@@ -30,13 +33,17 @@ fn cards() -> Vec<GpuStatus> {
 }
 
 fn found(host: Value, config: Value) -> FoundContainer {
+    found_with(host, config, &AmdDeviceAliases::new())
+}
+
+fn found_with(host: Value, config: Value, aliases: &AmdDeviceAliases) -> FoundContainer {
     let state =
         json!({"Pid": 50, "StartedAt": "1970-01-01T00:16:40Z", "Status": "some later state"});
     let inspect: Inspect = serde_json::from_value(
         json!({"Id": "ab", "State": state, "HostConfig": host, "Config": config, "Mounts": null}),
     )
     .unwrap();
-    inspect.read(ContainerEngine::Docker).unwrap().0
+    inspect.read(ContainerEngine::Docker, aliases).unwrap().0
 }
 
 fn list(found: FoundContainer, cards: &[GpuStatus], jobs: &[LocalJob]) -> Container {
@@ -72,7 +79,7 @@ fn every_way_to_be_given_a_gpu() {
         (request(json!({"Count": -1})), nothing.clone(), "0 1 2 3"),
         (request(json!({"Driver": "nvidia", "Count": 2})), nothing.clone(), "0 1"),
         (request(json!({"Count": 0})), nothing.clone(), ""),
-        (request(json!({"Driver": "amd", "Count": -1})), nothing.clone(), ""),
+        (request(json!({"Driver": "tpu", "Count": -1})), nothing.clone(), ""),
         (
             request(json!({"DeviceIDs": ["2", "GPU-1", "MIG-9", "3:0", "GPU-x"]})),
             nothing.clone(),
