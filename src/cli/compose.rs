@@ -12,6 +12,7 @@ use crate::gpu::{self, GpuListing};
 use crate::model::Coverage;
 use crate::query::local_gpus;
 use crate::render;
+use crate::sys::amd_aliases;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -72,11 +73,16 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     printed
 }
 
-/// A machine without GPUs is normal for this command, so its NVML errors are not shown.
+/// A machine without GPUs is normal for this command, so the drivers' errors are not shown.
 fn this_host(config: &Config, remarks: &mut Remarks) -> TargetHost {
     let GpuListing { gpus: cards, warnings } = local_gpus::this_machine(config);
     if !cards.is_empty() || gpu::machine_has_gpus() {
         remarks.notes.extend(warnings);
     }
-    TargetHost::with_cards(&cards)
+    let mut host = TargetHost::with_cards(&cards);
+    if host.has_amd() {
+        host.amd_aliases = amd_aliases::read();
+        host.rocm_order = gpu::render_nodes_in_rocm_order();
+    }
+    host
 }

@@ -1,15 +1,19 @@
-//! Which GPUs a container is given, and which of them its server takes.
+//! Reads a service's requests for devices. It finds which NVIDIA GPUs a container is given, and
+//! which of them its server takes. [`super::amd`] does that for AMD's.
 
 use anyhow::{Result, bail, ensure};
 
 use super::host::{GpuId, MAX_GPUS, TargetHost};
 use super::yaml::{YamlNode, YamlPosition};
 use super::{Remarks, quoted};
+use crate::model::amd_access::{AMD_CDI_KIND, AmdAccess, host_side};
+use crate::model::{Vendor, devices};
 
 const CDI_PREFIX: &str = "nvidia.com/gpu=";
 
 #[derive(Clone, PartialEq)]
 pub enum GivenGpus {
+    /// A host that is known to have AMD cards has its GPUs listed instead.
     All,
     /// The ids are in the host's order.
     These(Vec<GpuId>),
@@ -18,7 +22,22 @@ pub enum GivenGpus {
 impl GivenGpus {
     pub const NONE: Self = Self::These(Vec::new());
 
-    fn of(mut ids: Vec<GpuId>) -> Self {
+    pub fn all_of(vendor: Vendor, host: &TargetHost) -> Self {
+        match vendor {
+            Vendor::Amd if host.is_measured() => {
+                let gpus = devices(host.cards()).filter(|gpu| gpu.is_amd());
+                Self::of(gpus.map(GpuId::of_amd).collect())
+            }
+            Vendor::Nvidia if host.has_amd() => Self::first(host.nvidia_count().unwrap_or(0)),
+            _ => Self::All,
+        }
+    }
+
+    fn first(count: u32) -> Self {
+        Self::These((0..count).map(GpuId::card).collect())
+    }
+
+    pub fn of(mut ids: Vec<GpuId>) -> Self {
         ids.sort();
         ids.dedup();
         Self::These(ids)
@@ -44,6 +63,18 @@ impl GivenGpus {
     }
 }
 
+fn ensure_host_may_have_nvidia(position: &YamlPosition, host: &TargetHost) -> Result<()> {
+    let message = "it asks for GPUs of another make, and this host has only AMD's: list /dev/kfd \
+        and /dev/dri under `devices`, or plan for another host with --host-gpus N";
+    ensure!(!host.has_only_amd(), position.locate(message));
+    Ok(())
+}
+
+/// On a host with both makes, a message must say that it counts only one of them.
+fn of_that_make(host: &TargetHost) -> &'static str {
+    if host.has_amd() { " (without AMD's)" } else { "" }
+}
+
 /// Reads lists such as `0,1`, `all` and `GPU-…`.
 pub fn listed(
     list: &str,
@@ -51,10 +82,11 @@ pub fn listed(
     host: &TargetHost,
     remarks: &mut Remarks,
 ) -> Result<GivenGpus> {
+    ensure_host_may_have_nvidia(position, host)?;
     let mut ids = Vec::new();
     for name in list.split(',').map(str::trim) {
         if name == "all" {
-            return Ok(GivenGpus::All);
+            return Ok(GivenGpus::all_of(Vendor::Nvidia, host));
         }
         let id = GpuId::parse(name).map(|id| host.resolve(id)).ok_or_else(|| {
             let name = quoted(name);
@@ -62,11 +94,12 @@ pub fn listed(
                 "the id {name} names no GPU: give an index or a UUID from `nvidia-smi -L`"
             ))
         })?;
-        if let (GpuId::Index(index, _), Some(count)) = (&id, host.count) {
+        if let (GpuId::Index(index, _), Some(count)) = (&id, host.nvidia_count()) {
             let message = format!(
-                "it asks for GPU {id}, and the host has {}: \
+                "it asks for GPU {id}, and the host has {}{}: \
                  change the id, or plan for another host with --host-gpus N",
-                describe_count(count as usize)
+                describe_count(count as usize),
+                of_that_make(host)
             );
             ensure!(index.0 < count, position.locate(message));
         }
@@ -87,22 +120,31 @@ enum RequestSection {
     Gpus,
 }
 
-fn is_for_nvidia(request: &YamlNode, section: RequestSection, remarks: &mut Remarks) -> bool {
+/// Gives None for a request that is not for GPUs, or that has CDI names.
+fn vendor_of(
+    request: &YamlNode,
+    section: RequestSection,
+    default_vendor: Vendor,
+    remarks: &mut Remarks,
+) -> Option<Vendor> {
     let capabilities = request.items("capabilities");
-    let is_for_gpu =
-        |node: &YamlNode| matches!(node.as_text(), Some("gpu" | "nvidia" | "compute" | "utility"));
+    let has_any = |words: &[&str]| {
+        capabilities.iter().filter_map(YamlNode::as_text).any(|word| words.contains(&word))
+    };
     match request.text_at("driver").unwrap_or_default() {
-        "" => {
-            section == RequestSection::Gpus
-                || capabilities.is_empty()
-                || capabilities.iter().any(is_for_gpu)
-        }
-        "nvidia" => true,
-        "cdi" => false,
+        "" if has_any(&["nvidia", "compute", "utility"]) => Some(Vendor::Nvidia),
+        "" if has_any(&["amd"]) => Some(Vendor::Amd),
+        "" => (section == RequestSection::Gpus || capabilities.is_empty() || has_any(&["gpu"]))
+            .then_some(default_vendor),
+        "nvidia" => Some(Vendor::Nvidia),
+        "amd" => Some(Vendor::Amd),
+        "cdi" => None,
         _ => {
-            let message = "a device request is ignored, as its `driver` is neither nvidia nor cdi";
-            remarks.warnings.push(request.position.locate(message));
-            false
+            remarks.warnings.push(request.position.locate(format!(
+                "a device request is ignored, as its `driver` is neither {} nor cdi",
+                default_vendor.word()
+            )));
+            None
         }
     }
 }
@@ -125,12 +167,21 @@ fn check_request(request: &YamlNode, section: RequestSection, remarks: &mut Rema
     Ok(())
 }
 
-/// Gives the service's distinct requests for NVIDIA GPUs. All its CDI names count as one request.
+/// What a service asks for, by make.
+pub struct DeviceRequests {
+    /// These are distinct. All CDI names count as one request.
+    pub nvidia: Vec<GivenGpus>,
+    pub amd: AmdAccess,
+}
+
+/// `default_vendor` is the make of a request that names no driver.
 pub fn requests(
     service: &YamlNode,
+    default_vendor: Vendor,
     host: &TargetHost,
     remarks: &mut Remarks,
-) -> Result<Vec<GivenGpus>> {
+) -> Result<DeviceRequests> {
+    let mut amd = AmdAccess::default();
     let mut requests = Vec::new();
     let mut by_cdi = Vec::new();
     let reserved = service.items("deploy.resources.reservations.devices").iter();
@@ -140,21 +191,22 @@ pub fn requests(
     for (request, section) in all {
         let position = &request.position;
         let ids = request.items("device_ids");
-        let count = request.get("count");
-        let is_nvidia = is_for_nvidia(request, section, remarks);
+        let vendor = vendor_of(request, section, default_vendor, remarks);
+        let is_nvidia = vendor == Some(Vendor::Nvidia);
         check_request(request, section, remarks)?;
+        add_amd_request(request, vendor, &mut amd)?;
         let mut in_request = Vec::new();
         for id in ids {
             match id.string()?.strip_prefix(CDI_PREFIX) {
                 Some(name) => by_cdi.push(listed(name, &id.position, host, remarks)?),
-                None if is_nvidia => {
+                None if is_nvidia && !id.string()?.starts_with(AMD_CDI_KIND) => {
                     in_request.push(listed(id.string()?, &id.position, host, remarks)?)
                 }
                 None => {}
             }
         }
         if is_nvidia && ids.is_empty() {
-            in_request.push(count.map_or(Ok(GivenGpus::All), |count| parse_count(count, host))?);
+            in_request.push(counted_nvidia_gpus(request, host)?);
         }
         if !in_request.is_empty() {
             let given = GivenGpus::union(in_request);
@@ -169,6 +221,7 @@ pub fn requests(
         }
     }
     for (source, position) in sources(service) {
+        amd.devices.push(host_side(source).to_owned());
         if let Some(name) = source.strip_prefix(CDI_PREFIX) {
             by_cdi.push(listed(name, position, host, remarks)?);
         }
@@ -179,7 +232,26 @@ pub fn requests(
             requests.push(given);
         }
     }
-    Ok(requests)
+    Ok(DeviceRequests { nvidia: requests, amd })
+}
+
+fn add_amd_request(request: &YamlNode, vendor: Option<Vendor>, amd: &mut AmdAccess) -> Result<()> {
+    let ids = request.items("device_ids");
+    let (cdi_names, plain): (Vec<&str>, Vec<&str>) =
+        ids.iter().filter_map(YamlNode::as_text).partition(|id| id.contains('='));
+    amd.devices.extend(cdi_names.into_iter().map(str::to_owned));
+    if vendor != Some(Vendor::Amd) {
+        return Ok(());
+    }
+    if ids.is_empty() {
+        match parse_count(request)? {
+            Some(count) => amd.request_first(count),
+            None => amd.requests.push("all".to_owned()),
+        }
+    } else if !plain.is_empty() {
+        amd.requests.push(plain.join(","));
+    }
+    Ok(())
 }
 
 /// What the service lists under `devices`.
@@ -190,10 +262,12 @@ pub fn sources(service: &YamlNode) -> impl Iterator<Item = (&str, &YamlPosition)
     })
 }
 
-fn parse_count(count: &YamlNode, host: &TargetHost) -> Result<GivenGpus> {
+/// Gives None if the request is for all GPUs.
+fn parse_count(request: &YamlNode) -> Result<Option<u32>> {
+    let Some(count) = request.get("count") else { return Ok(None) };
     let text = count.as_text().unwrap_or_default();
     if text == "-1" || text.eq_ignore_ascii_case("all") {
-        return Ok(GivenGpus::All);
+        return Ok(None);
     }
     let Some(wanted) = text.parse::<u32>().ok().filter(|wanted| *wanted <= MAX_GPUS) else {
         bail!(count.position.locate(format!(
@@ -201,16 +275,26 @@ fn parse_count(count: &YamlNode, host: &TargetHost) -> Result<GivenGpus> {
             quoted(text)
         )));
     };
-    if let Some(available) = host.count.filter(|available| *available < wanted) {
-        bail!(count.position.locate(format!(
-            "it asks for {wanted} GPUs, and the host has {available}: \
-             lower the count, or plan for another host with --host-gpus N"
-        )));
-    }
-    Ok(GivenGpus::These((0..wanted).map(GpuId::card).collect()))
+    Ok(Some(wanted))
 }
 
-fn describe_count(count: usize) -> String {
+fn counted_nvidia_gpus(request: &YamlNode, host: &TargetHost) -> Result<GivenGpus> {
+    let position = &request.get("count").unwrap_or(request).position;
+    ensure_host_may_have_nvidia(position, host)?;
+    let Some(wanted) = parse_count(request)? else {
+        return Ok(GivenGpus::all_of(Vendor::Nvidia, host));
+    };
+    if let Some(available) = host.nvidia_count().filter(|available| *available < wanted) {
+        bail!(position.locate(format!(
+            "it asks for {wanted} GPUs, and the host has {available}{}: \
+             lower the count, or plan for another host with --host-gpus N",
+            of_that_make(host)
+        )));
+    }
+    Ok(GivenGpus::first(wanted))
+}
+
+pub fn describe_count(count: usize) -> String {
     match count {
         0 => "no GPU".to_owned(),
         1 => "one GPU, numbered 0".to_owned(),
@@ -260,7 +344,16 @@ pub fn used(
 
 /// CUDA stops at the first entry that names no GPU, and shows none if one is named twice.
 fn visible_gpus(list: &str, in_container: &[GpuId], host: &TargetHost) -> Vec<GpuId> {
-    let pick = |entry: &str| match GpuId::parse(entry.trim())? {
+    let entries = list.split(',').take(MAX_GPUS as usize);
+    let picks: Vec<GpuId> =
+        entries.map_while(|entry| pick(entry.trim(), in_container, host)).collect();
+    let has_repeat = (0..picks.len()).any(|at| picks[..at].contains(&picks[at]));
+    if has_repeat { Vec::new() } else { picks }
+}
+
+/// Finds the GPU that one entry of a variable such as `CUDA_VISIBLE_DEVICES` names.
+pub fn pick(entry: &str, in_container: &[GpuId], host: &TargetHost) -> Option<GpuId> {
+    match GpuId::parse(entry)? {
         GpuId::Index(position, None) => in_container.get(position.0 as usize).cloned(),
         GpuId::Index(..) => None,
         uuid => {
@@ -273,8 +366,5 @@ fn visible_gpus(list: &str, in_container: &[GpuId], host: &TargetHost) -> Vec<Gp
             let may_be_inside = !host.is_measured() && !in_container.iter().all(GpuId::is_uuid);
             in_container.iter().find(is_match).cloned().or(may_be_inside.then_some(id))
         }
-    };
-    let picks: Vec<GpuId> = list.split(',').take(MAX_GPUS as usize).map_while(pick).collect();
-    let has_repeat = (0..picks.len()).any(|at| picks[..at].contains(&picks[at]));
-    if has_repeat { Vec::new() } else { picks }
+    }
 }

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use crate::model::{GpuIndex, GpuStatus, Mib};
+use crate::model::amd_access::{AmdDeviceAliases, vendor_of_gpus_flag};
+use crate::model::{GpuIndex, GpuStatus, Mib, Minor, Vendor};
 
 /// No machine has this many GPUs.
 pub const MAX_GPUS: u32 = 256;
@@ -10,7 +11,7 @@ pub const MAX_GPUS: u32 = 256;
 /// Ids sort in the host's order, as far as that order is known.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum GpuId {
-    /// A card, or the MIG instance at that position on it.
+    /// A card, or the MIG instance at that position on it, or its AMD partition of that number.
     Index(GpuIndex, Option<u32>),
     Uuid(String),
 }
@@ -18,6 +19,10 @@ pub enum GpuId {
 impl GpuId {
     pub fn card(index: u32) -> Self {
         Self::Index(GpuIndex(index), None)
+    }
+
+    pub fn of_amd(gpu: &GpuStatus) -> Self {
+        Self::Index(gpu.index, gpu.instance.map(|partition| partition.gpu))
     }
 
     pub fn parse(text: &str) -> Option<Self> {
@@ -57,15 +62,20 @@ impl fmt::Display for GpuId {
     }
 }
 
+#[derive(Default)]
 pub struct TargetHost {
     pub count: Option<u32>,
+    pub amd_aliases: AmdDeviceAliases,
+    /// The render nodes of AMD's devices, in the order in which ROCm numbers them.
+    pub rocm_order: Vec<Minor>,
+    cards: Vec<GpuStatus>,
     devices: Vec<(GpuId, GpuStatus)>,
 }
 
 impl TargetHost {
     /// Describes another machine, of which only the number of GPUs is known.
     pub fn with_count(count: u32) -> Self {
-        Self { count: Some(count), devices: Vec::new() }
+        Self { count: Some(count), ..Self::default() }
     }
 
     /// Describes this machine. If it has no cards, the project is assumed to run on another
@@ -75,11 +85,39 @@ impl TargetHost {
         for card in cards {
             devices.push((GpuId::Index(card.index, None), card.clone()));
             for (instance, position) in card.instances.iter().zip(0..) {
-                devices.push((GpuId::Index(card.index, Some(position)), instance.clone()));
+                let id = if card.is_amd() {
+                    GpuId::of_amd(instance)
+                } else {
+                    GpuId::Index(card.index, Some(position))
+                };
+                devices.push((id, instance.clone()));
             }
         }
         // A card that does not answer still has an index, so the highest index gives the count.
-        Self { count: cards.iter().map(|card| card.index.0 + 1).max(), devices }
+        let count = cards.iter().map(|card| card.index.0 + 1).max();
+        Self { count, cards: cards.to_vec(), devices, ..Self::default() }
+    }
+
+    pub fn cards(&self) -> &[GpuStatus] {
+        &self.cards
+    }
+
+    pub fn has_amd(&self) -> bool {
+        self.cards.iter().any(GpuStatus::is_amd)
+    }
+
+    pub fn has_only_amd(&self) -> bool {
+        vendor_of_gpus_flag(&self.cards) == Some(Vendor::Amd)
+    }
+
+    /// NVIDIA's cards have the indexes before the first of AMD's.
+    pub fn nvidia_count(&self) -> Option<u32> {
+        self.cards.iter().find(|card| card.is_amd()).map(|card| card.index.0).or(self.count)
+    }
+
+    pub fn rocm_position(&self, id: &GpuId) -> Option<usize> {
+        let minor = self.device(id)?.minor?;
+        self.rocm_order.iter().position(|other| *other == minor)
     }
 
     pub fn is_measured(&self) -> bool {

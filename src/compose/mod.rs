@@ -1,9 +1,10 @@
 //! Works out the GPU memory that a Compose project promises to its model servers. This module uses
-//! neither Docker's engine nor NVML: the caller passes in the host's GPUs.
+//! neither Docker's engine nor a GPU's driver: the caller passes in the host's GPUs.
 //!
 //! Variables hold secrets, so a message quotes a value only as it is written in the YAML, or
 //! through [`quoted`].
 
+mod amd;
 mod devices;
 mod dotenv;
 mod files;
@@ -27,6 +28,10 @@ use anyhow::{Result, ensure};
 pub use host::{GpuId, MAX_GPUS, TargetHost};
 pub use placement::{Move, Proposal};
 pub use plan::{ComposePlan, FitStatus, Fraction, GpuPlan, MemoryReservation};
+
+use crate::model::Vendor;
+use devices::GivenGpus;
+use plan::PlacedService;
 
 /// The arguments and the environment that `docker compose` would be started with.
 pub struct PlanRequest<'a> {
@@ -63,10 +68,31 @@ pub fn plan(request: PlanRequest, host: &TargetHost, remarks: &mut Remarks) -> R
     }
     errors.truncate(MAX_ERRORS);
     ensure!(errors.is_empty(), "{}", errors.join("\n"));
+    if !host.is_measured() {
+        leave_out_second_vendor(&mut placed, remarks);
+    }
     Ok(ComposePlan::of(placed, host, remarks))
 }
 
 const MAX_ERRORS: usize = 20;
+
+/// Each make numbers its GPUs from 0, and only the host knows how many of each it has.
+fn leave_out_second_vendor(services: &mut [PlacedService], remarks: &mut Remarks) {
+    let is_planned_on = |service: &PlacedService, vendor: Vendor| matches!(service, PlacedService::Planned(planned) if planned.vendor == vendor);
+    if !services.iter().any(|service| is_planned_on(service, Vendor::Nvidia)) {
+        return;
+    }
+    for service in services {
+        if let PlacedService::Planned(MemoryReservation { name, vendor: Vendor::Amd, .. }) = service
+        {
+            remarks.warnings.push(format!(
+                "service {name} uses AMD GPUs and others do not, so it is left out: \
+                 run `sgpu compose` on the host that has both makes"
+            ));
+            *service = PlacedService::LeftOut(name.clone(), GivenGpus::NONE);
+        }
+    }
+}
 
 /// Quotes a GPU setting for a message. A value that does not look like a GPU setting is hidden,
 /// because it may be a secret that was put there by mistake.

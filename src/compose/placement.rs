@@ -8,7 +8,7 @@ use std::rc::Rc;
 use super::devices::GivenGpus;
 use super::host::{GpuId, TargetHost};
 use super::plan::{Fraction, MemoryReservation};
-use crate::model::Mib;
+use crate::model::{Mib, Vendor};
 
 /// Bin packing is NP-hard, so the search stops after it has looked at this many GPUs.
 const MAX_STEPS: usize = 2_000_000;
@@ -30,6 +30,7 @@ pub enum Proposal {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Move {
     pub service: String,
+    pub vendor: Vendor,
     pub from: Vec<GpuId>,
     pub to: Vec<GpuId>,
 }
@@ -39,7 +40,8 @@ struct Bin {
     id: GpuId,
     load: Fraction,
     memory: Option<Mib>,
-    /// This is false for a MIG instance, and for a GPU on which an unknown amount is in use.
+    vendor: Option<Vendor>,
+    /// This is false for a part of a card, and for a GPU on which an unknown amount is in use.
     accepts_moves: bool,
     /// True if a service that cannot move is on this GPU.
     has_fixed: bool,
@@ -87,6 +89,7 @@ fn empty_bins(
     let bin = |id: GpuId| Bin {
         load: Fraction::NONE,
         memory: host.memory(&id),
+        vendor: host.device(&id).and_then(|device| device.vendor),
         is_used: reservations.iter().any(|reservation| reservation.gpus.contains(&id)),
         has_fixed: reservations
             .iter()
@@ -173,10 +176,14 @@ impl Search<'_> {
         self.steps += self.bins.len();
         let may_move = item.reservation.can_move && self.chosen.len() < self.max_moves;
         let is_current = |bin: &Bin| item.reservation.gpus.contains(&bin.id);
+        // A server's image is built for one make.
+        let suits = |bin: &Bin| {
+            bin.memory >= item.min_memory
+                && bin.vendor.is_none_or(|vendor| vendor == item.reservation.vendor)
+        };
         let has_room = |bin: &Bin| {
             bin.load + item.size <= Fraction::WHOLE
-                && (is_current(bin)
-                    || (may_move && bin.accepts_moves && bin.memory >= item.min_memory))
+                && (is_current(bin) || (may_move && bin.accepts_moves && suits(bin)))
         };
         let mut options: Vec<usize> =
             (0..self.bins.len()).filter(|index| has_room(&self.bins[*index])).collect();
@@ -194,6 +201,7 @@ impl Search<'_> {
                 to.sort();
                 self.chosen.push(Move {
                     service: reservation.name.clone(),
+                    vendor: reservation.vendor,
                     from: reservation.gpus.clone(),
                     to,
                 });
@@ -241,6 +249,7 @@ mod tests {
         Rc::new(MemoryReservation {
             name: number.to_string(),
             server: "vLLM",
+            vendor: Vendor::Nvidia,
             copies: 1,
             fraction: Some(Fraction::percent(percent)),
             gpus: gpus.iter().copied().map(GpuId::card).collect(),

@@ -13,7 +13,7 @@ use super::Remarks;
 use super::devices::GivenGpus;
 use super::host::{GpuId, TargetHost};
 use super::placement::{self, Proposal};
-use crate::model::{GpuStatus, Mib};
+use crate::model::{DeviceFile, GpuStatus, Mib, Vendor};
 
 /// Part of one GPU's memory. In binary floats, 0.33 + 0.56 + 0.11 would be over the whole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -120,6 +120,7 @@ pub enum PlacedService {
 pub struct MemoryReservation {
     pub name: String,
     pub server: &'static str,
+    pub vendor: Vendor,
     pub copies: u32,
     /// The share of each of its GPUs, for all copies together.
     pub fraction: Option<Fraction>,
@@ -172,6 +173,8 @@ pub struct ComposePlan {
     pub host_gpus: Option<u32>,
     /// A placement is proposed only if a GPU is over-allocated.
     pub proposal: Option<Proposal>,
+    /// The device file of each of the host's AMD cards. A move to such a card must name it.
+    pub render_nodes: BTreeMap<GpuId, DeviceFile>,
 }
 
 impl ComposePlan {
@@ -216,7 +219,22 @@ impl ComposePlan {
         let is_over = gpus.iter().any(|gpu| gpu.status() == Some(FitStatus::Over));
         let proposal =
             is_over.then(|| placement::propose(&reservations, &GivenGpus::union(unplanned), host));
-        Self { gpus, services: reservations.len(), left_out, host_gpus: host.count, proposal }
+        let amd_cards = host.cards().iter().filter(|card| card.is_amd());
+        let render_nodes =
+            amd_cards.filter_map(|card| Some((GpuId::of_amd(card), card.file()?))).collect();
+        Self {
+            gpus,
+            services: reservations.len(),
+            left_out,
+            host_gpus: host.count,
+            proposal,
+            render_nodes,
+        }
+    }
+
+    /// Returns true if any planned service uses GPUs of this make.
+    pub fn uses(&self, vendor: Vendor) -> bool {
+        self.gpus.iter().flat_map(|gpu| &gpu.reservations).any(|service| service.vendor == vendor)
     }
 
     pub fn with_status(&self, status: FitStatus) -> impl Iterator<Item = &GpuPlan> {

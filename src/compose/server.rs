@@ -82,12 +82,15 @@ pub struct Image {
     pub is_official: bool,
     /// True if the image is built for CPUs, or for another vendor's accelerators.
     pub is_not_for_nvidia: bool,
+    /// True if the image's name or tag says that it is built for AMD's ROCm.
+    pub is_for_amd: bool,
     /// The N of vLLM 0.N.
     pub vllm_release: Option<u32>,
 }
 
 impl Image {
     pub fn read(reference: &str) -> Self {
+        let is_for_amd = reference.split(['/', '-', ':', '_']).any(|part| part.starts_with("rocm"));
         let reference = base_name(reference.split('@').next().unwrap_or_default());
         let (name, tag) = reference.split_once(':').unwrap_or((reference, ""));
         let known = [
@@ -97,13 +100,17 @@ impl Image {
         ];
         let known = known.into_iter().find(|(part, ..)| name.contains(part));
         let release = if name.contains("vllm") {
-            tag.trim_start_matches('v').strip_prefix("0.")
+            // The tags of AMD's own images are like `rocm6.4.1_vllm_0.10.1_20250909`.
+            let in_amds_tag = || Some(tag.split_once("_vllm_0.")?.1);
+            tag.trim_start_matches('v').strip_prefix("0.").or_else(in_amds_tag)
         } else {
             None
         };
         Self {
             server: known.map(|(.., server)| server),
-            is_official: known.is_some_and(|(_, official, _)| name == official),
+            is_official: known
+                .is_some_and(|(_, official, _)| name.trim_end_matches("-rocm") == official),
+            is_for_amd,
             is_not_for_nvidia: reference.split(['-', ':', '_']).any(|part| {
                 ["cpu", "rocm", "xpu", "tpu", "gaudi", "neuron"]
                     .iter()

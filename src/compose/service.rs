@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::devices::{self, GivenGpus};
+use super::devices::{self, DeviceRequests, GivenGpus};
 use super::files::ProjectReader;
 use super::host::{GpuId, TargetHost};
 use super::plan::{MemoryReservation, PlacedService};
@@ -10,10 +10,21 @@ use super::server::{Image, Launch, ModelServer, SHARDS};
 use super::shell::{self, Program, SplitCommand, UNKNOWN, UnsetVariable};
 use super::variables::{EnvironmentVariables, Variables};
 use super::yaml::{YamlNode, YamlPosition, YamlValue};
-use super::{Remarks, dotenv, quoted};
+use super::{Remarks, amd, dotenv, quoted};
+use crate::model::Vendor;
+use crate::model::amd_access::{AMD_RUNTIME, AMD_VISIBLE_DEVICES};
 
 const CUDA_VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
 const NVIDIA_VISIBLE: &str = "NVIDIA_VISIBLE_DEVICES";
+
+/// The GPUs that a service is given. A server uses only one make.
+struct ServiceGpus {
+    vendor: Vendor,
+    /// No request is empty. All the ways to ask for AMD's GPUs count as one request.
+    requests: Vec<GivenGpus>,
+    /// This is a warning that says why the GPUs are unknown. The request is then for all of them.
+    why_unknown: Option<String>,
+}
 
 /// Gives None for a service that has nothing to do with GPUs, and an error if it cannot start.
 pub fn read(
@@ -33,12 +44,19 @@ pub fn read(
         image: Image::read(node.text_at("image").unwrap_or_default()),
         environment: environment(node, reader)?,
     };
-    let mut requests = service.requests(remarks)?;
+    let ServiceGpus { vendor, mut requests, why_unknown } = service.given_gpus(remarks)?;
     let position_of = |setting: &str| service.position_of(setting);
     let launch = service.launch(&requests, remarks)?;
     let launch =
         launch.map(|(server, program)| Launch { server, program, position_of: &position_of });
-    if requests.is_empty() && (launch.is_none() || service.image.is_not_for_nvidia) {
+    let is_privileged = node.flag_at("privileged") == Some(true);
+    let expects_gpus = match vendor {
+        Vendor::Amd if service.image.is_for_amd => {
+            host.has_amd() || (is_privileged && !host.is_measured())
+        }
+        _ => !service.image.is_not_for_nvidia,
+    };
+    if requests.is_empty() && (launch.is_none() || !expects_gpus) {
         return Ok(None);
     }
     ensure!(
@@ -47,19 +65,26 @@ pub fn read(
             "it has neither `image` nor `build`: is a file missing that this one overrides?"
         )
     );
-    let is_privileged = node.flag_at("privileged") == Some(true);
+    if let Some(warning) = why_unknown.filter(|_| !is_privileged || !host.has_amd()) {
+        remarks.warnings.push(warning);
+        return Ok(Some(PlacedService::LeftOut(name, GivenGpus::union(requests))));
+    }
     if is_privileged {
         service.warn(
             "privileged",
             "it is privileged, so it sees every GPU whatever it asks for: the plan assumes that",
             remarks,
         );
-        requests = vec![GivenGpus::All];
+        requests = vec![GivenGpus::all_of(vendor, host)];
     }
     let given = GivenGpus::union(requests.clone());
     let Some(launch) = launch else { return Ok(Some(PlacedService::LeftOut(name, given))) };
     let fraction = launch.fraction(&service.image, remarks)?;
-    let Some(gpus) = service.gpus(&launch, &requests, remarks)? else {
+    let gpus = match vendor {
+        Vendor::Nvidia => service.nvidia_gpus(&launch, &requests, remarks)?,
+        Vendor::Amd => service.amd_gpus(&launch, &given, remarks)?,
+    };
+    let Some(gpus) = gpus else {
         return Ok(Some(PlacedService::LeftOut(name, given)));
     };
     let counts_other_servers =
@@ -73,6 +98,7 @@ pub fn read(
     Ok(Some(PlacedService::Planned(MemoryReservation {
         name,
         server: launch.server.name(),
+        vendor,
         copies,
         fraction: fraction.map(|fraction| fraction.times(copies)),
         gpus,
@@ -182,8 +208,50 @@ impl ComposeService<'_> {
         remarks.warnings.push(self.position_of(near).locate(message));
     }
 
-    fn requests(&self, remarks: &mut Remarks) -> Result<Vec<GivenGpus>> {
-        let mut requests = devices::requests(self.node, self.host, remarks)?;
+    /// Gives the make that a request means if it names no driver. The host decides, if it is known.
+    fn default_vendor(&self) -> Vendor {
+        let is_amd = if self.host.is_measured() {
+            self.host.has_only_amd()
+        } else {
+            self.image.is_for_amd || self.node.text_at("runtime") == Some(AMD_RUNTIME)
+        };
+        if is_amd { Vendor::Amd } else { Vendor::Nvidia }
+    }
+
+    fn given_gpus(&self, remarks: &mut Remarks) -> Result<ServiceGpus> {
+        let DeviceRequests { nvidia, amd: mut access } =
+            devices::requests(self.node, self.default_vendor(), self.host, remarks)?;
+        let nvidia = self.with_nvidia_runtime(nvidia, remarks)?;
+        if self.node.text_at("runtime") == Some(AMD_RUNTIME) {
+            let list = self.environment.get(AMD_VISIBLE_DEVICES);
+            access.runtime_list = Some(list.cloned().unwrap_or_default());
+        }
+        let asks_for_amd = access.names_amd() || !access.requests.is_empty();
+        let is_amd = if nvidia.is_empty() {
+            asks_for_amd || self.image.is_for_amd || self.host.has_only_amd()
+        } else {
+            asks_for_amd && self.image.is_for_amd
+        };
+        if !is_amd {
+            return Ok(ServiceGpus { vendor: Vendor::Nvidia, requests: nvidia, why_unknown: None });
+        }
+        let has_list = self.environment.contains_key(AMD_VISIBLE_DEVICES);
+        let position = self.position_of(if has_list { AMD_VISIBLE_DEVICES } else { "devices" });
+        let (requests, why_unknown) = match amd::given(&access, position, self.host, remarks) {
+            Ok(given) if given == GivenGpus::NONE => (Vec::new(), None),
+            Ok(given) => (vec![given], None),
+            Err(why) => {
+                (vec![GivenGpus::all_of(Vendor::Amd, self.host)], Some(position.locate(why)))
+            }
+        };
+        Ok(ServiceGpus { vendor: Vendor::Amd, requests, why_unknown })
+    }
+
+    fn with_nvidia_runtime(
+        &self,
+        mut requests: Vec<GivenGpus>,
+        remarks: &mut Remarks,
+    ) -> Result<Vec<GivenGpus>> {
         if requests.is_empty() && self.node.text_at("runtime") == Some("nvidia") {
             // CUDA's images set the variable to `all`.
             match self.environment.get(NVIDIA_VISIBLE).map_or("all", |list| list.trim()) {
@@ -330,8 +398,31 @@ impl ComposeService<'_> {
         Some((server, launch.program))
     }
 
-    /// Gives the GPUs that the server uses. If they are unknown, this warns and gives None.
-    fn gpus(
+    /// Gives the AMD GPUs that the server uses. If they are unknown, this warns and gives None.
+    fn amd_gpus(
+        &self,
+        launch: &Launch,
+        given: &GivenGpus,
+        remarks: &mut Remarks,
+    ) -> Result<Option<Vec<GpuId>>> {
+        let Some(gpu_count) = launch.gpu_count(remarks)? else { return Ok(None) };
+        let filters = amd::filters(&launch.program.environment);
+        if let Some((name, _)) = filters.iter().find(|(_, list)| list.contains(UNKNOWN)) {
+            let message = format!("{name} is known only in the container, so it is left out");
+            self.warn(name, &message, remarks);
+            return Ok(None);
+        }
+        let used = |gpu_count: usize| amd::used(given, &filters, gpu_count, self.host);
+        let position = self.position_of(filters.last().map_or("devices", |(name, _)| name));
+        let gpus = used(gpu_count).map_err(|error| position.error(error))?;
+        let order_warning = amd::order_warning(given, &filters, &gpus, self.host);
+        remarks.warnings.extend(order_warning.map(|warning| self.node.position.locate(warning)));
+        self.warn_of_uncertain_count(launch, given, &gpus, used(2).is_ok(), remarks);
+        Ok(Some(gpus))
+    }
+
+    /// Gives the NVIDIA GPUs that the server uses. If they are unknown, this warns and gives None.
+    fn nvidia_gpus(
         &self,
         launch: &Launch,
         requests: &[GivenGpus],
@@ -379,12 +470,13 @@ impl ComposeService<'_> {
         let gpus =
             used(&given, gpu_count).map_err(|error| self.position_of(CUDA_VISIBLE).error(error))?;
 
-        self.warn_of_uncertain_gpus(launch, &given, &gpus, remarks);
+        self.warn_of_cuda_order(launch, &given, &gpus, remarks);
+        self.warn_of_uncertain_count(launch, &given, &gpus, used(&given, 2).is_ok(), remarks);
         Ok(Some(gpus))
     }
 
     /// Warns where the server might take other GPUs than the planned `gpus`.
-    fn warn_of_uncertain_gpus(
+    fn warn_of_cuda_order(
         &self,
         launch: &Launch,
         given: &GivenGpus,
@@ -412,18 +504,26 @@ impl ComposeService<'_> {
                  set CUDA_DEVICE_ORDER=PCI_BUS_ID",
             );
         }
-        if launch.server == ModelServer::Tgi
-            && launch.setting(SHARDS).is_none()
-            && devices::used(given, visible, 2, self.host).is_ok()
-        {
-            warnings.push(
-                "it is planned on one GPU, but TGI may spread over every GPU that it sees: \
-                 give --num-shard",
-            );
-        }
         remarks
             .warnings
             .extend(warnings.into_iter().map(|warning| self.node.position.locate(warning)));
+    }
+
+    /// Warns where the server might take more GPUs than the planned `gpus`, or the host have fewer.
+    fn warn_of_uncertain_count(
+        &self,
+        launch: &Launch,
+        given: &GivenGpus,
+        gpus: &[GpuId],
+        sees_several: bool,
+        remarks: &mut Remarks,
+    ) {
+        if launch.server == ModelServer::Tgi && launch.setting(SHARDS).is_none() && sees_several {
+            remarks.warnings.push(self.node.position.locate(
+                "it is planned on one GPU, but TGI may spread over every GPU that it sees: \
+                 give --num-shard",
+            ));
+        }
         if *given == GivenGpus::All && self.host.count.is_none() && gpus != [GpuId::card(0)] {
             let note = "it is given all GPUs, and the host is assumed to have enough: \
                 check with --host-gpus N";

@@ -21,6 +21,7 @@ mod reader;
 mod status;
 mod vendor_reader;
 
+pub use amd::topology::render_nodes_in_rocm_order;
 pub use child::{child_command, serve};
 pub use child_process::STILL_STARTING;
 pub use nvidia::dcgm::DcgmReader;

@@ -93,6 +93,15 @@ pub fn cards() -> Vec<CardLayout> {
     first_nodes.iter().zip(by_card.values()).map(layout).collect()
 }
 
+/// ROCm numbers a process's GPUs in the order of the topology, which need not be that of the bus.
+pub fn render_nodes_in_rocm_order() -> Vec<Minor> {
+    let nodes = entries(&Path::new(TOPOLOGY).join("nodes"));
+    let by_number: BTreeMap<u32, Minor> = nodes
+        .filter_map(|(name, folder)| Some((name.parse().ok()?, read_node(&folder)?.minor)))
+        .collect();
+    by_number.into_values().collect()
+}
+
 /// A CPU's node has the id 0.
 fn gpu_id(node_folder: &Path) -> Option<KfdGpuId> {
     read_number(&node_folder.join("gpu_id")).ok().filter(|id| *id > 0).map(KfdGpuId)

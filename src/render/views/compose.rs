@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use crate::compose::{
     ComposePlan, FitStatus, Fraction, GpuId, GpuPlan, MemoryReservation, Move, Proposal, Remarks,
 };
+use crate::model::Vendor;
 use crate::render::{Cell, Column, Format, Layout, Printer, column, keys_where};
 
 const BAR_CELLS: usize = 20;
@@ -216,7 +217,7 @@ fn proposal_json(proposal: &Proposal) -> Value {
         Proposal::Impossible { .. } => (Some(false), &[]),
         Proposal::Undecided => (None, &[]),
     };
-    let move_json = |Move { service, from, to }: &Move| {
+    let move_json = |Move { service, from, to, .. }: &Move| {
         let from = ids(from);
         let to = ids(to);
         json!({"service": service, "from": from, "to": to})
@@ -260,24 +261,39 @@ fn print_alerts(printer: &mut Printer<impl Write>, plan: &ComposePlan) -> io::Re
     Ok(())
 }
 
+fn print_moves(
+    printer: &mut Printer<impl Write>,
+    plan: &ComposePlan,
+    moves: &[Move],
+) -> io::Result<()> {
+    printer.text(if moves.iter().all(|step| step.vendor == Vendor::Nvidia) {
+        "It all fits if these get other device_ids, and no CUDA_VISIBLE_DEVICES:"
+    } else {
+        "It all fits if these get only the following GPUs, and no variable narrows them:"
+    })?;
+    for Move { service, vendor, from, to } in moves {
+        // AMD's own numbers can differ from the indexes, and a render node is never in doubt.
+        let files: Option<Vec<String>> =
+            to.iter().map(|id| Some(plan.render_nodes.get(id)?.to_string())).collect();
+        let target = match (vendor, files) {
+            (Vendor::Nvidia, _) => format!("{:?}", ids(to)),
+            (Vendor::Amd, Some(files)) => {
+                format!("GPU {} as {}", ids(to).join(","), files.join(" "))
+            }
+            (Vendor::Amd, None) => format!("GPU {}", ids(to).join(",")),
+        };
+        printer.text(&format!("  {service}: {target} (now on GPU {})", ids(from).join(",")))?;
+    }
+    Ok(())
+}
+
 fn print_proposal(
     printer: &mut Printer<impl Write>,
     plan: &ComposePlan,
     proposal: &Proposal,
 ) -> io::Result<()> {
     match proposal {
-        Proposal::Fits(moves) => {
-            printer
-                .text("It all fits if these get other device_ids, and no CUDA_VISIBLE_DEVICES:")?;
-            for Move { service, from, to } in moves {
-                printer.text(&format!(
-                    "  {service}: {:?} (now on GPU {})",
-                    ids(to),
-                    ids(from).join(",")
-                ))?;
-            }
-            Ok(())
-        }
+        Proposal::Fits(moves) => print_moves(printer, plan, moves),
         Proposal::Impossible { gpus, is_restricted } => {
             let gpus = counted(*gpus, "GPU");
             printer.text(&match plan.host_gpus {
@@ -288,10 +304,11 @@ fn print_proposal(
                 ),
             })?;
             if *is_restricted {
-                printer.text(
-                    "sgpu did not try moves to a MIG instance, a smaller card, an unresolved \
-                     UUID, or a GPU whose use is unknown.",
-                )?;
+                let part = if plan.uses(Vendor::Nvidia) { "a MIG instance" } else { "a partition" };
+                printer.text(&format!(
+                    "sgpu did not try moves to {part}, a smaller card, an unresolved UUID, or a \
+                     GPU whose use is unknown."
+                ))?;
             }
             Ok(())
         }
