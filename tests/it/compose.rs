@@ -49,7 +49,7 @@ fn servers(services: &[(&str, &str, &str)]) -> String {
 }
 
 /// Summarises a plan in one line, such as `0: a 0.5, b 0.2; 1: b 0.2`.
-fn shares(plan: &Value) -> String {
+pub fn shares(plan: &Value) -> String {
     let gpu = |gpu: &Value| {
         let share = |service: &Value| {
             let fraction =

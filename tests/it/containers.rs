@@ -256,74 +256,17 @@ mod with_engines {
         assert_eq!(podman_lists(), 1);
     }
 
-    /// Podman as one user, with all its files in a folder.
-    struct Podman(std::path::PathBuf, u32);
-
-    impl Podman {
-        fn command(&self, line: &str) -> Command {
-            let mut command = Command::new("podman");
-            command
-                .env_clear()
-                .env("PATH", "/usr/sbin:/usr/bin:/bin")
-                .env("HOME", &self.0)
-                .env("XDG_RUNTIME_DIR", &self.0)
-                .current_dir(&self.0);
-            command.args(
-                "--root store --runroot run --storage-driver vfs --runtime runc \
-                --cgroup-manager cgroupfs --events-backend none --tmpdir"
-                    .split(' '),
-            );
-            command.arg(self.0.join("tmp")).args(line.split(' ')).uid(self.1).gid(self.1);
-            command
-        }
-    }
-
-    impl Drop for Podman {
-        fn drop(&mut self) {
-            run(&mut self.command("rm --all --force --time 0"));
-            // This ends the process that holds a rootless user's namespace.
-            run(&mut self.command("system migrate"));
-        }
-    }
-
     #[test]
     fn podman_is_read_too_and_a_rootless_engine_is_its_users() {
         for (uid, user) in
             [(0, json!([null, null])), (65_534, json!(["nobody", "rootless_engine"]))]
         {
             let node = Node::new("gpu 0-3\ngpu 2 util=70", "");
-            let podman = Podman(node.path("podman"), uid);
-            succeed(
-                Command::new("install")
-                    .args(["-D", "/bin/busybox"])
-                    .arg(podman.0.join("image/bin/sleep")),
-            );
-            succeed(
-                Command::new("tar")
-                    .args(["-C", "image", "-cf", "image.tar", "."])
-                    .current_dir(&podman.0),
-            );
-            chown(&podman.0, Some(uid), Some(uid)).unwrap();
-            succeed(&mut podman.command("import image.tar tiny:1"));
-            succeed(&mut podman.command(
-                "run --detach --ulimit nofile=512:512 --ulimit nproc=512:512 --network none \
-                 --name pod tiny:1 /bin/sleep 600",
-            ));
-            node.script(&format!(
-                "proc 2 {} mem=700",
-                succeed(&mut podman.command("inspect --format {{.State.Pid}} pod")).trim()
-            ));
-            let host = format!("unix://{}", podman.0.join("sock").display());
-            let _service = Service::start(
-                &mut podman.command(&format!("system service --time 60 {host}")),
-                node.path("log"),
-            );
+            let podman = Podman::new(&node, uid);
+            podman.run("pod", "");
+            node.script(&format!("proc 2 {} mem=700", podman.pid("pod")));
 
-            let listing = wait_for("Podman", || {
-                Some(run(node.command(&["containers", "--json"]).env("DOCKER_HOST", &host)))
-                    .filter(|ran| ran.code == Some(0))
-            })
-            .json();
+            let listing = podman.listing(&node);
             assert_eq!(container(&listing, "pod", "user user_evidence"), user);
             assert_eq!(
                 container(

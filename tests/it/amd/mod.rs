@@ -1,5 +1,8 @@
 //! AMD cards, as the stand-in shows them in /sys. These tests need root.
 
+mod compose;
+mod containers;
+mod device_files;
 mod faults;
 mod metrics;
 mod readings;

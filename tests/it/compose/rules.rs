@@ -176,3 +176,63 @@ fn a_service_that_cannot_start_is_an_error_and_there_are_no_figures() {
         assert_eq!(ran.out, "", "{keys}");
     }
 }
+
+#[test]
+fn a_plan_for_another_host_has_amd_gpus_only_where_the_file_numbers_them() {
+    let all = "devices: [/dev/kfd, /dev/dri]";
+    let plan = |keys: &str| {
+        planned(&format!("image: 'vllm/vllm-openai-rocm:v0.15.0', {}", keys.replace("ALL", all)))
+    };
+    for (keys, expected, warning) in [
+        ("ALL, command: m -tp 2", "0: s 0.9; 1: s 0.9", ""),
+        ("ALL, environment: [HIP_VISIBLE_DEVICES=2, CUDA_VISIBLE_DEVICES=1]", "2: s 0.9", ""),
+        ("ALL, environment: [HIP_VISIBLE_DEVICES=, CUDA_VISIBLE_DEVICES=1]", "1: s 0.9", ""),
+        ("ALL, environment: ['ROCR_VISIBLE_DEVICES=1, 3', HIP_VISIBLE_DEVICES=1]", "3: s 0.9", ""),
+        (
+            "ALL, environment: ['HIP_VISIBLE_DEVICES=1,1,2'], command: -tp 2",
+            "1: s 0.9; 2: s 0.9",
+            "",
+        ),
+        ("gpus: [device_ids: ['2']]", "2: s 0.9", ""),
+        ("gpus: [{driver: amd, count: 1}]", "0: s 0.9", ""),
+        ("runtime: amd, environment: [AMD_VISIBLE_DEVICES=3]", "3: s 0.9", ""),
+        (
+            "runtime: amd, environment: [AMD_VISIBLE_DEVICES=0xab]",
+            "GPU-00000000000000ab: s 0.9",
+            "",
+        ),
+        ("environment: [AMD_VISIBLE_DEVICES=all]", "", ""),
+        ("runtime: amd, environment: [AMD_VISIBLE_DEVICES=1-2]", "1: s 0.9", "ROCm's order"),
+        ("runtime: amd, environment: [AMD_VISIBLE_DEVICES=3-9]", "3: s 0.9", "AMD GPU 9"),
+        ("devices: [/dev/kfd, /dev/dri/renderD128]", "", "on that host"),
+        ("devices: [amd.com/gpu=0]", "", "on that host"),
+        ("ALL, entrypoint: sh -c 'HIP_VISIBLE_DEVICES=$$(pick) vllm serve m'", "", "only in the"),
+    ] {
+        let ran = plan(keys);
+        says(&ran.err, &[warning]);
+        assert_eq!(ran.err.is_empty(), warning.is_empty(), "{keys}: {}", ran.err);
+        assert_eq!(shares(&ran.json()), expected, "{keys}");
+    }
+    for (keys, cause) in [
+        ("ALL, command: -tp 8", "needs 8 GPUs"),
+        ("ALL, environment: [ROCR_VISIBLE_DEVICES=]", "selects 0 from 4 GPUs"),
+        ("ALL, environment: ['ROCR_VISIBLE_DEVICES=1,1,2'], command: -tp 2", "selects 1 from"),
+        (
+            "ALL, environment: [ROCR_VISIBLE_DEVICES=2, HIP_VISIBLE_DEVICES=2]",
+            "one GPU, numbered 0",
+        ),
+    ] {
+        plan(keys).fails(1, &["compose.yaml, line 2, service s: ", cause]);
+    }
+    let amds_image = "image: 'rocm/vllm:rocm6.4.1_vllm_0.10.1_20250909', command: vllm serve m";
+    assert_eq!(shares(&planned(&format!("{amds_image}, {all}")).json()), "0: s 0.9");
+    planned("VLLM, devices: [/dev/kfd]").fails(1, &["given no GPU", "render node"]);
+}
+
+#[test]
+fn the_numbers_of_two_makes_are_not_added_up_for_another_host() {
+    let amd = format!("  b: {{{VLLM}, devices: [/dev/kfd, /dev/dri]}}");
+    let node = project(&[("compose.yaml", &(servers(&[("a", "0", "0.4")]) + &amd))]);
+    let plan = compose(&node, "--json --host-gpus 4").json();
+    assert_eq!((shares(&plan).as_str(), &plan["left_out"]), ("0: a 0.4", &json!(["b"])));
+}

@@ -13,6 +13,14 @@ impl Docker {
         docker
     }
 
+    /// This engine can give its containers `/dev/kfd` and the files under `/dev/dri`.
+    pub fn up_with_amd_devices() -> Self {
+        let docker = Self { folder: open_folder() };
+        let mut command = Command::new(repo("tests/rig/amd/with-devices"));
+        succeed(command.arg(repo("tests/rig/docker")).arg("up").arg(docker.folder.path()));
+        docker
+    }
+
     pub fn socket(&self) -> PathBuf {
         self.folder.path().join("sock")
     }

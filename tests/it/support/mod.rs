@@ -4,6 +4,8 @@ mod docker;
 mod fake_clock;
 mod node;
 #[cfg(feature = "rig")]
+mod podman;
+#[cfg(feature = "rig")]
 mod postgres;
 pub mod wire;
 
@@ -22,6 +24,8 @@ pub use fake_clock::FakeClock;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 pub use node::Node;
+#[cfg(feature = "rig")]
+pub use podman::Podman;
 #[cfg(feature = "rig")]
 pub use postgres::Postgres;
 use serde_json::Value;
