@@ -2,12 +2,12 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::Remarks;
-use super::devices::{GivenGpus, describe_count};
+use super::devices::{GivenGpus, describe_count, pick};
 use super::host::{GpuId, MAX_GPUS, TargetHost};
-use super::quoted;
+use super::shell::UNKNOWN;
 use super::variables::EnvironmentVariables;
 use super::yaml::YamlPosition;
+use super::{Remarks, quoted};
 use crate::model::Vendor;
 use crate::model::amd_access::{AmdAccess, AmdSelection, amd_uuid};
 
@@ -91,6 +91,32 @@ pub fn filters(environment: &EnvironmentVariables) -> Vec<(&'static str, &str)> 
     variable(ROCR_VISIBLE).into_iter().chain(hip).collect()
 }
 
+/// Gives a warning if it is unknown what one of the variables selects, with that variable's name.
+pub fn unknown_filter(
+    given: &GivenGpus,
+    filters: &[(&'static str, &str)],
+    host: &TargetHost,
+) -> Option<(&'static str, String)> {
+    let ids = given.ids(host);
+    let whole_cards: Vec<GpuId> = ids.iter().filter(|id| !id.is_mig_instance()).cloned().collect();
+    // The driver's release decides which UUID ROCm has for a partition, so it is not sgpu's.
+    let may_be_partition = |entry: &str| {
+        entry.starts_with("GPU-")
+            && whole_cards.len() < ids.len()
+            && pick(entry, &whole_cards, host).is_none()
+    };
+    filters.iter().find_map(|&(name, list)| {
+        let cause = if list.contains(UNKNOWN) {
+            "is known only in the container"
+        } else if list.split(',').map(str::trim).any(may_be_partition) {
+            "has a UUID that may be that of any partition"
+        } else {
+            return None;
+        };
+        Some((name, format!("{name} {cause}, so it is left out")))
+    })
+}
+
 /// Gives the first `needed` GPUs that ROCm shows.
 pub fn used(
     given: &GivenGpus,
@@ -137,7 +163,7 @@ fn apply_filter(name: &str, list: &str, shown: &[GpuId], host: &TargetHost) -> V
     let entries = list.split(',').map(|entry| if is_rocr { entry.trim() } else { entry });
     let mut picks = Vec::new();
     for entry in entries.take(MAX_GPUS as usize) {
-        match super::devices::pick(entry, shown, host) {
+        match pick(entry, shown, host) {
             Some(gpu) if !picks.contains(&gpu) => picks.push(gpu),
             Some(_) if !is_rocr => {}
             _ => break,

@@ -3,6 +3,10 @@
 use crate::compose;
 use crate::fuzz::{cases, mutate};
 
+const ON_AMD: &str = "services: {s: {image: vllm/vllm-openai-rocm, runtime: amd, \
+    devices: ['/dev/kfd:/dev/kfd:rw', /dev/dri], environment: {HIP_VISIBLE_DEVICES: '1,GPU-ab', \
+    ROCR_VISIBLE_DEVICES: '2,0', AMD_VISIBLE_DEVICES: '0-2,5,0xab'}}}";
+
 #[test]
 fn compose_files() {
     let folder = tempfile::tempdir().unwrap();
@@ -19,6 +23,7 @@ fn compose_files() {
     };
     let fuzz = || {
         mutate(&cases("compose/*/compose.yaml"), |bytes| plan("compose.yaml", bytes));
+        mutate(&[ON_AMD], |bytes| plan("compose.yaml", bytes));
         mutate(&["export A='b c' # d\nE=\"${A:-${F:?g}}\\n\"\nH: $$I\n"], |bytes| {
             plan(".env", bytes)
         });

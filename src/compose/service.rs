@@ -407,8 +407,7 @@ impl ComposeService<'_> {
     ) -> Result<Option<Vec<GpuId>>> {
         let Some(gpu_count) = launch.gpu_count(remarks)? else { return Ok(None) };
         let filters = amd::filters(&launch.program.environment);
-        if let Some((name, _)) = filters.iter().find(|(_, list)| list.contains(UNKNOWN)) {
-            let message = format!("{name} is known only in the container, so it is left out");
+        if let Some((name, message)) = amd::unknown_filter(given, &filters, self.host) {
             self.warn(name, &message, remarks);
             return Ok(None);
         }

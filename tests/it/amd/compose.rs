@@ -46,6 +46,11 @@ fn a_service_has_the_amd_gpus_that_its_files_names_or_numbers_mean() {
         ),
         ("privileged: true", "0: a 0.9", "sees every GPU"),
         ("runtime: amd, environment: [AMD_VISIBLE_DEVICES=3-4]", "2: a 0.9", "AMD GPU 4"),
+        (
+            "devices: [/dev/kfd, /dev/dri], environment: [HIP_VISIBLE_DEVICES=GPU-a0d1]",
+            "",
+            "any partition",
+        ),
         ("devices: [amd.com/gpu=1]", "", "no CDI spec"),
         ("runtime: amd, environment: [AMD_VISIBLE_DEVICES=0xabc]", "", "no whole card"),
     ] {

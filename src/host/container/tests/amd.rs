@@ -41,10 +41,10 @@ fn container(words: &str) -> (Value, Value) {
             devices.push(json!({"PathOnHost": word}));
         } else if let Some(count) = word.strip_prefix("--gpus=") {
             requests.push(json!({"Count": count.parse::<i64>().unwrap()}));
+        } else if word.starts_with(char::is_uppercase) {
+            variables.push(word);
         } else if let Some((driver, id)) = word.split_once(':') {
             requests.push(json!({"Driver": driver, "DeviceIDs": [id]}));
-        } else if word.contains('=') {
-            variables.push(word);
         } else {
             runtime = word;
         }
