@@ -78,8 +78,11 @@ const MAX_ERRORS: usize = 20;
 
 /// Each make numbers its GPUs from 0, and only the host knows how many of each it has.
 fn leave_out_second_vendor(services: &mut [PlacedService], remarks: &mut Remarks) {
-    let is_planned_on = |service: &PlacedService, vendor: Vendor| matches!(service, PlacedService::Planned(planned) if planned.vendor == vendor);
-    if !services.iter().any(|service| is_planned_on(service, Vendor::Nvidia)) {
+    let is_on_nvidia = |service: &PlacedService| match service {
+        PlacedService::Planned(planned) => planned.vendor == Vendor::Nvidia,
+        PlacedService::LeftOut(..) => false,
+    };
+    if !services.iter().any(is_on_nvidia) {
         return;
     }
     for service in services {
