@@ -3,8 +3,8 @@
 use super::inventory::Inventory;
 use super::run_evidence::RunEvidence;
 use crate::model::{
-    DetectionOrder, Device, DeviceFile, DeviceId, Grant, GresConf, GresPool, MappedBy, MigInstance,
-    Portion, RsmiOrder, Share, SlurmGpu, SlurmIndex, Vendor,
+    DetectionOrder, Device, DeviceFile, DeviceId, GpuIndex, Grant, GresConf, GresPool, MappedBy,
+    MigInstance, Portion, RsmiOrder, Share, SlurmGpu, SlurmIndex, Vendor,
 };
 
 pub struct GpuMap<'a> {
@@ -67,18 +67,22 @@ impl<'a> GpuMap<'a> {
         }
         let has_cards =
             |vendor: Vendor| self.inventory.cards().any(|card| card.vendor == Some(vendor));
+        // AMD's cards are numbered after NVIDIA's, even if those have not been read.
+        let is_first_amd =
+            |card: &Device| card.index == Some(GpuIndex(0)) && card.vendor == Some(Vendor::Amd);
+        let has_only_amd = self.inventory.cards().any(is_first_amd);
         let nvidia = |order, mapped_by| Some((self.detected(grant, index, order)?, mapped_by));
         match self.conf.detect {
             Some(DetectionOrder::Rsmi(order)) => self.detected_by_rsmi(index, order),
-            Some(DetectionOrder::AnyVendor) if !has_cards(Vendor::Nvidia) => {
-                self.detected_by_rsmi(index, None)
-            }
+            Some(DetectionOrder::AnyVendor) if has_only_amd => self.detected_by_rsmi(index, None),
             Some(DetectionOrder::AnyVendor) if has_cards(Vendor::Amd) => {
                 nvidia(DetectionOrder::ByIndex, MappedBy::Assumed)
             }
             Some(order) => nvidia(order, MappedBy::GresConf),
-            None if has_cards(Vendor::Nvidia) => nvidia(DetectionOrder::ByIndex, MappedBy::Assumed),
-            None => Some((*self.rsmi_list(RsmiOrder::PciAddress)?.get(index)?, MappedBy::Assumed)),
+            None if has_only_amd => {
+                Some((*self.rsmi_list(RsmiOrder::PciAddress)?.get(index)?, MappedBy::Assumed))
+            }
+            None => nvidia(DetectionOrder::ByIndex, MappedBy::Assumed),
         }
     }
 

@@ -1,6 +1,6 @@
 use super::*;
 use crate::accounting::inventory::tests::{amd_cards, cards};
-use crate::model::{CardReading, CardsRead, GpuIndex, Minor, UnixMs};
+use crate::model::{CardReading, CardsRead, Minor, UnixMs};
 
 fn nvidia(minor: u32) -> DeviceFile {
     DeviceFile { vendor: Vendor::Nvidia, minor: Minor(minor) }

@@ -13,6 +13,8 @@ const AMD_ID: &str = "0x1002";
 const DISPLAY_CLASS: &str = "0x03";
 /// AMD's cards for data centres have these classes. Its display adapters do not.
 const ACCELERATOR_CLASSES: [&str; 2] = ["0x0380", "0x1200"];
+/// A card with one of these drivers belongs to a virtual machine, or only drives a display.
+const OTHER_DRIVERS: [&str; 2] = ["vfio-pci", "nouveau"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PciAddress {
@@ -43,15 +45,29 @@ impl fmt::Display for PciAddress {
     }
 }
 
-/// Returns true if the bus has such a device, and it is not passed to a virtual machine.
-fn has_device(vendor_id: &str, classes: &[&str]) -> bool {
-    let is_match = |folder: PathBuf| {
-        let text = |file: &str| fs::read_to_string(folder.join(file)).unwrap_or_default();
-        text("vendor").trim() == vendor_id
+/// Returns the name of the driver of each such device on the bus. It is empty if there is none.
+fn drivers_of(vendor_id: &str, classes: &[&str]) -> Vec<String> {
+    let mut drivers = Vec::new();
+    for entry in fs::read_dir(DEVICES).into_iter().flatten().flatten() {
+        let text = |file: &str| fs::read_to_string(entry.path().join(file)).unwrap_or_default();
+        if text("vendor").trim() == vendor_id
             && classes.iter().any(|class| text("class").starts_with(class))
-            && !fs::read_link(folder.join("driver")).is_ok_and(|link| link.ends_with("vfio-pci"))
-    };
-    fs::read_dir(DEVICES).into_iter().flatten().flatten().any(|entry| is_match(entry.path()))
+        {
+            let link = fs::read_link(entry.path().join("driver")).unwrap_or_default();
+            drivers.push(link.file_name().unwrap_or_default().to_string_lossy().into_owned());
+        }
+    }
+    drivers
+}
+
+fn has_device(vendor_id: &str, classes: &[&str]) -> bool {
+    drivers_of(vendor_id, classes).iter().any(|driver| !OTHER_DRIVERS.contains(&driver.as_str()))
+}
+
+/// Counts the cards that NVIDIA's driver has taken, even if NVML does not answer.
+pub fn nvidia_card_count() -> u32 {
+    let drivers = drivers_of(NVIDIA_ID, &[DISPLAY_CLASS]);
+    drivers.iter().filter(|driver| *driver == "nvidia").count() as u32
 }
 
 fn has_amd_gpu() -> bool {

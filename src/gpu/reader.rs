@@ -61,6 +61,8 @@ pub struct LostCard {
 pub struct GpuReader {
     nvidia: Option<VendorReader>,
     amd: Option<VendorReader>,
+    /// AMD's cards keep their indexes by this, whether or not NVML has started.
+    nvidia_cards_on_bus: u32,
     settings: config::Gpu,
     mode: ReaderMode,
 }
@@ -76,7 +78,13 @@ impl GpuReader {
     }
 
     fn with_mode(settings: &config::Gpu, mode: ReaderMode) -> Self {
-        let mut reader = Self { nvidia: None, amd: None, settings: settings.clone(), mode };
+        let mut reader = Self {
+            nvidia: None,
+            amd: None,
+            nvidia_cards_on_bus: 0,
+            settings: settings.clone(),
+            mode,
+        };
         reader.choose_vendors();
         reader
     }
@@ -86,6 +94,7 @@ impl GpuReader {
         let new = |vendor: Vendor| VendorReader::new(vendor, &self.settings, self.mode);
         if vendors.contains(&Vendor::Amd) {
             self.amd = Some(new(Vendor::Amd));
+            self.nvidia_cards_on_bus = pci::nvidia_card_count();
         }
         if vendors.contains(&Vendor::Nvidia) {
             self.nvidia.get_or_insert_with(|| new(Vendor::Nvidia));
@@ -99,7 +108,8 @@ impl GpuReader {
     }
 
     fn first_amd_index(&self) -> GpuIndex {
-        GpuIndex(self.nvidia.as_ref().map_or(0, |reader| reader.most_cards))
+        let shown_by_nvml = self.nvidia.as_ref().map_or(0, |reader| reader.most_cards);
+        GpuIndex(shown_by_nvml.max(self.nvidia_cards_on_bus))
     }
 
     pub fn poll(&mut self, reason: PollReason) -> Round {

@@ -15,14 +15,6 @@ words! {
 }
 
 impl Vendor {
-    /// Returns the maker's name as a sentence spells it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Nvidia => "NVIDIA",
-            Self::Amd => "AMD",
-        }
-    }
-
     /// Returns what an admin should look for in the kernel's log when a GPU fails.
     pub fn kernel_log_hint(self) -> &'static str {
         match self {

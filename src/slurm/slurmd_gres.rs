@@ -2,7 +2,7 @@
 
 use std::path::Path;
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -60,6 +60,11 @@ impl RecordedGpuMap {
             MapCorrection::NoneNeeded | MapCorrection::FollowFiles => None,
         };
         Self { conf: fingerprint(conf), files, overrides, rsmi_order }
+    }
+
+    /// Returns None if there is no record.
+    pub fn written_at(state_dir: &Path) -> Option<SystemTime> {
+        state_dir.join(GPU_MAP_FILE).metadata().and_then(|file| file.modified()).ok()
     }
 
     /// Returns the record, if there is one and the config has not changed since it was made.

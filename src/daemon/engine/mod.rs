@@ -17,6 +17,7 @@ mod time;
 use std::fs;
 use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, Sender};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use tokio::sync::watch;
@@ -92,6 +93,8 @@ pub struct Engine {
     /// Slurm's latest answer. It waits here until the hooks that ran before it have been applied.
     pending_poll_result: Option<Box<PollResult>>,
     conf: SlurmConf,
+    /// When `sgpu setup` wrote the GPU map that is in use.
+    gpu_map_written: Option<SystemTime>,
     slurm_settings: Option<SlurmSettings>,
     /// This node, as Slurm's controller last described it.
     slurm_node: Option<SlurmNode>,
@@ -148,6 +151,7 @@ impl Engine {
             jobs_to_poll: JobsToPoll::new(config.slurm.interval),
             pending_poll_result: None,
             conf,
+            gpu_map_written: None,
             slurm_settings: None,
             slurm_node: None,
             availability_checked_at: UnixMs::EPOCH,
@@ -356,6 +360,7 @@ impl Engine {
         let found_boundary = self.pending_hooks.read_new_files(date);
         if found_boundary {
             self.next_poll_reason = PollReason::HoldBoundary;
+            self.load_gres_if_setup_has_run();
         }
     }
 

@@ -15,12 +15,20 @@ use crate::daemon::workers::slurm_poller::{JobSearch, PollRequest, PollResult};
 use crate::gpu::PollReason;
 use crate::model::replication::{Ack, NodeSlurmState};
 use crate::model::{BootMs, RawJobId, SlurmSettings, Stamp, UnixMs};
+use crate::slurm::slurmd_gres::RecordedGpuMap;
 use crate::store::{NameTaken, NodeEpoch};
 
 impl Engine {
     pub(super) fn load_gres(&mut self) {
+        self.gpu_map_written = RecordedGpuMap::written_at(&self.config.state_dir);
         let gres = self.conf.gres(&self.recorder.epoch.node, self.slurm_node.as_ref());
         self.recorder.set_gres(gres);
+    }
+
+    pub(super) fn load_gres_if_setup_has_run(&mut self) {
+        if RecordedGpuMap::written_at(&self.config.state_dir) != self.gpu_map_written {
+            self.load_gres();
+        }
     }
 
     fn has_listing(&self) -> bool {

@@ -157,7 +157,7 @@ impl BusyMeter {
         // An instant reading varies most if the card is always either fully busy or idle.
         let variance = mean(|pair| pair.counter * (100.0 - pair.counter));
         let explained = 3.0 * (variance / count).sqrt();
-        Some((difference.abs() - explained).max(0.0).copysign(difference))
+        Some(difference - difference.clamp(-explained, explained))
     }
 
     pub fn is_counter_wrong(&self) -> bool {

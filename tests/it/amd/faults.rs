@@ -92,3 +92,14 @@ fn a_driver_that_is_loaded_late_is_found() {
     gpus_when(&node, "the cards", |gpus| whole(&gpus[1]["utilization_percent"]) == 30);
     assert_no_word_of_nvidia(&daemon.log());
 }
+
+#[test]
+fn a_broken_nvml_costs_the_amd_cards_neither_their_readings_nor_their_indexes() {
+    let node = Node::both_makes("gpu 0\nfault all call=Init error=unknown", "gpu 0 util=30", FAST);
+    let _daemon = node.start();
+    let gpus =
+        gpus_when(&node, "the AMD card", |gpus| whole(&gpus[0]["utilization_percent"]) == 30);
+    assert_eq!(each(&gpus, "index"), json!([1]));
+    // With no gres.conf, Slurm's first GPU may well be the card that cannot be read.
+    assert_eq!(node.hold(1, "0", 1.0)["utilization_percent"], Value::Null);
+}

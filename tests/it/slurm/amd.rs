@@ -161,8 +161,7 @@ fn the_order_of_amds_own_library_is_assumed_until_setup_has_learnt_it() {
     rig.slurm(&format!("scancel {running}"));
 
     says(&rig.sgpu("dgx2", "root", "setup --apply").ok().out, &["sgpu will do the same"]);
-    let devices = wait_for("the daemon to take up the order", || {
-        Some(devices_of_a_job(&rig)).filter(|devices| devices[0]["mapped_by"] == "gres.conf")
-    });
+    let devices = devices_of_a_job(&rig);
+    assert_eq!(each(&devices, "mapped_by"), json!(vec!["gres.conf"; 4]));
     assert_eq!(each(&devices, "index"), json!(order));
 }
