@@ -68,7 +68,7 @@ fn mean_milliwatts(power: &[IntervalMean]) -> Option<f64> {
 impl Card {
     pub fn open(index: GpuIndex, layout: CardLayout) -> io::Result<Self> {
         let folder = CardFolder::of(layout.address);
-        let identity = identity::of_card(&layout, &folder);
+        let identity = identity::of_card(&layout, &folder)?;
         let now = clock::boot();
         Ok(Self {
             index,

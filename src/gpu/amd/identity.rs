@@ -5,26 +5,40 @@ use std::io;
 use super::sysfs::CardFolder;
 use super::topology::{CardLayout, Family, KfdNode};
 use crate::model::{DeviceIdentity, GpuUuid, MigInstance, Share};
+use crate::sys::whoami::short_host_name;
 
 pub struct Partition {
     pub node: KfdNode,
     pub identity: DeviceIdentity,
 }
 
-pub fn of_card(layout: &CardLayout, folder: &CardFolder) -> DeviceIdentity {
+pub fn of_card(layout: &CardLayout, folder: &CardFolder) -> io::Result<DeviceIdentity> {
     // An MI300A has no memory of its own, and the topology says how much of the host's it may use.
     let in_topology = match &layout.nodes[..] {
         [whole_card] => whole_card.memory,
         _ => None,
     };
-    DeviceIdentity {
-        uuid: layout.uuid.clone(),
+    Ok(DeviceIdentity {
+        uuid: uuid(layout, folder)?,
         model: Some(folder.product_name().unwrap_or(format!("AMD {}", layout.architecture))),
         memory: folder.memory_total().ok().or(in_topology),
         instance: None,
         own_minor: None,
         share: Share::WHOLE,
+    })
+}
+
+/// Names a card as the ROCm runtime does. One without an id of its own is named by its place.
+fn uuid(layout: &CardLayout, folder: &CardFolder) -> io::Result<GpuUuid> {
+    let Some(mut id) = layout.unique_id else {
+        let host = short_host_name().unwrap_or_default();
+        return Ok(GpuUuid(format!("GPU-{host}-{}", layout.address)));
+    };
+    // Newer kernels give each partition the id of its first die, and not that of the card.
+    if folder.partition_mode()?.is_some_and(|mode| mode != "SPX") {
+        id = folder.unique_id()?.unwrap_or(id);
     }
+    Ok(GpuUuid(format!("GPU-{id:016x}")))
 }
 
 /// Returns no partition for a card that is whole.

@@ -81,6 +81,14 @@ impl CardFolder {
         }
     }
 
+    /// Returns None if the card has no id.
+    pub fn unique_id(&self) -> io::Result<Option<u64>> {
+        match read_text(&self.path.join("unique_id")) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            text => Ok(u64::from_str_radix(&text?, 16).ok().filter(|id| *id != 0)),
+        }
+    }
+
     pub fn metrics_table(&self) -> io::Result<Vec<u8>> {
         read_bytes(&self.path.join("gpu_metrics"))
     }

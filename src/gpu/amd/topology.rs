@@ -5,8 +5,7 @@ use std::path::Path;
 
 use super::sysfs::{entries, read_number, read_text};
 use crate::gpu::pci::PciAddress;
-use crate::model::{GpuUuid, Mib, Minor};
-use crate::sys::whoami::short_host_name;
+use crate::model::{Mib, Minor};
 
 const TOPOLOGY: &str = "/sys/class/kfd/kfd/topology";
 
@@ -45,7 +44,8 @@ pub enum Family {
 #[derive(Clone, Debug, PartialEq)]
 pub struct CardLayout {
     pub address: PciAddress,
-    pub uuid: GpuUuid,
+    /// The id of its first node. It is None if that has no id of its own.
+    pub unique_id: Option<u64>,
     pub family: Family,
     /// The name of its instruction set, such as `gfx942`.
     pub architecture: String,
@@ -83,7 +83,7 @@ pub fn cards() -> Vec<CardLayout> {
         || first_nodes.iter().filter(|node| family(node) == Family::Mi250).map(|die| die.card);
     let layout = |(first, nodes): (&&KfdNode, &Vec<KfdNode>)| CardLayout {
         address: first.card,
-        uuid: uuid(first, &first_nodes),
+        unique_id: own_id(first, &first_nodes),
         family: family(first),
         architecture: architecture(first.gfx_version),
         nodes: nodes.clone(),
@@ -150,13 +150,10 @@ fn read_node(folder: &Path) -> Option<KfdNode> {
     })
 }
 
-/// Names a card as the ROCm runtime does. One without an id of its own is named by its place.
-fn uuid(card: &KfdNode, all_cards: &[&KfdNode]) -> GpuUuid {
+/// The virtual functions of a card can all have the same id.
+fn own_id(card: &KfdNode, all_cards: &[&KfdNode]) -> Option<u64> {
     let is_unique = all_cards.iter().filter(|other| other.unique_id == card.unique_id).count() == 1;
-    GpuUuid(match card.unique_id {
-        Some(id) if is_unique => format!("GPU-{id:016x}"),
-        _ => format!("GPU-{}-{}", short_host_name().unwrap_or_default(), card.card),
-    })
+    if is_unique { card.unique_id } else { None }
 }
 
 /// The ids are those in the amdgpu driver's PCI table.

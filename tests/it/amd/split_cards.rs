@@ -36,6 +36,7 @@ fn check_partitions(keys: &str, count: usize) {
         gpus[0]["mig_instances"][0]["utilization_percent"].is_number()
     });
     let devices = measure(&node, 1, count, 5.0 / count as f64);
+    assert!(devices[0]["uuid"].as_str().unwrap().starts_with("GPU-a0d0000000000000-"), "{keys}");
     let elapsed = elapsed_seconds(&node, 1);
     near(&sum(&devices, "gpu_seconds"), elapsed, 0.02);
     near(&sum(&devices, "energy_joules"), 480.0 * elapsed, 0.02 * 480.0 * elapsed);
