@@ -5,14 +5,15 @@ from __future__ import annotations
 import time
 from functools import partial
 from pathlib import Path
-from typing import Any, Callable, NamedTuple, TypeVar
+from typing import Any, Callable, Iterator, NamedTuple, TypeVar
 
 from . import child, recorders
+from .background import Recorder
 from .child import CheckError
 from .load import Load, LoadProcess, Span
 from .nvml import Device, open_device
 from .plan import PATIENCE_SECONDS, SETTLE_SECONDS, Deadline, Pattern, Plan
-from .recorders import GpmInterval, Recorder
+from .recorders import GpmInterval
 
 T = TypeVar("T")
 
@@ -45,13 +46,13 @@ class Bench:
         self._own_processes = 1
         self._is_taken = False
 
-        self.ring = Recorder("ring", recorders.ring_polls, recorders.RingPoll)
-        self.power = Recorder("power", recorders.power_polls, recorders.PowerPoll)
-        self.throttle = Recorder("throttle", recorders.throttle_polls, recorders.ThrottlePoll)
-        self.processes = Recorder("process", recorders.process_polls, recorders.ProcessPoll)
+        self.ring = self._recorder("ring", recorders.ring_polls, recorders.RingPoll)
+        self.power = self._recorder("power", recorders.power_polls, recorders.PowerPoll)
+        self.throttle = self._recorder("throttle", recorders.throttle_polls, recorders.ThrottlePoll)
+        self.processes = self._recorder("process", recorders.process_polls, recorders.ProcessPoll)
         gpm_source = partial(recorders.gpm_intervals, plan=plan)
-        self.gpm = Recorder("GPM", gpm_source, GpmInterval)
-        self.second_gpm = Recorder("second GPM", gpm_source, GpmInterval)
+        self.gpm = self._recorder("GPM", gpm_source, GpmInterval)
+        self.second_gpm = self._recorder("second GPM", gpm_source, GpmInterval)
         self.recorders: list[Recorder[Any]] = [
             self.ring,
             self.power,
@@ -60,6 +61,11 @@ class Bench:
             self.gpm,
             self.second_gpm,
         ]
+
+    def _recorder(
+        self, name: str, source: Callable[[Device], Iterator[T]], row_type: Callable[..., T]
+    ) -> Recorder[T]:
+        return Recorder(name, partial(recorders.on_device, self.uuid, source), row_type)
 
     def ask(self, work: Callable[[Device], T], seconds: float = PATIENCE_SECONDS) -> T:
         """Runs `work` on the GPU in a new process."""
@@ -72,7 +78,7 @@ class Bench:
 
     def start_recording(self) -> None:
         for recorder in self.recorders:
-            recorder.start(self._folder, self.uuid)
+            recorder.start(self._folder)
         self.settle()
 
     def settle(self) -> None:

@@ -19,6 +19,7 @@ FOREIGN_VARIABLES = (
     "SLURM",
     "SGPU_",
     "CUDA_",
+    "ROCR_",
     "NOTIFY_SOCKET",
     "WATCHDOG_",
     "JOURNAL_STREAM",
@@ -30,7 +31,8 @@ SECONDS_TO_START = 60.0
 
 
 class Daemon:
-    def __init__(self, program: Path, folder: Path, uuid: str, deadline: Deadline) -> None:
+    def __init__(self, program: Path, folder: Path, gpus: list[str], deadline: Deadline) -> None:
+        """`gpus` has a UUID or a device file for each of the numbers that the hooks give."""
         self._program = program
         self._deadline = deadline
         self._log = folder / "daemon.log"
@@ -46,7 +48,7 @@ class Daemon:
             "[slurm]\n"
             f'conf = "{folder}/slurm.conf"\n'
             f'bin_dir = "{no_programs}"\n'
-            f'gpu_map = ["{uuid}"]\n'
+            f"gpu_map = {json.dumps(gpus)}\n"
             "[containers]\n"
             "sockets = []\n"
             "rootless = false\n"
@@ -78,6 +80,14 @@ class Daemon:
     def version(self) -> str:
         return self._run("--version").stdout.strip()
 
+    def gpus(self) -> list[dict[str, Any]]:
+        """The cards from `sgpu gpus --json`."""
+        answer = self._run("gpus", "--json")
+        if answer.returncode:
+            raise CheckError(f"`sgpu gpus` failed: {answer.stderr.strip()}")
+        gpus: list[dict[str, Any]] = json.loads(answer.stdout)["gpus"]
+        return gpus
+
     def start(self) -> None:
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
@@ -100,7 +110,7 @@ class Daemon:
                 raise CheckError(f"The daemon did not start: {answer.stderr.strip()}")
             time.sleep(0.3)
 
-    def hook(self, kind: str, job: int) -> Span:
+    def hook(self, kind: str, job: int, gpu: int = 0) -> Span:
         """Runs `sgpu hook` as Slurm would. The hook read the clock somewhere inside the span."""
         before = time.monotonic()
         answer = self._run(
@@ -110,8 +120,9 @@ class Daemon:
             SLURM_JOB_UID=str(os.getuid()),
             SLURM_JOB_USER="check",
             SLURM_JOB_RESTART_COUNT="0",
-            SLURM_JOB_GPUS="0",
-            CUDA_VISIBLE_DEVICES="0",
+            SLURM_JOB_GPUS=str(gpu),
+            CUDA_VISIBLE_DEVICES=str(gpu),
+            ROCR_VISIBLE_DEVICES=str(gpu),
         )
         span = Span(before, time.monotonic())
         if answer.returncode or answer.stderr:

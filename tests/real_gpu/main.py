@@ -1,4 +1,4 @@
-"""The command line: chooses a GPU, runs the check, prints the steps and saves the file."""
+"""The command line: runs the check for each make of GPU, prints the steps and saves the file."""
 
 from __future__ import annotations
 
@@ -11,24 +11,23 @@ import tempfile
 import time
 from pathlib import Path
 
-from . import child, choose, procedure, results
-from .bench import Bench
+from . import child, procedure, vendors
+from .amd import procedure as amd_procedure
 from .child import CheckError
-from .daemon import Daemon
-from .plan import FULL, SHORT, Deadline
-from .privacy import scrub
-from .report import Step, Steps
-from .steps import mig
+from .plan import FULL, SHORT
+from .results import Results
 
 PASSED, FAILED, NOT_RUN = 0, 1, 2
+CHECKS = {vendors.AMD: amd_procedure.check, vendors.NVIDIA: procedure.check}
 
 
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="tests/real-gpu",
-        description="Checks NVML's readings and sgpu's figures against loads of known duty, on a "
-        "GPU that is not in use. It takes under 8 minutes, and changes no setting.",
-        epilog="Set CUDA_VISIBLE_DEVICES to choose the GPU. The exit status is 0 if no step "
+        description="Checks the driver's readings and sgpu's figures, and changes no setting. On "
+        "an NVIDIA GPU that is not in use, it runs loads of known duty for under 8 minutes. It "
+        "only reads AMD's cards, for about a minute.",
+        epilog="Set CUDA_VISIBLE_DEVICES to choose the NVIDIA GPU. The exit status is 0 if no step "
         "failed, 1 if one did, and 2 if the check could not run. See docs/real-gpu.md.",
     )
     parser.add_argument(
@@ -43,6 +42,9 @@ def _parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument(
         "--short", action="store_true", help="take about a minute, and find only gross errors"
+    )
+    parser.add_argument(
+        "--vendor", choices=CHECKS, help="check only this make (default: each that the node has)"
     )
     return parser.parse_args()
 
@@ -69,7 +71,7 @@ def main() -> int:
 
 
 def _check(arguments: argparse.Namespace, folder: Path) -> int:
-    deadline, steps = Deadline(), Steps()
+    start, results = time.monotonic(), Results()
     program, output = shutil.which(arguments.sgpu), arguments.output
     if not program:
         raise CheckError(
@@ -79,40 +81,37 @@ def _check(arguments: argparse.Namespace, folder: Path) -> int:
     if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
         raise CheckError(f"Cannot write {output}. Name another file with --output.")
 
-    survey, holder = choose.survey(deadline)
-    for reason in survey.passed_over:
-        print(reason)
-    about: dict[str, object] = {"driver": survey.driver, "short": arguments.short}
-    gpu = survey.free
-    if not gpu:
-        if any(each.is_in_mig_mode for each in survey.gpus):
-            with steps.mig.attempt():
-                mig.run(steps.mig, survey.gpus, deadline)
-            _report(output, about, [steps.mig], None, [])
-        raise CheckError("No whole GPU is free, so no load was run. Try again when one is idle.")
-
-    bench = Bench(gpu.uuid, SHORT if arguments.short else FULL, folder, deadline)
-    daemon = Daemon(Path(program).absolute(), folder, gpu.uuid, deadline)
-    about.update(model=gpu.model, sgpu=scrub(daemon.version()))
-    print(f"Checking GPU {gpu.nvml_index}: {gpu.model}, driver {survey.driver}, {about['sgpu']}.")
-    try:
-        procedure.run(steps, bench, daemon, survey, holder)
-    finally:
-        child.stop_all()
-        daemon.stop()
-    about["seconds"] = deadline.seconds_used()
-    _report(output, about, list(steps), bench, daemon.log())
-    return FAILED if any(step.result == "failed" for step in steps) else PASSED
+    plan, obstacles, has_failed = SHORT if arguments.short else FULL, [], False
+    for vendor in [arguments.vendor] if arguments.vendor else vendors.present():
+        (folder / vendor).mkdir()
+        try:
+            CHECKS[vendor](results, Path(program).absolute(), folder / vendor, plan)
+            has_failed |= any(step.result == "failed" for step in results.steps)
+        except CheckError as error:
+            # The other make can still be checked.
+            obstacles.append(str(error))
+    if results.steps:
+        results.facts.update(short=arguments.short, seconds=time.monotonic() - start)
+        _report(output, results)
+    for obstacle in obstacles:
+        print(f"real-gpu: {obstacle}", file=sys.stderr)
+    if has_failed:
+        return FAILED
+    return NOT_RUN if obstacles else PASSED
 
 
-def _report(
-    output: Path, about: dict[str, object], steps: list[Step], bench: Bench | None, log: list[str]
-) -> None:
-    for step in steps:
+def _report(output: Path, results: Results) -> None:
+    results.steps.sort(key=lambda step: int(step.key))
+    for step in results.steps:
         print(f"\n{step.text()}")
-    outcomes = [step.result for step in steps]
+    outcomes = [step.result for step in results.steps]
     counts = [f"{outcomes.count(result)} {result}" for result in ("passed", "failed", "skipped")]
+    if "not judged" in outcomes:
+        counts.append(f"{outcomes.count('not judged')} not judged")
     print(f"\nSteps: {', '.join(counts)}.")
     with output.open("w", encoding="utf-8") as file:
-        results.write(file, about, steps, bench, log)
-    print(f"The results are in {output}. It has no host names, user names, paths or UUIDs.")
+        results.write(file)
+    print(
+        f"The results are in {output}. It has no host names, user names, paths or UUIDs.",
+        flush=True,
+    )

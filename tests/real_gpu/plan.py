@@ -46,9 +46,10 @@ class Plan(NamedTuple):
     gpm_interval: float
     gpm_long_intervals: tuple[float, ...]
     timed_calls: int
+    amd_job_seconds: float
 
 
-# The jobs take 340 s, the other loads 25 s, and the rest 20 to 40 s.
+# On NVIDIA's GPU, the jobs take 340 s, the other loads 25 s, and the rest 20 to 40 s.
 FULL = Plan(
     job_seconds=(20, 60, 5),
     kernel_seconds=3,
@@ -56,6 +57,7 @@ FULL = Plan(
     gpm_interval=1,
     gpm_long_intervals=(60, 300),
     timed_calls=200,
+    amd_job_seconds=60,
 )
 SHORT = Plan(
     job_seconds=(6,),
@@ -64,6 +66,7 @@ SHORT = Plan(
     gpm_interval=0.5,
     gpm_long_intervals=(5, 20),
     timed_calls=10,
+    amd_job_seconds=10,
 )
 
 
@@ -84,19 +87,19 @@ def limits_for(seconds: float) -> Limits:
     return GOAL if seconds >= GOAL_FROM_SECONDS else GROSS
 
 
-class Deadline:
-    """Keeps the whole check under 8 minutes, however slow the driver is."""
+# These leave time to stop processes that hang, and to save the file, within 8 and 4 minutes.
+NVIDIA_SECONDS = 455.0
+AMD_SECONDS = 215.0
 
-    # This leaves time to stop processes that hang, and to save the file.
-    SECONDS = 455.0
+
+class Deadline:
+    """Limits the time of one make's steps, however slow the driver is."""
+
     # Loads end this much earlier, which leaves time to collect the results of those that ran.
     RESERVE_SECONDS = 10.0
 
-    def __init__(self) -> None:
-        self._end = time.monotonic() + self.SECONDS
-
-    def seconds_used(self) -> float:
-        return self.SECONDS - (self._end - time.monotonic())
+    def __init__(self, seconds: float) -> None:
+        self._end = time.monotonic() + seconds
 
     def allow(self, seconds: float = PATIENCE_SECONDS) -> float:
         """How long a wait may take."""

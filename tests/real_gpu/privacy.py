@@ -9,6 +9,7 @@ import socket
 from contextlib import suppress
 
 PATTERNS = (
+    (r"GPU-[0-9a-fA-F]{16}\b", "<uuid>"),
     (r"(?:GPU|MIG)-[0-9a-fA-F]{8}-[0-9a-fA-F-]+", "<uuid>"),
     (r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}", "<uuid>"),
     (r"\b[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.[0-7]\b", "<pci id>"),

@@ -3,18 +3,58 @@
 from __future__ import annotations
 
 from itertools import product
+from pathlib import Path
 from typing import Any
 
+from . import child, choose
 from .bench import Bench
-from .child import Child
+from .child import CheckError, Child
 from .choose import Survey
 from .daemon import Daemon
-from .plan import JOB_PATTERNS, WITHOUT_DAEMON
+from .plan import JOB_PATTERNS, NVIDIA_SECONDS, WITHOUT_DAEMON, Deadline, Plan
+from .privacy import scrub
 from .report import Steps
+from .results import Results, recordings
+from .runs import fetch_runs
 from .steps import cost, energy, gpm, jobs, mig, overhead, processes, readings, ring, throttling
 
 
-def run(steps: Steps, bench: Bench, daemon: Daemon, survey: Survey, holder: Child) -> None:
+def check(results: Results, program: Path, folder: Path, plan: Plan) -> None:
+    """Raises CheckError if no NVIDIA GPU can be loaded."""
+    deadline, steps = Deadline(NVIDIA_SECONDS), Steps()
+    survey, holder = choose.survey(deadline)
+    for reason in survey.passed_over:
+        print(reason)
+    results.facts["driver"] = survey.driver
+    gpu = survey.free
+    if not gpu:
+        if any(each.is_in_mig_mode for each in survey.gpus):
+            with steps.mig.attempt():
+                mig.run(steps.mig, survey.gpus, deadline)
+            results.steps.append(steps.mig)
+        raise CheckError("No whole GPU is free, so no load was run. Try again when one is idle.")
+
+    bench = Bench(gpu.uuid, plan, folder, deadline)
+    daemon = Daemon(program, folder, [gpu.uuid], deadline)
+    version = scrub(daemon.version())
+    print(f"Checking GPU {gpu.nvml_index}: {gpu.model}, driver {survey.driver}, {version}.")
+    try:
+        _run(steps, bench, daemon, survey, holder)
+    finally:
+        child.stop_all()
+        daemon.stop()
+    results.steps.extend(steps)
+    results.facts.update(
+        model=gpu.model,
+        sgpu=version,
+        daemon_log=[scrub(line) for line in daemon.log()],
+        loads=[{**load._asdict(), "pattern": load.pattern._asdict()} for load in bench.loads],
+        jobs=[{"name": job.name, "prolog": job.prolog, "epilog": job.epilog} for job in bench.jobs],
+        recordings=recordings(bench.recorders),
+    )
+
+
+def _run(steps: Steps, bench: Bench, daemon: Daemon, survey: Survey, holder: Child) -> None:
     # The context comes first, so that other programs see at once that the GPU is taken.
     with steps.jobs.attempt():
         bench.load_process()
@@ -90,6 +130,6 @@ def _run_jobs(steps: Steps, bench: Bench, daemon: Daemon) -> dict[int, dict[str,
             jobs.run_job(step, bench, started, number, pattern, seconds)
     with step.attempt():
         bench.settle()
-    runs = jobs.fetch_runs(step, bench, daemon)
+    runs = fetch_runs(step, daemon, [job.number for job in bench.jobs if job.prolog and job.epilog])
     daemon.stop()
     return runs

@@ -5,37 +5,34 @@ from __future__ import annotations
 import json
 import math
 import platform
-from typing import Any, TextIO
+from typing import Any, Iterable, TextIO
 
-from .bench import Bench
-from .privacy import scrub
-from .recorders import Recorder
+from .background import Recorder
 from .report import Step
 
 FORMAT = 1
 
 
-def write(
-    file: TextIO, about: dict[str, object], steps: list[Step], bench: Bench | None, log: list[str]
-) -> None:
-    document = {
-        "format": FORMAT,
-        **about,
-        "python": platform.python_version(),
-        "processor": platform.machine(),
-        "steps": {step.key: step.for_file() for step in steps},
-        "daemon_log": [scrub(line) for line in log],
-        **(_raw(bench) if bench else {}),
-    }
-    json.dump(_rounded(document), file, separators=(",", ":"))
-    file.write("\n")
+class Results:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        # These are saved as they are, so every message in them must have been scrubbed.
+        self.facts: dict[str, object] = {}
+
+    def write(self, file: TextIO) -> None:
+        document = {
+            "format": FORMAT,
+            "python": platform.python_version(),
+            "processor": platform.machine(),
+            "steps": {step.key: step.for_file() for step in self.steps},
+            **self.facts,
+        }
+        json.dump(_rounded(document), file, separators=(",", ":"))
+        file.write("\n")
 
 
-def _raw(bench: Bench) -> dict[str, object]:
-    loads = [{**load._asdict(), "pattern": load.pattern._asdict()} for load in bench.loads]
-    jobs = [{"name": job.name, "prolog": job.prolog, "epilog": job.epilog} for job in bench.jobs]
-    recordings = {recorder.name: _table(recorder) for recorder in bench.recorders}
-    return {"loads": loads, "jobs": jobs, "recordings": recordings}
+def recordings(recorders: Iterable[Recorder[Any]]) -> dict[str, object]:
+    return {recorder.name: _table(recorder) for recorder in recorders}
 
 
 def _table(recorder: Recorder[Any]) -> dict[str, object]:

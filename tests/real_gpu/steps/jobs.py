@@ -12,23 +12,8 @@ from ..daemon import Daemon
 from ..load import Span
 from ..plan import GOAL, GOAL_FROM_SECONDS, JOB_MARGIN_SECONDS, Pattern, limits_for
 from ..report import Step, shown
+from ..runs import MOST_UNMEASURED_SECONDS, unmeasured_seconds
 from . import energy
-
-# These are the fields of `sgpu job --json` that go into the file.
-SAVED_FIELDS = (
-    "gpu_seconds",
-    "measured_gpu_seconds",
-    "gauge_gpu_seconds",
-    "utilization_percent",
-    "graphics_percent",
-    "sm_percent",
-    "energy_joules",
-    "power_watts",
-    "memory_peak_mib",
-)
-# sgpu may get a job's last samples only at its next poll.
-SECONDS_FOR_LAST_SAMPLES = 12.0
-MOST_UNMEASURED_SECONDS = 1.0
 
 
 def run_job(
@@ -53,26 +38,6 @@ def run_job(
         epilog = hook("epilog")
     end = epilog.middle if epilog else time.monotonic()
     bench.jobs.append(Job(number, seconds, prolog, epilog, Span(start, end), load))
-
-
-def fetch_runs(step: Step, bench: Bench, daemon: Daemon) -> dict[int, dict[str, Any]]:
-    """A query makes the daemon poll, so none is made until all jobs have ended."""
-    numbers = [job.number for job in bench.jobs if job.prolog and job.epilog]
-    runs = {}
-    with step.attempt():
-        until = time.monotonic() + SECONDS_FOR_LAST_SAMPLES
-        while numbers and _unmeasured_seconds(daemon.ended_run(numbers[-1])) > 0.01:
-            if time.monotonic() > until:
-                break
-            time.sleep(0.5)
-        for number in numbers:
-            run = daemon.ended_run(number)
-            runs[number] = {field: run.get(field) for field in SAVED_FIELDS}
-    return runs
-
-
-def _unmeasured_seconds(run: dict[str, Any]) -> float:
-    return float((run["gpu_seconds"] or 0) - (run["measured_gpu_seconds"] or 0))
 
 
 def compare(step: Step, bench: Bench, runs: dict[int, dict[str, Any]]) -> None:
@@ -137,8 +102,8 @@ def _compare_job(
     limits, the_job = limits_for(job.planned_seconds), f'the job "{job.name}"'
     if abs((run["gpu_seconds"] or 0) - job.span.seconds) > hook_seconds + 0.1:
         step.fail(f"sgpu gives {run['gpu_seconds']} s for {the_job}, not {job.span.seconds:.1f}.")
-    if _unmeasured_seconds(run) > MOST_UNMEASURED_SECONDS:
-        step.fail(f"sgpu did not measure {_unmeasured_seconds(run):.1f} s of {the_job}.")
+    if unmeasured_seconds(run) > MOST_UNMEASURED_SECONDS:
+        step.fail(f"sgpu did not measure {unmeasured_seconds(run):.1f} s of {the_job}.")
     if points is None:
         step.fail(f"sgpu has no utilization for {the_job}.")
     elif abs(points) > limits.utilization_points + unsure_points:
