@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from statistics import fmean
+from statistics import fmean, median
 from typing import NamedTuple, Sequence, Tuple
 
 from ..load import Span
@@ -51,8 +51,15 @@ def slope(points: Points) -> Estimate | None:
     centred = [(at - mean_time, value - mean_value) for at, value in points]
     spread = sum(at * at for at, _ in centred)
     rate = sum(at * value for at, value in centred) / spread
-    residual = sum((value - rate * at) ** 2 for at, value in centred) / (len(points) - 2)
-    return Estimate(rate, STANDARD_ERRORS * math.sqrt(residual / spread))
+    # An error near either end tilts the line most, so it counts for more.
+    variance = sum((at * (value - rate * at)) ** 2 for at, value in centred) / spread**2
+    return Estimate(rate, STANDARD_ERRORS * math.sqrt(variance))
+
+
+def quick_reads(totals: Sequence[tuple[Span, float]]) -> list[tuple[Span, float]]:
+    """The faster half of the reads, whose moments are known best."""
+    usual = median(read.seconds for read, _ in totals) if totals else 0
+    return [(read, total) for read, total in totals if read.seconds <= usual]
 
 
 def growth(totals: Sequence[tuple[Span, float]], window: Span) -> Estimate | None:

@@ -27,7 +27,8 @@ def judge(step: Step, watch: Watch) -> None:
 def _judge_clock(step: Step, watch: Watch, clock: str) -> None:
     per_second, count, expected, unit = CLOCKS[clock]
     totals = watch.totals(clock)
-    speed = estimates.slope([(read.middle, total / per_second) for read, total in totals])
+    quick = estimates.quick_reads(totals)
+    speed = estimates.slope([(read.middle, total / per_second) for read, total in quick])
     if not speed:
         step.cannot_judge(f"{watch.name} gave too few readings of its {clock}.")
         return
