@@ -55,6 +55,8 @@ def check(results: Results, program: Path, folder: Path, plan: Plan) -> None:
             devices.describe(steps.topology, found)
         _take_snapshots(steps.reads, watches, deadline)
         _record_and_judge(steps, watches, daemon, folder, plan, deadline)
+        with steps.pairs.attempt():
+            pairs.judge(steps.pairs, watches, sees_every_card=not found.refused_nodes)
     finally:
         child.stop_all()
         daemon.stop()
@@ -125,8 +127,6 @@ def _record_and_judge(
         recorder.finish()
 
     _judge_cards(steps, watches)
-    with steps.pairs.attempt():
-        pairs.judge(steps.pairs, watches)
     with steps.listing.attempt():
         if listed is not None:
             listing.judge(steps.listing, watches, listed)
@@ -139,17 +139,18 @@ def _record_and_judge(
 
 
 def _judge_cards(steps: AmdSteps, watches: list[Watch]) -> None:
-    for step, judge in (
-        (steps.tables, tables.judge),
-        (steps.reads, reads.judge),
-        (steps.clocks, clocks.judge),
-        (steps.busy, busy.judge),
-        (steps.energy, energy.judge),
-    ):
-        for watch in watches:
+    for watch in watches:
+        for step, judge in ((steps.tables, tables.judge), (steps.reads, reads.judge)):
             with step.attempt(watch.name):
-                if watch.why_unseen:
-                    step.cannot_judge(watch.why_unseen)
+                judge(step, watch)
+        for step, judge in (
+            (steps.clocks, clocks.judge),
+            (steps.busy, busy.judge),
+            (steps.energy, energy.judge),
+        ):
+            with step.attempt(watch.name):
+                if watch.why_no_counters:
+                    step.cannot_judge(watch.why_no_counters)
                 else:
                     judge(step, watch)
     with steps.partitions.attempt():

@@ -22,6 +22,8 @@ PAUSE_SECONDS = (0.05, 0.15)
 PROCESSES_EVERY_SECONDS = 1.0
 READS_OF_EACH_FILE = 5
 MICRO, MILLI = 1e6, 1e3
+# The driver gives these errors for a sensor that a card does not have.
+ABSENT = ("ENOENT", "EOPNOTSUPP", "ENOTSUP", "EINVAL")
 
 
 class TimedRead(NamedTuple):

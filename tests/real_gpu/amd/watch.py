@@ -48,6 +48,15 @@ class Watch:
         return None if self.snapshot else f"{self.name} sleeps, so its sensors were not read."
 
     @property
+    def why_no_counters(self) -> str | None:
+        """Like `why_unseen`, and also for a table that is there but is refused or damaged."""
+        if self.snapshot and not self.table:
+            error = self.snapshot.reads["gpu_metrics"].error
+            if error not in readings.ABSENT:
+                return f"The table of {self.name} cannot be read: see step {14 if error else 13}."
+        return self.why_unseen
+
+    @property
     def has_slept(self) -> bool:
         return any(poll.is_asleep for poll in self.recorder.rows)
 

@@ -96,7 +96,9 @@ def judge(step: Step, watches: list[Watch], job: Job) -> None:
         f"{shown(percent.value if percent else None)}% and "
         f"{shown(joules.value if joules else None, '.0f')} J by the files."
     )
-    if percent and percent.value >= BUSY_PERCENT:
+    if not percent:
+        step.cannot_judge(line)
+    elif percent.value >= BUSY_PERCENT:
         step.confirm(line)
     else:
         step.cannot_judge(f"{line} Only a busy device can confirm the utilization.")

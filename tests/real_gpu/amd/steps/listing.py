@@ -26,16 +26,20 @@ def judge(step: Step, watches: list[Watch], listed: list[dict[str, Any]]) -> Non
             step.fail(f"sgpu does not list {watch.name}.")
         else:
             comparison = Comparison(step, "sgpu", watch.name)
-            _compare_identity(comparison, watch, gpu)
+            _compare_identity(comparison, watches, watch, gpu)
             _compare_readings(comparison, watches, watch, gpu)
             step.confirm(f"{watch.name}: {comparison.agreeing} figures agree.")
 
 
-def _compare_identity(comparison: Comparison, watch: Watch, gpu: dict[str, Any]) -> None:
+def _compare_identity(
+    comparison: Comparison, watches: list[Watch], watch: Watch, gpu: dict[str, Any]
+) -> None:
     card, parts = watch.card, gpu["mig_instances"]
     if card.model:
         comparison.same("name", gpu["name"], card.model)
-    if card.unique_id and int(card.unique_id, 16):
+    # sgpu names a card by its place if its id is missing, or is also that of another card.
+    is_unique = [each.card.unique_id for each in watches].count(card.unique_id) == 1
+    if card.unique_id and int(card.unique_id, 16) and is_unique:
         comparison.same("UUID", gpu["uuid"], f"GPU-{card.unique_id}")
     comparison.rounded("total memory", gpu["memory_total_mib"], card.memory_mib)
     nodes = card.nodes if card.is_partitioned else []

@@ -10,7 +10,7 @@ from ...report import Step
 from ..watch import Watch, first_die
 
 
-def judge(step: Step, watches: list[Watch]) -> None:
+def judge(step: Step, watches: list[Watch], sees_every_card: bool) -> None:
     dies = [watch for watch in watches if watch.is_mi250]
     if not dies:
         step.skip("No card is an MI250 or MI250X.")
@@ -18,6 +18,8 @@ def judge(step: Step, watches: list[Watch]) -> None:
         first = first_die(dies, die)
         if die.why_unseen:
             step.cannot_judge(die.why_unseen)
+        elif not first and not sees_every_card:
+            step.cannot_judge(f"The other die of {die.name} may be hidden from this job.")
         elif not first:
             step.fail(f"The other die of {die.name} cannot be found, so it has no energy in sgpu.")
         elif first is die:

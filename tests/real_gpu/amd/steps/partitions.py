@@ -26,8 +26,8 @@ def judge(step: Step, watches: list[Watch]) -> None:
 
 
 def _judge_card(step: Step, watch: Watch) -> None:
-    if watch.why_unseen:
-        step.cannot_judge(watch.why_unseen)
+    if watch.why_no_counters:
+        step.cannot_judge(watch.why_no_counters)
         return
     card, each = watch.card, watch.card.nodes[0].dies
     means = [watch.percent_by_ticks(watch.die_totals(die)) for die in range(card.partitions * each)]

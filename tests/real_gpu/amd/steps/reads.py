@@ -5,22 +5,24 @@ from __future__ import annotations
 from statistics import median
 
 from ...report import Step
+from ..readings import ABSENT
 from ..watch import Watch
 
 # sgpu's daemon waits this long for all the readings of a card.
 DAEMON_WAITS_SECONDS = 1.5
-# The driver gives these for a sensor that a card does not have.
-ABSENT = ("ENOENT", "EOPNOTSUPP", "ENOTSUP", "EINVAL")
 
 
 def judge(step: Step, watch: Watch) -> None:
-    reads = watch.snapshot.reads if watch.snapshot else {}
+    if not watch.snapshot:
+        step.cannot_judge(f"{watch.name} gave no readings.")
+        return
+    reads = watch.snapshot.reads
     step.data[watch.name] = {name: read._asdict() for name, read in reads.items()}
     if watch.recorder.failure:
         step.fail(watch.recorder.failure)
-    for name, read in reads.items():
-        if read.error and read.error not in ABSENT:
-            step.fail(f"A read of {name} of {watch.name} gives {read.error}.")
+    for error in sorted({read.error for read in reads.values() if read.error} - set(ABSENT)):
+        refused = [name for name, read in reads.items() if read.error == error]
+        step.fail(f"{watch.name} gives {error} for {', '.join(refused)}.")
 
     usual = {name: median(read.seconds) for name, read in reads.items() if read.seconds}
     if not usual:

@@ -10,7 +10,10 @@ from ..watch import Watch
 def judge(step: Step, watch: Watch) -> None:
     raw = watch.snapshot.raw_table if watch.snapshot else None
     if raw is None:
-        step.skip(f"{watch.name} gives no table, so sgpu uses its gauges.")
+        if watch.why_no_counters:
+            step.cannot_judge(watch.why_no_counters)
+        else:
+            step.skip(f"{watch.name} has no table, so sgpu uses its gauges.")
         return
     step.data[watch.name] = {"hex": raw.hex()}
     decoded = table.decode(raw)
