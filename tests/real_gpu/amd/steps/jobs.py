@@ -67,7 +67,7 @@ def judge(step: Step, watches: list[Watch], job: Job) -> None:
     if watch.has_slept:
         step.cannot_judge(f"{job.name} slept, so the check has no readings to compare.")
         return
-    share = _share(job)
+    share = _share(watches, job)
     hook_seconds = (job.prolog.seconds + job.epilog.seconds) / 2
     if abs((run["gpu_seconds"] or 0) / share - job.span.seconds) > hook_seconds + 0.1:
         expected = share * job.span.seconds
@@ -104,10 +104,13 @@ def judge(step: Step, watches: list[Watch], job: Job) -> None:
         step.cannot_judge(f"{line} Only a busy device can confirm the utilization.")
 
 
-def _share(job: Job) -> float:
-    """In CPX mode the table says how many dies there are, since the topology may lack some."""
+def _share(watches: list[Watch], job: Job) -> float:
+    """In CPX mode the topology may lack some dies, so the table and like cards are counted too."""
     card, table = job.watch.card, job.watch.table
-    return 1 / max(card.partitions, table.dies if table and card.mode == "CPX" else 0)
+    if card.mode != "CPX":
+        return 1 / card.partitions
+    alike = [each.card for each in watches if each.card.device_id == card.device_id]
+    return 1 / max(table.dies if table else 0, *(each.partitions for each in alike))
 
 
 def _utilization(job: Job) -> Estimate | None:

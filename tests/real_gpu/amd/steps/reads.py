@@ -14,7 +14,9 @@ DAEMON_WAITS_SECONDS = 1.5
 
 def judge(step: Step, watch: Watch) -> None:
     if not watch.snapshot:
-        step.cannot_judge(f"{watch.name} gave no readings.")
+        # A card that cannot be read has already failed this step.
+        if not watch.is_unreadable:
+            step.cannot_judge(f"{watch.why_unseen}")
         return
     reads = watch.snapshot.reads
     step.data[watch.name] = {name: read._asdict() for name, read in reads.items()}
