@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::inventory::Inventory;
 use super::run_evidence::RunEvidence;
 use crate::model::{
-    Device, DeviceId, GpuIndex, HardwareEvent, HardwareEventKind, RecordId, Span, UnixMs, Xid,
+    Device, DeviceId, GpuIndex, HardwareEvent, HardwareEventKind, RecordId, Span, UnixMs, Vendor,
+    Xid,
 };
 
 /// The MIG instances that an XID names, or else its card.
@@ -31,13 +32,16 @@ pub struct CardPresence {
     pub lost_indexes: Vec<GpuIndex>,
     /// The driver counts no other cards than those that were read.
     pub is_complete: bool,
+    /// The makes of which that is true, even if another make's driver has failed.
+    pub complete_makes: Vec<Vendor>,
 }
 
 impl CardPresence {
     /// True if a card that was not read is lost, and not only late.
     fn shows_loss_of(&self, card: &Device) -> bool {
         let is_named = card.index.is_some_and(|index| self.lost_indexes.contains(&index));
-        card.uuid.is_some() && (is_named || self.is_complete)
+        let is_make_complete = card.vendor.is_some_and(|make| self.complete_makes.contains(&make));
+        card.uuid.is_some() && (is_named || self.is_complete || is_make_complete)
     }
 }
 
@@ -122,7 +126,12 @@ mod tests {
         inventory.observe(&cards(&[("a", 0, 0)]), CardsRead::All, &GresConf::default(), UnixMs(0));
         let mut lost = LostCards::default();
         let mut poll = |now: i64, read_at, lost_indexes| {
-            let presence = CardPresence { read_at, lost_indexes, is_complete: false };
+            let presence = CardPresence {
+                read_at,
+                lost_indexes,
+                is_complete: false,
+                complete_makes: Vec::new(),
+            };
             let since_last_poll = Span::new(UnixMs(now - 5000), UnixMs(now));
             lost.observe(&presence, &inventory, std::iter::empty(), since_last_poll)
         };

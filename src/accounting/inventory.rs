@@ -17,6 +17,10 @@ pub struct Inventory {
     pub card_numbers: BTreeMap<DeviceId, CardNumber>,
 }
 
+fn has_amd_partitions(card: &CardReading) -> bool {
+    card.vendor == Vendor::Amd && card.instances.as_ref().is_some_and(|all| !all.is_empty())
+}
+
 impl Inventory {
     pub fn present(&self) -> impl Iterator<Item = &Device> {
         self.devices.iter().filter(|device| device.is_present())
@@ -117,8 +121,15 @@ impl Inventory {
             });
         }
         self.missing.retain(|id| !seen.contains(id));
-        if cards_read == CardsRead::All {
-            self.update_missing(&seen, readings, conf, now);
+        match cards_read {
+            CardsRead::All => self.update_missing(&seen, readings, conf, now),
+            CardsRead::AllOf(make) => {
+                // The other make's cards stay as they are.
+                let others = self.cards().filter(|card| card.vendor.is_some_and(|own| own != make));
+                seen.extend(others.map(|card| card.id));
+                self.update_missing(&seen, readings, conf, now);
+            }
+            CardsRead::OnlySome => {}
         }
     }
 
@@ -138,7 +149,7 @@ impl Inventory {
         let spare_slots = listed_cards(conf).len().saturating_sub(filled);
         let is_surplus =
             |device: &Device| missing.iter().skip(spare_slots).any(|id| device.card() == *id);
-        if filled > seen.len() {
+        if readings.iter().any(has_amd_partitions) {
             // These placeholders stood for partitions, so they never were cards.
             for device in self.devices.iter_mut().filter(|device| device.uuid.is_none()) {
                 if is_surplus(device) {

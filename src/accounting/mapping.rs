@@ -93,14 +93,17 @@ impl<'a> GpuMap<'a> {
         known_order: Option<RsmiOrder>,
     ) -> Option<(&'a Device, MappedBy)> {
         let in_order = |order: RsmiOrder| self.rsmi_list(order)?.get(index).copied();
-        if let Some(order) = known_order {
-            return Some((in_order(order)?, MappedBy::GresConf));
-        }
-        let device = in_order(RsmiOrder::PciAddress)?;
+        let device = in_order(known_order.unwrap_or(RsmiOrder::PciAddress))?;
+        let found = self.detectable(Vendor::Amd);
+        let has_partitions = found.iter().any(|device| device.parent.is_some());
+        // slurmd made its list when it started. Another count shows that partitions have changed.
+        let listed = self.conf.gpus.len();
+        let is_list_current =
+            if has_partitions { found.len() == listed } else { found.len() >= listed };
         // Some versions of the library list the partitions of a card wrongly.
-        let has_partitions = (self.inventory.present())
-            .any(|device| device.vendor == Some(Vendor::Amd) && device.parent.is_some());
-        let is_certain = !has_partitions && in_order(RsmiOrder::CardNumber) == Some(device);
+        let is_order_certain = known_order.is_some()
+            || (!has_partitions && in_order(RsmiOrder::CardNumber) == Some(device));
+        let is_certain = is_list_current && is_order_certain;
         Some((device, if is_certain { MappedBy::GresConf } else { MappedBy::Assumed }))
     }
 

@@ -149,6 +149,25 @@ fn the_file_of_a_partitioned_card_means_its_first_partition() {
 }
 
 #[test]
+fn a_learnt_order_is_only_assumed_once_the_partitions_have_changed() {
+    let mut inventory = Inventory::default();
+    let readings = amd_cards(&[("a", 128, 1, 2), ("b", 136, 2, 0)]);
+    inventory.observe(&readings, CardsRead::All, &GresConf::default(), UnixMs(1));
+    for (listed, expected) in
+        [(3, MappedBy::GresConf), (2, MappedBy::Assumed), (4, MappedBy::Assumed)]
+    {
+        let conf = GresConf {
+            gpus: vec![SlurmGpu::default(); listed],
+            detect: Some(DetectionOrder::Rsmi(Some(RsmiOrder::PciAddress))),
+            ..GresConf::default()
+        };
+        let map =
+            GpuMap { inventory: &inventory, conf: &conf, setting: &[], mig_interleaved: false };
+        assert_eq!(map.at(SlurmIndex(1)).unwrap().1, expected, "{listed}");
+    }
+}
+
+#[test]
 fn a_node_with_both_makes_is_numbered_by_what_slurm_uses() {
     let mut readings = [cards(&[("n", 0, 0)]), amd_cards(&[("a", 128, 0, 0)])].concat();
     readings[1].index = GpuIndex(1);

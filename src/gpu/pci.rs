@@ -11,8 +11,10 @@ const DEVICES: &str = "/sys/bus/pci/devices";
 const NVIDIA_ID: &str = "0x10de";
 const AMD_ID: &str = "0x1002";
 const DISPLAY_CLASS: &str = "0x03";
-/// AMD's cards for data centres have these classes. Its display adapters do not.
-const ACCELERATOR_CLASSES: [&str; 2] = ["0x0380", "0x1200"];
+/// MI300 and later have this class.
+const ACCELERATOR_CLASS: &str = "0x1200";
+/// MI100 and MI200 have the class of a display adapter, so they are known by their ids.
+const OLDER_ACCELERATORS: [&str; 6] = ["0x738c", "0x738e", "0x7408", "0x740c", "0x740f", "0x7410"];
 /// A card with one of these drivers belongs to a virtual machine, or only drives a display.
 const OTHER_DRIVERS: [&str; 2] = ["vfio-pci", "nouveau"];
 
@@ -45,48 +47,64 @@ impl fmt::Display for PciAddress {
     }
 }
 
-/// Returns the name of the driver of each such device on the bus. It is empty if there is none.
-fn drivers_of(vendor_id: &str, classes: &[&str]) -> Vec<String> {
-    let mut drivers = Vec::new();
-    for entry in fs::read_dir(DEVICES).into_iter().flatten().flatten() {
-        let text = |file: &str| fs::read_to_string(entry.path().join(file)).unwrap_or_default();
-        if text("vendor").trim() == vendor_id
-            && classes.iter().any(|class| text("class").starts_with(class))
-        {
-            let link = fs::read_link(entry.path().join("driver")).unwrap_or_default();
-            drivers.push(link.file_name().unwrap_or_default().to_string_lossy().into_owned());
-        }
-    }
-    drivers
+/// A device on the bus. The ids are as sysfs spells them.
+struct BusDevice {
+    id: String,
+    class: String,
+    /// It is empty if no driver has taken the device.
+    driver: String,
 }
 
-fn has_device(vendor_id: &str, classes: &[&str]) -> bool {
-    drivers_of(vendor_id, classes).iter().any(|driver| !OTHER_DRIVERS.contains(&driver.as_str()))
+/// Lists a maker's devices, except those that one of [`OTHER_DRIVERS`] has taken.
+fn devices_of(vendor_id: &str) -> Vec<BusDevice> {
+    let mut devices = Vec::new();
+    for entry in fs::read_dir(DEVICES).into_iter().flatten().flatten() {
+        let text = |file: &str| fs::read_to_string(entry.path().join(file)).unwrap_or_default();
+        if text("vendor").trim() != vendor_id {
+            continue;
+        }
+        let link = fs::read_link(entry.path().join("driver")).unwrap_or_default();
+        let driver = link.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        if !OTHER_DRIVERS.contains(&driver.as_str()) {
+            devices.push(BusDevice { id: text("device"), class: text("class"), driver });
+        }
+    }
+    devices
+}
+
+fn nvidia_cards() -> impl Iterator<Item = BusDevice> {
+    devices_of(NVIDIA_ID).into_iter().filter(|device| device.class.starts_with(DISPLAY_CLASS))
 }
 
 /// Counts the cards that NVIDIA's driver has taken, even if NVML does not answer.
 pub fn nvidia_card_count() -> u32 {
-    let drivers = drivers_of(NVIDIA_ID, &[DISPLAY_CLASS]);
-    drivers.iter().filter(|driver| *driver == "nvidia").count() as u32
+    nvidia_cards().filter(|card| card.driver == "nvidia").count() as u32
 }
 
-fn has_amd_gpu() -> bool {
-    topology::has_gpu() || has_device(AMD_ID, &ACCELERATOR_CLASSES)
+/// These cards are worth a warning even while their driver is not loaded.
+fn has_amd_accelerator() -> bool {
+    devices_of(AMD_ID).iter().any(|device| {
+        device.class.starts_with(ACCELERATOR_CLASS)
+            || OLDER_ACCELERATORS.contains(&device.id.trim())
+    })
 }
 
 /// Returns true if the machine has a GPU, even one that cannot be read now.
 pub fn machine_has_gpus() -> bool {
-    Path::new("/dev/nvidia0").exists() || has_amd_gpu()
+    Path::new("/dev/nvidia0").exists() || topology::has_separate_card() || has_amd_accelerator()
 }
 
-/// Returns the makes whose drivers are worth asking. Without AMD's cards that is always NVIDIA,
-/// whose GPUs need not be on the PCI bus.
+/// Returns the makes whose drivers are worth asking. Without AMD's GPUs that is always NVIDIA,
+/// whose GPUs need not be on the PCI bus. Beside NVIDIA's cards, a CPU's own graphics is left out.
 pub fn vendors() -> Vec<Vendor> {
-    if !has_amd_gpu() {
+    let has_amd_card = topology::has_separate_card() || has_amd_accelerator();
+    if !has_amd_card && !topology::has_gpu() {
         vec![Vendor::Nvidia]
-    } else if has_device(NVIDIA_ID, &[DISPLAY_CLASS]) {
+    } else if nvidia_cards().next().is_none() {
+        vec![Vendor::Amd]
+    } else if has_amd_card {
         vec![Vendor::Nvidia, Vendor::Amd]
     } else {
-        vec![Vendor::Amd]
+        vec![Vendor::Nvidia]
     }
 }

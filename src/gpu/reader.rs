@@ -9,7 +9,7 @@ use super::pci;
 use super::protocol::PollReason;
 use super::vendor_reader::VendorReader;
 use crate::config;
-use crate::model::{CardDetails, CardReading, CardsRead, GpuIndex, GpuUuid, Vendor, Xid};
+use crate::model::{CardDetails, CardReading, CardsRead, GpuIndex, GpuUuid, GresConf, Vendor, Xid};
 
 /// How long a command waits for the driver to start. The daemon never waits.
 const MAX_WAIT: Duration = Duration::from_secs(15);
@@ -20,6 +20,8 @@ pub struct Round {
     pub cards: Vec<CardReading>,
     /// Every card that the drivers know was read.
     pub complete: bool,
+    /// The makes of which that is true. On a node with both, one driver can fail alone.
+    pub complete_makes: Vec<Vendor>,
     pub driver_has_no_cards: bool,
     pub lost: Vec<LostCard>,
     pub xids: Vec<Xid>,
@@ -28,8 +30,14 @@ pub struct Round {
 }
 
 impl Round {
-    pub fn cards_read(&self) -> CardsRead {
-        if self.complete { CardsRead::All } else { CardsRead::OnlySome }
+    pub fn cards_read(&self, conf: &GresConf) -> CardsRead {
+        let is_the_only_one_used =
+            |make: Vendor| Vendor::ALL.iter().all(|other| *other == make || !conf.may_use(*other));
+        match self.complete_makes[..] {
+            _ if self.complete => CardsRead::All,
+            [make] if is_the_only_one_used(make) => CardsRead::AllOf(make),
+            _ => CardsRead::OnlySome,
+        }
     }
 
     /// Adds another make's round, whose cards are numbered from `first_index`.
@@ -40,6 +48,7 @@ impl Round {
         }
         self.complete = (self.complete || self.driver_has_no_cards) && other.complete;
         self.driver_has_no_cards &= other.driver_has_no_cards;
+        self.complete_makes.extend(other.complete_makes);
         self.cards.extend(other.cards);
         self.lost.extend(other.lost);
         self.xids.extend(other.xids);
@@ -63,6 +72,8 @@ pub struct GpuReader {
     amd: Option<VendorReader>,
     /// AMD's cards keep their indexes by this, whether or not NVML has started.
     nvidia_cards_on_bus: u32,
+    /// The generation of AMD's topology when the makes were last chosen.
+    amd_generation: Option<u64>,
     settings: config::Gpu,
     mode: ReaderMode,
 }
@@ -82,6 +93,7 @@ impl GpuReader {
             nvidia: None,
             amd: None,
             nvidia_cards_on_bus: 0,
+            amd_generation: None,
             settings: settings.clone(),
             mode,
         };
@@ -90,6 +102,7 @@ impl GpuReader {
     }
 
     fn choose_vendors(&mut self) {
+        self.amd_generation = topology::generation();
         let vendors = pci::vendors();
         let new = |vendor: Vendor| VendorReader::new(vendor, &self.settings, self.mode);
         if vendors.contains(&Vendor::Amd) {
@@ -114,7 +127,7 @@ impl GpuReader {
 
     pub fn poll(&mut self, reason: PollReason) -> Round {
         // AMD's driver can be loaded after the daemon has started.
-        if self.amd.is_none() && topology::has_gpu() {
+        if self.amd.is_none() && topology::generation() != self.amd_generation {
             self.choose_vendors();
         }
         // AMD's cards come first, since NVIDIA's wait for their energy counters at a boundary.

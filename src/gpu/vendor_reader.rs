@@ -91,6 +91,9 @@ impl VendorReader {
                 }
             }
         }
+        if round.complete {
+            round.complete_makes.push(self.vendor);
+        }
         self.history.add_xids(&mut round);
         round
     }

@@ -34,6 +34,8 @@ pub struct CardReading {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum CardsRead {
     All,
+    /// All cards of this make, which is the only one that Slurm can give out.
+    AllOf(Vendor),
     OnlySome,
 }
 

@@ -11,7 +11,7 @@ use crate::config::Idle;
 use crate::model::action::{ActionKind, PolicyAction};
 use crate::model::query::{ActionsQuery, ReplayQuery, RunFilter, Scope};
 use crate::model::{Millis, Run, Span, UnixMs};
-use crate::policy::idle::{self, CardFacts, IdleRules, RecordedRun};
+use crate::policy::idle::{self, IdleRules, PowerLimits, RecordedRun};
 use crate::slurm::hostlist;
 use crate::wire::v1::routes;
 
@@ -76,7 +76,7 @@ impl Query for ReplayQuery {
         }
         warnings.extend(unmatched_exemptions(context)?);
 
-        let card_facts = records.card_facts()?;
+        let power_limits = records.power_limits()?;
         let filter = RunFilter {
             scope: self.scope.clone(),
             window: Some(self.window),
@@ -86,7 +86,7 @@ impl Query for ReplayQuery {
         let mut actions = Vec::new();
         for run in records.runs(&filter)? {
             let rules = rules(&idle::replay_settings(self, config, run.job.partition.as_deref()))?;
-            actions.extend(replay_run(records, &rules, &run, &card_facts)?);
+            actions.extend(replay_run(records, &rules, &run, &power_limits)?);
         }
         actions.retain(|action| self.window.contains(action.at));
         actions.retain(|action| self.with_spared || action.kind != ActionKind::Spared);
@@ -103,7 +103,7 @@ fn replay_run(
     records: &VisibleRecords,
     rules: &IdleRules,
     run: &VisibleRun,
-    card_facts: &CardFacts,
+    power_limits: &PowerLimits,
 ) -> Result<Vec<PolicyAction>> {
     let Some(warn_after) = rules.settings.warn_after else { return Ok(Vec::new()) };
     if run.elapsed < warn_after {
@@ -117,7 +117,7 @@ fn replay_run(
         let span = Span::new(run.start.at, run.start.at + run.elapsed);
         RecordedRun { run, nodes: nodes_of(run), gpus: records.gpu_histories(run, span)? }
     };
-    card_facts.fill_in(&mut recorded.gpus);
+    power_limits.fill_in(&mut recorded.gpus);
     let Some(idle_span) = recorded.idle_span(warn_after) else { return Ok(Vec::new()) };
     Ok(recorded.actions(rules, &records.other_work(run, idle_span)?))
 }

@@ -59,7 +59,7 @@ pub fn plan(path: &Path, config: &Config) -> Result<Option<PlannedFile>> {
 fn find_correction(files: &[String], gres: &GresConf, config: &Config) -> Result<MapCorrection> {
     let round = GpuReader::for_command(&config.gpu).first_round();
     let mut inventory = Inventory::default();
-    inventory.observe(&round.cards, round.cards_read(), gres, UnixMs::EPOCH);
+    inventory.observe(&round.cards, round.cards_read(gres), gres, UnixMs::EPOCH);
     let setting = &config.slurm.gpu_map;
     let compare_with = |conf: &GresConf| {
         compare(&GpuMap { inventory: &inventory, conf, setting, mig_interleaved: false }, files)

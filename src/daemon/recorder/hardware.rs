@@ -58,6 +58,7 @@ impl Recorder {
             read_at: read_at.collect(),
             lost_indexes: round.lost.iter().map(|card| card.index).collect(),
             is_complete: round.complete || round.driver_has_no_cards,
+            complete_makes: round.complete_makes.clone(),
         };
         let since_last_poll = Span::new(self.last_round_at.min(now), now);
         self.last_round_at = now;

@@ -422,7 +422,12 @@ impl Recorder {
 
     /// Adds one round of readings, after which everything up to `read_until` is known.
     pub fn observe(&mut self, round: &Round, now: UnixMs, read_until: UnixMs) {
-        self.inventory.observe(&round.cards, round.cards_read(), &self.gres, self.read_until);
+        self.inventory.observe(
+            &round.cards,
+            round.cards_read(&self.gres),
+            &self.gres,
+            self.read_until,
+        );
         self.inventory.mark_managed(&self.gres);
         self.record_hardware_events(round, now);
         self.gpus = self.statuses(round);

@@ -151,10 +151,7 @@ impl Replicator {
         status.runs = self.store.recent(&epoch)?;
         status.faults = Vec::new();
         for gpu in &mut status.gpus {
-            // Of a card's details, the collector needs only what the idle policy asks about.
-            let wrong = std::mem::take(&mut gpu.details.agreement.wrong);
             gpu.details = Default::default();
-            gpu.details.agreement.wrong = wrong;
         }
         Ok(Batch {
             private: state.private,

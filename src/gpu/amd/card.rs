@@ -12,17 +12,19 @@ use super::processes::KfdProcesses;
 use super::sysfs::{self, CardFolder};
 use super::table::{self, TableError};
 use super::topology::{CardLayout, Family};
-use super::utilization::{BusyMeter, GaugeSum};
+use super::utilization::{BusyMeter, GaugeSum, ROUNDS_TO_ZERO};
 use crate::gpu::energy::{EnergyMeter, NEAR_THE_CAP};
 use crate::gpu::protocol::PollReason;
 use crate::model::{
     BootMs, CardDetails, CardNumber, CardReading, DeviceIdentity, DeviceReading, Gauges, GpuIndex,
-    IntervalMean, Metric, Mib, Millis, ReadingSource, Vendor,
+    IntervalMean, Metric, Mib, Millis, ReadingSource, Share, Vendor,
 };
 use crate::sys::clock;
 
 /// Reading the error counts queries the hardware, so it is done this often, and at each hook.
 const ECC_EVERY: Millis = Millis::seconds(60);
+/// The mean of the dies may differ from the card's utilization by this many thousandths.
+const MAX_DIE_ERROR: f64 = 50.0;
 /// Only a driver that was installed apart from the kernel has this file.
 const DRIVER_VERSION: &str = "/sys/module/amdgpu/version";
 
@@ -63,6 +65,20 @@ fn next_gauge_reading(now: BootMs) -> BootMs {
 fn mean_milliwatts(power: &[IntervalMean]) -> Option<f64> {
     let longest = power.iter().max_by_key(|mean| mean.to - mean.from)?;
     (longest.to - longest.from >= Millis(500)).then_some(100.0 * longest.value)
+}
+
+/// Returns true if the partitions' utilization can explain the card's, which is in thousandths.
+fn add_up_to(partitions: &[DeviceReading], of_card: f64) -> bool {
+    let mut total = 0.0;
+    let mut unseen_share = Share::WHOLE;
+    for partition in partitions {
+        let share = partition.identity.share;
+        total += partition.means.first().map_or(0.0, |mean| mean.value) * share.fraction();
+        unseen_share.0 -= share.0;
+    }
+    let at_most = total + 1000.0 * unseen_share.fraction();
+    let misses_all_work = at_most == 0.0 && of_card >= ROUNDS_TO_ZERO;
+    !misses_all_work && (total - MAX_DIE_ERROR..=at_most + MAX_DIE_ERROR).contains(&of_card)
 }
 
 impl Card {
@@ -284,8 +300,10 @@ impl Card {
             return (card, Vec::new());
         }
 
-        // The dies' counters have no witness of their own, so they stand or fall with the card's.
-        let is_trusted = activity.iter().any(|mean| !mean.gauge);
+        // The dies' counters count only while the card's is trusted.
+        let is_exact = |mean: &&IntervalMean| mean.metric == Metric::Utilization && !mean.gauge;
+        let of_card = activity.iter().find(is_exact);
+        let is_trusted = of_card.is_some();
         let mut readings = Vec::new();
         for Partition { node, identity } in &self.partitions {
             let mut reading = with_processes(identity, Some(node.gpu_id));
@@ -301,6 +319,11 @@ impl Card {
             let problem = "its partitions have no utilization, because the driver gives no busy \
                 counter for each die. That needs gpu_metrics 1.6 or later: upgrade the driver";
             self.problems.push(problem.to_owned());
+        } else if of_card.is_some_and(|mean| !add_up_to(&readings, mean.value)) {
+            let problem = "its partitions have no utilization, because the busy counters of its \
+                dies do not add up to the card's. Upgrade the driver and the firmware";
+            self.problems.push(problem.to_owned());
+            readings.iter_mut().for_each(|reading| reading.means.clear());
         }
         (DeviceReading::empty(self.identity.clone()), readings)
     }

@@ -55,7 +55,9 @@ pub fn partitions(
         ("TPX", _) => 3,
         ("QPX", _) | ("CPX", Family::Mi308x) => 4,
         ("CPX", Family::Mi300a) => 6,
-        ("CPX", _) => 8,
+        ("CPX", Family::EightDies) => 8,
+        // Every known card has an even number of dies.
+        ("CPX", _) => layout.nodes.last().map_or(1, |last| last.partition + 1).next_multiple_of(2),
         _ => return Err(io::Error::other(format!("its partition mode {mode:?} is unknown"))),
     };
     if layout.nodes.iter().any(|node| node.partition >= count) {

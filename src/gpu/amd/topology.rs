@@ -8,6 +8,11 @@ use crate::gpu::pci::PciAddress;
 use crate::model::{Mib, Minor};
 
 const TOPOLOGY: &str = "/sys/class/kfd/kfd/topology";
+/// The instruction sets of the graphics in AMD's desktop and laptop CPUs, as the topology gives them.
+const BUILT_INTO_CPUS: [u64; 12] = [
+    80_001, 90_002, 90_009, 90_012, 100_303, 100_305, 100_306, 110_003, 110_500, 110_501, 110_502,
+    110_503,
+];
 
 /// KFD's own number for a GPU, which names the GPU's files under each process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +42,8 @@ pub enum Family {
     /// Its CPU cores share its memory and its power sensor.
     Mi300a,
     Mi308x,
+    /// An MI300X, MI325X, MI350X or MI355X.
+    EightDies,
     Other,
 }
 
@@ -59,6 +66,13 @@ pub struct CardLayout {
 /// Returns true if the driver offers any GPU for compute. This asks no card anything.
 pub fn has_gpu() -> bool {
     entries(&Path::new(TOPOLOGY).join("nodes")).any(|(_, folder)| gpu_id(&folder).is_some())
+}
+
+/// Returns true if the driver offers a GPU that is not a CPU's own graphics.
+pub fn has_separate_card() -> bool {
+    entries(&Path::new(TOPOLOGY).join("nodes")).any(|(_, folder)| {
+        read_node(&folder).is_some_and(|node| !BUILT_INTO_CPUS.contains(&node.gfx_version))
+    })
 }
 
 /// Returns a number that changes when the driver adds a node.
@@ -156,13 +170,14 @@ fn own_id(card: &KfdNode, all_cards: &[&KfdNode]) -> Option<u64> {
     if is_unique { card.unique_id } else { None }
 }
 
-/// The ids are those in the amdgpu driver's PCI table.
+/// Tells the kind of card by its PCI device id.
 fn family(node: &KfdNode) -> Family {
     match node.device_id {
         0x740f | 0x7410 => Family::Mi210,
         0x7408 | 0x740c => Family::Mi250,
         0x74a0 => Family::Mi300a,
         0x74a2 | 0x74a8 | 0x74b6 | 0x74bc => Family::Mi308x,
+        0x74a1 | 0x74a5 | 0x75a0 | 0x75a3 => Family::EightDies,
         _ => Family::Other,
     }
 }

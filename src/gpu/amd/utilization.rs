@@ -11,6 +11,8 @@ use crate::model::{Agreement, BootMs, IntervalMean, Metric, Millis, ReadingSourc
 /// Sources that differ by more percentage points than this cannot both be right.
 const MAX_DIFFERENCE_POINTS: f64 = 15.0;
 const BUSY_PERCENT: f64 = 2.0;
+/// A mean under this many thousandths is stored as time at 0%.
+pub const ROUNDS_TO_ZERO: f64 = 0.5;
 /// An idle card draws less than this part of its power limit. An MI300X draws about a quarter.
 const MAX_IDLE_POWER: f64 = 0.35;
 /// The counter is wrong if it has given no usable mean for this long.
@@ -122,7 +124,13 @@ impl BusyMeter {
         };
         self.failing_for = Millis::ZERO;
         self.compare(by_counter.value / 10.0, &readings);
-        Some(by_counter)
+        // Work that draws little power cannot tell a stuck counter from a gauge that lies. The
+        // counter's 0% is kept, but marked, so that no job is cancelled for it.
+        // The reading at a poll may show work that has only just begun, so it is the last resort.
+        let highest_reading = readings.iter().copied().reduce(f64::max).or(gauge);
+        let gauge_saw_work = highest_reading.is_some_and(|percent| percent > 0.0);
+        let is_disputed = by_counter.value < ROUNDS_TO_ZERO && gauge_saw_work;
+        Some(IntervalMean { gauge: is_disputed, ..by_counter })
     }
 
     fn is_credible(&self, counter: f64, gauge: Option<f64>, power: Option<f64>) -> bool {
@@ -245,9 +253,17 @@ mod tests {
     fn a_gauge_that_lies_is_named_and_changes_no_figure() {
         for busy in [0, 3000] {
             let outcome = measure(1, bursts(busy, 10_000), |truth| truth, |_| 100);
-            assert!((outcome.percent - busy as f64 / 100.0).abs() < 0.01 && !outcome.is_marked);
+            assert!((outcome.percent - busy as f64 / 100.0).abs() < 0.01);
             assert_eq!(outcome.wrong, [ReadingSource::Gauge]);
         }
+    }
+
+    #[test]
+    fn a_zero_that_the_gauge_contradicts_is_marked_however_light_the_work() {
+        for percent in [1, 12] {
+            assert!(measure(1, |_| percent, |_| 0, |truth| truth).is_marked, "{percent}");
+        }
+        assert!(!measure(1, |_| 30, |truth| truth, |_| 100).is_marked);
     }
 
     #[test]

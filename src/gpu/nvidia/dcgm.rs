@@ -94,7 +94,8 @@ impl DcgmReader {
         if is_silent && self.events.is_some() && self.problem.is_none() {
             self.problem = Some("`dcgmi dmon` prints nothing".to_owned());
         }
-        if self.events.is_none() || is_silent || (round.complete && layout != self.layout) {
+        let has_all_cards = round.complete_makes.contains(&Vendor::Nvidia);
+        if self.events.is_none() || is_silent || (has_all_cards && layout != self.layout) {
             self.restart(host, layout);
         }
         while let Some(event) = self.events.as_ref().and_then(|events| events.try_recv().ok()) {

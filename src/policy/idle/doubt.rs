@@ -8,7 +8,6 @@ pub enum Doubt {
     UnknownGpus,
     Gap { gpu: String },
     InstantReadings { gpu: String },
-    SourcesDisagree { gpu: String },
     Activity { gpu: String, signal: &'static str, percent: f64 },
     Power { gpu: String, watts: f64, max_watts: f64 },
     OwnProcess { gpu: String },
@@ -33,7 +32,6 @@ impl Doubt {
             Self::UnknownGpus => "unknown_gpus",
             Self::Gap { .. } => "gap",
             Self::InstantReadings { .. } => "instant_readings",
-            Self::SourcesDisagree { .. } => "sources_disagree",
             Self::Activity { .. } => "activity",
             Self::Power { .. } => "power",
             Self::OwnProcess { .. } => "process_on_other_gpu",
@@ -62,14 +60,9 @@ impl fmt::Display for Doubt {
             Self::InstantReadings { gpu } => {
                 write!(
                     f,
-                    "{gpu} gave only instant readings, so work between two readings could be missed"
+                    "the exact readings of {gpu} were missing or in doubt, so work could be missed"
                 )
             }
-            Self::SourcesDisagree { gpu } => write!(
-                f,
-                "the busy counter and the instant readings of {gpu} contradict each other: run \
-                 `sgpu doctor` on its node"
-            ),
             Self::Activity { gpu, signal, percent } => {
                 write!(f, "{gpu} showed {signal} of {percent:.1}%")
             }

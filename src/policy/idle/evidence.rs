@@ -43,8 +43,6 @@ pub struct GpuHistory {
     /// This is None if the node cannot tell for certain which device Slurm meant.
     pub device: Option<Device>,
     pub power_limit_watts: Option<f64>,
-    /// True if the card's only two sources of utilization contradict each other.
-    pub has_disputed_utilization: bool,
     /// The samples are in time order.
     pub samples: Vec<Sample>,
 }

@@ -76,7 +76,6 @@ pub fn imported_histories(run: &Run, holds: Vec<HoldDetail>) -> Vec<GpuHistory> 
         node: hold.node,
         device: hold.device,
         power_limit_watts: None,
-        has_disputed_utilization: false,
         samples: vec![sample],
     };
     holds.into_iter().map(history).collect()

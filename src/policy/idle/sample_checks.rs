@@ -39,12 +39,6 @@ pub(super) fn last_objection(
         return Some(Objection { doubt: Doubt::UnknownGpus, at: UnixMs::NEVER });
     };
     let name = || gpu_name(&gpu.node, device);
-    if gpu.has_disputed_utilization {
-        return Some(Objection {
-            doubt: Doubt::SourcesDisagree { gpu: name() },
-            at: UnixMs::NEVER,
-        });
-    }
     let gap = |at: UnixMs| Some(Objection { doubt: Doubt::Gap { gpu: name() }, at });
     let max_watts = gpu
         .power_limit_watts

@@ -47,7 +47,6 @@ fn idle_gpu(node: &str, until: UnixMs) -> GpuHistory {
         node: node.to_owned(),
         device: Some(device),
         power_limit_watts: Some(700.0),
-        has_disputed_utilization: false,
         samples: Span::new(UnixMs::EPOCH, until).ticks(STEP).map(idle_sample).collect(),
     }
 }
@@ -260,8 +259,7 @@ proptest! {
 #[test]
 fn each_doubt_spares_a_job_and_is_named() {
     type Change = fn(&mut Case);
-    let cases: [(&str, Change); 18] = [
-        ("sources_disagree", |case| case.gpus[1].has_disputed_utilization = true),
+    let cases: [(&str, Change); 17] = [
         ("process_on_other_gpu", |case| Flaw::OtherGpu { is_own_process: true }.apply(case, 0, 9)),
         ("unexplained_work", |case| Flaw::OtherGpu { is_own_process: false }.apply(case, 0, 9)),
         ("instant_readings", |case| Flaw::Instant(5000).apply(case, 1, 9)),

@@ -17,7 +17,7 @@ use crate::model::{
     Span, Timeline, TimelineMetrics, Visibility,
 };
 use crate::policy::findings;
-use crate::policy::idle::{CardFacts, GpuHistory, KnownNames, OtherWork};
+use crate::policy::idle::{GpuHistory, KnownNames, OtherWork, PowerLimits};
 use crate::query::Basis;
 use crate::store::{NodeEpoch, Store};
 
@@ -226,10 +226,10 @@ impl<'a> VisibleRecords<'a> {
         self.store.node_timelines(scope, window, steps, metrics)
     }
 
-    pub fn card_facts(&self) -> Result<CardFacts> {
+    pub fn power_limits(&self) -> Result<PowerLimits> {
         let reports = self.store.node_reports(&Scope::default())?;
         let statuses = reports.iter().filter_map(|report| report.status.as_ref());
-        Ok(CardFacts::of(statuses.chain(&self.local_status)))
+        Ok(PowerLimits::of(statuses.chain(&self.local_status)))
     }
 
     pub fn imports_span(&self) -> Result<Option<Span>> {

@@ -348,8 +348,8 @@ fn accuracy_notes(run: &Run, held: &[HeldDevice]) -> Vec<&'static str> {
     }
     if is_over_a_tenth(usage.gauge, usage.measured()) {
         notes.push(if devices().any(|device| device.vendor == Some(Vendor::Amd)) {
-            "The GPU had no busy counter that sgpu could trust for some of the time. For that \
-             time, utilization comes from instant readings."
+            "For some of the time the GPU had no busy counter that sgpu could trust, or its \
+             instant readings contradicted it. Utilization is less certain for that time."
         } else {
             "The driver's samples were missing or wrong for some of the time. For that time, \
              utilization comes from instant readings or from NVIDIA's GPM counters."

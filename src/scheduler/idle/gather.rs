@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::Suspect;
 use crate::model::query::{Live, LiveQuery, RunFilter, Scope};
 use crate::model::{Job, UnixMs};
-use crate::policy::idle::{CardFacts, GpuHistory, IdleEvidence, LiveReadings, OtherWork};
+use crate::policy::idle::{GpuHistory, IdleEvidence, LiveReadings, OtherWork, PowerLimits};
 use crate::query::{Source, reply};
 use crate::scheduler::Tasks;
 
@@ -74,7 +74,7 @@ impl Tasks<'_> {
         let window = readings.sample_window(&suspect.rules.settings);
         let mut gpus = self.store.gpu_histories(run, window)?;
         let statuses = live.nodes.iter().filter_map(|report| report.status.as_ref());
-        CardFacts::of(statuses).fill_in(&mut gpus);
+        PowerLimits::of(statuses).fill_in(&mut gpus);
         Ok(Some(RunReadings {
             job: run.job.clone(),
             live: readings,

@@ -48,8 +48,8 @@ impl Store {
         Ok(records.map(|record| (record.epoch.node, record.epoch.known.end)).collect())
     }
 
-    /// The samples of each device that a run holds, as far as they overlap a window. What only a
-    /// node's live report knows is left for the caller to fill in.
+    /// The samples of each device that a run holds, as far as they overlap a window. Power limits
+    /// are not stored, so they are left for the caller to fill in.
     pub fn gpu_histories(&self, run: &Run, window: Span) -> Result<Vec<GpuHistory>> {
         let mut histories: Vec<GpuHistory> = Vec::new();
         for NodeRecord { epoch, id, span } in self.node_records(run)? {
@@ -89,7 +89,6 @@ impl Store {
                     node: epoch.node.clone(),
                     device: if is_certain { device.cloned() } else { None },
                     power_limit_watts: None,
-                    has_disputed_utilization: false,
                     samples,
                 };
                 merge(&mut histories, history);

@@ -103,3 +103,30 @@ fn a_broken_nvml_costs_the_amd_cards_neither_their_readings_nor_their_indexes() 
     // With no gres.conf, Slurm's first GPU may well be the card that cannot be read.
     assert_eq!(node.hold(1, "0", 1.0)["utilization_percent"], Value::Null);
 }
+
+#[test]
+fn a_cpus_own_graphics_changes_nothing_on_a_node_with_nvidias_cards() {
+    for driver in ["loaded=0", "loaded=1"] {
+        let node = Node::both_makes("gpu 0-1", &format!("driver {driver}\ngpu 0 model=apu"), FAST);
+        let ran = node.sgpu(&["gpus", "--json"]);
+        assert_eq!(ran.err, "");
+        assert_eq!(each(&ran.json()["gpus"], "vendor"), json!(["nvidia", "nvidia"]));
+    }
+}
+
+#[test]
+fn a_broken_driver_of_a_make_that_slurm_does_not_use_changes_no_figure() {
+    let nvidia = "gpu 0\nfault all call=Init error=unknown";
+    let node =
+        Node::both_makes(nvidia, "gpu 0 partition=qpx util=30", &format!("node = 'n1'\n{FAST}"));
+    fs::write(node.path("slurm.conf"), "ClusterName=lab\nNodeName=n1 Gres=gpu:4\n").unwrap();
+    fs::write(node.path("gres.conf"), "AutoDetect=rsmi\n").unwrap();
+    let began = now();
+    let _daemon = node.start();
+    gpus_when(&node, "the partitions", |gpus| gpus[0]["mig_instances"][0].is_object());
+    let run = node.hold(1, "2", 1.0);
+    near(&run["gpu_seconds"], number(&run["elapsed_seconds"]) / 4.0, 0.01);
+    near(&run["utilization_percent"], 30.0, 0.5);
+    let total = node.sgpu(&["report", "--since", "yesterday", "--json"]).json()["total"].take();
+    assert!(number(&total["capacity_gpu_seconds"]) <= now() - began, "{total}");
+}

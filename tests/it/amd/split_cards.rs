@@ -116,3 +116,12 @@ fn a_change_of_partitions_costs_no_other_card_a_reading() {
     near(&run["utilization_percent"], 40.0, 0.5);
     assert_balanced(&node.sgpu(&["report", "--since", "yesterday", "--json"]).json());
 }
+
+#[test]
+fn a_busy_partition_whose_counter_is_stuck_is_never_idle() {
+    let node = Node::amd("gpu 0 partition=cpx busy_scale=0\npart 0 0 util=100", "");
+    let _daemon = node.start();
+    gpus_when(&node, "the partitions", |gpus| gpus[0]["mig_instances"][0].is_object());
+    let run = node.hold(1, "0", 1.0);
+    assert!(run["zero_gpu_seconds"].as_f64().is_none_or(|seconds| seconds == 0.0), "{run}");
+}

@@ -41,9 +41,9 @@ fn a_bursty_job_is_exact_while_its_counter_wraps_and_its_gauge_lies() {
     near(&run["utilization_percent"], 100.0 * busy_seconds / elapsed, 2.0);
     near(&run["energy_joules"], joules, 0.02 * joules);
     near(&run["unmeasured_gpu_seconds"], 0.0, 0.5);
-    let facts = ["index", "vendor", "mapped_by", "gauge_gpu_seconds", "memory_peak_mib"];
+    let facts = ["index", "vendor", "mapped_by", "memory_peak_mib"];
     let facts: Value = facts.iter().map(|key| run["devices"][0][key].clone()).collect();
-    assert_eq!(facts, json!([1, "amd", "gres.conf", 0, 2000]));
+    assert_eq!(facts, json!([1, "amd", "gres.conf", 2000]));
 
     let others = [on_nvidia, on_first_card].map(|job| rig.ended("head", &job));
     assert_eq!(whole(&each(&json!(others), "utilization_percent")), json!([80, 100]));

@@ -10,6 +10,7 @@ static const struct model models[] = {
     [MI210] = {"AMD Instinct MI210", 0x740f, 0x038000, 90010, 1, 416, 65520, 300, V1_3},
     [MI250X] = {"AMD Instinct MI250X", 0x7408, 0x038000, 90010, 1, 440, 65520, 560, V1_3},
     [RADEON] = {NULL, 0x747e, 0x030000, 110001, 1, 120, 16368, 236, V1_3},
+    [APU] = {NULL, 0x15bf, 0x038000, 110003, 1, 24, 512, 54, V1_3},
 };
 
 /* ---- Identity ---- */

@@ -14,7 +14,7 @@ const struct word kinds[] = {{"driver", DRIVER}, {"gpu", GPU}, {"part", PART}, {
 
 static const struct word models[] = {
     {"mi300x", MI300X}, {"mi300a", MI300A}, {"mi308x", MI308X},
-    {"mi210", MI210}, {"mi250x", MI250X}, {"radeon", RADEON}, {0},
+    {"mi210", MI210}, {"mi250x", MI250X}, {"radeon", RADEON}, {"apu", APU}, {0},
 };
 static const struct word tables[] = {
     {"1.3", V1_3}, {"1.4", V1_4}, {"1.5", V1_5}, {"1.6", V1_6}, {"1.7", V1_7}, {"1.8", V1_8}, {"1.9", V1_9},

@@ -22,7 +22,7 @@ enum signal {
     SIGNALS = COUNTED_DIE_UTIL + MAX_DIES
 };
 
-enum model_id { MI300X, MI300A, MI308X, MI210, MI250X, RADEON };
+enum model_id { MI300X, MI300A, MI308X, MI210, MI250X, RADEON, APU };
 enum partition_mode { SPX, DPX, TPX, QPX, CPX };
 enum table_kind { V1_3 = 3, V1_4, V1_5, V1_6, V1_7, V1_8, V1_9, V1_9_WIDE, UNKNOWN_TABLE, SHORT_TABLE, ONES_TABLE };
 
