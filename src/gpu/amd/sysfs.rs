@@ -2,8 +2,11 @@
 //!
 //! Most reads ask the card's firmware, so they can hang, and can wake a card that sleeps.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
@@ -17,21 +20,29 @@ const MAX_MICROWATTS: u64 = 5_000_000_000;
 /// A fan's speed is given from 0 to this.
 const MAX_PWM: u32 = 255;
 
-/// Reads a whole file with one call, since each further call could ask the firmware again.
-fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
-    let mut bytes = vec![0; PAGE_BYTES];
-    let length = File::open(path)?.read(&mut bytes)?;
-    bytes.truncate(length);
-    Ok(bytes)
+/// Reads a whole file with one call, since each further call could ask the firmware again. The
+/// driver makes a file's content anew for each read from its start.
+fn read_from_start(file: &File) -> io::Result<Vec<u8>> {
+    let mut bytes = [0; PAGE_BYTES];
+    let length = file.read_at(&mut bytes, 0)?;
+    Ok(bytes[..length].to_vec())
+}
+
+fn to_text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).trim().to_owned()
+}
+
+fn to_number<T: FromStr>(bytes: &[u8]) -> io::Result<T> {
+    let not_a_number = || io::Error::new(io::ErrorKind::InvalidData, "it is not a number");
+    to_text(bytes).parse().map_err(|_| not_a_number())
 }
 
 pub fn read_text(path: &Path) -> io::Result<String> {
-    Ok(String::from_utf8_lossy(&read_bytes(path)?).trim().to_owned())
+    Ok(to_text(&read_from_start(&File::open(path)?)?))
 }
 
 pub fn read_number<T: FromStr>(path: &Path) -> io::Result<T> {
-    let not_a_number = || io::Error::new(io::ErrorKind::InvalidData, "it is not a number");
-    read_text(path)?.parse().map_err(|_| not_a_number())
+    to_number(&read_from_start(&File::open(path)?)?)
 }
 
 /// Returns the entries of a folder, in no order. A folder that cannot be read has none.
@@ -40,18 +51,37 @@ pub fn entries(folder: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<>
     readable.map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()))
 }
 
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct CardFolder {
     path: PathBuf,
     /// The folder of the card's sensors.
     hwmon: Option<PathBuf>,
+    /// Opening a file costs more than reading it. An open file holds up nothing in the driver.
+    open_files: RefCell<HashMap<PathBuf, File>>,
 }
 
 impl CardFolder {
     pub fn of(address: PciAddress) -> Self {
         let path = address.folder();
         let hwmon = entries(&path.join("hwmon")).map(|(_, folder)| folder).next();
-        Self { path, hwmon }
+        Self { path, hwmon, open_files: RefCell::default() }
+    }
+
+    /// Reads a file that is read often, and keeps it open.
+    fn read(&self, path: PathBuf) -> io::Result<Vec<u8>> {
+        let mut open_files = self.open_files.borrow_mut();
+        // If that fails, the driver may have replaced the file.
+        if let Some(Ok(bytes)) = open_files.get(&path).map(read_from_start) {
+            return Ok(bytes);
+        }
+        let file = File::open(&path)?;
+        let bytes = read_from_start(&file)?;
+        open_files.insert(path, file);
+        Ok(bytes)
+    }
+
+    fn number<T: FromStr>(&self, file: &str) -> io::Result<T> {
+        to_number(&self.read(self.path.join(file))?)
     }
 
     pub fn exists(&self) -> bool {
@@ -60,8 +90,8 @@ impl CardFolder {
 
     /// This does not wake the card, and must be asked before any read that could.
     pub fn is_asleep(&self) -> bool {
-        let status = read_text(&self.path.join("power/runtime_status"));
-        status.is_ok_and(|status| status == "suspended" || status == "suspending")
+        let status = self.read(self.path.join("power/runtime_status"));
+        status.is_ok_and(|status| ["suspended", "suspending"].contains(&to_text(&status).as_str()))
     }
 
     pub fn card_number(&self) -> Option<CardNumber> {
@@ -90,7 +120,7 @@ impl CardFolder {
     }
 
     pub fn metrics_table(&self) -> io::Result<Vec<u8>> {
-        read_bytes(&self.path.join("gpu_metrics"))
+        self.read(self.path.join("gpu_metrics"))
     }
 
     pub fn busy_percent(&self) -> io::Result<f64> {
@@ -102,7 +132,7 @@ impl CardFolder {
     }
 
     fn percent(&self, file: &str) -> io::Result<f64> {
-        let percent: u32 = read_number(&self.path.join(file))?;
+        let percent: u32 = self.number(file)?;
         if percent > 100 {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "it is above 100%"));
         }
@@ -114,11 +144,11 @@ impl CardFolder {
     }
 
     pub fn memory_used(&self) -> io::Result<Mib> {
-        read_number(&self.path.join("mem_info_vram_used")).map(Mib::from_bytes)
+        self.number("mem_info_vram_used").map(Mib::from_bytes)
     }
 
     fn sensor<T: FromStr>(&self, file: &str) -> Option<T> {
-        read_number(&self.hwmon.as_ref()?.join(file)).ok()
+        to_number(&self.read(self.hwmon.as_ref()?.join(file)).ok()?).ok()
     }
 
     fn sensor_milliwatts(&self, file: &str) -> Option<f64> {
