@@ -56,11 +56,6 @@ fn is_fatal(error: &io::Error) -> bool {
     matches!(errno, Some(Errno::EBUSY | Errno::EPERM | Errno::ENODEV))
 }
 
-/// The gauges are read about once a second, at random moments.
-fn next_gauge_reading(now: BootMs) -> BootMs {
-    now + Millis(fastrand::i64(500..1500))
-}
-
 /// Gives a mean over enough time for the steps of the energy counter not to matter, in milliwatts.
 fn mean_milliwatts(power: &[IntervalMean]) -> Option<f64> {
     let longest = power.iter().max_by_key(|mean| mean.to - mean.from)?;
@@ -98,7 +93,7 @@ impl Card {
                 ..CardDetails::default()
             },
             last_read: now,
-            next_gauge_reading: next_gauge_reading(now),
+            next_gauge_reading: now,
             next_ecc_reading: now,
             counters: Counters::default(),
             has_counters: false,
@@ -130,7 +125,7 @@ impl Card {
             let now = clock::boot();
             self.busy.between_polls(now, gauge);
             self.read_memory_gauge(now);
-            self.next_gauge_reading = next_gauge_reading(now);
+            self.next_gauge_reading = now + self.busy.gauge_pause();
         }
     }
 

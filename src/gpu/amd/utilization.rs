@@ -17,7 +17,9 @@ pub const ROUNDS_TO_ZERO: f64 = 0.5;
 const MAX_IDLE_POWER: f64 = 0.35;
 /// The counter is wrong if it has given no usable mean for this long.
 const WRONG_AFTER: Millis = Millis::seconds(10);
-/// One poll adds at most this to that time, so that a single odd reading raises no alarm.
+/// This is long enough for a first verdict on the gauge.
+const PROVED_AFTER: Millis = Millis::seconds(20);
+/// One poll adds at most this to those times, so that a single odd reading raises no alarm.
 const MAX_POLL: Millis = Millis::seconds(5);
 /// A verdict on the gauge rests on this many of its newest readings.
 const MIN_COMPARISONS: usize = 15;
@@ -72,8 +74,11 @@ pub struct BusyMeter {
     random_readings: Vec<f64>,
     comparisons: VecDeque<GaugeComparison>,
     last_poll: BootMs,
+    gauge_at_last_poll: Option<f64>,
     /// How long the counter has given no usable mean.
     failing_for: Millis,
+    /// How long it has given means that nothing disputed.
+    trusted_for: Millis,
 }
 
 impl BusyMeter {
@@ -83,8 +88,17 @@ impl BusyMeter {
             random_readings: Vec::new(),
             comparisons: VecDeque::new(),
             last_poll: now,
+            gauge_at_last_poll: None,
             failing_for: Millis::ZERO,
+            trusted_for: Millis::ZERO,
         }
+    }
+
+    /// Returns a random time to wait before the gauge is read again: about a second, or five once
+    /// the gauge is only the witness of a counter that has proved itself.
+    pub fn gauge_pause(&self) -> Millis {
+        let mean = if self.trusted_for >= PROVED_AFTER { 5000 } else { 1000 };
+        Millis(fastrand::i64(mean / 2..mean * 3 / 2))
     }
 
     pub fn between_polls(&mut self, now: BootMs, gauge: Option<f64>) {
@@ -109,7 +123,10 @@ impl BusyMeter {
         }
         let by_gauge = self.gauge.take_mean();
         let readings = std::mem::take(&mut self.random_readings);
+        // A poll reads the gauge after the counter, so that reading belongs to the next interval.
+        let first_reading = std::mem::replace(&mut self.gauge_at_last_poll, gauge);
         let passed = now - std::mem::replace(&mut self.last_poll, now);
+        let trusted_before = std::mem::take(&mut self.trusted_for);
         let by_counter = match counters {
             CounterOutcome::Grown(growth) => growth.utilization(),
             CounterOutcome::WrongClock => None,
@@ -126,10 +143,11 @@ impl BusyMeter {
         self.compare(by_counter.value / 10.0, &readings);
         // Work that draws little power cannot tell a stuck counter from a gauge that lies. The
         // counter's 0% is kept, but marked, so that no job is cancelled for it.
-        // The reading at a poll may show work that has only just begun, so it is the last resort.
-        let highest_reading = readings.iter().copied().reduce(f64::max).or(gauge);
-        let gauge_saw_work = highest_reading.is_some_and(|percent| percent > 0.0);
+        let gauge_saw_work = readings.iter().chain(&first_reading).any(|percent| *percent > 0.0);
         let is_disputed = by_counter.value < ROUNDS_TO_ZERO && gauge_saw_work;
+        if !is_disputed {
+            self.trusted_for = trusted_before + passed.min(MAX_POLL);
+        }
         Some(IntervalMean { gauge: is_disputed, ..by_counter })
     }
 
@@ -204,7 +222,7 @@ mod tests {
         counter: fn(u64) -> u64,
         gauge: fn(u64) -> u64,
     ) -> Outcome {
-        let mut dice = fastrand::Rng::with_seed(seed);
+        fastrand::seed(seed);
         let mut meter = BusyMeter::new(BootMs(0));
         let mut counters = Counters::default();
         let mut means = Vec::new();
@@ -221,7 +239,7 @@ mod tests {
                 wrong.extend(meter.agreement().wrong);
             } else if now >= next_reading {
                 meter.between_polls(BootMs(now), instant);
-                next_reading = now + dice.i64(500..1500);
+                next_reading = now + meter.gauge_pause().0;
             }
             total += 10 * counter(load(now));
         }
