@@ -3,16 +3,18 @@
 
 use super::*;
 
+/// The loader fills in `$LIB`. The `faketime` program knows this path too, but it fails if a killed
+/// process that had the same pid has left its semaphore behind.
+const LIBRARY: &str = "/usr/$LIB/faketime/libfaketime.so.1";
+
 pub struct FakeClock {
     file: PathBuf,
-    library: String,
 }
 
 impl FakeClock {
     /// `offset` is libfaketime's, such as `+30d`.
     pub fn new(file: PathBuf, offset: &str) -> Self {
-        let library = succeed(Command::new("faketime").args(["now", "printenv", "LD_PRELOAD"]));
-        let clock = Self { file, library: library.trim().to_owned() };
+        let clock = Self { file };
         clock.set(offset);
         clock
     }
@@ -24,7 +26,7 @@ impl FakeClock {
     }
 
     pub fn apply(&self, mut command: Command) -> Command {
-        command.env("LD_PRELOAD", &self.library).env("FAKETIME_TIMESTAMP_FILE", &self.file);
+        command.env("LD_PRELOAD", LIBRARY).env("FAKETIME_TIMESTAMP_FILE", &self.file);
         command.env("FAKETIME_NO_CACHE", "1").env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
         command
     }
