@@ -141,7 +141,11 @@ impl Card {
     }
 
     /// An error means that the card is being reset, or has gone.
-    pub fn read(&mut self, reason: PollReason) -> io::Result<CardReading> {
+    pub fn read(
+        &mut self,
+        reason: PollReason,
+        processes: Option<&KfdProcesses>,
+    ) -> io::Result<CardReading> {
         if !self.folder.exists() {
             return Err(Errno::ENODEV.into());
         }
@@ -165,7 +169,7 @@ impl Card {
                 if is_trusted && self.partitions.is_empty() { gauge } else { None };
         }
 
-        let (mut card, partitions) = self.read_devices(activity, &counters);
+        let (mut card, partitions) = self.read_devices(activity, &counters, processes);
         let throttling = self.throttling(&counters, &power, &gauges);
         self.details.add_throttled_time(&throttling);
         card.means.extend(throttling);
@@ -275,11 +279,11 @@ impl Card {
         &mut self,
         activity: Vec<IntervalMean>,
         counters: &CounterOutcome,
+        processes: Option<&KfdProcesses>,
     ) -> (DeviceReading, Vec<DeviceReading>) {
-        let processes = KfdProcesses::list();
         let with_processes = |identity: &DeviceIdentity, gpu_id| {
             let mut reading = DeviceReading::empty(identity.clone());
-            reading.processes = processes.as_ref().zip(gpu_id).map(|(all, id)| all.on(id));
+            reading.processes = processes.zip(gpu_id).map(|(all, id)| all.on(id));
             reading.set_memory_used(reading.process_memory());
             reading
         };

@@ -2,6 +2,7 @@
 //! that card's readings.
 
 use std::io;
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -9,6 +10,7 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 
 use super::card::Card;
+use super::processes::KfdProcesses;
 use super::topology::{self, CardLayout};
 use crate::gpu::child::send;
 use crate::gpu::pci::PciAddress;
@@ -23,6 +25,8 @@ struct CardRequest {
     reason: PollReason,
     /// None while the card is missing from the topology.
     layout: Option<CardLayout>,
+    /// One list serves all cards. It is None if the driver's list cannot be read.
+    processes: Option<Arc<KfdProcesses>>,
 }
 
 /// Answers requests until they end. An error says why the child cannot go on.
@@ -51,6 +55,7 @@ pub fn read_cards(incoming: &Receiver<ChildRequest>) -> Result<(), String> {
         if !layouts.iter().all(is_known) {
             return Err("the number of GPUs changed".to_owned());
         }
+        let processes = KfdProcesses::list().map(Arc::new);
         for (address, requests) in &threads {
             let layout = layouts.iter().find(|layout| layout.address == *address).cloned();
             // A card that is hung misses this request, and the parent sees that.
@@ -58,6 +63,7 @@ pub fn read_cards(incoming: &Receiver<ChildRequest>) -> Result<(), String> {
                 round: request.round,
                 reason: request.reason,
                 layout,
+                processes: processes.clone(),
             });
         }
     }
@@ -82,8 +88,9 @@ impl CardThread {
         loop {
             let pause = self.card.as_ref().map_or(Duration::MAX, |card| card.pause().to_duration());
             match incoming.recv_timeout(pause) {
-                Ok(CardRequest { round, reason, layout }) => {
-                    let answer = self.read(layout, reason).unwrap_or_else(|error| explain(&error));
+                Ok(request) => {
+                    let round = request.round;
+                    let answer = self.read(request).unwrap_or_else(|error| explain(&error));
                     send(&ChildMessage::Card { round, index: self.index, answer });
                 }
                 Err(RecvTimeoutError::Timeout) => {
@@ -97,9 +104,9 @@ impl CardThread {
     }
 
     /// After an error, or a change of its partitions, the card is opened again.
-    fn read(&mut self, layout: Option<CardLayout>, reason: PollReason) -> io::Result<CardAnswer> {
+    fn read(&mut self, request: CardRequest) -> io::Result<CardAnswer> {
         let last_card = self.card.take();
-        let Some(layout) = layout else {
+        let Some(layout) = request.layout else {
             let has_gone = !self.address.folder().exists();
             return Err(if has_gone { Errno::ENODEV } else { Errno::EBUSY }.into());
         };
@@ -107,7 +114,7 @@ impl CardThread {
             Some(card) if card.layout == layout => card,
             _ => Card::open(self.index, layout)?,
         };
-        let reading = Box::new(card.read(reason)?);
+        let reading = Box::new(card.read(request.reason, request.processes.as_deref())?);
         let problems = card.problems.clone();
         self.card = Some(card);
         Ok(CardAnswer::Read {
