@@ -97,6 +97,13 @@ async fn describe_all(
     answers.into_iter().map(|(_, answer)| answer).collect()
 }
 
+pub fn not_running(origin: SocketOrigin) -> Result<Option<EngineListing>> {
+    match origin {
+        SocketOrigin::Default => Ok(None),
+        SocketOrigin::Configured => bail!("it is not running; start it, or name another socket"),
+    }
+}
+
 pub fn list(
     socket: &Path,
     origin: SocketOrigin,
@@ -141,12 +148,7 @@ pub fn list(
     };
     let io_error = error.chain().find_map(|cause| cause.downcast_ref::<io::Error>());
     match io_error.map(io::Error::kind) {
-        Some(ErrorKind::NotFound | ErrorKind::ConnectionRefused) => match origin {
-            SocketOrigin::Default => Ok(None),
-            SocketOrigin::Configured => {
-                bail!("it is not running; start it, or name another socket")
-            }
-        },
+        Some(ErrorKind::NotFound | ErrorKind::ConnectionRefused) => not_running(origin),
         Some(ErrorKind::PermissionDenied) => {
             bail!("permission denied; ask to join its group, or have `sgpu daemon` run here")
         }

@@ -126,6 +126,8 @@ enum ContainerSource {
         socket: PathBuf,
         origin: SocketOrigin,
         rootless: Option<EngineUser>,
+        /// A socket that appears after its owner was looked up must not pass for root's.
+        was_missing: bool,
     },
 }
 
@@ -149,9 +151,11 @@ pub fn named_host() -> Option<(&'static str, String)> {
 /// user's rootless engine.
 fn engine_at(socket: PathBuf, origin: SocketOrigin) -> ContainerSource {
     let runtime = socket.ancestors().find(|path| path.parent() == Some(Path::new(RUNTIME_FOLDERS)));
-    let owner =
-        fs::symlink_metadata(runtime.unwrap_or(&socket)).ok().filter(|file| file.uid() != 0);
+    let file = fs::symlink_metadata(runtime.unwrap_or(&socket));
+    let was_missing = file.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound);
+    let owner = file.ok().filter(|file| file.uid() != 0);
     ContainerSource::Engine {
+        was_missing,
         rootless: owner.map(|file| EngineUser { uid: Uid(file.uid()), gid: file.gid() }),
         socket,
         origin,
@@ -291,8 +295,15 @@ pub fn serve(request: &str) {
         SourceRequest { source: ContainerSource::Processes, .. } => {
             daemonless::scan().map(|found| Some(EngineListing { found, problems: Vec::new() }))
         }
-        SourceRequest { source: ContainerSource::Engine { socket, origin, .. }, workspaces } => {
-            engine::list(&socket, origin, workspaces)
+        SourceRequest {
+            source: ContainerSource::Engine { socket, origin, was_missing, .. },
+            workspaces,
+        } => {
+            if was_missing {
+                engine::not_running(origin)
+            } else {
+                engine::list(&socket, origin, workspaces)
+            }
         }
     };
     let reply: ScanReply = read().map_err(|error| format!("{error:#}"));

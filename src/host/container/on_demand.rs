@@ -62,7 +62,7 @@ enum OnDemandEngine {
 }
 
 fn on_demand(source: &ContainerSource) -> Option<(&Path, OnDemandEngine)> {
-    let ContainerSource::Engine { socket, origin, rootless } = source else { return None };
+    let ContainerSource::Engine { socket, origin, rootless, .. } = source else { return None };
     // A user who sets DOCKER_HOST wants that engine queried. A configured socket that is missing is
     // an error, which only a query reports.
     if named_host().is_some() || (*origin == SocketOrigin::Configured && !socket.exists()) {
