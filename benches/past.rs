@@ -338,7 +338,8 @@ impl Writer<'_> {
             INSERT INTO contact SELECT id, '', 0, 0, {never}, 0, {end}, {never}, 0, NULL, 0 FROM node;
             INSERT INTO uptime SELECT id, {start}, {end}, 1 FROM node;
             INSERT INTO device SELECT id, i, printf('GPU-%d-%d', id, i), NULL, NULL, NULL, i, i, \
-                model, 81559, 1000000, 1, {start}, {never} FROM node, n WHERE i < 8;
+                model, 81559, 1000000, 1, {start}, {never}, 'nvidia', 0 \
+                FROM node, n WHERE i < 8;
             INSERT INTO owner SELECT i, 'bench', 2000 + i / 4, 'user' || (i / 4), 'group' || (i / \
                 4 % 60), 'part' || (i % 4) FROM n WHERE i BETWEEN 4 AND 2003;
             INSERT INTO day SELECT {start} + i * 86400000 AS at, {start} + (i + 1) * 86400000 FROM n WHERE at < {end};
