@@ -72,7 +72,9 @@ fn a_job_is_spared_on_any_sign_of_work_and_the_admin_sees_why() {
 
     let no_ring = submit("dgx2", "sleep 600");
     let on_other_gpu = submit("dgx2", "while :; do GPUS=5 gpu-work 3 95; sleep 2; done");
-    let stopped = submit("dgx1", "sleep 600");
+    // A job is RUNNING before its script has begun, and a signal that comes then is dropped.
+    let stopped = submit("dgx1", "touch begun; sleep 600");
+    wait_until("the script", || rig.path("rig/home/alice/begun").exists());
     rig.slurm(&format!("scancel --signal=STOP {stopped}"));
     rig.await_state(&stopped, "STOPPED");
     let sms = submit("dgx1", "gpu-work 600 0 2000 sm=85");
