@@ -283,7 +283,7 @@ impl Card {
     ) -> (DeviceReading, Vec<DeviceReading>) {
         let with_processes = |identity: &DeviceIdentity, gpu_id| {
             let mut reading = DeviceReading::empty(identity.clone());
-            reading.processes = processes.zip(gpu_id).map(|(all, id)| all.on(id));
+            reading.processes = processes.zip(gpu_id).and_then(|(all, id)| all.on(id));
             reading.set_memory_used(reading.process_memory());
             reading
         };
@@ -293,7 +293,7 @@ impl Card {
             card.means = activity;
             match self.folder.memory_used() {
                 // An MI300A has no such file, and the processes' sum is all that is known.
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                Err(_) if self.layout.family == Family::Mi300a => {}
                 used => card.set_memory_used(used.ok().filter(|used| self.fits(*used))),
             }
             return (card, Vec::new());

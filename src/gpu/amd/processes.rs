@@ -1,7 +1,9 @@
 //! Which processes have memory on an AMD GPU. The driver does not say how busy each keeps it.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::{fs, io};
+
+use nix::errno::Errno;
 
 use super::sysfs::{entries, read_number};
 use super::topology::KfdGpuId;
@@ -13,6 +15,26 @@ const PROCESSES: &str = "/sys/class/kfd/kfd/proc";
 struct KfdProcess {
     pid: Pid,
     folders: Vec<PathBuf>,
+}
+
+impl KfdProcess {
+    fn bytes_on(&self, gpu: KfdGpuId) -> io::Result<u64> {
+        let mut total: u64 = 0;
+        for folder in &self.folders {
+            match read_number(&folder.join(format!("vram_{}", gpu.0))) {
+                Ok(bytes) => total = total.saturating_add(bytes),
+                // The process may not see this GPU, or has just ended.
+                Err(error) if is_gone(&error) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(total)
+    }
+}
+
+/// A file in /sys that is removed between its opening and its reading gives `ENODEV`.
+fn is_gone(error: &io::Error) -> bool {
+    matches!(error.raw_os_error().map(Errno::from_raw), Some(Errno::ENOENT | Errno::ENODEV))
 }
 
 pub struct KfdProcesses(Vec<KfdProcess>);
@@ -33,21 +55,21 @@ impl KfdProcesses {
         Some(Self(processes))
     }
 
-    /// A process has a file for every GPU that it may see, so only one with memory counts.
-    pub fn on(&self, gpu: KfdGpuId) -> Vec<GpuProcess> {
-        let file = format!("vram_{}", gpu.0);
-        // The file is missing if the process has just ended, or may not see this GPU.
-        let bytes_in = |folder: &Path| read_number::<u64>(&folder.join(&file)).unwrap_or(0);
-        let with_memory = self.0.iter().filter_map(|process| {
-            let bytes = process.folders.iter().map(|folder| bytes_in(folder));
-            let bytes = bytes.fold(0, u64::saturating_add);
-            let memory = Some(Mib::from_bytes(bytes));
-            (bytes > 0).then_some(GpuProcess {
-                pid: process.pid,
-                memory,
-                kind: ProcessKind::Compute,
-            })
-        });
-        with_memory.collect()
+    /// A process has a file for every GPU that it may see, so only one with memory counts. Returns
+    /// None if a file cannot be read, since its process may be on this GPU or not.
+    pub fn on(&self, gpu: KfdGpuId) -> Option<Vec<GpuProcess>> {
+        let mut with_memory = Vec::new();
+        for process in &self.0 {
+            let bytes = process.bytes_on(gpu).ok()?;
+            if bytes > 0 {
+                let memory = Some(Mib::from_bytes(bytes));
+                with_memory.push(GpuProcess {
+                    pid: process.pid,
+                    memory,
+                    kind: ProcessKind::Compute,
+                });
+            }
+        }
+        Some(with_memory)
     }
 }

@@ -84,6 +84,19 @@ fn a_sleeping_card_is_idle_and_is_never_woken() {
 }
 
 #[test]
+fn memory_that_cannot_be_read_is_unknown() {
+    let pid = std::process::id();
+    let cards = format!(
+        "gpu 0 model=mi300a\nproc 0 {pid} mem=4000\nfault 0 call=vram_ error=eio\n\
+         gpu 1 mem=500\nfault 1 call=mem_info_vram_used error=enoent\n\
+         gpu 2 model=mi300a\nproc 2 {pid} mem=300"
+    );
+    let gpus = Node::amd(&cards, FAST).sgpu(&["gpus", "--json"]).json()["gpus"].take();
+    assert_eq!(each(&gpus, "memory_used_mib"), json!([null, null, 300]));
+    assert_eq!(gpus[0]["processes"], Value::Null);
+}
+
+#[test]
 fn a_driver_that_is_loaded_late_is_found() {
     let node = Node::amd("driver loaded=0\ngpu 0-1 util=30", FAST);
     let daemon = node.start();

@@ -21,7 +21,7 @@ static const struct word tables[] = {
     {"1.9w", V1_9_WIDE}, {"unknown", UNKNOWN_TABLE}, {"short", SHORT_TABLE}, {"ones", ONES_TABLE}, {0},
 };
 static const struct word modes[] = {{"spx", SPX}, {"dpx", DPX}, {"tpx", TPX}, {"qpx", QPX}, {"cpx", CPX}, {0}};
-static const struct word errors[] = {{"ebusy", EBUSY}, {"eperm", EPERM}, {"enodev", ENODEV}, {"eio", EIO}, {0}};
+static const struct word errors[] = {{"ebusy", EBUSY}, {"eperm", EPERM}, {"enodev", ENODEV}, {"eio", EIO}, {"enoent", ENOENT}, {0}};
 
 #define NVIDIA_ONLY(name, kinds) {name, kinds, IGNORED, 0, 0, NULL}
 
