@@ -422,11 +422,17 @@ fn run_tables(data: &ReportData, sink: &mut impl Sink) -> io::Result<()> {
 }
 
 pub fn faulty_gpus(gpus: &[FaultyGpu], sink: &mut impl Sink) -> io::Result<()> {
+    // Only NVIDIA's cards have XIDs.
+    let layout = if gpus.iter().all(|gpu| gpu.xids.is_empty()) {
+        "node index lost ecc_corrected ecc_uncorrected job_ids uuid?1"
+    } else {
+        "node index lost xids ecc_corrected ecc_uncorrected job_ids uuid?1"
+    };
     sink.table(Table {
         json_key: Some("sick_gpus"),
         title: "GPUs that reported faults",
         columns: &FAULTY_GPU_COLUMNS,
-        layout: "node index lost xids ecc_corrected ecc_uncorrected job_ids uuid?1",
+        layout,
         rows: gpus,
         max_rows: 3 * MAX_ROWS,
     })

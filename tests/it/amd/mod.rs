@@ -7,6 +7,7 @@ mod faults;
 mod metrics;
 mod readings;
 mod split_cards;
+mod views;
 
 use serde_json::{Value, json};
 

@@ -82,6 +82,13 @@ fn every_view_works_on_an_amd_node_and_none_speaks_of_nvidia() {
         says(&ran.out, &[words]);
         assert_no_word_of_nvidia(&format!("{}{}", ran.out, ran.err));
     }
+    let web =
+        Service::start(&mut rig.command("dgx2", "root", &["sgpu", "web"]), rig.path("web.log"));
+    let (address, token) = crate::web::link(&web);
+    let link = format!("http://{address}/?token={token}");
+    let page = succeed(&mut rig.command("dgx2", "root", &["curl", "-sfL", "-b", "", &link]));
+    says(&page, &["dgx2", "alice"]);
+    assert_no_word_of_nvidia(&page);
     assert_no_word_of_nvidia(&daemon.log());
     let holders = run(&mut rig.command("dgx2", "root", &["sh", "-c", "ls -l /proc/*/fd"])).out;
     assert!(holders.contains("sgpu.db") && !holders.contains("/dev/kfd"));

@@ -7,6 +7,8 @@ mod node;
 mod podman;
 #[cfg(feature = "rig")]
 mod postgres;
+#[cfg(feature = "rig")]
+mod terminal;
 pub mod wire;
 
 use std::fs;
@@ -30,6 +32,8 @@ pub use podman::Podman;
 pub use postgres::Postgres;
 use serde_json::Value;
 use tempfile::TempDir;
+#[cfg(feature = "rig")]
+pub use terminal::{Terminal, dots};
 
 /// The program under test. `SGPU_TEST_PROGRAM` names another build, such as an earlier release.
 pub static SGPU: LazyLock<String> = LazyLock::new(|| {
