@@ -52,7 +52,9 @@
 //! acknowledgement sets it, and expiry keeps what comes after it, up to `backlog_mib`.
 
 mod commit;
+mod containers;
 mod dating;
+mod gpu_map;
 mod hardware;
 mod naming;
 
@@ -66,7 +68,6 @@ use super::identity::NodeIdentity;
 use super::live_status::LiveStatus;
 use crate::accounting::hardware_events::LostCards;
 use crate::accounting::inventory::Inventory;
-use crate::accounting::mapping::GpuMap;
 use crate::accounting::reading_buffer::{MetricReading, ReadingBuffer};
 use crate::accounting::reconciler::RunReconciler;
 use crate::accounting::run_evidence::RunEvidence;
@@ -74,37 +75,18 @@ use crate::accounting::tenancy::Tenancy;
 use crate::accounting::timebase::Timebase;
 use crate::config::Config;
 use crate::gpu::Round;
-use crate::host::container::{self, ContainerRegistry, ContainerScan, LocalJob};
+use crate::host::container::ContainerRegistry;
 use crate::model::{
     Clocks, DaemonCounters, Device, DeviceId, DeviceReading, GpuStatus, GresConf, HardwareEvent,
     Millis, NodeStatus, RawJobId, RecordId, Share, Span, UnixMs, Uptime,
 };
-use crate::slurm::slurmd_gres::RecordedGpuMap;
 use crate::store::{DbLocation, NodeEpoch, Store};
 pub use commit::CommitMode;
 use dating::{BootTimebase, Dating, StartingTime};
+pub use gpu_map::MigNumbering;
 
 /// The ledger is committed this often, and also whenever something changes.
 const LEDGER_INTERVAL: Millis = Millis::seconds(60);
-
-/// How Slurm numbers the MIG instances of a node. [`GpuMap`] applies the difference.
-#[derive(Clone, Copy, PartialEq)]
-pub enum MigNumbering {
-    /// Slurm numbered them this way before release 23.02.
-    Interleaved,
-    Current,
-}
-
-impl MigNumbering {
-    /// `release` is the year and month of Slurm's release, if they are known.
-    pub fn of_release(release: Option<(u32, u32)>) -> Self {
-        if release.is_some_and(|release| release < (23, 2)) {
-            Self::Interleaved
-        } else {
-            Self::Current
-        }
-    }
-}
 
 pub struct Recorder {
     config: Config,
@@ -285,15 +267,6 @@ impl Recorder {
         !self.inventory.devices.is_empty() || self.reconciler.has_seen_runs()
     }
 
-    fn map(&self, numbering: MigNumbering) -> GpuMap<'_> {
-        GpuMap {
-            inventory: &self.inventory,
-            conf: &self.gres,
-            setting: &self.gpu_map,
-            mig_interleaved: numbering == MigNumbering::Interleaved,
-        }
-    }
-
     pub fn live_status(&self, numbering: MigNumbering) -> NodeStatus {
         let live_status = LiveStatus {
             map: self.map(numbering),
@@ -327,64 +300,6 @@ impl Recorder {
         }
     }
 
-    /// Returns true if a new process is on a GPU, or if some job's containers should have stopped
-    /// during `since_last_poll`.
-    pub fn needs_container_scan(&mut self, since_last_poll: Span) -> bool {
-        let grace_has_ended = |run: &RunEvidence| {
-            run.end()
-                .is_some_and(|end| since_last_poll.contains(end.at + container::STOP_GRACE_PERIOD))
-        };
-        self.processes.take_new_process_flag() || self.reconciler.runs().any(grace_has_ended)
-    }
-
-    /// Assigns each container to its job, and each process to its container's owner.
-    pub fn apply_container_scan(&mut self, scan: ContainerScan, started: UnixMs) {
-        let bindings = self.registry.bindings.values();
-        let bound_jobs: Vec<RawJobId> = bindings
-            .filter(|binding| !binding.identity.outlived_job)
-            .map(|binding| binding.job.holder.raw_id)
-            .collect();
-        for job in bound_jobs {
-            self.load_stored_runs(job);
-        }
-        let local_job = |run: &RunEvidence| {
-            let devices = run.holds.iter().filter_map(|hold| self.inventory.get(hold.device?));
-            Some(LocalJob {
-                span: run.record()?.span(),
-                holder: run.holder(started),
-                gpus: devices.map(|device| GpuStatus::from(device).name()).collect(),
-            })
-        };
-        let jobs: Vec<LocalJob> = self.reconciler.runs().filter_map(local_job).collect();
-        let gpus = self.live_status(MigNumbering::Current).gpus;
-        self.registry.update(scan, started, &gpus, &jobs);
-        for binding in self.registry.bindings.values() {
-            for run in self.reconciler.runs_mut() {
-                if run.job.raw_id == binding.job.holder.raw_id
-                    && run.start().at == binding.job.span.start
-                {
-                    run.learn_container(&binding.identity);
-                }
-            }
-        }
-        self.assign_container_processes();
-    }
-
-    fn assign_container_processes(&mut self) {
-        let changed_from = self.processes.assign_to_containers(&self.registry);
-        self.ledger_stale_from = self.ledger_stale_from.min(changed_from);
-    }
-
-    /// Returns the entries of the `gpu_map` setting that name no device of this node.
-    pub fn unknown_gpu_map_entries(&self) -> Vec<&str> {
-        if self.gpus.is_empty() {
-            return Vec::new();
-        }
-        let map = self.map(MigNumbering::Current);
-        let entries = self.config.slurm.gpu_map.iter().map(String::as_str);
-        entries.filter(|name| map.named(name).is_none()).collect()
-    }
-
     /// The collector has records from an earlier database of this node, up to `end`. This one
     /// should account for the time since then. Returns true if that was not yet known.
     pub fn backfill_to(&mut self, end: UnixMs) -> bool {
@@ -394,18 +309,6 @@ impl Recorder {
             self.reconciler.adopt_since(end);
         }
         is_earlier
-    }
-
-    pub fn set_gres(&mut self, mut gres: GresConf) {
-        self.gpu_map.clone_from(&self.config.slurm.gpu_map);
-        if self.gpu_map.is_empty()
-            && let Some(recorded) = RecordedGpuMap::current(&self.config.state_dir, &gres)
-        {
-            self.gpu_map = recorded.apply(&mut gres);
-        }
-        self.inventory.add_placeholders(&gres, self.read_until);
-        self.inventory.mark_managed(&gres);
-        self.gres = gres;
     }
 
     /// `since` is when the change is thought to have happened.
@@ -472,23 +375,6 @@ impl Recorder {
     pub fn scan_host(&mut self, now: UnixMs) {
         if self.reconciler.runs().any(RunEvidence::is_open) {
             self.reconciler.host_use(&self.processes.host_use(), now);
-        }
-    }
-
-    /// Finds the devices and shares that holds still lack.
-    pub fn map_holds_to_devices(&mut self, numbering: MigNumbering) {
-        // `self.map` would borrow the reconciler too.
-        let map = GpuMap {
-            inventory: &self.inventory,
-            conf: &self.gres,
-            setting: &self.gpu_map,
-            mig_interleaved: numbering == MigNumbering::Interleaved,
-        };
-        for run in self.reconciler.runs_mut() {
-            let has_changed = self.stored_runs.get(&run.id) != Some(run);
-            if has_changed || run.holds.iter().any(|hold| hold.device.is_none()) {
-                map.resolve(run);
-            }
         }
     }
 
