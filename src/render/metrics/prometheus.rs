@@ -6,6 +6,8 @@
 use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 
+use serde_json::Value;
+
 use super::amd_fields::AMD_FIELDS;
 use super::{Entity, FIELDS, JobLabels, entities, labels};
 use crate::model::{DaemonCounters, NodeStatus, ReadingSource, Share, Vendor};
@@ -75,24 +77,29 @@ pub fn exposition(status: &NodeStatus, counters: &DaemonCounters, jobs: JobLabel
 fn dcgm_fields(text: &mut Exposition, entities: &[Labelled]) {
     for field in &FIELDS {
         let Some(metric) = &field.metric else { continue };
-        let series = entities
-            .iter()
-            .filter(|(_, entity)| entity.is_made_by(Vendor::Nvidia))
-            .map(|(labels, entity)| (labels, field.value(entity)))
-            .filter(|(_, value)| !value.is_null());
+        let series = known_values(entities, Vendor::Nvidia, |entity| field.value(entity));
         text.family(&format!("DCGM_FI_{}", metric.name), metric.kind, metric.help, series);
     }
 }
 
 fn amd_fields(text: &mut Exposition, entities: &[Labelled]) {
     for field in &AMD_FIELDS {
-        let series = entities
-            .iter()
-            .filter(|(_, entity)| entity.is_made_by(Vendor::Amd))
-            .map(|(labels, entity)| (labels, field.value(entity)))
-            .filter(|(_, value)| !value.is_null());
+        let series = known_values(entities, Vendor::Amd, |entity| field.value(entity));
         text.family(field.name, field.kind, field.help, series);
     }
+}
+
+/// Gives one field of every entity of a make, with its labels, wherever the field is known.
+fn known_values<'a>(
+    entities: &'a [Labelled],
+    vendor: Vendor,
+    read: impl Fn(&Entity) -> Value,
+) -> impl Iterator<Item = (&'a String, Value)> {
+    entities
+        .iter()
+        .filter(move |(_, entity)| entity.is_made_by(vendor))
+        .map(move |(labels, entity)| (labels, read(entity)))
+        .filter(|(_, value)| !value.is_null())
 }
 
 /// Writes who uses each device. A card that is split is represented by its instances.
