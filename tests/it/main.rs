@@ -2,6 +2,7 @@
 
 #[cfg(feature = "rig")]
 mod amd;
+mod bad_nodes;
 mod collector;
 mod commands;
 mod compose;
@@ -12,10 +13,13 @@ mod faults;
 #[cfg(feature = "rig")]
 mod flood;
 mod gpus;
+mod health;
 mod hook;
 mod import;
 mod layers;
+mod links;
 mod metrics;
+mod notify;
 #[cfg(feature = "rig")]
 mod slurm;
 mod support;

@@ -1,8 +1,10 @@
 //! The queries behind the views and the idle policy.
 
 pub mod chart;
+pub mod health;
 pub mod idle_evidence;
 pub mod imports;
+pub mod node_jobs;
 pub mod report;
 pub mod runs;
 pub mod timeline;

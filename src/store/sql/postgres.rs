@@ -26,7 +26,13 @@ use crate::sys::tls;
 
 const MIGRATIONS: [&str; FORMAT as usize] = [
     include_str!("../../../migrations/postgres/0001_initial.sql"),
-    include_str!("../../../migrations/postgres/0002_hardware.sql"),
+    concat!(
+        include_str!("../../../migrations/postgres/0002_hardware.sql"),
+        include_str!("../../../migrations/postgres/0002_health.sql"),
+        include_str!("../../../migrations/postgres/0002_links.sql"),
+        include_str!("../../../migrations/postgres/0002_notify.sql"),
+        include_str!("../../../migrations/postgres/0002_stalled.sql"),
+    ),
 ];
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_QUEUED: usize = 256;

@@ -27,7 +27,13 @@ const USER_VERSION_OFFSET: usize = 60;
 const APPLICATION_ID_OFFSET: usize = 68;
 const MIGRATIONS: [&str; 2] = [
     include_str!("../../../migrations/sqlite/0001_initial.sql"),
-    include_str!("../../../migrations/sqlite/0002_hardware.sql"),
+    concat!(
+        include_str!("../../../migrations/sqlite/0002_hardware.sql"),
+        include_str!("../../../migrations/sqlite/0002_health.sql"),
+        include_str!("../../../migrations/sqlite/0002_links.sql"),
+        include_str!("../../../migrations/sqlite/0002_notify.sql"),
+        include_str!("../../../migrations/sqlite/0002_stalled.sql"),
+    ),
 ];
 /// A node's pages are small, since it changes a few bytes in many pages and writes each one whole.
 pub const NODE_PAGE_BYTES: u32 = 1024;

@@ -1,0 +1,1 @@
+//! The rules that turn hardware readings and events into problems.

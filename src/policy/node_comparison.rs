@@ -1,0 +1,1 @@
+//! Finds the nodes on which jobs fail more often, or run slower, than elsewhere.

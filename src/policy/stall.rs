@@ -1,0 +1,1 @@
+//! Finds jobs that hang while their GPUs read as busy.

@@ -1,0 +1,1 @@
+//! Reads the evidence for problems of GPUs and nodes.

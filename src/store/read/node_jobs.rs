@@ -1,0 +1,1 @@
+//! Reads how jobs fared on each node.

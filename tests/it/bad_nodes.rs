@@ -1,0 +1,1 @@
+//! Bad and slow nodes, found from imported jobs.

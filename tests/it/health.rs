@@ -1,0 +1,1 @@
+//! `sgpu health`, over the stand-in NVML.

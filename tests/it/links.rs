@@ -1,0 +1,1 @@
+//! FLOP utilization, and the traffic of links.

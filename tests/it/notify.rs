@@ -1,0 +1,1 @@
+//! Notifications by mail and to a command.

@@ -1,0 +1,1 @@
+//! Problems of GPUs, from the fault to the drain and the repair.

@@ -1,0 +1,1 @@
+//! Jobs that hang while their GPUs read as busy.
