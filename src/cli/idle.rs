@@ -1,6 +1,6 @@
 //! `sgpu idle`.
 
-use std::time::Duration;
+use std::collections::BTreeSet;
 
 use anyhow::Result;
 
@@ -9,10 +9,11 @@ use super::{BadArgument, warn};
 use crate::config::Config;
 use crate::config::time_parse::WindowBounds;
 use crate::model::query::{ActionsQuery, ReplayQuery, Scope};
-use crate::model::{Millis, Span, UnixMs};
+use crate::model::{Coverage, Millis, Span, UnixMs};
+use crate::policy::idle::ReplayTotals;
 use crate::query::cluster::idle::idle_runs;
 use crate::query::cluster::snapshot::ClusterSelection;
-use crate::render::views::idle;
+use crate::render::views::{idle, idle_replay};
 use crate::slurm::OverviewPurpose;
 use crate::sys::clock;
 
@@ -29,12 +30,17 @@ pub struct Args {
     /// With --acts or --replay, also show the jobs that were spared, and why
     #[arg(long, requires = "past")]
     spared: bool,
-    /// Replay with warnings after this much idle time, such as 1h
-    #[arg(long, value_name = "TIME", requires = "replay", value_parser = idle_time)]
-    warn_after: Option<Duration>,
-    /// Replay with cancellations after this much idle time, such as 2h
-    #[arg(long, value_name = "TIME", requires = "replay", value_parser = idle_time)]
-    cancel_after: Option<Duration>,
+    /// Replay with warnings after this much idle time, such as 1h. Give a list to compare times
+    #[arg(long, value_name = "TIME", requires = "replay")]
+    #[arg(value_parser = idle_time, value_delimiter = ',')]
+    warn_after: Vec<Millis>,
+    /// Replay with cancellations after this much idle time, such as 2h, or compare 2h,4h,8h
+    #[arg(long, value_name = "TIME", requires = "replay")]
+    #[arg(value_parser = idle_time, value_delimiter = ',')]
+    cancel_after: Vec<Millis>,
+    /// Show only the totals of the replay, as a comparison of several times does
+    #[arg(long, requires = "replay", conflicts_with_all = ["acts", "spared"])]
+    totals: bool,
     #[command(flatten)]
     database: Database,
     #[command(flatten)]
@@ -45,8 +51,9 @@ pub struct Args {
     output: Output,
 }
 
-fn idle_time(text: &str) -> Result<Duration, &'static str> {
-    humantime::parse_duration(text).map_err(|_| "give a time with its unit, such as 30m or 2h")
+fn idle_time(text: &str) -> Result<Millis, &'static str> {
+    let time = humantime::parse_duration(text).map(Millis::from);
+    time.map_err(|_| "give a time with its unit, such as 30m or 2h")
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
@@ -65,36 +72,92 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         );
         return show_idle_now(args, &scope, config);
     }
-    let source = args.database.source(config);
     let start = since.unwrap_or(until.unwrap_or(now) - DEFAULT_WINDOW);
     let window = Span::new(start, until.unwrap_or(UnixMs::NEVER));
-    let warn_after = args.warn_after.map(Millis::from);
-    let cancel_after = args.cancel_after.map(Millis::from);
-    if let (Some(warn), Some(cancel)) = (args.warn_after, args.cancel_after)
+    if args.replay {
+        return show_replay(args, &scope, window, config);
+    }
+    let query = ActionsQuery { window, with_spared: args.spared, with_stalls_and_dry_runs: true };
+    let mut reply = args.database.source(config).ask(&query)?;
+    reply.answer.retain(|action| scope.has_job(&action.job));
+    warn(reply.warnings);
+    args.output.print(config.timezone, &reply.coverage, |printer| {
+        idle::print_actions(printer, &reply.answer)
+    })
+}
+
+/// Gives a query for each pair of the given times in which the warning comes first.
+fn replay_queries(args: &Args, scope: &Scope, window: Span) -> Result<Vec<ReplayQuery>> {
+    let choices = |times: &[Millis]| -> BTreeSet<Option<Millis>> {
+        if times.is_empty() { [None].into() } else { times.iter().copied().map(Some).collect() }
+    };
+    if let (Some(warn), Some(cancel)) =
+        (args.warn_after.iter().min(), args.cancel_after.iter().max())
         && cancel <= warn
     {
         anyhow::bail!(BadArgument(format!(
             "--cancel-after {} is not longer than --warn-after {}, and a job is always warned \
              before it is cancelled: give a longer --cancel-after",
-            humantime::format_duration(cancel),
-            humantime::format_duration(warn)
+            humantime::format_duration(cancel.to_duration()),
+            humantime::format_duration(warn.to_duration())
         )));
     }
-    let mut reply = if args.acts {
-        source.ask(&ActionsQuery { window, with_spared: args.spared })
-    } else {
-        source.ask(&ReplayQuery {
-            scope: scope.clone(),
-            window,
-            warn_after,
-            cancel_after,
-            with_spared: args.spared,
-        })
-    }?;
-    reply.answer.retain(|action| scope.has_job(&action.job));
-    warn(reply.warnings);
-    args.output.print(config.timezone, &reply.coverage, |printer| {
-        idle::print_actions(printer, &reply.answer)
+    let mut queries = Vec::new();
+    for warn_after in choices(&args.warn_after) {
+        for cancel_after in choices(&args.cancel_after) {
+            if warn_after.zip(cancel_after).is_none_or(|(warn, cancel)| warn < cancel) {
+                queries.push(ReplayQuery {
+                    scope: scope.clone(),
+                    window,
+                    warn_after,
+                    cancel_after,
+                    with_spared: args.spared,
+                });
+            }
+        }
+    }
+    Ok(queries)
+}
+
+/// Each pair of times is a query of its own, so that it gets a query's whole time limit.
+fn show_replay(args: &Args, scope: &Scope, window: Span, config: &Config) -> Result<()> {
+    let is_comparison = args.warn_after.len() > 1 || args.cancel_after.len() > 1;
+    anyhow::ensure!(
+        !(is_comparison && args.spared),
+        BadArgument(
+            "a comparison shows only totals, so --spared has no jobs to add to: give one time \
+             for --warn-after and one for --cancel-after"
+                .to_owned()
+        )
+    );
+    let source = args.database.source(config);
+    let mut totals = Vec::new();
+    let mut actions = Vec::new();
+    let mut warnings = Vec::new();
+    let mut coverage = Coverage::default();
+    for query in replay_queries(args, scope, window)? {
+        let reply = source.ask(&query)?;
+        (actions, coverage) = (reply.answer, reply.coverage);
+        actions.retain(|action| scope.has_job(&action.job));
+        totals.push(ReplayTotals::of(&query, &actions));
+        for warning in reply.warnings {
+            if !warnings.contains(&warning) {
+                warnings.push(warning);
+            }
+        }
+    }
+    if totals.iter().any(|totals| totals.saved_gpu_time.is_none()) {
+        let warning = "the service that answered runs an older sgpu, which does not say what \
+            the jobs did next: upgrade it to get all the totals";
+        warnings.push(warning.to_owned());
+    }
+    warn(warnings);
+    args.output.print(config.timezone, &coverage, |printer| {
+        if is_comparison || args.totals {
+            idle_replay::print_totals(printer, &totals)
+        } else {
+            idle_replay::print_actions_and_totals(printer, &actions, &totals)
+        }
     })
 }
 

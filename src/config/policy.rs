@@ -154,6 +154,10 @@ pub struct Idle {
     pub exempt_partitions: Vec<String>,
     /// Each entry is a hostlist.
     pub exempt_nodes: Vec<String>,
+    /// If true, actions are recorded, but no owner is emailed and no job is cancelled.
+    pub dry_run: bool,
+    /// The site's own paragraph in the warning about idle GPUs.
+    pub warning_text: Option<String>,
 }
 
 impl Default for Idle {
@@ -169,6 +173,8 @@ impl Default for Idle {
             exempt_qos: Vec::new(),
             exempt_partitions: Vec::new(),
             exempt_nodes: Vec::new(),
+            dry_run: false,
+            warning_text: None,
         }
     }
 }

@@ -9,6 +9,9 @@ words! {
         Cancellation = "cancellation",
         /// A warning or a cancellation was due, but sgpu was not sure that the job was idle.
         Spared = "spared",
+        /// The job was found hanging with busy GPUs. This never leads to a cancellation, and is
+        /// recorded even where the idle policy is off.
+        Stall = "stall",
     }
 }
 
@@ -23,7 +26,7 @@ pub struct PolicyAction {
     pub kind: ActionKind,
     pub cluster: String,
     pub job: Job,
-    /// All of the job's GPUs had been at 0% since this time.
+    /// All of the job's GPUs had been at 0% since this time. For a stall, it began then.
     pub since: UnixMs,
     /// The readings and the rule on which the action was based, as text for people.
     pub evidence: String,
@@ -33,4 +36,16 @@ pub struct PolicyAction {
     pub reason: Option<String>,
     /// What came of the action, as text for people.
     pub outcome: Option<String>,
+    /// If true, the action was only recorded: no email was sent, and no job was cancelled.
+    pub is_dry_run: bool,
+    /// Only a replay knows this, and a service of the first release does not give it.
+    pub aftermath: Option<Aftermath>,
+}
+
+/// What a job really did after the moment at which a replay would have acted on it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Aftermath {
+    /// The GPU time for which all its GPUs were measured at 0%, until it next worked or ended.
+    pub idle_gpu_time: Millis,
+    pub went_back_to_work: bool,
 }

@@ -171,6 +171,9 @@ pub struct ActionsQuery {
     pub window: Span,
     /// If true, the answer includes the jobs that were spared. An older client cannot read those.
     pub with_spared: bool,
+    /// If true, the answer includes stalls and the actions of a dry run. An older client cannot
+    /// read the former, and would take the latter for real.
+    pub with_stalls_and_dry_runs: bool,
 }
 
 /// The query for what the idle policy would have done.

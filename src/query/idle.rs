@@ -49,6 +49,9 @@ impl Query for ActionsQuery {
         warnings.extend(unmatched_exemptions(context)?);
         let mut actions = context.records.policy_actions(self.window)?;
         actions.retain(|action| self.with_spared || action.kind != ActionKind::Spared);
+        if !self.with_stalls_and_dry_runs {
+            actions.retain(|action| action.kind != ActionKind::Stall && !action.is_dry_run);
+        }
         Ok(actions)
     }
 

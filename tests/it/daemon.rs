@@ -8,6 +8,7 @@ mod mail;
 #[cfg(feature = "rig")]
 mod repair;
 mod replay;
+mod replay_totals;
 
 use std::fs;
 

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-fn js1(summary: Value) -> String {
+pub fn js1(summary: Value) -> String {
     let mut packer = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
     packer.write_all(summary.to_string().as_bytes()).unwrap();
     format!("JS1:{}", BASE64_STANDARD.encode(packer.finish().unwrap()))

@@ -12,37 +12,61 @@ const IDLE_START_TOLERANCE: Millis = Millis::seconds(60);
 /// A job that Slurm cancels later than this after our `scancel` was cancelled by someone else.
 const MAX_SCANCEL_DELAY: Millis = Millis::seconds(300);
 
-/// A run's actions, oldest first, each with the time when its email was sent.
-pub struct PastActions(pub Vec<(PolicyAction, Option<UnixMs>)>);
+/// What the idle policy has done to a run.
+pub struct PastActions {
+    /// The oldest comes first. Each has the time when its email was sent.
+    actions: Vec<(PolicyAction, Option<UnixMs>)>,
+}
 
 impl PastActions {
+    /// Leaves out stalls, so that no idle rule can rest on the warning about one.
+    pub fn new(mut actions: Vec<(PolicyAction, Option<UnixMs>)>) -> Self {
+        actions.retain(|(action, _)| action.kind != ActionKind::Stall);
+        Self { actions }
+    }
+
     pub fn count(&self) -> usize {
-        self.0.len()
+        self.actions.len()
     }
 
     fn newest_first(&self) -> impl Iterator<Item = &PolicyAction> {
-        self.0.iter().rev().map(|(action, _)| action)
+        self.actions.iter().rev().map(|(action, _)| action)
     }
 
-    /// Returns the last warning, if it is still valid.
+    /// Returns the last warning, if it is still valid. Nobody gets the warning of a dry run, so it
+    /// counts only while the dry run lasts.
     pub fn warning(&self, settings: &Idle, now: UnixMs) -> Option<LastWarning> {
         // A job that was found stopped could not react to its warning, so it gets another.
         let was_stopped =
             |action: &PolicyAction| action.reason.as_deref() == Some(Doubt::NOT_RUNNING);
-        let mut since_stop = self.0.iter().rev().take_while(|(action, _)| !was_stopped(action));
-        let (warning, sent) = since_stop.find(|(action, _)| action.kind == ActionKind::Warning)?;
+        let mut since_stop =
+            self.actions.iter().rev().take_while(|(action, _)| !was_stopped(action));
+        let (warning, sent) = since_stop.find(|(action, _)| {
+            action.kind == ActionKind::Warning && action.is_dry_run == settings.dry_run
+        })?;
         // A warning under other settings promised a different time until the cancellation.
         if warning.grace != settings.grace() {
             return None;
         }
+        let sent = if settings.dry_run { Some(warning.at) } else { *sent };
         Some(LastWarning { age: now - warning.at, sent_age: sent.map(|sent| now - sent) })
     }
 
-    /// True if a cancellation was tried too recently to be tried again.
+    /// True if a real cancellation was tried too recently to be tried again.
     pub fn has_recent_cancellation(&self, now: UnixMs) -> bool {
         self.newest_first().any(|action| {
-            action.kind == ActionKind::Cancellation && now - action.at < RETRY_CANCELLATION_AFTER
+            action.kind == ActionKind::Cancellation
+                && !action.is_dry_run
+                && now - action.at < RETRY_CANCELLATION_AFTER
         })
+    }
+
+    /// True if the job would be gone by now, so that the dry run has no more to record of it.
+    pub fn has_ended_in_dry_run(&self, settings: &Idle) -> bool {
+        settings.dry_run
+            && self
+                .newest_first()
+                .any(|action| action.kind == ActionKind::Cancellation && action.is_dry_run)
     }
 
     /// True if this doubt is already recorded for the idle time that began at `zero_since`. Each

@@ -2,7 +2,7 @@
 
 use super::replay::{replay, zero_stretches};
 use super::{GpuHistory, IdleRules, OtherWork};
-use crate::model::action::PolicyAction;
+use crate::model::action::{Aftermath, PolicyAction};
 use crate::model::{HoldDetail, Mean, Metric, Millis, Run, Sample, Span, UnixMs};
 
 /// A run with the readings of its GPUs.
@@ -25,15 +25,15 @@ impl RecordedRun<'_> {
     pub fn actions(&self, rules: &IdleRules, other_work: &[OtherWork]) -> Vec<PolicyAction> {
         let run = self.run;
         let end = run.start.at + run.elapsed;
-        let last_work = self.last_work();
         let mut actions = Vec::new();
         for action in replay(rules, &run.job, &self.nodes, &self.gpus, other_work) {
+            let aftermath = self.aftermath(action.at);
             let outcome = match &action.doubt {
                 Some(doubt) => doubt.to_string(),
                 None => format!(
                     "it held its GPUs for {} more, and {}",
                     (end - action.at).to_text(),
-                    if last_work > Some(action.at) { "worked again" } else { "stayed idle" }
+                    if aftermath.went_back_to_work { "worked again" } else { "stayed idle" }
                 ),
             };
             actions.push(PolicyAction {
@@ -49,18 +49,36 @@ impl RecordedRun<'_> {
                 grace: rules.settings.grace(),
                 reason: action.doubt.map(|doubt| doubt.code().to_owned()),
                 outcome: Some(outcome),
+                is_dry_run: false,
+                aftermath: Some(aftermath),
             });
         }
         actions
     }
 
-    /// The end of the last sample in which any of the GPUs was above 0%.
-    fn last_work(&self) -> Option<UnixMs> {
+    fn aftermath(&self, at: UnixMs) -> Aftermath {
+        let next_work = self.next_work(at);
+        let end = self.run.start.at + self.run.elapsed;
+        let until_work = Span::new(at, next_work.unwrap_or(end).min(end));
+        // Time without readings may have been work, so it does not count as idle.
+        let stretches = zero_stretches(&self.gpus);
+        let idle: i64 = stretches.iter().map(|stretch| stretch.within(until_work).len().0).sum();
+        // A MIG instance or a shard counts as its share of a GPU.
+        let whole_gpus = self.run.usage.allocated.0 as f64 / self.run.elapsed.0.max(1) as f64;
+        Aftermath {
+            idle_gpu_time: Millis((idle as f64 * whole_gpus).round() as i64),
+            went_back_to_work: next_work.is_some(),
+        }
+    }
+
+    /// The start of the first sample that ends after a moment, and in which a GPU was above 0%.
+    fn next_work(&self, after: UnixMs) -> Option<UnixMs> {
         let has_work = |sample: &&Sample| {
-            sample.means[Metric::Utilization].is_some_and(|mean| sample.zero < mean.over)
+            sample.span.end > after
+                && sample.means[Metric::Utilization].is_some_and(|mean| sample.zero < mean.over)
         };
-        let samples = self.gpus.iter().flat_map(|gpu| &gpu.samples);
-        samples.filter(has_work).map(|sample| sample.span.end).max()
+        let first_of_each = self.gpus.iter().filter_map(|gpu| gpu.samples.iter().find(has_work));
+        first_of_each.map(|sample| sample.span.start).min()
     }
 }
 

@@ -1,3 +1,6 @@
+mod past_actions;
+mod totals;
+
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::{Config, RngSeed};

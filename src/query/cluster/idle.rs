@@ -131,14 +131,19 @@ fn jobs_waiting_for(cluster: &ClusterState, run: &Run) -> Option<u32> {
 /// Sets `spared` on each line, and returns any warnings from reading the policy's actions.
 fn add_reasons_for_sparing(lines: &mut [IdleLine], config: &Config) -> Vec<String> {
     let since = lines.iter().map(IdleLine::zero_since).min().unwrap_or(UnixMs::NEVER);
-    let query = ActionsQuery { window: Span::new(since, UnixMs::NEVER), with_spared: true };
+    let query = ActionsQuery {
+        window: Span::new(since, UnixMs::NEVER),
+        with_spared: true,
+        with_stalls_and_dry_runs: true,
+    };
     let reply = match Source::Service(config).ask(&query) {
         Ok(reply) => reply,
         Err(error) => return vec![format!("cannot tell which jobs are spared: {error:#}")],
     };
     for line in lines {
         let run = &line.run;
-        let mut newest_first = reply.answer.iter().rev();
+        let mut newest_first =
+            reply.answer.iter().rev().filter(|action| action.kind != ActionKind::Stall);
         let last = newest_first
             .find(|action| action.cluster == run.cluster && action.job.may_be_same_run(&run.job));
         line.spared = last

@@ -31,7 +31,7 @@ const IDLE_COLUMNS: [Column<IdleLine>; 16] = [
     column("spared", "SPARED", |line| Cell::text(&line.spared.as_ref()?.outcome)),
 ];
 
-const ACTION_COLUMNS: [Column<PolicyAction>; 11] = [
+pub(super) const ACTION_COLUMNS: [Column<PolicyAction>; 14] = [
     column("time", "TIME", |action| Some(Cell::Instant(action.at))),
     column("act", "ACTION", |action| Cell::word(Some(action.kind.word()))),
     column("job_id", "JOBID", |action| Cell::id(&action.job.shown_id().to_string())),
@@ -45,9 +45,16 @@ const ACTION_COLUMNS: [Column<PolicyAction>; 11] = [
     column("outcome", "OUTCOME", |action| Cell::text(&action.outcome)),
     column("evidence", "EVIDENCE", |action| Cell::word(Some(&action.evidence))),
     column("reason", "REASON", |action| Cell::text(&action.reason)),
+    column("dry_run", "DRY-RUN", |action| Some(Cell::Flag(action.is_dry_run))),
+    column("idle_after_gpu_seconds", "IDLE-AFTER", |action| {
+        Some(Cell::GpuTime(action.aftermath?.idle_gpu_time))
+    }),
+    column("back_to_work", "BACK-TO-WORK", |action| {
+        Some(Cell::Flag(action.aftermath?.went_back_to_work))
+    }),
 ];
 
-fn print<R>(
+pub(super) fn print<R>(
     printer: &mut Printer<impl Write>,
     json_key: &str,
     columns: &[Column<R>],

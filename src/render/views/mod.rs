@@ -7,6 +7,7 @@ pub mod free;
 pub mod gpus;
 pub mod history;
 pub mod idle;
+pub mod idle_replay;
 pub mod job;
 pub mod nodes;
 pub mod queue;

@@ -18,15 +18,18 @@ const MAX_STORING_TIME: Millis = Millis::seconds(3);
 
 impl Tasks<'_> {
     pub(super) fn past_actions(&self, run: &Run) -> Result<PastActions> {
-        Ok(PastActions(self.store.actions_of_run(run)?))
+        Ok(PastActions::new(self.store.actions_of_run(run)?))
     }
 
     /// False if this round has reached its limit, or the run's cancellation was tried recently.
-    pub(super) fn may_cancel(&self, past: &PastActions) -> Result<bool> {
+    /// A dry run in one partition does not use up the limit of those that really cancel.
+    pub(super) fn may_cancel(&self, suspect: &Suspect) -> Result<bool> {
         let now = self.now();
         let general = &self.config.idle.general;
-        let this_round = self.store.cancellations_since(now - general.interval)?;
-        Ok(!past.has_recent_cancellation(now) && this_round < general.most_cancellations)
+        let mut this_round = self.store.cancellations_since(now - general.interval)?;
+        this_round.retain(|action| action.is_dry_run == suspect.rules.settings.dry_run);
+        Ok(!suspect.past.has_recent_cancellation(now)
+            && this_round.len() < general.most_cancellations as usize)
     }
 
     fn new_action(
@@ -52,6 +55,8 @@ impl Tasks<'_> {
             grace: settings.grace(),
             reason: None,
             outcome: None,
+            is_dry_run: settings.dry_run,
+            aftermath: None,
         }
     }
 
@@ -63,9 +68,8 @@ impl Tasks<'_> {
         email: Option<&Email>,
     ) -> Result<Option<ActionId>> {
         self.store.write(|| {
-            let past = self.past_actions(suspect.run)?;
-            if past.count() != suspect.past.count()
-                || (action.kind == ActionKind::Cancellation && !self.may_cancel(&past)?)
+            if self.past_actions(suspect.run)?.count() != suspect.past.count()
+                || (action.kind == ActionKind::Cancellation && !self.may_cancel(suspect)?)
             {
                 tracing::debug!("job {}: another collector acted first", action.job.shown_id());
                 return Ok(None);
@@ -112,6 +116,10 @@ impl Tasks<'_> {
                 return self.spare(suspect, readings, &Doubt::NoAddress);
             }
         };
+        if action.is_dry_run {
+            let outcome = format!("dry run: would have mailed {}", owner.email);
+            return self.record_dry_run(suspect, action, outcome);
+        }
         let email = self.warning_email(&action, &suspect.rules.settings, &owner)?;
         if self.record(suspect, &action, Some(&email))?.is_some() {
             tracing::info!(
@@ -125,6 +133,10 @@ impl Tasks<'_> {
 
     pub(super) fn cancel(&self, suspect: &Suspect, readings: &RunReadings) -> Result<()> {
         let action = self.new_action(ActionKind::Cancellation, suspect, readings);
+        if action.is_dry_run {
+            let outcome = "dry run: would have been cancelled".to_owned();
+            return self.record_dry_run(suspect, action, outcome);
+        }
         let email = self.cancellation_email(&action)?;
         let Some(id) = self.record(suspect, &action, None)? else { return Ok(()) };
         if self.now() - action.at > MAX_STORING_TIME {
@@ -145,6 +157,20 @@ impl Tasks<'_> {
         let outcome = format!("not confirmed, since scancel reported: {error:#}");
         tracing::warn!("the cancellation of job {} is {outcome}", action.job.shown_id());
         self.finish(id, &outcome, None)
+    }
+
+    fn record_dry_run(
+        &self,
+        suspect: &Suspect,
+        action: PolicyAction,
+        outcome: String,
+    ) -> Result<()> {
+        let line = format!("job {}: {outcome}: {}", action.job.shown_id(), action.evidence);
+        if self.record(suspect, &PolicyAction { outcome: Some(outcome), ..action }, None)?.is_some()
+        {
+            tracing::info!("{}", escape_control(&line));
+        }
+        Ok(())
     }
 
     fn finish(&self, id: ActionId, outcome: &str, email: Option<&Email>) -> Result<()> {

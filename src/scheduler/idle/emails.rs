@@ -34,6 +34,9 @@ impl Tasks<'_> {
             );
         }
         body += &format!("If you no longer need the GPUs, run: scancel {}", action.job.shown_id());
+        if let Some(text) = &settings.warning_text {
+            body += &format!("\n\n{}", text.trim());
+        }
         self.email_about(action, to, "is not using its GPUs", &body)
     }
 

@@ -114,12 +114,15 @@ impl Tasks<'_> {
         };
         let due = next_action(settings, zero_for, suspect.past.warning(settings, self.now()));
         match due {
+            _ if suspect.past.has_ended_in_dry_run(settings) => {
+                log_skip("this dry run would already have cancelled it")
+            }
             None => log_skip("already warned, but not due to be cancelled"),
             Some(_) if suspect.rules.exempts(&run.job, suspect.nodes.iter()) => log_skip("exempt"),
             Some(_) if self.postponed.contains(run.id) => {
                 log_skip("postponed, because no fresh reading came last time")
             }
-            Some((ActionKind::Cancellation, _)) if !self.may_cancel(&suspect.past)? => {
+            Some((ActionKind::Cancellation, _)) if !self.may_cancel(&suspect)? => {
                 log_skip("its cancellation must wait for a later round")
             }
             Some(_) => return self.decide_and_act(&suspect),

@@ -50,7 +50,7 @@ impl Store {
             .collect()
     }
 
-    /// The cancellations since a moment that have no email to their owner yet.
+    /// The real cancellations since a moment that have no email to their owner yet.
     pub fn unconfirmed_cancellations(
         &self,
         since: UnixMs,
@@ -58,14 +58,21 @@ impl Store {
         let sql = "SELECT id, content FROM act WHERE at_ms > ? AND kind = ? AND letter IS NULL";
         let rows: Vec<(i64, String)> =
             self.db.all(sql, &params![since, ActionKind::Cancellation])?;
-        rows.into_iter()
-            .map(|(id, content)| Ok((ActionId(id), serde_json::from_str(&content)?)))
-            .collect()
+        let mut cancellations = Vec::new();
+        for (id, content) in rows {
+            let action: PolicyAction = serde_json::from_str(&content)?;
+            if !action.is_dry_run {
+                cancellations.push((ActionId(id), action));
+            }
+        }
+        Ok(cancellations)
     }
 
-    pub fn cancellations_since(&self, since: UnixMs) -> Result<u32> {
-        let sql = "SELECT COUNT(*) FROM act WHERE at_ms > ? AND kind = ?";
-        Ok(self.db.one(sql, &params![since, ActionKind::Cancellation])?.unwrap_or_default())
+    /// Returns the cancellations since a moment, those of a dry run included.
+    pub fn cancellations_since(&self, since: UnixMs) -> Result<Vec<PolicyAction>> {
+        let sql = "SELECT content FROM act WHERE at_ms > ? AND kind = ?";
+        let rows: Vec<String> = self.db.all(sql, &params![since, ActionKind::Cancellation])?;
+        rows.iter().map(|content| Ok(serde_json::from_str(content)?)).collect()
     }
 
     /// Call it within a write.

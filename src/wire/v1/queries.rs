@@ -3,7 +3,7 @@
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::encode;
-use crate::model::action::{ActionKind, PolicyAction};
+use crate::model::action::{ActionKind, Aftermath, PolicyAction};
 use crate::model::import::{Import, Imported, ImportedGpus};
 use crate::model::query::{
     ActionsQuery, ContainersQuery, GpusQuery, GroupBy, JobQuery, JobRun, Live, LiveQuery, LiveRun,
@@ -151,6 +151,8 @@ struct ActionsQueryV1 {
     window: Span,
     #[serde(default)]
     with_spared: bool,
+    #[serde(default)]
+    with_stalls_and_dry_runs: bool,
 }
 encode!(ActionsQuery as ActionsQueryV1);
 
@@ -234,8 +236,20 @@ struct PolicyActionV1 {
     #[serde(default)]
     reason: Option<String>,
     outcome: Option<String>,
+    #[serde(default)]
+    is_dry_run: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    aftermath: Option<Aftermath>,
 }
 encode!(PolicyAction as PolicyActionV1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Aftermath")]
+struct AftermathV1 {
+    idle_gpu_time: Millis,
+    went_back_to_work: bool,
+}
+encode!(Aftermath as AftermathV1);
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Reply")]

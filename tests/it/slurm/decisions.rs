@@ -1,6 +1,7 @@
 //! Findings, imports from a real sacct, scheduled reports and the idle policy.
 
 mod amd;
+mod dry_run;
 mod sparing;
 
 use std::fs;
