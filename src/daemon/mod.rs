@@ -122,7 +122,7 @@ fn open_node(config: &Config) -> Result<OpenedNode> {
     }
     let conf = read_slurm_conf(config)?;
     let machine = Machine::local()?;
-    let mut gpus = GpuReader::new(&config.gpu);
+    let mut gpus = GpuReader::new(config);
     foreign_state::set_aside(config, &conf, &machine, &mut gpus)?;
     let mut store = Store::open(&DbLocation::of_node(config), config.timezone)?;
     store.start_journal()?;

@@ -138,6 +138,7 @@ impl ChildProcess {
                 ChildMessage::Failed(reason) => return Err(ChildFailure::Other(reason)),
                 ChildMessage::Crashed(call) => return Err(ChildFailure::Crashed(call)),
                 ChildMessage::Xids(xids) => round.xids.extend(xids),
+                ChildMessage::Hardware { card, reading } => history.add_hardware(card, &reading),
                 ChildMessage::Card { round: number, index, answer } => {
                     if number == request.round {
                         answered.insert(index);

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use super::Round;
 use super::ecc::EccCounters;
+use super::hardware::{HardwareHistory, HardwareReading};
 use crate::model::{CardDetails, CardReading, GpuUuid};
 use crate::sys::clock;
 
@@ -12,6 +13,7 @@ pub struct CardHistory {
     /// Only the details that stay true when a card is lost: its address, driver and XIDs.
     details: HashMap<GpuUuid, CardDetails>,
     ecc: HashMap<GpuUuid, EccCounters>,
+    hardware: HashMap<GpuUuid, HardwareHistory>,
 }
 
 impl CardHistory {
@@ -29,6 +31,24 @@ impl CardHistory {
     /// Errors from a time in which sgpu had let go of the GPUs cannot be given to any job.
     pub fn forget_ecc_totals(&mut self) {
         self.ecc.clear();
+    }
+
+    pub fn add_hardware(&mut self, card: GpuUuid, reading: &HardwareReading) {
+        self.hardware.entry(card).or_default().observe(clock::boot(), reading);
+    }
+
+    /// An admin may reset the GPUs once sgpu has let go of them.
+    pub fn forget_hardware_states(&mut self) {
+        self.hardware.values_mut().for_each(HardwareHistory::forget_state);
+    }
+
+    /// Gives a round the newest state of each card's hardware.
+    pub fn add_hardware_states(&self, round: &mut Round) {
+        let now = clock::boot();
+        let states = self.hardware.iter();
+        round
+            .hardware
+            .extend(states.filter_map(|(card, known)| Some((card.clone(), known.state(now)?))));
     }
 
     /// Remembers a round's XIDs, and gives each card in it all its XIDs so far.

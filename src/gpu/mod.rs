@@ -13,12 +13,18 @@ mod crash;
 mod ecc;
 mod energy;
 mod energy_audit;
+mod error_counter;
+mod hardware;
 mod history;
+mod infiniband;
 pub mod nvidia;
 mod pci;
 mod protocol;
 mod reader;
+mod schedule;
 mod status;
+mod sysfs;
+mod traffic;
 mod vendor_reader;
 
 pub use amd::topology::render_nodes_in_rocm_order;

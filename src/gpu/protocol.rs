@@ -2,14 +2,16 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::hardware::HardwareReading;
 use super::nvidia::calls::Call;
+use super::schedule::PollPlan;
 use crate::model::{CardReading, GpuIndex, GpuUuid, Xid};
 
 /// Asks the child to read every card.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ChildRequest {
     pub round: u64,
-    pub reason: PollReason,
+    pub plan: PollPlan,
     /// This list does not change while a child lives.
     pub disabled_calls: Vec<Call>,
     /// These cards have hung in a call that [takes turns](Call::takes_turns), and make no more.
@@ -37,6 +39,11 @@ pub enum ChildMessage {
         answer: CardAnswer,
     },
     Xids(Vec<Xid>),
+    /// This comes before the answer of the poll in which it was read.
+    Hardware {
+        card: GpuUuid,
+        reading: HardwareReading,
+    },
     /// The child's signal handler writes this just before the process ends.
     Crashed(Call),
 }

@@ -5,11 +5,15 @@ use std::time::{Duration, Instant};
 
 use super::amd::topology;
 use super::child_process::ReaderMode;
+use super::infiniband::InfinibandReader;
 use super::pci;
 use super::protocol::PollReason;
+use super::schedule::ReadingSchedule;
 use super::vendor_reader::VendorReader;
-use crate::config;
+use crate::config::{self, Config};
+use crate::model::hardware::{HardwareState, InfinibandPort};
 use crate::model::{CardDetails, CardReading, CardsRead, GpuIndex, GpuUuid, GresConf, Vendor, Xid};
+use crate::sys::clock;
 
 /// How long a command waits for the driver to start. The daemon never waits.
 const MAX_WAIT: Duration = Duration::from_secs(15);
@@ -27,6 +31,8 @@ pub struct Round {
     pub xids: Vec<Xid>,
     /// The address, driver and XIDs of each card that was ever read, even if it is lost now.
     pub known_details: HashMap<GpuUuid, CardDetails>,
+    pub hardware: HashMap<GpuUuid, HardwareState>,
+    pub infiniband: Vec<InfinibandPort>,
 }
 
 impl Round {
@@ -53,6 +59,7 @@ impl Round {
         self.lost.extend(other.lost);
         self.xids.extend(other.xids);
         self.known_details.extend(other.known_details);
+        self.hardware.extend(other.hardware);
         self
     }
 }
@@ -76,26 +83,31 @@ pub struct GpuReader {
     amd_generation: Option<u64>,
     settings: config::Gpu,
     mode: ReaderMode,
+    schedule: ReadingSchedule,
+    /// Only the daemon reads the ports.
+    infiniband: Option<InfinibandReader>,
 }
 
 impl GpuReader {
-    pub fn new(settings: &config::Gpu) -> Self {
-        Self::with_mode(settings, ReaderMode::Daemon)
+    pub fn new(config: &Config) -> Self {
+        Self::with_mode(config, ReaderMode::Daemon)
     }
 
     /// A reader for a command that runs without the daemon.
-    pub fn for_command(settings: &config::Gpu) -> Self {
-        Self::with_mode(settings, ReaderMode::Command)
+    pub fn for_command(config: &Config) -> Self {
+        Self::with_mode(config, ReaderMode::Command)
     }
 
-    fn with_mode(settings: &config::Gpu, mode: ReaderMode) -> Self {
+    fn with_mode(config: &Config, mode: ReaderMode) -> Self {
         let mut reader = Self {
             nvidia: None,
             amd: None,
             nvidia_cards_on_bus: 0,
             amd_generation: None,
-            settings: settings.clone(),
+            settings: config.gpu.clone(),
             mode,
+            schedule: ReadingSchedule::new(config.sampling.interval),
+            infiniband: (mode == ReaderMode::Daemon).then(InfinibandReader::start),
         };
         reader.choose_vendors();
         reader
@@ -130,13 +142,23 @@ impl GpuReader {
         if self.amd.is_none() && topology::generation() != self.amd_generation {
             self.choose_vendors();
         }
+        let plan = self.schedule.plan(reason, clock::wall());
+        if let Some(infiniband) = &self.infiniband
+            && plan.reads_traffic
+        {
+            infiniband.request_reading();
+        }
         // AMD's cards come first, since NVIDIA's wait for their energy counters at a boundary.
-        let amd = self.amd.as_mut().map(|reader| reader.poll(reason));
-        let nvidia = self.nvidia.as_mut().map(|reader| reader.poll(reason));
-        match (nvidia, amd) {
+        let amd = self.amd.as_mut().map(|reader| reader.poll(plan));
+        let nvidia = self.nvidia.as_mut().map(|reader| reader.poll(plan));
+        let mut round = match (nvidia, amd) {
             (Some(nvidia), Some(amd)) => nvidia.followed_by(amd, self.first_amd_index()),
             (nvidia, amd) => nvidia.or(amd).unwrap_or_default(),
+        };
+        if let Some(infiniband) = &mut self.infiniband {
+            round.infiniband = infiniband.ports();
         }
+        round
     }
 
     /// Waits for the drivers to start.

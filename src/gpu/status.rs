@@ -15,7 +15,10 @@ pub struct GpuListing {
 
 /// Each card's newest reading, by index. The processes do not have their owners yet.
 pub fn statuses(round: &Round) -> Vec<GpuStatus> {
-    let read = round.cards.iter().map(|card| (card.index, card_status(card)));
+    let read = round.cards.iter().map(|card| {
+        let hardware = round.hardware.get(&card.card.identity.uuid).cloned().unwrap_or_default();
+        (card.index, GpuStatus { hardware, ..card_status(card) })
+    });
     let lost = round.lost.iter().map(|card| {
         let LostCard { index, vendor, uuid } = card.clone();
         let known = uuid.as_ref().and_then(|uuid| round.known_details.get(uuid));

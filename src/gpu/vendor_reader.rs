@@ -9,9 +9,10 @@ use super::Round;
 use super::child_process::{ChildFailure, ChildProcess, DEADLINE, ReaderMode, still_starting};
 use super::history::CardHistory;
 use super::nvidia::calls::Call;
-use super::protocol::{ChildRequest, PollReason};
+use super::protocol::ChildRequest;
+use super::schedule::PollPlan;
 use crate::config;
-use crate::model::{GpuIndex, Vendor};
+use crate::model::{GpuIndex, Millis, Vendor};
 
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
 /// A child is asked to leave first: killing one inside the driver has frozen GPUs.
@@ -21,6 +22,10 @@ const MAX_STUCK_CHILDREN: usize = 3;
 /// A kind of call is disabled when it crashes the child this often within [`CRASH_WINDOW`].
 const MAX_CRASHES: usize = 3;
 const CRASH_WINDOW: Duration = Duration::from_secs(3600);
+/// The driver may take a moment to say what an XID has done to a card. So for this long after an
+/// XID, the hardware's state is read more often.
+const WATCH_AFTER_XID: Duration = Duration::from_secs(20);
+const HARDWARE_INTERVAL_AFTER_XID: Millis = Millis::seconds(3);
 
 pub struct VendorReader {
     vendor: Vendor,
@@ -39,6 +44,7 @@ pub struct VendorReader {
     crashes: BTreeMap<Call, Vec<Instant>>,
     hung_cards: Vec<GpuIndex>,
     history: CardHistory,
+    last_xid_at: Option<Instant>,
 }
 
 impl VendorReader {
@@ -58,18 +64,22 @@ impl VendorReader {
             crashes: BTreeMap::new(),
             hung_cards: Vec::new(),
             history: CardHistory::default(),
+            last_xid_at: None,
         }
     }
 
-    pub fn poll(&mut self, reason: PollReason) -> Round {
+    pub fn poll(&mut self, mut plan: PollPlan) -> Round {
         self.reap_dismissed();
         if self.running.is_none() && self.retry_at.is_none_or(|at| at <= Instant::now()) {
             self.start();
         }
         self.round += 1;
+        if self.last_xid_at.is_some_and(|at| at.elapsed() < WATCH_AFTER_XID) {
+            plan.hardware_interval = HARDWARE_INTERVAL_AFTER_XID;
+        }
         let request = ChildRequest {
             round: self.round,
-            reason,
+            plan,
             disabled_calls: [&self.disabled_by_setting[..], &self.disabled_after_crashes].concat(),
             hung_cards: self.hung_cards.clone(),
         };
@@ -94,7 +104,11 @@ impl VendorReader {
         if round.complete {
             round.complete_makes.push(self.vendor);
         }
+        if !round.xids.is_empty() {
+            self.last_xid_at = Some(Instant::now());
+        }
         self.history.add_xids(&mut round);
+        self.history.add_hardware_states(&mut round);
         round
     }
 
@@ -201,6 +215,7 @@ impl VendorReader {
     /// Lets go of the GPUs, and gives false if the child does not leave in a moment.
     pub fn stop(&mut self) -> bool {
         self.history.forget_ecc_totals();
+        self.history.forget_hardware_states();
         self.dismiss();
         let deadline = Instant::now() + 2 * DEADLINE;
         for (child, _) in &mut self.dismissed {

@@ -1,5 +1,6 @@
 //! The current state of nodes and GPUs, as opposed to the accounted past.
 
+use super::hardware::{HardwareState, InfinibandPort};
 use super::{
     CardDetails, Celsius, Container, Device, DeviceFile, GpuIndex, GpuName, GpuUuid, JobId, Metric,
     Mib, MigInstance, Millis, Minor, Peaks, Pid, ProcessOrigin, RawJobId, Share, SlurmIndex, Span,
@@ -32,6 +33,8 @@ pub struct NodeStatus {
     pub containers: Vec<Container>,
     /// Each entry says why some containers are missing from the list.
     pub engine_problems: Vec<String>,
+    /// It is empty if the node has no InfiniBand ports, or if they cannot be read.
+    pub infiniband: Vec<InfinibandPort>,
 }
 
 /// Returns the devices that a job can hold: the MIG instances, and the cards that have none.
@@ -106,6 +109,8 @@ pub struct GpuStatus {
     pub is_lost: bool,
     pub activity: Activity,
     pub details: CardDetails,
+    /// It is known only for a whole card that can be reached.
+    pub hardware: HardwareState,
     /// The processes on the device. A card's list includes those of its MIG instances. It is None
     /// if they could not be listed.
     pub processes: Option<Vec<LiveProcess>>,

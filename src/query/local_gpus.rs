@@ -48,7 +48,7 @@ pub struct LocalGpuReader {
 impl LocalGpuReader {
     pub fn new(config: &Config) -> Self {
         Self {
-            reader: GpuReader::for_command(&config.gpu),
+            reader: GpuReader::for_command(config),
             table: ProcessTable::new(),
             users: Users::start(),
             has_read: false,

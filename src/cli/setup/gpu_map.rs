@@ -57,7 +57,7 @@ pub fn plan(path: &Path, config: &Config) -> Result<Option<PlannedFile>> {
 
 /// Works out what makes sgpu number the GPUs in the order of `files`.
 fn find_correction(files: &[String], gres: &GresConf, config: &Config) -> Result<MapCorrection> {
-    let round = GpuReader::for_command(&config.gpu).first_round();
+    let round = GpuReader::for_command(config).first_round();
     let mut inventory = Inventory::default();
     inventory.observe(&round.cards, round.cards_read(gres), gres, UnixMs::EPOCH);
     let setting = &config.slurm.gpu_map;

@@ -31,6 +31,7 @@ impl Engine {
             problems,
             faults: faults.clone(),
             engine_problems: self.container_problems.clone(),
+            infiniband: self.infiniband.clone(),
             ..self.recorder.live_status(self.mig_numbering)
         };
         if time.doubt.is_none() && self.recorder.dating.has_long_gap() {

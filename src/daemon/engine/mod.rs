@@ -34,6 +34,7 @@ use crate::accounting::run_evidence::RunEvidence;
 use crate::accounting::timekeeper::Timekeeper;
 use crate::config::Config;
 use crate::gpu::{DcgmReader, PollReason, Round};
+use crate::model::hardware::InfinibandPort;
 use crate::model::{BootMs, HookKind, Millis, SlurmSettings, Span, Stamp, UnixMs};
 use crate::query::service::DaemonState;
 use crate::slurm::SlurmNode;
@@ -81,6 +82,7 @@ pub struct Engine {
 
     gpus: Box<dyn GpuSource>,
     dcgm: DcgmReader,
+    infiniband: Vec<InfinibandPort>,
     /// An admin has run `sgpu admin release`, so the daemon keeps the GPUs closed.
     is_released: bool,
     last_poll_at: UnixMs,
@@ -141,6 +143,7 @@ impl Engine {
             recorder,
             gpus: environment.gpus,
             dcgm: DcgmReader::new(&config.dcgm),
+            infiniband: Vec::new(),
             is_released: boot_id.is_some() && released_in_boot == boot_id,
             pending_hooks: PendingHooks::open(&config.state_dir),
             boot_id,
@@ -308,6 +311,7 @@ impl Engine {
     fn read_gpus(&mut self, reason: PollReason) -> Round {
         let mut round = if self.is_released { Round::default() } else { self.gpus.poll(reason) };
         self.dcgm.add_readings(&mut round);
+        self.infiniband.clone_from(&round.infiniband);
         round
     }
 

@@ -61,7 +61,7 @@ pub fn read_cards(incoming: &Receiver<ChildRequest>) -> Result<(), String> {
             // A card that is hung misses this request, and the parent sees that.
             let _ = requests.try_send(CardRequest {
                 round: request.round,
-                reason: request.reason,
+                reason: request.plan.reason,
                 layout,
                 processes: processes.clone(),
             });

@@ -29,6 +29,7 @@ words! {
         Temperature = "temperature",
         Gpm = "GPM activity",
         Fields = "throttling counters",
+        Hardware = "state of memory and links",
         Xids = "XID events",
         Ecc = "ECC counters",
         Details = "clocks, fan speed or power limit",
@@ -38,7 +39,7 @@ words! {
 impl Call {
     /// Drivers have crashed when these were made from several threads at once.
     pub fn takes_turns(self) -> bool {
-        matches!(self, Self::Gpm | Self::Fields)
+        matches!(self, Self::Gpm | Self::Fields | Self::Hardware)
     }
 
     /// False for an error that is normal on some cards, or for an ordinary user.

@@ -8,19 +8,19 @@ use nvml_wrapper::enum_wrappers::device::{
 };
 use nvml_wrapper::enums::device::SampleValue;
 use nvml_wrapper::error::NvmlError;
-use nvml_wrapper::structs::device::FieldId;
-use nvml_wrapper::sys_exports::field_id;
 use nvml_wrapper::{Device, EventSet, Nvml};
 
 use super::calls::{Call, Calls};
+use super::ffi::{Field, MAX_COUNTER};
 use super::gpm::GpmMeter;
 use super::ring::RingReading;
-use super::throttle::{ThrottleMeter, ThrottleTotals};
+use super::throttle::{self, ThrottleMeter, ThrottleTotals};
 use super::utilization::{GpmReading, UtilizationMeter, UtilizationSources};
 use super::xids::CardsByHandle;
-use super::{device, ffi};
+use super::{device, ffi, hardware};
 use crate::gpu::energy::{EnergyMeter, Sensors};
-use crate::gpu::protocol::PollReason;
+use crate::gpu::hardware::HardwareReading;
+use crate::gpu::schedule::PollPlan;
 use crate::model::{
     BootMs, CardDetails, CardReading, Celsius, DeviceIdentity, DeviceReading, Gauges, GpuIndex,
     GpuUuid, IntervalMean, Metric, Millis, Minor, Pid, ReadingSource, Share, Vendor,
@@ -31,18 +31,6 @@ const MAX_MILLIWATTS: u32 = 5_000_000;
 const MAX_DEGREES: u32 = 200;
 /// A fan can be told to run above its nominal speed.
 const MAX_FAN_PERCENT: u32 = 200;
-/// A driver that has no value for a counter can give one with all bits set.
-const MAX_COUNTER: u64 = u64::MAX / 2;
-/// Older drivers use the numbers of the slowdown counters for other fields.
-const FIRST_DRIVER_WITH_SLOWDOWNS: u32 = 575;
-/// Every driver has the first two.
-const THROTTLE_FIELDS: [u32; 5] = [
-    field_id::NVML_FI_DEV_PERF_POLICY_POWER,
-    field_id::NVML_FI_DEV_PERF_POLICY_THERMAL,
-    field_id::NVML_FI_DEV_CLOCKS_EVENT_REASON_SW_THERM_SLOWDOWN,
-    field_id::NVML_FI_DEV_CLOCKS_EVENT_REASON_HW_THERM_SLOWDOWN,
-    field_id::NVML_FI_DEV_CLOCKS_EVENT_REASON_HW_POWER_BRAKE_SLOWDOWN,
-];
 
 pub struct Card<'a> {
     nvml: &'a Nvml,
@@ -65,6 +53,9 @@ pub struct Card<'a> {
     pub instance_ecc_totals: Vec<(GpuUuid, Option<u64>)>,
     /// The newest timestamp of any process's utilization.
     last_process_sample: u64,
+    /// The state of the memory and the links, if the last poll has read it.
+    pub hardware: Option<HardwareReading>,
+    hardware_read_at: Option<BootMs>,
 }
 
 struct PowerSensors<'a> {
@@ -161,6 +152,8 @@ impl<'a> Card<'a> {
             last_watts: None,
             instance_ecc_totals: Vec::new(),
             last_process_sample: 0,
+            hardware: None,
+            hardware_read_at: None,
             identity,
             calls,
             device,
@@ -183,7 +176,7 @@ impl<'a> Card<'a> {
     }
 
     /// An error means that the card cannot be reached, or that another card now has its index.
-    pub fn read(&mut self, reason: PollReason) -> Result<CardReading, NvmlError> {
+    pub fn read(&mut self, plan: PollPlan) -> Result<CardReading, NvmlError> {
         if self.device.uuid()? != self.identity.uuid.0 {
             return Err(NvmlError::NotFound);
         }
@@ -203,7 +196,7 @@ impl<'a> Card<'a> {
             calls: &self.calls,
             limit_milliwatts: self.energy.limit_milliwatts,
         };
-        let power = self.energy.means(&sensors, reason);
+        let power = self.energy.means(&sensors, plan.reason);
         if self.has_gpm.is_none() {
             self.has_gpm = self.ask_for_gpm();
         }
@@ -218,6 +211,11 @@ impl<'a> Card<'a> {
         card.means.extend(self.throttling(&power, &gauges));
         card.means.extend(power);
         self.read_details();
+        if let Ok(is_in_mig_mode) = is_in_mig_mode
+            && self.hardware_read_at.is_none_or(|read_at| at - read_at >= plan.hardware_interval)
+        {
+            self.read_hardware(is_in_mig_mode, at);
+        }
 
         self.calls.ensure_card_is_reachable()?;
         Ok(CardReading {
@@ -236,6 +234,13 @@ impl<'a> Card<'a> {
             // The parent finds the new errors, since it outlives a failed reading or child.
             errors: Vec::new(),
         })
+    }
+
+    /// After a failure, the next poll tries again.
+    fn read_hardware(&mut self, is_in_mig_mode: bool, at: BootMs) {
+        let call = || hardware::read(self.nvml, &self.device, is_in_mig_mode);
+        self.hardware = self.calls.make(Call::Hardware, call).ok();
+        self.hardware_read_at = self.hardware.as_ref().map(|_| at);
     }
 
     fn ask_for_gpm(&self) -> Option<bool> {
@@ -420,29 +425,10 @@ impl<'a> Card<'a> {
     }
 
     fn throttle_totals(&self) -> ThrottleTotals {
-        let driver_major = self
-            .details
-            .driver
-            .as_deref()
-            .and_then(|version| version.split('.').next()?.parse::<u32>().ok());
-        let count = if driver_major >= Some(FIRST_DRIVER_WITH_SLOWDOWNS) {
-            THROTTLE_FIELDS.len()
-        } else {
-            2
-        };
-        let fields = THROTTLE_FIELDS.map(FieldId);
-        let values = self
-            .calls
-            .make(Call::Fields, || self.device.field_values_for(&fields[..count]))
-            .unwrap_or_default();
-        let total = |position: usize| {
-            let nanoseconds =
-                number(values.get(position)?.as_ref().ok()?.value.as_ref().ok()?) as u64;
-            (nanoseconds < MAX_COUNTER).then_some(nanoseconds)
-        };
-        let [power_cap, heat, software_heat, hardware_heat, power_brake] =
-            [0, 1, 2, 3, 4].map(total);
-        ThrottleTotals { power_cap, heat, software_heat, hardware_heat, power_brake }
+        let ids = throttle::field_ids(self.details.driver.as_deref());
+        let fields: Vec<Field> = ids.iter().copied().map(Field::of_card).collect();
+        let call = || ffi::field_values(self.nvml, &self.device, &fields);
+        ThrottleTotals::from_fields(&self.calls.make(Call::Fields, call).unwrap_or_default())
     }
 
     fn throttling(&mut self, power: &[IntervalMean], gauges: &Gauges) -> Vec<IntervalMean> {

@@ -135,7 +135,11 @@ impl<'a> CardThread<'a> {
             Some(card) => card,
             None => self.open(request)?,
         };
-        let reading = Box::new(card.read(request.reason)?);
+        let reading = Box::new(card.read(request.plan)?);
+        if let Some(hardware) = card.hardware.take() {
+            let card = reading.card.identity.uuid.clone();
+            send(&ChildMessage::Hardware { card, reading: hardware });
+        }
         let mut problems = card.calls.faults();
         let has_instances =
             reading.instances.as_ref().is_some_and(|instances| !instances.is_empty());

@@ -1,9 +1,13 @@
 //! The NVML calls that nvml-wrapper lacks, or makes unsoundly.
 #![allow(unsafe_code)]
 
+use nvml_wrapper::enums::device::SampleValue;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
+use nvml_wrapper::struct_wrappers::device::FieldValueSample;
 use nvml_wrapper::{Device, EventSet, Nvml};
-use nvml_wrapper_sys::bindings::{nvmlEventData_t, nvmlMemory_t, nvmlProcessInfo_v2_t};
+use nvml_wrapper_sys::bindings::{
+    nvmlEventData_t, nvmlFieldValue_t, nvmlMemory_t, nvmlProcessInfo_v2_t, nvmlValue_t,
+};
 
 use super::xids::XidEvent;
 use crate::model::{GpuProcess, Mib, MigInstance, Pid, ProcessKind};
@@ -11,6 +15,8 @@ use crate::model::{GpuProcess, Mib, MigInstance, Pid, ProcessKind};
 /// What NVML gives for an instance id that does not apply.
 const NO_INSTANCE: u32 = u32::MAX;
 const UNKNOWN_XID: i64 = 999;
+/// A driver that has no value for a counter can give one with all bits set.
+pub const MAX_COUNTER: u64 = u64::MAX / 2;
 
 /// A device's memory, in bytes.
 pub struct Memory {
@@ -62,6 +68,53 @@ pub fn instance(nvml: &Nvml, device: &Device) -> Result<MigInstance, NvmlError> 
         nvml_try(compute_id(device.handle(), &raw mut ids.compute))?;
     }
     Ok(ids)
+}
+
+/// One of the values that NVML can give in a single call.
+#[derive(Clone, Copy)]
+pub struct Field {
+    pub id: u32,
+    /// For the field of a link, this is the link's number.
+    pub scope: u32,
+}
+
+impl Field {
+    pub fn of_card(id: u32) -> Self {
+        Self { id, scope: 0 }
+    }
+}
+
+/// Gives one entry for each field, which is None if the driver has no value for it. The wrapper's
+/// own call cannot name a link.
+pub fn field_values(
+    nvml: &Nvml,
+    device: &Device,
+    fields: &[Field],
+) -> Result<Vec<Option<u64>>, NvmlError> {
+    let call = nvml_sym(nvml.lib().nvmlDeviceGetFieldValues.as_ref())?;
+    let request = |field: &Field| nvmlFieldValue_t {
+        fieldId: field.id,
+        scopeId: field.scope,
+        timestamp: 0,
+        latencyUsec: 0,
+        valueType: 0,
+        nvmlReturn: 0,
+        value: nvmlValue_t { ullVal: 0 },
+    };
+    let mut values: Vec<nvmlFieldValue_t> = fields.iter().map(request).collect();
+    let count = i32::try_from(values.len()).map_err(|_| NvmlError::InvalidArg)?;
+    // SAFETY: the handle lives as long as `device`, and `values` has `count` entries.
+    nvml_try(unsafe { call(device.handle(), count, values.as_mut_ptr()) })?;
+    Ok(values.into_iter().map(whole_number).collect())
+}
+
+fn whole_number(field: nvmlFieldValue_t) -> Option<u64> {
+    match FieldValueSample::try_from(field).ok()?.value.ok()? {
+        SampleValue::U32(value) => (value != u32::MAX).then_some(value.into()),
+        SampleValue::U64(value) => (value < MAX_COUNTER).then_some(value),
+        SampleValue::I64(value) => value.try_into().ok(),
+        SampleValue::F64(_) => None,
+    }
 }
 
 /// The card's fan speed, as nvidia-smi shows it. The wrapper has only the call for one fan.

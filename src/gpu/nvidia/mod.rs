@@ -8,6 +8,7 @@ pub mod dcgm;
 pub mod device;
 pub mod ffi;
 pub mod gpm;
+pub mod hardware;
 pub mod ring;
 pub mod ring_clock;
 pub mod smi;

@@ -18,6 +18,29 @@ pub struct ThrottleTotals {
     pub power_brake: Option<u64>,
 }
 
+impl ThrottleTotals {
+    /// Takes the values of the fields that [`field_ids`] names.
+    pub fn from_fields(values: &[Option<u64>]) -> Self {
+        let [power_cap, heat, software_heat, hardware_heat, power_brake] =
+            std::array::from_fn(|position| *values.get(position)?);
+        Self { power_cap, heat, software_heat, hardware_heat, power_brake }
+    }
+}
+
+/// Returns NVML's numbers for the totals that a driver has, in the order of [`ThrottleTotals`].
+/// Driver 580.82 gave the last three new numbers, and uses the old ones for other fields.
+pub fn field_ids(driver: Option<&str>) -> &'static [u32] {
+    let mut numbers = driver.unwrap_or_default().split('.').map(|part| part.parse::<u32>().ok());
+    let version = (numbers.next().flatten(), numbers.next().flatten());
+    if version >= (Some(580), Some(82)) {
+        &[74, 75, 269, 270, 271]
+    } else if version.0 >= Some(575) {
+        &[74, 75, 251, 252, 253]
+    } else {
+        &[74, 75]
+    }
+}
+
 #[derive(Debug, Default)]
 struct ThrottleCounter {
     counter: Counter,

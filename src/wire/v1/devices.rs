@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::encode;
+use crate::model::hardware::{HardwareState, InfinibandPort};
 use crate::model::{
     Activity, Agreement, CardDetails, Celsius, Container, ContainerEngine, ContainerName, Coverage,
     Device, DeviceId, GpuIndex, GpuName, GpuStatus, GpuUuid, HardwareEvent, HardwareEventKind,
@@ -138,6 +139,8 @@ struct NodeStatusV1 {
     faults: Vec<(String, String)>,
     containers: Vec<Container>,
     engine_problems: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    infiniband: Vec<InfinibandPort>,
 }
 encode!(NodeStatus as NodeStatusV1);
 
@@ -168,6 +171,8 @@ struct GpuStatusV1 {
     activity: Activity,
     #[serde(skip_serializing_if = "is_default", with = "CardDetailsV1")]
     details: CardDetails,
+    #[serde(skip_serializing_if = "is_default")]
+    hardware: HardwareState,
     processes: Option<Vec<LiveProcess>>,
     instances: Vec<GpuStatus>,
     slurm_index: Option<SlurmIndex>,

@@ -10,6 +10,7 @@
 //! The store keeps jobs, policy actions and a node's last status in the same JSON form.
 
 mod devices;
+mod hardware;
 mod jobs;
 mod queries;
 mod replication;

@@ -38,6 +38,30 @@ impl Node {
         script_gpus(&self.path("amd-cards"), lines);
     }
 
+    /// Writes files of an InfiniBand port, such as `("counters/link_downed", "3")`. A new port is
+    /// active, and its counters are 0. The first call must come before `start`. That needs root.
+    #[cfg(feature = "rig")]
+    pub fn script_infiniband(&self, adapter: &str, files: &[(&str, &str)]) {
+        let port = self.path(&format!("class/infiniband/{adapter}/ports/1"));
+        // The daemon must never find a file empty, so a text is padded and written over the last.
+        let write = |name: &str, text: &str| {
+            let mut options = fs::File::options();
+            let file = options.create(true).write(true).truncate(false).open(port.join(name));
+            file.unwrap().write_all(format!("{text:<24}\n").as_bytes()).unwrap();
+        };
+        if !port.exists() {
+            fs::create_dir_all(port.join("counters")).unwrap();
+            write("link_layer", "InfiniBand");
+            write("state", "4: ACTIVE");
+            for name in ["port_xmit_data", "port_rcv_data", "link_downed", "symbol_error"] {
+                write(&format!("counters/{name}"), "0");
+            }
+        }
+        for (name, text) in files {
+            write(name, text);
+        }
+    }
+
     pub fn configure(&self, settings: &str) {
         let [state, socket] = ["state", "socket"].map(|name| self.path(name));
         let config = format!("state_dir = {state:?}\nsocket = {socket:?}\n{settings}\n");
@@ -54,6 +78,9 @@ impl Node {
         if self.has_amd_cards {
             command = Command::new(repo("tests/rig/amd/run"));
             command.arg(&*AMD).arg(self.path("amd-cards")).arg(&*SGPU);
+        } else if self.path("class").exists() {
+            command = Command::new(repo("tests/rig/with-infiniband"));
+            command.arg(self.path("class")).arg(&*SGPU);
         }
         command.args(arguments).env_clear().env("TZ", "UTC").env("PATH", self.folder.path());
         command

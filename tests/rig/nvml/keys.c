@@ -17,6 +17,9 @@ static const struct word archs[] = {
     {"ada", ADA}, {"hopper", HOPPER}, {"blackwell", BLACKWELL}, {0},
 };
 static const struct word process_types[] = {{"compute", COMPUTE}, {"graphics", GRAPHICS}, {"mps", MPS}, {0}};
+static const struct word recovery_actions[] = {
+    {"none", 0}, {"reset", 1}, {"reboot", 2}, {"drain_p2p", 3}, {"drain_and_reset", 4}, {0},
+};
 static const struct word errors[] = {
     {"not_supported", NOT_SUPPORTED}, {"no_permission", NO_PERMISSION}, {"not_found", NOT_FOUND},
     {"driver_not_loaded", DRIVER_NOT_LOADED}, {"timeout", TIMEOUT}, {"gpu_lost", GPU_LOST},
@@ -44,6 +47,13 @@ const struct key keys[] = {
     {"ecc_corrected", ON(GPU), NUMBER, AT(ecc_corrected), NULL},
     {"ecc_uncorrected", DEVICES, NUMBER, AT(ecc_uncorrected), NULL},
     {"remapped", ON(GPU), NUMBER, AT(remapped), NULL},
+    {"remap_pending", ON(GPU), NUMBER, AT(remap_pending), NULL},
+    {"remap_failed", ON(GPU), NUMBER, AT(remap_failed), NULL},
+    {"recovery", ON(GPU), NUMBER, AT(recovery), recovery_actions},
+    {"nvlinks", ON(GPU), NUMBER, AT(nvlinks), NULL},
+    {"nvlinks_down", ON(GPU), NUMBER, AT(nvlinks_down), NULL},
+    {"nvlinks_asleep", ON(GPU), NUMBER, AT(nvlinks_asleep), NULL},
+    {"pcie_replays", ON(GPU), NUMBER, AT(pcie_replays), NULL},
     {"sample_ms", ON(GPU), NUMBER, AT(sample_ms), NULL},
     {"ring", ON(GPU), NUMBER, AT(ring), NULL},
     {"idle_samples", ON(GPU), REAL, AT(quirks[IDLE_SAMPLES]), NULL},
@@ -102,7 +112,7 @@ struct record record_defaults(enum kind kind, int gpu, int id)
         strcpy(r.name, "NVIDIA H100 80GB HBM3");
         sprintf(r.uuid, "GPU-%08x-0000-4000-8000-000000000000", gpu);
         sprintf(r.pci, "00000000:%02X:00.0", 0x10 + 4 * gpu);
-        r.minor = gpu, r.arch = HOPPER, r.gpm = 1;
+        r.minor = gpu, r.arch = HOPPER, r.gpm = 1, r.nvlinks = 18;
         r.mem_total = 81559, r.mem_reserved = 480;
         r.power_limit = 700, r.sm_clock = 1980, r.mem_clock = 2619;
         r.sample_ms = 200, r.ring = 72;

@@ -79,6 +79,6 @@ API nvmlDeviceGetRemappedRows(device d, u32 *corrected, u32 *uncorrected, u32 *p
     ENTER(d, UNSPLIT_GPU, corrected && uncorrected && pending && failed);
     if (c.gpu->arch < AMPERE) return NOT_SUPPORTED;
     *uncorrected = c.gpu->remapped;
-    *corrected = *pending = *failed = 0;
+    *corrected = 0, *pending = c.gpu->remap_pending, *failed = c.gpu->remap_failed;
     return OK;
 }

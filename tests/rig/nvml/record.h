@@ -25,7 +25,8 @@ struct record {
     char name[96], uuid[96], pci[32], version[32], profile[32], call[64];
     int wide_v3, ideal, overlap_abort;
     int minor, arch, mem_total, mem_reserved, power_limit, sm_clock, mem_clock;
-    int ecc_corrected, ecc_uncorrected, remapped;
+    int ecc_corrected, ecc_uncorrected, remapped, remap_pending, remap_failed, recovery;
+    int nvlinks, nvlinks_down, nvlinks_asleep, pcie_replays;
     int sample_ms, ring, ring_from_boot, ring_instants, ring_frozen, energy_stuck, gpm, mig;
     double ring_scale, gauge_scale, energy_scale, gpm_scale, cpu_power;
     int gi, ci, ci_slices, slot, type, count;
