@@ -1,16 +1,20 @@
-//! When to try again to send an email that has failed.
+//! When to try again to send an email or a notification that has failed.
 
 use crate::model::{Millis, UnixMs};
 
 const MIN_DELAY: Millis = Millis::seconds(5);
 const MAX_DELAY: Millis = Millis::HOUR;
-const GIVE_UP_AFTER: Millis = Millis(7 * Millis::DAY.0);
+pub const GIVE_UP_AFTER: Millis = Millis(7 * Millis::DAY.0);
 
-/// The email waits as long again as it has already waited, so the delay doubles each time.
+/// A message waits as long again as it has already waited, so the delay doubles each time.
+pub fn delay(waited: Millis) -> Millis {
+    waited.clamp(MIN_DELAY, MAX_DELAY)
+}
+
 /// Returns `None` once it is time to give up.
 pub fn next_attempt(posted: UnixMs, now: UnixMs) -> Option<UnixMs> {
     let age = now - posted;
-    (age <= GIVE_UP_AFTER).then(|| now + age.clamp(MIN_DELAY, MAX_DELAY))
+    (age <= GIVE_UP_AFTER).then(|| now + delay(age))
 }
 
 #[cfg(test)]

@@ -17,7 +17,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::auth::identity::Authenticator;
 use super::server::CONNECTION_TIMEOUT;
 use super::threads::ThreadLimit;
-use super::{TestMail, TestMailOutcome};
+use super::{TestMail, TestMailOutcome, TestNotifyOutcome};
 use crate::config::{self, Config};
 use crate::model::Uid;
 use crate::model::import::{Import, Imported};
@@ -75,13 +75,24 @@ pub fn resume_gpus(config: &Config) -> Result<()> {
     call_daemon(config, routes::RELEASE, &false)
 }
 
-/// Asks the service that sends the mail: the collector if there is one, and else the daemon.
 pub fn test_mail(config: &Config, request: &TestMail) -> Result<TestMailOutcome> {
+    call_sender(config, routes::TEST_MAIL, request)
+}
+
+pub fn test_notify(config: &Config) -> Result<TestNotifyOutcome> {
+    call_sender(config, routes::TEST_NOTIFY, &())
+}
+
+/// Asks the service that sends mail and notifications: the collector if there is one, and else the
+/// daemon.
+fn call_sender<A: DeserializeOwned>(
+    config: &Config,
+    route: &'static str,
+    request: &impl Serialize,
+) -> Result<A> {
     match CollectorClient::new(&config.collector)? {
-        Some(collector) => {
-            exec::block_on(collector.post(routes::TEST_MAIL, request, None, CONNECTION_TIMEOUT))
-        }
-        None => call_daemon(config, routes::TEST_MAIL, request),
+        Some(collector) => exec::block_on(collector.post(route, request, None, CONNECTION_TIMEOUT)),
+        None => call_daemon(config, route, request),
     }
 }
 

@@ -51,3 +51,14 @@ pub struct TestMailOutcome {
     pub host: String,
     pub queue: MailQueue,
 }
+
+/// The answer to `sgpu doctor --test-notify`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TestNotifyOutcome {
+    /// The host on which the service runs.
+    pub host: String,
+    /// The names of the destinations that have accepted the test.
+    pub sent: Vec<String>,
+    /// Each entry names a destination that has not, and says why.
+    pub failures: Vec<String>,
+}

@@ -121,7 +121,8 @@ pub async fn serve(config: Config) -> Result<()> {
         .route(PUSH, post(push))
         .route(RETIRE, post(retire))
         .with_state(state)
-        .merge(queries);
+        .merge(queries)
+        .merge(scheduler::notify::routes(&config));
     notify::ready();
     tokio::select! {
         () = server::serve_remote(listener, endpoint.tls, endpoint.authenticator, routes) => {}

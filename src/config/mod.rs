@@ -4,6 +4,7 @@ mod bad_argument;
 mod files;
 #[cfg(test)]
 mod fuzz_tests;
+mod notify;
 mod policy;
 pub mod schedule;
 pub mod time_parse;
@@ -18,6 +19,7 @@ use serde::Deserialize;
 
 pub use bad_argument::BadArgument;
 pub use files::{read_input, read_secret, read_text};
+pub use notify::{Notify, NotifyCommand};
 pub use policy::{ByPartition, Idle, Mail, ReportSettings, Thresholds};
 use values::{CENTURY, absolute, gpu_map, postgres_url, seconds_between, urls, workspaces, zone};
 
@@ -26,7 +28,7 @@ use crate::model::{Millis, Zone};
 pub const PATH_VARIABLE: &str = "SGPU_CONFIG";
 const DEFAULT_PATH: &str = "/etc/sgpu/sgpu.toml";
 /// The tables of the settings file. They are searched for a key that is under the wrong table.
-const TABLES: [&str; 13] = [
+const TABLES: [&str; 14] = [
     "sampling",
     "gpu",
     "slurm",
@@ -40,6 +42,7 @@ const TABLES: [&str; 13] = [
     "idle",
     "report",
     "mail",
+    "notify",
 ];
 const MAX_BYTES: u64 = 1 << 20;
 
@@ -71,6 +74,7 @@ pub struct Config {
     pub idle: ByPartition<Idle>,
     pub report: ReportSettings,
     pub mail: Mail,
+    pub notify: Notify,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -259,6 +263,7 @@ impl Default for Config {
             idle: ByPartition::default(),
             report: ReportSettings::default(),
             mail: Mail::default(),
+            notify: Notify::default(),
         }
     }
 }

@@ -266,7 +266,7 @@ fn rate<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f64>, D::Error> {
     })
 }
 
-fn addresses<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Mailbox>, D::Error> {
+pub(super) fn addresses<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Mailbox>, D::Error> {
     let read = |value: &toml::Value| value.as_str()?.parse().ok();
     one_or_list(&toml::Value::deserialize(input)?, read).ok_or_else(|| {
         D::Error::custom(

@@ -84,7 +84,7 @@ pub async fn serve(config: Config) -> Result<()> {
     let (recording, recording_ended) = start_recording(engine, event_receiver)?;
     start_pusher(&config, collector.clone(), &state, &events, push_receiver)?;
     let host = Host::Daemon { state, control: control.clone(), collector };
-    let routes = service::routes(location, &config, host);
+    let routes = service::routes(location, &config, host).merge(scheduler::notify::routes(&config));
     notify::ready();
     tokio::select! {
         () = server::serve_local(listener, routes) => {}

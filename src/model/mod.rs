@@ -15,6 +15,7 @@ mod ids;
 pub mod import;
 mod job;
 mod metric;
+pub mod notification;
 pub mod query;
 mod reading;
 mod rejected;

@@ -4,4 +4,5 @@ pub mod findings;
 pub mod health;
 pub mod idle;
 pub mod node_comparison;
+pub mod notify;
 pub mod stall;

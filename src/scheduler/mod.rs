@@ -1,11 +1,13 @@
 //! What a collector, or a daemon that has none, does on a timer: it makes scheduled reports,
-//! applies the idle policy, and sends the emails of both.
+//! applies the idle policy, and sends the emails of both. Notifications have threads of their own.
 
 mod idle;
+pub mod notify;
 mod outbox;
 mod reports;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -27,20 +29,25 @@ use crate::sys::clock;
 const TICK: Millis = Millis::seconds(5);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// The thread that runs the scheduled tasks. It lives as long as the service.
-struct Scheduler {
-    config: Config,
+/// What the threads of the scheduler know of the daemon or the collector in which they run.
+#[derive(Clone)]
+struct Service {
+    config: Arc<Config>,
     location: DbLocation,
-    mailer: Mailer,
+    mailer: Arc<Mailer>,
     daemon_state: Option<watch::Receiver<DaemonState>>,
-    time: Box<dyn Fn() -> ServiceTime + Send>,
+    time: Arc<dyn Fn() -> ServiceTime + Send + Sync>,
     started: BootMs,
+}
+
+/// What the thread that makes reports and applies the idle policy keeps from tick to tick.
+struct Scheduler {
     next_idle_round: BootMs,
     next_exemption_check: BootMs,
     /// The last warnings that were logged about exemptions that match nobody.
     unmatched_exemptions: Vec<String>,
-    postponed: idle::PostponedRuns,
-    last_errors: LastErrors,
+    /// True if notifications are off, until what they left in the store has been removed.
+    must_forget_notifications: bool,
 }
 
 /// The scheduled tasks, with everything that they use during one tick of the scheduler.
@@ -78,13 +85,13 @@ impl LastErrors {
     }
 }
 
-/// Starts the scheduler's thread. This fails only on wrong settings. A task that fails later is
+/// Starts the scheduler's threads. This fails only on wrong settings. A task that fails later is
 /// logged and tried again.
 pub fn start(
     config: &Config,
     location: DbLocation,
     daemon_state: Option<watch::Receiver<DaemonState>>,
-    time: impl Fn() -> ServiceTime + Send + 'static,
+    time: impl Fn() -> ServiceTime + Send + Sync + 'static,
 ) -> Result<()> {
     for settings in config.idle.all() {
         crate::query::idle::rules(settings)?;
@@ -94,69 +101,102 @@ pub fn start(
              set `domain` under [mail]"
         );
     }
-    let scheduler = Scheduler {
-        config: config.clone(),
+    let service = Service {
+        config: Arc::new(config.clone()),
         location,
-        mailer: Mailer::new(&config.mail)?,
+        mailer: Arc::new(Mailer::new(&config.mail)?),
         daemon_state,
-        time: Box::new(time),
+        time: Arc::new(time),
         started: clock::boot(),
+    };
+    if config.notify.is_on() {
+        notify::start(&service)?;
+    }
+    let mut scheduler = Scheduler {
         next_exemption_check: clock::boot(),
         unmatched_exemptions: Vec::new(),
         next_idle_round: clock::boot(),
-        postponed: idle::PostponedRuns::default(),
-        last_errors: LastErrors::default(),
+        must_forget_notifications: !config.notify.is_on(),
     };
-    std::thread::Builder::new().name("scheduler".to_owned()).spawn(move || scheduler.run())?;
-    Ok(())
+    let thread = Thread {
+        name: "scheduler",
+        tick: TICK.min(config.idle.general.interval),
+        work: "make reports or apply the idle policy",
+    };
+    service.repeat(thread, move |tasks, errors| scheduler.run_tasks(tasks, errors))
 }
 
-impl Scheduler {
-    /// All tasks get the time from here. If the time cannot be trusted, no task runs.
-    fn wall_time(&self) -> Result<UnixMs> {
-        (self.time)().trusted(clock::boot()).map_err(anyhow::Error::msg)
-    }
+/// One thread of the scheduler.
+struct Thread {
+    name: &'static str,
+    /// The pause between two runs of its tasks.
+    tick: Millis,
+    /// What its tasks do, in words that follow "cannot" in the log.
+    work: &'static str,
+}
 
-    fn run(mut self) {
-        let tick = TICK.min(self.config.idle.general.interval);
-        let mut store: Option<Store> = None;
-        loop {
-            if !store.as_ref().is_some_and(Store::is_usable) {
-                let opened = Store::open(&self.location, self.config.timezone);
-                store = self
-                    .last_errors
-                    .log_failure("open the store for reports and the idle policy", opened);
+impl Service {
+    /// Starts a thread that runs some tasks again and again, on its own connection to the store,
+    /// for as long as the service lives. No task runs while the time cannot be trusted.
+    fn repeat(
+        &self,
+        thread: Thread,
+        mut run_tasks: impl FnMut(&Tasks, &mut LastErrors) + Send + 'static,
+    ) -> Result<()> {
+        let service = self.clone();
+        let run = move || {
+            let postponed = idle::PostponedRuns::default();
+            let mut errors = LastErrors::default();
+            let mut store: Option<Store> = None;
+            loop {
+                let tasks = service.prepare_tick(&mut store, &postponed);
+                if let Some(tasks) = errors.log_failure(thread.work, tasks) {
+                    run_tasks(&tasks, &mut errors);
+                }
+                std::thread::sleep(thread.tick.to_duration());
             }
-            if let Some(store) = &store {
-                self.run_tasks(store);
-            }
-            std::thread::sleep(tick.to_duration());
-        }
-    }
-
-    fn run_tasks(&mut self, store: &Store) {
-        let time = self.wall_time();
-        let Some(wall) =
-            self.last_errors.log_failure("make reports or apply the idle policy", time)
-        else {
-            return;
         };
-        let tasks = Tasks {
+        std::thread::Builder::new().name(thread.name.to_owned()).spawn(run)?;
+        Ok(())
+    }
+
+    /// Opens the store if it is not open or its connection is lost, and reads the time.
+    fn prepare_tick<'a>(
+        &'a self,
+        store: &'a mut Option<Store>,
+        postponed: &'a idle::PostponedRuns,
+    ) -> Result<Tasks<'a>> {
+        let usable = match store.take().filter(Store::is_usable) {
+            Some(usable) => usable,
+            None => Store::open(&self.location, self.config.timezone)?,
+        };
+        let store = store.insert(usable);
+        let wall = (self.time)().trusted(clock::boot()).map_err(anyhow::Error::msg)?;
+        Ok(Tasks {
             config: &self.config,
             store,
             mailer: &self.mailer,
             daemon_state: self.daemon_state.as_ref(),
             started: self.started,
-            postponed: &self.postponed,
+            postponed,
             tick_began: Clocks { wall, boot: clock::boot() },
-        };
-        self.last_errors.log_failure("make the scheduled report", tasks.make_reports());
-        self.last_errors.log_failure("save the scheduled report", tasks.save_unsaved_reports());
+        })
+    }
+}
+
+impl Scheduler {
+    fn run_tasks(&mut self, tasks: &Tasks, errors: &mut LastErrors) {
+        if self.must_forget_notifications {
+            let forgotten = tasks.store.forget_notifications();
+            self.must_forget_notifications =
+                errors.log_failure("turn notifications off", forgotten).is_none();
+        }
+        errors.log_failure("make the scheduled report", tasks.make_reports());
+        errors.log_failure("save the scheduled report", tasks.save_unsaved_reports());
         if tasks.has_idle_policy() && clock::boot() >= self.next_exemption_check {
             self.next_exemption_check = clock::boot() + Millis::HOUR;
             let unmatched = tasks.in_one_snapshot(unmatched_exemptions);
-            if let Some(unmatched) =
-                self.last_errors.log_failure("check the idle exemptions", unmatched)
+            if let Some(unmatched) = errors.log_failure("check the idle exemptions", unmatched)
                 && unmatched != self.unmatched_exemptions
             {
                 for warning in &unmatched {
@@ -166,10 +206,10 @@ impl Scheduler {
             }
         }
         if clock::boot() >= self.next_idle_round {
-            self.next_idle_round = clock::boot() + self.config.idle.general.interval;
-            self.last_errors.log_failure("apply the idle policy", tasks.run_idle_round());
+            self.next_idle_round = clock::boot() + tasks.config.idle.general.interval;
+            errors.log_failure("apply the idle policy", tasks.run_idle_round());
         }
-        self.last_errors.log_failure("send the emails in the outbox", tasks.send_emails());
+        errors.log_failure("send the emails in the outbox", tasks.send_emails());
     }
 }
 

@@ -5,13 +5,17 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 use std::sync::mpsc;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
 const MAX_OUTPUT_MIB: u64 = 256;
 const MAX_ERROR_BYTES: u64 = 4096;
+/// Output that nobody wants is read at this many bytes between pauses, so that a flood of it costs
+/// little CPU in either process.
+const DISCARDED_BYTES: u64 = 65_536;
+const DISCARD_PAUSE: Duration = Duration::from_millis(10);
 
 #[derive(Debug, thiserror::Error)]
 pub enum ExecError {
@@ -132,11 +136,9 @@ impl OutputStream {
             Ending::Killed => Err(ExecError::Hung { program, deadline }),
             Ending::Exited { status: Err(cause), .. } => Err(ExecError::Start { program, cause }),
             Ending::Exited { status: Ok(status), .. } if status.success() => Ok(()),
-            Ending::Exited { status: Ok(status), stderr } => Err(ExecError::Failed {
-                program,
-                status,
-                message: String::from_utf8_lossy(&stderr).trim().replace('\n', "; "),
-            }),
+            Ending::Exited { status: Ok(status), stderr } => {
+                Err(ExecError::Failed { program, status, message: one_line(&stderr) })
+            }
         }
     }
 
@@ -190,6 +192,65 @@ pub fn feed(command: Command, input: Vec<u8>, deadline: Duration) -> Result<Stri
     OutputStream::start_with_input(command, Some(input), deadline)?.collect(MAX_OUTPUT_MIB)
 }
 
+/// Gives `input` to a command whose output is not wanted. Only the start of the output is kept, to
+/// explain a failure. The exit status alone decides, even if the command leaves a process behind.
+/// Whatever still has the output open at the deadline is killed.
+pub fn hand_over(
+    mut command: Command,
+    input: Vec<u8>,
+    deadline: Duration,
+) -> Result<(), ExecError> {
+    let program = command.get_program().to_string_lossy().into_owned();
+    let end = Instant::now() + deadline;
+    let start = move || {
+        let (output, writer) = io::pipe()?;
+        command.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer).process_group(0);
+        let child = command.spawn();
+        // The output ends only once our own ends of the pipe are closed too.
+        drop(command);
+        Ok((child?, output))
+    };
+    let (mut child, mut output) =
+        start().map_err(|cause| ExecError::Start { program: program.clone(), cause })?;
+    let group = Pid::from_raw(child.id().cast_signed());
+    if let Some(mut pipe) = child.stdin.take() {
+        thread::spawn(move || pipe.write_all(&input));
+    }
+    let (report_exit, exit) = mpsc::channel();
+    thread::spawn(move || report_exit.send(child.wait()));
+    let (report_output, first_output) = mpsc::channel();
+    thread::spawn(move || {
+        let start = read_up_to(Some(&mut output), MAX_ERROR_BYTES).unwrap_or_default();
+        while Instant::now() < end
+            && read_up_to(Some(&mut output), DISCARDED_BYTES).is_ok_and(|bytes| !bytes.is_empty())
+        {
+            thread::sleep(DISCARD_PAUSE);
+        }
+        report_output.send(start)
+    });
+
+    let time_left = || end.saturating_duration_since(Instant::now());
+    let status = exit.recv_timeout(time_left());
+    let output = first_output.recv_timeout(time_left());
+    if status.is_err() || time_left().is_zero() {
+        // This fails only if the group has just exited, or is not ours to kill.
+        let _ = killpg(group, Signal::SIGKILL);
+    }
+    match status {
+        Err(_) => Err(ExecError::Hung { program, deadline }),
+        Ok(Err(cause)) => Err(ExecError::Start { program, cause }),
+        Ok(Ok(status)) if status.success() => Ok(()),
+        Ok(Ok(status)) => {
+            let message = one_line(&output.unwrap_or_default());
+            Err(ExecError::Failed { program, status, message })
+        }
+    }
+}
+
+fn one_line(output: &[u8]) -> String {
+    String::from_utf8_lossy(output).trim().replace('\n', "; ")
+}
+
 /// Re-executes this program in the same process. That is the only way to close every connection
 /// to a database. The function returns only if the re-execution fails.
 pub fn reexec_self() -> anyhow::Error {
@@ -218,5 +279,25 @@ mod tests {
         assert_eq!(failed, "sh failed (exit status: 3): why");
         let hung = sh("sleep 600", Duration::from_millis(50));
         assert!(matches!(hung, Err(ExecError::Hung { .. })));
+    }
+
+    #[test]
+    fn a_command_that_is_handed_its_input_is_judged_by_its_exit_status() {
+        let sh = |script: &str, deadline| {
+            let mut command = Command::new("sh");
+            command.args(["-c", script]);
+            hand_over(command, vec![b'x'; 1 << 20], deadline)
+        };
+        let long = Duration::from_secs(60);
+        sh("test $(wc -c) = 1048576", long).unwrap();
+        sh("seq 200000; seq 200000 >&2", long).unwrap();
+        sh("sleep 600 &", Duration::from_secs(5)).unwrap();
+        let failed = sh("echo why; echo not >&2; exit 3", long).unwrap_err().to_string();
+        assert_eq!(failed, "sh failed (exit status: 3): why; not");
+        assert!(sh("seq 200000; exit 1", long).unwrap_err().to_string().len() < 10_000);
+        for endless in ["sleep 600", "yes", "yes >&2"] {
+            let hung = sh(endless, Duration::from_millis(200));
+            assert!(matches!(hung, Err(ExecError::Hung { .. })), "{endless}");
+        }
     }
 }

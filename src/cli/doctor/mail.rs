@@ -21,11 +21,9 @@ impl Doctor<'_> {
         let report = &config.report;
         let has_mail = !report.mail_to.is_empty()
             || !report.accounts.is_empty()
+            || !config.notify.mail_to.is_empty()
             || config.idle.all().any(|rules| rules.warn_after.is_some());
-        let is_sender = config.collector.urls().is_empty()
-            || (config.collector.listen.is_some() && !self.is_node)
-            || config.state_dir.join(crate::sys::state_dir::COLLECTOR_FILE).exists();
-        if !has_mail || !is_sender {
+        if !has_mail || !self.is_sender() {
             return Ok(None);
         }
         ensure!(
@@ -36,6 +34,14 @@ impl Doctor<'_> {
         Ok(Some(format!(
             "{transport}. To test delivery, run `sudo sgpu doctor --test-mail ADDRESS`"
         )))
+    }
+
+    /// True on the host that sends mail and notifications.
+    pub(super) fn is_sender(&self) -> bool {
+        let config = self.config;
+        config.collector.urls().is_empty()
+            || (config.collector.listen.is_some() && !self.is_node)
+            || config.state_dir.join(crate::sys::state_dir::COLLECTOR_FILE).exists()
     }
 
     fn send_test_mail(&self, address: &Address) -> Outcome {

@@ -3,6 +3,7 @@
 mod collector;
 mod daemon;
 mod mail;
+mod notify;
 mod slurm;
 
 use std::time::Duration;
@@ -28,6 +29,9 @@ pub struct Args {
     /// Have the running daemon or collector send a test mail (root only)
     #[arg(long, value_name = "ADDRESS")]
     test_mail: Option<lettre::Address>,
+    /// Have the running daemon or collector send a test notification (root only)
+    #[arg(long)]
+    test_notify: bool,
     #[command(flatten)]
     output: Output,
 }
@@ -40,6 +44,7 @@ type Outcome = Result<Option<String>>;
 struct Doctor<'a> {
     config: &'a Config,
     test_mail: Option<&'a lettre::Address>,
+    test_notify: bool,
     /// The daemon's report. It is None if the daemon has recorded nothing, as on a login host.
     daemon: Result<Option<NodeReport>>,
     hooks: Result<HookSettings>,
@@ -57,15 +62,22 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     let expected_gpus = gres.as_ref().map_or(0, |gres| gres.gpus.len());
     let daemon = daemon::ask(config, expected_gpus);
     let hooks = SlurmClient::new(&config.slurm, DEADLINE).hooks();
-    let mut doctor =
-        Doctor { config, test_mail: args.test_mail.as_ref(), daemon, hooks, is_node: false, gres };
+    let mut doctor = Doctor {
+        config,
+        test_mail: args.test_mail.as_ref(),
+        test_notify: args.test_notify,
+        daemon,
+        hooks,
+        is_node: false,
+        gres,
+    };
     doctor.is_node = doctor.slurm_gpus() > Some(0)
         || gpu::machine_has_gpus()
         || doctor.status().is_some_and(|status| !status.gpus.is_empty())
         || (config.collector.urls().is_empty() && doctor.gres.is_none());
 
     type CheckFn = fn(&Doctor) -> Outcome;
-    let tests: [(&str, CheckFn); 14] = [
+    let tests: [(&str, CheckFn); 15] = [
         ("daemon", |doctor| doctor.daemon()),
         ("driver", |doctor| doctor.driver()),
         ("slurm", |doctor| doctor.slurm()),
@@ -80,6 +92,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         ("containers", |doctor| doctor.containers()),
         ("mail", |doctor| doctor.mail()),
         ("agreement", |doctor| doctor.agreement()),
+        ("notify", |doctor| doctor.notify()),
     ];
     let check = |(name, test): (&'static str, CheckFn)| match test(&doctor) {
         Ok(Some(detail)) => Check { name, verdict: Verdict::Fine, detail },

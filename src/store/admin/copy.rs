@@ -12,7 +12,8 @@ use crate::sys::atomic_write::{Draft, Durability};
 const NO_TIMEOUT: Duration = Duration::from_secs(7 * 86_400);
 const NODE_ONLY_TABLES: &str = "'change', 'head', 'life', 'track', 'sqlite_sequence'";
 /// The database chooses the ids of new rows in these tables.
-const TABLES_WITH_IDS: [&str; 7] = ["outbox", "act", "stream", "owner", "run", "chunk", "rejected"];
+const TABLES_WITH_IDS: [&str; 8] =
+    ["outbox", "act", "stream", "owner", "run", "chunk", "rejected", "notify_event"];
 const VALUES_AT_ONCE: usize = 8192;
 
 impl Store {

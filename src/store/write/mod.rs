@@ -7,6 +7,7 @@ mod evidence;
 pub mod imports;
 pub mod ledger;
 pub mod node;
+mod notifications;
 pub mod outbox;
 pub mod records;
 pub mod redate;

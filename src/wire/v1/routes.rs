@@ -21,3 +21,5 @@ pub const RELEASE: &str = "/v1/release";
 pub const RETIRE: &str = "/v1/retire";
 /// Takes an address to which the service is to send a test mail.
 pub const TEST_MAIL: &str = "/v1/test-mail";
+/// Takes null, and makes the service send a test notification.
+pub const TEST_NOTIFY: &str = "/v1/test-notify";

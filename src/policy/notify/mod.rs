@@ -1,0 +1,3 @@
+//! The rules of notifications: which changes of a problem are news, and when a message may go.
+
+pub mod pace;
