@@ -1,10 +1,13 @@
 //! Findings tell a job's owner what went wrong in a run, with the evidence and with advice.
 
+mod cancellation;
 pub mod hardware;
 mod neighbours;
 #[cfg(test)]
 mod tests;
 mod usage;
+
+pub use cancellation::cancelled_as_idle;
 
 use crate::config::Thresholds;
 use crate::model::{Device, Finding, HoldDetail, RunDetail, Vendor};

@@ -82,7 +82,8 @@ impl PastActions {
 
 /// True if the run's recorded end shows that this cancellation ended it.
 pub fn was_cancelled_by(run: &Run, cancellation: &PolicyAction) -> bool {
-    run.cluster == cancellation.cluster
+    !cancellation.is_dry_run
+        && run.cluster == cancellation.cluster
         && run.job.may_be_same_run(&cancellation.job)
         && run.job.state == Some(JobState::Cancelled)
         && run.job.slurm_end.is_some_and(|end| end - cancellation.at <= MAX_SCANCEL_DELAY)

@@ -13,8 +13,8 @@ use crate::model::action::PolicyAction;
 use crate::model::query::{GroupBy, JobRun, Live, LiveRun, RunFilter, Scope, TotalsQuery};
 use crate::model::report::{Chart, FaultyGpu, GroupedTotals, RunStatistics, UsageTotals};
 use crate::model::{
-    Coverage, HoldDetail, Millis, NodeReport, NodeStatus, RawJobId, RecentUsage, Run, RunDetail,
-    Span, Timeline, TimelineMetrics, Visibility,
+    Coverage, Finding, HoldDetail, JobState, Millis, NodeReport, NodeStatus, RawJobId, RecentUsage,
+    Run, RunDetail, Span, Timeline, TimelineMetrics, Visibility,
 };
 use crate::policy::findings;
 use crate::policy::idle::{GpuHistory, KnownNames, OtherWork, PowerLimits};
@@ -72,9 +72,18 @@ impl<'a> VisibleRecords<'a> {
         thresholds: &Thresholds,
     ) -> Result<JobRun> {
         let mut detail = RunDetail { timelines, ..self.store.detail(run.into())? };
-        let findings = findings::of(&detail, thresholds);
+        let mut findings = Vec::from_iter(self.cancelled_as_idle(&detail.run)?);
+        findings.extend(findings::of(&detail, thresholds));
         self.hide_processes(&mut detail);
         Ok(JobRun { detail, findings })
+    }
+
+    fn cancelled_as_idle(&self, run: &Run) -> Result<Option<Finding>> {
+        if run.job.state != Some(JobState::Cancelled) {
+            return Ok(None);
+        }
+        let actions = self.store.actions_of_run(run)?;
+        Ok(findings::cancelled_as_idle(run, actions.iter().map(|(action, _)| action)))
     }
 
     pub fn holds(&self, run: &VisibleRun) -> Result<Vec<HoldDetail>> {

@@ -47,7 +47,7 @@ fn a_dry_run_does_nothing_and_its_warning_permits_no_real_cancellation() {
     // A job that its owner cancels must not be taken for one that the policy cancelled.
     wait_until("its dry cancellation", || actions(&rig)[3].is_object());
     rig.slurm(&format!("scancel {later}"));
-    rig.ended("dgx1", &later);
+    assert_eq!(rig.ended("dgx1", &later)["findings"], json!([]));
     let recorded = actions(&rig);
     assert_eq!(each(&recorded, "job_id"), json!([job, job, later, later]));
     assert_eq!(each(&recorded, "dry_run"), json!([true, true, true, true]));
@@ -72,4 +72,5 @@ fn a_dry_run_does_nothing_and_its_warning_permits_no_real_cancellation() {
     let sent = emails(&rig);
     assert!(sent.len() == 2 && sent.iter().all(|mail| mail.starts_with("alice")), "{sent:?}");
     assert_eq!(email_texts(&rig).matches("Ask the help desk; room 4.").count(), 1);
+    assert_eq!(each(&rig.ended("dgx1", &job)["findings"], "code"), json!(["cancelled_as_idle"]));
 }
