@@ -18,6 +18,7 @@ use crate::slurm::OverviewPurpose;
 use crate::sys::clock;
 
 const DEFAULT_WINDOW: Millis = Millis(7 * Millis::DAY.0);
+const MAX_IDLE_TIME: Millis = Millis(36_525 * Millis::DAY.0);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -53,7 +54,8 @@ pub struct Args {
 
 fn idle_time(text: &str) -> Result<Millis, &'static str> {
     let time = humantime::parse_duration(text).map(Millis::from);
-    time.map_err(|_| "give a time with its unit, such as 30m or 2h")
+    let time = time.map_err(|_| "give a time with its unit, such as 30m or 2h")?;
+    if time > MAX_IDLE_TIME { Err("give a time of at most 100 years") } else { Ok(time) }
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {

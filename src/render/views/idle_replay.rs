@@ -47,7 +47,7 @@ pub fn print_actions_and_totals(
         printer.section("Totals:")?;
         printer.paragraph(&sentence(totals.warned, "warned"))?;
         printer.paragraph(&sentence(totals.cancelled, "cancelled"))?;
-        if let Some(saved) = totals.saved_gpu_time {
+        if let Some(saved) = totals.saved_gpu_time.filter(|_| totals.cancelled.jobs > 0) {
             let hours = Cell::gpu_hours(saved);
             printer.paragraph(&format!("That would have saved {hours} of idle GPU time."))?;
         }

@@ -80,5 +80,6 @@ fn a_replay_compares_each_pair_of_times_in_which_the_warning_comes_first() {
 
     replay(&node, "--warn-after 2h,3h --cancel-after 1h,2h").fails(2, &["a longer --cancel-after"]);
     replay(&node, "--cancel-after 1h,2").fails(2, &["with its unit"]);
+    replay(&node, "--cancel-after 1h,500000000000y").fails(2, &["at most 100 years"]);
     replay(&node, "--cancel-after 1h,2h --spared").fails(2, &["only totals"]);
 }
