@@ -159,3 +159,27 @@ both_services_deliver_through_postfix() {
     systemctl start postfix
     both_services_deliver_through '(Postfix'
 }
+
+# The example runs from the package, in the collector's sandbox and then in that of a lone daemon.
+both_services_post_to_a_chat() {
+    local sender
+    cat >/root/webhook <<'END'
+printf 'HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n'
+cat >>/root/posted
+END
+    systemd-run --unit=webhook systemd-socket-activate --listen=127.0.0.1:9499 --accept --inetd /bin/sh /root/webhook
+    wait_until bash -c ': </dev/tcp/127.0.0.1/9499'
+    (umask 077 && echo http://127.0.0.1:9499/hook >/etc/sgpu/chat-url)
+    for sender in sgpu-collector sgpu; do
+        rm -f /root/posted
+        if [[ $sender == sgpu ]]; then configure; else configure_cluster; fi
+        blocks_of notify.md '## Post to a chat' toml >>/etc/sgpu/sgpu.toml
+        systemctl restart "$sender"
+        says "$(doctor_on notify --test-notify)" 'ok: '
+        wait_until grep -F 'Test notification' /root/posted
+    done
+    systemctl stop webhook
+    rm /etc/sgpu/chat-url
+    configure_cluster
+    systemctl restart "${services[@]}"
+}
