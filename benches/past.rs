@@ -117,15 +117,16 @@ fn insert(
     columns: &str,
     values: &str,
     numbers: &[i64],
-    usage: Usage,
+    mut usage: Usage,
 ) -> Result<()> {
     let sums = Usage::sum_names().collect::<Vec<&str>>().join(", ");
     let sql = format!(
         "INSERT INTO {table} ({columns}, {sums}) VALUES ({values}{})",
-        ", ?".repeat(Usage::FIELDS)
+        ", ?".repeat(Usage::STORED_FIELDS)
     );
-    db.prepare_cached(&sql)?
-        .execute(params_from_iter(numbers.iter().copied().chain(Vec::from(usage))))?;
+    db.prepare_cached(&sql)?.execute(params_from_iter(
+        numbers.iter().copied().chain(usage.stored_sums_mut().map(|sum| *sum)),
+    ))?;
     Ok(())
 }
 

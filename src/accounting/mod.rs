@@ -20,6 +20,7 @@ pub mod run_evidence;
 pub mod run_merging;
 pub mod run_statistics;
 pub mod spread;
+pub mod stall;
 mod sum;
 pub mod tenancy;
 pub mod timebase;

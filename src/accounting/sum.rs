@@ -1,5 +1,6 @@
 //! Adds samples up into a [`Usage`], rounding once at the end.
 
+use super::stall::Reading;
 use crate::model::{Integral, Metric, Millis, Peaks, PerMetric, Sample, Share, Span, Usage};
 
 /// GPU time in millisecond-millionths, so that shares add up without rounding.
@@ -29,6 +30,7 @@ pub struct UsageSum {
     zero: f64,
     gauge: f64,
     energy_gauge: f64,
+    spin: Integral,
     over: PerMetric<f64>,
     amount: PerMetric<f64>,
 }
@@ -62,6 +64,16 @@ impl UsageSum {
         }
     }
 
+    /// Adds what the rule for stalls sees in the part of a whole GPU's sample that lies in `span`.
+    pub fn add_spin(&mut self, sample: &Sample, span: Span) {
+        let Some(reading) = Reading::of(sample) else { return };
+        let time = sample.span.within(span).len();
+        self.spin.over += time;
+        if reading.is_spinning() {
+            self.spin.amount += time.0;
+        }
+    }
+
     pub fn usage(&self) -> Usage {
         let round_within =
             |value: f64, max: Millis| Millis(value.round() as i64).clamp(Millis::ZERO, max);
@@ -73,6 +85,7 @@ impl UsageSum {
             let amount = (self.amount[metric].round() as i64).clamp(0, max_sum);
             usage.metrics[metric] = Integral { over, amount };
         }
+        usage.spin = self.spin;
         usage.zero = round_within(self.zero, usage.idle());
         usage.gauge = round_within(self.gauge, usage.measured());
         usage.energy_gauge = round_within(self.energy_gauge, usage.metrics[Metric::Power].over);

@@ -191,8 +191,13 @@ impl WriterThread {
     fn commit_batches(&mut self, batches: &[Batch]) -> Result<Vec<Result<Ack>>> {
         let now = self.time.now();
         let boot_id = self.time.boot_id.clone();
-        let store = self.store()?;
+        self.store()?;
+        let store = &self.store;
         let mut acks = store.ingest(batches, now)?;
+        let tokens: Vec<&str> = batches.iter().map(|batch| batch.token.as_str()).collect();
+        if let Err(error) = store.write(|| store.find_stalls(&tokens, &self.config.findings)) {
+            tracing::warn!("cannot look for stalled jobs, and will try again: {error:#}");
+        }
         for (ack, batch) in acks.iter_mut().zip(batches) {
             if let Ok(ack) = ack {
                 ack.boot_id.clone_from(&boot_id);

@@ -74,6 +74,8 @@ pub struct Thresholds {
     pub least_time: Millis,
     #[serde(deserialize_with = "seconds_between::<_, 1, CENTURY>")]
     pub went_idle: Millis,
+    #[serde(deserialize_with = "seconds_between::<_, 1, 86_400>")]
+    pub stalled: Millis,
     pub measured_percent: f64,
     pub low_utilization_percent: f64,
     pub lag_percent: f64,
@@ -93,6 +95,7 @@ impl Default for Thresholds {
         Self {
             least_time: Millis::seconds(300),
             went_idle: Millis::seconds(1800),
+            stalled: Millis::seconds(600),
             measured_percent: 95.0,
             low_utilization_percent: 25.0,
             lag_percent: 30.0,

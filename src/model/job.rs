@@ -115,6 +115,27 @@ impl Job {
         Some(Span::new(self.eligible.or(self.submit)?, self.slurm_start?).len())
     }
 
+    /// Counts the names in the job's hostlist. Returns None if that is unknown or malformed.
+    pub fn node_count(&self) -> Option<usize> {
+        let range_length = |range: &str| {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            last.parse::<usize>().ok()?.checked_sub(first.parse().ok()?)?.checked_add(1)
+        };
+        let mut earlier_names = 0_usize;
+        let mut names_of_entry = 1_usize;
+        for piece in self.nodes.as_ref()?.split(']') {
+            let (text, ranges) = piece.split_once('[').unwrap_or((piece, "0"));
+            for _ in text.matches(',') {
+                earlier_names = earlier_names.checked_add(names_of_entry)?;
+                names_of_entry = 1;
+            }
+            let numbers = (ranges.split(','))
+                .try_fold(0_usize, |sum, range| sum.checked_add(range_length(range)?))?;
+            names_of_entry = names_of_entry.checked_mul(numbers)?;
+        }
+        earlier_names.checked_add(names_of_entry)
+    }
+
     /// Copies the known fields that all the runs of one job have in common.
     pub fn merge_job_fields(&mut self, from: &Self) {
         take_known!(self, from: id, name, uid, user, qos, time_limit);
@@ -276,4 +297,23 @@ pub struct HostUse {
     pub ram: Mib,
     /// How long before the poll this was read. It is not zero for a job whose last step has exited.
     pub age: Millis,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hostlist_is_counted_without_listing_its_names() {
+        for (nodes, count) in [
+            ("gpu-1", Some(1)),
+            ("a,b,c", Some(3)),
+            ("gpu[01-04,07],dgx1", Some(6)),
+            ("dgx1,r[1-2]n[1-3]-ib,x[9]", Some(8)),
+            ("gpu[4-1]", None),
+        ] {
+            let job = Job { nodes: Some(nodes.to_owned()), ..Job::default() };
+            assert_eq!(job.node_count(), count, "{nodes}");
+        }
+    }
 }

@@ -23,6 +23,7 @@ pub mod replication;
 pub mod report;
 mod run;
 mod sample;
+mod stall;
 mod status;
 mod time;
 mod timeline;
@@ -57,6 +58,7 @@ pub use reading::{
 pub use rejected::{RejectedId, RejectedRow};
 pub use run::{Finding, HoldDetail, HostDetail, Run, RunDetail, StrayProcess};
 pub use sample::{Mean, Peaks, Sample, Series, SeriesKey};
+pub use stall::{Stall, StallSuspect};
 pub use status::{
     Activity, Coverage, DaemonCounters, GpuStatus, Holder, LiveProcess, MissingNode, NodeReport,
     NodeStatus, RecentUsage, SlurmSettings, devices,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{
     Boundary, ContainerName, Device, HardwareEvent, HardwareEventKind, Hold, Job, Mib, Millis,
-    Peaks, RecordedProcess, RunId, Timeline, Usage,
+    Peaks, RecordedProcess, RunId, Stall, Timeline, Usage,
 };
 
 /// One attempt of a job, over all the nodes that recorded it.
@@ -24,6 +24,15 @@ pub struct Run {
     /// The peak RAM on the node where the run used the most.
     pub ram_peak: Option<Mib>,
     pub containers: Vec<ContainerName>,
+    /// The times in which the run was stalled, oldest first.
+    pub stalls: Vec<Stall>,
+}
+
+impl Run {
+    /// Returns the stall that the run is in now.
+    pub fn ongoing_stall(&self) -> Option<&Stall> {
+        self.stalls.last().filter(|stall| stall.is_ongoing)
+    }
 }
 
 /// A hold with its sums, and with what else happened on its device while it lasted.

@@ -31,11 +31,21 @@ pub struct Usage {
     pub metrics: PerMetric<Integral>,
     /// The time that was imported from sacct, not recorded by a daemon.
     pub imported: Millis,
+    /// The time that has the readings which the rule for stalls needs, and the part of it in which
+    /// a GPU was at full utilization with almost no memory activity.
+    pub spin: Integral,
+    /// The busy time in which the whole run was stalled. No single node can tell that, so it is not
+    /// stored with the other sums, and a query adds it from the table of stalls.
+    pub stalled: Millis,
 }
 
 impl Usage {
     /// The number of sums in a `Usage`.
-    pub const FIELDS: usize = 6 + 2 * Metric::ALL.len();
+    pub const FIELDS: usize = 9 + 2 * Metric::ALL.len();
+    /// The number of sums that have a column in the store, which are all but `stalled`.
+    pub const STORED_FIELDS: usize = Self::FIELDS - 1;
+    /// The position of `stalled` in [`Self::sums_mut`].
+    const STALLED_POSITION: usize = 8 + 2 * Metric::FIRST_RELEASED;
 
     pub fn measured(&self) -> Millis {
         self.metrics[Metric::Utilization].over
@@ -51,6 +61,16 @@ impl Usage {
 
     pub fn unmeasured(&self) -> Millis {
         self.allocated - self.measured()
+    }
+
+    pub fn has_spun(&self) -> bool {
+        self.spin.amount > 0
+    }
+
+    /// Returns the part of busy that was stalled, or None if none of the time could be judged.
+    pub fn stalled_time(&self) -> Option<Millis> {
+        let is_judged = self.spin.over > Millis::ZERO || self.stalled > Millis::ZERO;
+        is_judged.then(|| self.stalled.min(self.busy()))
     }
 
     fn known(&self, metric: Metric) -> Option<Integral> {
@@ -86,7 +106,7 @@ impl Usage {
         }
     }
 
-    /// Returns the column name of every sum, in the order of [`Self::sums_mut`].
+    /// Returns the column name of every stored sum, in the order of [`Self::stored_sums_mut`].
     pub fn sum_names() -> impl Iterator<Item = &'static str> {
         let names =
             |metrics: &'static [Metric]| metrics.iter().flat_map(|metric| metric.spec().columns);
@@ -94,8 +114,13 @@ impl Usage {
         ["allocated_ms", "zero_ms", "gauge_ms", "estimated_ms", "imported_ms"]
             .into_iter()
             .chain(names(first_metrics))
-            .chain(["energy_gauge_ms"])
+            .chain(["energy_gauge_ms", "spin_known_ms", "spin_ms"])
             .chain(names(later_metrics))
+    }
+
+    pub fn stored_sums_mut(&mut self) -> impl Iterator<Item = &mut i64> {
+        let sums = self.sums_mut().enumerate();
+        sums.filter(|(position, _)| *position != Self::STALLED_POSITION).map(|(_, sum)| sum)
     }
 
     /// Returns every sum, in the order in which messages carry them. New sums go at the end.
@@ -114,7 +139,12 @@ impl Usage {
         .into_iter()
         .map(|time| &mut time.0)
         .chain(sums(first_metrics))
-        .chain([&mut self.energy_gauge.0])
+        .chain([
+            &mut self.energy_gauge.0,
+            &mut self.spin.over.0,
+            &mut self.spin.amount,
+            &mut self.stalled.0,
+        ])
         .chain(sums(later_metrics))
     }
 }
@@ -205,9 +235,11 @@ mod tests {
 
     #[test]
     fn each_sum_has_its_own_name() {
-        let usage = Usage::from((0..Usage::FIELDS as i64).collect::<Vec<i64>>());
+        let mut usage = Usage::default();
+        usage.stored_sums_mut().zip(0..).for_each(|(sum, position)| *sum = position);
+        assert_eq!(usage.stalled, Millis::ZERO);
         let names: Vec<&str> = Usage::sum_names().collect();
-        assert_eq!(names.len(), Usage::FIELDS);
+        assert_eq!(names.len(), Usage::STORED_FIELDS);
         for (sum, name) in [
             (usage.allocated, "allocated_ms"),
             (usage.zero, "zero_ms"),
@@ -215,6 +247,8 @@ mod tests {
             (usage.estimated, "estimated_ms"),
             (usage.imported, "imported_ms"),
             (usage.energy_gauge, "energy_gauge_ms"),
+            (usage.spin.over, "spin_known_ms"),
+            (Millis(usage.spin.amount), "spin_ms"),
         ] {
             assert_eq!(names[sum.0 as usize], name);
         }

@@ -5,4 +5,3 @@ pub mod health;
 pub mod idle;
 pub mod node_comparison;
 pub mod notify;
-pub mod stall;

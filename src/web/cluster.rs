@@ -91,7 +91,8 @@ fn add_gpus(request: &mut PageRequest, nodes: &[NodeLine]) -> Result<()> {
 
 fn add_jobs(request: &mut PageRequest, cluster: &ClusterQueue) -> Result<()> {
     let columns = queue::columns();
-    request.table("Running", &columns, RUNNING_LAYOUT, cluster.running(), MAX_RUNNING_ROWS)?;
+    let layout = format!("{RUNNING_LAYOUT} {}", queue::stalled_key(cluster.running()));
+    request.table("Running", &columns, &layout, cluster.running(), MAX_RUNNING_ROWS)?;
     request.table("Pending", &columns, PENDING_LAYOUT, cluster.pending(), MAX_PENDING_ROWS)?;
     if cluster.hides_jobs {
         request.page.note("Slurm hides other users' jobs here.");

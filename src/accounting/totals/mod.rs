@@ -333,6 +333,10 @@ impl<'a> RunningTotals<'a> {
             for metric in Metric::ALL.iter().filter(|metric| !metric.is_of_card()) {
                 sum.add(sample, span, share, *metric, |value| (value * scale).min(1000.0));
             }
+            // A part of a card has no power reading of its own, which the rule for stalls needs.
+            if share == Share::WHOLE && hold_span.hold.share == Some(share) {
+                sum.add_spin(sample, span);
+            }
             sum.peaks.memory = sum.peaks.memory.max(peaks(sample).and_then(|peaks| peaks.memory));
         }
         for sample in card_samples {

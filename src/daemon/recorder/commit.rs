@@ -189,6 +189,7 @@ impl Recorder {
             store.put_evidence(epoch, run)?;
         }
         store.recompute_ledger(epoch, &update.spans)?;
+        store.find_stalls(&[&epoch.token], &self.config.findings)?;
         store.seal(epoch.id, self.readings.start())?;
         if update.is_expiry_due {
             update.backlog_problem = self.expire(&mut update.epoch)?;

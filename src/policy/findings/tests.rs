@@ -67,6 +67,7 @@ fn healthy_run() -> RunDetail {
         cpu_time: Some(HOUR),
         ram_peak: None,
         containers: vec![],
+        stalls: vec![],
     };
     RunDetail {
         run,

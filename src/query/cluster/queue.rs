@@ -9,7 +9,7 @@ use super::snapshot::{self, ClusterSelection, ClusterSnapshot, ClusterState};
 use crate::config::Config;
 use crate::model::query::{LiveRun, Reply, RunFilter, Scope};
 use crate::model::{
-    JobId, JobState, Millis, NodeStatus, RawJobId, RecentUsage, Uid, UnixMs, Usage, images,
+    JobId, JobState, Millis, NodeStatus, RawJobId, RecentUsage, Stall, Uid, UnixMs, Usage, images,
 };
 use crate::slurm::{OverviewPurpose, QueueJob, SlurmNode, holdings, node_warnings};
 use crate::sys::clock;
@@ -48,6 +48,8 @@ pub struct QueueLine {
     pub gpus: Option<u32>,
     pub models: Vec<String>,
     pub usage: Option<Box<Usage>>,
+    /// The stall that the job is in now.
+    pub stall: Option<Box<Stall>>,
     pub images: Vec<String>,
     /// The recent usage on each of the job's nodes that is reporting.
     pub recent: Vec<RecentUsage>,
@@ -183,6 +185,7 @@ impl JobSources<'_> {
             gpus,
             models,
             usage: measured.map(|live| Box::new(live.run.usage)),
+            stall: measured.and_then(|live| live.run.ongoing_stall()).cloned().map(Box::new),
             images: measured.map(|live| images(&live.run.containers)).unwrap_or_default(),
             recent: measured.map(|live| live.recent.clone()).unwrap_or_default(),
             cluster: self.cluster.clone(),

@@ -111,6 +111,11 @@ fn notes(data: &ReportData, coverage: &Coverage, config: &Config) -> Vec<String>
             Cell::GpuTime(usage.imported).human(config.timezone)
         ));
     }
+    if usage.stalled > Millis::ZERO {
+        let note = "Stalled time is the part of busy in which a job hung with its GPUs at full \
+                    utilization. `sgpu history` shows those jobs.";
+        notes.push(note.to_owned());
+    }
     let time_with_energy = usage.metrics[Metric::Power].over;
     if time_with_energy > Millis::ZERO && time_with_energy.0 * 100 < usage.allocated.0 * 99 {
         let percent = 100 * time_with_energy.0 / usage.allocated.0;

@@ -152,7 +152,9 @@ fn layout_without_previous(report: &Report) -> String {
 fn optional_group_keys(report: &Report) -> [String; 2] {
     let total = total(report, &report.data.totals);
     let time = keys_where(&[
-        ("busy_gpu_seconds idle_gpu_seconds", true),
+        ("busy_gpu_seconds", true),
+        ("stalled_gpu_seconds", total.usage.stalled > Millis::ZERO),
+        ("idle_gpu_seconds", true),
         ("unmeasured_gpu_seconds", total.usage.unmeasured() >= Millis::SECOND),
     ]);
     let extras = keys_where(&[
@@ -243,7 +245,8 @@ const BALANCE_COLUMNS: [Column<BalanceLine>; 5] = [
     column("part_before", "PREV-SHARE", |line| line.previous?.percent()),
 ];
 
-/// Each line is the sum of those indented under it, apart from use outside Slurm.
+/// Each line is the sum of those indented under it, apart from stalled time and use outside
+/// Slurm, which are only parts.
 fn balance(data: &ReportData) -> Vec<BalanceLine> {
     /// Busy and idle time are unknown if GPUs were held and none was measured.
     fn if_measured(usage: &Usage, time: Millis) -> Option<Millis> {
@@ -263,9 +266,15 @@ fn balance(data: &ReportData) -> Vec<BalanceLine> {
     let mut lines = vec![
         line("  Allocated", |totals| Some(totals.usage.allocated)),
         line("    Busy", |totals| if_measured(&totals.usage, totals.usage.busy())),
+    ];
+    let mut periods = std::iter::once(&data.totals).chain(&data.before);
+    if periods.any(|totals| totals.usage.stalled > Millis::ZERO) {
+        lines.push(line("      Stalled", |totals| totals.usage.stalled_time()));
+    }
+    lines.extend([
         line("    Idle", |totals| if_measured(&totals.usage, totals.usage.idle())),
         line("    Unmeasured", |totals| Some(totals.usage.unmeasured())),
-    ];
+    ]);
     if data.totals.capacity.is_some() {
         lines.insert(0, line("Capacity", |totals| Some(totals.capacity?.total)));
         lines.extend([

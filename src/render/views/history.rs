@@ -232,5 +232,7 @@ pub fn print(
 fn default_layout(lines: &[HistoryLine]) -> Layout<HistoryLine> {
     let has_containers = lines.iter().any(|line| !line.run.containers.is_empty());
     let images = keys_where(&[("images?2", has_containers)]);
-    Layout::of(&columns(), &format!("{DEFAULT_LAYOUT} {images}"))
+    let has_stalls = lines.iter().any(|line| line.run.usage.stalled > Millis::ZERO);
+    let stalled = keys_where(&[("stalled_gpu_seconds", has_stalls)]);
+    Layout::of(&columns(), &format!("{DEFAULT_LAYOUT} {stalled} {images}"))
 }

@@ -8,7 +8,8 @@ use super::history::{self, HistoryLine};
 use super::usage::{self, HasUsage};
 use crate::model::{
     ContainerName, Device, Finding, HardwareEvent, HardwareEventKind, HoldDetail, JobState,
-    KnownBy, Metric, Millis, RecordedProcess, Run, RunDetail, Share, Timeline, Usage, Vendor, Zone,
+    KnownBy, Metric, Millis, RecordedProcess, Run, RunDetail, Share, Stall, Timeline, Usage,
+    Vendor, Zone,
 };
 use crate::policy::findings::hardware::{SLOWDOWNS, describes_faults_of, xid_in_words};
 use crate::render::{Cell, Column, Format, Layout, Printer, column, escape_control};
@@ -92,6 +93,18 @@ const PROCESS_COLUMNS: [Column<RecordedProcess>; 7] = [
     column("first_seen", "FIRST", |process| Some(Cell::Instant(process.seen.start))),
     column("last_seen", "LAST", |process| Some(Cell::Instant(process.seen.end))),
     column("memory_peak_mib", "GPU-MEM", |process| process.memory_peak.map(Cell::Memory)),
+];
+
+const STALL_COLUMNS: [Column<Stall>; 7] = [
+    column("start", "START", |stall| Some(Cell::Instant(stall.span.start))),
+    column("end", "END", |stall| (!stall.is_ongoing).then_some(Cell::Instant(stall.span.end))),
+    column("stalled_gpu_seconds", "STALLED", |stall| Some(Cell::GpuTime(stall.gpu_time))),
+    column("power_watts", "POWER", |stall| Some(Cell::Watts(stall.watts as f64))),
+    column("earlier_power_watts", "EARLIER", |stall| Some(Cell::Watts(stall.earlier_watts as f64))),
+    column("suspect_node", "NODE", |stall| Cell::word(Some(&stall.suspect.as_ref()?.node))),
+    column("suspect_gpu_index", "GPU", |stall| {
+        Cell::count(stall.suspect.as_ref()?.gpu_index.map(|index| index.0))
+    }),
 ];
 
 pub fn held_devices(detail: &RunDetail) -> Vec<HeldDevice<'_>> {
@@ -178,6 +191,7 @@ fn run_json(printer: &Printer<impl Write>, detail: &RunDetail, findings: &[Findi
     let devices = held.iter().map(|held| device_json(printer, held, &detail.timelines));
     let mut run = printer.object(&history::columns(), &HistoryLine::from(detail.run.clone()));
     run.insert("devices".to_owned(), devices.collect());
+    run.insert("stalls".to_owned(), printer.objects(&STALL_COLUMNS, &detail.run.stalls));
     run.insert("findings".to_owned(), json!(findings));
     Value::Object(run)
 }

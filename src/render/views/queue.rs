@@ -62,7 +62,7 @@ impl QueueLine {
     }
 }
 
-const JOB_COLUMNS: [Column<QueueLine>; 27] = [
+const JOB_COLUMNS: [Column<QueueLine>; 28] = [
     column("job_id", "JOBID", |line| Cell::id(&line.queued.shown_id)),
     column("raw_id", "JOBIDRAW", |line| Cell::count(Some(line.queued.job.raw_id.0))),
     column("cluster", "CLUSTER", |line| Cell::text(&line.cluster)),
@@ -115,6 +115,10 @@ const JOB_COLUMNS: [Column<QueueLine>; 27] = [
         }
         line.recent.iter().map(|node| node.zero_for).min()?.map(Cell::Minutes)
     }),
+    column("stalled_for_seconds", "STALLED", |line| match &line.stall {
+        Some(stall) => Some(Cell::Minutes(stall.span.len())),
+        None => line.usage.as_ref()?.stalled_time().map(|_| Cell::Minutes(Millis::ZERO)),
+    }),
 ];
 const TABLE_ONLY_COLUMNS: [Column<QueueLine>; 2] = [
     column("holds", "GPUS", QueueLine::gpu_summary),
@@ -123,6 +127,11 @@ const TABLE_ONLY_COLUMNS: [Column<QueueLine>; 2] = [
 
 pub fn columns() -> Vec<Column<QueueLine>> {
     [&JOB_COLUMNS[..], &TABLE_ONLY_COLUMNS].concat()
+}
+
+/// The key of the column that marks stalled jobs, or nothing if none of these jobs is stalled.
+pub fn stalled_key(running: &[QueueLine]) -> String {
+    keys_where(&[("stalled_for_seconds", running.iter().any(|line| line.stall.is_some()))])
 }
 
 #[derive(Default)]
@@ -288,10 +297,11 @@ fn print_running(printer: &mut Printer<impl Write>, queue: &ClusterQueue) -> io:
     let state_and_nodes =
         keys_where(&[("state", has_other_states), ("nodes?1", has_several_nodes)]);
     let images = keys_where(&[("images?3", has_images)]);
+    let stalled = stalled_key(running);
     let keys = format!(
         "job_id name user partition?8 {state_and_nodes} start?6 elapsed_seconds \
          time_left_seconds?7 cpus?4 memory_mib?5 holds utilization_now_percent \
-         utilization_percent gpu_memory_mib?3 zero_for_seconds?2 {images}"
+         utilization_percent gpu_memory_mib?3 zero_for_seconds?2 {stalled} {images}"
     );
     printer.table(&Layout::of(&columns(), &keys), running)
 }

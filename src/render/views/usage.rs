@@ -82,6 +82,9 @@ pub fn later_columns<R: HasUsage>() -> Vec<Column<R>> {
             row.usage().joules().map(|_| Cell::GpuTime(row.usage().energy_gauge))
         })
         .formerly("ENERGY-GAUGE"),
+        column("stalled_gpu_seconds", "STALLED", |row| {
+            row.usage().stalled_time().map(Cell::GpuTime)
+        }),
     ]
 }
 
@@ -104,6 +107,9 @@ fn summarize(usage: &Usage, zone: Zone, time: impl Fn(Millis) -> String) -> Stri
     if let Some(percent) = usage.percent(Metric::Utilization) {
         parts.push(format!("{} utilized", Cell::Percent(percent).human(zone)));
         parts.push(format!("{} idle", time(usage.idle())));
+        if let Some(stalled) = usage.stalled_time().filter(|time| *time > Millis::ZERO) {
+            parts.push(format!("{} stalled", time(stalled)));
+        }
         if usage.unmeasured() >= Millis::SECOND {
             parts.push(format!("{} unmeasured", time(usage.unmeasured())));
         }

@@ -7,5 +7,6 @@ pub mod imports;
 pub mod node_jobs;
 pub mod report;
 pub mod runs;
+pub mod stalls;
 pub mod timeline;
 pub mod totals;

@@ -113,7 +113,10 @@ impl Store {
                 break;
             }
             let Some(mut run) = self.run(id)? else { continue };
-            run.usage = self.usage_within(&run, window)?;
+            let stalled = self.stalled_within(&run, window)?;
+            let judged = run.usage.spin.over;
+            run.usage = Usage { stalled, ..self.usage_within(&run, window)? };
+            run.usage.spin.over = run.usage.spin.over.min(judged);
             if run.usage.idle() > Millis::ZERO {
                 worst.push(run);
                 worst.sort_by_key(|run| Reverse(run.usage.idle()));

@@ -15,6 +15,12 @@ use crate::store::sql::row::{JOB, PEAKS, SUMS, Where, columns, params};
 const MAX_NODE_PATTERNS: usize = 900;
 /// A longer run is in the index `long_run`, whose definition has the same number.
 const LONG_RUN: Millis = Millis::DAY;
+/// Tells whether a run holds a GPU that the rule for stalls could never judge. The holds are read
+/// only if the run's sums leave that open.
+const HAS_UNJUDGED_GPU: &str = "CAST(CASE WHEN spin_known_ms = 0 \
+    OR (allocated_ms - spin_known_ms) * (recorded_gpus + 1) < allocated_ms THEN 0 \
+    ELSE (SELECT COUNT(*) FROM record r JOIN hold h ON h.stream = r.stream AND h.record = r.id \
+    WHERE r.run = run.id AND h.spin_known_ms = 0) END AS BIGINT)";
 
 struct RunRow {
     id: RunId,
@@ -30,11 +36,12 @@ struct RunRow {
     containers: Vec<ContainerName>,
     peaks: Peaks,
     usage: Usage,
+    has_unjudged_gpu: bool,
 }
 columns!(RunRow {
     id: RunId, cluster: String, job: Job, start: Boundary, end: UnixMs, end_by: Option<KnownBy>,
     nodes: String, gpus: u32, cpu_time: Option<Millis>, ram_peak: Option<Mib>,
-    containers: Vec<ContainerName>, peaks: Peaks, usage: Usage,
+    containers: Vec<ContainerName>, peaks: Peaks, usage: Usage, has_unjudged_gpu: bool,
 });
 
 columns!(HostDetail { node: String, cpu_time: Option<Millis>, ram_peak: Option<Mib> });
@@ -43,6 +50,13 @@ impl RunRow {
     fn into_run(mut self, now: UnixMs) -> Run {
         // Slurm's count covers the nodes that we have no record of, but misses --exclusive.
         self.job.gpus = self.job.gpus.max(Some(self.gpus));
+        let recorded_nodes: Vec<String> =
+            self.nodes.split_terminator(',').map(str::to_owned).collect();
+        // The rule for stalls is about every GPU of a run, so it cannot judge a part of one.
+        let lacks_nodes = self.job.node_count().is_some_and(|count| count > recorded_nodes.len());
+        if lacks_nodes || self.has_unjudged_gpu {
+            self.usage.spin.over = Millis::ZERO;
+        }
         Run {
             id: self.id,
             cluster: self.cluster,
@@ -50,12 +64,13 @@ impl RunRow {
             start: self.start,
             end: self.end_by.map(|by| Boundary { at: self.end, by }),
             elapsed: Span::new(self.start.at, self.end_by.map_or(now, |_| self.end)).len(),
-            recorded_nodes: self.nodes.split_terminator(',').map(str::to_owned).collect(),
+            recorded_nodes,
             usage: self.usage,
             peaks: self.peaks,
             cpu_time: self.cpu_time,
             ram_peak: self.ram_peak,
             containers: self.containers,
+            stalls: Vec::new(),
         }
     }
 }
@@ -159,14 +174,16 @@ impl Store {
         let sql = format!(
             "SELECT id, cluster, {JOB}, start_ms, start_by, end_ms, end_by, recorded_nodes, \
              recorded_gpus, \
-             cpu_ms, ram_peak_mib, containers, {PEAKS}, {SUMS} FROM run WHERE {} \
-             ORDER BY start_ms DESC, id DESC LIMIT ?",
+             cpu_ms, ram_peak_mib, containers, {PEAKS}, {SUMS}, {HAS_UNJUDGED_GPU} \
+             FROM run WHERE {} ORDER BY start_ms DESC, id DESC LIMIT ?",
             conditions.sql()
         );
         let rows: Vec<RunRow> =
             self.db.all(&sql, &[conditions.params, params![limit.unwrap_or(u32::MAX)]].concat())?;
 
-        Ok(rows.into_iter().map(|row| row.into_run(now)).collect())
+        let mut runs: Vec<Run> = rows.into_iter().map(|row| row.into_run(now)).collect();
+        self.add_stalls(&mut runs, now)?;
+        Ok(runs)
     }
 
     pub fn detail(&self, run: Run) -> Result<RunDetail> {
@@ -216,7 +233,11 @@ impl Store {
                 });
             }
         }
-        for (hold, (peaks, usage)) in holds {
+        let stalled = self.stalled_by_slot(&detail.run, epoch, record)?;
+        for ((hold, (peaks, mut usage)), slot) in holds.into_iter().zip(0..) {
+            usage.stalled = stalled.get(&slot).copied().unwrap_or_default();
+            // A GPU is judged only with its whole run.
+            usage.spin.over = usage.spin.over.min(detail.run.usage.spin.over);
             let device = hold.device.and_then(find_device);
             let is_on_device = |event: &&HardwareEvent| {
                 device.is_some_and(|device| [device.id, device.card()].contains(&event.device))

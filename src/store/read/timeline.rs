@@ -12,7 +12,7 @@ use crate::store::Store;
 use crate::store::sql::row::{PEAKS, SUMS, params, read_columns};
 
 /// What one hold used in one quarter-hour.
-pub(super) struct LedgerRow {
+pub(in crate::store) struct LedgerRow {
     start: UnixMs,
     pub slot: u32,
     pub peaks: Peaks,
@@ -98,7 +98,7 @@ impl Store {
     }
 
     /// Returns a record's rows in the quarter-hours that a span touches.
-    pub(super) fn ledger_rows(
+    pub(in crate::store) fn ledger_rows(
         &self,
         epoch: EpochId,
         record: RecordId,

@@ -70,6 +70,7 @@ impl Store {
         };
 
         let window = tally.add_recorded(requested, now)?;
+        tally.add_stalled(window)?;
         let imports = self.imports_span()?;
         if imports.is_some_and(|span| !span.within(window).is_empty()) {
             tally.add_imported(window)?;
@@ -262,6 +263,16 @@ impl Tally<'_> {
             );
         }
         Ok(())
+    }
+
+    /// Adds the stalled part of the busy time that has been added.
+    fn add_stalled(&mut self, window: Span) -> Result<()> {
+        if !self.groups.iter().flat_map(|(_, sums)| sums.values()).any(Usage::has_spun) {
+            return Ok(());
+        }
+        let stalled = self.store.stalled_cells(self.owners(), self.nodes(), window)?;
+        let as_usage = |(key, stalled)| (key, Usage { stalled, ..Usage::default() });
+        self.count_cells(stalled.into_iter().map(as_usage).collect())
     }
 
     fn split_at_days(&self, span: Span) -> Result<DaySplit> {

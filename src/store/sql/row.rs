@@ -349,16 +349,16 @@ columns!(Job {
 impl ToRow for Usage {
     fn put(&self, out: &mut Vec<Value>) {
         let mut usage = *self;
-        out.extend(usage.sums_mut().map(|sum| Value::Integer(*sum)));
+        out.extend(usage.stored_sums_mut().map(|sum| Value::Integer(*sum)));
     }
 }
 
 impl FromRow for Usage {
-    const WIDTH: usize = Self::FIELDS;
+    const WIDTH: usize = Self::STORED_FIELDS;
 
     fn take(row: &mut Row) -> Result<Self> {
         let mut usage = Self::default();
-        for sum in usage.sums_mut() {
+        for sum in usage.stored_sums_mut() {
             *sum = FromRow::take(row)?;
         }
         Ok(usage)

@@ -314,6 +314,10 @@ impl Store {
         let sql = format!("DELETE FROM usage WHERE {ONE_QUARTER} RETURNING {columns}");
         let old_rows: Vec<(HoldKey, OwnerId, Peaks, Usage)> =
             self.db.all(&sql, &params![start, epoch.id])?;
+        let old_usage = old_rows.iter().map(|(key, _, _, usage)| (key.record, usage));
+        let new_usage = quarter.held.iter().map(|entry| (entry.record, &entry.usage));
+        let spinning = old_usage.chain(new_usage).filter(|(_, usage)| usage.has_spun());
+        self.note_spinning(epoch.id, start, spinning.map(|(record, _)| record).collect())?;
         for (key, owner, peaks, usage) in old_rows {
             holds.entry((key.record, key.slot)).or_default().old.add(usage, peaks);
             day.add_usage(owner, key.model, -usage);

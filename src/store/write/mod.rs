@@ -16,3 +16,4 @@ pub mod report_schedule;
 pub mod retention;
 mod run_table;
 pub mod samples;
+mod stalls;

@@ -54,6 +54,10 @@ impl Store {
             "DELETE FROM process WHERE stream = ? AND end_ms < ?",
             &params![epoch.id, before],
         )?;
+        self.db.execute(
+            "DELETE FROM stall_due WHERE stream = ? AND start_ms < ?",
+            &params![epoch.id, before],
+        )?;
         if self.has_journal {
             self.db.execute("DELETE FROM track WHERE done_ms < ?", &params![before])?;
         }

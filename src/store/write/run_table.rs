@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use crate::accounting::run_merging::RunTotals;
 use crate::model::import::Import;
-use crate::model::{Job, JobState, KnownBy, Peaks, RunId, Usage};
+use crate::model::{Job, JobState, KnownBy, Peaks, RunId, UnixMs, Usage};
 use crate::store::Store;
 use crate::store::sql::row::{JOB, PEAKS, SUMS, Value, params};
 
@@ -92,6 +92,7 @@ impl Store {
                 self.db.update("run", &columns, &values)?;
             }
             RunChange::Delete(run) => {
+                self.delete_stalls(run, UnixMs::EPOCH)?;
                 self.db.execute("DELETE FROM run WHERE id = ?", &params![run])?;
             }
         }

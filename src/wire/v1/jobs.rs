@@ -4,10 +4,10 @@ use serde::{Deserialize, Serialize};
 
 use super::encode;
 use crate::model::{
-    Boundary, ContainerName, Device, DeviceId, Finding, Grant, HardwareEvent, Hold, HoldDetail,
-    HostDetail, Job, JobId, JobState, KnownBy, MappedBy, Mib, Millis, Peaks, Portion, RawJobId,
-    Record, RecordId, RecordedProcess, Run, RunDetail, RunId, Share, SlurmIndex, StrayProcess,
-    Timeline, Uid, UnixMs, Usage,
+    Boundary, ContainerName, Device, DeviceId, Finding, GpuIndex, Grant, HardwareEvent, Hold,
+    HoldDetail, HostDetail, Job, JobId, JobState, KnownBy, MappedBy, Mib, Millis, Peaks, Portion,
+    RawJobId, Record, RecordId, RecordedProcess, Run, RunDetail, RunId, Share, SlurmIndex, Span,
+    Stall, StallSuspect, StrayProcess, Timeline, Uid, UnixMs, Usage,
 };
 
 #[derive(Serialize, Deserialize)]
@@ -114,8 +114,32 @@ struct RunV1 {
     ram_peak: Option<Mib>,
     #[serde(default)]
     containers: Vec<ContainerName>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    stalls: Vec<Stall>,
 }
 encode!(Run as RunV1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Stall")]
+struct StallV1 {
+    span: Span,
+    is_ongoing: bool,
+    gpu_time: Millis,
+    watts: i64,
+    earlier_watts: i64,
+    suspect: Option<StallSuspect>,
+}
+encode!(Stall as StallV1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "StallSuspect")]
+struct StallSuspectV1 {
+    node: String,
+    gpu_index: Option<GpuIndex>,
+    utilization_percent: i64,
+    watts: i64,
+}
+encode!(StallSuspect as StallSuspectV1);
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "HoldDetail")]

@@ -26,6 +26,7 @@ fn replayed(id: u32, user: &str, gpu_minutes: i64, flaw: Option<Flaw>) -> Vec<Po
         peaks: Peaks::default(),
         cpu_time: None,
         ram_peak: None,
+        stalls: Vec::new(),
         containers: Vec::new(),
     };
     let recorded = RecordedRun { run: &run, nodes: run.recorded_nodes.clone(), gpus: case.gpus };

@@ -1,1 +1,0 @@
-//! Finds jobs that hang while their GPUs read as busy.
