@@ -16,7 +16,7 @@ pub struct HardwareState {
 }
 
 words! {
-    /// What the driver needs before the card can work normally again.
+    /// What the driver needs before the card can work normally again. The order is NVML's.
     RecoveryAction {
         NotNeeded = "none",
         ResetGpu = "reset",
@@ -25,6 +25,13 @@ words! {
         DrainPeerTraffic = "drain_p2p",
         /// Running work can go on. The card needs a reset before it takes new work.
         DrainAndReset = "drain_and_reset",
+    }
+}
+
+impl RecoveryAction {
+    /// Returns NVML's number for the action.
+    pub fn number(self) -> u8 {
+        self as u8
     }
 }
 

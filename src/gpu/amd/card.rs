@@ -9,12 +9,13 @@ use super::counters::{CounterOutcome, Counters, TableReading};
 use super::identity::{self, Partition};
 use super::power::PowerSensors;
 use super::processes::KfdProcesses;
-use super::sysfs::{self, CardFolder};
+use super::sysfs::CardFolder;
 use super::table::{self, TableError};
 use super::topology::{CardLayout, Family};
 use super::utilization::{BusyMeter, GaugeSum, ROUNDS_TO_ZERO};
 use crate::gpu::energy::{EnergyMeter, NEAR_THE_CAP};
 use crate::gpu::protocol::PollReason;
+use crate::gpu::sysfs;
 use crate::model::{
     BootMs, CardDetails, CardNumber, CardReading, DeviceIdentity, DeviceReading, Gauges, GpuIndex,
     IntervalMean, Metric, Mib, Millis, ReadingSource, Share, Vendor,

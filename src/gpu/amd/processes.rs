@@ -5,8 +5,8 @@ use std::{fs, io};
 
 use nix::errno::Errno;
 
-use super::sysfs::{entries, read_number};
 use super::topology::KfdGpuId;
+use crate::gpu::sysfs::{entries, read_number};
 use crate::model::{GpuProcess, Mib, Pid, ProcessKind};
 
 const PROCESSES: &str = "/sys/class/kfd/kfd/proc";

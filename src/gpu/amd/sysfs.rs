@@ -10,8 +10,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use crate::gpu::pci::PciAddress;
-pub use crate::gpu::sysfs::{entries, read_number, read_text};
-use crate::gpu::sysfs::{read_from_start, to_number, to_text};
+use crate::gpu::sysfs::{entries, read_from_start, read_number, read_text, to_number, to_text};
 use crate::model::{CardNumber, Celsius, Mib};
 
 const MAX_MILLIDEGREES: u32 = 200_000;

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::sysfs::{entries, read_number, read_text};
 use crate::gpu::pci::PciAddress;
+use crate::gpu::sysfs::{entries, read_number, read_text};
 use crate::model::{Mib, Minor};
 
 const TOPOLOGY: &str = "/sys/class/kfd/kfd/topology";

@@ -20,14 +20,6 @@ const FIELDS: [u32; 5] = [
     field_id::NVML_FI_DEV_PCIE_REPLAY_COUNTER,
     field_id::NVML_FI_DEV_NVLINK_LINK_COUNT,
 ];
-/// These are in the order of NVML's numbers for them.
-const RECOVERY_ACTIONS: [RecoveryAction; 5] = [
-    RecoveryAction::NotNeeded,
-    RecoveryAction::ResetGpu,
-    RecoveryAction::RebootNode,
-    RecoveryAction::DrainPeerTraffic,
-    RecoveryAction::DrainAndReset,
-];
 
 pub fn read(
     nvml: &Nvml,
@@ -45,7 +37,7 @@ pub fn read(
         is_remap_pending: remap_pending.and_then(flag),
         has_remap_failed: remap_failed.and_then(flag),
         recovery_action: recovery_action
-            .and_then(|number| RECOVERY_ACTIONS.get(usize::try_from(number).ok()?).copied()),
+            .and_then(|number| RecoveryAction::ALL.get(usize::try_from(number).ok()?).copied()),
         nvlinks,
         is_in_mig_mode,
         pcie_replays,

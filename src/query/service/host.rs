@@ -32,13 +32,14 @@ impl DaemonState {
         clock::boot() - self.updated_at < Millis::seconds(15)
     }
 
-    /// Returns the node's status. If the recording has stalled, the GPUs and containers are left
-    /// out, so that old readings do not appear to be new.
+    /// Returns the node's status. If the recording has stalled, the GPUs, containers and ports
+    /// are left out, so that old readings do not appear to be new.
     pub fn status(&self) -> NodeStatus {
         let mut status = self.status.clone();
         if !self.is_fresh() {
             status.gpus.clear();
             status.containers.clear();
+            status.infiniband.clear();
         }
         status
     }

@@ -3,6 +3,7 @@
 mod amd_fields;
 mod fields;
 mod labels;
+mod links;
 mod prometheus;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -9,7 +9,7 @@ use std::fmt::{Display, Write};
 use serde_json::Value;
 
 use super::amd_fields::AMD_FIELDS;
-use super::{Entity, FIELDS, JobLabels, entities, labels};
+use super::{Entity, FIELDS, JobLabels, entities, labels, links};
 use crate::model::{DaemonCounters, NodeStatus, ReadingSource, Share, Vendor};
 
 #[derive(Clone, Copy)]
@@ -19,14 +19,14 @@ pub(super) enum MetricType {
 }
 
 /// An entity, after the labels of its series.
-type Labelled<'a> = (String, Entity<'a>);
+pub(super) type Labelled<'a> = (String, Entity<'a>);
 
 #[derive(Default)]
-struct Exposition(String);
+pub(super) struct Exposition(String);
 
 impl Exposition {
     /// A family with no series is left out.
-    fn family(
+    pub(super) fn family(
         &mut self,
         name: &str,
         kind: MetricType,
@@ -45,7 +45,7 @@ impl Exposition {
         }
     }
 
-    fn gauge(
+    pub(super) fn gauge(
         &mut self,
         name: &str,
         help: &str,
@@ -66,6 +66,7 @@ pub fn exposition(status: &NodeStatus, counters: &DaemonCounters, jobs: JobLabel
     allocation(&mut text, &entities);
     faults(&mut text, &entities);
     throttling(&mut text, &entities);
+    links::write(&mut text, &entities, &status.infiniband, counters);
     source_agreement(&mut text, &entities);
     if jobs == JobLabels::Shown {
         job_gpus(&mut text, counters);
