@@ -1,1 +1,0 @@
-//! Finds the nodes on which jobs fail more often, or run slower, than elsewhere.
