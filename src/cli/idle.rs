@@ -25,9 +25,12 @@ pub struct Args {
     /// Show what the idle policy would have done, by default in the last 7 days
     #[arg(long, group = "past")]
     replay: bool,
-    /// Show the warnings and cancellations of the idle policy, with the evidence
+    /// Show the warnings and cancellations of the idle policy and the stalls, with the evidence
     #[arg(long, group = "past")]
     acts: bool,
+    /// Show only the running jobs that hang while their GPUs read as busy
+    #[arg(long, conflicts_with = "past")]
+    stalled: bool,
     /// With --acts or --replay, also show the jobs that were spared, and why
     #[arg(long, requires = "past")]
     spared: bool,
@@ -171,6 +174,11 @@ fn show_idle_now(args: &Args, scope: &Scope, config: &Config) -> Result<()> {
     };
     let reply = idle_runs(config, scope, &selection)?;
     warn(reply.warnings);
-    args.output
-        .print(config.timezone, &reply.coverage, |printer| idle::print_now(printer, &reply.answer))
+    args.output.print(config.timezone, &reply.coverage, |printer| {
+        if args.stalled {
+            idle::print_stalled(printer, &reply.answer.stalled)
+        } else {
+            idle::print_now(printer, &reply.answer)
+        }
+    })
 }

@@ -161,6 +161,8 @@ pub struct Idle {
     pub dry_run: bool,
     /// The site's own paragraph in the warning about idle GPUs.
     pub warning_text: Option<String>,
+    /// If true, the owner of a stalled job is emailed. This does not need `warn_after`.
+    pub warn_stalled: bool,
 }
 
 impl Default for Idle {
@@ -178,6 +180,7 @@ impl Default for Idle {
             exempt_nodes: Vec::new(),
             dry_run: false,
             warning_text: None,
+            warn_stalled: false,
         }
     }
 }

@@ -207,6 +207,7 @@ impl Scheduler {
         }
         if clock::boot() >= self.next_idle_round {
             self.next_idle_round = clock::boot() + tasks.config.idle.general.interval;
+            errors.log_failure("record stalled jobs", tasks.record_stalls());
             errors.log_failure("apply the idle policy", tasks.run_idle_round());
         }
         errors.log_failure("send the emails in the outbox", tasks.send_emails());

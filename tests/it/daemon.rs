@@ -9,6 +9,7 @@ mod mail;
 mod repair;
 mod replay;
 mod replay_totals;
+pub mod stalled_jobs;
 
 use std::fs;
 

@@ -13,6 +13,7 @@ mod replay_settings;
 mod replay_totals;
 mod rule;
 mod sample_checks;
+mod stalls;
 mod suspects;
 #[cfg(test)]
 mod tests;
@@ -27,4 +28,5 @@ pub use replay_run::{RecordedRun, imported_histories};
 pub use replay_settings::{has_no_rule, replay_settings};
 pub use replay_totals::{AffectedJobs, ReplayTotals};
 pub use rule::{IdleVerdict, decide, next_action};
+pub use stalls::{StallNotice, is_stall_recorded, stall_notice};
 pub use suspects::{may_be_due, measured_gpus, suspects};

@@ -1,4 +1,4 @@
-//! The running jobs that hold GPUs at 0% now.
+//! The running jobs that hold GPUs at 0% now, and those that are stalled.
 
 use std::cmp::Reverse;
 
@@ -9,7 +9,7 @@ use super::snapshot::{self, ClusterSelection, ClusterState};
 use crate::config::Config;
 use crate::model::action::{ActionKind, PolicyAction};
 use crate::model::query::{ActionsQuery, Reply, Scope};
-use crate::model::{Millis, Run, Span, UnixMs};
+use crate::model::{Millis, Run, Span, Stall, UnixMs};
 use crate::policy::idle::measured_gpus;
 use crate::query::Source;
 use crate::query::idle::rules;
@@ -51,12 +51,26 @@ impl IdleLine {
     }
 }
 
-/// The job that has wasted most GPU time comes first.
+pub struct StalledLine {
+    pub run: Run,
+    pub stall: Stall,
+    /// How many jobs wait for GPUs and could run on this run's nodes.
+    pub waiting_jobs: Option<u32>,
+    pub now: UnixMs,
+}
+
+/// In each list, the job that has wasted most GPU time comes first. A stalled job that has a GPU
+/// at 0% is in both.
+pub struct WastingRuns {
+    pub idle: Vec<IdleLine>,
+    pub stalled: Vec<StalledLine>,
+}
+
 pub fn idle_runs(
     config: &Config,
     scope: &Scope,
     selection: &ClusterSelection,
-) -> Result<Reply<Vec<IdleLine>>> {
+) -> Result<Reply<WastingRuns>> {
     let snapshot = snapshot::take(config, selection)?;
     ensure!(
         snapshot.clusters.iter().any(|cluster| !cluster.live.nodes.is_empty()),
@@ -65,9 +79,20 @@ pub fn idle_runs(
     );
     let now = clock::wall();
     let mut lines = Vec::new();
+    let mut stalled = Vec::new();
     for cluster in &snapshot.clusters {
         let runs = cluster.live.runs.iter().map(|live_run| &live_run.run);
         for run in runs.filter(|run| scope.has_job(&run.job)) {
+            if let Some(stall) = run.ongoing_stall()
+                && run.recorded_nodes.iter().any(|node| scope.has_node(&run.cluster, node))
+            {
+                stalled.push(StalledLine {
+                    run: run.clone(),
+                    stall: stall.clone(),
+                    waiting_jobs: jobs_waiting_for(cluster, run),
+                    now,
+                });
+            }
             let zero_times = times_at_zero(cluster, scope, run);
             if zero_times.is_empty() {
                 continue;
@@ -84,6 +109,7 @@ pub fn idle_runs(
         }
     }
     lines.sort_by_key(|line| Reverse(line.wasted_gpu_time()));
+    stalled.sort_by_key(|line| Reverse(line.stall.gpu_time));
 
     let nodes = snapshot.clusters.iter().flat_map(|cluster| &cluster.live.nodes);
     let in_scope = nodes.filter(|report| scope.has_node(&report.cluster, &report.node));
@@ -97,7 +123,7 @@ pub fn idle_runs(
             warnings.push(warning);
         }
     }
-    Ok(Reply { answer: lines, warnings, coverage })
+    Ok(Reply { answer: WastingRuns { idle: lines, stalled }, warnings, coverage })
 }
 
 /// For each of the run's GPUs that is at 0%, gives the time for which it has been.

@@ -1,11 +1,11 @@
-//! `sgpu idle`: the GPUs that jobs hold without using, and the idle policy's actions.
+//! `sgpu idle`: the GPUs that jobs hold without using, stalled jobs, and the idle policy's actions.
 
 use std::io::{self, Write};
 
 use serde_json::json;
 
 use crate::model::action::PolicyAction;
-use crate::query::cluster::idle::IdleLine;
+use crate::query::cluster::idle::{IdleLine, StalledLine, WastingRuns};
 use crate::render::{Cell, Column, Format, Layout, Printer, column, escape_control};
 
 const IDLE_COLUMNS: [Column<IdleLine>; 16] = [
@@ -30,6 +30,33 @@ const IDLE_COLUMNS: [Column<IdleLine>; 16] = [
     column("reason", "REASON", |line| Cell::text(&line.spared.as_ref()?.reason)),
     column("spared", "SPARED", |line| Cell::text(&line.spared.as_ref()?.outcome)),
 ];
+
+const STALLED_COLUMNS: [Column<StalledLine>; 15] = [
+    column("job_id", "JOBID", |line| Cell::id(&line.run.job.shown_id().to_string())),
+    column("cluster", "CLUSTER", |line| Cell::word(Some(&line.run.cluster))),
+    column("name", "NAME", |line| Cell::text(&line.run.job.name)),
+    column("user", "USER", |line| Cell::text(&line.run.job.user)),
+    column("account", "ACCOUNT", |line| Cell::text(&line.run.job.account)),
+    column("partition", "PARTITION", |line| Cell::text(&line.run.job.partition)),
+    column("nodes", "NODES", |line| Some(Cell::Names(line.run.recorded_nodes.clone()))),
+    column("gpus", "GPUS", |line| Cell::count(line.run.job.gpus)),
+    column("since", "SINCE", |line| {
+        Some(Cell::ShortInstant { at: line.stall.span.start, now: line.now })
+    }),
+    column("stalled_for_seconds", "STALLED-FOR", |line| {
+        Some(Cell::Duration(line.stall.span.len()))
+    }),
+    column("stalled_gpu_seconds", "WASTED", |line| Some(Cell::GpuTime(line.stall.gpu_time))),
+    column("jobs_waiting", "WAITING", |line| Cell::count(line.waiting_jobs)),
+    column("suspect_node", "SUSPECT", |line| Cell::word(Some(&line.stall.suspect.as_ref()?.node))),
+    column("suspect_gpu_index", "GPU", |line| {
+        Cell::count(line.stall.suspect.as_ref()?.gpu_index.map(|index| index.0))
+    }),
+    column("evidence", "EVIDENCE", |line| Some(Cell::Text(line.stall.evidence()))),
+];
+
+const STALLED_LAYOUT: &str = "job_id name?1 user account?3 nodes?2 gpus since stalled_for_seconds \
+    stalled_gpu_seconds jobs_waiting";
 
 pub(super) const ACTION_COLUMNS: [Column<PolicyAction>; 14] = [
     column("time", "TIME", |action| Some(Cell::Instant(action.at))),
@@ -70,7 +97,16 @@ pub(super) fn print<R>(
     }
 }
 
-pub fn print_now(printer: &mut Printer<impl Write>, lines: &[IdleLine]) -> io::Result<()> {
+/// Stalled jobs have a list of their own, so that a script which acts on idle jobs does not take
+/// them for such. CSV, `-P` and a table without a header have only the idle jobs.
+pub fn print_now(printer: &mut Printer<impl Write>, runs: &WastingRuns) -> io::Result<()> {
+    let lines = &runs.idle;
+    if printer.format == Format::Json {
+        return printer.json(json!({
+            "jobs": printer.objects(&IDLE_COLUMNS, lines),
+            "stalled_jobs": printer.objects(&STALLED_COLUMNS, &runs.stalled),
+        }));
+    }
     let exempt = if lines.iter().any(|line| line.is_exempt) { "exempt" } else { "" };
     let layout = format!(
         "job_id name?1 user account?3 nodes?2 gpus gpus_at_zero since zero_for_seconds \
@@ -92,6 +128,24 @@ pub fn print_now(printer: &mut Printer<impl Write>, lines: &[IdleLine]) -> io::R
         for action in lines.iter().filter_map(|line| line.spared.as_ref()) {
             let why = escape_control(action.outcome.as_deref().unwrap_or_default());
             printer.text(&format!("Job {} is spared: {why}.", action.job.shown_id()))?;
+        }
+        if !runs.stalled.is_empty() {
+            printer.section("Jobs that seem to hang while their GPUs read as busy:")?;
+            return print_stalled(printer, &runs.stalled);
+        }
+    }
+    printer.age()
+}
+
+pub fn print_stalled(printer: &mut Printer<impl Write>, lines: &[StalledLine]) -> io::Result<()> {
+    let text_if_empty = "No running job has been found to be stalled.";
+    print(printer, "stalled_jobs", &STALLED_COLUMNS, STALLED_LAYOUT, text_if_empty, lines)?;
+    if printer.format != Format::Table {
+        return Ok(());
+    }
+    if printer.header {
+        for line in lines {
+            printer.text(&format!("Job {}: {}", line.run.job.shown_id(), line.stall.evidence()))?;
         }
     }
     printer.age()

@@ -50,6 +50,22 @@ impl Tasks<'_> {
         )
     }
 
+    pub(super) fn stall_email(&self, action: &PolicyAction, to: &Mailbox) -> Result<Email> {
+        let id = action.job.shown_id();
+        let name = escape_control(action.job.name.as_deref().unwrap_or_default());
+        let text = format!(
+            "Your job {id} ({name}) on {} seems to have hung since {}. Its GPUs read as busy, but \
+             look as they do when they only wait, for example for another rank.\n\n{}\n\n\
+             The job will not be cancelled for this. Please check that its output is still \
+             growing. If it is not, run: scancel {id}\n\n\
+             For details, run: sgpu job {id}\n",
+            action.cluster,
+            Cell::Instant(action.since).human(self.config.timezone),
+            action.evidence,
+        );
+        self.mailer.write(to, &format!("Job {id} ({name}) seems to hang"), &text, &[])
+    }
+
     fn email_about(
         &self,
         action: &PolicyAction,

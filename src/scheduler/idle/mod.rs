@@ -4,6 +4,7 @@
 mod actions;
 mod emails;
 mod gather;
+mod stalls;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;

@@ -12,7 +12,7 @@ use rusqlite::Connection;
 use crate::support::*;
 
 /// A node whose sendmail appends each mail to `emails`, and lists the file `queue` as its queue.
-fn node_with_sendmail(settings: &str) -> Node {
+pub fn node_with_sendmail(settings: &str) -> Node {
     let node = Node::new("gpu 0", "");
     let [emails, queue, sendmail] = ["mails", "queue", "sendmail"].map(|name| node.path(name));
     let script = format!(
@@ -25,7 +25,7 @@ fn node_with_sendmail(settings: &str) -> Node {
     node
 }
 
-fn emails(node: &Node) -> String {
+pub fn emails(node: &Node) -> String {
     let text = fs::read_to_string(node.path("mails")).unwrap_or_default();
     text.replace("=\r\n", "")
 }

@@ -3,6 +3,7 @@
 mod amd;
 mod dry_run;
 mod sparing;
+mod stalled_jobs;
 
 use std::fs;
 use std::process::Command;

@@ -4,31 +4,32 @@ use super::{Case, minute, minutes};
 use crate::model::action::ActionKind::{self, Cancellation, Spared, Stall, Warning};
 use crate::model::action::PolicyAction;
 use crate::model::{Job, UnixMs};
-use crate::policy::idle::{Doubt, IdleVerdict, PastActions};
+use crate::policy::idle::{Doubt, IdleVerdict, PastActions, is_stall_recorded};
 
 const REAL: bool = false;
 const DRY_RUN: bool = true;
 
-/// Each action was taken at minute 10. Even those of a dry run are given a sent email, so that
-/// only their mark keeps them from counting.
+fn action(kind: ActionKind, is_dry_run: bool) -> PolicyAction {
+    PolicyAction {
+        at: minute(10),
+        kind,
+        cluster: "lab".to_owned(),
+        job: Job::default(),
+        since: UnixMs::EPOCH,
+        evidence: String::new(),
+        grace: Some(minutes(10)),
+        reason: (kind == Spared).then(|| Doubt::NOT_RUNNING.to_owned()),
+        outcome: None,
+        is_dry_run,
+        aftermath: None,
+    }
+}
+
+/// Every action is given a sent email, so that only its kind or its mark keeps it from counting.
 fn past(actions: &[(ActionKind, bool)]) -> PastActions {
-    let recorded = |&(kind, is_dry_run): &(ActionKind, bool)| {
-        let action = PolicyAction {
-            at: minute(10),
-            kind,
-            cluster: "lab".to_owned(),
-            job: Job::default(),
-            since: UnixMs::EPOCH,
-            evidence: String::new(),
-            grace: Some(minutes(10)),
-            reason: (kind == Spared).then(|| Doubt::NOT_RUNNING.to_owned()),
-            outcome: None,
-            is_dry_run,
-            aftermath: None,
-        };
-        (action, Some(minute(10)))
-    };
-    PastActions::new(actions.iter().map(recorded).collect())
+    let sent =
+        actions.iter().map(|&(kind, is_dry_run)| (action(kind, is_dry_run), Some(minute(10))));
+    PastActions::new(sent.collect())
 }
 
 #[test]
@@ -63,4 +64,14 @@ fn a_dry_run_goes_from_its_own_warning_to_one_cancellation() {
     case.rules.settings.dry_run = false;
     assert!(!cancelled.has_ended_in_dry_run(&case.rules.settings));
     assert!(!cancelled.has_recent_cancellation(case.now));
+}
+
+#[test]
+fn a_stall_whose_start_has_moved_is_still_the_same_stall() {
+    let actions =
+        [action(Stall, REAL), PolicyAction { since: minute(60), ..action(Warning, REAL) }];
+    for (start, is_recorded) in [(0, true), (-1, true), (9, true), (10, false), (60, false)] {
+        let found = is_stall_recorded(actions.iter(), minute(start), minutes(10));
+        assert_eq!(found, is_recorded, "from minute {start}");
+    }
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{MAIL, Rig, emails, start_smtp_server};
 use crate::support::*;
 
-const RULES: &str = "[idle]\nwarn_after = '3s'\ncancel_after = '8s'\ninterval = '1s'\n\
+const RULES: &str = "[idle]\nwarn_after = '2s'\ncancel_after = '6s'\ninterval = '1s'\n\
     warning_text = 'Ask the help desk; room 4.'";
 
 fn actions(rig: &Rig) -> Value {
@@ -68,7 +68,7 @@ fn a_dry_run_does_nothing_and_its_warning_permits_no_real_cancellation() {
     });
     let real = actions_for_released_client(&rig);
     assert_eq!(each(&real, "kind"), json!(["warning", "cancellation"]));
-    assert!(number(&real[1]["at"]) - number(&real[0]["at"]) >= 5000.0, "{real}");
+    assert!(number(&real[1]["at"]) - number(&real[0]["at"]) >= 4000.0, "{real}");
     let sent = emails(&rig);
     assert!(sent.len() == 2 && sent.iter().all(|mail| mail.starts_with("alice")), "{sent:?}");
     assert_eq!(email_texts(&rig).matches("Ask the help desk; room 4.").count(), 1);
