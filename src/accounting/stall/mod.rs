@@ -5,6 +5,7 @@
 //! it is quiet at full utilization. One sample shows that, so the ledger has the sum of it. Whether
 //! a run is *stalled* depends on all its GPUs, on every node, over minutes: [`find`] decides that.
 
+mod onset;
 mod suspect;
 #[cfg(test)]
 mod tests;
@@ -89,6 +90,14 @@ pub struct GpuReadings {
     pub readings: Vec<Reading>,
 }
 
+impl GpuReadings {
+    /// Returns the part of a reading that lies in a span in which no reading begins or ends.
+    fn reading_in(&self, span: Span) -> Option<Reading> {
+        let at = self.readings.partition_point(|reading| reading.span.end <= span.start);
+        self.readings.get(at)?.within(span)
+    }
+}
+
 /// One window of a run, with all that the rule may know of it.
 pub struct StallEvidence<'a> {
     pub window: Span,
@@ -126,11 +135,8 @@ pub fn find(evidence: &StallEvidence) -> Vec<FoundStall> {
     let all_readings = evidence.gpus.iter().flat_map(|gpu| &gpu.readings);
     let bounds = all_readings.flat_map(|reading| [reading.span.start, reading.span.end]);
     for span in evidence.window.cut_at(bounds) {
-        let reading_of = |gpu: &GpuReadings| {
-            let at = gpu.readings.partition_point(|reading| reading.span.end <= span.start);
-            gpu.readings.get(at)?.within(span)
-        };
-        let known: Vec<Reading> = evidence.gpus.iter().filter_map(reading_of).collect();
+        let known: Vec<Reading> =
+            evidence.gpus.iter().filter_map(|gpu| gpu.reading_in(span)).collect();
         search.add(span, &known);
     }
     search.end_wait(true);
@@ -176,7 +182,9 @@ impl Search<'_> {
         let continued = self.evidence.continued.filter(|_| self.is_at_start);
         self.is_at_start = false;
         if let Some(wait) = self.wait.take() {
-            self.found.extend(wait.into_stall(self.evidence, continued, is_ongoing));
+            let not_before =
+                self.found.last().map_or(self.evidence.window.start, |last| last.stall.span.end);
+            self.found.extend(wait.into_stall(self.evidence, continued, not_before, is_ongoing));
         }
     }
 }
@@ -262,19 +270,20 @@ impl Wait {
 
     /// The span is within one quarter-hour, since no sample crosses from one into the next.
     fn add_busy_time(&mut self, span: Span, readings: &[Reading]) {
-        self.span.end = span.end;
+        self.span = covering(self.span, span);
         let quarter = self.quarters.entry(span.start.floor(Millis::QUARTER));
         let (covered, busy) = quarter.or_insert_with(|| (span, vec![Millis::ZERO; readings.len()]));
-        covered.end = span.end;
+        *covered = covering(*covered, span);
         for (sum, reading) in busy.iter_mut().zip(readings) {
             *sum += reading.busy();
         }
     }
 
     fn into_stall(
-        self,
+        mut self,
         evidence: &StallEvidence,
         continued: Option<&Stall>,
+        not_before: UnixMs,
         is_ongoing: bool,
     ) -> Option<FoundStall> {
         if continued.is_none() && self.judged < evidence.shortest_stall {
@@ -298,6 +307,18 @@ impl Wait {
             return None;
         }
 
+        if let Some(onset) = onset::before(self.span.start, &means)
+            && onset.start >= not_before
+        {
+            // A GPU that is idle in the stall was busy in that sample only before the stall began.
+            let as_in_stall = |mean: &WaitMeans| {
+                let reading = mean.gpu.reading_in(onset)?;
+                Some(Reading { utilization: reading.utilization.min(mean.utilization), ..reading })
+            };
+            let readings: Vec<Reading> = means.iter().filter_map(as_in_stall).collect();
+            self.add_busy_time(onset, &readings);
+        }
+
         let mut parts = Vec::new();
         for (span, busy) in self.quarters.into_values() {
             let stalled = busy.into_iter().enumerate().filter(|(_, time)| *time > Millis::ZERO);
@@ -314,6 +335,10 @@ impl Wait {
         };
         Some(FoundStall { stall, parts })
     }
+}
+
+fn covering(a: Span, b: Span) -> Span {
+    Span::new(a.start.min(b.start), a.end.max(b.end))
 }
 
 fn is_well_under(deciwatts: i64, earlier_deciwatts: i64) -> bool {

@@ -55,8 +55,18 @@ fn seconds(evidence: &StallEvidence) -> Vec<[i64; 3]> {
 
 #[test]
 fn a_stall_is_a_long_spin_at_low_flat_power_after_work() {
-    let cases: [(&str, Story, &[[i64; 3]]); 17] = [
+    let cases: [(&str, Story, &[[i64; 3]]); 19] = [
         ("a hang", &[(300, WORK), (700, SPIN)], &[[300, 1000, 700]]),
+        (
+            "begun within a sample",
+            &[(300, WORK), (10, [99, 12, 183]), (600, SPIN)],
+            &[[303, 910, 606]],
+        ),
+        (
+            "begun after a pause",
+            &[(300, WORK), (10, [40, 9, 183]), (600, SPIN)],
+            &[[310, 910, 600]],
+        ),
         ("just long enough", &[(300, WORK), (600, SPIN), (10, WORK)], &[[300, 900, 600]]),
         ("a checkpoint that spins", &[(300, WORK), (590, SPIN), (300, WORK)], &[]),
         ("a long idle checkpoint", &[(300, WORK), (900, IDLE), (300, WORK)], &[]),
