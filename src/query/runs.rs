@@ -79,7 +79,8 @@ impl Query for JobQuery {
                 let window = records.timeline_window(&run)?;
                 timelines = records.run_timelines(&run, window, TIMELINE_STEPS, self.metrics)?;
             }
-            answer.push(records.detail_with_findings(run, timelines, thresholds)?);
+            let zone = context.config.timezone;
+            answer.push(records.detail_with_findings(run, timelines, thresholds, zone)?);
         }
         Ok(answer)
     }

@@ -3,6 +3,7 @@
 mod cancellation;
 pub mod hardware;
 mod neighbours;
+mod stalled;
 #[cfg(test)]
 mod tests;
 mod usage;
@@ -10,13 +11,14 @@ mod usage;
 pub use cancellation::cancelled_as_idle;
 
 use crate::config::Thresholds;
-use crate::model::{Device, Finding, HoldDetail, RunDetail, Vendor};
+use crate::model::{Device, Finding, HoldDetail, RunDetail, Vendor, Zone};
 
 /// A finding about more GPUs than this gives their number in place of their names.
 const MAX_NAMED_GPUS: usize = 3;
 
-pub fn of(detail: &RunDetail, limits: &Thresholds) -> Vec<Finding> {
-    usage::of(detail, limits).into_iter().chain(neighbours::of(detail)).collect()
+pub fn of(detail: &RunDetail, limits: &Thresholds, zone: Zone) -> Vec<Finding> {
+    let stalled = stalled::stalled(&detail.run, zone);
+    stalled.into_iter().chain(usage::of(detail, limits)).chain(neighbours::of(detail)).collect()
 }
 
 fn finding(code: &str, message: String, advice: &str) -> Finding {

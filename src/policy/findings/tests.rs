@@ -87,7 +87,7 @@ fn set_utilization(detail: &mut RunDetail, percents: &[i64]) {
 
 fn codes_and_flags(mut detail: RunDetail) -> Vec<String> {
     detail.run.usage = detail.holds.iter().map(|hold| hold.usage).sum();
-    of(&detail, &Thresholds::default())
+    of(&detail, &Thresholds::default(), Zone::default())
         .iter()
         .map(|finding| {
             format!("{} {}", finding.code, finding.sbatch.as_ref().unwrap().replace("#SBATCH ", ""))
@@ -151,5 +151,32 @@ fn each_finding_fires_on_its_cause_and_not_on_unmeasured_time() {
         let mut detail = healthy_run();
         alter(&mut detail);
         assert_eq!(codes_and_flags(detail), expected);
+    }
+}
+
+#[test]
+fn a_stall_is_told_with_its_start_and_its_suspect_and_explains_the_means() {
+    let mut detail = healthy_run();
+    set_utilization(&mut detail, &[90, 50]);
+    let suspect = StallSuspect {
+        node: "n".into(),
+        gpu_index: Some(GpuIndex(1)),
+        utilization_percent: 0,
+        watts: 60,
+    };
+    detail.run.stalls.push(Stall {
+        span: Span::new(UnixMs(HOUR.0 / 2), UnixMs(HOUR.0)),
+        is_ongoing: false,
+        gpu_time: Millis(HOUR.0 / 2),
+        watts: 90,
+        earlier_watts: 400,
+        suspect: Some(suspect),
+    });
+    let findings = of(&detail, &Thresholds::default(), Zone::named("Asia/Kolkata").unwrap());
+    let [Finding { code, message, .. }] = &findings[..] else { panic!("{findings:?}") };
+    assert_eq!(code, "stalled");
+    for words in ["30 min, from 1970-01-01 06:00:00", "400 W to a flat 90 W", "GPU 1 of n differed"]
+    {
+        assert!(message.contains(words), "{message}");
     }
 }

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{finding, finding_with_flag, gpu_names, hardware, is_amd};
+use super::{finding, finding_with_flag, gpu_names, hardware, is_amd, stalled};
 use crate::config::Thresholds;
 use crate::model::{
     Finding, HoldDetail, JobState, Metric, Mib, Millis, RunDetail, Share, Span, Timeline, Usage,
@@ -37,15 +37,17 @@ pub fn of(detail: &RunDetail, limits: &Thresholds) -> Vec<Finding> {
     let is_explained = gpu_unused.is_some() || went_idle.is_some() || cpu_starved.is_some();
     let low_utilization = if is_explained { None } else { checks.low_utilization() };
     let smaller_gpu = if gpu_unused.is_some() { None } else { checks.smaller_gpu() };
+    // A hang looks like an uneven load or like tiny kernels, but the advice for those would be wrong.
+    let has_stalled = stalled::distorts_means(&detail.run);
     let all = [
         gpu_unused,
         went_idle,
         cpu_starved,
         low_utilization,
-        checks.lagging_gpu(),
+        checks.lagging_gpu().filter(|_| !has_stalled),
         smaller_gpu,
         checks.memory_nearly_full(),
-        checks.idle_sms(),
+        checks.idle_sms().filter(|_| !has_stalled),
         hardware::throttled(detail, limits),
         hardware::gpu_fault(detail),
         checks.time_limit_too_long(),

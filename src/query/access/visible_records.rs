@@ -14,7 +14,7 @@ use crate::model::query::{GroupBy, JobRun, Live, LiveRun, RunFilter, Scope, Tota
 use crate::model::report::{Chart, FaultyGpu, GroupedTotals, RunStatistics, UsageTotals};
 use crate::model::{
     Coverage, Finding, HoldDetail, JobState, Millis, NodeReport, NodeStatus, RawJobId, RecentUsage,
-    Run, RunDetail, Span, Timeline, TimelineMetrics, Visibility,
+    Run, RunDetail, Span, Timeline, TimelineMetrics, Visibility, Zone,
 };
 use crate::policy::findings;
 use crate::policy::idle::{GpuHistory, KnownNames, OtherWork, PowerLimits};
@@ -70,10 +70,11 @@ impl<'a> VisibleRecords<'a> {
         run: VisibleRun,
         timelines: Vec<Timeline>,
         thresholds: &Thresholds,
+        zone: Zone,
     ) -> Result<JobRun> {
         let mut detail = RunDetail { timelines, ..self.store.detail(run.into())? };
         let mut findings = Vec::from_iter(self.cancelled_as_idle(&detail.run)?);
-        findings.extend(findings::of(&detail, thresholds));
+        findings.extend(findings::of(&detail, thresholds, zone));
         self.hide_processes(&mut detail);
         Ok(JobRun { detail, findings })
     }
