@@ -71,7 +71,7 @@ fn node(hold_spans: Vec<HoldSpan>, means: &[(i64, Span, f64)]) -> NodeFacts {
         series: buffer.cut(seconds(0, END), &hold_spans, &inventory),
         devices: inventory.devices,
         hold_spans,
-        uptime: vec![Uptime { span: seconds(0, END), available: true }],
+        uptime: vec![Uptime { span: seconds(0, END), available: true, reason: None }],
         processes: Vec::new(),
     }
 }
@@ -151,8 +151,8 @@ fn unheld_time_is_unavailable_unallocated_or_used_outside_slurm() {
     );
     // Up, then drained, then silent.
     node.uptime = vec![
-        Uptime { span: seconds(0, 100), available: true },
-        Uptime { span: seconds(100, 250), available: false },
+        Uptime { span: seconds(0, 100), available: true, reason: None },
+        Uptime { span: seconds(100, 250), available: false, reason: None },
     ];
     node.processes = vec![RecordedProcess {
         device: DeviceId(1),
@@ -321,7 +321,10 @@ fn node_with(
 ) -> NodeFacts {
     means.sort_by_key(|(_, span, _)| span.start);
     let mut node = node(records.iter().flat_map(HoldSpan::all_of).collect(), &means);
-    node.uptime = uptime.into_iter().map(|(span, available)| Uptime { span, available }).collect();
+    node.uptime = uptime
+        .into_iter()
+        .map(|(span, available)| Uptime { span, available, reason: None })
+        .collect();
     node.processes = foreign_processes
         .into_iter()
         .map(|(device, seen, uid)| RecordedProcess {

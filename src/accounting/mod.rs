@@ -8,6 +8,7 @@
 //! matched with those that are already stored (`import_matching`).
 
 pub mod email_retry;
+pub mod faults;
 pub mod hardware_events;
 pub mod import_matching;
 pub mod inventory;

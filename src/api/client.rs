@@ -20,6 +20,7 @@ use super::threads::ThreadLimit;
 use super::{TestMail, TestMailOutcome, TestNotifyOutcome};
 use crate::config::{self, Config};
 use crate::model::Uid;
+use crate::model::health::{AcknowledgeRequest, Problem};
 use crate::model::import::{Import, Imported};
 use crate::sys::{exec, tls};
 use crate::wire::v1::routes;
@@ -73,6 +74,24 @@ pub fn release_gpus(config: &Config) -> Result<()> {
 /// Makes the daemon read the GPUs again after [`release_gpus`].
 pub fn resume_gpus(config: &Config) -> Result<()> {
     call_daemon(config, routes::RELEASE, &false)
+}
+
+/// Asks this node's daemon for the reason to drain the node, if there is one.
+pub fn check_node(config: &Config, deadline: Duration) -> Result<Option<String>> {
+    exec::block_on(post_to_daemon(&config.socket, routes::CHECK, &(), deadline))
+}
+
+/// Acknowledges problems through this host's daemon or, if there is none, at the collector.
+pub fn acknowledge(config: &Config, request: &AcknowledgeRequest) -> Result<Vec<Problem>> {
+    let route = routes::ACKNOWLEDGE;
+    match exec::block_on(post_to_daemon(&config.socket, route, request, CONNECTION_TIMEOUT)) {
+        Err(error) if error.is::<NotRunning>() => {}
+        answer => return answer,
+    }
+    let Some(collector) = CollectorClient::new(&config.collector)? else {
+        bail!(no_daemon_message(&config.socket));
+    };
+    exec::block_on(collector.post(route, request, None, CONNECTION_TIMEOUT))
 }
 
 pub fn test_mail(config: &Config, request: &TestMail) -> Result<TestMailOutcome> {

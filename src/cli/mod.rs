@@ -8,6 +8,7 @@ mod flags;
 mod free;
 mod gpus;
 mod graph;
+mod health;
 mod history;
 mod idle;
 mod import;
@@ -55,6 +56,12 @@ struct Cli {
     command: Option<Command>,
 }
 
+impl Cli {
+    fn config_file(&self) -> Option<PathBuf> {
+        self.config.as_ref().filter(|path| !path.is_empty()).map(PathBuf::from)
+    }
+}
+
 #[derive(Subcommand)]
 enum Command {
     /// Show where a job could start now, or how long it would wait
@@ -77,6 +84,8 @@ enum Command {
     Report(report::Args),
     /// Show jobs that hold idle GPUs, or what the idle policy did or would have done
     Idle(idle::Args),
+    /// Show the GPUs and nodes that need attention, or check this node before it gets jobs
+    Health(health::Args),
     /// Print each GPU's readings as JSON lines, or send them to Telegraf or Fluentd
     Stream(stream::Args),
     /// Serve these views as web pages that only you can open
@@ -133,6 +142,9 @@ pub fn main() -> ExitCode {
         Some(container::CHILD_COMMAND) => container::serve(&words.next().unwrap_or_default()),
         _ => {
             let cli = Cli::parse_from([&OsString::from("sgpu")].into_iter().chain(&arguments));
+            if matches!(&cli.command, Some(Command::Health(args)) if args.check) {
+                return health::check(cli.config_file());
+            }
             if let Err(error) = run(cli, command.as_deref()) {
                 return fail(&error);
             }
@@ -157,8 +169,7 @@ fn run(cli: Cli, first_word: Option<&str>) -> Result<()> {
         Some(Command::LiveReadings) => {}
         _ => logging::start_if_requested(),
     }
-    let mut config =
-        Config::load(cli.config.filter(|path| !path.is_empty()).map(PathBuf::from).as_deref());
+    let mut config = Config::load(cli.config_file().as_deref());
     if matches!(cli.command, Some(Command::Daemon | Command::Collector)) {
         config = config.map_err(systemd::needs_admin);
     }
@@ -176,6 +187,7 @@ fn run(cli: Cli, first_word: Option<&str>) -> Result<()> {
         Some(Command::History(args)) => history::run(&args, &config),
         Some(Command::Job(args)) => job::run(&args, &config),
         Some(Command::Idle(args)) => idle::run(&args, &config),
+        Some(Command::Health(args)) => health::run(&args, &config),
         Some(Command::Import(command)) => import::run(&command, &config),
         Some(Command::Report(args)) => report::run(&args, &config),
         Some(Command::Stream(args)) => stream::run(&args, &config),

@@ -166,6 +166,7 @@ fn poll_cluster(
         let state = NodeSlurmState {
             available: node.available,
             reason_since: node.reason_since,
+            reason: node.reason,
             runs: Vec::new(),
             ended: Some(Vec::new()),
             site,

@@ -4,6 +4,7 @@ mod bad_argument;
 mod files;
 #[cfg(test)]
 mod fuzz_tests;
+mod health;
 mod notify;
 mod policy;
 pub mod schedule;
@@ -19,6 +20,7 @@ use serde::Deserialize;
 
 pub use bad_argument::BadArgument;
 pub use files::{read_input, read_secret, read_text};
+pub use health::HealthSettings;
 pub use notify::{Notify, NotifyCommand};
 pub use policy::{ByPartition, Idle, Mail, ReportSettings, Thresholds};
 use values::{CENTURY, absolute, gpu_map, postgres_url, seconds_between, urls, workspaces, zone};
@@ -28,7 +30,7 @@ use crate::model::{Millis, Zone};
 pub const PATH_VARIABLE: &str = "SGPU_CONFIG";
 const DEFAULT_PATH: &str = "/etc/sgpu/sgpu.toml";
 /// The tables of the settings file. They are searched for a key that is under the wrong table.
-const TABLES: [&str; 14] = [
+const TABLES: [&str; 15] = [
     "sampling",
     "gpu",
     "slurm",
@@ -39,6 +41,7 @@ const TABLES: [&str; 14] = [
     "metrics",
     "dcgm",
     "findings",
+    "health",
     "idle",
     "report",
     "mail",
@@ -71,6 +74,7 @@ pub struct Config {
     pub dcgm: Dcgm,
     pub clusters: Vec<Cluster>,
     pub findings: ByPartition<Thresholds>,
+    pub health: HealthSettings,
     pub idle: ByPartition<Idle>,
     pub report: ReportSettings,
     pub mail: Mail,
@@ -260,6 +264,7 @@ impl Default for Config {
             dcgm: Dcgm::default(),
             clusters: Vec::new(),
             findings: ByPartition::default(),
+            health: HealthSettings::default(),
             idle: ByPartition::default(),
             report: ReportSettings::default(),
             mail: Mail::default(),

@@ -8,6 +8,7 @@ use anyhow::Result;
 use super::engine::{self, Event, RefreshScope};
 use super::workers::container_scanner::{self, ScanRequest};
 use super::workers::pusher::PushRequest;
+use crate::model::health::ProblemId;
 use crate::query::service::DaemonControl;
 
 /// A query waits this long for the collector to take the node's newest records.
@@ -54,6 +55,12 @@ impl DaemonControl for Control {
             if is_released { Event::ReleaseGpus { done } } else { Event::ResumeGpus { done } };
         let _ = self.engine.send(event);
         result.recv()?
+    }
+
+    fn acknowledge_faults(&self, faults: Vec<(ProblemId, i64)>) -> Result<()> {
+        let (done, finished) = mpsc::channel();
+        let _ = self.engine.send(Event::AcknowledgeFaults { faults, done });
+        Ok(finished.recv()?)
     }
 
     fn report_damage(&self) {

@@ -66,10 +66,12 @@ impl Device {
 }
 
 /// A span in which a node's daemon ran, and whether Slurm could give the node to jobs then.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Uptime {
     pub span: Span,
     pub available: bool,
+    /// Slurm's `Reason` for a node that is drained or down.
+    pub reason: Option<String>,
 }
 
 /// A process on a device, from the first poll that listed it to the last.

@@ -9,6 +9,7 @@ pub mod amd_access;
 mod container;
 mod device;
 pub mod email;
+pub mod fault;
 pub mod hardware;
 pub mod health;
 mod ids;

@@ -3,6 +3,8 @@
 
 use serde_json::value::RawValue;
 
+use super::fault::Fault;
+use super::health::ProblemId;
 use super::{
     Capacity, Device, GpuUuid, HardwareEvent, Job, ListedRun, Millis, Peaks, Record, RecordId,
     RecordedProcess, SeriesKey, SlurmSettings, Span, Uid, UnixMs, Uptime, Usage, number,
@@ -79,6 +81,7 @@ pub enum ReplicatedRow {
     Uptime(Uptime),
     Processes(Vec<RecordedProcess>),
     Event(HardwareEvent),
+    Fault(Box<Fault>),
     /// A node's record of a run, with the peaks and sums of each of its holds.
     Record {
         record: Box<Record>,
@@ -165,6 +168,8 @@ pub struct Ack {
     pub listing: Option<NodeSlurmState>,
     /// True if the idle policy is waiting for fresh readings from this node.
     pub report_again_soon: bool,
+    /// The node's open faults that an admin has acknowledged, and how many occurrences of each.
+    pub acknowledged_faults: Vec<(ProblemId, i64)>,
 }
 
 /// What Slurm says about one node. The collector asks Slurm once for all the nodes.
@@ -174,6 +179,8 @@ pub struct NodeSlurmState {
     pub available: bool,
     /// The time at which the node was drained or set down.
     pub reason_since: Option<UnixMs>,
+    /// Why it was. An older collector does not send this.
+    pub reason: Option<String>,
     /// The runs that may hold the node's GPUs, with their StartTime, in sorted order.
     pub runs: Vec<ListedRun>,
     /// The runs that have ended and that Slurm still lists. An older collector does not send them.

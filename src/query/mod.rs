@@ -8,6 +8,7 @@
 
 pub mod access;
 pub mod cluster;
+mod health;
 pub mod idle;
 mod live;
 pub mod local_gpus;

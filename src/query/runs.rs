@@ -8,6 +8,7 @@ use super::access::VisibleRun;
 use super::{Basis, Query, QueryContext};
 use crate::model::query::{JobQuery, JobRun, RunFilter, Scope};
 use crate::model::{Millis, Run, UnixMs};
+use crate::policy::findings::node_fault;
 use crate::slurm::hostlist;
 use crate::wire::v1::routes;
 
@@ -80,7 +81,12 @@ impl Query for JobQuery {
                 timelines = records.run_timelines(&run, window, TIMELINE_STEPS, self.metrics)?;
             }
             let zone = context.config.timezone;
-            answer.push(records.detail_with_findings(run, timelines, thresholds, zone)?);
+            let faults = records.faults_before_failure(&run)?;
+            let mut job_run = records.detail_with_findings(run, timelines, thresholds, zone)?;
+            // This comes first, since it makes the other findings matter less.
+            let fault = node_fault::of(&job_run.detail, &faults, &context.config.health);
+            job_run.findings.splice(..0, fault);
+            answer.push(job_run);
         }
         Ok(answer)
     }

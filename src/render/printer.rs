@@ -142,6 +142,14 @@ impl<W: Write> Printer<W> {
         writeln!(self.out, "{}", textwrap::fill(&escape_control(text), wrapping(width)))
     }
 
+    /// Writes prose that belongs to the heading above it.
+    pub fn indented(&mut self, text: &str) -> io::Result<()> {
+        let options = wrapping(self.width.unwrap_or(DEFAULT_WIDTH))
+            .initial_indent("  ")
+            .subsequent_indent("  ");
+        writeln!(self.out, "{}", textwrap::fill(&escape_control(text), options))
+    }
+
     pub fn section(&mut self, title: &str) -> io::Result<()> {
         if self.header { writeln!(self.out, "\n{title}") } else { Ok(()) }
     }

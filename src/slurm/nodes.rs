@@ -11,7 +11,7 @@ use super::gres::{self, Gres};
 use super::{hostlist, node_state, text, unknown};
 use crate::model::{GpuStatus, Mib, Millis, SlurmIndex, UnixMs};
 
-const FIELDS: [&str; 11] = [
+const FIELDS: [&str; 12] = [
     "NodeList",
     "Partition",
     "Available",
@@ -23,6 +23,7 @@ const FIELDS: [&str; 11] = [
     "AllocMem",
     "Gres",
     "GresUsed",
+    "Reason",
 ];
 
 const MAX_GRES_WARNINGS: usize = 3;
@@ -48,6 +49,7 @@ pub struct SlurmNode {
     pub unknown_states: Vec<String>,
     /// When it was drained or set down.
     pub reason_since: Option<UnixMs>,
+    pub reason: Option<String>,
     pub cpus: Option<u32>,
     pub cpus_allocated: Option<u32>,
     pub memory_idle: Option<Mib>,
@@ -279,6 +281,7 @@ fn parse_row(row: &OutputRow) -> Option<SlurmNode> {
         is_off: meaning.is_off,
         unknown_states: meaning.unknown_words,
         reason_since: text::instant(row.get("TimeStamp")),
+        reason: text::word(row.get("Reason")).filter(|reason| reason != "none"),
         cpus,
         cpus_allocated,
         memory_idle: memory.zip(memory_allocated).map(|(all, used)| Mib((all.0 - used.0).max(0))),

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "rig")]
 mod admins;
+mod health;
 #[cfg(feature = "rig")]
 mod postgres;
 mod rejected;

@@ -8,6 +8,7 @@ use anyhow::Result;
 use crate::accounting::timekeeper::ClockReading;
 use crate::daemon::workers::container_scanner::ScanResult;
 use crate::daemon::workers::slurm_poller::PollResult;
+use crate::model::health::ProblemId;
 use crate::model::replication::Ack;
 use crate::model::{BootMs, SlurmSettings};
 use crate::slurm::conf::SlurmConf;
@@ -56,6 +57,11 @@ pub enum Event {
     },
     ResumeGpus {
         done: Sender<Result<()>>,
+    },
+    /// An admin has acknowledged this many occurrences of each of these faults.
+    AcknowledgeFaults {
+        faults: Vec<(ProblemId, i64)>,
+        done: Sender<()>,
     },
     /// A query has found the database damaged.
     DatabaseDamaged,

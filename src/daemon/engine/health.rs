@@ -3,7 +3,9 @@
 use super::Engine;
 use crate::accounting::timekeeper::ServiceTime;
 use crate::daemon::collector_state::CollectorState;
+use crate::daemon::recorder::CommitMode;
 use crate::gpu::STILL_STARTING;
+use crate::model::health::ProblemId;
 use crate::model::{DaemonCounters, NodeStatus};
 use crate::query::service::DaemonState;
 
@@ -43,6 +45,7 @@ impl Engine {
             time,
             private: self.config.private_data.or(self.slurm_hides_jobs()),
             status,
+            open_faults: self.recorder.faults.open_faults().cloned().collect(),
             updated_at: self.clock.boot(),
             is_node: self.recorder.is_node(),
             unsent: self.collector.as_ref().and_then(CollectorState::push_problem),
@@ -50,6 +53,13 @@ impl Engine {
         };
         let previous = self.state_publisher.send_replace(state);
         log_changes(&previous.status.faults, &faults);
+    }
+
+    pub(super) fn acknowledge_faults(&mut self, faults: &[(ProblemId, i64)]) {
+        if self.recorder.faults.acknowledge(faults) {
+            self.commit(CommitMode::Everything);
+            self.publish_state();
+        }
     }
 
     fn slurm_hides_jobs(&self) -> Option<bool> {

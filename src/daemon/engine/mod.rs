@@ -244,6 +244,10 @@ impl Engine {
             Event::ResumeGpus { done } => {
                 let _ = done.send(self.resume_gpus());
             }
+            Event::AcknowledgeFaults { faults, done } => {
+                self.acknowledge_faults(&faults);
+                let _ = done.send(());
+            }
             Event::DatabaseDamaged => self.is_damaged = true,
             // `run` handles this one, because stopping consumes the engine.
             Event::Stop => {}
@@ -276,6 +280,7 @@ impl Engine {
     fn release_gpus(&mut self) -> Result<()> {
         self.poll_gpus();
         self.is_released = true;
+        self.recorder.faults.set_released(true);
         let saved = self.save_release_marker();
         self.dcgm.stop();
         ensure!(
@@ -310,6 +315,7 @@ impl Engine {
 
     fn read_gpus(&mut self, reason: PollReason) -> Round {
         let mut round = if self.is_released { Round::default() } else { self.gpus.poll(reason) };
+        self.recorder.faults.set_released(self.is_released);
         self.dcgm.add_readings(&mut round);
         self.infiniband.clone_from(&round.infiniband);
         round

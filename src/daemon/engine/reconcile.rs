@@ -110,7 +110,13 @@ impl Engine {
         self.slurm_settings = Some(settings);
     }
 
-    fn update_availability(&mut self, available: bool, reason_since: Option<UnixMs>, now: Stamp) {
+    fn update_availability(
+        &mut self,
+        available: bool,
+        reason: Option<&str>,
+        reason_since: Option<UnixMs>,
+        now: Stamp,
+    ) {
         let since = match reason_since {
             // Slurm gives the time of a drain. It must lie after the previous check.
             Some(drained) if !available => {
@@ -118,7 +124,7 @@ impl Engine {
             }
             _ => now.at,
         };
-        self.recorder.set_available(available, since);
+        self.recorder.set_available(available, reason, since);
         self.availability_checked_at = now.at;
     }
 
@@ -151,7 +157,12 @@ impl Engine {
             asked,
         );
         if let Some(node) = result.node {
-            self.update_availability(node.available, node.reason_since, asked);
+            self.update_availability(
+                node.available,
+                node.reason.as_deref(),
+                node.reason_since,
+                asked,
+            );
             let is_first_report = self.slurm_node.replace(node).is_none();
             if is_first_report {
                 self.load_gres();
@@ -212,6 +223,7 @@ impl Engine {
             Ok(false) => {}
             Err(error) => tracing::warn!("cannot store the collector's version: {error:#}"),
         }
+        self.acknowledge_faults(&ack.acknowledged_faults);
         let now = self.clock.both();
         self.collector.get_or_insert_default().record_ack(&ack, received_at);
         if self.recorder.acked_seq > 0 {
@@ -232,7 +244,12 @@ impl Engine {
         if let Some(listing) = ack.listing {
             must_poll |= self.apply_listed_runs(&listing, now.boot);
             let stamp = self.recorder.timebase.stamp(now);
-            self.update_availability(listing.available, listing.reason_since, stamp);
+            self.update_availability(
+                listing.available,
+                listing.reason.as_deref(),
+                listing.reason_since,
+                stamp,
+            );
             // The collector polled Slurm up to an interval ago.
             self.availability_checked_at = stamp.at - self.config.slurm.interval;
             if let Some(settings) = listing.site {

@@ -115,6 +115,7 @@ impl Recorder {
             || self.inventory.devices != self.stored_devices
             || self.uptime.len() > 1
             || !self.events.is_empty()
+            || self.faults.unstored().next().is_some()
             || self.backfill_from.max(self.former_names_end) < self.epoch.known.start
     }
 
@@ -182,6 +183,9 @@ impl Recorder {
             store.put_uptime(epoch.id, uptime)?;
         }
         store.put_processes(epoch.id, self.processes.unstored())?;
+        for fault in self.faults.unstored() {
+            store.put_fault(epoch.id, fault)?;
+        }
         for event in &self.events {
             store.put_event(epoch.id, event)?;
         }
@@ -238,6 +242,7 @@ impl Recorder {
         self.stored_devices.clone_from(&self.inventory.devices);
         self.uptime.drain(..self.uptime.len() - 1);
         self.events.clear();
+        self.faults.mark_stored();
         self.processes.mark_stored();
         self.reconciler.expire(self.read_until, |run| self.stored_runs.get(&run.id) == Some(run));
         self.stored_runs.retain(|_, run| self.reconciler.knows(run.job.raw_id));

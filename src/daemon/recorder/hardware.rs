@@ -1,18 +1,48 @@
 //! Records what goes wrong with the cards, and keeps lost ones in the live views.
 
 use super::Recorder;
+use crate::accounting::faults::{Poll, SlowdownLimits};
 use crate::accounting::hardware_events::{self, CardPresence};
 use crate::gpu::{self, Round};
+use crate::model::fault::FaultSite;
 use crate::model::{
     Device, GpuStatus, HardwareEvent, HardwareEventKind, ReadingSource, Span, UnixMs,
 };
 
 impl Recorder {
     pub(super) fn record_hardware_events(&mut self, round: &Round, now: UnixMs) {
+        let first_new = self.events.len();
         self.record_xids(round);
         // This comes before the losses, which also note when each card was last read.
         self.record_ecc_errors(round);
         self.record_losses(round, now);
+        self.follow_faults(round, first_new, now);
+    }
+
+    /// The events from `first_new` on are this round's.
+    fn follow_faults(&mut self, round: &Round, first_new: usize, now: UnixMs) {
+        let lost = round.lost.iter().map(|card| FaultSite {
+            uuid: card.uuid.clone(),
+            index: Some(card.index),
+            vendor: Some(card.vendor),
+            ..FaultSite::default()
+        });
+        let limits = self.config.findings.of(None);
+        self.faults.observe(&Poll {
+            now,
+            since_boot: self.timebase.boot_time_of(now),
+            inventory: &self.inventory,
+            cards: &round.cards,
+            is_complete: round.complete,
+            lost: lost.collect(),
+            events: &self.events[first_new..],
+            hardware: &round.hardware,
+            infiniband: &round.infiniband,
+            slowdown_limits: SlowdownLimits {
+                period: limits.least_time,
+                percent: limits.throttled_percent,
+            },
+        });
     }
 
     fn record_xids(&mut self, round: &Round) {

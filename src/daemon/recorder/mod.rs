@@ -66,6 +66,7 @@ use serde::de::DeserializeOwned;
 use super::gpu_processes::GpuProcesses;
 use super::identity::NodeIdentity;
 use super::live_status::LiveStatus;
+use crate::accounting::faults::FaultTracker;
 use crate::accounting::hardware_events::LostCards;
 use crate::accounting::inventory::Inventory;
 use crate::accounting::reading_buffer::{MetricReading, ReadingBuffer};
@@ -127,6 +128,7 @@ pub struct Recorder {
     /// The hardware events that are not yet stored.
     events: Vec<HardwareEvent>,
     lost: LostCards,
+    pub faults: FaultTracker,
     last_round_at: UnixMs,
     /// The GPUs as they were last read, without their holders or their processes' owners.
     gpus: Vec<GpuStatus>,
@@ -162,12 +164,12 @@ impl Recorder {
             last.span.end = recorded_until;
             uptime.push(last);
         }
-        let available = uptime.last().is_none_or(|last| last.available);
 
         let StartingTime { timebase, dating, previous_boot } =
             StartingTime::load(&store, now, &boot_id, recorded_until)?;
         let start = timebase.at(now.boot);
-        uptime.push(Uptime { span: Span::new(start, start), available });
+        uptime.push(next_uptime(uptime.last(), start));
+        let open_faults = store.open_faults(epoch.id)?;
 
         let devices = store.devices(epoch.id)?;
         let stored_bindings_json = store.setting("containers")?.unwrap_or_default();
@@ -186,6 +188,7 @@ impl Recorder {
             registry,
             events: Vec::new(),
             lost: LostCards::default(),
+            faults: FaultTracker::start(open_faults, epoch.token.clone(), boot_id.clone(), start),
             last_round_at: start,
             stored_runs: BTreeMap::new(),
             stored_devices: devices,
@@ -232,6 +235,7 @@ impl Recorder {
         std::mem::swap(&mut new.store, &mut self.store);
         new.gpus = std::mem::take(&mut self.gpus);
         new.lost = std::mem::take(&mut self.lost);
+        new.faults.continue_from(std::mem::take(&mut self.faults));
         *self = new;
         Ok(())
     }
@@ -312,14 +316,15 @@ impl Recorder {
     }
 
     /// `since` is when the change is thought to have happened.
-    pub fn set_available(&mut self, available: bool, since: UnixMs) {
+    pub fn set_available(&mut self, available: bool, reason: Option<&str>, since: UnixMs) {
+        let reason = reason.filter(|_| !available).map(str::to_owned);
         let Some(current) = self.uptime.last_mut() else { return };
-        if current.available == available {
+        if current.available == available && current.reason == reason {
             return;
         }
         let since = since.clamp(current.span.start, self.read_until.max(current.span.start));
         current.span.end = since;
-        self.uptime.push(Uptime { span: Span::new(since, since), available });
+        self.uptime.push(Uptime { span: Span::new(since, since), available, reason });
         self.ledger_stale_from = self.ledger_stale_from.min(since);
     }
 
@@ -388,13 +393,21 @@ impl Recorder {
         if jumps_forward {
             // The skipped time never passed for this node, so it is not uptime.
             let start = self.timebase.at(now.boot);
-            let available = self.uptime.last().is_none_or(|last| last.available);
-            self.uptime = vec![Uptime { span: Span::new(start, start), available }];
+            self.uptime = vec![next_uptime(self.uptime.last(), start)];
             self.readings = ReadingBuffer::new(start, self.config.sampling.interval);
             self.read_until = start;
             self.samples_stale_from = start;
         }
         Ok(())
+    }
+}
+
+/// Begins a period of uptime, in which the node is as available as it last was.
+fn next_uptime(last: Option<&Uptime>, start: UnixMs) -> Uptime {
+    Uptime {
+        span: Span::new(start, start),
+        available: last.is_none_or(|last| last.available),
+        reason: last.and_then(|last| last.reason.clone()),
     }
 }
 

@@ -3,6 +3,7 @@
 mod cancellation;
 pub mod hardware;
 mod neighbours;
+pub mod node_fault;
 mod stalled;
 #[cfg(test)]
 mod tests;

@@ -1,1 +1,145 @@
-//! The rules that turn hardware readings and events into problems.
+//! Turns recorded faults into problems, each with its severity and what to do.
+
+pub mod history;
+#[cfg(test)]
+mod tests;
+mod wording;
+pub mod xids;
+
+use std::cmp::Reverse;
+
+use crate::config::HealthSettings;
+use crate::model::fault::{Fault, FaultKind};
+use crate::model::health::{Problem, ProblemCode, Severity, XidClass};
+
+/// Every card corrects an error now and then. This many are a sign of memory that is wearing out.
+const MIN_CORRECTED_ERRORS: i64 = 1000;
+const DOUBLE_BIT_XID: i64 = 48;
+/// Slurm shows a reason in one column, and NHC adds words of its own.
+const MAX_REASON_CHARS: usize = 200;
+
+/// Judges the faults of one node.
+pub struct NodeJudge<'a> {
+    pub cluster: &'a str,
+    pub node: &'a str,
+    /// The faults that are open together. One can change what another means.
+    pub faults: &'a [&'a Fault],
+    pub settings: &'a HealthSettings,
+}
+
+impl NodeJudge<'_> {
+    /// Returns None for a fault that needs no attention, such as a program's own XID.
+    pub fn problem(&self, fault: &Fault) -> Option<Problem> {
+        if !needs_attention(fault, fault.occurrences, self.settings) {
+            return None;
+        }
+        let is_serious = self.is_serious(fault);
+        let is_critical = is_serious && fault.doubt.is_none() && !fault.site.is_outside_slurm;
+        let mut message = wording::evidence(fault);
+        if is_serious && let Some(reason) = wording::why_not_critical(fault) {
+            message = format!("{message} {reason}");
+        }
+        let mut action = wording::advice(fault, self.settings);
+        let command = is_critical.then(|| drain_command(self.node, fault));
+        if let Some(command) = &command {
+            action = format!("{action} Drain the node first: {command}");
+        }
+        Some(Problem {
+            id: fault.id,
+            cluster: self.cluster.to_owned(),
+            node: self.node.to_owned(),
+            gpu_index: fault.site.index,
+            gpu_uuid: fault.site.uuid.clone(),
+            code: code(fault.kind),
+            severity: if is_critical { Severity::Critical } else { Severity::Warning },
+            since: fault.span.start,
+            occurrences: fault.occurrences,
+            message,
+            action,
+            command,
+            jobs: None,
+        })
+    }
+
+    /// Returns one line for Slurm's `Reason`, if the node has a critical problem that no admin has
+    /// acknowledged.
+    pub fn drain_reason(&self) -> Option<String> {
+        let is_critical = |fault: &&Fault| {
+            !is_acknowledged(fault, self.settings)
+                && self.problem(fault).is_some_and(|problem| problem.severity == Severity::Critical)
+        };
+        let mut critical: Vec<&Fault> = self.faults.iter().copied().filter(is_critical).collect();
+        critical.sort_by_key(|fault| (fault.kind, fault.site.index));
+        let first = reason(critical.first()?);
+        Some(match critical.len() - 1 {
+            0 => first,
+            others => format!("{first}, and {others} more"),
+        })
+    }
+
+    /// True if the fault keeps its card from running jobs, provided that it is still there.
+    fn is_serious(&self, fault: &Fault) -> bool {
+        use FaultKind::{Lost, NeedsReboot, NeedsReset, RemapFailed};
+
+        match fault.xid {
+            // The driver reports a double-bit error also when it goes on to contain it.
+            Some(DOUBLE_BIT_XID) if self.has_only_contained_errors(fault) => false,
+            Some(code) => xids::is_critical(code, self.settings),
+            None => matches!(fault.kind, Lost | RemapFailed | NeedsReset | NeedsReboot),
+        }
+    }
+
+    /// True if the card has reported a contained error for each occurrence of this fault.
+    fn has_only_contained_errors(&self, fault: &Fault) -> bool {
+        self.faults.iter().any(|other| {
+            let class = other.xid.and_then(|code| xids::class(code, self.settings));
+            class == Some(XidClass::Contained)
+                && other.site.is_same(&fault.site)
+                && other.occurrences >= fault.occurrences
+        })
+    }
+}
+
+fn needs_attention(fault: &Fault, occurrences: i64, settings: &HealthSettings) -> bool {
+    let minimum = if fault.kind == FaultKind::EccCorrected { MIN_CORRECTED_ERRORS } else { 1 };
+    occurrences >= minimum && fault.xid.is_none_or(|code| xids::may_be_hardware(code, settings))
+}
+
+/// True if nothing that needs attention has occurred since an admin acknowledged the fault.
+pub fn is_acknowledged(fault: &Fault, settings: &HealthSettings) -> bool {
+    let since_then = fault.occurrences.saturating_sub(fault.acknowledged);
+    fault.acknowledged > 0 && !needs_attention(fault, since_then, settings)
+}
+
+fn code(kind: FaultKind) -> ProblemCode {
+    use FaultKind::*;
+
+    match kind {
+        Lost | Missing | Unreadable => ProblemCode::GpuLost,
+        // XID 154 is how the driver announces these three.
+        Xid | NeedsReset | NeedsReboot | NeedsDrain => ProblemCode::Xid,
+        EccCorrected | EccUncorrected => ProblemCode::Ecc,
+        RemapPending | RemapFailed => ProblemCode::RowRemap,
+        Slowed => ProblemCode::Thermal,
+        NvLinkDown | PcieReplays | InfinibandDown | InfinibandErrors => ProblemCode::Link,
+    }
+}
+
+fn reason(fault: &Fault) -> String {
+    let text = format!("sgpu: {} (problem {})", wording::summary(fault), fault.id);
+    text.chars().filter(|c| !c.is_control()).take(MAX_REASON_CHARS).collect()
+}
+
+fn drain_command(node: &str, fault: &Fault) -> String {
+    let [node, reason] = [node, &reason(fault)].map(|text| shell_words::quote(text).into_owned());
+    format!("scontrol update NodeName={node} State=DRAIN Reason={reason}")
+}
+
+/// Critical problems come first. Within a severity, those that hit the most GPU time do.
+pub fn sort_worst_first(problems: &mut [Problem]) {
+    problems.sort_by_cached_key(|problem| {
+        let gpu_time = problem.jobs.as_ref().map(|jobs| jobs.gpu_time);
+        let place = (problem.node.len(), problem.node.clone(), problem.gpu_index);
+        (Reverse((problem.severity, gpu_time)), place, problem.code, problem.since, problem.id)
+    });
+}

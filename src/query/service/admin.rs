@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, PoisonError};
 
+use anyhow::Result;
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -34,14 +35,19 @@ pub(super) async fn import(
     Authenticated(_, runs): Authenticated<Vec<Import>>,
 ) -> Result<Json<Imported>, ApiError> {
     let shared = Arc::clone(&service);
-    let write = move || {
-        let mut kept = shared.import_store.lock().unwrap_or_else(PoisonError::into_inner);
+    let write = move || shared.write(|store| store.import(&runs));
+    Ok(Json(service.imports.run(write).await?))
+}
+
+impl Service {
+    /// Makes a change to this host's store in one transaction.
+    pub(super) fn write<T>(&self, change: impl FnOnce(&Store) -> Result<T>) -> Result<T> {
+        let mut kept = self.writable_store.lock().unwrap_or_else(PoisonError::into_inner);
         let store = match kept.take() {
             Some(store) if store.is_usable() => store,
-            _ => Store::open(&shared.location, shared.config.timezone)?,
+            _ => Store::open(&self.location, self.config.timezone)?,
         };
         let store: &Store = kept.insert(store);
-        store.write(|| store.import(&runs))
-    };
-    Ok(Json(service.imports.run(write).await?))
+        store.write(|| change(store))
+    }
 }

@@ -8,6 +8,8 @@ use tokio::sync::watch;
 
 use crate::accounting::timekeeper::ServiceTime;
 use crate::api::client::CollectorClient;
+use crate::model::fault::Fault;
+use crate::model::health::ProblemId;
 use crate::model::{BootMs, DaemonCounters, Millis, NodeStatus};
 use crate::sys::clock;
 
@@ -17,6 +19,7 @@ pub struct DaemonState {
     /// Whether jobs are private. It is None until Slurm has answered.
     pub private: Option<bool>,
     pub status: NodeStatus,
+    pub open_faults: Vec<Fault>,
     /// The time at which the recording loop last published this state.
     pub updated_at: BootMs,
     /// False on a login host, whose daemon only authenticates its users to the collector.
@@ -64,6 +67,8 @@ pub trait DaemonControl: Send + Sync {
     /// Returns when the containers have just been listed, or when that takes too long.
     fn refresh_containers(&self);
     fn set_gpus_released(&self, is_released: bool) -> Result<()>;
+    /// Takes the number of occurrences of each fault that an admin has acknowledged.
+    fn acknowledge_faults(&self, faults: Vec<(ProblemId, i64)>) -> Result<()>;
     /// Tells the daemon that a query has found the database to be damaged.
     fn report_damage(&self);
 }

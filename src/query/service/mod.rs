@@ -3,6 +3,7 @@
 
 mod admin;
 mod answer;
+mod health;
 mod host;
 mod test_mail;
 
@@ -26,13 +27,14 @@ use crate::api::threads::{FairThreadLimit, SharedRefresh, ThreadLimit};
 use crate::config::Config;
 use crate::host::process::Users;
 use crate::model::Uid;
+use crate::model::health::HealthQuery;
 use crate::model::query::{
     ActionsQuery, ContainersQuery, GpusQuery, JobQuery, LiveQuery, ReplayQuery, Reply, ReportQuery,
     RunFilter, TimelineQuery, TotalsQuery,
 };
 use crate::store::admin::damage;
 use crate::store::{DbLocation, Store};
-use crate::wire::v1::routes::{IMPORT, RELEASE};
+use crate::wire::v1::routes::{ACKNOWLEDGE, CHECK, IMPORT, RELEASE};
 
 /// The warning about rows that the collector has set aside ends with this.
 pub const REJECTED_ADVICE: &str = "run `sgpu admin rejected` on its host";
@@ -56,7 +58,8 @@ struct Service {
     host: Host,
     access: PrivacyRule,
     config: Config,
-    import_store: Mutex<Option<Store>>,
+    /// The connection on which imports and acknowledgements are written.
+    writable_store: Mutex<Option<Store>>,
     /// The read-only connections that no query is using.
     spare_stores: Mutex<Vec<Store>>,
     users: Mutex<Users>,
@@ -79,7 +82,7 @@ pub fn routes(location: DbLocation, config: &Config, host: Host) -> Router {
         host,
         access: PrivacyRule::new(&config.access),
         config: config.clone(),
-        import_store: Mutex::default(),
+        writable_store: Mutex::default(),
         spare_stores: Mutex::default(),
         users: Mutex::new(Users::start()),
         queries: FairThreadLimit::new(MAX_QUERIES, MAX_QUERIES_PER_USER),
@@ -101,6 +104,9 @@ pub fn routes(location: DbLocation, config: &Config, host: Host) -> Router {
         .merge(route::<ReportQuery>())
         .merge(route::<ActionsQuery>())
         .merge(route::<ReplayQuery>())
+        .merge(route::<HealthQuery>())
+        .route(CHECK, post(health::check))
+        .route(ACKNOWLEDGE, post(health::acknowledge))
         .route(IMPORT, post(admin::import))
         .route(RELEASE, post(admin::release))
         .with_state(Arc::new(service))

@@ -5,6 +5,7 @@ pub mod containers;
 pub mod doctor;
 pub mod free;
 pub mod gpus;
+pub mod health;
 pub mod history;
 pub mod idle;
 pub mod idle_replay;

@@ -106,6 +106,7 @@ impl Store {
         if contact.replaced {
             return Ok(ack);
         }
+        ack.acknowledged_faults = self.acknowledged_faults(epoch.id)?;
         let changes = batch.changes.as_ref().filter(|changes| changes.from == contact.cursor);
         if changes.is_some() && (epoch.cluster != batch.cluster || epoch.node != batch.node) {
             // The node has corrected a name that it had guessed.
@@ -252,6 +253,7 @@ impl Store {
             ReplicatedRow::Uptime(uptime) => self.put_uptime(epoch.id, &uptime),
             ReplicatedRow::Processes(processes) => self.put_processes(epoch.id, &processes),
             ReplicatedRow::Event(event) => self.put_event(epoch.id, &event),
+            ReplicatedRow::Fault(fault) => self.put_fault(epoch.id, &fault),
             ReplicatedRow::Record { record, hold_sums } => {
                 self.put_record(epoch, &record, Some(&hold_sums))
             }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 
 use crate::accounting::totals;
+use crate::model::health::ProblemId;
 use crate::model::replication::{BatchVersion, Changes, Cursor, QuarterHour, ReplicatedRow};
 use crate::model::{DeviceId, EpochId, Millis, RecordId, Span, UnixMs, Usage, words};
 use crate::store::sql::row::{ToRow, params};
@@ -18,14 +19,15 @@ const BATCH_CHANGES: i64 = 500;
 const OLDER_COLLECTOR_AFTER: &str = "older_collector_after_seq";
 
 words! {
-    /// The kind of thing that has changed. A device or a record is identified by its id, and each
-    /// of the others by a time.
+    /// The kind of thing that has changed. A device, a record or a fault is identified by its id,
+    /// and each of the others by a time.
     Change {
         Device = "device",
         Record = "record",
         Uptime = "uptime",
         Processes = "processes",
         Events = "events",
+        Fault = "fault",
         Quarter = "quarter",
         Hour = "hour",
         Withdrawal = "withdrawal",
@@ -183,6 +185,12 @@ impl Store {
             }
             Change::Events if at > floor => {
                 self.events_until(id, at)?.into_iter().map(ReplicatedRow::Event).collect()
+            }
+            // An older collector would set each version aside. It gets the last after its upgrade.
+            Change::Fault if self.setting(OLDER_COLLECTOR_AFTER)?.is_some() => Vec::new(),
+            Change::Fault => {
+                let fault = self.fault(id, ProblemId(which))?;
+                fault.map(|fault| ReplicatedRow::Fault(Box::new(fault))).into_iter().collect()
             }
             Change::Quarter if at + Millis::QUARTER > floor => {
                 let span = span(Millis::QUARTER);

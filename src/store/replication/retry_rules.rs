@@ -9,6 +9,7 @@ use anyhow::Result;
 
 use super::contacts::Contact;
 use crate::accounting::timekeeper::MAX_SKEW;
+use crate::model::health::ProblemId;
 use crate::model::replication::{Chunk, QuarterHour, ReplicatedRow};
 use crate::model::{
     Device, DeviceId, JobState, KnownBy, Millis, Peaks, Record, RecordId, RecordedProcess, Span,
@@ -39,6 +40,7 @@ pub enum Verdict {
 pub enum Subject {
     Device(DeviceId),
     Uptime(UnixMs),
+    Fault(ProblemId),
     Record(RecordId),
     Quarter(UnixMs),
     Samples { start: UnixMs, end: UnixMs },
@@ -50,6 +52,7 @@ impl Subject {
             ReplicatedRow::Device(device) => Some(Self::Device(device.id)),
             ReplicatedRow::Uptime(uptime) => Some(Self::Uptime(uptime.span.start)),
             ReplicatedRow::Record { record, .. } => Some(Self::Record(record.id)),
+            ReplicatedRow::Fault(fault) => Some(Self::Fault(fault.id)),
             ReplicatedRow::NoRecord(id) => Some(Self::Record(*id)),
             ReplicatedRow::Quarter(quarter) => Some(Self::Quarter(quarter.span.start)),
             ReplicatedRow::Samples { span, .. } => {
@@ -102,6 +105,12 @@ impl Store {
             ReplicatedRow::Processes(processes) => self.drop_known_processes(epoch, processes)?,
             // An event never changes.
             ReplicatedRow::Event(_) => Verdict::Store,
+            ReplicatedRow::Fault(fault) => match self.fault(epoch.id, fault.id)? {
+                None => Verdict::Store,
+                Some(stored) if stored == **fault || !stored.is_open() => Verdict::Superseded,
+                Some(_) if !fault.is_open() => Verdict::Store,
+                Some(_) => Verdict::Keep(UNDECIDED),
+            },
             ReplicatedRow::Withdrawn(_) => Verdict::Keep(TOO_LATE_TO_WITHDRAW),
             ReplicatedRow::Record { record, hold_sums } => {
                 self.judge_record(epoch, record, hold_sums)?

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, bail};
 
 use crate::model::action::ActionKind;
+use crate::model::health::ProblemId;
 use crate::model::import::ImportedGpus;
 use crate::model::query::Scope;
 use crate::model::replication::Owner;
@@ -252,7 +253,7 @@ macro_rules! stored_as {
 stored_as!(i64, |n| (*n).into(), |n| n.try_into().ok(); u32);
 stored_as!(i64, |flag| (*flag).into(), |n| Some(n != 0); bool);
 stored_as!(i64, |n| n.0, |n| Some(Self(n));
-    UnixMs, Millis, Mib, Celsius, Share, EpochId, DeviceId, RecordId, RunId, OwnerId);
+    UnixMs, Millis, Mib, Celsius, Share, EpochId, DeviceId, RecordId, RunId, OwnerId, ProblemId);
 stored_as!(u32, |n| n.0, |n| Some(Self(n)); RawJobId, Uid, Pid, SlurmIndex, Minor, GpuIndex);
 stored_as!(String, |uuid| uuid.0.clone(), |text| Some(Self(text)); GpuUuid);
 stored_as!(String, |id| id.to_string(), |text| Self::parse(&text); JobId);
@@ -316,7 +317,7 @@ columns!(MigInstance { gpu: u32, compute: u32 });
 columns!(Peaks { memory: Option<Mib>, temperature: Option<Celsius> });
 columns!(Capacity { total: Millis, unavailable: Millis, outside: Millis });
 columns!(Owner { uid: Option<Uid>, user: String, account: String, partition: String });
-columns!(Uptime { span: Span, available: bool });
+columns!(Uptime { span: Span, available: bool, reason: Option<String> });
 columns!(HardwareEvent {
     device: DeviceId,
     between: Span,

@@ -187,6 +187,7 @@ impl Sqlite {
 
     /// Makes a file of an older format read like the newest, without changing it. Each table that
     /// has gained columns is hidden behind a temporary view, which gives them their defaults.
+    /// A table that the file lacks is an empty view.
     fn add_later_columns(&self) -> Result<()> {
         let format: u32 =
             self.connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
@@ -210,9 +211,12 @@ impl Sqlite {
         }
         self.connection.pragma_update(None, "temp_store", "MEMORY")?;
         for (table, columns) in added {
-            self.script(&format!(
-                "CREATE TEMP VIEW {table} AS SELECT *{columns} FROM main.{table}"
-            ))?;
+            let rows = if present.iter().any(|(in_table, ..)| *in_table == table) {
+                format!("*{columns} FROM main.{table}")
+            } else {
+                format!("{} WHERE 0", columns.trim_start_matches(", "))
+            };
+            self.script(&format!("CREATE TEMP VIEW {table} AS SELECT {rows}"))?;
         }
         Ok(())
     }

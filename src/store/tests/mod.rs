@@ -1,5 +1,6 @@
 //! One suite, on a collector's store of each kind, fed by a node's.
 
+mod health;
 mod rejected;
 mod replication;
 mod totals;
@@ -130,7 +131,7 @@ fn lab(node: &str) -> Lab {
             (0..2).try_for_each(|id| store.put_device(epoch.id, &device(id)))?;
             store.put_uptime(
                 epoch.id,
-                &Uptime { span: minutes(0, MINUTES - 100), available: true },
+                &Uptime { span: minutes(0, MINUTES - 100), available: true, reason: None },
             )?;
             store.put_samples(
                 T0,

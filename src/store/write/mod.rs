@@ -4,6 +4,7 @@ pub mod actions;
 pub mod chunk;
 mod days;
 mod evidence;
+mod faults;
 pub mod imports;
 pub mod ledger;
 pub mod node;

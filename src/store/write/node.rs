@@ -10,10 +10,11 @@ use crate::store::sql::row::{columns, params};
 
 pub(in crate::store) const EPOCH_COLUMNS: &str =
     "id, token, cluster, node, created_ms, start_ms, end_ms, samples_from_ms";
-const DEVICE: &str = "id, uuid, parent, gpu_instance, compute_instance, gpu_index, vendor, minor, \
+pub(in crate::store) const DEVICE: &str = "id, uuid, parent, gpu_instance, compute_instance, gpu_index, vendor, minor, \
     model, memory_mib, share_ppm, shared_power, managed, start_ms, end_ms";
 const PROCESS: &str = "device, pid, start_ms, end_ms, uid, user_name, name, job, memory_peak_mib";
-const EVENT: &str = "device, start_ms, end_ms, kind, value, count";
+pub(in crate::store) const UPTIME: &str = "start_ms, end_ms, available, reason";
+pub(in crate::store) const EVENT: &str = "device, start_ms, end_ms, kind, value, count";
 
 /// One incarnation of a node's database. A node that is wiped, restored or renamed
 /// begins a new one.
@@ -103,9 +104,11 @@ impl Store {
     }
 
     pub fn uptime(&self, epoch: EpochId, span: Span) -> Result<Vec<Uptime>> {
-        let sql = "SELECT start_ms, end_ms, available FROM uptime WHERE stream = ? \
-            AND end_ms >= ? AND start_ms < ? ORDER BY start_ms";
-        self.db.all(sql, &params![epoch, span])
+        let sql = format!(
+            "SELECT {UPTIME} FROM uptime WHERE stream = ? AND end_ms >= ? AND start_ms < ? \
+             ORDER BY start_ms"
+        );
+        self.db.all(&sql, &params![epoch, span])
     }
 
     pub fn put_uptime(&self, epoch: EpochId, uptime: &Uptime) -> Result<()> {
@@ -113,7 +116,7 @@ impl Store {
         self.db.upsert(
             "uptime",
             "stream, start_ms",
-            "stream, start_ms, end_ms, available",
+            &format!("stream, {UPTIME}"),
             &params![epoch, uptime],
         )
     }

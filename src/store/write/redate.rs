@@ -79,7 +79,7 @@ impl Store {
 
         for old in uptime {
             for span in redating.uptime(old.span) {
-                self.put_uptime(epoch.id, &Uptime { span, ..old })?;
+                self.put_uptime(epoch.id, &Uptime { span, ..old.clone() })?;
             }
         }
         for old in processes {
@@ -97,6 +97,7 @@ impl Store {
         for old in self.devices(epoch.id)? {
             self.put_device(epoch.id, &Device { present: redating.span(old.present), ..old })?;
         }
+        self.redate_faults(epoch.id, redating)?;
         self.move_hidden_chunks(&moved, redating)?;
         let mut spans = self.move_evidence(&moved, redating)?;
 

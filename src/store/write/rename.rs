@@ -44,6 +44,9 @@ impl Store {
         for device in self.devices(old.id)? {
             self.put_device(new.id, &device)?;
         }
+        for fault in self.open_faults(old.id)? {
+            self.put_fault(new.id, &fault)?;
+        }
         let mut unfinished = Vec::new();
         self.each_evidence(|track| {
             if track.is_open() || track.follow != Follow::Done {

@@ -41,6 +41,8 @@ encode!(Device as DeviceV1);
 struct UptimeV1 {
     span: Span,
     available: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    reason: Option<String>,
 }
 encode!(Uptime as UptimeV1);
 

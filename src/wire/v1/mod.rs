@@ -11,6 +11,7 @@
 
 mod devices;
 mod hardware;
+mod health;
 mod jobs;
 mod queries;
 mod replication;

@@ -5,6 +5,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
 use super::encode;
+use crate::model::fault::Fault;
+use crate::model::health::ProblemId;
 use crate::model::replication::{
     Ack, Batch, BatchVersion, Changes, Chunk, Cursor, LedgerEntry, NodeSlurmState, Owner,
     QuarterHour, ReplicatedRow,
@@ -62,6 +64,7 @@ enum ReplicatedRowV1 {
     Uptime(Uptime),
     Processes(Vec<RecordedProcess>),
     Event(HardwareEvent),
+    Fault(Box<Fault>),
     Record {
         record: Box<Record>,
         #[serde(deserialize_with = "read_hold_sums", rename = "booked")]
@@ -135,6 +138,8 @@ struct AckV1 {
     listing: Option<NodeSlurmState>,
     #[serde(default)]
     report_again_soon: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    acknowledged_faults: Vec<(ProblemId, i64)>,
 }
 encode!(Ack as AckV1);
 
@@ -143,6 +148,8 @@ encode!(Ack as AckV1);
 struct NodeSlurmStateV1 {
     available: bool,
     reason_since: Option<UnixMs>,
+    #[serde(default)]
+    reason: Option<String>,
     runs: Vec<ListedRun>,
     #[serde(default)]
     ended: Option<Vec<ListedRun>>,

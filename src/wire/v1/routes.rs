@@ -10,6 +10,7 @@ pub const CONTAINERS: &str = "/v1/containers";
 pub const TIMELINES: &str = "/v1/timelines";
 pub const ACTIONS: &str = "/v1/acts";
 pub const REPLAY: &str = "/v1/replay";
+pub const HEALTH: &str = "/v1/health";
 
 /// Takes a node's batch of changes.
 pub const PUSH: &str = "/v1/push";
@@ -23,3 +24,7 @@ pub const RETIRE: &str = "/v1/retire";
 pub const TEST_MAIL: &str = "/v1/test-mail";
 /// Takes null, and makes the service send a test notification.
 pub const TEST_NOTIFY: &str = "/v1/test-notify";
+/// Takes nothing, and gives the reason to drain the daemon's node, or null.
+pub const CHECK: &str = "/v1/check";
+/// Takes the problems that an admin knows of.
+pub const ACKNOWLEDGE: &str = "/v1/acknowledge";

@@ -292,6 +292,7 @@ impl Peers for SimulatedNetwork<'_> {
         let listing = NodeSlurmState {
             available: true,
             reason_since: None,
+            reason: None,
             runs: running.iter().map(listed).collect(),
             ended: Some(ended.iter().map(listed).collect()),
             site: Some(SITE),

@@ -1,0 +1,71 @@
+//! The finding that tells a failed job of a hardware fault on one of its nodes just before.
+
+use super::{finding_with_flag, gpu_name};
+use crate::config::HealthSettings;
+use crate::model::{
+    Device, Finding, HardwareEvent, HardwareEventKind, JobState, Millis, Run, RunDetail, Span,
+};
+use crate::policy::health::xids;
+
+/// A job whose GPU has failed can hang this long before a timeout of its own or of Slurm ends it.
+const MAX_DELAY: Millis = Millis::seconds(900);
+
+/// Returns the time in which a fault may have caused the run to fail, or None if it did not fail.
+pub fn time_before_failure(run: &Run) -> Option<Span> {
+    let end = run.end?.at;
+    let has_failed =
+        matches!(run.job.state?, JobState::Failed | JobState::NodeFail | JobState::Requeued);
+    has_failed.then(|| Span::new((end - MAX_DELAY).max(run.start.at), end))
+}
+
+/// `events` are those of all the cards in the run's nodes, within [`time_before_failure`].
+pub fn of(
+    detail: &RunDetail,
+    events: &[(String, Device, HardwareEvent)],
+    settings: &HealthSettings,
+) -> Option<Finding> {
+    let end = detail.run.end?.at;
+    let causes = events.iter().filter_map(|(node, device, event)| {
+        let is_held = detail.holds.iter().any(|hold| {
+            let held = hold.device.as_ref().filter(|_| hold.node == *node);
+            held.is_some_and(|held| [held.id, held.card()].contains(&device.id))
+        });
+        Some((is_held, node, device, event, describe(event, is_held, settings)?))
+    });
+    // The job's own GPU is the likelier cause, and later faults often only follow the first.
+    let (is_held, node, device, event, fault) =
+        causes.min_by_key(|(is_held, _, _, event, _)| (!is_held, event.between.start))?;
+    let gpu = gpu_name(node, Some(device));
+    let whose = if is_held { "" } else { ", which the job did not hold," };
+    let before = (end - event.between.start).max(Millis::SECOND).to_text();
+    let message = format!("{gpu}{whose} {fault} about {before} before the job ended.");
+    let advice = if is_held {
+        "The hardware probably caused the failure, and not your program. \
+         Run the job again, and avoid that node:"
+    } else {
+        "Such a fault can stop the other GPUs of a node too. \
+         Before you look for a bug, run the job again and avoid that node:"
+    };
+    Some(finding_with_flag("node_fault", message, advice, &format!("--exclude={node}")))
+}
+
+/// Returns None for an event that cannot have stopped the job, or is not known to be of hardware.
+fn describe(event: &HardwareEvent, is_held: bool, settings: &HealthSettings) -> Option<String> {
+    match event.kind {
+        // A loss with no length only says that another job was given a card that was lost earlier.
+        HardwareEventKind::GpuLost if is_held || !event.between.is_empty() => {
+            Some("was lost".to_owned())
+        }
+        HardwareEventKind::EccUncorrected if is_held => {
+            Some("had an uncorrected ECC error".to_owned())
+        }
+        HardwareEventKind::Xid => {
+            let code = event.value;
+            let is_known_fault =
+                xids::class(code, settings).is_some() && xids::may_be_hardware(code, settings);
+            let is_cause = xids::is_critical(code, settings) || (is_held && is_known_fault);
+            is_cause.then(|| format!("reported {}", xids::in_words(code)))
+        }
+        _ => None,
+    }
+}

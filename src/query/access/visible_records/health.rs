@@ -1,0 +1,81 @@
+//! The records of the hardware's health, as one caller may see them.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+
+use super::{VisibleRecords, VisibleRun};
+use crate::model::fault::NodeFault;
+use crate::model::health::{Acknowledgement, JobsHit, ProblemId};
+use crate::model::query::Scope;
+use crate::model::{Device, GpuUuid, HardwareEvent, Span, UnixMs, Uptime};
+use crate::policy::findings::node_fault;
+use crate::store::{CardStay, FaultSelection};
+
+/// Stands for an admin's text, which may name another user's job.
+const PRIVATE: &str = "(private)";
+
+impl VisibleRecords<'_> {
+    /// Every run counts in the sums, but only those that the caller may see are named.
+    pub fn jobs_hit(
+        &self,
+        fault: &NodeFault,
+        scope: &Scope,
+        window: Span,
+    ) -> Result<Option<JobsHit>> {
+        self.store.jobs_hit(fault, scope, window, &self.visibility)
+    }
+
+    pub fn acknowledgements(&self) -> Result<BTreeMap<ProblemId, Acknowledgement>> {
+        let mut all = self.store.acknowledgements()?;
+        self.hide_texts(all.iter_mut().map(|known| &mut known.note));
+        Ok(all.into_iter().map(|known| (known.id, known)).collect())
+    }
+
+    pub fn availability(&self, scope: &Scope) -> Result<BTreeMap<(String, String), Vec<Uptime>>> {
+        let mut by_node = self.store.availability(scope)?;
+        self.hide_texts(by_node.values_mut().flatten().map(|uptime| &mut uptime.reason));
+        Ok(by_node)
+    }
+
+    fn hide_texts<'a>(&self, texts: impl Iterator<Item = &'a mut Option<String>>) {
+        if !self.shows_everything() {
+            texts.flatten().for_each(|text| PRIVATE.clone_into(text));
+        }
+    }
+
+    // The methods below describe devices and nodes, and name no job and no user.
+
+    pub fn faults(
+        &self,
+        scope: &Scope,
+        window: Span,
+        selection: FaultSelection,
+    ) -> Result<Vec<NodeFault>> {
+        self.store.faults(scope, window, selection)
+    }
+
+    pub fn unfollowed_faults(
+        &self,
+        scope: &Scope,
+        window: Span,
+        acknowledged_at: impl Fn(ProblemId) -> Option<UnixMs>,
+    ) -> Result<Vec<NodeFault>> {
+        self.store.unfollowed_faults(scope, window, acknowledged_at)
+    }
+
+    pub fn card_stays(&self, scope: &Scope, uuid: Option<&GpuUuid>) -> Result<Vec<CardStay>> {
+        self.store.card_stays(scope, uuid)
+    }
+
+    /// The events on a run's nodes just before it failed. A run that did not fail has none.
+    pub fn faults_before_failure(
+        &self,
+        run: &VisibleRun,
+    ) -> Result<Vec<(String, Device, HardwareEvent)>> {
+        match node_fault::time_before_failure(run) {
+            Some(span) => self.store.events_on_nodes_of(run, span),
+            None => Ok(Vec::new()),
+        }
+    }
+}
