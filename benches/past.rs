@@ -23,7 +23,9 @@ use anyhow::{Context, Result};
 use fastrand::Rng;
 use rusqlite::{Connection, params, params_from_iter};
 
-use model::{Celsius, Integral, Mean, Metric, Mib, Millis, Sample, Span, UnixMs, Usage};
+use model::{
+    Celsius, Integral, Mean, Metric, MetricScope, Mib, Millis, Sample, Span, UnixMs, Usage,
+};
 
 const MODELS: [&str; 3] = ["A100", "H100", "H200"];
 const TICK: Millis = Millis::seconds(10);
@@ -159,15 +161,33 @@ impl Writer<'_> {
             throttled,
             0.0,
         ];
+        // The clock falls a little under load. Traffic follows the work, and varies far more.
+        let clock = noisy(1.05 - 0.1 * activity, 0.01);
+        let gpus = job.map_or(0, |job| job.gpus.len());
+        let peer = if gpus > 1 { noisy(60_000.0 * activity, 0.1) } else { 0.0 };
+        let network = if gpus > 8 { noisy(40_000.0 * activity, 0.1) } else { 0.0 };
+        // An idle card still has a little PCIe traffic, and a node reads its files over InfiniBand.
+        let pcie = noisy(1.0, 0.3) + noisy(800.0 * activity, 0.2) + network / 8.0;
+        let later_values = [
+            (Metric::Flops, values[Metric::Tensor as usize] * clock),
+            (Metric::PeerTraffic, peer),
+            (Metric::PcieTraffic, pcie),
+            (Metric::InfinibandTraffic, noisy(300.0, 0.3) + network),
+            (Metric::InfinibandErrors, 0.0),
+        ];
         let mut sample = Sample { span, ..Sample::default() };
         if is_tick && dice.f64() < 0.0005 {
             return sample;
         }
-        for (metric, value) in Metric::ALL.iter().zip(values) {
-            sample.means[*metric] = Some(Mean { over: span.len(), value: value.round() as i64 });
+        for (metric, value) in Metric::ALL.iter().copied().zip(values).chain(later_values) {
+            let spec = metric.spec();
+            if spec.scope != MetricScope::Node || gpu.is_multiple_of(8) {
+                let value = spec.unit.round(value.max(0.0));
+                sample.means[metric] = Some(Mean { over: span.len(), value });
+            }
         }
         if gpu / 8 % 4 == 3 {
-            [Metric::Graphics, Metric::Sm, Metric::Tensor]
+            [Metric::Graphics, Metric::Sm, Metric::Tensor, Metric::Flops, Metric::PcieTraffic]
                 .into_iter()
                 .for_each(|metric| sample.means[metric] = None);
         }

@@ -14,6 +14,7 @@ pub mod import_matching;
 pub mod inventory;
 pub mod mapping;
 pub mod misdating;
+pub mod node_metrics;
 pub mod reading_buffer;
 pub mod reconciler;
 pub mod redating;

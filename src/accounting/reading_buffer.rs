@@ -7,8 +7,8 @@ use super::inventory::Inventory;
 use super::tenancy::Tenancy;
 use super::totals::HoldSpan;
 use crate::model::{
-    Device, DeviceId, Mean, Metric, Millis, Peaks, PerMetric, RawJobId, Sample, Series, SeriesKey,
-    Span, UnixMs,
+    Device, DeviceId, Mean, Metric, MetricScope, Millis, Peaks, PerMetric, RawJobId, Sample,
+    Series, SeriesKey, Span, UnixMs,
 };
 
 /// A reading that is older than this no longer counts as the current one.
@@ -45,11 +45,13 @@ pub struct ReadingBuffer {
     /// The buffer has no readings from before this time.
     start: UnixMs,
     interval: Millis,
+    /// The times at which the node may have run a job that has no GPU.
+    jobs_without_gpus: VecDeque<Span>,
 }
 
 impl ReadingBuffer {
     pub fn new(start: UnixMs, interval: Millis) -> Self {
-        Self { devices: BTreeMap::new(), start, interval }
+        Self { devices: BTreeMap::new(), start, interval, jobs_without_gpus: VecDeque::new() }
     }
 
     /// Returns the start of the part that was new. Time that the device already has is left as it is.
@@ -111,6 +113,19 @@ impl ReadingBuffer {
         buffer.polls.push_back(DevicePoll { span, peaks, tenancy });
     }
 
+    /// Notes that a scan of the node has found a job that has no GPU. The job may have begun right
+    /// after the scan before, and may last until the next.
+    pub fn add_job_without_gpus(&mut self, at: UnixMs) {
+        self.jobs_without_gpus.push_back(Span::new(at - MAX_READING_AGE, at + MAX_READING_AGE));
+    }
+
+    fn mark_job_without_gpus(&self, mut sample: Sample) -> Sample {
+        let overlaps = |job: &Span| !job.within(sample.span).is_empty();
+        sample.has_job_without_gpus = self.jobs_without_gpus.iter().any(overlaps)
+            && Metric::of_scope(MetricScope::Node).any(|metric| sample.means[metric].is_some());
+        sample
+    }
+
     /// Returns the latest moment up to `at` where every device's samples are cut.
     pub fn boundary(&self, at: UnixMs) -> UnixMs {
         at.floor(self.interval).max(at.floor(Millis::QUARTER)).max(self.start)
@@ -123,6 +138,7 @@ impl ReadingBuffer {
     pub fn forget_before(&mut self, at: UnixMs) {
         let start = self.boundary(at);
         self.start = start;
+        self.jobs_without_gpus.retain(|job| job.end > start);
         self.devices.retain(|_, buffer| {
             for pieces in &mut buffer.pieces.0 {
                 pieces.retain(|piece| piece.span.end > start);
@@ -151,10 +167,11 @@ impl ReadingBuffer {
             let cuts = span.cut_at(
                 boundaries.chain(span.ticks(self.interval)).chain(span.ticks(Millis::QUARTER)),
             );
+            let samples = cuts.iter().filter_map(|cut| buffer.sample(*cut));
             series
                 .entry((*device).into())
                 .or_default()
-                .extend(cuts.iter().filter_map(|cut| buffer.sample(*cut)));
+                .extend(samples.map(|sample| self.mark_job_without_gpus(sample)));
 
             let device_share = inventory.get(*device).map(|device| device.share);
             let has_part_of_device = |hold_span: &&HoldSpan| {
@@ -232,7 +249,7 @@ fn fill_metric(sample: &mut Sample, metric: Metric, pieces: impl Iterator<Item =
         }
     }
     sample.means[metric] = if over > Millis::ZERO {
-        Some(Mean { over, value: (sum / over.0 as f64).round() as i64 })
+        Some(Mean { over, value: metric.spec().unit.round(sum / over.0 as f64) })
     } else {
         None
     };

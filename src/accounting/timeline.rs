@@ -47,7 +47,7 @@ impl TimelineBuilder {
     /// Adds the part of a sample that lies in `held`, with its utilization times `scale`.
     pub fn add_sample(&mut self, sample: &Sample, held: Span, scale: f64) {
         let value = |metric: Metric| {
-            let value = sample.means[metric]?.value as f64 / 10.0;
+            let value = metric.spec().unit.to_shown(sample.means[metric]?.value as f64);
             Some(if metric == Metric::Utilization { (value * scale).min(100.0) } else { value })
         };
         self.add(sample.span.within(held), value, sample.peaks);

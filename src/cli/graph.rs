@@ -19,7 +19,7 @@ use crate::model::{
 use crate::query::Source;
 use crate::query::local_gpus::{LocalGpuReader, from_daemon};
 use crate::render::missing_records_warning;
-use crate::render::tui::{self, Pane, Screen};
+use crate::render::tui::{self, Pane, Plot, Screen};
 use crate::slurm::hostlist;
 use crate::sys::{clock, signals};
 
@@ -42,6 +42,9 @@ pub struct Args {
     /// The job's or the nodes' cluster, if the collector has several
     #[arg(short = 'M', long, alias = "cluster", value_name = "CLUSTER")]
     clusters: Option<String>,
+    /// What to plot. All but utilization need a daemon
+    #[arg(long, value_enum, default_value = "utilization")]
+    plot: Plot,
 }
 
 enum Message {
@@ -61,7 +64,13 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         Some(subject) => {
             interval = interval.max(DAEMON_POLL_INTERVAL);
             let clusters = Vec::from_iter(args.clusters.clone());
-            Box::new(RemoteFeed { config: config.clone(), subject, clusters, length })
+            Box::new(RemoteFeed {
+                config: config.clone(),
+                subject,
+                clusters,
+                length,
+                plot: args.plot,
+            })
         }
         None => Box::new(LocalFeed::start(config, length, interval)),
     };
@@ -79,14 +88,14 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     Ok(ratatui::try_restore().and(shown)?)
 }
 
-/// Returns the job or the nodes that the flags name, or None for this machine.
+/// Returns the job or the nodes that the flags name, or None to read this machine's GPUs directly.
 fn subject(args: &Args, config: &Config) -> Result<Option<TimelineSubject>> {
     let nodes = flags::nodes(&args.nodelist)?;
     if let Some(job) = &args.job {
         return Ok(Some(TimelineSubject::Job(job.id(config)?)));
     }
     if nodes.is_empty() {
-        return Ok(None);
+        return Ok((args.plot != Plot::Utilization).then_some(TimelineSubject::Here));
     }
     Ok(Some(TimelineSubject::Nodes(Scope { nodes, ..Scope::default() })))
 }
@@ -159,6 +168,7 @@ fn fetch_timelines(
     subject: TimelineSubject,
     clusters: Vec<String>,
     length: Millis,
+    plot: Plot,
 ) -> Result<Vec<Timeline>> {
     let now = clock::wall();
     Ok(Source::Service(config)
@@ -167,7 +177,10 @@ fn fetch_timelines(
             clusters,
             window: Span::new(now - length, now),
             steps: STEPS,
-            metrics: TimelineMetrics::UtilizationAndMemory,
+            metrics: match plot {
+                Plot::Utilization => TimelineMetrics::UtilizationAndMemory,
+                _ => TimelineMetrics::All,
+            },
         })?
         .answer)
 }
@@ -201,7 +214,13 @@ impl LocalFeed {
         let reader = LocalGpuReader::new(config);
         let mut recorded = Vec::new();
         if config.socket.exists() {
-            match fetch_timelines(config, TimelineSubject::Here, Vec::new(), length) {
+            match fetch_timelines(
+                config,
+                TimelineSubject::Here,
+                Vec::new(),
+                length,
+                Plot::Utilization,
+            ) {
                 Ok(timelines) => recorded = timelines,
                 Err(error) => {
                     tracing::debug!("cannot get past readings from the daemon: {error:#}")
@@ -270,7 +289,11 @@ impl Feed for LocalFeed {
             "{}\nOn a login node, name a job with -j or a node with -w",
             warnings.join("\n")
         );
-        Ok(Screen { panes: self.panes.clone(), note: warnings.into_iter().next() })
+        Ok(Screen {
+            panes: self.panes.clone(),
+            note: warnings.into_iter().next(),
+            plot: Plot::Utilization,
+        })
     }
 }
 
@@ -280,6 +303,7 @@ struct RemoteFeed {
     subject: TimelineSubject,
     clusters: Vec<String>,
     length: Millis,
+    plot: Plot,
 }
 
 impl RemoteFeed {
@@ -318,7 +342,9 @@ impl RemoteFeed {
             Some((_, gpu)) if self.belongs_to_subject(gpu) => gpu.clone(),
             _ => (&line.device).into(),
         };
-        Pane { node: Some(line.node.clone()), gpu, points: line.points() }
+        let steps = line.points().into_iter().enumerate();
+        let points = steps.map(|(step, (at, _))| (at, line.mean(step, self.plot.metric())));
+        Pane { node: Some(line.node.clone()), gpu, points: points.collect() }
     }
 
     fn note(&self, reply: &Reply<Vec<NodeReport>>) -> Option<String> {
@@ -335,6 +361,20 @@ impl RemoteFeed {
     }
 }
 
+/// A node's own readings come with one of its GPUs, which need not always be the same.
+fn one_for_each_node(panes: &[Pane]) -> Vec<Pane> {
+    let join = |of_node: &[Pane]| {
+        let mut joined = of_node[0].clone();
+        for pane in of_node {
+            for (point, (_, value)) in joined.points.iter_mut().zip(&pane.points) {
+                point.1 = point.1.or(*value);
+            }
+        }
+        joined
+    };
+    panes.chunk_by(|a, b| a.node == b.node).map(join).collect()
+}
+
 impl Feed for RemoteFeed {
     fn next_screen(&mut self) -> Result<Screen> {
         let timelines = fetch_timelines(
@@ -342,6 +382,7 @@ impl Feed for RemoteFeed {
             self.subject.clone(),
             self.clusters.clone(),
             self.length,
+            self.plot,
         )?;
         let reply = self.fetch_status(&timelines)?;
         let mut panes = Vec::new();
@@ -349,10 +390,17 @@ impl Feed for RemoteFeed {
             let has_mig_instances = timelines.iter().any(|other| {
                 other.node == line.node && other.device.parent == Some(line.device.id)
             });
-            if !has_mig_instances {
+            if !has_mig_instances || self.plot == Plot::Infiniband {
                 panes.push(self.pane(line, &reply.answer));
             }
         }
-        Ok(Screen { panes, note: self.note(&reply) })
+        let mut note = self.note(&reply);
+        if self.plot != Plot::Utilization && !panes.iter().any(Pane::is_measured) {
+            note = Some("not measured in this time".to_owned());
+        }
+        if self.plot == Plot::Infiniband {
+            panes = one_for_each_node(&panes);
+        }
+        Ok(Screen { panes, note, plot: self.plot })
     }
 }

@@ -201,11 +201,14 @@ pub struct Metrics {
 pub struct Gpu {
     /// Set this to false for a driver that becomes unstable when GPM is called.
     pub gpm: bool,
+    /// The top clock of the tensor cores, by the model's name. FLOP utilization needs it.
+    #[serde(deserialize_with = "values::tensor_clocks")]
+    pub tensor_clock_mhz: BTreeMap<String, u32>,
 }
 
 impl Default for Gpu {
     fn default() -> Self {
-        Self { gpm: true }
+        Self { gpm: true, tensor_clock_mhz: BTreeMap::new() }
     }
 }
 
@@ -366,6 +369,8 @@ mod tests {
             ("[idle.partitions.low]\nmost_cancellations = 0", 1, "partition low: set `interval`"),
             ("[report]\ncost_per_kwh = -1", 2, "0 or more"),
             ("[findings]\nlag_percent = 2500", 1, "0 to 100"),
+            ("[gpu]\ntensor_clock_mhz = 1620", 2, "{ \"NVIDIA H100 PCIe\" = 1620 }"),
+            ("[gpu]\ntensor_clock_mhz = { B200 = 2 }", 2, "from 100 to 10000"),
             ("[slurm]\ngpu_map = ['3']", 2, "/dev/nvidia0"),
         ] {
             let error = Config::parse(text).unwrap_err();

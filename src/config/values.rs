@@ -1,6 +1,7 @@
 //! Parses and checks the values of single settings. Each error says what to write instead.
 //! `Config::parse` adds the line of the file, which shows the wrong value.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -46,6 +47,18 @@ pub fn workspaces<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D:
         D::Error::custom(
             "each workspace must be a full path with NAME in it once, for the user's name: write \
              one such as \"/cluster/home/NAME\"",
+        )
+    })
+}
+
+pub fn tensor_clocks<'de, D: Deserializer<'de>>(
+    input: D,
+) -> Result<BTreeMap<String, u32>, D::Error> {
+    let clocks: Option<BTreeMap<String, u32>> = toml::Value::deserialize(input)?.try_into().ok();
+    clocks.filter(|clocks| clocks.values().all(|mhz| (100..=10_000).contains(mhz))).ok_or_else(|| {
+        D::Error::custom(
+            "give each model's name, as `sgpu gpus --json` shows it, and its clock in MHz, from \
+             100 to 10000: write a table such as { \"NVIDIA H100 PCIe\" = 1620 }",
         )
     })
 }

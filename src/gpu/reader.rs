@@ -156,7 +156,7 @@ impl GpuReader {
             (nvidia, amd) => nvidia.or(amd).unwrap_or_default(),
         };
         if let Some(infiniband) = &mut self.infiniband {
-            round.infiniband = infiniband.ports();
+            infiniband.add_readings(&mut round);
         }
         round
     }

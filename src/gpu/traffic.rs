@@ -1,12 +1,24 @@
 //! Rates of traffic, from a link's counters of data sent and received.
 
 use super::counter::Counter;
-use crate::model::BootMs;
 use crate::model::hardware::Traffic;
+use crate::model::{BootMs, Millis};
 
 const BYTES_PER_MIB: f64 = 1024.0 * 1024.0;
 /// This is several times the speed of the fastest link. A counter that grows faster has jumped.
 const MAX_MIB_PER_SECOND: f64 = 8.0 * 1024.0 * 1024.0;
+
+/// Takes rates in MiB/s, and gives None unless a real link could have them.
+pub fn checked(sent: f64, received: f64) -> Option<Traffic> {
+    let is_possible = |rate: f64| (0.0..=MAX_MIB_PER_SECOND).contains(&rate);
+    (is_possible(sent) && is_possible(received)).then_some(Traffic { sent, received })
+}
+
+/// Takes the bytes that were sent and received in some time.
+pub fn of_bytes(bytes: [f64; 2], time: Millis) -> Option<Traffic> {
+    let [sent, received] = bytes.map(|bytes| bytes / BYTES_PER_MIB / time.as_seconds());
+    checked(sent, received)
+}
 
 #[derive(Debug)]
 pub struct TrafficMeter {
@@ -25,11 +37,8 @@ impl TrafficMeter {
     pub fn advance(&mut self, now: BootMs, sent: u64, received: u64) -> Option<(BootMs, Traffic)> {
         let growths = [self.sent.advance(now, sent), self.received.advance(now, received)];
         let [Some((since, sent)), Some((_, received))] = growths else { return None };
-        let rate = |count: u64| {
-            let mib = count as f64 * self.bytes_per_count / BYTES_PER_MIB;
-            Some(mib / (now - since).as_seconds()).filter(|rate| *rate <= MAX_MIB_PER_SECOND)
-        };
-        Some((since, Traffic { sent: rate(sent)?, received: rate(received)? }))
+        let bytes = [sent, received].map(|count| count as f64 * self.bytes_per_count);
+        Some((since, of_bytes(bytes, now - since)?))
     }
 }
 

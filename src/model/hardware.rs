@@ -1,6 +1,6 @@
 //! The present state of a node's hardware. A field is None if it cannot be read.
 
-use super::words;
+use super::{BootMs, IntervalMean, Metric, words};
 
 /// What the driver says about a card's memory and links. It is read about once a minute.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -78,4 +78,11 @@ impl InfinibandPort {
 pub struct Traffic {
     pub sent: f64,
     pub received: f64,
+}
+
+impl Traffic {
+    /// Gives both directions together, as they are stored.
+    pub fn to_mean(self, metric: Metric, from: BootMs, to: BootMs) -> IntervalMean {
+        IntervalMean { metric, from, to, value: self.sent + self.received, gauge: false }
+    }
 }

@@ -51,7 +51,7 @@ pub use job::{
     Boundary, Grant, Hold, Hook, HookKind, HostUse, Job, JobState, KnownBy, ListedRun, MappedBy,
     Portion, Record, SlurmJobReport,
 };
-pub use metric::{Metric, MetricUnit, PerMetric};
+pub use metric::{Metric, MetricScope, MetricUnit, PerMetric, TRAFFIC_BITS};
 pub use reading::{
     CardDetails, CardReading, CardsRead, DeviceIdentity, DeviceReading, Gauges, GpuProcess,
     IntervalMean, ProcessKind, Xid,

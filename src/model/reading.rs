@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::hardware::Traffic;
 use super::{
     Agreement, BootMs, CardNumber, GpuIndex, GpuUuid, HardwareEventKind, Metric, Mib, MigInstance,
     Minor, Peaks, Pid, Share, UnixMs, Vendor,
@@ -162,6 +163,9 @@ pub struct CardDetails {
     /// How often each code has come since the daemon started.
     pub xid_counts: BTreeMap<i64, u64>,
     pub agreement: Agreement,
+    /// The traffic with other GPUs, over NVLink or xGMI.
+    pub peer_traffic: Option<Traffic>,
+    pub pcie_traffic: Option<Traffic>,
 }
 
 impl CardDetails {

@@ -41,6 +41,8 @@ pub struct Sample {
     /// The time whose energy comes from power readings, because the counter was missing or wrong.
     pub energy_gauge: Millis,
     pub peaks: Peaks,
+    /// True if the node also ran a job that has no GPU. It is set only beside the node's metrics.
+    pub has_job_without_gpus: bool,
 }
 
 /// The subject of a series of samples: a whole device, or one job's processes on a shared device.

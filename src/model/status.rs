@@ -136,13 +136,14 @@ pub struct Activity {
     pub graphics: Option<f64>,
     pub sm: Option<f64>,
     pub tensor: Option<f64>,
+    pub flops: Option<f64>,
 }
 
 impl Activity {
     pub fn of(percent: impl Fn(Metric) -> Option<f64>) -> Self {
         let [memory, graphics, sm, tensor] =
-            [Metric::MemoryActivity, Metric::Graphics, Metric::Sm, Metric::Tensor].map(percent);
-        Self { memory, graphics, sm, tensor }
+            [Metric::MemoryActivity, Metric::Graphics, Metric::Sm, Metric::Tensor].map(&percent);
+        Self { memory, graphics, sm, tensor, flops: percent(Metric::Flops) }
     }
 }
 

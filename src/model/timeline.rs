@@ -1,6 +1,6 @@
 //! A device's readings over time.
 
-use super::{Celsius, Device, Mib, Millis, PerMetric, Span, UnixMs};
+use super::{Celsius, Device, Metric, Mib, Millis, PerMetric, Span, UnixMs};
 
 /// A device's readings over the equal steps of a window.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,13 +26,21 @@ pub enum TimelineMetrics {
 /// The readings of one step of a [`Timeline`].
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct TimelineStep {
-    /// The mean of each metric, in percent, or in watts for power.
+    /// The mean of each metric, in the unit of [`super::MetricUnit::to_shown`].
     pub means: PerMetric<Option<f64>>,
     /// The highest temperature in the step.
     pub temperature: Option<Celsius>,
 }
 
 impl Timeline {
+    /// Returns a metric's mean in one step.
+    pub fn mean(&self, step: usize, metric: Metric) -> Option<f64> {
+        match metric {
+            Metric::Utilization => *self.utilization.get(step)?,
+            _ => self.steps.get(step)?.means[metric],
+        }
+    }
+
     /// Returns the utilization of each step, with the time at the middle of the step.
     pub fn points(&self) -> Vec<(UnixMs, Option<f64>)> {
         let halves = 2 * self.utilization.len() as i64;

@@ -2,14 +2,14 @@
 
 use std::ops::{AddAssign, Neg};
 
-use super::{Metric, MetricUnit, Millis, PerMetric};
+use super::{Metric, MetricUnit, Mib, Millis, PerMetric};
 
 /// A metric that is summed over the GPU time for which it is known.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Integral {
     /// The GPU time for which the metric is known.
     pub over: Millis,
-    /// The sum, in GPU-milliseconds of activity. For power it is in tenths of a joule.
+    /// The sum, in GPU-milliseconds of activity. [`MetricUnit`] gives the other units.
     pub amount: i64,
 }
 
@@ -87,6 +87,16 @@ impl Usage {
         self.known(metric).map(|sum| Millis(sum.amount))
     }
 
+    /// Returns the data that was sent and received over some links.
+    pub fn data(&self, metric: Metric) -> Option<Mib> {
+        self.known(metric).map(|sum| Mib(sum.amount))
+    }
+
+    pub fn infiniband_errors(&self) -> Option<i64> {
+        let sum = self.known(Metric::InfinibandErrors)?;
+        Some((sum.amount as f64 / MetricUnit::ONE_EVENT).round() as i64)
+    }
+
     pub fn joules(&self) -> Option<f64> {
         self.known(Metric::Power).map(|sum| sum.amount as f64 / 10.0)
     }
@@ -96,13 +106,14 @@ impl Usage {
         self.mean(Metric::Power)
     }
 
-    /// Returns a metric's mean over the time for which it is known, in percent or in watts.
+    /// Returns a metric's mean over the time for which it is known, in the unit of
+    /// [`MetricUnit::to_shown`].
     pub fn mean(&self, metric: Metric) -> Option<f64> {
         match metric.spec().unit {
             MetricUnit::Activity => self.percent(metric),
-            MetricUnit::Power => {
-                self.known(metric).map(|sum| sum.amount as f64 / 10.0 / sum.over.as_seconds())
-            }
+            unit => self
+                .known(metric)
+                .map(|sum| unit.to_shown(sum.amount as f64) / sum.over.as_seconds()),
         }
     }
 

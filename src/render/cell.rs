@@ -34,6 +34,7 @@ pub enum Cell {
     /// A sum of GPU time where nothing was measured. It is 0 in JSON and CSV, and `-` in a table.
     NoGpuTime,
     Memory(Mib),
+    MibPerSecond(f64),
     Joules(f64),
     Watts(f64),
     Temperature(Celsius),
@@ -152,7 +153,9 @@ impl Cell {
             }
             Self::Flag(flag) => (*flag).into(),
             Self::Fraction(value) | Self::Joules(value) | Self::Money(value) => number(*value),
-            Self::Percent(value) | Self::Watts(value) => number((value * 1000.0).round() / 1000.0),
+            Self::Percent(value) | Self::Watts(value) | Self::MibPerSecond(value) => {
+                number((value * 1000.0).round() / 1000.0)
+            }
             Self::Duration(time) | Self::Minutes(time) | Self::GpuTime(time) => {
                 number(time.as_seconds())
             }
@@ -252,6 +255,9 @@ impl Cell {
             Self::NoGpuTime => "-".to_owned(),
             Self::Memory(memory) => Unit::for_memory(*memory).format(memory.0 as f64),
             Self::Joules(joules) => Unit::for_energy(*joules).format(*joules),
+            Self::MibPerSecond(rate) => {
+                format!("{}/s", Unit::for_memory(Mib(*rate as i64)).format(*rate))
+            }
             Self::Watts(watts) => format!("{watts:.0}W"),
             Self::Temperature(degrees) => format!("{degrees}C"),
             Self::Instant(at) => zone.local(*at).format("%Y-%m-%d %H:%M").to_string(),

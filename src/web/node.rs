@@ -25,23 +25,30 @@ type ValueAtStep = fn(&Timeline, usize) -> Option<f64>;
 /// Each chart's title, its unit, and how to read its value.
 const PANELS: &[(&str, &str, ValueAtStep)] = &[
     ("Utilization", "%", |line, step| line.utilization[step]),
-    ("SM activity", "%", |line, step| mean(line, step, Metric::Sm)),
-    ("Tensor activity", "%", |line, step| mean(line, step, Metric::Tensor)),
-    ("Graphics engine activity", "%", |line, step| mean(line, step, Metric::Graphics)),
-    ("Memory copy utilization", "%", |line, step| mean(line, step, Metric::MemoryActivity)),
+    ("SM activity", "%", |line, step| line.mean(step, Metric::Sm)),
+    ("Tensor activity", "%", |line, step| line.mean(step, Metric::Tensor)),
+    ("FLOP utilization", "%", |line, step| line.mean(step, Metric::Flops)),
+    ("Graphics engine activity", "%", |line, step| line.mean(step, Metric::Graphics)),
+    ("Memory copy utilization", "%", |line, step| line.mean(step, Metric::MemoryActivity)),
     ("Memory used", "G", |line, step| Some(line.memory.get(step).copied()??.0 as f64 / 1024.0)),
     ("Memory not used", "G", |line, step| {
         Some((line.device.memory?.0 - line.memory.get(step).copied()??.0) as f64 / 1024.0)
     }),
-    ("Power", "W", |line, step| mean(line, step, Metric::Power)),
+    ("Power", "W", |line, step| line.mean(step, Metric::Power)),
     ("Temperature", "C", |line, step| Some(line.steps.get(step)?.temperature?.0 as f64)),
-    ("Slowed by the power cap", "%", |line, step| mean(line, step, Metric::PowerThrottle)),
-    ("Slowed by heat", "%", |line, step| mean(line, step, Metric::ThermalThrottle)),
-    ("Hardware slowdown", "%", |line, step| mean(line, step, Metric::HardwareSlowdown)),
+    ("Slowed by the power cap", "%", |line, step| line.mean(step, Metric::PowerThrottle)),
+    ("Slowed by heat", "%", |line, step| line.mean(step, Metric::ThermalThrottle)),
+    ("Hardware slowdown", "%", |line, step| line.mean(step, Metric::HardwareSlowdown)),
+    ("Traffic with other GPUs", "G/s", |line, step| gib(line, step, Metric::PeerTraffic)),
+    ("PCIe traffic", "G/s", |line, step| gib(line, step, Metric::PcieTraffic)),
+    ("InfiniBand traffic of the node", "G/s", |line, step| {
+        gib(line, step, Metric::InfinibandTraffic)
+    }),
+    ("InfiniBand errors of the node", "/h", |line, step| line.mean(step, Metric::InfinibandErrors)),
 ];
 
-fn mean(line: &Timeline, step: usize, metric: Metric) -> Option<f64> {
-    line.steps.get(step)?.means[metric]
+fn gib(line: &Timeline, step: usize, metric: Metric) -> Option<f64> {
+    Some(line.mean(step, metric)? / 1024.0)
 }
 
 /// Adds a chart for each reading that was measured, and names the readings that were not.

@@ -10,11 +10,12 @@ mod outside_use;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::node_metrics;
 use super::sum::{ExactGpuTime, UsageSum, overlapping};
 use crate::model::{
-    Capacity, Device, DeviceId, Hold, Metric, Millis, Peaks, RawJobId, Record, RecordId,
-    RecordedProcess, Sample, Series, SeriesKey, Share, SlurmIndex, Span, Uid, UnixMs, Uptime,
-    Usage,
+    Capacity, Device, DeviceId, Hold, Metric, MetricScope, MetricUnit, Millis, Peaks, RawJobId,
+    Record, RecordId, RecordedProcess, Sample, Series, SeriesKey, Share, SlurmIndex, Span, Uid,
+    UnixMs, Uptime, Usage,
 };
 
 /// A hold, with the time that its run lasted.
@@ -313,7 +314,18 @@ impl<'a> RunningTotals<'a> {
         let job = if access == DeviceAccess::Shared { Some(hold_span.job) } else { None };
         let device_samples = self.samples(SeriesKey { device: device.id, job }, span);
         let card_samples = self.samples(card.id.into(), span);
+        let node_samples = node_metrics::samples_of_hold(
+            hold_span,
+            &self.node.hold_spans,
+            &self.node.series,
+            span,
+        );
         let sum = self.allocate(span, hold_span, share, model(card));
+        for sample in node_samples {
+            for metric in Metric::of_scope(MetricScope::Node) {
+                sum.add(sample, span, share, metric, |value| value);
+            }
+        }
         // A hold on a part of a card has been marked already.
         if card.has_shared_power && hold_span.hold.share == Some(Share::WHOLE) {
             sum.estimated.add(span.len(), share);
@@ -330,8 +342,10 @@ impl<'a> RunningTotals<'a> {
             if is_inside_hold { Some(sample.peaks) } else { None }
         };
         for sample in device_samples {
-            for metric in Metric::ALL.iter().filter(|metric| !metric.is_of_card()) {
-                sum.add(sample, span, share, *metric, |value| (value * scale).min(1000.0));
+            for metric in Metric::of_scope(MetricScope::Device) {
+                let is_activity = metric.spec().unit == MetricUnit::Activity;
+                let max = if is_activity { 1000.0 } else { f64::INFINITY };
+                sum.add(sample, span, share, metric, |value| (value * scale).min(max));
             }
             // A part of a card has no power reading of its own, which the rule for stalls needs.
             if share == Share::WHOLE && hold_span.hold.share == Some(share) {
@@ -340,8 +354,8 @@ impl<'a> RunningTotals<'a> {
             sum.peaks.memory = sum.peaks.memory.max(peaks(sample).and_then(|peaks| peaks.memory));
         }
         for sample in card_samples {
-            for metric in Metric::ALL.iter().filter(|metric| metric.is_of_card()) {
-                sum.add(sample, span, share, *metric, |value| value);
+            for metric in Metric::of_scope(MetricScope::Card) {
+                sum.add(sample, span, share, metric, |value| value);
             }
             sum.peaks.temperature =
                 sum.peaks.temperature.max(peaks(sample).and_then(|peaks| peaks.temperature));

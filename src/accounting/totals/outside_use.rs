@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::{DeviceOnCard, HeldDevices, HoldSpan, OutsideUser, RunningTotals, model};
-use crate::model::{Device, Mean, Metric, Millis, RecordedProcess, Sample, Share, Span};
+use crate::model::{
+    Device, Mean, Metric, MetricScope, Millis, RecordedProcess, Sample, Share, Span,
+};
 
 /// A driver sample that crosses the start or end of a hold shows a little of the job's work outside
 /// the hold.
@@ -48,7 +50,9 @@ impl RunningTotals<'_> {
             let sum = self.outside.entry(user).or_default();
             sum.allocated.add(span.len(), share_per_user);
             for sample in &samples {
-                for metric in Metric::ALL {
+                for metric in
+                    Metric::ALL.iter().filter(|metric| metric.spec().scope != MetricScope::Node)
+                {
                     sum.add(sample, span, share_per_user, *metric, |value| value);
                 }
             }

@@ -33,7 +33,7 @@ use super::workers::slurm_poller::{PollRequest, PollResult};
 use crate::accounting::run_evidence::RunEvidence;
 use crate::accounting::timekeeper::Timekeeper;
 use crate::config::Config;
-use crate::gpu::{DcgmReader, PollReason, Round};
+use crate::gpu::{DcgmReader, PollReason, Round, add_flop_utilization};
 use crate::model::hardware::InfinibandPort;
 use crate::model::{BootMs, HookKind, Millis, SlurmSettings, Span, Stamp, UnixMs};
 use crate::query::service::DaemonState;
@@ -317,6 +317,9 @@ impl Engine {
         let mut round = if self.is_released { Round::default() } else { self.gpus.poll(reason) };
         self.recorder.faults.set_released(self.is_released);
         self.dcgm.add_readings(&mut round);
+        for card in &mut round.cards {
+            add_flop_utilization(card, &self.config.gpu.tensor_clock_mhz);
+        }
         self.infiniband.clone_from(&round.infiniband);
         round
     }

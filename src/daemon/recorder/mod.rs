@@ -376,10 +376,16 @@ impl Recorder {
         self.samples_stale_from = self.samples_stale_from.min(since_last_poll.start);
     }
 
-    /// Reads the CPU time and RAM of each open run.
+    /// Reads the CPU time and RAM of each open run, and notes whether other jobs are on the node.
     pub fn scan_host(&mut self, now: UnixMs) {
         if self.reconciler.runs().any(RunEvidence::is_open) {
-            self.reconciler.host_use(&self.processes.host_use(), now);
+            let jobs = self.processes.host_use();
+            self.reconciler.host_use(&jobs, now);
+            let has_gpus =
+                |job: &RawJobId| self.reconciler.runs().any(|run| run.job.raw_id == *job);
+            if !jobs.keys().all(has_gpus) {
+                self.readings.add_job_without_gpus(now);
+            }
         }
     }
 

@@ -175,6 +175,7 @@ impl Card {
         self.details.add_throttled_time(&throttling);
         card.means.extend(throttling);
         card.means.extend(power);
+        card.means.extend(self.peer_traffic(&counters));
         if !is_asleep {
             let file = self.temperature_file.as_deref();
             card.instant.temperature = file.and_then(|file| self.folder.temperature(file));
@@ -326,6 +327,17 @@ impl Card {
             readings.iter_mut().for_each(|reading| reading.means.clear());
         }
         (DeviceReading::empty(self.identity.clone()), readings)
+    }
+
+    /// The rates stay among the details until a poll has new ones.
+    fn peer_traffic(&mut self, counters: &CounterOutcome) -> Option<IntervalMean> {
+        let measured = match counters {
+            CounterOutcome::Grown(growth) => growth.peer_traffic(),
+            CounterOutcome::TooSoon => return None,
+            _ => None,
+        };
+        self.details.peer_traffic = measured.map(|(traffic, _)| traffic);
+        measured.map(|(_, mean)| mean)
     }
 
     fn fits(&self, used: Mib) -> bool {

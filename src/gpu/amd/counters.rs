@@ -1,8 +1,10 @@
 //! Turns two readings of a card's metrics table into means over the time between them.
 
-use super::table::{MetricsTable, Total};
+use super::table::{MetricsTable, Total, XgmiTotals};
 use super::topology::KfdNode;
 use crate::gpu::counter::MAX_INTERVAL;
+use crate::gpu::traffic;
+use crate::model::hardware::Traffic;
 use crate::model::{BootMs, IntervalMean, Metric, Millis};
 
 /// In table 1.3, no source confirms the scale of the busy counters.
@@ -85,6 +87,13 @@ fn growth(earlier: Option<Total>, later: Option<Total>) -> Option<f64> {
     Some(later?.growth_since(earlier?) as f64)
 }
 
+/// A link that is in neither table does not exist. One that is in only one makes the sum unknown.
+fn xgmi_bytes(earlier: XgmiTotals, later: XgmiTotals) -> Option<f64> {
+    let mut links = earlier.into_iter().zip(later).filter(|link| *link != (None, None)).peekable();
+    links.peek()?;
+    links.map(|(earlier, later)| Some(1024.0 * growth(earlier, later)?)).sum()
+}
+
 impl Growth {
     fn between(earlier: TableReading, later: TableReading) -> Option<Self> {
         let firmware_time = growth(earlier.table.firmware_time, later.table.firmware_time);
@@ -133,6 +142,14 @@ impl Growth {
         }
         let value = sum / f64::from(node.dies);
         Some(IntervalMean { value, ..self.mean(Metric::Utilization, 0.0)? })
+    }
+
+    /// Gives the traffic over all xGMI links: as rates, and as the mean that is stored.
+    pub fn peer_traffic(&self) -> Option<(Traffic, IntervalMean)> {
+        let sent = xgmi_bytes(self.earlier.xgmi_written, self.later.xgmi_written)?;
+        let received = xgmi_bytes(self.earlier.xgmi_read, self.later.xgmi_read)?;
+        let traffic = traffic::of_bytes([sent, received], self.to - self.from)?;
+        Some((traffic, traffic.to_mean(Metric::PeerTraffic, self.from, self.to)))
     }
 
     /// Gives the part of the time in which the card was slowed, for each cause that is known.

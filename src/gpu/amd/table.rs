@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 /// A partition's entry has room for this many dies, and a table for this many partitions.
 const MAX_DIES: usize = 8;
+const XGMI_LINKS: usize = 8;
 
 /// A counter, which starts again from 0 when it has used up its bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +28,8 @@ fn all_ones(bits: u32) -> u64 {
     u64::MAX >> (u64::BITS - bits)
 }
 
+pub type XgmiTotals = [Option<Total>; XGMI_LINKS];
+
 /// Each field is None if the version lacks it, or the firmware marks it as unknown.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct MetricsTable {
@@ -43,6 +46,9 @@ pub struct MetricsTable {
     pub firmware_time: Option<Total>,
     pub throttled: ThrottledTicks,
     pub busy_by_die: BusyByDie,
+    /// These two have the KiB that have crossed each link to another GPU.
+    pub xgmi_read: XgmiTotals,
+    pub xgmi_written: XgmiTotals,
 }
 
 /// The ticks in which the card was slowed, by cause.
@@ -104,6 +110,8 @@ struct FixedLayout {
     /// The five counters of throttling come right after this one.
     ticks: Option<usize>,
     dies: Option<DieOffsets>,
+    /// The data written over each link comes right after the data read.
+    xgmi: Option<usize>,
 }
 
 struct DieOffsets {
@@ -112,7 +120,8 @@ struct DieOffsets {
 }
 
 fn fixed_layout(revision: u8) -> Option<FixedLayout> {
-    let early = |size, energy, busy, firmware_time| FixedLayout {
+    let early = |size, energy, busy, firmware_time, xgmi| FixedLayout {
+        xgmi,
         size,
         energy,
         busy,
@@ -126,12 +135,12 @@ fn fixed_layout(revision: u8) -> Option<FixedLayout> {
         ..layout
     };
     Some(match revision {
-        3 => early(120, 24, 80, 96),
-        4 => early(288, 24, 56, 232),
-        5 => early(360, 88, 120, 304),
-        6 => with_ticks(early(1664, 16, 68, 256), 32, 416, 168),
-        7 => with_ticks(early(2208, 24, 76, 288), 40, 448, 232),
-        8 => with_ticks(early(3872, 24, 76, 288), 40, 464, 440),
+        3 => early(120, 24, 80, 96, None),
+        4 => early(288, 24, 56, 232, Some(104)),
+        5 => early(360, 88, 120, 304, Some(176)),
+        6 => with_ticks(early(1664, 16, 68, 256, Some(128)), 32, 416, 168),
+        7 => with_ticks(early(2208, 24, 76, 288, Some(136)), 40, 448, 232),
+        8 => with_ticks(early(3872, 24, 76, 288, Some(136)), 40, 464, 440),
         _ => return None,
     })
 }
@@ -178,6 +187,8 @@ fn decode_fixed(table: &[u8], layout: &FixedLayout) -> MetricsTable {
         firmware_time: u64_at(layout.firmware_time),
         throttled: ThrottledTicks::from_position(|nth| u32_at(layout.ticks? + 4 * (nth + 1))),
         busy_by_die,
+        xgmi_read: std::array::from_fn(|link| u64_at(layout.xgmi? + 8 * link)),
+        xgmi_written: std::array::from_fn(|link| u64_at(layout.xgmi? + 8 * (XGMI_LINKS + link))),
         ..MetricsTable::default()
     }
 }
@@ -189,6 +200,8 @@ mod id {
     pub const FIRST_THROTTLE: usize = 10;
     pub const BUSY: usize = 20;
     pub const MEMORY_BUSY: usize = 21;
+    pub const XGMI_READ: usize = 29;
+    pub const XGMI_WRITTEN: usize = 30;
     pub const FIRMWARE_TIME: usize = 32;
     pub const BUSY_BY_DIE: usize = 43;
 }
@@ -210,7 +223,11 @@ fn decode_tagged(table: &[u8]) -> Option<MetricsTable> {
         rest = after_values;
     }
     let single = |id: usize| *entries.get(&id)?.first()?;
+    // Some cards give a single value in place of the list, and its unit is not known.
+    let links = |id: usize| XgmiTotals::try_from(entries.get(&id)?.as_slice()).ok();
     Some(MetricsTable {
+        xgmi_read: links(id::XGMI_READ).unwrap_or_default(),
+        xgmi_written: links(id::XGMI_WRITTEN).unwrap_or_default(),
         energy: single(id::ENERGY),
         busy: single(id::BUSY),
         memory_busy: single(id::MEMORY_BUSY),

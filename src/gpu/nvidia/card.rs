@@ -15,6 +15,7 @@ use super::ffi::{Field, MAX_COUNTER};
 use super::gpm::GpmMeter;
 use super::ring::RingReading;
 use super::throttle::{self, ThrottleMeter, ThrottleTotals};
+use super::traffic::{self, CardTraffic, TrafficCounters};
 use super::utilization::{GpmReading, UtilizationMeter, UtilizationSources};
 use super::xids::CardsByHandle;
 use super::{device, ffi, hardware};
@@ -48,6 +49,7 @@ pub struct Card<'a> {
     gpm: GpmMeter<'a>,
     energy: EnergyMeter,
     throttling: ThrottleMeter,
+    traffic: TrafficCounters,
     last_watts: Option<f64>,
     /// Each MIG instance's total of uncorrected ECC errors at the last poll.
     pub instance_ecc_totals: Vec<(GpuUuid, Option<u64>)>,
@@ -149,6 +151,7 @@ impl<'a> Card<'a> {
                 since,
             ),
             throttling: ThrottleMeter::default(),
+            traffic: TrafficCounters::default(),
             last_watts: None,
             instance_ecc_totals: Vec::new(),
             last_process_sample: 0,
@@ -208,7 +211,16 @@ impl<'a> Card<'a> {
             Err(_) => (self.read_whole_card(&mut gauges), None),
         };
         card.instant.temperature = self.temperature();
-        card.means.extend(self.throttling(&power, &gauges));
+        let is_split = matches!(is_in_mig_mode, Ok(true));
+        if is_split {
+            self.add_traffic(&mut card, CardTraffic::default());
+        }
+        let reads_traffic = plan.reads_traffic && self.has_gpm != Some(true) && !is_split;
+        let (throttle_totals, traffic) = self.read_counters(reads_traffic);
+        if let Some(traffic) = traffic {
+            self.add_traffic(&mut card, traffic);
+        }
+        card.means.extend(self.throttling(throttle_totals, &power, &gauges));
         card.means.extend(power);
         self.read_details();
         if let Ok(is_in_mig_mode) = is_in_mig_mode
@@ -296,7 +308,9 @@ impl<'a> Card<'a> {
         if self.gpm.is_too_soon(&self.identity) {
             gpm = GpmReading::Later;
         } else if self.has_gpm == Some(true) {
-            reading.means = self.gpm.means(self.nvml, &self.device, &self.identity, &self.calls);
+            let means = self.gpm.means(self.nvml, &self.device, &self.identity, &self.calls);
+            reading.means = means.activity;
+            self.add_traffic(&mut reading, means.traffic);
         }
         if let Some(mean) = reading.means.iter().find(|mean| mean.metric == Metric::Graphics) {
             gpm = GpmReading::Graphics(*mean);
@@ -320,6 +334,9 @@ impl<'a> Card<'a> {
             wrong != Some(ReadingSource::Gpm)
                 && !(lacks_graphics && mean.metric == Metric::Graphics)
         });
+        if wrong == Some(ReadingSource::Gpm) {
+            self.add_traffic(&mut reading, CardTraffic::default());
+        }
         reading.means.extend(utilization);
         reading.means.extend(memory_activity);
         if wrong != Some(ReadingSource::Gauge) {
@@ -409,7 +426,8 @@ impl<'a> Card<'a> {
         if reading.is_part_of_instance {
             device::keep_own_memory(&mut reading);
         } else if self.has_gpm == Some(true) && !self.gpm.is_too_soon(&reading.identity) {
-            reading.means = self.gpm.means(self.nvml, &self.device, &reading.identity, &self.calls);
+            reading.means =
+                self.gpm.means(self.nvml, &self.device, &reading.identity, &self.calls).activity;
         }
         // Only some drivers count errors by instance, so a failure is no fault.
         let call = || {
@@ -424,15 +442,33 @@ impl<'a> Card<'a> {
         Ok(reading)
     }
 
-    fn throttle_totals(&self) -> ThrottleTotals {
-        let ids = throttle::field_ids(self.details.driver.as_deref());
-        let fields: Vec<Field> = ids.iter().copied().map(Field::of_card).collect();
-        let call = || ffi::field_values(self.nvml, &self.device, &fields);
-        ThrottleTotals::from_fields(&self.calls.make(Call::Fields, call).unwrap_or_default())
+    /// The rates stay among the details until the next reading of the traffic.
+    fn add_traffic(&mut self, reading: &mut DeviceReading, traffic: CardTraffic) {
+        self.details.peer_traffic = traffic.nvlink;
+        self.details.pcie_traffic = traffic.pcie;
+        reading.means.extend(traffic.means);
     }
 
-    fn throttling(&mut self, power: &[IntervalMean], gauges: &Gauges) -> Vec<IntervalMean> {
-        let totals = self.throttle_totals();
+    /// All the counters are read in one call, because each call must wait for its turn.
+    fn read_counters(&mut self, reads_traffic: bool) -> (ThrottleTotals, Option<CardTraffic>) {
+        let ids = throttle::field_ids(self.details.driver.as_deref());
+        let mut fields: Vec<Field> = ids.iter().copied().map(Field::of_card).collect();
+        if reads_traffic {
+            fields.extend(traffic::FIELDS);
+        }
+        let call = || ffi::field_values(self.nvml, &self.device, &fields);
+        let values = self.calls.make(Call::Fields, call).unwrap_or_default();
+        let (throttled, carried) = values.split_at_checked(ids.len()).unwrap_or_default();
+        let traffic = reads_traffic.then(|| self.traffic.advance(clock::boot(), carried));
+        (ThrottleTotals::from_fields(throttled), traffic)
+    }
+
+    fn throttling(
+        &mut self,
+        totals: ThrottleTotals,
+        power: &[IntervalMean],
+        gauges: &Gauges,
+    ) -> Vec<IntervalMean> {
         self.details.throttled_nanoseconds = [totals.power_cap, totals.heat];
 
         // The energy counter moves in steps, so a mean over a short time can show any power.

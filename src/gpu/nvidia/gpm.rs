@@ -7,7 +7,9 @@ use nvml_wrapper::enums::gpm::GpmMetricId;
 use nvml_wrapper::{Device, GpmSample, Nvml, gpm};
 
 use super::calls::{Call, Calls};
+use super::traffic::CardTraffic;
 use crate::gpu::counter::MAX_INTERVAL;
+use crate::gpu::traffic;
 use crate::model::{BootMs, DeviceIdentity, GpuUuid, IntervalMean, Metric, Millis};
 use crate::sys::clock;
 
@@ -23,6 +25,19 @@ const INSTANCE_METRICS: [(GpmMetricId, Metric); 2] = [
     (GpmMetricId::GraphicsUtil, Metric::Utilization),
     (GpmMetricId::DramBwUtil, Metric::MemoryActivity),
 ];
+/// Only a whole card has these. They are in MiB/s.
+const TRAFFIC_METRICS: [GpmMetricId; 4] = [
+    GpmMetricId::NvlinkTotalTxPerSec,
+    GpmMetricId::NvlinkTotalRxPerSec,
+    GpmMetricId::PcieTxPerSec,
+    GpmMetricId::PcieRxPerSec,
+];
+
+#[derive(Default)]
+pub struct GpmMeans {
+    pub activity: Vec<IntervalMean>,
+    pub traffic: CardTraffic,
+}
 
 /// Each device's last sample, by UUID, since instance ids are used again after a change of layout.
 #[derive(Default)]
@@ -44,12 +59,15 @@ impl<'a> GpmMeter<'a> {
         card: &Device<'a>,
         device: &DeviceIdentity,
         calls: &Calls,
-    ) -> Vec<IntervalMean> {
+    ) -> GpmMeans {
         let mut wanted = CARD_METRICS.to_vec();
         if device.instance.is_some() {
             wanted.extend(INSTANCE_METRICS);
         }
-        let ids: Vec<GpmMetricId> = wanted.iter().map(|(id, _)| *id).collect();
+        let mut ids: Vec<GpmMetricId> = wanted.iter().map(|(id, _)| *id).collect();
+        if device.instance.is_none() {
+            ids.extend(TRAFFIC_METRICS);
+        }
         let read = || {
             let sample = match device.instance {
                 Some(instance) => card.gpm_mig_sample(instance.gpu)?,
@@ -64,7 +82,12 @@ impl<'a> GpmMeter<'a> {
             self.0.insert(device.uuid.clone(), (to, sample));
             results.transpose()
         };
-        let Ok(Some((from, to, results))) = calls.make(Call::Gpm, read) else { return Vec::new() };
+        let Ok(Some((from, to, results))) = calls.make(Call::Gpm, read) else {
+            return GpmMeans::default();
+        };
+        let value = |position: usize| Some(results.get(position)?.as_ref().ok()?.value);
+        let link = |first: usize| Some((from, traffic::checked(value(first)?, value(first + 1)?)?));
+        let traffic = CardTraffic::until(to, link(wanted.len()), link(wanted.len() + 2));
         let mut means = Vec::new();
         for (result, (_, metric)) in results.into_iter().zip(wanted) {
             let Some(percent) =
@@ -84,6 +107,6 @@ impl<'a> GpmMeter<'a> {
                 calls.note_impossible(Call::Gpm);
             }
         }
-        means
+        GpmMeans { activity: means, traffic }
     }
 }

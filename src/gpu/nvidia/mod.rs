@@ -13,5 +13,6 @@ pub mod ring;
 pub mod ring_clock;
 pub mod smi;
 pub mod throttle;
+pub mod traffic;
 pub mod utilization;
 pub mod xids;

@@ -93,6 +93,10 @@ fn signal(metric: Metric) -> Option<Signal> {
         // These two have rules of their own.
         Metric::Utilization | Metric::Power => None,
         Metric::PowerThrottle | Metric::ThermalThrottle | Metric::HardwareSlowdown => None,
+        // These add nothing to tensor activity and memory activity.
+        Metric::Flops | Metric::PeerTraffic | Metric::PcieTraffic => None,
+        // These are the node's, and say nothing of one GPU.
+        Metric::InfinibandTraffic | Metric::InfinibandErrors => None,
     }
 }
 

@@ -1,4 +1,4 @@
-//! The series of traffic, and of the present state of memory and links.
+//! The series of FLOP utilization, of traffic, and of the present state of memory and links.
 
 use super::labels;
 use super::prometheus::{Exposition, Labelled, MetricType};
@@ -13,11 +13,19 @@ pub fn write(
     ports: &[InfinibandPort],
     counters: &DaemonCounters,
 ) {
+    text.gauge(
+        "sgpu_gpu_flop_utilization_ratio",
+        "The part of the tensor cores' peak rate that is used, from 0 to 1",
+        entities.iter().filter_map(|(labels, entity)| {
+            Some((labels, (entity.gpu.activity.flops? * 100.0).round() / 10_000.0))
+        }),
+    );
     let cards: Vec<(&str, &GpuStatus)> = entities
         .iter()
         .filter(|(_, entity)| entity.gpu.instance.is_none())
         .map(|(labels, entity)| (labels.as_str(), entity.card))
         .collect();
+    card_traffic(text, &cards);
     card_states(text, &cards);
 
     let port_labels: Vec<String> = ports.iter().map(|port| of_port(port, counters)).collect();
@@ -53,6 +61,19 @@ fn by_direction(links: Vec<(&str, Traffic)>) -> impl Iterator<Item = (String, f6
 fn error_total(text: &mut Exposition, name: &str, help: &str, counts: Vec<(&str, ErrorCount)>) {
     let totals = counts.into_iter().map(|(labels, count)| (labels, count.total));
     text.family(name, MetricType::Counter, help, totals);
+}
+
+fn card_traffic(text: &mut Exposition, cards: &[(&str, &GpuStatus)]) {
+    text.gauge(
+        "sgpu_gpu_peer_bytes_per_second",
+        "The card's traffic with other GPUs, over NVLink or xGMI",
+        by_direction(known(cards, |card| card.details.peer_traffic)),
+    );
+    text.gauge(
+        "sgpu_gpu_pcie_bytes_per_second",
+        "The card's traffic over PCIe",
+        by_direction(known(cards, |card| card.details.pcie_traffic)),
+    );
 }
 
 fn card_states(text: &mut Exposition, cards: &[(&str, &GpuStatus)]) {

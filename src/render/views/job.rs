@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use serde_json::{Value, json};
 
 use super::history::{self, HistoryLine};
+use super::links;
 use super::usage::{self, HasUsage};
 use crate::model::{
     ContainerName, Device, Finding, HardwareEvent, HardwareEventKind, HoldDetail, JobState,
@@ -242,6 +243,15 @@ pub fn facts(run: &Run, zone: Zone) -> (String, Vec<(&'static str, String)>) {
         ("{} used", "cpu_percent"),
         ("{} of CPU time", "cpu_seconds"),
     ]);
+    let gpu_traffic = parts(&[
+        ("{} per GPU with other GPUs", "peer_traffic_mib_per_second"),
+        ("{} per GPU over PCIe", "pcie_traffic_mib_per_second"),
+    ]);
+    let network = parts(&[
+        ("{} per node over InfiniBand", "infiniband_traffic_mib_per_second"),
+        ("{} in all", "infiniband_traffic_mib"),
+        ("link errors: {}", "infiniband_errors"),
+    ]);
     let containers: Vec<String> = run.containers.iter().map(describe_container).collect();
     let facts = [
         ("Owner", owner),
@@ -250,6 +260,9 @@ pub fn facts(run: &Run, zone: Zone) -> (String, Vec<(&'static str, String)>) {
         ("CPUs", cpus),
         ("RAM", parts(&[("{} allocated", "memory_mib"), ("{} at the peak", "ram_peak_mib")])),
         ("GPUs", usage::summary(&run.usage, zone)),
+        ("FLOPs", parts(&[("{} of the tensor cores' peak", "flop_utilization_percent")])),
+        ("Traffic", gpu_traffic),
+        ("Network", network),
         ("Inside", escape_control(&containers.join(", "))),
     ];
     (title, facts.into_iter().filter(|(_, text)| !text.is_empty()).collect())
@@ -373,6 +386,12 @@ fn accuracy_notes(run: &Run, held: &[HeldDevice]) -> Vec<&'static str> {
         notes.push(
             "The GPU's energy counter could not be used for some of the time. For that time, \
              energy is added up from power readings.",
+        );
+    }
+    if links::lacks_some_infiniband(run) {
+        notes.push(
+            "InfiniBand figures cover only a part of this run. They are the node's, and count only \
+             while they are measured and no other job is on the node.",
         );
     }
     if held.iter().any(|held| held.device().is_none()) {

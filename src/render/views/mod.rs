@@ -10,6 +10,7 @@ pub mod history;
 pub mod idle;
 pub mod idle_replay;
 pub mod job;
+mod links;
 pub mod nodes;
 pub mod queue;
 pub mod rejected;

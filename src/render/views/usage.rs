@@ -73,7 +73,7 @@ pub fn columns<R: HasUsage>() -> Vec<Column<R>> {
 /// The columns that were added after the first release. They go at the end of a CSV line, so that
 /// the older columns keep their positions.
 pub fn later_columns<R: HasUsage>() -> Vec<Column<R>> {
-    vec![
+    let mut columns = vec![
         column("hardware_slowdown_gpu_seconds", "HW-SLOWDOWN", |row: &R| {
             row.usage().time(Metric::HardwareSlowdown).map(Cell::GpuTime)
         })
@@ -85,7 +85,9 @@ pub fn later_columns<R: HasUsage>() -> Vec<Column<R>> {
         column("stalled_gpu_seconds", "STALLED", |row| {
             row.usage().stalled_time().map(Cell::GpuTime)
         }),
-    ]
+    ];
+    columns.extend(super::links::columns());
+    columns
 }
 
 pub fn all_columns<R: HasUsage>() -> Vec<Column<R>> {

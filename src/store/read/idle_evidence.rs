@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 
 use crate::model::{
-    DeviceId, EpochId, MappedBy, Mean, Metric, Millis, RecordId, Run, Sample, Span, UnixMs, Usage,
+    DeviceId, EpochId, MappedBy, Mean, Metric, MetricUnit, Millis, RecordId, Run, Sample, Span,
+    UnixMs, Usage,
 };
 use crate::policy::idle::{GpuHistory, KnownNames, OtherWork, gpu_name};
 use crate::store::sql::row::params;
@@ -208,7 +209,8 @@ fn sample_from_sums(span: Span, usage: &Usage) -> Sample {
             // A MIG instance is assigned a part of its card's power, which its neighbours draw too.
             Metric::Power if usage.estimated > Millis::ZERO => None,
             Metric::Power => usage.watts(),
-            _ => usage.percent(metric),
+            _ if metric.spec().unit == MetricUnit::Activity => usage.percent(metric),
+            _ => None,
         };
         let over = unweighted(usage.metrics[metric].over);
         sample.means[metric] = mean.map(|mean| Mean { over, value: (mean * 10.0).ceil() as i64 });

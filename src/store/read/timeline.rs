@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use crate::accounting::node_metrics;
 use crate::accounting::timeline::TimelineBuilder;
 use crate::model::query::Scope;
 use crate::model::{
@@ -74,6 +75,11 @@ impl Store {
             } else {
                 (self.readable_series(id, held)?, Vec::new())
             };
+            let hold_spans = if is_coarse || metrics != TimelineMetrics::All {
+                Vec::new()
+            } else {
+                self.node_facts_without_samples(epoch, held)?.hold_spans
+            };
             for ((hold, _), slot) in self.holds(id, record)?.into_iter().zip(0..) {
                 let Some(device) = devices.iter().find(|device| Some(device.id) == hold.device)
                 else {
@@ -85,7 +91,13 @@ impl Store {
                 let scale = shards.map_or(1.0, |share| device.share.fraction() / share.fraction());
                 let mut steps = TimelineBuilder::new(window, steps, metrics);
                 for sample in series.get(&key).into_iter().flatten() {
-                    steps.add_sample(sample, held, scale);
+                    steps.add_sample(&node_metrics::without(sample), held, scale);
+                }
+                for own in hold_spans.iter().filter(|own| (own.record, own.slot) == (record, slot))
+                {
+                    for sample in node_metrics::samples_of_hold(own, &hold_spans, &series, held) {
+                        steps.add_sample(&node_metrics::only(sample), held, 1.0);
+                    }
                 }
                 for row in ledger.iter().filter(|row| row.slot == slot) {
                     steps.add_usage(row.quarter().within(span), &row.usage, row.peaks);

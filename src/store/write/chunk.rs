@@ -9,7 +9,9 @@
 use anyhow::{Context, Result, bail, ensure};
 use integer_encoding::{VarInt, VarIntReader};
 
-use crate::model::{Celsius, Mean, Metric, Mib, Millis, Sample, Span, UnixMs};
+use crate::model::{
+    Celsius, Mean, Metric, MetricUnit, Mib, Millis, Sample, Span, TRAFFIC_BITS, UnixMs,
+};
 
 const PLAIN: u8 = 0;
 const ZSTD: u8 = 1;
@@ -25,6 +27,7 @@ const GAUGE: usize = 3;
 const MEMORY: usize = 4;
 const TEMPERATURE: usize = 5;
 const ENERGY_GAUGE: usize = 6;
+const JOB_WITHOUT_GPUS: usize = 15;
 /// From this id on, each metric has two columns: its mean, and the time for which it is unknown.
 const METRICS: usize = 16;
 const COLUMNS: usize = METRICS + 2 * Metric::ALL.len();
@@ -43,6 +46,36 @@ fn gcd(a: u64, b: u64) -> u64 {
     if b == 0 { a } else { gcd(b, a % b) }
 }
 
+/// Each doubling of a rate of traffic has this many possible values.
+const RATES_PER_DOUBLING: i64 = 1 << (TRAFFIC_BITS - 1);
+
+/// Two kinds of mean are stored in a form that changes less from one sample to the next. A rate of
+/// traffic is stored as its position among the values that [`MetricUnit::round`] can give. FLOP
+/// utilization is stored as its difference from tensor activity, which it follows.
+fn to_stored(metric: Metric, value: i64, sample: &Sample) -> i64 {
+    if metric == Metric::Flops {
+        value.wrapping_sub(sample.means[Metric::Tensor].map_or(0, |mean| mean.value))
+    } else if metric.spec().unit == MetricUnit::Traffic && value >= 1 << TRAFFIC_BITS {
+        let doublings = value.ilog2() + 1 - TRAFFIC_BITS;
+        i64::from(doublings) * RATES_PER_DOUBLING + (value >> doublings)
+    } else {
+        value
+    }
+}
+
+/// `sample` must already have the means of the metrics before this one.
+fn from_stored(metric: Metric, stored: i64, sample: &Sample) -> i64 {
+    if metric == Metric::Flops {
+        stored.wrapping_add(sample.means[Metric::Tensor].map_or(0, |mean| mean.value))
+    } else if metric.spec().unit == MetricUnit::Traffic && stored >= 1 << TRAFFIC_BITS {
+        // Only a damaged chunk reaches this limit.
+        let doublings = (stored / RATES_PER_DOUBLING - 1).min(32);
+        (RATES_PER_DOUBLING + stored % RATES_PER_DOUBLING) << doublings
+    } else {
+        stored
+    }
+}
+
 pub fn encode(samples: &[Sample]) -> Result<Vec<u8>> {
     let mut columns = NO_COLUMNS;
     let mut last_end = UnixMs::EPOCH;
@@ -55,8 +88,10 @@ pub fn encode(samples: &[Sample]) -> Result<Vec<u8>> {
         columns[ENERGY_GAUGE].push(Some(sample.energy_gauge.0));
         columns[MEMORY].push(sample.peaks.memory.map(|mib| mib.0));
         columns[TEMPERATURE].push(sample.peaks.temperature.map(|degrees| degrees.0));
+        columns[JOB_WITHOUT_GPUS].push(Some(sample.has_job_without_gpus.into()));
         for (nth, mean) in sample.means.0.iter().enumerate() {
-            columns[METRICS + 2 * nth].push(mean.map(|mean| mean.value));
+            let stored = mean.map(|mean| to_stored(Metric::ALL[nth], mean.value, sample));
+            columns[METRICS + 2 * nth].push(stored);
             columns[METRICS + 2 * nth + 1]
                 .push(Some(mean.map_or(0, |mean| (length - mean.over).0)));
         }
@@ -78,11 +113,12 @@ pub fn encode(samples: &[Sample]) -> Result<Vec<u8>> {
     })
 }
 
-/// A column is left out if it has no value. A column of times is also left out if all its values
+/// A column is left out if it has no value. A column of times or flags is also left out if all its values
 /// are zero, since a missing time is read as zero.
 fn must_be_stored(id: usize, column: &[Option<i64>]) -> bool {
     let is_time = id < MEMORY || id == ENERGY_GAUGE || (id >= METRICS && id % 2 == 1);
-    column.iter().flatten().any(|value| !is_time || *value != 0)
+    let is_zero_by_default = is_time || id == JOB_WITHOUT_GPUS;
+    column.iter().flatten().any(|value| !is_zero_by_default || *value != 0)
 }
 
 fn encode_column(column: &[Option<i64>]) -> Vec<u8> {
@@ -145,13 +181,16 @@ pub fn decode(chunk: &[u8]) -> Result<Vec<Sample>> {
             zero: time(ZERO),
             gauge: time(GAUGE),
             energy_gauge: time(ENERGY_GAUGE),
+            has_job_without_gpus: value(JOB_WITHOUT_GPUS) == Some(1),
             ..Sample::default()
         };
         sample.peaks.memory = value(MEMORY).map(Mib);
         sample.peaks.temperature = value(TEMPERATURE).map(Celsius);
-        for (nth, mean) in sample.means.0.iter_mut().enumerate() {
-            *mean = value(METRICS + 2 * nth)
-                .map(|value| Mean { value, over: time(LENGTH) - time(METRICS + 2 * nth + 1) });
+        for (nth, &metric) in Metric::ALL.iter().enumerate() {
+            sample.means[metric] = value(METRICS + 2 * nth).map(|stored| Mean {
+                value: from_stored(metric, stored, &sample),
+                over: time(LENGTH) - time(METRICS + 2 * nth + 1),
+            });
         }
         sample
     };
@@ -184,7 +223,8 @@ mod tests {
 
     fn samples() -> impl Strategy<Value = Vec<Sample>> {
         let mean = prop::option::of(
-            (1..10_000i64, 0..7000i64).prop_map(|(over, value)| Mean { over: Millis(over), value }),
+            (1..10_000i64, 0..2_000_000i64)
+                .prop_map(|(over, value)| Mean { over: Millis(over), value }),
         );
         let peaks = (prop::option::of(0..80_000i64), prop::option::of(-5..100i64));
         let one = (0..3i64, 1..10_000i64, 0..2i64, prop::array::uniform(mean), peaks);
@@ -200,9 +240,16 @@ mod tests {
                 let start = end + Millis(gap);
                 end = start + Millis(length);
                 let peaks = Peaks { memory: memory.map(Mib), temperature: degrees.map(Celsius) };
+                let mut means: PerMetric<Option<Mean>> = PerMetric(means);
+                for &metric in Metric::ALL {
+                    if let Some(mean) = &mut means[metric] {
+                        mean.value = metric.spec().unit.round(mean.value as f64);
+                    }
+                }
                 Sample {
                     span: Span::new(start, end),
-                    means: PerMetric(means),
+                    means,
+                    has_job_without_gpus: gap == 1,
                     zero: Millis(zero),
                     gauge: Millis(gap),
                     energy_gauge: Millis(zero),

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::encode;
-use crate::model::hardware::{HardwareState, InfinibandPort};
+use crate::model::hardware::{HardwareState, InfinibandPort, Traffic};
 use crate::model::{
     Activity, Agreement, CardDetails, Celsius, Container, ContainerEngine, ContainerName, Coverage,
     Device, DeviceId, GpuIndex, GpuName, GpuStatus, GpuUuid, HardwareEvent, HardwareEventKind,
@@ -193,6 +193,8 @@ struct ActivityV1 {
     graphics: Option<f64>,
     sm: Option<f64>,
     tensor: Option<f64>,
+    #[serde(skip)]
+    flops: Option<f64>,
 }
 encode!(Activity as ActivityV1);
 
@@ -289,6 +291,10 @@ struct CardDetailsV1 {
     xid_counts: BTreeMap<i64, u64>,
     #[serde(with = "AgreementV1")]
     agreement: Agreement,
+    #[serde(skip)]
+    peer_traffic: Option<Traffic>,
+    #[serde(skip)]
+    pcie_traffic: Option<Traffic>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -287,6 +287,18 @@ fn the_graph_opens_with_the_past_follows_a_resize_and_restores_the_terminal() {
 }
 
 #[test]
+fn the_graph_plots_traffic_on_a_scale_that_fits_it() {
+    let node = Node::new("gpu 0-1 pcie_rx=4096\ngpu 1 pcie_rx=512", "node = 'n1'");
+    let _daemon = node.start();
+    Terminal::run(&node.command(&["graph", "--plot", "pcie"])).shows(&[
+        "n1 1:",
+        "512M/s",
+        "0-4.0G/s over PCIe",
+    ]);
+    Terminal::run(&node.command(&["graph", "--plot", "infiniband"])).shows(&["not measured"]);
+}
+
+#[test]
 fn a_login_node_follows_a_job_on_all_its_nodes() {
     let rig = Rig::up(&[]);
     let _services = cluster(&rig, "");

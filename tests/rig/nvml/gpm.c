@@ -17,7 +17,7 @@ static int take_sample(const struct call *c, const struct record *r, struct gpm_
     out->time = last_tick(c->now, COUNTER_STEP);
     out->scale = c->gpu->gpm_scale / 100;
     out->source = handle_for(r->gpu, r->kind == MIG ? r->id : NO_SLOT);
-    for (enum signal s = GPM_GRAPHICS; s <= GPM_DRAM; s++) out->totals[s] = signal_total(r, s, out->time);
+    for (enum signal s = GPM_GRAPHICS; s <= PCIE_RX; s++) out->totals[s] = signal_total(r, s, out->time);
     return OK;
 }
 
@@ -58,6 +58,7 @@ API nvmlGpmMetricsGet(struct gpm_request *request)
 {
     static const enum signal signals[] = {
         [1] = GPM_GRAPHICS, [2] = GPM_SM, [3] = GPM_OCCUPANCY, [5] = GPM_TENSOR, [10] = GPM_DRAM,
+        [20] = PCIE_TX, [21] = PCIE_RX, [60] = NVLINK_RX, [61] = NVLINK_TX,
     };
     const struct gpm_sample *a = request ? request->first : NULL, *b = request ? request->second : NULL;
 

@@ -12,6 +12,7 @@ enum signal {
     COUNTED_POWER, /* what the energy counter adds up, which a faulty counter gets wrong */
     POWER_VIOLATION, THERMAL_VIOLATION, HW_SLOWDOWN, POWER_BRAKE,
     GPM_GRAPHICS, GPM_SM, GPM_OCCUPANCY, GPM_TENSOR, GPM_DRAM,
+    NVLINK_TX, NVLINK_RX, PCIE_TX, PCIE_RX,
     SIGNALS
 };
 
@@ -26,7 +27,7 @@ struct record {
     int wide_v3, ideal, overlap_abort;
     int minor, arch, mem_total, mem_reserved, power_limit, sm_clock, mem_clock;
     int ecc_corrected, ecc_uncorrected, remapped, remap_pending, remap_failed, recovery;
-    int nvlinks, nvlinks_down, nvlinks_asleep, pcie_replays;
+    int nvlinks, nvlinks_down, nvlinks_asleep, pcie_replays, pcie_wide;
     int sample_ms, ring, ring_from_boot, ring_instants, ring_frozen, energy_stuck, gpm, mig;
     double ring_scale, gauge_scale, energy_scale, gpm_scale, cpu_power;
     int gi, ci, ci_slices, slot, type, count;
