@@ -178,6 +178,8 @@ pub struct Health {
     pub measured_nodes: u32,
     /// The nodes that may have problems which nothing shows.
     pub unmeasured_nodes: Vec<UnmeasuredNode>,
+    /// The nodes whose jobs were too few to be compared with those on other nodes.
+    pub uncompared_nodes: Vec<String>,
     /// The oldest entry comes first.
     pub history: Vec<HistoryEntry>,
 }

@@ -12,7 +12,8 @@ use crate::model::health::{
 };
 use crate::model::query::Scope;
 use crate::model::{NodeStatus, UnixMs};
-use crate::policy::health::{self, NodeJudge, history, xids};
+use crate::policy::health::{self, NodeJudge, bad_nodes, history, xids};
+use crate::policy::node_comparison::{self, NodeName};
 use crate::store::FaultSelection;
 use crate::wire::v1::routes;
 
@@ -32,6 +33,9 @@ impl Query for HealthQuery {
         let reading = HealthReading { query: self, context, scope, acknowledgements };
         let mut answer = Health::default();
         reading.add_hardware_problems(&mut answer)?;
+        if self.compares_nodes() {
+            reading.add_bad_nodes(&mut answer)?;
+        }
         health::sort_worst_first(&mut answer.problems);
         health::sort_worst_first(&mut answer.acknowledged);
         reading.count_measured_nodes(&mut answer)?;
@@ -51,6 +55,12 @@ impl Query for HealthQuery {
 }
 
 impl HealthQuery {
+    /// The comparison is of whole nodes, and needs the jobs of all users.
+    fn compares_nodes(&self) -> bool {
+        let picks_owners = !self.scope.users.is_empty() || !self.scope.accounts.is_empty();
+        self.detail != HealthDetail::Hardware && self.gpu.is_none() && !picks_owners
+    }
+
     /// Narrows the scope to the nodes that have had the GPU. Returns None if there are none.
     fn scope_of_nodes(&self, context: &QueryContext) -> Result<Option<Scope>> {
         let Some(uuid) = &self.gpu else { return Ok(Some(self.scope.clone())) };
@@ -117,6 +127,21 @@ impl HealthReading<'_> {
                 }
             }
         }
+        Ok(())
+    }
+
+    fn add_bad_nodes(&self, answer: &mut Health) -> Result<()> {
+        let window = self.query.window;
+        let outcomes = self.context.records.run_outcomes(&self.scope, window)?;
+        let comparison = node_comparison::compare(&outcomes, |name, symptom| {
+            let known = self.acknowledgements.get(&bad_nodes::problem_id(name, symptom))?;
+            (known.at < window.end).then_some(known.at)
+        });
+        let is_in_scope = |name: &NodeName| self.scope.has_node(&name.cluster, &name.node);
+        let bad_in_scope = comparison.bad_nodes.iter().filter(|bad| is_in_scope(&bad.name));
+        answer.problems.extend(bad_in_scope.map(bad_nodes::problem));
+        let uncompared = comparison.unjudged_nodes.into_iter().filter(is_in_scope);
+        answer.uncompared_nodes = uncompared.map(|name| name.node).collect();
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! Turns recorded faults into problems, each with its severity and what to do.
 
+pub mod bad_nodes;
 pub mod history;
 #[cfg(test)]
 mod tests;
@@ -40,7 +41,7 @@ impl NodeJudge<'_> {
             message = format!("{message} {reason}");
         }
         let mut action = wording::advice(fault, self.settings);
-        let command = is_critical.then(|| drain_command(self.node, fault));
+        let command = is_critical.then(|| drain_command(self.node, &reason(fault)));
         if let Some(command) = &command {
             action = format!("{action} Drain the node first: {command}");
         }
@@ -130,8 +131,8 @@ fn reason(fault: &Fault) -> String {
     text.chars().filter(|c| !c.is_control()).take(MAX_REASON_CHARS).collect()
 }
 
-fn drain_command(node: &str, fault: &Fault) -> String {
-    let [node, reason] = [node, &reason(fault)].map(|text| shell_words::quote(text).into_owned());
+fn drain_command(node: &str, reason: &str) -> String {
+    let [node, reason] = [node, reason].map(|text| shell_words::quote(text).into_owned());
     format!("scontrol update NodeName={node} State=DRAIN Reason={reason}")
 }
 

@@ -9,7 +9,6 @@ mod outcomes;
 #[cfg(test)]
 mod tests;
 mod trend;
-mod wording;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -91,13 +90,13 @@ pub struct NodeComparison {
 /// earlier runs are then left out.
 pub fn compare(
     outcomes: &RunOutcomes,
-    acknowledged: impl Fn(&NodeName, ProblemCode) -> Option<UnixMs>,
+    acknowledged: impl Fn(&NodeName, Symptom) -> Option<UnixMs>,
 ) -> NodeComparison {
     let mut bad_nodes = Vec::new();
     let mut judged = BTreeSet::new();
     for symptom in [Symptom::Failures, Symptom::Slowness] {
         let judged_from: Vec<Option<UnixMs>> =
-            outcomes.nodes().iter().map(|name| acknowledged(name, symptom.code())).collect();
+            outcomes.nodes().iter().map(|name| acknowledged(name, symptom)).collect();
         let mut observations = outcomes.observations(symptom, &judged_from);
         // A bad node makes the nodes that share its jobs look bad too. So only the worst is taken,
         // and then the rest are compared again without its jobs.

@@ -78,6 +78,7 @@ pub fn print(printer: &mut Printer<impl Write>, health: &Health, rows: Rows) -> 
             "acknowledged": printer.objects(&PROBLEM_COLUMNS, &health.acknowledged),
             "measured_nodes": health.measured_nodes,
             "unmeasured_nodes": printer.objects(&UNMEASURED_COLUMNS, &health.unmeasured_nodes),
+            "uncompared_nodes": health.uncompared_nodes,
             "history": (rows != Rows::Problems)
                 .then(|| printer.objects(&HISTORY_COLUMNS, &health.history)),
         })),
@@ -167,6 +168,10 @@ fn summary(printer: &Printer<impl Write>, health: &Health) -> String {
             let nodes = node_list(printer, unmeasured.map(|node| node.node.clone()));
             sentences.push(format!("The present state of {nodes} is unknown: {cause} there."));
         }
+    }
+    if !health.uncompared_nodes.is_empty() {
+        let nodes = node_list(printer, health.uncompared_nodes.iter().cloned());
+        sentences.push(format!("Too few jobs ran on {nodes} to compare failures or speed."));
     }
     sentences.join(" ")
 }

@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use anyhow::Result;
 
 use crate::model::import::ImportedGpus;
+use crate::model::query::Scope;
 use crate::model::{JobState, Millis, Span};
 use crate::policy::node_comparison::{EndedRun, RunOutcomes};
 use crate::store::Store;
@@ -33,11 +34,13 @@ read_columns!(EndedRunRow {
 type GpuTypes = HashMap<String, HashMap<String, String>>;
 
 impl Store {
-    /// Reads the runs with GPUs that ended in a window. No cluster means every cluster.
-    pub fn run_outcomes(&self, clusters: &[String], window: Span) -> Result<RunOutcomes> {
+    /// Reads the runs with GPUs that ended in a window. Only the scope's clusters and partitions are
+    /// used, because a node is compared with those outside the scope too.
+    pub fn run_outcomes(&self, scope: &Scope, window: Span) -> Result<RunOutcomes> {
         let gpu_types = self.gpu_types(window)?;
         let mut filter = Where::default();
-        filter.and("end_ms >= ? AND end_ms < ?", params![window]).one_of("cluster", clusters);
+        filter.and("end_ms >= ? AND end_ms < ?", params![window]);
+        filter.one_of("cluster", &scope.clusters).one_of("partition_name", &scope.partitions);
         filter.and("state IS NOT NULL AND (recorded_gpus > 0 OR imported IS NOT NULL)", Vec::new());
         let sql = format!(
             "SELECT cluster, COALESCE(user_name, CAST(uid AS TEXT), ''), \

@@ -96,6 +96,7 @@ struct HealthV1 {
     acknowledged: Vec<Problem>,
     measured_nodes: u32,
     unmeasured_nodes: Vec<UnmeasuredNode>,
+    uncompared_nodes: Vec<String>,
     history: Vec<HistoryEntry>,
 }
 encode!(Health as HealthV1);

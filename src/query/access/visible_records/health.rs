@@ -10,6 +10,7 @@ use crate::model::health::{Acknowledgement, JobsHit, ProblemId};
 use crate::model::query::Scope;
 use crate::model::{Device, GpuUuid, HardwareEvent, Span, UnixMs, Uptime};
 use crate::policy::findings::node_fault;
+use crate::policy::node_comparison::RunOutcomes;
 use crate::store::{CardStay, FaultSelection};
 
 /// Stands for an admin's text, which may name another user's job.
@@ -62,6 +63,11 @@ impl VisibleRecords<'_> {
         acknowledged_at: impl Fn(ProblemId) -> Option<UnixMs>,
     ) -> Result<Vec<NodeFault>> {
         self.store.unfollowed_faults(scope, window, acknowledged_at)
+    }
+
+    /// The answer keeps no way to tell whose runs they were.
+    pub fn run_outcomes(&self, scope: &Scope, window: Span) -> Result<RunOutcomes> {
+        self.store.run_outcomes(scope, window)
     }
 
     pub fn card_stays(&self, scope: &Scope, uuid: Option<&GpuUuid>) -> Result<Vec<CardStay>> {
