@@ -357,7 +357,7 @@ impl Writer<'_> {
             INSERT INTO stream SELECT id, id, 'bench', printf('n%03d', id), {start}, {start}, \
                 {end}, {samples} FROM node;
             INSERT INTO contact SELECT id, '', 0, 0, {never}, 0, {end}, {never}, 0, NULL, 0 FROM node;
-            INSERT INTO uptime SELECT id, {start}, {end}, 1 FROM node;
+            INSERT INTO uptime SELECT id, {start}, {end}, 1, NULL FROM node;
             INSERT INTO device SELECT id, i, printf('GPU-%d-%d', id, i), NULL, NULL, NULL, i, i, \
                 model, 81559, 1000000, 1, {start}, {never}, 'nvidia', 0 \
                 FROM node, n WHERE i < 8;
