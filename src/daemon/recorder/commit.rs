@@ -193,12 +193,12 @@ impl Recorder {
             store.put_evidence(epoch, run)?;
         }
         store.recompute_ledger(epoch, &update.spans)?;
-        store.find_stalls(&[&epoch.token], &self.config.findings)?;
         store.seal(epoch.id, self.readings.start())?;
         if update.is_expiry_due {
             update.backlog_problem = self.expire(&mut update.epoch)?;
         }
-        Ok(())
+        // This comes last, since it goes on after an error, which may have ended the transaction.
+        store.find_stalls(&[&update.epoch.token], &self.config.findings)
     }
 
     /// Deletes what is past its retention, except for what the collector still lacks. Returns a

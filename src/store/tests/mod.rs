@@ -3,6 +3,7 @@
 mod health;
 mod rejected;
 mod replication;
+mod stalls;
 mod totals;
 
 use std::process::Command;

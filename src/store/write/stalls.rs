@@ -126,7 +126,7 @@ impl Store {
     ) -> Result<()> {
         // A node that is catching up may have sent a quarter-hour and not yet its samples.
         let sql = "SELECT r.stream, r.id, s.node, r.start_ms, r.end_ms, \
-            CASE WHEN c.behind = 1 AND c.closed_ms = ? THEN s.start_ms ELSE s.end_ms END, \
+            CASE WHEN c.behind = 1 AND c.closed_ms = ? THEN 0 ELSE s.end_ms END, \
             s.samples_from_ms FROM record r JOIN stream s ON s.id = r.stream \
             LEFT JOIN contact c ON c.stream = s.id WHERE r.run = ? ORDER BY r.stream";
         let records: Vec<RunRecord> = self.db.all(sql, &params![UnixMs::NEVER, run])?;
