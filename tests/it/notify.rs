@@ -1,6 +1,8 @@
 //! `[notify]`, with a scripted command and a scripted sendmail.
 
 #[cfg(feature = "rig")]
+mod alerts;
+#[cfg(feature = "rig")]
 mod chat;
 
 use std::fs;
