@@ -12,8 +12,9 @@ CREATE TABLE notify_pace (
 );
 
 CREATE TABLE notify_problem (
-    problem_id      TEXT NOT NULL PRIMARY KEY,
+    subject         BIGINT NOT NULL PRIMARY KEY,
     content         TEXT NOT NULL,
+    look            TEXT NOT NULL,
     announced       BIGINT NOT NULL,
     absent_since_ms BIGINT,
     cleared_ms      BIGINT,

@@ -16,8 +16,9 @@ CREATE TABLE notify_pace (
 
 -- The problems that are open or have cleared lately, and what has been announced of each.
 CREATE TABLE notify_problem (
-    problem_id      TEXT NOT NULL PRIMARY KEY,
+    subject         INTEGER NOT NULL PRIMARY KEY,
     content         TEXT NOT NULL,
+    look            TEXT NOT NULL,
     announced       INTEGER NOT NULL,
     absent_since_ms INTEGER,
     cleared_ms      INTEGER,

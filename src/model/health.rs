@@ -98,6 +98,8 @@ impl FromStr for ProblemId {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Problem {
     pub id: ProblemId,
+    /// A problem that clears and comes back may have a new id, but it keeps this one.
+    pub subject: ProblemId,
     pub cluster: String,
     pub node: String,
     /// This is None for a problem of the whole node.

@@ -9,7 +9,7 @@ use crate::import::js1;
 use crate::support::*;
 
 /// Four weeks in which eight users run on eight nodes. Jobs fail on n2 and are slow on n5.
-fn dump() -> String {
+pub fn dump() -> String {
     let mut dice = fastrand::Rng::with_seed(1);
     let mut dump =
         "JobID|JobName|User|State|Start|End|NodeList|AllocTRES|AdminComment\n".to_owned();

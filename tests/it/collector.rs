@@ -21,15 +21,15 @@ use crate::support::*;
 const KEY: &str = "0123456789abcdef0123456789abcdef";
 
 /// The collector's host.
-struct Head {
-    host: Node,
+pub struct Head {
+    pub host: Node,
     address: String,
     /// More lines under `[collector]`.
     settings: String,
 }
 
 impl Head {
-    fn start(settings: &str) -> (Self, Service) {
+    pub fn start(settings: &str) -> (Self, Service) {
         let mut head = Self {
             host: Node::new("", ""),
             address: "127.0.0.1:0".to_owned(),
@@ -40,7 +40,7 @@ impl Head {
         (head, service)
     }
 
-    fn restart(&mut self) -> Service {
+    pub fn restart(&mut self) -> Service {
         let configure = |head: &Self| {
             let (address, key, more) = (&head.address, head.host.path("key"), &head.settings);
             head.host.configure(&format!(
@@ -57,7 +57,7 @@ impl Head {
         service
     }
 
-    fn node(&self, name: &str) -> Node {
+    pub fn node(&self, name: &str) -> Node {
         self.node_with(name, &format!("url = \"http://{}\"", self.address))
     }
 

@@ -4,6 +4,7 @@
 mod alerts;
 #[cfg(feature = "rig")]
 mod chat;
+mod problems;
 
 use std::fs;
 use std::process::Command;

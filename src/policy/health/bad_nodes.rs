@@ -26,6 +26,7 @@ pub fn problem(bad: &BadNode) -> Problem {
     let command = drain_command(&bad.name.node, &format!("sgpu: {summary} (problem {id})"));
     Problem {
         id,
+        subject: id,
         cluster: bad.name.cluster.clone(),
         node: bad.name.node.clone(),
         gpu_index: None,

@@ -11,7 +11,7 @@ use std::cmp::Reverse;
 
 use crate::config::HealthSettings;
 use crate::model::fault::{Fault, FaultKind};
-use crate::model::health::{Problem, ProblemCode, Severity, XidClass};
+use crate::model::health::{Problem, ProblemCode, ProblemId, Severity, XidClass};
 
 /// Every card corrects an error now and then. This many are a sign of memory that is wearing out.
 const MIN_CORRECTED_ERRORS: i64 = 1000;
@@ -47,6 +47,7 @@ impl NodeJudge<'_> {
         }
         Some(Problem {
             id: fault.id,
+            subject: self.subject(fault),
             cluster: self.cluster.to_owned(),
             node: self.node.to_owned(),
             gpu_index: fault.site.index,
@@ -76,6 +77,16 @@ impl NodeJudge<'_> {
             0 => first,
             others => format!("{first}, and {others} more"),
         })
+    }
+
+    /// Names one kind of fault of one card or port of this node, whenever it occurs.
+    fn subject(&self, fault: &Fault) -> ProblemId {
+        let site = &fault.site;
+        let uuid = site.uuid.as_ref().map(|uuid| uuid.0.clone());
+        let card = uuid.or(site.index.map(|index| index.to_string()));
+        let [card, port, xid] = [card, site.port.clone(), fault.xid.map(|code| code.to_string())]
+            .map(Option::unwrap_or_default);
+        ProblemId::of(&[self.cluster, self.node, &card, &port, fault.kind.word(), &xid])
     }
 
     /// True if the fault keeps its card from running jobs, provided that it is still there.

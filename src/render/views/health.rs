@@ -17,7 +17,7 @@ pub enum Rows {
     History,
 }
 
-const PROBLEM_COLUMNS: [Column<Problem>; 15] = [
+pub const PROBLEM_COLUMNS: [Column<Problem>; 15] = [
     column("cluster", "CLUSTER", |problem| Cell::word(Some(&problem.cluster))),
     column("node", "NODE", |problem| Cell::word(Some(&problem.node))),
     column("gpu_index", "GPU", |problem| index_cell(problem.gpu_index)),

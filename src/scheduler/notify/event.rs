@@ -8,8 +8,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::model::action::{ActionKind, PolicyAction};
+use crate::model::health::{Problem, Severity};
 use crate::model::notification::{PendingAction, Topic};
-use crate::model::{UnixMs, Zone, words};
+use crate::model::{Millis, UnixMs, Zone, words};
+use crate::policy::notify::problems::News;
+use crate::render::views::health::PROBLEM_COLUMNS;
 use crate::render::{Cell, Column, column, counted, escape_control};
 
 /// The text of a storm lists this many of its events. Its JSON has all of them.
@@ -96,6 +99,48 @@ impl Event {
             "An admin ran `sgpu doctor --test-notify`. Nothing needs to be done.".to_owned(),
         ];
         Self::new(EventKind::Test, Urgency::Info, now, zone, &lines)
+    }
+
+    /// `time_to_clear` is how long the problem must stay away to count as cleared.
+    pub fn of_problem(
+        problem: &Problem,
+        news: News,
+        time_to_clear: Millis,
+        now: UnixMs,
+        zone: Zone,
+    ) -> Self {
+        let Problem { cluster, node, message, action, .. } = problem;
+        let gpu = problem.gpu_index.map(|index| format!("GPU {index} of ")).unwrap_or_default();
+        let what = format!("{} on {gpu}{node} ({cluster})", problem.code.word());
+        let since = Cell::Instant(problem.since).human(zone);
+        let wait = time_to_clear.to_text();
+        let (kind, severity, label) = match (news, problem.severity) {
+            (News::Cleared, _) => (EventKind::Cleared, Urgency::Info, "Cleared"),
+            (News::Acknowledged, _) => (EventKind::Cleared, Urgency::Info, "Acknowledged"),
+            (_, Severity::Warning) => (EventKind::Problem, Urgency::Warning, "Warning"),
+            (_, Severity::Critical) => (EventKind::Problem, Urgency::Critical, "Critical"),
+        };
+
+        let mut lines = vec![format!("{label}: {what}")];
+        lines.extend(match news {
+            News::New => None,
+            News::Returned => Some(format!(
+                "This problem has come back. It must now stay away for {wait} to count as cleared."
+            )),
+            News::BecameCritical => Some("Until now, this was a warning.".to_owned()),
+            News::Cleared => Some(format!("`sgpu health` has not listed this problem for {wait}.")),
+            News::Acknowledged => {
+                Some("An admin has acknowledged this problem. It may still be there.".to_owned())
+            }
+        });
+        if kind == EventKind::Cleared {
+            lines.push(format!("It began at {since}: {message}"));
+        } else {
+            lines.extend([format!("Since {since}: {message}"), format!("What to do: {action}")]);
+        }
+        let mut problem = fields(&PROBLEM_COLUMNS, problem, zone);
+        problem.insert("acknowledged".to_owned(), (news == News::Acknowledged).into());
+        Self { problem: Some(problem), ..Self::new(kind, severity, now, zone, &lines) }
     }
 
     /// Returns None for a decision to spare a job, which is not worth a notification.

@@ -8,6 +8,7 @@ mod actions;
 mod command;
 mod destination;
 mod event;
+mod problems;
 mod sender;
 mod test_route;
 
@@ -18,11 +19,16 @@ pub use test_route::routes;
 
 use super::{Service, TICK, Tasks, Thread};
 use crate::accounting::email_retry::GIVE_UP_AFTER;
-use crate::model::notification::DestinationName;
+use crate::model::Millis;
+use crate::model::notification::{DestinationName, Look, Topic};
 use crate::render::counted;
+use crate::sys::clock;
 use destination::Destination;
 use event::Event;
 use sender::Sender;
+
+/// An hourly look that has failed is tried again after this time.
+const RETRY_HOURLY_LOOK: Millis = Millis::seconds(300);
 
 /// The queues of all destinations.
 #[derive(Clone)]
@@ -56,10 +62,32 @@ pub(super) fn start(service: &Service) -> Result<()> {
             errors.log_failure("send the notifications that wait", sender.send_due(tasks));
         })?;
     }
+    let wants_problems = settings.topics.contains(&Topic::Problems);
+    if wants_problems {
+        start_hourly_looks(service, queues.clone())?;
+    }
     let thread = Thread { name: "notify", tick: settings.interval, work: "make notifications" };
     service.repeat(thread, move |tasks, errors| {
+        if wants_problems {
+            let announced = problems::announce(tasks, &queues, Look::Frequent);
+            errors.log_failure("notify of hardware problems", announced);
+        }
         errors.log_failure("notify of actions", actions::announce(tasks, &queues));
         errors.log_failure("drop old notifications", drop_old_events(tasks));
+    })
+}
+
+/// The statistics have their own thread, so that a lost GPU never waits for them.
+fn start_hourly_looks(service: &Service, queues: Queues) -> Result<()> {
+    let mut next_look = clock::boot();
+    let thread = Thread { name: "notify-hourly", tick: TICK, work: "look for bad and slow nodes" };
+    service.repeat(thread, move |tasks, errors| {
+        if clock::boot() >= next_look {
+            let announced = problems::announce(tasks, &queues, Look::Hourly);
+            let has_worked =
+                errors.log_failure("notify of bad and slow nodes", announced).is_some();
+            next_look = clock::boot() + if has_worked { Millis::HOUR } else { RETRY_HOURLY_LOOK };
+        }
     })
 }
 

@@ -1,12 +1,15 @@
 //! What has been announced, and the events that wait to be sent. Collectors that share a database
 //! share all of it, so each event is queued once and sent by one of them.
 
-use anyhow::Result;
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
 
 use crate::model::UnixMs;
 use crate::model::action::{ActionId, PolicyAction};
+use crate::model::health::ProblemId;
 use crate::model::notification::{
-    DestinationName, Pace, PendingAction, QueuedEvent, QueuedEventId,
+    DestinationName, Look, Pace, PendingAction, QueuedEvent, QueuedEventId, WatchedProblem,
 };
 use crate::store::Store;
 use crate::store::sql::row::{columns, params};
@@ -14,9 +17,40 @@ use crate::store::sql::row::{columns, params};
 /// The id of the last action that notifications have dealt with. It is set while they are on.
 const LAST_ACTION: &str = "notify_last_action";
 /// Each kind of look for problems has a setting with this prefix, once it has been done.
-const HAS_LOOKED: &str = "notify_has_looked_at_";
+const HAS_LOOKED: &str = "notify_has_looked_";
+const PROBLEM_COLUMNS: &str =
+    "subject, content, look, announced, absent_since_ms, cleared_ms, return_count";
 
 columns!(Pace { spent_until: UnixMs, leased_until: UnixMs });
+
+struct ProblemRow {
+    json: String,
+    look: String,
+    is_announced: bool,
+    absent_since: Option<UnixMs>,
+    cleared: Option<UnixMs>,
+    returns: u32,
+}
+columns!(ProblemRow {
+    json: String, look: String, is_announced: bool, absent_since: Option<UnixMs>,
+    cleared: Option<UnixMs>, returns: u32,
+});
+
+impl ProblemRow {
+    fn of(watched: &WatchedProblem) -> Result<Self> {
+        let WatchedProblem { is_announced, absent_since, cleared, returns, .. } = *watched;
+        let json = serde_json::to_string(&watched.problem)?;
+        let look = watched.look.word().to_owned();
+        Ok(Self { json, look, is_announced, absent_since, cleared, returns })
+    }
+
+    fn read(self) -> Result<WatchedProblem> {
+        let Self { json, look, is_announced, absent_since, cleared, returns } = self;
+        let problem = serde_json::from_str(&json)?;
+        let look = Look::from_word(&look).context("the database has a bad Look")?;
+        Ok(WatchedProblem { problem, look, is_announced, absent_since, cleared, returns })
+    }
+}
 
 impl Store {
     /// Returns the last action that needs no notification any more. When notifications have just
@@ -69,6 +103,37 @@ impl Store {
                 "DELETE FROM notify_event; DELETE FROM notify_pace; DELETE FROM notify_problem",
             )
         })
+    }
+
+    /// True if this look has been done since notifications were turned on.
+    pub fn has_done(&self, look: Look) -> Result<bool> {
+        Ok(self.setting(&format!("{HAS_LOOKED}{}", look.word()))?.is_some())
+    }
+
+    /// Call it within a write.
+    pub fn note_done(&self, look: Look) -> Result<()> {
+        self.put_setting(&format!("{HAS_LOOKED}{}", look.word()), "1")
+    }
+
+    /// Returns each watched problem under its subject.
+    pub fn watched_problems(&self) -> Result<BTreeMap<ProblemId, WatchedProblem>> {
+        let sql = format!("SELECT {PROBLEM_COLUMNS} FROM notify_problem");
+        let rows: Vec<(i64, ProblemRow)> = self.db.all(&sql, &[])?;
+        rows.into_iter().map(|(subject, row)| Ok((ProblemId(subject), row.read()?))).collect()
+    }
+
+    /// Stores a watched problem, or with None forgets it. Call it within a write.
+    pub fn put_watched_problem(
+        &self,
+        ProblemId(subject): ProblemId,
+        watched: Option<&WatchedProblem>,
+    ) -> Result<()> {
+        let Some(watched) = watched else {
+            let sql = "DELETE FROM notify_problem WHERE subject = ?";
+            return self.db.execute(sql, &params![subject]);
+        };
+        let row = params![subject, ProblemRow::of(watched)?];
+        self.db.upsert("notify_problem", "subject", PROBLEM_COLUMNS, &row)
     }
 
     /// Call it within a write.

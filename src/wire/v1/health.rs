@@ -55,6 +55,7 @@ struct RepairWitnessesV1 {
 #[serde(remote = "Problem")]
 struct ProblemV1 {
     id: ProblemId,
+    subject: ProblemId,
     cluster: String,
     node: String,
     gpu_index: Option<GpuIndex>,

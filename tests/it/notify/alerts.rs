@@ -31,7 +31,9 @@ fn each_fault_raises_its_alert_and_a_sound_gpu_raises_none() {
     }
     let daemon = node.start();
     let scrape_with = |name: &str, count: usize| {
-        wait_for(name, || Some(scrape(&daemon)).filter(|text| values(text, name, "").len() == count))
+        wait_for(name, || {
+            Some(scrape(&daemon)).filter(|text| values(text, name, "").len() == count)
+        })
     };
     scrape_with("sgpu_gpu_nvlinks_down", 8);
     scrape_with("sgpu_infiniband_port_down", 3);

@@ -7,6 +7,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::rig::Rig;
+use crate::notify::Receiver;
 use crate::support::*;
 
 /// Replaces a program in one step, since slurmd may run it at any moment.
@@ -34,7 +35,9 @@ fn a_lost_gpu_drains_its_node_through_the_sites_script_and_clears_after_the_repa
     let conf = format!("HealthCheckProgram={}\nHealthCheckInterval=2", program.display());
     let rig = Rig::up(&[("RIG_CONF", &conf)]);
     install(&program, &script_from_manual(&rig));
-    rig.configure("dgx1", "[sampling]\ninterval = '1s'\n[slurm]\ninterval = '1s'");
+    let receiver = Receiver::new();
+    let intervals = "[sampling]\ninterval = '1s'\n[slurm]\ninterval = '1s'";
+    rig.configure("dgx1", &format!("{intervals}\n{}", receiver.notify_table()));
     // dgx2 runs the script too, and has no daemon.
     let _daemon = rig.daemon("dgx1");
     let health = || rig.sgpu("dgx1", "root", "health dgx1 --json").json();
@@ -51,6 +54,7 @@ fn a_lost_gpu_drains_its_node_through_the_sites_script_and_clears_after_the_repa
         wait_for("the problem", || Some(health()["problems"][0].take()).filter(Value::is_object));
     let reason = format!("sgpu: GPU 3 is lost (problem {})", problem["id"].as_str().unwrap());
     assert_eq!(drained.trim(), format!("dgx1:{reason}"));
+    says(receiver.await_events(1)[0]["text"].as_str().unwrap(), &[&reason]);
 
     fs::write(stop, "").unwrap();
     let finding = rig.ended("dgx1", &job)["findings"][0].take();
@@ -68,4 +72,8 @@ fn a_lost_gpu_drains_its_node_through_the_sites_script_and_clears_after_the_repa
     assert_eq!([&history[0]["event"], &history[1]["event"]], [&json!("gpu_lost"), &json!("drain")]);
     says(&history[1].to_string(), &[&reason]);
     assert_eq!(rig.slurm("sinfo -h -R -o %N"), "");
+
+    let events = receiver.await_events(2);
+    assert_eq!(each(&events, "event"), json!(["problem", "cleared"]));
+    assert_eq!(each(&each(&events, "problem"), "id"), json!([problem["id"], problem["id"]]));
 }
