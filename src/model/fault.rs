@@ -182,3 +182,11 @@ pub struct NodeFault {
     pub node: String,
     pub fault: Fault,
 }
+
+/// Which of the faults that overlap a window are wanted.
+#[derive(Clone, Copy)]
+pub enum FaultSelection<'a> {
+    All,
+    /// Only those that were open at the window's end are wanted, except for these XIDs.
+    OpenExcept(&'a [i64]),
+}

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 
 use super::{Basis, Query, QueryContext};
-use crate::model::fault::{Fault, NodeFault};
+use crate::model::fault::{Fault, FaultSelection, NodeFault};
 use crate::model::health::{
     Acknowledgement, Health, HealthDetail, HealthQuery, HistoryEntry, ProblemId, Severity,
     UnmeasuredNode,
@@ -14,7 +14,7 @@ use crate::model::query::Scope;
 use crate::model::{NodeStatus, UnixMs};
 use crate::policy::health::{self, NodeJudge, bad_nodes, history, xids};
 use crate::policy::node_comparison::{self, NodeName};
-use crate::store::FaultSelection;
+use crate::slurm::hostlist;
 use crate::wire::v1::routes;
 
 type Acknowledgements = BTreeMap<ProblemId, Acknowledgement>;
@@ -39,6 +39,7 @@ impl Query for HealthQuery {
         health::sort_worst_first(&mut answer.problems);
         health::sort_worst_first(&mut answer.acknowledged);
         reading.count_measured_nodes(&mut answer)?;
+        warnings.extend(reading.unknown_nodes_warning()?);
         if self.detail == HealthDetail::ProblemsAndHistory {
             answer.history = reading.history()?;
         }
@@ -143,6 +144,17 @@ impl HealthReading<'_> {
         let uncompared = comparison.unjudged_nodes.into_iter().filter(is_in_scope);
         answer.uncompared_nodes = uncompared.map(|name| name.node).collect();
         Ok(())
+    }
+
+    /// A mistyped name must not look like a node without problems.
+    fn unknown_nodes_warning(&self) -> Result<Option<String>> {
+        let mut unknown = self.query.scope.nodes.clone();
+        if !unknown.is_empty() {
+            let stays = self.context.records.card_stays(&self.query.scope, None)?;
+            unknown.retain(|node| stays.iter().all(|stay| stay.node != *node));
+        }
+        let names = hostlist::compress(&unknown);
+        Ok((!unknown.is_empty()).then(|| format!("no GPU has ever been read on {names}")))
     }
 
     fn count_measured_nodes(&self, answer: &mut Health) -> Result<()> {

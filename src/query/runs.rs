@@ -8,7 +8,6 @@ use super::access::VisibleRun;
 use super::{Basis, Query, QueryContext};
 use crate::model::query::{JobQuery, JobRun, RunFilter, Scope};
 use crate::model::{Millis, Run, UnixMs};
-use crate::policy::findings::node_fault;
 use crate::slurm::hostlist;
 use crate::wire::v1::routes;
 
@@ -80,13 +79,7 @@ impl Query for JobQuery {
                 let window = records.timeline_window(&run)?;
                 timelines = records.run_timelines(&run, window, TIMELINE_STEPS, self.metrics)?;
             }
-            let zone = context.config.timezone;
-            let faults = records.faults_before_failure(&run)?;
-            let mut job_run = records.detail_with_findings(run, timelines, thresholds, zone)?;
-            // This comes first, since it makes the other findings matter less.
-            let fault = node_fault::of(&job_run.detail, &faults, &context.config.health);
-            job_run.findings.splice(..0, fault);
-            answer.push(job_run);
+            answer.push(records.detail_with_findings(run, timelines, context.config)?);
         }
         Ok(answer)
     }

@@ -23,7 +23,7 @@ use anyhow::Result;
 
 pub use admin::clock_damage::ClockDamage;
 pub use admin::rescue::OpenFiles;
-pub use read::health::{CardStay, FaultSelection};
+pub use read::health::CardStay;
 pub use replication::ingest::NameTaken;
 pub use replication::rejected::Retried;
 use sql::postgres;

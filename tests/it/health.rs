@@ -53,6 +53,7 @@ fn a_lost_gpu_is_critical_with_its_job_until_it_is_back() {
     node.hold(1, "1", 1.0);
     says(&node.sgpu(&["health"]).ok().out, &["Nothing needs attention on the 1 node"]);
     assert_eq!(drain_reason(&node), None);
+    says(&node.sgpu(&["health", "n7"]).ok().err, &["no GPU has ever been read on n7"]);
 
     node.hook("prolog", 2, "1");
     node.run_when(2, "its time", |run| number(&run["gpu_seconds"]) >= 2.0);

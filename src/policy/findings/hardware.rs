@@ -1,14 +1,13 @@
 //! The findings on GPUs that were slowed down or that failed during a run.
 
 use super::{finding_with_flag, gpu_name};
-use crate::config::Thresholds;
+use crate::config::{HealthSettings, Thresholds};
 use crate::model::{Finding, HardwareEventKind, HoldDetail, Metric, RunDetail};
+use crate::policy::health::xids;
 
 const GPU_FAULT: &str = "gpu_fault";
 /// A finding describes this many GPUs, and counts the rest.
 const MAX_DESCRIBED: usize = 3;
-/// The XIDs that a program causes itself, or that clean up after it.
-const PROGRAM_XIDS: [i64; 4] = [13, 31, 43, 45];
 
 /// Each cause of slowness, the most serious first, as a sentence names it.
 pub const SLOWDOWNS: [(Metric, &str); 3] = [
@@ -86,28 +85,28 @@ pub fn describes_faults_of(finding: &Finding, gpu: &str) -> bool {
     finding.code == GPU_FAULT && finding.message.contains(&format!("{gpu} "))
 }
 
-fn is_hardware_fault(hold: &HoldDetail) -> bool {
+fn is_hardware_fault(hold: &HoldDetail, settings: &HealthSettings) -> bool {
     !hold.losses.is_empty()
         || hold.errors(HardwareEventKind::EccUncorrected) > 0
-        || hold.xids().keys().any(|code| !PROGRAM_XIDS.contains(code))
+        || hold.xids().keys().any(|code| xids::may_be_hardware(*code, settings))
 }
 
-pub(super) fn gpu_fault(detail: &RunDetail) -> Option<Finding> {
+pub(super) fn gpu_fault(detail: &RunDetail, settings: &HealthSettings) -> Option<Finding> {
     let mut faulty: Vec<(&HoldDetail, String)> =
         detail.holds.iter().filter_map(|hold| Some((hold, describe_faults(hold)?))).collect();
     // When one GPU fails, the job's other GPUs report XIDs for the clean-up. So the GPU that
     // failed is described first.
-    faulty.sort_by_key(|(hold, _)| (hold.losses.is_empty(), !is_hardware_fault(hold)));
+    faulty.sort_by_key(|(hold, _)| (hold.losses.is_empty(), !is_hardware_fault(hold, settings)));
     let (first, _) = faulty.first()?;
     let mut sentences: Vec<String> =
         faulty.iter().take(MAX_DESCRIBED).map(|(_, text)| text.clone()).collect();
     if faulty.len() > MAX_DESCRIBED {
         sentences.push(format!("In total, {} GPUs reported faults.", faulty.len()));
     }
-    let advice = if is_hardware_fault(first) {
+    let advice = if is_hardware_fault(first, settings) {
         "Please tell your cluster's admins, and avoid that node:"
     } else {
-        "XID 13, 31, 43 and 45 usually come from the program, not from the GPU. \
+        "Such XIDs usually come from the program, and do not mean that the GPU is faulty. \
          If the program runs well on other nodes, avoid that node:"
     };
     let flag = format!("--exclude={}", first.node);

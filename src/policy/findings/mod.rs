@@ -11,15 +11,20 @@ mod usage;
 
 pub use cancellation::cancelled_as_idle;
 
-use crate::config::Thresholds;
-use crate::model::{Device, Finding, HoldDetail, RunDetail, Vendor, Zone};
+use crate::config::Config;
+use crate::model::{Device, Finding, HoldDetail, RunDetail, Vendor};
 
 /// A finding about more GPUs than this gives their number in place of their names.
 const MAX_NAMED_GPUS: usize = 3;
 
-pub fn of(detail: &RunDetail, limits: &Thresholds, zone: Zone) -> Vec<Finding> {
-    let stalled = stalled::stalled(&detail.run, zone);
-    stalled.into_iter().chain(usage::of(detail, limits)).chain(neighbours::of(detail)).collect()
+pub fn of(detail: &RunDetail, config: &Config) -> Vec<Finding> {
+    let limits = config.findings.of(detail.run.job.partition.as_deref());
+    let stalled = stalled::stalled(&detail.run, config.timezone);
+    stalled
+        .into_iter()
+        .chain(usage::of(detail, limits, &config.health))
+        .chain(neighbours::of(detail))
+        .collect()
 }
 
 fn finding(code: &str, message: String, advice: &str) -> Finding {

@@ -2,6 +2,7 @@
 
 use super::{finding_with_flag, gpu_name};
 use crate::config::HealthSettings;
+use crate::model::fault::{FaultKind, NodeFault};
 use crate::model::{
     Device, Finding, HardwareEvent, HardwareEventKind, JobState, Millis, Run, RunDetail, Span,
 };
@@ -9,6 +10,16 @@ use crate::policy::health::xids;
 
 /// A job whose GPU has failed can hang this long before a timeout of its own or of Slurm ends it.
 const MAX_DELAY: Millis = Millis::seconds(900);
+/// Links are read this often, so one can be found down this long after it has stopped a job.
+pub const LINK_READING_DELAY: Millis = Millis::seconds(60);
+
+/// What happened to the hardware of a run's nodes in [`time_before_failure`].
+#[derive(Default)]
+pub struct Signs {
+    /// The events of all the cards, each with its node and its device.
+    pub events: Vec<(String, Device, HardwareEvent)>,
+    pub faults: Vec<NodeFault>,
+}
 
 /// Returns the time in which a fault may have caused the run to fail, or None if it did not fail.
 pub fn time_before_failure(run: &Run) -> Option<Span> {
@@ -18,8 +29,32 @@ pub fn time_before_failure(run: &Run) -> Option<Span> {
     has_failed.then(|| Span::new((end - MAX_DELAY).max(run.start.at), end))
 }
 
-/// `events` are those of all the cards in the run's nodes, within [`time_before_failure`].
-pub fn of(
+pub fn of(detail: &RunDetail, signs: &Signs, settings: &HealthSettings) -> Option<Finding> {
+    of_cards(detail, &signs.events, settings).or_else(|| of_links(&detail.run, &signs.faults))
+}
+
+fn node_fault(message: String, advice: &str, node: &str) -> Finding {
+    finding_with_flag("node_fault", message, advice, &format!("--exclude={node}"))
+}
+
+/// A link that was down long before did not keep the job from running.
+fn of_links(run: &Run, faults: &[NodeFault]) -> Option<Finding> {
+    let before = time_before_failure(run)?;
+    let mut new_faults = faults.iter().filter(|found| found.fault.span.start >= before.start);
+    new_faults.find_map(|NodeFault { node, fault, .. }| {
+        let link = match fault.kind {
+            FaultKind::InfinibandDown => format!("InfiniBand {}", fault.site.port.as_ref()?),
+            FaultKind::NvLinkDown => format!("An NVLink of GPU {}", fault.site.index?),
+            _ => return None,
+        };
+        let message = format!("{link} of {node} went down shortly before the job ended.");
+        let advice = "That stops a job which uses the link. \
+             Before you look for a bug, run the job again and avoid that node:";
+        Some(node_fault(message, advice, node))
+    })
+}
+
+fn of_cards(
     detail: &RunDetail,
     events: &[(String, Device, HardwareEvent)],
     settings: &HealthSettings,
@@ -46,7 +81,7 @@ pub fn of(
         "Such a fault can stop the other GPUs of a node too. \
          Before you look for a bug, run the job again and avoid that node:"
     };
-    Some(finding_with_flag("node_fault", message, advice, &format!("--exclude={node}")))
+    Some(node_fault(message, advice, node))
 }
 
 /// Returns None for an event that cannot have stopped the job, or is not known to be of hardware.

@@ -87,7 +87,7 @@ fn set_utilization(detail: &mut RunDetail, percents: &[i64]) {
 
 fn codes_and_flags(mut detail: RunDetail) -> Vec<String> {
     detail.run.usage = detail.holds.iter().map(|hold| hold.usage).sum();
-    of(&detail, &Thresholds::default(), Zone::default())
+    of(&detail, &Config::default())
         .iter()
         .map(|finding| {
             format!("{} {}", finding.code, finding.sbatch.as_ref().unwrap().replace("#SBATCH ", ""))
@@ -172,11 +172,52 @@ fn a_stall_is_told_with_its_start_and_its_suspect_and_explains_the_means() {
         earlier_watts: 400,
         suspect: Some(suspect),
     });
-    let findings = of(&detail, &Thresholds::default(), Zone::named("Asia/Kolkata").unwrap());
+    let timezone = Zone::named("Asia/Kolkata").unwrap();
+    let findings = of(&detail, &Config { timezone, ..Config::default() });
     let [Finding { code, message, .. }] = &findings[..] else { panic!("{findings:?}") };
     assert_eq!(code, "stalled");
     for words in ["30 min, from 1970-01-01 06:00:00", "400 W to a flat 90 W", "GPU 1 of n differed"]
     {
         assert!(message.contains(words), "{message}");
+    }
+}
+
+#[test]
+fn a_failed_job_is_told_of_a_fault_that_can_have_stopped_it() {
+    use crate::model::fault::{Fault, FaultKind, FaultSite, NodeFault};
+    use HardwareEventKind::{EccCorrected, EccUncorrected, GpuLost, Xid};
+
+    let mut detail = healthy_run();
+    assert_eq!(node_fault::time_before_failure(&detail.run), None);
+    detail.run.job.state = Some(JobState::Failed);
+    let before = node_fault::time_before_failure(&detail.run).unwrap();
+    let between = Span::new(before.end - Millis::seconds(40), before.end);
+    let settings = Config::default().health;
+    let own = detail.holds[0].device.clone().unwrap();
+    let other = Device { id: DeviceId(5), ..own.clone() };
+    for (kind, value, expected_on_own_and_other) in [
+        (GpuLost, 1, [true, true]),
+        (Xid, 79, [true, true]),
+        (Xid, 94, [true, false]),
+        (EccUncorrected, 1, [true, false]),
+        (EccCorrected, 9, [false, false]),
+        (Xid, 31, [false, false]),
+        (Xid, 999, [false, false]),
+    ] {
+        let is_told = [&own, &other].map(|device| {
+            let event = HardwareEvent { device: device.id, between, kind, value, count: 1 };
+            let events = vec![("n".to_owned(), device.clone(), event)];
+            let signs = node_fault::Signs { events, faults: Vec::new() };
+            node_fault::of(&detail, &signs, &settings).is_some()
+        });
+        assert_eq!(is_told, expected_on_own_and_other, "{kind:?} {value}");
+    }
+
+    for (since, is_told) in [(between.start, true), (before.start - Millis::SECOND, false)] {
+        let site = FaultSite { port: Some("mlx5_0 port 1".into()), ..FaultSite::default() };
+        let fault = Fault::new(Default::default(), FaultKind::InfinibandDown, site, since);
+        let found = NodeFault { epoch: EpochId(1), cluster: "c".into(), node: "n".into(), fault };
+        let signs = node_fault::Signs { events: Vec::new(), faults: vec![found] };
+        assert_eq!(node_fault::of(&detail, &signs, &settings).is_some(), is_told);
     }
 }

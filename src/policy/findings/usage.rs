@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use super::{finding, finding_with_flag, gpu_names, hardware, is_amd, stalled};
-use crate::config::Thresholds;
+use crate::config::{HealthSettings, Thresholds};
 use crate::model::{
     Finding, HoldDetail, JobState, Metric, Mib, Millis, RunDetail, Share, Span, Timeline, Usage,
 };
@@ -28,7 +28,7 @@ struct UsageChecks<'a> {
     utilization: Option<f64>,
 }
 
-pub fn of(detail: &RunDetail, limits: &Thresholds) -> Vec<Finding> {
+pub fn of(detail: &RunDetail, limits: &Thresholds, health: &HealthSettings) -> Vec<Finding> {
     let checks = UsageChecks::new(detail, limits);
     let gpu_unused = checks.gpu_unused();
     let went_idle = checks.went_idle();
@@ -49,7 +49,7 @@ pub fn of(detail: &RunDetail, limits: &Thresholds) -> Vec<Finding> {
         checks.memory_nearly_full(),
         checks.idle_sms().filter(|_| !has_stalled),
         hardware::throttled(detail, limits),
-        hardware::gpu_fault(detail),
+        hardware::gpu_fault(detail, health),
         checks.time_limit_too_long(),
     ];
     all.into_iter().flatten().collect()

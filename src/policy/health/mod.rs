@@ -35,9 +35,13 @@ impl NodeJudge<'_> {
             return None;
         }
         let is_serious = self.is_serious(fault);
-        let is_critical = is_serious && fault.doubt.is_none() && !fault.site.is_outside_slurm;
+        let is_present = fault.is_open() && fault.doubt.is_none();
+        let is_critical = is_serious && is_present && !fault.site.is_outside_slurm;
         let mut message = wording::evidence(fault);
-        if is_serious && let Some(reason) = wording::why_not_critical(fault) {
+        // A window in the past can show a fault that has ended since.
+        if let Some(ending) = fault.ending {
+            message = format!("{message} {}", wording::ending(ending));
+        } else if is_serious && let Some(reason) = wording::why_not_critical(fault) {
             message = format!("{message} {reason}");
         }
         let mut action = wording::advice(fault, self.settings);

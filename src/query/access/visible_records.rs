@@ -10,13 +10,13 @@ use std::ops::Deref;
 
 use anyhow::Result;
 
-use crate::config::Thresholds;
+use crate::config::Config;
 use crate::model::action::PolicyAction;
 use crate::model::query::{GroupBy, JobRun, Live, LiveRun, RunFilter, Scope, TotalsQuery};
 use crate::model::report::{Chart, FaultyGpu, GroupedTotals, RunStatistics, UsageTotals};
 use crate::model::{
     Coverage, Finding, HoldDetail, JobState, Millis, NodeReport, NodeStatus, RawJobId, RecentUsage,
-    Run, RunDetail, Span, Timeline, TimelineMetrics, Visibility, Zone,
+    Run, RunDetail, Span, Timeline, TimelineMetrics, Visibility,
 };
 use crate::policy::findings;
 use crate::policy::idle::{GpuHistory, KnownNames, OtherWork, PowerLimits};
@@ -71,12 +71,12 @@ impl<'a> VisibleRecords<'a> {
         &self,
         run: VisibleRun,
         timelines: Vec<Timeline>,
-        thresholds: &Thresholds,
-        zone: Zone,
+        config: &Config,
     ) -> Result<JobRun> {
         let mut detail = RunDetail { timelines, ..self.store.detail(run.into())? };
         let mut findings = Vec::from_iter(self.cancelled_as_idle(&detail.run)?);
-        findings.extend(findings::of(&detail, thresholds, zone));
+        findings.extend(self.node_fault(&detail, &config.health)?);
+        findings.extend(findings::of(&detail, config));
         self.hide_processes(&mut detail);
         Ok(JobRun { detail, findings })
     }

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use crate::model::fault::{Fault, FaultDoubt, FaultEnding, FaultKind, FaultSite, NodeFault};
+use crate::model::fault::{
+    Fault, FaultDoubt, FaultEnding, FaultKind, FaultSelection, FaultSite, NodeFault,
+};
 use crate::model::health::{JobsHit, ProblemId};
 use crate::model::query::Scope;
 use crate::model::{
@@ -17,15 +19,9 @@ use crate::store::write::node::{DEVICE, EVENT, UPTIME};
 use crate::store::{NodeEpoch, Store};
 
 const MAX_NAMED_JOBS: usize = 5;
+/// An event spans the time between two readings. The key has its end, so this bounds a search.
+const MAX_EVENT_LENGTH: Millis = Millis::HOUR;
 const LEFT_JOIN_CONTACT: &str = "LEFT JOIN contact c ON c.stream = s.id";
-
-/// Which of the faults that overlap a window are wanted.
-#[derive(Clone, Copy)]
-pub enum FaultSelection<'a> {
-    All,
-    /// Only those that were open at the window's end are wanted, except for these XIDs.
-    OpenExcept(&'a [i64]),
-}
 
 /// A card's time in one node.
 pub struct CardStay {
@@ -190,7 +186,7 @@ impl Store {
             let sql = format!(
                 "EXISTS (SELECT 1 FROM event e WHERE e.stream = r.stream \
                  AND e.device IN (d.id, card.id) AND e.end_ms >= r.start_ms \
-                 AND e.end_ms - 3600000 < r.end_ms \
+                 AND e.end_ms < r.end_ms + {MAX_EVENT_LENGTH} \
                  AND e.start_ms >= r.start_ms AND e.start_ms < r.end_ms AND {})",
                 events.sql()
             );
@@ -275,7 +271,7 @@ impl Store {
             map_columns(DEVICE, "d.{}"),
             map_columns(EVENT, "e.{}")
         );
-        self.db.all(&sql, &params![run.id, span.start, span.end + Millis::HOUR, span])
+        self.db.all(&sql, &params![run.id, span.start, span.end + MAX_EVENT_LENGTH, span])
     }
 }
 

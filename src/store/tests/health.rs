@@ -1,6 +1,6 @@
 use super::*;
 use crate::accounting::redating::{Redating, Shift};
-use crate::model::fault::{Fault, FaultDoubt, FaultKind, FaultSite, NodeFault};
+use crate::model::fault::{Fault, FaultDoubt, FaultKind, FaultSelection, FaultSite, NodeFault};
 use crate::model::health::ProblemId;
 
 on_both!(

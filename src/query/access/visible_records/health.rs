@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use super::{VisibleRecords, VisibleRun};
-use crate::model::fault::NodeFault;
+use super::VisibleRecords;
+use crate::config::HealthSettings;
+use crate::model::fault::{FaultSelection, NodeFault};
 use crate::model::health::{Acknowledgement, JobsHit, ProblemId};
 use crate::model::query::Scope;
-use crate::model::{Device, GpuUuid, HardwareEvent, Span, UnixMs, Uptime};
+use crate::model::{Finding, GpuUuid, RunDetail, Span, UnixMs, Uptime};
 use crate::policy::findings::node_fault;
 use crate::policy::node_comparison::RunOutcomes;
-use crate::store::{CardStay, FaultSelection};
+use crate::store::CardStay;
 
 /// Stands for an admin's text, which may name another user's job.
 const PRIVATE: &str = "(private)";
@@ -74,14 +75,24 @@ impl VisibleRecords<'_> {
         self.store.card_stays(scope, uuid)
     }
 
-    /// The events on a run's nodes just before it failed. A run that did not fail has none.
-    pub fn faults_before_failure(
+    /// The finding for a run that failed just after a fault on one of its nodes.
+    pub(super) fn node_fault(
         &self,
-        run: &VisibleRun,
-    ) -> Result<Vec<(String, Device, HardwareEvent)>> {
-        match node_fault::time_before_failure(run) {
-            Some(span) => self.store.events_on_nodes_of(run, span),
-            None => Ok(Vec::new()),
+        detail: &RunDetail,
+        settings: &HealthSettings,
+    ) -> Result<Option<Finding>> {
+        let run = &detail.run;
+        let Some(before) = node_fault::time_before_failure(run) else { return Ok(None) };
+        let nodes = run.recorded_nodes.clone();
+        if nodes.is_empty() {
+            return Ok(None);
         }
+        let scope = Scope { clusters: vec![run.cluster.clone()], nodes, ..Scope::default() };
+        let found_within = Span::new(before.start, before.end + node_fault::LINK_READING_DELAY);
+        let signs = node_fault::Signs {
+            events: self.store.events_on_nodes_of(run, before)?,
+            faults: self.store.faults(&scope, found_within, FaultSelection::All)?,
+        };
+        Ok(node_fault::of(detail, &signs, settings))
     }
 }
