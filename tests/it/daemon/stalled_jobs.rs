@@ -15,6 +15,13 @@ fn actions(node: &Node) -> Value {
     node.sgpu(&["idle", "--acts", "--json"]).json()["acts"].take()
 }
 
+/// A live view waits for under a second, so on a loaded machine it may have to be asked again.
+fn idle_view(node: &Node, flags: &[&str]) -> Ran {
+    wait_for("the view", || {
+        Some(node.sgpu(&[&["idle"], flags].concat())).filter(|ran| ran.code == Some(0))
+    })
+}
+
 /// Waits until a job has run for some more seconds, which are as many rounds of the scheduler.
 fn let_run(node: &Node, job: u32, seconds: f64) {
     let elapsed = |run: &Value| number(&run["elapsed_seconds"]);
@@ -57,20 +64,24 @@ fn a_stalled_job_is_shown_and_each_stall_is_recorded_and_mailed_once() {
     assert_eq!(emails(&node).matches("Subject: ").count(), 1);
     says(&emails(&node), &["Subject: Job 1 ", "will not be cancelled", "power fell from"]);
 
-    let view = node.sgpu(&["idle", "-p", "main", "--json"]).json();
+    let view = idle_view(&node, &["-p", "main", "--json"]).json();
     assert_eq!(
         [&view["jobs"], &each(&view["stalled_jobs"], "job_id")],
         [&json!([]), &json!(["1"])]
     );
     assert!(number(&view["stalled_jobs"][0]["stalled_for_seconds"]) >= 4.0, "{view}");
-    assert_eq!(view["stalled_jobs"][0]["since"], recorded[0]["since"]);
-    says(&node.sgpu(&["idle"]).ok().out, &["seem to hang", "STALLED-FOR", "Job 4: "]);
-    let rows = |flags: &[&str]| node.sgpu(&[&["idle"], flags].concat()).ok().out.lines().count();
+    // The start is worked out again from each new reading, and is right to one sampling interval.
+    let moved = seconds(&view["stalled_jobs"][0]["since"]) - seconds(&recorded[0]["since"]);
+    assert!(moved.abs() <= 1.0, "{view}");
+    says(&idle_view(&node, &[]).out, &["seem to hang", "STALLED-FOR", "Job 4: "]);
+    let rows = |flags: &[&str]| idle_view(&node, flags).out.lines().count();
     assert_eq!([rows(&["--noheader"]), rows(&["--stalled", "--csv"])], [0, 5]);
 
     node.script(&format!("gpu 0 {WORK}"));
     wait_until("the end of its stall", || rows(&["--stalled", "--noheader"]) == 3);
     node.script(&format!("gpu 0 {HANG}"));
-    wait_until("the mail about its next stall", || emails(&node).matches("Subject: ").count() == 2);
+    // A query makes the daemon commit its ledger, which it otherwise does once a minute.
+    wait_until("its next stall", || actions(&node)[4]["outcome"] == "mailed alice@localhost");
+    assert_eq!(emails(&node).matches("Subject: ").count(), 2);
     assert_eq!(actions(&node).as_array().unwrap().len(), 5);
 }

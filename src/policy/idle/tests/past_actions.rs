@@ -34,7 +34,8 @@ fn past(actions: &[(ActionKind, bool)]) -> PastActions {
 
 #[test]
 fn only_a_real_warning_about_idle_gpus_permits_a_real_cancellation() {
-    let cases: [(&str, &[(ActionKind, bool)], IdleVerdict); 7] = [
+    type Actions = &'static [(ActionKind, bool)];
+    let cases: [(&str, Actions, IdleVerdict); 7] = [
         ("really warned", &[(Warning, REAL)], IdleVerdict::Cancel),
         ("warned in a dry run", &[(Warning, DRY_RUN)], IdleVerdict::Warn),
         ("a whole dry run", &[(Warning, DRY_RUN), (Cancellation, DRY_RUN)], IdleVerdict::Warn),
