@@ -1,6 +1,8 @@
 //! The settings file. Everyone can read it, so it holds no secret.
 
 mod bad_argument;
+#[allow(dead_code, reason = "`sgpu bill` is still to come")]
+mod billing;
 mod files;
 #[cfg(test)]
 mod fuzz_tests;
@@ -19,6 +21,7 @@ use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
 
 pub use bad_argument::BadArgument;
+pub use billing::{Billing, RateRule};
 pub use files::{read_input, read_secret, read_text};
 pub use health::HealthSettings;
 pub use notify::{Notify, NotifyCommand};
@@ -30,7 +33,7 @@ use crate::model::{Millis, Zone};
 pub const PATH_VARIABLE: &str = "SGPU_CONFIG";
 const DEFAULT_PATH: &str = "/etc/sgpu/sgpu.toml";
 /// The tables of the settings file. They are searched for a key that is under the wrong table.
-const TABLES: [&str; 15] = [
+const TABLES: [&str; 16] = [
     "sampling",
     "gpu",
     "slurm",
@@ -44,6 +47,7 @@ const TABLES: [&str; 15] = [
     "health",
     "idle",
     "report",
+    "billing",
     "mail",
     "notify",
 ];
@@ -77,6 +81,7 @@ pub struct Config {
     pub health: HealthSettings,
     pub idle: ByPartition<Idle>,
     pub report: ReportSettings,
+    pub billing: Billing,
     pub mail: Mail,
     pub notify: Notify,
 }
@@ -270,6 +275,7 @@ impl Default for Config {
             health: HealthSettings::default(),
             idle: ByPartition::default(),
             report: ReportSettings::default(),
+            billing: Billing::default(),
             mail: Mail::default(),
             notify: Notify::default(),
         }
@@ -308,6 +314,12 @@ impl Config {
                 Self::parse(&text).map_err(|error| anyhow!("{}, {error}", path.display()))
             }
         }
+    }
+
+    /// The currency of every rate.
+    #[allow(dead_code, reason = "`sgpu bill` is still to come")]
+    pub fn currency(&self) -> Option<&str> {
+        self.billing.currency.as_deref().or(self.report.currency.as_deref())
     }
 
     fn parse(text: &str) -> Result<Self, String> {

@@ -16,6 +16,8 @@ mod ids;
 pub mod import;
 mod job;
 mod metric;
+#[allow(dead_code, reason = "`sgpu bill` is still to come")]
+mod money;
 pub mod notification;
 pub mod query;
 mod reading;
@@ -52,6 +54,8 @@ pub use job::{
     Portion, Record, SlurmJobReport,
 };
 pub use metric::{Metric, MetricScope, MetricUnit, PerMetric, TRAFFIC_BITS};
+#[allow(unused_imports, reason = "`sgpu bill` is still to come")]
+pub use money::{Money, Price};
 pub use reading::{
     CardDetails, CardReading, CardsRead, DeviceIdentity, DeviceReading, Gauges, GpuProcess,
     IntervalMean, ProcessKind, Xid,

@@ -3,6 +3,7 @@
 use std::ops::{Add, AddAssign, Sub};
 use std::time::Duration;
 
+use rust_decimal::Decimal;
 use serde::{Deserialize, Serialize};
 
 use super::number;
@@ -35,6 +36,12 @@ impl Millis {
 
     pub fn as_seconds(self) -> f64 {
         self.0 as f64 / 1000.0
+    }
+
+    /// Returns the hours to six decimals, which is a few milliseconds.
+    #[allow(dead_code, reason = "`sgpu bill` is still to come")]
+    pub fn to_hours(self) -> Decimal {
+        (Decimal::from(self.0) / Decimal::from(Self::HOUR.0)).round_dp(6).normalize()
     }
 
     /// Formats the time for use in a sentence, such as `90 s`, `5 min` or `2.5 h`.

@@ -6,9 +6,10 @@ use std::cmp::Ordering;
 
 use anstyle::AnsiColor;
 use chrono::SecondsFormat;
+use rust_decimal::Decimal;
 use serde_json::Value;
 
-use super::units::{Unit, slurm_duration};
+use super::units::{Unit, decimal_with_commas, slurm_duration};
 use crate::model::{Celsius, Mib, Millis, UnixMs, Zone};
 use crate::slurm::hostlist;
 
@@ -25,6 +26,12 @@ pub enum Cell {
     Count(i64),
     Fraction(f64),
     Money(f64),
+    /// A price or an amount on a bill. Tables and CSV give each of its decimals.
+    #[allow(dead_code, reason = "`sgpu bill` is still to come")]
+    Exact(Decimal),
+    /// GPU time that JSON and CSV give in hours. It comes from [`Millis::to_hours`].
+    #[allow(dead_code, reason = "`sgpu bill` is still to come")]
+    GpuHours(Decimal),
     Flag(bool),
     Percent(f64),
     Duration(Millis),
@@ -153,6 +160,9 @@ impl Cell {
             }
             Self::Flag(flag) => (*flag).into(),
             Self::Fraction(value) | Self::Joules(value) | Self::Money(value) => number(*value),
+            Self::Exact(value) | Self::GpuHours(value) => {
+                value.normalize().to_string().parse().unwrap_or_default()
+            }
             Self::Percent(value) | Self::Watts(value) | Self::MibPerSecond(value) => {
                 number((value * 1000.0).round() / 1000.0)
             }
@@ -167,6 +177,9 @@ impl Cell {
     }
 
     fn raw(&self, zone: Zone) -> String {
+        if let Self::Exact(value) | Self::GpuHours(value) = self {
+            return value.to_string();
+        }
         match self.json(zone) {
             Value::String(text) => text,
             Value::Array(items) => items
@@ -245,6 +258,15 @@ impl Cell {
             Self::Count(count) => count.to_string(),
             Self::Fraction(value) => ((value * 100.0).round() / 100.0).to_string(),
             Self::Money(value) => format!("{value:.2}"),
+            Self::Exact(value) => decimal_with_commas(*value),
+            Self::GpuHours(hours) if !hours.is_zero() && hours.round_dp(2).is_zero() => {
+                "<0.01".to_owned()
+            }
+            Self::GpuHours(hours) => {
+                let mut rounded = *hours;
+                rounded.rescale(2);
+                decimal_with_commas(rounded)
+            }
             Self::Flag(flag) => if *flag { "yes" } else { "no" }.to_owned(),
             // A small value must not be rounded to 0%.
             Self::Percent(value) if 0.0 < *value && *value < 0.5 => "<1%".to_owned(),
@@ -302,6 +324,9 @@ mod tests {
             (Cell::GpuTime(Millis(4250)), "4.2s", "4.25"),
             (Cell::GpuTime(Millis(5_400_000)), "1.5h", "5400"),
             (Cell::NoGpuTime, "-", "0"),
+            (Cell::Exact(Decimal::new(123_450, 2)), "1,234.50", "1234.5"),
+            (Cell::GpuHours(Millis(6_000_000).to_hours()), "1.67", "1.666667"),
+            (Cell::GpuHours(Millis(3600).to_hours()), "<0.01", "0.001"),
             (Cell::Percent(0.2), "<1%", "0.2"),
             (Cell::Duration(Millis::seconds(661_055)), "7-15:37:35", "661055"),
             (Cell::Memory(Mib(61_440)), "60.0G", "61440"),

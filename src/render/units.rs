@@ -1,5 +1,8 @@
 //! Writes amounts for people, each with its unit.
 
+use rust_decimal::Decimal;
+use rust_decimal::prelude::ToPrimitive;
+
 use crate::model::{Mib, Millis};
 
 #[derive(Clone, Copy)]
@@ -67,6 +70,13 @@ fn with_commas(number: u64) -> String {
         return number.to_string();
     }
     format!("{},{:03}", with_commas(number / 1000), number % 1000)
+}
+
+/// Writes a number such as `1,234.50`, with all of its decimals.
+pub(super) fn decimal_with_commas(number: Decimal) -> String {
+    let text = number.to_string();
+    let Some(whole) = number.trunc().to_u64().filter(|whole| *whole >= 1000) else { return text };
+    text.replacen(&whole.to_string(), &with_commas(whole), 1)
 }
 
 /// Writes a duration as Slurm does: `HH:MM:SS`, or `D-HH:MM:SS`.

@@ -1,0 +1,5 @@
+//! What GPU time costs.
+
+mod rates;
+
+pub use rates::{Purchase, Rates};
