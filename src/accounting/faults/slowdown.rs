@@ -39,7 +39,7 @@ struct Period {
 impl Period {
     fn add(&mut self, reading: &CardReading) {
         let length = reading.at - reading.since;
-        self.length = self.length + length;
+        self.length += length;
         self.hottest = self.hottest.max(reading.card.instant.temperature);
         for (slowed, (metric, _)) in self.slowed.iter_mut().zip(CAUSES) {
             for mean in reading.card.means.iter().filter(|mean| mean.metric == metric) {

@@ -133,7 +133,8 @@ fn a_lost_card_stays_lost_until_it_is_read_and_takes_its_xids_with_it() {
 
 #[test]
 fn a_card_that_vanishes_is_lost_only_if_it_was_being_read() {
-    let cases: [(&str, fn(&mut Node), &str); 4] = [
+    type Prelude = fn(&mut Node);
+    let cases: [(&str, Prelude, &str); 4] = [
         ("under the daemon's eyes", |_| {}, "b lost"),
         ("while the daemon was down", Node::restart, "b missing"),
         ("while the GPUs were released", Node::release_and_resume, "b missing"),

@@ -44,7 +44,7 @@ const HISTORY_COLUMNS: [Column<HistoryEntry>; 8] = [
     column("gpu_uuid", "UUID", |entry| uuid_cell(entry.gpu_uuid.as_ref())),
     column("event", "EVENT", |entry| Cell::word(Some(&entry.event))),
     column("start", "START", |entry| Some(Cell::Instant(entry.span.start))),
-    column("end", "END", |entry| end_cell(entry)),
+    column("end", "END", end_cell),
     column("message", "MESSAGE", |entry| Cell::word(Some(&entry.message))),
 ];
 

@@ -207,7 +207,7 @@ impl Store {
         let mut hit = JobsHit::default();
         self.db.each(&sql, &[holds.params, runs.params].concat(), |run: HitRun| {
             hit.count += 1;
-            hit.gpu_time = hit.gpu_time + run.gpu_time;
+            hit.gpu_time += run.gpu_time;
             let id = run.id.unwrap_or(JobId::Plain(run.raw_id));
             let is_named = hit.newest.len() < MAX_NAMED_JOBS && !hit.newest.contains(&id);
             if is_named && visible.shows(run.uid, run.account.as_deref()) {
