@@ -11,6 +11,7 @@ use super::{BadArgument, warn};
 use crate::config::Config;
 use crate::config::time_parse::{self, WindowBounds};
 use crate::host::process::user_name;
+use crate::model::accounts::SubAccountsQuery;
 use crate::model::query::{RunFilter, Scope};
 use crate::model::{Coverage, JobId, JobState, UnixMs, Zone};
 use crate::query::Source;
@@ -104,6 +105,9 @@ pub struct Filters {
     /// Only these accounts
     #[arg(short = 'A', long, value_delimiter = ',', alias = "accounts")]
     account: Vec<String>,
+    /// With -A, also the accounts under them in Slurm's tree
+    #[arg(long, requires = "account", alias = "subaccounts")]
+    sub_accounts: bool,
     /// Only these partitions
     #[arg(short, long, short_alias = 'r', value_delimiter = ',')]
     partition: Vec<String>,
@@ -170,14 +174,21 @@ pub fn me() -> String {
 }
 
 impl Filters {
-    pub fn scope(&self) -> Result<Scope> {
-        Ok(Scope {
+    /// `source` is asked only for `--sub-accounts`.
+    pub fn scope(&self, source: &Source) -> Result<Scope> {
+        let mut scope = Scope {
             users: self.user.iter().cloned().chain(self.me.then(me)).collect(),
             accounts: self.account.clone(),
             partitions: self.partition.clone(),
             clusters: if self.every_cluster() { Vec::new() } else { self.clusters.clone() },
             nodes: nodes(&self.nodelist)?,
-        })
+        };
+        if self.sub_accounts {
+            let query =
+                SubAccountsQuery { accounts: scope.accounts, clusters: scope.clusters.clone() };
+            scope.accounts = source.ask(&query)?.answer;
+        }
+        Ok(scope)
     }
 
     pub fn every_cluster(&self) -> bool {

@@ -78,7 +78,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         });
     }
 
-    let mut scope = args.filters.scope()?;
+    let mut scope = args.filters.scope(&args.database.source(config))?;
     if gpu.is_none() {
         scope.nodes.extend(flags::nodes(args.subject.as_slice())?);
     }

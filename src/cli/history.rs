@@ -174,7 +174,7 @@ fn sorted(lines: Vec<HistoryLine>, key: &SortKey) -> Vec<HistoryLine> {
 }
 
 fn filter(args: &Args, config: &Config) -> Result<RunFilter> {
-    let mut scope = args.filters.scope()?;
+    let mut scope = args.filters.scope(&args.database.source(config))?;
     let everyone = args.allusers
         || current_uid() == Uid::ROOT
         || args.database.db.is_some()

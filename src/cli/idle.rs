@@ -62,7 +62,7 @@ fn idle_time(text: &str) -> Result<Millis, &'static str> {
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
-    let scope = args.filters.scope()?;
+    let scope = args.filters.scope(&args.database.source(config))?;
     let now = clock::wall();
     let WindowBounds { since, until } = args.window.read(now, config.timezone)?;
     if !args.replay && !args.acts {

@@ -1,5 +1,6 @@
 //! The command line. Only here is an error printed and the exit code chosen.
 
+mod accounts;
 mod admin;
 mod compose;
 mod containers;

@@ -9,6 +9,7 @@ use super::flags::{self, Filters, JobFilters, Output};
 use super::warn;
 use crate::config::Config;
 use crate::model::query::RunFilter;
+use crate::query::Source;
 use crate::query::cluster::queue::{QueueQuery, queues};
 use crate::render::views::queue::{self, LinePer};
 
@@ -33,7 +34,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
-    let filter = args.job_filters.filter(args.filters.scope()?, config)?;
+    let filter = args.job_filters.filter(args.filters.scope(&Source::Service(config))?, config)?;
     let Some(interval) = args.interval else { return show(args, &filter, config) };
     loop {
         match show(args, &filter, config) {

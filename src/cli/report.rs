@@ -54,7 +54,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
             zone,
         )?,
         by: args.by,
-        scope: args.filters.scope()?,
+        scope: args.filters.scope(&args.database.source(config))?,
     };
     let detail = match args.output.format() {
         _ if args.html.is_some() => ReportDetail::SectionsAndChart,

@@ -104,6 +104,9 @@ pub struct Slurm {
     /// How often to ask the controller when no hook gives a reason to.
     #[serde(deserialize_with = "seconds_between::<_, 1, 3600>")]
     pub interval: Millis,
+    /// How often to read the accounts and their coordinators from slurmdbd.
+    #[serde(deserialize_with = "seconds_between::<_, 1, 1200>")]
+    pub accounts_interval: Millis,
     /// The device of each Slurm index, as a UUID or a device file.
     #[serde(deserialize_with = "gpu_map")]
     pub gpu_map: Vec<String>,
@@ -290,7 +293,13 @@ impl Default for Sampling {
 
 impl Default for Slurm {
     fn default() -> Self {
-        Self { bin_dir: None, conf: None, interval: Millis::seconds(10), gpu_map: Vec::new() }
+        Self {
+            bin_dir: None,
+            conf: None,
+            interval: Millis::seconds(10),
+            accounts_interval: Millis::seconds(300),
+            gpu_map: Vec::new(),
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 //! The types that every layer uses are exported from here. Those of one feature, such as reports or
 //! replication, are in a public module of that name.
 
+pub mod accounts;
 pub mod action;
 mod agreement;
 pub mod amd_access;

@@ -7,6 +7,7 @@
 //! - [`cluster`] joins such answers with Slurm's own, for the views of how things stand now.
 
 pub mod access;
+mod accounts;
 pub mod cluster;
 mod health;
 pub mod idle;

@@ -1,6 +1,8 @@
 //! What a collector, or a daemon that has none, does on a timer: it makes scheduled reports,
-//! applies the idle policy, and sends the emails of both. Notifications have threads of their own.
+//! applies the idle policy, and sends the emails of both. Notifications, and the reading
+//! of slurmdbd's accounts, have threads of their own.
 
+mod accounts;
 mod idle;
 pub mod notify;
 mod outbox;
@@ -123,7 +125,11 @@ pub fn start(
         tick: TICK.min(config.idle.general.interval),
         work: "make reports or apply the idle policy",
     };
-    service.repeat(thread, move |tasks, errors| scheduler.run_tasks(tasks, errors))
+    let mut account_reader = accounts::PendingReader::new(service.clone());
+    service.repeat(thread, move |tasks, errors| {
+        errors.log_failure("start reading the accounts", account_reader.start_if_needed(tasks));
+        scheduler.run_tasks(tasks, errors);
+    })
 }
 
 /// One thread of the scheduler.

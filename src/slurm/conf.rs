@@ -88,6 +88,10 @@ impl SlurmConf {
             .is_some_and(site::hides_jobs)
     }
 
+    pub fn uses_slurmdbd(&self) -> bool {
+        self.values("AccountingStorageType").last().is_some_and(|name| name.ends_with("slurmdbd"))
+    }
+
     /// True if a job's TRES say how many GPUs it has.
     pub fn counts_gpus(&self) -> bool {
         let tres = self.values("AccountingStorageTRES").last().unwrap_or_default();

@@ -1,6 +1,7 @@
 //! Runs Slurm's commands, and reads its config files and hook variables.
 //! Only this module parses Slurm's text. The rest of sgpu gets typed values.
 
+mod accounts;
 mod allocation;
 mod call_log;
 mod client;
@@ -29,6 +30,7 @@ pub mod spool;
 mod text;
 mod unknown;
 
+pub use accounts::AccountListing;
 pub use client::SlurmClient;
 pub use configless::Shipping;
 pub use job_reports::{AllocationCache, NodeJobsQuery};

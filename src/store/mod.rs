@@ -5,6 +5,7 @@
 //!   each quarter-hour of each node. The sums in `hold`, `run` and the day tables are caches of it.
 //! - An **epoch** is one incarnation of a node's database under one name. In SQL it is a `stream`.
 
+mod accounts;
 pub mod admin;
 mod read;
 mod replication;

@@ -1,11 +1,13 @@
 //! The privacy rule. [`PrivacyRule`] decides whose jobs a caller may see, and [`VisibleRecords`] applies
 //! that to everything that a query reads.
 
+mod coordinators;
 mod visible_records;
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 
+pub use coordinators::CoordinatedAccounts;
 pub use visible_records::{VisibleRecords, VisibleRun};
 
 use crate::config;
@@ -79,7 +81,8 @@ impl PrivacyRule {
         })
     }
 
-    /// Decides whose runs a caller may see. Records are private until Slurm has said otherwise.
+    /// Decides whose runs a caller may see by the settings; [`CoordinatedAccounts`] may add to that.
+    /// Records are private until Slurm has said otherwise.
     pub fn visibility(&self, caller: Uid, private: Option<bool>) -> Visibility {
         if private == Some(false) || self.is_among(caller, &self.admins) {
             return Visibility::All;

@@ -3,6 +3,7 @@
 //! The store itself is a private field, so a query that skips the privacy rule does not compile.
 //! Every method here must leave out other users' jobs, or say why it need not.
 
+mod accounts;
 mod health;
 
 use std::collections::BTreeMap;

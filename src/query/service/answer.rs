@@ -6,9 +6,9 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::{Host, OwnCluster, REJECTED_ADVICE, Service};
-use crate::model::Uid;
 use crate::model::query::Reply;
-use crate::query::access::{VisibleRecords, is_administrator};
+use crate::model::{Uid, Visibility};
+use crate::query::access::{CoordinatedAccounts, VisibleRecords, is_administrator};
 use crate::query::{Query, QueryContext, reply};
 use crate::slurm::hostlist;
 use crate::store::Store;
@@ -45,8 +45,9 @@ impl Service {
             Host::Daemon { state, .. } => Some(state.borrow().status()),
             Host::Collector { .. } => None,
         };
-        let records =
-            VisibleRecords::new(store, self.access.visibility(caller, private), local_status);
+        let mut visibility = self.access.visibility(caller, private);
+        let withheld_accounts = add_coordinated_accounts(&mut visibility, store)?;
+        let records = VisibleRecords::new(store, visibility, local_status);
         let context = QueryContext { records, config: &self.config };
         let mut reply = reply(query, &context)?;
 
@@ -69,6 +70,7 @@ impl Service {
                 None => "until Slurm says that they need not be",
             };
             reply.warnings.push(format!("other users' jobs are private here {reason}"));
+            reply.warnings.extend(withheld_accounts);
         }
         Ok(reply)
     }
@@ -91,6 +93,24 @@ impl Service {
         let all_known: Option<Vec<bool>> = by_cluster.into_values().collect();
         Ok(all_known.and_then(|all| all.into_iter().max()))
     }
+}
+
+/// Adds the accounts that the caller coordinates in slurmdbd. Returns a warning if some of them
+/// are withheld.
+fn add_coordinated_accounts(visibility: &mut Visibility, store: &Store) -> Result<Option<String>> {
+    let Visibility::Only(caller, accounts) = visibility else { return Ok(None) };
+    let CoordinatedAccounts { granted, mut withheld } =
+        CoordinatedAccounts::of(*caller, store, clock::wall())?;
+    accounts.extend(granted);
+    withheld.retain(|account| !accounts.contains(account));
+    if withheld.is_empty() {
+        return Ok(None);
+    }
+    Ok(Some(format!(
+        "slurmdbd has not confirmed lately, for every cluster, that you coordinate {}. So you see \
+         only your own jobs there. Please tell your cluster's admins",
+        Vec::from_iter(withheld).join(", ")
+    )))
 }
 
 /// A node that Slurm has powered down is not missing, and one that has never reported is named.

@@ -27,6 +27,7 @@ use crate::api::threads::{FairThreadLimit, SharedRefresh, ThreadLimit};
 use crate::config::Config;
 use crate::host::process::Users;
 use crate::model::Uid;
+use crate::model::accounts::SubAccountsQuery;
 use crate::model::health::HealthQuery;
 use crate::model::query::{
     ActionsQuery, ContainersQuery, GpusQuery, JobQuery, LiveQuery, ReplayQuery, Reply, ReportQuery,
@@ -95,6 +96,7 @@ pub fn routes(location: DbLocation, config: &Config, host: Host) -> Router {
     };
     Router::new()
         .merge(route::<RunFilter>())
+        .merge(route::<SubAccountsQuery>())
         .merge(route::<TotalsQuery>())
         .merge(route::<JobQuery>())
         .merge(route::<LiveQuery>())

@@ -28,6 +28,7 @@ const APPLICATION_ID_OFFSET: usize = 68;
 const MIGRATIONS: [&str; 2] = [
     include_str!("../../../migrations/sqlite/0001_initial.sql"),
     concat!(
+        include_str!("../../../migrations/sqlite/0002_accounts.sql"),
         include_str!("../../../migrations/sqlite/0002_hardware.sql"),
         include_str!("../../../migrations/sqlite/0002_health.sql"),
         include_str!("../../../migrations/sqlite/0002_links.sql"),

@@ -1,6 +1,7 @@
 //! The paths of the routes. Each takes a POST with a JSON body.
 
 pub const RUNS: &str = "/v1/runs";
+pub const SUB_ACCOUNTS: &str = "/v1/sub-accounts";
 pub const JOB: &str = "/v1/job";
 pub const TOTALS: &str = "/v1/books";
 pub const REPORT: &str = "/v1/review";
