@@ -28,14 +28,22 @@ use model::{
 };
 
 const MODELS: [&str; 3] = ["A100", "H100", "H200"];
+const QOS: [&str; 2] = ["normal", "high"];
 const TICK: Millis = Millis::seconds(10);
 /// Older quarter-hours count as expired.
 const LEDGER: Millis = Millis(21 * Millis::DAY.0);
+
+/// The ledger books a job's time to an owner for each type of GPU. Its record has a plain owner.
+fn ledger_owner(plain: i64, job: &Job, node: usize) -> i64 {
+    plain + 10_000 * (1 + job.qos * MODELS.len() + node % MODELS.len()) as i64
+}
 
 struct Job {
     span: Span,
     gpus: std::ops::Range<usize>,
     user: i64,
+    /// The position in `QOS`.
+    qos: usize,
     /// None for a bursty job.
     level: Option<f64>,
     memory: i64,
@@ -71,6 +79,7 @@ fn jobs(pools: &[usize], past: Span, dice: &mut Rng) -> Vec<Job> {
                 span,
                 gpus: first..first + size,
                 user,
+                qos: usize::from(user % 5 == 0 && jobs.len() % 4 == 0),
                 level,
                 memory: dice.i64(2000..78_000),
             });
@@ -267,6 +276,7 @@ impl Writer<'_> {
     fn hold(&mut self, id: i64, job: &Job, owner: i64, gpu: usize) -> Result<Usage> {
         let (node, slot) = (gpu / 8, ((gpu - job.gpus.start) % 8) as i64);
         let (stream, mut whole, mut at) = (node as i64 + 1, Usage::default(), job.span.start);
+        let owner = ledger_owner(owner, job, node);
         self.sample_until(gpu, at, None)?;
         while at < job.span.end {
             let step = if at < self.ledger_from { Millis::DAY } else { Millis::QUARTER };
@@ -320,6 +330,7 @@ impl Writer<'_> {
             ])?;
         }
         let names = nodes.map(|node| format!("n{node:03}")).collect::<Vec<String>>().join(",");
+        let qos = QOS[job.qos];
         let columns = "id, cluster, leader_id, raw_id, job_id, restart, name, uid, user_name, \
             account, partition_name, qos, state, \
             exit_code, submit_ms, slurm_start_ms, slurm_end_ms, time_limit_ms, nodes, cpus, \
@@ -327,7 +338,7 @@ impl Writer<'_> {
             end_ms, end_by, recorded_nodes, recorded_gpus, cpu_ms, ram_peak_mib, memory_peak_mib";
         let values = format!(
             "?1, 'bench', ?1, ?1, ?1, 0, 'train.sh', 2000 + ?2, 'user' || ?2, 'group' || (?2 % \
-                60), 'part' || ?3, 'normal', 'COMPLETED', \
+                60), 'part' || ?3, '{qos}', 'COMPLETED', \
             '0:0', ?4 - ?7, ?4, ?5, 604800000, '{names}', 8 * ?6, 64000 * ?6, ?6, ?4, 'hook', ?5, \
                 'hook', '{names}', ?6, ?5 - ?4, 9000, ?8"
         );
@@ -358,16 +369,21 @@ impl Writer<'_> {
                 {end}, {samples} FROM node;
             INSERT INTO contact SELECT id, '', 0, 0, {never}, 0, {end}, {never}, 0, NULL, 0 FROM node;
             INSERT INTO uptime SELECT id, {start}, {end}, 1, NULL FROM node;
-            INSERT INTO device SELECT id, i, printf('GPU-%d-%d', id, i), NULL, NULL, NULL, i, i, \
-                model, 81559, 1000000, 1, {start}, {never}, 'nvidia', 0 \
+            INSERT INTO device (stream, id, uuid, gpu_index, minor, model, gpu_type, memory_mib, \
+                share_ppm, managed, start_ms, end_ms) SELECT id, i, printf('GPU-%d-%d', id, i), \
+                i, i, model, lower(model), 81559, 1000000, 1, {start}, {never} \
                 FROM node, n WHERE i < 8;
             INSERT INTO owner SELECT i, 'bench', 2000 + i / 4, 'user' || (i / 4), 'group' || (i / \
-                4 % 60), 'part' || (i % 4) FROM n WHERE i BETWEEN 4 AND 2003;
+                4 % 60), 'part' || (i % 4), '', '' FROM n WHERE i BETWEEN 4 AND 2003;
+            INSERT INTO owner SELECT id + 10000 * (1 + i), cluster, uid, user_name, account, \
+                partition_name, '{qos}' ->> (i / 3), lower('{models}' ->> (i % 3)) FROM owner, n \
+                WHERE i < 3 OR (i < 6 AND uid % 5 = 0);
             INSERT INTO day SELECT {start} + i * 86400000 AS at, {start} + (i + 1) * 86400000 FROM n WHERE at < {end};
             INSERT INTO capacity SELECT {ledger} + i * 900000 AS at, id, model, 8 * 900000, 0, 0 \
                 FROM n, node WHERE at < {end};
             INSERT INTO setting VALUES ('quarter_hours_from_ms', {ledger});",
             models = serde_json::to_string(&MODELS)?,
+            qos = serde_json::to_string(&QOS)?,
         ))?;
         for ((day, owner, model), usage) in self.owner_days {
             insert(

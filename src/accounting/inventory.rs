@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::gpu_types;
 use crate::model::{
     CardNumber, CardReading, CardsRead, Device, DeviceFile, DeviceId, DeviceIdentity, GresConf,
     Share, SlurmGpu, Span, UnixMs, Vendor,
@@ -55,6 +56,7 @@ impl Inventory {
             vendor: None,
             minor: None,
             model: None,
+            gpu_type: None,
             memory: None,
             share: Share::WHOLE,
             has_shared_power: false,
@@ -207,8 +209,8 @@ impl Inventory {
         }
     }
 
-    /// Marks the cards that gres.conf leaves out.
-    pub fn mark_managed(&mut self, conf: &GresConf) {
+    /// Marks the cards that gres.conf leaves out, and gives the others their types.
+    pub fn apply_conf(&mut self, conf: &GresConf) {
         let is_listed = |device: &&Device| {
             let has_listed_file = !conf.is_listed_by_file()
                 || device.minor.is_none()
@@ -224,6 +226,7 @@ impl Inventory {
         for device in self.devices.iter_mut().filter(|device| device.is_present()) {
             device.managed = listed.contains(&device.id);
         }
+        gpu_types::assign(&mut self.devices, conf);
     }
 }
 
@@ -340,7 +343,7 @@ pub(super) mod tests {
         inventory.add_placeholders(&conf, UnixMs(1));
         let readings = [cards(&[("a", 0, 0)]), amd_cards(&[("display", 128, 0, 0)])].concat();
         inventory.observe(&readings, CardsRead::All, &conf, UnixMs(2));
-        inventory.mark_managed(&conf);
+        inventory.apply_conf(&conf);
         let managed: Vec<bool> = inventory.cards().map(|card| card.managed).collect();
         assert_eq!(managed, [true, true, false]);
         assert_eq!(inventory.missing, [DeviceId(1)]);

@@ -11,6 +11,8 @@
 pub mod billing;
 pub mod email_retry;
 pub mod faults;
+pub mod gpu_types;
+pub mod grouping;
 pub mod hardware_events;
 pub mod import_matching;
 pub mod inventory;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::replication::Owner;
 use crate::model::{
     Boundary, ContainerName, Grant, Hold, Holder, HostUse, Job, JobState, KnownBy, MappedBy, Mib,
     Millis, Portion, Record, RecordId, Span, Stamp, UnixMs,
@@ -254,7 +255,7 @@ pub fn affected(old: Option<&Record>, new: Option<&Record>) -> Vec<Span> {
     };
     let old_span = old.span();
     let new_span = new.span();
-    let owner = |job: &Job| (job.uid, job.user.clone(), job.account.clone(), job.partition.clone());
+    let owner = |job: &Job| (Owner::from(job), job.qos.clone());
     if old.holds != new.holds || owner(&old.job) != owner(&new.job) {
         return vec![old_span, new_span];
     }

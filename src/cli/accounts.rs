@@ -2,7 +2,6 @@
 
 use crate::model::accounts::AccountDepth;
 
-#[allow(dead_code)]
 #[derive(clap::Args)]
 pub struct RollUp {
     /// Count sub-accounts as their parent at this depth of Slurm's tree. Depth 1, the default, is

@@ -12,9 +12,12 @@ use crate::config::Config;
 use crate::config::time_parse::{self, WindowBounds};
 use crate::host::process::user_name;
 use crate::model::accounts::SubAccountsQuery;
+use crate::model::breakdown::CalendarUnit;
+use crate::model::names::NamesQuery;
 use crate::model::query::{RunFilter, Scope};
 use crate::model::{Coverage, JobId, JobState, UnixMs, Zone};
 use crate::query::Source;
+use crate::query::service::ONLY_OWN_RECORDS;
 use crate::render::{self, Format, Printer};
 use crate::slurm::{Sluid, SlurmClient, hostlist, state_from_flag};
 use crate::sys::whoami::current_uid;
@@ -52,6 +55,10 @@ impl Output {
             }
             _ => Format::Table,
         }
+    }
+
+    pub fn is_for_programs(&self) -> bool {
+        self.format() != Format::Table || self.noheader
     }
 
     pub fn print(
@@ -176,19 +183,40 @@ pub fn me() -> String {
 impl Filters {
     /// `source` is asked only for `--sub-accounts`.
     pub fn scope(&self, source: &Source) -> Result<Scope> {
-        let mut scope = Scope {
-            users: self.user.iter().cloned().chain(self.me.then(me)).collect(),
-            accounts: self.account.clone(),
-            partitions: self.partition.clone(),
-            clusters: if self.every_cluster() { Vec::new() } else { self.clusters.clone() },
-            nodes: nodes(&self.nodelist)?,
-        };
+        let mut scope = self.as_typed()?;
+        scope.users.extend(self.me.then(me));
         if self.sub_accounts {
             let query =
                 SubAccountsQuery { accounts: scope.accounts, clusters: scope.clusters.clone() };
             scope.accounts = source.ask(&query)?.answer;
         }
         Ok(scope)
+    }
+
+    /// Warns of each name in the filters, and of each QOS, that no record has. This is only advice,
+    /// so a failure is left to the command's own query.
+    pub fn warn_of_unknown_names(&self, source: &Source, qos: &[String]) {
+        let Ok(scope) = self.as_typed() else { return };
+        if scope == Scope::default() && qos.is_empty() {
+            return;
+        }
+        match source.ask(&NamesQuery { nodes: scope.nodes.clone(), qos: qos.to_vec() }) {
+            // One node does not know the names of its whole cluster.
+            Ok(reply) if reply.warnings.iter().any(|text| text.starts_with(ONLY_OWN_RECORDS)) => {}
+            Ok(reply) => warn(reply.answer.filter_warnings(&scope, qos)),
+            Err(error) => tracing::debug!("cannot check the names in the filters: {error:#}"),
+        }
+    }
+
+    /// The names that the user typed.
+    fn as_typed(&self) -> Result<Scope> {
+        Ok(Scope {
+            users: self.user.clone(),
+            accounts: self.account.clone(),
+            partitions: self.partition.clone(),
+            clusters: if self.every_cluster() { Vec::new() } else { self.clusters.clone() },
+            nodes: nodes(&self.nodelist)?,
+        })
     }
 
     pub fn every_cluster(&self) -> bool {
@@ -207,11 +235,27 @@ pub struct Window {
     /// Up to this time
     #[arg(short = 'E', long, visible_alias = "endtime", value_name = "TIME")]
     pub until: Option<String>,
+    /// One ISO week, such as 2026-W09. Without a value, this week so far
+    #[arg(long, value_name = "YYYY-Www", conflicts_with_all = ["since", "until"])]
+    week: Option<Option<String>>,
+    /// One month, such as 2026-03. Without a value, this month so far
+    #[arg(long, value_name = "YYYY-MM", conflicts_with_all = ["since", "until", "week"])]
+    month: Option<Option<String>>,
 }
 
 impl Window {
     pub fn read(&self, now: UnixMs, zone: Zone) -> Result<WindowBounds, BadArgument> {
-        time_parse::window_bounds(self.since.as_deref(), self.until.as_deref(), now, zone)
+        let named = match (&self.week, &self.month) {
+            (Some(Some(week)), _) => time_parse::week(week, zone)?,
+            (Some(None), _) => CalendarUnit::Week.containing(now, zone),
+            (_, Some(Some(month))) => time_parse::month(month, zone)?,
+            (_, Some(None)) => CalendarUnit::Month.containing(now, zone),
+            (None, None) => {
+                let (since, until) = (self.since.as_deref(), self.until.as_deref());
+                return time_parse::window_bounds(since, until, now, zone);
+            }
+        };
+        Ok(named.into())
     }
 }
 

@@ -33,7 +33,8 @@ pub struct Args {
     subject: Option<String>,
     /// Exit 1 with one line if this node has a critical problem now; for HealthCheckProgram and NHC
     #[arg(long, conflicts_with_all = SELECTION)]
-    #[arg(conflicts_with_all = ["ack", "since", "until", "json", "csv", "parsable2"])]
+    #[arg(conflicts_with_all = ["ack", "since", "until", "week", "month"])]
+    #[arg(conflicts_with_all = ["json", "csv", "parsable2"])]
     pub check: bool,
     /// Stop listing these problems until they occur again. Only root may
     #[arg(long, value_name = "ID", value_delimiter = ',', alias = "acknowledge")]
@@ -93,6 +94,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         HealthDetail::ProblemsAndHistory
     };
     let reply = args.database.source(config).ask(&HealthQuery { scope, window, gpu, detail })?;
+    args.filters.warn_of_unknown_names(&args.database.source(config), &[]);
     warn(reply.warnings);
     args.output.print(config.timezone, &reply.coverage, |printer| {
         health::print(printer, &reply.answer, rows)

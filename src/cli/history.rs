@@ -152,6 +152,7 @@ fn fetch_lines(args: &Args, config: &Config) -> Result<Reply<Vec<HistoryLine>>> 
         filter.limit = args.limit;
     }
     let Reply { answer, warnings, coverage } = args.database.source(config).ask(&filter)?;
+    args.filters.warn_of_unknown_names(&args.database.source(config), &filter.qos);
     let mut lines: Vec<HistoryLine> = answer.into_iter().map(HistoryLine::from).collect();
     if folds_arrays {
         lines = history::fold_arrays(lines);

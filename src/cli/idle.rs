@@ -77,6 +77,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         );
         return show_idle_now(args, &scope, config);
     }
+    args.filters.warn_of_unknown_names(&args.database.source(config), &[]);
     let start = since.unwrap_or(until.unwrap_or(now) - DEFAULT_WINDOW);
     let window = Span::new(start, until.unwrap_or(UnixMs::NEVER));
     if args.replay {

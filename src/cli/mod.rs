@@ -9,6 +9,7 @@ mod flags;
 mod free;
 mod gpus;
 mod graph;
+mod groups;
 mod health;
 mod history;
 mod idle;

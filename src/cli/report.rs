@@ -4,12 +4,11 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
-
 use super::flags::{Database, Filters, Output, Window};
+use super::groups::{self, GroupFlags, Request};
 use super::warn;
 use crate::config::{Config, time_parse};
-use crate::model::query::{GroupBy, ReportDetail, ReportQuery, TotalsQuery};
+use crate::model::query::{ReportDetail, ReportQuery, TotalsQuery};
 use crate::model::{Millis, UnixMs};
 use crate::render::report::{self, Report};
 use crate::render::{Cell, Format};
@@ -17,19 +16,16 @@ use crate::slurm::hostlist;
 use crate::sys::clock;
 
 #[derive(clap::Args)]
-#[command(after_help = "By default the report covers the last whole week, Monday to Monday.")]
+#[command(after_help = "By default the report covers the last whole week, Monday to Monday. With \
+                  --by week or --by month, it covers the last 12 and this one.")]
 pub struct Args {
-    /// Report one ISO week, such as 2026-W09. Without a value, report this week so far
-    #[arg(long, value_name = "YYYY-Www", conflicts_with_all = ["since", "until"])]
-    week: Option<Option<String>>,
-    /// What to group by
-    #[arg(long, default_value = "user", ignore_case = true, value_parser = group_by())]
-    by: GroupBy,
     /// Write the report to this file, as one HTML page with charts
     #[arg(long, value_name = "FILE", conflicts_with_all = ["json", "csv", "parsable2"])]
     html: Option<PathBuf>,
     #[command(flatten)]
     database: Database,
+    #[command(flatten)]
+    groups: GroupFlags,
     #[command(flatten)]
     window: Window,
     #[command(flatten)]
@@ -38,31 +34,31 @@ pub struct Args {
     output: Output,
 }
 
-fn group_by() -> impl TypedValueParser<Value = GroupBy> {
-    let words = PossibleValuesParser::new(GroupBy::ALL.iter().map(|by| by.word()));
-    words.try_map(|word| GroupBy::from_word(&word.to_ascii_lowercase()).ok_or("no such grouping"))
-}
-
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     let zone = config.timezone;
     let now = clock::wall();
-    let query = TotalsQuery {
-        window: time_parse::report_window(
-            args.week.as_ref().map(Option::as_deref),
-            args.window.read(now, zone)?,
-            now,
-            zone,
-        )?,
-        by: args.by,
-        scope: args.filters.scope(&args.database.source(config))?,
+    let bounds = args.window.read(now, zone)?;
+    let window = match args.groups.default_window(now, zone) {
+        Some(window) if bounds.since.or(bounds.until).is_none() => window,
+        _ => time_parse::report_window(None, bounds, now, zone)?,
     };
+    let source = args.database.source(config);
+    let scope = args.filters.scope(&source)?;
+    args.filters.warn_of_unknown_names(&source, &args.groups.qos);
+    let Some(by) = args.groups.of_whole_report(args.output.is_for_programs()) else {
+        let html = args.html.as_deref();
+        let request = Request { source: &source, window, scope, now, html, output: &args.output };
+        return groups::run(&args.groups, request, config);
+    };
+
+    let query = TotalsQuery { window, by, scope };
     let detail = match args.output.format() {
         _ if args.html.is_some() => ReportDetail::SectionsAndChart,
         Format::Table | Format::Json => ReportDetail::Sections,
         _ => ReportDetail::TotalsOnly,
     };
     let report_query = ReportQuery::new(query.clone(), detail, now, zone);
-    let reply = args.database.source(config).ask(&report_query)?;
+    let reply = source.ask(&report_query)?;
 
     let sums = &reply.answer.totals;
     let mut warnings = reply.warnings;

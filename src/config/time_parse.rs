@@ -3,6 +3,7 @@
 use chrono::{DateTime, Datelike, Days, NaiveDate, NaiveTime, Weekday};
 
 use crate::config::BadArgument;
+use crate::model::breakdown::CalendarUnit;
 use crate::model::{Millis, Span, UnixMs, Zone};
 
 pub fn instant(text: &str, now: UnixMs, zone: Zone) -> Result<UnixMs, BadArgument> {
@@ -13,6 +14,12 @@ pub fn instant(text: &str, now: UnixMs, zone: Zone) -> Result<UnixMs, BadArgumen
         local(&lower, zone.date(now)).map(|(day, time)| zone.instant(day.and_time(time)))
     });
     at.map(|at| at.clamp(UnixMs::EPOCH, UnixMs::NEVER)).ok_or_else(|| {
+        for (flag, span) in [("month", month(text, zone)), ("week", week(text, zone))] {
+            if span.is_ok() {
+                let advice = format!("give `--{flag} {text}`, or a day such as 2026-03-01");
+                return BadArgument(format!("{text:?} is a whole {flag}, not a time: {advice}"));
+            }
+        }
         BadArgument(format!(
             "cannot read {text:?} as a time: write 2026-03-01, 2026-03-01T14:00, 03/01 (month \
              first), 14:00, today, now-7days or 7d"
@@ -101,6 +108,12 @@ pub struct WindowBounds {
     pub until: Option<UnixMs>,
 }
 
+impl From<Span> for WindowBounds {
+    fn from(span: Span) -> Self {
+        Self { since: Some(span.start), until: Some(span.end) }
+    }
+}
+
 /// Parses `--since` and `--until`.
 pub fn window_bounds(
     since: Option<&str>,
@@ -146,7 +159,7 @@ fn week_of(day: NaiveDate, zone: Zone) -> Span {
     zone.days(day.week(Weekday::Mon).first_day(), 7)
 }
 
-fn week(text: &str, zone: Zone) -> Result<Span, BadArgument> {
+pub fn week(text: &str, zone: Zone) -> Result<Span, BadArgument> {
     let upper = text.trim().to_ascii_uppercase();
     let monday = upper.split_once('W').and_then(|(year, week)| {
         let year =
@@ -156,6 +169,14 @@ fn week(text: &str, zone: Zone) -> Result<Span, BadArgument> {
     monday.map(|day| week_of(day, zone)).ok_or_else(|| {
         BadArgument(format!("cannot read {text:?} as an ISO week: write one such as 2026-W09"))
     })
+}
+
+pub fn month(text: &str, zone: Zone) -> Result<Span, BadArgument> {
+    let first = NaiveDate::parse_from_str(&format!("{}-01", text.trim()), "%Y-%m-%d").ok();
+    let first = first.filter(|day| (1970..9999).contains(&day.year())).ok_or_else(|| {
+        BadArgument(format!("cannot read {text:?} as a month: write one such as 2026-03"))
+    })?;
+    Ok(CalendarUnit::Month.containing(zone.days(first, 1).start, zone))
 }
 
 #[cfg(test)]
@@ -209,6 +230,23 @@ mod tests {
             "now-99999999999999999999d",
         ] {
             assert!(instant(text, now, oslo()).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_month_is_local_and_is_no_time() {
+        for (text, start, hours) in [
+            ("2026-03", "26-03-01 00:00:00", 31 * 24 - 1),
+            ("2026-10", "26-10-01 00:00:00", 31 * 24 + 1),
+            ("2028-2", "28-02-01 00:00:00", 29 * 24),
+        ] {
+            let span = month(text, oslo()).unwrap();
+            assert_eq!((show(span.start), span.len().0), (start.into(), hours * Millis::HOUR.0));
+            let error = instant(text, UnixMs::EPOCH, oslo()).unwrap_err().to_string();
+            assert!(error.contains(&format!("`--month {text}`")), "{error}");
+        }
+        for text in ["", "2026", "2026-13", "26-03", "2026-03-01", "November"] {
+            assert!(month(text, oslo()).is_err(), "{text}");
         }
     }
 

@@ -92,7 +92,6 @@ impl AccountTree {
 
     /// The account at `depth` that an account is under. An account that is not deeper than that,
     /// or that the tree lacks, stays itself.
-    #[allow(dead_code)]
     pub fn rolled_up<'a>(
         &'a self,
         cluster: &str,

@@ -32,6 +32,9 @@ pub struct Device {
     /// A MIG instance has its card's minor number, and an AMD partition has its own.
     pub minor: Option<Minor>,
     pub model: Option<String>,
+    /// The type in Slurm's GRES, in lower case. It is empty if Slurm has none for the device, and
+    /// None if that is not known.
+    pub gpu_type: Option<String>,
     pub memory: Option<Mib>,
     /// The part of a whole card that the device is.
     pub share: Share,

@@ -7,6 +7,7 @@ pub mod accounts;
 pub mod action;
 mod agreement;
 pub mod amd_access;
+pub mod breakdown;
 mod container;
 mod device;
 pub mod email;
@@ -19,6 +20,7 @@ mod job;
 mod metric;
 #[allow(dead_code, reason = "`sgpu bill` is still to come")]
 mod money;
+pub mod names;
 pub mod notification;
 pub mod query;
 mod reading;

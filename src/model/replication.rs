@@ -100,20 +100,23 @@ pub enum ReplicatedRow {
     },
 }
 
-/// The user, account and partition to which GPU time is accounted. An empty name means unknown.
+/// The names to which GPU time is booked. An empty name means unknown.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Owner {
     pub uid: Option<Uid>,
     pub user: String,
     pub account: String,
     pub partition: String,
+    /// Only the ledger's owners have a QOS and a type. Those of the first release have neither.
+    pub qos: String,
+    pub gpu_type: String,
 }
 
 impl From<&Job> for Owner {
     fn from(job: &Job) -> Self {
         let [user, account, partition] =
             [&job.user, &job.account, &job.partition].map(|name| name.clone().unwrap_or_default());
-        Self { uid: job.uid, user, account, partition }
+        Self { uid: job.uid, user, account, partition, ..Self::default() }
     }
 }
 

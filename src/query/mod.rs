@@ -8,6 +8,7 @@
 
 pub mod access;
 mod accounts;
+mod breakdown;
 pub mod cluster;
 mod health;
 pub mod idle;

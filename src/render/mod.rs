@@ -5,6 +5,7 @@
 
 mod cell;
 mod columns;
+pub mod groups;
 pub mod metrics;
 mod printer;
 pub mod report;

@@ -172,7 +172,7 @@ fn draw(columns: &[TextColumn], gap: usize) -> String {
 }
 
 /// Shortens text that is wider than `width`, and ends it with an ellipsis.
-fn cut(text: &str, width: usize) -> String {
+pub(super) fn cut(text: &str, width: usize) -> String {
     if text.width() <= width {
         return text.to_owned();
     }

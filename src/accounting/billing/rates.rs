@@ -1,6 +1,7 @@
 //! The price of a GPU-hour: which of the rates in the settings applies to some usage at some time.
 
 use crate::config::{Config, RateRule};
+use crate::model::breakdown::Dimension;
 use crate::model::{Price, UnixMs};
 
 /// All that a price can depend on, apart from the time. A name that is not known is None, and no
@@ -43,6 +44,20 @@ impl Rates {
         let last_match =
             self.rules.iter().rfind(|(start, rule)| *start <= at && matches(rule, purchase));
         last_match.map(|(_, rule)| rule.per_gpu_hour).or(self.default)
+    }
+
+    /// The names on which some price depends.
+    pub fn dimensions(&self) -> impl Iterator<Item = Dimension> {
+        let is_named = |names: fn(&RateRule) -> &[String]| {
+            self.rules.iter().any(|(_, rule)| !names(rule).is_empty())
+        };
+        let all = [
+            is_named(|rule| &rule.gpu_types).then_some(Dimension::Type),
+            is_named(|rule| &rule.partitions).then_some(Dimension::Partition),
+            is_named(|rule| &rule.qos).then_some(Dimension::Qos),
+            is_named(|rule| &rule.accounts).then_some(Dimension::Account),
+        ];
+        all.into_iter().flatten()
     }
 
     /// The midnights at which a price may change, for [`Span::cut_at`](crate::model::Span::cut_at).

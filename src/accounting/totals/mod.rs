@@ -10,6 +10,7 @@ mod outside_use;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::gpu_types::only;
 use super::node_metrics;
 use super::sum::{ExactGpuTime, UsageSum, overlapping};
 use crate::model::{
@@ -52,6 +53,23 @@ pub struct NodeFacts {
     pub uptime: Vec<Uptime>,
     pub processes: Vec<RecordedProcess>,
     pub series: Series,
+}
+
+impl NodeFacts {
+    /// Returns the device of each hold that has been identified, by the hold's record and slot.
+    pub fn held_devices(&self) -> BTreeMap<(RecordId, u32), DeviceId> {
+        let device = |held: &HoldSpan| Some(((held.record, held.slot), held.hold.device?));
+        self.hold_spans.iter().filter_map(device).collect()
+    }
+
+    /// Returns the type to which a hold on a device is booked, or an empty string. A hold whose
+    /// device is not identified has a type if all the node's GPUs have the same.
+    pub fn gpu_type(&self, held: Option<DeviceId>) -> String {
+        let may_be_held = |device: &&Device| held.map_or(device.managed, |id| id == device.id);
+        let candidates = self.devices.iter().filter(may_be_held);
+        let types: BTreeSet<&Option<String>> = candidates.map(|device| &device.gpu_type).collect();
+        only(types).cloned().flatten().unwrap_or_default()
+    }
 }
 
 /// A card's model. It is empty if the model is unknown.

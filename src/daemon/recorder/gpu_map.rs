@@ -52,7 +52,7 @@ impl Recorder {
             self.gpu_map = recorded.apply(&mut gres);
         }
         self.inventory.add_placeholders(&gres, self.read_until);
-        self.inventory.mark_managed(&gres);
+        self.inventory.apply_conf(&gres);
         self.gres = gres;
     }
 

@@ -336,7 +336,7 @@ impl Recorder {
             &self.gres,
             self.read_until,
         );
-        self.inventory.mark_managed(&self.gres);
+        self.inventory.apply_conf(&self.gres);
         self.record_hardware_events(round, now);
         self.gpus = self.statuses(round);
         let mut listed_at = BTreeMap::new();

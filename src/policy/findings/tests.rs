@@ -21,6 +21,7 @@ fn healthy_run() -> RunDetail {
         model: None,
         memory: Some(Mib(80_000)),
         share: Share::WHOLE,
+        gpu_type: None,
         has_shared_power: false,
         managed: true,
         present: span,

@@ -42,6 +42,7 @@ fn idle_gpu(node: &str, until: UnixMs) -> GpuHistory {
         model: None,
         memory: None,
         share: Share::WHOLE,
+        gpu_type: None,
         has_shared_power: false,
         managed: true,
         present: Span::ALWAYS,

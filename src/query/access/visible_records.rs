@@ -13,6 +13,8 @@ use anyhow::Result;
 
 use crate::config::Config;
 use crate::model::action::PolicyAction;
+use crate::model::breakdown::{Breakdown, BreakdownQuery};
+use crate::model::names::{NamesQuery, RecordedNames};
 use crate::model::query::{GroupBy, JobRun, Live, LiveRun, RunFilter, Scope, TotalsQuery};
 use crate::model::report::{Chart, FaultyGpu, GroupedTotals, RunStatistics, UsageTotals};
 use crate::model::{
@@ -142,6 +144,20 @@ impl<'a> VisibleRecords<'a> {
         groupings: &[GroupBy],
     ) -> Result<GroupedTotals> {
         self.store.grouped_totals(query, groupings, &self.visibility)
+    }
+
+    pub fn breakdown(&self, query: &BreakdownQuery) -> Result<Breakdown> {
+        self.store.breakdown(query, &self.visibility)
+    }
+
+    pub fn names(&self, query: &NamesQuery) -> Result<RecordedNames> {
+        let mut names = self.store.names(query, &self.visibility)?;
+        // An account that only has sub-accounts is in no record.
+        let tree = self.account_tree()?;
+        let mut in_tree = tree.names().into_iter().map(str::to_owned).collect();
+        self.keep_visible_accounts(&mut in_tree)?;
+        names.accounts.append(&mut in_tree);
+        Ok(names)
     }
 
     pub fn run_statistics(&self, scope: &Scope, window: Span) -> Result<RunStatistics> {

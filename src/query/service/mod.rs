@@ -28,7 +28,9 @@ use crate::config::Config;
 use crate::host::process::Users;
 use crate::model::Uid;
 use crate::model::accounts::SubAccountsQuery;
+use crate::model::breakdown::BreakdownQuery;
 use crate::model::health::HealthQuery;
+use crate::model::names::NamesQuery;
 use crate::model::query::{
     ActionsQuery, ContainersQuery, GpusQuery, JobQuery, LiveQuery, ReplayQuery, Reply, ReportQuery,
     RunFilter, TimelineQuery, TotalsQuery,
@@ -39,6 +41,9 @@ use crate::wire::v1::routes::{ACKNOWLEDGE, CHECK, IMPORT, RELEASE};
 
 /// The warning about rows that the collector has set aside ends with this.
 pub const REJECTED_ADVICE: &str = "run `sgpu admin rejected` on its host";
+
+/// The warning of a node that answers in place of its collector begins with this.
+pub const ONLY_OWN_RECORDS: &str = "these are only this node's own records";
 
 const MAX_QUERIES: usize = 4;
 /// One user's long queries must leave room for the others'.
@@ -104,6 +109,8 @@ pub fn routes(location: DbLocation, config: &Config, host: Host) -> Router {
         .merge(route::<ContainersQuery>())
         .merge(route::<TimelineQuery>())
         .merge(route::<ReportQuery>())
+        .merge(route::<BreakdownQuery>())
+        .merge(route::<NamesQuery>())
         .merge(route::<ActionsQuery>())
         .merge(route::<ReplayQuery>())
         .merge(route::<HealthQuery>())
@@ -136,7 +143,7 @@ async fn handle<Q: Query>(
             match forward(collector, &query, caller, &warnings, unsent).await {
                 Ok(reply) => return Ok(Json(reply).into_response()),
                 Err(error) if is_node => {
-                    warnings.push(format!("these are only this node's own records: {error:#}"));
+                    warnings.push(format!("{ONLY_OWN_RECORDS}: {error:#}"));
                 }
                 Err(error) => return Err(ApiError(StatusCode::BAD_GATEWAY, format!("{error:#}"))),
             }

@@ -127,6 +127,54 @@ pub fn use_over_time(chart: &Chart, zone: Zone) -> Option<Picture> {
     })
 }
 
+/// One part of each bar of [`stacked_bars`].
+pub struct Layer<'a> {
+    pub class: &'static str,
+    pub name: &'a str,
+    /// The GPU time in each period.
+    pub times: &'a [Millis],
+}
+
+/// Draws a bar for each named period, whose height is the mean number of GPUs.
+pub fn stacked_bars(title: &str, periods: &[(Span, String)], layers: &[Layer]) -> Option<Picture> {
+    let ((first, _), (last, _)) = periods.first().zip(periods.last())?;
+    let axis = TimeAxis::new(Span::new(first.start, last.end), FULL_WIDTH)?;
+    let gpus =
+        |layer: &Layer, at: usize| layer.times[at].as_seconds() / periods[at].0.len().as_seconds();
+    let heights = (0..periods.len()).map(|at| layers.iter().map(|layer| gpus(layer, at)).sum());
+    let scale = Scale::up_to(heights.fold(0.0, f64::max), HEIGHT)?;
+
+    let mut areas: Vec<_> = layers.iter().map(|layer| (layer.class, String::new())).collect();
+    let mut x_labels: Vec<(f64, String)> = Vec::new();
+    for (at, (span, name)) in periods.iter().enumerate() {
+        let gap = if periods.len() <= 100 { Millis(span.len().0 / 10) } else { Millis::ZERO };
+        let mut below = 0.0;
+        for (layer, (_, outline)) in layers.iter().zip(&mut areas) {
+            let [bottom, top] = [below, below + gpus(layer, at)].map(|gpus| scale.y(gpus));
+            if bottom > top {
+                axis.add_box(outline, Span::new(span.start, span.end - gap), top, bottom - top);
+            }
+            below += gpus(layer, at);
+        }
+        let x = axis.x(span.start);
+        let label_width = 7.5 * name.len() as f64;
+        let is_free = x_labels.last().is_none_or(|(last, _)| x >= last + label_width);
+        if is_free && x + label_width <= FULL_WIDTH {
+            x_labels.push((x, name.clone()));
+        }
+    }
+    Some(Picture {
+        title: title.to_owned(),
+        key: layers.iter().map(|layer| (layer.class, layer.name.to_owned())).collect(),
+        has_grid: true,
+        width: FULL_WIDTH,
+        height: TOP_MARGIN + HEIGHT,
+        areas,
+        x_labels,
+        y_labels: scale.labels(""),
+    })
+}
+
 /// A vertical axis from 0, in round steps.
 struct Scale {
     unit: f64,

@@ -152,7 +152,7 @@ impl Store {
                 Ok(())
             };
         self.db.each(&sql, &filter.params, add_quarter)?;
-        self.each_import(owners, window, |_, run, gpus| {
+        self.each_import(owners, window, |_, _, run, gpus| {
             if scope.nodes.is_empty() || scope.nodes.contains(&gpus.node) {
                 chart.add_import(run, gpus);
             }

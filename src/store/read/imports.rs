@@ -10,13 +10,18 @@ use crate::store::Store;
 use crate::store::sql::row::{Where, params};
 use crate::store::write::imports::MAX_IMPORT_LENGTH;
 
+/// The columns of `run` that make an [`Owner`], which has a QOS and no type.
+pub(super) const OWNER_OF_RUN: &str = "uid, COALESCE(user_name, ''), COALESCE(account, ''), \
+    COALESCE(partition_name, ''), COALESCE(qos, ''), ''";
+
 impl Store {
-    /// Visits the imported runs that overlap a window. In `conditions`, the run is called `o`.
+    /// Visits the GPUs of the imported runs that overlap a window, with each run's cluster, owner
+    /// and span. In `conditions`, the run is called `o`.
     pub(in crate::store) fn each_import(
         &self,
         mut conditions: Where,
         window: Span,
-        mut visit: impl FnMut(&Owner, Span, &ImportedGpus),
+        mut visit: impl FnMut(&str, &Owner, Span, &ImportedGpus),
     ) -> Result<()> {
         let Some(longest) = self.numeric_setting(MAX_IMPORT_LENGTH)? else { return Ok(()) };
         if window.is_empty() {
@@ -27,16 +32,16 @@ impl Store {
             params![window, window.end + Millis(longest)],
         );
         let sql = format!(
-            "SELECT uid, COALESCE(user_name, ''), COALESCE(account, ''), COALESCE(partition_name, \
-             ''), start_ms, end_ms, imported FROM run o WHERE {}",
+            "SELECT cluster, {OWNER_OF_RUN}, start_ms, end_ms, imported FROM run o WHERE {}",
             conditions.sql()
         );
-        let visit_run = |(owner, span, all_gpus): (Owner, Span, Vec<ImportedGpus>)| {
-            for gpus in &all_gpus {
-                visit(&owner, span, gpus);
-            }
-            Ok(())
-        };
+        let visit_run =
+            |(cluster, owner, span, all_gpus): (String, Owner, Span, Vec<ImportedGpus>)| {
+                for gpus in &all_gpus {
+                    visit(&cluster, &owner, span, gpus);
+                }
+                Ok(())
+            };
         self.db.each(&sql, &conditions.params, visit_run)
     }
 
@@ -62,6 +67,7 @@ impl Store {
                 index: None,
                 vendor: None,
                 minor: gpus.minor,
+                gpu_type: model.clone(),
                 model,
                 memory: gpus.memory_total,
                 share: gpus.share,

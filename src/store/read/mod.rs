@@ -1,12 +1,15 @@
 //! The queries behind the views and the idle policy.
 
 pub mod chart;
+pub mod gpu_types;
 pub mod health;
 pub mod idle_evidence;
 pub mod imports;
+pub mod names;
 pub mod node_jobs;
 pub mod report;
 pub mod runs;
 pub mod stalls;
+mod tally;
 pub mod timeline;
 pub mod totals;

@@ -37,7 +37,7 @@ impl Store {
     /// Reads the runs with GPUs that ended in a window. Only the scope's clusters and partitions are
     /// used, because a node is compared with those outside the scope too.
     pub fn run_outcomes(&self, scope: &Scope, window: Span) -> Result<RunOutcomes> {
-        let gpu_types = self.gpu_types(window)?;
+        let gpu_types = self.models_of_nodes(window)?;
         let mut filter = Where::default();
         filter.and("end_ms >= ? AND end_ms < ?", params![window]);
         filter.one_of("cluster", &scope.clusters).one_of("partition_name", &scope.partitions);
@@ -72,7 +72,7 @@ impl Store {
         Ok(outcomes)
     }
 
-    fn gpu_types(&self, window: Span) -> Result<GpuTypes> {
+    fn models_of_nodes(&self, window: Span) -> Result<GpuTypes> {
         let sql = "SELECT s.cluster, s.node, d.model FROM device d JOIN stream s ON s.id = d.stream \
             WHERE d.parent IS NULL AND d.model IS NOT NULL AND d.end_ms >= ? AND d.start_ms < ?";
         let cards: Vec<(String, String, String)> = self.db.all(sql, &params![window])?;

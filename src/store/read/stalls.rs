@@ -4,9 +4,9 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 
-use crate::accounting::totals::ModelName;
+use super::tally::Cell;
 use crate::model::{
-    EpochId, GpuIndex, Millis, OwnerId, RecordId, Run, RunId, Span, Stall, StallSuspect, UnixMs,
+    EpochId, GpuIndex, Millis, RecordId, Run, RunId, Span, Stall, StallSuspect, UnixMs,
 };
 use crate::store::Store;
 use crate::store::sql::row::{Where, columns, params};
@@ -39,9 +39,6 @@ impl StallRow {
         Stall { span, is_ongoing, gpu_time, watts, earlier_watts, suspect }
     }
 }
-
-/// The stalled time of one owner on one node's GPUs of one model.
-type StalledCell = ((OwnerId, EpochId, ModelName), Millis);
 
 /// Sums the rows of `stalled_usage u` in a window. A row that the window cuts counts in proportion.
 fn sum_within(window: Span) -> String {
@@ -110,13 +107,16 @@ impl Store {
         owners: Where,
         nodes: Where,
         window: Span,
-    ) -> Result<Vec<StalledCell>> {
+    ) -> Result<Vec<(Cell, Millis)>> {
         let mut conditions = Where::default();
         conditions.among("r.owner", "owner o", owners).among("u.stream", "stream s", nodes);
         require_overlap(&mut conditions, window);
         let sql = format!(
-            "SELECT r.owner, u.stream, u.model, {} FROM stalled_usage u \
-             JOIN record r ON r.stream = u.stream AND r.id = u.record WHERE {} GROUP BY 1, 2, 3",
+            "SELECT r.owner, u.stream, u.model, j.qos, h.device, CAST(NULL AS BIGINT), {} \
+             FROM stalled_usage u JOIN record r ON r.stream = u.stream AND r.id = u.record \
+             LEFT JOIN run j ON j.id = r.run \
+             LEFT JOIN hold h ON h.stream = u.stream AND h.record = u.record AND h.slot = u.slot \
+             WHERE {} GROUP BY 1, 2, 3, 4, 5",
             sum_within(window),
             conditions.sql()
         );

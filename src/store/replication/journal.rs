@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 
-use crate::accounting::totals;
 use crate::model::health::ProblemId;
 use crate::model::replication::{BatchVersion, Changes, Cursor, QuarterHour, ReplicatedRow};
 use crate::model::{DeviceId, EpochId, Millis, RecordId, Span, UnixMs, Usage, words};
@@ -227,7 +226,7 @@ impl Store {
         }
         let rest = Span::new(floor, span.end);
         let node = self.node_facts(epoch, rest)?.unwrap_or_default();
-        self.to_quarter(epoch.id, span, totals::compute(&node, rest))
+        self.compute_quarter(epoch.id, span, &node, rest)
     }
 
     fn record_row(

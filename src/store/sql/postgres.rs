@@ -28,6 +28,7 @@ const MIGRATIONS: [&str; FORMAT as usize] = [
     include_str!("../../../migrations/postgres/0001_initial.sql"),
     concat!(
         include_str!("../../../migrations/postgres/0002_accounts.sql"),
+        include_str!("../../../migrations/postgres/0002_groups.sql"),
         include_str!("../../../migrations/postgres/0002_hardware.sql"),
         include_str!("../../../migrations/postgres/0002_health.sql"),
         include_str!("../../../migrations/postgres/0002_links.sql"),

@@ -71,7 +71,8 @@ impl fmt::Display for SumColumns {
 
 pub const PEAKS: &str = "memory_peak_mib, temperature_peak_c";
 pub const CAPACITY: &str = "capacity_ms, unavailable_ms, outside_ms";
-pub const OWNER: &str = "NULLIF(o.uid, -1), o.user_name, o.account, o.partition_name";
+pub const OWNER: &str =
+    "NULLIF(o.uid, -1), o.user_name, o.account, o.partition_name, o.qos, o.gpu_type";
 pub const HOLD: &str = "slurm_index, visible_as, device, mapped_by, share_ppm";
 pub const JOB: &str = "raw_id, job_id, restart, name, uid, user_name, account, partition_name, \
     qos, state, exit_code, submit_ms, eligible_ms, slurm_start_ms, slurm_end_ms, time_limit_ms, \
@@ -316,7 +317,10 @@ columns!(Boundary { at: UnixMs, by: KnownBy });
 columns!(MigInstance { gpu: u32, compute: u32 });
 columns!(Peaks { memory: Option<Mib>, temperature: Option<Celsius> });
 columns!(Capacity { total: Millis, unavailable: Millis, outside: Millis });
-columns!(Owner { uid: Option<Uid>, user: String, account: String, partition: String });
+columns!(Owner {
+    uid: Option<Uid>, user: String, account: String, partition: String, qos: String,
+    gpu_type: String,
+});
 columns!(Uptime { span: Span, available: bool, reason: Option<String> });
 columns!(HardwareEvent {
     device: DeviceId,
@@ -332,7 +336,8 @@ columns!(Hold {
 columns!(Device {
     id: DeviceId, uuid: Option<GpuUuid>, parent: Option<DeviceId>, instance: Option<MigInstance>,
     index: Option<GpuIndex>, vendor: Option<Vendor>, minor: Option<Minor>, model: Option<String>,
-    memory: Option<Mib>, share: Share, has_shared_power: bool, managed: bool, present: Span,
+    gpu_type: Option<String>, memory: Option<Mib>, share: Share, has_shared_power: bool,
+    managed: bool, present: Span,
 });
 columns!(RecordedProcess {
     device: DeviceId, pid: Pid, seen: Span, uid: Option<Uid>, user: Option<String>,

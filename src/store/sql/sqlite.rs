@@ -29,6 +29,7 @@ const MIGRATIONS: [&str; 2] = [
     include_str!("../../../migrations/sqlite/0001_initial.sql"),
     concat!(
         include_str!("../../../migrations/sqlite/0002_accounts.sql"),
+        include_str!("../../../migrations/sqlite/0002_groups.sql"),
         include_str!("../../../migrations/sqlite/0002_hardware.sql"),
         include_str!("../../../migrations/sqlite/0002_health.sql"),
         include_str!("../../../migrations/sqlite/0002_links.sql"),

@@ -122,6 +122,7 @@ fn lab(node: &str) -> Lab {
         model: Some(format!("m{id}")),
         memory: None,
         share: Share::WHOLE,
+        gpu_type: None,
         has_shared_power: false,
         managed: true,
         present: Span::ALWAYS,

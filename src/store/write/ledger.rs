@@ -5,9 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
-use crate::accounting::totals::{
-    self, HoldKey, HoldSpan, HoldUsage, ModelName, NodeFacts, NodeTotals,
-};
+use crate::accounting::totals::{self, HoldKey, HoldSpan, HoldUsage, ModelName, NodeFacts};
 use crate::model::replication::{LedgerEntry, Owner, QuarterHour};
 use crate::model::{
     Capacity, EpochId, Hold, Millis, OwnerId, Peaks, RawJobId, RecentUsage, RecordId, Series, Span,
@@ -15,7 +13,7 @@ use crate::model::{
 };
 use crate::store::replication::journal::Change;
 use crate::store::sql::row::{
-    CAPACITY, HOLD, OWNER, PEAKS, SUMS, columns, map_columns, params, sum_columns, summed,
+    CAPACITY, HOLD, OWNER, PEAKS, SUMS, Where, columns, map_columns, params, sum_columns, summed,
 };
 use crate::store::{NodeEpoch, Store};
 use crate::sys::systemd::notify;
@@ -145,7 +143,7 @@ impl Store {
             let Some(node) = self.node_facts(epoch, span)? else { continue };
             for start in hour {
                 let span = Span::new(*start, *start + Millis::QUARTER);
-                let mut quarter = self.to_quarter(epoch.id, span, totals::compute(&node, span))?;
+                let mut quarter = self.compute_quarter(epoch.id, span, &node, span)?;
                 if *start < epoch.samples_from {
                     // A repair has left the samples beginning within this quarter-hour. The runs
                     // that had ended by then cannot be recomputed, and keep what they have.
@@ -218,29 +216,44 @@ impl Store {
         Ok(runs.into_values().collect())
     }
 
-    /// Makes a quarter-hour's ledger rows from its totals, by adding the owner of each hold.
-    pub(in crate::store) fn to_quarter(
+    /// Returns the owners of a node's records in a span, each with the QOS of its run. In
+    /// `conditions`, the owner is called `o`.
+    pub(in crate::store) fn record_owners(
         &self,
         epoch: EpochId,
         span: Span,
-        totals: NodeTotals,
-    ) -> Result<QuarterHour> {
+        mut conditions: Where,
+    ) -> Result<BTreeMap<RecordId, Owner>> {
+        conditions.and("r.stream = ? AND r.end_ms >= ? AND r.start_ms < ?", params![epoch, span]);
         let sql = format!(
-            "SELECT r.id, {OWNER} FROM record r JOIN owner o ON o.id = r.owner WHERE r.stream = ? \
-             AND r.end_ms >= ? AND r.start_ms < ?"
+            "SELECT r.id, {OWNER}, (SELECT qos FROM run WHERE id = r.run) FROM record r \
+             JOIN owner o ON o.id = r.owner WHERE {}",
+            conditions.sql()
         );
-        let owners: BTreeMap<RecordId, Owner> =
-            self.db.all(&sql, &params![epoch, span])?.into_iter().collect();
-        let held = totals.held.into_iter().map(
-            |(HoldKey { record, slot, model }, HoldUsage { usage, peaks })| LedgerEntry {
-                record,
-                slot,
-                model,
-                owner: owners.get(&record).cloned().unwrap_or_default(),
-                peaks,
-                usage,
-            },
-        );
+        let rows: Vec<(RecordId, Owner, Option<String>)> = self.db.all(&sql, &conditions.params)?;
+        let with_qos = rows
+            .into_iter()
+            .map(|(record, owner, qos)| (record, Owner { qos: qos.unwrap_or_default(), ..owner }));
+        Ok(with_qos.collect())
+    }
+
+    /// Makes the ledger rows of the quarter-hour `span`, from what happened in a `part` of it.
+    pub(in crate::store) fn compute_quarter(
+        &self,
+        epoch: EpochId,
+        span: Span,
+        node: &NodeFacts,
+        part: Span,
+    ) -> Result<QuarterHour> {
+        let totals = totals::compute(node, part);
+        let owners = self.record_owners(epoch, span, Where::default())?;
+        let held_devices = node.held_devices();
+        let held = totals.held.into_iter().map(|(key, HoldUsage { usage, peaks })| {
+            let HoldKey { record, slot, model } = key;
+            let gpu_type = node.gpu_type(held_devices.get(&(record, slot)).copied());
+            let owner = Owner { gpu_type, ..owners.get(&record).cloned().unwrap_or_default() };
+            LedgerEntry { record, slot, model, owner, peaks, usage }
+        });
         let outside = totals.outside.into_iter().map(|(key, usage)| {
             let owner =
                 Owner { uid: key.uid, user: key.user.unwrap_or_default(), ..Owner::default() };

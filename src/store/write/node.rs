@@ -11,7 +11,7 @@ use crate::store::sql::row::{columns, params};
 pub(in crate::store) const EPOCH_COLUMNS: &str =
     "id, token, cluster, node, created_ms, start_ms, end_ms, samples_from_ms";
 pub(in crate::store) const DEVICE: &str = "id, uuid, parent, gpu_instance, compute_instance, gpu_index, vendor, minor, \
-    model, memory_mib, share_ppm, shared_power, managed, start_ms, end_ms";
+    model, gpu_type, memory_mib, share_ppm, shared_power, managed, start_ms, end_ms";
 const PROCESS: &str = "device, pid, start_ms, end_ms, uid, user_name, name, job, memory_peak_mib";
 pub(in crate::store) const UPTIME: &str = "start_ms, end_ms, available, reason";
 pub(in crate::store) const EVENT: &str = "device, start_ms, end_ms, kind, value, count";

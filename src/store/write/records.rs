@@ -65,14 +65,17 @@ impl Store {
             owner.user,
             owner.account,
             owner.partition,
+            owner.qos,
+            owner.gpu_type,
             cluster
         ];
         let sql = "SELECT id FROM owner WHERE uid = ? AND user_name = ? AND account = ? \
-            AND partition_name = ? AND cluster = ?";
+            AND partition_name = ? AND qos = ? AND gpu_type = ? AND cluster = ?";
         let id = match self.db.one(sql, &row)? {
             Some(id) => id,
             None => {
-                self.db.insert("owner", "uid, user_name, account, partition_name, cluster", &row)?
+                let columns = "uid, user_name, account, partition_name, qos, gpu_type, cluster";
+                self.db.insert("owner", columns, &row)?
             }
         };
         self.cache.borrow_mut().owners.insert(key, id);

@@ -27,6 +27,8 @@ struct DeviceV1 {
     vendor: Option<Vendor>,
     minor: Option<Minor>,
     model: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    gpu_type: Option<String>,
     memory: Option<Mib>,
     share: Share,
     #[serde(default, skip_serializing_if = "is_default")]

@@ -87,6 +87,10 @@ struct OwnerV1 {
     user: String,
     account: String,
     partition: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    qos: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    gpu_type: String,
 }
 encode!(Owner as OwnerV1);
 

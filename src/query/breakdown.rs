@@ -1,0 +1,56 @@
+//! The queries for GPU time by group, and for the names by which it can be filtered.
+
+use anyhow::{Result, ensure};
+
+use super::{Basis, Query, QueryContext};
+use crate::model::UnixMs;
+use crate::model::accounts::NO_TREE;
+use crate::model::breakdown::{Breakdown, BreakdownQuery, Dimension};
+use crate::model::names::{NamesQuery, RecordedNames};
+use crate::model::query::Scope;
+use crate::wire::v1::routes;
+
+impl Query for BreakdownQuery {
+    const ROUTE: &'static str = routes::BREAKDOWN;
+    type Answer = Breakdown;
+
+    fn answer(&self, context: &QueryContext, warnings: &mut Vec<String>) -> Result<Breakdown> {
+        ensure!(
+            self.cuts.len() <= Self::MAX_CUTS,
+            "the window is cut into more than {} periods: ask for a shorter time",
+            Self::MAX_CUTS
+        );
+        let Some(depth) = self.roll_up else { return context.records.breakdown(self) };
+
+        let by = [&self.by[..], &[Dimension::Cluster]].concat();
+        let mut breakdown = context.records.breakdown(&Self { by, ..self.clone() })?;
+        let tree = context.records.account_tree()?;
+        if tree.is_empty() {
+            warnings.push(NO_TREE.to_owned());
+        }
+        for row in &mut breakdown.rows {
+            let cluster = row.labels.cluster.name().unwrap_or_default();
+            let account = row.labels.account.name();
+            row.rolled_up_account =
+                account.map(|account| tree.rolled_up(cluster, account, depth).to_owned());
+        }
+        Ok(breakdown)
+    }
+
+    fn basis(&self, _: &Breakdown) -> Basis {
+        Basis { scope: self.scope.clone(), until: self.window.end }
+    }
+}
+
+impl Query for NamesQuery {
+    const ROUTE: &'static str = routes::NAMES;
+    type Answer = RecordedNames;
+
+    fn answer(&self, context: &QueryContext, _: &mut Vec<String>) -> Result<RecordedNames> {
+        context.records.names(self)
+    }
+
+    fn basis(&self, _: &RecordedNames) -> Basis {
+        Basis { scope: Scope::default(), until: UnixMs::EPOCH }
+    }
+}
