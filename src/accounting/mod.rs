@@ -9,6 +9,7 @@
 
 #[allow(dead_code, unused_imports, reason = "`sgpu bill` is still to come")]
 pub mod billing;
+pub mod budget;
 pub mod email_retry;
 pub mod faults;
 pub mod gpu_types;

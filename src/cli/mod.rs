@@ -2,6 +2,7 @@
 
 mod accounts;
 mod admin;
+mod budget;
 mod compose;
 mod containers;
 mod doctor;
@@ -84,6 +85,8 @@ enum Command {
     Job(job::Args),
     /// Show how GPU time was used in a week, or in any other period
     Report(report::Args),
+    /// Show how much of each account's budget is used, and when it will run out
+    Budget(budget::Args),
     /// Show jobs that hold idle GPUs, or what the idle policy did or would have done
     Idle(idle::Args),
     /// Show the GPUs and nodes that need attention, or check this node before it gets jobs
@@ -188,6 +191,7 @@ fn run(cli: Cli, first_word: Option<&str>) -> Result<()> {
         Some(Command::Compose(args)) => compose::run(&args, &config),
         Some(Command::History(args)) => history::run(&args, &config),
         Some(Command::Job(args)) => job::run(&args, &config),
+        Some(Command::Budget(args)) => budget::run(&args, &config),
         Some(Command::Idle(args)) => idle::run(&args, &config),
         Some(Command::Health(args)) => health::run(&args, &config),
         Some(Command::Import(command)) => import::run(&command, &config),

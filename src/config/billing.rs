@@ -8,14 +8,14 @@ use rust_decimal::Decimal;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
+use super::budget::{Budget, BudgetThresholds};
 use super::policy::{Recipients, addresses};
 use super::values::one_or_list;
-use crate::model::{Millis, Price};
+use crate::model::Price;
 
 /// These two limits keep a price within the 15 digits that a TOML number holds exactly.
 const PRICE_LIMIT: i64 = 1_000_000_000;
 const MAX_PRICE_DECIMALS: u32 = 6;
-const MAX_GRANTED_GPU_HOURS: f64 = 1e11;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -25,6 +25,7 @@ pub struct Billing {
     /// The last rule that matches wins.
     pub rates: Vec<RateRule>,
     pub budgets: Vec<Budget>,
+    pub budget_thresholds: BudgetThresholds,
     /// The name and address of the site, for the head of each statement.
     pub issuer: Option<String>,
     /// The recipients of each month's whole bill.
@@ -53,34 +54,6 @@ pub struct RateRule {
     pub per_gpu_hour: Price,
 }
 
-/// One entry of `[[billing.budgets]]`: the GPU time that an account is granted for a period.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(remote = "Self", deny_unknown_fields)]
-pub struct Budget {
-    pub account: String,
-    #[serde(rename = "gpu_hours", deserialize_with = "gpu_hours")]
-    pub granted: Millis,
-    #[serde(deserialize_with = "date")]
-    pub from: NaiveDate,
-    /// The period ends at the midnight that begins this day.
-    #[serde(deserialize_with = "date")]
-    pub until: NaiveDate,
-}
-
-impl<'de> Deserialize<'de> for Budget {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        // This calls the derived function, which `remote = "Self"` keeps out of the trait.
-        let budget = Self::deserialize(input)?;
-        if budget.from < budget.until {
-            return Ok(budget);
-        }
-        Err(D::Error::custom(format!(
-            "the budget of {:?} has no days: set `until` to the day after its last day",
-            budget.account
-        )))
-    }
-}
-
 fn names<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
     let read = |value: &toml::Value| {
         let name = value.as_str()?.trim();
@@ -96,7 +69,7 @@ fn names<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
 }
 
 /// Reads a day, with or without quotes.
-fn date<'de, D: Deserializer<'de>>(input: D) -> Result<NaiveDate, D::Error> {
+pub(super) fn date<'de, D: Deserializer<'de>>(input: D) -> Result<NaiveDate, D::Error> {
     let text = match toml::Value::deserialize(input)? {
         toml::Value::String(text) => text,
         toml::Value::Datetime(date) => date.to_string(),
@@ -130,17 +103,6 @@ fn price<'de, D: Deserializer<'de>>(input: D) -> Result<Price, D::Error> {
         D::Error::custom(format!(
             "cannot use this as a price: write a number such as 2.50, with no currency. It must \
              be 0 or more, below {PRICE_LIMIT}, and have at most {MAX_PRICE_DECIMALS} decimals"
-        ))
-    })
-}
-
-fn gpu_hours<'de, D: Deserializer<'de>>(input: D) -> Result<Millis, D::Error> {
-    let hours = f64::deserialize(input).ok();
-    let hours = hours.filter(|hours| (0.0..=MAX_GRANTED_GPU_HOURS).contains(hours));
-    hours.map(|hours| Millis((hours * Millis::HOUR.0 as f64).round() as i64)).ok_or_else(|| {
-        D::Error::custom(format!(
-            "cannot use this as GPU-hours: write a number from 0 to {MAX_GRANTED_GPU_HOURS}, with \
-             no quotes, such as 20000"
         ))
     })
 }

@@ -3,6 +3,7 @@
 mod bad_argument;
 #[allow(dead_code, reason = "`sgpu bill` is still to come")]
 mod billing;
+mod budget;
 mod files;
 #[cfg(test)]
 mod fuzz_tests;

@@ -59,7 +59,6 @@ impl AccountTree {
     }
 
     /// The accounts of all clusters, `root` included.
-    #[allow(dead_code)]
     pub fn names(&self) -> BTreeSet<&str> {
         let links = self.parents.values().flatten();
         links.flat_map(|(account, parent)| [account.as_str(), parent.as_str()]).collect()
@@ -82,12 +81,6 @@ impl AccountTree {
             current = parent;
         }
         path
-    }
-
-    /// True if `account` is `ancestor` itself, or is anywhere under it.
-    #[allow(dead_code)]
-    pub fn is_within(&self, cluster: &str, account: &str, ancestor: &str) -> bool {
-        self.path_to_root(cluster, account).contains(&ancestor)
     }
 
     /// The account at `depth` that an account is under. An account that is not deeper than that,

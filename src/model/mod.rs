@@ -8,6 +8,7 @@ pub mod action;
 mod agreement;
 pub mod amd_access;
 pub mod breakdown;
+pub mod budget;
 mod container;
 mod device;
 pub mod email;

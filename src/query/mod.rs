@@ -9,6 +9,7 @@
 pub mod access;
 mod accounts;
 mod breakdown;
+mod budget;
 pub mod cluster;
 mod health;
 pub mod idle;

@@ -3,6 +3,7 @@
 //! of slurmdbd's accounts, have threads of their own.
 
 mod accounts;
+mod budgets;
 mod idle;
 pub mod notify;
 mod outbox;
@@ -46,6 +47,7 @@ struct Service {
 struct Scheduler {
     next_idle_round: BootMs,
     next_exemption_check: BootMs,
+    budgets: budgets::BudgetChecks,
     /// The last warnings that were logged about exemptions that match nobody.
     unmatched_exemptions: Vec<String>,
     /// True if notifications are off, until what they left in the store has been removed.
@@ -117,6 +119,7 @@ pub fn start(
     let mut scheduler = Scheduler {
         next_exemption_check: clock::boot(),
         unmatched_exemptions: Vec::new(),
+        budgets: budgets::BudgetChecks::default(),
         next_idle_round: clock::boot(),
         must_forget_notifications: !config.notify.is_on(),
     };
@@ -215,6 +218,9 @@ impl Scheduler {
             self.next_idle_round = clock::boot() + tasks.config.idle.general.interval;
             errors.log_failure("record stalled jobs", tasks.record_stalls());
             errors.log_failure("apply the idle policy", tasks.run_idle_round());
+        }
+        if self.budgets.is_due(tasks.config) {
+            errors.log_failure("check the budgets", self.budgets.check(tasks));
         }
         errors.log_failure("send the emails in the outbox", tasks.send_emails());
     }

@@ -4,7 +4,7 @@
 mod admins;
 #[cfg(feature = "rig")]
 mod clocks;
-mod mail;
+pub mod mail;
 #[cfg(feature = "rig")]
 mod repair;
 mod replay;

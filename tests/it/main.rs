@@ -3,6 +3,7 @@
 #[cfg(feature = "rig")]
 mod amd;
 mod bad_nodes;
+mod budget;
 mod collector;
 mod commands;
 mod compose;

@@ -41,3 +41,57 @@ impl CoordinatedAccounts {
         Ok(Self { withheld: listed.filter(|name| !granted.contains(name)).collect(), granted })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::accounts::ClusterAccounts;
+    use crate::model::import::{Import, ImportedGpus};
+    use crate::model::{Job, Millis, RawJobId, Share, Span, Zone};
+    use crate::store::DbLocation;
+
+    #[test]
+    fn a_right_must_be_current_on_every_cluster_where_the_account_has_records() {
+        let folder = tempfile::tempdir().unwrap();
+        let location = DbLocation::File(folder.path().join("db"));
+        let store = Store::open(&location, Zone::named("UTC").unwrap()).unwrap();
+        let start = UnixMs::from_seconds(1_800_000_000);
+        let import = |id: u32, cluster: &str, account: &str| Import {
+            cluster: Some(cluster.into()),
+            job: Job { raw_id: RawJobId(id), account: Some(account.into()), ..Job::default() },
+            span: Span::new(start, start + Millis::HOUR),
+            gpus: vec![ImportedGpus {
+                count: 1,
+                share: Share::WHOLE,
+                held: Millis::HOUR,
+                ..ImportedGpus::default()
+            }],
+            cpu_time: None,
+            ram_peak: None,
+        };
+        let runs =
+            [import(1, "lab", "speech"), import(2, "lab", "vision"), import(3, "far", "vision")];
+        store.import(&runs).unwrap();
+
+        let confirm = |cluster: &str, at: UnixMs| {
+            let listed = ClusterAccounts {
+                cluster: cluster.into(),
+                coordinators: ["speech", "vision"].map(|name| (Uid(7), name.to_owned())).into(),
+                ..ClusterAccounts::default()
+            };
+            store.put_accounts(&[listed], at).unwrap();
+        };
+        let after = |minutes: i64| start + Millis::seconds(60 * minutes);
+        let granted = |uid: u32, minutes: i64| {
+            Vec::from_iter(
+                CoordinatedAccounts::of(Uid(uid), &store, after(minutes)).unwrap().granted,
+            )
+        };
+        confirm("lab", after(30));
+        assert_eq!(granted(7, 30), ["speech"]);
+        confirm("far", after(0));
+        assert_eq!(granted(7, 59), ["speech", "vision"]);
+        assert_eq!(granted(7, 60), ["speech"]);
+        assert!([granted(8, 30), granted(7, 90), granted(7, -60)].iter().all(Vec::is_empty));
+    }
+}

@@ -29,6 +29,7 @@ use crate::host::process::Users;
 use crate::model::Uid;
 use crate::model::accounts::SubAccountsQuery;
 use crate::model::breakdown::BreakdownQuery;
+use crate::model::budget::BudgetQuery;
 use crate::model::health::HealthQuery;
 use crate::model::names::NamesQuery;
 use crate::model::query::{
@@ -102,6 +103,7 @@ pub fn routes(location: DbLocation, config: &Config, host: Host) -> Router {
     Router::new()
         .merge(route::<RunFilter>())
         .merge(route::<SubAccountsQuery>())
+        .merge(route::<BudgetQuery>())
         .merge(route::<TotalsQuery>())
         .merge(route::<JobQuery>())
         .merge(route::<LiveQuery>())

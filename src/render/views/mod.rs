@@ -1,5 +1,6 @@
 //! One file for each command: its columns, and how they are laid out.
 
+pub mod budget;
 pub mod compose;
 pub mod containers;
 pub mod doctor;

@@ -1,5 +1,6 @@
 //! One suite, on a collector's store of each kind, fed by a node's.
 
+mod accounts;
 mod health;
 mod rejected;
 mod replication;

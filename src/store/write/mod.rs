@@ -1,6 +1,7 @@
 //! Writes records, samples and sums, and keeps the caches in step with them.
 
 pub mod actions;
+mod budget_notices;
 pub mod chunk;
 mod days;
 mod evidence;

@@ -2,6 +2,7 @@
 
 pub const RUNS: &str = "/v1/runs";
 pub const SUB_ACCOUNTS: &str = "/v1/sub-accounts";
+pub const BUDGETS: &str = "/v1/budgets";
 pub const JOB: &str = "/v1/job";
 pub const TOTALS: &str = "/v1/books";
 pub const REPORT: &str = "/v1/review";

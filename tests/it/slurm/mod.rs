@@ -1,5 +1,6 @@
 //! Tests on a real Slurm, a fresh one for each.
 
+mod accounts;
 mod amd;
 mod clocks;
 mod cluster;

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 
 use super::VisibleRecords;
-use crate::model::Visibility;
 use crate::model::accounts::AccountTree;
+use crate::model::{Span, Visibility};
 
 impl VisibleRecords<'_> {
     /// The whole tree, for a query's own use. Slurm can keep it private, so an answer must name
@@ -22,5 +22,33 @@ impl VisibleRecords<'_> {
             accounts.retain(|account| own.contains(account) || coordinated.contains(account));
         }
         Ok(())
+    }
+
+    /// The accounts that slurmdbd or a record names, as far as the caller may see them.
+    pub fn known_accounts(&self, tree: &AccountTree) -> Result<BTreeSet<String>> {
+        let mut accounts = self.store.accounts_with_records(None)?;
+        accounts.extend(tree.names().into_iter().map(str::to_owned));
+        self.keep_visible_accounts(&mut accounts)?;
+        Ok(accounts)
+    }
+
+    /// True if the caller may see every job of an account and of all the accounts under it.
+    pub fn shows_whole_account(&self, account: &str, tree: &AccountTree) -> bool {
+        let shows = |name: &str| self.visibility.shows(None, Some(name));
+        let with_sub_accounts = || tree.with_sub_accounts(&[account.to_owned()], &[]);
+        self.shows_everything()
+            || (shows(account) && with_sub_accounts().iter().all(|name| shows(name)))
+    }
+
+    // The methods below describe the store, and name no job and no user.
+
+    /// The time from the first record to the present, or in a file to its last record.
+    pub fn recorded_span(&self) -> Result<Option<Span>> {
+        let now = self.store.now()?;
+        Ok(self.store.first_record()?.map(|first| Span::new(first, now)))
+    }
+
+    pub fn are_of_one_node(&self) -> Result<bool> {
+        self.store.is_node_store()
     }
 }
