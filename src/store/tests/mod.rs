@@ -1,7 +1,9 @@
 //! One suite, on a collector's store of each kind, fed by a node's.
 
 mod accounts;
+mod breakdown;
 mod health;
+mod random_past;
 mod rejected;
 mod replication;
 mod stalls;
