@@ -9,7 +9,7 @@ use crate::accounting::budget::{self, DailyUse};
 use crate::model::accounts::AccountTree;
 use crate::model::breakdown::{BreakdownQuery, CalendarUnit, Dimension};
 use crate::model::budget::{BudgetGrant, BudgetQuery, Budgets};
-use crate::model::names::did_you_mean;
+use crate::model::names::{NamesQuery, did_you_mean};
 use crate::model::query::Scope;
 use crate::model::{Span, UnixMs};
 use crate::wire::v1::routes;
@@ -95,7 +95,7 @@ fn report_unknown_accounts(
     tree: &AccountTree,
     warnings: &mut Vec<String>,
 ) -> Result<BTreeSet<String>> {
-    let known = context.records.known_accounts(tree)?;
+    let known = context.records.names(&NamesQuery::default())?.accounts;
     let mut unknown: BTreeSet<String> = grants.iter().map(|grant| grant.account.clone()).collect();
     unknown.retain(|account| !known.contains(account));
     let cause = if tree.is_empty() {

@@ -75,7 +75,9 @@ fn with_commas(number: u64) -> String {
 /// Writes a number such as `1,234.50`, with all of its decimals.
 pub(super) fn decimal_with_commas(number: Decimal) -> String {
     let text = number.to_string();
-    let Some(whole) = number.trunc().to_u64().filter(|whole| *whole >= 1000) else { return text };
+    let Some(whole) = number.abs().trunc().to_u64().filter(|whole| *whole >= 1000) else {
+        return text;
+    };
     text.replacen(&whole.to_string(), &with_commas(whole), 1)
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 
 use super::Store;
-use super::sql::row::{Where, params, read_columns};
+use super::sql::row::{params, read_columns};
 use crate::model::accounts::{AccountLink, AccountTree, ClusterAccounts, CoordinatorRight};
 use crate::model::{Uid, UnixMs};
 
@@ -81,11 +81,9 @@ impl Store {
         Ok(false)
     }
 
-    /// The accounts that have records, or only those in which one user has some.
-    pub fn accounts_with_records(&self, user: Option<Uid>) -> Result<BTreeSet<String>> {
-        let mut conditions = Where::default();
-        conditions.and("account <> ''", Vec::new()).one_of("uid", user.as_slice());
-        let sql = format!("SELECT DISTINCT account FROM owner WHERE {}", conditions.sql());
-        Ok(self.db.all(&sql, &conditions.params)?.into_iter().collect())
+    /// The accounts in which a user has records.
+    pub fn accounts_used_by(&self, user: Uid) -> Result<BTreeSet<String>> {
+        let sql = "SELECT DISTINCT account FROM owner WHERE uid = ?";
+        Ok(self.db.all(sql, &params![user])?.into_iter().collect())
     }
 }

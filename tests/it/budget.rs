@@ -85,16 +85,17 @@ fn an_unknown_account_and_missing_records_are_reported_and_not_shown_as_zero() {
 #[test]
 fn owners_are_emailed_once_for_the_highest_threshold_even_across_a_restart() {
     let entry = |account: &str, gpu_hours| budget(account, gpu_hours, "2026-03-01", "9000-01-01");
-    let node = node_with_sendmail(&format!(
-        "[report]\naccounts.vision = 'pi@lab.test'\n{}{}",
-        entry("vision", 250),
-        entry("faces", 1000)
-    ));
+    let node = node_with_sendmail("[report]\nschedule = 'never'\naccounts.vision = 'pi@lab.test'");
+    let add_settings = |text: String| {
+        let settings = fs::read_to_string(node.path("sgpu.toml")).unwrap();
+        fs::write(node.path("sgpu.toml"), settings + &text).unwrap();
+    };
     fs::write(node.path("dump"), DUMP).unwrap();
     let daemon = node.start();
     succeed(node.command(&["import", "sacct"]).arg(node.path("dump")));
     daemon.stop(Signal::SIGTERM);
 
+    add_settings(entry("vision", 250) + &entry("faces", 1000));
     let daemon = node.start();
     let store = Connection::open(node.path("state/sgpu.db")).unwrap();
     let sent = || {
@@ -107,9 +108,7 @@ fn owners_are_emailed_once_for_the_highest_threshold_even_across_a_restart() {
     daemon.stop(Signal::SIGTERM);
 
     // The email about a second budget shows that the check after the restart is over.
-    let settings = fs::read_to_string(node.path("sgpu.toml")).unwrap();
-    let second = entry("speech", 5) + "mail_to = 'other@lab.test'";
-    fs::write(node.path("sgpu.toml"), settings + &second).unwrap();
+    add_settings(entry("speech", 5) + "mail_to = 'other@lab.test'");
     let _daemon = node.start();
     wait_until("the second email", || sent() >= 2);
     says(&emails(&node), &["To: other@lab.test", "It ran out on 2026-03-05."]);

@@ -36,7 +36,7 @@ fn a_read_replaces_the_rights_of_its_own_clusters(kind: Kind) {
     assert_eq!(rights, [right("far", "speech", T0), right("lab", "vision", later)]);
     assert_eq!(store.coordinator_rights(Uid(8)).unwrap(), []);
     assert_eq!(store.accounts_by_cluster().unwrap(), []);
-    assert!(store.accounts_with_records(Some(Uid(7))).unwrap().is_empty());
+    assert!(store.accounts_used_by(Uid(7)).unwrap().is_empty());
     assert!(!store.cluster_has_records("lab").unwrap());
 }
 

@@ -18,18 +18,10 @@ impl VisibleRecords<'_> {
     /// Leaves out the accounts in which the caller can see no job.
     pub fn keep_visible_accounts(&self, accounts: &mut BTreeSet<String>) -> Result<()> {
         if let Visibility::Only(caller, coordinated) = &self.visibility {
-            let own = self.store.accounts_with_records(Some(*caller))?;
+            let own = self.store.accounts_used_by(*caller)?;
             accounts.retain(|account| own.contains(account) || coordinated.contains(account));
         }
         Ok(())
-    }
-
-    /// The accounts that slurmdbd or a record names, as far as the caller may see them.
-    pub fn known_accounts(&self, tree: &AccountTree) -> Result<BTreeSet<String>> {
-        let mut accounts = self.store.accounts_with_records(None)?;
-        accounts.extend(tree.names().into_iter().map(str::to_owned));
-        self.keep_visible_accounts(&mut accounts)?;
-        Ok(accounts)
     }
 
     /// True if the caller may see every job of an account and of all the accounts under it.
