@@ -20,7 +20,7 @@ use crate::model::import::{Import, Imported};
 use crate::model::{Millis, Span, Uid};
 use crate::slurm::SlurmClient;
 use crate::slurm::conf::SlurmConf;
-use crate::slurm::dump::{Dump, DumpRow};
+use crate::slurm::dump::{DumpReader, DumpRow, DumpRun, Place};
 use crate::store::{DbLocation, Store};
 use crate::sys::clock;
 use crate::sys::exec::joined;
@@ -37,14 +37,14 @@ const SACCT_TIMEOUT: Duration = Duration::from_secs(3600);
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Import past jobs from sacct, or from its saved -P output. It is safe to run again
+    /// Import past jobs from sacct, or from its saved output. It is safe to run again
     Sacct(Args),
 }
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Saved sacct output with its header, or - for stdin [default: run sacct for the last year]
-    #[arg(conflicts_with_all = ["since", "until"])]
+    /// Saved sacct output (-P, fixed-width or --json), or - for stdin [default: run sacct for the last year]
+    #[arg(conflicts_with_all = ["since", "until", "week", "month"])]
     file: Option<PathBuf>,
     /// The cluster that these jobs ran on [default: the file's, else this one]
     #[arg(long, value_name = "NAME")]
@@ -60,7 +60,6 @@ pub struct Args {
 #[derive(Default)]
 struct RowCounts {
     other: u64,
-    unknown_share: u64,
     bad: u64,
 }
 
@@ -81,6 +80,7 @@ pub fn run(Command::Sacct(args): &Command, config: &Config) -> Result<()> {
         tracing::debug!("importing without slurm.conf: {error:#}");
         SlurmConf::default()
     });
+    let mut dumps = DumpReader::new(config.timezone, conf.clone());
     let mut reader = SacctReader {
         args,
         config,
@@ -92,7 +92,7 @@ pub fn run(Command::Sacct(args): &Command, config: &Config) -> Result<()> {
     };
     let (stored, read, counts) = std::thread::scope(|threads| {
         let storing = threads.spawn(move || store(args, config, incoming));
-        let read = reader.read_all();
+        let read = reader.read_all(&mut dumps);
         reader.bar.finish_and_clear();
         let SacctReader { counts, batches, .. } = reader;
         // Closing the channel ends the storing thread.
@@ -102,10 +102,10 @@ pub fn run(Command::Sacct(args): &Command, config: &Config) -> Result<()> {
     let imported = stored?;
     read?;
     print_summary(&imported, &counts)?;
-    warn(warnings(&imported, &counts));
+    warn(dumps.warnings().into_iter().chain(retimed_warning(&imported)));
     ensure!(
         counts.bad == 0,
-        "{} of the rows could not be imported: correct the lines named above, and import again",
+        "{} of the rows could not be imported: correct those named above, and import again",
         counts.bad
     );
     Ok(())
@@ -126,33 +126,11 @@ fn print_summary(imported: &Imported, counts: &RowCounts) -> io::Result<()> {
     writeln!(io::stdout(), "{summary}.")
 }
 
-fn warnings(imported: &Imported, counts: &RowCounts) -> Vec<String> {
-    let mut warnings = Vec::new();
-    let runs = imported.new + imported.again + imported.recorded;
-    if runs == 0 && counts.other > 0 {
-        warnings.push(
-            "no job has a GPU in AllocTRES: Slurm records them only if AccountingStorageTRES \
-             lists gres/gpu"
-                .to_owned(),
-        );
-    }
-    if runs + counts.other + counts.unknown_share + counts.bad == 0 {
-        warnings.push("there are no rows under the header".to_owned());
-    }
-    if imported.retimed > 0 {
-        warnings.push(format!(
-            "{} runs had been imported in another time zone, and now have these times",
-            imported.retimed
-        ));
-    }
-    if counts.unknown_share > 0 {
-        warnings.push(format!(
-            "{} runs on shards are left out: import on a host with the cluster's gres.conf, \
-             which says how many shards make a GPU",
-            counts.unknown_share
-        ));
-    }
-    warnings
+fn retimed_warning(imported: &Imported) -> Option<String> {
+    let runs = imported.retimed;
+    (runs > 0).then(|| {
+        format!("{runs} runs had been imported in another time zone, and now have these times")
+    })
 }
 
 fn store(args: &Args, config: &Config, batches: mpsc::Receiver<Vec<Import>>) -> Result<Imported> {
@@ -182,12 +160,12 @@ fn store(args: &Args, config: &Config, batches: mpsc::Receiver<Vec<Import>>) -> 
 }
 
 impl SacctReader<'_> {
-    fn read_all(&mut self) -> Result<()> {
-        let Some(path) = &self.args.file else { return self.read_from_sacct() };
-        self.read_file(path).with_context(|| format!("cannot import {}", path.display()))
+    fn read_all(&mut self, dumps: &mut DumpReader) -> Result<()> {
+        let Some(path) = &self.args.file else { return self.read_from_sacct(dumps) };
+        self.read_file(dumps, path).with_context(|| format!("cannot import {}", path.display()))
     }
 
-    fn read_file(&mut self, path: &Path) -> Result<()> {
+    fn read_file(&mut self, dumps: &mut DumpReader, path: &Path) -> Result<()> {
         let file =
             File::open(if path.as_os_str() == "-" { Path::new("/dev/stdin") } else { path })?;
         let length = file.metadata()?.len();
@@ -195,10 +173,10 @@ impl SacctReader<'_> {
             if length > 0 { "{wide_bar} {percent}%, {eta} left" } else { "{spinner} {bytes}" };
         self.bar.set_style(ProgressStyle::with_template(template)?);
         self.bar.set_length(length);
-        self.read_rows(self.bar.wrap_read(file))
+        self.read_rows(dumps, self.bar.wrap_read(file))
     }
 
-    fn read_from_sacct(&mut self) -> Result<()> {
+    fn read_from_sacct(&mut self, dumps: &mut DumpReader) -> Result<()> {
         let now = clock::wall();
         let zone = self.config.timezone;
         let WindowBounds { since, until } = self.args.window.read(now, zone)?;
@@ -209,48 +187,57 @@ impl SacctReader<'_> {
         self.bar.set_length(parts.len() as u64);
         let slurm = SlurmClient::new(&self.config.slurm, SACCT_TIMEOUT);
         for part in parts {
-            slurm.sacct(part, zone, |output| self.read_rows(output))?;
+            slurm.sacct(part, zone, |output| self.read_rows(dumps, output))?;
             self.bar.inc(1);
         }
         Ok(())
     }
 
-    fn read_rows(&mut self, source: impl Read) -> Result<()> {
-        let mut dump = Dump::open(source, self.config.timezone, self.conf.clone())?;
+    fn read_rows(&mut self, dumps: &mut DumpReader, source: impl Read) -> Result<()> {
         let mut batch = Vec::new();
         let mut size = 0;
-        while let Some((line, row)) = dump.read()? {
+        dumps.read(source, |place, row| {
             match row {
-                DumpRow::Run { run, .. } if run.span.start > clock::wall() + Millis::DAY => {
-                    self.report_bad_row(line, "it starts in the future")
-                }
-                DumpRow::Run { run, summary_error } => {
-                    if let Some(error) = summary_error {
-                        self.report_bad_row(
-                            line,
-                            &format!("{error}, so it is imported without measurements"),
-                        );
+                DumpRow::Run(run) => {
+                    if let Some(run) = self.accept(place, *run) {
+                        size += 1 + run.gpus.len();
+                        batch.push(run);
                     }
-                    size += 1 + run.gpus.len();
-                    batch.push(self.with_cluster_and_uid(*run));
                 }
-                DumpRow::Other => self.counts.other += 1,
-                DumpRow::UnknownShare => self.counts.unknown_share += 1,
-                DumpRow::Bad(reason) => self.report_bad_row(line, &reason),
+                DumpRow::Step | DumpRow::NotStarted | DumpRow::NoGpu => self.counts.other += 1,
+                DumpRow::UnknownShare => {}
+                DumpRow::Bad(reason) => self.report_bad_row(place, &reason),
             }
             if size >= BATCH_SIZE {
                 // If storing has failed, its error is the one that is shown.
                 self.batches.send(std::mem::take(&mut batch))?;
                 size = 0;
             }
-        }
+            Ok(())
+        })?;
         Ok(self.batches.send(batch)?)
     }
 
-    fn report_bad_row(&mut self, line: u64, reason: &str) {
+    /// Returns the run that is to be stored, and reports what is wrong with it.
+    fn accept(&mut self, place: Place, run: DumpRun) -> Option<Import> {
+        if run.import.span.start > clock::wall() + Millis::DAY {
+            self.report_bad_row(place, "it starts in the future");
+            return None;
+        }
+        if run.has_cut_cluster && self.args.cluster.is_none() {
+            self.report_bad_row(place, "its Cluster is cut short: give the name with --cluster");
+            return None;
+        }
+        if let Some(error) = run.summary_error {
+            self.report_bad_row(place, &format!("{error}, so it is imported without measurements"));
+        }
+        Some(self.with_cluster_and_uid(run.import))
+    }
+
+    fn report_bad_row(&mut self, place: Place, reason: &str) {
         self.counts.bad += 1;
         if self.counts.bad <= MAX_ERRORS_SHOWN {
-            self.bar.suspend(|| print_message(&format!("line {line}: {reason}")));
+            self.bar.suspend(|| print_message(&format!("{place}: {reason}")));
         }
     }
 

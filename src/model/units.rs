@@ -46,8 +46,25 @@ impl Share {
             return None;
         }
         let slices = format!("{profile}g").split(['_', '.', '-']).find_map(slices)?;
-        let card_slices = if kind.contains("a30") { 4 } else { 7 };
-        Self::WHOLE.part(slices, card_slices)
+        Self::WHOLE.part(slices, slices_of_card(&kind))
+    }
+}
+
+/// Tells from a MIG type in lower case how many slices its card has. Most cards have seven. The
+/// others are known by their name, or by a profile that no card with seven slices has.
+fn slices_of_card(kind: &str) -> u64 {
+    const TWO_SLICES: [&str; 3] = ["pro4500", "1g.16gb", "2g.32gb"];
+    const A30: [&str; 4] = ["a30", "1g.6gb", "2g.12gb", "4g.24gb"];
+    // An H100 NVL has a profile `1g.24gb` too, but not with graphics.
+    const RTX_PRO_6000: [&str; 4] = ["6000", "2g.48gb", "4g.96gb", "1g.24gb+gfx"];
+    let kind = kind.replace(['_', '-'], "");
+    let has_any = |marks: &[&str]| marks.iter().any(|mark| kind.contains(mark));
+    if has_any(&TWO_SLICES) {
+        2
+    } else if has_any(&A30) || has_any(&RTX_PRO_6000) {
+        4
+    } else {
+        7
     }
 }
 
@@ -62,6 +79,15 @@ mod tests {
             ("nvidia_a100_3g.20gb", Some(428_571)),
             ("1c.3g.40gb", Some(142_857)),
             ("a30_2g.12gb", Some(500_000)),
+            ("1g.6gb+me", Some(250_000)),
+            ("4g.24gb", Some(1_000_000)),
+            ("2g.24gb", Some(285_714)),
+            ("1g.24gb", Some(142_857)),
+            ("rtx_pro_6000_1g.24gb", Some(250_000)),
+            ("1g.24gb+gfx", Some(250_000)),
+            ("2g.48gb", Some(500_000)),
+            ("4g.48gb", Some(571_428)),
+            ("1g.16gb", Some(500_000)),
             ("h100", None),
             ("a100_80gb", None),
         ] {

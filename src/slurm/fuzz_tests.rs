@@ -1,11 +1,12 @@
 //! Feeds mutated Slurm text to the parsers, which must not panic.
 
 use super::conf::SlurmConf;
-use super::dump::{Dump, DumpRow};
+use super::dump::{DumpReader, DumpRow};
 use super::{gres, hook_config, hostlist, text};
 use crate::accounting::spread;
-use crate::fuzz::{mutate, mutate_text};
+use crate::fuzz::{cases, mutate, mutate_text};
 use crate::model::Zone;
+use crate::model::import::Import;
 
 #[test]
 fn values() {
@@ -51,22 +52,33 @@ fn dumps() {
         4_1|a|FAILED|2026-03-02T10:00:00|2026-03-02T11:00:00|3600|1-00:00:00|n[1,3]|\
         cpu=2,mem=4G,gres/gpu=3,gres/gpu:a40=2\n\
         5|\"b\"|RUNNING|1798000000|Unknown|60|10|n1|gres/mps=30\n";
-    mutate(&[rows.to_owned(), rows.replace('|', ",")], |bytes| {
-        let Ok(mut dump) =
-            Dump::open(bytes, Zone::named("Europe/Oslo").unwrap(), SlurmConf::default())
-        else {
-            return;
-        };
-        while let Ok(Some((_, row))) = dump.read() {
-            if let DumpRow::Run { run, .. } = row {
-                assert!(
-                    run.gpus
-                        .iter()
-                        .all(|gpus| spread::part(gpus, run.span, run.span).allocated.0 >= 0)
-                );
-            }
+    mutate(&[rows.to_owned(), rows.replace('|', ",")], read_dump);
+}
+
+#[test]
+fn fixed_width_dumps() {
+    mutate(&[cases("sacct/*/*.txt"), cases("slurm/*/sacct-fixed.txt")].concat(), read_dump);
+}
+
+#[test]
+fn json_dumps() {
+    // Without its indentation, more of a dump's damage hits a value.
+    let compact = |dump: &Vec<u8>| {
+        serde_json::from_slice::<serde_json::Value>(dump).unwrap().to_string().into_bytes()
+    };
+    mutate(&cases("sacct/*/jobs.json").iter().map(compact).collect::<Vec<_>>(), read_dump);
+}
+
+fn read_dump(bytes: &[u8]) {
+    let mut reader = DumpReader::new(Zone::named("Europe/Oslo").unwrap(), SlurmConf::default());
+    let _ = reader.read(bytes, |_, row| {
+        if let DumpRow::Run(run) = row {
+            let Import { gpus, span, .. } = run.import;
+            assert!(gpus.iter().all(|gpus| spread::part(gpus, span, span).allocated.0 >= 0));
         }
+        Ok(())
     });
+    reader.warnings();
 }
 
 #[test]

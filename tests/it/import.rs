@@ -286,3 +286,44 @@ fn weeks_add_up_to_their_days_in_a_half_hour_zone_and_across_both_clock_changes(
         assert_eq!([millis(1), millis(7)], [millis(28); 2], "{zone}");
     }
 }
+
+#[test]
+fn every_saved_case_gives_its_total() {
+    let folders: Vec<_> = fs::read_dir(repo("tests/cases/sacct")).unwrap().collect();
+    assert!(folders.len() >= 7);
+    for folder in folders {
+        let folder = folder.unwrap().path();
+        let expected: Value =
+            serde_json::from_slice(&fs::read(folder.join("expected.json")).unwrap()).unwrap();
+        let node = Node::new("", "timezone = 'UTC'");
+        let files = expected["import"].as_array().unwrap().iter();
+        let imports: Vec<Ran> = files
+            .map(|name| node.import(fs::read(folder.join(name.as_str().unwrap())).unwrap()))
+            .collect();
+        let last = imports.last().unwrap();
+        assert_eq!(json!(last.code), expected["exit_code"], "{folder:?}: {}", last.err);
+        assert!(expected["stderr_lacks"].as_str().is_none_or(|word| !last.err.contains(word)));
+        let total = node.read("history -S 2026-01-01 --json").json()["total"].take();
+        near(&total["gpu_seconds"], number(&expected["gpu_seconds"]), 0.01);
+        node.read("admin check").ok();
+    }
+}
+
+#[test]
+fn the_real_sacct_s_truncated_dumps_add_up_to_its_whole_one() {
+    let history = |dumps: &[&str]| {
+        let node = Node::new("", "timezone = 'UTC'");
+        for name in dumps {
+            let path = repo(&format!("tests/cases/slurm/22.05.8/sacct-{name}.txt"));
+            // The import refuses jobs of the future, whatever today's date is.
+            node.import(fs::read_to_string(path).unwrap().replace("2026-12", "2025-12")).ok();
+        }
+        node.read("admin check").ok();
+        node.read("history -S 2025-01-01 --sort jobid --csv").ok().out
+    };
+    let whole = history(&["P"]);
+    assert_eq!(whole.lines().count(), 10);
+    for dumps in [&["T1", "T3", "T2"][..], &["P", "T2"], &["T3", "T1", "fixed"]] {
+        assert_eq!(history(dumps), whole, "{dumps:?}");
+    }
+}

@@ -2,20 +2,66 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
-use super::table::Fields;
-use super::time::{instant, is_absent};
-use super::{DumpRow, UnitShares};
+use super::fields::Fields;
+use super::time::is_absent;
+use super::{DumpRow, DumpRun, UnitShares, cut_advice, run_times};
 use crate::model::import::{Import, ImportedGpus};
-use crate::model::{Job, JobId, JobState, Millis, RawJobId, Share, Span, UnixMs, Zone};
+use crate::model::{Job, JobId, JobState, Millis, RawJobId, Share, Uid, Zone};
 use crate::slurm::gres::{self, Gres};
 use crate::slurm::{hostlist, js1, text};
 
 const MAX_GPUS: u64 = 1 << 20;
-/// A local time can be this far off in the hour that repeats when the clocks go back.
-const CLOCK_CHANGE: Millis = Millis::HOUR;
-const MAX_LENGTH: Millis = Millis(3650 * Millis::DAY.0);
+
+/// What a row is about, as its id tells.
+pub enum RowId<'a> {
+    Job(JobIds),
+    Step {
+        job: JobId,
+        text: &'a str,
+    },
+    /// The row stands for the tasks of an array that have not started.
+    Pending,
+}
+
+/// At least one of a job's ids is known.
+#[derive(Clone, Copy)]
+pub struct JobIds {
+    pub shown: Option<JobId>,
+    pub raw: Option<RawJobId>,
+}
+
+impl<'a> RowId<'a> {
+    pub fn of(row: &'a Fields) -> Result<Self> {
+        // The start of an id can be enough to tell that the row is not a job's.
+        let cut_id = row.cut_value("jobid");
+        let column = match cut_id {
+            Some(start) if start.contains(['.', '[']) => "jobid",
+            _ if row.find("jobid").is_some() || !row.columns.contains_key("jobidraw") => "jobid",
+            _ => "jobidraw",
+        };
+        let text = row.cut_value(column).unwrap_or(row.get(column));
+        if text.contains("_[") {
+            return Ok(Self::Pending);
+        }
+        let id = JobId::parse(text);
+        if let Some(job) = id.filter(|_| text.contains('.')) {
+            return Ok(Self::Step { job, text });
+        }
+        ensure!(
+            row.find(column).is_some(),
+            "its id, {text}+, is cut short: {}",
+            cut_advice("JobID")
+        );
+        let id = id.with_context(|| format!("{text:?} is not a job id"))?;
+        let plain_id = if let JobId::Plain(raw) = id { Some(raw) } else { None };
+        Ok(Self::Job(JobIds {
+            shown: cut_id.is_none().then_some(id),
+            raw: row.number("jobidraw").map(RawJobId).or(plain_id),
+        }))
+    }
+}
 
 /// What a job was allocated. A count of zero is None.
 struct GpuCounts {
@@ -24,49 +70,27 @@ struct GpuCounts {
     mps_units: Option<u64>,
 }
 
-/// The times of one run.
-struct RunTimes {
-    span: Span,
-    /// How long the job held its GPUs, which can be less than the span.
-    held: Millis,
-    has_end: bool,
-}
-
 /// `units_on` says what one shard and one MPS unit are on a node.
 pub fn read(
     row: &Fields,
+    ids: JobIds,
     zone: Zone,
     units_on: impl FnOnce(&str) -> UnitShares,
 ) -> Result<DumpRow> {
-    let shown_id = row.find("jobid").unwrap_or(row.get("jobidraw")).trim();
-    let is_step = shown_id.split_once('.').is_some_and(|(job, _)| JobId::parse(job).is_some());
-    if is_step || shown_id.contains("_[") {
-        return Ok(DumpRow::Other);
-    }
-    let id = JobId::parse(shown_id).with_context(|| format!("{shown_id:?} is not a job id"))?;
-
-    let tres = row.find("alloctres").unwrap_or(row.get("allocgres")).trim().to_ascii_lowercase();
+    let tres = allocated_tres(row)?;
     let list = gres::parse(&tres);
     ensure!(!list.iter().any(Gres::is_unreadable), "the GPUs in {tres:?} cannot be counted");
-    if row.find("alloctres").is_some() && !is_absent(&tres) {
-        let has_value =
-            |entry: &str| entry.split_once('=').is_some_and(|(_, value)| !value.is_empty());
-        ensure!(
-            tres.split(',').all(has_value),
-            "{tres:?} is cut short, or is not an AllocTRES value"
-        );
-    }
     let count = |name: &str| gres::allocated(&list, name).filter(|count| *count > 0);
     let counts = GpuCounts { gpus: count("gpu"), shards: count("shard"), mps_units: count("mps") };
     let Some(max_count) = counts.gpus.max(counts.shards).max(counts.mps_units) else {
-        return Ok(DumpRow::Other);
+        // `sacct -T` gives a waiting job a Start, but nothing is allocated to it.
+        let is_waiting = is_absent(row.get("start")) || row.get("state") == "PENDING";
+        return Ok(if is_waiting { DumpRow::NotStarted } else { DumpRow::NoGpu });
     };
 
-    let time = |name: &str| instant(row.get(name), zone).with_context(|| name.to_owned());
-    ensure!(!row.get("start").is_empty(), "it has GPUs and no Start");
-    let Some(start) = time("start")? else { return Ok(DumpRow::Other) };
+    let Some(times) = run_times::read(row, zone)? else { return Ok(DumpRow::NotStarted) };
     ensure!(max_count <= MAX_GPUS, "{tres:?} has more than the limit of {MAX_GPUS} GPUs");
-    let RunTimes { span, held, has_end } = run_times(start, time("end")?, elapsed(row)?)?;
+    let (span, held) = (times.span, times.held);
 
     let nodes = text::word(row.get("nodelist"));
     let names = match &nodes {
@@ -91,32 +115,33 @@ pub fn read(
     let word = |name: &str| text::word(row.get(name));
     let value =
         |name: &str| tres.split(',').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='));
-    let shown_state = row.get("state").to_ascii_uppercase();
+    let shown_state = shown_state(row);
     // The part of a job before a resize has ended, and Slurm has no final state for it.
-    let is_before_resize = shown_state == JobState::Resizing.word() && has_end;
+    let is_before_resize = shown_state == JobState::Resizing.word() && times.has_end;
     let state = if is_before_resize { None } else { text::state(&shown_state) };
-    let has_ended = has_end || state.is_some_and(JobState::is_final);
-    let plain_id = if let JobId::Plain(raw) = id { raw } else { RawJobId(0) };
+    // `sacct -T` gives an End to a job that is still running.
+    let has_ended = (times.has_end && !state.is_some_and(JobState::is_active))
+        || state.is_some_and(JobState::is_final);
     let job = Job {
-        raw_id: row.get("jobidraw").parse().unwrap_or(plain_id),
-        id: Some(id),
-        name: row.find("jobname").map(str::to_owned),
-        uid: row.get("uid").parse().ok(),
+        raw_id: ids.raw.unwrap_or_default(),
+        id: ids.shown,
+        name: row.find("jobname").filter(|name| !name.is_empty()).map(str::to_owned),
+        uid: row.number("uid").map(Uid),
         user: word("user"),
         account: word("account"),
         partition: word("partition"),
         qos: word("qos"),
         state,
         exit_code: text::exit_code(row.get("exitcode")),
-        submit: time("submit")?,
-        eligible: time("eligible")?,
-        slurm_start: Some(start),
+        submit: times.submit,
+        eligible: times.eligible,
+        slurm_start: Some(span.start),
         slurm_end: if has_ended { Some(span.end) } else { None },
         time_limit: time_limit(row),
         cpus: value("cpu").unwrap_or(row.get("alloccpus")).parse().ok(),
         memory: value("mem").and_then(text::memory),
         gpus: Some(counts.gpus.unwrap_or_default() as u32),
-        restart: row.get("restarts").parse().ok(),
+        restart: row.number("restarts"),
         nodes,
     };
     let hosts = summary.iter().flat_map(|summary| summary.nodes.values());
@@ -128,51 +153,47 @@ pub fn read(
         span,
         gpus,
     };
-    Ok(DumpRow::Run { run: Box::new(import), summary_error })
+    Ok(DumpRow::Run(Box::new(DumpRun {
+        import,
+        summary_error,
+        has_cut_cluster: row.cut_value("cluster").is_some(),
+        has_ambiguous_times: times.is_ambiguous,
+    })))
 }
 
-/// Checks that a row's times agree with each other.
-fn run_times(start: UnixMs, end: Option<UnixMs>, elapsed: Option<Millis>) -> Result<RunTimes> {
-    let held = match (end, elapsed) {
-        (Some(end), Some(elapsed)) => {
-            ensure!(end + CLOCK_CHANGE >= start, "it ends before it starts");
-            ensure!(
-                start + elapsed <= end + CLOCK_CHANGE,
-                "its elapsed time is longer than from Start to End"
-            );
-            elapsed
-        }
-        (Some(end), None) => {
-            ensure!(end >= start, "it ends before it starts");
-            end - start
-        }
-        (None, elapsed) => elapsed
-            .context("it is still running, and there is no ElapsedRaw to say for how long")?,
-    };
-    let span = Span::new(start, end.unwrap_or(start).max(start + held));
-    ensure!(span.len() <= MAX_LENGTH, "it lasts for more than ten years");
-    Ok(RunTimes { span, held, has_end: end.is_some() })
+/// Returns what the job was allocated, in lower case. The GPUs can be anywhere in this list, so a
+/// part of it is of no use.
+fn allocated_tres(row: &Fields) -> Result<String> {
+    let has_tres = row.columns.contains_key("alloctres");
+    let (name, title) =
+        if has_tres { ("alloctres", "AllocTRES") } else { ("allocgres", "AllocGRES") };
+    // A table with fixed widths may have been given delimiters afterwards.
+    if let Some(start) = row.cut_value(name).or(row.get(name).strip_suffix('+')) {
+        bail!("its {title}, {start}+, is cut short: {}", cut_advice(title));
+    }
+    let tres = row.get(name).to_ascii_lowercase();
+    let has_value = |entry: &str| entry.split_once('=').is_some_and(|(_, value)| !value.is_empty());
+    ensure!(
+        !has_tres || is_absent(&tres) || tres.split(',').all(has_value),
+        "{tres:?} is cut short, or is not an AllocTRES value"
+    );
+    Ok(tres)
 }
 
-fn elapsed(row: &Fields) -> Result<Option<Millis>> {
-    let (given, time) = match (row.get("elapsedraw"), row.get("elapsed")) {
-        ("", "") => return Ok(None),
-        ("", clock) => (clock, text::duration(clock)),
-        (raw, _) => {
-            // A spreadsheet may have turned the number into a decimal.
-            let seconds = raw.strip_suffix(".0").unwrap_or(raw).parse::<u32>().ok();
-            (raw, seconds.map(|seconds| Millis::seconds(seconds.into())))
-        }
-    };
-    let time = time
-        .filter(|time| *time >= Millis::ZERO)
-        .with_context(|| format!("{given:?} is not an elapsed time: give a number of seconds"))?;
-    Ok(Some(time))
+/// A state that is cut, such as `OUT_OF_ME+`, is known if only one state starts in that way.
+fn shown_state(row: &Fields) -> String {
+    let Some(start) = row.cut_value("state") else { return row.get("state").to_ascii_uppercase() };
+    let start = start.split(' ').next().unwrap_or_default();
+    let mut words = JobState::ALL.iter().map(|state| state.word()).filter(|w| w.starts_with(start));
+    match (words.next(), words.next()) {
+        (Some(word), None) => word.to_owned(),
+        _ => String::new(),
+    }
 }
 
 fn time_limit(row: &Fields) -> Option<Millis> {
     text::duration(row.get("timelimit")).or_else(|| {
-        let minutes: u32 = row.get("timelimitraw").parse().ok()?;
+        let minutes: u32 = row.number("timelimitraw")?;
         Some(Millis::seconds(60 * i64::from(minutes)))
     })
 }

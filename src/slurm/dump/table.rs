@@ -1,19 +1,18 @@
-//! Finds the header and its delimiter, and splits each row into the columns that it names.
+//! Finds the header of a table, and splits each row into the columns that it names.
 
-use std::collections::HashMap;
-use std::io::{BufRead, BufReader, Read};
+use std::io::Read;
 
-use anyhow::{Result, anyhow, bail, ensure};
-use encoding_rs_io::{DecodeReaderBytes, DecodeReaderBytesBuilder};
+use anyhow::{Result, bail, ensure};
 
+use super::fields::{Columns, Fields};
+use super::fixed_width::{FixedColumns, is_dashes};
+use super::lines::Lines;
+use super::{HOW_TO_SAVE, Place};
 use crate::model::JobId;
 
-const MAX_ROW_BYTES: u64 = 1 << 20;
 const MAX_TITLE_LINES: u64 = 100;
 /// A job's name may hold newlines, but a row is not continued past this many lines.
 const MAX_LINES_IN_A_ROW: u64 = 20;
-const HOW_TO_SAVE: &str = "save `sacct -a -X -D -P -o JobID,JobIDRaw,JobName,User,Account,\
-    Partition,State,Submit,Start,End,ElapsedRaw,NodeList,AllocTRES,AdminComment`";
 /// The header must have one column of each of these groups.
 const REQUIRED_COLUMNS: [&[&str]; 4] = [
     &["JobID", "JobIDRaw"],
@@ -22,34 +21,27 @@ const REQUIRED_COLUMNS: [&[&str]; 4] = [
     &["AllocTRES", "AllocGRES"],
 ];
 
-pub struct SacctTable<R> {
-    source: BufReader<DecodeReaderBytes<R, Vec<u8>>>,
-    line_number: u64,
-    /// A line that was read ahead, and turned out to start the next row.
-    peeked: Option<String>,
+/// What a dump starts with, after any titles.
+pub enum Header {
+    Table(Box<SacctTable>),
+    Json,
+}
+
+pub struct SacctTable {
     header: String,
-    delimiter: String,
+    layout: Layout,
     /// The names of the columns, in lower case.
     names: Vec<String>,
-    columns: HashMap<String, usize>,
-    /// The CSV parser, for a file that a spreadsheet wrote and that may have quoted fields.
-    csv: Option<csv_core::Reader>,
+    columns: Columns,
 }
 
-pub struct Fields<'a> {
-    columns: &'a HashMap<String, usize>,
-    values: Vec<String>,
-}
-
-impl Fields<'_> {
-    /// Returns None if there is no such column.
-    pub fn find(&self, name: &str) -> Option<&str> {
-        self.values.get(*self.columns.get(name)?).map(String::as_str)
-    }
-
-    pub fn get(&self, name: &str) -> &str {
-        self.find(name).unwrap_or_default().trim()
-    }
+enum Layout {
+    Delimited {
+        delimiter: String,
+        /// The CSV parser, for a file that a spreadsheet wrote and that may have quoted fields.
+        csv: Option<Box<csv_core::Reader>>,
+    },
+    FixedWidth(FixedColumns),
 }
 
 /// Finds the delimiter: it is the text between the column of job ids and its neighbour.
@@ -84,155 +76,169 @@ fn missing_column(names: &[String]) -> Option<&'static str> {
     REQUIRED_COLUMNS.iter().find(|group| !group.iter().any(has)).map(|group| group[0])
 }
 
-impl<R: Read> SacctTable<R> {
-    pub fn open(source: R) -> Result<Self> {
-        let source = BufReader::with_capacity(
-            1 << 16,
-            DecodeReaderBytesBuilder::new()
-                .encoding(Some(encoding_rs::UTF_8))
-                .bom_override(true)
-                .build(source),
-        );
-        let mut table = Self {
-            source,
-            line_number: 0,
-            peeked: None,
-            header: String::new(),
-            delimiter: String::new(),
-            names: Vec::new(),
-            columns: HashMap::new(),
-            csv: None,
+pub fn find_header(lines: &mut Lines<impl Read>) -> Result<Header> {
+    let mut problem = "it has no header line that names JobID".to_owned();
+    while lines.number() < MAX_TITLE_LINES {
+        if lines.is_at_json()? {
+            return Ok(Header::Json);
+        }
+        let Some(header) = lines.read()? else { break };
+        ensure!(!header.contains('\r'), "its lines end in CR alone: save it with LF or CRLF");
+        if !header.to_ascii_lowercase().contains("jobid") {
+            continue;
+        }
+        let number = lines.number();
+        let Some(mut layout) = Layout::of(&header, lines)? else {
+            problem = format!("line {number} has no delimiters, and no line of dashes under it");
+            continue;
         };
-        let mut header_error = None;
-        while table.line_number < MAX_TITLE_LINES
-            && let Some(line) = table.next_line()?
-        {
-            ensure!(!line.contains('\r'), "its lines end in CR alone: save it with LF or CRLF");
-            let Some(delimiter) = delimiter_in(&line) else { continue };
-            let names: Vec<String> = line
-                .split(&delimiter)
-                .map(|name| {
-                    name.trim().trim_matches('"').replace([' ', '_'], "").to_ascii_lowercase()
-                })
-                .collect();
-            if let Some(column) = missing_column(&names) {
-                header_error = Some(format!(
-                    "the header on line {} has no column {column}",
-                    table.line_number
-                ));
+        let names: Vec<String> = (layout.split(&header).iter())
+            .map(|name| name.trim().trim_matches('"').replace([' ', '_'], "").to_ascii_lowercase())
+            .collect();
+        if let Some(column) = missing_column(&names) {
+            problem = format!("the header on line {number} has no column {column}");
+            continue;
+        }
+        let columns = names.iter().cloned().zip(0..).collect();
+        return Ok(Header::Table(Box::new(SacctTable { header, layout, names, columns })));
+    }
+    bail!("{problem}: {HOW_TO_SAVE}")
+}
+
+impl Layout {
+    fn of(header: &str, lines: &mut Lines<impl Read>) -> Result<Option<Self>> {
+        let has_only_names = header.chars().all(|c| c.is_ascii_alphanumeric() || c == ' ');
+        if has_only_names {
+            let Some(next) = lines.read()? else { return Ok(None) };
+            let columns = FixedColumns::new(header, &next);
+            lines.put_back(next);
+            return Ok(columns.map(Self::FixedWidth));
+        }
+        let Some(delimiter) = delimiter_in(header) else { return Ok(None) };
+        let csv = match delimiter.as_bytes() {
+            [byte] if *byte != b'|' || header.contains('"') => {
+                Some(Box::new(csv_core::ReaderBuilder::new().delimiter(*byte).build()))
+            }
+            _ => None,
+        };
+        Ok(Some(Self::Delimited { delimiter, csv }))
+    }
+
+    fn split(&mut self, text: &str) -> Vec<String> {
+        match self {
+            Self::FixedWidth(columns) => columns.split(text),
+            Self::Delimited { csv: Some(csv), .. } if text.contains('"') => split_csv(csv, text),
+            Self::Delimited { delimiter, .. } => {
+                text.split(delimiter.as_str()).map(str::to_owned).collect()
+            }
+        }
+    }
+
+    fn has_no_values(&self, line: &str) -> bool {
+        match self {
+            Self::FixedWidth(_) => line.trim().is_empty() || is_dashes(line),
+            Self::Delimited { delimiter, .. } => {
+                line.split(delimiter).all(|field| field.trim().trim_matches('"').is_empty())
+            }
+        }
+    }
+}
+
+fn split_csv(reader: &mut csv_core::Reader, text: &str) -> Vec<String> {
+    reader.reset();
+    let mut bytes = vec![0; text.len() + 1];
+    let mut ends = vec![0; text.len() + 2];
+    let (_, _, written, mut count) = reader.read_record(text.as_bytes(), &mut bytes, &mut ends);
+    // Empty input tells the parser that the last field has ended.
+    let (_, _, _, last_fields) = reader.read_record(&[], &mut bytes[written..], &mut ends[count..]);
+    count += last_fields;
+    let starts = [0].into_iter().chain(ends.iter().copied());
+    starts
+        .zip(&ends[..count])
+        .map(|(start, end)| String::from_utf8_lossy(&bytes[start..*end]).into_owned())
+        .collect()
+}
+
+impl SacctTable {
+    /// Calls `visit` with each row, or with the reason why it does not fit the header.
+    pub fn read(
+        mut self,
+        lines: &mut Lines<impl Read>,
+        visit: &mut dyn FnMut(Place, Result<Fields>) -> Result<()>,
+    ) -> Result<()> {
+        while let Some(line) = lines.read()? {
+            if self.layout.has_no_values(&line)
+                || line.trim_start_matches('\u{feff}') == self.header
+            {
                 continue;
             }
-            if let [byte] = delimiter.as_bytes()
-                && (*byte != b'|' || line.contains('"'))
-            {
-                table.csv = Some(csv_core::ReaderBuilder::new().delimiter(*byte).build());
+            let place = Place::Line(lines.number());
+            let values = self.read_row_from(line, lines)?;
+            visit(place, self.fields(values))?;
+        }
+        Ok(())
+    }
+
+    fn fields(&self, mut values: Vec<String>) -> Result<Fields<'_>> {
+        let named = self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
+        let cut = match &self.layout {
+            Layout::FixedWidth(_) if values.len() < named => {
+                bail!("its column {} does not line up with the header", values.len() + 1)
             }
-            table.columns = names.iter().cloned().zip(0..).collect();
-            return Ok(Self { header: line, delimiter, names, ..table });
-        }
-        bail!(
-            "{}: {HOW_TO_SAVE}",
-            header_error.unwrap_or("it has no header line with delimiters".to_owned())
-        )
-    }
-
-    fn next_line(&mut self) -> Result<Option<String>> {
-        let mut line = String::new();
-        self.line_number += 1;
-        if let Some(line) = self.peeked.take() {
-            return Ok(Some(line));
-        }
-        let length = (&mut self.source).take(MAX_ROW_BYTES).read_line(&mut line)?;
-        ensure!(
-            (length as u64) < MAX_ROW_BYTES,
-            "line {} is longer than 1 MiB: {HOW_TO_SAVE}",
-            self.line_number
-        );
-        line.truncate(line.trim_end_matches(['\r', '\n']).len());
-        Ok((length > 0).then_some(line))
-    }
-
-    /// Returns the next row with its line number. The inner error is for
-    /// a row that does not fit the header.
-    pub fn read(&mut self) -> Result<Option<(u64, Result<Fields<'_>>)>> {
-        let first_line = loop {
-            let Some(line) = self.next_line()? else { return Ok(None) };
-            let is_blank =
-                line.split(&self.delimiter).all(|field| field.trim().trim_matches('"').is_empty());
-            if !is_blank && line.trim_start_matches('\u{feff}') != self.header {
-                break line;
+            Layout::FixedWidth(columns) => columns.cut_columns(&values),
+            Layout::Delimited { delimiter, .. } => {
+                self.rejoin(&mut values, delimiter);
+                Vec::new()
             }
         };
-        let number = self.line_number;
-        let mut values = self.read_row_from(first_line)?;
-        self.rejoin(&mut values);
-        let named = self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
         let fits =
             values.len() >= named && values[named..].iter().all(|value| value.trim().is_empty());
-        let fields = if fits {
-            Ok(Fields { columns: &self.columns, values })
-        } else {
-            Err(anyhow!("it has {} fields where the header has {named}", values.len()))
-        };
-        Ok(Some((number, fields)))
+        ensure!(fits, "it has {} fields where the header has {named}", values.len());
+        Ok(Fields { columns: &self.columns, values, cut })
     }
 
     /// Splits a row's first line. If a newline in the job's name has cut the row short, this reads
     /// the lines that continue it.
-    fn read_row_from(&mut self, mut text: String) -> Result<Vec<String>> {
-        let first_number = self.line_number;
+    fn read_row_from(
+        &mut self,
+        mut text: String,
+        lines: &mut Lines<impl Read>,
+    ) -> Result<Vec<String>> {
+        let first_number = lines.number();
         let name_column = self.columns.get("jobname").copied();
-        let mut values = self.split(&text);
+        let mut values = self.layout.split(&text);
+        // With fixed widths, the start of such a name is not among the values.
+        let unfinished = usize::from(matches!(self.layout, Layout::FixedWidth(_)));
         while values.len() < self.names.len()
-            && name_column.is_some_and(|column| column < values.len())
-            && self.line_number - first_number < MAX_LINES_IN_A_ROW
+            && name_column.is_some_and(|column| column < values.len() + unfinished)
+            && lines.number() - first_number < MAX_LINES_IN_A_ROW
         {
-            let Some(more) = self.next_line()? else { break };
-            let next = self.split(&more);
+            let Some(more) = lines.read()? else { break };
+            let next = self.layout.split(&more);
             let id = self.columns.get("jobid").and_then(|column| JobId::parse(next.get(*column)?));
             let starts_new_row = next.len() >= self.names.len() || id.is_some();
             if starts_new_row {
-                self.peeked = Some(more);
-                self.line_number -= 1;
+                lines.put_back(more);
                 break;
             }
             text = format!("{text}\n{more}");
-            values = self.split(&text);
+            values = self.layout.split(&text);
         }
         Ok(values)
     }
 
-    fn split(&mut self, text: &str) -> Vec<String> {
-        let Some(reader) = self.csv.as_mut().filter(|_| text.contains('"')) else {
-            return text.split(&self.delimiter).map(str::to_owned).collect();
-        };
-        reader.reset();
-        let mut bytes = vec![0; text.len() + 1];
-        let mut ends = vec![0; text.len() + 2];
-        let (_, _, written, mut count) = reader.read_record(text.as_bytes(), &mut bytes, &mut ends);
-        // Empty input tells the parser that the last field has ended.
-        let (_, _, _, last_fields) =
-            reader.read_record(&[], &mut bytes[written..], &mut ends[count..]);
-        count += last_fields;
-        let starts = [0].into_iter().chain(ends.iter().copied());
-        starts
-            .zip(&ends[..count])
-            .map(|(start, end)| String::from_utf8_lossy(&bytes[start..*end]).into_owned())
-            .collect()
-    }
-
     /// Joins the pieces of a value that contains the delimiter, since sacct quotes nothing.
-    fn rejoin(&self, values: &mut Vec<String>) {
+    fn rejoin(&self, values: &mut Vec<String>, delimiter: &str) {
         for (column, name) in self.names.iter().enumerate() {
             while values.len() > self.names.len() {
                 let continues = match name.as_str() {
                     "nodelist" => {
                         values[column].matches('[').count() > values[column].matches(']').count()
                     }
-                    "jobname" => self.delimiter != ",",
+                    "jobname" => delimiter != ",",
                     _ => {
                         name.ends_with("tres")
-                            && self.delimiter == ","
+                            && delimiter == ","
                             && values[column + 1].contains('=')
                     }
                 };
@@ -240,7 +246,7 @@ impl<R: Read> SacctTable<R> {
                     break;
                 }
                 let next = values.remove(column + 1);
-                values[column] = format!("{}{}{next}", values[column], self.delimiter);
+                values[column] = format!("{}{delimiter}{next}", values[column]);
             }
         }
     }

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use chrono::{DateTime, Datelike, NaiveDateTime};
 
-use crate::model::{UnixMs, Zone};
+use crate::model::{Millis, UnixMs, Zone};
 use crate::slurm::text;
 
 const SLURM_FORMAT: &str = "%Y-%m-%dT%T";
@@ -23,20 +23,44 @@ pub fn is_absent(text: &str) -> bool {
     ["", "unknown", "none", "n/a"].iter().any(|word| text.eq_ignore_ascii_case(word))
 }
 
+/// A time in a dump. `first` and `last` differ for a local time in the hour that repeats when the
+/// clocks go back.
+#[derive(Clone, Copy, PartialEq)]
+pub struct DumpTime {
+    pub first: UnixMs,
+    pub last: UnixMs,
+    /// True if the time has no UTC offset.
+    pub is_local: bool,
+}
+
+impl DumpTime {
+    fn exact(at: UnixMs) -> Self {
+        Self { first: at, last: at, is_local: false }
+    }
+
+    fn local(time: NaiveDateTime, zone: Zone) -> Self {
+        let first = zone.instant(time);
+        let offset = |at| Millis::seconds(zone.local(at).offset().local_minus_utc().into());
+        let second = first + (offset(first) - offset(first + Millis::DAY));
+        let repeats = second > first && zone.local(second).naive_local() == time;
+        Self { first, last: if repeats { second } else { first }, is_local: true }
+    }
+}
+
 /// Returns None for a word such as `Unknown`. A time without an offset is taken to be in `zone`.
-pub fn instant(text: &str, zone: Zone) -> Result<Option<UnixMs>> {
+pub fn parse(text: &str, zone: Zone) -> Result<Option<DumpTime>> {
     if is_absent(text) || text == "0" {
         return Ok(None);
     }
     // A shorter number may be a spreadsheet's day number, and not seconds since 1970.
     if text.len() >= 9
-        && let Some(time) = text::instant(text)
+        && let Some(time) = text::instant(text.strip_suffix(".0").unwrap_or(text))
     {
-        return Ok(Some(time));
+        return Ok(Some(DumpTime::exact(time)));
     }
-    let local = |format: &str| parse_local(text, format).map(|time| zone.instant(time));
+    let local = |format: &str| parse_local(text, format).map(|time| DumpTime::local(time, zone));
     let unambiguous = local(SLURM_FORMAT)
-        .or_else(|| parse_with_offset(text))
+        .or_else(|| parse_with_offset(text).map(DumpTime::exact))
         .or_else(|| OTHER_FORMATS.into_iter().find_map(local));
     if unambiguous.is_some() {
         return Ok(unambiguous);

@@ -40,7 +40,7 @@ impl Store {
         );
         let default_cluster = clusters.first().map_or("default", String::as_str);
         let existing = self.runs_with_ids_of(runs.iter().map(|run| &run.job))?;
-        let plan = import_matching::plan(runs, &existing, default_cluster);
+        let plan = import_matching::plan(runs, &existing, default_cluster, self.zone);
 
         let mut days = DayChanges::new();
         let mut new_runs = Vec::new();
@@ -65,8 +65,6 @@ impl Store {
                 }
             }
         }
-        // The runs get their ids in the order of the dump.
-        new_runs.reverse();
         self.change_runs(RunChange::InsertImported(&new_runs))?;
         self.add_to_import_days(days)?;
         self.widen_import_bounds(runs)?;

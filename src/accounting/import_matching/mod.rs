@@ -1,18 +1,25 @@
 //! Decides which stored run each imported run is, and what an import must therefore change.
 //!
-//! The same run can arrive again in a later dump, in a dump with fewer fields, under another name
-//! of its cluster, or with its times read in another time zone. It must count only once.
+//! The same run can arrive again in a later dump, in a dump with fewer fields, in pieces that
+//! `sacct -T` has cut to its windows, under another name of its cluster, or with its times read in
+//! another time zone. It must count only once.
+
+mod merging;
+#[cfg(test)]
+mod tests;
 
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
 use crate::model::import::{Import, Imported, ImportedGpus};
-use crate::model::{Job, JobId, JobState, Mib, Millis, RawJobId, RunId, Span, UnixMs};
+use crate::model::{Job, JobId, JobState, Mib, Millis, RawJobId, RunId, Span, UnixMs, Zone};
 
 /// A dump may give only an array task's own id, and then the raw id is 0.
 pub const UNKNOWN_RAW_ID: RawJobId = RawJobId(0);
 /// No two time zones are further apart than this.
 const MAX_ZONE_SHIFT: Millis = Millis(26 * Millis::HOUR.0);
+/// One window of `sacct -T` may end at 23:59:59, and the next start at midnight.
+const MAX_GAP_BETWEEN_WINDOWS: Millis = Millis::SECOND;
 
 /// A stored run that has the job id of a run which is being imported or recorded.
 #[derive(Clone, Debug, PartialEq)]
@@ -30,7 +37,7 @@ pub struct ExistingRun {
 #[derive(Debug, Default)]
 pub struct ImportPlan<'a> {
     pub counts: Imported,
-    /// The steps are in the reverse order of the dump's rows.
+    /// The runs to store are in the order of the dump's rows.
     pub steps: Vec<ImportStep<'a>>,
 }
 
@@ -42,55 +49,79 @@ pub enum ImportStep<'a> {
     Store { cluster: &'a str, run: Box<Cow<'a, Import>>, replaces: Vec<&'a ExistingRun> },
 }
 
-/// Works out what to write. `existing` must hold every stored run with a job id of `runs`.
+/// What one or more rows of a dump say of a run, together with its earlier imports.
+struct PlannedRun<'a> {
+    cluster: &'a str,
+    run: Cow<'a, Import>,
+    replaces: Vec<&'a ExistingRun>,
+}
+
+/// Works out what to write. `existing` must hold every stored run with a job id of `runs`. `zone`
+/// is the one in which local times are read.
 pub fn plan<'a>(
     runs: &'a [Import],
     existing: &'a [ExistingRun],
     default_cluster: &'a str,
+    zone: Zone,
 ) -> ImportPlan<'a> {
     let index = RunsByJobId::new(existing);
-    let zone_shift = detect_zone_shift(runs, &index);
+    let dump_shift = detect_zone_shift(runs, &index);
     let mut plan = ImportPlan::default();
-    let mut later_rows: HashMap<(&str, JobId), Vec<&Import>> = HashMap::new();
+    // A planned run is taken out when a later row is merged with it.
+    let mut planned: Vec<Option<PlannedRun>> = Vec::new();
+    let mut positions: HashMap<(&str, JobId), Vec<usize>> = HashMap::new();
     let mut replaced: HashSet<RunId> = HashSet::new();
 
-    // If a dump has two rows for one run, the later row is the newer, so it is taken first.
-    for run in runs.iter().rev() {
-        let cluster = run.cluster.as_deref().unwrap_or(default_cluster);
-        let later = later_rows.entry((cluster, run.job.shown_id())).or_default();
-        if later.iter().any(|row| Attempt::imported(row).is_same_as(Attempt::imported(run))) {
-            plan.counts.again += 1;
-            continue;
-        }
-        later.push(run);
-
+    for row in runs {
+        let cluster = row.cluster.as_deref().unwrap_or(default_cluster);
         let mut matches: Vec<&ExistingRun> = index
-            .candidates(&run.job)
-            .filter(|old| old.matches(cluster, run, zone_shift))
+            .candidates(&row.job)
+            .filter(|old| old.matches(cluster, row, dump_shift, zone))
             .collect();
         if let Some(recorded) = matches.iter().find(|old| old.is_recorded()) {
-            plan.steps.extend(recorded.completion(&run.job));
+            plan.steps.extend(recorded.completion(&row.job));
             plan.counts.recorded += 1;
             continue;
         }
 
-        // Each earlier import is replaced only once, even if it matches several rows.
+        // Each earlier import is replaced only once. After that, its planned run stands for it.
         matches.retain(|old| replaced.insert(old.id));
-        if matches.is_empty() {
+        let mut run = Cow::Borrowed(row);
+        for old in &matches {
+            let mut stored = old.to_import();
+            if old.is_in_another_zone(row, dump_shift) {
+                plan.counts.retimed += 1;
+                stored.span = row.span;
+            }
+            run = Cow::Owned(merging::merge(stored, run.into_owned()));
+        }
+        let mut is_new = matches.is_empty();
+        let of_this_job = positions.entry((cluster, row.job.shown_id())).or_default();
+        for position in of_this_job.iter() {
+            let is_same = |earlier: &mut PlannedRun| {
+                Attempt::imported(&earlier.run).is_same_as(Attempt::imported(&run))
+                    || starts_at_same_local_time(&earlier.run.job, &run.job, zone)
+            };
+            if let Some(earlier) = planned[*position].take_if(is_same) {
+                run = Cow::Owned(merging::merge(earlier.run.into_owned(), run.into_owned()));
+                matches.extend(earlier.replaces);
+                is_new = false;
+            }
+        }
+        if is_new {
             plan.counts.new += 1;
         } else {
             plan.counts.again += 1;
         }
-        if matches.iter().any(|old| old.zone_shift(run).is_some_and(|by| by != Millis::ZERO)) {
-            plan.counts.retimed += 1;
-        }
-        let run = match matches.first() {
-            Some(old) => Cow::Owned(old.merged_with(run)),
-            None => Cow::Borrowed(run),
-        };
-        let is_unchanged = matches!(matches[..], [old] if old.equals(cluster, &run));
+        of_this_job.retain(|position| planned[*position].is_some());
+        of_this_job.push(planned.len());
+        planned.push(Some(PlannedRun { cluster, run, replaces: matches }));
+    }
+
+    for PlannedRun { cluster, run, replaces } in planned.into_iter().flatten() {
+        let is_unchanged = matches!(replaces[..], [old] if old.equals(cluster, &run));
         if !is_unchanged {
-            plan.steps.push(ImportStep::Store { cluster, run: Box::new(run), replaces: matches });
+            plan.steps.push(ImportStep::Store { cluster, run: Box::new(run), replaces });
         }
     }
     plan
@@ -129,7 +160,10 @@ fn detect_zone_shift(runs: &[Import], existing: &RunsByJobId) -> Option<Millis> 
     let mut runs_with_known_id = 0;
     let mut votes: HashMap<i64, usize> = HashMap::new();
     for run in runs {
-        let mut candidates = existing.candidates(&run.job).peekable();
+        // Two pieces of one run can be equally long, and say nothing about the zone.
+        let is_other_piece = |old: &&ExistingRun| old.attempt().adjoins(Attempt::imported(run));
+        let mut candidates =
+            existing.candidates(&run.job).filter(|old| !is_other_piece(old)).peekable();
         if candidates.peek().is_some() {
             runs_with_known_id += 1;
         }
@@ -156,7 +190,8 @@ impl<'a> Attempt<'a> {
         Self { job: &run.job, span: run.span, is_recorded: false }
     }
 
-    /// Two attempts of a job are the same if they have one StartTime, or else if they overlap.
+    /// Two attempts of a job are the same if they have one StartTime, if they overlap, or if one
+    /// continues the other.
     fn is_same_as(self, imported: Attempt) -> bool {
         let job = imported.job;
         let has_same_id = (job.id.is_some() && self.job.id == job.id)
@@ -170,8 +205,48 @@ impl<'a> Attempt<'a> {
             Millis::ZERO
         };
         let overlap = self.span.within(imported.span).len();
-        has_same_id && (self.job.slurm_start == job.slurm_start || overlap > ignored_overlap)
+        has_same_id
+            && (self.job.slurm_start == job.slurm_start
+                || overlap > ignored_overlap
+                || self.adjoins(imported))
     }
+
+    /// True if these are pieces of one run from adjoining windows of `sacct -T`, which changes only
+    /// Start and End. The attempts before and after a requeue or a resize differ in more than that.
+    fn adjoins(self, imported: Attempt) -> bool {
+        if self.is_recorded {
+            // A window that starts as a job ends has an empty piece of it.
+            return imported.span.is_empty() && self.job.slurm_end == Some(imported.span.end);
+        }
+        let (earlier, later) = if self.span.start <= imported.span.start {
+            (self, imported)
+        } else {
+            (imported, self)
+        };
+        let gap = later.span.start - earlier.span.end;
+        let (earlier, later) = (earlier.job, later.job);
+        // The job may have ended between the two dumps.
+        let has_same_state = earlier.state == later.state
+            || earlier.slurm_end.is_none()
+            || (later.slurm_end.is_none() && earlier.submit.is_some() && later.submit.is_some());
+        (Millis::ZERO..=MAX_GAP_BETWEEN_WINDOWS).contains(&gap)
+            && has_same_state
+            && earlier.gpus == later.gpus
+            && agree(earlier.submit, later.submit)
+            && agree(earlier.restart, later.restart)
+            && agree(earlier.nodes.as_ref(), later.nodes.as_ref())
+    }
+}
+
+/// Local times do not say in which of two repeated hours a short job ran, so two dumps can differ.
+fn starts_at_same_local_time(a: &Job, b: &Job, zone: Zone) -> bool {
+    let local_start = |job: &Job| job.slurm_start.map(|start| zone.local(start).naive_local());
+    local_start(a) == local_start(b)
+}
+
+/// True unless both values are known and differ.
+fn agree<T: PartialEq>(a: Option<T>, b: Option<T>) -> bool {
+    a.zip(b).is_none_or(|(a, b)| a == b)
 }
 
 impl ExistingRun {
@@ -196,11 +271,22 @@ impl ExistingRun {
             && self.span.len() == run.span.len()
             && self.job.restart == run.job.restart;
         let fits_a_zone = shift.0 % Millis::QUARTER.0 == 0 && shift.0.abs() <= MAX_ZONE_SHIFT.0;
-        (is_alike && fits_a_zone).then_some(shift)
+        // Another zone moves Submit too, and another window of `sacct -T` does not.
+        let moves_only_start =
+            shift != Millis::ZERO && run.job.submit.is_some() && self.job.submit == run.job.submit;
+        (is_alike && fits_a_zone && !moves_only_start).then_some(shift)
+    }
+
+    /// True if the times of this import are wrong, and those of `run`, which matches it, are right.
+    fn is_in_another_zone(&self, run: &Import, dump_shift: Option<Millis>) -> bool {
+        let Some(shift) = self.zone_shift(run).filter(|shift| *shift != Millis::ZERO) else {
+            return false;
+        };
+        dump_shift.map_or(shift.abs() < run.span.len(), |by| by == shift)
     }
 
     /// True if `run` is this run. `dump_shift` is the time-zone shift of the whole dump.
-    fn matches(&self, cluster: &str, run: &Import, dump_shift: Option<Millis>) -> bool {
+    fn matches(&self, cluster: &str, run: &Import, dump_shift: Option<Millis>, zone: Zone) -> bool {
         let shift = self.zone_shift(run);
         let is_shifted = dump_shift.is_some() && shift == dump_shift;
         // A run that overlaps this one only because the dump is shifted is another attempt.
@@ -215,7 +301,10 @@ impl ExistingRun {
             || (may_have_same_user
                 && self.job.nodes == run.job.nodes
                 && (is_shifted || self.job.slurm_start == run.job.slurm_start));
-        is_same_cluster && (is_shifted || self.attempt().is_same_as(Attempt::imported(run)))
+        is_same_cluster
+            && (is_shifted
+                || self.attempt().is_same_as(Attempt::imported(run))
+                || starts_at_same_local_time(&self.job, &run.job, zone))
     }
 
     /// What a dump adds to this recorded run, if the run has ended and lacks its name or state.
@@ -231,36 +320,14 @@ impl ExistingRun {
         })
     }
 
-    /// What the two imports know together. An older or less detailed dump takes nothing away.
-    fn merged_with(&self, run: &Import) -> Import {
-        let stored = Import {
+    fn to_import(&self) -> Import {
+        Import {
             cluster: None,
             job: self.job.clone(),
             span: self.span,
             gpus: self.imported_gpus.clone().unwrap_or_default(),
             cpu_time: self.cpu_time,
             ram_peak: self.ram_peak,
-        };
-        let (mut merged, newer) = if Progress::of(&stored) > Progress::of(run) {
-            (run.clone(), stored)
-        } else {
-            (stored, run.clone())
-        };
-        if merged.span.len() != newer.span.len() || Detail::of(&newer) >= Detail::of(&merged) {
-            merged.gpus = newer.gpus;
-        }
-        if newer.job.slurm_end.is_some() {
-            // The run has ended since the older dump, even if the newer one has no state for it.
-            merged.job.state = merged.job.state.filter(|state| state.is_final());
-        }
-        merged.job.merge_from(&newer.job);
-        merged.job.raw_id = merged.job.raw_id.max(newer.job.raw_id);
-        merged.job.slurm_end = newer.job.slurm_end.or(merged.job.slurm_end);
-        Import {
-            span: newer.span,
-            cpu_time: newer.cpu_time.or(merged.cpu_time),
-            ram_peak: newer.ram_peak.or(merged.ram_peak),
-            ..merged
         }
     }
 
@@ -271,123 +338,5 @@ impl ExistingRun {
             && self.imported_gpus.as_ref() == Some(&run.gpus)
             && self.cpu_time == run.cpu_time
             && self.ram_peak == run.ram_peak
-    }
-}
-
-/// How far a run had come when it was dumped. The greater value belongs to the newer dump.
-#[derive(PartialEq, PartialOrd)]
-enum Progress {
-    RunningFor(Millis),
-    Ended,
-}
-
-impl Progress {
-    fn of(run: &Import) -> Self {
-        if run.job.slurm_end.is_some() { Self::Ended } else { Self::RunningFor(run.span.len()) }
-    }
-}
-
-/// How much a dump says of a run's GPUs. The first field counts most.
-#[derive(PartialEq, PartialOrd)]
-struct Detail {
-    has_utilization: bool,
-    has_nodes: bool,
-}
-
-impl Detail {
-    fn of(run: &Import) -> Self {
-        Self {
-            has_utilization: run.gpus.iter().any(|gpus| gpus.utilization_percent.is_some()),
-            has_nodes: run.job.nodes.is_some(),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// A run that has ended. Its times are in minutes.
-    fn run(id: u32, start: i64, end: i64) -> Import {
-        let span = Span::new(UnixMs(start * 60_000), UnixMs(end * 60_000));
-        let job = Job {
-            raw_id: RawJobId(id),
-            slurm_start: Some(span.start),
-            slurm_end: Some(span.end),
-            ..Job::default()
-        };
-        let gpus = vec![ImportedGpus::default()];
-        Import { cluster: None, job, span, gpus, cpu_time: None, ram_peak: None }
-    }
-
-    fn imported(run: Import) -> ExistingRun {
-        ExistingRun {
-            id: RunId(run.job.raw_id.0.into()),
-            cluster: "lab".to_owned(),
-            job: run.job,
-            span: run.span,
-            imported_gpus: Some(run.gpus),
-            cpu_time: None,
-            ram_peak: None,
-        }
-    }
-
-    fn recorded(run: Import) -> ExistingRun {
-        ExistingRun { imported_gpus: None, ..imported(run) }
-    }
-
-    #[test]
-    fn each_row_is_new_or_matches_a_stored_run() {
-        let new = Imported { new: 1, ..Imported::default() };
-        let again = Imported { again: 1, ..Imported::default() };
-        let kept = Imported { recorded: 1, ..Imported::default() };
-        let first = || run(1, 0, 20);
-        let elsewhere = |run| Import { cluster: Some("other".to_owned()), ..run };
-        for (case, stored, row, counts, steps) in [
-            ("another job", imported(first()), run(2, 0, 20), new, 1),
-            ("the same row", imported(first()), first(), again, 0),
-            ("a later end", imported(first()), run(1, 0, 30), again, 1),
-            ("a requeue", imported(first()), run(1, 60, 80), new, 1),
-            ("a renamed cluster", imported(first()), elsewhere(first()), again, 1),
-            ("another cluster", imported(first()), elsewhere(run(1, 1, 20)), new, 1),
-            ("a recorded run", recorded(first()), first(), kept, 1),
-            ("a requeue during the Epilog", recorded(first()), run(1, 19, 40), new, 1),
-        ] {
-            let rows = [row];
-            let stored = [stored];
-            let plan = plan(&rows, &stored, "lab");
-            assert_eq!((plan.counts, plan.steps.len()), (counts, steps), "{case}");
-        }
-    }
-
-    #[test]
-    fn a_zone_shift_needs_two_runs_and_a_majority() {
-        let stored: Vec<ExistingRun> = (1..=4).map(|id| imported(run(id, 0, 20))).collect();
-        for (minutes, expected) in [
-            (&[60, 60][..], Some(Millis::HOUR)),
-            (&[60, 60, 7], Some(Millis::HOUR)),
-            (&[0, 0], Some(Millis::ZERO)),
-            (&[60], None),
-            (&[60, 60, 7, 120], None),
-            (&[7, 7], None),
-            (&[27 * 60, 27 * 60], None),
-        ] {
-            let rows: Vec<Import> =
-                minutes.iter().zip(1..).map(|(by, id)| run(id, *by, by + 20)).collect();
-            assert_eq!(
-                detect_zone_shift(&rows, &RunsByJobId::new(&stored)),
-                expected,
-                "{minutes:?}"
-            );
-        }
-    }
-
-    #[test]
-    fn a_dump_from_while_the_job_ran_does_not_undo_its_end() {
-        let mut running = run(1, 0, 10);
-        running.job.slurm_end = None;
-        let ended = run(1, 0, 20);
-        assert_eq!(imported(ended.clone()).merged_with(&running), ended);
-        assert_eq!(imported(running).merged_with(&ended), ended);
     }
 }
