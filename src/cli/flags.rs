@@ -13,11 +13,9 @@ use crate::config::time_parse::{self, WindowBounds};
 use crate::host::process::user_name;
 use crate::model::accounts::SubAccountsQuery;
 use crate::model::breakdown::CalendarUnit;
-use crate::model::names::NamesQuery;
 use crate::model::query::{RunFilter, Scope};
 use crate::model::{Coverage, JobId, JobState, UnixMs, Zone};
 use crate::query::Source;
-use crate::query::service::ONLY_OWN_RECORDS;
 use crate::render::{self, Format, Printer};
 use crate::slurm::{Sluid, SlurmClient, hostlist, state_from_flag};
 use crate::sys::whoami::current_uid;
@@ -193,18 +191,10 @@ impl Filters {
         Ok(scope)
     }
 
-    /// Warns of each name in the filters, and of each QOS, that no record has. This is only advice,
-    /// so a failure is left to the command's own query.
+    /// Warns of each name in the filters, and of each QOS, that no record has.
     pub fn warn_of_unknown_names(&self, source: &Source, qos: &[String]) {
-        let Ok(scope) = self.as_typed() else { return };
-        if scope == Scope::default() && qos.is_empty() {
-            return;
-        }
-        match source.ask(&NamesQuery { nodes: scope.nodes.clone(), qos: qos.to_vec() }) {
-            // One node does not know the names of its whole cluster.
-            Ok(reply) if reply.warnings.iter().any(|text| text.starts_with(ONLY_OWN_RECORDS)) => {}
-            Ok(reply) => warn(reply.answer.filter_warnings(&scope, qos)),
-            Err(error) => tracing::debug!("cannot check the names in the filters: {error:#}"),
+        if let Ok(scope) = self.as_typed() {
+            warn(source.unknown_name_warnings(&scope, qos));
         }
     }
 

@@ -14,11 +14,13 @@ use crate::model::breakdown::{
     Breakdown, BreakdownQuery, CalendarUnit, Dimension, Grouping, GroupingKey,
 };
 use crate::model::names::did_you_mean;
-use crate::model::query::{GroupBy, Scope};
+use crate::model::query::{GroupBy, Reply, Scope};
 use crate::model::{Millis, Span, UnixMs, Zone};
 use crate::query::Source;
 use crate::render::groups::{self, GroupedReport, Line};
 use crate::render::{self, Column, Format, SortDirection};
+
+const MAX_PRICED_BY_NODE: Millis = Millis(100 * Millis::DAY.0);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Grouping")]
@@ -126,23 +128,21 @@ pub fn run(flags: &GroupFlags, request: Request, config: &Config) -> Result<()> 
         roll_up: flags.roll_up.depth,
         ..BreakdownQuery::new(window, scope, &grouping.dimensions())
     };
-    // The previous period is shown without its cost, so its query need not be refined.
-    let plain_query = query.clone();
     if let Some(unit) = grouping.calendar_unit() {
         // The service's clock may be a little ahead of this host's.
         let past = Span::new(window.start, window.end.min(now + Millis::DAY));
         query.cuts.extend(unit.boundaries(past, zone));
     }
-    Pricing::new(config).refine(&mut query);
-    let reply = source.ask(&query)?;
+    let (reply, pricing) = ask_with_prices(source, &query, now, config)?;
     let breakdown = reply.answer;
     warn(reply.warnings.into_iter().chain(empty_period_warning(window, &breakdown, zone)));
 
     let mut before = None;
     if grouping.calendar_unit().is_none() {
-        before = previous_period(source, plain_query, &breakdown, zone);
+        before = previous_period(source, query.clone(), &breakdown, zone);
     }
-    let mut report = GroupedReport::new(&grouping, &query, &breakdown, before.as_ref(), config);
+    let mut report =
+        GroupedReport::new(&grouping, &query, &breakdown, before.as_ref(), &pricing, config);
     // Each sort keeps the order of equal groups, so the first key is applied last.
     for (column, direction) in sort_keys.into_iter().rev() {
         report.sort(column, direction);
@@ -159,6 +159,33 @@ pub fn run(flags: &GroupFlags, request: Request, config: &Config) -> Result<()> 
         warn(["the detail to cut this time exactly has expired, so its bounds were moved".into()]);
     }
     output.print(zone, &reply.coverage, |printer| report.print(printer))
+}
+
+/// Returns the rows of a query, and the prices for which they are fine enough.
+///
+/// Only the ledger has both the nodes and the names on which rates depend. Where that is too long
+/// or has expired, groups by node are shown without their cost.
+fn ask_with_prices(
+    source: &Source,
+    query: &BreakdownQuery,
+    now: UnixMs,
+    config: &Config,
+) -> Result<(Reply<Breakdown>, Pricing)> {
+    let pricing = Pricing::new(config);
+    let mut refined = query.clone();
+    pricing.refine(&mut refined);
+    let length = Span::new(query.window.start, query.window.end.min(now)).len();
+    if query.needs_ledger() || !refined.needs_ledger() {
+        return Ok((source.ask(&refined)?, pricing));
+    }
+    let reason = match (length <= MAX_PRICED_BY_NODE).then(|| source.ask(&refined)) {
+        Some(Ok(reply)) => return Ok((reply, pricing)),
+        Some(Err(error)) => format!("{error:#}"),
+        None => format!("ask for at most {}", MAX_PRICED_BY_NODE.to_long_text()),
+    };
+    let reply = source.ask(query)?;
+    warn([format!("the cost by node is left out: {reason}")]);
+    Ok((reply, Pricing::new(&Config::default())))
 }
 
 /// The groups are of use without the comparison, so a failure to read that is only a warning.

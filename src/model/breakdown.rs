@@ -23,6 +23,13 @@ words! {
     }
 }
 
+impl Dimension {
+    /// True if the store keeps this name with the owner of GPU time, and not with its node.
+    pub fn is_of_owner(self) -> bool {
+        !matches!(self, Self::Node | Self::Model | Self::Cluster)
+    }
+}
+
 impl From<GroupBy> for Dimension {
     fn from(by: GroupBy) -> Self {
         match by {
@@ -234,6 +241,14 @@ impl BreakdownQuery {
 
     pub fn new(window: Span, scope: Scope, by: &[Dimension]) -> Self {
         Self { window, scope, by: by.to_vec(), ..Self::default() }
+    }
+
+    /// True if the query is about both nodes and jobs. No day cache has both, so it must read every
+    /// quarter-hour of its window.
+    pub fn needs_ledger(&self) -> bool {
+        let needs_node = self.by.contains(&Dimension::Node) || !self.scope.nodes.is_empty();
+        let filters_jobs = self.scope.filters_jobs() || !self.qos.is_empty();
+        needs_node && (filters_jobs || self.by.iter().any(|by| by.is_of_owner()))
     }
 }
 

@@ -2,7 +2,8 @@
 
 use anyhow::{Result, ensure};
 
-use super::{Basis, Query, QueryContext};
+use super::service::ONLY_OWN_RECORDS;
+use super::{Basis, Query, QueryContext, Source};
 use crate::model::UnixMs;
 use crate::model::accounts::NO_TREE;
 use crate::model::breakdown::{Breakdown, BreakdownQuery, Dimension};
@@ -52,5 +53,27 @@ impl Query for NamesQuery {
 
     fn basis(&self, _: &RecordedNames) -> Basis {
         Basis { scope: Scope::default(), until: UnixMs::EPOCH }
+    }
+}
+
+impl Source<'_> {
+    /// Returns a warning for each name in some filters that no record has. This is only advice, so
+    /// a failure is left to the view's own query.
+    pub fn unknown_name_warnings(&self, scope: &Scope, qos: &[String]) -> Vec<String> {
+        if *scope == Scope::default() && qos.is_empty() {
+            return Vec::new();
+        }
+        let reply = match self.ask(&NamesQuery { nodes: scope.nodes.clone(), qos: qos.to_vec() }) {
+            Ok(reply) => reply,
+            Err(error) => {
+                tracing::debug!("cannot check the names in the filters: {error:#}");
+                return Vec::new();
+            }
+        };
+        // One node does not know the names of its whole cluster.
+        if reply.warnings.iter().any(|warning| warning.starts_with(ONLY_OWN_RECORDS)) {
+            return Vec::new();
+        }
+        reply.answer.filter_warnings(scope, qos)
     }
 }

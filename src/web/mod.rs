@@ -60,17 +60,21 @@ impl PageRequest<'_> {
             .collect()
     }
 
-    /// The users, accounts, partitions and nodes that the form selects.
-    fn scope(&self) -> Result<Scope, BadArgument> {
+    /// The users, accounts, partitions and nodes that the form selects. The page warns of those
+    /// that no record has.
+    fn scope(&mut self) -> Result<Scope, BadArgument> {
         let nodes = hostlist::expand(self.get("node").unwrap_or_default())
             .map_err(|error| BadArgument(error.to_string()))?;
-        Ok(Scope {
+        let scope = Scope {
             users: self.list("user"),
             accounts: self.list("account"),
             partitions: self.list("partition"),
             clusters: Vec::new(),
             nodes,
-        })
+        };
+        let source = Source::new(self.app.db.clone(), &self.app.config);
+        self.warn(source.unknown_name_warnings(&scope, &[]));
+        Ok(scope)
     }
 
     /// Takes each field's name, with an example of its value.

@@ -19,32 +19,39 @@ pub fn assign(devices: &mut [Device], conf: &GresConf) {
 
     // The most specific entries choose first, so that `a100` does not take an `a100_80gb`.
     let mut entries: Vec<&SlurmGpu> = conf.gpus.iter().collect();
-    entries.sort_by_key(|entry| Reverse((entry.file.is_some(), type_of(entry).len())));
+    entries.sort_by_cached_key(|entry| {
+        (Reverse((entry.file.is_some(), type_of(entry).len())), type_of(entry))
+    });
     let mut spare_types = BTreeSet::new();
     for entry in entries {
-        match unmatched.iter().position(|device| stands_for(entry, device)) {
-            Some(position) => unmatched.remove(position).gpu_type = Some(type_of(entry)),
-            None => drop(spare_types.insert(type_of(entry))),
+        let gpu_type = type_of(entry);
+        // The name of a card is also a part of the names of its MIG instances.
+        let candidates = (0..unmatched.len()).filter(|at| stands_for(entry, unmatched[*at]));
+        if let Some(best) = candidates.min_by_key(|at| !suits(&gpu_type, unmatched[*at])) {
+            unmatched.remove(best).gpu_type = Some(gpu_type);
+        } else {
+            spare_types.insert(gpu_type);
         }
     }
 
     // An admin may choose a type that is no part of the model's name.
     let Some(gpu_type) = only(spare_types) else { return };
-    let is_mig_type = Share::of_mig_type(&gpu_type).is_some();
     for device in unmatched {
-        if is_mig_instance(device) == is_mig_type {
+        if suits(&gpu_type, device) {
             device.gpu_type = Some(gpu_type.clone());
         }
     }
 }
 
-/// sacct prints types in lower case.
+/// Types are kept in lower case, as those of imported runs are.
 fn type_of(entry: &SlurmGpu) -> String {
     entry.kind.as_deref().unwrap_or_default().to_lowercase()
 }
 
-fn is_mig_instance(device: &Device) -> bool {
-    device.parent.is_some() && device.vendor != Some(Vendor::Amd)
+/// True if the type names a MIG profile and the device is a MIG instance, or if neither holds.
+fn suits(gpu_type: &str, device: &Device) -> bool {
+    let is_mig_instance = device.parent.is_some() && device.vendor != Some(Vendor::Amd);
+    is_mig_instance == Share::of_mig_type(gpu_type).is_some()
 }
 
 fn stands_for(entry: &SlurmGpu, device: &Device) -> bool {

@@ -45,6 +45,9 @@ fn a_device_has_the_type_of_the_entry_that_stands_for_it() {
         ("one type", &twins, "H100 H100", "h100,h100"),
         ("a name of the admin's own", &twins, "hopper hopper", "hopper,hopper"),
         ("two types of one model", &twins, "debug@1 h100@0", "h100,debug"),
+        ("MIG beside a long name", &split, "nvidia_a100 1g.5gb 3g.20gb", {
+            "?,3g.20gb,1g.5gb,nvidia_a100"
+        }),
         ("no type", &twins, "@0 @1", ","),
         ("no config", &twins, "", "?,?"),
         ("detected in another order", &mixed, "a100 h100", "h100,a100"),

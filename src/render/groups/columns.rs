@@ -32,7 +32,8 @@ impl Line {
     fn key(&self, wanted: GroupingKey) -> Option<Cell> {
         match self.keys.iter().find(|(key, _)| *key == wanted) {
             Some((_, value)) => Cell::text(value),
-            None => Some(Cell::Blank),
+            // A sum of groups has its name in the first key's column, and nothing in the others.
+            None => Some(Cell::Text(String::new())),
         }
     }
 

@@ -44,20 +44,20 @@ pub struct GroupedReport {
 }
 
 impl GroupedReport {
-    /// `query` must have been refined by the prices in `config`. `before` is the breakdown of the
+    /// `pricing` must have refined the query that gave `breakdown`. `before` is the breakdown of the
     /// previous period, if the groups are to be compared with it.
     pub fn new(
         grouping: &Grouping,
         query: &BreakdownQuery,
         breakdown: &Breakdown,
         before: Option<&Breakdown>,
+        pricing: &Pricing,
         config: &Config,
     ) -> Self {
         let zone = config.timezone;
-        let pricing = Pricing::new(config);
-        let groups = grouping::groups(breakdown, grouping, &pricing, zone);
+        let groups = grouping::groups(breakdown, grouping, pricing, zone);
         let earlier: Option<BTreeMap<Labels, Usage>> = before.map(|before| {
-            let groups = grouping::groups(before, grouping, &pricing, zone).into_iter();
+            let groups = grouping::groups(before, grouping, pricing, zone).into_iter();
             groups.map(|group| (group.labels, group.sums.usage)).collect()
         });
         let co2_kg_per_kwh = config.report.co2_kg_per_kwh;

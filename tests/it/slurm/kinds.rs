@@ -19,6 +19,11 @@ fn an_array_is_one_line_in_a_table_and_a_run_a_task_elsewhere() {
         "2_1\n2_2\n2_3\n"
     );
     assert_eq!(rig.ended("dgx1", "2_2")["job_id"], "2_2");
+
+    // Recorded time has Slurm's type from the start, so none of it is inferred.
+    let report = rig.sgpu("dgx1", "alice", "report -S yesterday --by type,user --json").json();
+    assert_eq!(each(&report["groups"], "key"), json!(["h100,alice"]));
+    assert!(!report["notes"].to_string().contains("without a type"), "{report}");
 }
 
 #[test]

@@ -267,10 +267,7 @@ impl<'a> Tally<'a> {
     }
 
     fn needs_owner(&self) -> bool {
-        let is_in_node_day = |dimension: &Dimension| {
-            matches!(dimension, Dimension::Node | Dimension::Model | Dimension::Cluster)
-        };
-        self.filters_jobs() || !self.groupings.iter().flatten().all(is_in_node_day)
+        self.filters_jobs() || self.groupings.iter().flatten().any(|by| by.is_of_owner())
     }
 
     fn owners(&self) -> Where {
