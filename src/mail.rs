@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use lettre::address::Envelope;
 use lettre::message::header::ContentType;
-use lettre::message::{Attachment, Mailbox, MultiPart, SinglePart};
+use lettre::message::{Attachment, Mailbox, MessageBuilder, MultiPart, SinglePart};
 use lettre::transport::smtp::authentication::Credentials;
 use lettre::transport::smtp::client::{Tls, TlsParameters};
 use lettre::{Address, Message, SmtpTransport, Transport};
@@ -83,26 +83,37 @@ impl Mailer {
         text: &str,
         attachments: &[EmailAttachment],
     ) -> Result<Email> {
-        let headers = Message::builder()
+        let text = SinglePart::plain(text.to_owned());
+        if attachments.is_empty() {
+            return Ok(email(to, self.headers(to, subject).singlepart(text)?));
+        }
+        let parts = attach(MultiPart::mixed().singlepart(text), attachments)?;
+        Ok(email(to, self.headers(to, subject).multipart(parts)?))
+    }
+
+    /// Writes an email whose body is both text and HTML. A mail client shows one of the two.
+    pub fn write_html(
+        &self,
+        to: &Mailbox,
+        subject: &str,
+        text: &str,
+        html: &str,
+        attachments: &[EmailAttachment],
+    ) -> Result<Email> {
+        let mut parts = MultiPart::alternative_plain_html(text.to_owned(), html.to_owned());
+        if !attachments.is_empty() {
+            parts = attach(MultiPart::mixed().multipart(parts), attachments)?;
+        }
+        Ok(email(to, self.headers(to, subject).multipart(parts)?))
+    }
+
+    fn headers(&self, to: &Mailbox, subject: &str) -> MessageBuilder {
+        Message::builder()
             .from(self.from.clone())
             .to(to.clone())
             // A subject can hold a job's name, and a line break in it must not start a new header.
             .subject(subject.replace(char::is_control, " "))
-            .message_id(None);
-        let mut parts = MultiPart::mixed().singlepart(SinglePart::plain(text.to_owned()));
-        for attachment in attachments {
-            let content_type =
-                ContentType::parse(&format!("{}; charset=utf-8", attachment.content_type))?;
-            let part = Attachment::new(attachment.name.clone())
-                .body(attachment.content.to_owned(), content_type);
-            parts = parts.singlepart(part);
-        }
-        let message = if attachments.is_empty() {
-            headers.singlepart(SinglePart::plain(text.to_owned()))
-        } else {
-            headers.multipart(parts)
-        };
-        Ok(Email { to: to.email.to_string(), content: message?.formatted() })
+            .message_id(None)
     }
 
     /// Says how emails would be sent, without sending any.
@@ -161,6 +172,21 @@ impl Mailer {
             Err(error) => Err(error).context("cannot look in the mail queue"),
         }
     }
+}
+
+fn email(to: &Mailbox, message: Message) -> Email {
+    Email { to: to.email.to_string(), content: message.formatted() }
+}
+
+fn attach(mut parts: MultiPart, attachments: &[EmailAttachment]) -> Result<MultiPart> {
+    for attachment in attachments {
+        let content_type =
+            ContentType::parse(&format!("{}; charset=utf-8", attachment.content_type))?;
+        let part = Attachment::new(attachment.name.clone())
+            .body(attachment.content.to_owned(), content_type);
+        parts = parts.singlepart(part);
+    }
+    Ok(parts)
 }
 
 /// True if the error means that a queue exists but cannot be seen. Exim refuses to show its queue

@@ -22,6 +22,9 @@ pub struct Args {
     /// Write the report to this file, as one HTML page with charts
     #[arg(long, value_name = "FILE", conflicts_with_all = ["json", "csv", "parsable2"])]
     html: Option<PathBuf>,
+    /// Show every table of the report, with all its rows
+    #[arg(long, conflicts_with = "limit")]
+    full: bool,
     #[command(flatten)]
     database: Database,
     #[command(flatten)]
@@ -38,11 +41,19 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     let zone = config.timezone;
     let now = clock::wall();
     let bounds = args.window.read(now, zone)?;
-    let window = match args.groups.default_window(now, zone) {
-        Some(window) if bounds.since.or(bounds.until).is_none() => window,
-        _ => time_parse::report_window(None, bounds, now, zone)?,
-    };
     let source = args.database.source(config);
+    let mut window = time_parse::report_window(None, bounds, now, zone)?;
+    if bounds.since.or(bounds.until).is_none() {
+        if let Some(of_trend) = args.groups.default_window(now, zone) {
+            window = of_trend;
+        } else if let Some(week) = source.last_week_of_old_file(window, zone)? {
+            warn([
+                "the file ends before last week, so this report is on the last week of its records"
+                    .to_owned(),
+            ]);
+            window = week;
+        }
+    }
     let scope = args.filters.scope(&source)?;
     args.filters.warn_of_unknown_names(&source, &args.groups.qos);
     let Some(by) = args.groups.of_whole_report(args.output.is_for_programs()) else {
@@ -57,7 +68,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         Format::Table | Format::Json => ReportDetail::Sections,
         _ => ReportDetail::TotalsOnly,
     };
-    let report_query = ReportQuery::new(query.clone(), detail, now, zone);
+    let report_query = ReportQuery::new(query.clone(), detail, now, zone).with_rates(config);
     let reply = source.ask(&report_query)?;
 
     let sums = &reply.answer.totals;
@@ -91,7 +102,9 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     }
     warn(warnings);
 
-    let report = Report::new(&query, reply.answer, &reply.coverage, config);
+    let mut report = Report::new(&query, reply.answer, &reply.coverage, config);
+    report.is_full = args.full;
+    report.database.clone_from(&args.database.db);
     match &args.html {
         Some(file) => std::fs::write(file, report::html(&report)?)
             .with_context(|| format!("cannot write {}", file.display())),

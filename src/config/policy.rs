@@ -253,6 +253,10 @@ pub struct ReportSettings {
     pub mail_to: Vec<Mailbox>,
     /// The recipients of each account's own report.
     pub accounts: BTreeMap<String, Recipients>,
+    /// If true, a user who has something to act on is sent a report on their own jobs.
+    pub mail_users: bool,
+    /// The wasted GPU-hours from which they are sent one.
+    pub mail_users_min_gpu_hours: Option<u32>,
     #[serde(deserialize_with = "rate")]
     pub cost_per_gpu_hour: Option<f64>,
     #[serde(deserialize_with = "rate")]
@@ -260,6 +264,14 @@ pub struct ReportSettings {
     pub currency: Option<String>,
     #[serde(deserialize_with = "rate")]
     pub co2_kg_per_kwh: Option<f64>,
+}
+
+impl ReportSettings {
+    /// The wasted GPU time from which a user is sent their own report. It is None if no user is.
+    pub fn min_waste_to_mail_user(&self) -> Option<Millis> {
+        let hours = self.mail_users_min_gpu_hours.unwrap_or(24);
+        self.mail_users.then(|| Millis(i64::from(hours) * Millis::HOUR.0))
+    }
 }
 
 #[derive(Clone, Debug, Deserialize)]

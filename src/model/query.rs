@@ -1,5 +1,6 @@
 //! The queries that a daemon or a collector answers, and their answers.
 
+use super::breakdown::BreakdownQuery;
 use super::{
     Coverage, Finding, Job, JobId, JobState, Millis, NodeReport, RecentUsage, Run, RunDetail, Span,
     TimelineMetrics, UnixMs, Zone, words,
@@ -196,6 +197,10 @@ pub struct ReportQuery {
     /// If false, the answer has only the totals of the two periods.
     pub with_details: bool,
     pub with_chart: bool,
+    /// The periods that precede `before`, the newest first.
+    pub earlier: Vec<Span>,
+    /// The keys and the cuts by which the price of GPU time varies, if it does.
+    pub by_price: Option<BreakdownQuery>,
 }
 
 /// How much of a report's data is wanted.
@@ -207,10 +212,27 @@ pub enum ReportDetail {
 }
 
 impl ReportQuery {
+    /// The most periods that `earlier` may have.
+    pub const EARLIER_PERIODS: usize = 2;
+    /// A longer report is compared with one period only, since more would slow it down much.
+    const MAX_LENGTH_WITH_EARLIER: Millis = Millis(32 * Millis::DAY.0);
+
     pub fn new(totals: TotalsQuery, detail: ReportDetail, now: UnixMs, zone: Zone) -> Self {
         let end = if totals.window.end == UnixMs::NEVER { now } else { totals.window.end };
+        let before = zone.period_before(Span::new(totals.window.start, end));
+        // Whole days are quick to add up, as they come from the day caches.
+        let is_whole_days =
+            [before.start, before.end].iter().all(|at| zone.days(zone.date(*at), 1).start == *at);
+        let mut earlier = Vec::new();
+        if is_whole_days && before.len() <= Self::MAX_LENGTH_WITH_EARLIER {
+            let periods =
+                std::iter::successors(Some(before), |span| Some(zone.period_before(*span)));
+            earlier.extend(periods.skip(1).take(Self::EARLIER_PERIODS));
+        }
         Self {
-            before: zone.period_before(Span::new(totals.window.start, end)),
+            before,
+            earlier,
+            by_price: None,
             totals,
             with_details: detail != ReportDetail::TotalsOnly,
             with_chart: detail == ReportDetail::SectionsAndChart,

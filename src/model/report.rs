@@ -1,5 +1,7 @@
 //! The data of a report: the totals of a window, and the figures for each section.
 
+use super::breakdown::BreakdownRow;
+use super::health::Problem;
 use super::query::GroupBy;
 use super::{Capacity, Device, JobId, Mib, Millis, Run, Span, UnixMs, Usage};
 
@@ -27,6 +29,57 @@ pub struct ReportData {
     pub memory: Vec<MemoryBand>,
     pub faulty_gpus: Vec<FaultyGpu>,
     pub chart: Option<Chart>,
+    /// This is None if only the totals were asked for, or if an older release answered.
+    pub overview: Option<Overview>,
+    /// This is None unless the query asked for it, and a release that has rates answered.
+    pub billable: Option<BillableTime>,
+}
+
+impl ReportData {
+    /// The report's own period, and then those before it, the newest first.
+    pub fn periods(&self) -> impl Iterator<Item = &UsageTotals> {
+        let earlier = self.overview.iter().flat_map(|overview| &overview.earlier);
+        [&self.totals].into_iter().chain(&self.before).chain(earlier)
+    }
+
+    /// `main` is the grouping of the query. Gives None if the grouping `by` was not computed.
+    pub fn grouped_by(&self, main: GroupBy, by: GroupBy) -> Option<&[Group]> {
+        if by == main {
+            return Some(&self.totals.groups);
+        }
+        let (_, groups) = self.other_groupings.iter().find(|(grouping, _)| *grouping == by)?;
+        Some(groups)
+    }
+
+    /// The same for the period before.
+    pub fn grouped_before_by(&self, main: GroupBy, by: GroupBy) -> Option<&[Group]> {
+        match by {
+            _ if by == main => Some(&self.before.as_ref()?.groups),
+            GroupBy::Account => self.overview.as_ref()?.accounts_before.as_deref(),
+            _ => None,
+        }
+    }
+}
+
+/// What the first screen of a report needs beside the totals.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Overview {
+    /// The periods that precede the period before, the newest first, without their groups.
+    pub earlier: Vec<UsageTotals>,
+    /// The accounts of the period before.
+    pub accounts_before: Option<Vec<Group>>,
+    /// The hardware problems that were open at the end of the window, the worst first.
+    pub problems: Vec<Problem>,
+    pub unavailable_by_node: Vec<(String, Millis)>,
+}
+
+/// A report's GPU time, split by all that a rate can depend on. The client applies its own rates.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct BillableTime {
+    /// The rows of each of [`ReportData::periods`]. Only the first's have the groups' names too.
+    pub periods: Vec<Vec<BreakdownRow>>,
+    /// The first period's rows with their nodes, if the report is grouped by node.
+    pub by_node: Option<Vec<BreakdownRow>>,
 }
 
 /// The totals of a window, and the same GPU time grouped in other ways.

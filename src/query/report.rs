@@ -4,11 +4,16 @@ use anyhow::Result;
 
 use super::access::VisibleRecords;
 use super::{Basis, Query, QueryContext};
+use crate::accounting::billing::Pricing;
+use crate::config::Config;
+use crate::model::breakdown::{BreakdownQuery, Dimension};
+use crate::model::health::{HealthDetail, HealthQuery};
 use crate::model::query::{GroupBy, ReportQuery, TotalsQuery};
 use crate::model::report::{
-    DetailExpired, Group, GroupedTotals, ReportData, RunStatistics, UsageTotals,
+    BillableTime, DetailExpired, Group, GroupedTotals, Overview, ReportData, RunStatistics,
+    UsageTotals,
 };
-use crate::model::{Millis, Span};
+use crate::model::{Millis, Span, UnixMs};
 use crate::wire::v1::routes;
 
 /// A report of a longer window leaves out the groupings that need every row of the ledger.
@@ -54,11 +59,18 @@ impl Query for ReportQuery {
         let window = totals.window;
         let first_record = totals.first_record;
 
-        let mut before = None;
-        if first_record.is_some_and(|first| first < self.before.end) {
-            let earlier = TotalsQuery { window: self.before, ..query.clone() };
-            before = unless_expired(records.totals(&earlier))?;
-        }
+        let with_accounts = same_pass.contains(&GroupBy::Account).then_some(GroupBy::Account);
+        let (before, accounts_before) = match self.earlier_totals(
+            records,
+            self.before,
+            first_record,
+            with_accounts.as_slice(),
+        )? {
+            Some(mut found) => {
+                (Some(found.totals), found.other_groupings.pop().map(|(_, groups)| groups))
+            }
+            None => (None, None),
+        };
 
         // Only the ledger has nodes and owners together.
         let needs_ledger =
@@ -67,9 +79,14 @@ impl Query for ReportQuery {
             other_groupings.extend(grouped(records, query, &second_pass)?);
         }
 
+        let mut overview = None;
         let mut statistics = RunStatistics::default();
         let mut faulty_gpus = Vec::new();
         if self.with_details {
+            overview = Some(Overview {
+                accounts_before,
+                ..self.overview(context, &totals, before.is_some())?
+            });
             statistics = records.run_statistics(scope, window)?;
             if !scope.filters_jobs() {
                 faulty_gpus = records.faulty_gpus(scope, window)?;
@@ -81,7 +98,7 @@ impl Query for ReportQuery {
             chart = Some(records.chart(scope, Span::new(start, window.end))?);
         }
         let RunStatistics { most_idle_runs, waits, memory } = statistics;
-        Ok(ReportData {
+        let mut data = ReportData {
             totals,
             before,
             other_groupings,
@@ -90,11 +107,110 @@ impl Query for ReportQuery {
             memory,
             faulty_gpus,
             chart,
-        })
+            overview,
+            billable: None,
+        };
+        if let Some(by_price) = &self.by_price {
+            data.billable = Some(self.billable_time(context, &data, by_price)?);
+        }
+        Ok(data)
     }
 
     fn basis(&self, _: &ReportData) -> Basis {
         Basis { scope: self.totals.scope.clone(), until: self.totals.window.end }
+    }
+}
+
+impl ReportQuery {
+    /// Also asks for what the rates under `[billing]` depend on, if there are any.
+    pub fn with_rates(self, config: &Config) -> Self {
+        let pricing = Pricing::new(config);
+        let mut by_price = BreakdownQuery::new(self.totals.window, self.totals.scope.clone(), &[]);
+        pricing.refine(&mut by_price);
+        Self { by_price: pricing.varies().then_some(by_price), ..self }
+    }
+
+    /// Gives None for a period before the first record, or whose detail has expired.
+    fn earlier_totals(
+        &self,
+        records: &VisibleRecords,
+        window: Span,
+        first_record: Option<UnixMs>,
+        groupings: &[GroupBy],
+    ) -> Result<Option<GroupedTotals>> {
+        if first_record.is_none_or(|first| first >= window.end) {
+            return Ok(None);
+        }
+        unless_expired(
+            records.grouped_totals(&TotalsQuery { window, ..self.totals.clone() }, groupings),
+        )
+    }
+
+    /// Reads sums by day and open faults, and no runs.
+    fn overview(
+        &self,
+        context: &QueryContext,
+        totals: &UsageTotals,
+        has_before: bool,
+    ) -> Result<Overview> {
+        let records = &context.records;
+        let scope = &self.totals.scope;
+        let mut overview = Overview::default();
+        for window in self.earlier.iter().take(Self::EARLIER_PERIODS).filter(|_| has_before) {
+            let Some(found) = self.earlier_totals(records, *window, totals.first_record, &[])?
+            else {
+                break;
+            };
+            overview.earlier.push(UsageTotals {
+                groups: Vec::new(),
+                outside: Vec::new(),
+                nodes: Vec::new(),
+                ..found.totals
+            });
+        }
+        if scope.filters_jobs() || totals.window.is_empty() {
+            return Ok(overview);
+        }
+        let health = HealthQuery {
+            scope: scope.clone(),
+            window: totals.window,
+            gpu: None,
+            detail: HealthDetail::Hardware,
+        };
+        overview.problems = health.answer(context, &mut Vec::new())?.problems;
+        if totals.capacity.is_some_and(|capacity| capacity.unavailable > Millis::ZERO) {
+            overview.unavailable_by_node = records.unavailable_by_node(scope, totals.window)?;
+        }
+        Ok(overview)
+    }
+
+    fn billable_time(
+        &self,
+        context: &QueryContext,
+        data: &ReportData,
+        by_price: &BreakdownQuery,
+    ) -> Result<BillableTime> {
+        let rows = |window: Span, shown: &[Dimension]| {
+            let mut query = BreakdownQuery { window, ..by_price.clone() };
+            query.by.extend(shown.iter().filter(|shown| !by_price.by.contains(shown)));
+            unless_expired(query.answer(context, &mut Vec::new()).map(|breakdown| breakdown.rows))
+        };
+        let mut billable = BillableTime::default();
+        let shown_periods = if self.with_details { usize::MAX } else { 1 };
+        for (age, totals) in data.periods().take(shown_periods).enumerate() {
+            let shown: &[Dimension] = if age == 0 {
+                &[Dimension::User, Dimension::Account, Dimension::Partition, Dimension::Model]
+            } else {
+                &[]
+            };
+            let Some(rows) = rows(totals.window, shown)? else { break };
+            billable.periods.push(rows);
+        }
+        // Nodes and accounts together need every row of the ledger.
+        if self.totals.by == GroupBy::Node {
+            billable.by_node = rows(data.totals.window, &[Dimension::Node])?;
+        }
+        Ok(billable)
     }
 }
 

@@ -9,8 +9,9 @@ use super::access::VisibleRecords;
 use super::{Query, QueryContext, reply};
 use crate::api::client::{self, CollectorClient, NotRunning};
 use crate::config::Config;
+use crate::model::breakdown::CalendarUnit;
 use crate::model::query::Reply;
-use crate::model::{Uid, Visibility};
+use crate::model::{Millis, Span, Uid, Visibility, Zone};
 use crate::store::{DbLocation, Store};
 use crate::sys::exec;
 use crate::sys::whoami::current_uid;
@@ -33,6 +34,20 @@ impl<'a> Source<'a> {
             Some(path) => Self::File(path, config),
             None => Self::Service(config),
         }
+    }
+
+    /// The week to show in place of `usual` if a file's records end before that begins: the last
+    /// one that they cover to its end, or else the only one that they reach into.
+    pub fn last_week_of_old_file(&self, usual: Span, zone: Zone) -> Result<Option<Span>> {
+        let Self::File(path, _) = self else { return Ok(None) };
+        let store = Store::open_read_only(&DbLocation::File(path.clone()))?;
+        let end = store.now()?;
+        let Some(first) = store.first_record()?.filter(|_| end <= usual.start) else {
+            return Ok(None);
+        };
+        let unfinished = CalendarUnit::Week.containing(end, zone);
+        let last_whole = CalendarUnit::Week.containing(unfinished.start - Millis(1), zone);
+        Ok(Some(if first < last_whole.end { last_whole } else { unfinished }))
     }
 
     pub fn ask<Q: Query>(&self, query: &Q) -> Result<Reply<Q::Answer>> {

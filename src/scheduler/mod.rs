@@ -105,6 +105,11 @@ pub fn start(
              set `domain` under [mail]"
         );
     }
+    ensure!(
+        !config.report.mail_users || config.mail.domain.is_some(),
+        "`mail_users` is set under [report], but sgpu does not know the users' addresses: set \
+         `domain` under [mail]"
+    );
     let service = Service {
         config: Arc::new(config.clone()),
         location,

@@ -1,4 +1,5 @@
-//! Scheduled reports: for the whole site, and for each account that has someone to read one.
+//! Scheduled reports: for the whole site, for each account that has someone to read one, and for
+//! the users who have something to act on.
 //! Mailing and saving are separate, so that a folder that cannot be written holds up no mail.
 
 use std::fs;
@@ -14,7 +15,8 @@ use crate::accounting::timekeeper::MAX_SKEW;
 use crate::mail::EmailAttachment;
 use crate::model::email::Email;
 use crate::model::query::{GroupBy, ReportDetail, ReportQuery, Scope, TotalsQuery};
-use crate::model::{Coverage, Millis, Span, UnixMs};
+use crate::model::{Coverage, Millis, Span, Uid, UnixMs};
+use crate::policy::report::deserves_own_report;
 use crate::render::report::{self, Report};
 use crate::render::{Format, Printer};
 use crate::slurm::{SlurmClient, off_nodes};
@@ -30,10 +32,12 @@ const LAGGING_NODE_TIMEOUT: Millis = Millis::seconds(600);
 /// first record, so that no report that covers that record is skipped.
 const MAX_PERIOD: Millis = Millis(32 * Millis::DAY.0);
 const SLURM_TIMEOUT: Duration = Duration::from_secs(5);
+/// The width of the text, which leaves room for the marks of a quotation in a reply.
+const TEXT_WIDTH: usize = 78;
 
-/// One report in each of its formats.
+/// One report in each of the formats in which it is saved.
 struct RenderedReport {
-    title: String,
+    report: Report,
     /// The name of its files, without the extension.
     stem: String,
     text: String,
@@ -80,7 +84,11 @@ impl Tasks<'_> {
             if !has_waited && !self.store.is_accounted_until(window.end)? {
                 return Ok(());
             }
-            let emails = self.save_and_write_emails(window, reported_until.unwrap_or(now))?;
+            let mut emails = self.save_and_write_emails(window, reported_until.unwrap_or(now))?;
+            // After an outage, users are sent only the newest of the reports that were missed.
+            if due_after(at).is_none() {
+                emails.extend(self.emails_to_users(window)?);
+            }
             self.store.finish_report(reported_until, at, &emails, now)?;
         }
     }
@@ -90,16 +98,49 @@ impl Tasks<'_> {
         let mut emails = Vec::new();
         for audience in self.audiences() {
             let report = self.render(window, audience.account)?;
-            let mut text = report.text.clone();
+            let mut warning = None;
             if let Err(error) = self.save(&report) {
                 self.store.note_unsaved_report(reported_until)?;
                 // Only the admins see the error, since an account's readers cannot fix it.
                 if audience.account.is_none() {
-                    text = format!("This report is not saved yet: {error:#}\n\n{text}");
+                    warning = Some(format!("This report is not saved yet: {error:#}"));
                 }
             }
             for to in audience.recipients {
-                emails.push(self.report_email(&report, to, &text)?);
+                emails.push(self.report_email(&report, to, warning.as_deref())?);
+            }
+        }
+        Ok(emails)
+    }
+
+    /// Writes to each user who has something to act on. These reports are not saved.
+    fn emails_to_users(&self, window: Span) -> Result<Vec<Email>> {
+        let mut emails = Vec::new();
+        let Some(min_waste) = self.config.report.min_waste_to_mail_user() else {
+            return Ok(emails);
+        };
+        let everyone = TotalsQuery { window, by: GroupBy::User, scope: Scope::default() };
+        for group in self.query(&everyone)?.answer.groups {
+            // A user whose name was never learnt is listed by uid, which makes no address.
+            let Some(user) = group.key.name().filter(|name| name.parse::<Uid>().is_err()) else {
+                continue;
+            };
+            if !deserves_own_report(&group.usage, min_waste, &self.config.findings.general) {
+                continue;
+            }
+            let to = match self.mailer.address_of(user) {
+                Ok(to) => to,
+                Err(error) => {
+                    tracing::warn!("cannot send a user their report: {error:#}");
+                    continue;
+                }
+            };
+            let scope = Scope { users: vec![user.to_owned()], ..Scope::default() };
+            let report = self.report(window, scope, ReportDetail::Sections)?;
+            if !report.recommendations().is_empty() {
+                let text = self.print(&report, Format::Table)?;
+                let html = report::html_for_mail(&report, None)?;
+                emails.push(self.mailer.write_html(&to, &report.title(), &text, &html, &[])?);
             }
         }
         Ok(emails)
@@ -157,30 +198,33 @@ impl Tasks<'_> {
         Ok(())
     }
 
-    fn render(&self, window: Span, account: Option<&String>) -> Result<RenderedReport> {
-        let zone = self.config.timezone;
-        let totals = TotalsQuery {
-            window,
-            by: GroupBy::User,
-            scope: Scope { accounts: account.cloned().into_iter().collect(), ..Scope::default() },
-        };
-        let query = ReportQuery::new(totals, ReportDetail::SectionsAndChart, window.end, zone);
+    fn report(&self, window: Span, scope: Scope, detail: ReportDetail) -> Result<Report> {
+        let totals = TotalsQuery { window, by: GroupBy::User, scope };
+        let query = ReportQuery::new(totals, detail, window.end, self.config.timezone);
+        let query = query.with_rates(self.config);
         let mut reply = self.query(&query)?;
         self.excuse_powered_down(&mut reply.coverage)?;
-        let report = Report::new(&query.totals, reply.answer, &reply.coverage, self.config);
-        let render = |format: Format| {
-            let mut printer = Printer {
-                out: Vec::new(),
-                format,
-                zone,
-                header: true,
-                width: Some(78),
-                coverage: reply.coverage.clone(),
-            };
-            report::print(&mut printer, &report).map(|()| {
-                anstream::adapter::strip_str(&String::from_utf8_lossy(&printer.out)).to_string()
-            })
+        Ok(Report::new(&query.totals, reply.answer, &reply.coverage, self.config))
+    }
+
+    fn print(&self, report: &Report, format: Format) -> Result<String> {
+        let mut printer = Printer {
+            out: Vec::new(),
+            format,
+            zone: self.config.timezone,
+            header: true,
+            width: Some(TEXT_WIDTH),
+            // Only JSON shows the printer's coverage.
+            coverage: Coverage::default(),
         };
+        report::print(&mut printer, report)?;
+        Ok(anstream::adapter::strip_str(&String::from_utf8_lossy(&printer.out)).to_string())
+    }
+
+    fn render(&self, window: Span, account: Option<&String>) -> Result<RenderedReport> {
+        let zone = self.config.timezone;
+        let scope = Scope { accounts: account.cloned().into_iter().collect(), ..Scope::default() };
+        let report = self.report(window, scope, ReportDetail::SectionsAndChart)?;
 
         let starts_at_midnight = zone.days(zone.date(window.start), 1).start == window.start;
         let file_suffix = |name: &String| {
@@ -196,15 +240,20 @@ impl Tasks<'_> {
             account.map(file_suffix).unwrap_or_default()
         );
         Ok(RenderedReport {
-            title: report.title(),
             stem,
-            text: render(Format::Table)?,
-            csv: render(Format::Csv)?,
+            text: self.print(&report, Format::Table)?,
+            csv: self.print(&report, Format::Csv)?,
             html: report::html(&report)?,
+            report,
         })
     }
 
-    fn report_email(&self, report: &RenderedReport, to: &Mailbox, text: &str) -> Result<Email> {
+    fn report_email(
+        &self,
+        report: &RenderedReport,
+        to: &Mailbox,
+        warning: Option<&str>,
+    ) -> Result<Email> {
         let attach = |extension: &str, content_type, content| EmailAttachment {
             name: format!("{}.{extension}", report.stem),
             content_type,
@@ -212,7 +261,10 @@ impl Tasks<'_> {
         };
         let attachments =
             [attach("html", "text/html", &report.html), attach("csv", "text/csv", &report.csv)];
-        self.mailer.write(to, &report.title, text, &attachments)
+        let text =
+            warning.map(|warning| format!("{warning}\n\n")).unwrap_or_default() + &report.text;
+        let html = report::html_for_mail(&report.report, warning)?;
+        self.mailer.write_html(to, &report.report.title(), &text, &html, &attachments)
     }
 
     fn save(&self, report: &RenderedReport) -> Result<()> {

@@ -111,7 +111,7 @@ pub fn fill(request: &mut PageRequest) -> Result<()> {
         .collect();
     request.table("Now", &gpus::table_columns(), GPU_LAYOUT, &rows, usize::MAX)?;
     add_panels(&mut request.page, &timelines);
-    report::faulty_gpus(&data.faulty_gpus, &mut request.page)?;
+    report::faulty_gpus(&data.faulty_gpus, usize::MAX, &mut request.page)?;
     if data.faulty_gpus.is_empty() {
         request.page.note("No hardware error was recorded in this period.");
     }

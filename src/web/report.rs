@@ -19,6 +19,7 @@ pub fn fill(request: &mut PageRequest) -> Result<()> {
         ("account", ""),
         ("partition", ""),
         ("node", ""),
+        ("rows", "top or all"),
     ]);
     let now = clock::wall();
     let zone = request.page.zone;
@@ -35,12 +36,16 @@ pub fn fill(request: &mut PageRequest) -> Result<()> {
         BadArgument(format!("cannot group by {by:?}: use user, account, partition, model or node"))
     })?;
     let query = TotalsQuery { window, by, scope: request.scope()? };
-    let (data, coverage) =
-        request.ask(&ReportQuery::new(query.clone(), ReportDetail::SectionsAndChart, now, zone))?;
+    let report_query = ReportQuery::new(query.clone(), ReportDetail::SectionsAndChart, now, zone);
+    let (data, mut coverage) = request.ask(&report_query.with_rates(&request.app.config))?;
+    // The page already warns of missing records.
+    coverage.missing_nodes.clear();
 
     let Span { start, end } = data.totals.window;
     let [start, end] = [start, end].map(|at| zone.local(at).to_utc().format("%FT%TZ"));
     request.page.period = format!("&since={start}&until={end}");
-    let report = Report::new(&query, data, &coverage, &request.app.config);
+    let mut report = Report::new(&query, data, &coverage, &request.app.config);
+    report.is_full = request.get("rows") == Some("all");
+    report.database.clone_from(&request.app.db);
     Ok(report::fill(&mut request.page, &report)?)
 }

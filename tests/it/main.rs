@@ -28,3 +28,4 @@ mod systemd;
 #[cfg(feature = "rig")]
 mod users;
 mod web;
+mod weekly_report;

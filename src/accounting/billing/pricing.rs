@@ -9,7 +9,7 @@ use super::{Purchase, Rates};
 use crate::config::Config;
 use crate::model::breakdown::{BreakdownQuery, BreakdownRow, Labels};
 use crate::model::report::GroupKey;
-use crate::model::{Metric, Millis, Money, Usage};
+use crate::model::{Metric, Millis, Money, Price, Usage};
 
 /// The store sums energy in tenths of a joule.
 const ENERGY_UNITS_PER_KWH: i64 = 36_000_000;
@@ -78,12 +78,27 @@ impl Pricing {
         query.cuts.extend(self.rates.changes());
     }
 
+    /// False if all GPU time has the same price, so that no query needs to be refined.
+    pub fn varies(&self) -> bool {
+        self.rates.dimensions().next().is_some() || self.rates.changes().next().is_some()
+    }
+
+    pub fn has_energy_price(&self) -> bool {
+        self.per_kwh.is_some()
+    }
+
     /// The row must come from a query that has been refined.
-    pub fn cost(&self, row: &BreakdownRow) -> CostedUsage {
-        let BreakdownRow { period, labels, usage, .. } = row;
+    pub fn price(&self, row: &BreakdownRow) -> Option<Price> {
+        let BreakdownRow { period, labels, .. } = row;
         // The rate of a job whose account or QOS is hidden cannot be known, if it depends on those.
         let is_hidden = self.rates.dimensions().any(|by| *labels.get(by) == GroupKey::Others);
-        let price = self.rates.price(labels.into(), period.start).filter(|_| !is_hidden);
+        self.rates.price(labels.into(), period.start).filter(|_| !is_hidden)
+    }
+
+    /// The row must come from a query that has been refined.
+    pub fn cost(&self, row: &BreakdownRow) -> CostedUsage {
+        let usage = &row.usage;
+        let price = self.price(row);
         let energy = usage.metrics[Metric::Power];
         let energy_cost = self.per_kwh.filter(|_| energy.over > Millis::ZERO).map(|rate| {
             Money(rate.saturating_mul(energy.amount.into()) / Decimal::from(ENERGY_UNITS_PER_KWH))

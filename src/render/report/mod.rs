@@ -1,75 +1,122 @@
-//! The report: its sections are listed once, and feed the text, JSON and HTML.
+//! The report. Its parts are listed once, in `layout`, and feed the text, the page and the email.
 
 pub mod charts;
+mod command;
+mod costs;
+mod group_tables;
+mod json;
+mod layout;
 pub mod page;
+mod periods;
 mod sections;
+#[cfg(test)]
+mod tests;
+mod text;
+mod wording;
 
-use std::io::{self, Write};
-
-use serde_json::{Value, json};
+use std::io;
+use std::path::PathBuf;
 
 pub use sections::{Sink, Table, faulty_gpus};
+pub use text::print;
 
-use crate::config::{self, Config};
+use crate::config::{Config, Thresholds};
 use crate::model::query::{GroupBy, Scope, TotalsQuery};
-use crate::model::report::{Group, ReportData, UsageTotals};
-use crate::model::{Coverage, Metric, Millis, UnixMs, Zone};
-use crate::render::{self, Cell, Format, Layout, Printer};
-use page::{Page, Part};
+use crate::model::report::{ReportData, UsageTotals};
+use crate::model::{Coverage, Millis, Span, UnixMs, Zone};
+use crate::policy::report::{self as rules, Change, Recommendation};
+use crate::render::{self, Cell};
+use costs::Costs;
+use layout::Length;
+use page::Page;
 
-const DEFINITIONS: &str = "GPU time is the time for which jobs held GPUs: one GPU for one hour is \
-    1h. Busy is the time in which a kernel ran on the GPU, and idle is the rest of the measured \
-    time. Unmeasured time is left out of every average. This report was made by sgpu.";
 /// A title gives the number of nodes if their hostlist has more characters than this.
 const MAX_HOSTLIST_IN_TITLE: usize = 14;
 
 pub struct Report {
+    /// If true, the text and the page have every table with all its rows.
+    pub is_full: bool,
+    /// The value of `--db`, which the commands in the report need too.
+    pub database: Option<PathBuf>,
     data: ReportData,
     by: GroupBy,
     scope: Scope,
-    rates: config::ReportSettings,
+    /// The window of the query. The records may end before it does.
+    requested: Span,
+    costs: Costs,
+    currency: Option<String>,
+    thresholds: Thresholds,
     zone: Zone,
-    /// Sentences about what limits the accuracy of the figures.
-    notes: Vec<String>,
+    /// Says whose records are missing.
+    warning: Option<String>,
 }
 
 impl Report {
     pub fn new(
         query: &TotalsQuery,
-        data: ReportData,
+        mut data: ReportData,
         coverage: &Coverage,
         config: &Config,
     ) -> Self {
+        let missing = render::missing_records_warning(coverage, config.timezone);
         Self {
-            notes: notes(&data, coverage, config),
+            is_full: false,
+            database: None,
+            costs: Costs::new(config, data.billable.take()),
             data,
             by: query.by,
             scope: query.scope.clone(),
-            rates: config.report.clone(),
+            requested: query.window,
+            currency: config.currency().map(str::to_owned),
+            thresholds: config.findings.general.clone(),
             zone: config.timezone,
+            warning: missing.map(|missing| format!("This report is incomplete: {missing}.")),
         }
     }
 
-    /// None if that grouping was not computed.
-    fn grouped_by(&self, by: GroupBy) -> Option<&[Group]> {
-        if by == self.by {
-            return Some(&self.data.totals.groups);
-        }
-        let (_, groups) = self.data.other_groupings.iter().find(|(grouping, _)| *grouping == by)?;
-        Some(groups)
+    pub fn recommendations(&self) -> Vec<Recommendation<'_>> {
+        rules::recommendations(&self.data, self.by, &self.scope, &self.thresholds)
     }
 
-    fn period(&self, totals: &UsageTotals) -> String {
-        let [from, to] =
-            [totals.window.start, totals.window.end].map(|at| Cell::Instant(at).human(self.zone));
+    fn changes(&self) -> Option<Vec<Change>> {
+        rules::changes(&self.data, self.by, &self.scope)
+    }
+
+    fn has_records(&self) -> bool {
+        self.is_recorded(&self.data.totals)
+    }
+
+    fn is_recorded(&self, totals: &UsageTotals) -> bool {
+        rules::recorded_span(totals, self.scope.filters_jobs()).is_some()
+    }
+
+    /// True if the period that was asked for has an end, and that is later than `at`.
+    fn ends_after(&self, at: UnixMs) -> bool {
+        at < self.requested.end && self.requested.end < UnixMs::NEVER
+    }
+
+    /// The periods that have records, the newest first. Each has its age: 0 for the report's own, 1
+    /// for the one before, and so on.
+    fn periods(&self) -> Vec<(usize, &UsageTotals)> {
+        self.data.periods().enumerate().filter(|(_, totals)| self.is_recorded(totals)).collect()
+    }
+
+    fn period(&self, span: Span) -> String {
+        let [from, to] = [span.start, span.end].map(|at| Cell::Instant(at).human(self.zone));
         format!("{from} to {to}")
     }
 
     pub fn title(&self) -> String {
-        let totals = &self.data.totals;
         let subject = self.subject().map(|subject| format!(" of {subject}")).unwrap_or_default();
-        let offset = self.zone.local(totals.window.end).format("%:z");
-        format!("GPU time{subject} from {} (UTC{offset})", self.period(totals))
+        let covered = self.data.totals.window;
+        // The answer's window ends with the records, so it is empty if they end before it begins.
+        let window = if covered.is_empty() { self.requested } else { covered };
+        let offset = self.zone.local(window.start.max(covered.end)).format("%:z");
+        if window.end == UnixMs::NEVER {
+            let start = Cell::Instant(window.start).human(self.zone);
+            return format!("GPU time{subject} from {start} on (UTC{offset})");
+        }
+        format!("GPU time{subject} from {} (UTC{offset})", self.period(window))
     }
 
     /// The accounts, users or partitions that the report is limited to, or else its nodes.
@@ -91,69 +138,11 @@ impl Report {
     }
 }
 
-fn notes(data: &ReportData, coverage: &Coverage, config: &Config) -> Vec<String> {
-    let totals = &data.totals;
-    let usage = &totals.usage;
-    let time = |at: UnixMs| Cell::Instant(at).human(config.timezone);
-    let mut notes = Vec::new();
-    if totals.rounded {
-        notes.push(format!(
-            "The detailed records for this period have expired, so the period was widened. \
-             It now runs from {} to {}.",
-            time(totals.window.start),
-            time(totals.window.end)
-        ));
-    }
-    if usage.imported > Millis::ZERO {
-        notes.push(format!(
-            "{} of the GPU time was imported from sacct, and is spread evenly over each run. \
-             sacct does not say how many GPUs the cluster had, so its capacity is unknown.",
-            Cell::GpuTime(usage.imported).human(config.timezone)
-        ));
-    }
-    if usage.stalled > Millis::ZERO {
-        let note = "Stalled time is the part of busy in which a job hung with its GPUs at full \
-                    utilization. `sgpu history` shows those jobs.";
-        notes.push(note.to_owned());
-    }
-    let time_with_energy = usage.metrics[Metric::Power].over;
-    if time_with_energy > Millis::ZERO && time_with_energy.0 * 100 < usage.allocated.0 * 99 {
-        let percent = 100 * time_with_energy.0 / usage.allocated.0;
-        notes.push(format!("Energy was measured for only {percent}% of the allocated time."));
-    }
-    let earliest_start = data.before.as_ref().unwrap_or(totals).window.start;
-    if let Some(first) = totals.first_record
-        && earliest_start < first
-        && first < totals.window.end
-    {
-        notes.push(format!(
-            "The records begin at {}, so a period that starts before then is incomplete.",
-            time(first)
-        ));
-    }
-    let needs_energy = config.report.cost_per_kwh.is_some() && usage.allocated > Millis::ZERO;
-    if needs_energy && usage.joules().is_none() {
-        let note = "The cost is unknown, because `cost_per_kwh` is set and no energy was measured.";
-        notes.push(note.to_owned());
-    }
-    if let Some(warning) = render::missing_records_warning(coverage, config.timezone) {
-        notes.push(format!("This report is incomplete: {warning}."));
-    }
-    notes
-}
-
 /// Puts the report on a page, which is either a file or one of `sgpu web`'s.
 pub fn fill(page: &mut Page, report: &Report) -> io::Result<()> {
     page.title = report.title();
-    page.parts.push(Part::Figures(sections::headlines(report)));
-    page.parts.extend(report.notes.iter().cloned().map(Part::Note));
-    if let Some(chart) = &report.data.chart {
-        page.parts.extend(charts::use_over_time(chart, report.zone).map(Part::Picture));
-        page.parts.extend(charts::heat_map(chart, report.zone).map(Part::Picture));
-    }
-    sections::all(report, page)?;
-    page.parts.push(Part::Note(DEFINITIONS.to_owned()));
-    Ok(())
+    let length = if report.is_full { Length::Full } else { Length::Page };
+    layout::write(report, length, page)
 }
 
 /// The report as one file that needs nothing else.
@@ -163,72 +152,11 @@ pub fn html(report: &Report) -> anyhow::Result<String> {
     page.html()
 }
 
-impl<W: Write> Sink for Printer<W> {
-    fn table<R>(&mut self, table: Table<R>) -> io::Result<()> {
-        let shown = table.shown_rows();
-        if shown.is_empty() {
-            return Ok(());
-        }
-        self.section(&format!("{}:", table.title))?;
-        Printer::table(self, &Layout::of(table.columns, table.layout), shown)?;
-        if table.rows.len() > shown.len() {
-            writeln!(self.out, "and {} more", table.rows.len() - shown.len())?;
-        }
-        Ok(())
-    }
-}
-
-/// Adds each table that has a JSON key to a document.
-struct JsonSink<'a, W> {
-    printer: &'a Printer<W>,
-    document: Value,
-}
-
-impl<W: Write> Sink for JsonSink<'_, W> {
-    fn table<R>(&mut self, table: Table<R>) -> io::Result<()> {
-        if let Some(key) = table.json_key {
-            self.document[key] = self.printer.objects(table.columns, table.rows);
-        }
-        Ok(())
-    }
-}
-
-fn document(printer: &Printer<impl Write>, report: &Report) -> io::Result<Value> {
-    let period = |totals: &UsageTotals| {
-        json!({
-            "from": Cell::Instant(totals.window.start).json(report.zone),
-            "to": Cell::Instant(totals.window.end).json(report.zone),
-            "rounded": totals.rounded,
-            "total": printer.object(&sections::total_columns(), &sections::total(report, totals)),
-        })
-    };
-    let mut document = period(&report.data.totals);
-    document["by"] = json!(report.by);
-    document["nodes"] = json!(report.data.totals.nodes);
-    document["currency"] = json!(report.rates.currency);
-    document["before"] = report.data.before.as_ref().map(period).into();
-    let mut sink = JsonSink { printer, document };
-    sections::all(report, &mut sink)?;
-    Ok(sink.document)
-}
-
-pub fn print(printer: &mut Printer<impl Write>, report: &Report) -> io::Result<()> {
-    let groups = sections::groups(report);
-    let columns = sections::group_columns(report.by);
-    match printer.format {
-        Format::Json => printer.json(document(printer, report)?),
-        Format::Csv | Format::Parsable(_) => printer.separated(&columns, &groups),
-        Format::Table if !printer.header => {
-            Printer::table(printer, &Layout::of(&columns, &sections::group_layout(report)), &groups)
-        }
-        Format::Table => {
-            printer.heading(&report.title())?;
-            printer.text(&sections::summary(report))?;
-            sections::all(report, printer)?;
-            if !report.notes.is_empty() {
-                writeln!(printer.out)?;
-            }
-            report.notes.iter().try_for_each(|note| printer.paragraph(note))
-        }
-    }
+/// The body of the report's email. It has the same parts as the text, after `warning`.
+pub fn html_for_mail(report: &Report, warning: Option<&str>) -> anyhow::Result<String> {
+    let mut page = Page::for_file(report.zone);
+    page.title = report.title();
+    page.parts.extend(warning.map(|text| page::Part::Warning(text.to_owned())));
+    layout::write(report, Length::Short, &mut page)?;
+    page.html_for_mail()
 }

@@ -1,4 +1,4 @@
-//! An HTML page that needs no other file: the report, or one of `sgpu web`'s.
+//! An HTML page that needs no other file: the report, one of `sgpu web`'s, or the body of an email.
 
 use std::io;
 
@@ -6,6 +6,7 @@ use anyhow::Result;
 use askama::Template;
 
 use super::charts::Picture;
+use super::wording::Advice;
 use super::{Sink, Table};
 use crate::model::{Finding, Zone};
 use crate::render::{Cell, Layout};
@@ -17,6 +18,18 @@ pub struct HtmlCell {
     text: String,
     is_number: bool,
     link: Option<Link>,
+}
+
+impl HtmlCell {
+    fn alignment(&self) -> &'static str {
+        if self.is_number { "right" } else { "left" }
+    }
+
+    /// A mail client drops leading spaces, unless they are no-break spaces.
+    fn with_hard_indent(&self) -> String {
+        let text = self.text.trim_start_matches(' ');
+        "\u{a0}".repeat(2 * (self.text.len() - text.len())) + text
+    }
 }
 
 pub struct HtmlTable {
@@ -42,7 +55,13 @@ pub struct Input {
 
 pub enum Part {
     Heading(String),
+    Paragraph(String),
+    List(Vec<String>),
+    Advice(Vec<Advice>),
+    /// A command line, which is never wrapped in text.
+    Command(String),
     Note(String),
+    Notes(Vec<String>),
     Warning(String),
     /// Large figures, each with its label.
     Figures(Vec<(String, &'static str)>),
@@ -70,6 +89,12 @@ pub struct Page {
     is_served: bool,
 }
 
+#[derive(Template)]
+#[template(path = "mail.html")]
+struct MailBody<'a> {
+    page: &'a Page,
+}
+
 impl Page {
     pub fn for_file(zone: Zone) -> Self {
         let parts = Vec::new();
@@ -87,6 +112,11 @@ impl Page {
     pub fn html(&self) -> Result<String> {
         Ok(self.render()?)
     }
+
+    /// The page's text and tables, for mail clients that show no style sheet and no SVG.
+    pub fn html_for_mail(&self) -> Result<String> {
+        Ok(MailBody { page: self }.render()?)
+    }
 }
 
 fn link(key: &str, title: &str, cell: &Cell) -> Option<Link> {
@@ -95,7 +125,8 @@ fn link(key: &str, title: &str, cell: &Cell) -> Option<Link> {
         ("nodes", _, Cell::Names(names)) if names.len() == 1 => {
             Some(("node?name", names[0].clone()))
         }
-        (.., Cell::Text(name)) if name == "(others)" => None,
+        // Such a row stands for several: `(others)`, or `(12 more)`.
+        (.., Cell::Text(name)) if name.starts_with('(') => None,
         (_, "NODE", Cell::Text(name)) => Some(("node?name", name.clone())),
         (_, "USER", Cell::Text(name)) => Some(("history?user", name.clone())),
         (_, "ACCOUNT", Cell::Text(name)) => Some(("history?account", name.clone())),

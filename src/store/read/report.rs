@@ -21,6 +21,7 @@ const MAX_IDLE_RUNS: usize = 10;
 /// They are chosen among this many runs, which have the most idle time in their whole length.
 const MAX_CANDIDATES: usize = 2000;
 const MAX_JOBS_PER_GPU: usize = 5;
+const MAX_BY_QUARTER_HOURS: Millis = Millis(3 * Millis::DAY.0);
 
 struct RunFigures {
     id: RunId,
@@ -164,6 +165,31 @@ impl Store {
             }
         }
         Ok(usage)
+    }
+
+    /// Returns the unavailable time of the nodes that had any. It serves to name those nodes, so it
+    /// counts the days or quarter-hours that start in the window, and does not cut them.
+    pub fn unavailable_by_node(
+        &self,
+        scope: &Scope,
+        window: Span,
+    ) -> Result<Vec<(String, Millis)>> {
+        let table = if window.len() > MAX_BY_QUARTER_HOURS { "node_day" } else { "capacity" };
+        let mut filter = Where::default();
+        filter
+            .on_nodes(scope)
+            .and("u.start_ms >= ? AND u.start_ms < ? AND u.unavailable_ms > 0", params![window]);
+        let sql = format!(
+            "SELECT s.node, CAST(SUM(u.unavailable_ms) AS BIGINT) FROM {table} u \
+             JOIN stream s ON s.id = u.stream WHERE {} GROUP BY 1",
+            filter.sql()
+        );
+        let mut by_node: BTreeMap<String, Millis> =
+            self.db.all(&sql, &filter.params)?.into_iter().collect();
+        for (node, silent) in self.silent_gpu_time_by_node(scope, window)? {
+            *by_node.entry(node).or_default() += silent;
+        }
+        Ok(by_node.into_iter().filter(|(_, time)| *time > Millis::ZERO).collect())
     }
 
     /// Returns the cards that had hardware errors in a window, ordered by node and GPU index.

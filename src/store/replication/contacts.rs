@@ -257,18 +257,32 @@ impl Store {
 
     /// The GPU time in a window after the last records of nodes that fell silent.
     pub(in crate::store) fn silent_gpu_time(&self, scope: &Scope, window: Span) -> Result<Millis> {
+        let by_node = self.silent_gpu_time_by_node(scope, window)?;
+        Ok(Millis(by_node.into_iter().map(|(_, time)| time.0).sum()))
+    }
+
+    /// A node is listed once for each of its epochs.
+    pub(in crate::store) fn silent_gpu_time_by_node(
+        &self,
+        scope: &Scope,
+        window: Span,
+    ) -> Result<Vec<(String, Millis)>> {
         let mut silent = Where::default();
         silent.on_nodes(scope).and(
             "c.overdue_ms <= ? OR c.behind = 1 OR c.closed_ms < ?",
             params![self.now()?, UnixMs::NEVER],
         );
         let sql = format!(
-            "SELECT s.end_ms, c.closed_ms, COUNT(*) FROM {JOINED} JOIN device d ON d.stream = s.id \
-             WHERE d.parent IS NULL AND d.end_ms = ? AND {} GROUP BY s.id, 1, 2",
+            "SELECT s.node, s.end_ms, c.closed_ms, COUNT(*) FROM {JOINED} \
+             JOIN device d ON d.stream = s.id \
+             WHERE d.parent IS NULL AND d.end_ms = ? AND {} GROUP BY s.id, 1, 2, 3",
             silent.sql()
         );
-        let gaps: Vec<(Span, i64)> =
+        let gaps: Vec<(String, Span, i64)> =
             self.db.all(&sql, &[params![UnixMs::NEVER], silent.params].concat())?;
-        Ok(Millis(gaps.into_iter().map(|(gap, cards)| gap.within(window).len().0 * cards).sum()))
+        let gpu_time = |(node, gap, cards): (String, Span, i64)| {
+            (node, Millis(gap.within(window).len().0 * cards))
+        };
+        Ok(gaps.into_iter().map(gpu_time).collect())
     }
 }

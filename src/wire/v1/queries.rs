@@ -4,6 +4,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::encode;
 use crate::model::action::{ActionKind, Aftermath, PolicyAction};
+use crate::model::breakdown::BreakdownQuery;
 use crate::model::import::{Import, Imported, ImportedGpus};
 use crate::model::query::{
     ActionsQuery, ContainersQuery, GpusQuery, GroupBy, JobQuery, JobRun, Live, LiveQuery, LiveRun,
@@ -177,6 +178,10 @@ struct ReportQueryV1 {
     #[serde(rename = "in_full")]
     with_details: bool,
     with_chart: bool,
+    #[serde(default)]
+    earlier: Vec<Span>,
+    #[serde(default)]
+    by_price: Option<BreakdownQuery>,
 }
 encode!(ReportQuery as ReportQueryV1);
 

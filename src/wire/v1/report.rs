@@ -3,9 +3,12 @@
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::encode;
+use crate::model::breakdown::BreakdownRow;
+use crate::model::health::Problem;
 use crate::model::query::GroupBy;
 use crate::model::report::{
-    Chart, ChartUsage, FaultyGpu, Group, GroupKey, MemoryBand, ReportData, UsageTotals, Waits,
+    BillableTime, Chart, ChartUsage, FaultyGpu, Group, GroupKey, MemoryBand, Overview, ReportData,
+    UsageTotals, Waits,
 };
 use crate::model::{
     Capacity, Device, DeviceId, JobId, Mib, Millis, RawJobId, Run, SeriesKey, Span, UnixMs, Usage,
@@ -26,8 +29,30 @@ struct ReportDataV1 {
     #[serde(rename = "sick")]
     faulty_gpus: Vec<FaultyGpu>,
     chart: Option<Chart>,
+    #[serde(default)]
+    overview: Option<Overview>,
+    #[serde(default)]
+    billable: Option<BillableTime>,
 }
 encode!(ReportData as ReportDataV1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Overview")]
+struct OverviewV1 {
+    earlier: Vec<UsageTotals>,
+    accounts_before: Option<Vec<Group>>,
+    problems: Vec<Problem>,
+    unavailable_by_node: Vec<(String, Millis)>,
+}
+encode!(Overview as OverviewV1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "BillableTime")]
+struct BillableTimeV1 {
+    periods: Vec<Vec<BreakdownRow>>,
+    by_node: Option<Vec<BreakdownRow>>,
+}
+encode!(BillableTime as BillableTimeV1);
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Waits")]

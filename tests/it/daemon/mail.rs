@@ -39,7 +39,7 @@ fn count(database: &Connection, rows: &str) -> i64 {
 }
 
 /// Runs the daemon once, and leaves it stopped with today's daily report still to be made.
-fn miss_a_report(node: &Node) {
+pub fn miss_a_report(node: &Node) {
     let daemon = node.start();
     wait_until("the schedule", || {
         let database = database(node);
@@ -51,7 +51,7 @@ fn miss_a_report(node: &Node) {
     database(node).execute_batch(&sql).unwrap();
 }
 
-const DAILY: &str = "[report]\nschedule = '0 0 * * *'\nmail_to = 'admin@lab.test'";
+pub const DAILY: &str = "[report]\nschedule = '0 0 * * *'\nmail_to = 'admin@lab.test'";
 
 #[test]
 fn a_report_that_cannot_be_saved_is_mailed_at_once_and_saved_later() {

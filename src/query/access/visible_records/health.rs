@@ -9,7 +9,7 @@ use crate::config::HealthSettings;
 use crate::model::fault::{FaultSelection, NodeFault};
 use crate::model::health::{Acknowledgement, JobsHit, ProblemId};
 use crate::model::query::Scope;
-use crate::model::{Finding, GpuUuid, RunDetail, Span, UnixMs, Uptime};
+use crate::model::{Finding, GpuUuid, Millis, RunDetail, Span, UnixMs, Uptime};
 use crate::policy::findings::node_fault;
 use crate::policy::node_comparison::RunOutcomes;
 use crate::store::CardStay;
@@ -69,6 +69,14 @@ impl VisibleRecords<'_> {
     /// The answer keeps no way to tell whose runs they were.
     pub fn run_outcomes(&self, scope: &Scope, window: Span) -> Result<RunOutcomes> {
         self.store.run_outcomes(scope, window)
+    }
+
+    pub fn unavailable_by_node(
+        &self,
+        scope: &Scope,
+        window: Span,
+    ) -> Result<Vec<(String, Millis)>> {
+        self.store.unavailable_by_node(scope, window)
     }
 
     pub fn card_stays(&self, scope: &Scope, uuid: Option<&GpuUuid>) -> Result<Vec<CardStay>> {
