@@ -7,7 +7,6 @@
 //! The records of a job's nodes are merged into one run (`run_merging`), and runs from `sacct` are
 //! matched with those that are already stored (`import_matching`).
 
-#[allow(dead_code, unused_imports, reason = "`sgpu bill` is still to come")]
 pub mod billing;
 pub mod budget;
 pub mod email_retry;

@@ -2,6 +2,7 @@
 
 mod accounts;
 mod admin;
+mod bill;
 mod budget;
 mod compose;
 mod containers;
@@ -85,6 +86,8 @@ enum Command {
     Job(job::Args),
     /// Show how GPU time was used in a week, or in any other period
     Report(report::Args),
+    /// Show what each account owes for a month, or write its statement
+    Bill(bill::Args),
     /// Show how much of each account's budget is used, and when it will run out
     Budget(budget::Args),
     /// Show jobs that hold idle GPUs, or what the idle policy did or would have done
@@ -196,6 +199,7 @@ fn run(cli: Cli, first_word: Option<&str>) -> Result<()> {
         Some(Command::Health(args)) => health::run(&args, &config),
         Some(Command::Import(command)) => import::run(&command, &config),
         Some(Command::Report(args)) => report::run(&args, &config),
+        Some(Command::Bill(args)) => bill::run(&args, &config),
         Some(Command::Stream(args)) => stream::run(&args, &config),
         Some(Command::Web(args)) => web::run(&args, config),
         Some(Command::Daemon) => serve::daemon(config),

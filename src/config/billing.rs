@@ -12,6 +12,7 @@ use super::budget::{Budget, BudgetThresholds};
 use super::policy::{Recipients, addresses};
 use super::values::one_or_list;
 use crate::model::Price;
+use crate::model::accounts::AccountDepth;
 
 /// These two limits keep a price within the 15 digits that a TOML number holds exactly.
 const PRICE_LIMIT: i64 = 1_000_000_000;
@@ -33,6 +34,8 @@ pub struct Billing {
     pub mail_to: Vec<Mailbox>,
     /// The recipients of each account's monthly statement.
     pub accounts: BTreeMap<String, Recipients>,
+    /// If set, the mailed bills count sub-accounts as their parent at this depth.
+    pub roll_up: Option<AccountDepth>,
 }
 
 /// One entry of `[[billing.rates]]`. A list of names that is empty matches everything.

@@ -1,7 +1,6 @@
 //! The settings file. Everyone can read it, so it holds no secret.
 
 mod bad_argument;
-#[allow(dead_code, reason = "`sgpu bill` is still to come")]
 mod billing;
 mod budget;
 mod files;
@@ -327,7 +326,6 @@ impl Config {
     }
 
     /// The currency of every rate.
-    #[allow(dead_code, reason = "`sgpu bill` is still to come")]
     pub fn currency(&self) -> Option<&str> {
         self.billing.currency.as_deref().or(self.report.currency.as_deref())
     }

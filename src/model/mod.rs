@@ -7,6 +7,7 @@ pub mod accounts;
 pub mod action;
 mod agreement;
 pub mod amd_access;
+pub mod bill;
 pub mod breakdown;
 pub mod budget;
 mod container;
@@ -19,7 +20,6 @@ mod ids;
 pub mod import;
 mod job;
 mod metric;
-#[allow(dead_code, reason = "`sgpu bill` is still to come")]
 mod money;
 pub mod names;
 pub mod notification;
@@ -58,7 +58,6 @@ pub use job::{
     Portion, Record, SlurmJobReport,
 };
 pub use metric::{Metric, MetricScope, MetricUnit, PerMetric, TRAFFIC_BITS};
-#[allow(unused_imports, reason = "`sgpu bill` is still to come")]
 pub use money::{Money, Price};
 pub use reading::{
     CardDetails, CardReading, CardsRead, DeviceIdentity, DeviceReading, Gauges, GpuProcess,

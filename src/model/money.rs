@@ -39,7 +39,7 @@ impl Price {
 }
 
 impl Money {
-    const DECIMALS: u32 = 2;
+    pub const DECIMALS: u32 = 2;
 
     /// Rounds to the cent. Half a cent is rounded up.
     pub fn to_cents(self) -> Self {

@@ -39,7 +39,6 @@ impl Millis {
     }
 
     /// Returns the hours to six decimals, which is a few milliseconds.
-    #[allow(dead_code, reason = "`sgpu bill` is still to come")]
     pub fn to_hours(self) -> Decimal {
         (Decimal::from(self.0) / Decimal::from(Self::HOUR.0)).round_dp(6).normalize()
     }

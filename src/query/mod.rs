@@ -8,6 +8,7 @@
 
 pub mod access;
 mod accounts;
+mod bill;
 mod breakdown;
 mod budget;
 pub mod cluster;

@@ -27,10 +27,8 @@ pub enum Cell {
     Fraction(f64),
     Money(f64),
     /// A price or an amount on a bill. Tables and CSV give each of its decimals.
-    #[allow(dead_code, reason = "`sgpu bill` is still to come")]
     Exact(Decimal),
     /// GPU time that JSON and CSV give in hours. It comes from [`Millis::to_hours`].
-    #[allow(dead_code, reason = "`sgpu bill` is still to come")]
     GpuHours(Decimal),
     Flag(bool),
     Percent(f64),

@@ -3,6 +3,7 @@
 //! A view lists its [`Column`]s once, and a [`Printer`] writes them in any format. Nothing here
 //! reads a database or calls Slurm.
 
+pub mod bill;
 mod cell;
 mod columns;
 pub mod groups;

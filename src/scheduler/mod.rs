@@ -8,6 +8,7 @@ mod idle;
 pub mod notify;
 mod outbox;
 mod reports;
+mod statements;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -207,6 +208,7 @@ impl Scheduler {
         }
         errors.log_failure("make the scheduled report", tasks.make_reports());
         errors.log_failure("save the scheduled report", tasks.save_unsaved_reports());
+        errors.log_failure("mail the monthly statements", tasks.mail_statements());
         if tasks.has_idle_policy() && clock::boot() >= self.next_exemption_check {
             self.next_exemption_check = clock::boot() + Millis::HOUR;
             let unmatched = tasks.in_one_snapshot(unmatched_exemptions);

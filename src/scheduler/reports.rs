@@ -168,7 +168,7 @@ impl Tasks<'_> {
         Ok(())
     }
 
-    fn end_of_records(&self) -> Result<Option<UnixMs>> {
+    pub(super) fn end_of_records(&self) -> Result<Option<UnixMs>> {
         Ok(self.store.epochs()?.iter().map(|epoch| epoch.known.end).max())
     }
 
@@ -183,7 +183,7 @@ impl Tasks<'_> {
     }
 
     /// Keeps a report from being called incomplete for nodes that Slurm has powered down.
-    fn excuse_powered_down(&self, coverage: &mut Coverage) -> Result<()> {
+    pub(super) fn excuse_powered_down(&self, coverage: &mut Coverage) -> Result<()> {
         if coverage.missing_nodes.is_empty() {
             return Ok(());
         }

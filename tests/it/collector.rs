@@ -2,6 +2,7 @@
 
 #[cfg(feature = "rig")]
 mod admins;
+mod bill;
 mod health;
 #[cfg(feature = "rig")]
 mod postgres;

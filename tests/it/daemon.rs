@@ -10,6 +10,7 @@ mod repair;
 mod replay;
 mod replay_totals;
 pub mod stalled_jobs;
+mod statements;
 
 use std::fs;
 

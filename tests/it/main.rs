@@ -3,6 +3,7 @@
 #[cfg(feature = "rig")]
 mod amd;
 mod bad_nodes;
+mod bill;
 mod budget;
 mod collector;
 mod commands;

@@ -1,5 +1,6 @@
 //! `sgpu doctor`.
 
+mod billing;
 mod collector;
 mod daemon;
 mod mail;
@@ -77,7 +78,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         || (config.collector.urls().is_empty() && doctor.gres.is_none());
 
     type CheckFn = fn(&Doctor) -> Outcome;
-    let tests: [(&str, CheckFn); 15] = [
+    let tests: [(&str, CheckFn); 16] = [
         ("daemon", |doctor| doctor.daemon()),
         ("driver", |doctor| doctor.driver()),
         ("slurm", |doctor| doctor.slurm()),
@@ -93,6 +94,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         ("mail", |doctor| doctor.mail()),
         ("agreement", |doctor| doctor.agreement()),
         ("notify", |doctor| doctor.notify()),
+        ("billing", |doctor| doctor.billing()),
     ];
     let check = |(name, test): (&'static str, CheckFn)| match test(&doctor) {
         Ok(Some(detail)) => Check { name, verdict: Verdict::Fine, detail },

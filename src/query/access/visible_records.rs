@@ -13,6 +13,7 @@ use anyhow::Result;
 
 use crate::config::Config;
 use crate::model::action::PolicyAction;
+use crate::model::bill::RunsByGroup;
 use crate::model::breakdown::{Breakdown, BreakdownQuery};
 use crate::model::names::{NamesQuery, RecordedNames};
 use crate::model::query::{GroupBy, JobRun, Live, LiveRun, RunFilter, Scope, TotalsQuery};
@@ -158,6 +159,10 @@ impl<'a> VisibleRecords<'a> {
         self.keep_visible_accounts(&mut in_tree)?;
         names.accounts.append(&mut in_tree);
         Ok(names)
+    }
+
+    pub fn billed_runs(&self, query: &BreakdownQuery, rows: &Breakdown) -> Result<RunsByGroup> {
+        self.store.billed_runs(query, rows, &self.visibility)
     }
 
     pub fn run_statistics(&self, scope: &Scope, window: Span) -> Result<RunStatistics> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::{Host, OwnCluster, REJECTED_ADVICE, Service};
+use super::{Host, ONLY_OWN_RECORDS, OwnCluster, REJECTED_ADVICE, Service};
 use crate::model::query::Reply;
 use crate::model::{Uid, Visibility};
 use crate::query::access::{CoordinatedAccounts, VisibleRecords, is_administrator};
@@ -15,6 +15,7 @@ use crate::store::Store;
 use crate::sys::clock;
 
 const QUERY_TIMEOUT: Duration = Duration::from_secs(20);
+const NEVER_REPORTED: &str = "no daemon has ever reported for";
 
 impl Service {
     pub(super) fn answer<Q: Query>(&self, query: &Q, caller: Uid) -> Result<Reply<Q::Answer>> {
@@ -126,12 +127,20 @@ fn explain_silent_nodes<Q: Query>(
     never_reported.retain(|node| scope.has_node(&cluster.name, node));
     if !never_reported.is_empty() {
         let nodes = hostlist::compress(&never_reported);
-        reply.warnings.push(format!("no daemon has ever reported for {nodes}"));
+        reply.warnings.push(format!("{NEVER_REPORTED} {nodes}"));
     }
     Ok(())
 }
 
-fn rejected_rows_warning(store: &Store) -> Result<Option<String>> {
+/// True for the warnings which say that records are missing, and which no
+/// [`Coverage`](crate::model::Coverage) shows.
+pub fn tells_of_missing_records(warning: &str) -> bool {
+    warning.starts_with(NEVER_REPORTED)
+        || warning.starts_with(ONLY_OWN_RECORDS)
+        || warning.ends_with(REJECTED_ADVICE)
+}
+
+pub fn rejected_rows_warning(store: &Store) -> Result<Option<String>> {
     Ok(match store.count_rejected()? {
         0 => None,
         count => Some(format!(

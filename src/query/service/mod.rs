@@ -16,6 +16,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use axum::{Json, Router};
 
+pub use answer::{rejected_rows_warning, tells_of_missing_records};
 pub use host::{DaemonControl, DaemonState, Host, OwnCluster};
 
 use super::Query;
@@ -28,6 +29,7 @@ use crate::config::Config;
 use crate::host::process::Users;
 use crate::model::Uid;
 use crate::model::accounts::SubAccountsQuery;
+use crate::model::bill::BillQuery;
 use crate::model::breakdown::BreakdownQuery;
 use crate::model::budget::BudgetQuery;
 use crate::model::health::HealthQuery;
@@ -116,6 +118,7 @@ pub fn routes(location: DbLocation, config: &Config, host: Host) -> Router {
         .merge(route::<ActionsQuery>())
         .merge(route::<ReplayQuery>())
         .merge(route::<HealthQuery>())
+        .merge(route::<BillQuery>())
         .route(CHECK, post(health::check))
         .route(ACKNOWLEDGE, post(health::acknowledge))
         .route(IMPORT, post(admin::import))

@@ -1,5 +1,6 @@
 //! The queries behind the views and the idle policy.
 
+mod billed_runs;
 pub mod chart;
 pub mod gpu_types;
 pub mod health;

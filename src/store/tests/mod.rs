@@ -1,6 +1,7 @@
 //! One suite, on a collector's store of each kind, fed by a node's.
 
 mod accounts;
+mod bill;
 mod breakdown;
 mod health;
 mod random_past;

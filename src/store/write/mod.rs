@@ -19,3 +19,4 @@ pub mod retention;
 mod run_table;
 pub mod samples;
 mod stalls;
+mod statement_schedule;

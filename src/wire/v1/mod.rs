@@ -10,6 +10,7 @@
 //! The store keeps jobs, policy actions and a node's last status in the same JSON form.
 
 mod accounts;
+mod bill;
 mod breakdown;
 mod devices;
 mod hardware;

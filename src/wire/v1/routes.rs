@@ -14,6 +14,7 @@ pub const CONTAINERS: &str = "/v1/containers";
 pub const TIMELINES: &str = "/v1/timelines";
 pub const ACTIONS: &str = "/v1/acts";
 pub const REPLAY: &str = "/v1/replay";
+pub const BILL: &str = "/v1/bill";
 pub const HEALTH: &str = "/v1/health";
 
 /// Takes a node's batch of changes.

@@ -2,6 +2,7 @@
 
 mod accounts;
 mod amd;
+mod bill;
 mod clocks;
 mod cluster;
 mod containers;

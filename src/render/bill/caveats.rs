@@ -1,0 +1,137 @@
+//! What a reader must know before trusting a bill's figures. Every format says it at the top.
+
+use super::{Bill, BillAnswer};
+use crate::accounting::billing::{Line, Total};
+use crate::model::breakdown::BreakdownQuery;
+use crate::model::{Millis, UnixMs, Zone};
+use crate::render::{Cell, missing_records_warning};
+
+/// A service's records are always a few seconds behind the present.
+const NORMAL_DELAY: Millis = Millis::seconds(120);
+/// Once the quarter-hours have expired, the runs' time is computed anew. For a part of a GPU, that
+/// can differ by a millisecond for each quarter-hour.
+const MAX_ROUNDING_OF_ITEMS: Millis = Millis::SECOND;
+
+/// The caveats that hold for every account. Each is one or more whole sentences.
+#[derive(Clone)]
+pub(super) struct Caveats {
+    missing_records: Vec<String>,
+    /// The reasons why an account may owe more than the bill shows, other than missing records.
+    limits: Vec<String>,
+    /// What there is to say about the period and the types.
+    remarks: Vec<String>,
+}
+
+impl Caveats {
+    pub fn new(query: &BreakdownQuery, answer: &BillAnswer, now: UnixMs, zone: Zone) -> Self {
+        let gaps = missing_records_warning(answer.coverage, zone).into_iter();
+        let missing_records = gaps.chain(answer.gaps.iter().cloned());
+        Self {
+            missing_records: missing_records
+                .map(|gap| format!("This bill is incomplete: {gap}."))
+                .collect(),
+            limits: limits(query, answer),
+            remarks: remarks(query, answer, now, zone),
+        }
+    }
+
+    pub fn is_incomplete(&self) -> bool {
+        !self.missing_records.is_empty()
+    }
+
+    /// The text that CSV repeats in each row, so that it survives sorting and filtering.
+    pub fn for_each_row(&self) -> String {
+        [&self.missing_records[..], &self.limits].concat().join(" ")
+    }
+}
+
+fn limits(query: &BreakdownQuery, answer: &BillAnswer) -> Vec<String> {
+    let mut limits = Vec::new();
+    if answer.usage.is_private {
+        let limit = "Other users' jobs are private, so this bill has only your own jobs and the \
+            accounts that you coordinate.";
+        limits.push(limit.to_owned());
+    }
+    let scope = &query.scope;
+    for (kind, names) in
+        [("users", &scope.users), ("partitions", &scope.partitions), ("nodes", &scope.nodes)]
+    {
+        if !names.is_empty() {
+            let names = Cell::Names(names.clone()).human(Zone::default());
+            limits.push(format!("This bill covers only these {kind}: {names}."));
+        }
+    }
+    limits
+}
+
+fn remarks(query: &BreakdownQuery, answer: &BillAnswer, now: UnixMs, zone: Zone) -> Vec<String> {
+    let usage = &answer.usage;
+    let time = |at: UnixMs| Cell::Instant(at).human(zone);
+    let mut remarks = Vec::new();
+    match usage.first_record {
+        None => remarks.push("sgpu has no records yet.".to_owned()),
+        Some(first) if first >= query.window.end => {
+            remarks.push(format!("The records begin at {}, after this period.", time(first)));
+        }
+        Some(_) if usage.window.is_empty() => {
+            remarks.push("The records end before this period.".to_owned());
+        }
+        Some(first) => {
+            if first > query.window.start {
+                remarks.push(format!("The records begin at {}.", time(first)));
+            }
+            if usage.window.end + NORMAL_DELAY < query.window.end.min(now) {
+                remarks.push(format!("The records end at {}.", time(usage.window.end)));
+            }
+        }
+    }
+    if query.window.end > now {
+        remarks.push("This period is not over yet.".to_owned());
+    }
+    if usage.rounded {
+        let remark = "The detailed records for this period have expired, so its bounds were moved \
+            to the nearest that sgpu still has.";
+        remarks.push(remark.to_owned());
+    }
+    if usage.has_inferred_types {
+        let remark = "Some GPU time was recorded without its type. It is billed as the type that \
+            the same GPUs have at other times.";
+        remarks.push(remark.to_owned());
+    }
+    remarks
+}
+
+impl Bill<'_> {
+    /// All the caveats, the gravest first.
+    pub(super) fn warnings(&self) -> Vec<String> {
+        let Caveats { missing_records, limits, remarks } = &self.caveats;
+        let mut warnings = [&missing_records[..], limits].concat();
+        warnings.extend(self.unpriced_warning());
+        warnings.extend(self.untraced_warning());
+        warnings.extend_from_slice(remarks);
+        warnings
+    }
+
+    pub fn unpriced_warning(&self) -> Option<String> {
+        self.lines.iter().find(|line| line.price.is_none())?;
+        let hours = Cell::GpuHours(Total::of(&self.lines).unpriced_gpu_hours).human(self.zone());
+        Some(format!(
+            "No rate covers {hours} GPU-hours. They are listed as unpriced, and are not in the cost."
+        ))
+    }
+
+    /// The lines come from sums by day, and the runs from the ledger. They are two witnesses.
+    pub fn untraced_warning(&self) -> Option<String> {
+        let differs = |line: &&Line| {
+            let traced = Millis(line.items.iter().map(|item| item.gpu_time.0).sum());
+            self.has_items && (traced - line.gpu_time).abs() > MAX_ROUNDING_OF_ITEMS
+        };
+        let numbers: Vec<u32> = self.lines.iter().filter(differs).map(|line| line.number).collect();
+        numbers.first()?;
+        Some(format!(
+            "The runs that are listed do not add up to these lines: {}. The lines are what is \
+             billed.",
+            Cell::Indexes(numbers).human(self.zone())
+        ))
+    }
+}

@@ -1,0 +1,141 @@
+//! Mails each month's bill, and the statement of each account that has someone to read one.
+
+use anyhow::Result;
+use chrono::{Datelike, NaiveDate};
+use lettre::message::Mailbox;
+
+use super::Tasks;
+use crate::accounting::billing::{self, Rates};
+use crate::mail::EmailAttachment;
+use crate::model::breakdown::CalendarUnit;
+use crate::model::email::Email;
+use crate::model::query::Scope;
+use crate::model::{Coverage, Millis, Span, UnixMs};
+use crate::query::service::rejected_rows_warning;
+use crate::render::bill::{self, Bill, BillAnswer, BillForm};
+use crate::render::{Format, Printer};
+use crate::sys::clock;
+
+/// How long a month's bill waits for the records of nodes that lag. It is mailed only once, so it
+/// waits much longer than a report does.
+const LAGGING_NODE_TIMEOUT: Millis = Millis::DAY;
+/// After a start of the service, the nodes get this long to catch up in any case.
+const CATCH_UP_TIME: Millis = Millis::seconds(600);
+const TEXT_WIDTH: usize = 78;
+
+impl Tasks<'_> {
+    /// Queues the emails of the oldest month that is due, if there is one.
+    pub(super) fn mail_statements(&self) -> Result<()> {
+        let zone = self.config.timezone;
+        let now = self.now();
+        let stored = self.store.next_statement_month()?;
+        let move_to =
+            |month, emails: &[Email]| self.store.advance_statements(stored, month, emails, now);
+
+        let settings = &self.config.billing;
+        if settings.mail_to.is_empty() && settings.accounts.is_empty() {
+            // If mailing is turned on again, the months in between are not mailed.
+            return if stored.is_some() { move_to(None, &[]) } else { Ok(()) };
+        }
+        let this_month = self.first_day_of_month(now);
+        let Some(first_day) = stored else { return move_to(Some(this_month), &[]) };
+        let month = CalendarUnit::Month.containing(zone.days(first_day, 1).start, zone);
+        if first_day > this_month && self.end_of_records()? < Some(month.start) {
+            // A clock that was ahead has left the month in the future. If the records reach that
+            // far too, it is the present clock that is behind.
+            return move_to(Some(this_month), &[]);
+        }
+        if month.end > now {
+            return Ok(());
+        }
+        // If the clock was once behind, years of bills are due for a time with no records.
+        let first_record = self.store.first_record()?.unwrap_or(now).min(now);
+        if month.end <= first_record {
+            return move_to(Some(self.first_day_of_month(first_record)), &[]);
+        }
+        let has_waited = now - month.end >= LAGGING_NODE_TIMEOUT
+            && clock::boot() - self.started >= CATCH_UP_TIME;
+        if !has_waited && !self.store.is_accounted_until(month.end)? {
+            return Ok(());
+        }
+        move_to(Some(zone.date(month.end)), &self.statement_emails(month)?)
+    }
+
+    fn first_day_of_month(&self, at: UnixMs) -> NaiveDate {
+        let day = self.config.timezone.date(at);
+        day.with_day(1).unwrap_or(day)
+    }
+
+    /// All the emails come from one bill, so the statements add up to it.
+    fn statement_emails(&self, month: Span) -> Result<Vec<Email>> {
+        let settings = &self.config.billing;
+        let rates = Rates::new(self.config);
+        let mut query = billing::bill_query(month, Scope::default(), &rates, self.config.timezone);
+        query.usage.roll_up = settings.roll_up;
+        let mut reply = self.query(&query)?;
+        self.excuse_powered_down(&mut reply.coverage)?;
+        let coverage = &reply.coverage;
+        let gaps = rejected_rows_warning(self.store)?.into_iter().collect();
+        let answer = BillAnswer { usage: reply.answer, coverage, gaps };
+        let whole = Bill::new(&query, answer, self.config, self.now());
+
+        let mut problems = reply.warnings;
+        problems.extend(billing::overridden_rules(settings));
+        if let Some(names) = billing::names_query(settings) {
+            problems.extend(billing::unknown_names(settings, &self.query(&names)?.answer));
+        }
+        // Only those who get the whole bill are told, since the settings name other accounts.
+        let mut postscript = String::new();
+        for problem in problems {
+            tracing::warn!("{problem}");
+            postscript += &format!("Warning: {problem}\n\n");
+        }
+
+        let month_name = CalendarUnit::Month.name(month.start, self.config.timezone);
+        let stem = format!("gpu-bill-{month_name}");
+        let mut emails =
+            self.bill_emails(&whole, &settings.mail_to, &postscript, &stem, coverage)?;
+        let stem = format!("gpu-statement-{month_name}");
+        for (account, recipients) in &settings.accounts {
+            let statement = whole.statement_of(account);
+            emails.extend(self.bill_emails(&statement, &recipients.0, "", &stem, coverage)?);
+        }
+        Ok(emails)
+    }
+
+    /// `stem` is the name of the attached files, without their extensions.
+    fn bill_emails(
+        &self,
+        bill: &Bill,
+        recipients: &[Mailbox],
+        postscript: &str,
+        stem: &str,
+        coverage: &Coverage,
+    ) -> Result<Vec<Email>> {
+        let render = |format: Format| {
+            let mut printer = Printer {
+                out: Vec::new(),
+                format,
+                zone: self.config.timezone,
+                header: true,
+                width: Some(TEXT_WIDTH),
+                coverage: coverage.clone(),
+            };
+            bill::print(&mut printer, bill, BillForm::Whole).map(|()| {
+                anstream::adapter::strip_str(&String::from_utf8_lossy(&printer.out)).to_string()
+            })
+        };
+        let text = format!("{}\n{postscript}", render(Format::Table)?);
+        let (html, csv) = (bill::html(bill)?, render(Format::Csv)?);
+        let attach = |extension: &str, content_type, content| EmailAttachment {
+            name: format!("{stem}.{extension}"),
+            content_type,
+            content,
+        };
+        let attachments = [attach("html", "text/html", &html), attach("csv", "text/csv", &csv)];
+        recipients
+            .iter()
+            .map(|to| self.mailer.write(to, &bill.title(), &text, &attachments))
+            .collect()
+    }
+}
