@@ -114,4 +114,14 @@ fn owners_are_emailed_once_for_the_highest_threshold_even_across_a_restart() {
     says(&emails(&node), &["To: other@lab.test", "It ran out on 2026-03-05."]);
     let queued = store.query_row("SELECT COUNT(*) FROM outbox", [], |row| row.get::<_, i64>(0));
     assert_eq!(queued.unwrap(), 2);
+    says(&node.sgpu(&["budget"]).ok().err, &["no records from 2026-03-11 to"]);
+}
+
+#[test]
+fn one_node_of_a_cluster_does_not_show_its_part_as_the_whole() {
+    let node = Node::new("gpu 0", "");
+    node.start().stop(Signal::SIGTERM);
+    node.configure("[collector]\nurl = 'http://head.invalid:9410'");
+    let ran = run(node.command(&["budget", "--db"]).arg(node.path("state/sgpu.db")));
+    ran.fails(1, &["only a part of each account's use"]);
 }

@@ -40,6 +40,13 @@ impl VisibleRecords<'_> {
         Ok(self.store.first_record()?.map(|first| Span::new(first, now)))
     }
 
+    /// The time after the last imported run in which no daemon recorded yet. It may be empty.
+    pub fn gap_after_imports(&self) -> Result<Span> {
+        let Some(imports) = self.store.imports_span()? else { return Ok(Span::default()) };
+        let first_recorded = self.store.epochs()?.iter().map(|epoch| epoch.known.start).min();
+        Ok(Span::new(imports.end, first_recorded.unwrap_or(self.store.now()?)))
+    }
+
     pub fn are_of_one_node(&self) -> Result<bool> {
         self.store.is_node_store()
     }
