@@ -208,6 +208,15 @@ impl Tasks<'_> {
     }
 
     fn print(&self, report: &Report, format: Format) -> Result<String> {
+        self.plain_text(format, |printer| report::print(printer, report))
+    }
+
+    /// Prints a view without colours, for an email or a file.
+    pub(super) fn plain_text(
+        &self,
+        format: Format,
+        view: impl FnOnce(&mut Printer<Vec<u8>>) -> std::io::Result<()>,
+    ) -> Result<String> {
         let mut printer = Printer {
             out: Vec::new(),
             format,
@@ -217,7 +226,7 @@ impl Tasks<'_> {
             // Only JSON shows the printer's coverage.
             coverage: Coverage::default(),
         };
-        report::print(&mut printer, report)?;
+        view(&mut printer)?;
         Ok(anstream::adapter::strip_str(&String::from_utf8_lossy(&printer.out)).to_string())
     }
 

@@ -10,10 +10,10 @@ use crate::mail::EmailAttachment;
 use crate::model::breakdown::CalendarUnit;
 use crate::model::email::Email;
 use crate::model::query::Scope;
-use crate::model::{Coverage, Millis, Span, UnixMs};
+use crate::model::{Millis, Span, UnixMs};
 use crate::query::service::rejected_rows_warning;
+use crate::render::Format;
 use crate::render::bill::{self, Bill, BillAnswer, BillForm};
-use crate::render::{Format, Printer};
 use crate::sys::clock;
 
 /// How long a month's bill waits for the records of nodes that lag. It is mailed only once, so it
@@ -21,7 +21,6 @@ use crate::sys::clock;
 const LAGGING_NODE_TIMEOUT: Millis = Millis::DAY;
 /// After a start of the service, the nodes get this long to catch up in any case.
 const CATCH_UP_TIME: Millis = Millis::seconds(600);
-const TEXT_WIDTH: usize = 78;
 
 impl Tasks<'_> {
     /// Queues the emails of the oldest month that is due, if there is one.
@@ -74,9 +73,8 @@ impl Tasks<'_> {
         query.usage.roll_up = settings.roll_up;
         let mut reply = self.query(&query)?;
         self.excuse_powered_down(&mut reply.coverage)?;
-        let coverage = &reply.coverage;
         let gaps = rejected_rows_warning(self.store)?.into_iter().collect();
-        let answer = BillAnswer { usage: reply.answer, coverage, gaps };
+        let answer = BillAnswer { usage: reply.answer, coverage: &reply.coverage, gaps };
         let whole = Bill::new(&query, answer, self.config, self.now());
 
         let mut problems = reply.warnings;
@@ -93,12 +91,11 @@ impl Tasks<'_> {
 
         let month_name = CalendarUnit::Month.name(month.start, self.config.timezone);
         let stem = format!("gpu-bill-{month_name}");
-        let mut emails =
-            self.bill_emails(&whole, &settings.mail_to, &postscript, &stem, coverage)?;
+        let mut emails = self.bill_emails(&whole, &settings.mail_to, &postscript, &stem)?;
         let stem = format!("gpu-statement-{month_name}");
         for (account, recipients) in &settings.accounts {
             let statement = whole.statement_of(account);
-            emails.extend(self.bill_emails(&statement, &recipients.0, "", &stem, coverage)?);
+            emails.extend(self.bill_emails(&statement, &recipients.0, "", &stem)?);
         }
         Ok(emails)
     }
@@ -110,21 +107,9 @@ impl Tasks<'_> {
         recipients: &[Mailbox],
         postscript: &str,
         stem: &str,
-        coverage: &Coverage,
     ) -> Result<Vec<Email>> {
-        let render = |format: Format| {
-            let mut printer = Printer {
-                out: Vec::new(),
-                format,
-                zone: self.config.timezone,
-                header: true,
-                width: Some(TEXT_WIDTH),
-                coverage: coverage.clone(),
-            };
-            bill::print(&mut printer, bill, BillForm::Whole).map(|()| {
-                anstream::adapter::strip_str(&String::from_utf8_lossy(&printer.out)).to_string()
-            })
-        };
+        let render =
+            |format| self.plain_text(format, |printer| bill::print(printer, bill, BillForm::Whole));
         let text = format!("{}\n{postscript}", render(Format::Table)?);
         let (html, csv) = (bill::html(bill)?, render(Format::Csv)?);
         let attach = |extension: &str, content_type, content| EmailAttachment {
