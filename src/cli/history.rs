@@ -9,15 +9,18 @@ use super::flags::{self, Database, Filters, JobFilters, Output, Window};
 use super::{BadArgument, print_message, warn};
 use crate::config::Config;
 use crate::config::time_parse::WindowBounds;
-use crate::model::query::{Reply, RunFilter};
+use crate::model::query::RunFilter;
 use crate::model::{Coverage, Millis, Span, Uid, UnixMs};
-use crate::render::views::history::{self, HistoryLine};
-use crate::render::{self, Cell, Column, Format, Layout, SortDirection};
+use crate::query::Source;
+use crate::render::views::history::{self, HistoryLine, LineSelection, SelectedLines, SortKey};
+use crate::render::{self, Column, Format, Layout, SortDirection};
 use crate::slurm::hostlist;
 use crate::sys::clock;
 use crate::sys::whoami::current_uid;
 
 const DEFAULT_WINDOW: Millis = Millis(7 * Millis::DAY.0);
+/// A table is laid out in memory, so it stops here unless `--limit` says otherwise.
+const MAX_TABLE_LINES: u32 = 100_000;
 /// sacct's names for columns that have another here.
 const SACCT_NAMES: [(&str, &str); 7] = [
     ("jobname", "name"),
@@ -95,12 +98,6 @@ fn parse_column(word: &str) -> Result<(Column<HistoryLine>, Option<usize>), BadA
     }
 }
 
-/// One column of `--sort`.
-struct SortKey {
-    column: Column<HistoryLine>,
-    direction: SortDirection,
-}
-
 fn parse_sort_key(word: &str) -> Result<SortKey, BadArgument> {
     let direction =
         if word.starts_with('-') { SortDirection::Descending } else { SortDirection::Ascending };
@@ -113,20 +110,90 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     }
     let columns: Vec<(Column<HistoryLine>, Option<usize>)> =
         args.format.iter().map(|word| parse_column(word)).collect::<Result<_, _>>()?;
-    let reply = fetch_lines(args, config)?;
-    let lines = reply.answer;
+    let sort_keys: Vec<SortKey> =
+        args.sort.iter().map(|word| parse_sort_key(word)).collect::<Result<_, _>>()?;
+    let format = args.output.format();
+    let is_table = format == Format::Table;
+    let folds_arrays =
+        args.fold_arrays || (is_table && !args.array && !args.job_filters.names_jobs());
+    let needs_every_run = folds_arrays || !sort_keys.is_empty();
 
-    warn(reply.warnings.into_iter().chain(missing_nodes_warning(&lines)));
-    let layout = if columns.is_empty() { None } else { Some(Layout::chosen(&columns)) };
-    args.output.print(config.timezone, &reply.coverage, |printer| {
-        history::print(printer, &lines, layout)
-    })?;
-    if lines.is_empty() && args.output.format() == Format::Table {
-        print_message(
-            "no run with a GPU matches; -a shows everyone's, and --since looks further back",
-        );
+    let source = args.database.source(config);
+    let filter = filter(args, config)?;
+    let listing = Listing { args, config, source: &source, filter: &filter, columns };
+    if !needs_every_run && matches!(format, Format::Csv | Format::Parsable(_)) {
+        listing.print_page_by_page()?;
+    } else {
+        let max_lines = args.limit.or(is_table.then_some(MAX_TABLE_LINES));
+        let max_runs = if needs_every_run { None } else { max_lines };
+        listing
+            .print_selection(LineSelection::new(sort_keys, folds_arrays, max_lines), max_runs)?;
     }
+    args.filters.warn_of_unknown_names(&source, &filter.qos);
     Ok(())
+}
+
+/// The runs that were asked for, and how they are to be printed.
+struct Listing<'a> {
+    args: &'a Args,
+    config: &'a Config,
+    source: &'a Source<'a>,
+    filter: &'a RunFilter,
+    /// The columns that `-o` names, each with its width.
+    columns: Vec<(Column<HistoryLine>, Option<usize>)>,
+}
+
+impl Listing<'_> {
+    fn layout(&self) -> Option<Layout<HistoryLine>> {
+        (!self.columns.is_empty()).then(|| Layout::chosen(&self.columns))
+    }
+
+    /// Prints the runs as they arrive, so that any number of them fits in memory.
+    fn print_page_by_page(&self) -> Result<()> {
+        let zone = self.config.timezone;
+        let mut missing_nodes = MissingNodes::default();
+        let mut is_first_page = true;
+        let reply = self.source.each_page(self.filter, self.args.limit, |runs| {
+            let lines: Vec<HistoryLine> = runs.into_iter().map(HistoryLine::from).collect();
+            missing_nodes.add(&lines);
+            self.args.output.print(zone, &Coverage::default(), |printer| {
+                printer.header &= std::mem::take(&mut is_first_page);
+                history::print(printer, &lines, self.layout())
+            })
+        })?;
+        warn(reply.warnings.into_iter().chain(missing_nodes.warning()));
+        warn(render::missing_records_warning(&reply.coverage, zone));
+        Ok(())
+    }
+
+    /// Prints what `selection` keeps of the newest `max_runs` runs.
+    fn print_selection(&self, mut selection: LineSelection, max_runs: Option<u32>) -> Result<()> {
+        // One more run is read, to learn whether any are left out.
+        let max_runs = max_runs.map(|runs| runs.saturating_add(1));
+        let reply = self.source.each_page(self.filter, max_runs, |runs| {
+            runs.into_iter().for_each(|run| selection.add(run));
+            Ok(())
+        })?;
+        let SelectedLines { lines, has_more } = selection.finish();
+
+        warn(reply.warnings.into_iter().chain(MissingNodes::of(&lines).warning()));
+        let output = &self.args.output;
+        output.print(self.config.timezone, &reply.coverage, |printer| {
+            history::print(printer, &lines, self.layout())
+        })?;
+        if has_more && self.args.limit.is_none() {
+            warn([format!(
+                "the table and its total have only the first {MAX_TABLE_LINES} lines: use --csv or \
+                 --json to get all"
+            )]);
+        }
+        if lines.is_empty() && output.format() == Format::Table {
+            print_message(
+                "no run with a GPU matches; -a shows everyone's, and --since looks further back",
+            );
+        }
+        Ok(())
+    }
 }
 
 fn list_columns(output: &Output, config: &Config) -> Result<()> {
@@ -136,42 +203,6 @@ fn list_columns(output: &Output, config: &Config) -> Result<()> {
         }
         Ok(())
     })
-}
-
-/// Asks for the runs, and then folds, sorts and limits them as the flags say.
-fn fetch_lines(args: &Args, config: &Config) -> Result<Reply<Vec<HistoryLine>>> {
-    let sort_keys: Vec<SortKey> =
-        args.sort.iter().map(|word| parse_sort_key(word)).collect::<Result<_, _>>()?;
-    let is_table = args.output.format() == Format::Table;
-    let folds_arrays =
-        args.fold_arrays || (is_table && !args.array && !args.job_filters.names_jobs());
-
-    let mut filter = filter(args, config)?;
-    // Sorting and folding need every run, so the limit is then applied afterwards.
-    if sort_keys.is_empty() && !folds_arrays {
-        filter.limit = args.limit;
-    }
-    let Reply { answer, warnings, coverage } = args.database.source(config).ask(&filter)?;
-    args.filters.warn_of_unknown_names(&args.database.source(config), &filter.qos);
-    let mut lines: Vec<HistoryLine> = answer.into_iter().map(HistoryLine::from).collect();
-    if folds_arrays {
-        lines = history::fold_arrays(lines);
-    }
-    // Each sort keeps the order of equal lines, so the first key is applied last.
-    for key in sort_keys.iter().rev() {
-        lines = sorted(lines, key);
-    }
-    if let Some(limit) = args.limit {
-        lines.truncate(limit as usize);
-    }
-    Ok(Reply { answer: lines, warnings, coverage })
-}
-
-fn sorted(lines: Vec<HistoryLine>, key: &SortKey) -> Vec<HistoryLine> {
-    let mut keyed: Vec<(Option<Cell>, HistoryLine)> =
-        lines.into_iter().map(|line| ((key.column.cell)(&line), line)).collect();
-    keyed.sort_by(|(a, _), (b, _)| Cell::order(a.as_ref(), b.as_ref(), key.direction));
-    keyed.into_iter().map(|(_, line)| line).collect()
 }
 
 fn filter(args: &Args, config: &Config) -> Result<RunFilter> {
@@ -196,10 +227,25 @@ fn filter(args: &Args, config: &Config) -> Result<RunFilter> {
     })
 }
 
-pub fn missing_nodes_warning(lines: &[HistoryLine]) -> Option<String> {
-    let nodes: BTreeSet<String> = lines.iter().flat_map(HistoryLine::missing_nodes).collect();
-    let list = hostlist::compress(&nodes.into_iter().collect::<Vec<String>>());
-    (!list.is_empty()).then(|| format!("the figures lack records from {list}"))
+/// The nodes whose records are missing from the figures of some lines.
+#[derive(Default)]
+pub struct MissingNodes(BTreeSet<String>);
+
+impl MissingNodes {
+    pub fn of(lines: &[HistoryLine]) -> Self {
+        let mut nodes = Self::default();
+        nodes.add(lines);
+        nodes
+    }
+
+    fn add(&mut self, lines: &[HistoryLine]) {
+        self.0.extend(lines.iter().flat_map(HistoryLine::missing_nodes));
+    }
+
+    pub fn warning(self) -> Option<String> {
+        let list = hostlist::compress(&Vec::from_iter(self.0));
+        (!list.is_empty()).then(|| format!("the figures lack records from {list}"))
+    }
 }
 
 #[cfg(test)]

@@ -5,7 +5,8 @@ use std::io::{self, Write};
 use anyhow::Result;
 
 use super::flags::{self, Database, Output};
-use super::{history, warn};
+use super::history::MissingNodes;
+use super::warn;
 use crate::config::Config;
 use crate::model::query::{JobQuery, JobRun};
 use crate::model::{Finding, RunDetail, TimelineMetrics};
@@ -32,17 +33,21 @@ pub struct Args {
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     let ids = flags::all_ids(&args.id, config)?;
-    let reply = args.database.source(config).ask(&JobQuery {
+    let query = JobQuery {
         jobs: ids.clone(),
         clusters: args.clusters.clone(),
         metrics: TimelineMetrics::UtilizationAndMemory,
-    })?;
+        ..JobQuery::default()
+    };
+    let source = args.database.source(config);
+    let mut reply = source.all_rows(&query)?;
+    reply.answer.reverse();
     let lines: Vec<HistoryLine> =
         reply.answer.iter().map(|run| run.detail.run.clone().into()).collect();
     let absent = ids.iter().filter(|id| !lines.iter().any(|line| line.run.job.has_id(**id)));
     let absent =
         absent.map(|id| format!("no record of job {id}: sgpu records a job once it holds a GPU"));
-    warn(absent.chain(reply.warnings).chain(history::missing_nodes_warning(&lines)));
+    warn(absent.chain(reply.warnings).chain(MissingNodes::of(&lines).warning()));
     if args.js1 {
         for id in &ids {
             let run = reply.answer.iter().rfind(|run| run.detail.run.job.has_id(*id));

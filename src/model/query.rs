@@ -2,8 +2,8 @@
 
 use super::breakdown::BreakdownQuery;
 use super::{
-    Coverage, Finding, Job, JobId, JobState, Millis, NodeReport, RecentUsage, Run, RunDetail, Span,
-    TimelineMetrics, UnixMs, Zone, words,
+    Coverage, Finding, Job, JobId, JobState, Millis, NodeReport, RecentUsage, Run, RunDetail,
+    RunId, Span, TimelineMetrics, UnixMs, Zone, words,
 };
 
 /// The filters that most queries share. Each list that is not empty must match.
@@ -60,6 +60,15 @@ pub struct RunFilter {
     pub with_zero: bool,
     /// The maximum number of runs. The newest are kept.
     pub limit: Option<u32>,
+    /// Only the runs that come after this one in a list match.
+    pub older_than: Option<RunCursor>,
+}
+
+/// A run's place in a list of runs, which has the greatest of these first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RunCursor {
+    pub start: UnixMs,
+    pub id: RunId,
 }
 
 words! {
@@ -98,11 +107,14 @@ pub struct JobRun {
 }
 
 /// The query for all the details of some jobs.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct JobQuery {
     pub jobs: Vec<JobId>,
     pub clusters: Vec<String>,
     pub metrics: TimelineMetrics,
+    /// These two select a page of the runs, as in a [`RunFilter`].
+    pub limit: Option<u32>,
+    pub older_than: Option<RunCursor>,
 }
 
 /// The query for the current state of nodes and of their running jobs.

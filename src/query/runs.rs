@@ -5,14 +5,13 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 
 use super::access::VisibleRun;
+use super::source::paging::PagedQuery;
 use super::{Basis, Query, QueryContext};
 use crate::model::query::{JobQuery, JobRun, RunFilter, Scope};
 use crate::model::{Millis, Run, UnixMs};
 use crate::slurm::hostlist;
 use crate::wire::v1::routes;
 
-const MAX_RUNS: u32 = 100_000;
-const MAX_RUNS_IN_DETAIL: u32 = 2000;
 /// A larger array has timelines only for the runs whose findings need them.
 const MAX_RUNS_WITH_TIMELINES: usize = 32;
 const TIMELINE_STEPS: usize = 120;
@@ -29,7 +28,7 @@ fn newest_runs(
     if runs.len() > max_runs as usize {
         runs.truncate(max_runs as usize);
         warnings.push(format!(
-            "only the newest {max_runs} runs are here: add a filter, or use `sgpu report`"
+            "only the newest {max_runs} runs are here: add a filter, or upgrade sgpu to get all"
         ));
     }
     Ok(runs)
@@ -40,7 +39,10 @@ impl Query for RunFilter {
     type Answer = Vec<Run>;
 
     fn answer(&self, context: &QueryContext, warnings: &mut Vec<String>) -> Result<Vec<Run>> {
-        Ok(newest_runs(context, self, MAX_RUNS, warnings)?.into_iter().map(Run::from).collect())
+        Ok(newest_runs(context, self, Self::MAX_RUNS, warnings)?
+            .into_iter()
+            .map(Run::from)
+            .collect())
     }
 
     fn basis(&self, _: &Vec<Run>) -> Basis {
@@ -62,13 +64,20 @@ impl Query for JobQuery {
     fn answer(&self, context: &QueryContext, warnings: &mut Vec<String>) -> Result<Vec<JobRun>> {
         let records = &context.records;
         let scope = Scope { clusters: self.clusters.clone(), ..Scope::default() };
-        let filter = RunFilter { jobs: self.jobs.clone(), scope, ..RunFilter::default() };
-        let runs = newest_runs(context, &filter, MAX_RUNS_IN_DETAIL, warnings)?;
-        if runs.is_empty() && !records.shows_everything() {
+        let filter = RunFilter {
+            jobs: self.jobs.clone(),
+            scope,
+            limit: self.limit,
+            older_than: self.older_than,
+            ..RunFilter::default()
+        };
+        let runs = newest_runs(context, &filter, Self::MAX_RUNS, warnings)?;
+        let is_first_page = self.older_than.is_none();
+        if is_first_page && runs.is_empty() && !records.shows_everything() {
             warnings.push("other users' jobs are private here".to_owned());
         }
 
-        let all_get_timelines = runs.len() <= MAX_RUNS_WITH_TIMELINES;
+        let all_get_timelines = is_first_page && runs.len() <= MAX_RUNS_WITH_TIMELINES;
         let mut answer = Vec::new();
         for run in runs.into_iter().rev() {
             let thresholds = context.config.findings.of(run.job.partition.as_deref());
@@ -94,6 +103,10 @@ impl Query for JobQuery {
             }
             nodes.extend(run.recorded_nodes.iter().cloned());
             until = until.max(Some(run.end.map_or(UnixMs::NEVER, |end| end.at)));
+        }
+        // The page after a full one may be empty, and then nothing rests on it.
+        if answer.is_empty() && self.older_than.is_some() {
+            until = Some(UnixMs::EPOCH);
         }
         let nodes = nodes.into_iter().collect();
         let scope = Scope { nodes, clusters: self.clusters.clone(), ..Scope::default() };

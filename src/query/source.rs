@@ -1,5 +1,7 @@
 //! Where a command gets its answers: from a service, or from a database file.
 
+pub(super) mod paging;
+
 use std::path::PathBuf;
 use std::time::Duration;
 

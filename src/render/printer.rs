@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 
+use serde::ser::{Serialize, SerializeMap, Serializer};
 use serde_json::{Map, Value};
 
 use super::table::DEFAULT_WIDTH;
@@ -57,6 +58,15 @@ pub struct Printer<W> {
     pub coverage: Coverage,
 }
 
+/// Rows, with the function that turns each into JSON as it is written.
+struct JsonList<'a, R, F>(&'a [R], F);
+
+impl<R, F: Fn(&R) -> Value> Serialize for JsonList<'_, R, F> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_seq(self.0.iter().map(&self.1))
+    }
+}
+
 impl<W: Write> Printer<W> {
     pub fn object<R>(&self, columns: &[Column<R>], row: &R) -> Map<String, Value> {
         let field = |column: &Column<R>| {
@@ -76,12 +86,44 @@ impl<W: Write> Printer<W> {
 
     /// Writes a document, and adds the readings' age and the nodes whose records are missing.
     pub fn json(&mut self, mut document: Value) -> io::Result<()> {
+        self.add_coverage(&mut document);
+        serde_json::to_writer_pretty(&mut self.out, &document)?;
+        writeln!(self.out)
+    }
+
+    /// Writes a document that starts with a long list under `key`, and goes on with `rest`. Only one
+    /// row at a time is held as JSON, which takes many times the memory of the row itself.
+    pub fn json_with_list<R>(
+        &mut self,
+        key: &str,
+        rows: &[R],
+        to_json: impl Fn(&Printer<io::Sink>, &R) -> Value,
+        mut rest: Value,
+    ) -> io::Result<()> {
+        self.add_coverage(&mut rest);
+        let formatter = Printer {
+            out: io::sink(),
+            format: Format::Json,
+            zone: self.zone,
+            header: self.header,
+            width: self.width,
+            coverage: Coverage::default(),
+        };
+        let mut serializer = serde_json::Serializer::pretty(&mut self.out);
+        let mut document = serializer.serialize_map(None)?;
+        document.serialize_entry(key, &JsonList(rows, |row: &R| to_json(&formatter, row)))?;
+        for (key, value) in rest.as_object().into_iter().flatten() {
+            document.serialize_entry(key, value)?;
+        }
+        document.end()?;
+        writeln!(self.out)
+    }
+
+    fn add_coverage(&self, document: &mut Value) {
         document["reading_age_seconds"] =
             self.coverage.age.map_or(Value::Null, |age| Cell::Duration(age).json(self.zone));
         document["lacking_nodes"] =
             self.objects(&MISSING_NODE_COLUMNS, &self.coverage.missing_nodes);
-        serde_json::to_writer_pretty(&mut self.out, &document)?;
-        writeln!(self.out)
     }
 
     /// Writes CSV, or the form of sacct's `-P`.

@@ -4,8 +4,9 @@ use anyhow::Result;
 
 use super::{PageRequest, history, node};
 use crate::config::BadArgument;
-use crate::model::query::{JobQuery, JobRun};
+use crate::model::query::{JobQuery, JobRun, RunFilter};
 use crate::model::{JobId, TimelineMetrics};
+use crate::query::Source;
 use crate::render::escape_control;
 use crate::render::report::charts;
 use crate::render::report::page::Part;
@@ -23,20 +24,21 @@ pub fn fill(request: &mut PageRequest) -> Result<()> {
     let id = JobId::parse(text.split("_[").next().unwrap_or_default()).ok_or_else(|| {
         BadArgument(format!("{text:?} is not a job id: give one such as 123, 123_4 or 123+1"))
     })?;
-    let (runs, _) = request.ask(&JobQuery {
-        jobs: vec![id],
-        clusters: Vec::new(),
-        metrics: TimelineMetrics::All,
-    })?;
+    let source = Source::new(request.app.db.clone(), &request.app.config);
+    let filter = RunFilter { jobs: vec![id], ..RunFilter::default() };
+    let listed = source.all_rows(&filter)?;
+    let has_several_jobs = listed.answer.iter().any(|run| run.job.shown_id() != id);
+    if listed.answer.len() > MAX_RUNS_IN_FULL && has_several_jobs {
+        let (runs, _) = request.show_warnings(listed);
+        let lines: Vec<HistoryLine> = runs.into_iter().rev().map(HistoryLine::from).collect();
+        return history::list_runs(request, &lines);
+    }
+    let query = JobQuery { jobs: vec![id], metrics: TimelineMetrics::All, ..JobQuery::default() };
+    let (runs, _) = request.ask(&query)?;
     if runs.is_empty() {
         request
             .page
             .note("There is no record of this job. sgpu records a job once it holds a GPU.");
-    }
-    let has_several_jobs = runs.iter().any(|run| run.detail.run.job.shown_id() != id);
-    if runs.len() > MAX_RUNS_IN_FULL && has_several_jobs {
-        let lines: Vec<HistoryLine> = runs.into_iter().map(|run| run.detail.run.into()).collect();
-        return history::list_runs(request, &lines);
     }
     let is_only_run = runs.len() == 1;
     for JobRun { detail, findings } in runs.into_iter().rev() {

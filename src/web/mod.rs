@@ -23,7 +23,7 @@ use axum::routing::get;
 use crate::api::{ApiError, blocking};
 use crate::config::{BadArgument, Config};
 use crate::model::Coverage;
-use crate::model::query::Scope;
+use crate::model::query::{Reply, Scope};
 use crate::query::{Query, Source};
 use crate::render::report::page::{Input, Page, Part};
 use crate::render::report::{Sink, Table};
@@ -100,11 +100,15 @@ impl PageRequest<'_> {
     }
 
     fn ask<Q: Query>(&mut self, query: &Q) -> Result<(Q::Answer, Coverage)> {
-        let config = &self.app.config;
-        let reply = Source::new(self.app.db.clone(), config).ask(query)?;
+        let reply = Source::new(self.app.db.clone(), &self.app.config).ask(query)?;
+        Ok(self.show_warnings(reply))
+    }
+
+    /// Puts a reply's warnings on the page, and returns the rest of it.
+    fn show_warnings<T>(&mut self, reply: Reply<T>) -> (T, Coverage) {
         self.warn(reply.warnings);
-        self.warn(render::missing_records_warning(&reply.coverage, config.timezone));
-        Ok((reply.answer, reply.coverage))
+        self.warn(render::missing_records_warning(&reply.coverage, self.app.config.timezone));
+        (reply.answer, reply.coverage)
     }
 
     fn table<R>(

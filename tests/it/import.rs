@@ -1,5 +1,7 @@
 //! `sgpu import sacct`, and reports over what it imports.
 
+mod long_lists;
+
 use std::fs;
 use std::io::Write;
 

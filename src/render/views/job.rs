@@ -123,13 +123,12 @@ pub fn print(
 ) -> io::Result<()> {
     let total: Usage = runs.iter().map(|(detail, _)| detail.run.usage).sum();
     match printer.format {
-        Format::Json => {
-            let runs: Vec<Value> =
-                runs.iter().map(|(detail, findings)| run_json(printer, detail, findings)).collect();
-            printer.json(
-                json!({ "runs": runs, "total": printer.object(&usage::all_columns(), &total) }),
-            )
-        }
+        Format::Json => printer.json_with_list(
+            "runs",
+            runs,
+            |printer, (detail, findings)| run_json(printer, detail, findings),
+            json!({ "total": printer.object(&usage::all_columns(), &total) }),
+        ),
         Format::Csv | Format::Parsable(_) => {
             let mut columns: Vec<Column<HeldDevice>> = vec![
                 column("job_id", "JOBID", |held| Cell::id(&held.run.job.shown_id().to_string())),

@@ -18,7 +18,7 @@ use super::fields::{Columns, Fields};
 
 const HOW_TO_SAVE: &str = "save `sacct -a -X -D --json`";
 /// Slurm's `NO_VAL`. This number and the next stand for "unset" and "unlimited".
-const NO_VALUE: u64 = 0xffff_fffe;
+const NO_VALUE: u32 = 0xffff_fffe;
 
 /// The fields of a job that sgpu reads. The others, such as its steps, are skipped.
 #[derive(Default, Deserialize)]
@@ -71,7 +71,8 @@ const COLUMNS: [JsonColumn; 20] = [
 fn text(value: &Value) -> Option<String> {
     match value {
         Value::String(text) => Some(text.clone()),
-        Value::Number(number) => Some(number.to_string()),
+        // A script that the dump went through may have turned 61 into 61.0.
+        Value::Number(number) => Some(number.to_string().trim_end_matches(".0").to_owned()),
         _ => None,
     }
 }
@@ -80,7 +81,7 @@ fn text(value: &Value) -> Option<String> {
 /// it is, so that the error for its row can show it.
 fn number_text(value: &Value) -> Option<String> {
     let value = if value["set"] == true { &value["number"] } else { value };
-    text(value).filter(|_| value.as_u64().is_none_or(|number| number < NO_VALUE))
+    text(value).filter(|_| value.as_f64().is_none_or(|number| number < NO_VALUE.into()))
 }
 
 impl JsonJob {

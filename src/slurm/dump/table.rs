@@ -107,14 +107,12 @@ pub fn find_header(lines: &mut Lines<impl Read>) -> Result<Header> {
 
 impl Layout {
     fn of(header: &str, lines: &mut Lines<impl Read>) -> Result<Option<Self>> {
-        let has_only_names = header.chars().all(|c| c.is_ascii_alphanumeric() || c == ' ');
-        if has_only_names {
+        let Some(delimiter) = delimiter_in(header) else {
             let Some(next) = lines.read()? else { return Ok(None) };
             let columns = FixedColumns::new(header, &next);
             lines.put_back(next);
             return Ok(columns.map(Self::FixedWidth));
-        }
-        let Some(delimiter) = delimiter_in(header) else { return Ok(None) };
+        };
         let csv = match delimiter.as_bytes() {
             [byte] if *byte != b'|' || header.contains('"') => {
                 Some(Box::new(csv_core::ReaderBuilder::new().delimiter(*byte).build()))

@@ -87,9 +87,11 @@ fn later_json_has_lists_of_states_and_numbers_in_objects() {
 fn json_may_follow_a_prompt_or_another_dump_and_says_why_it_is_refused() {
     let dump = case("sacct/json-22.05/jobs.json");
     let list = serde_json::from_str::<serde_json::Value>(&dump).unwrap()["jobs"].to_string();
-    for (text, runs) in
-        [(format!("[ana@login ~]$ sacct --json\n{dump}"), 1), (dump.repeat(2), 2), (list, 1)]
-    {
+    for (text, runs) in [
+        (format!("[ana@login ~]$ sacct --json\n{dump}"), 1),
+        (dump.repeat(2), 2),
+        (list.replace(":61,", ":61.0,"), 1),
+    ] {
         assert_eq!(read(text).runs.len(), runs);
     }
     for (text, cause) in [

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::model::query::RunFilter;
+use crate::model::query::{RunCursor, RunFilter};
 use crate::model::{
     Boundary, ContainerName, DeviceId, EpochId, HardwareEvent, HardwareEventKind, HoldDetail,
     HostDetail, Job, JobId, KnownBy, Mib, Millis, Peaks, RawJobId, RecordId, Run, RunDetail, RunId,
@@ -95,6 +95,9 @@ fn conditions(filter: &RunFilter, visible: &Visibility, now: UnixMs) -> Where {
             conditions.and("1 = 0", Vec::new());
         }
     }
+    if let Some(RunCursor { start, id }) = filter.older_than {
+        conditions.and("start_ms < ? OR (start_ms = ? AND id < ?)", params![start, start, id]);
+    }
     if filter.with_zero {
         conditions.and("zero_ms > 0", Vec::new());
     }
@@ -143,7 +146,33 @@ fn require_job_ids(conditions: &mut Where, ids: &[JobId]) {
 impl Store {
     /// Returns the matching runs, newest first.
     pub fn runs(&self, filter: &RunFilter, visible: &Visibility) -> Result<Vec<Run>> {
-        self.runs_where(self.conditions(filter, visible)?, filter.limit, self.now()?)
+        let window = self.window_of_page(filter, visible)?;
+        let conditions = self.conditions(&RunFilter { window, ..filter.clone() }, visible)?;
+        self.runs_where(conditions, filter.limit, self.now()?)
+    }
+
+    /// Narrows a filter's window to the time in which the runs of a later page can be. Runs are
+    /// listed by their start and indexed by their end, so each page would else read all of them.
+    fn window_of_page(&self, filter: &RunFilter, visible: &Visibility) -> Result<Option<Span>> {
+        let (Some(window), Some(cursor), Some(limit), []) =
+            (filter.window, filter.older_than, filter.limit, &filter.jobs[..])
+        else {
+            return Ok(filter.window);
+        };
+        let end = window.end.min(cursor.start + Millis(1));
+        let window = Some(Span::new(window.start, end));
+        // If `limit` runs start at some time or later, then no run of the page starts before it.
+        let conditions = self.conditions(&RunFilter { window, ..filter.clone() }, visible)?;
+        let sql = format!(
+            "SELECT MIN(start_ms) FROM \
+             (SELECT start_ms FROM run WHERE {} ORDER BY end_ms DESC LIMIT ?) AS latest",
+            conditions.sql()
+        );
+        let earliest: Option<UnixMs> =
+            self.db.value(&sql, &[conditions.params, params![limit]].concat())?;
+        // A window in the future matches nothing, even if a run is dated there.
+        let earliest = earliest.min(Some(self.now()?)).unwrap_or_default();
+        Ok(window.map(|window| Span::new(window.start.max(earliest), end)))
     }
 
     pub(in crate::store) fn conditions(

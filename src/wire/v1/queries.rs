@@ -8,11 +8,12 @@ use crate::model::breakdown::BreakdownQuery;
 use crate::model::import::{Import, Imported, ImportedGpus};
 use crate::model::query::{
     ActionsQuery, ContainersQuery, GpusQuery, GroupBy, JobQuery, JobRun, Live, LiveQuery, LiveRun,
-    ReplayQuery, Reply, ReportQuery, RunFilter, Scope, TimelineQuery, TimelineSubject, TotalsQuery,
+    ReplayQuery, Reply, ReportQuery, RunCursor, RunFilter, Scope, TimelineQuery, TimelineSubject,
+    TotalsQuery,
 };
 use crate::model::{
     Coverage, Finding, Job, JobId, JobState, Mib, Millis, Minor, NodeReport, RecentUsage, Run,
-    RunDetail, Share, Span, TimelineMetrics, UnixMs,
+    RunDetail, RunId, Share, Span, TimelineMetrics, UnixMs,
 };
 
 #[derive(Serialize, Deserialize)]
@@ -38,8 +39,17 @@ struct RunFilterV1 {
     open_only: bool,
     with_zero: bool,
     limit: Option<u32>,
+    older_than: Option<RunCursor>,
 }
 encode!(RunFilter as RunFilterV1);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "RunCursor")]
+struct RunCursorV1 {
+    start: UnixMs,
+    id: RunId,
+}
+encode!(RunCursor as RunCursorV1);
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "TotalsQuery")]
@@ -67,6 +77,10 @@ struct JobQueryV1 {
     clusters: Vec<String>,
     #[serde(default, rename = "in_full", with = "all_metrics_flag")]
     metrics: TimelineMetrics,
+    #[serde(default)]
+    limit: Option<u32>,
+    #[serde(default)]
+    older_than: Option<RunCursor>,
 }
 encode!(JobQuery as JobQueryV1);
 

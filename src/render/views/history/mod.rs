@@ -1,20 +1,22 @@
 //! `sgpu history`: one line for each run, or for each array.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod selection;
+
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 
 use serde_json::json;
 
+pub use selection::{LineSelection, SelectedLines, SortKey};
+
 use super::usage::{self, HasUsage};
-use crate::model::{JobId, JobState, Millis, RawJobId, Run, Usage, images};
+use crate::model::{JobState, Millis, Run, Usage, images};
 use crate::render::{Cell, Column, Format, Layout, Printer, column, counted, keys_where};
 use crate::slurm::hostlist;
 
 const DEFAULT_LAYOUT: &str = "job_id name user account?6 partition?7 state \
     nodes?5 start?1 elapsed_seconds gpus gpu_seconds?3 utilization_percent \
     memory_peak_mib?2 energy_joules?4";
-/// An array's id lists its tasks only if the list has at most this many characters.
-const MAX_TASK_LIST: usize = 12;
 
 /// One run, or all the runs of an array.
 #[derive(Clone, Debug)]
@@ -84,43 +86,6 @@ fn merge_names(names: &mut Vec<String>, more: Vec<String>) {
     names.extend(more);
     names.sort_unstable();
     names.dedup();
-}
-
-struct FoldedArray {
-    line_index: usize,
-    id: RawJobId,
-    tasks: BTreeSet<u32>,
-}
-
-/// Merges the runs of each array into one line, at the position of its first run.
-pub fn fold_arrays(lines: Vec<HistoryLine>) -> Vec<HistoryLine> {
-    let mut folded: Vec<HistoryLine> = Vec::new();
-    let mut arrays = BTreeMap::new();
-    for line in lines {
-        let Some(JobId::Task(id, task)) = line.run.job.id else {
-            folded.push(line);
-            continue;
-        };
-        let key = (line.run.cluster.clone(), id, line.run.job.uid);
-        let new_array = FoldedArray { line_index: folded.len(), id, tasks: BTreeSet::new() };
-        let array = arrays.entry(key).or_insert(new_array);
-        array.tasks.insert(task);
-        match folded.get_mut(array.line_index) {
-            Some(first) => first.merge(line),
-            None => folded.push(line),
-        }
-    }
-    for FoldedArray { line_index, id, tasks } in arrays.into_values() {
-        if tasks.len() == 1 {
-            continue;
-        }
-        let list = hostlist::ranges(&tasks.iter().map(u32::to_string).collect::<Vec<String>>());
-        let line = &mut folded[line_index];
-        line.id =
-            if list.len() <= MAX_TASK_LIST { format!("{id}_[{list}]") } else { format!("{id}_*") };
-        line.run.job.raw_id = id;
-    }
-    folded
 }
 
 impl HasUsage for HistoryLine {
@@ -208,10 +173,12 @@ pub fn print(
     let all = chosen.as_ref().map_or_else(columns, Layout::columns);
     let total: Usage = lines.iter().map(|line| line.run.usage).sum();
     match printer.format {
-        Format::Json => printer.json(json!({
-            "jobs": printer.objects(&all, lines),
-            "total": printer.object(&usage::all_columns(), &total),
-        })),
+        Format::Json => printer.json_with_list(
+            "jobs",
+            lines,
+            |printer, line| printer.object(&all, line).into(),
+            json!({ "total": printer.object(&usage::all_columns(), &total) }),
+        ),
         Format::Csv | Format::Parsable(_) => printer.separated(&all, lines),
         Format::Table => {
             printer.table(&chosen.unwrap_or_else(|| default_layout(lines)), lines)?;
