@@ -6,6 +6,7 @@ mod bill;
 mod budget;
 mod compose;
 mod containers;
+mod demand;
 mod doctor;
 mod flags;
 mod free;
@@ -90,6 +91,8 @@ enum Command {
     Bill(bill::Args),
     /// Show how much of each account's budget is used, and when it will run out
     Budget(budget::Args),
+    /// Show whether to buy GPUs or split them: how full each type was, the waits, and what fits MIG
+    Demand(demand::Args),
     /// Show jobs that hold idle GPUs, or what the idle policy did or would have done
     Idle(idle::Args),
     /// Show the GPUs and nodes that need attention, or check this node before it gets jobs
@@ -200,6 +203,7 @@ fn run(cli: Cli, first_word: Option<&str>) -> Result<()> {
         Some(Command::Import(command)) => import::run(&command, &config),
         Some(Command::Report(args)) => report::run(&args, &config),
         Some(Command::Bill(args)) => bill::run(&args, &config),
+        Some(Command::Demand(args)) => demand::run(&args, &config),
         Some(Command::Stream(args)) => stream::run(&args, &config),
         Some(Command::Web(args)) => web::run(&args, config),
         Some(Command::Daemon) => serve::daemon(config),

@@ -95,16 +95,17 @@ pub async fn serve(config: Config) -> Result<()> {
         tracing::debug!("cannot raise the limit on open files: {error}");
     }
 
+    let (listing_sender, listings) = scheduler::listing_channel();
     let state = Arc::new(AppState {
         writer: Writer::start(location.clone(), &config).await?,
-        slurm_poller: ClusterPoller::start(&config).await,
+        slurm_poller: ClusterPoller::start(&config, listing_sender).await,
     });
     let listener = endpoint
         .bind()
         .await
         .with_context(|| format!("cannot listen at {}: set another `listen`", endpoint.listen))?;
     let time = state.writer.time.clone();
-    scheduler::start(&config, location.clone(), None, move || time.borrow().clone())
+    scheduler::start(&config, location.clone(), None, listings, move || time.borrow().clone())
         .map_err(systemd::needs_admin)?;
     tracing::info!("collecting into {location}, and answering at {}", listener.local_addr()?);
 

@@ -3,17 +3,21 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
+use std::sync::mpsc::SyncSender;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tokio::sync::watch;
 
 use crate::config::Config;
-use crate::model::SlurmSettings;
 use crate::model::replication::NodeSlurmState;
+use crate::model::waiting::QueueListing;
+use crate::model::{SlurmSettings, Uid};
 use crate::query::service::OwnCluster;
 use crate::slurm::conf::SlurmConf;
-use crate::slurm::{QueueFilter, SlurmClient, off_nodes};
+use crate::slurm::{QueueFilter, SlurmClient, off_nodes, waiting_jobs};
+use crate::sys::clock;
+use crate::sys::whoami::current_uid;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 const FIRST_POLL_TIMEOUT: Duration = Duration::from_secs(2);
@@ -39,13 +43,14 @@ pub struct ClusterPoller {
 }
 
 impl ClusterPoller {
-    pub async fn start(config: &Config) -> Self {
+    pub async fn start(config: &Config, listings: SyncSender<QueueListing>) -> Self {
         let (publish, mut polled) = watch::channel(PolledCluster::default());
         let config = config.clone();
         std::thread::spawn(move || {
             let conf = wait_for_cluster_name(&config, &publish);
             let interval = config.slurm.interval.to_duration();
-            poll_forever(&SlurmClient::new(&config.slurm, TIMEOUT), &conf, interval, &publish);
+            let client = SlurmClient::new(&config.slurm, TIMEOUT);
+            poll_forever(&client, &conf, interval, &publish, &listings);
         });
         // If Slurm is slow, the collector starts without its first answer.
         let _ = tokio::time::timeout(FIRST_POLL_TIMEOUT, polled.changed()).await;
@@ -106,6 +111,7 @@ fn poll_forever(
     conf: &SlurmConf,
     interval: Duration,
     publish: &watch::Sender<PolledCluster>,
+    listings: &SyncSender<QueueListing>,
 ) {
     let mut site = None;
     let mut next_settings_read = Instant::now();
@@ -124,7 +130,7 @@ fn poll_forever(
                 Err(error) => tracing::debug!("cannot read Slurm's settings: {error:#}"),
             }
         }
-        match poll_cluster(client, conf, site) {
+        match poll_cluster(client, conf, site, listings) {
             Ok(polled) => {
                 failures = 0;
                 last_answer = started;
@@ -153,6 +159,7 @@ fn poll_cluster(
     client: &SlurmClient,
     conf: &SlurmConf,
     site: Option<SlurmSettings>,
+    listings: &SyncSender<QueueListing>,
 ) -> Result<PolledCluster> {
     let listed = client.nodes(None)?;
     let off_nodes = Arc::new(off_nodes(&listed, conf));
@@ -174,6 +181,11 @@ fn poll_cluster(
         nodes.insert(node.name, state);
     }
     let mut jobs = client.queue(&QueueFilter { states: Some("all"), ..QueueFilter::default() })?;
+    // Where jobs are private, Slurm may show another user only their own.
+    if current_uid() == Uid::ROOT || site.is_some_and(|site| site.private == Some(false)) {
+        // A listing that the scheduler has no room for leaves a gap, which is reported as such.
+        let _ = listings.try_send(QueueListing { at: clock::boot(), waiting: waiting_jobs(&jobs) });
+    }
     jobs.sort_by_key(|queued| queued.job.raw_id);
     for queued in jobs.iter().filter(|queued| queued.may_hold_gpus()) {
         let Some(state) = queued.job.state else { continue };

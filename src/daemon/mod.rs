@@ -21,7 +21,7 @@ mod recorder;
 mod workers;
 
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -32,6 +32,7 @@ use crate::api::client::CollectorClient;
 use crate::api::server;
 use crate::config::Config;
 use crate::gpu::GpuReader;
+use crate::model::waiting::QueueListing;
 use crate::query::service::{self, DaemonState, Host};
 use crate::scheduler;
 use crate::slurm::conf::SlurmConf;
@@ -67,7 +68,8 @@ pub async fn serve(config: Config) -> Result<()> {
         pusher: push_requests,
         container_scanner: container_scanner::start(config.containers.clone(), events.clone()),
     });
-    let (engine, state) = build_engine(&config, node, &control)?;
+    let (listing_sender, listings) = scheduler::listing_channel();
+    let (engine, state) = build_engine(&config, node, &control, listing_sender)?;
     pending_hooks::listen_for_hooks(&config.state_dir, events.clone());
     let settings_refresh = match collector {
         Some(_) => SettingsRefresh::WhenConfChanges,
@@ -77,7 +79,9 @@ pub async fn serve(config: Config) -> Result<()> {
     let listener = state_dir.listen(&config.socket)?;
     exports::start(&config.metrics, &state);
     if collector.is_none() {
-        start_scheduler(&config, &state)?;
+        start_scheduler(&config, &state, listings)?;
+    } else {
+        drop(listings);
     }
     tracing::info!("recording into {location}, and answering at {}", config.socket.display());
 
@@ -150,6 +154,7 @@ fn build_engine(
     config: &Config,
     node: OpenedNode,
     control: &Control,
+    listings: SyncSender<QueueListing>,
 ) -> Result<(Engine, watch::Receiver<DaemonState>)> {
     let initial_state = DaemonState { private: config.private_data, ..DaemonState::default() };
     let (state_publisher, state) = watch::channel(initial_state);
@@ -164,7 +169,7 @@ fn build_engine(
         slurm_clock: controller_clock::start_reader(&config.slurm, forward_reading),
         conf: node.conf,
         slurm_version: SlurmClient::new(&config.slurm, SLURM_VERSION_TIMEOUT).version(),
-        slurm_polls: slurm_poller::start(&config.slurm, control.engine.clone()),
+        slurm_polls: slurm_poller::start(&config.slurm, control.engine.clone(), listings),
         pusher: control.pusher.clone(),
         container_scanner: control.container_scanner.clone(),
         state_publisher,
@@ -173,10 +178,14 @@ fn build_engine(
 }
 
 /// A daemon that has no collector runs the scheduled reports and the idle policy itself.
-fn start_scheduler(config: &Config, state: &watch::Receiver<DaemonState>) -> Result<()> {
+fn start_scheduler(
+    config: &Config,
+    state: &watch::Receiver<DaemonState>,
+    listings: Receiver<QueueListing>,
+) -> Result<()> {
     let time_source = state.clone();
     let time = move || time_source.borrow().time.clone();
-    scheduler::start(config, DbLocation::of_node(config), Some(state.clone()), time)
+    scheduler::start(config, DbLocation::of_node(config), Some(state.clone()), listings, time)
         .map_err(needs_admin)?;
     Ok(())
 }

@@ -11,6 +11,7 @@ pub mod bill;
 pub mod breakdown;
 pub mod budget;
 mod container;
+pub mod demand;
 mod device;
 pub mod email;
 pub mod fault;
@@ -38,6 +39,7 @@ mod units;
 mod usage;
 mod vendor;
 mod visibility;
+pub mod waiting;
 mod zone;
 
 pub use agreement::{Agreement, ReadingSource};

@@ -12,6 +12,7 @@ mod bill;
 mod breakdown;
 mod budget;
 pub mod cluster;
+mod demand;
 mod health;
 pub mod idle;
 mod live;

@@ -7,20 +7,25 @@ mod budgets;
 mod idle;
 pub mod notify;
 mod outbox;
+mod queue_waits;
 mod reports;
 mod statements;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use tokio::sync::watch;
 
+pub use queue_waits::listing_channel;
+
 use crate::accounting::timekeeper::ServiceTime;
 use crate::config::Config;
 use crate::mail::Mailer;
 use crate::model::query::Reply;
+use crate::model::waiting::QueueListing;
 use crate::model::{BootMs, Clocks, Millis, UnixMs, Visibility};
 use crate::query::access::VisibleRecords;
 use crate::query::idle::unmatched_exemptions;
@@ -53,6 +58,7 @@ struct Scheduler {
     unmatched_exemptions: Vec<String>,
     /// True if notifications are off, until what they left in the store has been removed.
     must_forget_notifications: bool,
+    waits: queue_waits::WaitRecorder,
 }
 
 /// The scheduled tasks, with everything that they use during one tick of the scheduler.
@@ -96,6 +102,7 @@ pub fn start(
     config: &Config,
     location: DbLocation,
     daemon_state: Option<watch::Receiver<DaemonState>>,
+    listings: Receiver<QueueListing>,
     time: impl Fn() -> ServiceTime + Send + Sync + 'static,
 ) -> Result<()> {
     for settings in config.idle.all() {
@@ -128,6 +135,7 @@ pub fn start(
         budgets: budgets::BudgetChecks::default(),
         next_idle_round: clock::boot(),
         must_forget_notifications: !config.notify.is_on(),
+        waits: queue_waits::WaitRecorder::new(listings, config.slurm.interval),
     };
     let thread = Thread {
         name: "scheduler",
@@ -206,6 +214,7 @@ impl Scheduler {
             self.must_forget_notifications =
                 errors.log_failure("turn notifications off", forgotten).is_none();
         }
+        errors.log_failure("record why jobs wait", self.waits.record(tasks));
         errors.log_failure("make the scheduled report", tasks.make_reports());
         errors.log_failure("save the scheduled report", tasks.save_unsaved_reports());
         errors.log_failure("mail the monthly statements", tasks.mail_statements());

@@ -3,13 +3,14 @@
 //! Each job is queried by its id, which the controller answers from a hash table.
 //! `squeue --nodelist` would make it list every node and every job under its locks.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
 use super::allocation::Allocation;
-use super::{QueueFilter, QueueJob, SlurmClient};
+use super::{QueueFilter, QueueJob, SlurmClient, waiting_jobs};
+use crate::model::waiting::{WaitKey, WaitingJobs};
 use crate::model::{
     Grant, Job, JobId, JobState, Millis, Portion, RawJobId, SlurmJobReport, UnixMs,
 };
@@ -55,6 +56,8 @@ pub struct JobReports {
     pub postponed: BTreeSet<RawJobId>,
     /// How long one call of squeue took, on average.
     pub call_time: Duration,
+    /// The jobs that wait anywhere in the cluster. It is None unless all jobs were listed.
+    pub waiting: Option<BTreeMap<WaitKey, WaitingJobs>>,
 }
 
 /// What squeue said in one round.
@@ -62,6 +65,7 @@ struct SqueueRound {
     jobs: Vec<QueueJob>,
     postponed: BTreeSet<RawJobId>,
     calls: usize,
+    waiting: Option<BTreeMap<WaitKey, WaitingJobs>>,
 }
 
 impl SlurmClient {
@@ -71,7 +75,7 @@ impl SlurmClient {
         cache: &mut AllocationCache,
     ) -> Result<JobReports> {
         let started = Instant::now();
-        let SqueueRound { jobs, mut postponed, calls } = if query.lists_all_jobs {
+        let SqueueRound { jobs, mut postponed, calls, waiting } = if query.lists_all_jobs {
             self.jobs_from_listing(query)?
         } else {
             self.jobs_by_id(query.jobs)?
@@ -117,21 +121,26 @@ impl SlurmClient {
             };
             seen.push(job_report(job, query.node, allocation));
         }
-        Ok(JobReports { seen, postponed, call_time })
+        Ok(JobReports { seen, postponed, call_time, waiting })
     }
 
     fn jobs_from_listing(&self, query: &NodeJobsQuery) -> Result<SqueueRound> {
         let named: BTreeSet<&RawJobId> = query.jobs.iter().collect();
         let mut jobs = self.queue(&QueueFilter { jobs: Vec::new(), states: Some("all") })?;
+        let waiting = Some(waiting_jobs(&jobs));
         jobs.retain(|job| is_on(job, query.node) || named.contains(&job.job.raw_id));
-        Ok(SqueueRound { jobs, postponed: BTreeSet::new(), calls: 1 })
+        Ok(SqueueRound { jobs, postponed: BTreeSet::new(), calls: 1, waiting })
     }
 
     fn jobs_by_id(&self, ids: &[RawJobId]) -> Result<SqueueRound> {
         let started = Instant::now();
         let is_behind = ids.len() > MAX_CALLS_IN_A_ROUND;
-        let mut round =
-            SqueueRound { jobs: Vec::new(), postponed: ids.iter().copied().collect(), calls: 0 };
+        let mut round = SqueueRound {
+            jobs: Vec::new(),
+            postponed: ids.iter().copied().collect(),
+            calls: 0,
+            waiting: None,
+        };
         let mut arrays_queried = BTreeSet::new();
         for id in ids {
             if round.calls >= MAX_CALLS_IN_A_ROUND || started.elapsed() > MAX_ROUND_TIME {

@@ -40,8 +40,10 @@ pub use queue::{QueueFilter, QueueJob};
 pub use site::HookSettings;
 pub use sluid::Sluid;
 pub use text::{memory_from_flag, state_from_flag, time_from_flag};
+pub use waiting::waiting_jobs;
 
 #[cfg(test)]
 mod capture_tests;
 #[cfg(test)]
 mod fuzz_tests;
+mod waiting;

@@ -10,6 +10,7 @@ mod commands;
 mod compose;
 mod containers;
 mod daemon;
+mod demand;
 mod drivers;
 mod faults;
 #[cfg(feature = "rig")]

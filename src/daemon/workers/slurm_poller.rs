@@ -1,7 +1,7 @@
 //! The threads that wait for Slurm, so that the recording loop never does.
 
 use std::collections::BTreeSet;
-use std::sync::mpsc::{self, Sender};
+use std::sync::mpsc::{self, Sender, SyncSender};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -9,6 +9,7 @@ use anyhow::Result;
 use crate::config;
 use crate::daemon::engine::Event;
 use crate::host::process::ProcessTable;
+use crate::model::waiting::QueueListing;
 use crate::model::{BootMs, Clocks, Job, Millis, RawJobId, SlurmJobReport};
 use crate::slurm::conf::SlurmConf;
 use crate::slurm::{AllocationCache, NodeJobsQuery, SlurmClient, SlurmNode};
@@ -60,7 +61,11 @@ pub struct PollResult {
     pub archived: Option<Vec<SlurmJobReport>>,
 }
 
-pub fn start(settings: &config::Slurm, events: Sender<Event>) -> Sender<PollRequest> {
+pub fn start(
+    settings: &config::Slurm,
+    events: Sender<Event>,
+    listings: SyncSender<QueueListing>,
+) -> Sender<PollRequest> {
     let mut slurm_poller = SlurmPoller {
         controller: SlurmClient::new(settings, TIMEOUT),
         archive: SlurmClient::new(settings, ARCHIVE_TIMEOUT),
@@ -68,6 +73,7 @@ pub fn start(settings: &config::Slurm, events: Sender<Event>) -> Sender<PollRequ
         node_polled_at: None,
         processes: ProcessTable::new(),
         checked_jobs: BTreeSet::new(),
+        listings,
     };
     let (requests, incoming) = mpsc::channel::<PollRequest>();
     std::thread::spawn(move || {
@@ -89,6 +95,7 @@ struct SlurmPoller {
     processes: ProcessTable,
     /// The jobs with a step here that a search has already asked about.
     checked_jobs: BTreeSet<RawJobId>,
+    listings: SyncSender<QueueListing>,
 }
 
 impl SlurmPoller {
@@ -115,6 +122,10 @@ impl SlurmPoller {
                 self.checked_jobs.extend(found.iter().filter(|id| !round.postponed.contains(id)));
                 postponed = round.postponed;
                 call_time = round.call_time.into();
+                if let Some(waiting) = round.waiting {
+                    // This fails if a collector records the waits, or if the scheduler is behind.
+                    let _ = self.listings.try_send(QueueListing { at: answered, waiting });
+                }
                 Ok(round.seen)
             }
             Err(error) => Err(error),

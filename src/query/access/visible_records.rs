@@ -4,6 +4,7 @@
 //! Every method here must leave out other users' jobs, or say why it need not.
 
 mod accounts;
+mod demand;
 mod health;
 
 use std::collections::BTreeMap;

@@ -32,6 +32,7 @@ use crate::model::accounts::SubAccountsQuery;
 use crate::model::bill::BillQuery;
 use crate::model::breakdown::BreakdownQuery;
 use crate::model::budget::BudgetQuery;
+use crate::model::demand::DemandQuery;
 use crate::model::health::HealthQuery;
 use crate::model::names::NamesQuery;
 use crate::model::query::{
@@ -118,6 +119,7 @@ pub fn routes(location: DbLocation, config: &Config, host: Host) -> Router {
         .merge(route::<ActionsQuery>())
         .merge(route::<ReplayQuery>())
         .merge(route::<HealthQuery>())
+        .merge(route::<DemandQuery>())
         .merge(route::<BillQuery>())
         .route(CHECK, post(health::check))
         .route(ACKNOWLEDGE, post(health::acknowledge))

@@ -3,6 +3,7 @@
 pub mod budget;
 pub mod compose;
 pub mod containers;
+pub mod demand;
 pub mod doctor;
 pub mod free;
 pub mod gpus;

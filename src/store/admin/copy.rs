@@ -67,6 +67,8 @@ impl Store {
                 "the destination has records already, and was left untouched: use an empty database"
             );
             self.db.script("DELETE FROM setting")?;
+            // A collector that no node has reached may still have watched the same queue.
+            self.db.script("DELETE FROM queue_watch; DELETE FROM queue_day; DELETE FROM day")?;
             source.read(NO_TIMEOUT, None, || tables.iter().try_for_each(copy))?;
             if self.db.is_sqlite() {
                 return Ok(());

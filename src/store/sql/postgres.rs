@@ -33,6 +33,7 @@ const MIGRATIONS: [&str; FORMAT as usize] = [
         include_str!("../../../migrations/postgres/0002_health.sql"),
         include_str!("../../../migrations/postgres/0002_links.sql"),
         include_str!("../../../migrations/postgres/0002_notify.sql"),
+        include_str!("../../../migrations/postgres/0002_queue.sql"),
         include_str!("../../../migrations/postgres/0002_stalled.sql"),
     ),
 ];

@@ -34,6 +34,7 @@ const MIGRATIONS: [&str; 2] = [
         include_str!("../../../migrations/sqlite/0002_health.sql"),
         include_str!("../../../migrations/sqlite/0002_links.sql"),
         include_str!("../../../migrations/sqlite/0002_notify.sql"),
+        include_str!("../../../migrations/sqlite/0002_queue.sql"),
         include_str!("../../../migrations/sqlite/0002_stalled.sql"),
     ),
 ];

@@ -3,6 +3,7 @@
 mod accounts;
 mod bill;
 mod breakdown;
+mod demand;
 mod health;
 mod random_past;
 mod rejected;

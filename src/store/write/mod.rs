@@ -11,6 +11,7 @@ pub mod ledger;
 pub mod node;
 mod notifications;
 pub mod outbox;
+mod queue_waits;
 pub mod records;
 pub mod redate;
 pub mod rename;

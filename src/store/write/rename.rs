@@ -23,6 +23,7 @@ impl Store {
         // The ledger's owners belong to a cluster.
         if old.cluster != new.cluster {
             self.recompute_ledger(new, recorded)?;
+            self.rename_queue(&old.cluster, &new.cluster)?;
         }
         Ok(())
     }

@@ -67,7 +67,7 @@ impl Store {
         self.db.update("stream", "samples_from_ms", &params![before, epoch.id])
     }
 
-    /// Drops the quarter-hours of the days that ended before a moment.
+    /// Drops the quarter-hours and the waits by reason of the days that ended before a moment.
     pub fn expire_quarters(&self, before: UnixMs) -> Result<()> {
         let sql = "SELECT MAX(end_ms) FROM day WHERE end_ms <= ?";
         let Some(end) = self.db.value::<UnixMs>(sql, &params![before])? else { return Ok(()) };
@@ -81,6 +81,7 @@ impl Store {
         }
         self.db.execute("DELETE FROM usage WHERE start_ms < ?", &params![end])?;
         self.db.execute("DELETE FROM capacity WHERE start_ms < ?", &params![end])?;
+        self.expire_queue_waits(end)?;
         self.expire_changes(Change::Quarter, end)?;
         self.set_quarters_from(end)
     }

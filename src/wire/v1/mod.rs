@@ -12,6 +12,7 @@
 mod accounts;
 mod bill;
 mod breakdown;
+mod demand;
 mod devices;
 mod hardware;
 mod health;

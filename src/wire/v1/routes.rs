@@ -16,6 +16,7 @@ pub const ACTIONS: &str = "/v1/acts";
 pub const REPLAY: &str = "/v1/replay";
 pub const BILL: &str = "/v1/bill";
 pub const HEALTH: &str = "/v1/health";
+pub const DEMAND: &str = "/v1/demand";
 
 /// Takes a node's batch of changes.
 pub const PUSH: &str = "/v1/push";

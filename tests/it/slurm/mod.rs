@@ -8,6 +8,7 @@ mod cluster;
 mod containers;
 mod dashboards;
 mod decisions;
+mod demand;
 mod doctor;
 mod faults;
 mod federation;
