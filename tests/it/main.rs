@@ -16,6 +16,7 @@ mod faults;
 #[cfg(feature = "rig")]
 mod flood;
 mod gpus;
+mod groups;
 mod health;
 mod hook;
 mod import;

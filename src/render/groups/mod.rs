@@ -17,7 +17,7 @@ use super::{Cell, Column, Format, Layout, Printer, SortDirection, escape_control
 use crate::accounting::billing::{CostedUsage, Pricing};
 use crate::accounting::grouping::{self, CostedGroup};
 use crate::config::Config;
-use crate::model::breakdown::{Breakdown, BreakdownQuery, Grouping, GroupingKey, Labels, Period};
+use crate::model::breakdown::{Breakdown, BreakdownQuery, Grouping, GroupingKey, Labels};
 use crate::model::report::GroupKey;
 use crate::model::{Capacity, Coverage, Metric, Span, Usage, Zone};
 use crate::slurm::hostlist;
@@ -116,8 +116,9 @@ impl GroupedReport {
             keys: vec![(self.grouping.keys()[0], Some(format!("({} more)", others.len())))],
             sums: others.iter().map(|line| line.sums).sum::<CostedUsage>(),
             before: others.iter().map(|line| line.before).sum(),
+            capacity: sum_of_capacities(others.iter().map(|line| line.capacity)),
             co2_kg_per_kwh: self.total.co2_kg_per_kwh,
-            ..Line::default()
+            period: None,
         };
         self.rest = Some((others.len(), sum));
     }
@@ -248,14 +249,19 @@ fn label_text(label: &GroupKey) -> Option<String> {
     }
 }
 
-/// Sums the capacity of the periods in a span. Returns None unless it is known for all of them.
+/// Sums the capacity of the periods in a span.
 fn capacity(breakdown: &Breakdown, span: Span) -> Option<Capacity> {
     let first = breakdown.periods.partition_point(|period| period.span.start < span.start);
     let later = breakdown.periods[first..].iter();
-    let mut periods = later.take_while(|period| period.span.start < span.end);
-    let mut sum = periods.next()?.capacity?;
-    for Period { capacity, .. } in periods {
-        sum += (*capacity)?;
+    let periods = later.take_while(|period| period.span.start < span.end);
+    sum_of_capacities(periods.map(|period| period.capacity))
+}
+
+/// Returns None unless there are some, and all of them are known.
+fn sum_of_capacities(mut capacities: impl Iterator<Item = Option<Capacity>>) -> Option<Capacity> {
+    let mut sum = capacities.next()??;
+    for capacity in capacities {
+        sum += capacity?;
     }
     Some(sum)
 }

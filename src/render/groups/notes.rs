@@ -64,6 +64,7 @@ fn about_periods(
     if let Some(unit) = grouping.calendar_unit() {
         let mut partial: Vec<String> = [window.start, window.end]
             .into_iter()
+            .filter(|at| breakdown.first_record.is_some_and(|first| first <= *at))
             .filter(|at| unit.containing(*at, zone).start != *at)
             .map(|at| unit.name(at, zone))
             .collect();

@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::config::ByPartition;
+use crate::model::breakdown::{BreakdownQuery, Dimension};
 
 on_both!(
     a_job_on_two_nodes_is_stalled_only_while_both_wait,
@@ -101,6 +102,10 @@ fn a_job_on_two_nodes_is_stalled_only_while_both_wait(kind: Kind) {
     for (window, expected) in [(Span::ALWAYS, 30), (later(0, 30), 10), (later(22, 41), 19)] {
         for by in [GroupBy::User, GroupBy::Node] {
             assert_eq!(stalled_minutes(&totals_of(&central, window, by).usage), Some(expected));
+            let by = [by.into(), Dimension::Type, Dimension::Qos];
+            let query = BreakdownQuery::new(window, Scope::default(), &by);
+            let total = central.breakdown(&query, &Visibility::All).unwrap().total();
+            assert_eq!(stalled_minutes(&total), Some(expected));
         }
     }
     assert_sound(&central);
