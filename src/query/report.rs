@@ -60,17 +60,14 @@ impl Query for ReportQuery {
         let first_record = totals.first_record;
 
         let with_accounts = same_pass.contains(&GroupBy::Account).then_some(GroupBy::Account);
-        let (before, accounts_before) = match self.earlier_totals(
-            records,
-            self.before,
-            first_record,
-            with_accounts.as_slice(),
-        )? {
-            Some(mut found) => {
-                (Some(found.totals), found.other_groupings.pop().map(|(_, groups)| groups))
-            }
-            None => (None, None),
-        };
+        let earlier = TotalsQuery { window: self.before, ..query.clone() };
+        let (before, accounts_before) =
+            match earlier_totals(records, &earlier, first_record, with_accounts.as_slice())? {
+                Some(GroupedTotals { totals, mut other_groupings }) => {
+                    (Some(totals), other_groupings.pop().map(|(_, groups)| groups))
+                }
+                None => (None, None),
+            };
 
         // Only the ledger has nodes and owners together.
         let needs_ledger =
@@ -130,22 +127,6 @@ impl ReportQuery {
         Self { by_price: pricing.varies().then_some(by_price), ..self }
     }
 
-    /// Gives None for a period before the first record, or whose detail has expired.
-    fn earlier_totals(
-        &self,
-        records: &VisibleRecords,
-        window: Span,
-        first_record: Option<UnixMs>,
-        groupings: &[GroupBy],
-    ) -> Result<Option<GroupedTotals>> {
-        if first_record.is_none_or(|first| first >= window.end) {
-            return Ok(None);
-        }
-        unless_expired(
-            records.grouped_totals(&TotalsQuery { window, ..self.totals.clone() }, groupings),
-        )
-    }
-
     /// Reads sums by day and open faults, and no runs.
     fn overview(
         &self,
@@ -157,8 +138,9 @@ impl ReportQuery {
         let scope = &self.totals.scope;
         let mut overview = Overview::default();
         for window in self.earlier.iter().take(Self::EARLIER_PERIODS).filter(|_| has_before) {
-            let Some(found) = self.earlier_totals(records, *window, totals.first_record, &[])?
-            else {
+            // Only the total is wanted, and each of the day caches has the models.
+            let query = TotalsQuery { window: *window, by: GroupBy::Model, scope: scope.clone() };
+            let Some(found) = earlier_totals(records, &query, totals.first_record, &[])? else {
                 break;
             };
             overview.earlier.push(UsageTotals {
@@ -212,6 +194,19 @@ impl ReportQuery {
         }
         Ok(billable)
     }
+}
+
+/// Gives None for a period before the first record, or whose detail has expired.
+fn earlier_totals(
+    records: &VisibleRecords,
+    query: &TotalsQuery,
+    first_record: Option<UnixMs>,
+    groupings: &[GroupBy],
+) -> Result<Option<GroupedTotals>> {
+    if first_record.is_none_or(|first| first >= query.window.end) {
+        return Ok(None);
+    }
+    unless_expired(records.grouped_totals(query, groupings))
 }
 
 /// The time of a query grouped in other ways, or nothing if the records for that have expired.

@@ -255,7 +255,10 @@ impl Cell {
             }
             Self::Count(count) => count.to_string(),
             Self::Fraction(value) => ((value * 100.0).round() / 100.0).to_string(),
-            Self::Money(value) => format!("{value:.2}"),
+            Self::Money(value) => {
+                let text = format!("{value:.2}");
+                text.parse().map_or(text, decimal_with_commas)
+            }
             Self::Exact(value) => decimal_with_commas(*value),
             Self::GpuHours(hours) if !hours.is_zero() && hours.round_dp(2).is_zero() => {
                 "<0.01".to_owned()

@@ -148,6 +148,8 @@ fn costs_follow_the_rates_and_every_table_adds_up_to_the_total() {
     let report = site.sgpu(&["report", "--week", "2026-W10", "--json"]).json();
     let total = 48.0 * 2.0 + 48.0 * 3.0 + 20.0 + 20.0 * 0.5;
     near(&report["total"]["cost"], total, 1e-6);
+    let bill = site.sgpu(&["bill", "-S", "2026-03-02", "-E", "2026-03-09", "--json"]).json();
+    near(&bill["total"]["cost"], total, 1e-6);
     assert_eq!(report["total"]["unpriced_gpu_seconds"], 20 * 3600);
     assert_eq!(report["before"]["total"]["cost"], 20);
     assert_eq!(each(&report["groups"], "cost"), json!([240, 30, null]));
@@ -170,7 +172,7 @@ fn a_leader_is_sent_only_their_account_and_a_user_only_something_to_act_on() {
             "domain = 'lab.test'\n{DAILY}\naccounts.vision = 'pi@lab.test'\nmail_users = {mail_users}"
         ));
         miss_a_report(&node);
-        // The day may end meanwhile, so both the days that can be reported have the same jobs.
+        // The day may end meanwhile, so each day that can be reported has the same jobs.
         let today = now() as i64 / DAY * DAY;
         let of_day = |start| {
             [
@@ -179,7 +181,9 @@ fn a_leader_is_sent_only_their_account_and_a_user_only_something_to_act_on() {
                 Job { start, user: "stranger", account: "other", ..JOB },
             ]
         };
-        let jobs: Vec<Job> = [today - 2 * DAY, today - DAY].into_iter().flat_map(of_day).collect();
+        let days = [today - 2 * DAY, today - DAY, today];
+        let has_ended = |job: &Job| job.start + 3600 * job.hours <= now() as i64;
+        let jobs: Vec<Job> = days.into_iter().flat_map(of_day).filter(has_ended).collect();
         fs::write(node.path("dump"), dump(&jobs)).unwrap();
         let mut import = node.command(&["import", "sacct", "--db"]);
         succeed(import.arg(node.path("state/sgpu.db")).arg(node.path("dump")));

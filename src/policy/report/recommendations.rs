@@ -80,6 +80,10 @@ pub fn recommendations<'a>(
         candidates.extend(of_nodes(data, by));
     }
     let mut chosen = largest(candidates);
+    if scope.users.len() == 1 {
+        // This line has what is left of the user's idle time, so it follows their jobs.
+        chosen.sort_by_key(|one| matches!(one.concern, Concern::IdleUser { .. }));
+    }
 
     let problems = data.overview.as_ref().map_or(&[][..], |overview| &overview.problems);
     if let Some(worst) = problems.first() {

@@ -28,12 +28,12 @@ fn listed(data: &ReportData, scope: &Scope) -> Vec<String> {
 fn a_job_is_counted_with_its_owner_or_alone_and_never_with_both() {
     let mut data =
         week_of(&[("ann", usage(1000, 50)), ("bo", usage(2000, 90)), ("cy", usage(50, 95))]);
-    data.most_idle_runs = vec![run(1, "ann", usage(300, 0)), run(2, "bo", usage(100, 10))];
+    data.most_idle_runs = vec![run(1, "ann", usage(200, 0)), run(2, "bo", usage(100, 10))];
     assert_eq!(listed(&data, &Scope::default()), ["idle ann 500", "job 2 90"]);
 
     data.totals.groups.truncate(1);
     let of_ann = Scope { users: vec!["ann".to_owned()], ..Scope::default() };
-    assert_eq!(listed(&data, &of_ann), ["job 1 300", "idle ann 200"]);
+    assert_eq!(listed(&data, &of_ann), ["job 1 200", "idle ann 300"]);
 }
 
 #[test]

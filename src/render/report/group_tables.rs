@@ -42,6 +42,8 @@ pub enum Rows {
     ForPrograms,
     /// This many rows, and the sum of the others.
     Top(usize),
+    /// The same with only the main columns, which fit in an email.
+    Brief(usize),
 }
 
 pub fn money_cell(amount: Option<Money>) -> Option<Cell> {
@@ -94,7 +96,7 @@ pub fn total(report: &Report, age: usize, totals: &UsageTotals) -> PricedUsage {
 
 /// Sums the lines after the top ones in one line, and rounds the costs.
 fn cut(report: &Report, mut lines: Vec<PricedUsage>, rows: Rows) -> Vec<PricedUsage> {
-    let Rows::Top(count) = rows else { return lines };
+    let (Rows::Top(count) | Rows::Brief(count)) = rows else { return lines };
     // One more row takes no more room than the sum of it would.
     if lines.len() > count.saturating_add(1) {
         let others = lines.split_off(count);
@@ -187,7 +189,8 @@ pub fn total_columns() -> Vec<Column<PricedUsage>> {
 }
 
 /// Columns with nothing to show are left out, and so are energy and CO2 if they are no totals.
-pub fn layout(report: &Report, lines: &[PricedUsage]) -> String {
+pub fn layout(report: &Report, lines: &[PricedUsage], rows: Rows) -> String {
+    let is_detailed = !matches!(rows, Rows::Brief(_));
     let total = &report.data.totals.usage;
     let any = |has: fn(&PricedUsage) -> bool| lines.iter().any(has);
     let is_compared = any(|line| line.before.is_some());
@@ -198,33 +201,34 @@ pub fn layout(report: &Report, lines: &[PricedUsage]) -> String {
     keys_where(&[
         ("key gpu_seconds", true),
         ("before_gpu_seconds?2", is_compared),
-        ("busy_gpu_seconds?3", is_measured),
+        ("busy_gpu_seconds?3", is_detailed && is_measured),
         ("stalled_gpu_seconds", total.stalled > Millis::ZERO),
         ("idle_gpu_seconds", is_measured),
         ("unmeasured_gpu_seconds", is_measured && total.unmeasured() >= Millis::SECOND),
         ("utilization_percent", is_measured),
-        ("before_utilization_percent?7", is_measured && is_compared),
-        ("sm_percent?5", total.percent(Metric::Sm).is_some()),
-        ("energy_joules?4", has_energy),
+        ("before_utilization_percent?7", is_detailed && is_measured && is_compared),
+        ("sm_percent?5", is_detailed && total.percent(Metric::Sm).is_some()),
+        ("energy_joules?4", is_detailed && has_energy),
         ("cost?1", has_cost),
         ("unpriced_gpu_seconds?1", has_cost && any(|line| line.unpriced > Millis::ZERO)),
-        ("co2_kg?6", has_energy && any(|line| line.co2_kg.is_some())),
+        ("co2_kg?6", is_detailed && has_energy && any(|line| line.co2_kg.is_some())),
     ])
 }
 
 /// A table with a single group says no more than the total, so people get it only if it is the
-/// grouping that was asked for.
+/// main one, and not the one user whom the title names.
 pub fn grouping(report: &Report, by: GroupBy, rows: Rows, sink: &mut impl Sink) -> io::Result<()> {
     let lines = cut(report, compared_lines(report, by), rows);
     let is_main = by == report.by;
     let json_key = if is_main { "groups".to_owned() } else { format!("by_{}", by.word()) };
+    let is_wanted = is_main && !(by == GroupBy::User && report.scope.users.len() == 1);
     sink.table(Table {
         json_key: Some(&json_key),
         title: &format!("By {}", by.word()),
         columns: &columns(by),
-        layout: &layout(report, &lines),
+        layout: &layout(report, &lines, rows),
         rows: &lines,
-        max_rows: if is_main || lines.len() > 1 { usize::MAX } else { 0 },
+        max_rows: if is_wanted || lines.len() > 1 { usize::MAX } else { 0 },
     })
 }
 

@@ -7,6 +7,7 @@ use super::page::{Page, Part};
 use super::wording::Advice;
 use super::{Report, Sink, command, periods, sections};
 use crate::model::Millis;
+use crate::model::report::UsageTotals;
 
 const DEFINITIONS: &str = "GPU time is the time for which jobs held GPUs: one GPU for one hour is \
     1h. Busy is the time in which a kernel ran on the GPU, and idle is the rest of the measured \
@@ -56,7 +57,9 @@ pub fn write<W: Writer>(report: &Report, length: Length, out: &mut W) -> io::Res
     } else {
         out.part(Part::Paragraph(report.summary()))?;
     }
-    if !report.has_records() {
+    let is_blank =
+        |totals: &UsageTotals| totals.usage.allocated == Millis::ZERO && totals.capacity.is_none();
+    if !report.has_records() || report.data.periods().all(is_blank) {
         return Ok(());
     }
     periods::table(report, out)?;
@@ -113,7 +116,7 @@ fn closing_notes(
     }
     let more = match length {
         Length::Short => {
-            Some("`sgpu report --full` gives all rows, and the tables of nodes, waits and more.")
+            Some("`sgpu report --full` gives all rows, and tables of nodes, waits and more.")
         }
         Length::Page => Some("`sgpu report --full` gives all rows of the tables."),
         Length::Full => None,

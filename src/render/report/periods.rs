@@ -2,8 +2,7 @@
 
 use std::io;
 
-use super::group_tables::money_cell;
-use super::wording::share;
+use super::wording::{co2_cell, share};
 use super::{Report, Sink, Table};
 use crate::model::report::UsageTotals;
 use crate::model::{Capacity, Metric, Millis, Money, Span, Usage};
@@ -42,8 +41,8 @@ const COLUMNS: [Column<PeriodLine>; 12] = [
         (line.usage.measured() > Millis::ZERO).then(|| Cell::GpuTime(line.usage.idle()))
     }),
     column("energy_joules", "ENERGY", |line| line.joules.map(Cell::Joules)),
-    column("co2_kg", "CO2-KG", |line| line.co2_kg.map(Cell::Fraction)),
-    column("cost", "COST", |line| money_cell(line.cost.map(Money::to_cents))),
+    column("co2_kg", "CO2-KG", |line| co2_cell(line.co2_kg?)),
+    column("cost", "COST", |line| Some(Cell::Exact(line.cost?.to_cents().0))),
 ];
 
 fn line(report: &Report, age: usize, totals: &UsageTotals) -> PeriodLine {
@@ -116,7 +115,7 @@ pub fn headlines(report: &Report) -> Vec<(String, &'static str)> {
         (show(joules.map(Cell::Joules)), "of energy"),
         (co2_kg.map(|kg| report.kilograms(kg)), "of CO2"),
         (
-            report.costs.total(0, totals).cost.map(|amount| report.money(amount)),
+            report.costs.total(0, totals).cost.map(|amount| report.round_money(amount)),
             if cost.is_some() { "in cost" } else { "or more in cost" },
         ),
     ];

@@ -149,14 +149,15 @@ pub fn all(report: &Report, length: Length, sink: &mut impl Sink) -> io::Result<
     // A group's leader wants to see every member, and a grouping that was asked for is whole too.
     let is_main_whole = report.by != GroupBy::User || !report.scope.accounts.is_empty();
     let main_rows = if is_main_whole { usize::MAX } else { max_rows };
-    group_tables::grouping(report, report.by, Rows::Top(main_rows), sink)?;
     if length != Length::Short {
+        group_tables::grouping(report, report.by, Rows::Top(main_rows), sink)?;
         return other_tables(report, Rows::Top(max_rows), max_rows, sink);
     }
+    group_tables::grouping(report, report.by, Rows::Brief(main_rows), sink)?;
     if report.by != GroupBy::Account {
-        group_tables::grouping(report, GroupBy::Account, Rows::Top(max_rows), sink)?;
+        group_tables::grouping(report, GroupBy::Account, Rows::Brief(max_rows), sink)?;
     }
-    if report.scope.filters_jobs() && report.scope.partitions.is_empty() {
+    if !report.scope.accounts.is_empty() || !report.scope.users.is_empty() {
         most_idle_jobs(&report.data, max_rows, sink)?;
     }
     Ok(())

@@ -19,7 +19,10 @@ pub fn print(printer: &mut Printer<impl Write>, report: &Report) -> io::Result<(
         }
         Format::Table if !printer.header => {
             let lines = group_tables::main_lines(report);
-            let layout = Layout::of(&columns, &group_tables::layout(report, &lines));
+            let layout = Layout::of(
+                &columns,
+                &group_tables::layout(report, &lines, group_tables::Rows::ForPrograms),
+            );
             Printer::table(printer, &layout, &lines)
         }
         Format::Table => {

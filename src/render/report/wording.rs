@@ -32,7 +32,8 @@ fn gpu_hours(time: Millis) -> String {
 /// A share is never rounded to none or to all.
 pub fn share(part: Millis, whole: Millis) -> String {
     match 100.0 * part.as_seconds() / whole.as_seconds() {
-        percent if part < whole && percent >= 99.5 => "over 99%".to_owned(),
+        percent if part < whole && percent >= 99.95 => "over 99.9%".to_owned(),
+        percent if part < whole && percent >= 98.5 => format!("{percent:.1}%"),
         percent if part > Millis::ZERO && percent < 0.1 => "under 0.1%".to_owned(),
         percent if part > Millis::ZERO && percent < 0.95 => format!("{percent:.1}%"),
         percent => format!("{percent:.0}%"),
@@ -48,11 +49,11 @@ impl Report {
         Cell::Percent(percent).human(self.zone)
     }
 
-    pub(super) fn money(&self, amount: Money) -> String {
+    fn money(&self, amount: Money) -> String {
         self.with_currency(decimal_with_commas(amount.to_cents().0))
     }
 
-    fn round_money(&self, amount: Money) -> String {
+    pub(super) fn round_money(&self, amount: Money) -> String {
         if amount.0 < Decimal::ONE_HUNDRED {
             return self.money(amount);
         }
@@ -98,6 +99,10 @@ impl Report {
         if let Some(amount) = total.cost {
             let bound = if self.costs.is_whole(&total) { "" } else { "at least " };
             text += &format!(" They cost {bound}{}.", self.money(amount));
+        }
+        // With earlier periods, the table below has the energy.
+        if self.periods().len() == 1 && covers_all(usage.metrics[Metric::Power].over, usage) {
+            text.extend(self.energy().map(|energy| format!(" They drew {energy}.")));
         }
         text
     }
@@ -263,8 +268,9 @@ impl Report {
         let oldest_start =
             periods.last().map_or(totals.window.start, |(_, oldest)| oldest.window.start);
         if let Some(first) = totals.first_record.filter(|first| oldest_start < *first) {
+            let which = if first > totals.window.start { "this" } else { "the oldest" };
             notes.push(format!(
-                "The records begin at {}, so the period that holds that time is incomplete.",
+                "The records begin at {}, so they cover only a part of {which} period.",
                 self.time(first)
             ));
         }
@@ -296,24 +302,28 @@ impl Report {
             return None;
         }
         let has_price = self.costs.has_energy_price();
-        let Some(joules) = usage.joules() else {
+        let Some(energy) = self.energy() else {
             return has_price.then(|| "No energy was measured, so none is in the cost.".to_owned());
         };
-        let co2 = self.costs.co2_kg(usage).map(|kg| format!(", or {} of CO2", self.kilograms(kg)));
         Some(format!(
-            "Energy was measured for only {} of the GPU time. That part drew {}{}.{}",
+            "Energy was measured for only {} of the GPU time. That part drew {energy}.{}",
             share(with_energy, usage.allocated),
-            Cell::Joules(joules).human(self.zone),
-            co2.unwrap_or_default(),
             if has_price { " The cost has no other energy." } else { "" }
         ))
     }
 
+    /// The energy that was measured, with its CO2.
+    fn energy(&self) -> Option<String> {
+        let usage = &self.data.totals.usage;
+        let energy = Cell::Joules(usage.joules()?).human(self.zone);
+        Some(match self.costs.co2_kg(usage) {
+            Some(kg) => format!("{energy}, or {} of CO2", self.kilograms(kg)),
+            None => energy,
+        })
+    }
+
     pub(super) fn kilograms(&self, kg: f64) -> String {
-        if kg < 100.0 {
-            return format!("{} kg", Cell::Fraction(kg).human(self.zone));
-        }
-        format!("{} kg", whole_number(kg))
+        format!("{} kg", Cell::shown(co2_cell(kg), self.zone))
     }
 
     fn price_note(&self) -> Option<String> {
@@ -334,6 +344,12 @@ impl Report {
             )
         })
     }
+}
+
+/// Kilograms of CO2 are an estimate, so large amounts have no decimals.
+pub fn co2_cell(kg: f64) -> Option<Cell> {
+    let decimals = if kg < 100.0 { 2 } else { 0 };
+    Some(Cell::Exact(Decimal::try_from(kg).ok()?.round_dp(decimals).normalize()))
 }
 
 fn whole_number(number: f64) -> String {
