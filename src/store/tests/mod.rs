@@ -8,6 +8,7 @@ mod health;
 mod random_past;
 mod rejected;
 mod replication;
+mod run_pages;
 mod stalls;
 mod totals;
 
