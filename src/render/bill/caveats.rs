@@ -16,10 +16,8 @@ const MAX_ROUNDING_OF_ITEMS: Millis = Millis::SECOND;
 #[derive(Clone)]
 pub(super) struct Caveats {
     missing_records: Vec<String>,
-    /// The reasons why an account may owe more than the bill shows, other than missing records.
+    /// What else limits the bill: privacy, filters, and the time that the records cover.
     limits: Vec<String>,
-    /// What there is to say about the period and the types.
-    remarks: Vec<String>,
 }
 
 impl Caveats {
@@ -30,8 +28,8 @@ impl Caveats {
             missing_records: missing_records
                 .map(|gap| format!("This bill is incomplete: {gap}."))
                 .collect(),
-            limits: limits(query, answer),
-            remarks: remarks(query, answer, now, zone),
+            limits: [limits_of_scope(query, answer), limits_of_records(query, answer, now, zone)]
+                .concat(),
         }
     }
 
@@ -45,7 +43,7 @@ impl Caveats {
     }
 }
 
-fn limits(query: &BreakdownQuery, answer: &BillAnswer) -> Vec<String> {
+fn limits_of_scope(query: &BreakdownQuery, answer: &BillAnswer) -> Vec<String> {
     let mut limits = Vec::new();
     if answer.usage.is_private {
         let limit = "Other users' jobs are private, so this bill has only your own jobs and the \
@@ -53,9 +51,12 @@ fn limits(query: &BreakdownQuery, answer: &BillAnswer) -> Vec<String> {
         limits.push(limit.to_owned());
     }
     let scope = &query.scope;
-    for (kind, names) in
-        [("users", &scope.users), ("partitions", &scope.partitions), ("nodes", &scope.nodes)]
-    {
+    for (kind, names) in [
+        ("users", &scope.users),
+        ("partitions", &scope.partitions),
+        ("nodes", &scope.nodes),
+        ("clusters", &scope.clusters),
+    ] {
         if !names.is_empty() {
             let names = Cell::Names(names.clone()).human(Zone::default());
             limits.push(format!("This bill covers only these {kind}: {names}."));
@@ -64,51 +65,55 @@ fn limits(query: &BreakdownQuery, answer: &BillAnswer) -> Vec<String> {
     limits
 }
 
-fn remarks(query: &BreakdownQuery, answer: &BillAnswer, now: UnixMs, zone: Zone) -> Vec<String> {
+fn limits_of_records(
+    query: &BreakdownQuery,
+    answer: &BillAnswer,
+    now: UnixMs,
+    zone: Zone,
+) -> Vec<String> {
     let usage = &answer.usage;
     let time = |at: UnixMs| Cell::Instant(at).human(zone);
-    let mut remarks = Vec::new();
+    let mut limits = Vec::new();
     match usage.first_record {
-        None => remarks.push("sgpu has no records yet.".to_owned()),
+        None => limits.push("sgpu has no records yet.".to_owned()),
         Some(first) if first >= query.window.end => {
-            remarks.push(format!("The records begin at {}, after this period.", time(first)));
+            limits.push(format!("The records begin at {}, after this period.", time(first)));
         }
         Some(_) if usage.window.is_empty() => {
-            remarks.push("The records end before this period.".to_owned());
+            limits.push("The records end before this period.".to_owned());
         }
         Some(first) => {
             if first > query.window.start {
-                remarks.push(format!("The records begin at {}.", time(first)));
+                limits.push(format!("The records begin at {}.", time(first)));
             }
             if usage.window.end + NORMAL_DELAY < query.window.end.min(now) {
-                remarks.push(format!("The records end at {}.", time(usage.window.end)));
+                limits.push(format!("The records end at {}.", time(usage.window.end)));
             }
         }
     }
     if query.window.end > now {
-        remarks.push("This period is not over yet.".to_owned());
+        limits.push("This period is not over yet.".to_owned());
     }
     if usage.rounded {
-        let remark = "The detailed records for this period have expired, so its bounds were moved \
+        let limit = "The detailed records for this period have expired, so its bounds were moved \
             to the nearest that sgpu still has.";
-        remarks.push(remark.to_owned());
+        limits.push(limit.to_owned());
     }
     if usage.has_inferred_types {
-        let remark = "Some GPU time was recorded without its type. It is billed as the type that \
+        let limit = "Some GPU time was recorded without its type. It is billed as the type that \
             the same GPUs have at other times.";
-        remarks.push(remark.to_owned());
+        limits.push(limit.to_owned());
     }
-    remarks
+    limits
 }
 
 impl Bill<'_> {
     /// All the caveats, the gravest first.
     pub(super) fn warnings(&self) -> Vec<String> {
-        let Caveats { missing_records, limits, remarks } = &self.caveats;
-        let mut warnings = [&missing_records[..], limits].concat();
+        let mut warnings = self.caveats.missing_records.clone();
         warnings.extend(self.unpriced_warning());
         warnings.extend(self.untraced_warning());
-        warnings.extend_from_slice(remarks);
+        warnings.extend_from_slice(&self.caveats.limits);
         warnings
     }
 

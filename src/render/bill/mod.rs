@@ -52,12 +52,13 @@ pub struct BillAnswer<'a> {
 impl<'a> Bill<'a> {
     pub fn new(query: &BillQuery, answer: BillAnswer, config: &'a Config, now: UnixMs) -> Self {
         let zone = config.timezone;
-        let recorded = answer.usage.window;
+        let (asked, recorded) = (query.usage.window, answer.usage.window);
         let window = if answer.usage.rounded {
-            Span::new(recorded.start, recorded.end.max(query.usage.window.end.min(now)))
+            Span::new(recorded.start, recorded.end.max(asked.end.min(now)))
+        } else if asked.start >= now && recorded.is_empty() {
+            asked
         } else {
-            let end = query.usage.window.end.min(now.max(recorded.end));
-            Span::new(query.usage.window.start, end.max(query.usage.window.start))
+            Span::new(asked.start, asked.end.min(now.max(recorded.end)))
         };
         Self {
             config,
