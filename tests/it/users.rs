@@ -31,7 +31,7 @@ fn a_user_who_is_unknown_at_first_gets_a_name_and_rights_later() {
 
     let user_on_gpu = || {
         let ran = node.sgpu(&["gpus", "--json"]);
-        (ran.code == Some(0)).then(|| ran.json()["gpus"][1]["processes"][0]["user"].take())
+        (ran.code == Some(0)).then(|| ran.json()["gpus"][1]["processes"][0]["user"].clone())
     };
     let users_seen_by_bob =
         || each(&as_bob(&node, &["history", "-a", "--json"]).json()["jobs"], "user");

@@ -29,8 +29,11 @@ fn the_graph_and_the_pages_show_amd_cards_and_none_speaks_of_nvidia() {
         ("/node?name=n1", "MI300X"),
         ("/report?since=yesterday", "GPUs that reported faults"),
     ] {
-        let page = get(&address, path, &cookie);
-        says(&page, &["HTTP/1.1 200", words]);
+        // The ECC errors are read as the job ends, and reach the report a moment later.
+        let page = wait_for(words, || {
+            Some(get(&address, path, &cookie)).filter(|page| page.contains(words))
+        });
+        says(&page, &["HTTP/1.1 200"]);
         assert_no_word_of_nvidia(&page);
     }
 }

@@ -11,8 +11,8 @@ fn a_lost_gpu_is_never_free() {
     let _daemon = rig.daemon("dgx1");
     script_gpus(&rig.run_file("dgx1", "gpus/state"), "fault 3 error=gpu_lost");
     let node = wait_for("the loss", || {
-        let mut queue = rig.sgpu("dgx1", "alice", "-w dgx1 --json").json();
-        Some(queue["nodes"][0].take()).filter(|node| node["map"] == "...L....")
+        let queue = rig.sgpu("dgx1", "alice", "-w dgx1 --json").json();
+        Some(queue["nodes"][0].clone()).filter(|node| node["map"] == "...L....")
     });
     assert_eq!([&node["gpus_free"], &node["gpus_unavailable"]], [7, 1]);
     says(&rig.sgpu("dgx1", "alice", "").ok().out, &["L lost"]);
