@@ -38,7 +38,7 @@ pub fn samples_of_hold<'a>(
 }
 
 /// Returns a sample without the node's metrics.
-pub fn without(sample: &Sample) -> Sample {
+pub fn without_node_metrics(sample: &Sample) -> Sample {
     let mut rest = *sample;
     for metric in Metric::of_scope(MetricScope::Node) {
         rest.means[metric] = None;
@@ -47,7 +47,7 @@ pub fn without(sample: &Sample) -> Sample {
 }
 
 /// Returns a sample that has only the node's metrics.
-pub fn only(sample: &Sample) -> Sample {
+pub fn only_node_metrics(sample: &Sample) -> Sample {
     let mut of_node = Sample { span: sample.span, ..Sample::default() };
     for metric in Metric::of_scope(MetricScope::Node) {
         of_node.means[metric] = sample.means[metric];

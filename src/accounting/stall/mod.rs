@@ -5,7 +5,7 @@
 //! it is quiet at full utilization. One sample shows that, so the ledger has the sum of it. Whether
 //! a run is *stalled* depends on all its GPUs, on every node, over minutes: [`find`] decides that.
 
-mod onset;
+mod edges;
 mod suspect;
 #[cfg(test)]
 mod tests;
@@ -110,6 +110,8 @@ pub struct StallEvidence<'a> {
     /// The earlier power level of a stall that the run is known to have had. It is used where the
     /// readings no longer reach back to the run's work.
     pub known_earlier_watts: Option<i64>,
+    /// The stalls that were found when `shortest_stall` was shorter. They stay stalls.
+    pub found_when_shorter: &'a [Span],
 }
 
 /// A stall, with its time inside the window divided up.
@@ -209,13 +211,13 @@ struct WaitingGpu {
 
 /// One GPU's mean readings in a wait.
 #[derive(Clone, Copy)]
-struct WaitMeans<'a> {
+struct MeansInWait<'a> {
     gpu: &'a GpuReadings,
     utilization: i64,
     deciwatts: i64,
 }
 
-impl WaitMeans<'_> {
+impl MeansInWait<'_> {
     fn is_mostly_busy(&self) -> bool {
         self.utilization >= 500
     }
@@ -286,11 +288,13 @@ impl Wait {
         not_before: UnixMs,
         is_ongoing: bool,
     ) -> Option<FoundStall> {
-        if continued.is_none() && self.judged < evidence.shortest_stall {
+        let overlaps = |known: &Span| !known.within(self.span).is_empty();
+        let is_known = continued.is_some() || evidence.found_when_shorter.iter().any(overlaps);
+        if !is_known && self.judged < evidence.shortest_stall {
             return None;
         }
-        let means: Vec<WaitMeans> = (evidence.gpus.iter().zip(&self.gpus))
-            .map(|(gpu, sums)| WaitMeans {
+        let means: Vec<MeansInWait> = (evidence.gpus.iter().zip(&self.gpus))
+            .map(|(gpu, sums)| MeansInWait {
                 gpu,
                 utilization: self.mean(sums.utilization),
                 deciwatts: self.mean(sums.deciwatts),
@@ -307,16 +311,16 @@ impl Wait {
             return None;
         }
 
-        if let Some(onset) = onset::before(self.span.start, &means)
-            && onset.start >= not_before
-        {
-            // A GPU that is idle in the stall was busy in that sample only before the stall began.
-            let as_in_stall = |mean: &WaitMeans| {
-                let reading = mean.gpu.reading_in(onset)?;
+        let beginning =
+            edges::before(self.span.start, &means).filter(|edge| edge.start >= not_before);
+        for edge in beginning.into_iter().chain(edges::after(self.span.end, &means)) {
+            // A GPU that is idle in the stall was busy in that sample only outside the stall.
+            let as_in_stall = |mean: &MeansInWait| {
+                let reading = mean.gpu.reading_in(edge)?;
                 Some(Reading { utilization: reading.utilization.min(mean.utilization), ..reading })
             };
             let readings: Vec<Reading> = means.iter().filter_map(as_in_stall).collect();
-            self.add_busy_time(onset, &readings);
+            self.add_busy_time(edge, &readings);
         }
 
         let mut parts = Vec::new();
@@ -329,7 +333,7 @@ impl Wait {
             span: Span::new(start, self.span.end),
             is_ongoing,
             gpu_time: Millis(parts.iter().map(|part| part.time.0).sum()),
-            watts: whole(hottest.deciwatts),
+            watts: round_tenths(hottest.deciwatts),
             earlier_watts,
             suspect: suspect::among(&means),
         };
@@ -347,7 +351,7 @@ fn is_well_under(deciwatts: i64, earlier_deciwatts: i64) -> bool {
 
 /// Returns a GPU's mean power over the time before a wait in which it drew well over what it draws
 /// in the wait. Returns None if there was too little such time.
-fn earlier_watts(waiting: &WaitMeans, wait_start: UnixMs, shortest_stall: Millis) -> Option<i64> {
+fn earlier_watts(waiting: &MeansInWait, wait_start: UnixMs, shortest_stall: Millis) -> Option<i64> {
     let sampled = (waiting.gpu.readings.iter())
         .take_while(|reading| reading.span.end <= wait_start)
         .map(|reading| PowerDraw { length: reading.span.len(), deciwatts: reading.deciwatts });
@@ -359,10 +363,10 @@ fn earlier_watts(waiting: &WaitMeans, wait_start: UnixMs, shortest_stall: Millis
         }
     }
     let is_long_enough = length > 0 && length >= shortest_stall.0 / EARLIER_LEVEL_DIVISOR;
-    is_long_enough.then(|| whole(energy / length))
+    is_long_enough.then(|| round_tenths(energy / length))
 }
 
 /// Rounds tenths of a watt to watts, or thousandths to percent.
-fn whole(tenths: i64) -> i64 {
+fn round_tenths(tenths: i64) -> i64 {
     (tenths + 5) / 10
 }

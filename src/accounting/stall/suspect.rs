@@ -1,6 +1,6 @@
 //! Picks the GPU that differs from the rest in a stall.
 
-use super::{WaitMeans, whole};
+use super::{MeansInWait, round_tenths};
 use crate::model::StallSuspect;
 
 /// Where all GPUs spin, one differs if its power is this many percent from their median.
@@ -8,8 +8,8 @@ const ODD_POWER_PERCENT: i64 = 25;
 
 /// The GPUs that spin are mostly waiting for one that does not, so with two GPUs the idle one is
 /// the suspect. Returns None if the GPUs that differ are on several nodes.
-pub(super) fn among(gpus: &[WaitMeans]) -> Option<StallSuspect> {
-    let (busy, idle): (Vec<&WaitMeans>, Vec<&WaitMeans>) =
+pub(super) fn among(gpus: &[MeansInWait]) -> Option<StallSuspect> {
+    let (busy, idle): (Vec<&MeansInWait>, Vec<&MeansInWait>) =
         gpus.iter().partition(|gpu| gpu.is_mostly_busy());
     let odd = if idle.is_empty() {
         with_odd_power(busy)
@@ -26,12 +26,12 @@ pub(super) fn among(gpus: &[WaitMeans]) -> Option<StallSuspect> {
     (is_one_gpu || (is_one_node && has_other_nodes)).then(|| StallSuspect {
         node: node.clone(),
         gpu_index: first.gpu.index.filter(|_| is_one_gpu),
-        utilization_percent: whole(first.utilization),
-        watts: whole(first.deciwatts),
+        utilization_percent: round_tenths(first.utilization),
+        watts: round_tenths(first.deciwatts),
     })
 }
 
-fn with_odd_power<'a>(mut gpus: Vec<&'a WaitMeans<'a>>) -> Vec<&'a WaitMeans<'a>> {
+fn with_odd_power<'a>(mut gpus: Vec<&'a MeansInWait<'a>>) -> Vec<&'a MeansInWait<'a>> {
     // Of two GPUs, neither is the odd one.
     if gpus.len() < 3 {
         return Vec::new();

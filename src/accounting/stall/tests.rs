@@ -44,6 +44,7 @@ fn evidence(gpus: &[GpuReadings]) -> StallEvidence<'_> {
         shortest_stall: SHORTEST,
         continued: None,
         known_earlier_watts: None,
+        found_when_shorter: &[],
     }
 }
 
@@ -55,7 +56,7 @@ fn seconds(evidence: &StallEvidence) -> Vec<[i64; 3]> {
 
 #[test]
 fn a_stall_is_a_long_spin_at_low_flat_power_after_work() {
-    let cases: [(&str, Story, &[[i64; 3]]); 19] = [
+    let cases: [(&str, Story, &[[i64; 3]]); 20] = [
         ("a hang", &[(300, WORK), (700, SPIN)], &[[300, 1000, 700]]),
         (
             "begun within a sample",
@@ -66,6 +67,11 @@ fn a_stall_is_a_long_spin_at_low_flat_power_after_work() {
             "begun after a pause",
             &[(300, WORK), (10, [40, 9, 183]), (600, SPIN)],
             &[[310, 910, 600]],
+        ),
+        (
+            "back to work within a sample",
+            &[(300, WORK), (600, SPIN), (10, [100, 12, 183]), (300, WORK)],
+            &[[300, 907, 607]],
         ),
         ("just long enough", &[(300, WORK), (600, SPIN), (10, WORK)], &[[300, 900, 600]]),
         ("a checkpoint that spins", &[(300, WORK), (590, SPIN), (300, WORK)], &[]),
@@ -91,6 +97,14 @@ fn a_stall_is_a_long_spin_at_low_flat_power_after_work() {
     for (case, story, expected) in cases {
         assert_eq!(seconds(&evidence(&[gpu("n1", 0, story)])), expected, "{case}");
     }
+}
+
+#[test]
+fn a_stall_stays_one_when_the_setting_is_raised() {
+    let gpus = [gpu("n1", 0, &[(300, WORK), (200, SPIN), (300, WORK), (200, SPIN), (10, WORK)])];
+    let found_when_shorter = &[Span::new(UnixMs(300_000), UnixMs(500_000))];
+    let evidence = StallEvidence { found_when_shorter, ..evidence(&gpus) };
+    assert_eq!(seconds(&evidence), [[300, 500, 200]]);
 }
 
 #[test]

@@ -91,12 +91,12 @@ impl Store {
                 let scale = shards.map_or(1.0, |share| device.share.fraction() / share.fraction());
                 let mut steps = TimelineBuilder::new(window, steps, metrics);
                 for sample in series.get(&key).into_iter().flatten() {
-                    steps.add_sample(&node_metrics::without(sample), held, scale);
+                    steps.add_sample(&node_metrics::without_node_metrics(sample), held, scale);
                 }
                 for own in hold_spans.iter().filter(|own| (own.record, own.slot) == (record, slot))
                 {
                     for sample in node_metrics::samples_of_hold(own, &hold_spans, &series, held) {
-                        steps.add_sample(&node_metrics::only(sample), held, 1.0);
+                        steps.add_sample(&node_metrics::only_node_metrics(sample), held, 1.0);
                     }
                 }
                 for row in ledger.iter().filter(|row| row.slot == slot) {

@@ -221,12 +221,16 @@ impl Judging<'_> {
             known.max_by_key(|stall| stall.span.start).map(|stall| stall.earlier_watts);
         stalls.retain(|stall| stall.span.start < window.start);
         let continued = stalls.last().filter(|stall| stall.span.end > window.start);
+        let stored = self.run.stalls.iter().map(|stall| stall.span);
+        let found_when_shorter: Vec<Span> =
+            stored.filter(|span| span.len() < self.shortest_stall).collect();
         let found = stall::find(&StallEvidence {
             window,
             gpus: &gpus.readings,
             shortest_stall: self.shortest_stall,
             continued,
             known_earlier_watts,
+            found_when_shorter: &found_when_shorter,
         });
 
         self.store.delete_stalls(self.run.id, window.start)?;
@@ -271,7 +275,7 @@ impl Judging<'_> {
         db.upsert("stall", "run, start_ms", STALL, &params![row])
     }
 
-    /// Returns None if some samples are damaged, so that the stalls found in them are kept.
+    /// Returns None if some samples are damaged. Such a window is not judged.
     fn gpus(&self, window: Span) -> Result<Option<RunGpus>> {
         let store = self.store;
         let mut gpus = RunGpus::default();

@@ -56,10 +56,14 @@ fn a_job_that_hangs_is_found_and_those_that_compute_or_pause_are_not() {
     );
     let began = script(&rig, "dgx1", &changes);
     await_stalled_time(&rig, "dgx1", hung, 20.0);
-    let queue = rig.sgpu("dgx1", "alice", "--json").json();
+    // A live view waits for under a second, so on a loaded machine it may have to be asked again.
+    let queue = wait_for("the queue with its stalls", || {
+        let queue: Value = serde_json::from_str(&rig.sgpu("dgx1", "alice", "--json").out).ok()?;
+        queue["jobs"][0]["stalled_for_seconds"].is_number().then_some(queue)
+    });
     let marks = each(&queue["jobs"], "stalled_for_seconds");
     assert!(number(&marks[0]) >= 10.0 && (1..4).all(|job| marks[job] == 0.0), "{marks}");
-    says(&rig.sgpu("dgx1", "alice", "").ok().out, &["STALLED"]);
+    wait_until("the column", || rig.sgpu("dgx1", "alice", "").out.contains("STALLED"));
 
     rig.slurm(&format!("scancel {}", jobs.join(" ")));
     let run = rig.ended("dgx1", hung);
