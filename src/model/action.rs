@@ -47,5 +47,6 @@ pub struct PolicyAction {
 pub struct Aftermath {
     /// The GPU time for which all its GPUs were measured at 0%, until it next worked or ended.
     pub idle_gpu_time: Millis,
-    pub went_back_to_work: bool,
+    /// This is None if no work was seen, but too much of the later time has no readings.
+    pub went_back_to_work: Option<bool>,
 }

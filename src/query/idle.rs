@@ -10,7 +10,7 @@ use super::{Basis, Query, QueryContext};
 use crate::config::Idle;
 use crate::model::action::{ActionKind, PolicyAction};
 use crate::model::query::{ActionsQuery, ReplayQuery, RunFilter, Scope};
-use crate::model::{Millis, Run, Span, UnixMs};
+use crate::model::{Millis, Run, Share, Span, UnixMs};
 use crate::policy::idle::{self, IdleRules, PowerLimits, RecordedRun};
 use crate::slurm::hostlist;
 use crate::wire::v1::routes;
@@ -122,5 +122,11 @@ fn replay_run(
     };
     power_limits.fill_in(&mut recorded.gpus);
     let Some(idle_span) = recorded.idle_span(warn_after) else { return Ok(Vec::new()) };
-    Ok(recorded.actions(rules, &records.other_work(run, idle_span)?))
+    let whole_gpus = if run.usage.imported > Millis::ZERO {
+        run.usage.allocated.0 as f64 / run.elapsed.0.max(1) as f64
+    } else {
+        // While a node is silent its run's time goes on, but its GPU time does not.
+        records.holds(run)?.iter().filter_map(|held| held.hold.share).map(Share::fraction).sum()
+    };
+    Ok(recorded.actions(rules, &records.other_work(run, idle_span)?, whole_gpus))
 }

@@ -22,7 +22,7 @@ impl Doctor<'_> {
         let has_mail = !report.mail_to.is_empty()
             || !report.accounts.is_empty()
             || !config.notify.mail_to.is_empty()
-            || config.idle.all().any(|rules| rules.warn_after.is_some());
+            || config.idle.all().any(|rules| rules.warn_after.is_some() || rules.warn_stalled);
         if !has_mail || !self.is_sender() {
             return Ok(None);
         }

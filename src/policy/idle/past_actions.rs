@@ -34,16 +34,15 @@ impl PastActions {
     }
 
     /// Returns the last warning, if it is still valid. Nobody gets the warning of a dry run, so it
-    /// counts only while the dry run lasts.
+    /// counts only while the dry run lasts. A real one from before a dry run counts no longer.
     pub fn warning(&self, settings: &Idle, now: UnixMs) -> Option<LastWarning> {
         // A job that was found stopped could not react to its warning, so it gets another.
         let was_stopped =
             |action: &PolicyAction| action.reason.as_deref() == Some(Doubt::NOT_RUNNING);
-        let mut since_stop =
-            self.actions.iter().rev().take_while(|(action, _)| !was_stopped(action));
-        let (warning, sent) = since_stop.find(|(action, _)| {
-            action.kind == ActionKind::Warning && action.is_dry_run == settings.dry_run
-        })?;
+        let mut valid = (self.actions.iter().rev()).take_while(|(action, _)| {
+            !was_stopped(action) && action.is_dry_run == settings.dry_run
+        });
+        let (warning, sent) = valid.find(|(action, _)| action.kind == ActionKind::Warning)?;
         // A warning under other settings promised a different time until the cancellation.
         if warning.grace != settings.grace() {
             return None;

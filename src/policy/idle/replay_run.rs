@@ -5,6 +5,10 @@ use super::{GpuHistory, IdleRules, OtherWork};
 use crate::model::action::{Aftermath, PolicyAction};
 use crate::model::{HoldDetail, Mean, Metric, Millis, Run, Sample, Span, UnixMs};
 
+/// A job is known to have stayed idle only if at most this much of its later time has no readings,
+/// and at most a tenth of it.
+const MAX_UNMEASURED: Millis = Millis::seconds(300);
+
 /// A run with the readings of its GPUs.
 pub struct RecordedRun<'a> {
     pub run: &'a Run,
@@ -22,18 +26,28 @@ impl RecordedRun<'_> {
     }
 
     /// Returns what the policy would have done. Each action's outcome says what the job did next.
-    pub fn actions(&self, rules: &IdleRules, other_work: &[OtherWork]) -> Vec<PolicyAction> {
+    /// In `whole_gpus`, a MIG instance or a shard counts as its share of a GPU.
+    pub fn actions(
+        &self,
+        rules: &IdleRules,
+        other_work: &[OtherWork],
+        whole_gpus: f64,
+    ) -> Vec<PolicyAction> {
         let run = self.run;
         let end = run.start.at + run.elapsed;
         let mut actions = Vec::new();
         for action in replay(rules, &run.job, &self.nodes, &self.gpus, other_work) {
-            let aftermath = self.aftermath(action.at);
+            let aftermath = self.aftermath(action.at, whole_gpus);
             let outcome = match &action.doubt {
                 Some(doubt) => doubt.to_string(),
                 None => format!(
                     "it held its GPUs for {} more, and {}",
                     (end - action.at).to_text(),
-                    if aftermath.went_back_to_work { "worked again" } else { "stayed idle" }
+                    match aftermath.went_back_to_work {
+                        Some(true) => "worked again",
+                        Some(false) => "stayed idle",
+                        None => "was not measured for all of that time",
+                    }
                 ),
             };
             actions.push(PolicyAction {
@@ -56,18 +70,23 @@ impl RecordedRun<'_> {
         actions
     }
 
-    fn aftermath(&self, at: UnixMs) -> Aftermath {
+    fn aftermath(&self, at: UnixMs, whole_gpus: f64) -> Aftermath {
         let next_work = self.next_work(at);
         let end = self.run.start.at + self.run.elapsed;
         let until_work = Span::new(at, next_work.unwrap_or(end).min(end));
         // Time without readings may have been work, so it does not count as idle.
         let stretches = zero_stretches(&self.gpus);
         let idle: i64 = stretches.iter().map(|stretch| stretch.within(until_work).len().0).sum();
-        // A MIG instance or a shard counts as its share of a GPU.
-        let whole_gpus = self.run.usage.allocated.0 as f64 / self.run.elapsed.0.max(1) as f64;
+        let unmeasured = until_work.len() - Millis(idle);
+        let is_measured = unmeasured <= MAX_UNMEASURED.min(Millis(until_work.len().0 / 10));
+        let went_back_to_work = match next_work {
+            Some(_) => Some(true),
+            None if is_measured => Some(false),
+            None => None,
+        };
         Aftermath {
             idle_gpu_time: Millis((idle as f64 * whole_gpus).round() as i64),
-            went_back_to_work: next_work.is_some(),
+            went_back_to_work,
         }
     }
 

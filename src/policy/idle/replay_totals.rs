@@ -14,6 +14,8 @@ pub struct AffectedJobs {
     pub users: Option<u32>,
     /// How many of the jobs used a GPU again after their first such action.
     pub back_to_work: Option<u32>,
+    /// How many others may have done so, at a time that has no readings.
+    pub unmeasured: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -49,12 +51,15 @@ impl AffectedJobs {
             action.job.user.clone().or_else(|| Some(action.job.uid?.to_string()))
         };
         let users: Option<BTreeSet<String>> = actions.iter().map(owner).collect();
-        let back_to_work =
-            actions.iter().map(|action| Some(u32::from(action.aftermath?.went_back_to_work)));
+        let count = |wanted: Option<bool>| {
+            let answers = actions.iter().map(|action| Some(action.aftermath?.went_back_to_work));
+            answers.map(|answer| Some(u32::from(answer? == wanted))).sum()
+        };
         Self {
             jobs: actions.len() as u32,
             users: users.map(|users| users.len() as u32),
-            back_to_work: back_to_work.sum(),
+            back_to_work: count(Some(true)),
+            unmeasured: count(None),
         }
     }
 }

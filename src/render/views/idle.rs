@@ -77,7 +77,7 @@ pub(super) const ACTION_COLUMNS: [Column<PolicyAction>; 14] = [
         Some(Cell::GpuTime(action.aftermath?.idle_gpu_time))
     }),
     column("back_to_work", "BACK-TO-WORK", |action| {
-        Some(Cell::Flag(action.aftermath?.went_back_to_work))
+        action.aftermath?.went_back_to_work.map(Cell::Flag)
     }),
 ];
 
@@ -156,6 +156,6 @@ pub fn print_actions(
     actions: &[PolicyAction],
 ) -> io::Result<()> {
     let layout = "time act job_id name?3 user gpus?2 since?1 outcome evidence?4";
-    let text_if_empty = "No job was warned or cancelled in this period.";
+    let text_if_empty = "No job was warned, cancelled or found stalled in this period.";
     print(printer, "acts", &ACTION_COLUMNS, layout, text_if_empty, actions)
 }

@@ -9,7 +9,7 @@ use crate::model::action::PolicyAction;
 use crate::policy::idle::{AffectedJobs, ReplayTotals};
 use crate::render::{Cell, Column, Format, Printer, column, counted};
 
-const TOTAL_COLUMNS: [Column<ReplayTotals>; 9] = [
+const TOTAL_COLUMNS: [Column<ReplayTotals>; 11] = [
     column("warn_after_seconds", "WARN-AFTER", |totals| totals.warn_after.map(Cell::Duration)),
     column("cancel_after_seconds", "CANCEL-AFTER", |totals| {
         totals.cancel_after.map(Cell::Duration)
@@ -25,6 +25,10 @@ const TOTAL_COLUMNS: [Column<ReplayTotals>; 9] = [
         Cell::count(totals.cancelled.back_to_work)
     }),
     column("saved_gpu_seconds", "SAVED", |totals| totals.saved_gpu_time.map(Cell::GpuTime)),
+    column("warned_jobs_unmeasured", "UNMEASURED", |totals| Cell::count(totals.warned.unmeasured)),
+    column("cancelled_jobs_unmeasured", "UNMEASURED", |totals| {
+        Cell::count(totals.cancelled.unmeasured)
+    }),
 ];
 
 /// CSV and `-P` hold one table, so they have only the actions.
@@ -63,21 +67,22 @@ fn sentence(affected: AffectedJobs, verb: &str) -> String {
     let users = affected.users.map(|users| format!(" of {}", counted(users, "user")));
     let back =
         affected.back_to_work.map(|jobs| format!(" {jobs} of them later went back to work."));
-    format!(
-        "{jobs}{} would have been {verb}.{}",
-        users.unwrap_or_default(),
-        back.unwrap_or_default()
-    )
+    let unmeasured = (affected.unmeasured.filter(|jobs| *jobs > 0))
+        .map(|jobs| format!(" {jobs} more may have, at a time that has no readings."));
+    let [users, back, unmeasured] = [users, back, unmeasured].map(Option::unwrap_or_default);
+    format!("{jobs}{users} would have been {verb}.{back}{unmeasured}")
 }
 
 /// Prints one row for each rule that was tried.
 pub fn print_totals(printer: &mut Printer<impl Write>, totals: &[ReplayTotals]) -> io::Result<()> {
     let key_if = |key, is_shown: bool| if is_shown { key } else { "" };
+    let has_unmeasured = totals.iter().any(|rule| rule.cancelled.unmeasured > Some(0));
     let layout = format!(
         "{} {} warned_jobs warned_users?1 cancelled_jobs cancelled_users \
-         cancelled_jobs_back_to_work saved_gpu_seconds",
+         cancelled_jobs_back_to_work {} saved_gpu_seconds",
         key_if("warn_after_seconds", totals.iter().any(|rule| rule.warn_after.is_some())),
         key_if("cancel_after_seconds", totals.iter().any(|rule| rule.cancel_after.is_some())),
+        key_if("cancelled_jobs_unmeasured", has_unmeasured),
     );
     idle::print(printer, "totals", &TOTAL_COLUMNS, &layout, "", totals)?;
     if printer.format == Format::Table && printer.header {
@@ -86,6 +91,9 @@ pub fn print_totals(printer: &mut Printer<impl Write>, totals: &[ReplayTotals]) 
             "BACK-TO-WORK counts the cancelled jobs that in fact used their GPUs again. SAVED is \
              the idle GPU time that the cancellations would have freed.",
         )?;
+        if has_unmeasured {
+            printer.text("UNMEASURED counts the jobs that may have worked again, at a time with no readings.")?;
+        }
     }
     Ok(())
 }

@@ -33,7 +33,11 @@ impl Tasks<'_> {
                 cancel_after.to_text()
             );
         }
-        body += &format!("If you no longer need the GPUs, run: scancel {}", action.job.shown_id());
+        body += &format!(
+            "If you no longer need the GPUs, run this on {}: scancel {}",
+            action.cluster,
+            action.job.shown_id()
+        );
         if let Some(text) = &settings.warning_text {
             body += &format!("\n\n{}", text.trim());
         }
@@ -53,13 +57,13 @@ impl Tasks<'_> {
     pub(super) fn stall_email(&self, action: &PolicyAction, to: &Mailbox) -> Result<Email> {
         let id = action.job.shown_id();
         let name = escape_control(action.job.name.as_deref().unwrap_or_default());
+        let cluster = &action.cluster;
         let text = format!(
-            "Your job {id} ({name}) on {} seems to have hung since {}. Its GPUs read as busy, but \
+            "Your job {id} ({name}) on {cluster} seems to have hung since {}. Its GPUs read as busy, but \
              look as they do when they only wait, for example for another rank.\n\n{}\n\n\
              The job will not be cancelled for this. Please check that its output is still \
-             growing. If it is not, run: scancel {id}\n\n\
+             growing. If it is not, run this on {cluster}: scancel {id}\n\n\
              For details, run: sgpu job {id}\n",
-            action.cluster,
             Cell::Instant(action.since).human(self.config.timezone),
             action.evidence,
         );

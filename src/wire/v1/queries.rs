@@ -266,7 +266,7 @@ encode!(PolicyAction as PolicyActionV1);
 #[serde(remote = "Aftermath")]
 struct AftermathV1 {
     idle_gpu_time: Millis,
-    went_back_to_work: bool,
+    went_back_to_work: Option<bool>,
 }
 encode!(Aftermath as AftermathV1);
 

@@ -47,6 +47,7 @@ fn a_replay_ends_with_totals() {
         "warn_after_seconds": 3600, "cancel_after_seconds": 7200,
         "warned_jobs": 3, "warned_users": 2, "warned_jobs_back_to_work": 0,
         "cancelled_jobs": 2, "cancelled_users": 2, "cancelled_jobs_back_to_work": 0,
+        "warned_jobs_unmeasured": 0, "cancelled_jobs_unmeasured": 0,
         "saved_gpu_seconds": 17 * 3600,
     }]);
     assert_eq!(answer["totals"], expected);

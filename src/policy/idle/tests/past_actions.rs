@@ -35,10 +35,11 @@ fn past(actions: &[(ActionKind, bool)]) -> PastActions {
 #[test]
 fn only_a_real_warning_about_idle_gpus_permits_a_real_cancellation() {
     type Actions = &'static [(ActionKind, bool)];
-    let cases: [(&str, Actions, IdleVerdict); 7] = [
+    let cases: [(&str, Actions, IdleVerdict); 8] = [
         ("really warned", &[(Warning, REAL)], IdleVerdict::Cancel),
         ("warned in a dry run", &[(Warning, DRY_RUN)], IdleVerdict::Warn),
         ("a whole dry run", &[(Warning, DRY_RUN), (Cancellation, DRY_RUN)], IdleVerdict::Warn),
+        ("warned before a dry run", &[(Warning, REAL), (Warning, DRY_RUN)], IdleVerdict::Warn),
         ("warned again", &[(Warning, DRY_RUN), (Warning, REAL)], IdleVerdict::Cancel),
         ("found stopped in a dry run", &[(Warning, REAL), (Spared, DRY_RUN)], IdleVerdict::Warn),
         ("warned of a stall", &[(Stall, REAL)], IdleVerdict::Warn),

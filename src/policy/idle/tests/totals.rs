@@ -3,14 +3,26 @@
 use super::{Case, Flaw, idle_gpu, minute, minutes};
 use crate::model::action::PolicyAction;
 use crate::model::query::{ReplayQuery, Scope};
-use crate::model::{Boundary, Job, KnownBy, Millis, Peaks, RawJobId, Run, RunId, Span, Usage};
+use crate::model::{
+    Boundary, Job, KnownBy, Millis, Peaks, RawJobId, Run, RunId, Span, UnixMs, Usage,
+};
 use crate::policy::idle::{AffectedJobs, RecordedRun, ReplayTotals};
 
 /// Replays a run of 100 minutes on two devices, which is warned at minute 10 and cancelled at 20.
 /// `flaw` is in the first sample of minute 50.
 fn replayed(id: u32, user: &str, gpu_minutes: i64, flaw: Option<Flaw>) -> Vec<PolicyAction> {
+    replayed_until(minute(100), id, user, gpu_minutes, flaw)
+}
+
+fn replayed_until(
+    readings_end: UnixMs,
+    id: u32,
+    user: &str,
+    gpu_minutes: i64,
+    flaw: Option<Flaw>,
+) -> Vec<PolicyAction> {
     let mut case = Case::idle(2, minutes(10), minutes(20));
-    case.gpus = ["n0", "n1"].map(|node| idle_gpu(node, minute(100))).into();
+    case.gpus = ["n0", "n1"].map(|node| idle_gpu(node, readings_end)).into();
     if let Some(flaw) = flaw {
         flaw.apply(&mut case, 1, 50 * 6);
     }
@@ -30,7 +42,7 @@ fn replayed(id: u32, user: &str, gpu_minutes: i64, flaw: Option<Flaw>) -> Vec<Po
         containers: Vec::new(),
     };
     let recorded = RecordedRun { run: &run, nodes: run.recorded_nodes.clone(), gpus: case.gpus };
-    recorded.actions(&case.rules, &[])
+    recorded.actions(&case.rules, &[], gpu_minutes as f64 / 100.0)
 }
 
 fn totals(actions: &[PolicyAction]) -> ReplayTotals {
@@ -59,6 +71,13 @@ fn a_cancellation_saves_the_measured_idle_time_until_the_job_works_or_ends() {
 }
 
 #[test]
+fn a_job_whose_readings_end_early_is_not_said_to_have_stayed_idle() {
+    let totals = totals(&replayed_until(minute(40), 1, "alice", 200, None));
+    assert_eq!((totals.cancelled.back_to_work, totals.cancelled.unmeasured), (Some(0), Some(1)));
+    assert_eq!(totals.saved_gpu_time, Some(minutes(2 * 20)));
+}
+
+#[test]
 fn each_job_and_each_user_is_counted_once() {
     let only_warned = replayed(4, "carol", 200, None)[..1].to_vec();
     let actions = [
@@ -69,8 +88,14 @@ fn each_job_and_each_user_is_counted_once() {
         only_warned,
     ];
     let totals = totals(&actions.concat());
-    assert_eq!(totals.warned, AffectedJobs { jobs: 4, users: Some(3), back_to_work: Some(1) });
-    assert_eq!(totals.cancelled, AffectedJobs { jobs: 3, users: Some(2), back_to_work: Some(1) });
+    assert_eq!(
+        totals.warned,
+        AffectedJobs { jobs: 4, users: Some(3), back_to_work: Some(1), unmeasured: Some(0) }
+    );
+    assert_eq!(
+        totals.cancelled,
+        AffectedJobs { jobs: 3, users: Some(2), back_to_work: Some(1), unmeasured: Some(0) }
+    );
     assert_eq!(totals.saved_gpu_time, Some(minutes(160 + 60 + 160)));
 }
 
@@ -82,6 +107,9 @@ fn what_an_older_service_or_an_import_does_not_say_stays_unknown() {
         action.job.user = None;
     }
     let totals = totals(&actions);
-    assert_eq!(totals.cancelled, AffectedJobs { jobs: 1, users: None, back_to_work: None });
+    assert_eq!(
+        totals.cancelled,
+        AffectedJobs { jobs: 1, users: None, back_to_work: None, unmeasured: None }
+    );
     assert_eq!(totals.saved_gpu_time, None);
 }
