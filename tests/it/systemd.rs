@@ -10,6 +10,8 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
+use serde_json::json;
+
 use crate::support::*;
 
 /// A host with a config that suits both services.
@@ -132,9 +134,11 @@ fn the_nvml_child_outlives_systemds_signals_and_leaves_when_its_input_closes() {
         kill(Pid::from_raw(child.id().cast_signed()), signal).unwrap();
     }
     let mut requests = child.stdin.take().unwrap();
-    let request = r#"{"round": 1, "reason": "Routine", "disabled_calls": [], "hung_cards": []}"#;
+    let plan = json!({"reason": "Routine", "reads_traffic": false, "hardware_interval": 60_000});
+    let request = json!({"round": 1, "plan": plan, "disabled_calls": [], "hung_cards": []});
     writeln!(requests, "{request}").unwrap();
-    says(&answers.next().expect("a signal ended it").unwrap(), &["Card"]);
+    let mut lines = answers.map(Result::unwrap).filter(|line| !line.contains("Hardware"));
+    says(&lines.next().expect("a signal ended it"), &["Card"]);
     drop(requests);
     assert!(child.wait().unwrap().success());
 }
