@@ -13,14 +13,14 @@ groups:
         annotations: {summary: "On {{ $labels.Hostname }}, {{ $labels.part }} fails: run `sgpu doctor` there."}
       - alert: GpuXid
         # After these XIDs the card needs a reset, or the node a reboot.
-        expr: time() - sgpu_gpu_last_xid_timestamp_seconds{xid=~"48|62|64|79|95|109|119|120|140|143"} < 3600
+        expr: time() - sgpu_gpu_last_xid_timestamp_seconds{xid=~"48|62|64|79|95|119|120|140|143"} < 3600
         labels: {severity: critical}
         annotations: {summary: "GPU {{ $labels.gpu }} of {{ $labels.Hostname }} reported XID {{ $labels.xid }}."}
       - alert: GpuXidWarning
         # Every other XID, even an unknown one, except those that a program causes or that are harmless.
         expr: >-
           time() - sgpu_gpu_last_xid_timestamp_seconds{
-            xid!~"48|62|64|79|95|109|119|120|140|143", xid!~"13|31|32|68", xid!~"43|45|63|92|121|137|154"
+            xid!~"48|62|64|79|95|119|120|140|143", xid!~"13|31|32|68", xid!~"43|45|63|92|121|137|154"
           } < 3600
         labels: {severity: warning}
         annotations: {summary: "GPU {{ $labels.gpu }} of {{ $labels.Hostname }} reported XID {{ $labels.xid }}."}

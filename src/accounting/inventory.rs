@@ -209,6 +209,12 @@ impl Inventory {
         }
     }
 
+    /// If this is true, a card that was never read is none of Slurm's.
+    pub fn has_read_every_listed_gpu(&self, conf: &GresConf) -> bool {
+        conf.is_listed_by_file()
+            && conf.gpus.iter().all(|gpu| self.present().any(|device| device.file() == gpu.file))
+    }
+
     /// Marks the cards that gres.conf leaves out, and gives the others their types.
     pub fn apply_conf(&mut self, conf: &GresConf) {
         let is_listed = |device: &&Device| {

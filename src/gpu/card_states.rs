@@ -6,6 +6,10 @@ use std::time::{Duration, Instant};
 use super::LostCard;
 use crate::model::{GpuIndex, GpuUuid, Vendor};
 
+/// A card counts as lost after two unknown errors. Only after this long is that sure enough to
+/// drain a node.
+const UNKNOWN_ERRORS_UNTIL_CERTAIN: Duration = Duration::from_secs(30);
+
 fn lost_message(vendor: Vendor) -> String {
     format!(
         "the driver has lost this GPU. Drain the node, and look for {}",
@@ -27,6 +31,8 @@ pub struct CardState {
     /// The last answer was an unknown error. A second one means that the card is lost.
     is_suspect: bool,
     is_lost: bool,
+    /// While only unknown errors say that the card is lost, this is when they first did.
+    presumed_lost_since: Option<Instant>,
     problems: Vec<String>,
 }
 
@@ -39,6 +45,7 @@ impl CardState {
             late_since: None,
             is_suspect: false,
             is_lost: false,
+            presumed_lost_since: None,
             problems: Vec::new(),
         }
     }
@@ -57,11 +64,14 @@ impl CardState {
     pub fn note_loss(&mut self) {
         self.note_failure(&lost_message(self.vendor));
         self.is_lost = true;
+        self.presumed_lost_since = None;
     }
 
     pub fn note_unknown_error(&mut self) {
         if self.is_suspect || self.is_lost {
+            let since = if self.is_lost { self.presumed_lost_since } else { Some(Instant::now()) };
             self.note_loss();
+            self.presumed_lost_since = since;
         } else {
             self.note_failure("the driver gives an unknown error");
             self.is_suspect = true;
@@ -105,6 +115,9 @@ impl CardStates {
             index: *index,
             vendor: self.vendor,
             uuid: card.uuid.clone(),
+            is_certain: card
+                .presumed_lost_since
+                .is_none_or(|since| since.elapsed() >= UNKNOWN_ERRORS_UNTIL_CERTAIN),
         })
         .collect()
     }
@@ -134,6 +147,25 @@ impl CardStates {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn unknown_errors_make_a_loss_certain_only_once_they_have_lasted() {
+        let mut cards = CardStates::new(Vendor::Nvidia);
+        let mut after = |change: fn(&mut CardState)| {
+            change(cards.of(GpuIndex(0)));
+            cards.lost().first().map(|card| card.is_certain)
+        };
+        assert_eq!(after(CardState::note_unknown_error), None);
+        assert_eq!(after(CardState::note_unknown_error), Some(false));
+        assert_eq!(after(CardState::note_unknown_error), Some(false));
+        let wait = |card: &mut CardState| {
+            card.presumed_lost_since = Some(Instant::now() - UNKNOWN_ERRORS_UNTIL_CERTAIN);
+        };
+        assert_eq!(after(wait), Some(true));
+        assert_eq!(after(|card| card.note_reading(GpuUuid("GPU-a".into()), Vec::new())), None);
+        assert_eq!(after(CardState::note_loss), Some(true));
+        assert_eq!(after(CardState::note_unknown_error), Some(true));
+    }
 
     #[test]
     fn a_card_that_fails_at_once_does_not_end_the_start_of_the_others() {

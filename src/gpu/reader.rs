@@ -71,6 +71,8 @@ pub struct LostCard {
     pub vendor: Vendor,
     /// None if the card was lost before this child started.
     pub uuid: Option<GpuUuid>,
+    /// False while the only sign is a short run of unknown errors.
+    pub is_certain: bool,
 }
 
 /// Each make has a child process of its own, so that one driver's faults cost the other nothing.

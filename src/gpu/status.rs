@@ -20,7 +20,7 @@ pub fn statuses(round: &Round) -> Vec<GpuStatus> {
         (card.index, GpuStatus { hardware, ..card_status(card) })
     });
     let lost = round.lost.iter().map(|card| {
-        let LostCard { index, vendor, uuid } = card.clone();
+        let LostCard { index, vendor, uuid, .. } = card.clone();
         let known = uuid.as_ref().and_then(|uuid| round.known_details.get(uuid));
         let details = known.cloned().unwrap_or_default();
         let vendor = Some(vendor);

@@ -41,7 +41,7 @@ impl Query for HealthQuery {
         reading.count_measured_nodes(&mut answer)?;
         warnings.extend(reading.unknown_nodes_warning()?);
         if self.detail == HealthDetail::ProblemsAndHistory {
-            answer.history = reading.history()?;
+            reading.add_history(&mut answer.history)?;
         }
         Ok(answer)
     }
@@ -101,6 +101,8 @@ impl HealthReading<'_> {
     fn add_hardware_problems(&self, answer: &mut Health) -> Result<()> {
         let window = self.query.window;
         let settings = &self.context.config.health;
+        let records = &self.context.records;
+        let now = records.present_time()?;
         let mut open = self.faults(FaultSelection::OpenExcept(&xids::not_of_hardware(settings)))?;
         open.retain(|found| found.fault.span.end >= window.end);
         open.sort_by_key(|found| found.epoch);
@@ -108,14 +110,15 @@ impl HealthReading<'_> {
             let faults: Vec<&Fault> = of_node.iter().map(|found| &found.fault).collect();
             for found in of_node {
                 let NodeFault { cluster, node, fault, .. } = found;
-                let judge = NodeJudge { cluster, node, faults: &faults, settings };
+                let judge = NodeJudge { cluster, node, faults: &faults, settings, now };
                 let Some(mut problem) = judge.problem(fault) else { continue };
                 let is_old_news = fault.kind.is_event() && fault.last_occurred < window.start;
                 if is_old_news && problem.severity == Severity::Warning {
                     continue;
                 }
                 if self.query.detail != HealthDetail::Hardware {
-                    problem.jobs = self.context.records.jobs_hit(found, &self.scope, window)?;
+                    problem.jobs =
+                        records.jobs_hit(found, problem.severity, &self.scope, window)?;
                 }
                 let has_hit_jobs = problem.jobs.as_ref().is_some_and(|jobs| jobs.count > 0);
                 if self.scope.filters_jobs() && !has_hit_jobs {
@@ -143,6 +146,11 @@ impl HealthReading<'_> {
         answer.problems.extend(bad_in_scope.map(bad_nodes::problem));
         let uncompared = comparison.unjudged_nodes.into_iter().filter(is_in_scope);
         answer.uncompared_nodes = uncompared.map(|name| name.node).collect();
+        if self.query.detail == HealthDetail::ProblemsAndHistory {
+            for name in outcomes.nodes().iter().filter(|name| is_in_scope(name)) {
+                answer.history.extend(history::of_bad_node(name, &self.acknowledgements));
+            }
+        }
         Ok(())
     }
 
@@ -171,10 +179,9 @@ impl HealthReading<'_> {
         Ok(())
     }
 
-    fn history(&self) -> Result<Vec<HistoryEntry>> {
+    fn add_history(&self, entries: &mut Vec<HistoryEntry>) -> Result<()> {
         let HealthQuery { window, gpu, .. } = self.query;
         let records = &self.context.records;
-        let mut entries = Vec::new();
         for stay in records.card_stays(&self.scope, gpu.as_ref())? {
             // A node's history names only the cards that came or went.
             let has_changed = stay.card.present.start > UnixMs::EPOCH
@@ -195,6 +202,6 @@ impl HealthReading<'_> {
         }
         entries.retain(|entry| entry.span.end >= window.start && entry.span.start < window.end);
         entries.sort_by_key(|entry| entry.span.start);
-        Ok(entries)
+        Ok(())
     }
 }

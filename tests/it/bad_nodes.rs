@@ -5,6 +5,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
+use crate::health::drain_reason;
 use crate::import::js1;
 use crate::support::*;
 
@@ -42,13 +43,14 @@ fn imported_jobs_show_a_failing_and_a_slow_node_until_they_are_acknowledged() {
     };
 
     let found = problems(&[]);
-    assert_eq!(each(&found, "code"), json!(["failing_jobs", "slow"]));
-    assert_eq!(each(&found, "node"), json!(["n2", "n5"]));
+    assert_eq!(each(&found, "code"), json!(["slow", "failing_jobs"]), "slowness hits every job");
+    assert_eq!(each(&found, "node"), json!(["n5", "n2"]));
     assert_eq!([&found[0]["severity"], &found[0]["gpu_index"]], [&json!("warning"), &Value::Null]);
     says(&node.sgpu(&["health"]).ok().out, &["Jobs fail here", "of 8 users", "scontrol"]);
     assert_eq!(each(&problems(&["n5"]), "code"), json!(["slow"]));
-    assert_eq!(node.sgpu(&["health", "--check"]).code, Some(0));
+    assert_eq!(drain_reason(&node), None);
 
-    node.sgpu(&["health", "--ack", found[0]["id"].as_str().unwrap()]).ok();
+    node.sgpu(&["health", "--ack", found[1]["id"].as_str().unwrap(), "--note", "new disk"]).ok();
+    says(&node.sgpu(&["health", "n2"]).ok().out, &["failing_jobs", "new disk"]);
     assert_eq!(each(&problems(&[]), "code"), json!(["slow"]));
 }

@@ -164,6 +164,11 @@ fn an_acknowledgement_outlasts_a_new_name_and_ends_with_a_new_occurrence() {
     node.script("xid 0 95");
     assert_eq!(await_problems(&node, &["0 xid critical"])[0]["id"], id);
     assert!(drain_reason(&node).is_some());
+
+    node.hold(5, "0", 1.0);
+    assert_eq!(health(&node)["problems"][0]["job_ids"], json!(["5"]), "it got the broken card");
+    node.sgpu(&["health", "--ack", &id, "--note", "card ordered"]).ok();
+    says(&history(&node, "n2").to_string(), &["ticket", "card ordered"]);
 }
 
 #[test]
@@ -184,6 +189,15 @@ fn a_replaced_card_leaves_no_problem_and_keeps_its_history() {
     let history = history(&node, UUID_OF_GPU_1);
     assert_eq!(each(&history, "event"), json!(["in_node", "gpu_lost"]));
     says(&history[1].to_string(), &["left the node"]);
+}
+
+#[test]
+fn a_dead_card_that_slurm_does_not_list_drains_nothing() {
+    let node = Node::new("gpu 0-1\nfault 1 error=gpu_lost", SETTINGS);
+    fs::write(node.path("gres.conf"), "Name=gpu File=/dev/nvidia0\n").unwrap();
+    let _daemon = node.start();
+    await_problems(&node, &["1 gpu_lost warning"]);
+    assert_eq!(drain_reason(&node), None);
 }
 
 #[test]

@@ -42,7 +42,8 @@ impl FaultTracker {
         for lost in &poll.lost {
             let is_known = lost.uuid.is_some() || unread.iter().any(|card| is_named(lost, card));
             if !is_known && poll.since_boot >= BOOT_GRACE {
-                self.confirm_state(FaultKind::Lost, lost, poll.now);
+                // gres.conf may have changed since the fault began.
+                self.confirm_state(FaultKind::Lost, lost, poll.now).site = lost.clone();
             }
         }
         self.follow_unknown_cards(poll);

@@ -10,14 +10,14 @@ impl FaultTracker {
         for (card, reading) in poll.read_cards() {
             let site = FaultSite::from(card);
             let shown = Shown::of(reading, poll);
-            // Only a reset brings a lost card back.
+            // As a rule, only a reset brings a lost card back.
             let was_lost = self.find(FaultKind::Lost, &site).is_some();
             for fault in self.open_at(&site).filter(|fault| fault.kind.is_event()) {
-                if was_lost || shown.proves_reset(&fault.witnesses) {
+                if shown.proves_reset(&fault.witnesses) {
                     fault.end(FaultEnding::Reset, poll.now);
                 } else if shown.disproves_reset(&fault.witnesses) {
                     fault.doubt = None;
-                } else if fault.doubt == Some(FaultDoubt::GpusReleased) {
+                } else if was_lost || fault.doubt == Some(FaultDoubt::GpusReleased) {
                     fault.end(FaultEnding::Reset, poll.now);
                 }
             }

@@ -132,6 +132,20 @@ fn a_lost_card_stays_lost_until_it_is_read_and_takes_its_xids_with_it() {
 }
 
 #[test]
+fn a_lost_card_that_comes_back_with_its_errors_was_not_reset() {
+    let mut node = Node::new();
+    node.reports_xid("GPU-b");
+    node.cards[1].details.ecc_errors = [Some(0), Some(1)];
+    node.run(5);
+    let with_errors = node.cards.clone();
+    node.loses_b();
+    assert_eq!(node.run(5), "b xid, b lost");
+    node.shows(&[], true);
+    node.cards = with_errors;
+    assert_eq!(node.run(5), "b xid");
+}
+
+#[test]
 fn a_card_that_vanishes_is_lost_only_if_it_was_being_read() {
     type Prelude = fn(&mut Node);
     let cases: [(&str, Prelude, &str); 4] = [

@@ -21,10 +21,13 @@ impl Recorder {
 
     /// The events from `first_new` on are this round's.
     fn follow_faults(&mut self, round: &Round, first_new: usize, now: UnixMs) {
-        let lost = round.lost.iter().map(|card| FaultSite {
+        let lost = round.lost.iter().filter(|card| card.is_certain).map(|card| FaultSite {
             uuid: card.uuid.clone(),
             index: Some(card.index),
             vendor: Some(card.vendor),
+            // This counts only for a card that was never read.
+            is_outside_slurm: !self.gres.may_use(card.vendor)
+                || self.inventory.has_read_every_listed_gpu(&self.gres),
             ..FaultSite::default()
         });
         let limits = self.config.findings.of(None);

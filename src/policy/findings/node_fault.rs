@@ -6,7 +6,7 @@ use crate::model::fault::{FaultKind, NodeFault};
 use crate::model::{
     Device, Finding, HardwareEvent, HardwareEventKind, JobState, Millis, Run, RunDetail, Span,
 };
-use crate::policy::health::xids;
+use crate::policy::health::{DOUBLE_BIT_XID, wording, xids};
 
 /// A job whose GPU has failed can hang this long before a timeout of its own or of Slurm ends it.
 const MAX_DELAY: Millis = Millis::seconds(900);
@@ -30,24 +30,63 @@ pub fn time_before_failure(run: &Run) -> Option<Span> {
 }
 
 pub fn of(detail: &RunDetail, signs: &Signs, settings: &HealthSettings) -> Option<Finding> {
-    of_cards(detail, &signs.events, settings).or_else(|| of_links(&detail.run, &signs.faults))
+    of_cards(detail, &signs.events, settings)
+        .or_else(|| of_broken_cards(detail, &signs.faults, settings))
+        .or_else(|| of_links(detail, &signs.faults))
 }
 
 fn node_fault(message: String, advice: &str, node: &str) -> Finding {
     finding_with_flag("node_fault", message, advice, &format!("--exclude={node}"))
 }
 
+fn holds_card(detail: &RunDetail, found: &NodeFault) -> bool {
+    let holds_here = detail.holds.iter().filter(|hold| hold.node == found.node);
+    let mut held = holds_here.filter_map(|hold| hold.device.as_ref()?.index);
+    held.any(|index| Some(index) == found.fault.site.index)
+}
+
+/// Finds a card that was already broken when the job got it. A job that ran on it for long was not
+/// stopped by that.
+fn of_broken_cards(
+    detail: &RunDetail,
+    faults: &[NodeFault],
+    settings: &HealthSettings,
+) -> Option<Finding> {
+    use FaultKind::{NeedsReboot, NeedsReset, RemapFailed};
+
+    let start = detail.run.start.at;
+    if time_before_failure(&detail.run)?.start > start {
+        return None;
+    }
+    let NodeFault { node, fault, .. } = faults.iter().find(|found| {
+        let fault = &found.fault;
+        let breaks_card = match fault.xid {
+            // A double-bit error may have been contained.
+            Some(code) => code != DOUBLE_BIT_XID && xids::is_critical(code, settings),
+            None => matches!(fault.kind, RemapFailed | NeedsReset | NeedsReboot),
+        };
+        breaks_card && fault.span.contains(start) && holds_card(detail, found)
+    })?;
+    let message =
+        format!("The job started on a faulty GPU of {node}: {}.", wording::summary(fault));
+    let advice = "Before you look for a bug, run the job again and avoid that node:";
+    Some(node_fault(message, advice, node))
+}
+
 /// A link that was down long before did not keep the job from running.
-fn of_links(run: &Run, faults: &[NodeFault]) -> Option<Finding> {
-    let before = time_before_failure(run)?;
+fn of_links(detail: &RunDetail, faults: &[NodeFault]) -> Option<Finding> {
+    let before = time_before_failure(&detail.run)?;
     let mut new_faults = faults.iter().filter(|found| found.fault.span.start >= before.start);
-    new_faults.find_map(|NodeFault { node, fault, .. }| {
+    new_faults.find_map(|found| {
+        let NodeFault { node, fault, .. } = found;
         let link = match fault.kind {
             FaultKind::InfinibandDown => format!("InfiniBand {}", fault.site.port.as_ref()?),
-            FaultKind::NvLinkDown => format!("An NVLink of GPU {}", fault.site.index?),
+            FaultKind::NvLinkDown if detail.holds.len() > 1 && holds_card(detail, found) => {
+                format!("An NVLink of GPU {}", fault.site.index?)
+            }
             _ => return None,
         };
-        let message = format!("{link} of {node} went down shortly before the job ended.");
+        let message = format!("{link} of {node} went down at about the time that the job ended.");
         let advice = "That stops a job which uses the link. \
              Before you look for a bug, run the job again and avoid that node:";
         Some(node_fault(message, advice, node))

@@ -221,4 +221,20 @@ fn a_failed_job_is_told_of_a_fault_that_can_have_stopped_it() {
         let signs = node_fault::Signs { events: Vec::new(), faults: vec![found] };
         assert_eq!(node_fault::of(&detail, &signs, &settings).is_some(), is_told);
     }
+
+    for (case, index, xid, started, is_told) in [
+        ("it failed at once on a broken card", 0, 95, between.start, true),
+        ("it ran on that card for an hour", 0, 95, detail.run.start.at, false),
+        ("the card is another job's", 7, 95, between.start, false),
+        ("the card still works", 0, 94, between.start, false),
+    ] {
+        let mut detail = detail.clone();
+        detail.run.start.at = started;
+        let site = FaultSite { index: Some(GpuIndex(index)), ..FaultSite::default() };
+        let fault = Fault::new(Default::default(), FaultKind::Xid, site, started - HOUR);
+        let fault = Fault { xid: Some(xid), ..fault };
+        let found = NodeFault { epoch: EpochId(1), cluster: "c".into(), node: "n".into(), fault };
+        let signs = node_fault::Signs { events: Vec::new(), faults: vec![found] };
+        assert_eq!(node_fault::of(&detail, &signs, &settings).is_some(), is_told, "{case}");
+    }
 }

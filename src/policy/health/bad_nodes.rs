@@ -56,7 +56,8 @@ fn evidence(bad: &BadNode) -> String {
     };
     format!(
         "{figure_here}, against {percent_elsewhere:.0}% for the same users' jobs on other nodes \
-         with this type of GPU ({compared_runs} jobs of {users} users). The chance that luck would \
+         with this type of GPU. That is from {compared_runs} jobs of {users} users, where a user's \
+         similar jobs of one day count as one. The chance that luck would \
          do this to any node is at most 1 in {odds}."
     )
 }

@@ -1,10 +1,13 @@
 //! The entries of a node's or a GPU's history.
 
-use super::{code, wording, xids};
+use std::collections::BTreeMap;
+
+use super::{bad_nodes, code, wording, xids};
 use crate::config::HealthSettings;
 use crate::model::fault::NodeFault;
-use crate::model::health::{Acknowledgement, HistoryEntry, XidClass};
+use crate::model::health::{Acknowledgement, HistoryEntry, ProblemId, XidClass};
 use crate::model::{Device, Span, UnixMs, Uptime};
+use crate::policy::node_comparison::{NodeName, Symptom};
 
 pub fn of_fault(
     NodeFault { cluster, node, fault, .. }: &NodeFault,
@@ -22,10 +25,8 @@ pub fn of_fault(
     if fault.xid.and_then(|code| xids::class(code, settings)) == Some(XidClass::Program) {
         sentences.push("The program usually causes this.".to_owned());
     }
-    if let Some(note) = acknowledgement.and_then(|known| known.note.as_ref()) {
-        sentences.push(format!("An admin acknowledged it: {note}"));
-    } else if fault.acknowledged > 0 {
-        sentences.push("An admin acknowledged it.".to_owned());
+    if acknowledgement.is_some() || fault.acknowledged > 0 {
+        sentences.push(acknowledged(acknowledgement.and_then(|known| known.note.as_deref())));
     }
     HistoryEntry {
         cluster: cluster.clone(),
@@ -36,6 +37,34 @@ pub fn of_fault(
         event: code(fault.kind).word().to_owned(),
         message: sentences.join(" "),
     }
+}
+
+fn acknowledged(note: Option<&str>) -> String {
+    match note {
+        Some(note) => format!("An admin acknowledged it: {note}"),
+        None => "An admin acknowledged it.".to_owned(),
+    }
+}
+
+/// A bad node is found anew by each query, so only its acknowledgements are history.
+pub fn of_bad_node(
+    name: &NodeName,
+    acknowledgements: &BTreeMap<ProblemId, Acknowledgement>,
+) -> Vec<HistoryEntry> {
+    let entry = |symptom: Symptom| {
+        let known = acknowledgements.get(&bad_nodes::problem_id(name, symptom))?;
+        let acknowledged = acknowledged(known.note.as_deref());
+        Some(HistoryEntry {
+            cluster: name.cluster.clone(),
+            node: name.node.clone(),
+            gpu_index: None,
+            gpu_uuid: None,
+            span: Span::new(known.at, known.at),
+            event: symptom.code().word().to_owned(),
+            message: format!("Jobs did worse here than on other nodes. {acknowledged}"),
+        })
+    };
+    Symptom::ALL.into_iter().filter_map(entry).collect()
 }
 
 /// Returns the times in which Slurm kept jobs off a node. `uptime` is in time order. A drain goes

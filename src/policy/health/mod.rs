@@ -4,18 +4,21 @@ pub mod bad_nodes;
 pub mod history;
 #[cfg(test)]
 mod tests;
-mod wording;
+pub mod wording;
 pub mod xids;
 
 use std::cmp::Reverse;
 
 use crate::config::HealthSettings;
-use crate::model::fault::{Fault, FaultKind};
+use crate::model::fault::{Fault, FaultDoubt, FaultKind};
 use crate::model::health::{Problem, ProblemCode, ProblemId, Severity, XidClass};
+use crate::model::{Millis, UnixMs};
 
 /// Every card corrects an error now and then. This many are a sign of memory that is wearing out.
 const MIN_CORRECTED_ERRORS: i64 = 1000;
-const DOUBLE_BIT_XID: i64 = 48;
+pub const DOUBLE_BIT_XID: i64 = 48;
+/// The report that an error was contained comes within this time of the error's own.
+const MAX_CONTAINMENT_DELAY: Millis = Millis::seconds(15);
 /// Slurm shows a reason in one column, and NHC adds words of its own.
 const MAX_REASON_CHARS: usize = 200;
 
@@ -26,6 +29,7 @@ pub struct NodeJudge<'a> {
     /// The faults that are open together. One can change what another means.
     pub faults: &'a [&'a Fault],
     pub settings: &'a HealthSettings,
+    pub now: UnixMs,
 }
 
 impl NodeJudge<'_> {
@@ -90,7 +94,9 @@ impl NodeJudge<'_> {
         let card = uuid.or(site.index.map(|index| index.to_string()));
         let [card, port, xid] = [card, site.port.clone(), fault.xid.map(|code| code.to_string())]
             .map(Option::unwrap_or_default);
-        ProblemId::of(&[self.cluster, self.node, &card, &port, fault.kind.word(), &xid])
+        // What an older release recorded stays listed after a later fault like it has cleared.
+        let origin = if fault.doubt == Some(FaultDoubt::NotFollowed) { "older" } else { "" };
+        ProblemId::of(&[self.cluster, self.node, &card, &port, fault.kind.word(), &xid, origin])
     }
 
     /// True if the fault keeps its card from running jobs, provided that it is still there.
@@ -99,19 +105,24 @@ impl NodeJudge<'_> {
 
         match fault.xid {
             // The driver reports a double-bit error also when it goes on to contain it.
-            Some(DOUBLE_BIT_XID) if self.has_only_contained_errors(fault) => false,
+            Some(DOUBLE_BIT_XID) if self.may_be_contained(fault) => false,
             Some(code) => xids::is_critical(code, self.settings),
             None => matches!(fault.kind, Lost | RemapFailed | NeedsReset | NeedsReboot),
         }
     }
 
-    /// True if the card has reported a contained error for each occurrence of this fault.
-    fn has_only_contained_errors(&self, fault: &Fault) -> bool {
+    /// True if the card has reported a contained error with the last occurrence of this fault, or
+    /// may yet do so.
+    fn may_be_contained(&self, fault: &Fault) -> bool {
+        if self.now < fault.span.start + MAX_CONTAINMENT_DELAY {
+            return true;
+        }
+        let is_recent = self.now < fault.last_occurred + MAX_CONTAINMENT_DELAY;
         self.faults.iter().any(|other| {
             let class = other.xid.and_then(|code| xids::class(code, self.settings));
             class == Some(XidClass::Contained)
                 && other.site.is_same(&fault.site)
-                && other.occurrences >= fault.occurrences
+                && (is_recent || other.last_occurred + MAX_CONTAINMENT_DELAY >= fault.last_occurred)
         })
     }
 }

@@ -3,6 +3,8 @@ use crate::model::fault::{FaultDoubt, FaultSite};
 use crate::model::health::ProblemId;
 use crate::model::{GpuIndex, GpuUuid, Span, UnixMs, Uptime, Vendor};
 
+const NOW: UnixMs = UnixMs(3_600_000);
+
 fn fault(kind: FaultKind) -> Fault {
     let site = FaultSite {
         uuid: Some(GpuUuid("GPU-a".into())),
@@ -20,7 +22,7 @@ fn xid(code: i64) -> Fault {
 /// Returns the problem of the first fault, and the reason to drain the node.
 fn judge(faults: &[Fault], settings: &HealthSettings) -> (Option<Problem>, Option<String>) {
     let faults: Vec<&Fault> = faults.iter().collect();
-    let judge = NodeJudge { cluster: "c", node: "n 1", faults: &faults, settings };
+    let judge = NodeJudge { cluster: "c", node: "n 1", faults: &faults, settings, now: NOW };
     (judge.problem(faults[0]), judge.drain_reason())
 }
 
@@ -32,6 +34,8 @@ fn only_a_fault_that_surely_stops_a_card_now_drains_a_node() {
     let mut unused = fault(Lost);
     unused.site.is_outside_slurm = true;
     let contained = [xid(48), xid(94), xid(63), fault(EccUncorrected), fault(RemapPending)];
+    let again = |last_occurred| Fault { occurrences: 2, last_occurred, ..xid(48) };
+    let just_now = Fault { span: Span::new(NOW, UnixMs::NEVER), last_occurred: NOW, ..xid(48) };
     for (case, faults, expected) in [
         ("lost", vec![fault(Lost)], critical),
         ("off the bus", vec![xid(79)], critical),
@@ -39,11 +43,11 @@ fn only_a_fault_that_surely_stops_a_card_now_drains_a_node() {
         ("a failed remap", vec![fault(RemapFailed)], critical),
         ("the driver wants a reset", vec![fault(NeedsReset)], critical),
         ("a contained error and all that comes with it", contained.to_vec(), warning),
-        (
-            "one that was not contained",
-            vec![Fault { occurrences: 2, ..xid(48) }, xid(94)],
-            critical,
-        ),
+        ("a later one that was not contained", vec![again(UnixMs(60_000)), xid(94)], critical),
+        ("two that were contained as one", vec![again(UnixMs(1000)), xid(94)], warning),
+        ("a first one that may yet be contained", vec![just_now], warning),
+        ("a later one that may yet be contained", vec![again(NOW), xid(94)], warning),
+        ("a timeout, which a program may cause", vec![xid(109)], warning),
         ("work can go on", vec![fault(NeedsDrain)], warning),
         ("an unknown XID", vec![xid(999)], warning),
         ("an NVLink error", vec![xid(145)], warning),

@@ -78,7 +78,7 @@ pub fn why_not_critical(fault: &Fault) -> Option<&'static str> {
             "The GPUs have been released since, and no reading shows whether this was repaired."
         }
         FaultDoubt::NotFollowed => {
-            "An older sgpu recorded this, and did not follow whether it was repaired."
+            "An older release of sgpu recorded this, so it is not known whether it was repaired."
         }
     })
 }

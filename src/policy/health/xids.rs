@@ -6,7 +6,7 @@ use crate::model::health::XidClass;
 const LAST_IN_CATALOGUE: i64 = 154;
 
 fn catalogue(code: i64) -> Option<(XidClass, &'static str)> {
-    use XidClass::{Contained, Harmless, Link, Program, Reboot, Reset};
+    use XidClass::{Contained, Harmless, Link, Program, Reboot, Reset, Warning};
 
     Some(match code {
         13 => (Program, "graphics engine exception"),
@@ -23,11 +23,13 @@ fn catalogue(code: i64) -> Option<(XidClass, &'static str)> {
         154 => (Harmless, "the recovery action has changed"),
         94 => (Contained, "contained memory error"),
         74 | 144..=150 => (Link, "NVLink error"),
+        // Sources differ on this one, and it may follow a program's hang. If the card does need a
+        // reset, the driver's recovery action says so.
+        109 => (Warning, "context switch timeout"),
         48 => (Reset, "double-bit ECC error"),
         62 => (Reset, "internal controller halted"),
         64 => (Reset, "memory row remap failed"),
         95 => (Reset, "uncontained memory error"),
-        109 => (Reset, "context switch timeout"),
         119 => (Reset, "GSP timeout"),
         120 => (Reset, "GSP error"),
         140 => (Reset, "unrecovered ECC error"),

@@ -36,6 +36,8 @@ pub enum Symptom {
 }
 
 impl Symptom {
+    pub const ALL: [Self; 2] = [Self::Failures, Self::Slowness];
+
     pub fn code(self) -> ProblemCode {
         match self {
             Self::Failures => ProblemCode::FailingJobs,
@@ -94,7 +96,7 @@ pub fn compare(
 ) -> NodeComparison {
     let mut bad_nodes = Vec::new();
     let mut judged = BTreeSet::new();
-    for symptom in [Symptom::Failures, Symptom::Slowness] {
+    for symptom in Symptom::ALL {
         let judged_from: Vec<Option<UnixMs>> =
             outcomes.nodes().iter().map(|name| acknowledged(name, symptom)).collect();
         let mut observations = outcomes.observations(symptom, &judged_from);

@@ -50,6 +50,11 @@ pub(super) async fn acknowledge(
         return Err(ApiError(StatusCode::FORBIDDEN, message.to_owned()));
     }
     let own = service.own_problems(&request);
+    let are_all_own = request.ids.iter().all(|id| own.iter().any(|problem| problem.id == *id));
+    if are_all_own {
+        // This comes first, so that a collector that hangs cannot keep the node drained.
+        service.acknowledge_own_faults(&own).await?;
+    }
     let recorded = match &service.host {
         Host::Daemon { collector: Some(collector), control, .. } => {
             // The collector must have a fault before it can keep a note on it.
@@ -62,26 +67,32 @@ pub(super) async fn acknowledge(
             service.imports.run(move || shared.record_acknowledgements(&request, caller)).await
         }
     };
-    let are_all_own = request.ids.iter().all(|id| own.iter().any(|problem| problem.id == *id));
-    let problems = match recorded {
-        Ok(problems) => problems,
-        Err(error) if are_all_own => {
-            tracing::warn!(
-                "an acknowledgement is kept with the fault, without its note: {error:#}"
-            );
-            own.clone()
+    match recorded {
+        Ok(problems) => {
+            service.acknowledge_own_faults(&own).await?;
+            Ok(Json(problems))
         }
-        Err(error) => return Err(ApiError(StatusCode::BAD_GATEWAY, format!("{error:#}"))),
-    };
-    if let Host::Daemon { control, .. } = &service.host {
-        let control = Arc::clone(control);
-        let faults = own.iter().map(|problem| (problem.id, problem.occurrences)).collect();
-        service.releases.run(move || control.acknowledge_faults(faults)).await?;
+        // The acknowledgement reaches the collector later, with the fault.
+        Err(_) if are_all_own && request.note.is_none() => Ok(Json(own)),
+        Err(error) if are_all_own => {
+            let message = format!(
+                "the problem is acknowledged, but the note was not saved. Run this command again \
+                 later. The cause: {error:#}"
+            );
+            Err(ApiError(StatusCode::BAD_GATEWAY, message))
+        }
+        Err(error) => Err(ApiError(StatusCode::BAD_GATEWAY, format!("{error:#}"))),
     }
-    Ok(Json(problems))
 }
 
 impl Service {
+    async fn acknowledge_own_faults(&self, problems: &[Problem]) -> Result<()> {
+        let Host::Daemon { control, .. } = &self.host else { return Ok(()) };
+        let control = Arc::clone(control);
+        let faults = problems.iter().map(|problem| (problem.id, problem.occurrences)).collect();
+        self.releases.run(move || control.acknowledge_faults(faults)).await
+    }
+
     fn trusted_time(&self) -> Option<UnixMs> {
         match &self.host {
             Host::Collector { time, .. } => time.borrow().trusted(clock::boot()).ok(),
@@ -97,6 +108,7 @@ impl Service {
             node: &state.counters.node,
             faults: &faults,
             settings: &self.config.health,
+            now: state.time.timebase.at(clock::boot()),
         })
     }
 
@@ -128,15 +140,21 @@ impl Service {
             ensure!(
                 problems.iter().any(|problem| problem.id == *id),
                 "no open problem has the id {id}, so nothing was acknowledged. It may have \
-                 cleared: `sgpu health` lists the open ones"
+                 cleared: `sgpu health` lists the open ones. If you found it with --since, give the \
+                 same --since here"
             );
         }
         let at = self.trusted_time().ok_or_else(|| {
             anyhow!("the clock is in doubt, so nothing was acknowledged: run `sgpu doctor`")
         })?;
         self.write(|store| {
+            let earlier = store.acknowledgements()?;
             problems.iter().try_for_each(|&Problem { id, occurrences, .. }| {
-                let note = request.note.clone();
+                let known = earlier.iter().find(|known| known.id == id);
+                let note = match (known.and_then(|known| known.note.clone()), &request.note) {
+                    (Some(old), Some(new)) if !old.ends_with(new) => Some(format!("{old}; {new}")),
+                    (old, new) => old.or(new.clone()),
+                };
                 store.put_acknowledgement(&Acknowledgement { id, occurrences, at, note })
             })
         })?;

@@ -171,7 +171,10 @@ fn summary(printer: &Printer<impl Write>, health: &Health) -> String {
     }
     if !health.uncompared_nodes.is_empty() {
         let nodes = node_list(printer, health.uncompared_nodes.iter().cloned());
-        sentences.push(format!("Too few jobs ran on {nodes} to compare failures or speed."));
+        sentences.push(format!(
+            "The jobs' failures and speed on {nodes} are not judged, because too few similar jobs \
+             ran both there and on other nodes."
+        ));
     }
     sentences.join(" ")
 }

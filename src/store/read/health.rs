@@ -8,7 +8,7 @@ use anyhow::Result;
 use crate::model::fault::{
     Fault, FaultDoubt, FaultEnding, FaultKind, FaultSelection, FaultSite, NodeFault,
 };
-use crate::model::health::{JobsHit, ProblemId};
+use crate::model::health::{JobsHit, ProblemId, Severity};
 use crate::model::query::Scope;
 use crate::model::{
     Device, DeviceId, EpochId, GpuUuid, HardwareEvent, HardwareEventKind, JobId, Millis, RawJobId,
@@ -159,15 +159,18 @@ impl Store {
     }
 
     /// Returns the runs that held a fault's card at one of its events, or while its state lasted.
-    /// A fault of the whole node hits every run there.
+    /// A critical XID leaves the card broken, so it counts as a state. A fault of the whole node
+    /// hits every run there.
     pub fn jobs_hit(
         &self,
         NodeFault { epoch, fault, .. }: &NodeFault,
+        severity: Severity,
         scope: &Scope,
         window: Span,
         visible: &Visibility,
     ) -> Result<Option<JobsHit>> {
-        let is_repeated = fault.kind.is_event() || fault.kind == FaultKind::Slowed;
+        let hits_at_events = fault.kind.is_event() && severity != Severity::Critical;
+        let is_repeated = hits_at_events || fault.kind == FaultKind::Slowed;
         let end = if is_repeated { fault.last_occurred + Millis(1) } else { fault.span.end };
         let span = Span::new(fault.span.start.max(window.start), end.min(window.end));
         let mut holds = Where::default();
@@ -178,7 +181,7 @@ impl Store {
             (None, Some(_)) => return Ok(None),
             (None, None) => {}
         }
-        if fault.kind.is_event() {
+        if hits_at_events {
             let mut events = Where::default();
             events
                 .and("e.kind = ?", params![fault.kind.word()])

@@ -2,6 +2,7 @@ use super::*;
 use crate::accounting::redating::{Redating, Shift};
 use crate::model::fault::{Fault, FaultDoubt, FaultKind, FaultSelection, FaultSite, NodeFault};
 use crate::model::health::ProblemId;
+use crate::model::health::Severity;
 
 on_both!(
     a_fault_keeps_its_id_and_its_acknowledgement_when_it_is_redated,
@@ -73,7 +74,8 @@ fn events_from_before_faults_were_followed_are_faults_with_their_jobs(kind: Kind
     assert_eq!((found.fault.occurrences, found.fault.doubt), (4, Some(FaultDoubt::NotFollowed)));
     assert_eq!([100, 160].map(|minute| faults(Some(at(minute)))[0].fault.acknowledged), [0, 4]);
     let only_user_3 = Visibility::Only(Uid(3), Vec::new());
-    let hit = central.jobs_hit(found, &everywhere, Span::ALWAYS, &only_user_3).unwrap().unwrap();
+    let hit = central.jobs_hit(found, Severity::Warning, &everywhere, Span::ALWAYS, &only_user_3);
+    let hit = hit.unwrap().unwrap();
     let expected = (2, Millis::seconds(7200), vec![JobId::Plain(RawJobId(3))]);
     assert_eq!((hit.count, hit.gpu_time, hit.newest), expected);
 }

@@ -26,8 +26,11 @@ fn follow_a_card(settings: &str) {
     // On the node itself, an acknowledgement needs no collector.
     collector.stop(Signal::SIGKILL);
     a.script("xid 1 119");
-    acknowledge_only_problem(&a, &await_problems(&a, &["1 xid critical"]));
+    let problems = await_problems(&a, &["1 xid critical"]);
+    acknowledge_only_problem(&a, &problems);
     assert_eq!(drain_reason(&a), None);
+    a.sgpu(&["health", "--ack", problems[0]["id"].as_str().unwrap(), "--note", "ticket 7"])
+        .fails(1, &["the note was not saved"]);
     let _collector = head.restart();
     wait_until("the collector to hear of it", || {
         health(&head.host)["acknowledged"][0]["occurrences"] == 2

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::VisibleRecords;
 use crate::config::HealthSettings;
 use crate::model::fault::{FaultSelection, NodeFault};
-use crate::model::health::{Acknowledgement, JobsHit, ProblemId};
+use crate::model::health::{Acknowledgement, JobsHit, ProblemId, Severity};
 use crate::model::query::Scope;
 use crate::model::{Finding, GpuUuid, Millis, RunDetail, Span, UnixMs, Uptime};
 use crate::policy::findings::node_fault;
@@ -22,10 +22,11 @@ impl VisibleRecords<'_> {
     pub fn jobs_hit(
         &self,
         fault: &NodeFault,
+        severity: Severity,
         scope: &Scope,
         window: Span,
     ) -> Result<Option<JobsHit>> {
-        self.store.jobs_hit(fault, scope, window, &self.visibility)
+        self.store.jobs_hit(fault, severity, scope, window, &self.visibility)
     }
 
     pub fn acknowledgements(&self) -> Result<BTreeMap<ProblemId, Acknowledgement>> {
@@ -47,6 +48,11 @@ impl VisibleRecords<'_> {
     }
 
     // The methods below describe devices and nodes, and name no job and no user.
+
+    /// The time by which a fault's age is judged.
+    pub fn present_time(&self) -> Result<UnixMs> {
+        self.store.now()
+    }
 
     pub fn faults(
         &self,
