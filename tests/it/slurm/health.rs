@@ -51,7 +51,7 @@ fn a_lost_gpu_drains_its_node_through_the_sites_script_and_clears_after_the_repa
         Some(rig.slurm("sinfo -h -R -o %N:%E")).filter(|drained| !drained.is_empty())
     });
     let problem =
-        wait_for("the problem", || Some(health()["problems"][0].take()).filter(Value::is_object));
+        wait_for("the problem", || Some(health()["problems"][0].clone()).filter(Value::is_object));
     let reason = format!("sgpu: GPU 3 is lost (problem {})", problem["id"].as_str().unwrap());
     assert_eq!(drained.trim(), format!("dgx1:{reason}"));
     says(receiver.await_events(1)[0]["text"].as_str().unwrap(), &[&reason]);

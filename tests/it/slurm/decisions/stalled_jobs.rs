@@ -24,7 +24,7 @@ fn a_stalled_job_is_not_cancelled_and_gets_a_warning_of_its_own_once_it_is_idle(
     wait_until("the owner's mail", || actions()[0]["outcome"] == "mailed alice@lab.test");
     let stalled = wait_for("a stall of twice `cancel_after`", || {
         let view = Some(rig.sgpu("head", "alice", "idle --json")).filter(|ran| ran.code == Some(0));
-        let stalled = view?.json()["stalled_jobs"][0].take();
+        let stalled = view?.json()["stalled_jobs"][0].clone();
         (stalled["stalled_for_seconds"].as_f64() >= Some(10.0)).then_some(stalled)
     });
     assert_eq!(
