@@ -5,7 +5,7 @@
 //! draws without replacement too (Hoeffding, 1963). The usual normal approximation would be far too
 //! bold here, because failures are rare and the chances that matter are tiny.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::outcomes::{NodeId, Observation, UserId};
 
@@ -104,6 +104,14 @@ impl<'a> NodeSample<'a> {
 
     pub fn mean_excess(&self) -> f64 {
         self.0.iter().map(Compared::excess).sum::<f64>() / self.len() as f64
+    }
+
+    pub fn has_users(&self, at_least: usize) -> bool {
+        let mut users = BTreeSet::new();
+        self.0.iter().any(|compared| {
+            users.insert(compared.observation.cohort.user());
+            users.len() >= at_least
+        })
     }
 
     pub fn excess_by_user(&self) -> BTreeMap<UserId, f64> {

@@ -96,10 +96,11 @@ pub fn compare(
 ) -> NodeComparison {
     let mut bad_nodes = Vec::new();
     let mut judged = BTreeSet::new();
+    let batches = outcomes.batches();
     for symptom in Symptom::ALL {
         let judged_from: Vec<Option<UnixMs>> =
             outcomes.nodes().iter().map(|name| acknowledged(name, symptom)).collect();
-        let mut observations = outcomes.observations(symptom, &judged_from);
+        let mut observations = batches.observations(symptom, &judged_from);
         // A bad node makes the nodes that share its jobs look bad too. So only the worst is taken,
         // and then the rest are compared again without its jobs.
         loop {
@@ -126,7 +127,7 @@ pub fn compare(
 }
 
 fn can_be_judged(sample: &NodeSample) -> bool {
-    sample.len() >= MIN_OBSERVATIONS && sample.excess_by_user().len() >= MIN_USERS
+    sample.len() >= MIN_OBSERVATIONS && sample.has_users(MIN_USERS)
 }
 
 /// Returns the node with the strongest evidence against it, if that is strong enough, with the

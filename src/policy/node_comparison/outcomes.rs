@@ -1,7 +1,6 @@
 //! Sorts ended runs into cohorts, whose runs would fare alike if all nodes were healthy.
 
 use std::collections::HashMap;
-use std::hash::Hash;
 
 use super::Symptom;
 use crate::model::{JobState, Millis, Span, UnixMs};
@@ -13,7 +12,7 @@ const MIN_UTILIZATION_FOR_SPEED: f64 = 0.15;
 /// A user's job names that are rarer than this share one cohort.
 const MIN_RUNS_OF_A_KIND: u32 = 4;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct NodeName {
     pub cluster: String,
     pub node: String,
@@ -70,21 +69,25 @@ impl EndedRun<'_> {
     }
 }
 
-/// Runs are compared only if all of this is the same.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// Stands for one user's runs of one kind, in one partition and on one type of GPU, either on one
+/// node or on several. Runs are compared only within a cohort.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CohortKey {
-    user: usize,
-    partition: usize,
-    gpu_type: usize,
-    is_multi_node: bool,
-    /// This is None for the rare kinds, which are compared together.
-    kind: Option<usize>,
+    user: UserId,
+    number: usize,
 }
 
 impl CohortKey {
     pub fn user(self) -> UserId {
-        UserId(self.user)
+        self.user
     }
+}
+
+struct Cohort {
+    key: CohortKey,
+    /// The cohort that takes these runs if their kind is rare.
+    of_rare_kinds: CohortKey,
+    runs: u32,
 }
 
 struct RunOutcome {
@@ -115,22 +118,47 @@ pub struct Observation<'a> {
 #[derive(Default)]
 pub struct RunOutcomes {
     runs: Vec<RunOutcome>,
-    /// Each cohort, with the number of its runs.
-    cohorts: Vec<(CohortKey, u32)>,
+    cohorts: Vec<Cohort>,
     nodes: Vec<NodeName>,
     /// Each set of nodes that some run had.
     placements: Vec<Vec<NodeId>>,
-    // These number what they have seen, from 0.
-    text_ids: HashMap<String, usize>,
-    user_ids: HashMap<[usize; 2], usize>,
-    cohort_ids: HashMap<CohortKey, usize>,
-    node_ids: HashMap<NodeName, usize>,
-    placement_ids: HashMap<[usize; 2], usize>,
+    user_numbers: Numbering,
+    cohort_numbers: Numbering,
+    node_numbers: Numbering,
+    placement_numbers: Numbering,
 }
 
-fn id_of<K: Eq + Hash>(ids: &mut HashMap<K, usize>, key: K) -> usize {
-    let next = ids.len();
-    *ids.entry(key).or_insert(next)
+/// Numbers lists of names from 0, in the order in which they are first seen.
+#[derive(Default)]
+struct Numbering {
+    numbers: HashMap<String, usize>,
+    /// This is kept between calls, so that a list that is known costs no allocation.
+    joined: String,
+}
+
+impl Numbering {
+    fn of(&mut self, names: &[&str]) -> usize {
+        self.joined.clear();
+        for name in names {
+            self.joined.push_str(name);
+            self.joined.push('\0');
+        }
+        if let Some(number) = self.numbers.get(&self.joined) {
+            return *number;
+        }
+        let number = self.numbers.len();
+        self.numbers.insert(self.joined.clone(), number);
+        number
+    }
+}
+
+/// The runs that make one observation have the same key: their cohort, their day and their nodes.
+type BatchKey = (CohortKey, UnixMs, usize);
+
+/// The runs of a window, with those of one observation next to each other.
+pub(super) struct Batches<'a> {
+    placements: &'a [Vec<NodeId>],
+    runs: Vec<(BatchKey, &'a RunOutcome)>,
 }
 
 impl RunOutcomes {
@@ -139,21 +167,9 @@ impl RunOutcomes {
         if run.user.is_empty() || run.nodes.is_empty() {
             return;
         }
-        let cluster = self.text_id(run.cluster);
-        let user = self.text_id(run.user);
-        let key = CohortKey {
-            user: id_of(&mut self.user_ids, [cluster, user]),
-            partition: self.text_id(run.partition),
-            gpu_type: self.text_id(run.gpu_type),
-            is_multi_node: run.nodes.contains(','),
-            kind: Some(self.text_id(run.kind())),
-        };
-        let cohort = id_of(&mut self.cohort_ids, key);
-        match self.cohorts.get_mut(cohort) {
-            Some((_, runs)) => *runs += 1,
-            None => self.cohorts.push((key, 1)),
-        }
-        let placement = self.placement(cluster, run);
+        let cohort = self.cohort(run);
+        self.cohorts[cohort].runs += 1;
+        let placement = self.placement(run);
         self.runs.push(RunOutcome {
             cohort,
             placement,
@@ -164,16 +180,25 @@ impl RunOutcomes {
         });
     }
 
-    fn text_id(&mut self, text: &str) -> usize {
-        match self.text_ids.get(text) {
-            Some(id) => *id,
-            None => id_of(&mut self.text_ids, text.to_owned()),
+    fn cohort(&mut self, run: &EndedRun) -> usize {
+        let width = if run.nodes.contains(',') { "several nodes" } else { "one node" };
+        let names = [run.cluster, run.user, run.partition, run.gpu_type, width, run.kind()];
+        let number = self.cohort_numbers.of(&names);
+        if number < self.cohorts.len() {
+            return number;
         }
+        let user = UserId(self.user_numbers.of(&[run.cluster, run.user]));
+        let [without_kind @ .., _] = names;
+        let of_rare_kinds = CohortKey { user, number: self.cohort_numbers.of(&without_kind) };
+        // The cohort of rare kinds may be new too.
+        for number in self.cohorts.len()..=number.max(of_rare_kinds.number) {
+            self.cohorts.push(Cohort { key: CohortKey { user, number }, of_rare_kinds, runs: 0 });
+        }
+        number
     }
 
-    fn placement(&mut self, cluster: usize, run: &EndedRun) -> usize {
-        let list = self.text_id(run.nodes);
-        let placement = id_of(&mut self.placement_ids, [cluster, list]);
+    fn placement(&mut self, run: &EndedRun) -> usize {
+        let placement = self.placement_numbers.of(&[run.cluster, run.nodes]);
         if placement == self.placements.len() {
             let nodes = run.nodes.split(',').map(|node| self.node_id(run.cluster, node)).collect();
             self.placements.push(nodes);
@@ -182,63 +207,72 @@ impl RunOutcomes {
     }
 
     fn node_id(&mut self, cluster: &str, node: &str) -> NodeId {
-        let name = NodeName { cluster: cluster.to_owned(), node: node.to_owned() };
-        let id = id_of(&mut self.node_ids, name.clone());
-        if id == self.nodes.len() {
-            self.nodes.push(name);
+        let number = self.node_numbers.of(&[cluster, node]);
+        if number == self.nodes.len() {
+            self.nodes.push(NodeName { cluster: cluster.to_owned(), node: node.to_owned() });
         }
-        NodeId(id)
+        NodeId(number)
     }
 
     pub fn nodes(&self) -> &[NodeName] {
         &self.nodes
     }
 
+    pub(super) fn batches(&self) -> Batches<'_> {
+        let mut runs = Vec::with_capacity(self.runs.len());
+        for run in &self.runs {
+            let cohort = &self.cohorts[run.cohort];
+            let is_rare = cohort.runs < MIN_RUNS_OF_A_KIND;
+            let key = if is_rare { cohort.of_rare_kinds } else { cohort.key };
+            runs.push(((key, run.end.floor(Millis::DAY), run.placement), run));
+        }
+        runs.sort_unstable_by_key(|((cohort, day, placement), _)| {
+            (cohort.number, *placement, day.0)
+        });
+        Batches { placements: &self.placements, runs }
+    }
+}
+
+impl<'a> Batches<'a> {
     /// Returns the observations, with those of one cohort next to each other. `judged_from` has
     /// for each node the time up to which its runs are left out.
-    pub(super) fn observations(
+    pub fn observations(
         &self,
         symptom: Symptom,
         judged_from: &[Option<UnixMs>],
-    ) -> Vec<Observation<'_>> {
-        let mut scored = Vec::new();
-        for run in &self.runs {
-            let score = match symptom {
-                Symptom::Failures => run.failure_score,
-                Symptom::Slowness => run.slowness_score,
-            };
-            let is_too_early = |node: &NodeId| Some(run.end) <= judged_from[node.0];
-            if let Some(score) = score
-                && !self.placements[run.placement].iter().any(is_too_early)
-            {
-                let (key, count) = self.cohorts[run.cohort];
-                let cohort =
-                    if count < MIN_RUNS_OF_A_KIND { CohortKey { kind: None, ..key } } else { key };
-                scored.push(((cohort, run.end.floor(Millis::DAY), run.placement), score, run));
-            }
-        }
-        scored.sort_unstable_by_key(|(batch, _, _)| *batch);
-
+    ) -> Vec<Observation<'a>> {
         let mut observations = Vec::new();
-        for batch in scored.chunk_by(|a, b| a.0 == b.0) {
-            let ((cohort, _, placement), _, first) = batch[0];
+        for batch in self.runs.chunk_by(|a, b| a.0 == b.0) {
+            let ((cohort, _, placement), _) = batch[0];
+            let nodes = &self.placements[placement];
+            let left_out_until = nodes.iter().filter_map(|node| judged_from[node.0]).max();
             let mut observation = Observation {
                 cohort,
-                nodes: &self.placements[placement],
-                score: batch.iter().map(|(_, score, _)| score).sum::<f64>() / batch.len() as f64,
-                first_end: first.end,
-                runs: batch.len() as u32,
+                nodes,
+                score: 0.0,
+                first_end: UnixMs::NEVER,
+                runs: 0,
                 runs_hit: 0,
                 gpu_time_hit: Millis::ZERO,
             };
-            for (_, score, run) in batch {
+            for (_, run) in batch.iter().filter(|(_, run)| Some(run.end) > left_out_until) {
+                let score = match symptom {
+                    Symptom::Failures => run.failure_score,
+                    Symptom::Slowness => run.slowness_score,
+                };
+                let Some(score) = score else { continue };
+                observation.score += score;
+                observation.runs += 1;
                 observation.first_end = observation.first_end.min(run.end);
-                if symptom == Symptom::Slowness || *score > 0.0 {
+                if symptom == Symptom::Slowness || score > 0.0 {
                     observation.runs_hit += 1;
                     observation.gpu_time_hit += run.allocated;
                 }
             }
-            observations.push(observation);
+            if observation.runs > 0 {
+                observation.score /= f64::from(observation.runs);
+                observations.push(observation);
+            }
         }
         observations
     }
