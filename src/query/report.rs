@@ -136,10 +136,15 @@ impl ReportQuery {
     ) -> Result<Overview> {
         let records = &context.records;
         let scope = &self.totals.scope;
+        let imports = records.imports_span()?;
         let mut overview = Overview::default();
         for window in self.earlier.iter().take(Self::EARLIER_PERIODS).filter(|_| has_before) {
-            // Only the total is wanted, and each of the day caches has the models.
-            let query = TotalsQuery { window: *window, by: GroupBy::Model, scope: scope.clone() };
+            // Only the total is wanted. The day cache of nodes is by far the smallest, but it has
+            // no owners and no imported runs.
+            let has_imports = imports.is_some_and(|span| !span.within(*window).is_empty());
+            let by =
+                if has_imports || scope.filters_jobs() { GroupBy::Model } else { GroupBy::Node };
+            let query = TotalsQuery { window: *window, by, scope: scope.clone() };
             let Some(found) = earlier_totals(records, &query, totals.first_record, &[])? else {
                 break;
             };

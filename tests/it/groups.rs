@@ -148,8 +148,8 @@ fn a_misspelt_filter_warns_in_every_view_of_the_past() {
         let err = site.sgpu(&right).ok().err;
         assert!(!err.contains(" has the "), "{view}: {err}");
         let wrong = format!("{view} -S 2026-03-01 -A visoin -u anne -p mian -w n01 -M rgi");
-        let advice = ["vision", "ann", "main", "n1", "rig"]
-            .map(|name| format!("Did you mean \"{name}\"?"));
+        let advice =
+            ["vision", "ann", "main", "n1", "rig"].map(|name| format!("Did you mean \"{name}\"?"));
         says(&site.sgpu(&wrong).ok().err, &advice.each_ref().map(String::as_str));
     }
     says(&site.sgpu("history -S 2026-03-01 -q hihg").ok().err, &["Did you mean \"high\"?"]);

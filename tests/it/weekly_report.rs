@@ -127,6 +127,9 @@ fn each_command_can_be_pasted_whatever_the_names_are() {
     let site = Site::new(&[Job { percent: 50, ..JOB }], "");
     let report = site.sgpu(&["report", "-u", "ann", "--json"]).json();
     says(&site.paste(&report["recommendations"][0]["command"]), &["IDLE", "<b>job1", "10.0h"]);
+    let text = site.sgpu(&["report"]).ok().out;
+    let demand = text.lines().find(|line| line.contains("sgpu demand"));
+    says(&site.paste(&json!(demand)), &["a100"]);
 }
 
 #[test]

@@ -219,7 +219,7 @@ impl Report {
                 problems.first().map(|worst| worst.message.clone()).unwrap_or_default()
             }
             Concern::Unavailable { nodes } if nodes.is_empty() => {
-                "Many nodes were drained, down or reserved, or did not report.".to_owned()
+                "Nodes were drained, down or reserved, or did not report.".to_owned()
             }
             Concern::Unavailable { nodes } => {
                 format!(

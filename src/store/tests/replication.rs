@@ -226,6 +226,9 @@ fn a_silent_node_is_unavailable_until_it_is_retired(kind: Kind) {
         let read = || {
             let capacity =
                 totals_of(&central, Span::new(END, UnixMs::NEVER), GroupBy::Node).capacity.unwrap();
+            let by_node = central.unavailable_by_node(&Scope::default(), Span::new(END, now))?;
+            let on_n1 = by_node.iter().find(|(node, _)| node == "n1").map(|(_, time)| *time);
+            assert_eq!(on_n1.unwrap_or_default(), capacity.unavailable);
             let missing_nodes =
                 central.coverage(&Scope::default(), UnixMs::NEVER)?.missing_nodes.len();
             Ok((capacity.total.0 / MINUTE, capacity.unavailable.0 / MINUTE, missing_nodes))

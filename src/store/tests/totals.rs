@@ -148,6 +148,10 @@ fn any_window_agrees_with_the_samples(kind: Kind) {
         Ok(())
     };
     TestRunner::new(config).run(&(changes, prop::collection::vec(span(), 6)), test).unwrap();
+    let unavailable =
+        totals_of(&central, Span::ALWAYS, GroupBy::Node).capacity.unwrap().unavailable;
+    let by_node = central.unavailable_by_node(&Scope::default(), Span::ALWAYS).unwrap();
+    assert_eq!(by_node, [("n1".to_owned(), unavailable)]);
     assert_sound(&lab.store);
     assert_sound(&central);
 }
