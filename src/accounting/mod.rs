@@ -9,6 +9,7 @@
 
 pub mod billing;
 pub mod budget;
+pub mod demand;
 pub mod email_retry;
 pub mod faults;
 pub mod gpu_types;
@@ -29,7 +30,7 @@ pub mod run_statistics;
 pub mod spans;
 pub mod spread;
 pub mod stall;
-pub mod sum;
+mod sum;
 pub mod tenancy;
 pub mod timebase;
 pub mod timekeeper;

@@ -46,11 +46,17 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     let zone = config.timezone;
     let now = clock::wall();
     let source = args.database.source(config);
-    let query = DemandQuery {
-        window: time_parse::report_window(None, args.window.read(now, zone)?, now, zone)?,
-        scope: args.filters.scope(&source)?,
-        margin_percent: args.margin,
-    };
+    let bounds = args.window.read(now, zone)?;
+    let names_no_period = bounds.since.is_none() && bounds.until.is_none();
+    let mut window = time_parse::report_window(None, bounds, now, zone)?;
+    if names_no_period && let Some(week) = source.last_week_of_old_file(window, zone)? {
+        warn(
+            ["the file ends before last week, so this is the last week of its records".to_owned()],
+        );
+        window = week;
+    }
+    let query =
+        DemandQuery { window, scope: args.filters.scope(&source)?, margin_percent: args.margin };
     let reply = source.ask(&query)?;
     args.filters.warn_of_unknown_names(&source, &[]);
     warn(reply.warnings);

@@ -1,7 +1,6 @@
 //! The rules that judge: findings, the idle policy, health, and what a report recommends. They do no
 //! I/O and read no clock.
 
-pub mod demand;
 pub mod findings;
 pub mod health;
 pub mod idle;

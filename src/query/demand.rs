@@ -7,13 +7,13 @@ use anyhow::{Result, ensure};
 
 use super::access::VisibleRecords;
 use super::{Basis, Query, QueryContext};
+use crate::accounting::demand::{
+    FitTally, OccupancyTally, PartitionTypes, WaitTally, coverage_of, waits_by_reason,
+};
 use crate::model::breakdown::{BreakdownQuery, Dimension};
 use crate::model::demand::{Demand, DemandQuery, QueueCoverage, StoredWaits, TypeDemand};
 use crate::model::query::Scope;
 use crate::model::{Span, Usage};
-use crate::policy::demand::{
-    FitTally, OccupancyTally, PartitionTypes, WaitTally, coverage_of, waits_by_reason,
-};
 use crate::wire::v1::routes;
 
 impl Query for DemandQuery {

@@ -75,6 +75,8 @@ fn imported_runs_give_waits_and_fits_but_no_fullness_and_no_reasons() {
     );
     let text = from_file(&node, "demand --month 2026-03").ok().out.replace('\n', " ");
     says(&text, &["FULL is unknown for the time of imported runs", "reasons are unknown"]);
+    let default_start = |view: &str| from_file(&node, view).json()["from"].take();
+    assert_eq!(default_start("demand --json"), default_start("report --json"));
     says(&from_file(&node, &format!("demand {DAY} -p gup")).ok().err, &["gup", "gpu"]);
     says(&from_file(&node, "demand -S 2020-01-01 -E 2020-02-01").ok().err, &["--since 2026-03-01"]);
 }

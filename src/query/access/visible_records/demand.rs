@@ -3,11 +3,11 @@
 use anyhow::Result;
 
 use super::VisibleRecords;
+use crate::accounting::demand::cause_of;
 use crate::model::Span;
 use crate::model::demand::{NodeSupply, RunDemand, StoredWaits, WaitCause};
 use crate::model::query::Scope;
 use crate::model::waiting::WaitKey;
-use crate::policy::demand::cause_of;
 
 /// Stands for a reason that sgpu does not know. It is free text, which could name another user.
 const PRIVATE_REASON: &str = "(private)";
@@ -42,5 +42,42 @@ impl VisibleRecords<'_> {
     /// This describes devices and nodes, and names no job and no user.
     pub fn node_supplies(&self, scope: &Scope, window: Span) -> Result<Vec<NodeSupply>> {
         self.store.node_supplies(scope, window)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::accounting::queue_waits::UnsavedWaits;
+    use crate::model::waiting::WaitingJobs;
+    use crate::model::{BootMs, Clocks, Millis, Share, Uid, UnixMs, Visibility, Zone};
+    use crate::store::{DbLocation, Store};
+
+    #[test]
+    fn free_text_about_another_users_job_is_hidden() {
+        let reasons = ["Licenses", "ReqNodeNotAvail, UnavailableNodes", "waiting for project x"];
+        let waiting = |reason: &str| {
+            let key = WaitKey { uid: Some(Uid(1)), reason: reason.into(), ..WaitKey::default() };
+            (key, WaitingJobs { jobs: 1, gpus: Share::WHOLE })
+        };
+        let mut waits = UnsavedWaits::new(Millis::SECOND);
+        for ms in [0, 1000] {
+            waits.add(Clocks { wall: UnixMs(ms), boot: BootMs(ms) }, reasons.map(waiting).into());
+        }
+        let folder = tempfile::tempdir().unwrap();
+        let location = DbLocation::File(folder.path().join("db"));
+        let store = Store::open(&location, Zone::named("UTC").unwrap()).unwrap();
+        store.write(|| store.add_queue_waits("lab", &waits)).unwrap();
+
+        for (caller, free_text) in [(1, reasons[2]), (2, PRIVATE_REASON)] {
+            let records = VisibleRecords::new(&store, Visibility::Only(Uid(caller), vec![]), None);
+            let rows = records.queue_waits(&Scope::default(), Span::ALWAYS).unwrap().rows;
+            let mut shown = Vec::from_iter(rows.iter().map(|(_, key, _)| key.reason.as_str()));
+            let mut expected = [reasons[0], reasons[1], free_text];
+            shown.sort_unstable();
+            expected.sort_unstable();
+            assert_eq!(shown, expected);
+            assert!(rows.iter().all(|(_, key, _)| key.uid.is_none()));
+        }
     }
 }

@@ -29,7 +29,7 @@ pub fn print(
     if demand.types.is_empty() && demand.reasons.is_empty() {
         return notes(
             printer,
-            ["No run and no waiting job is recorded in this period.".to_owned()],
+            ["sgpu has no matching run or waiting job in this period.".to_owned()],
         );
     }
     for &table in DemandTable::ALL.iter().filter(|table| only.is_none_or(|only| only == **table)) {
@@ -80,14 +80,7 @@ fn print_types(
             Occupancy::FULL_PERCENT
         ));
     }
-    let period = demand.window.len();
-    for row in &demand.types {
-        let Some(Occupancy { observed, .. }) = row.occupancy else { continue };
-        if 100 * observed.0 < NEARLY_ALL_PERCENT * period.0 {
-            let (name, part) = (type_name(&row.gpu_type), printer.show(percent(observed, period)));
-            sentences.push(format!("For {name} they cover {part} of the period."));
-        }
-    }
+    sentences.extend(partly_observed(printer, demand));
     if query.scope.filters_jobs() {
         sentences
             .push("FULL is unknown with a filter on users, accounts or partitions.".to_owned());
@@ -95,6 +88,21 @@ fn print_types(
         sentences.push("FULL is unknown for the time of imported runs.".to_owned());
     }
     notes(printer, sentences)
+}
+
+/// Names the types whose capacity is known for only a part of the period.
+fn partly_observed(printer: &Printer<impl Write>, demand: &Demand) -> Option<String> {
+    let period = demand.window.len();
+    let mut parts = Vec::new();
+    for row in &demand.types {
+        let Some(Occupancy { observed, .. }) = row.occupancy else { continue };
+        if 100 * observed.0 < NEARLY_ALL_PERCENT * period.0 {
+            let part = printer.show(percent(observed, period));
+            parts.push(format!("{part} for {}", type_name(&row.gpu_type)));
+        }
+    }
+    (!parts.is_empty())
+        .then(|| format!("These figures cover only part of the period: {}.", parts.join(", ")))
 }
 
 fn print_waits(printer: &mut Printer<impl Write>, demand: &Demand) -> io::Result<()> {
@@ -264,6 +272,12 @@ fn print_fits(
                 splitting would have saved.";
             sentences.push(mig.to_owned());
         }
+        let by_type = demand.fits.chunk_by(|a, b| a.gpu_type == b.gpu_type);
+        let without_mig = by_type.filter(|fits| fits.iter().all(|fit| fit.kind != SizeKind::Mig));
+        let names: Vec<&str> = without_mig.map(|fits| type_name(&fits[0].gpu_type)).collect();
+        if !names.is_empty() {
+            sentences.push(format!("sgpu knows no MIG profiles for {}.", names.join(", ")));
+        }
     }
     let unknown: Vec<String> = (demand.types.iter())
         .filter(|row| row.fit_unknown > Millis::ZERO)
@@ -271,7 +285,9 @@ fn print_fits(
         .collect();
     if !unknown.is_empty() {
         let unknown = unknown.join(", ");
-        sentences.push(format!("Memory or utilization was not measured for {unknown}."));
+        sentences.push(format!(
+            "The fit is unknown for {unknown}, because memory or utilization was not measured."
+        ));
     }
     notes(printer, sentences)
 }
