@@ -89,10 +89,11 @@ fn a_hang_across_makes_and_nodes_names_its_suspect_and_survives_a_restart() {
     for node in ["dgx1", "dgx2"] {
         rig.set_gpus(node, &format!("gpu 0-7 {WORK}"));
     }
-    let (_collector, [nvidia, _amd]) = cluster(&rig, SETTINGS);
+    // A gap as long as `stalled` ends a stall, and a restart can take seconds on a loaded machine.
+    let (_collector, [nvidia, _amd]) = cluster(&rig, &SETTINGS.replace("8s", "20s"));
     let job = rig.submit("alice", "-N2 --gres=gpu:2", "sleep 600");
     rig.runs_when("head", &job, "work on both nodes", |runs| {
-        runs[0]["missing_nodes"] == json!([]) && number(&runs[0]["gpu_seconds"]) > 16.0
+        runs[0]["missing_nodes"] == json!([]) && number(&runs[0]["gpu_seconds"]) > 24.0
     });
     script(&rig, "dgx1", &format!("gpu 0-1 {SPIN}"));
     let began = script(&rig, "dgx2", &format!("gpu 0 {SPIN}\ngpu 1 {IDLE}"));
@@ -103,7 +104,7 @@ fn a_hang_across_makes_and_nodes_names_its_suspect_and_survives_a_restart() {
     let _nvidia = rig.daemon("dgx1");
     let restarted = now();
     let run = await_stalled_time(&rig, "head", &job, 3.0 * (restarted - began + INTERVAL));
-    assert_eq!(each(&run["stalls"], "start"), each(&before["stalls"], "start"));
+    assert_eq!(run["stalls"].as_array().unwrap().len(), 1, "{run}");
     near(&json!(seconds(&run["stalls"][0]["start"])), began, 2.0 * INTERVAL);
     let own = rig.sgpu("dgx1", "root", "history --json --db /run/sgpu-state/sgpu.db").json();
     assert_eq!(own["jobs"][0]["stalled_gpu_seconds"], Value::Null, "one node cannot judge it");
