@@ -13,9 +13,9 @@ use crate::config::{Billing, Config};
 use crate::model::breakdown::CalendarUnit;
 use crate::model::{Millis, Span, UnixMs, Zone};
 use crate::query::Source;
-use crate::query::service::{ONLY_OWN_RECORDS, tells_of_missing_records};
+use crate::query::service::ONLY_OWN_RECORDS;
 use crate::render::bill::{self, Bill, BillAnswer, BillForm};
-use crate::render::missing_records_warning;
+use crate::render::{Format, missing_records_warning};
 use crate::sys::clock;
 
 #[derive(clap::Args)]
@@ -55,13 +55,17 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     query.usage.roll_up = args.roll_up.depth;
     query.with_runs = args.items;
     let reply = source.ask(&query)?;
-    let gaps = reply.warnings.iter().filter(|warning| tells_of_missing_records(warning)).cloned();
     let answer =
-        BillAnswer { usage: reply.answer, coverage: &reply.coverage, gaps: gaps.collect() };
+        BillAnswer { usage: reply.answer, coverage: &reply.coverage, warnings: &reply.warnings };
     let bill = Bill::new(&query, answer, config, now);
 
     warn(reply.warnings);
     args.filters.warn_of_unknown_names(&source, &[]);
+    args.filters.warn_of_left_out_sub_accounts(&args.roll_up);
+    // A table with no heading has no place for these, and neither has CSV with no rows.
+    if args.output.is_for_programs() && args.output.format() != Format::Json {
+        warn(bill.limits().iter().cloned());
+    }
     warn(check_settings(&config.billing, &source)?);
     warn(bill.untraced_warning());
     if let Some(unpriced) = bill.unpriced_warning() {

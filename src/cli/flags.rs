@@ -7,6 +7,7 @@ use std::time::Duration;
 use anstream::AutoStream;
 use anyhow::Result;
 
+use super::accounts::RollUp;
 use super::{BadArgument, warn};
 use crate::config::Config;
 use crate::config::time_parse::{self, WindowBounds};
@@ -195,6 +196,15 @@ impl Filters {
     pub fn warn_of_unknown_names(&self, source: &Source, qos: &[String]) {
         if let Ok(scope) = self.as_typed() {
             warn(source.unknown_name_warnings(&scope, qos));
+        }
+    }
+
+    /// A parent's rolled-up figure looks whole, even if the filter has left its sub-accounts out.
+    pub fn warn_of_left_out_sub_accounts(&self, roll_up: &RollUp) {
+        if roll_up.depth.is_some() && !self.account.is_empty() && !self.sub_accounts {
+            let warning = "--account selects only the accounts' own jobs, even with --roll-up. To \
+                count the accounts under them too, add --sub-accounts";
+            warn([warning.to_owned()]);
         }
     }
 

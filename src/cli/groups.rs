@@ -39,7 +39,7 @@ pub struct GroupFlags {
     #[arg(short, long, value_delimiter = ',')]
     pub qos: Vec<String>,
     #[command(flatten)]
-    roll_up: RollUp,
+    pub roll_up: RollUp,
 }
 
 fn grouping_key() -> impl TypedValueParser<Value = GroupingKey> {

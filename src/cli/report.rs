@@ -56,6 +56,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     }
     let scope = args.filters.scope(&source)?;
     args.filters.warn_of_unknown_names(&source, &args.groups.qos);
+    args.filters.warn_of_left_out_sub_accounts(&args.groups.roll_up);
     let Some(by) = args.groups.of_whole_report(args.output.is_for_programs()) else {
         let html = args.html.as_deref();
         let request = Request { source: &source, window, scope, now, html, output: &args.output };

@@ -163,11 +163,8 @@ fn poll_cluster(
 ) -> Result<PolledCluster> {
     let listed = client.nodes(None)?;
     let off_nodes = Arc::new(off_nodes(&listed, conf));
-    let gpu_nodes = listed
-        .iter()
-        .filter(|node| node.gpus() > Some(0) && !node.is_off)
-        .map(|node| node.name.clone())
-        .collect();
+    let gpu_nodes =
+        listed.iter().filter(|node| node.should_report()).map(|node| node.name.clone()).collect();
     let mut nodes = HashMap::new();
     for node in listed {
         let state = NodeSlurmState {

@@ -64,6 +64,11 @@ impl AccountTree {
         links.flat_map(|(account, parent)| [account.as_str(), parent.as_str()]).collect()
     }
 
+    /// The accounts that have sub-accounts on some cluster.
+    pub fn parent_names(&self) -> BTreeSet<&str> {
+        self.parents.values().flat_map(BTreeMap::values).map(String::as_str).collect()
+    }
+
     /// The accounts of one cluster, without `root`.
     pub fn accounts_of(&self, cluster: &str) -> impl Iterator<Item = &str> {
         self.parents.get(cluster).into_iter().flat_map(BTreeMap::keys).map(String::as_str)

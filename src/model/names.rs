@@ -27,6 +27,8 @@ pub struct RecordedNames {
     pub users: BTreeSet<String>,
     pub uids: BTreeSet<String>,
     pub accounts: BTreeSet<String>,
+    /// Those of `accounts` that have sub-accounts in Slurm's tree, and no job of their own.
+    pub parents_without_jobs: BTreeSet<String>,
     pub qos: BTreeSet<String>,
     pub partitions: BTreeSet<String>,
     pub types: BTreeSet<String>,

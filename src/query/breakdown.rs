@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 
+use super::missing_records::import_gap_warning;
 use super::service::ONLY_OWN_RECORDS;
 use super::{Basis, Query, QueryContext, Source};
 use crate::model::UnixMs;
@@ -21,6 +22,7 @@ impl Query for BreakdownQuery {
             "the window is cut into more than {} periods: ask for a shorter time",
             Self::MAX_CUTS
         );
+        warnings.extend(import_gap_warning([self.window].into_iter(), context)?);
         let Some(depth) = self.roll_up else { return context.records.breakdown(self) };
 
         let by = [&self.by[..], &[Dimension::Cluster]].concat();

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
 
+use super::missing_records::import_gap_warning;
 use super::{Basis, Query, QueryContext};
 use crate::accounting::budget::{self, DailyUse};
 use crate::model::accounts::AccountTree;
@@ -11,7 +12,7 @@ use crate::model::breakdown::{BreakdownQuery, CalendarUnit, Dimension};
 use crate::model::budget::{BudgetGrant, BudgetQuery, Budgets};
 use crate::model::names::{NamesQuery, did_you_mean};
 use crate::model::query::Scope;
-use crate::model::{Millis, Span, UnixMs};
+use crate::model::{Span, UnixMs};
 use crate::wire::v1::routes;
 
 impl Query for BudgetQuery {
@@ -33,7 +34,9 @@ impl Query for BudgetQuery {
         if let Some(span) = &mut recorded {
             span.end = span.end.min(self.until.unwrap_or(UnixMs::NEVER));
         }
-        warnings.extend(gap_warning(&grants, recorded.unwrap_or_default(), context)?);
+        let periods = grants.iter().map(|grant| budget::period(grant, config.timezone));
+        let counted = periods.map(|period| period.within(recorded.unwrap_or_default()));
+        warnings.extend(import_gap_warning(counted, context)?);
         let daily = daily_use(&grants, recorded.unwrap_or_default(), context, &tree, warnings)?;
         let status = |(grant, daily): (&&BudgetGrant, &DailyUse)| match recorded {
             Some(recorded) if !unknown_accounts.contains(&grant.account) => {
@@ -111,26 +114,6 @@ fn report_unknown_accounts(
         ));
     }
     Ok(unknown)
-}
-
-/// Warns if an import ends long before the daemons began, and a budget has days in between.
-fn gap_warning(
-    grants: &[&BudgetGrant],
-    recorded: Span,
-    context: &QueryContext,
-) -> Result<Option<String>> {
-    let zone = context.config.timezone;
-    let gap = context.records.gap_after_imports()?.within(recorded);
-    let is_affected =
-        |grant: &&BudgetGrant| budget::period(grant, zone).within(gap).len() > Millis::DAY;
-    Ok(grants.iter().any(is_affected).then(|| {
-        format!(
-            "there are no records from {0} to {1}, so any use in that time is missing from the \
-             budgets. An admin can add it with `sgpu import sacct -S {0}`",
-            zone.date(gap.start),
-            zone.date(gap.end)
-        )
-    }))
 }
 
 /// Sums the use that counts against each grant. The records are read once for all grants, and a

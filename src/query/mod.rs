@@ -17,6 +17,7 @@ mod health;
 pub mod idle;
 mod live;
 pub mod local_gpus;
+pub mod missing_records;
 mod report;
 mod runs;
 pub mod service;

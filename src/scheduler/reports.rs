@@ -31,7 +31,7 @@ const LAGGING_NODE_TIMEOUT: Millis = Millis::seconds(600);
 /// The longest period that a report covers. Skipping empty reports stops this long before the
 /// first record, so that no report that covers that record is skipped.
 const MAX_PERIOD: Millis = Millis(32 * Millis::DAY.0);
-const SLURM_TIMEOUT: Duration = Duration::from_secs(5);
+pub(super) const SLURM_TIMEOUT: Duration = Duration::from_secs(5);
 /// The width of the text, which leaves room for the marks of a quotation in a reply.
 const TEXT_WIDTH: usize = 78;
 

@@ -5,15 +5,17 @@ use chrono::{Datelike, NaiveDate};
 use lettre::message::Mailbox;
 
 use super::Tasks;
+use super::reports::SLURM_TIMEOUT;
 use crate::accounting::billing::{self, Rates};
 use crate::mail::EmailAttachment;
 use crate::model::breakdown::CalendarUnit;
 use crate::model::email::Email;
 use crate::model::query::Scope;
 use crate::model::{Millis, Span, UnixMs};
-use crate::query::service::rejected_rows_warning;
+use crate::query::missing_records::never_reported_warning;
 use crate::render::Format;
 use crate::render::bill::{self, Bill, BillAnswer, BillForm};
+use crate::slurm::SlurmClient;
 use crate::sys::clock;
 
 /// How long a month's bill waits for the records of nodes that lag. It is mailed only once, so it
@@ -73,15 +75,18 @@ impl Tasks<'_> {
         query.usage.roll_up = settings.roll_up;
         let mut reply = self.query(&query)?;
         self.excuse_powered_down(&mut reply.coverage)?;
-        let gaps = rejected_rows_warning(self.store)?.into_iter().collect();
-        let answer = BillAnswer { usage: reply.answer, coverage: &reply.coverage, gaps };
+        reply.warnings.extend(never_reported_warning(&self.never_reported_nodes()?));
+        let answer = BillAnswer {
+            usage: reply.answer,
+            coverage: &reply.coverage,
+            warnings: &reply.warnings,
+        };
         let whole = Bill::new(&query, answer, self.config, self.now());
 
         let mut problems = reply.warnings;
         problems.extend(billing::overridden_rules(settings));
-        if let Some(names) = billing::names_query(settings) {
-            problems.extend(billing::unknown_names(settings, &self.query(&names)?.answer));
-        }
+        let known = self.query(&billing::names_query(settings).unwrap_or_default())?.answer;
+        problems.extend(billing::unknown_names(settings, &known));
         // Only those who get the whole bill are told, since the settings name other accounts.
         let mut postscript = String::new();
         for problem in problems {
@@ -94,10 +99,27 @@ impl Tasks<'_> {
         let mut emails = self.bill_emails(&whole, &settings.mail_to, &postscript, &stem)?;
         let stem = format!("gpu-statement-{month_name}");
         for (account, recipients) in &settings.accounts {
+            // The statement of a misspelt account would tell its reader that nothing is owed.
+            if !known.accounts.contains(account) {
+                continue;
+            }
             let statement = whole.statement_of(account);
             emails.extend(self.bill_emails(&statement, &recipients.0, "", &stem)?);
         }
         Ok(emails)
+    }
+
+    /// The GPU nodes that Slurm lists, and of which this collector has no record at all.
+    fn never_reported_nodes(&self) -> Result<Vec<String>> {
+        let Some(cluster) = self.collector_cluster() else { return Ok(Vec::new()) };
+        let listed = SlurmClient::new(&self.config.slurm, SLURM_TIMEOUT).nodes(None);
+        let listed = listed.unwrap_or_else(|error| {
+            tracing::warn!("cannot ask Slurm whether the bill lacks a node: {error:#}");
+            Vec::new()
+        });
+        let expected = listed.into_iter().filter(|node| node.should_report());
+        self.store
+            .never_reported(&cluster, &expected.map(|node| node.name).collect::<Vec<String>>())
     }
 
     /// `stem` is the name of the attached files, without their extensions.

@@ -92,6 +92,11 @@ impl SlurmNode {
         Some(self.models.as_ref()?.iter().map(|model| model.total).sum())
     }
 
+    /// True if the node has GPUs and is powered on, so that a collector should hear from it.
+    pub fn should_report(&self) -> bool {
+        self.gpus() > Some(0) && !self.is_off
+    }
+
     /// None if Slurm does not say.
     pub fn gpus_allocated(&self) -> Option<u32> {
         self.models.as_ref()?.iter().map(|model| model.allocated).sum()

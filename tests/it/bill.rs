@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -146,6 +147,48 @@ fn rolling_up_changes_who_pays_and_no_amount() {
         [&rolled["lines"][1]["job_account"], &rolled["lines"][1]["cost"]],
         [&json!("teaching"), &json!(0)]
     );
+
+    let part = bill(&node, "--month 2025-11 --roll-up -A teaching --statements").ok();
+    says(&part.out, &["GPU statement for science", "covers only these accounts: teaching"]);
+    says(&part.err, &["add --sub-accounts"]);
+
+    node.configure(
+        "billing.rates = [{ account = ['science', 'vision'], per_gpu_hour = 0 }]
+        billing.accounts.science = 'dean@lab.test'",
+    );
+    let warnings = bill(&node, "--month 2025-11").ok().err;
+    says(&warnings, &["does not reach sub-accounts", "set `roll_up`"]);
+    assert!(!warnings.contains("vision"), "{warnings}");
+}
+
+#[test]
+fn a_bill_without_a_heading_or_a_row_still_says_what_limits_it() {
+    let node = site(RATES);
+    says(&bill(&node, "--month 2026-02 --csv").ok().err, &["The records end before this period"]);
+    says(&bill(&node, "--month 2025-10 -n").ok().err, &["The records begin at 2025-10-26"]);
+}
+
+#[test]
+fn a_gap_after_the_imports_and_the_file_of_one_node_make_a_bill_incomplete() {
+    let node = Node::new("gpu 0", RATES);
+    fs::write(node.path("dump"), DUMP).unwrap();
+    let daemon = node.start();
+    succeed(node.command(&["import", "sacct"]).arg(node.path("dump")));
+    let of_month = |month: &str| node.sgpu(&["bill", "--month", month, "--json"]).json();
+    assert_eq!(of_month("2025-12")["incomplete"], false);
+    let january = of_month("2026-01");
+    assert_eq!(january["incomplete"], true);
+    says(january["warnings"][0].as_str().unwrap(), &["no records from 2026-01-01 to"]);
+    says(
+        &node.sgpu(&["report", "--by", "month", "-S", "2025-10-01"]).ok().err,
+        &["no records from"],
+    );
+    daemon.stop(Signal::SIGTERM);
+
+    node.configure("[collector]\nurl = 'http://head.invalid:9410'");
+    let ran =
+        run(node.command(&["bill", "--month", "2025-12", "--db"]).arg(node.path("state/sgpu.db")));
+    says(&ran.ok().out, &["(incomplete)", "only this node's own records"]);
 }
 
 #[test]

@@ -124,6 +124,14 @@ fn a_trend_is_drawn_and_names_stay_text() {
 }
 
 #[test]
+fn sorting_moves_no_column_of_the_csv() {
+    let site = Site::with_dump(SETTINGS);
+    let [plain, sorted] = ["", " --sort account"]
+        .map(|flags| site.sgpu(&format!("report --month 2026-04 --by account --csv{flags}")).ok());
+    assert_eq!(plain.out.lines().next(), sorted.out.lines().next());
+}
+
+#[test]
 fn accounts_roll_up_and_keep_their_own_rates() {
     let site = Site::with_dump("billing.rates = [{ account = 'physics', per_gpu_hour = 3 }]");
     says(
@@ -137,6 +145,7 @@ fn accounts_roll_up_and_keep_their_own_rates() {
     assert_eq!(site.groups("account", "-S 2026-03-01 --roll-up"), ["science 15", "=speech<i> 3"]);
     let report = site.sgpu("report -S 2026-03-01 --roll-up --json").json();
     assert_eq!(each(&report["groups"], "cost"), json!([3, null]));
+    says(&site.sgpu("report -S 2026-03-01 --roll-up -A science").ok().err, &["add --sub-accounts"]);
     assert_eq!(site.sgpu("history -S 2026-03-01 -A science --sub-accounts").ok().err, "");
 }
 

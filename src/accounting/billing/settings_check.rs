@@ -45,6 +45,32 @@ pub fn unknown_names(settings: &Billing, known: &RecordedNames) -> Vec<String> {
             report("`accounts` under [billing]", "account", name, &known.accounts);
         }
     }
+    warnings.extend(parents_without_jobs(settings, known));
+    warnings
+}
+
+/// Such a name is spelt rightly, but whoever wrote it meant the accounts under it.
+fn parents_without_jobs(settings: &Billing, known: &RecordedNames) -> Vec<String> {
+    let has_only_sub_accounts = |name: &&String| {
+        known.parents_without_jobs.iter().any(|parent| parent.eq_ignore_ascii_case(name))
+    };
+    let mut warnings = Vec::new();
+    for (rule, number) in settings.rates.iter().zip(1..) {
+        for name in rule.accounts.iter().filter(has_only_sub_accounts) {
+            warnings.push(format!(
+                "rule {number} of [[billing.rates]] names the account {name:?}, which has no job \
+                 of its own. A rule does not reach sub-accounts: list them in it."
+            ));
+        }
+    }
+    if settings.roll_up.is_none() {
+        for name in settings.accounts.keys().filter(has_only_sub_accounts) {
+            warnings.push(format!(
+                "`accounts` under [billing] names the account {name:?}, which has no job of its \
+                 own. To put its sub-accounts on its statement, set `roll_up` there."
+            ));
+        }
+    }
     warnings
 }
 

@@ -7,7 +7,7 @@ mod accounts;
 mod demand;
 mod health;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
 
 use anyhow::Result;
@@ -156,8 +156,12 @@ impl<'a> VisibleRecords<'a> {
         let mut names = self.store.names(query, &self.visibility)?;
         // An account that only has sub-accounts is in no record.
         let tree = self.account_tree()?;
-        let mut in_tree = tree.names().into_iter().map(str::to_owned).collect();
+        let mut in_tree: BTreeSet<String> = tree.names().into_iter().map(str::to_owned).collect();
         self.keep_visible_accounts(&mut in_tree)?;
+        let parents = tree.parent_names();
+        let without_jobs = in_tree.difference(&names.accounts);
+        names.parents_without_jobs =
+            without_jobs.filter(|name| parents.contains(name.as_str())).cloned().collect();
         names.accounts.append(&mut in_tree);
         Ok(names)
     }
@@ -269,6 +273,10 @@ impl<'a> VisibleRecords<'a> {
 
     pub fn imports_span(&self) -> Result<Option<Span>> {
         self.store.imports_span()
+    }
+
+    pub fn count_rejected(&self) -> Result<i64> {
+        self.store.count_rejected()
     }
 
     pub fn coverage(&self, basis: &Basis) -> Result<Coverage> {

@@ -5,17 +5,16 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::{Host, ONLY_OWN_RECORDS, OwnCluster, REJECTED_ADVICE, Service};
+use super::{Host, OwnCluster, Service};
 use crate::model::query::Reply;
 use crate::model::{Uid, Visibility};
 use crate::query::access::{CoordinatedAccounts, VisibleRecords, is_administrator};
+use crate::query::missing_records::{never_reported_warning, rejected_rows_warning};
 use crate::query::{Query, QueryContext, reply};
-use crate::slurm::hostlist;
 use crate::store::Store;
 use crate::sys::clock;
 
 const QUERY_TIMEOUT: Duration = Duration::from_secs(20);
-const NEVER_REPORTED: &str = "no daemon has ever reported for";
 
 impl Service {
     pub(super) fn answer<Q: Query>(&self, query: &Q, caller: Uid) -> Result<Reply<Q::Answer>> {
@@ -56,8 +55,12 @@ impl Service {
             if let Some(cluster) = own_cluster() {
                 explain_silent_nodes(store, &cluster, query, &mut reply)?;
             }
-            if is_administrator(caller) {
-                reply.warnings.extend(rejected_rows_warning(store)?);
+            // A bill has this warning already, whoever asks for it.
+            if is_administrator(caller)
+                && let Some(warning) = rejected_rows_warning(&context)?
+                && !reply.warnings.contains(&warning)
+            {
+                reply.warnings.push(warning);
             }
             let time = time.borrow();
             reply.warnings.extend(time.faults.iter().chain(&time.doubt).cloned());
@@ -125,27 +128,6 @@ fn explain_silent_nodes<Q: Query>(
     let scope = query.basis(&reply.answer).scope;
     let mut never_reported = store.never_reported(&cluster.name, &cluster.gpu_nodes)?;
     never_reported.retain(|node| scope.has_node(&cluster.name, node));
-    if !never_reported.is_empty() {
-        let nodes = hostlist::compress(&never_reported);
-        reply.warnings.push(format!("{NEVER_REPORTED} {nodes}"));
-    }
+    reply.warnings.extend(never_reported_warning(&never_reported));
     Ok(())
-}
-
-/// True for the warnings which say that records are missing, and which no
-/// [`Coverage`](crate::model::Coverage) shows.
-pub fn tells_of_missing_records(warning: &str) -> bool {
-    warning.starts_with(NEVER_REPORTED)
-        || warning.starts_with(ONLY_OWN_RECORDS)
-        || warning.ends_with(REJECTED_ADVICE)
-}
-
-pub fn rejected_rows_warning(store: &Store) -> Result<Option<String>> {
-    Ok(match store.count_rejected()? {
-        0 => None,
-        count => Some(format!(
-            "the collector has set aside {count} of the nodes' rows, so totals may be too low: \
-             {REJECTED_ADVICE}"
-        )),
-    })
 }

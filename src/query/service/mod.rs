@@ -16,7 +16,6 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use axum::{Json, Router};
 
-pub use answer::{rejected_rows_warning, tells_of_missing_records};
 pub use host::{DaemonControl, DaemonState, Host, OwnCluster};
 
 use super::Query;

@@ -4,6 +4,7 @@ use super::{Bill, BillAnswer};
 use crate::accounting::billing::{Line, Total};
 use crate::model::breakdown::BreakdownQuery;
 use crate::model::{Millis, UnixMs, Zone};
+use crate::query::missing_records::tells_of_missing_records;
 use crate::render::{Cell, missing_records_warning};
 
 /// A service's records are always a few seconds behind the present.
@@ -23,7 +24,8 @@ pub(super) struct Caveats {
 impl Caveats {
     pub fn new(query: &BreakdownQuery, answer: &BillAnswer, now: UnixMs, zone: Zone) -> Self {
         let gaps = missing_records_warning(answer.coverage, zone).into_iter();
-        let missing_records = gaps.chain(answer.gaps.iter().cloned());
+        let warnings = answer.warnings.iter().filter(|warning| tells_of_missing_records(warning));
+        let missing_records = gaps.chain(warnings.cloned());
         Self {
             missing_records: missing_records
                 .map(|gap| format!("This bill is incomplete: {gap}."))
@@ -51,7 +53,10 @@ fn limits_of_scope(query: &BreakdownQuery, answer: &BillAnswer) -> Vec<String> {
         limits.push(limit.to_owned());
     }
     let scope = &query.scope;
+    // The lines name their accounts, but a parent's total would seem to be all that it owes.
+    let accounts = if query.roll_up.is_some() { &scope.accounts } else { &Vec::new() };
     for (kind, names) in [
+        ("accounts", accounts),
         ("users", &scope.users),
         ("partitions", &scope.partitions),
         ("nodes", &scope.nodes),
@@ -79,7 +84,7 @@ fn limits_of_records(
         Some(first) if first >= query.window.end => {
             limits.push(format!("The records begin at {}, after this period.", time(first)));
         }
-        Some(_) if usage.window.is_empty() => {
+        Some(_) if usage.window.is_empty() && !query.window.is_empty() => {
             limits.push("The records end before this period.".to_owned());
         }
         Some(first) => {
@@ -115,6 +120,11 @@ impl Bill<'_> {
         warnings.extend(self.untraced_warning());
         warnings.extend_from_slice(&self.caveats.limits);
         warnings
+    }
+
+    /// What limits the bill, apart from missing records and missing rates.
+    pub fn limits(&self) -> &[String] {
+        &self.caveats.limits
     }
 
     pub fn unpriced_warning(&self) -> Option<String> {

@@ -45,8 +45,8 @@ pub struct Bill<'a> {
 pub struct BillAnswer<'a> {
     pub usage: BillableUsage,
     pub coverage: &'a Coverage,
-    /// The service's own warnings that records are missing, beside the nodes of `coverage`.
-    pub gaps: Vec<String>,
+    /// Those that tell of missing records go into the bill.
+    pub warnings: &'a [String],
 }
 
 impl<'a> Bill<'a> {

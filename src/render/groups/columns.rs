@@ -127,8 +127,9 @@ pub fn of_groups(grouping: &Grouping) -> Vec<Column<Line>> {
     let (first, last) =
         if keys.len() == 1 { (vec![JOINED_KEYS], keys) } else { (keys, vec![JOINED_KEYS]) };
     let mut columns =
-        [&first[..], &usage::columns(), &COST, &BEFORE, &usage::later_columns(), &last].concat();
-    columns.push(UNPRICED);
+        [&first[..], &usage::columns(), &COST, &BEFORE, &usage::later_columns(), &[UNPRICED]]
+            .concat();
+    columns.extend(last);
     if grouping.calendar_unit().is_some() {
         columns.extend(PERIOD);
     }

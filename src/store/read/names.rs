@@ -33,6 +33,7 @@ impl Store {
             users: self.distinct("user_name", "owner", &shown)?,
             uids: self.distinct("CAST(NULLIF(uid, -1) AS TEXT)", "owner", &shown)?,
             accounts: self.distinct("account", "owner", &shown)?,
+            parents_without_jobs: BTreeSet::new(),
             qos,
             partitions: self.distinct("partition_name", "owner", &all)?,
             types,

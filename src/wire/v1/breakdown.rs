@@ -95,6 +95,7 @@ struct RecordedNamesV1 {
     users: BTreeSet<String>,
     uids: BTreeSet<String>,
     accounts: BTreeSet<String>,
+    parents_without_jobs: BTreeSet<String>,
     qos: BTreeSet<String>,
     partitions: BTreeSet<String>,
     types: BTreeSet<String>,

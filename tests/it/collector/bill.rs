@@ -38,4 +38,11 @@ fn every_format_of_an_incomplete_bill_says_so_at_the_top() {
 
     let earlier = head.host.sgpu(&["bill", "--month", "2025-01", "--json"]).json();
     assert_eq!(earlier["incomplete"], false);
+
+    // The warning of rows that are set aside is the bill's own, so it also comes from a file.
+    let file = head.host.path("state/collector.db");
+    let sql = "INSERT INTO rejected (stream, seen_ms, reason, content) VALUES (1, 0, 'x', '')";
+    rusqlite::Connection::open(&file).unwrap().execute(sql, []).unwrap();
+    let ran = run(head.host.command(&["bill", "--month", "2025-01", "--db"]).arg(file));
+    says(&ran.ok().out, &["This bill is incomplete: the collector has set aside 1"]);
 }

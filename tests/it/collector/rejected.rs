@@ -23,6 +23,9 @@ fn list_retry_and_delete(head: &Head, run_sql: impl Fn(&str), refuse: &str, acce
     let totals = || head.host.sgpu(&["report", "--since", "yesterday", "--json"]);
     says(&totals().err, &["set aside", "sgpu admin rejected"]);
     assert_eq!(number(&totals().json()["total"]["gpu_seconds"]), 0.0);
+    let bill = head.host.sgpu(&["bill", "--since", "yesterday"]).ok();
+    says(&bill.out, &["This bill is incomplete: the collector has set aside"]);
+    assert_eq!(bill.err.matches("set aside").count(), 1, "{}", bill.err);
     says(&head.host.sgpu(&["doctor"]).out, &["FAULT collector", "sgpu admin rejected"]);
     says(&rejected(&[]).ok().out, &["REASON", "n1", "quarter"]);
     says(&rejected(&["--csv"]).ok().out, &["id,time,cluster,node,kind,raw_id,reason\n", "closed"]);

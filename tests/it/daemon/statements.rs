@@ -10,7 +10,9 @@ use super::mail::{emails, node_with_sendmail};
 use crate::support::*;
 
 const RATE: &str = "[report]\nschedule = 'never'\ncost_per_gpu_hour = 2";
-const RECIPIENTS: &str = "[billing]\nmail_to = 'finance@lab.test'\naccounts.vision = 'pi@lab.test'";
+const RECIPIENTS: &str = "[billing]
+    mail_to = 'finance@lab.test'
+    accounts = { vision = 'pi@lab.test', Secret = 'misspelt@lab.test' }";
 const SETTING: &str = "setting WHERE name = 'next_statement_month'";
 
 fn next_month(database: &Connection) -> Option<NaiveDate> {
@@ -55,6 +57,8 @@ fn a_missed_month_is_mailed_once_and_each_account_gets_only_its_own() {
     assert!(!emails(&node).contains("January 2001"));
     let to = |address: &str| of_last_month().into_iter().find(|email| email.contains(address));
     says(&to("To: finance@").unwrap(), &["Subject: GPU bill", "secret", "Total: 16.00 for 8.00"]);
+    says(&to("To: finance@").unwrap(), &["Did you mean \"secret\"?"]);
+    assert_eq!(to("To: misspelt@"), None);
     let statement = to("To: pi@").unwrap();
     says(&statement, &["Subject: GPU statement for vision", "Total: 6.00", ".html", ".csv"]);
     assert!(!statement.contains("secret"), "{statement}");
@@ -96,5 +100,5 @@ fn a_private_bill_has_only_what_the_caller_may_see_and_says_so() {
     let bill = ran.json();
     assert_eq!(each(&bill["accounts"], "account"), json!(["speech"]));
     assert_eq!(bill["items"][0]["job_id"], "2");
-    says(bill["warnings"][0].as_str().unwrap(), &["only your own jobs"]);
+    says(&bill["warnings"].to_string(), &["only your own jobs"]);
 }

@@ -1,17 +1,28 @@
 //! A bill against Slurm's own accounting.
 
 use std::collections::BTreeMap;
+use std::fs;
+
+use rusqlite::{Connection, OptionalExtension};
 
 use super::rig::Rig;
 use crate::support::*;
 
 /// The GPU-seconds of each account, as `sreport` has them.
 fn sreport(rig: &Rig) -> BTreeMap<String, f64> {
-    // sreport reads sums of whole hours. slurmdbd makes them on request, for this hour too.
-    rig.slurm("sacctmgr -i rollup now-2hours now+3hours");
+    // sreport shows nothing of an hour until half of it has passed, so the records are moved back.
+    let sql = "UPDATE rig_event_table SET time_start = time_start - 7200; \
+        UPDATE rig_job_table SET time_submit = time_submit - 7200, \
+        time_eligible = time_eligible - 7200, time_start = time_start - 7200, \
+        time_end = time_end - 7200";
+    let socket = format!("--socket={}", rig.path("rig/db/socket").display());
+    let client = ["mariadb", "--no-defaults", &socket, "slurm_acct_db", "--execute", sql];
+    succeed(&mut rig.command("head", "root", &client));
+    // It reads sums of whole hours, which slurmdbd makes on request.
+    rig.slurm("sacctmgr -i rollup now-4hours now");
     let report = rig.slurm(
-        "sreport -nP -t seconds -T gres/gpu cluster AccountUtilizationByUser start=now-2hours \
-         end=now+2hours format=Account,Login,Used",
+        "sreport -nP -t seconds -T gres/gpu cluster AccountUtilizationByUser start=now-4hours \
+         end=now format=Account,Login,Used",
     );
     let mut seconds = BTreeMap::new();
     for row in report.lines() {
@@ -47,4 +58,34 @@ fn billed_gpu_hours_agree_with_sreport() {
     }
     let traced = bill["items"].as_array().unwrap().iter().map(|item| number(&item["gpu_hours"]));
     near(&bill["total"]["gpu_hours"], traced.sum(), 1e-5);
+}
+
+#[test]
+fn a_mailed_bill_names_the_nodes_that_have_never_reported() {
+    let rig = Rig::up(&[]);
+    rig.configure(
+        "head",
+        "billing.mail_to = 'finance@lab.test'\nmail.sendmail = '/bin/false'\n\
+         report.schedule = 'never'\n[collector]\nurl = 'http://head:9410'\nlisten = 'head:9410'",
+    );
+    let collector = Service::start(
+        &mut rig.command("head", "root", &["sgpu", "collector"]),
+        rig.path("collector.log"),
+    );
+    wait_until("the collector", || collector.log().contains("answering at"));
+    let dump = "JobID|User|Account|Start|End|AllocTRES
+1|bob|speech|2026-03-01T00:00:00|2026-04-01T00:00:00|gres/gpu=1\n";
+    fs::write(rig.path("dump"), dump).unwrap();
+    rig.sgpu("head", "root", "import sacct dump").ok();
+
+    // The service seems to have been down since before the end of that month.
+    let store = Connection::open(rig.run_file("head", "sgpu-state/collector.db")).unwrap();
+    let sql = "UPDATE setting SET value = '2026-03-01' WHERE name = 'next_statement_month'";
+    wait_until("the schedule", || store.execute(sql, []).unwrap() == 1);
+    let email: Vec<u8> = wait_for("the email", || {
+        let sql = "SELECT content FROM outbox ORDER BY id LIMIT 1";
+        store.query_row(sql, [], |row| row.get(0)).optional().unwrap()
+    });
+    let text = String::from_utf8_lossy(&email).replace("=\r\n", "");
+    says(&text, &["This bill is incomplete: no daemon has ever reported for dgx[1-2]"]);
 }
