@@ -329,3 +329,15 @@ fn the_real_sacct_s_truncated_dumps_add_up_to_its_whole_one() {
         assert_eq!(history(dumps), whole, "{dumps:?}");
     }
 }
+
+#[test]
+fn a_run_that_is_joined_from_daily_pieces_counts_in_any_part_of_its_first_day() {
+    let node = Node::new("", "timezone = 'UTC'");
+    for day in 1..5 {
+        let times = format!("2026-03-0{day}T00:00:00|2026-03-0{}T00:00:00", day + 1);
+        node.import(format!("JobID|State|Start|End|AllocTRES\n5|COMPLETED|{times}|gres/gpu=1\n"))
+            .ok();
+    }
+    let report = node.read("report -S 2026-03-01T01:00 -E 2026-03-01T05:00 --json").json();
+    assert_eq!(report["total"]["gpu_seconds"], 4 * 3600);
+}

@@ -7,7 +7,9 @@ use crate::model::{Millis, Span, UnixMs};
 
 /// Where the two contradict each other and neither knows more, `latest`, which was imported last,
 /// is taken for a correction.
-pub fn merge(stored: Import, latest: Import) -> Import {
+pub fn merge(mut stored: Import, mut latest: Import) -> Import {
+    restore_seconds(&mut stored, &latest);
+    restore_seconds(&mut latest, &stored);
     let span = merged_span(&stored, &latest);
     let held = span.len() - suspended_within(span, [&stored, &latest]);
     let (mut merged, newer) =
@@ -33,6 +35,22 @@ pub fn merge(stored: Import, latest: Import) -> Import {
         cpu_time: newer.cpu_time.or(merged.cpu_time),
         ram_peak: newer.ram_peak.or(merged.ram_peak),
         ..merged
+    }
+}
+
+/// A spreadsheet may drop the seconds of all times. That moves the start, and must not make the run
+/// longer. So if `rounded` is such a copy of `exact`, it gets the exact times.
+fn restore_seconds(rounded: &mut Import, exact: &Import) {
+    const MINUTE: Millis = Millis::seconds(60);
+    let is_copy = rounded.span.start != exact.span.start
+        && rounded.span.start == exact.span.start.floor(MINUTE)
+        && (rounded.span.end - exact.span.end).abs() < MINUTE;
+    let Some(exact_gpus) = exact.gpus.first().filter(|_| is_copy) else { return };
+    rounded.span = exact.span;
+    rounded.job.submit = exact.job.submit.or(rounded.job.submit);
+    rounded.job.eligible = exact.job.eligible.or(rounded.job.eligible);
+    for gpus in &mut rounded.gpus {
+        gpus.held = exact_gpus.held;
     }
 }
 

@@ -91,7 +91,7 @@ pub fn plan<'a>(
             let mut stored = old.to_import();
             if old.is_in_another_zone(row, dump_shift) {
                 plan.counts.retimed += 1;
-                stored.span = row.span;
+                stored.span = Span::new(row.span.start, row.span.start + stored.span.len());
             }
             run = Cow::Owned(merging::merge(stored, run.into_owned()));
         }
@@ -279,16 +279,25 @@ impl ExistingRun {
 
     /// True if the times of this import are wrong, and those of `run`, which matches it, are right.
     fn is_in_another_zone(&self, run: &Import, dump_shift: Option<Millis>) -> bool {
-        let Some(shift) = self.zone_shift(run).filter(|shift| *shift != Millis::ZERO) else {
-            return false;
+        let is_shifted = match dump_shift {
+            Some(shift) => self.is_shifted_by(run, shift),
+            None => self.zone_shift(run).is_some_and(|shift| shift.abs() < run.span.len()),
         };
-        dump_shift.map_or(shift.abs() < run.span.len(), |by| by == shift)
+        is_shifted && run.span.start != self.span.start
+    }
+
+    /// True if `run` is this import, moved by the time-zone shift of its whole dump.
+    fn is_shifted_by(&self, run: &Import, dump_shift: Millis) -> bool {
+        // A job that was imported while it ran has grown since, so only its start can be compared.
+        let was_running = !self.is_recorded() && self.job.slurm_end.is_none();
+        self.zone_shift(run) == Some(dump_shift)
+            || (was_running && run.span.start - self.span.start == dump_shift)
     }
 
     /// True if `run` is this run. `dump_shift` is the time-zone shift of the whole dump.
     fn matches(&self, cluster: &str, run: &Import, dump_shift: Option<Millis>, zone: Zone) -> bool {
         let shift = self.zone_shift(run);
-        let is_shifted = dump_shift.is_some() && shift == dump_shift;
+        let is_shifted = dump_shift.is_some_and(|by| self.is_shifted_by(run, by));
         // A run that overlaps this one only because the dump is shifted is another attempt.
         if dump_shift.is_some_and(|by| by != Millis::ZERO) && shift.is_some() && !is_shifted {
             return false;

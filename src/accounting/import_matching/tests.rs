@@ -121,6 +121,11 @@ fn two_rows_give_the_same_runs_in_either_order_and_in_one_dump() {
         run.span.end = run.span.end - Millis::SECOND;
         run.gpus[0].held = run.span.len();
     });
+    let with_seconds = with(run(1, 0, 60), |run| {
+        run.span = Span::new(UnixMs(40_000), run.span.end + Millis::seconds(20));
+        (run.job.slurm_start, run.job.slurm_end) = (Some(run.span.start), Some(run.span.end));
+        run.gpus[0].held = run.span.len();
+    });
     // 2026-10-25T00:10Z is 02:10 in Oslo, and so is the hour after it.
     let autumn = 29_881_450;
     let requeue =
@@ -132,6 +137,7 @@ fn two_rows_give_the_same_runs_in_either_order_and_in_one_dump() {
         ("a piece", [run(1, 0, 90), run(1, 30, 60)], vec![run(1, 0, 90)]),
         ("adjoining windows", [run(1, 0, 60), run(1, 60, 120)], vec![run(1, 0, 120)]),
         ("a second apart", [until_23_59_59, run(1, 60, 90)], vec![run(1, 0, 90)]),
+        ("no seconds", [with_seconds.clone(), run(1, 0, 60)], vec![with_seconds]),
         ("an empty piece", [run(1, 0, 60), run(1, 60, 60)], vec![run(1, 0, 60)]),
         (
             "windows that overlap",
@@ -181,5 +187,16 @@ fn dumps_of_every_day_add_up_to_the_whole_runs_in_any_order() {
         // Someone may have joined the files.
         let joined: Vec<Vec<Import>> = dumps.chunks(dice.usize(1..4)).map(<[_]>::concat).collect();
         assert_eq!(stored_after(&joined), whole, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_later_dump_in_the_right_zone_also_moves_a_job_that_was_running() {
+    // The longer shift leaves no overlap between the two rows of job 4.
+    for shift in [60, 300] {
+        let ended = |shift: i64| (1..4).map(move |id| run(id, shift, shift + 20));
+        let wrong: Vec<Import> = ended(0).chain([still_running(run(4, 0, 100))]).collect();
+        let right: Vec<Import> = ended(shift).chain([run(4, shift, shift + 130)]).collect();
+        assert_eq!(stored_after(&[wrong, right.clone()]), right, "{shift}");
     }
 }

@@ -67,7 +67,7 @@ impl Store {
         }
         self.change_runs(RunChange::InsertImported(&new_runs))?;
         self.add_to_import_days(days)?;
-        self.widen_import_bounds(runs)?;
+        self.widen_import_bounds(&new_runs)?;
         Ok(plan.counts)
     }
 
@@ -90,8 +90,9 @@ impl Store {
         })
     }
 
-    fn widen_import_bounds(&self, runs: &[Import]) -> Result<()> {
-        let spans = || runs.iter().map(|run| run.span);
+    /// Takes the runs as they are stored, since one that is joined from pieces is longer than any row.
+    fn widen_import_bounds(&self, stored: &[ImportedRun]) -> Result<()> {
+        let spans = || stored.iter().map(|stored| stored.run.span);
         let longest =
             spans().map(|span| span.len().0).chain(self.numeric_setting(MAX_IMPORT_LENGTH)?).max();
         let until =
