@@ -87,8 +87,7 @@ fn period_warnings(demand: &Demand, table: Option<DemandTable>, zone: Zone) -> V
         && (demand.window.is_empty() || first >= demand.window.end)
     {
         warnings.push(format!(
-            "sgpu has no records of this period. To see all that is recorded, run `sgpu demand \
-             --since {}`",
+            "sgpu has no records of this period. To see all that is recorded, give `--since {}`",
             zone.date(first)
         ));
     }

@@ -75,6 +75,8 @@ fn imported_runs_give_waits_and_fits_but_no_fullness_and_no_reasons() {
     );
     let text = from_file(&node, "demand --month 2026-03").ok().out.replace('\n', " ");
     says(&text, &["FULL is unknown for the time of imported runs", "reasons are unknown"]);
+    says(&text, &["was measured: 93% for h100.", "The records begin at 2026-03-01 18:00."]);
+    assert_eq!(types[1]["measured_percent"], 0);
     let default_start = |view: &str| from_file(&node, view).json()["from"].take();
     assert_eq!(default_start("demand --json"), default_start("report --json"));
     says(&from_file(&node, &format!("demand {DAY} -p gup")).ok().err, &["gup", "gpu"]);

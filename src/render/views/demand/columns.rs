@@ -2,11 +2,12 @@
 
 use crate::model::demand::{Fit, Occupancy, ReasonWaits, SizeWaits, TypeDemand};
 use crate::model::{Metric, Millis};
+use crate::policy::report;
 use crate::render::{Cell, Column, column};
 
 /// Returns None if the whole is 0.
 pub fn percent(part: Millis, whole: Millis) -> Option<Cell> {
-    (whole > Millis::ZERO).then(|| Cell::Percent(100.0 * part.as_seconds() / whole.as_seconds()))
+    report::percent(part, whole).map(Cell::Percent)
 }
 
 /// Turns GPU time into a mean number of GPUs.
@@ -15,9 +16,12 @@ fn mean_gpus(row: &TypeDemand, time: fn(Occupancy) -> Millis) -> Option<Cell> {
     Some(Cell::Fraction(time(occupancy).as_seconds() / occupancy.observed.as_seconds()))
 }
 
-pub const TYPES: [Column<TypeDemand>; 14] = [
+pub const TYPES: [Column<TypeDemand>; 15] = [
     column("type", "TYPE", |row| Cell::text(&row.gpu_type)),
     column("gpu_seconds", "GPU-TIME", |row| Some(Cell::GpuTime(row.usage.allocated))),
+    column("measured_percent", "MEASURED", |row| {
+        percent(row.usage.measured(), row.usage.allocated)
+    }),
     column("utilization_percent", "UTIL", |row| {
         row.usage.percent(Metric::Utilization).map(Cell::Percent)
     }),

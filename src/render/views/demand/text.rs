@@ -9,6 +9,7 @@ use super::DemandTable;
 use super::columns::{FITS, REASONS, TYPES, WAITS, percent};
 use crate::model::Millis;
 use crate::model::demand::{Demand, DemandQuery, Occupancy, ReasonWaits, SizeKind, WaitCause};
+use crate::policy::report::covers_all;
 use crate::render::{Cell, Column, Layout, Printer, column, keys_where};
 
 /// A figure that covers at least this much of the period needs no note about the rest.
@@ -81,6 +82,11 @@ fn print_types(
         ));
     }
     sentences.extend(partly_observed(printer, demand));
+    sentences.extend(partly_measured(printer, demand));
+    if let Some(first) = demand.first_record.filter(|first| *first > demand.window.start) {
+        let first = printer.show(Some(Cell::Instant(first)));
+        sentences.push(format!("The records begin at {first}."));
+    }
     if query.scope.filters_jobs() {
         sentences
             .push("FULL is unknown with a filter on users, accounts or partitions.".to_owned());
@@ -103,6 +109,20 @@ fn partly_observed(printer: &Printer<impl Write>, demand: &Demand) -> Option<Str
     }
     (!parts.is_empty())
         .then(|| format!("These figures cover only part of the period: {}.", parts.join(", ")))
+}
+
+/// Names the types whose utilization is known for only a part of their GPU time.
+fn partly_measured(printer: &Printer<impl Write>, demand: &Demand) -> Option<String> {
+    let mut parts = Vec::new();
+    for row in &demand.types {
+        let measured = row.usage.measured();
+        if measured > Millis::ZERO && !covers_all(measured, &row.usage) {
+            let part = printer.show(percent(measured, row.usage.allocated));
+            parts.push(format!("{part} for {}", type_name(&row.gpu_type)));
+        }
+    }
+    (!parts.is_empty())
+        .then(|| format!("UTIL covers only the GPU time that was measured: {}.", parts.join(", ")))
 }
 
 fn print_waits(printer: &mut Printer<impl Write>, demand: &Demand) -> io::Result<()> {
