@@ -71,6 +71,8 @@ pub struct Overview {
     /// The hardware problems that were open at the end of the window, the worst first.
     pub problems: Vec<Problem>,
     pub unavailable_by_node: Vec<(String, Millis)>,
+    /// In a report on some jobs, the periods that have no records of any job or node.
+    pub unrecorded: Vec<Span>,
 }
 
 /// A report's GPU time, split by all that a rate can depend on. The client applies its own rates.
@@ -198,4 +200,12 @@ pub struct UsageTotals {
     pub nodes: Vec<String>,
     /// The time at which the oldest record begins.
     pub first_record: Option<UnixMs>,
+}
+
+impl UsageTotals {
+    /// True if a job held a GPU, or a daemon reported one.
+    pub fn has_gpus(&self) -> bool {
+        self.usage.allocated > Millis::ZERO
+            || self.capacity.is_some_and(|capacity| capacity.total > Millis::ZERO)
+    }
 }

@@ -8,7 +8,7 @@ use crate::accounting::billing::Pricing;
 use crate::config::Config;
 use crate::model::breakdown::{BreakdownQuery, Dimension};
 use crate::model::health::{HealthDetail, HealthQuery};
-use crate::model::query::{GroupBy, ReportQuery, TotalsQuery};
+use crate::model::query::{GroupBy, ReportQuery, Scope, TotalsQuery};
 use crate::model::report::{
     BillableTime, DetailExpired, Group, GroupedTotals, Overview, ReportData, RunStatistics,
     UsageTotals,
@@ -80,10 +80,10 @@ impl Query for ReportQuery {
         let mut statistics = RunStatistics::default();
         let mut faulty_gpus = Vec::new();
         if self.with_details {
-            overview = Some(Overview {
-                accounts_before,
-                ..self.overview(context, &totals, before.is_some())?
-            });
+            let found = self.overview(context, &totals, before.is_some())?;
+            let periods = [&totals].into_iter().chain(&before).chain(&found.earlier);
+            let unrecorded = unrecorded_periods(records, scope, periods)?;
+            overview = Some(Overview { accounts_before, unrecorded, ..found });
             statistics = records.run_statistics(scope, window)?;
             if !scope.filters_jobs() {
                 faulty_gpus = records.faulty_gpus(scope, window)?;
@@ -199,6 +199,24 @@ impl ReportQuery {
         }
         Ok(billable)
     }
+}
+
+/// Tells the periods in which nothing was recorded from those in which the chosen jobs did not run.
+fn unrecorded_periods<'a>(
+    records: &VisibleRecords,
+    scope: &Scope,
+    periods: impl Iterator<Item = &'a UsageTotals>,
+) -> Result<Vec<Span>> {
+    let all_jobs = Scope { clusters: scope.clusters.clone(), ..Scope::default() };
+    let mut unrecorded = Vec::new();
+    for totals in periods.filter(|totals| scope.filters_jobs() && !totals.has_gpus()) {
+        let query =
+            TotalsQuery { window: totals.window, by: GroupBy::Model, scope: all_jobs.clone() };
+        if unless_expired(records.totals(&query))?.is_some_and(|all| !all.has_gpus()) {
+            unrecorded.push(totals.window);
+        }
+    }
+    Ok(unrecorded)
 }
 
 /// Gives None for a period before the first record, or whose detail has expired.

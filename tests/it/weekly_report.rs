@@ -166,6 +166,19 @@ fn costs_follow_the_rates_and_every_table_adds_up_to_the_total() {
 }
 
 #[test]
+fn an_account_has_0_in_a_week_that_it_sat_out_and_no_figure_in_a_week_without_records() {
+    let weeks_ago = |weeks: i64| Job { start: MONDAY - 7 * DAY * weeks, ..JOB };
+    let site = Site::new(&[JOB, Job { account: "other", ..weeks_ago(2) }, weeks_ago(3)], "");
+    let report = |week| site.sgpu(&["report", "-A", "vision", "--week", week, "--json"]).json();
+
+    let after_the_gap = report("2026-W10");
+    assert_eq!(each(&after_the_gap["periods"], "gpu_seconds"), json!([72_000, 0, 72_000]));
+    assert_eq!(after_the_gap["changes"], Value::Null);
+    assert_eq!(report("2026-W09")["has_records"], false);
+    assert_eq!(report("2026-W08")["has_records"], true);
+}
+
+#[test]
 fn a_leader_is_sent_only_their_account_and_a_user_only_something_to_act_on() {
     for (mail_users, expected) in [
         (false, &["admin@lab.test", "pi@lab.test"][..]),
@@ -174,6 +187,7 @@ fn a_leader_is_sent_only_their_account_and_a_user_only_something_to_act_on() {
         let node = node_with_sendmail(&format!(
             "domain = 'lab.test'\n{DAILY}\naccounts.vision = 'pi@lab.test'\nmail_users = {mail_users}"
         ));
+        let first_day = now() as i64 / DAY;
         miss_a_report(&node);
         // The day may end meanwhile, so each day that can be reported has the same jobs.
         let today = now() as i64 / DAY * DAY;
@@ -201,6 +215,9 @@ fn a_leader_is_sent_only_their_account_and_a_user_only_something_to_act_on() {
         let sent: std::collections::BTreeMap<&str, &str> =
             all.split("\r\nTo: ").skip(1).filter_map(|email| email.split_once("\r\n")).collect();
         assert_eq!(sent.keys().copied().collect::<Vec<&str>>(), expected);
+        if now() as i64 / DAY == first_day {
+            assert_eq!(all.matches("\r\nTo: ").count(), expected.len(), "each gets one email");
+        }
         says(sent["admin@lab.test"], &["multipart/alternative", "Ask ann", "stranger"]);
         says(sent["pi@lab.test"], &["Ask ann", "busy-member", "&#60;b&#62;job"]);
         assert!(!sent["pi@lab.test"].contains("stranger"));

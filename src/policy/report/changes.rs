@@ -60,9 +60,8 @@ impl Period<'_> {
 /// The largest change comes first. Gives None if there is nothing to compare with, because the
 /// records cover less than half of the period before.
 pub fn changes(data: &ReportData, by: GroupBy, scope: &Scope) -> Option<Vec<Change>> {
-    let period = |totals| {
-        recorded_span(totals, scope.filters_jobs()).map(|recorded| Period { totals, recorded })
-    };
+    let period =
+        |totals| recorded_span(data, totals, scope).map(|recorded| Period { totals, recorded });
     let now = period(&data.totals)?;
     let before = period(data.before.as_ref()?)?;
     if 2 * before.recorded.len().0 < before.totals.window.len().0 {

@@ -10,7 +10,8 @@ mod tests;
 pub use changes::{Change, ChangeKind, changes};
 pub use recommendations::{Concern, Recommendation, deserves_own_report, owner, recommendations};
 
-use crate::model::report::UsageTotals;
+use crate::model::query::Scope;
+use crate::model::report::{ReportData, UsageTotals};
 use crate::model::{Millis, Span, Usage};
 
 /// A figure stands for all the GPU time if it is known for this much of it.
@@ -23,11 +24,11 @@ pub fn covers_all(known: Millis, usage: &Usage) -> bool {
 
 /// The part of a period for which there are records, or None if there are none. Without records,
 /// the period's figures are unknown and not 0.
-pub fn recorded_span(totals: &UsageTotals, filters_jobs: bool) -> Option<Span> {
+pub fn recorded_span(data: &ReportData, totals: &UsageTotals, scope: &Scope) -> Option<Span> {
     let span = Span::new(totals.window.start.max(totals.first_record?), totals.window.end);
-    let had_gpus = totals.capacity.is_some_and(|capacity| capacity.total > Millis::ZERO);
+    let is_gap = data.overview.as_ref().is_some_and(|all| all.unrecorded.contains(&totals.window));
     // A filter hides the capacity, and it is no gap in the records if an account ran nothing.
-    let has_records = totals.usage.allocated > Millis::ZERO || had_gpus || filters_jobs;
+    let has_records = totals.has_gpus() || (scope.filters_jobs() && !is_gap);
     (has_records && !span.is_empty()).then_some(span)
 }
 

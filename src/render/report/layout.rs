@@ -4,10 +4,11 @@ use std::io;
 
 use super::charts::{self, Picture};
 use super::page::{Page, Part};
-use super::wording::Advice;
+use super::wording::{Advice, share};
 use super::{Report, Sink, command, periods, sections};
 use crate::model::Millis;
 use crate::model::report::UsageTotals;
+use crate::policy::report::covers_all;
 
 const DEFINITIONS: &str = "GPU time is the time for which jobs held GPUs: one GPU for one hour is \
     1h. Busy is the time in which a kernel ran on the GPU, and idle is the rest of the measured \
@@ -88,14 +89,19 @@ fn what_to_do(report: &Report, out: &mut impl Writer) -> io::Result<()> {
     let usage = &report.data.totals.usage;
     let part = if !advice.is_empty() {
         Part::Advice(advice)
-    } else if usage.measured() > Millis::ZERO {
-        Part::Paragraph("sgpu found nothing that needs action.".to_owned())
-    } else if usage.allocated > Millis::ZERO {
+    } else if usage.allocated == Millis::ZERO {
+        return Ok(());
+    } else if usage.measured() == Millis::ZERO {
         Part::Paragraph(
             "sgpu cannot tell which jobs were idle, since none was measured.".to_owned(),
         )
+    } else if covers_all(usage.measured(), usage) {
+        Part::Paragraph("sgpu found nothing that needs action.".to_owned())
     } else {
-        return Ok(());
+        Part::Paragraph(format!(
+            "sgpu found nothing that needs action, but only {} of the GPU time was measured.",
+            share(usage.measured(), usage.allocated)
+        ))
     };
     out.part(Part::Heading("What to do".to_owned()))?;
     out.part(part)
@@ -116,9 +122,9 @@ fn closing_notes(
     }
     let more = match length {
         Length::Short => {
-            Some("`sgpu report --full` gives all rows, and tables of nodes, waits and more.")
+            Some("Add `--full` to `sgpu report` for all rows, and tables of nodes and more.")
         }
-        Length::Page => Some("`sgpu report --full` gives all rows of the tables."),
+        Length::Page => Some("Add `--full` to `sgpu report` for all rows of the tables."),
         Length::Full => None,
     };
     notes.extend(more.map(str::to_owned));

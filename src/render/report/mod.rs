@@ -87,7 +87,7 @@ impl Report {
     }
 
     fn is_recorded(&self, totals: &UsageTotals) -> bool {
-        rules::recorded_span(totals, self.scope.filters_jobs()).is_some()
+        rules::recorded_span(&self.data, totals, &self.scope).is_some()
     }
 
     /// True if the period that was asked for has an end, and that is later than `at`.

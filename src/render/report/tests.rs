@@ -164,3 +164,11 @@ fn a_period_with_no_records_has_no_figures() {
     let text = printed(&report_of(data, &Coverage::default(), RATES), Format::Table);
     assert!(!text.contains("PREVIOUS") && !text.contains("What changed"), "{text}");
 }
+
+#[test]
+fn finding_nothing_says_how_little_was_measured() {
+    let unmeasured = Usage { allocated: hours(5000), ..Usage::default() };
+    let data = week_of(&[("ann", unmeasured), ("bo", usage(1, 90))]);
+    let text = printed(&report_of(data, &Coverage::default(), ""), Format::Table);
+    assert!(text.contains("nothing that needs action, but only <0.1% of the GPU time"), "{text}");
+}

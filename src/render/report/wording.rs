@@ -32,9 +32,9 @@ fn gpu_hours(time: Millis) -> String {
 /// A share is never rounded to none or to all.
 pub fn share(part: Millis, whole: Millis) -> String {
     match 100.0 * part.as_seconds() / whole.as_seconds() {
-        percent if part < whole && percent >= 99.95 => "over 99.9%".to_owned(),
+        percent if part < whole && percent >= 99.95 => ">99.9%".to_owned(),
         percent if part < whole && percent >= 98.5 => format!("{percent:.1}%"),
-        percent if part > Millis::ZERO && percent < 0.1 => "under 0.1%".to_owned(),
+        percent if part > Millis::ZERO && percent < 0.1 => "<0.1%".to_owned(),
         percent if part > Millis::ZERO && percent < 0.95 => format!("{percent:.1}%"),
         percent => format!("{percent:.0}%"),
     }

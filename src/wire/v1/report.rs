@@ -43,6 +43,7 @@ struct OverviewV1 {
     accounts_before: Option<Vec<Group>>,
     problems: Vec<Problem>,
     unavailable_by_node: Vec<(String, Millis)>,
+    unrecorded: Vec<Span>,
 }
 encode!(Overview as OverviewV1);
 
