@@ -96,8 +96,8 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
             "starts after sgpu's last record"
         };
         warnings.push(format!(
-            "this report is empty, because its period {when}. To see all that is recorded, run \
-             `sgpu report --since {}`",
+            "this report is empty, because its period {when}. To see all that is recorded, give \
+             `--since {}`",
             zone.date(first)
         ));
     }

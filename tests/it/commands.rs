@@ -95,8 +95,5 @@ fn history_filters_sorts_and_picks_columns() {
     );
     says(&node.sgpu(&["job", "1", "--csv"]).ok().out, &["job_id,name,user", "GPU-"]);
     says(&node.sgpu(&["job", "99"]).ok().err, &["no record of job 99"]);
-    says(
-        &node.sgpu(&["report"]).ok().err,
-        &["ends before sgpu's first record", "`sgpu report --since"],
-    );
+    says(&node.sgpu(&["report"]).ok().err, &["ends before sgpu's first record", "give `--since"]);
 }

@@ -71,7 +71,9 @@ fn a_job_that_hangs_is_found_and_those_that_compute_or_pause_are_not() {
     near(&run["stalled_gpu_seconds"], 2.0 * hung_for, 2.0 * INTERVAL);
     near(&json!(seconds(&run["stalls"][0]["start"])), began, INTERVAL);
     assert!(number(&run["stalled_gpu_seconds"]) < number(&run["busy_gpu_seconds"]));
-    says(finding(&run).unwrap(), &["was stalled for", "to a flat 110 W"]);
+    says(finding(&run).unwrap(), &["was stalled for", "to a flat 11"]);
+    // The first quiet sample can have up to 2.5% of work in it, which is 10 W in one of five samples.
+    near(&run["stalls"][0]["power_watts"], 110.0, 3.0);
     for job in others {
         let other = rig.ended("dgx1", job);
         assert_eq!((finding(&other), number(&other["stalled_gpu_seconds"])), (None, 0.0));
