@@ -22,3 +22,9 @@ CREATE TABLE acknowledgement (
     at_ms       INTEGER NOT NULL,
     note        TEXT
 );
+
+-- It has all that the comparison of nodes reads of each run. PostgreSQL has no such index, because
+-- the names of a large job's nodes do not fit in one of its entries.
+CREATE INDEX ended_run ON run (end_ms, start_ms, cluster, user_name, uid, partition_name, name,
+    recorded_nodes, state, allocated_ms, measured_ms, busy_ms, imported_ms, recorded_gpus)
+    WHERE end_by IS NOT NULL AND state IS NOT NULL;

@@ -41,11 +41,14 @@ impl Store {
         let mut filter = Where::default();
         filter.and("end_ms >= ? AND end_ms < ?", params![window]);
         filter.one_of("cluster", &scope.clusters).one_of("partition_name", &scope.partitions);
-        filter.and("state IS NOT NULL AND (recorded_gpus > 0 OR imported IS NOT NULL)", Vec::new());
+        // With these conditions, the index `ended_run` has all that is read of a recorded run.
+        filter.and("end_by IS NOT NULL AND state IS NOT NULL", Vec::new());
+        filter.and("recorded_gpus > 0 OR imported_ms > 0", Vec::new());
         let sql = format!(
             "SELECT cluster, COALESCE(user_name, CAST(uid AS TEXT), ''), \
              COALESCE(partition_name, ''), COALESCE(name, ''), recorded_nodes, state, start_ms, \
-             end_ms, allocated_ms, measured_ms, busy_ms, imported FROM run WHERE {}",
+             end_ms, allocated_ms, measured_ms, busy_ms, \
+             CASE WHEN imported_ms > 0 THEN imported END FROM run WHERE {}",
             filter.sql()
         );
         let mut outcomes = RunOutcomes::default();
