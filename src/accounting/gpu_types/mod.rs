@@ -1,6 +1,6 @@
 //! The type of a GPU, which is its name in Slurm's GRES, such as `h100` or `1g.10gb`.
 //!
-//! A node gives each of its devices a type ([`assign`]), and books time to it. Some time is stored
+//! A node gives each of its devices a type ([`assign()`]), and books time to it. Some time is stored
 //! without a type: that of the first release, and imported runs for which sacct names none.
 //! [`GpuTypes`] finds the type of such time where the evidence allows only one.
 
