@@ -121,16 +121,25 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     let source = args.database.source(config);
     let filter = filter(args, config)?;
     let listing = Listing { args, config, source: &source, filter: &filter, columns };
-    if !needs_every_run && matches!(format, Format::Csv | Format::Parsable(_)) {
-        listing.print_page_by_page()?;
+    let has_runs = if !needs_every_run && matches!(format, Format::Csv | Format::Parsable(_)) {
+        listing.print_page_by_page()?
     } else {
         let max_lines = args.limit.or(is_table.then_some(MAX_TABLE_LINES));
         let max_runs = if needs_every_run { None } else { max_lines };
-        listing
-            .print_selection(LineSelection::new(sort_keys, folds_arrays, max_lines), max_runs)?;
+        listing.print_selection(LineSelection::new(sort_keys, folds_arrays, max_lines), max_runs)?
+    };
+    // Checking the names takes longer than the list itself. If a run matches, only a filter with
+    // several names can have a wrong one.
+    if !has_runs || has_filter_with_several_names(&filter) {
+        args.filters.warn_of_unknown_names(&source, &filter.qos);
     }
-    args.filters.warn_of_unknown_names(&source, &filter.qos);
     Ok(())
+}
+
+fn has_filter_with_several_names(RunFilter { scope, qos, .. }: &RunFilter) -> bool {
+    [&scope.users, &scope.accounts, &scope.partitions, &scope.clusters, &scope.nodes, qos]
+        .iter()
+        .any(|names| names.len() > 1)
 }
 
 /// The runs that were asked for, and how they are to be printed.
@@ -148,13 +157,16 @@ impl Listing<'_> {
         (!self.columns.is_empty()).then(|| Layout::chosen(&self.columns))
     }
 
-    /// Prints the runs as they arrive, so that any number of them fits in memory.
-    fn print_page_by_page(&self) -> Result<()> {
+    /// Prints the runs as they arrive, so that any number of them fits in memory. Returns true if
+    /// there were any.
+    fn print_page_by_page(&self) -> Result<bool> {
         let zone = self.config.timezone;
         let mut missing_nodes = MissingNodes::default();
         let mut is_first_page = true;
+        let mut has_runs = false;
         let reply = self.source.each_page(self.filter, self.args.limit, |runs| {
             let lines: Vec<HistoryLine> = runs.into_iter().map(HistoryLine::from).collect();
+            has_runs |= !lines.is_empty();
             missing_nodes.add(&lines);
             self.args.output.print(zone, &Coverage::default(), |printer| {
                 printer.header &= std::mem::take(&mut is_first_page);
@@ -163,11 +175,11 @@ impl Listing<'_> {
         })?;
         warn(reply.warnings.into_iter().chain(missing_nodes.warning()));
         warn(render::missing_records_warning(&reply.coverage, zone));
-        Ok(())
+        Ok(has_runs)
     }
 
-    /// Prints what `selection` keeps of the newest `max_runs` runs.
-    fn print_selection(&self, mut selection: LineSelection, max_runs: Option<u32>) -> Result<()> {
+    /// Prints what `selection` keeps of the newest `max_runs` runs. Returns true if that is any.
+    fn print_selection(&self, mut selection: LineSelection, max_runs: Option<u32>) -> Result<bool> {
         // One more run is read, to learn whether any are left out.
         let max_runs = max_runs.map(|runs| runs.saturating_add(1));
         let reply = self.source.each_page(self.filter, max_runs, |runs| {
@@ -192,7 +204,7 @@ impl Listing<'_> {
                 "no run with a GPU matches; -a shows everyone's, and --since looks further back",
             );
         }
-        Ok(())
+        Ok(!lines.is_empty())
     }
 }
 

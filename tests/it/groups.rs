@@ -162,6 +162,7 @@ fn a_misspelt_filter_warns_in_every_view_of_the_past() {
         says(&site.sgpu(&wrong).ok().err, &advice.each_ref().map(String::as_str));
     }
     says(&site.sgpu("history -S 2026-03-01 -q hihg").ok().err, &["Did you mean \"high\"?"]);
+    says(&site.sgpu("history -S 2026-03-01 -u bo,anne").ok().err, &["Did you mean \"ann\"?"]);
 }
 
 #[test]
