@@ -204,13 +204,15 @@ pub fn hand_over(
     let end = Instant::now() + deadline;
     let start = move || {
         let (output, writer) = io::pipe()?;
+        let spare = output.try_clone()?;
         command.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer).process_group(0);
         let child = command.spawn();
         // The output ends only once our own ends of the pipe are closed too.
         drop(command);
-        Ok((child?, output))
+        Ok((child?, output, spare))
     };
-    let (mut child, mut output) =
+    // If the pipe closed at the deadline, a script could get past its flood before it is killed.
+    let (mut child, mut output, _open_until_killed) =
         start().map_err(|cause| ExecError::Start { program: program.clone(), cause })?;
     let group = Pid::from_raw(child.id().cast_signed());
     if let Some(mut pipe) = child.stdin.take() {
