@@ -72,8 +72,9 @@ fn a_job_that_hangs_is_found_and_those_that_compute_or_pause_are_not() {
     near(&json!(seconds(&run["stalls"][0]["start"])), began, INTERVAL);
     assert!(number(&run["stalled_gpu_seconds"]) < number(&run["busy_gpu_seconds"]));
     says(finding(&run).unwrap(), &["was stalled for", "to a flat 11"]);
-    // The first quiet sample can have up to 2.5% of work in it, which is 10 W in one of five samples.
-    near(&run["stalls"][0]["power_watts"], 110.0, 3.0);
+    // The first quiet sample can have some work in it. Power is flat within 15%, so that sample has
+    // at most 130 W, and it is one of at least four.
+    near(&run["stalls"][0]["power_watts"], 110.0, 5.0);
     for job in others {
         let other = rig.ended("dgx1", job);
         assert_eq!((finding(&other), number(&other["stalled_gpu_seconds"])), (None, 0.0));
